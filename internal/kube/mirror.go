@@ -1,0 +1,176 @@
+package kube
+
+import (
+	"context"
+	"maps"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+)
+
+// A Source lists and watches one resource.
+type Source[L runtime.Object] interface {
+	List(ctx context.Context, options metav1.ListOptions) (L, error)
+	Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error)
+}
+
+// MirrorOptions choose what a Mirror follows and whom it tells.
+type MirrorOptions[T Object] struct {
+	FieldSelector string
+	LabelSelector string
+	// Trim drops what the reader does not need from an object before it is kept.
+	// Managed fields are always dropped.
+	Trim func(T)
+	// OnChange is called after each change, in order, and must not block. before
+	// is nil for a new object, and after is nil for one that is gone.
+	OnChange func(before, after T)
+	// OnError hears of each list or watch request that failed. They are retried.
+	OnError func(error)
+}
+
+// A Mirror keeps a local copy of some API objects. Readers must not change them.
+type Mirror[T Object] struct {
+	options  MirrorOptions[T]
+	source   *cache.ListWatch
+	synced   chan struct{}
+	markOnce sync.Once
+
+	mu      sync.RWMutex
+	objects map[types.NamespacedName]T
+}
+
+// NewMirror prepares a mirror, which fills once Run is called.
+func NewMirror[T Object, L runtime.Object](source Source[L], options MirrorOptions[T]) *Mirror[T] {
+	m := &Mirror[T]{options: options, synced: make(chan struct{}), objects: map[types.NamespacedName]T{}}
+	selected := func(o metav1.ListOptions) metav1.ListOptions {
+		o.FieldSelector, o.LabelSelector = options.FieldSelector, options.LabelSelector
+		return o
+	}
+	reported := func(ctx context.Context, err error) error {
+		if err != nil && ctx.Err() == nil && options.OnError != nil {
+			options.OnError(err)
+		}
+		return err
+	}
+	m.source = &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
+			list, err := source.List(ctx, selected(o))
+			return list, reported(ctx, err)
+		},
+		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
+			w, err := source.Watch(ctx, selected(o))
+			return w, reported(ctx, err)
+		},
+	}
+	return m
+}
+
+// Run follows the API until ctx ends.
+func (m *Mirror[T]) Run(ctx context.Context) error {
+	// Failures go to OnError, whose owner knows which of them deserve a log line.
+	quiet := logr.Discard()
+	var kind T
+	cache.NewReflectorWithOptions(listThenWatch{m.source}, kind, mirrorStore[T]{m}, cache.ReflectorOptions{
+		Logger:          &quiet,
+		MinWatchTimeout: 30 * time.Minute,
+		// The first retries are quick because a node's right to an object can lag
+		// a pod's binding. The cap is low so that an outage's end is soon noticed.
+		Backoff: &wait.Backoff{Duration: 10 * time.Millisecond, Factor: 2, Jitter: 0.5, Steps: math.MaxInt32, Cap: 3 * time.Second},
+	}).RunWithContext(logr.NewContext(ctx, quiet))
+	return nil
+}
+
+// Synced is closed once the first full list has been delivered.
+func (m *Mirror[T]) Synced() <-chan struct{} { return m.synced }
+
+// Get returns one object. The namespace is empty for kinds that have none.
+func (m *Mirror[T]) Get(namespace, name string) (T, bool) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	object, ok := m.objects[types.NamespacedName{Namespace: namespace, Name: name}]
+	return object, ok
+}
+
+// List returns all objects, in no order.
+func (m *Mirror[T]) List() []T {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return slices.Collect(maps.Values(m.objects))
+}
+
+func keyOf(object metav1.Object) types.NamespacedName {
+	return types.NamespacedName{Namespace: object.GetNamespace(), Name: object.GetName()}
+}
+
+func (m *Mirror[T]) put(object T) {
+	object.SetManagedFields(nil)
+	if m.options.Trim != nil {
+		m.options.Trim(object)
+	}
+	m.mu.Lock()
+	before, had := m.objects[keyOf(object)]
+	if had && before.GetResourceVersion() == object.GetResourceVersion() && before.GetUID() == object.GetUID() {
+		m.mu.Unlock()
+		return
+	}
+	m.objects[keyOf(object)] = object
+	m.mu.Unlock()
+	m.notify(before, object)
+}
+
+func (m *Mirror[T]) remove(object T) {
+	m.mu.Lock()
+	before, had := m.objects[keyOf(object)]
+	delete(m.objects, keyOf(object))
+	m.mu.Unlock()
+	if had {
+		var gone T
+		m.notify(before, gone)
+	}
+}
+
+func (m *Mirror[T]) notify(before, after T) {
+	if m.options.OnChange != nil {
+		m.options.OnChange(before, after)
+	}
+}
+
+// listThenWatch turns off streaming lists, which 1.34 servers may refuse at the
+// cost of a wasted request for each mirror.
+type listThenWatch struct{ *cache.ListWatch }
+
+func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
+
+// mirrorStore is the untyped face that a reflector writes to.
+type mirrorStore[T Object] struct{ *Mirror[T] }
+
+func (s mirrorStore[T]) Add(object any) error    { s.put(object.(T)); return nil }
+func (s mirrorStore[T]) Update(object any) error { s.put(object.(T)); return nil }
+func (s mirrorStore[T]) Delete(object any) error { s.remove(object.(T)); return nil }
+func (s mirrorStore[T]) Resync() error           { return nil }
+
+func (s mirrorStore[T]) Replace(objects []any, _ string) error {
+	listed := make(map[types.NamespacedName]bool, len(objects))
+	for _, object := range objects {
+		listed[keyOf(object.(T))] = true
+	}
+	for _, object := range s.List() {
+		if !listed[keyOf(object)] {
+			s.remove(object)
+		}
+	}
+	for _, object := range objects {
+		s.put(object.(T))
+	}
+	s.markOnce.Do(func() { close(s.synced) })
+	return nil
+}

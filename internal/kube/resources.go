@@ -1,0 +1,122 @@
+package kube
+
+import (
+	"context"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	authorizationv1 "k8s.io/api/authorization/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	v1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	nodev1 "k8s.io/api/node/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/gentype"
+)
+
+// An Object is an API object with metadata.
+type Object interface {
+	runtime.Object
+	metav1.Object
+}
+
+func resource[T, L any, PT interface {
+	*T
+	Object
+}, PL interface {
+	*L
+	runtime.Object
+}](c *Client, group schema.GroupVersion, name, namespace string) *gentype.ClientWithList[PT, PL] {
+	return gentype.NewClientWithList(name, c.groups[group], c.parameters, namespace,
+		func() PT { return new(T) }, func() PL { return new(L) })
+}
+
+// Pods returns the client for Pods in a namespace, or in all if it is empty.
+func (c *Client) Pods(namespace string) *gentype.ClientWithList[*v1.Pod, *v1.PodList] {
+	return resource[v1.Pod, v1.PodList](c, v1.SchemeGroupVersion, "pods", namespace)
+}
+
+// Nodes returns the client for Nodes.
+func (c *Client) Nodes() *gentype.ClientWithList[*v1.Node, *v1.NodeList] {
+	return resource[v1.Node, v1.NodeList](c, v1.SchemeGroupVersion, "nodes", "")
+}
+
+// Services returns the client for Services in a namespace, or in all if it is empty.
+func (c *Client) Services(namespace string) *gentype.ClientWithList[*v1.Service, *v1.ServiceList] {
+	return resource[v1.Service, v1.ServiceList](c, v1.SchemeGroupVersion, "services", namespace)
+}
+
+// ConfigMaps returns the client for ConfigMaps in a namespace, or in all if it is empty.
+func (c *Client) ConfigMaps(namespace string) *gentype.ClientWithList[*v1.ConfigMap, *v1.ConfigMapList] {
+	return resource[v1.ConfigMap, v1.ConfigMapList](c, v1.SchemeGroupVersion, "configmaps", namespace)
+}
+
+// Secrets returns the client for Secrets in a namespace, or in all if it is empty.
+func (c *Client) Secrets(namespace string) *gentype.ClientWithList[*v1.Secret, *v1.SecretList] {
+	return resource[v1.Secret, v1.SecretList](c, v1.SchemeGroupVersion, "secrets", namespace)
+}
+
+// ServiceAccounts returns the client for ServiceAccounts in a namespace, or in all if it is empty.
+func (c *Client) ServiceAccounts(namespace string) *gentype.ClientWithList[*v1.ServiceAccount, *v1.ServiceAccountList] {
+	return resource[v1.ServiceAccount, v1.ServiceAccountList](c, v1.SchemeGroupVersion, "serviceaccounts", namespace)
+}
+
+// Events returns the client for Events in a namespace, or in all if it is empty.
+func (c *Client) Events(namespace string) *gentype.ClientWithList[*v1.Event, *v1.EventList] {
+	return resource[v1.Event, v1.EventList](c, v1.SchemeGroupVersion, "events", namespace)
+}
+
+// PersistentVolumes returns the client for PersistentVolumes.
+func (c *Client) PersistentVolumes() *gentype.ClientWithList[*v1.PersistentVolume, *v1.PersistentVolumeList] {
+	return resource[v1.PersistentVolume, v1.PersistentVolumeList](c, v1.SchemeGroupVersion, "persistentvolumes", "")
+}
+
+// PersistentVolumeClaims returns the client for PersistentVolumeClaims in a namespace, or in all if it is empty.
+func (c *Client) PersistentVolumeClaims(namespace string) *gentype.ClientWithList[*v1.PersistentVolumeClaim, *v1.PersistentVolumeClaimList] {
+	return resource[v1.PersistentVolumeClaim, v1.PersistentVolumeClaimList](c, v1.SchemeGroupVersion, "persistentvolumeclaims", namespace)
+}
+
+// Leases returns the client for Leases in a namespace, or in all if it is empty.
+func (c *Client) Leases(namespace string) *gentype.ClientWithList[*coordinationv1.Lease, *coordinationv1.LeaseList] {
+	return resource[coordinationv1.Lease, coordinationv1.LeaseList](c, coordinationv1.SchemeGroupVersion, "leases", namespace)
+}
+
+// EndpointSlices returns the client for EndpointSlices in a namespace, or in all if it is empty.
+func (c *Client) EndpointSlices(namespace string) *gentype.ClientWithList[*discoveryv1.EndpointSlice, *discoveryv1.EndpointSliceList] {
+	return resource[discoveryv1.EndpointSlice, discoveryv1.EndpointSliceList](c, discoveryv1.SchemeGroupVersion, "endpointslices", namespace)
+}
+
+// ServiceCIDRs returns the client for ServiceCIDRs.
+func (c *Client) ServiceCIDRs() *gentype.ClientWithList[*networkingv1.ServiceCIDR, *networkingv1.ServiceCIDRList] {
+	return resource[networkingv1.ServiceCIDR, networkingv1.ServiceCIDRList](c, networkingv1.SchemeGroupVersion, "servicecidrs", "")
+}
+
+// RuntimeClasses returns the client for RuntimeClasses.
+func (c *Client) RuntimeClasses() *gentype.ClientWithList[*nodev1.RuntimeClass, *nodev1.RuntimeClassList] {
+	return resource[nodev1.RuntimeClass, nodev1.RuntimeClassList](c, nodev1.SchemeGroupVersion, "runtimeclasses", "")
+}
+
+// CreateToken asks for a token of a service account.
+func (c *Client) CreateToken(ctx context.Context, namespace, account string, request *authenticationv1.TokenRequest) (*authenticationv1.TokenRequest, error) {
+	reply := &authenticationv1.TokenRequest{}
+	err := c.groups[v1.SchemeGroupVersion].Post().
+		Namespace(namespace).Resource("serviceaccounts").Name(account).SubResource("token").
+		Body(request).Do(ctx).Into(reply)
+	return reply, err
+}
+
+// ReviewToken asks whose a bearer token is.
+func (c *Client) ReviewToken(ctx context.Context, review *authenticationv1.TokenReview) (*authenticationv1.TokenReview, error) {
+	reply := &authenticationv1.TokenReview{}
+	err := c.groups[authenticationv1.SchemeGroupVersion].Post().Resource("tokenreviews").Body(review).Do(ctx).Into(reply)
+	return reply, err
+}
+
+// ReviewAccess asks whether a user may do something.
+func (c *Client) ReviewAccess(ctx context.Context, review *authorizationv1.SubjectAccessReview) (*authorizationv1.SubjectAccessReview, error) {
+	reply := &authorizationv1.SubjectAccessReview{}
+	err := c.groups[authorizationv1.SchemeGroupVersion].Post().Resource("subjectaccessreviews").Body(review).Do(ctx).Into(reply)
+	return reply, err
+}

@@ -1,0 +1,104 @@
+// Package podspec answers the questions about a Pod that several packages ask.
+package podspec
+
+import (
+	"iter"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+// Annotations that tell where a pod came from.
+const (
+	SourceAnnotation = "kubernetes.io/config.source"
+	HashAnnotation   = "kubernetes.io/config.hash"
+	SeenAnnotation   = "kubernetes.io/config.seen"
+	MirrorAnnotation = v1.MirrorPodAnnotationKey
+)
+
+// Values of SourceAnnotation.
+const (
+	SourceAPI  = "api"
+	SourceFile = "file"
+	SourceHTTP = "http"
+)
+
+// systemCritical is the lowest priority of the system's priority classes.
+const systemCritical = 2_000_000_000
+
+// A Role is the list of the pod's spec that a container comes from.
+type Role int
+
+// The roles. A Sidecar is an init container that keeps running.
+const (
+	Init Role = iota
+	Sidecar
+	App
+	Ephemeral
+)
+
+// Containers yields every container of a pod: init, then app, then ephemeral.
+func Containers(pod *v1.Pod) iter.Seq2[*v1.Container, Role] {
+	return func(yield func(*v1.Container, Role) bool) {
+		for i := range pod.Spec.InitContainers {
+			c, role := &pod.Spec.InitContainers[i], Init
+			if IsSidecar(c) {
+				role = Sidecar
+			}
+			if !yield(c, role) {
+				return
+			}
+		}
+		for i := range pod.Spec.Containers {
+			if !yield(&pod.Spec.Containers[i], App) {
+				return
+			}
+		}
+		for i := range pod.Spec.EphemeralContainers {
+			if !yield((*v1.Container)(&pod.Spec.EphemeralContainers[i].EphemeralContainerCommon), Ephemeral) {
+				return
+			}
+		}
+	}
+}
+
+// Container finds a container by name, or returns nil.
+func Container(pod *v1.Pod, name string) (*v1.Container, Role) {
+	for c, role := range Containers(pod) {
+		if c.Name == name {
+			return c, role
+		}
+	}
+	return nil, App
+}
+
+// IsSidecar reports whether an init container keeps running beside the app containers.
+func IsSidecar(c *v1.Container) bool {
+	return c.RestartPolicy != nil && *c.RestartPolicy == v1.ContainerRestartPolicyAlways
+}
+
+// IsStatic reports whether a pod comes from a manifest, and not from the API server.
+func IsStatic(pod *v1.Pod) bool {
+	source := pod.Annotations[SourceAnnotation]
+	return source == SourceFile || source == SourceHTTP
+}
+
+// IsMirror reports whether a pod is the API's copy of a static pod.
+func IsMirror(pod *v1.Pod) bool {
+	_, ok := pod.Annotations[MirrorAnnotation]
+	return ok
+}
+
+// IsCritical reports whether the node needs a pod enough to preempt others for it.
+func IsCritical(pod *v1.Pod) bool {
+	return IsStatic(pod) || pod.Spec.Priority != nil && *pod.Spec.Priority >= systemCritical
+}
+
+// IsTerminal reports whether a phase is one that a pod never leaves.
+func IsTerminal(phase v1.PodPhase) bool {
+	return phase == v1.PodSucceeded || phase == v1.PodFailed
+}
+
+// HasUserNamespace reports whether a pod runs in a user namespace of its own.
+func HasUserNamespace(pod *v1.Pod) bool {
+	return pod.Spec.HostUsers != nil && !*pod.Spec.HostUsers
+}
