@@ -1,0 +1,37 @@
+// Package config owns the kubelet half's settings: it reads the flags, the
+// KubeletConfiguration and its drop-ins, fills in defaults, and validates them.
+package config
+
+import (
+	"net/netip"
+
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+)
+
+// Config is every setting of the kubelet half, defaulted and validated.
+type Config struct {
+	// Each pointer that stock gives a default is non-nil. SerializeImagePulls is
+	// true only if it was set so. ImageServiceEndpoint is empty for "the runtime's".
+	kubeletv1beta1.KubeletConfiguration
+
+	// NodeName is the name of the Node, and Hostname its Hostname address.
+	NodeName, Hostname string
+	// NodeIPs holds --node-ip: at most one address of each family. A lone
+	// unspecified address only says which family to prefer.
+	NodeIPs []netip.Addr
+	// NodeLabels are added to the Node when it is registered.
+	NodeLabels map[string]string
+	// ExternalCloudProvider leaves the Node's addresses to a cloud controller.
+	ExternalCloudProvider bool
+	// AllocatableIgnoresEviction keeps the hard thresholds out of allocatable.
+	AllocatableIgnoresEviction bool
+
+	// Kubeconfig is empty on a node that runs static pods alone.
+	Kubeconfig, BootstrapKubeconfig string
+	RootDir, CertDir                string
+
+	ImageCredentialProviderConfig, ImageCredentialProviderBinDir string
+
+	// ProxyConfig and ProxyMode each turn the proxy half on.
+	ProxyConfig, ProxyMode string
+}
