@@ -1,0 +1,94 @@
+// Package admission owns the decision whether a node takes a pod, or a change to
+// a pod's resources. Its reasons and messages are those that users know from the kubelet.
+package admission
+
+import (
+	"fmt"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
+)
+
+// Policy is what the node's configuration, kernel and runtime allow.
+type Policy struct {
+	// AllowedUnsafeSysctls are names, or prefixes that end in an asterisk.
+	AllowedUnsafeSysctls []string
+	// AppArmor says that the host can enforce profiles.
+	AppArmor bool
+	// SupplementalGroupsPolicy says that the runtime honours the Strict policy.
+	SupplementalGroupsPolicy bool
+}
+
+// A Verdict admits a pod if its Reason is empty.
+type Verdict struct {
+	Reason, Message string
+	// Preempt are the pods to evict before this one, which is critical, may start.
+	Preempt []*v1.Pod
+	// Shortage means that the pod lacks only resources or host ports, which others' departure may free.
+	Shortage bool
+	// Affinity means that the node's labels do not suit the pod, so fresher ones may change the verdict.
+	Affinity bool
+}
+
+// What the status and the event of a preempted pod say.
+const (
+	PreemptReason           = "Preempting"
+	PreemptMessage          = "Preempted in order to admit critical pod"
+	PreemptConditionMessage = "Pod was preempted by Kubelet to accommodate a critical pod."
+)
+
+// Check decides whether a pod may run beside others, which are admitted and have not finished.
+func Check(pod *v1.Pod, others []*v1.Pod, node *v1.Node, policy Policy) Verdict {
+	for _, verdict := range []Verdict{
+		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy),
+	} {
+		if verdict.Reason != "" {
+			return verdict
+		}
+	}
+	others = without(others, pod)
+	placement := checkPlacement(pod, others, node)
+	short := shortages(pod, others, node)
+	switch {
+	case len(short) == 0, podspec.IsCritical(pod) && placement.Reason != "":
+		return placement
+	case !podspec.IsCritical(pod):
+		return Verdict{
+			Reason: "OutOf" + string(short[0].name), Message: short[0].String(),
+			Shortage: placement.Reason == "" || placement.Shortage, Affinity: placement.Affinity,
+		}
+	}
+	victims, ok := chooseVictims(pod, others, short)
+	if !ok {
+		return Verdict{Reason: "UnexpectedAdmissionError", Shortage: true, Message: fmt.Sprintf(
+			"Unexpected error while attempting to recover from admission failure: preemption: no set of running pods found to reclaim resources: %s", short[0])}
+	}
+	return Verdict{Preempt: victims}
+}
+
+// Resize decides whether a running pod may have the resources that it now asks
+// for. The reason is empty, v1.PodReasonDeferred or v1.PodReasonInfeasible.
+// Labels and taints play no part: the pod is on the node already.
+func Resize(desired *v1.Pod, others []*v1.Pod, node *v1.Node) (reason, message string) {
+	if podspec.IsStatic(desired) {
+		return v1.PodReasonInfeasible, "In-place resize of static-pods is not supported"
+	}
+	short := slices.DeleteFunc(shortages(desired, without(others, desired), node), func(s shortage) bool {
+		return s.name != v1.ResourceCPU && s.name != v1.ResourceMemory
+	})
+	for _, s := range slices.Backward(short) { // memory is named first
+		if s.requested > s.capacity {
+			return v1.PodReasonInfeasible, fmt.Sprintf("Node didn't have enough capacity: %s, requested: %d, capacity: %d", s.name, s.requested, s.capacity)
+		}
+	}
+	if len(short) > 0 {
+		return v1.PodReasonDeferred, short[0].String()
+	}
+	return "", ""
+}
+
+func without(pods []*v1.Pod, pod *v1.Pod) []*v1.Pod {
+	return slices.DeleteFunc(slices.Clone(pods), func(other *v1.Pod) bool { return other.UID == pod.UID })
+}

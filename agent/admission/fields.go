@@ -1,0 +1,121 @@
+package admission
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
+)
+
+// ReasonUnsupported refuses a pod that sets a field which Keelson would not honour.
+const ReasonUnsupported = "PodFeatureUnsupported"
+
+// unsupported collects the paths of such fields: those of dynamic resource
+// allocation, and those that Kubernetes 1.34 lacks or has off by default.
+type unsupported []string
+
+func (u *unsupported) add(set bool, parent, field string) {
+	if !set {
+		return
+	}
+	if path := parent + "." + field; !slices.Contains(*u, path) {
+		*u = append(*u, path)
+	}
+}
+
+func checkFields(pod *v1.Pod) Verdict {
+	var u unsupported
+	u.add(len(pod.Spec.ResourceClaims) > 0, "spec", "resourceClaims")
+	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
+	u.add(pod.Spec.HostnameOverride != nil, "spec", "hostnameOverride")
+	for c, role := range podspec.Containers(pod) {
+		u.container(c, role)
+	}
+	for i := range pod.Spec.Volumes {
+		u.volume(&pod.Spec.Volumes[i])
+	}
+	if len(u) == 0 {
+		return Verdict{}
+	}
+	return Verdict{Reason: ReasonUnsupported, Message: "This node runs Keelson, which does not support " + strings.Join(u, ", ")}
+}
+
+func (u *unsupported) container(c *v1.Container, role podspec.Role) {
+	list := "initContainers"
+	switch role {
+	case podspec.App:
+		list = "containers"
+	case podspec.Ephemeral:
+		list = "ephemeralContainers"
+	}
+	at := fmt.Sprintf("spec.%s[%s]", list, c.Name)
+	u.add(c.RestartPolicy != nil && role != podspec.Sidecar, at, "restartPolicy")
+	u.add(len(c.RestartPolicyRules) > 0, at, "restartPolicyRules")
+	for _, env := range c.Env {
+		u.add(env.ValueFrom != nil && env.ValueFrom.FileKeyRef != nil, at, "env.valueFrom.fileKeyRef")
+	}
+	for _, mount := range c.VolumeMounts {
+		u.add(len(mount.BindMountOptions) > 0, at, "volumeMounts.bindMountOptions")
+	}
+	u.probe(c.StartupProbe, at+".startupProbe")
+	u.probe(c.LivenessProbe, at+".livenessProbe")
+	u.probe(c.ReadinessProbe, at+".readinessProbe")
+	if hooks := c.Lifecycle; hooks != nil {
+		u.add(hooks.StopSignal != nil, at, "lifecycle.stopSignal")
+		u.add(hooks.PostStart != nil && beyondHTTP1(hooks.PostStart.HTTPGet), at, "lifecycle.postStart.httpGet.protocol")
+		u.add(hooks.PreStop != nil && beyondHTTP1(hooks.PreStop.HTTPGet), at, "lifecycle.preStop.httpGet.protocol")
+	}
+}
+
+func (u *unsupported) probe(p *v1.Probe, at string) {
+	if p != nil {
+		u.add(beyondHTTP1(p.HTTPGet), at, "httpGet.protocol")
+		u.add(p.GRPC != nil && p.GRPC.Mode != nil && *p.GRPC.Mode != v1.GRPCProbeModePlaintext, at, "grpc.mode")
+	}
+}
+
+func beyondHTTP1(get *v1.HTTPGetAction) bool {
+	return get != nil && get.Protocol != nil && *get.Protocol != v1.HTTPProtocolHTTP1
+}
+
+func (u *unsupported) volume(v *v1.Volume) {
+	at := fmt.Sprintf("spec.volumes[%s]", v.Name)
+	u.add(v.Image != nil, at, "image")
+	u.add(v.EmptyDir != nil && v.EmptyDir.Mode != nil, at, "emptyDir.mode")
+	if s := v.ConfigMap; s != nil {
+		u.add(s.DefaultUser != nil, at, "configMap.defaultUser")
+		u.add(ownsKey(s.Items), at, "configMap.items.user")
+	}
+	if s := v.Secret; s != nil {
+		u.add(s.DefaultUser != nil, at, "secret.defaultUser")
+		u.add(ownsKey(s.Items), at, "secret.items.user")
+	}
+	if s := v.DownwardAPI; s != nil {
+		u.add(s.DefaultUser != nil, at, "downwardAPI.defaultUser")
+		u.add(ownsFile(s.Items), at, "downwardAPI.items.user")
+	}
+	if v.Projected == nil {
+		return
+	}
+	u.add(v.Projected.DefaultUser != nil, at, "projected.defaultUser")
+	at += ".projected.sources"
+	for _, s := range v.Projected.Sources {
+		u.add(s.ClusterTrustBundle != nil, at, "clusterTrustBundle")
+		u.add(s.PodCertificate != nil, at, "podCertificate")
+		u.add(s.ServiceAccountToken != nil && s.ServiceAccountToken.User != nil, at, "serviceAccountToken.user")
+		u.add(s.ConfigMap != nil && ownsKey(s.ConfigMap.Items), at, "configMap.items.user")
+		u.add(s.Secret != nil && ownsKey(s.Secret.Items), at, "secret.items.user")
+		u.add(s.DownwardAPI != nil && ownsFile(s.DownwardAPI.Items), at, "downwardAPI.items.user")
+	}
+}
+
+func ownsKey(items []v1.KeyToPath) bool {
+	return slices.ContainsFunc(items, func(item v1.KeyToPath) bool { return item.User != nil })
+}
+
+func ownsFile(items []v1.DownwardAPIVolumeFile) bool {
+	return slices.ContainsFunc(items, func(item v1.DownwardAPIVolumeFile) bool { return item.User != nil })
+}

@@ -1,0 +1,85 @@
+package admission
+
+import (
+	"cmp"
+	"fmt"
+
+	v1 "k8s.io/api/core/v1"
+	scheduling "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+	"k8s.io/klog/v2"
+
+	"keelson/internal/podspec"
+)
+
+const (
+	nodeOS     = v1.Linux
+	anyAddress = "0.0.0.0"
+)
+
+func checkOS(pod *v1.Pod) Verdict {
+	if label, ok := pod.Labels[v1.LabelOSStable]; ok && label != string(nodeOS) {
+		return Verdict{Reason: "PodOSSelectorNodeLabelDoesNotMatch", Message: "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label"}
+	}
+	if pod.Spec.OS != nil && pod.Spec.OS.Name != nodeOS {
+		return Verdict{Reason: "PodOSNotSupported", Message: "Failed to admit pod as the OS field doesn't match node OS"}
+	}
+	return Verdict{}
+}
+
+// checkPlacement repeats the scheduler's checks that are not about amounts.
+func checkPlacement(pod *v1.Pod, others []*v1.Pod, node *v1.Node) Verdict {
+	failed := func(predicate, why string) Verdict {
+		return Verdict{Reason: predicate, Message: fmt.Sprintf("Predicate %s failed: %s", predicate, why)}
+	}
+	// A term that cannot be parsed matches nothing.
+	if matches, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node); !matches {
+		verdict := failed("NodeAffinity", "node(s) didn't match Pod's node affinity/selector")
+		verdict.Affinity = true
+		return verdict
+	}
+	if pod.Spec.NodeName != "" && pod.Spec.NodeName != node.Name {
+		return failed("NodeName", "node(s) didn't match the requested node name")
+	}
+	taint, tainted := scheduling.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations,
+		func(t *v1.Taint) bool { return t.Effect == v1.TaintEffectNoExecute && !podspec.IsStatic(pod) }, true)
+	if clash := portClash(pod, others); clash != "" {
+		verdict := failed("NodePorts", "node(s) didn't have free ports for the requested pod ports: "+clash)
+		verdict.Shortage = !tainted
+		return verdict
+	}
+	if tainted {
+		return failed("TaintToleration", "node(s) had taints that the pod didn't tolerate: "+taint.ToString())
+	}
+	return Verdict{}
+}
+
+// portClash describes the first host port of a pod that another holds. It does
+// not name the holder, which may be in a namespace that the reader cannot see.
+func portClash(pod *v1.Pod, others []*v1.Pod) string {
+	for _, want := range hostPorts(pod) {
+		for _, other := range others {
+			for _, held := range hostPorts(other) {
+				if want.HostPort == held.HostPort && want.Protocol == held.Protocol &&
+					(want.HostIP == held.HostIP || want.HostIP == anyAddress || held.HostIP == anyAddress) {
+					return fmt.Sprintf("%d/%s is taken", want.HostPort, want.Protocol)
+				}
+			}
+		}
+	}
+	return ""
+}
+
+// hostPorts lists the ports that a pod holds for as long as it runs.
+func hostPorts(pod *v1.Pod) []v1.ContainerPort {
+	var ports []v1.ContainerPort
+	for c, role := range podspec.Containers(pod) {
+		for _, port := range c.Ports {
+			if port.HostPort > 0 && (role == podspec.App || role == podspec.Sidecar) {
+				port.HostIP, port.Protocol = cmp.Or(port.HostIP, anyAddress), cmp.Or(port.Protocol, v1.ProtocolTCP)
+				ports = append(ports, port)
+			}
+		}
+	}
+	return ports
+}

@@ -1,0 +1,73 @@
+package admission
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	podresource "k8s.io/component-helpers/resource"
+)
+
+// amounts are CPU in millicores, and everything else in whole units.
+type amounts map[v1.ResourceName]int64
+
+func amount(name v1.ResourceName, q resource.Quantity) int64 {
+	if name == v1.ResourceCPU {
+		return q.MilliValue()
+	}
+	return q.Value()
+}
+
+// requests returns what a pod takes from its node, its own place included.
+func requests(pod *v1.Pod) amounts {
+	all := amounts{}
+	for name, q := range podresource.PodRequests(pod, podresource.PodResourcesOptions{}) {
+		all[name] = amount(name, q)
+	}
+	all[v1.ResourcePods] = 1
+	return all
+}
+
+// A shortage is a resource of which a pod asks more than is left.
+type shortage struct {
+	name                      v1.ResourceName
+	requested, used, capacity int64
+}
+
+func (s shortage) String() string {
+	return fmt.Sprintf("Node didn't have enough resource: %s, requested: %d, used: %d, capacity: %d", s.name, s.requested, s.used, s.capacity)
+}
+
+// shortages lists what the node lacks for a pod, in the order in which it is reported.
+func shortages(pod *v1.Pod, others []*v1.Pod, node *v1.Node) []shortage {
+	asked, used := requests(pod), amounts{}
+	for _, other := range others {
+		for name, n := range requests(other) {
+			used[name] += n
+		}
+	}
+	names := []v1.ResourceName{v1.ResourcePods, v1.ResourceCPU, v1.ResourceMemory, v1.ResourceEphemeralStorage}
+	for _, name := range slices.Sorted(maps.Keys(asked)) {
+		if !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	var short []shortage
+	for _, name := range names {
+		allocatable, listed := node.Status.Allocatable[name]
+		if !listed && isExtended(name) {
+			continue // it belongs to the cluster, and a scheduler extender counts it
+		}
+		if capacity := amount(name, allocatable); asked[name] > 0 && asked[name] > capacity-used[name] {
+			short = append(short, shortage{name, asked[name], used[name], capacity})
+		}
+	}
+	return short
+}
+
+func isExtended(name v1.ResourceName) bool {
+	return strings.Contains(string(name), "/") && !strings.Contains(string(name), v1.ResourceDefaultNamespacePrefix)
+}

@@ -1,0 +1,100 @@
+package admission
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/node/util/sysctl"
+
+	"keelson/internal/podspec"
+)
+
+// HostAppArmor reports whether the host can enforce AppArmor profiles.
+func HostAppArmor() bool {
+	if _, err := os.Stat("/sys/kernel/security/apparmor"); err != nil {
+		return false
+	}
+	enabled, err := os.ReadFile("/sys/module/apparmor/parameters/enabled")
+	return err == nil && strings.HasPrefix(string(enabled), "Y")
+}
+
+func checkAppArmor(pod *v1.Pod, policy Policy) Verdict {
+	if !policy.AppArmor && wantsAppArmor(pod) {
+		return Verdict{Reason: "AppArmor", Message: "Cannot enforce AppArmor: AppArmor is not enabled on the host"}
+	}
+	return Verdict{}
+}
+
+func wantsAppArmor(pod *v1.Pod) bool {
+	confined := func(p *v1.AppArmorProfile) bool { return p != nil && p.Type != v1.AppArmorProfileTypeUnconfined }
+	if pod.Spec.SecurityContext != nil && confined(pod.Spec.SecurityContext.AppArmorProfile) {
+		return true
+	}
+	for c := range podspec.Containers(pod) {
+		profile := pod.Annotations[v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix+c.Name]
+		if profile != "" && profile != v1.DeprecatedAppArmorBetaProfileNameUnconfined ||
+			c.SecurityContext != nil && confined(c.SecurityContext.AppArmorProfile) {
+			return true
+		}
+	}
+	return false
+}
+
+func checkGroups(pod *v1.Pod, policy Policy) Verdict {
+	sc := pod.Spec.SecurityContext
+	if !policy.SupplementalGroupsPolicy && sc != nil && sc.SupplementalGroupsPolicy != nil && *sc.SupplementalGroupsPolicy == v1.SupplementalGroupsPolicyStrict {
+		return Verdict{Reason: "SupplementalGroupsPolicyNotSupported", Message: "SupplementalGroupsPolicy=Strict is not supported in this node"}
+	}
+	return Verdict{}
+}
+
+// Validate reports a pattern that would allow sysctls which are not confined to a pod.
+func (p Policy) Validate() error {
+	for _, pattern := range p.AllowedUnsafeSysctls {
+		if namespace, _, _ := sysctl.GetNamespace(pattern); namespace == sysctl.UnknownNamespace {
+			return fmt.Errorf("allowedUnsafeSysctls: the sysctls %q are not known to be namespaced", pattern)
+		}
+	}
+	return nil
+}
+
+func checkSysctls(pod *v1.Pod, policy Policy) Verdict {
+	if pod.Spec.SecurityContext == nil {
+		return Verdict{}
+	}
+	for _, s := range pod.Spec.SecurityContext.Sysctls {
+		name := sysctl.NormalizeName(s.Name)
+		namespace, _, _ := sysctl.GetNamespace(name)
+		allowed := isSafe(name) || slices.ContainsFunc(policy.AllowedUnsafeSysctls, func(pattern string) bool {
+			_, stem, isPrefix := sysctl.GetNamespace(pattern)
+			return name == stem || isPrefix && strings.HasPrefix(name, stem)
+		})
+		var why string
+		switch {
+		case !allowed, namespace == sysctl.UnknownNamespace:
+			why = "not allowlisted"
+		case namespace == sysctl.NetNamespace && pod.Spec.HostNetwork, namespace == sysctl.IPCNamespace && pod.Spec.HostIPC:
+			why = fmt.Sprintf("not allowed with host %s enabled", namespace)
+		default:
+			continue
+		}
+		return Verdict{Reason: "SysctlForbidden", Message: fmt.Sprintf("forbidden sysctl: %q %s", name, why)}
+	}
+	return Verdict{}
+}
+
+// isSafe reports whether any pod may set a sysctl. Each of these has been confined to a namespace since Linux 4.15.
+func isSafe(name string) bool {
+	switch name {
+	case "kernel.shm_rmid_forced",
+		"net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start",
+		"net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout", "net.ipv4.tcp_syncookies",
+		"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
+		"net.ipv4.tcp_rmem", "net.ipv4.tcp_wmem":
+		return true
+	}
+	return false
+}

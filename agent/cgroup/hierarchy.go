@@ -1,0 +1,113 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/api/resource"
+)
+
+const mountPoint = "/sys/fs/cgroup"
+
+// IsV2 reports whether the machine has the unified hierarchy alone.
+func IsV2() bool { return isV2(mountPoint) }
+
+func isV2(mount string) bool {
+	_, err := os.Stat(filepath.Join(mount, "cgroup.controllers"))
+	return err == nil
+}
+
+// hierarchies says where the machine's cgroups are mounted.
+type hierarchies struct {
+	v2           bool
+	all          []string
+	byController map[string]string
+}
+
+func findHierarchies(mount string) (hierarchies, error) {
+	h := hierarchies{v2: isV2(mount), byController: map[string]string{}}
+	add := func(dir string, controllers []string) {
+		h.all = append(h.all, dir)
+		for _, controller := range controllers {
+			h.byController[controller] = dir
+		}
+	}
+	if h.v2 {
+		controllers, err := os.ReadFile(filepath.Join(mount, "cgroup.controllers"))
+		if err != nil {
+			return h, fmt.Errorf("find the cgroup controllers: %w", err)
+		}
+		add(mount, strings.Fields(string(controllers)))
+	} else {
+		entries, err := os.ReadDir(mount)
+		if err != nil {
+			return h, fmt.Errorf("find the cgroup hierarchies: %w", err)
+		}
+		for _, entry := range entries {
+			if entry.IsDir() { // not the links, such as cpu to cpu,cpuacct
+				add(filepath.Join(mount, entry.Name()), strings.Split(entry.Name(), ","))
+			}
+		}
+	}
+	for _, controller := range []string{"cpu", "memory"} {
+		if h.byController[controller] == "" {
+			return h, fmt.Errorf("%s has no %s controller: enable it on the kernel's command line, or delegate it to this container", mount, controller)
+		}
+	}
+	return h, nil
+}
+
+// pageSizes lists the sizes of huge page from the control files of a cgroup.
+func pageSizes(dir string) ([]pageSize, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	var sizes []pageSize
+	for _, entry := range entries {
+		words := strings.Split(entry.Name(), ".")
+		if len(words) != 3 || words[0] != "hugetlb" || words[2] != "max" && words[2] != "limit_in_bytes" {
+			continue
+		}
+		label := words[1]
+		size, err := resource.ParseQuantity(strings.Replace(label, "B", "i", 1))
+		if err != nil {
+			return nil, fmt.Errorf("read the page size in %s: %w", filepath.Join(dir, entry.Name()), err)
+		}
+		reserved := slices.ContainsFunc(entries, func(e os.DirEntry) bool {
+			return e.Name() == "hugetlb."+label+".rsvd."+words[2]
+		})
+		sizes = append(sizes, pageSize{bytes: size.Value(), label: label, reserved: reserved})
+	}
+	return sizes, nil
+}
+
+// A kernel does what the cgroup file system does differently from others.
+type kernel interface {
+	// Mkdir makes a cgroup and its parents.
+	Mkdir(dir string) error
+	// Write sets a control file, which must exist.
+	Write(file, value string) error
+	// Rmdir removes a cgroup, or fails with EBUSY if it has processes or children.
+	Rmdir(dir string) error
+}
+
+type cgroupFS struct{}
+
+func (cgroupFS) Mkdir(dir string) error { return os.MkdirAll(dir, 0o755) }
+
+func (cgroupFS) Rmdir(dir string) error { return unix.Rmdir(dir) }
+
+func (cgroupFS) Write(file, value string) error {
+	f, err := os.OpenFile(file, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	_, err = f.WriteString(value)
+	return errors.Join(err, f.Close())
+}

@@ -1,0 +1,138 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+const (
+	// killRounds allows for processes that fork while they are being killed.
+	killRounds = 3
+	// exitTimeout is how long the processes of one round get to die.
+	exitTimeout = time.Second
+)
+
+// Remove kills whatever still runs in a pod's cgroup and removes the cgroup from
+// every hierarchy. It succeeds if there is none.
+func (t *Tree) Remove(uid types.UID) error {
+	if !t.options.PerQOS {
+		return nil
+	}
+	if err := checkUID(uid); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	_, counted := t.burstable[uid]
+	delete(t.applied, uid)
+	delete(t.burstable, uid)
+	t.mu.Unlock()
+	if counted {
+		t.balance()
+	}
+	for _, class := range classes() {
+		if err := t.remove(t.nameOf(class, uid)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *Tree) remove(n name) error {
+	var dirs []string
+	for _, mount := range t.mounts.all {
+		dir := filepath.Join(mount, t.path(n))
+		if _, err := os.Lstat(dir); !errors.Is(err, fs.ErrNotExist) {
+			dirs = append(dirs, dir)
+		}
+	}
+	if t.systemd != nil && len(dirs) > 0 {
+		// Left to itself, systemd would give each process a long time to stop.
+		for _, dir := range dirs {
+			kill(processes(dir))
+		}
+		if err := t.systemd.Stop(n.slice()); err != nil {
+			return fmt.Errorf("stop %s: %w", n.slice(), err)
+		}
+	}
+	for _, dir := range dirs {
+		err := t.removeTree(dir)
+		for round := 0; errors.Is(err, unix.EBUSY) && round < killRounds; round++ {
+			kill(processes(dir))
+			err = t.removeTree(dir)
+		}
+		if errors.Is(err, unix.EBUSY) {
+			return fmt.Errorf("remove cgroup %s: processes %v have not died of SIGKILL: %w", dir, processes(dir), err)
+		} else if err != nil {
+			return fmt.Errorf("remove cgroup %s: %w", dir, err)
+		}
+	}
+	return nil
+}
+
+// removeTree removes a cgroup and those below it.
+func (t *Tree) removeTree(dir string) error {
+	err := t.kernel.Rmdir(dir)
+	if errors.Is(err, unix.EBUSY) {
+		entries, _ := os.ReadDir(dir) // the second try reports what matters
+		for _, entry := range entries {
+			if entry.IsDir() {
+				if err := t.removeTree(filepath.Join(dir, entry.Name())); err != nil {
+					return err
+				}
+			}
+		}
+		err = t.kernel.Rmdir(dir)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// processes lists the processes in a cgroup and below it. Errors mean that a
+// cgroup has just gone, or show up later as a cgroup that cannot be removed.
+func processes(dir string) []int {
+	var pids []int
+	text, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+	for word := range strings.FieldsSeq(string(text)) {
+		// A process of another PID namespace is listed as 0, which to kill(2) means our own group.
+		if pid, err := strconv.Atoi(word); err == nil && pid > 1 && pid != os.Getpid() {
+			pids = append(pids, pid)
+		}
+	}
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			pids = append(pids, processes(filepath.Join(dir, entry.Name()))...)
+		}
+	}
+	return pids
+}
+
+// kill sends SIGKILL and waits for the exits, which is when a cgroup becomes empty.
+func kill(pids []int) {
+	for _, pid := range pids {
+		_ = unix.Kill(pid, unix.SIGKILL) // it may have exited already
+	}
+	deadline := time.Now().Add(exitTimeout)
+	for _, pid := range pids {
+		fd, err := unix.PidfdOpen(pid, 0)
+		if err != nil {
+			continue
+		}
+		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+			left := max(time.Until(deadline).Milliseconds(), 0)
+			_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(left))
+		}
+		_ = unix.Close(fd)
+	}
+}
