@@ -1,0 +1,212 @@
+// Package probes owns the checks that a pod's spec asks for: startup, readiness
+// and liveness probes, when each one runs and what its results add up to, and
+// the lifecycle hooks that share their handlers.
+package probes
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/record"
+)
+
+// A Kind is one of a container's three probes.
+type Kind int
+
+// The kinds of probe.
+const (
+	None Kind = iota
+	Startup
+	Readiness
+	Liveness
+)
+
+// String returns the name that events use.
+func (k Kind) String() string {
+	return [...]string{"None", "Startup", "Readiness", "Liveness"}[k]
+}
+
+// Of returns a container's probe of this kind, or nil.
+func (k Kind) Of(c *v1.Container) *v1.Probe {
+	return [...]*v1.Probe{nil, c.StartupProbe, c.ReadinessProbe, c.LivenessProbe}[k]
+}
+
+// A Target is a running container.
+type Target struct {
+	Pod       *v1.Pod
+	Container *v1.Container
+	// ContainerID is the runtime's own ID, without a scheme.
+	ContainerID, PodIP string
+	StartedAt          time.Time
+	// Env is not called: exec probes expand only the literal values in the spec.
+	Env func() map[string]string
+	// Adopted is what the last published status said of a container that was
+	// found running. It holds until a probe fails its threshold.
+	Adopted Result
+}
+
+// A Result is what a container's probes have shown so far.
+type Result struct {
+	Started, Ready bool
+	// Failed is Startup or Liveness once the container must be killed.
+	Failed Kind
+}
+
+// A Scheduler probes the node's containers. A probe that waits for its turn
+// holds a timer and no goroutine.
+type Scheduler struct {
+	runtime Runtime
+	events  record.EventRecorder
+
+	mu         sync.Mutex
+	pods       map[types.UID][]*container
+	containers map[string]*container
+	closed     bool
+	inFlight   sync.WaitGroup
+}
+
+// New returns a scheduler with nothing to probe.
+func New(runtime Runtime, events record.EventRecorder) *Scheduler {
+	return &Scheduler{
+		runtime:    runtime,
+		events:     events,
+		pods:       map[types.UID][]*container{},
+		containers: map[string]*container{},
+	}
+}
+
+// Run waits for ctx to end, then stops every probe. Results stay as they were.
+func (s *Scheduler) Run(ctx context.Context) error {
+	<-ctx.Done()
+	s.mu.Lock()
+	s.closed = true
+	for _, c := range s.containers {
+		c.stop(Startup, Readiness, Liveness)
+	}
+	s.mu.Unlock()
+	s.inFlight.Wait()
+	return nil
+}
+
+// Sync makes the probed containers of a pod equal targets. In a terminating
+// pod only readiness goes on. wake is called whenever a Result changes later.
+func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range s.pods[uid] {
+		id := c.target.ContainerID
+		if !slices.ContainsFunc(targets, func(t Target) bool { return t.ContainerID == id }) {
+			c.stop(Startup, Readiness, Liveness)
+			delete(s.containers, id)
+		}
+	}
+	delete(s.pods, uid)
+	for _, target := range targets {
+		c, known := s.containers[target.ContainerID]
+		if !known {
+			c = &container{result: initialResult(target)}
+			s.containers[target.ContainerID] = c
+		}
+		c.target, c.terminating, c.wake = target, terminating, wake
+		s.pods[uid] = append(s.pods[uid], c)
+		s.arrange(c)
+	}
+}
+
+// Result returns what is known of a container, or false if it is not a target.
+func (s *Scheduler) Result(containerID string) (Result, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c, ok := s.containers[containerID]
+	if !ok {
+		return Result{}, false
+	}
+	return c.result, true
+}
+
+// A container is a target and its active probes. Scheduler.mu guards it.
+type container struct {
+	target      Target
+	terminating bool
+	wake        func()
+	result      Result
+	probes      [Liveness + 1]*probe
+}
+
+// A probe is one active check of a container.
+type probe struct {
+	kind   Kind
+	spec   *v1.Probe
+	tally  tally
+	timer  *time.Timer
+	cancel context.CancelFunc
+}
+
+func (c *container) stop(kinds ...Kind) {
+	for _, kind := range kinds {
+		if p := c.probes[kind]; p != nil {
+			p.timer.Stop()
+			p.cancel()
+			c.probes[kind] = nil
+		}
+	}
+}
+
+// arrange starts and stops a container's probes to suit its state.
+func (s *Scheduler) arrange(c *container) {
+	for _, kind := range []Kind{Startup, Readiness, Liveness} {
+		spec := kind.Of(c.target.Container)
+		if spec == nil || s.closed || !applies(kind, c.result, c.terminating) {
+			c.stop(kind)
+			continue
+		}
+		if c.probes[kind] != nil {
+			continue
+		}
+		ctx, cancel := context.WithCancel(context.Background())
+		p := &probe{kind: kind, spec: spec, cancel: cancel, tally: newTally(kind, c.target, time.Now())}
+		p.timer = time.AfterFunc(time.Until(p.tally.next), func() { s.try(ctx, c, p) })
+		c.probes[kind] = p
+	}
+}
+
+// try runs a probe once and sets its timer again. ctx ends when the probe is stopped.
+func (s *Scheduler) try(ctx context.Context, c *container, p *probe) {
+	s.mu.Lock()
+	if ctx.Err() != nil {
+		s.mu.Unlock()
+		return
+	}
+	target := c.target
+	s.inFlight.Add(1)
+	defer s.inFlight.Done()
+	s.mu.Unlock()
+
+	seen := check(ctx, s.runtime, target, p.spec)
+
+	s.mu.Lock()
+	if ctx.Err() != nil {
+		s.mu.Unlock()
+		return
+	}
+	counted, settled := p.tally.add(seen.verdict, time.Now())
+	p.timer.Reset(time.Until(p.tally.next))
+	before := c.result
+	if settled {
+		c.result = conclude(c.result, p.kind, seen.verdict.passed(), target.Container)
+		s.arrange(c)
+	}
+	changed, wake := c.result != before, c.wake
+	s.mu.Unlock()
+
+	if counted {
+		report(s.events, target, p.kind, seen)
+	}
+	if changed && wake != nil {
+		wake()
+	}
+}
