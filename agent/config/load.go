@@ -1,0 +1,136 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/pflag"
+)
+
+// Load returns these in place of a Config when the flags ask for something else.
+var (
+	ErrHelp    = pflag.ErrHelp
+	ErrVersion = errors.New("version requested")
+)
+
+// A loader holds what is needed only while the settings are read.
+type loader struct {
+	file, dropInDir string
+	version         bool
+	// origins maps a field's dotted path to the file or flag that last set it.
+	origins  map[string]string
+	warnings []string
+}
+
+// Load reads the settings: defaults, then --config, then --config-dir in name
+// order, then the other flags. The warnings name what is set and has no effect.
+func Load(args []string) (c *Config, warnings []string, err error) {
+	// The flags name the files and also override them, so they are read twice.
+	first := &loader{origins: map[string]string{}}
+	if err := first.parseFlags(Default(), args); err != nil {
+		return nil, nil, err
+	}
+	if first.version {
+		return nil, nil, ErrVersion
+	}
+	l := &loader{origins: map[string]string{}}
+	c = Default()
+	if c.KubeletConfiguration, err = l.readFiles(first.file, first.dropInDir); err != nil {
+		return nil, nil, err
+	}
+	if err := l.parseFlags(c, args); err != nil {
+		return nil, nil, err
+	}
+	if err := c.complete(); err != nil {
+		return nil, nil, err
+	}
+	if err := errors.Join(l.validate(c), l.nameUnsupported(c)); err != nil {
+		return nil, nil, err
+	}
+	if l.file == "" {
+		l.warn("no --config: unlike stock, anonymous access, AlwaysAllow and the read-only port stay off unless they are set")
+	}
+	return c, l.warnings, nil
+}
+
+// complete works out the settings that depend on the host.
+func (c *Config) complete() (err error) {
+	if c.Hostname == "" {
+		if c.Hostname, err = os.Hostname(); err != nil {
+			return fmt.Errorf("read the host name: %w", err)
+		}
+	}
+	c.Hostname = strings.ToLower(strings.TrimSpace(c.Hostname))
+	c.NodeName = c.Hostname
+	if c.RootDir == "" {
+		return errors.New("--root-dir: must not be empty")
+	}
+	// The runtime is given paths under it, and has another working folder.
+	c.RootDir, err = filepath.Abs(c.RootDir)
+	return err
+}
+
+func (l *loader) parseFlags(c *Config, args []string) error {
+	set := l.flagSet(c)
+	if err := set.Parse(args); err != nil {
+		return err
+	}
+	if set.NArg() > 0 {
+		return fmt.Errorf("unknown command or argument %q", set.Arg(0))
+	}
+	return nil
+}
+
+func (l *loader) flagSet(c *Config) *pflag.FlagSet {
+	set := pflag.NewFlagSet("keelson", pflag.ContinueOnError)
+	set.SetOutput(io.Discard)
+	set.Usage = func() {}
+	set.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
+	})
+	for _, f := range l.flags(c) {
+		v := f.value
+		v.set = func(text string) error {
+			if f.help == ignored {
+				l.warn("--%s is ignored", f.name)
+			} else if f.help == "" {
+				l.origins[f.field] = "--" + f.name
+			}
+			return f.value.set(text)
+		}
+		help, short := f.help, ""
+		if help == "" {
+			help = "sets " + f.field
+		}
+		if f.name == "v" {
+			short = "v"
+		}
+		if added := set.VarPF(v, f.name, short, help); v.kind == boolKind {
+			added.NoOptDefVal = "true"
+		}
+	}
+	return set
+}
+
+// FlagUsage describes every flag, one to a line.
+func FlagUsage() string { return new(loader).flagSet(Default()).FlagUsages() }
+
+func (l *loader) warn(format string, args ...any) {
+	l.warnings = append(l.warnings, fmt.Sprintf(format, args...))
+}
+
+// locate prefixes a field with the file or flag that set it, if one did.
+func (l *loader) locate(field string) string {
+	if origin, ok := l.origins[field]; ok {
+		return origin + ": " + field
+	}
+	// A flag sets a whole map, whose keys may hold dots.
+	if whole, _, _ := strings.Cut(field, "."); strings.HasPrefix(l.origins[whole], "--") {
+		return l.origins[whole] + ": " + field
+	}
+	return field
+}

@@ -1,0 +1,126 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/utils/cpuset"
+)
+
+// The signals that evictionHard and evictionSoft may set a threshold on.
+const (
+	MemoryAvailable   = "memory.available"
+	NodeFSAvailable   = "nodefs.available"
+	NodeFSInodesFree  = "nodefs.inodesFree"
+	ImageFSAvailable  = "imagefs.available"
+	ImageFSInodesFree = "imagefs.inodesFree"
+	PIDAvailable      = "pid.available"
+)
+
+// ResourcePID names process IDs in a reservation.
+const ResourcePID v1.ResourceName = "pid"
+
+// A Threshold is an amount, or a share of a capacity. The zero value is never crossed.
+type Threshold struct {
+	amount int64
+	// share has stock's precision, so that both work out the same allocatable.
+	share float32
+}
+
+// Of returns the threshold for a resource of the given capacity.
+func (t Threshold) Of(capacity int64) int64 {
+	return t.amount + int64(float64(capacity)*float64(t.share))
+}
+
+// A fieldError is a cause and the dotted path of the field that it is about.
+type fieldError struct {
+	field string
+	cause error
+}
+
+func (e *fieldError) Error() string { return e.field + ": " + e.cause.Error() }
+
+// HardThresholds returns the thresholds of evictionHard that are on, by signal.
+func (c *Config) HardThresholds() (map[string]Threshold, error) {
+	return parseThresholds("evictionHard", c.EvictionHard)
+}
+
+func parseThresholds(field string, settings map[string]string) (map[string]Threshold, error) {
+	signals := []string{
+		MemoryAvailable, NodeFSAvailable, NodeFSInodesFree, ImageFSAvailable, ImageFSInodesFree, PIDAvailable,
+		// Stock accepts these too, and replaces them with the thresholds above.
+		"containerfs.available", "containerfs.inodesFree", "allocatableMemory.available",
+	}
+	thresholds := map[string]Threshold{}
+	for _, signal := range slices.Sorted(maps.Keys(settings)) {
+		threshold, err := parseThreshold(settings[signal])
+		if !slices.Contains(signals, signal) {
+			err = fmt.Errorf("unknown signal, want one of %s", strings.Join(signals, ", "))
+		}
+		if err != nil {
+			return nil, &fieldError{field + "." + signal, err}
+		}
+		if threshold != (Threshold{}) {
+			thresholds[signal] = threshold
+		}
+	}
+	return thresholds, nil
+}
+
+func parseThreshold(text string) (Threshold, error) {
+	digits, relative := strings.CutSuffix(text, "%")
+	if !relative {
+		amount, err := parseAmount(text)
+		return Threshold{amount: amount.Value()}, err
+	}
+	// Like 0%, 100% is a way to turn a threshold off.
+	if text == "100%" {
+		return Threshold{}, nil
+	}
+	if percent, err := strconv.ParseFloat(digits, 32); err == nil && percent >= 0 && percent <= 100 {
+		return Threshold{share: float32(percent) / 100}, nil
+	}
+	return Threshold{}, fmt.Errorf("%q is not a percentage from 0%% to 100%%", text)
+}
+
+func parseAmount(text string) (resource.Quantity, error) {
+	amount, err := resource.ParseQuantity(text)
+	if err != nil || amount.Sign() < 0 {
+		return resource.Quantity{}, fmt.Errorf("%q is not a quantity of zero or more, such as 500m or 100Mi", text)
+	}
+	return amount, nil
+}
+
+// Reserved returns the sum of kubeReserved and systemReserved. If
+// reservedSystemCPUs is set, its size replaces their CPU.
+func (c *Config) Reserved() (v1.ResourceList, error) {
+	names := []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory, v1.ResourceEphemeralStorage, ResourcePID}
+	total := v1.ResourceList{}
+	for field, settings := range map[string]map[string]string{"kubeReserved": c.KubeReserved, "systemReserved": c.SystemReserved} {
+		for key, text := range settings {
+			name := v1.ResourceName(key)
+			amount, err := parseAmount(text)
+			if !slices.Contains(names, name) {
+				err = fmt.Errorf("unknown resource, want one of %v", names)
+			}
+			if err != nil {
+				return nil, &fieldError{field + "." + key, err}
+			}
+			amount.Add(total[name])
+			total[name] = amount
+		}
+	}
+	if c.ReservedSystemCPUs != "" {
+		cpus, err := cpuset.Parse(c.ReservedSystemCPUs)
+		if err != nil {
+			return nil, &fieldError{"reservedSystemCPUs", fmt.Errorf("%q is not a CPU list such as 0-1,4", c.ReservedSystemCPUs)}
+		}
+		total[v1.ResourceCPU] = *resource.NewQuantity(int64(cpus.Size()), resource.DecimalSI)
+	}
+	return total, nil
+}

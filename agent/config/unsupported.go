@@ -1,0 +1,104 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+)
+
+// A gap is a setting that Keelson knows and does not honour.
+type gap struct {
+	field string
+	// set says whether this node asks for it.
+	set      bool
+	severity severity
+	// effect tells the operator what happens instead.
+	effect string
+}
+
+type severity int
+
+const (
+	warning severity = iota
+	// refusal is for a setting that protects something: to run without it would
+	// be worse than not to start.
+	refusal
+)
+
+// gaps is the whole list of such settings.
+func gaps(c *Config) []gap {
+	// Validation reports thresholds that do not parse.
+	hard, _ := c.HardThresholds()
+	soft, _ := parseThresholds("evictionSoft", c.EvictionSoft)
+	enforcesReserved := slices.ContainsFunc(c.EnforceNodeAllocatable, func(level string) bool { return strings.Contains(level, "-reserved") })
+	strictTopology := c.TopologyManagerPolicy == "restricted" || c.TopologyManagerPolicy == "single-numa-node"
+	pullPolicy := c.ImagePullCredentialsVerificationPolicy
+	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
+	mustBootstrap := c.BootstrapKubeconfig != "" && !exists(c.Kubeconfig)
+
+	return []gap{
+		{"evictionHard", len(hard) > 0, warning, "no pod is evicted; the thresholds only lower allocatable and set the Node's pressure conditions"},
+		{"evictionSoft", len(soft) > 0, warning, "soft thresholds have no effect"},
+		{"evictionMinimumReclaim", len(c.EvictionMinimumReclaim) > 0, warning, "nothing is reclaimed"},
+		{"kernelMemcgNotification", c.KernelMemcgNotification, warning, "memory is measured at each nodeStatusUpdateFrequency"},
+		{"imageGCHighThresholdPercent", *c.ImageGCHighThresholdPercent < 100, warning, "unused images are never removed"},
+		{"imageMaximumGCAge", c.ImageMaximumGCAge.Duration > 0, warning, "unused images are never removed"},
+
+		{"cpuManagerPolicy", c.CPUManagerPolicy == "static", refusal, "pods would not get exclusive CPUs"},
+		{"memoryManagerPolicy", c.MemoryManagerPolicy == "Static", refusal, "pods' memory would not be pinned to NUMA nodes"},
+		{"topologyManagerPolicy", strictTopology, refusal, "pods would be admitted without NUMA alignment"},
+		{"topologyManagerPolicy", c.TopologyManagerPolicy == "best-effort", warning, "pods are not aligned to NUMA nodes"},
+		{"enforceNodeAllocatable", enforcesReserved, refusal, "only the pods' cgroup would be limited, not the reserved ones"},
+		{"qosReserved", len(c.QOSReserved) > 0, refusal, "no memory would be kept from the lower QoS classes"},
+		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", warning, "memory requests are not protected from reclaim"},
+		{"memorySwap.swapBehavior", c.MemorySwap.SwapBehavior == "LimitedSwap", warning, "containers are given no swap"},
+		{"kubeletCgroups", c.KubeletCgroups != "", warning, "Keelson stays in the cgroup that it was started in"},
+		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
+
+		{"shutdownGracePeriod", c.ShutdownGracePeriod.Duration > 0, warning, "pods are not stopped before the machine shuts down"},
+		{"shutdownGracePeriodByPodPriority", len(c.ShutdownGracePeriodByPodPriority) > 0, warning, "pods are not stopped before the machine shuts down"},
+
+		{"--bootstrap-kubeconfig", mustBootstrap, refusal, fmt.Sprintf("there is no TLS bootstrap, so --kubeconfig %q must exist", c.Kubeconfig)},
+		{"--bootstrap-kubeconfig", c.BootstrapKubeconfig != "" && !mustBootstrap, warning, "there is no TLS bootstrap; --kubeconfig is used as it is"},
+		// kubeadm always sets this one.
+		{"rotateCertificates", c.RotateCertificates, warning, "the client certificate is not renewed; replace it before it expires"},
+		{"serverTLSBootstrap", c.ServerTLSBootstrap, refusal, "no serving certificate would be requested; set tlsCertFile and tlsPrivateKeyFile instead"},
+		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, refusal, "Go's default curves would be offered"},
+		{"imagePullCredentialsVerificationPolicy", pullPolicy != "" && pullPolicy != "NeverVerify", refusal, "any pod could use an image that is already on the node"},
+		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, refusal, "pods would run without these sysctls"},
+		{"runOnce", c.RunOnce, refusal, "stock 1.34 has no such mode either"},
+
+		{"configMapAndSecretChangeDetectionStrategy", c.ConfigMapAndSecretChangeDetectionStrategy != "Watch", warning, "ConfigMaps and Secrets are always watched"},
+		{"tracing", c.Tracing != nil, warning, "no traces are sent"},
+		{"enableSystemLogQuery", c.EnableSystemLogQuery != nil && *c.EnableSystemLogQuery, warning, "the journal cannot be queried through /logs"},
+		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},
+		{"logging.options", text.SplitStream || json.SplitStream, warning, "every log line goes to standard error, unbuffered"},
+	}
+}
+
+// nameUnsupported warns of each gap that c asks for, or refuses it.
+func (l *loader) nameUnsupported(c *Config) error {
+	var refusals []error
+	for _, g := range gaps(c) {
+		switch {
+		case !g.set:
+		case g.severity == refusal:
+			refusals = append(refusals, fmt.Errorf("%s: not supported: %s", l.locate(g.field), g.effect))
+		default:
+			l.warn("%s: not honoured: %s", l.locate(g.field), g.effect)
+		}
+	}
+	for _, gate := range slices.Sorted(maps.Keys(c.FeatureGates)) {
+		l.warn("%s is ignored: Keelson has no feature gates, and follows the defaults of 1.34", l.locate("featureGates."+gate))
+	}
+	return errors.Join(refusals...)
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}

@@ -1,0 +1,202 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+)
+
+// A value parses a flag's text into a setting. It is a pflag.Value.
+type value struct {
+	kind string
+	// initial is what --help shows as the default.
+	initial string
+	set     func(string) error
+}
+
+const boolKind = "bool"
+
+func (v value) Set(text string) error { return v.set(text) }
+func (v value) String() string        { return v.initial }
+func (v value) Type() string          { return v.kind }
+
+func scalar[T comparable](kind string, field *T, parse func(string) (T, error)) value {
+	v := value{kind: kind, set: func(text string) (err error) {
+		*field, err = parse(text)
+		return err
+	}}
+	if zero := new(T); *field != *zero {
+		v.initial = fmt.Sprint(*field)
+	}
+	return v
+}
+
+func text[T ~string](field *T) value {
+	return scalar("string", field, func(s string) (T, error) { return T(s), nil })
+}
+
+func toggle(field *bool) value { return scalar(boolKind, field, strconv.ParseBool) }
+
+func duration(field *metav1.Duration) value {
+	return scalar("duration", &field.Duration, time.ParseDuration)
+}
+
+func number[T ~int32 | ~int64 | ~uint32](field *T) value { return scalar("int", field, parseNumber[T]) }
+
+func parseNumber[T ~int32 | ~int64 | ~uint32](s string) (T, error) {
+	n, err := strconv.ParseInt(s, 0, 64)
+	if err != nil || int64(T(n)) != n {
+		return 0, fmt.Errorf("%q is not a whole number in range", s)
+	}
+	return T(n), nil
+}
+
+func quantity(field *resource.QuantityValue) value { return value{kind: "quantity", set: field.Set} }
+
+func cloudProvider(external *bool) value {
+	return scalar("string", external, func(s string) (bool, error) {
+		if s != "" && s != "external" {
+			return false, errors.New(`want "external" or nothing`)
+		}
+		return s == "external", nil
+	})
+}
+
+func versionRequest(asked *bool) value {
+	return scalar(boolKind, asked, func(s string) (bool, error) {
+		if s == "raw" {
+			return true, nil
+		}
+		return strconv.ParseBool(s)
+	})
+}
+
+// collection parses a list into field. The flag's first use replaces what the
+// files set, and later uses add to it.
+func collection[T any](kind, separator string, field *T, add func(item string) error) value {
+	used := false
+	return value{kind: kind, set: func(text string) error {
+		if !used {
+			var empty T
+			*field, used = empty, true
+		}
+		return eachItem(text, separator, add)
+	}}
+}
+
+func eachItem(text, separator string, visit func(item string) error) error {
+	for item := range strings.SplitSeq(text, separator) {
+		if item = strings.TrimSpace(item); item != "" {
+			if err := visit(item); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// pair adapts visit to items of the form key, separator, value.
+func pair(separator string, visit func(key, value string) error) func(item string) error {
+	return func(item string) error {
+		key, value, ok := strings.Cut(item, separator)
+		if !ok {
+			return fmt.Errorf("%q is not of the form key%svalue", item, separator)
+		}
+		return visit(strings.TrimSpace(key), strings.TrimSpace(value))
+	}
+}
+
+func put[V any](m *map[string]V, key string, value V) {
+	if *m == nil {
+		*m = map[string]V{}
+	}
+	(*m)[key] = value
+}
+
+func list(field *[]string) value {
+	return collection("a,b", ",", field, func(item string) error {
+		*field = append(*field, item)
+		return nil
+	})
+}
+
+func addresses(field *[]netip.Addr) value {
+	return value{kind: "ip,ip", set: func(text string) error {
+		*field = nil
+		return eachItem(text, ",", func(item string) error {
+			ip, err := netip.ParseAddr(item)
+			*field = append(*field, ip.Unmap())
+			return err
+		})
+	}}
+}
+
+func pairs(field *map[string]string, separator string) value {
+	return collection("key"+separator+"value,...", ",", field, pair(separator, func(key, value string) error {
+		put(field, key, value)
+		return nil
+	}))
+}
+
+func headers(field *map[string][]string) value {
+	return collection("name:value,...", ",", field, pair(":", func(name, value string) error {
+		put(field, name, append((*field)[name], value))
+		return nil
+	}))
+}
+
+// gates add to those of the files, unlike the other maps.
+func gates(field *map[string]bool) value {
+	return value{kind: "gate=bool,...", set: func(text string) error {
+		return eachItem(text, ",", pair("=", func(gate, value string) error {
+			on, err := strconv.ParseBool(value)
+			put(field, gate, on)
+			return err
+		}))
+	}}
+}
+
+func modules(field *logsapi.VModuleConfiguration) value {
+	return collection("pattern=N,...", ",", field, pair("=", func(pattern, value string) error {
+		level, err := parseNumber[logsapi.VerbosityLevel](value)
+		*field = append(*field, logsapi.VModuleItem{FilePattern: pattern, Verbosity: level})
+		return err
+	}))
+}
+
+func taints(field *[]v1.Taint) value {
+	return collection("key=value:effect,...", ",", field, func(item string) error {
+		label, effect, ok := strings.Cut(item, ":")
+		if !ok {
+			return fmt.Errorf("%q is not of the form key=value:effect or key:effect", item)
+		}
+		key, value, _ := strings.Cut(label, "=")
+		*field = append(*field, v1.Taint{Key: key, Value: value, Effect: v1.TaintEffect(effect)})
+		return nil
+	})
+}
+
+// numaMemory parses "0:memory=1Gi,hugepages-1Gi=2Gi;1:memory=2Gi".
+func numaMemory(field *[]kubeletv1beta1.MemoryReservation) value {
+	return collection("node:type=size,...;...", ";", field, pair(":", func(node, limits string) error {
+		id, err := parseNumber[int32](node)
+		if err != nil {
+			return err
+		}
+		reserved := v1.ResourceList{}
+		*field = append(*field, kubeletv1beta1.MemoryReservation{NumaNode: id, Limits: reserved})
+		return eachItem(limits, ",", pair("=", func(name, size string) (err error) {
+			reserved[v1.ResourceName(name)], err = resource.ParseQuantity(size)
+			return err
+		}))
+	}))
+}
