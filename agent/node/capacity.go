@@ -1,0 +1,119 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/utils/cpuset"
+
+	"keelson/agent/config"
+)
+
+// capacity returns what the machine has, together with the resources that others
+// have published for it.
+func (s settings) capacity(m machine, published v1.ResourceList) v1.ResourceList {
+	capacity := v1.ResourceList{}
+	for name, amount := range published {
+		if !isHugePages(name) && name != v1.ResourceEphemeralStorage {
+			capacity[name] = amount
+		}
+	}
+	cpus, pods := int64(m.cpus.Size()), int64(s.cfg.MaxPods)
+	if s.cfg.PodsPerCore > 0 {
+		pods = min(pods, cpus*int64(s.cfg.PodsPerCore))
+	}
+	capacity[v1.ResourceCPU] = count(cpus)
+	capacity[v1.ResourcePods] = count(pods)
+	capacity[v1.ResourceMemory] = size(m.memory)
+	if *s.cfg.LocalStorageCapacityIsolation {
+		capacity[v1.ResourceEphemeralStorage] = size(m.storage)
+	}
+	for page, total := range m.hugePages {
+		pageSize := size(page)
+		capacity[v1.ResourceName(v1.ResourceHugePagesPrefix+pageSize.String())] = size(total)
+	}
+	return capacity
+}
+
+// withheld returns what the scheduler may not hand out: the reservations and the hard thresholds.
+func (s settings) withheld(capacity v1.ResourceList) v1.ResourceList {
+	withheld := s.reserved.DeepCopy()
+	if s.cfg.AllocatableIgnoresEviction {
+		return withheld
+	}
+	for name, signal := range map[v1.ResourceName]string{v1.ResourceMemory: config.MemoryAvailable, v1.ResourceEphemeralStorage: config.NodeFSAvailable} {
+		if total, ok := capacity[name]; ok {
+			margin := size(s.thresholds[signal].Of(total.Value()))
+			margin.Add(withheld[name])
+			withheld[name] = margin
+		}
+	}
+	return withheld
+}
+
+func (s settings) allocatable(capacity v1.ResourceList) v1.ResourceList {
+	allocatable := subtract(capacity, s.withheld(capacity))
+	for name, amount := range capacity {
+		// Huge pages are part of MemTotal, and ordinary allocations cannot have them.
+		if isHugePages(name) {
+			allocatable = subtract(allocatable, v1.ResourceList{v1.ResourceMemory: amount})
+		}
+	}
+	return allocatable
+}
+
+func (s settings) cgroupLimit(m machine) v1.ResourceList {
+	capacity := s.capacity(m, nil)
+	if _, ok := s.reserved[config.ResourcePID]; ok {
+		capacity[config.ResourcePID] = count(m.maxProcessIDs)
+	}
+	return subtract(capacity, s.reserved)
+}
+
+// checkMachine returns the ways in which the configuration rules this machine out.
+func (s settings) checkMachine(m machine) error {
+	var faults []error
+	if *s.cfg.FailSwapOn && m.swap > 0 {
+		faults = append(faults, errors.New("failSwapOn: swap is on; turn it off, or set failSwapOn to false"))
+	}
+	if *s.cfg.FailCgroupV1 && !m.cgroupV2 {
+		faults = append(faults, errors.New("failCgroupV1: this machine uses cgroup v1"))
+	}
+	if cpus, err := cpuset.Parse(s.cfg.ReservedSystemCPUs); err != nil || !cpus.IsSubsetOf(m.cpus) {
+		faults = append(faults, fmt.Errorf("reservedSystemCPUs: %s is not among the online CPUs, %s", s.cfg.ReservedSystemCPUs, m.cpus))
+	}
+	capacity := s.capacity(m, nil)
+	capacity[config.ResourcePID] = count(m.maxProcessIDs)
+	withheld := s.withheld(capacity)
+	for _, name := range slices.Sorted(maps.Keys(capacity)) {
+		if total, kept := capacity[name], withheld[name]; kept.Cmp(total) > 0 {
+			faults = append(faults, fmt.Errorf("kubeReserved, systemReserved and evictionHard keep back %s of %s, but the machine has %s", &kept, name, &total))
+		}
+	}
+	return errors.Join(faults...)
+}
+
+// subtract returns each amount of from less the same of taken, and at least zero.
+func subtract(from, taken v1.ResourceList) v1.ResourceList {
+	left := make(v1.ResourceList, len(from))
+	for name, amount := range from {
+		amount = amount.DeepCopy()
+		if amount.Sub(taken[name]); amount.Sign() < 0 {
+			amount.Set(0)
+		}
+		left[name] = amount
+	}
+	return left
+}
+
+func isHugePages(name v1.ResourceName) bool {
+	return strings.HasPrefix(string(name), v1.ResourceHugePagesPrefix)
+}
+
+func count(n int64) resource.Quantity    { return *resource.NewQuantity(n, resource.DecimalSI) }
+func size(bytes int64) resource.Quantity { return *resource.NewQuantity(bytes, resource.BinarySI) }
