@@ -1,0 +1,78 @@
+// Keelson is a Kubernetes node agent that does the work of both the kubelet and kube-proxy.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"keelson/agent/config"
+	"keelson/internal/version"
+	"keelson/network"
+)
+
+const usage = `Usage:
+  keelson [flags]            run the kubelet half; --proxy-config or --proxy-mode adds the proxy half
+  keelson proxy [flags]      run the proxy half alone, with kube-proxy's flags
+  keelson services [flags]   print the Services as the proxy half sees them
+  keelson cleanup [flags]    remove the proxy half's rules
+
+Through a link named kubelet or kube-proxy, Keelson takes that program's flags.
+
+Flags:
+`
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	// After the first signal, a second one ends the process at once.
+	context.AfterFunc(ctx, stop)
+	setLogger("text", 0)
+
+	err := run(ctx, filepath.Base(os.Args[0]), os.Args[1:])
+	switch {
+	case err == nil, errors.Is(err, config.ErrHelp):
+	case ctx.Err() != nil && errors.Is(err, context.Canceled):
+	default:
+		fmt.Fprintln(os.Stderr, "keelson:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, program string, args []string) error {
+	if program == "kube-proxy" {
+		return network.Main(ctx, args)
+	}
+	if program != "kubelet" && len(args) > 0 {
+		switch args[0] {
+		case "proxy":
+			return network.Main(ctx, args[1:])
+		case "cleanup":
+			return network.Cleanup(ctx, args[1:])
+		case "services":
+			return network.Services(ctx, args[1:], os.Stdout)
+		}
+	}
+	cfg, warnings, err := config.Load(args)
+	switch {
+	case errors.Is(err, config.ErrHelp):
+		_, err = fmt.Print(usage, config.FlagUsage())
+		return err
+	case errors.Is(err, config.ErrVersion):
+		// kubeadm parses this line.
+		_, err = fmt.Println("Kubernetes", version.String())
+		return err
+	case err != nil:
+		return err
+	}
+	setLogger(cfg.Logging.Format, int(cfg.Logging.Verbosity))
+	slog.Info("Starting Keelson", "version", version.String(), "node", cfg.NodeName)
+	for _, warning := range warnings {
+		slog.Warn(warning)
+	}
+	return runNode(ctx, cfg)
+}

@@ -1,0 +1,48 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+
+	"golang.org/x/sync/errgroup"
+
+	"keelson/agent"
+	"keelson/agent/config"
+	"keelson/network"
+	"keelson/systemd"
+)
+
+// runNode runs the kubelet half, and the proxy half if it is asked for, until
+// ctx ends or one of them fails.
+func runNode(ctx context.Context, cfg *config.Config) error {
+	var halves []func(context.Context) error
+	var proxySynced <-chan struct{}
+	status := "Running pods"
+	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
+		proxy, err := network.New(network.Options{
+			ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode,
+			NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs, Kubeconfig: cfg.Kubeconfig,
+		})
+		if err != nil {
+			return err
+		}
+		halves, proxySynced, status = append(halves, proxy.Run), proxy.Synced(), "Running pods and Services"
+	}
+	kubelet, err := agent.New(cfg, proxySynced)
+	if err != nil {
+		return err
+	}
+	halves = append(halves, kubelet.Run)
+	setProcessLimits(*cfg.OOMScoreAdj, cfg.MaxOpenFiles)
+
+	group, ctx := errgroup.WithContext(ctx)
+	for _, half := range halves {
+		group.Go(func() error { return half(ctx) })
+	}
+	// Not waiting for the API server: it may be one of this node's static pods.
+	systemd.Ready(status)
+	<-ctx.Done()
+	systemd.Stopping()
+	slog.Info("Stopping Keelson; pods keep running")
+	return group.Wait()
+}
