@@ -1,0 +1,188 @@
+package spec
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/ptr"
+
+	"keelson/internal/downward"
+)
+
+// Objects gives the ConfigMaps and Secrets that a pod names, or a NotFound error.
+type Objects interface {
+	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
+	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
+}
+
+// Environment returns a container's variables, sorted by name. env overrides
+// envFrom, which overrides the variables of Services. services may hold those
+// of any namespace; the ones that the pod may not see are skipped.
+func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, services []*v1.Service, objects Objects) ([]*rt.KeyValue, error) {
+	e := environment{
+		node: node, pod: pod, container: c, objects: objects,
+		vars: serviceVariables(pod, services), read: map[object]map[string]string{}, room: maxText,
+	}
+	for _, source := range c.EnvFrom {
+		if err := e.addAll(ctx, source); err != nil {
+			return nil, err
+		}
+	}
+	for _, variable := range c.Env {
+		if err := e.add(ctx, variable); err != nil {
+			return nil, err
+		}
+	}
+	result := make([]*rt.KeyValue, 0, len(e.vars))
+	for _, name := range slices.Sorted(maps.Keys(e.vars)) {
+		result = append(result, &rt.KeyValue{Key: name, Value: []byte(e.vars[name])})
+	}
+	return result, nil
+}
+
+// EnvMap indexes variables by name.
+func EnvMap(env []*rt.KeyValue) map[string]string {
+	vars := make(map[string]string, len(env))
+	for _, variable := range env {
+		vars[variable.Key] = string(variable.Value)
+	}
+	return vars
+}
+
+// An object is a ConfigMap or Secret in the pod's namespace.
+type object struct{ kind, name string }
+
+const (
+	kindConfigMap = "ConfigMap"
+	kindSecret    = "Secret"
+)
+
+// An environment is one container's variables under construction.
+type environment struct {
+	node      Node
+	pod       *v1.Pod
+	container *v1.Container
+	objects   Objects
+
+	vars map[string]string
+	// read keeps each object as first seen, so that all its keys come from one version.
+	read map[object]map[string]string
+	room int
+}
+
+func (e *environment) set(name, value string) error {
+	if e.room -= len(name) + len(value); e.room < 0 {
+		return fmt.Errorf("the environment exceeds %d MiB at variable %q", maxText>>20, name)
+	}
+	e.vars[name] = value
+	return nil
+}
+
+func (e *environment) lookup(name string) (string, bool) {
+	value, ok := e.vars[name]
+	return value, ok
+}
+
+func (e *environment) addAll(ctx context.Context, source v1.EnvFromSource) error {
+	var data map[string]string
+	var err error
+	switch {
+	case source.ConfigMapRef != nil:
+		data, err = e.data(ctx, object{kindConfigMap, source.ConfigMapRef.Name}, source.ConfigMapRef.Optional)
+	case source.SecretRef != nil:
+		data, err = e.data(ctx, object{kindSecret, source.SecretRef.Name}, source.SecretRef.Optional)
+	default:
+		err = errors.New("envFrom has a source that Keelson does not know")
+	}
+	if err != nil {
+		return err
+	}
+	for key, value := range data {
+		if err := e.set(source.Prefix+key, value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
+	var value string
+	var err error
+	switch from := variable.ValueFrom; {
+	case variable.Value != "" || from == nil:
+		// A value that expand gave up on is too long for set as well.
+		value, _ = expand(variable.Value, e.lookup, e.room)
+	case from.ConfigMapKeyRef != nil:
+		ref := from.ConfigMapKeyRef
+		return e.addKey(ctx, variable.Name, object{kindConfigMap, ref.Name}, ref.Key, ref.Optional)
+	case from.SecretKeyRef != nil:
+		ref := from.SecretKeyRef
+		return e.addKey(ctx, variable.Name, object{kindSecret, ref.Name}, ref.Key, ref.Optional)
+	case from.FieldRef != nil:
+		value, err = downward.Field(e.pod, from.FieldRef.FieldPath)
+	case from.ResourceFieldRef != nil:
+		value, err = downward.Resource(e.pod, e.container.Name, from.ResourceFieldRef, e.node.Allocatable)
+	case from.FileKeyRef != nil:
+		err = errors.New("valueFrom.fileKeyRef needs the EnvFiles feature, which Keelson lacks")
+	default:
+		err = errors.New("valueFrom has a source that Keelson does not know")
+	}
+	if err != nil {
+		return fmt.Errorf("variable %q: %w", variable.Name, err)
+	}
+	return e.set(variable.Name, value)
+}
+
+func (e *environment) addKey(ctx context.Context, name string, from object, key string, optional *bool) error {
+	data, err := e.data(ctx, from, optional)
+	if err != nil {
+		return err
+	}
+	if value, ok := data[key]; ok {
+		return e.set(name, value)
+	}
+	if ptr.Deref(optional, false) {
+		return nil
+	}
+	return fmt.Errorf("couldn't find key %s in %s %s/%s", key, from.kind, e.pod.Namespace, from.name)
+}
+
+// data returns an object's keys, and none for an optional object that is absent.
+func (e *environment) data(ctx context.Context, from object, optional *bool) (map[string]string, error) {
+	if data, ok := e.read[from]; ok {
+		return data, nil
+	}
+	data, err := e.fetch(ctx, from)
+	switch {
+	case err == nil:
+		e.read[from] = data
+	case apierrors.IsNotFound(err) && ptr.Deref(optional, false):
+		return nil, nil
+	}
+	return data, err
+}
+
+func (e *environment) fetch(ctx context.Context, from object) (map[string]string, error) {
+	if from.kind == kindConfigMap {
+		configMap, err := e.objects.ConfigMap(ctx, e.pod.Namespace, from.name)
+		if err != nil {
+			return nil, err
+		}
+		return configMap.Data, nil
+	}
+	secret, err := e.objects.Secret(ctx, e.pod.Namespace, from.name)
+	if err != nil {
+		return nil, err
+	}
+	data := make(map[string]string, len(secret.Data))
+	for key, value := range secret.Data {
+		data[key] = string(value)
+	}
+	return data, nil
+}

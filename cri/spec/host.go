@@ -1,0 +1,55 @@
+package spec
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+
+	"github.com/opencontainers/cgroups"
+)
+
+// Host holds the facts about the kernel that shape a configuration.
+type Host struct {
+	// HugePageSizes are in the cgroup's notation, such as "2MB".
+	HugePageSizes []string
+	// SwapControl is set if cgroups can limit swap.
+	SwapControl bool
+	SELinux     bool
+	// ThermalPaths are the CPUs' throttle counters, a side channel that containers must not see.
+	ThermalPaths []string
+}
+
+// ReadHost inspects the running kernel. Call it once.
+func ReadHost() Host {
+	// The pattern is well formed, which is all that Glob can complain of.
+	thermal, _ := filepath.Glob("/sys/devices/system/cpu/cpu[0-9]*/thermal_throttle")
+	return Host{
+		HugePageSizes: cgroups.HugePageSizes(),
+		SwapControl:   hasSwapControl(),
+		SELinux:       hasSELinux(),
+		ThermalPaths:  thermal,
+	}
+}
+
+func hasSwapControl() bool {
+	if !cgroups.IsCgroup2UnifiedMode() {
+		return exists("/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes")
+	}
+	// The root cgroup has no limit files, so look in the daemon's own.
+	own, err := cgroups.ParseCgroupFile("/proc/self/cgroup")
+	return err == nil && exists(filepath.Join("/sys/fs/cgroup", own[""], "memory.swap.max"))
+}
+
+// hasSELinux reports whether a policy is loaded: without one, every process is labelled "kernel".
+func hasSELinux() bool {
+	if !exists("/sys/fs/selinux/enforce") {
+		return false
+	}
+	label, err := os.ReadFile("/proc/self/attr/current")
+	return err == nil && string(bytes.TrimRight(label, "\x00\n")) != "kernel"
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}

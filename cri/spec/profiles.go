@@ -1,0 +1,78 @@
+package spec
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/ptr"
+)
+
+// AppArmor's notation from before it had fields, used in annotations and by older runtimes.
+const (
+	appArmorAnnotation     = "container.apparmor.security.beta.kubernetes.io/"
+	appArmorRuntimeDefault = "runtime/default"
+	appArmorUnconfined     = "unconfined"
+	appArmorLocalhost      = "localhost/"
+)
+
+func seccompProfile(node Node, asked *v1.SeccompProfile) (*rt.SecurityProfile, error) {
+	kind := v1.SeccompProfileTypeUnconfined
+	switch {
+	case asked != nil:
+		kind = asked.Type
+	case node.SeccompDefault:
+		kind = v1.SeccompProfileTypeRuntimeDefault
+	}
+	switch kind {
+	case v1.SeccompProfileTypeUnconfined:
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Unconfined}, nil
+	case v1.SeccompProfileTypeRuntimeDefault:
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault}, nil
+	case v1.SeccompProfileTypeLocalhost:
+		folder, name := filepath.Join(node.RootDir, "seccomp"), ptr.Deref(asked.LocalhostProfile, "")
+		if !filepath.IsLocal(name) {
+			return nil, fmt.Errorf("seccompProfile.localhostProfile %q must name a file under %s", name, folder)
+		}
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Localhost, LocalhostRef: filepath.Join(folder, name)}, nil
+	default:
+		return nil, fmt.Errorf("unknown seccompProfile.type %q", kind)
+	}
+}
+
+// appArmorProfile returns a profile in both of CRI's notations. Nil leaves the choice to the runtime.
+func appArmorProfile(asked *v1.AppArmorProfile) (*rt.SecurityProfile, string, error) {
+	if asked == nil {
+		return nil, "", nil
+	}
+	switch asked.Type {
+	case v1.AppArmorProfileTypeUnconfined:
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Unconfined}, appArmorUnconfined, nil
+	case v1.AppArmorProfileTypeRuntimeDefault:
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault}, appArmorRuntimeDefault, nil
+	case v1.AppArmorProfileTypeLocalhost:
+		name := ptr.Deref(asked.LocalhostProfile, "")
+		if name == "" {
+			return nil, "", errors.New("appArmorProfile.localhostProfile must be set when the type is Localhost")
+		}
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Localhost, LocalhostRef: name}, appArmorLocalhost + name, nil
+	default:
+		return nil, "", fmt.Errorf("unknown appArmorProfile.type %q", asked.Type)
+	}
+}
+
+func annotatedAppArmor(pod *v1.Pod, containerName string) *v1.AppArmorProfile {
+	value := pod.Annotations[appArmorAnnotation+containerName]
+	switch name, local := strings.CutPrefix(value, appArmorLocalhost); {
+	case local:
+		return &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeLocalhost, LocalhostProfile: &name}
+	case value == appArmorRuntimeDefault:
+		return &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeRuntimeDefault}
+	case value == appArmorUnconfined:
+		return &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeUnconfined}
+	}
+	return nil
+}

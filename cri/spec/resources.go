@@ -1,0 +1,159 @@
+package spec
+
+import (
+	"cmp"
+	"maps"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	podresource "k8s.io/component-helpers/resource"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/podspec"
+)
+
+// The kernel's bounds on CPU shares, and on a quota in microseconds.
+const (
+	minShares = 2
+	maxShares = 1 << 18
+	minQuota  = 1000
+)
+
+// OOM score adjustments. Burstable containers lie strictly between the two.
+const (
+	oomGuaranteed = -997
+	oomBestEffort = 1000
+)
+
+// Resources returns a container's cgroup settings, for its creation or a resize.
+func Resources(node Node, pod *v1.Pod, c *v1.Container) *rt.LinuxContainerResources {
+	limits := effectiveLimits(pod, c)
+	r := cpuAndMemory(node, c.Resources.Requests, limits)
+	r.OomScoreAdj = oomScoreAdj(pod, c, node.Capacity.Memory().Value())
+	r.HugepageLimits = hugePageLimits(node.Host.HugePageSizes, limits)
+	switch {
+	case !node.Host.SwapControl:
+	case node.CgroupV2:
+		if r.Unified == nil {
+			r.Unified = map[string]string{}
+		}
+		r.Unified["memory.swap.max"] = "0"
+	default:
+		// On cgroup v1 this limit counts memory and swap together.
+		r.MemorySwapLimitInBytes = r.MemoryLimitInBytes
+	}
+	return r
+}
+
+// SandboxResources returns what a pod's containers take together, without the overhead.
+func SandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
+	options := podresource.PodResourcesOptions{ExcludeOverhead: true}
+	return cpuAndMemory(node, podresource.PodRequests(pod, options), podresource.PodLimits(pod, options))
+}
+
+// Overhead returns what the pod's RuntimeClass adds for the sandbox itself.
+func Overhead(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
+	if pod.Spec.Overhead == nil {
+		return &rt.LinuxContainerResources{}
+	}
+	return cpuAndMemory(node, pod.Spec.Overhead, pod.Spec.Overhead)
+}
+
+// effectiveLimits takes from the pod's own limits those that a container does not set.
+func effectiveLimits(pod *v1.Pod, c *v1.Container) v1.ResourceList {
+	if pod.Spec.Resources == nil {
+		return c.Resources.Limits
+	}
+	limits := v1.ResourceList{}
+	maps.Copy(limits, pod.Spec.Resources.Limits)
+	for name, limit := range c.Resources.Limits {
+		// Zero huge pages means none, but zero CPU or memory means no limit.
+		if !limit.IsZero() || strings.HasPrefix(string(name), v1.ResourceHugePagesPrefix) {
+			limits[name] = limit
+		}
+	}
+	return limits
+}
+
+func cpuAndMemory(node Node, requests, limits v1.ResourceList) *rt.LinuxContainerResources {
+	weight, requested := requests[v1.ResourceCPU]
+	if !requested {
+		weight = limits[v1.ResourceCPU]
+	}
+	r := &rt.LinuxContainerResources{
+		CpuShares:          min(max(weight.MilliValue()*1024/1000, minShares), maxShares),
+		MemoryLimitInBytes: limits.Memory().Value(),
+	}
+	if node.CPUCFSQuota {
+		r.CpuPeriod = cmp.Or(node.CPUCFSQuotaPeriod, 100*time.Millisecond).Microseconds()
+		if milli := limits.Cpu().MilliValue(); milli != 0 {
+			r.CpuQuota = max(milli*r.CpuPeriod/1000, minQuota)
+		}
+	}
+	if node.CgroupV2 && !node.SingleProcessOOMKill {
+		r.Unified = map[string]string{"memory.oom.group": "1"}
+	}
+	return r
+}
+
+// hugePageLimits has an entry for every size, so that a container gets none that it did not ask for.
+func hugePageLimits(sizes []string, limits v1.ResourceList) []*rt.HugepageLimit {
+	var result []*rt.HugepageLimit
+	for _, size := range sizes {
+		entry := &rt.HugepageLimit{PageSize: size}
+		result = append(result, entry)
+		// The cgroup's "2MB" is a Quantity's "2Mi".
+		pageSize, err := resource.ParseQuantity(strings.TrimSuffix(size, "B") + "i")
+		if err != nil {
+			continue
+		}
+		for name, limit := range limits {
+			if text, ok := strings.CutPrefix(string(name), v1.ResourceHugePagesPrefix); ok {
+				if asked, err := resource.ParseQuantity(text); err == nil && asked.Equal(pageSize) {
+					entry.Limit = uint64(limit.Value())
+				}
+			}
+		}
+	}
+	return result
+}
+
+// oomScoreAdj makes the kernel kill first those who reserved the least of the node's memory.
+func oomScoreAdj(pod *v1.Pod, c *v1.Container, capacity int64) int64 {
+	switch qos := podspec.QOS(pod); {
+	case qos == v1.PodQOSGuaranteed, podspec.IsCritical(pod) && pod.Spec.PriorityClassName == "system-node-critical":
+		return oomGuaranteed
+	case qos == v1.PodQOSBestEffort:
+		return oomBestEffort
+	}
+	reserved := c.Resources.Requests.Memory().Value()
+	if _, role := podspec.Container(pod, c.Name); role == podspec.Sidecar {
+		// A sidecar must not die before every container that it serves.
+		reserved = max(reserved, smallestAppRequest(pod))
+	}
+	reserved += unclaimedShare(pod)
+	score := oomBestEffort - 1000*reserved/max(capacity, 1)
+	return min(max(score, 1000+oomGuaranteed), oomBestEffort-1)
+}
+
+func smallestAppRequest(pod *v1.Pod) int64 {
+	var smallest int64
+	for i := range pod.Spec.Containers {
+		if request := pod.Spec.Containers[i].Resources.Requests.Memory().Value(); i == 0 || request < smallest {
+			smallest = request
+		}
+	}
+	return smallest
+}
+
+// unclaimedShare splits evenly the pod-level memory request that no container claims.
+func unclaimedShare(pod *v1.Pod) int64 {
+	if pod.Spec.Resources == nil || pod.Spec.Resources.Requests.Memory().IsZero() {
+		return 0
+	}
+	claimed := podresource.AggregateContainerRequests(pod, podresource.PodResourcesOptions{})
+	unclaimed := pod.Spec.Resources.Requests.Memory().Value() - claimed.Memory().Value()
+	return unclaimed / int64(len(pod.Spec.InitContainers)+len(pod.Spec.Containers))
+}

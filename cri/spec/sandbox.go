@@ -1,0 +1,139 @@
+package spec
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/ptr"
+
+	"keelson/internal/podspec"
+)
+
+// Sandbox returns the configuration of a pod's sandbox.
+func Sandbox(node Node, p Pod) (*rt.PodSandboxConfig, error) {
+	pod := p.Pod
+	security, err := sandboxSecurity(p)
+	if err != nil {
+		return nil, err
+	}
+	labels := make(map[string]string, len(pod.Labels)+3)
+	maps.Copy(labels, pod.Labels)
+	maps.Copy(labels, podLabels(pod)) // last, so that a pod cannot pose as another
+	config := &rt.PodSandboxConfig{
+		Metadata:     &rt.PodSandboxMetadata{Name: pod.Name, Namespace: pod.Namespace, Uid: string(pod.UID), Attempt: p.Attempt},
+		LogDirectory: PodLogDir(node.PodLogsDir, pod.Namespace, pod.Name, pod.UID),
+		DnsConfig:    p.DNS,
+		PortMappings: portMappings(pod),
+		Labels:       labels,
+		Annotations:  maps.Clone(pod.Annotations),
+		Linux: &rt.LinuxPodSandboxConfig{
+			CgroupParent:    p.CgroupParent,
+			SecurityContext: security,
+			Sysctls:         sysctls(pod),
+			Overhead:        Overhead(node, pod),
+			Resources:       SandboxResources(node, pod),
+		},
+	}
+	if !pod.Spec.HostNetwork {
+		config.Hostname = p.Hostname
+	}
+	return config, nil
+}
+
+// NamespaceOptions says whose network, IPC and PID namespaces a pod's containers use.
+func NamespaceOptions(pod *v1.Pod) *rt.NamespaceOption {
+	options := &rt.NamespaceOption{Network: rt.NamespaceMode_POD, Ipc: rt.NamespaceMode_POD, Pid: rt.NamespaceMode_CONTAINER}
+	if pod.Spec.HostNetwork {
+		options.Network = rt.NamespaceMode_NODE
+	}
+	if pod.Spec.HostIPC {
+		options.Ipc = rt.NamespaceMode_NODE
+	}
+	switch {
+	case pod.Spec.HostPID:
+		options.Pid = rt.NamespaceMode_NODE
+	case ptr.Deref(pod.Spec.ShareProcessNamespace, false):
+		options.Pid = rt.NamespaceMode_POD
+	}
+	return options
+}
+
+func (p Pod) namespaces() *rt.NamespaceOption {
+	options := NamespaceOptions(p.Pod)
+	options.UsernsOptions = p.UserNamespace
+	return options
+}
+
+func sandboxSecurity(p Pod) (*rt.LinuxSandboxSecurityContext, error) {
+	shared := podSecurity(p.Pod)
+	policy, err := groupsPolicy(shared)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkUserNamespace(p); err != nil {
+		return nil, err
+	}
+	return &rt.LinuxSandboxSecurityContext{
+		NamespaceOptions:         p.namespaces(),
+		SelinuxOptions:           seLinux(shared.SELinuxOptions),
+		RunAsUser:                int64Value(shared.RunAsUser),
+		RunAsGroup:               int64Value(shared.RunAsGroup),
+		SupplementalGroups:       slices.Concat(fsGroup(shared), p.VolumeGroups, shared.SupplementalGroups),
+		SupplementalGroupsPolicy: policy,
+		Privileged:               hasPrivileged(p.Pod),
+		// The pod's own profile is for its containers; it need not allow what pause does.
+		Seccomp: &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault},
+	}, nil
+}
+
+func hasPrivileged(pod *v1.Pod) bool {
+	for c := range podspec.Containers(pod) {
+		if c.SecurityContext != nil && ptr.Deref(c.SecurityContext.Privileged, false) {
+			return true
+		}
+	}
+	return false
+}
+
+// portMappings lists the ports of app containers, with or without a host port.
+// An unnamed port that a container repeats is listed once.
+func portMappings(pod *v1.Pod) []*rt.PortMapping {
+	var mappings []*rt.PortMapping
+	for i := range pod.Spec.Containers {
+		seen := map[v1.ContainerPort]bool{}
+		for _, port := range pod.Spec.Containers[i].Ports {
+			if seen[port] {
+				continue
+			}
+			seen[port] = true
+			mappings = append(mappings, &rt.PortMapping{
+				Protocol:      rt.Protocol(rt.Protocol_value[string(port.Protocol)]),
+				ContainerPort: port.ContainerPort,
+				HostPort:      port.HostPort,
+				HostIp:        port.HostIP,
+			})
+		}
+	}
+	return mappings
+}
+
+func sysctls(pod *v1.Pod) map[string]string {
+	values := map[string]string{}
+	for _, sysctl := range podSecurity(pod).Sysctls {
+		values[dotted(sysctl.Name)] = sysctl.Value
+	}
+	return values
+}
+
+// dotted converts a sysctl name to the only form that runc takes. As in
+// sysctl.d(5), the first separator tells which form a name is in, and the other
+// character is part of a component, as in an interface named eth0.100.
+func dotted(name string) string {
+	if i := strings.IndexAny(name, "./"); i < 0 || name[i] == '.' {
+		return name
+	}
+	return strings.NewReplacer("/", ".", ".", "/").Replace(name)
+}

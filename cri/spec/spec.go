@@ -1,0 +1,68 @@
+// Package spec turns a Pod into what CRI is asked to create, field for field as
+// the stock kubelet does, so that either agent can take over the other's pods.
+// Only ReadHost looks at the machine.
+package spec
+
+import (
+	"fmt"
+	"path/filepath"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// Node is what the node contributes to a configuration.
+type Node struct {
+	RootDir, PodLogsDir   string
+	Allocatable, Capacity v1.ResourceList
+
+	CgroupV2, CPUCFSQuota, SeccompDefault, SingleProcessOOMKill bool
+	// CPUCFSQuotaPeriod is 100 ms when zero.
+	CPUCFSQuotaPeriod time.Duration
+
+	Handlers []*rt.RuntimeHandler
+	// Host comes from ReadHost.
+	Host Host
+}
+
+// Pod is a pod and what was decided for its sandbox.
+type Pod struct {
+	// Pod has podIPs and hostIPs in its status.
+	Pod *v1.Pod
+	// Hostname is the kernel's host name. A pod on the host network keeps the node's.
+	Hostname              string
+	Handler, CgroupParent string
+	DNS                   *rt.DNSConfig
+	UserNamespace         *rt.UserNamespace
+	Attempt               uint32
+	// VolumeGroups are the group IDs that the pod's PersistentVolumes grant by annotation.
+	VolumeGroups []int64
+}
+
+// Instance is one run of a container and what was prepared for it.
+type Instance struct {
+	Container *v1.Container
+	Attempt   uint32
+	Image     *rt.Image
+	// ImageRef is the image's ID when empty.
+	ImageRef string
+	Env      []*rt.KeyValue
+	Mounts   []*rt.Mount
+	Devices  []*rt.Device
+	// HostsFile and TerminationLog are host paths, or empty for no such mount.
+	HostsFile, TerminationLog string
+	// TargetID is the container whose processes an ephemeral container sees.
+	TargetID string
+}
+
+// PodLogDir returns the folder that holds a pod's container logs.
+func PodLogDir(podLogsDir, namespace, name string, uid types.UID) string {
+	return filepath.Join(podLogsDir, namespace+"_"+name+"_"+string(uid))
+}
+
+// LogPath returns the log file of one run of a container, relative to PodLogDir.
+func LogPath(containerName string, attempt uint32) string {
+	return filepath.Join(containerName, fmt.Sprintf("%d.log", attempt))
+}
