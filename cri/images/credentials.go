@@ -1,0 +1,148 @@
+package images
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"keelson/internal/textfile"
+)
+
+const (
+	// maxFileSize bounds a configuration file and a credential provider's output.
+	maxFileSize = 1 << 20
+	// secretsTimeout bounds the wait for secrets that a pull needs.
+	secretsTimeout = 10 * time.Second
+	// checkTimeout bounds the wait for secrets that only a warning needs.
+	checkTimeout = 250 * time.Millisecond
+
+	legacyFile = ".dockercfg"
+)
+
+// logins returns what a pod may use for a repository, in the order to try: its
+// own secrets, the node's file, the credential providers. A provider that fails
+// does not stop the pull, since the image may not need it.
+func (p *Puller) logins(ctx context.Context, pod *v1.Pod, repository string) (logins []login, failedProviders []string, err error) {
+	own, err := p.podKeyring(ctx, pod)
+	if err != nil {
+		return nil, nil, err
+	}
+	provided := keyring{}
+	for _, provider := range p.providers {
+		if err := provider.provide(ctx, pod, repository, provided); err != nil {
+			if ctx.Err() != nil {
+				return nil, nil, ctx.Err()
+			}
+			slog.Error("Image credential provider failed", "provider", provider.Name, "image", repository, "pod", pod.Namespace+"/"+pod.Name, "err", err)
+			failedProviders = append(failedProviders, provider.Name)
+		}
+	}
+	for _, ring := range []keyring{own, nodeKeyring(p.nodeFiles), provided} {
+		for _, l := range ring.lookup(repository) {
+			if !slices.Contains(logins, l) {
+				logins = append(logins, l)
+			}
+		}
+	}
+	return logins, failedProviders, nil
+}
+
+func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (keyring, error) {
+	ring := keyring{}
+	for _, secret := range p.pullSecrets(ctx, pod, true) {
+		var data []byte
+		switch secret.Type {
+		case v1.SecretTypeDockerConfigJson:
+			data = secret.Data[v1.DockerConfigJsonKey]
+		case v1.SecretTypeDockercfg:
+			data = secret.Data[v1.DockerConfigKey]
+		}
+		if len(data) == 0 {
+			continue
+		}
+		if err := ring.addDockerConfig(data, secret.Type == v1.SecretTypeDockercfg); err != nil {
+			return nil, fmt.Errorf("image pull secret %s/%s: %w", pod.Namespace, secret.Name, err)
+		}
+	}
+	return ring, nil
+}
+
+// checkSecrets warns once of missing pull secrets when the image is there anyway:
+// the pod will fail on a node that lacks it.
+func (p *Puller) checkSecrets(ctx context.Context, pod *v1.Pod) {
+	if len(pod.Spec.ImagePullSecrets) > 0 && p.history.markSecretsChecked(pod.UID) {
+		p.pullSecrets(ctx, pod, false)
+	}
+}
+
+// pullSecrets returns those of a pod's pull secrets that can be had, and warns of
+// the others. Unless they are needed, it waits briefly, and warns only of absent ones.
+func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, needed bool) []*v1.Secret {
+	timeout := checkTimeout
+	if needed {
+		timeout = secretsTimeout
+	}
+	bounded, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	var secrets []*v1.Secret
+	var missing []string
+	for _, ref := range pod.Spec.ImagePullSecrets {
+		if ref.Name == "" {
+			continue
+		}
+		switch secret, err := p.secrets.Secret(bounded, pod.Namespace, ref.Name); {
+		case err == nil:
+			secrets = append(secrets, secret)
+		case needed || apierrors.IsNotFound(err):
+			missing = append(missing, ref.Name)
+		}
+	}
+	if len(missing) > 0 && ctx.Err() == nil {
+		// A reference, because a pod from a watch has no kind to make one from.
+		ref := &v1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}
+		p.events.Eventf(ref, v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
+			"Unable to retrieve some image pull secrets (%s); attempting to pull the image may not succeed.", strings.Join(missing, ", "))
+	}
+	return secrets
+}
+
+// nodeFiles lists where the node's own logins may be, in order.
+func nodeFiles(rootDir string) []string {
+	home := filepath.Join("/", os.Getenv("HOME"))
+	var files []string
+	for _, folder := range []string{rootDir, ".", filepath.Join(home, ".docker"), "/.docker"} {
+		files = append(files, filepath.Join(folder, "config.json"))
+	}
+	for _, folder := range []string{rootDir, ".", home, "/"} {
+		files = append(files, filepath.Join(folder, legacyFile))
+	}
+	return files
+}
+
+// nodeKeyring reads the first usable file. It does so for each pull, so an edit needs no restart.
+func nodeKeyring(files []string) keyring {
+	for _, file := range files {
+		ring := keyring{}
+		data, err := textfile.Read(file, maxFileSize)
+		if err == nil {
+			err = ring.addDockerConfig(data, filepath.Base(file) == legacyFile)
+		}
+		if err == nil {
+			return ring
+		}
+		if !errors.Is(err, fs.ErrNotExist) {
+			slog.Warn("Skipping a file of registry credentials", "file", file, "err", err)
+		}
+	}
+	return nil
+}

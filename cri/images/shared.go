@@ -1,0 +1,76 @@
+package images
+
+import (
+	"context"
+	"sync"
+)
+
+// shared runs one call for all who ask for the same key at the same time.
+// Unlike singleflight, it cancels the call when the last of them has left.
+type shared[K comparable, V any] struct {
+	mu    sync.Mutex
+	calls map[K]*call[V]
+}
+
+type call[V any] struct {
+	waiters int // guarded by shared.mu
+	cancel  context.CancelFunc
+
+	done  chan struct{}
+	value V
+	err   error
+}
+
+func (s *shared[K, V]) do(ctx context.Context, key K, run func(context.Context) (V, error)) (V, error) {
+	var zero V
+	if err := ctx.Err(); err != nil {
+		return zero, err
+	}
+	c := s.join(ctx, key, run)
+	defer s.leave(key, c)
+	select {
+	case <-c.done:
+		return c.value, c.err
+	case <-ctx.Done():
+		return zero, ctx.Err()
+	}
+}
+
+func (s *shared[K, V]) join(ctx context.Context, key K, run func(context.Context) (V, error)) *call[V] {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.calls[key]; c != nil {
+		c.waiters++
+		return c
+	}
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	c := &call[V]{waiters: 1, cancel: cancel, done: make(chan struct{})}
+	if s.calls == nil {
+		s.calls = map[K]*call[V]{}
+	}
+	s.calls[key] = c
+	go func() {
+		c.value, c.err = run(ctx)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.retire(key, c)
+		close(c.done)
+	}()
+	return c
+}
+
+func (s *shared[K, V]) leave(key K, c *call[V]) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.waiters--; c.waiters == 0 {
+		s.retire(key, c)
+		c.cancel()
+	}
+}
+
+// retire keeps newcomers from joining a call, and spares a successor under the same key.
+func (s *shared[K, V]) retire(key K, c *call[V]) {
+	if s.calls[key] == c {
+		delete(s.calls, key)
+	}
+}
