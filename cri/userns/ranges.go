@@ -1,0 +1,173 @@
+// Package userns gives each pod with a user namespace a range of host IDs that
+// no other pod has. The truth is a file in each pod's folder, in stock's format.
+package userns
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/podspec"
+)
+
+// unit is the number of IDs that a Linux system expects to have.
+const unit = 1 << 16
+
+// A span is a run of host IDs, the same for users and groups.
+type span struct{ first, length int64 }
+
+func (s span) end() int64 { return s.first + s.length }
+
+func (s span) overlaps(other span) bool { return s.first < other.end() && other.first < s.end() }
+
+// Ranges knows which pod has which IDs. Calls for different pods may run side by side.
+type Ranges struct {
+	podsDir   string
+	pool      span
+	idsPerPod int64
+
+	mu   sync.Mutex
+	held map[types.UID]span
+}
+
+// New finds the IDs that the node may hand out, and those that pods on disk
+// already have. An idsPerPod of 0 means 65536.
+func New(rootDir string, maxPods int, idsPerPod int64) (*Ranges, error) {
+	delegated, err := delegatedIDs()
+	if err != nil {
+		return nil, fmt.Errorf("user namespaces: %w", err)
+	}
+	return open(rootDir, maxPods, idsPerPod, delegated)
+}
+
+func open(rootDir string, maxPods int, idsPerPod int64, delegated span) (*Ranges, error) {
+	idsPerPod = cmp.Or(idsPerPod, unit)
+	pool, err := choosePool(delegated, idsPerPod, maxPods)
+	if err != nil {
+		return nil, fmt.Errorf("user namespaces: %w", err)
+	}
+	r := &Ranges{podsDir: filepath.Join(rootDir, "pods"), pool: pool, idsPerPod: idsPerPod, held: map[types.UID]span{}}
+	folders, err := os.ReadDir(r.podsDir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("user namespaces: %w", err)
+	}
+	for _, folder := range folders {
+		if !folder.IsDir() {
+			continue
+		}
+		// A range from other settings is kept as it is: its pod is running with it.
+		uid := types.UID(folder.Name())
+		switch ids, err := readFile(r.path(uid)); {
+		case err == nil:
+			r.held[uid] = ids
+		case !errors.Is(err, fs.ErrNotExist):
+			slog.Warn("Setting aside a pod's unreadable user namespace file", "err", errors.Join(err, os.Rename(r.path(uid), r.path(uid)+".corrupt")))
+		}
+	}
+	return r, nil
+}
+
+// Get returns a pod's user namespace, the same every time. A pod that wants its
+// own needs a handler that supports them; nil stands for an unknown handler.
+func (r *Ranges) Get(pod *v1.Pod, handler *rt.RuntimeHandler) (*rt.UserNamespace, error) {
+	if !podspec.HasUserNamespace(pod) {
+		return &rt.UserNamespace{Mode: rt.NamespaceMode_NODE}, nil
+	}
+	if !handler.GetFeatures().GetUserNamespaces() {
+		who := "runtime"
+		if handler.GetName() != "" {
+			who = fmt.Sprintf("RuntimeClass handler %q", handler.GetName())
+		}
+		return nil, fmt.Errorf("can't set `spec.hostUsers: false`, %s does not support user namespaces", who)
+	}
+	ids, fresh, err := r.reserve(pod.UID)
+	if err != nil {
+		return nil, err
+	}
+	if fresh {
+		if err := writeFile(r.path(pod.UID), ids); err != nil {
+			r.Release(pod.UID)
+			return nil, err
+		}
+	}
+	mappings := func() []*rt.IDMapping {
+		return []*rt.IDMapping{{HostId: uint32(ids.first), Length: uint32(ids.length)}}
+	}
+	return &rt.UserNamespace{Mode: rt.NamespaceMode_POD, Uids: mappings(), Gids: mappings()}, nil
+}
+
+// Adopt records the user namespace that the runtime reports for a pod's
+// sandbox, which rebuilds a lost file. It is nearly free when nothing is new.
+func (r *Ranges) Adopt(uid types.UID, running *rt.UserNamespace) error {
+	if len(running.GetUids()) != 1 {
+		return nil
+	}
+	ids := span{int64(running.Uids[0].GetHostId()), int64(running.Uids[0].GetLength())}
+	r.mu.Lock()
+	known := r.held[uid] == ids
+	r.held[uid] = ids
+	r.mu.Unlock()
+	if known {
+		return nil
+	}
+	return writeFile(r.path(uid), ids)
+}
+
+// Release frees a pod's IDs. Call it once nothing of the pod runs.
+func (r *Ranges) Release(uid types.UID) {
+	r.mu.Lock()
+	_, held := r.held[uid]
+	r.mu.Unlock()
+	if !held {
+		return
+	}
+	// The file goes first, so that two files never name the same IDs.
+	if err := os.Remove(r.path(uid)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		slog.Warn("Cannot remove a pod's user namespace file", "err", err)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.held, uid)
+}
+
+func (r *Ranges) reserve(uid types.UID) (ids span, fresh bool, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if ids, ok := r.held[uid]; ok {
+		return ids, false, nil
+	}
+	// A random start makes it unlikely that a pod gets IDs that another had just now.
+	slots := r.pool.length / r.idsPerPod
+	start := rand.Int64N(slots)
+	for i := range slots {
+		ids = span{r.pool.first + (start+i)%slots*r.idsPerPod, r.idsPerPod}
+		if !r.taken(ids) {
+			r.held[uid] = ids
+			return ids, true, nil
+		}
+	}
+	return span{}, false, fmt.Errorf("create user namespace: all %d ranges of host IDs are in use", slots)
+}
+
+func (r *Ranges) taken(ids span) bool {
+	for _, other := range r.held {
+		if ids.overlaps(other) {
+			return true
+		}
+	}
+	return false
+}
+
+func (r *Ranges) path(uid types.UID) string {
+	return filepath.Join(r.podsDir, string(uid), "userns")
+}
