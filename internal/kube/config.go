@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"net"
 	"path/filepath"
@@ -71,9 +72,14 @@ func parseConfig(data []byte, path string) (*rest.Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A damaged certificate or key would otherwise show only at the first request.
 	if _, err := rest.TLSConfigFor(config); err != nil {
 		return nil, fmt.Errorf("load its certificates: %w", err)
+	}
+	// client-go reads these two only when it connects, so that they can be replaced.
+	if config.CertFile != "" && config.KeyFile != "" {
+		if _, err := tls.LoadX509KeyPair(config.CertFile, config.KeyFile); err != nil {
+			return nil, fmt.Errorf("load the client certificate %s and its key: %w", config.CertFile, err)
+		}
 	}
 	return config, nil
 }
