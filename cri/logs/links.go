@@ -1,0 +1,109 @@
+package logs
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+const (
+	linkSuffix = ".log"
+	// maxName is the longest file name that Linux file systems take.
+	maxName = 255
+)
+
+// linkPath returns the name from which log shippers learn a log's pod and container.
+func linkPath(containersDir, namespace, pod, container, containerID string) (string, error) {
+	name := fmt.Sprintf("%s_%s_%s-%s", pod, namespace, container, containerID)
+	if strings.Contains(name, "/") {
+		return "", fmt.Errorf("the name of log link %q has a slash", name)
+	}
+	return filepath.Join(containersDir, name[:min(len(name), maxName-len(linkSuffix))]+linkSuffix), nil
+}
+
+// Link makes the link in containersDir to a container's log, unless it is there.
+func Link(containersDir string, pod *v1.Pod, containerName, containerID, logPath string) error {
+	link, err := linkPath(containersDir, pod.Namespace, pod.Name, containerName, containerID)
+	if err != nil {
+		return err
+	}
+	if target, err := os.Readlink(link); err == nil && target == logPath {
+		return nil
+	}
+	if err := os.MkdirAll(containersDir, 0o755); err != nil {
+		return err
+	}
+	// A name that was cut short can be taken by the container's earlier run.
+	if err := ignoreMissing(os.Remove(link)); err != nil {
+		return err
+	}
+	return os.Symlink(logPath, link)
+}
+
+// Remove deletes the link, the log and the rotated logs of a dead container.
+func Remove(containersDir, podNamespace, podName, containerName, containerID, logPath string) error {
+	link, err := linkPath(containersDir, podNamespace, podName, containerName, containerID)
+	if err != nil {
+		return err
+	}
+	if target, err := os.Readlink(link); err == nil && (target == logPath || logPath == "") {
+		if err := ignoreMissing(os.Remove(link)); err != nil {
+			return err
+		}
+	}
+	if logPath == "" {
+		return nil
+	}
+	f, err := openFolder(logPath)
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	defer f.close()
+	names, err := f.rotated()
+	return errors.Join(ignoreMissing(err), f.remove(f.live), f.removeRotated(names))
+}
+
+// RemoveDanglingLinks deletes the links in containersDir whose logs are gone.
+func RemoveDanglingLinks(containersDir string) error {
+	entries, err := os.ReadDir(containersDir)
+	errs := []error{ignoreMissing(err)}
+	for _, entry := range entries {
+		if entry.Type() != fs.ModeSymlink || !strings.HasSuffix(entry.Name(), linkSuffix) {
+			continue
+		}
+		if link := filepath.Join(containersDir, entry.Name()); dangles(link) {
+			errs = append(errs, ignoreMissing(os.Remove(link)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func dangles(link string) bool {
+	if _, err := os.Stat(link); !errors.Is(err, fs.ErrNotExist) {
+		return false
+	}
+	target, err := os.Readlink(link)
+	if err != nil {
+		return false
+	}
+	f, err := openFolder(target)
+	if err != nil {
+		return true
+	}
+	defer f.close()
+	// A log is missing for a moment during each rotation.
+	names, _ := f.rotated()
+	return len(names) == 0
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,212 @@
+package logs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
+)
+
+const (
+	// A follower asks whether a silent container still runs after minSilence,
+	// and then at growing gaps.
+	minSilence = 50 * time.Millisecond
+	maxSilence = time.Second
+	// flushTime is how long a rotated file must go unwritten to count as
+	// complete. The runtime opens the new file before it has flushed the old.
+	flushTime = 200 * time.Millisecond
+)
+
+// Containers tells where a container's log is and whether it still runs.
+type Containers interface {
+	ContainerStatus(ctx context.Context, in *rt.ContainerStatusRequest, opts ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
+}
+
+// Options choose what of a log is read.
+type Options struct {
+	// Follow goes on until the container ends.
+	Follow     bool
+	Timestamps bool
+	Since      time.Time
+	// TailLines is nil for all of the live file.
+	TailLines *int64
+	// LimitBytes is zero for no limit.
+	LimitBytes int64
+}
+
+// A Reader opens containers' logs.
+type Reader struct {
+	runtime Containers
+	changes notifier
+}
+
+// NewReader returns a reader for the runtime's containers.
+func NewReader(runtime Containers) *Reader { return &Reader{runtime: runtime} }
+
+// Run wakes followers when their logs change, until ctx ends.
+func (r *Reader) Run(ctx context.Context) error {
+	r.changes.run(ctx)
+	<-ctx.Done()
+	return nil
+}
+
+// A Log is one reading of a container's log.
+type Log struct {
+	reader            *Reader
+	containerID, path string
+	folder            folder
+	current           *segment
+	// began is when the latest segment with any record began, or else when the log was opened.
+	began time.Time
+}
+
+// Open finds a container's log. The caller closes it.
+func (r *Reader) Open(ctx context.Context, containerID string) (*Log, error) {
+	reply, err := r.runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: containerID})
+	if err != nil {
+		return nil, err
+	}
+	l := &Log{reader: r, containerID: containerID, path: reply.GetStatus().GetLogPath(), began: time.Now()}
+	if l.folder, err = openFolder(l.path); err != nil {
+		return nil, err
+	}
+	if l.current, err = l.folder.openNewest(); err != nil {
+		l.folder.close()
+		return nil, err
+	}
+	return l, nil
+}
+
+// Close releases the log's files.
+func (l *Log) Close() {
+	l.current.close()
+	l.folder.close()
+}
+
+// Copy writes what the container printed, on both streams, to out.
+func (l *Log) Copy(ctx context.Context, out io.Writer, options Options) error {
+	if options.TailLines != nil {
+		start, err := tailOffset(l.current.file, l.current.info.Size(), *options.TailLines)
+		if err == nil {
+			_, err = l.current.file.Seek(start, io.SeekStart)
+		}
+		if err != nil {
+			return fmt.Errorf("find the end of %s: %w", l.path, err)
+		}
+	}
+	if options.LimitBytes > 0 {
+		out = &limiter{out: out, left: options.LimitBytes}
+	}
+	d := &decoder{out: out, since: options.Since, timestamps: options.Timestamps}
+	var err error
+	if options.Follow {
+		err = l.follow(ctx, d)
+	} else {
+		_, err = io.Copy(d, l.current.text)
+	}
+	if errors.Is(err, errLimit) {
+		return nil
+	}
+	return err
+}
+
+func (l *Log) follow(ctx context.Context, d *decoder) error {
+	changed := wake.New()
+	buffer := make([]byte, 32<<10)
+	silence := minSilence
+	silent := time.NewTimer(silence)
+	for ended := false; ; {
+		// Watching begins before reading, so that no write falls between the two.
+		cancel, _ := l.reader.changes.once(l.path, changed.Send)
+		before := d.taken
+		if err := l.catchUp(ctx, d, buffer); err != nil || ended {
+			cancel()
+			return err
+		}
+		// A change alone is no sign of life: the container's next run shares the folder.
+		if d.taken != before {
+			silence = minSilence
+			silent.Reset(silence)
+		}
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		case <-silent.C:
+			ended = l.ended(ctx)
+			silence = min(2*silence, maxSilence)
+			silent.Reset(silence)
+		}
+		cancel()
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+}
+
+// ended reports whether the container is known not to run. A runtime that
+// cannot answer may be restarting, and its containers live on.
+func (l *Log) ended(ctx context.Context) bool {
+	reply, err := l.reader.runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: l.containerID})
+	if err != nil {
+		return status.Code(err) == codes.NotFound
+	}
+	return reply.GetStatus().GetState() != rt.ContainerState_CONTAINER_RUNNING
+}
+
+// catchUp decodes all that has been written so far, through any number of rotations.
+func (l *Log) catchUp(ctx context.Context, d *decoder, buffer []byte) error {
+	for {
+		if _, err := l.drain(d, buffer); err != nil {
+			return err
+		}
+		if began := l.current.start(); !began.IsZero() {
+			l.began = began
+		}
+		next, err := l.folder.successor(l.current, l.began)
+		if next == nil {
+			return err
+		}
+		if err := l.finish(ctx, d, buffer); err != nil {
+			next.close()
+			return err
+		}
+		l.current.close()
+		l.current = next
+		d.nextFile()
+	}
+}
+
+// finish reads a rotated segment until the runtime has stopped writing it.
+func (l *Log) finish(ctx context.Context, d *decoder, buffer []byte) error {
+	info, err := l.current.file.Stat()
+	if err != nil {
+		return err
+	}
+	if _, err := l.drain(d, buffer); err != nil {
+		return err
+	}
+	for wait := min(flushTime-time.Since(info.ModTime()), flushTime); wait > 0; wait = flushTime {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(wait):
+		}
+		if n, err := l.drain(d, buffer); n == 0 || err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *Log) drain(d *decoder, buffer []byte) (int64, error) {
+	// The wrapper hides the file's WriteTo, which would allocate a buffer for each call.
+	return io.CopyBuffer(d, struct{ io.Reader }{l.current.text}, buffer)
+}

@@ -1,0 +1,241 @@
+package logs
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"keelson/internal/wake"
+)
+
+const (
+	// pace is the longest that a growing log goes unmeasured. Logs that grow
+	// slowly are all measured on the same beat.
+	pace = 250 * time.Millisecond
+	// minGap is the shortest.
+	minGap = 10 * time.Millisecond
+)
+
+// A Rotator keeps the logs of running containers within their size.
+//
+// One timer serves all logs. A log that grows is measured again before it can
+// fill at its present rate. One that does not is left to inotify, and otherwise
+// measured once an interval.
+type Rotator struct {
+	runtime  Runtime
+	maxSize  int64
+	maxFiles int
+	interval time.Duration
+
+	changes       notifier
+	wake, rotated wake.Signal
+
+	mu   sync.Mutex
+	logs map[string]*tracked
+}
+
+// tracked is the log of one running container.
+type tracked struct {
+	containerID, path string
+
+	// Only whoever has set busy uses these.
+	size       int64
+	measuredAt time.Time
+	unwatch    func()
+
+	// Rotator.mu guards these.
+	due time.Time
+	// busy is set while the log is measured or rotated, and stirred if it changed meanwhile.
+	busy, stirred bool
+	uncompressed  bool
+}
+
+// NewRotator returns a rotator that keeps at most maxFiles files for each
+// container, of about maxSize bytes each. A maxSize below one turns it off.
+func NewRotator(runtime Runtime, maxSize int64, maxFiles int, interval time.Duration) *Rotator {
+	return &Rotator{
+		runtime: runtime, maxSize: maxSize, maxFiles: maxFiles, interval: max(interval, pace),
+		wake: wake.New(), rotated: wake.New(), logs: map[string]*tracked{},
+	}
+}
+
+// Track begins to rotate a running container's log, unless it does already.
+func (r *Rotator) Track(containerID, logPath string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.logs[containerID] != nil || r.maxSize < 1 || logPath == "" {
+		return
+	}
+	now := time.Now()
+	r.logs[containerID] = &tracked{containerID: containerID, path: logPath, measuredAt: now, due: now.Add(minGap), unwatch: func() {}}
+	r.wake.Send()
+}
+
+// Forget stops rotating a container's log.
+func (r *Rotator) Forget(containerID string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.logs, containerID)
+}
+
+// Run rotates logs until ctx ends.
+func (r *Rotator) Run(ctx context.Context) error {
+	var work sync.WaitGroup
+	defer work.Wait()
+	work.Go(func() { r.changes.run(ctx) })
+	work.Go(func() { r.compress(ctx) })
+	timer := time.NewTimer(0)
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-r.wake:
+		case <-timer.C:
+		}
+		for _, log := range r.takeDue() {
+			if gap, full := r.measure(log); full {
+				// A container whose runtime call hangs holds up no other.
+				work.Go(func() { r.rotate(ctx, log, gap) })
+			} else {
+				r.release(log, gap)
+			}
+		}
+		timer.Stop()
+		if next, ok := r.nextDue(); ok {
+			timer.Reset(time.Until(next))
+		}
+	}
+}
+
+func (r *Rotator) takeDue() (due []*tracked) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := time.Now()
+	for _, log := range r.logs {
+		if !log.busy && !log.due.After(now) {
+			log.busy, log.stirred = true, false
+			due = append(due, log)
+		}
+	}
+	return due
+}
+
+func (r *Rotator) nextDue() (next time.Time, ok bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, log := range r.logs {
+		if !log.busy && (!ok || log.due.Before(next)) {
+			next, ok = log.due, true
+		}
+	}
+	return next, ok
+}
+
+// measure returns how soon to look at a log again, and whether it needs a new file first.
+func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
+	log.unwatch()
+	info, err := os.Lstat(log.path)
+	if err != nil || !info.Mode().IsRegular() {
+		return r.interval, errors.Is(err, fs.ErrNotExist)
+	}
+	now := time.Now()
+	grown, elapsed := info.Size()-log.size, now.Sub(log.measuredAt)
+	log.size, log.measuredAt = info.Size(), now
+	if log.size >= r.maxSize {
+		log.size = 0
+		return gapBefore(r.maxSize, grown, elapsed), true
+	}
+	if grown != 0 {
+		return gapBefore(r.maxSize-log.size, grown, elapsed), false
+	}
+	var watched bool
+	log.unwatch, watched = r.changes.once(log.path, func() { r.stir(log) })
+	// A write just before the watch began raised no event.
+	if info, err := os.Lstat(log.path); watched && err == nil && info.Size() == log.size {
+		return r.interval, false
+	}
+	return pace, false
+}
+
+// gapBefore returns half the time in which a log would use up its room, if it
+// went on growing as it just has.
+func gapBefore(room, grown int64, elapsed time.Duration) time.Duration {
+	if grown <= 0 {
+		return pace
+	}
+	half := float64(elapsed) * float64(room) / float64(grown) / 2
+	return max(time.Duration(min(half, float64(pace))), minGap)
+}
+
+func (r *Rotator) rotate(ctx context.Context, log *tracked, gap time.Duration) {
+	err := rotate(ctx, r.runtime, log.containerID, log.path, r.maxFiles)
+	r.mu.Lock()
+	log.uncompressed = true
+	running := r.logs[log.containerID] == log
+	r.mu.Unlock()
+	if err != nil {
+		gap = r.interval
+		if running {
+			slog.Warn("Cannot rotate a container's log", "path", log.path, "err", err)
+		}
+	}
+	r.release(log, gap)
+	r.wake.Send()
+	r.rotated.Send()
+}
+
+func (r *Rotator) release(log *tracked, gap time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if log.stirred {
+		gap = min(gap, pace)
+	}
+	log.busy, log.due = false, after(gap)
+}
+
+// stir notes that a quiet log has changed.
+func (r *Rotator) stir(log *tracked) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	log.stirred, log.due = true, after(pace)
+	r.wake.Send()
+}
+
+// after returns a time at most gap from now. Gaps of pace or more end on a
+// multiple of their length, so that the logs that have them share a wake-up.
+func after(gap time.Duration) time.Time {
+	now := time.Now()
+	if gap >= pace {
+		gap -= time.Duration(now.UnixNano()) % gap
+	}
+	return now.Add(gap)
+}
+
+// compress works through the rotated logs one at a time and apart from
+// rotation, which must not wait for it.
+func (r *Rotator) compress(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.rotated:
+		}
+		r.mu.Lock()
+		pending := slices.DeleteFunc(slices.Collect(maps.Values(r.logs)), func(log *tracked) bool { return !log.uncompressed })
+		for _, log := range pending {
+			log.uncompressed = false
+		}
+		r.mu.Unlock()
+		for _, log := range pending {
+			if err := compressOld(log.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				slog.Warn("Cannot compress a container's rotated log", "path", log.path, "err", err)
+			}
+		}
+	}
+}
