@@ -1,0 +1,96 @@
+package server
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+)
+
+const (
+	anonymousUser        = "system:anonymous"
+	unauthenticatedGroup = "system:unauthenticated"
+	authenticatedGroup   = "system:authenticated"
+)
+
+// authenticate tries the client's certificate, then its bearer token. A caller
+// whose credentials are refused is not anonymous, but an error.
+func (g *guard) authenticate(r *http.Request) (authenticationv1.UserInfo, error) {
+	var errs []error
+	if g.clientCAs != nil && r.TLS != nil && len(r.TLS.PeerCertificates) > 0 {
+		user, err := certificateUser(r.TLS.PeerCertificates, g.clientCAs.get())
+		if err == nil {
+			return authenticated(user), nil
+		}
+		errs = append(errs, err)
+	}
+	if token := bearerToken(r.Header); token != "" && isSet(g.authn.Webhook.Enabled) {
+		user, err := g.tokenUser(r.Context(), token)
+		if err == nil {
+			return authenticated(user), nil
+		}
+		errs = append(errs, err)
+	}
+	if len(errs) > 0 {
+		return authenticationv1.UserInfo{}, errors.Join(errs...)
+	}
+	if !isSet(g.authn.Anonymous.Enabled) {
+		return authenticationv1.UserInfo{}, errors.New("no credentials")
+	}
+	return authenticationv1.UserInfo{Username: anonymousUser, Groups: []string{unauthenticatedGroup}}, nil
+}
+
+func certificateUser(chain []*x509.Certificate, roots *x509.CertPool) (authenticationv1.UserInfo, error) {
+	options := x509.VerifyOptions{Roots: roots, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+	for _, intermediate := range chain[1:] {
+		options.Intermediates.AddCert(intermediate)
+	}
+	subject := chain[0].Subject
+	if _, err := chain[0].Verify(options); err != nil {
+		return authenticationv1.UserInfo{}, fmt.Errorf("verify the certificate of %q: %w", subject.CommonName, err)
+	}
+	if subject.CommonName == "" {
+		return authenticationv1.UserInfo{}, errors.New("the certificate has no common name")
+	}
+	return authenticationv1.UserInfo{Username: subject.CommonName, Groups: subject.Organization}, nil
+}
+
+func bearerToken(header http.Header) string {
+	if words := strings.Fields(header.Get("Authorization")); len(words) == 2 && strings.EqualFold(words[0], "bearer") {
+		return words[1]
+	}
+	return ""
+}
+
+func (g *guard) tokenUser(ctx context.Context, token string) (authenticationv1.UserInfo, error) {
+	if g.reviews == nil {
+		return authenticationv1.UserInfo{}, errors.New("there is no API server to review the token")
+	}
+	status, err := g.tokens.get(ctx, []byte(token), func(ctx context.Context) (authenticationv1.TokenReviewStatus, time.Duration, error) {
+		reply, err := g.reviews.ReviewToken(ctx, &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token}})
+		if err != nil {
+			slog.Warn("Cannot review a bearer token", "err", err)
+			return authenticationv1.TokenReviewStatus{}, 0, err
+		}
+		return reply.Status, g.authn.Webhook.CacheTTL.Duration, nil
+	})
+	if err == nil && !status.Authenticated {
+		err = fmt.Errorf("the API server refused the token: %s", status.Error)
+	}
+	return status.User, err
+}
+
+// authenticated adds the group that every known user is in.
+func authenticated(user authenticationv1.UserInfo) authenticationv1.UserInfo {
+	if user.Username != anonymousUser && !slices.Contains(user.Groups, authenticatedGroup) && !slices.Contains(user.Groups, unauthenticatedGroup) {
+		user.Groups = append(slices.Clone(user.Groups), authenticatedGroup)
+	}
+	return user
+}

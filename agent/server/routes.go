@@ -1,0 +1,153 @@
+package server
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/pprof"
+	"runtime"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+)
+
+func (s *Server) healthRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.Handle("GET /healthz", route(s.healthz))
+	mux.Handle("GET /healthz/syncloop", route(s.healthz))
+	mux.HandleFunc("GET /healthz/ping", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok") })
+	return mux
+}
+
+func (s *Server) readOnlyRoutes() *http.ServeMux {
+	mux := s.healthRoutes()
+	mux.Handle("GET /pods", route(s.listPods))
+	mux.Handle("GET /pods/{$}", route(s.listPods))
+	mux.Handle("GET /metrics", s.metrics)
+	return mux
+}
+
+func (s *Server) allRoutes() *http.ServeMux {
+	mux := s.readOnlyRoutes()
+	debugging := isSet(s.cfg.EnableDebuggingHandlers)
+	debug := func(handler http.Handler, patterns ...string) {
+		if !debugging {
+			handler = disabled("Debug endpoints are disabled.")
+		}
+		for _, pattern := range patterns {
+			mux.Handle(pattern, handler)
+		}
+	}
+	debug(route(s.configz), "GET /configz")
+	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
+	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
+	for _, pod := range []string{"/{namespace}/{pod}", "/{namespace}/{pod}/{uid}"} {
+		debug(route(s.run), "POST /run"+pod+"/{container}")
+		for _, method := range []string{"GET", "POST"} {
+			debug(s.stream(s.exec), method+" /exec"+pod+"/{container}")
+			debug(s.stream(s.attach), method+" /attach"+pod+"/{container}")
+			debug(s.stream(s.portForward), method+" /portForward"+pod)
+		}
+	}
+
+	nodeLogs := disabled("logs endpoint is disabled.")
+	if isSet(s.cfg.EnableSystemLogHandler) {
+		nodeLogs = http.StripPrefix("/logs", http.FileServerFS(confined(s.nodeLogs)))
+	}
+	debug(nodeLogs, "GET /logs/")
+
+	profiles := disabled("profiling endpoint is disabled.")
+	if debugging && isSet(s.cfg.EnableProfilingHandler) {
+		profiles = profileRoutes()
+		if s.cfg.EnableContentionProfiling {
+			runtime.SetBlockProfileRate(1)
+		}
+	}
+	debug(profiles, "GET /debug/pprof/")
+	return mux
+}
+
+func profileRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.HandleFunc("/debug/pprof/", pprof.Index)
+	mux.HandleFunc("/debug/pprof/cmdline", pprof.Cmdline)
+	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
+	mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	return mux
+}
+
+func metricsHandler() http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+}
+
+func (s *Server) healthz(w http.ResponseWriter, _ *http.Request) error {
+	if err := s.healthy(); err != nil {
+		return fmt.Errorf("healthz check failed: %w", err)
+	}
+	_, _ = io.WriteString(w, "ok")
+	return nil
+}
+
+func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
+	shown := s.cfg.KubeletConfiguration.DeepCopy()
+	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
+	for name := range shown.StaticPodURLHeader {
+		shown.StaticPodURLHeader[name] = []string{"<masked>"} // These carry credentials.
+	}
+	return writeJSON(w, map[string]*kubeletv1beta1.KubeletConfiguration{"kubeletconfig": shown})
+}
+
+func disabled(message string) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, message, http.StatusMethodNotAllowed)
+	})
+}
+
+// A route is a handler that returns an error only before it has written
+// anything. The error is the reply: a refusal's status, or else 500.
+type route func(http.ResponseWriter, *http.Request) error
+
+func (handle route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	err := handle(w, r)
+	if err == nil {
+		return
+	}
+	code := http.StatusInternalServerError
+	if known, ok := errors.AsType[*refusal](err); ok {
+		code = known.code
+	}
+	// The API server quotes the body in its own errors, so it has no newline.
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.WriteHeader(code)
+	_, _ = io.WriteString(w, err.Error())
+}
+
+// A refusal is an error with an HTTP status.
+type refusal struct {
+	code    int
+	message string
+}
+
+func (r *refusal) Error() string { return r.message }
+
+func refuse(code int, format string, args ...any) error {
+	return &refusal{code, fmt.Sprintf(format, args...)}
+}
+
+func writeJSON[T any](w http.ResponseWriter, value T) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = w.Write(data) // A client that has left needs no reply.
+	return nil
+}

@@ -1,0 +1,157 @@
+// Package server owns the kubelet half's ports: the authenticated API (10250),
+// the local health check (10248) and the optional read-only port.
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/config"
+	"keelson/cri/logs"
+	"keelson/internal/kube"
+)
+
+// Pods are the pods of this node, each with its current, local status.
+type Pods interface {
+	Pods() []*v1.Pod
+	Pod(namespace, name string) (*v1.Pod, bool)
+	SandboxID(uid types.UID) (string, bool)
+}
+
+// Runtime is the part of CRI that the routes use.
+type Runtime interface {
+	logs.Containers
+	ListPodSandbox(ctx context.Context, in *rt.ListPodSandboxRequest, opts ...grpc.CallOption) (*rt.ListPodSandboxResponse, error)
+	ListContainers(ctx context.Context, in *rt.ListContainersRequest, opts ...grpc.CallOption) (*rt.ListContainersResponse, error)
+	ExecSync(ctx context.Context, in *rt.ExecSyncRequest, opts ...grpc.CallOption) (*rt.ExecSyncResponse, error)
+	Exec(ctx context.Context, in *rt.ExecRequest, opts ...grpc.CallOption) (*rt.ExecResponse, error)
+	Attach(ctx context.Context, in *rt.AttachRequest, opts ...grpc.CallOption) (*rt.AttachResponse, error)
+	PortForward(ctx context.Context, in *rt.PortForwardRequest, opts ...grpc.CallOption) (*rt.PortForwardResponse, error)
+}
+
+// A Server answers on the node's ports.
+type Server struct {
+	cfg     *config.Config
+	runtime Runtime
+	pods    Pods
+	healthy func() error
+
+	guard   *guard
+	tls     *tls.Config
+	logs    *logs.Reader
+	streams http.RoundTripper
+	metrics http.Handler
+	// nodeLogs is the folder that /logs serves.
+	nodeLogs string
+}
+
+// New checks the settings and loads or makes the serving certificate. It opens
+// no port. client is nil on a node without an API server.
+func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, healthy func() error) (*Server, error) {
+	s := &Server{
+		cfg: cfg, runtime: runtime, pods: pods, healthy: healthy,
+		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(), nodeLogs: "/var/log",
+	}
+	if !isSet(cfg.EnableServer) {
+		return s, nil
+	}
+	var reviews reviewer
+	if client != nil {
+		// Anyone who can reach the port can cause reviews, so they have a limit of their own.
+		limited, err := client.WithLimit(reviewQPS, reviewBurst)
+		if err != nil {
+			return nil, err
+		}
+		reviews = limited
+	}
+	var err error
+	if s.guard, err = newGuard(cfg, reviews); err != nil {
+		return nil, err
+	}
+	if s.tls, err = servingTLS(cfg, s.guard.clientCAs); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// A port is an address and what answers there.
+type port struct {
+	name, host string
+	number     int32
+	handler    http.Handler
+	// tls is nil for plain HTTP.
+	tls *tls.Config
+}
+
+func (s *Server) ports() []port {
+	var ports []port
+	if isSet(s.cfg.EnableServer) {
+		ports = append(ports, port{"kubelet API", s.cfg.Address, s.cfg.Port, s.guard.protect(s.allRoutes()), s.tls})
+	}
+	if s.cfg.ReadOnlyPort > 0 {
+		ports = append(ports, port{"read-only API", s.cfg.Address, s.cfg.ReadOnlyPort, s.readOnlyRoutes(), nil})
+	}
+	if number := s.cfg.HealthzPort; number != nil && *number > 0 {
+		ports = append(ports, port{"health check", s.cfg.HealthzBindAddress, *number, s.healthRoutes(), nil})
+	}
+	return ports
+}
+
+// Run serves until ctx ends or a port fails.
+func (s *Server) Run(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return s.logs.Run(ctx) })
+	for _, p := range s.ports() {
+		group.Go(func() error {
+			listener, err := net.Listen("tcp", net.JoinHostPort(p.host, strconv.Itoa(int(p.number))))
+			if err == nil {
+				slog.Info("Serving the "+p.name, "address", listener.Addr().String())
+				err = p.serve(ctx, listener)
+			}
+			if err != nil {
+				return fmt.Errorf("serve the %s: %w", p.name, err)
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+func (p port) serve(ctx context.Context, listener net.Listener) error {
+	// There is no write timeout: logs and terminals stay open for as long as their users like.
+	server := &http.Server{
+		Handler:           p.handler,
+		TLSConfig:         p.tls,
+		ReadHeaderTimeout: 30 * time.Second,
+		IdleTimeout:       90 * time.Second,
+		BaseContext:       func(net.Listener) context.Context { return ctx },
+		// Each TCP health check and port scan is a failed handshake.
+		ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	var err error
+	if p.tls != nil {
+		err = server.ServeTLS(listener, "", "")
+	} else {
+		err = server.Serve(listener)
+	}
+	if errors.Is(err, http.ErrServerClosed) {
+		return nil
+	}
+	return err
+}
+
+func isSet(option *bool) bool { return option != nil && *option }
