@@ -26,7 +26,7 @@ func checkGRPC(ctx context.Context, t Target, action *v1.GRPCAction, timeout tim
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithUserAgent(userAgent("probe")),
 		grpc.WithMaxHeaderListSize(maxHeaders),
-		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return dialExchange(ctx, addr) }))
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return dial(ctx, addr) }))
 	if err != nil {
 		return finding{}, err
 	}

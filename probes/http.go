@@ -93,7 +93,7 @@ func send(request *http.Request) (*http.Response, error) {
 		CheckRedirect: stayOnHost,
 		Transport: &http.Transport{
 			DialContext: func(_ context.Context, _, addr string) (net.Conn, error) {
-				return dialExchange(request.Context(), addr)
+				return dial(request.Context(), addr)
 			},
 			// The API defines HTTPS probes and hooks as unverified.
 			TLSClientConfig:        &tls.Config{InsecureSkipVerify: true},

@@ -7,7 +7,6 @@ import (
 	"net"
 	"slices"
 	"strconv"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,8 +19,9 @@ func checkTCP(ctx context.Context, t Target, action *v1.TCPSocketAction, timeout
 	if err != nil {
 		return finding{}, err
 	}
-	dialer := net.Dialer{Timeout: timeout, KeepAlive: -1, Control: skipTimeWait}
-	conn, err := dialer.DialContext(ctx, "tcp", addr)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	conn, err := dial(ctx, addr)
 	if err != nil {
 		return finding{failed, err.Error()}, nil
 	}
@@ -29,37 +29,35 @@ func checkTCP(ctx context.Context, t Target, action *v1.TCPSocketAction, timeout
 	return finding{verdict: succeeded}, nil
 }
 
-// skipTimeWait makes the kernel drop a closed socket as soon as its FIN is
-// acknowledged. The server still reads an orderly end of file, where a zero
-// SO_LINGER would fill its log with resets.
-func skipTimeWait(_, _ string, raw syscall.RawConn) error {
-	return raw.Control(func(fd uintptr) {
-		// Failing to set the option costs a socket for a minute, which must not fail a probe.
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_LINGER2, -1)
-	})
-}
-
-// dialExchange connects for one request and its reply. The connection ends
-// with ctx at the latest, whatever the server or the protocol's client does.
-func dialExchange(ctx context.Context, addr string) (net.Conn, error) {
+// dial connects for one try. The connection ends with ctx at the latest,
+// whatever the server or the protocol's client does.
+func dial(ctx context.Context, addr string) (net.Conn, error) {
 	dialer := net.Dialer{KeepAlive: -1}
 	conn, err := dialer.DialContext(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}
-	c := exchange{conn.(*net.TCPConn)}
+	c := briefConn{conn.(*net.TCPConn)}
 	context.AfterFunc(ctx, func() { _ = c.Close() })
 	return c, nil
 }
 
-// An exchange is a connection whose server has said all that matters by the time it is closed.
-type exchange struct{ *net.TCPConn }
+// A briefConn leaves no socket in TIME_WAIT, unless both sides close in the same instant.
+type briefConn struct{ *net.TCPConn }
 
-// Close sends a FIN, so that the server reads an end of file, and then a
-// reset, so that neither side waits in TIME_WAIT, whichever closed first.
-func (c exchange) Close() error {
-	_ = c.CloseWrite()
-	_ = c.SetLinger(0)
+// Close resets the connection only if the server has closed already: one that
+// is still reading would log the reset. That one gets a FIN, and a negative
+// TCP_LINGER2 makes the kernel drop the socket once the FIN is acknowledged.
+func (c briefConn) Close() error {
+	// An option that cannot be set costs a socket for a minute, and is no reason to fail.
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_LINGER2, -1)
+			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.State == unix.BPF_TCP_CLOSE_WAIT {
+				_ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+			}
+		})
+	}
 	return c.TCPConn.Close()
 }
 
