@@ -1,0 +1,145 @@
+package server
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"keelson/agent/config"
+)
+
+func TestEveryRouteNeedsItsOwnRight(t *testing.T) {
+	f := start(t, nil)
+	for _, tc := range []struct {
+		line, rights string
+		code         int
+		fragment     string
+	}{
+		{"GET /healthz", "get:healthz get:proxy", 200, "ok"},
+		{"GET /healthz/ping", "get:healthz get:proxy", 200, "ok"},
+		{"GET /pods", "get:pods get:proxy", 200, `"kind":"PodList"`},
+		{"GET /runningpods/", "get:pods get:proxy", 200, `"uid":"u1"},"spec":{"containers":[{"name":"app"`},
+		{"GET /configz", "get:configz get:proxy", 200, `{"kubeletconfig":{"kind":"KubeletConfiguration"`},
+		{"GET /metrics", "get:metrics", 200, "process_resident_memory_bytes"},
+		{"GET /logs/", "get:log", 200, "pods/"},
+		{"GET /containerLogs/shop/web/app", "get:proxy", 200, "one\ntwo\n"},
+		{"POST /run/shop/web/app?cmd=ls+-l", "create:proxy", 200, "c1[ls -l]"},
+		{"POST /exec/shop/web/app", "create:proxy", 400, "Upgrade"},
+		{"GET /exec/shop/web/u1/app", "get:proxy", 400, "Upgrade"},
+		{"POST /attach/shop/web/app", "create:proxy", 400, "Upgrade"},
+		{"POST /portForward/shop/web", "create:proxy", 400, "Upgrade"},
+		{"GET /debug/pprof/goroutine?debug=1", "get:proxy", 200, "goroutine profile"},
+		{"GET /podsx", "get:proxy", 404, ""},
+	} {
+		caller{}.want(t, f.secure, tc.line, 401, "Unauthorized")
+		caller{token: "forged"}.want(t, f.secure, tc.line, 401, "Unauthorized")
+		for user := range strings.FieldsSeq("nobody get:healthz get:pods get:configz get:metrics get:log get:proxy create:proxy") {
+			if strings.Contains(tc.rights, user) {
+				caller{token: user}.want(t, f.secure, tc.line, tc.code, tc.fragment)
+			} else {
+				caller{token: user}.want(t, f.secure, tc.line, 403, "Forbidden (user="+user)
+			}
+		}
+	}
+}
+
+func TestUncleanPathIsNotServedUnderItsFirstPartsRight(t *testing.T) {
+	f := start(t, nil)
+	for _, path := range []string{"/metrics/../pods", "/metrics/%2e%2e/pods", "/metrics%2f..%2fpods"} {
+		if code := (caller{token: "get:metrics"}).do(t, f.secure, "GET "+path).StatusCode; code < 300 {
+			t.Errorf("%s: %d", path, code)
+		}
+	}
+}
+
+func TestRefusedCredentialsAreNotAnonymous(t *testing.T) {
+	f := start(t, openToAll)
+	stranger := issue(t, issue(t, nil, "ca"), "admin")
+	caller{}.want(t, f.secure, "GET /healthz", 200, "ok")
+	caller{token: "forged"}.want(t, f.secure, "GET /healthz", 401, "")
+	caller{cert: stranger}.want(t, f.secure, "GET /healthz", 401, "")
+	caller{cert: stranger, token: "someone"}.want(t, f.secure, "GET /healthz", 200, "ok")
+}
+
+func TestAnonymousCallerIsAuthorizedByName(t *testing.T) {
+	f := start(t, func(cfg *config.Config) { cfg.Authentication.Anonymous.Enabled = new(true) })
+	caller{}.want(t, f.secure, "GET /pods", 403, "Forbidden (user=system:anonymous, verb=get, resource=nodes, subresource(s)=[pods proxy])")
+}
+
+func TestReviewsAreCachedButTheirErrorsAreNot(t *testing.T) {
+	f := start(t, nil)
+	user := caller{token: "get:pods"}
+	f.api.away.Store(true)
+	user.want(t, f.secure, "GET /pods", 401, "")
+	f.api.away.Store(false)
+	user.want(t, f.secure, "GET /pods", 200, "")
+	f.api.away.Store(true)
+	user.want(t, f.secure, "GET /pods", 200, "")
+	user.want(t, f.secure, "GET /metrics", 500, "Authorization error")
+	if calls := f.api.calls.Load(); calls != 4 {
+		t.Errorf("%d reviews, want 4", calls)
+	}
+}
+
+func TestReplacedCertificatesApplyWithoutARestart(t *testing.T) {
+	f := start(t, nil)
+	nextCA := issue(t, nil, "next")
+	old, next := caller{cert: issue(t, f.ca, "ann", "get:healthz")}, caller{cert: issue(t, nextCA, "get:healthz")}
+	wantServed := func(want string) {
+		t.Helper()
+		if got := old.do(t, f.secure, "GET /healthz").TLS.PeerCertificates[0].Subject.CommonName; got != want {
+			t.Errorf("the server is %q, want %q", got, want)
+		}
+	}
+	old.want(t, f.secure, "GET /healthz", 200, "")
+	next.want(t, f.secure, "GET /healthz", 401, "")
+
+	for _, name := range []string{"ca.crt", "kubelet.key"} {
+		must(t, os.WriteFile(filepath.Join(f.dir, name), []byte("half written"), 0o600))
+	}
+	old.want(t, f.secure, "GET /healthz", 200, "")
+	wantServed("first")
+
+	save(t, nextCA, filepath.Join(f.dir, "ca"))
+	save(t, issue(t, nil, "second"), filepath.Join(f.dir, "kubelet"))
+	old.want(t, f.secure, "GET /healthz", 401, "")
+	next.want(t, f.secure, "GET /healthz", 200, "")
+	wantServed("second")
+}
+
+func TestSelfSignedCertificateIsMadeOnce(t *testing.T) {
+	cfg := testConfig(filepath.Join(t.TempDir(), "pki"))
+	var serials []string
+	for range 2 {
+		settings, err := servingTLS(cfg, nil)
+		must(t, err)
+		pair, err := settings.GetCertificate(nil)
+		must(t, err)
+		must(t, pair.Leaf.VerifyHostname("n1"))
+		serials = append(serials, pair.Leaf.SerialNumber.String())
+	}
+	info, err := os.Stat(filepath.Join(cfg.CertDir, "kubelet.key"))
+	must(t, err)
+	if serials[0] != serials[1] || info.Mode() != 0o600 {
+		t.Errorf("serial numbers %v, key mode %v", serials, info.Mode())
+	}
+}
+
+func TestBadSettingsAreNamed(t *testing.T) {
+	for fragment, change := range map[string]func(*config.Config){
+		"tlsMinVersion": func(c *config.Config) { c.TLSMinVersion = "1.3" },
+		`cipher suite "TLS_NONE"`: func(c *config.Config) {
+			c.TLSCipherSuites = []string{"TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305", "TLS_NONE"}
+		},
+		"absent.crt":         func(c *config.Config) { c.TLSCertFile, c.TLSPrivateKeyFile = c.CertDir+"/absent.crt", "k" },
+		"clientCAFile":       func(c *config.Config) { c.Authentication.X509.ClientCAFile = c.CertDir },
+		"authorization.mode": func(c *config.Config) { c.Authorization.Mode = "" },
+	} {
+		cfg := testConfig(t.TempDir())
+		change(cfg)
+		if _, err := New(cfg, nil, nil, nil, nil); err == nil || !strings.Contains(err.Error(), fragment) {
+			t.Errorf("got %v, want an error with %q", err, fragment)
+		}
+	}
+}
