@@ -1,0 +1,98 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// eventsPause bounds the cost of a container that sits at its limit, for which
+// other counters in memory.events change a hundred times a second.
+const eventsPause = time.Second
+
+// memoryEvents is the oomCounter of cgroup v2. A control file announces a change
+// as a priority event, which Go's poller does not ask for; an epoll instance
+// turns that into being readable. Unlike inotify's, such instances are not scarce.
+type memoryEvents struct {
+	poll           *os.File
+	memory, cgroup int // memory.events and cgroup.events
+	woke           time.Time
+}
+
+func openMemoryEvents(dir string) (oomCounter, error) {
+	poll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("make an epoll instance: %w", err)
+	}
+	err = unix.SetNonblock(poll, true)
+	memory, memoryErr := subscribe(poll, filepath.Join(dir, "memory.events"))
+	cgroup, cgroupErr := subscribe(poll, filepath.Join(dir, "cgroup.events"))
+	e := &memoryEvents{poll: os.NewFile(uintptr(poll), "epoll"), memory: memory, cgroup: cgroup}
+	if err := errors.Join(err, memoryErr, cgroupErr); err != nil {
+		e.close()
+		return nil, err
+	}
+	return e, nil
+}
+
+// subscribe opens a control file and adds it to an epoll instance. The descriptor is -1 if it did not open.
+func subscribe(poll int, file string) (int, error) {
+	fd, err := unix.Open(file, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err == nil {
+		err = unix.EpollCtl(poll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLPRI})
+	}
+	if err != nil {
+		return fd, fmt.Errorf("subscribe to %s: %w", filepath.Base(file), err)
+	}
+	return fd, nil
+}
+
+func (e *memoryEvents) kills() (int64, error) {
+	if populated, err := reread(e.cgroup, "populated"); err != nil {
+		return 0, err
+	} else if populated == 0 {
+		return 0, errEmpty
+	}
+	return reread(e.memory, "oom_kill")
+}
+
+// reread returns a number from an open control file, and so acknowledges the file's last event.
+func reread(fd int, key string) (int64, error) {
+	var text [512]byte
+	n, err := unix.Pread(fd, text[:], 0)
+	if err != nil {
+		return 0, fmt.Errorf("read %s: %w", key, err)
+	}
+	return field(text[:n], key)
+}
+
+func (e *memoryEvents) wait(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(time.Until(e.woke.Add(eventsPause))):
+	}
+	conn, err := e.poll.SyscallConn()
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { _ = e.poll.Close() })()
+	err = conn.Read(func(fd uintptr) bool {
+		var events [1]unix.EpollEvent
+		n, err := unix.EpollWait(int(fd), events[:], 0)
+		return n > 0 || err != nil // a needless look does no harm
+	})
+	e.woke = time.Now()
+	return err
+}
+
+func (e *memoryEvents) close() {
+	_ = e.poll.Close()
+	_ = unix.Close(e.memory)
+	_ = unix.Close(e.cgroup)
+}
