@@ -37,7 +37,7 @@ func newFiles(o StaticOptions, recorded []entry) *files {
 	}
 	for _, e := range recorded {
 		if e.Origin == f.path || filepath.Dir(e.Origin) == f.path {
-			f.known[e.Origin] = time.Time{}
+			f.known[e.Origin] = time.Now().Add(-absence) // if it is missing, it went while Keelson was down
 		}
 	}
 	return f
