@@ -24,6 +24,7 @@ type Model struct {
 	nodeName string
 	node     Node
 	services map[string]*entry // by "namespace/name"
+	owners   map[string]string // the Service of each slice, by "namespace/name"
 	dirty    map[string]*entry
 	// claims has every frontend that asks for an address, the one that has it first.
 	claims map[Address][]*Frontend
@@ -51,7 +52,10 @@ type Problem struct {
 
 // NewModel returns an empty model for the named node.
 func NewModel(nodeName string) *Model {
-	return &Model{nodeName: nodeName, services: map[string]*entry{}, dirty: map[string]*entry{}, claims: map[Address][]*Frontend{}}
+	return &Model{
+		nodeName: nodeName, services: map[string]*entry{}, owners: map[string]string{},
+		dirty: map[string]*entry{}, claims: map[Address][]*Frontend{},
+	}
 }
 
 // SetNode records the node's zone and addresses.
@@ -78,13 +82,19 @@ func (m *Model) RemoveService(namespace, name string) {
 // SetSlice records a new or changed slice, under the Service that its label names.
 func (m *Model) SetSlice(object *discoveryv1.EndpointSlice) {
 	owner := object.Labels[discoveryv1.LabelServiceName]
-	m.RemoveSlice(object.Namespace, owner, object.Name)
+	m.RemoveSlice(object.Namespace, object.Name)
+	m.owners[object.Namespace+"/"+object.Name] = owner
 	e := m.touch(object.Namespace, owner)
 	e.slices = append(e.slices, parseSlice(object, m.nodeName))
 }
 
-// RemoveSlice forgets a slice that is gone, or no longer belongs to owner.
-func (m *Model) RemoveSlice(namespace, owner, name string) {
+// RemoveSlice forgets a slice.
+func (m *Model) RemoveSlice(namespace, name string) {
+	owner, known := m.owners[namespace+"/"+name]
+	if !known {
+		return
+	}
+	delete(m.owners, namespace+"/"+name)
 	e := m.touch(namespace, owner)
 	e.slices = slices.DeleteFunc(e.slices, func(s slice) bool { return s.name == name })
 }

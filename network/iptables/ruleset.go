@@ -1,0 +1,180 @@
+package iptables
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"keelson/network/iptables/xtables"
+	"keelson/network/service"
+)
+
+// A ruleset is the rules of one family.
+type ruleset struct {
+	tool        *xtables.Tool
+	settings    service.Settings
+	nat, filter *table
+	// hairpins has the backends of each frontend that may call themselves, and
+	// hairpinUses counts the frontends that have each.
+	hairpins    map[service.Address][]netip.Addr
+	hairpinUses map[netip.Addr]int
+	// reopened are the addresses whose refusal ends once their translation is in place.
+	reopened []service.Address
+	trials   map[string]error
+}
+
+func newRuleset(tool *xtables.Tool, settings service.Settings) *ruleset {
+	return &ruleset{
+		tool: tool, settings: settings,
+		nat: newNAT(tool.Family, settings), filter: newFilter(tool.Family, settings),
+		hairpins: map[service.Address][]netip.Addr{}, hairpinUses: map[netip.Addr]int{}, trials: map[string]error{},
+	}
+}
+
+// set stages a frontend. If the kernel cannot serve it, it is removed instead.
+func (r *ruleset) set(ctx context.Context, f service.Frontend) error {
+	if err := r.supports(ctx, f); err != nil {
+		r.remove(f.Address)
+		return err
+	}
+	r.stage(f.Address, rulesFor(f, r.settings))
+	var hairpins []netip.Addr
+	for _, backend := range slices.Concat(f.Backends, f.InCluster) {
+		if backend.Hairpin && f.Kind != service.HealthCheck {
+			hairpins = append(hairpins, backend.IP)
+		}
+	}
+	r.stageHairpins(f.Address, hairpins)
+	return nil
+}
+
+func (r *ruleset) remove(address service.Address) {
+	r.stage(address, frontendRules{})
+	r.stageHairpins(address, nil)
+}
+
+func (r *ruleset) stage(address service.Address, rules frontendRules) {
+	key, id, leaf := address.String(), chainID(address), pathTo(address)
+	r.nat.put(leaf, key, rules.dispatch)
+	r.nat.set(frontendPrefix+id, rules.chain)
+	r.nat.set(inClusterPrefix+id, rules.inCluster)
+	if address.OnNode() {
+		r.filter.put(portPath(healthTree, address), key, rules.accept)
+	}
+	if rules.refuse != nil {
+		r.filter.put(leaf, key, rules.refuse)
+	} else if r.filter.branches[leaf.chains[2]][key] != nil {
+		r.reopened = append(r.reopened, address)
+	}
+}
+
+func pathTo(address service.Address) path {
+	if address.OnNode() {
+		return portPath(portTree, address)
+	}
+	return addressPath(addressTree, address.IP)
+}
+
+// stageHairpins masquerades connections that, once translated, go from a backend
+// to itself. Matching them afterwards spares each backend a chain of its own.
+func (r *ruleset) stageHairpins(address service.Address, ips []netip.Addr) {
+	for _, ip := range ips {
+		if r.hairpinUses[ip]++; r.hairpinUses[ip] == 1 {
+			r.nat.put(addressPath(hairpinTree, ip), ip.String(), []string{fmt.Sprintf("-s %s -d %[1]s %s", ip, markMasq)})
+		}
+	}
+	for _, ip := range r.hairpins[address] {
+		if r.hairpinUses[ip]--; r.hairpinUses[ip] == 0 {
+			delete(r.hairpinUses, ip)
+			r.nat.put(addressPath(hairpinTree, ip), ip.String(), nil)
+		}
+	}
+	if len(ips) > 0 {
+		r.hairpins[address] = ips
+	} else {
+		delete(r.hairpins, address)
+	}
+}
+
+// changes returns the script for what is staged. Tables commit one by one, and a
+// connection that is neither translated nor refused in between would hang. So
+// refusals begin before the nat table changes, and end after.
+func (r *ruleset) changes() *xtables.Script {
+	script := &xtables.Script{}
+	script.Add("filter", r.filter.flush())
+	script.Add("nat", r.nat.flush())
+	for _, address := range r.reopened {
+		r.filter.put(pathTo(address), address.String(), nil)
+	}
+	r.reopened = nil
+	script.Add("filter", r.filter.flush())
+	return script
+}
+
+// replace writes a new ruleset over whatever the kernel has.
+func (r *ruleset) replace(ctx context.Context) error {
+	script := &xtables.Script{}
+	for _, t := range []*table{r.nat, r.filter} {
+		kernel, err := r.tool.Read(ctx, t.name)
+		if err != nil {
+			return err
+		}
+		tx := t.replace(kernel)
+		if t == r.filter && r.routesLoopback() {
+			xtables.GuardLoopback(kernel, tx)
+		}
+		script.Add(t.name, tx)
+	}
+	return r.tool.Restore(ctx, script)
+}
+
+func (r *ruleset) verify(ctx context.Context) error {
+	for _, t := range []*table{r.nat, r.filter} {
+		kernel, err := r.tool.Read(ctx, t.name)
+		if err != nil {
+			return err
+		}
+		if err := t.verify(kernel); err != nil {
+			return fmt.Errorf("%s: %w", r.tool.Family, err)
+		}
+		if t == r.filter && r.routesLoopback() && xtables.GuardLoopback(kernel, &xtables.Transaction{}) {
+			return fmt.Errorf("%s: KUBE-FIREWALL was removed", r.tool.Family)
+		}
+	}
+	return nil
+}
+
+// routesLoopback reports whether some loopback address serves NodePorts.
+func (r *ruleset) routesLoopback() bool {
+	return r.tool.Family == service.IPv4 && r.settings.LocalhostNodePorts &&
+		slices.ContainsFunc(r.settings.NodePortPrefixes(service.IPv4), netip.MustParsePrefix("127.0.0.0/8").Overlaps)
+}
+
+// supports tries, once each, the optional kernel modules that a frontend needs:
+// one rule that the kernel refuses would fail the transaction for all Services.
+func (r *ruleset) supports(ctx context.Context, f service.Frontend) error {
+	needs := map[string]string{}
+	if f.Protocol == service.SCTP {
+		needs["xt_sctp"] = "-p sctp -m sctp --dport 1"
+	}
+	if f.Affinity > 0 {
+		needs["xt_recent"] = "-m recent --name " + trialChain + " --set"
+	}
+	for _, module := range slices.Sorted(maps.Keys(needs)) {
+		if _, tried := r.trials[module]; !tried {
+			var add, remove xtables.Transaction
+			add.Write(trialChain, needs[module])
+			remove.Delete(trialChain)
+			script := &xtables.Script{}
+			script.Add("nat", &add)
+			script.Add("nat", &remove)
+			r.trials[module] = r.tool.Restore(ctx, script)
+		}
+		if err := r.trials[module]; err != nil {
+			return fmt.Errorf("it needs the kernel module %s: %w", module, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,136 @@
+// Package xtables owns the conversation with the iptables programs: reading a
+// table, applying a script, and noticing cheaply that rules may have changed.
+package xtables
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+
+	"keelson/network/service"
+)
+
+// timeout bounds one run of a program. Tens of thousands of rules take minutes.
+const timeout = 10 * time.Minute
+
+// A Variant chooses the kernel interface that the programs use.
+type Variant string
+
+// The variants. A node must use one throughout, so the product uses System.
+const (
+	System Variant = ""
+	NFT    Variant = "-nft"
+	Legacy Variant = "-legacy"
+)
+
+// ErrAbsent says that the node has no iptables for a family, and so no rules.
+var ErrAbsent = errors.New("not available on this node")
+
+// A Tool runs the iptables programs of one family.
+type Tool struct {
+	Family  service.Family
+	program string
+	nft     bool
+}
+
+// Find checks that the programs and the family's nat table are there.
+func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, error) {
+	t := &Tool{Family: family, program: "iptables" + string(variant)}
+	if family == service.IPv6 {
+		t.program = "ip6tables" + string(variant)
+		if _, err := os.Stat("/proc/sys/net/ipv6"); errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("IPv6 is %w", ErrAbsent)
+		}
+	}
+	version, err := run(ctx, nil, t.program, "--version")
+	if errors.Is(err, exec.ErrNotFound) {
+		return nil, fmt.Errorf("%s is %w: it is not in PATH", t.program, ErrAbsent)
+	} else if err != nil {
+		return nil, err
+	}
+	t.nft = strings.Contains(version, "nf_tables")
+	if _, err := run(ctx, nil, t.program, "-w", "5", "-t", "nat", "-S", "OUTPUT"); err != nil {
+		if strings.Contains(err.Error(), "Table does not exist") || strings.Contains(err.Error(), "not supported") {
+			return nil, fmt.Errorf("the nat table is %w: %w", ErrAbsent, err)
+		}
+		return nil, err
+	}
+	return t, nil
+}
+
+// FindAll returns a tool for each family that the node has iptables for.
+func FindAll(ctx context.Context, variant Variant) ([]*Tool, error) {
+	var tools []*Tool
+	for _, family := range []service.Family{service.IPv4, service.IPv6} {
+		tool, err := Find(ctx, family, variant)
+		if errors.Is(err, ErrAbsent) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		tools = append(tools, tool)
+	}
+	return tools, nil
+}
+
+// Restore applies a script, and leaves alone the chains that it does not name.
+func (t *Tool) Restore(ctx context.Context, script *Script) error {
+	if script.commits == 0 {
+		return nil
+	}
+	_, err := run(ctx, script.text.Bytes(), t.program+"-restore", "-w", "5", "--noflush")
+	return err
+}
+
+// Scan streams a table: visit gets each chain with an empty rule, then each rule.
+func (t *Tool) Scan(ctx context.Context, table string, visit func(chain, rule string)) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, t.program+"-save", "-t", table)
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	stdout, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	lines := bufio.NewScanner(stdout)
+	for lines.Scan() {
+		if line, ok := strings.CutPrefix(lines.Text(), "-A "); ok {
+			if chain, rule, _ := strings.Cut(line, " "); rule != "" {
+				visit(chain, rule)
+			}
+		} else if line, ok := strings.CutPrefix(line, ":"); ok {
+			chain, _, _ := strings.Cut(line, " ")
+			visit(chain, "")
+		}
+	}
+	if lines.Err() != nil {
+		cancel()
+	}
+	if err := errors.Join(lines.Err(), cmd.Wait()); err != nil {
+		return fmt.Errorf("%s-save -t %s: %w: %s", t.program, table, err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return nil
+}
+
+func run(ctx context.Context, input []byte, program string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Stdin = bytes.NewReader(input)
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w: %s", program, err, bytes.TrimSpace(output))
+	}
+	return string(output), nil
+}

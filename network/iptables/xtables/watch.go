@@ -1,0 +1,110 @@
+package xtables
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"keelson/network/service"
+)
+
+// A Watch spares its owner from reading tables that nobody else has changed.
+// The zero value has verified nothing yet.
+type Watch struct{ verified stamp }
+
+// A stamp changes when rules do, and costs a system call or two.
+type stamp struct {
+	generation uint32 // of the whole nftables rule set; never zero
+	layout     string // of the legacy tables
+}
+
+// Verify calls verify, unless the tables are as they were when it last passed.
+func (w *Watch) Verify(tools []*Tool, tables []string, verify func() error) error {
+	var now stamp
+	for _, tool := range tools {
+		if err := tool.stamp(&now, tables); err != nil {
+			return fmt.Errorf("ask the kernel whether %s rules changed: %w", tool.program, err)
+		}
+	}
+	if now == w.verified {
+		return nil
+	}
+	if err := verify(); err != nil {
+		return err
+	}
+	w.verified = now
+	return nil
+}
+
+// Applied tells of a script of the owner's, which needs no verifying. Only
+// nftables counts transactions, so the legacy variant verifies all the same.
+func (w *Watch) Applied(script *Script) {
+	if w.verified.generation != 0 {
+		w.verified.generation += script.commits
+	} else if script.commits > 0 {
+		w.verified = stamp{}
+	}
+}
+
+func (t *Tool) stamp(s *stamp, tables []string) (err error) {
+	if t.nft {
+		s.generation, err = generation()
+		return err
+	}
+	for _, table := range tables {
+		layout, err := legacyLayout(t.Family, table)
+		if err != nil {
+			return err
+		}
+		s.layout += layout
+	}
+	return nil
+}
+
+func generation() (uint32, error) {
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)
+	request.AddData(&nl.Nfgenmsg{Version: unix.NFNETLINK_V0})
+	replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+	if err != nil {
+		return 0, err
+	}
+	for _, reply := range replies {
+		attributes, err := nl.ParseRouteAttr(reply[nl.SizeofNfgenmsg:])
+		if err != nil {
+			return 0, err
+		}
+		for _, attribute := range attributes {
+			if attribute.Attr.Type == unix.NFTA_GEN_ID {
+				return binary.BigEndian.Uint32(attribute.Value), nil
+			}
+		}
+	}
+	return 0, errors.New("the reply has no generation")
+}
+
+// legacyLayout returns a table's struct ipt_getinfo: the offsets of its hooks,
+// its number of rules and its size.
+func legacyLayout(family service.Family, table string) (string, error) {
+	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
+	domain, level := unix.AF_INET, unix.SOL_IP
+	if family == service.IPv6 {
+		domain, level = unix.AF_INET6, unix.SOL_IPV6
+	}
+	fd, err := unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	var info [84]byte
+	copy(info[:], table)
+	size := uint32(len(info))
+	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), getInfo,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
+		return "", errno
+	}
+	return string(info[:]), nil
+}
