@@ -1,0 +1,188 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+
+	"github.com/spf13/pflag"
+	"k8s.io/kube-proxy/config/v1alpha1"
+	"sigs.k8s.io/yaml"
+)
+
+// A Command is kube-proxy's command line.
+type Command struct {
+	*Config
+	// Each of these asks for one thing to be done in place of running.
+	Help, Version, Cleanup, InitOnly bool
+	WriteConfigTo                    string
+}
+
+// commandLine holds the flags that are no field of the configuration.
+type commandLine struct {
+	Command
+	file, master, hostname, version, logFormat string
+	verbosity                                  int
+	gates                                      map[string]string
+}
+
+// Parse reads kube-proxy's flags. As there, --config replaces the flags that
+// set its fields, except those for the node's name and for logging.
+func Parse(args []string) (*Command, error) {
+	var line commandLine
+	source := defaults()
+	flags, fields, idle := line.flags(&source)
+	if err := flags.Parse(args); err != nil {
+		return nil, err
+	}
+	if flags.NArg() > 0 {
+		return nil, fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	}
+	if line.Version = line.version != "false"; line.Help || line.Version {
+		return &line.Command, nil
+	}
+
+	var err error
+	if line.file != "" {
+		line.Config, err = Load(line.file)
+	} else {
+		line.Config, err = line.fromFlags(source)
+	}
+	if err != nil {
+		return nil, err
+	}
+	line.Master = line.master
+	line.HostnameOverride = cmp.Or(line.hostname, line.HostnameOverride)
+	if line.LogFormat = cmp.Or(line.logFormat, line.LogFormat); line.LogFormat != "text" && line.LogFormat != "json" {
+		return nil, fmt.Errorf("--logging-format: got %q, want text or json", line.LogFormat)
+	}
+	if flags.Changed("v") {
+		line.Verbosity = line.verbosity
+	}
+	flags.Visit(func(flag *pflag.Flag) {
+		if idle.Lookup(flag.Name) != nil {
+			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s has no effect", flag.Name))
+		} else if line.file != "" && fields.Lookup(flag.Name) != nil {
+			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s is ignored, since --config is given", flag.Name))
+		}
+	})
+	return &line.Command, nil
+}
+
+func (line *commandLine) fromFlags(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
+	source.Mode = cmp.Or(source.Mode, "iptables")
+	source.DetectLocalMode = cmp.Or(source.DetectLocalMode, "ClusterCIDR")
+	source.NFTables.MasqueradeAll = source.IPTables.MasqueradeAll
+	source.FeatureGates = map[string]bool{}
+	for gate, text := range line.gates {
+		on, err := strconv.ParseBool(text)
+		if err != nil {
+			return nil, fmt.Errorf("--feature-gates: %s: got %q, want true or false", gate, text)
+		}
+		source.FeatureGates[gate] = on
+	}
+	c, err := check(source)
+	if err != nil {
+		return nil, fmt.Errorf("the flags give a bad configuration: %w", err)
+	}
+	return c, nil
+}
+
+// Usage lists the flags.
+func Usage() string {
+	source := defaults()
+	flags, _, _ := new(commandLine).flags(&source)
+	return flags.FlagUsages()
+}
+
+// Write saves the configuration as a KubeProxyConfiguration.
+func (c *Config) Write(path string) error {
+	text, err := yaml.Marshal(c.source)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, text, 0o644)
+}
+
+// flags returns all flags, and among them those that set a field and those that do nothing.
+func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fields, idle *pflag.FlagSet) {
+	all = pflag.NewFlagSet("proxy", pflag.ContinueOnError)
+	all.SetOutput(io.Discard)
+	all.StringVar(&line.file, "config", "", "the KubeProxyConfiguration, which replaces the flags that set its fields")
+	all.StringVar(&line.master, "master", "", "the API server's address, in place of the kubeconfig's")
+	all.StringVar(&line.hostname, "hostname-override", "", "the Node's name, if it is not the host's")
+	all.StringVar(&line.logFormat, "logging-format", "", "text or json")
+	all.IntVarP(&line.verbosity, "v", "v", 0, "how much to log; debug lines start at 4")
+	all.BoolVar(&line.Cleanup, "cleanup", false, "remove Keelson's rules and kube-proxy's, and exit")
+	all.BoolVar(&line.InitOnly, "init-only", false, "set the sysctls that need full privileges, and exit")
+	all.StringVar(&line.WriteConfigTo, "write-config-to", "", "write the configuration to this file, and exit")
+	all.BoolVarP(&line.Help, "help", "h", false, "print this text, and exit")
+	all.StringVar(&line.version, "version", "false", "print the version, and exit")
+	all.Lookup("version").NoOptDefVal = "true"
+
+	fields = fieldFlags(source)
+	fields.StringToStringVar(&line.gates, "feature-gates", nil, "sets featureGates")
+
+	idle = pflag.NewFlagSet("", pflag.ContinueOnError)
+	for _, name := range []string{"healthz-port", "metrics-port", "proxy-port-range", "show-hidden-metrics-for-version",
+		"vmodule", "log-flush-frequency", "log-json-info-buffer-size", "log-text-info-buffer-size",
+		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold"} {
+		idle.String(name, "", "has no effect")
+	}
+	for _, name := range []string{"log-json-split-stream", "log-text-split-stream", "add_dir_header",
+		"alsologtostderr", "logtostderr", "one_output", "skip_headers", "skip_log_headers"} {
+		idle.Bool(name, false, "has no effect")
+	}
+	all.AddFlagSet(fields)
+	all.AddFlagSet(idle)
+	return all, fields, idle
+}
+
+func fieldFlags(c *v1alpha1.KubeProxyConfiguration) *pflag.FlagSet {
+	f := pflag.NewFlagSet("", pflag.ContinueOnError)
+	bind(f.StringVar, "proxy-mode", "mode", (*string)(&c.Mode))
+	bind(f.StringVar, "kubeconfig", "clientConnection.kubeconfig", &c.ClientConnection.Kubeconfig)
+	bind(f.StringVar, "kube-api-content-type", "clientConnection.contentType", &c.ClientConnection.ContentType)
+	bind(f.Float32Var, "kube-api-qps", "clientConnection.qps", &c.ClientConnection.QPS)
+	bind(f.Int32Var, "kube-api-burst", "clientConnection.burst", &c.ClientConnection.Burst)
+	bind(f.StringVar, "bind-address", "bindAddress", &c.BindAddress)
+	bind(f.StringVar, "healthz-bind-address", "healthzBindAddress", &c.HealthzBindAddress)
+	bind(f.StringVar, "metrics-bind-address", "metricsBindAddress", &c.MetricsBindAddress)
+	bind(f.BoolVar, "bind-address-hard-fail", "bindAddressHardFail", &c.BindAddressHardFail)
+	bind(f.BoolVar, "profiling", "enableProfiling", &c.EnableProfiling)
+	bind(f.Int32Var, "oom-score-adj", "oomScoreAdj", c.OOMScoreAdj)
+	bind(f.DurationVar, "config-sync-period", "configSyncPeriod", &c.ConfigSyncPeriod.Duration)
+	bind(f.StringVar, "cluster-cidr", "clusterCIDR", &c.ClusterCIDR)
+	bind(f.StringSliceVar, "nodeport-addresses", "nodePortAddresses", &c.NodePortAddresses)
+	bind(f.StringVar, "detect-local-mode", "detectLocalMode", (*string)(&c.DetectLocalMode))
+	bind(f.StringVar, "pod-bridge-interface", "detectLocal.bridgeInterface", &c.DetectLocal.BridgeInterface)
+	bind(f.StringVar, "pod-interface-name-prefix", "detectLocal.interfaceNamePrefix", &c.DetectLocal.InterfaceNamePrefix)
+	bind(f.BoolVar, "masquerade-all", "masqueradeAll, for every mode", &c.IPTables.MasqueradeAll)
+	bind(f.Int32Var, "iptables-masquerade-bit", "iptables.masqueradeBit", c.IPTables.MasqueradeBit)
+	bind(f.BoolVar, "iptables-localhost-nodeports", "iptables.localhostNodePorts", c.IPTables.LocalhostNodePorts)
+	bind(f.DurationVar, "iptables-sync-period", "iptables.syncPeriod", &c.IPTables.SyncPeriod.Duration)
+	bind(f.DurationVar, "iptables-min-sync-period", "iptables.minSyncPeriod", &c.IPTables.MinSyncPeriod.Duration)
+	bind(f.DurationVar, "ipvs-sync-period", "ipvs.syncPeriod", &c.IPVS.SyncPeriod.Duration)
+	bind(f.DurationVar, "ipvs-min-sync-period", "ipvs.minSyncPeriod", &c.IPVS.MinSyncPeriod.Duration)
+	bind(f.StringVar, "ipvs-scheduler", "ipvs.scheduler", &c.IPVS.Scheduler)
+	bind(f.StringSliceVar, "ipvs-exclude-cidrs", "ipvs.excludeCIDRs", &c.IPVS.ExcludeCIDRs)
+	bind(f.BoolVar, "ipvs-strict-arp", "ipvs.strictARP", &c.IPVS.StrictARP)
+	bind(f.DurationVar, "ipvs-tcp-timeout", "ipvs.tcpTimeout", &c.IPVS.TCPTimeout.Duration)
+	bind(f.DurationVar, "ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout", &c.IPVS.TCPFinTimeout.Duration)
+	bind(f.DurationVar, "ipvs-udp-timeout", "ipvs.udpTimeout", &c.IPVS.UDPTimeout.Duration)
+	bind(f.Int32Var, "conntrack-max-per-core", "conntrack.maxPerCore", c.Conntrack.MaxPerCore)
+	bind(f.Int32Var, "conntrack-min", "conntrack.min", c.Conntrack.Min)
+	bind(f.DurationVar, "conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout", &c.Conntrack.TCPEstablishedTimeout.Duration)
+	bind(f.DurationVar, "conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout", &c.Conntrack.TCPCloseWaitTimeout.Duration)
+	bind(f.BoolVar, "conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal", &c.Conntrack.TCPBeLiberal)
+	bind(f.DurationVar, "conntrack-udp-timeout", "conntrack.udpTimeout", &c.Conntrack.UDPTimeout.Duration)
+	bind(f.DurationVar, "conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", &c.Conntrack.UDPStreamTimeout.Duration)
+	return f
+}
+
+// bind defines a flag whose default is what its field holds.
+func bind[T any](define func(*T, string, T, string), name, field string, value *T) {
+	define(value, name, *value, "sets "+field)
+}

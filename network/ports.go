@@ -1,0 +1,95 @@
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"net/netip"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"keelson/network/health"
+)
+
+// claimHealthPort waits while the health port is held: another proxy holds it,
+// and the two would overwrite each other's rules. It returns no listener if the
+// port is off or cannot be opened for another reason, which serve reports.
+func claimHealthPort(ctx context.Context, address netip.AddrPort) (net.Listener, error) {
+	for logged := false; address.IsValid(); logged = true {
+		listener, err := net.Listen("tcp", address.String())
+		if !errors.Is(err, syscall.EADDRINUSE) {
+			return listener, nil
+		}
+		if !logged {
+			slog.Warn("The proxy half waits for its health port; is kube-proxy still running on this node?", "address", address.String())
+		}
+		if err := sleep(ctx, 250*time.Millisecond); err != nil {
+			return nil, err
+		}
+	}
+	return nil, nil
+}
+
+// serve answers on an address until ctx ends. It opens the listener if it gets none.
+func (p *Proxy) serve(ctx context.Context, address netip.AddrPort, listener net.Listener, routes http.Handler) error {
+	if !address.IsValid() {
+		return nil
+	}
+	for logged := false; listener == nil; logged = true {
+		var err error
+		if listener, err = net.Listen("tcp", address.String()); err == nil {
+			break
+		} else if p.config.BindHardFail {
+			return fmt.Errorf("proxy half: %w", err)
+		} else if !logged {
+			slog.Warn("The proxy half cannot open a port; will retry", "err", err)
+		}
+		if err := sleep(ctx, 5*time.Second); err != nil {
+			return err
+		}
+	}
+	server := &http.Server{Handler: routes, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve on %s: %w", address, err)
+	}
+	return nil
+}
+
+func healthRoutes(status *health.Status, m *metrics) http.Handler {
+	routes := http.NewServeMux()
+	routes.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
+		m.healthz.WithLabelValues(strconv.Itoa(status.Healthz(w))).Inc()
+	})
+	routes.HandleFunc("/livez", func(w http.ResponseWriter, _ *http.Request) {
+		m.livez.WithLabelValues(strconv.Itoa(status.Livez(w))).Inc()
+	})
+	return routes
+}
+
+func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
+	text := func(body string) http.HandlerFunc {
+		return func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+			_, _ = io.WriteString(w, body)
+		}
+	}
+	routes := http.NewServeMux()
+	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}))
+	routes.Handle("/proxyMode", text(active.name))
+	routes.Handle("/healthz", text("ok"))
+	if p.config.Profiling {
+		routes.HandleFunc("/debug/pprof/", pprof.Index)
+		routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
+		routes.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	}
+	return routes
+}

@@ -1,0 +1,174 @@
+// Package network owns the proxy half: it follows Services and EndpointSlices,
+// and keeps the kernel's rules in step with them through one back end.
+package network
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/rest"
+
+	"keelson/internal/kube"
+	"keelson/network/config"
+	"keelson/network/conntrack"
+	"keelson/network/health"
+)
+
+// Options say how to run the proxy half beside the kubelet half.
+type Options struct {
+	// ConfigFile is a KubeProxyConfiguration. Without one, the defaults apply.
+	ConfigFile string
+	// Mode, if set, overrides the configuration's.
+	Mode     string
+	NodeName string
+	// Kubeconfig is the kubelet's, used if the configuration names none.
+	Kubeconfig string
+	// NodeIPs, if set, are used in place of the Node's addresses.
+	NodeIPs []netip.Addr
+}
+
+// A Proxy implements Services on one node.
+type Proxy struct {
+	config  *config.Config
+	options Options
+	client  *kube.Client // nil until the kubelet half has made its kubeconfig
+	synced  chan struct{}
+}
+
+// New reads and checks the configuration. It makes no request and changes nothing.
+func New(options Options) (*Proxy, error) {
+	cfg, err := config.Load(options.ConfigFile)
+	if err != nil {
+		return nil, err
+	}
+	return newProxy(cfg, options)
+}
+
+func newProxy(cfg *config.Config, options Options) (*Proxy, error) {
+	cfg.Mode = cmp.Or(options.Mode, cfg.Mode)
+	if err := checkMode(cfg.Mode); err != nil {
+		return nil, err
+	}
+	p := &Proxy{config: cfg, options: options, synced: make(chan struct{})}
+	if !p.awaitsBootstrap() {
+		if err := p.connect(); err != nil {
+			return nil, err
+		}
+	}
+	for _, warning := range cfg.Warnings {
+		slog.Warn(warning)
+	}
+	return p, nil
+}
+
+// Synced is closed once the rules for all Services are first in place.
+func (p *Proxy) Synced() <-chan struct{} { return p.synced }
+
+// Run serves Services until ctx ends, and then leaves the kernel as it is.
+func (p *Proxy) Run(ctx context.Context) error {
+	if err := p.run(ctx); err != nil && ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func (p *Proxy) run(ctx context.Context) error {
+	active, err := chooseMode(ctx, p.config.Mode)
+	if err != nil {
+		return err
+	}
+	if err := p.awaitClient(ctx); err != nil {
+		return err
+	}
+	healthz, err := claimHealthPort(ctx, p.config.HealthzAddress)
+	if err != nil {
+		return err
+	}
+	status := health.NewStatus(2 * p.config.SyncPeriod(active.name))
+	metrics := newMetrics(active.name)
+	cluster := newCluster(p.options, p.config.BindAddress, status, metrics)
+	flows := conntrack.NewCleaner(metrics.cleaned)
+	loop := &syncer{
+		mode: active, config: p.config, cluster: cluster, metrics: metrics,
+		status: status, nodePorts: health.NewNodePorts(status), flows: flows,
+		onFirstSync:     func() { p.firstSync(active) },
+		removeLeftovers: func(ctx context.Context) error { return removeLeftovers(ctx, active) },
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return p.serve(ctx, p.config.HealthzAddress, healthz, healthRoutes(status, metrics)) })
+	group.Go(func() error { return p.serve(ctx, p.config.MetricsAddress, nil, p.metricsRoutes(active, metrics)) })
+	group.Go(func() error { return cluster.follow(ctx, p.client) })
+	group.Go(func() error { return flows.Run(ctx) })
+	group.Go(func() error { return loop.Run(ctx) })
+	return group.Wait()
+}
+
+func (p *Proxy) firstSync(active mode) {
+	// Not before: the first rules are what loads the conntrack module.
+	if err := p.config.Conntrack.Apply("/"); err != nil {
+		slog.Warn("Cannot apply the conntrack settings", "err", err)
+	}
+	slog.Info("Service rules are in place", "mode", active.name)
+	close(p.synced)
+}
+
+// awaitsBootstrap reports whether the proxy shares a kubeconfig that TLS
+// bootstrap has yet to write.
+func (p *Proxy) awaitsBootstrap() bool {
+	if p.config.Kubeconfig != "" || p.options.Kubeconfig == "" {
+		return false
+	}
+	_, err := os.Stat(p.options.Kubeconfig)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+func (p *Proxy) awaitClient(ctx context.Context) error {
+	for logged := false; p.client == nil; logged = true {
+		err := p.connect()
+		if err == nil {
+			break
+		}
+		if !logged {
+			slog.Info("The proxy half waits for the kubelet's kubeconfig", "err", err)
+		}
+		if err := sleep(ctx, time.Second); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *Proxy) connect() (err error) {
+	connection := &rest.Config{}
+	if path := cmp.Or(p.config.Kubeconfig, p.options.Kubeconfig); path != "" {
+		if connection, err = kube.LoadConfig(path); err != nil {
+			return fmt.Errorf("proxy half: %w", err)
+		}
+	} else if p.config.Master == "" {
+		if connection, err = rest.InClusterConfig(); err != nil {
+			return fmt.Errorf("the proxy half has no kubeconfig (clientConnection.kubeconfig or --kubeconfig): %w", err)
+		}
+	}
+	connection.Host = cmp.Or(p.config.Master, connection.Host)
+	connection.ContentType, connection.QPS, connection.Burst = p.config.ContentType, p.config.QPS, p.config.Burst
+	p.client, err = kube.New(connection)
+	return err
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(d):
+		return nil
+	}
+}

@@ -1,0 +1,171 @@
+package network
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"reflect"
+	"time"
+
+	"keelson/network/config"
+	"keelson/network/health"
+	"keelson/network/service"
+)
+
+const (
+	// checkEvery is the time between checks of the rules while they are cheap.
+	checkEvery = 2 * time.Second
+	// checkShare keeps dear checks to one part in so many of the time.
+	checkShare            = 20
+	firstRetry, lastRetry = 100 * time.Millisecond, 10 * time.Second
+)
+
+// A flowCleaner hears of frontends once their rules are in place.
+type flowCleaner interface {
+	Replace(all []service.Frontend)
+	Update(changed []service.Frontend, removed []service.Address)
+}
+
+// A syncer carries changes from the cluster to the kernel. It waits for nothing:
+// what arrives while one change is being applied makes up the next.
+type syncer struct {
+	mode            mode
+	config          *config.Config
+	cluster         *cluster
+	metrics         *metrics
+	status          *health.Status
+	nodePorts       *health.NodePorts
+	flows           flowCleaner
+	onFirstSync     func()
+	removeLeftovers func(context.Context) error
+
+	dataplane service.Dataplane
+	settings  service.Settings
+	inStep    bool // the kernel has all that was taken from the cluster
+}
+
+// Run syncs until ctx ends. It touches nothing before the cluster is known.
+func (s *syncer) Run(ctx context.Context) error {
+	defer s.nodePorts.Close()
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-s.cluster.synced:
+	}
+	if s.syncUntilDone(ctx); ctx.Err() != nil {
+		return nil
+	}
+	s.onFirstSync()
+
+	tidy, check := time.NewTimer(0), time.NewTimer(checkEvery)
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-s.cluster.changed:
+			s.syncUntilDone(ctx)
+		case <-tidy.C:
+			if err := s.removeLeftovers(ctx); err != nil && ctx.Err() == nil {
+				slog.Warn("Cannot remove the rules of another proxy mode or of kube-proxy; will retry", "err", err)
+				tidy.Reset(time.Minute)
+			}
+		case <-check.C:
+			check.Reset(s.check(ctx))
+		}
+	}
+}
+
+// check repairs the rules if they need it, and returns when to look again.
+func (s *syncer) check(ctx context.Context) time.Duration {
+	start := time.Now()
+	err := s.dataplane.Check(ctx)
+	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
+	if err != nil && ctx.Err() == nil {
+		slog.Warn("Service rules are not as they were written; restoring them", "err", err)
+		s.inStep = false
+		s.syncUntilDone(ctx)
+	} else {
+		s.metrics.upToDate()
+		s.status.Updated()
+	}
+	s.nodePorts.Retry()
+	return next
+}
+
+func (s *syncer) syncUntilDone(ctx context.Context) {
+	s.status.Queued()
+	var reported string
+	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
+		err := s.sync(ctx)
+		if err == nil {
+			s.status.Updated()
+			return
+		}
+		if ctx.Err() == nil && err.Error() != reported {
+			reported = err.Error()
+			slog.Error("Cannot bring Service rules up to date; will retry", "mode", s.mode.name, "err", err)
+		}
+		if sleep(ctx, pause) != nil {
+			return
+		}
+	}
+}
+
+func (s *syncer) sync(ctx context.Context) error {
+	start := time.Now()
+	change, node, triggers := s.cluster.take()
+	for _, problem := range change.Problems {
+		slog.Warn("Part of a Service is not served", "service", problem.Service, "err", problem.Err)
+	}
+	s.metrics.queued(change)
+	// Once there are rules, a Node that loses its addresses does not stop them.
+	if settings, err := s.config.Settings(s.mode.name, node.ips, node.podCIDRs); err != nil && s.dataplane == nil {
+		return err
+	} else if err == nil && (s.dataplane == nil || !reflect.DeepEqual(settings, s.settings)) {
+		s.dataplane, s.settings, s.inStep = s.mode.open(settings), settings, false
+	}
+
+	if s.inStep && len(change.Changed)+len(change.Removed) == 0 {
+		return nil
+	}
+	if s.inStep {
+		err := reportRefused(s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
+		if err == nil {
+			s.nodePorts.Update(change.Changed, change.Removed)
+			s.flows.Update(change.Changed, change.Removed)
+			s.metrics.synced(change, false, start, triggers)
+			return nil
+		}
+		if s.inStep = false; ctx.Err() != nil {
+			return err
+		}
+		s.metrics.failed(change, false)
+		slog.Warn("Cannot apply a change to Service rules; writing them all", "err", err)
+	}
+
+	whole := service.Change{Changed: s.cluster.all()}
+	if err := reportRefused(s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
+		s.metrics.failed(whole, true)
+		return err
+	}
+	s.inStep = true
+	s.nodePorts.Replace(s.settings, whole.Changed)
+	s.flows.Replace(whole.Changed)
+	s.metrics.synced(whole, true, start, triggers)
+	return nil
+}
+
+// reportRefused logs the frontends that a back end left out, which is no failure
+// of the rest. It returns any other error.
+func reportRefused(err error, frontends []service.Frontend) error {
+	refused, ok := errors.AsType[service.Refused](err)
+	if !ok {
+		return err
+	}
+	for _, f := range frontends {
+		if why := refused[f.Address]; why != nil {
+			slog.Warn("Part of a Service is not served", "service", f.Service, "address", f.Address.String(), "err", why)
+		}
+	}
+	return nil
+}
