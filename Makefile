@@ -1,0 +1,70 @@
+# docs/testing.md describes these targets. All but build, lint and unit need root.
+
+GOLANGCI_VERSION := 2.12.2
+LAB_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keelson-lab
+GOLANGCI_DIR := $(LAB_CACHE)/golangci-lint-$(GOLANGCI_VERSION)
+GOLANGCI := $(GOLANGCI_DIR)/bin/golangci-lint
+
+AGENT ?= keelson
+JOBS ?= 20
+SUITE ?= conformance
+
+# Patterns reach the recipe through the environment, unexpanded, so that quotes and $ survive.
+override FOCUS := $(value FOCUS)
+override SKIP := $(value SKIP)
+export FOCUS SKIP
+export CGO_ENABLED := 0
+
+NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
+
+.PHONY: build lab setup run stop lint unit cluster quick test conformance bench
+.NOTPARALLEL:
+
+build:
+	go build -o bin/keelson ./cmd/keelson
+
+lab:
+	go -C test build -o ../bin/lab ./cmd/lab
+
+setup: lab
+	bin/lab setup
+
+run: lab $(NEEDS_AGENT)
+	bin/lab demo $(AGENT)
+
+stop: lab
+	bin/lab down
+
+lint: $(GOLANGCI)
+	go build ./...
+	go vet ./...
+	$(GOLANGCI) run ./...
+	go -C test build ./...
+	go -C test vet ./...
+	cd test && $(GOLANGCI) run ./...
+
+# The linter cannot read a Go release newer than the one that built it.
+$(GOLANGCI):
+	@echo "Installing golangci-lint $(GOLANGCI_VERSION)"
+	@command -v micromamba >/dev/null \
+		&& micromamba create -y -q -p $(GOLANGCI_DIR) --override-channels -c conda-forge --no-deps golangci-lint=$(GOLANGCI_VERSION) \
+		&& $@ version | grep -qF "built with $$(go env GOVERSION | cut -d. -f1,2)" \
+		|| { rm -f $@; GOBIN=$(GOLANGCI_DIR)/bin go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_VERSION); }
+
+unit:
+	CGO_ENABLED=1 go test -race ./...
+
+cluster: setup build
+	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./cluster/...
+
+quick: lab $(NEEDS_AGENT)
+	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
+
+test: setup lint unit cluster quick
+
+conformance: lab $(NEEDS_AGENT)
+	bin/lab conformance -suite=$(SUITE) -agent=$(AGENT) -jobs=$(JOBS) -focus="$$FOCUS" -skip="$$SKIP" \
+		$(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
+
+bench: setup build
+	go -C test run ./bench
