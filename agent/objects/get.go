@@ -1,0 +1,81 @@
+package objects
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/internal/kube"
+)
+
+const (
+	requestTimeout = 15 * time.Second
+	// lagLimit is how long a refusal is put down to the server not yet knowing
+	// that the pod is on this node.
+	lagLimit = 5 * time.Second
+)
+
+// ServiceAccount reads a ServiceAccount from the server.
+func (s *Store) ServiceAccount(ctx context.Context, namespace, name string) (*v1.ServiceAccount, error) {
+	return get(ctx, s.client, name, func(c *kube.Client) getter[*v1.ServiceAccount] { return c.ServiceAccounts(namespace) })
+}
+
+// PersistentVolumeClaim reads a claim from the server. A node may not watch one.
+func (s *Store) PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error) {
+	return get(ctx, s.client, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
+}
+
+// PersistentVolume reads a PersistentVolume from the server. A node may not watch one.
+func (s *Store) PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error) {
+	return get(ctx, s.client, name, func(c *kube.Client) getter[*v1.PersistentVolume] { return c.PersistentVolumes() })
+}
+
+type getter[T kube.Object] interface {
+	Get(ctx context.Context, name string, options metav1.GetOptions) (T, error)
+}
+
+func get[T kube.Object, C getter[T]](ctx context.Context, client *kube.Client, name string, resource func(*kube.Client) C) (T, error) {
+	var none T
+	if client == nil {
+		return none, errNoServer
+	}
+	object, err := outlastLag(ctx, func(ctx context.Context) (T, error) {
+		return resource(client).Get(ctx, name, metav1.GetOptions{})
+	})
+	if err != nil {
+		return none, err
+	}
+	return object, nil
+}
+
+// outlastLag makes a request, and repeats it while it may have been refused only for being early.
+func outlastLag[T any](ctx context.Context, request func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	began := time.Now()
+	for pause := 4 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+		reply, err := request(ctx)
+		if !mayBeLag(err) || time.Since(began) >= lagLimit {
+			return reply, err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return reply, err
+		}
+	}
+}
+
+// mayBeLag recognises the answers of a server whose caches trail a pod's binding:
+// the node authorizer's refusal, and admission not finding the pod of a token.
+func mayBeLag(err error) bool {
+	if status, ok := errors.AsType[*apierrors.StatusError](err); ok && apierrors.IsNotFound(err) {
+		details := status.Status().Details
+		return details != nil && (details.Kind == "pod" || details.Kind == "pods")
+	}
+	return apierrors.IsForbidden(err)
+}

@@ -1,0 +1,125 @@
+// Package objects owns the API objects that pods depend on: watched ConfigMaps
+// and Secrets, service-account tokens, and claims with their volumes.
+package objects
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"keelson/internal/kube"
+)
+
+var errNoServer = errors.New("this node has no API server")
+
+// A Store serves objects to pods. Callers must not change what it returns.
+type Store struct {
+	client *kube.Client
+	// life spans the watches and token requests, which outlast the calls that start them.
+	life    context.Context
+	end     context.CancelFunc
+	running sync.WaitGroup
+
+	mu      sync.Mutex
+	pods    map[types.UID]trackedPod
+	watches map[reference]*watch
+	tokens  map[types.UID]map[tokenKey]*token
+}
+
+type trackedPod struct {
+	references sets.Set[reference]
+	wake       func()
+}
+
+// New returns a store that is ready for use. With a nil client, every read fails.
+func New(client *kube.Client) *Store {
+	life, end := context.WithCancel(context.Background())
+	return &Store{
+		client: client, life: life, end: end,
+		pods:    map[types.UID]trackedPod{},
+		watches: map[reference]*watch{},
+		tokens:  map[types.UID]map[tokenKey]*token{},
+	}
+}
+
+// Run stops the store's watches and requests when ctx ends.
+func (s *Store) Run(ctx context.Context) error {
+	<-ctx.Done()
+	s.mu.Lock()
+	s.end()
+	s.mu.Unlock()
+	s.running.Wait()
+	return nil
+}
+
+// Track watches every ConfigMap and Secret that a pod names, until Forget. wake,
+// which must not block, is called when one of them or a token of the pod changes.
+func (s *Store) Track(pod *v1.Pod, wake func()) {
+	if s.client == nil {
+		return
+	}
+	wanted := references(pod)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for ref := range wanted {
+		s.join(ref, pod.UID)
+	}
+	for ref := range s.pods[pod.UID].references.Difference(wanted) {
+		s.leave(ref, pod.UID)
+	}
+	s.pods[pod.UID] = trackedPod{references: wanted, wake: wake}
+}
+
+// Forget drops a pod's tokens and its share in the watches.
+func (s *Store) Forget(uid types.UID) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for ref := range s.pods[uid].references {
+		s.leave(ref, uid)
+	}
+	delete(s.pods, uid)
+	delete(s.tokens, uid)
+}
+
+// ConfigMap returns a ConfigMap, without its annotations, or a NotFound error.
+func (s *Store) ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error) {
+	return read(ctx, s, reference{configMap, namespace, name}, (*kube.Client).ConfigMaps)
+}
+
+// Secret returns a Secret, without its annotations, or a NotFound error.
+func (s *Store) Secret(ctx context.Context, namespace, name string) (*v1.Secret, error) {
+	return read(ctx, s, reference{secret, namespace, name}, (*kube.Client).Secrets)
+}
+
+// read serves an object from its watch, or from the server if no pod names it.
+func read[T kube.Object, C getter[T]](ctx context.Context, s *Store, ref reference, resource func(*kube.Client, string) C) (T, error) {
+	s.mu.Lock()
+	w := s.watches[ref]
+	s.mu.Unlock()
+	if w == nil {
+		return get[T](ctx, s.client, ref.name, func(c *kube.Client) C { return resource(c, ref.namespace) })
+	}
+	object, err := w.read(ctx)
+	typed, _ := object.(T)
+	return typed, err
+}
+
+// spawn runs work in the background, unless the store has stopped. The caller holds mu.
+func (s *Store) spawn(work func()) bool {
+	if s.life.Err() != nil {
+		return false
+	}
+	s.running.Go(work)
+	return true
+}
+
+// wake tells a pod to look again. The caller holds mu.
+func (s *Store) wake(uid types.UID) {
+	if wake := s.pods[uid].wake; wake != nil {
+		wake()
+	}
+}

@@ -1,0 +1,133 @@
+package objects
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	v1 "k8s.io/api/core/v1"
+)
+
+const (
+	// maxTokenAge is when even a long-lived token is replaced.
+	maxTokenAge = 24 * time.Hour
+	// tokenJitter spreads the refreshes of pods that started together.
+	tokenJitter = 10 * time.Second
+	// After a failure, a pod that has a valid token can wait longer than one without.
+	refreshRetry = 10 * time.Second
+	firstRetry   = 500 * time.Millisecond
+)
+
+type tokenKey struct {
+	audiences string
+	seconds   int64
+}
+
+// A token is guarded by the store's mutex.
+type token struct {
+	value     string
+	expiresAt time.Time
+	// requestAt is the earliest time for the next request.
+	requestAt time.Time
+	// pending is closed when the request in flight ends. It is nil if there is none.
+	pending chan struct{}
+	err     error
+}
+
+// Token returns a token of the pod's service account, bound to the pod, and when
+// to ask again. It waits only if it holds no valid token: a refresh runs in the
+// background and wakes the pod. An expirationSeconds of 0 means the server's default.
+func (s *Store) Token(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (string, time.Time, error) {
+	if s.client == nil {
+		return "", time.Time{}, errNoServer
+	}
+	key := tokenKey{fmt.Sprintf("%q", audiences), expirationSeconds}
+	s.mu.Lock()
+	if s.tokens[pod.UID] == nil {
+		s.tokens[pod.UID] = map[tokenKey]*token{}
+	}
+	t := s.tokens[pod.UID][key]
+	if t == nil {
+		t = &token{err: context.Canceled} // the answer if the store has stopped
+		s.tokens[pod.UID][key] = t
+	}
+	if t.pending == nil && !time.Now().Before(t.requestAt) {
+		if s.spawn(func() { s.refresh(t, pod, tokenRequest(pod, audiences, expirationSeconds)) }) {
+			t.pending = make(chan struct{})
+		}
+	}
+	seen := *t
+	s.mu.Unlock()
+
+	if !seen.valid() && seen.pending != nil {
+		select {
+		case <-seen.pending:
+			s.mu.Lock()
+			seen = *t
+			s.mu.Unlock()
+		case <-ctx.Done():
+			seen.err = ctx.Err()
+		}
+	}
+	switch {
+	case !seen.valid():
+		return "", time.Time{}, fmt.Errorf("failed to fetch token of service account %s/%s: %w", pod.Namespace, pod.Spec.ServiceAccountName, seen.err)
+	case seen.pending != nil:
+		return seen.value, time.Now().Add(refreshRetry), nil
+	default:
+		return seen.value, seen.requestAt, nil
+	}
+}
+
+func (t *token) valid() bool { return time.Now().Before(t.expiresAt) }
+
+func (s *Store) refresh(t *token, pod *v1.Pod, request *authenticationv1.TokenRequest) {
+	reply, err := outlastLag(s.life, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
+		return s.client.CreateToken(ctx, pod.Namespace, pod.Spec.ServiceAccountName, request)
+	})
+	// Tokens expire by the wall clock, which also runs while a machine is suspended.
+	now := time.Now().Round(0)
+	if err != nil && s.life.Err() == nil {
+		slog.Debug("Token request failed", "pod", pod.Namespace+"/"+pod.Name, "error", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	close(t.pending)
+	t.pending = nil
+	switch {
+	case err == nil:
+		life := lifetime(reply, now)
+		t.value, t.expiresAt, t.requestAt = reply.Status.Token, now.Add(life), now.Add(refreshAge(life)-rand.N(tokenJitter))
+		t.err = fmt.Errorf("the last token expired at %s", t.expiresAt.UTC().Format(time.RFC3339))
+		s.wake(pod.UID)
+	case t.valid():
+		t.err, t.requestAt = err, now.Add(refreshRetry)
+	default:
+		t.err, t.requestAt = err, now.Add(firstRetry)
+	}
+}
+
+// lifetime prefers the granted duration to the expiry, which is by another machine's clock.
+func lifetime(reply *authenticationv1.TokenRequest, now time.Time) time.Duration {
+	if seconds := reply.Spec.ExpirationSeconds; seconds != nil {
+		return time.Duration(*seconds) * time.Second
+	}
+	return reply.Status.ExpirationTimestamp.Sub(now)
+}
+
+// refreshAge returns the age at which a token is replaced.
+func refreshAge(life time.Duration) time.Duration { return min(life/5*4, maxTokenAge) }
+
+func tokenRequest(pod *v1.Pod, audiences []string, seconds int64) *authenticationv1.TokenRequest {
+	request := &authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{
+		Audiences:      audiences,
+		BoundObjectRef: &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: pod.Name, UID: pod.UID},
+	}}
+	if seconds > 0 {
+		request.Spec.ExpirationSeconds = &seconds
+	}
+	return request
+}

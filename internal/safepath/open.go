@@ -1,0 +1,93 @@
+// Package safepath owns access to folders that a pod can change while the agent
+// works on them. Paths are resolved by the kernel, one open descriptor to the
+// next, so that no link or mount that a pod plants can lead elsewhere.
+package safepath
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrEscapes means that a path leads out of the folder that must contain it.
+var ErrEscapes = errors.New("a link leads outside the volume")
+
+// Open pins the file at path beneath root, without opening it for I/O. Relative
+// links that stay beneath root are followed.
+func Open(root *os.File, path string) (*os.File, error) {
+	file, err := openAt(root, path, unix.O_PATH, unix.RESOLVE_BENEATH|unix.RESOLVE_NO_MAGICLINKS)
+	if errors.Is(err, unix.EXDEV) {
+		return nil, fmt.Errorf("open %q: %w", path, ErrEscapes)
+	}
+	return file, err
+}
+
+// Pin is Open for a path that the agent or the node's owner chose.
+func Pin(path string) (*os.File, error) { return os.OpenFile(path, unix.O_PATH, 0) }
+
+// MkdirAll makes the missing folders of path beneath root, with exactly this mode.
+func MkdirAll(root *os.File, path string, mode fs.FileMode) error {
+	parent := "."
+	for name := range strings.SplitSeq(filepath.Clean(path), "/") {
+		if err := mkdir(root, parent, name, mode); err != nil {
+			return err
+		}
+		parent = filepath.Join(parent, name)
+	}
+	return nil
+}
+
+func mkdir(root *os.File, parent, name string, mode fs.FileMode) error {
+	dir, err := Open(root, parent)
+	if err != nil {
+		return err
+	}
+	defer discard(dir)
+	if err := unix.Mkdirat(fd(dir), name, uint32(mode.Perm())); errors.Is(err, unix.EEXIST) {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("make folder %q: %w", filepath.Join(parent, name), err)
+	}
+	made, err := openEntry(dir, name, unix.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer discard(made)
+	return made.Chmod(mode)
+}
+
+// Alias returns a path that means this very file for as long as it stays open,
+// for the system calls that take no descriptor.
+func Alias(file *os.File) string { return "/proc/self/fd/" + strconv.Itoa(fd(file)) }
+
+// openEntry opens a name in a folder. It follows no link, and fails with EXDEV on a mount point.
+func openEntry(dir *os.File, name string, flags uint64) (*os.File, error) {
+	return openAt(dir, name, flags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
+}
+
+func openAt(dir *os.File, path string, flags, resolve uint64) (*os.File, error) {
+	// The kernel gives up on a lookup of ".." if anything was renamed or mounted meanwhile.
+	const tries = 128
+	for try := 1; ; try++ {
+		opened, err := unix.Openat2(fd(dir), path, &unix.OpenHow{Flags: flags | unix.O_CLOEXEC, Resolve: resolve})
+		switch {
+		case err == nil:
+			return os.NewFile(uintptr(opened), filepath.Join(dir.Name(), path)), nil
+		case errors.Is(err, unix.ENOSYS):
+			return nil, errOldKernel
+		case try == tries || !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR):
+			return nil, fmt.Errorf("open %q: %w", path, err)
+		}
+	}
+}
+
+func fd(file *os.File) int { return int(file.Fd()) }
+
+// discard closes a file that nothing was written to.
+func discard(file *os.File) { _ = file.Close() }

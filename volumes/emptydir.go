@@ -1,0 +1,160 @@
+package volumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/util/sets"
+	resources "k8s.io/component-helpers/resource"
+
+	"keelson/internal/podspec"
+	"keelson/internal/safepath"
+)
+
+func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*prepared, error) {
+	dir := v.layout.volume(r.pod.UID, kindEmptyDir, r.volume.Name)
+	if err := v.makeScratch(ctx, r.pod, dir, r.volume.Name, r.volume.EmptyDir); err != nil {
+		return nil, err
+	}
+	return &prepared{name: r.volume.Name, path: dir, relabel: true}, nil
+}
+
+// makeScratch makes a folder that anyone can write, on the given medium. A marker
+// records that it is complete, after which its modes and owners are the pod's affair.
+func (v *Volumes) makeScratch(ctx context.Context, pod *v1.Pod, dir, markerName string, source *v1.EmptyDirVolumeSource) error {
+	marker := filepath.Join(v.layout.markers(pod.UID), markerName, "ready")
+	mounted, err := safepath.IsMountPoint(dir)
+	if err != nil {
+		return err
+	}
+	onDisk := source.Medium == v1.StorageMediumDefault
+	if (mounted || onDisk && exists(dir)) && exists(marker) {
+		return nil
+	}
+	if !mounted {
+		if err := os.MkdirAll(dir, privateDir); err != nil {
+			return err
+		}
+		if err := os.Chmod(dir, 0o777); err != nil {
+			return err
+		}
+		if err := v.mountMedium(pod, dir, source); err != nil {
+			return err
+		}
+	}
+	if err := v.applyFSGroup(ctx, pod, dir, readWrite); err != nil {
+		return err
+	}
+	return touch(marker)
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+func (v *Volumes) mountMedium(pod *v1.Pod, dir string, source *v1.EmptyDirVolumeSource) error {
+	switch medium := source.Medium; {
+	case medium == v1.StorageMediumDefault:
+		return nil
+	case medium == v1.StorageMediumMemory:
+		return v.mountTmpfs(dir, tmpfsSize(pod, source.SizeLimit, v.node().Status.Allocatable))
+	case medium == v1.StorageMediumHugePages, strings.HasPrefix(string(medium), string(v1.StorageMediumHugePagesPrefix)):
+		size, err := hugePageSize(pod, medium)
+		if err != nil {
+			return err
+		}
+		if err := unix.Mount("nodev", dir, "hugetlbfs", 0, "pagesize="+strconv.FormatInt(size, 10)); err != nil {
+			return fmt.Errorf("mount hugetlbfs with pages of %d bytes: %w", size, err)
+		}
+		return nil
+	default:
+		return fmt.Errorf("unknown storage medium %q", medium)
+	}
+}
+
+func (v *Volumes) mountTmpfs(dir string, size int64) error {
+	var options []string
+	if size > 0 {
+		options = append(options, "size="+strconv.FormatInt(size, 10))
+	}
+	var err error = unix.EINVAL
+	if !v.swappable.Load() {
+		// Keeps secrets off the swap device. Linux has the option since 6.4.
+		err = unix.Mount("tmpfs", dir, "tmpfs", 0, strings.Join(append(options, "noswap"), ","))
+	}
+	if errors.Is(err, unix.EINVAL) {
+		if err = unix.Mount("tmpfs", dir, "tmpfs", 0, strings.Join(options, ",")); err == nil {
+			v.swappable.Store(true)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("mount tmpfs: %w", err)
+	}
+	return nil
+}
+
+// tmpfsSize returns the least of the volume's, the pod's and the node's bounds, or 0 if there is none.
+func tmpfsSize(pod *v1.Pod, sizeLimit *resource.Quantity, allocatable v1.ResourceList) int64 {
+	bounds := []int64{allocatable.Memory().Value(), podMemoryLimit(pod)}
+	if sizeLimit != nil {
+		bounds = append(bounds, sizeLimit.Value())
+	}
+	var size int64
+	for _, bound := range bounds {
+		if bound > 0 && (size == 0 || bound < size) {
+			size = bound
+		}
+	}
+	return size
+}
+
+// podMemoryLimit returns 0 for a pod in which some container is unbounded.
+func podMemoryLimit(pod *v1.Pod) int64 {
+	if pod.Spec.Resources == nil || pod.Spec.Resources.Limits.Memory().IsZero() {
+		for c, role := range podspec.Containers(pod) {
+			if role != podspec.Ephemeral && c.Resources.Limits.Memory().IsZero() {
+				return 0
+			}
+		}
+	}
+	limits := resources.PodLimits(pod, resources.PodResourcesOptions{})
+	return limits.Memory().Value()
+}
+
+// hugePageSize returns the page size of a medium, which the pod must have requested.
+func hugePageSize(pod *v1.Pod, medium v1.StorageMedium) (int64, error) {
+	requested := sets.New[int64]()
+	for name := range resources.PodRequests(pod, resources.PodResourcesOptions{}) {
+		if text, ok := strings.CutPrefix(string(name), v1.ResourceHugePagesPrefix); ok {
+			size, err := resource.ParseQuantity(text)
+			if err != nil {
+				return 0, fmt.Errorf("resource %q: %w", name, err)
+			}
+			requested.Insert(size.Value())
+		}
+	}
+	if text, ok := strings.CutPrefix(string(medium), string(v1.StorageMediumHugePagesPrefix)); ok {
+		size, err := resource.ParseQuantity(text)
+		if err != nil {
+			return 0, fmt.Errorf("medium %q: %w", medium, err)
+		}
+		requested = requested.Intersection(sets.New(size.Value()))
+	}
+	switch sizes := requested.UnsortedList(); len(sizes) {
+	case 0:
+		return 0, fmt.Errorf("medium %s: the pod has no resource request for such huge pages", medium)
+	case 1:
+		return sizes[0], nil
+	default:
+		return 0, fmt.Errorf("medium %s: the pod requests several page sizes, so name one, as in HugePages-2Mi", medium)
+	}
+}

@@ -1,0 +1,93 @@
+package volumes
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A kind is the name of the folder that holds a pod's volumes of one sort.
+type kind string
+
+const (
+	kindConfigMap   kind = "kubernetes.io~configmap"
+	kindSecret      kind = "kubernetes.io~secret"
+	kindDownwardAPI kind = "kubernetes.io~downward-api"
+	kindProjected   kind = "kubernetes.io~projected"
+	kindEmptyDir    kind = "kubernetes.io~empty-dir"
+	kindLocal       kind = "kubernetes.io~local-volume"
+)
+
+// The folders of a pod that belong to this package.
+const (
+	volumesDir  = "volumes"
+	devicesDir  = "volumeDevices"
+	subPathsDir = "volume-subpaths"
+)
+
+// privateDir is the mode of folders that no container sees.
+const privateDir fs.FileMode = 0o750
+
+// A layout is the agent's root folder, and knows the paths beneath it.
+type layout string
+
+func (l layout) pods() string { return filepath.Join(string(l), "pods") }
+
+func (l layout) pod(uid types.UID, elements ...string) string {
+	return filepath.Join(l.pods(), string(uid), filepath.Join(elements...))
+}
+
+func (l layout) volume(uid types.UID, k kind, name string) string {
+	return l.pod(uid, volumesDir, string(k), name)
+}
+
+// markers holds a folder for each scratch volume, with a file that says it is ready.
+func (l layout) markers(uid types.UID) string { return l.pod(uid, "plugins", string(kindEmptyDir)) }
+
+// localStage is where the file system on a local volume's device is mounted for all pods.
+func (l layout) localStage(name string) string {
+	return filepath.Join(string(l), "plugins", "kubernetes.io", "local-volume", "mounts", name)
+}
+
+// localDevice is where a pod's use of a raw local device is recorded, as a bind mount.
+func (l layout) localDevice(uid types.UID, name string) string {
+	return filepath.Join(string(l), "plugins", string(kindLocal), devicesDir, name, string(uid))
+}
+
+// checkName refuses a name that would not be exactly one element of a path.
+func checkName(what, name string) error {
+	if name == "" || name == "." || name == ".." || strings.ContainsAny(name, "/\x00") {
+		return fmt.Errorf("%s %q cannot name a folder", what, name)
+	}
+	return nil
+}
+
+func hasBackstep(path string) bool { return strings.Contains("/"+path+"/", "/../") }
+
+// list returns the entries of a folder, which need not exist.
+func list(dir string) ([]fs.DirEntry, error) {
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return entries, err
+}
+
+// touch makes an empty file, and the folders above it, unless something is there.
+func touch(path string) error {
+	if err := os.MkdirAll(filepath.Dir(path), privateDir); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o640)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return file.Close()
+}

@@ -1,0 +1,83 @@
+package volumes
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// Mounts returns what the runtime needs to give a container its volumes, which Sync
+// must have set up. It binds each subPath afresh, so call it for each new instance.
+// env supplies the variables of subPathExpr.
+func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error) {
+	var mounts []*rt.Mount
+	for i, mount := range c.VolumeMounts {
+		s, ready := v.find(pod.UID, mount.Name)
+		if ready == nil || ready.device {
+			return nil, nil, fmt.Errorf("cannot find volume %q to mount into container %q", mount.Name, c.Name)
+		}
+		propagation, err := propagationOf(mount.MountPropagation)
+		if err != nil {
+			return nil, nil, fmt.Errorf("volumeMount %q of container %q: %w", mount.Name, c.Name, err)
+		}
+		hostPath := ready.path
+		subPath, err := subPathOf(&mount, env)
+		if err == nil && subPath != "" {
+			if hostPath, err = v.layout.subPath(pod.UID, ready.name, c.Name, i); err == nil {
+				err = s.run(ctx, func() error { return bindSubPath(ready, subPath, hostPath) })
+			}
+		}
+		if err != nil {
+			return nil, nil, fmt.Errorf("failed to prepare subPath for volumeMount %q of container %q: %w", mount.Name, c.Name, err)
+		}
+		containerPath := mount.MountPath
+		if !filepath.IsAbs(containerPath) {
+			containerPath = "/" + containerPath
+		}
+		mounts = append(mounts, &rt.Mount{
+			ContainerPath:     containerPath,
+			HostPath:          hostPath,
+			Readonly:          mount.ReadOnly || ready.readOnly,
+			RecursiveReadOnly: mount.ReadOnly && mount.RecursiveReadOnly != nil && *mount.RecursiveReadOnly != v1.RecursiveReadOnlyDisabled,
+			SelinuxRelabel:    ready.relabel,
+			Propagation:       propagation,
+		})
+	}
+	devices, err := v.devices(pod, c)
+	return mounts, devices, err
+}
+
+func (v *Volumes) devices(pod *v1.Pod, c *v1.Container) ([]*rt.Device, error) {
+	var devices []*rt.Device
+	for _, device := range c.VolumeDevices {
+		_, ready := v.find(pod.UID, device.Name)
+		if ready == nil || !ready.device {
+			return nil, fmt.Errorf("cannot find block volume %q to pass into container %q", device.Name, c.Name)
+		}
+		if !filepath.IsAbs(device.DevicePath) {
+			return nil, fmt.Errorf("devicePath %q of container %q must be an absolute path", device.DevicePath, c.Name)
+		}
+		permissions := "mrw"
+		if ready.readOnly {
+			permissions = "r"
+		}
+		devices = append(devices, &rt.Device{ContainerPath: device.DevicePath, HostPath: ready.path, Permissions: permissions})
+	}
+	return devices, nil
+}
+
+func propagationOf(mode *v1.MountPropagationMode) (rt.MountPropagation, error) {
+	switch {
+	case mode == nil || *mode == v1.MountPropagationNone:
+		return rt.MountPropagation_PROPAGATION_PRIVATE, nil
+	case *mode == v1.MountPropagationHostToContainer:
+		return rt.MountPropagation_PROPAGATION_HOST_TO_CONTAINER, nil
+	case *mode == v1.MountPropagationBidirectional:
+		return rt.MountPropagation_PROPAGATION_BIDIRECTIONAL, nil
+	default:
+		return 0, fmt.Errorf("unknown mountPropagation %q", *mode)
+	}
+}

@@ -1,0 +1,117 @@
+package volumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
+	"keelson/internal/safepath"
+)
+
+// The permissions that fsGroup adds to each file.
+const (
+	readWrite fs.FileMode = 0o660
+	readOnly  fs.FileMode = 0o440
+)
+
+// progressInterval is how often a long change of ownership is reported.
+const progressInterval = 30 * time.Second
+
+// applyFSGroup gives everything in dir to the pod's fsGroup, if it has one. The
+// root changes last, so a root that matches vouches for the rest.
+func (v *Volumes) applyFSGroup(ctx context.Context, pod *v1.Pod, dir string, access fs.FileMode) error {
+	group := fsGroup(pod)
+	if group == nil {
+		return nil
+	}
+	var files int
+	var refused error
+	reported := time.Now()
+	err := safepath.Walk(ctx, dir, func(file *os.File, info fs.FileInfo) error {
+		if files++; time.Since(reported) >= progressInterval {
+			reported = time.Now()
+			v.warn(pod, "VolumePermissionChangeInProgress", fmt.Sprintf(
+				"Setting volume ownership for %s, processed %d files. fsGroupChangePolicy: OnRootMismatch avoids this at each start.", filepath.Base(dir), files))
+		}
+		err := giveToGroup(file, info, *group, access)
+		// An immutable file, or a file system without owners, must not keep a pod from starting.
+		if errors.Is(err, unix.EPERM) || errors.Is(err, unix.EROFS) || errors.Is(err, errors.ErrUnsupported) {
+			refused = err
+			return nil
+		}
+		return err
+	})
+	if refused != nil {
+		slog.Warn("Some files were not given to the pod's fsGroup", "volume", dir, "error", refused)
+	}
+	if err != nil {
+		return fmt.Errorf("apply fsGroup %d: %w", *group, err)
+	}
+	return nil
+}
+
+func giveToGroup(file *os.File, info fs.FileInfo, group int64, access fs.FileMode) error {
+	if belongsTo(info, group, access) {
+		return nil
+	}
+	if err := unix.Fchownat(int(file.Fd()), "", -1, int(group), unix.AT_EMPTY_PATH); err != nil {
+		return fmt.Errorf("change the group of %q: %w", file.Name(), err)
+	}
+	if info.Mode()&fs.ModeSymlink != 0 {
+		return nil
+	}
+	if err := os.Chmod(safepath.Alias(file), groupMode(info.Mode(), access)); err != nil {
+		return fmt.Errorf("change the mode of %q: %w", file.Name(), errors.Unwrap(err))
+	}
+	return nil
+}
+
+// groupMode adds access to a mode. A folder also passes its group on to new files.
+func groupMode(mode, access fs.FileMode) fs.FileMode {
+	if mode.IsDir() {
+		return mode | access | 0o110 | fs.ModeSetgid
+	}
+	return mode | access
+}
+
+func belongsTo(info fs.FileInfo, group int64, access fs.FileMode) bool {
+	return groupOf(info) == group && info.Mode() == groupMode(info.Mode(), access)
+}
+
+func groupOf(info fs.FileInfo) int64 { return int64(info.Sys().(*syscall.Stat_t).Gid) }
+
+func fsGroup(pod *v1.Pod) *int64 {
+	if pod.Spec.SecurityContext == nil {
+		return nil
+	}
+	return pod.Spec.SecurityContext.FSGroup
+}
+
+// soleUser returns the user that every container of a pod is set to run as, or nil.
+func soleUser(pod *v1.Pod) *int64 {
+	var sole *int64
+	for c := range podspec.Containers(pod) {
+		var user *int64
+		if pod.Spec.SecurityContext != nil {
+			user = pod.Spec.SecurityContext.RunAsUser
+		}
+		if c.SecurityContext != nil && c.SecurityContext.RunAsUser != nil {
+			user = c.SecurityContext.RunAsUser
+		}
+		if user == nil || sole != nil && *sole != *user {
+			return nil
+		}
+		sole = user
+	}
+	return sole
+}

@@ -1,0 +1,131 @@
+package volumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/moby/sys/mountinfo"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/safepath"
+)
+
+// PodDirs returns the pods that have a folder on disk.
+func (v *Volumes) PodDirs() ([]types.UID, error) {
+	entries, err := list(v.layout.pods())
+	var uids []types.UID
+	for _, entry := range entries {
+		if entry.IsDir() {
+			uids = append(uids, types.UID(entry.Name()))
+		}
+	}
+	return uids, err
+}
+
+// Release unmounts and removes the volumes of a pod whose containers have stopped.
+// It needs nothing but the disk, and never touches the files behind a mount.
+func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
+	if err := checkName("pod UID", string(uid)); err != nil {
+		return err
+	}
+	if err := v.forget(ctx, uid); err != nil {
+		return err
+	}
+	// These hold the volumes that they are parts of, so they go first.
+	if err := safepath.UnmountAndRemoveAll(ctx, v.layout.pod(uid, subPathsDir)); err != nil {
+		return err
+	}
+	return errors.Join(
+		safepath.RemoveAll(ctx, v.layout.markers(uid)),
+		v.releaseAll(ctx, uid, volumesDir),
+		v.releaseAll(ctx, uid, devicesDir),
+	)
+}
+
+// RemovePodDir releases a pod's volumes and removes its folder.
+func (v *Volumes) RemovePodDir(uid types.UID) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	if err := v.Release(ctx, uid); err != nil {
+		return err
+	}
+	return safepath.RemoveAll(ctx, v.layout.pod(uid))
+}
+
+// releaseAll empties and removes a pod's volumesDir or devicesDir.
+func (v *Volumes) releaseAll(ctx context.Context, uid types.UID, area string) error {
+	kinds, err := list(v.layout.pod(uid, area))
+	failures := []error{err}
+	for _, k := range kinds {
+		if !k.IsDir() {
+			continue
+		}
+		volumes, err := list(v.layout.pod(uid, area, k.Name()))
+		failures = append(failures, err)
+		for _, volume := range volumes {
+			if err := v.release(ctx, uid, area, kind(k.Name()), volume.Name()); err != nil {
+				failures = append(failures, fmt.Errorf("release volume %q: %w", volume.Name(), err))
+			}
+		}
+	}
+	if err := errors.Join(failures...); err != nil {
+		return err
+	}
+	return safepath.RemoveAll(ctx, v.layout.pod(uid, area))
+}
+
+// release undoes the work for one kind of volume.
+func (v *Volumes) release(ctx context.Context, uid types.UID, area string, k kind, name string) error {
+	dir := v.layout.pod(uid, area, string(k), name)
+	switch k {
+	case kindEmptyDir, kindConfigMap, kindSecret, kindDownwardAPI, kindProjected:
+		return safepath.UnmountAndRemoveAll(ctx, dir)
+	case kindLocal:
+		done, err := v.shared.take(ctx, name)
+		if err != nil {
+			return err
+		}
+		defer done()
+		if area == devicesDir {
+			return v.unmapLocal(uid, name)
+		}
+		return v.unmountLocal(uid, name)
+	default:
+		return checkAbandoned(k, dir)
+	}
+}
+
+// checkAbandoned passes a volume of a kind that only another agent can undo, if
+// nothing is left of it but its folder. Otherwise that agent needs the records there.
+func checkAbandoned(k kind, dir string) error {
+	parent, err := filepath.EvalSymlinks(filepath.Dir(dir))
+	if err != nil {
+		return err
+	}
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(filepath.Join(parent, filepath.Base(dir))))
+	if err != nil {
+		return err
+	}
+	if len(mounts) == 0 {
+		if info, err := os.Stat(dir); err != nil || info.Mode()&fs.ModeDevice == 0 {
+			return nil
+		}
+	}
+	return fmt.Errorf("%s is still in place, and Keelson cannot undo volumes of the kind %s", dir, k)
+}
+
+// removeMountPoint unmounts a path and removes it. A folder that still has files
+// is an error: they were written while the mount was missing, and are someone's data.
+func removeMountPoint(path string) error {
+	if err := safepath.Unmount(path); err != nil {
+		return err
+	}
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}

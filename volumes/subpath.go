@@ -1,0 +1,127 @@
+package volumes
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/safepath"
+)
+
+func (l layout) subPath(uid types.UID, volume, container string, index int) (string, error) {
+	return l.pod(uid, subPathsDir, volume, container, strconv.Itoa(index)), checkName("container name", container)
+}
+
+// subPathOf returns the part of its volume that a mount asks for, or "" for all of it.
+func subPathOf(mount *v1.VolumeMount, env map[string]string) (path string, err error) {
+	if path = mount.SubPath; mount.SubPathExpr != "" {
+		if path, err = expand(mount.SubPathExpr, env); err != nil {
+			return "", err
+		}
+	}
+	switch {
+	case filepath.IsAbs(path):
+		return "", fmt.Errorf("%q must not be an absolute path", path)
+	case hasBackstep(path):
+		return "", fmt.Errorf("%q must not contain '..'", path)
+	}
+	return path, nil
+}
+
+// expand replaces each $(NAME), and $$ with $. An empty value is refused, since it
+// would expose a wider part of the volume than was meant.
+func expand(expression string, env map[string]string) (string, error) {
+	var path strings.Builder
+	for {
+		literal, rest, found := strings.Cut(expression, "$")
+		path.WriteString(literal)
+		if !found {
+			return path.String(), nil
+		}
+		if reference, after, closed := strings.Cut(rest, ")"); closed && strings.HasPrefix(reference, "(") {
+			value := env[reference[1:]]
+			if value == "" {
+				return "", fmt.Errorf("missing value for %s", reference[1:])
+			}
+			path.WriteString(value)
+			expression = after
+		} else {
+			path.WriteByte('$')
+			expression = strings.TrimPrefix(rest, "$")
+		}
+	}
+}
+
+// bindSubPath mounts part of a volume at target, out of the pod's reach. It binds the
+// very file that it checked, so a link swapped in meanwhile changes nothing.
+func bindSubPath(volume *prepared, subPath, target string) error {
+	source, err := openSubPath(volume, subPath)
+	if err != nil {
+		return err
+	}
+	defer discard(source)
+	info, err := source.Stat()
+	if err != nil {
+		return err
+	}
+	if bound, err := os.Stat(target); err == nil && os.SameFile(info, bound) {
+		return nil
+	}
+	// An earlier instance's file has been replaced, perhaps by one of another type.
+	if err := removeMountPoint(target); err != nil {
+		return err
+	}
+	if info.IsDir() {
+		err = os.MkdirAll(target, privateDir)
+	} else {
+		err = touch(target)
+	}
+	if err != nil {
+		return err
+	}
+	return bind(safepath.Alias(source), target)
+}
+
+// openSubPath pins part of a volume. What is missing is made, as folders with the volume's own mode.
+func openSubPath(volume *prepared, subPath string) (*os.File, error) {
+	root, err := safepath.Pin(volume.path)
+	if err != nil {
+		return nil, err
+	}
+	defer discard(root)
+	source, err := safepath.Open(root, subPath)
+	if errors.Is(err, safepath.ErrEscapes) && volume.onHost {
+		subPath = withoutLinks(volume.path, subPath)
+		source, err = safepath.Open(root, subPath)
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return source, err
+	}
+	info, err := root.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if err := safepath.MkdirAll(root, subPath, info.Mode()); err != nil {
+		return nil, err
+	}
+	return safepath.Open(root, subPath)
+}
+
+// withoutLinks respells a path that goes through the node's own absolute links, such
+// as var/run in a hostPath of /. The result is only a candidate for safepath.Open.
+func withoutLinks(root, path string) string {
+	realRoot, rootErr := filepath.EvalSymlinks(root)
+	realPath, pathErr := filepath.EvalSymlinks(filepath.Join(root, path))
+	relative, err := filepath.Rel(realRoot, realPath)
+	if errors.Join(rootErr, pathErr, err) != nil || !filepath.IsLocal(relative) {
+		return path
+	}
+	return relative
+}

@@ -1,0 +1,192 @@
+// Package volumes owns the volumes of pods: their folders, mounts and contents,
+// laid out on disk as a stock kubelet has them.
+package volumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"keelson/internal/podspec"
+)
+
+// patience is how long a caller waits for one volume. The work itself goes on.
+const patience = 2 * time.Minute
+
+// Objects supplies what volumes need from the API.
+type Objects interface {
+	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
+	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
+	Token(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (token string, refreshAt time.Time, err error)
+	PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error)
+	PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error)
+}
+
+// An Error says why one volume of a pod is not ready.
+type Error struct {
+	Volume string
+	Err    error
+}
+
+// Error names the volume and the cause.
+func (e *Error) Error() string { return fmt.Sprintf("mount volume %q: %v", e.Volume, e.Err) }
+
+// Unwrap returns the cause.
+func (e *Error) Unwrap() error { return e.Err }
+
+// Volumes sets up and releases the volumes of all pods. Calls for one pod must not overlap.
+type Volumes struct {
+	layout  layout
+	objects Objects
+	node    func() *v1.Node
+	warn    func(pod *v1.Pod, reason, message string)
+	// shared orders the work on each PersistentVolume, which several pods may use.
+	shared turns
+	// swappable is set once the kernel has refused to keep a tmpfs out of swap.
+	swappable atomic.Bool
+
+	mu   sync.Mutex
+	pods map[types.UID]*podVolumes
+}
+
+// New returns the volumes under the agent's root folder.
+func New(rootDir string, objects Objects, node func() *v1.Node) *Volumes {
+	return &Volumes{
+		layout: layout(rootDir), objects: objects, node: node, pods: map[types.UID]*podVolumes{},
+		warn: func(pod *v1.Pod, reason, message string) {
+			slog.Warn("Volume needs attention", "pod", pod.Namespace+"/"+pod.Name, "reason", reason, "message", message)
+		},
+	}
+}
+
+// OnWarning chooses, before the first Sync, who hears of trouble that does not
+// stop a pod, such as contents that cannot be refreshed. The reason is an event's.
+func (v *Volumes) OnWarning(warn func(pod *v1.Pod, reason, message string)) { v.warn = warn }
+
+// Sync sets up the volumes that the pod's containers use, side by side, and brings
+// their contents up to date. next is when to call again, or zero. err joins one
+// *Error for each volume that containers cannot use yet.
+func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error) {
+	if err := checkName("pod UID", string(pod.UID)); err != nil {
+		return time.Time{}, err
+	}
+	mounted, mapped := usedVolumes(pod)
+	failures := make([]error, len(pod.Spec.Volumes))
+	var slots []*slot
+	var working sync.WaitGroup
+	for i := range pod.Spec.Volumes {
+		volume := &pod.Spec.Volumes[i]
+		r := request{pod: pod, volume: volume, asMount: mounted.Has(volume.Name), asDevice: mapped.Has(volume.Name)}
+		if !r.asMount && !r.asDevice {
+			continue
+		}
+		s := v.slot(pod.UID, volume)
+		slots = append(slots, s)
+		if ready := s.ready.Load(); ready != nil && ready.contents == nil {
+			continue
+		}
+		working.Go(func() {
+			if err := s.setUp(ctx, r, v.setUp); err != nil {
+				failures[i] = &Error{Volume: volume.Name, Err: err}
+			}
+		})
+	}
+	working.Wait()
+	for _, s := range slots {
+		if ready := s.ready.Load(); ready != nil && ready.contents != nil {
+			next = earliest(next, ready.contents.refreshAt)
+		}
+	}
+	return next, errors.Join(failures...)
+}
+
+// A request asks for one volume of one pod.
+type request struct {
+	pod               *v1.Pod
+	volume            *v1.Volume
+	asMount, asDevice bool
+	// before is the outcome of the last request that succeeded, or nil.
+	before *prepared
+}
+
+// prepared describes a volume that containers can use. It never changes once returned.
+type prepared struct {
+	// name is the volume's name on disk: its PersistentVolume's, if it has one.
+	name     string
+	path     string
+	device   bool
+	readOnly bool
+	// relabel lets the runtime give the files the pod's SELinux label.
+	relabel bool
+	// onHost means that path belongs to the node, not to the agent.
+	onHost bool
+	// group is a supplemental group that the PersistentVolume grants, or nil.
+	group *int64
+	// contents is set for the kinds whose files follow the API.
+	contents *contents
+}
+
+// setUp does the work for one kind of volume. Each kind is idempotent, and takes
+// over what an earlier run, or a stock kubelet, left on disk.
+func (v *Volumes) setUp(ctx context.Context, r request) (*prepared, error) {
+	if err := checkName("volume name", r.volume.Name); err != nil {
+		return nil, err
+	}
+	switch source := &r.volume.VolumeSource; {
+	case source.PersistentVolumeClaim != nil, source.Ephemeral != nil:
+		return v.setUpClaim(ctx, r)
+	case source.HostPath != nil:
+		return setUpHostPath(r.volume.Name, source.HostPath, false)
+	case source.ConfigMap != nil, source.Secret != nil, source.DownwardAPI != nil, source.Projected != nil:
+		return v.setUpProjection(ctx, r)
+	case source.EmptyDir != nil:
+		return v.setUpEmptyDir(ctx, r)
+	default:
+		return nil, unsupported(source)
+	}
+}
+
+// SupplementalGroups returns the groups that a pod's PersistentVolumes grant to its
+// containers by annotation. It is complete once Sync has succeeded.
+func (v *Volumes) SupplementalGroups(pod *v1.Pod) []int64 {
+	groups := sets.New[int64]()
+	for i := range pod.Spec.Volumes {
+		if _, ready := v.find(pod.UID, pod.Spec.Volumes[i].Name); ready != nil && ready.group != nil {
+			groups.Insert(*ready.group)
+		}
+	}
+	if security := pod.Spec.SecurityContext; security != nil {
+		groups.Delete(security.SupplementalGroups...)
+	}
+	return sets.List(groups)
+}
+
+// usedVolumes returns the names that containers mount, and those that they take as devices.
+func usedVolumes(pod *v1.Pod) (mounted, mapped sets.Set[string]) {
+	mounted, mapped = sets.New[string](), sets.New[string]()
+	for c := range podspec.Containers(pod) {
+		for _, mount := range c.VolumeMounts {
+			mounted.Insert(mount.Name)
+		}
+		for _, device := range c.VolumeDevices {
+			mapped.Insert(device.Name)
+		}
+	}
+	return mounted, mapped
+}
+
+// earliest returns the earlier of two times, where zero means never.
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
