@@ -1,0 +1,170 @@
+package cluster
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/test/lab"
+)
+
+// idle is a script that does nothing until it is told to stop.
+const idle = "trap 'exit 0' TERM; sleep 3600 & wait"
+
+func shell(name, script string) v1.Container {
+	return v1.Container{Name: name, Image: lab.Busybox, Command: []string{"sh", "-c", script}}
+}
+
+// execProbe has a timeout that a loaded machine meets.
+func execProbe(script string) *v1.Probe {
+	return &v1.Probe{
+		ProbeHandler:  v1.ProbeHandler{Exec: &v1.ExecAction{Command: []string{"sh", "-c", script}}},
+		PeriodSeconds: 1, TimeoutSeconds: 60, FailureThreshold: 1,
+	}
+}
+
+// newPod describes a pod that is bound to a node.
+func newPod(name string, node *lab.Node, containers ...v1.Container) *v1.Pod {
+	return &v1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec:       v1.PodSpec{NodeName: node.Name, Containers: containers, TerminationGracePeriodSeconds: new(int64(5))},
+	}
+}
+
+func (f *fixture) create(pod *v1.Pod) *v1.Pod {
+	f.Helper()
+	created, err := f.pods.Create(f.ctx, pod, metav1.CreateOptions{})
+	f.must(err)
+	return created
+}
+
+// start creates a pod and waits until it is Ready.
+func (f *fixture) start(pod *v1.Pod) *v1.Pod {
+	f.Helper()
+	return f.await(f.create(pod).Name, "is Ready", isReady)
+}
+
+func (f *fixture) get(name string) *v1.Pod {
+	f.Helper()
+	pod, err := f.pods.Get(f.ctx, name, metav1.GetOptions{})
+	f.must(err)
+	return pod
+}
+
+func (f *fixture) list() []v1.Pod {
+	f.Helper()
+	pods, err := f.pods.List(f.ctx, metav1.ListOptions{})
+	f.must(err)
+	return pods.Items
+}
+
+func (f *fixture) delete(name string, graceSeconds int64) {
+	f.Helper()
+	f.must(f.pods.Delete(f.ctx, name, *metav1.NewDeleteOptions(graceSeconds)))
+}
+
+// await returns the first version of a pod, from now on, that meets a condition.
+func (f *fixture) await(name, what string, met func(*v1.Pod) bool) *v1.Pod {
+	f.Helper()
+	ctx, cancel := context.WithTimeout(f.ctx, patience)
+	defer cancel()
+	for ctx.Err() == nil { // the server may end a watch
+		w, err := f.pods.Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name})
+		f.must(err)
+		for event := range w.ResultChan() {
+			if pod, ok := event.Object.(*v1.Pod); ok && met(pod) {
+				w.Stop()
+				return pod
+			}
+		}
+	}
+	f.Fatalf("waited %v until pod %s %s", patience, name, what)
+	return nil
+}
+
+// awaitEnd waits for a pod's terminal phase, which must be this one.
+func (f *fixture) awaitEnd(name string, phase v1.PodPhase) *v1.Pod {
+	f.Helper()
+	pod := f.await(name, "has ended", func(p *v1.Pod) bool { return p.Status.Phase == v1.PodSucceeded || p.Status.Phase == v1.PodFailed })
+	if pod.Status.Phase != phase {
+		f.Fatalf("pod %s is %s (%s %s), want %s", name, pod.Status.Phase, pod.Status.Reason, pod.Status.Message, phase)
+	}
+	return pod
+}
+
+// awaitWaiting waits until a container waits for one of the reasons.
+func (f *fixture) awaitWaiting(pod, container string, reasons ...string) v1.ContainerStatus {
+	f.Helper()
+	return statusOf(f.await(pod, "waits with "+strings.Join(reasons, " or "), func(p *v1.Pod) bool {
+		waiting := statusOf(p, container).State.Waiting
+		return waiting != nil && slices.Contains(reasons, waiting.Reason)
+	}), container)
+}
+
+func (f *fixture) awaitGone(name string) {
+	f.Helper()
+	f.eventually("pod "+name+" to go", func() error {
+		_, err := f.pods.Get(f.ctx, name, metav1.GetOptions{})
+		return want(apierrors.IsNotFound(err), "it is still there (error: %v)", err)
+	})
+}
+
+func (f *fixture) logs(pod string, options v1.PodLogOptions) string {
+	f.Helper()
+	text, err := f.pods.GetLogs(pod, &options).DoRaw(f.ctx)
+	if err != nil {
+		f.Fatalf("read the logs of pod %s: %v: %s", pod, err, text)
+	}
+	return string(text)
+}
+
+func isReady(pod *v1.Pod) bool { return hasCondition(pod, v1.PodReady) }
+
+func hasCondition(pod *v1.Pod, kind v1.PodConditionType) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c v1.PodCondition) bool { return c.Type == kind && c.Status == v1.ConditionTrue })
+}
+
+// statusOf returns the status of a container of any kind, or the zero value.
+func statusOf(pod *v1.Pod, container string) v1.ContainerStatus {
+	for _, s := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
+		if s.Name == container {
+			return s
+		}
+	}
+	return v1.ContainerStatus{}
+}
+
+// restarted is met by a Ready pod whose container has been restarted so many times.
+func restarted(container string, times int32) func(*v1.Pod) bool {
+	return func(pod *v1.Pod) bool { return isReady(pod) && statusOf(pod, container).RestartCount == times }
+}
+
+// assertUndisturbed checks that every version of a pod since before was Ready, with the same containers.
+func (f *fixture) assertUndisturbed(before *v1.Pod) {
+	f.Helper()
+	last := f.get(before.Name)
+	ctx, cancel := context.WithTimeout(f.ctx, patience)
+	defer cancel()
+	w, err := f.pods.Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + before.Name, ResourceVersion: before.ResourceVersion})
+	f.must(err)
+	defer w.Stop()
+	for pod := before; pod.ResourceVersion != last.ResourceVersion; {
+		event := <-w.ResultChan()
+		var ok bool
+		if pod, ok = event.Object.(*v1.Pod); !ok {
+			f.Fatalf("the history of pod %s ends early: %v", before.Name, event.Object)
+		}
+		if pod.UID != before.UID || !isReady(pod) {
+			f.Fatalf("pod %s was replaced or turned unready: %+v", pod.Name, pod.Status)
+		}
+		for _, was := range slices.Concat(before.Status.InitContainerStatuses, before.Status.ContainerStatuses) {
+			if is := statusOf(pod, was.Name); is.ContainerID != was.ContainerID || is.RestartCount != was.RestartCount {
+				f.Fatalf("container %s went from %s with %d restarts to %s with %d", was.Name, was.ContainerID, was.RestartCount, is.ContainerID, is.RestartCount)
+			}
+		}
+	}
+}

@@ -1,0 +1,205 @@
+package cluster
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
+
+	"keelson/test/lab"
+)
+
+// manifest is a static pod named web that has its version in its environment, on its tenth line.
+func (f *fixture) manifest(version string) string {
+	return fmt.Sprintf(`apiVersion: v1
+kind: Pod
+metadata: {name: web, namespace: %s}
+spec:
+  terminationGracePeriodSeconds: 2
+  containers:
+  - name: app
+    image: %s
+    command: [sh, -c, %q]
+    env: [{name: VERSION, value: %q}]
+`, f.ns, lab.Busybox, idle, version)
+}
+
+// manifestFile returns where to save one of this test's manifests, and removes that file in the end.
+func (f *fixture) manifestFile(node *lab.Node, prefix, suffix string) string {
+	file := node.Path("/etc/kubernetes/manifests/" + prefix + f.ns + ".yaml" + suffix)
+	f.Cleanup(func() { f.must(os.RemoveAll(file)) })
+	return file
+}
+
+func (f *fixture) save(file, text string) {
+	f.Helper()
+	f.must(os.WriteFile(file, []byte(text), 0o644))
+}
+
+// awaitMirror waits until a version of the manifest both shows in the API and runs.
+func (f *fixture) awaitMirror(node *lab.Node, version string) *v1.Pod {
+	f.Helper()
+	mirror := f.await("web-"+node.Name, "is Ready at version "+version, func(p *v1.Pod) bool {
+		return isReady(p) && slices.Contains(p.Spec.Containers[0].Env, v1.EnvVar{Name: "VERSION", Value: version})
+	})
+	f.must(f.prints(mirror, "echo $VERSION", version)())
+	return mirror
+}
+
+func (f *fixture) awaitMirrorGone(node *lab.Node, mirror *v1.Pod) {
+	f.Helper()
+	f.awaitGone(mirror.Name)
+	f.eventually("the static pod to leave the runtime", func() error {
+		sandboxes, _ := f.inRuntime(node, mirror)
+		return want(len(sandboxes) == 0, "it has %d sandboxes", len(sandboxes))
+	})
+}
+
+func TestMirrorPodFollowsItsManifest(t *testing.T) {
+	f := parallel(t)
+	file := f.manifestFile(node1, "", "")
+	f.save(file, f.manifest("1"))
+	first := f.awaitMirror(node1, "1")
+	if owner := metav1.GetControllerOf(first); owner == nil || owner.Kind != "Node" || first.Annotations[v1.MirrorPodAnnotationKey] == "" {
+		t.Errorf("the mirror has owner %v and annotations %v, want the Node and the mirror annotation", owner, first.Annotations)
+	}
+
+	for _, grace := range []int64{30, 0} {
+		old := f.get(first.Name)
+		f.delete(first.Name, grace)
+		again := f.await(first.Name, "is back", func(p *v1.Pod) bool { return p.UID != old.UID && isReady(p) })
+		if statusOf(again, "app").ContainerID != statusOf(first, "app").ContainerID {
+			t.Fatalf("deleting the mirror with a grace period of %d restarted the static pod", grace)
+		}
+	}
+
+	f.save(file, f.manifest("2"))
+	second := f.awaitMirror(node1, "2")
+	if second.Annotations[v1.MirrorPodAnnotationKey] == first.Annotations[v1.MirrorPodAnnotationKey] {
+		t.Error("the edit did not change the pod's hash")
+	}
+	f.must(f.runsOnly(node1, second))
+
+	f.must(os.Remove(file))
+	f.awaitMirrorGone(node1, second)
+}
+
+func TestLastWholeManifestRuns(t *testing.T) {
+	f := parallel(t)
+	file := f.manifestFile(node2, "", "")
+	f.save(f.manifestFile(node2, ".", ".swp"), f.manifest("swap"))
+	f.save(f.manifestFile(node2, "", "~"), f.manifest("backup"))
+	f.save(file, f.manifest("1"))
+	f.awaitMirror(node2, "1")
+
+	f.save(file, f.manifest("2"))
+	f.save(file, f.manifest("3"))
+	running := f.awaitMirror(node2, "3")
+
+	f.save(file, strings.Replace(f.manifest("4"), "env: [", "env: @[", 1))
+	f.eventually("the log to name the file and the line", func() error {
+		return want(slices.ContainsFunc(lines(agentLog(node2)), func(line string) bool {
+			return strings.Contains(line, filepath.Base(file)) && strings.Contains(line, "line 10")
+		}), "it does not")
+	})
+	untouched := func() error { return f.runsOnly(node2, running) }
+	f.throughout(time.Second, untouched)
+
+	writer, err := os.Create(file)
+	f.must(err)
+	head, rest, _ := strings.Cut(f.manifest("5"), "VERSION")
+	_, err = writer.WriteString(head)
+	f.must(err)
+	f.throughout(time.Second, untouched)
+	f.assertUndisturbed(running)
+	_, err = writer.WriteString("VERSION" + rest)
+	f.must(err)
+	f.must(writer.Close())
+	f.awaitMirror(node2, "5")
+}
+
+func TestStaticPodComesFromAURL(t *testing.T) {
+	f := serial(t)
+	b := f.board(node1)
+	b.put("pod.yaml", f.manifest("1"))
+	web := shell("app", "trap 'exit 0' TERM; httpd -f -p 8080 -h /board & wait")
+	web.ReadinessProbe = tcpProbe(8080)
+	server := f.start(b.pod("server", web))
+
+	f.restartAgent(node2, "--manifest-url=http://"+server.Status.PodIP+":8080/pod.yaml", "--http-check-frequency=300ms")
+	if source := f.awaitMirror(node2, "1").Annotations["kubernetes.io/config.source"]; source != "http" {
+		t.Errorf("the pod's source is %q, want http", source)
+	}
+	b.put("pod.yaml", f.manifest("2"))
+	mirror := f.awaitMirror(node2, "2")
+	b.put("pod.yaml", `{"apiVersion": "v1", "kind": "PodList", "items": []}`)
+	f.awaitMirrorGone(node2, mirror)
+}
+
+// sparseManifest leaves out as many fields with defaults as it can.
+const sparseManifest = `apiVersion: v1
+kind: Pod
+metadata: {name: sparse, namespace: %[1]s}
+spec:
+  automountServiceAccountToken: false
+  hostNetwork: true
+  initContainers:
+  - {name: init, image: busybox, command: [sh, -c, %[3]q]}
+  containers:
+  - name: app
+    image: %[2]s
+    ports: [{containerPort: 18081}]
+    env: [{name: NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
+    resources: {limits: {cpu: "0.0105", memory: 64Mi}}
+    startupProbe: {grpc: {port: 18081}}
+    readinessProbe: {httpGet: {port: 18081}}
+    livenessProbe: {exec: {command: ["true"]}}
+    lifecycle: {preStop: {httpGet: {port: 18081}}}
+  volumes:
+  - {name: bare}
+  - {name: host, hostPath: {path: /tmp}}
+  - {name: fields, downwardAPI: {items: [{path: name, fieldRef: {fieldPath: metadata.name}}]}}
+  - {name: projected, projected: {sources: [{downwardAPI: {items: [{path: uid, fieldRef: {fieldPath: metadata.uid}}]}}]}}
+`
+
+func TestStaticPodGetsTheAPIServersDefaults(t *testing.T) {
+	f := parallel(t)
+	text := fmt.Sprintf(sparseManifest, f.ns, lab.Busybox, idle)
+	f.save(f.manifestFile(node1, "", ""), text)
+	var written v1.Pod
+	f.must(yaml.UnmarshalStrict([]byte(text), &written))
+	byServer, err := f.pods.Create(f.ctx, &written, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+	f.must(err)
+
+	// The mirror has passed through the server, so only the node can say what it filled in itself.
+	var byNode v1.Pod
+	f.eventually("the node to list the pod", func() error {
+		body, err := client.CoreV1().RESTClient().Get().AbsPath("/api/v1/nodes", node1.Name, "proxy/pods").DoRaw(f.ctx)
+		f.must(err)
+		var pods v1.PodList
+		f.must(json.Unmarshal(body, &pods))
+		for _, byNode = range pods.Items {
+			if byNode.Namespace == f.ns && byNode.Annotations[v1.MirrorPodAnnotationKey] == "" {
+				return nil
+			}
+		}
+		return fmt.Errorf("it is not among its %d pods", len(pods.Items))
+	})
+	for _, s := range []*v1.PodSpec{&byServer.Spec, &byNode.Spec} {
+		// These come from admission plugins and from binding, not from defaulting.
+		s.ServiceAccountName, s.DeprecatedServiceAccount, s.NodeName = "", "", ""
+		s.Priority, s.PreemptionPolicy, s.Tolerations = nil, nil, nil
+	}
+	if diff := cmp.Diff(byServer.Spec, byNode.Spec); diff != "" {
+		t.Errorf("the defaults differ (-server +node):\n%s", diff)
+	}
+}
