@@ -69,16 +69,7 @@ func report(events record.EventRecorder, t Target, kind Kind, seen finding) {
 	case errored:
 		what = "errored and resulted in unknown state"
 	}
-	list := "containers"
-	if _, role := podspec.Container(t.Pod, t.Container.Name); role == podspec.Sidecar {
-		list = "initContainers"
-	}
-	ref := &v1.ObjectReference{
-		APIVersion: "v1", Kind: "Pod",
-		Namespace: t.Pod.Namespace, Name: t.Pod.Name, UID: t.Pod.UID, ResourceVersion: t.Pod.ResourceVersion,
-		FieldPath: fmt.Sprintf("spec.%s{%s}", list, t.Container.Name),
-	}
-	events.Event(ref, v1.EventTypeWarning, reason, fmt.Sprintf("%s probe %s: %s", kind, what, clip(seen.detail)))
+	events.Event(podspec.Reference(t.Pod, t.Container.Name), v1.EventTypeWarning, reason, fmt.Sprintf("%s probe %s: %s", kind, what, clip(seen.detail)))
 }
 
 // clip makes a container's words fit for an API object.

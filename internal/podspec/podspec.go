@@ -2,6 +2,7 @@
 package podspec
 
 import (
+	"fmt"
 	"iter"
 
 	v1 "k8s.io/api/core/v1"
@@ -77,8 +78,11 @@ func IsSidecar(c *v1.Container) bool {
 }
 
 // IsStatic reports whether a pod comes from a manifest, and not from the API server.
-func IsStatic(pod *v1.Pod) bool {
-	source := pod.Annotations[SourceAnnotation]
+func IsStatic(pod *v1.Pod) bool { return IsStaticSource(pod.Annotations) }
+
+// IsStaticSource reports whether the annotations of a pod, or of its sandbox, name a manifest as its source.
+func IsStaticSource(annotations map[string]string) bool {
+	source := annotations[SourceAnnotation]
 	return source == SourceFile || source == SourceHTTP
 }
 
@@ -101,4 +105,19 @@ func IsTerminal(phase v1.PodPhase) bool {
 // HasUserNamespace reports whether a pod runs in a user namespace of its own.
 func HasUserNamespace(pod *v1.Pod) bool {
 	return pod.Spec.HostUsers != nil && !*pod.Spec.HostUsers
+}
+
+// Reference returns what an event about a pod refers to, or about one of its
+// containers if container is not empty.
+func Reference(pod *v1.Pod, container string) *v1.ObjectReference {
+	reference := &v1.ObjectReference{
+		APIVersion: "v1", Kind: "Pod",
+		Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion,
+	}
+	if container != "" {
+		_, role := Container(pod, container)
+		list := [...]string{Init: "initContainers", Sidecar: "initContainers", App: "containers", Ephemeral: "ephemeralContainers"}[role]
+		reference.FieldPath = fmt.Sprintf("spec.%s{%s}", list, container)
+	}
+	return reference
 }

@@ -1,0 +1,65 @@
+package plan
+
+import (
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/cri"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+)
+
+const (
+	firstDelay = 10 * time.Second
+	// stableRun is how long a container must last for its back-off to be forgotten.
+	stableRun = 10 * time.Minute
+)
+
+// Restarts reports whether a container that has exited runs again, while its pod lives.
+func (s *State) Restarts(run *cri.Container, role podspec.Role) bool {
+	policy := s.Pod.Spec.RestartPolicy
+	sentence := s.Notes[run.ID].Sentence
+	switch {
+	case role == podspec.Ephemeral:
+		return false
+	case role == podspec.Sidecar, sentence != nil && sentence.Replace:
+		return true
+	case policy == v1.RestartPolicyNever:
+		return false
+	case role == podspec.Init, policy == v1.RestartPolicyOnFailure:
+		return run.ExitCode != 0
+	default:
+		return true
+	}
+}
+
+// Delay returns how long after the end of a run the next one may start. The first
+// restart is immediate, as is one with a new image or after a long run.
+func (s *State) Delay(c *v1.Container, run *cri.Container) time.Duration {
+	if run.Hash != spec.Hash(c) || !run.StartedAt.IsZero() && run.FinishedAt.Sub(run.StartedAt) > stableRun {
+		return 0
+	}
+	return s.Delays[c.Name]
+}
+
+// NextDelay returns the back-off that follows a restart after delay.
+func NextDelay(delay, limit time.Duration) time.Duration {
+	return min(max(2*delay, firstDelay), limit)
+}
+
+// BackingOff reports whether a container waits out its back-off, and until when.
+func (s *State) BackingOff(c *v1.Container, run *cri.Container) (time.Time, bool) {
+	if !run.Exited() {
+		return time.Time{}, false
+	}
+	delay := s.Delay(c, run)
+	until := run.FinishedAt.Add(delay)
+	// A wait longer than the delay itself means that the clock has stepped back.
+	return until, until.After(s.Now) && until.Sub(s.Now) <= delay
+}
+
+// RetryDelay returns the pause after an action has failed count times in a row.
+func RetryDelay(count int) time.Duration {
+	return min(250*time.Millisecond<<min(count-1, 8), 15*time.Second)
+}

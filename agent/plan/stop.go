@@ -1,0 +1,164 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/cri"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+)
+
+// supervise stops the containers of a live pod that must not go on as they are.
+func (p *planner) supervise(sandbox *cri.Sandbox) {
+	for _, run := range p.alive() {
+		if run.SandboxID != sandbox.ID {
+			continue
+		}
+		if sentence, found := p.fault(run); found {
+			p.sentence(run, sentence)
+		}
+		p.stop(run, true)
+	}
+}
+
+// fault finds the reason, if there is one, to stop a container of a live pod.
+func (s *State) fault(run *cri.Container) (Sentence, bool) {
+	c, role := podspec.Container(s.Pod, run.Name)
+	note := s.Notes[run.ID]
+	mayRestart := s.Pod.Spec.RestartPolicy != v1.RestartPolicyNever && role != podspec.Ephemeral
+	subject := "Container " + run.Name
+	if role == podspec.Sidecar {
+		subject = "Init container " + run.Name
+	}
+	sentence := Sentence{Grace: s.grace()}
+	switch {
+	case c == nil:
+		sentence.Cause = subject + " is not in the pod's spec"
+	case run != s.Latest(run.Name):
+		sentence.Cause = subject + " has a newer run"
+	case !run.Running():
+		sentence.Cause, sentence.Replace = subject+" is in an unknown state", mayRestart
+	case note.HookError != "":
+		sentence.Cause = "FailedPostStartHook"
+	case role == podspec.Init || role == podspec.Ephemeral:
+		return Sentence{}, false
+	case run.Hash != spec.Hash(c):
+		sentence.Cause, sentence.Replace = subject+" definition changed", true
+	case note.FailedProbe != "":
+		sentence.Cause, sentence.Replace = fmt.Sprintf("%s failed %s probe", subject, note.FailedProbe), mayRestart
+		probe := c.LivenessProbe
+		if note.FailedProbe == "startup" {
+			probe = c.StartupProbe
+		}
+		if probe != nil && probe.TerminationGracePeriodSeconds != nil {
+			sentence.Grace = seconds(*probe.TerminationGracePeriodSeconds)
+		}
+	case s.resizeRestarts(c, run):
+		sentence.Cause, sentence.Replace = subject+" resize requires restart", true
+	default:
+		return Sentence{}, false
+	}
+	if sentence.Replace {
+		sentence.Cause += ", will be restarted"
+	}
+	return sentence, true
+}
+
+// grace returns the time that the pod's containers get to stop in.
+func (s *State) grace() time.Duration {
+	if grace := cmp.Or(s.Pod.DeletionGracePeriodSeconds, s.Pod.Spec.TerminationGracePeriodSeconds); grace != nil {
+		return seconds(*grace)
+	}
+	return seconds(v1.DefaultTerminationGracePeriodSeconds)
+}
+
+// seconds converts a count from a pod's spec, which may be too large for a Duration.
+func seconds(count int64) time.Duration {
+	const century = 100 * 365 * 24 * 60 * 60
+	return time.Duration(min(count, century)) * time.Second
+}
+
+// sentence orders a container to stop. A later order can only bring the end closer.
+func (p *planner) sentence(run *cri.Container, sentence Sentence) {
+	// Even a forced deletion leaves a preStop hook a moment to run in.
+	sentence.By = p.Now.Add(max(sentence.Grace, time.Second))
+	if earlier := p.Notes[run.ID].Sentence; earlier == nil || sentence.Grace < earlier.Grace && sentence.By.Before(earlier.By) {
+		p.plan.Sentences[run.ID] = sentence
+	}
+}
+
+// stop carries out a container's sentence: the hook at once, and the signal when
+// it is the container's turn or its time is up.
+func (p *planner) stop(run *cri.Container, itsTurn bool) {
+	note := p.Notes[run.ID]
+	if note.Sentence == nil {
+		return
+	}
+	by := note.Sentence.By
+	switch inTime := by.After(p.Now); {
+	case inTime && run.Running() && !note.PreStopDone && p.PreStopHook(run) != nil:
+		p.do(Action{Kind: PreStop, Container: run.Name, ID: run.ID})
+		p.wakeAt(by)
+	case inTime && !itsTurn:
+		p.wakeAt(by)
+	default:
+		p.do(Action{Kind: Stop, Container: run.Name, ID: run.ID, By: by})
+	}
+}
+
+// PreStopHook returns a container's preStop hook, or nil.
+func (s *State) PreStopHook(run *cri.Container) *v1.LifecycleHandler {
+	if c, _ := podspec.Container(s.Pod, run.Name); c != nil && c.Lifecycle != nil {
+		return c.Lifecycle.PreStop
+	}
+	return nil
+}
+
+// alive returns the containers that may have a process, but for those still being started.
+func (s *State) alive() []*cri.Container {
+	return slices.DeleteFunc(slices.Clone(s.Runtime.Containers), func(c *cri.Container) bool { return !c.Alive() || s.starting(c) })
+}
+
+// stopOldSandboxes stops each sandbox but current, which may be nil: first its
+// containers, then its network. It reports whether all of that is done.
+func (p *planner) stopOldSandboxes(current *cri.Sandbox) bool {
+	if p.busy(RunSandbox) {
+		return false
+	}
+	doomed := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
+	for _, run := range doomed {
+		p.sentence(run, Sentence{Cause: "Stopping container " + run.Name, Grace: p.grace()})
+		p.stop(run, !slices.ContainsFunc(doomed, func(other *cri.Container) bool { return p.stopsBefore(other, run) }))
+	}
+	if len(doomed) > 0 || current == nil && p.busy(Start) {
+		return false
+	}
+	done := true
+	for _, sandbox := range p.Runtime.Sandboxes {
+		if sandbox != current && !p.Notes[sandbox.ID].Stopped {
+			p.do(Action{Kind: StopSandbox, ID: sandbox.ID})
+			done = false
+		}
+	}
+	return done
+}
+
+// stopsBefore reports whether first must have exited before second is signalled.
+// Sidecars outlast all that started after them, and so stop in reverse order.
+func (s *State) stopsBefore(first, second *cri.Container) bool {
+	pastSecond := false
+	for c, role := range podspec.Containers(s.Pod) {
+		switch {
+		case c.Name == second.Name:
+			pastSecond = role == podspec.Sidecar
+		case c.Name == first.Name:
+			return pastSecond && role != podspec.Ephemeral
+		}
+	}
+	return false
+}

@@ -1,0 +1,45 @@
+package status
+
+import (
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
+)
+
+// merge returns the status to store: the node's fields from local, and those of
+// other writers, such as readiness gates and resource claims, from stored.
+func merge(stored, local *v1.PodStatus) v1.PodStatus {
+	merged := *stored
+	merged.ObservedGeneration = local.ObservedGeneration
+	merged.QOSClass, merged.StartTime = local.QOSClass, local.StartTime
+	merged.HostIP, merged.HostIPs = local.HostIP, local.HostIPs
+	merged.PodIP, merged.PodIPs = local.PodIP, local.PodIPs
+	merged.InitContainerStatuses = local.InitContainerStatuses
+	merged.ContainerStatuses = local.ContainerStatuses
+	merged.EphemeralContainerStatuses = local.EphemeralContainerStatuses
+	// Whoever set a reason keeps it until the phase moves on.
+	if local.Phase != stored.Phase || local.Reason != "" {
+		merged.Phase, merged.Reason, merged.Message = local.Phase, local.Reason, local.Message
+	}
+
+	mine := slices.DeleteFunc(slices.Clone(local.Conditions), func(c v1.PodCondition) bool {
+		return !owned(c.Type) && (c.Type != v1.DisruptionTarget || podspec.IsTerminal(stored.Phase))
+	})
+	theirs := slices.DeleteFunc(slices.Clone(stored.Conditions), func(c v1.PodCondition) bool {
+		return owned(c.Type) || find(mine, c.Type) != nil
+	})
+	merged.Conditions = append(theirs, mine...)
+	// Order means nothing, and is not worth a write.
+	if len(merged.Conditions) == len(stored.Conditions) {
+		slices.SortStableFunc(merged.Conditions, func(a, b v1.PodCondition) int {
+			return position(stored.Conditions, a.Type) - position(stored.Conditions, b.Type)
+		})
+	}
+	return merged
+}
+
+func position(conditions []v1.PodCondition, kind v1.PodConditionType) int {
+	return slices.IndexFunc(conditions, func(c v1.PodCondition) bool { return c.Type == kind })
+}

@@ -1,0 +1,187 @@
+package status
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"keelson/internal/podspec"
+	"keelson/internal/wake"
+)
+
+const (
+	callTimeout = 30 * time.Second
+	// linger is how long news of a pod that is still Pending waits for better news.
+	linger     = 500 * time.Millisecond
+	firstRetry = 100 * time.Millisecond
+	lastRetry  = 3 * time.Second
+)
+
+// API is the API server's pods in one namespace.
+type API interface {
+	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1.Pod, error)
+	UpdateStatus(ctx context.Context, pod *v1.Pod, options metav1.UpdateOptions) (*v1.Pod, error)
+	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
+}
+
+// A Report is what a pod's worker wants the API to show.
+type Report struct {
+	// Stored is the API's pod, or mirror pod, as last seen by the watch. It is nil if there is none.
+	Stored *v1.Pod
+	Status v1.PodStatus
+	// Released is true once the pod holds nothing on the node, and so may leave the API.
+	Released bool
+}
+
+// A Publisher keeps the API's copy of one pod's status equal to the latest report.
+// It has at most one write in flight, and skips the reports that came meanwhile.
+type Publisher struct {
+	api  API
+	wake wake.Signal
+
+	mu     sync.Mutex
+	report Report
+	// writing is true while a goroutine is at work. There is none for a pod at rest.
+	writing bool
+	// fetched is the pod as of the last reply, which the watch may not have shown yet.
+	fetched *v1.Pod
+}
+
+// NewPublisher returns a publisher with nothing to say yet.
+func NewPublisher(api API) *Publisher { return &Publisher{api: api, wake: wake.New()} }
+
+// Publish takes a new report, and does not block. Writing goes on until the API
+// agrees or ctx ends.
+func (p *Publisher) Publish(ctx context.Context, report Report) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.report = report
+	if p.writing {
+		p.wake.Send()
+	} else if _, _, due := p.next(); due {
+		p.writing = true
+		go p.write(ctx)
+	}
+}
+
+// next returns the freshest copy of the API's pod, and what to store in its place:
+// nil to delete it. The caller holds the lock.
+func (p *Publisher) next() (stored, update *v1.Pod, due bool) {
+	stored = p.report.Stored
+	if stored == nil {
+		return nil, nil, false
+	}
+	if p.fetched != nil && asFresh(p.fetched, stored) {
+		stored = p.fetched
+	} else {
+		p.fetched = nil
+	}
+	mirror := podspec.IsMirror(stored)
+	if !mirror && podspec.IsTerminal(stored.Status.Phase) && stored.Status.Phase != p.report.Status.Phase {
+		// Someone else ended the pod. The worker hears of it from the watch.
+		return nil, nil, false
+	}
+	if merged := merge(&stored.Status, &p.report.Status); !equality.Semantic.DeepEqual(&merged, &stored.Status) {
+		changed := *stored
+		changed.Status = merged
+		return stored, &changed, true
+	}
+	// A grace period of zero means that only finalizers are left to wait for.
+	grace := stored.DeletionGracePeriodSeconds
+	return stored, nil, p.report.Released && !mirror && grace != nil && *grace > 0
+}
+
+func asFresh(a, b *v1.Pod) bool {
+	order, err := resourceversion.CompareResourceVersion(a.ResourceVersion, b.ResourceVersion)
+	return err == nil && order >= 0 && a.UID == b.UID
+}
+
+func (p *Publisher) write(ctx context.Context) {
+	retry, lastProblem := firstRetry, ""
+	var lingerUntil time.Time
+	for ctx.Err() == nil {
+		p.mu.Lock()
+		stored, update, due := p.next()
+		p.writing = due
+		p.mu.Unlock()
+		if !due {
+			return
+		}
+
+		if update != nil && update.Status.Phase == v1.PodPending && stored.Status.StartTime != nil {
+			if lingerUntil.IsZero() {
+				lingerUntil = time.Now().Add(linger)
+			}
+			if pause := time.Until(lingerUntil); pause > 0 {
+				p.pause(ctx, pause)
+				continue
+			}
+		}
+		lingerUntil = time.Time{}
+
+		err := p.send(ctx, stored, update)
+		if err == nil {
+			retry = firstRetry
+			continue
+		}
+		// The Node's own loop reports an outage, once for all pods.
+		if reason := apierrors.ReasonForError(err); reason != metav1.StatusReasonUnknown && err.Error() != lastProblem {
+			lastProblem = err.Error()
+			slog.Warn("The API server refused a pod's status", "pod", stored.Namespace+"/"+stored.Name, "err", err)
+		}
+		p.pause(ctx, wait.Jitter(retry, 0.5))
+		retry = min(2*retry, lastRetry)
+	}
+}
+
+func (p *Publisher) pause(ctx context.Context, limit time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-p.wake:
+	case <-time.After(limit):
+	}
+}
+
+// send makes one write, and notes what the API then holds.
+func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	var reply *v1.Pod
+	var err error
+	if update == nil {
+		err = p.api.Delete(ctx, stored.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(stored.UID))})
+	} else if reply, err = p.api.UpdateStatus(ctx, update, metav1.UpdateOptions{}); apierrors.IsConflict(err) {
+		if reply, err = p.api.Get(ctx, stored.Name, metav1.GetOptions{}); err == nil {
+			update = nil
+		}
+	}
+	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
+		return err
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err != nil || reply == nil || reply.UID != stored.UID {
+		// That pod is gone, or as good as gone, which the watch will soon say.
+		if p.report.Stored != nil && p.report.Stored.UID == stored.UID {
+			p.report.Stored = nil
+		}
+		return nil
+	}
+	if update != nil {
+		// What was sent counts as stored. The server may have dropped the fields of
+		// a feature that is off, and sending them again would not help.
+		update.ResourceVersion = reply.ResourceVersion
+		reply = update
+	}
+	p.fetched = reply
+	return nil
+}
