@@ -1,0 +1,105 @@
+// Package agent is the kubelet half of Keelson. It only wires its parts together.
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/tools/record"
+
+	"keelson/agent/config"
+	"keelson/agent/node"
+	"keelson/agent/objects"
+	"keelson/agent/server"
+	"keelson/cri"
+	"keelson/internal/kube"
+	"keelson/network/hostrules"
+)
+
+// An Agent registers the node and runs its pods.
+type Agent struct {
+	cfg *config.Config
+	// client is nil on a node that runs static pods alone.
+	client  *kube.Client
+	runtime *cri.Client
+	events  record.EventRecorder
+	node    *node.Node
+	objects *objects.Store
+	pods    *pods
+	server  *server.Server
+	// parts run for as long as the agent does.
+	parts []func(context.Context) error
+}
+
+// New checks all that can be checked without the runtime and the API server.
+// proxySynced is nil unless the proxy half runs too.
+func New(cfg *config.Config, proxySynced <-chan struct{}) (*Agent, error) {
+	a := &Agent{cfg: cfg}
+	var err error
+	if a.client, err = connect(cfg); err != nil {
+		return nil, err
+	}
+	timeout := cmp.Or(cfg.RuntimeRequestTimeout.Duration, 2*time.Minute)
+	if a.runtime, err = cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, timeout); err != nil {
+		return nil, err
+	}
+	events, err := kube.NewEvents(a.client, "kubelet", cfg.NodeName, float32(*cfg.EventRecordQPS), int(cfg.EventBurst))
+	if err != nil {
+		return nil, err
+	}
+	a.events, a.objects = events, objects.New(a.client)
+	if a.node, err = node.New(cfg, a.client, a.runtime, a.events, proxySynced); err != nil {
+		return nil, err
+	}
+	if a.pods, err = a.newPods(timeout); err != nil {
+		return nil, err
+	}
+	a.node.OnChange(a.pods.pool.NodeChanged)
+	if a.server, err = server.New(cfg, a.client, a.runtime, a.pods.pool, a.pods.healthy); err != nil {
+		return nil, err
+	}
+	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.server.Run, a.runPods)
+	if *cfg.MakeIPTablesUtilChains {
+		a.parts = append(a.parts, hostrules.Run)
+	}
+	return a, nil
+}
+
+func connect(cfg *config.Config) (*kube.Client, error) {
+	if cfg.Kubeconfig == "" {
+		slog.Info("There is no kubeconfig, so only static pods will run")
+		return nil, nil
+	}
+	rest, err := kube.LoadConfig(cfg.Kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	rest.QPS, rest.Burst, rest.ContentType = float32(*cfg.KubeAPIQPS), int(cfg.KubeAPIBurst), cfg.ContentType
+	client, err := kube.New(rest)
+	if err != nil {
+		return nil, fmt.Errorf("kubeconfig %s: %w", cfg.Kubeconfig, err)
+	}
+	return client, nil
+}
+
+// Run works until ctx ends or a part fails. Pods keep running afterwards.
+func (a *Agent) Run(ctx context.Context) error {
+	return errors.Join(runAll(ctx, a.parts...), a.runtime.Close())
+}
+
+// runAll runs parts side by side, and stops them all when one fails.
+func runAll(ctx context.Context, parts ...func(context.Context) error) error {
+	group, running := errgroup.WithContext(ctx)
+	for _, part := range parts {
+		group.Go(func() error { return part(running) })
+	}
+	if err := group.Wait(); ctx.Err() == nil || !errors.Is(err, context.Canceled) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,89 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/agent/source"
+	"keelson/agent/status"
+	"keelson/internal/kube"
+)
+
+const apiTimeout = 30 * time.Second
+
+// cluster is the API server as pods need it. Its client is nil on a node without one.
+type cluster struct {
+	client   *kube.Client
+	services *kube.Mirror[*v1.Service]
+}
+
+func newCluster(client *kube.Client) *cluster {
+	if client == nil {
+		return &cluster{}
+	}
+	return &cluster{client, kube.NewMirror(client.Services(""), kube.MirrorOptions[*v1.Service]{
+		FieldSelector: "spec.clusterIP!=" + v1.ClusterIPNone,
+		// Only what a container's environment shows is kept.
+		Trim: func(service *v1.Service) {
+			service.Labels, service.Annotations, service.OwnerReferences = nil, nil, nil
+			service.Spec = v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP, Ports: service.Spec.Ports}
+			service.Status = v1.ServiceStatus{}
+		},
+	})}
+}
+
+func (c *cluster) Run(ctx context.Context) error {
+	if c.client == nil {
+		return nil
+	}
+	return c.services.Run(ctx)
+}
+
+func (c *cluster) Pods(namespace string) status.API {
+	if c.client == nil {
+		return nil // and no pod is ever stored, so nothing is written
+	}
+	return c.client.Pods(namespace)
+}
+
+func (c *cluster) Services(ctx context.Context, wait bool) ([]*v1.Service, error) {
+	if c.client == nil {
+		return nil, nil
+	}
+	if wait {
+		select {
+		case <-c.services.Synced():
+		case <-time.After(apiTimeout):
+			return nil, errors.New("the environment needs the cluster's Services, which the API server has not listed yet")
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	return c.services.List(), nil
+}
+
+func (c *cluster) RuntimeHandler(ctx context.Context, name string) (string, error) {
+	if c.client == nil {
+		return "", fmt.Errorf("RuntimeClass %q cannot be read without an API server", name)
+	}
+	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
+	defer cancel()
+	class, err := c.client.RuntimeClasses().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return "", err
+	}
+	return class.Handler, nil
+}
+
+// manifests joins the two halves of static pods for the pool.
+type manifests struct {
+	*source.Static
+	mirrors *source.Mirrors
+}
+
+func (m *manifests) Mirror(static, mirrors []*v1.Pod) { m.mirrors.Set(static, mirrors) }

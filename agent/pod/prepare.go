@@ -1,0 +1,98 @@
+package pod
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	resourcehelper "k8s.io/component-helpers/resource"
+
+	"keelson/cri/images"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+	"keelson/volumes"
+)
+
+// pullErrorShown is how long ErrImagePull stays in the status before ImagePullBackOff follows.
+const pullErrorShown = 2 * time.Second
+
+func (w *worker) setCgroup(j job) effect {
+	before, envelope := w.state.Cgroup, w.state.Envelope()
+	return func(context.Context) (func(), error) {
+		if limit := memoryLimit(envelope); before != nil && shrinks(memoryLimit(before), limit) {
+			usage, err := w.Cgroups.MemoryUsage(envelope)
+			if err != nil {
+				return nil, err
+			}
+			if usage >= limit {
+				return nil, belowUsage("pod", limit, usage)
+			}
+		}
+		if err := w.Cgroups.Ensure(envelope); err != nil {
+			w.warn(j.pod, "", "FailedToCreatePodContainer", "unable to ensure pod container exists: %v", err)
+			return nil, err
+		}
+		return func() { w.state.Cgroup = envelope }, nil
+	}
+}
+
+// memoryLimit returns the limit of a pod's cgroup, or 0 if it has none.
+func memoryLimit(pod *v1.Pod) int64 {
+	for c, role := range podspec.Containers(pod) {
+		if role != podspec.Ephemeral && c.Resources.Limits.Memory().IsZero() {
+			return 0
+		}
+	}
+	limits := resourcehelper.PodLimits(pod, resourcehelper.PodResourcesOptions{})
+	return limits.Memory().Value()
+}
+
+func (w *worker) mount(j job) effect {
+	changes := w.volumes.changes
+	return func(ctx context.Context) (func(), error) {
+		next, err := w.Volumes.Sync(ctx, j.pod)
+		if err == nil {
+			return func() { w.state.Mounted, w.volumes.synced, w.volumes.next = true, changes, next }, nil
+		}
+		if joined, ok := err.(interface{ Unwrap() []error }); ok && ctx.Err() == nil {
+			for _, each := range joined.Unwrap() {
+				if failed, ok := errors.AsType[*volumes.Error](each); ok {
+					w.warn(j.pod, "", "FailedMount", "MountVolume.SetUp failed for volume %q : %v", failed.Volume, failed.Err)
+				}
+			}
+		}
+		return nil, err
+	}
+}
+
+func (w *worker) pull(j job) effect {
+	return func(ctx context.Context) (func(), error) {
+		c, _ := podspec.Container(j.pod, j.Container)
+		handler, err := w.handler(ctx, j)
+		if err != nil {
+			return nil, err
+		}
+		// Runtimes read only the pod's name, annotations and cgroup for a pull.
+		sandbox, err := spec.Sandbox(w.specNode(), spec.Pod{Pod: j.pod, Handler: handler, CgroupParent: w.Cgroups.Parent(j.pod)})
+		if err != nil {
+			return nil, fmt.Errorf("describe the sandbox: %w", err)
+		}
+		image, pulled, err := w.Images.Ensure(ctx, j.pod, c, podspec.Reference(j.pod, c.Name), sandbox, handler)
+		if failed, ok := errors.AsType[*images.Error](err); ok {
+			w.warn(j.pod, c.Name, "Failed", "Error: %s", failed.Reason)
+			wait := &waitError{failed.Reason, failed.Message, failed.RetryAt}
+			if failed.Reason == "ErrImagePull" {
+				wait.retryAt = time.Now().Add(pullErrorShown)
+			}
+			return nil, wait
+		} else if err != nil {
+			return nil, err
+		}
+		if pulled {
+			w.Node.ImagesChanged()
+		}
+		return func() { w.state.Images[c.Name], w.images[c.Name] = j.Image, image }, nil
+	}
+}

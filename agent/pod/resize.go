@@ -1,0 +1,43 @@
+package pod
+
+import (
+	"context"
+	"fmt"
+
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/plan"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+)
+
+func (w *worker) resize(j job) effect {
+	c, _ := podspec.Container(j.pod, j.Container)
+	before := w.state.Applied(c, findRun(j.held, j.ID))
+	return func(ctx context.Context) (func(), error) {
+		// A limit below what is in use would have the kernel kill the container.
+		if limit := c.Resources.Limits.Memory().Value(); shrinks(before.Limits.Memory().Value(), limit) {
+			stats, err := w.Runtime.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: j.ID})
+			if err != nil {
+				return nil, err
+			}
+			if usage := int64(stats.GetStats().GetMemory().GetUsageBytes().GetValue()); usage >= limit {
+				return nil, belowUsage(fmt.Sprintf("container %q", c.Name), limit, usage)
+			}
+		}
+		_, err := w.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{
+			ContainerId: j.ID, Linux: spec.Resources(w.specNode(), j.pod, c),
+		})
+		if err != nil {
+			return nil, err
+		}
+		return func() { w.note(j.ID, func(n *plan.Note) { n.Resources = &c.Resources }) }, nil
+	}
+}
+
+// shrinks compares two limits, of which 0 means none.
+func shrinks(before, after int64) bool { return after > 0 && (before == 0 || after < before) }
+
+func belowUsage(whose string, limit, usage int64) error {
+	return fmt.Errorf("cannot decrease memory limits: attempting to set %s memory limit (%d) below current usage (%d)", whose, limit, usage)
+}

@@ -1,0 +1,200 @@
+package pod
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/plan"
+	"keelson/cri"
+	"keelson/cri/logs"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+	"keelson/network/dns"
+	"keelson/probes"
+)
+
+// start creates a container, unless the job names one that only lacks its start,
+// starts it, and runs its postStart hook.
+func (w *worker) start(j job) effect {
+	s := &w.state
+	c, _ := podspec.Container(j.pod, j.Container)
+	image := w.images[c.Name]
+	_, retry := s.FailureOf(j.Action)
+	var nextDelay time.Duration
+	if previous := s.Latest(c.Name); previous != nil {
+		nextDelay = plan.NextDelay(s.Delay(c, previous), s.MaxDelay)
+	}
+
+	return func(ctx context.Context) (func(), error) {
+		id, note, ran := j.ID, plan.Note{Resources: &c.Resources}, false
+		commit := func() {
+			delete(s.Images, c.Name)
+			delete(w.images, c.Name)
+			if id != "" {
+				s.Notes[id] = note
+			}
+			if ran {
+				s.Delays[c.Name] = nextDelay
+			}
+		}
+		var err error
+		if id == "" {
+			if id, err = w.create(ctx, j, c, image); err != nil {
+				return commit, err
+			}
+		}
+		if ctx.Err() != nil {
+			return commit, ctx.Err()
+		}
+
+		call, cancel := j.committed(w.CallTimeout)
+		defer cancel()
+		if _, err := w.Runtime.StartContainer(call, &rt.StartContainerRequest{ContainerId: id}); err != nil {
+			// The first try at a container that was found may collide with the call that left it.
+			note.StartRefused = !cri.Interrupted(err) && (j.ID == "" || retry)
+			ran = note.StartRefused
+			return commit, w.startFailure(j, "RunContainerError", err)
+		}
+		ran = true
+		w.tell(j.pod, c.Name, "Started", "Started container %s", c.Name)
+		if err := logs.Link(w.LogLinksDir, j.pod, c.Name, id, w.logPath(j)); err != nil {
+			w.log.Warn("Cannot link a container's log", "container", c.Name, "err", err)
+		}
+
+		if c.Lifecycle != nil && c.Lifecycle.PostStart != nil {
+			if err := probes.Hook(ctx, w.Runtime, j.pod, c, id, j.pod.Status.PodIP, c.Lifecycle.PostStart); err != nil {
+				note.HookError = err.Error()
+				if ctx.Err() == nil {
+					// The hook's output may hold secrets, and events are widely readable.
+					w.warn(j.pod, c.Name, "FailedPostStartHook", "PostStartHook failed")
+				}
+			}
+		}
+		return commit, nil
+	}
+}
+
+func (w *worker) startFailure(j job, reason string, err error) error {
+	if errors.Is(err, context.Canceled) || cri.NameReserved(err) {
+		return err
+	}
+	w.warn(j.pod, j.Container, "Failed", "Error: %s", cri.Message(err))
+	return &waitError{reason: reason, message: cri.Message(err)}
+}
+
+func (w *worker) logPath(j job) string {
+	return filepath.Join(spec.PodLogDir(w.Spec.PodLogsDir, j.pod.Namespace, j.pod.Name, w.uid), spec.LogPath(j.Container, j.Attempt))
+}
+
+func (w *worker) create(ctx context.Context, j job, c *v1.Container, image *rt.Image) (string, error) {
+	instance := spec.Instance{Container: c, Attempt: j.Attempt, Image: image}
+	request, err := w.createRequest(ctx, j, &instance)
+	reason := "CreateContainerConfigError"
+	if err == nil {
+		call, cancel := j.committed(w.CallTimeout)
+		defer cancel()
+		var reply *rt.CreateContainerResponse
+		if reply, err = w.Runtime.CreateContainer(call, request); err == nil {
+			w.tell(j.pod, c.Name, "Created", "Created container: %s", c.Name)
+			return reply.GetContainerId(), nil
+		}
+		reason = "CreateContainerError"
+	}
+	// After an interrupted call the container may exist, and need its file.
+	if instance.TerminationLog != "" && !cri.Interrupted(err) {
+		_ = os.Remove(instance.TerminationLog) // at worst it goes with the pod's folder
+	}
+	return "", w.startFailure(j, reason, err)
+}
+
+// createRequest completes an instance, makes the files that it needs, and returns the call that creates it.
+func (w *worker) createRequest(ctx context.Context, j job, instance *spec.Instance) (*rt.CreateContainerRequest, error) {
+	node, c := w.specNode(), instance.Container
+	described, _, err := w.describe(ctx, j, j.sandbox.Attempt)
+	if err != nil {
+		return nil, err
+	}
+	// A static pod may be the API server, and cannot wait for it.
+	services, err := w.Cluster.Services(ctx, !w.static)
+	if err != nil {
+		return nil, err
+	}
+	if instance.Env, err = spec.Environment(ctx, node, j.pod, c, services, w.Objects); err != nil {
+		return nil, err
+	}
+	if instance.Mounts, instance.Devices, err = w.Volumes.Mounts(ctx, j.pod, c, spec.EnvMap(instance.Env)); err != nil {
+		return nil, err
+	}
+	if instance.TargetID, err = debugTarget(j); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(os.MkdirAll(w.podPath("containers", c.Name), 0o750), os.MkdirAll(filepath.Dir(w.logPath(j)), 0o755)); err != nil {
+		return nil, err
+	}
+	if instance.HostsFile, err = w.writeHosts(j.pod); err != nil {
+		return nil, err
+	}
+	if c.TerminationMessagePath != "" {
+		if instance.TerminationLog, err = newTerminationLog(w.podPath("containers", c.Name)); err != nil {
+			return nil, err
+		}
+	}
+
+	request := &rt.CreateContainerRequest{PodSandboxId: j.sandbox.ID}
+	if request.SandboxConfig, err = spec.Sandbox(node, described); err != nil {
+		return nil, err
+	}
+	request.Config, err = spec.Container(node, described, *instance)
+	return request, err
+}
+
+// debugTarget returns the container whose processes an ephemeral container asks to see, or "".
+func debugTarget(j job) (string, error) {
+	for _, c := range j.pod.Spec.EphemeralContainers {
+		if c.Name != j.Container || c.TargetContainerName == "" {
+			continue
+		}
+		for _, run := range j.held.Containers {
+			if run.Name == c.TargetContainerName {
+				return run.ID, nil
+			}
+		}
+		return "", fmt.Errorf("target container %s has not been started", c.TargetContainerName)
+	}
+	return "", nil
+}
+
+func (w *worker) writeHosts(pod *v1.Pod) (string, error) {
+	var ips []string
+	for _, ip := range pod.Status.PodIPs {
+		ips = append(ips, ip.IP)
+	}
+	hosts, err := dns.Hosts(pod, ips, w.DNS.ClusterDomain)
+	if err != nil {
+		return "", err
+	}
+	// Running containers have this very file mounted. It is written in place, and
+	// only when it must be, since they see it empty for an instant.
+	path := w.podPath("etc-hosts")
+	if current, err := readEnd(path, int64(len(hosts))+1); err == nil && bytes.Equal([]byte(current), hosts) {
+		return path, nil
+	}
+	return path, errors.Join(os.WriteFile(path, hosts, 0o644), os.Chmod(path, 0o644))
+}
+
+// newTerminationLog makes an empty file that any user in a container may write.
+func newTerminationLog(dir string) (string, error) {
+	file, err := os.CreateTemp(dir, "")
+	if err != nil {
+		return "", err
+	}
+	return file.Name(), errors.Join(file.Chmod(0o666), file.Close())
+}

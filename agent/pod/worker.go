@@ -1,0 +1,343 @@
+package pod
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/plan"
+	"keelson/agent/status"
+	"keelson/cri"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+	"keelson/internal/wake"
+)
+
+// observeRetry is the pause after the runtime could not be read.
+const observeRetry = time.Second
+
+// news is a set of things that have changed. It says where to look, not what is there.
+type news int
+
+const (
+	runtimeChanged news = 1 << iota
+	objectsChanged
+	nodeChanged
+)
+
+// An inbox holds what has reached a worker since it last looked.
+type inbox struct {
+	news    news
+	results []result
+	// stored is the API's pod, or the mirror of a static one.
+	stored *v1.Pod
+	gone   bool
+}
+
+// A view is a worker's latest picture of its pod, for other goroutines.
+type view struct {
+	pod       *v1.Pod
+	sandboxID string
+	gone      bool
+}
+
+// A worker drives one pod. Its loop never waits for an action: those run beside
+// it, so that the status stays true and a deletion is heard whatever hangs.
+type worker struct {
+	*Machine
+	ledger *ledger
+	uid    types.UID
+	static bool
+	seen   time.Time
+	log    *slog.Logger
+	wake   wake.Signal
+	view   atomic.Pointer[view]
+
+	mu    sync.Mutex
+	inbox inbox
+
+	// The rest belongs to the loop.
+	state     plan.State
+	publisher *status.Publisher
+	tasks     map[plan.Key]*task
+	working   sync.WaitGroup
+	// stale is true while the picture of the runtime needs reading again.
+	stale bool
+	// adopted is true of a pod that was found running, until the API's status of it has been seen.
+	adopted bool
+	// images holds what state.Images names.
+	images map[string]*rt.Image
+	// watched holds, for each running container, the way to stop watching it.
+	watched map[string]context.CancelFunc
+	volumes volumeClock
+	told    told
+}
+
+// A volumeClock tells when a pod's volumes need refreshing.
+type volumeClock struct {
+	// changes counts those to the volumes' inputs, and synced is the count that they reflect.
+	changes, synced int
+	next            time.Time
+}
+
+func newWorker(machine *Machine, ledger *ledger, pod *v1.Pod, static, live bool) *worker {
+	w := &worker{
+		Machine: machine, ledger: ledger, uid: pod.UID, static: static, seen: time.Now(),
+		log:       slog.With("pod", nameOf(pod).String()),
+		wake:      wake.New(),
+		publisher: status.NewPublisher(machine.Cluster.Pods(pod.Namespace)),
+		tasks:     map[plan.Key]*task{},
+		images:    map[string]*rt.Image{},
+		watched:   map[string]context.CancelFunc{},
+		stale:     true,
+		adopted:   live,
+		state:     plan.State{Last: pod.Status, MaxDelay: machine.MaxRestartDelay, Memory: plan.NewMemory()},
+	}
+	pod = w.local(pod)
+	w.view.Store(&view{pod: pod})
+	ledger.open(pod, live, w.wake.Send)
+	return w
+}
+
+func (w *worker) local(pod *v1.Pod) *v1.Pod {
+	if w.static {
+		return pod
+	}
+	return fromAPI(pod, w.seen)
+}
+
+// update gives the worker its pod's newest spec, and the API's copy.
+func (w *worker) update(pod, stored *v1.Pod) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	// A static pod's spec never changes: an edit makes another pod.
+	if !w.inbox.gone && stored != w.inbox.stored {
+		w.ledger.update(w.local(pod))
+		w.inbox.stored = stored
+		w.wake.Send()
+	}
+}
+
+// dismiss tells the worker that its pod's source no longer has it.
+func (w *worker) dismiss() {
+	w.ledger.leave(w.uid)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.inbox.gone, w.inbox.stored = true, nil
+	last := *w.view.Load()
+	last.gone = true
+	w.view.Store(&last)
+	w.wake.Send()
+}
+
+func (w *worker) notify(what news) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.inbox.news |= what
+	w.wake.Send()
+}
+
+func (w *worker) take() inbox {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	in := w.inbox
+	w.inbox.news, w.inbox.results = 0, nil
+	return in
+}
+
+// run works until nothing is left of the pod, which it reports, or until ctx ends.
+func (w *worker) run(ctx context.Context) (done bool) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer w.working.Wait()
+	defer cancel()
+	alarm := time.NewTimer(time.Hour)
+	defer alarm.Stop()
+	for {
+		alarm.Stop()
+		if at := w.turn(ctx); w.state.Purged {
+			return true
+		} else if !at.IsZero() {
+			alarm.Reset(time.Until(at))
+		}
+		select {
+		case <-ctx.Done():
+		case <-w.wake:
+		case <-alarm.C:
+			// A call that failed may have taken effect since.
+			w.stale = true
+		}
+		if ctx.Err() != nil {
+			return false
+		}
+	}
+}
+
+// turn observes, plans, acts and reports once, and returns when the next turn is due.
+func (w *worker) turn(ctx context.Context) time.Time {
+	s := &w.state
+	// Results come first, so that the observation shows what they did.
+	in := w.take()
+	w.absorb(in)
+	if w.stale {
+		if err := w.observe(ctx); err != nil {
+			w.log.Debug("Cannot read the pod from the runtime", "err", err)
+			return time.Now().Add(observeRetry)
+		}
+	}
+	granted := w.assemble(ctx, in)
+	w.attend(ctx)
+
+	next := plan.Make(s)
+	if len(next.Sentences) > 0 {
+		w.pronounce(next.Sentences)
+		next = plan.Make(s)
+	}
+	w.announce()
+	if s.Admitted || s.Ending() != nil {
+		s.Last = status.Compute(s, w.statusContext(granted))
+	}
+	current := *s.Pod
+	current.Status = s.Last
+	w.show(&current)
+	w.dispatch(ctx, next.Actions, &current)
+	if s.Last.StartTime != nil {
+		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released})
+	}
+
+	due := []time.Time{next.WakeAt, w.volumes.next}
+	for _, step := range s.Running {
+		due = append(due, step.SlowAt())
+	}
+	return firstAfter(s.Now, due)
+}
+
+func firstAfter(now time.Time, times []time.Time) (first time.Time) {
+	for _, t := range times {
+		if t.After(now) && (first.IsZero() || t.Before(first)) {
+			first = t
+		}
+	}
+	return first
+}
+
+// absorb folds finished actions and news into the worker's memory.
+func (w *worker) absorb(in inbox) {
+	for _, r := range in.results {
+		w.finish(r)
+	}
+	w.stale = w.stale || in.news&runtimeChanged != 0
+	if in.news&objectsChanged != 0 {
+		w.volumes.changes++
+		w.retryNow(plan.Mount, plan.Start)
+	}
+	if in.news&nodeChanged != 0 {
+		w.retryNow(plan.RunSandbox)
+	}
+}
+
+// assemble brings the spec, the admission and the clock in the state up to date.
+func (w *worker) assemble(ctx context.Context, in inbox) grant {
+	s := &w.state
+	if !s.Admitted && w.ledger.admit(w.uid, w.Node.Current(), false) {
+		w.ledger.admit(w.uid, w.Node.Refresh(ctx), true)
+	}
+	granted := w.ledger.grant(w.uid)
+	pod := granted.pod
+	if len(pod.Spec.Containers) == 0 {
+		pod = recall(pod, s.Runtime)
+	}
+	if s.Pod == nil || changesVolumes(s.Pod, pod) || granted.admitted != s.Admitted {
+		w.volumes.changes++
+		if granted.admitted && !in.gone && !podspec.IsTerminal(s.Last.Phase) {
+			w.Objects.Track(pod, func() { w.notify(objectsChanged) })
+		}
+	}
+	if s.Pod != nil && !plan.SamePodSize(s.Pod, pod) {
+		clear(s.Delays) // the new size may be the cure
+		w.retryNow(plan.Resize, plan.SetCgroup)
+	}
+
+	if w.adopted && in.stored != nil {
+		w.adopted = false
+		if w.static && in.stored.Status.StartTime != nil && !podspec.IsTerminal(in.stored.Status.Phase) {
+			// The mirror pod is the only record of what the probes had found.
+			s.Last = in.stored.Status
+			w.Probes.Sync(w.uid, nil, false, nil)
+		}
+	}
+	if podspec.IsTerminal(pod.Status.Phase) && !podspec.IsTerminal(s.Last.Phase) {
+		s.Last.Phase, s.Last.Reason, s.Last.Message = pod.Status.Phase, pod.Status.Reason, pod.Status.Message
+	}
+	s.Pod, s.Admitted, s.Eviction, s.Gone, s.Now = pod, granted.admitted, granted.eviction, in.gone, time.Now()
+	s.VolumesDue = w.volumes.synced != w.volumes.changes || !w.volumes.next.IsZero() && !s.Now.Before(w.volumes.next)
+	if s.Ending() != nil {
+		// Before the API shows the room as free, so that a replacement is not refused.
+		w.ledger.leave(w.uid)
+	}
+	return granted
+}
+
+// changesVolumes reports whether a new version of a pod may need other volumes or other files in them.
+func changesVolumes(before, after *v1.Pod) bool {
+	return before != after && (before.Generation != after.Generation || !plan.SamePodSize(before, after) ||
+		len(before.Spec.EphemeralContainers) != len(after.Spec.EphemeralContainers) ||
+		!maps.Equal(before.Labels, after.Labels) || !maps.Equal(before.Annotations, after.Annotations))
+}
+
+func (w *worker) statusContext(granted grant) status.Context {
+	return status.Context{
+		Runtime: w.RuntimeName, HostIPs: w.Node.IPs(), Resize: granted.resize,
+		RecursiveReadOnly: func(mount *v1.VolumeMount) bool {
+			handler := ""
+			if sandboxes := w.state.Runtime.Sandboxes; len(sandboxes) > 0 {
+				handler = sandboxes[0].Handler
+			}
+			recursive, err := spec.RecursiveReadOnly(w.specNode(), handler, mount)
+			return err == nil && recursive
+		},
+	}
+}
+
+func (w *worker) show(pod *v1.Pod) {
+	shown := &view{pod: pod}
+	if sandbox := w.state.Sandbox(); sandbox != nil {
+		shown.sandboxID = sandbox.ID
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	shown.gone = w.inbox.gone
+	w.view.Store(shown)
+}
+
+// note edits what is known of a container or sandbox.
+func (w *worker) note(id string, edit func(*plan.Note)) {
+	note := w.state.Notes[id]
+	edit(&note)
+	w.state.Notes[id] = note
+}
+
+// holds reports whether the runtime has a container or sandbox.
+func holds(pod cri.Pod, id string) bool {
+	for _, sandbox := range pod.Sandboxes {
+		if sandbox.ID == id {
+			return true
+		}
+	}
+	return findRun(pod, id) != nil
+}
+
+func findRun(pod cri.Pod, id string) *cri.Container {
+	for _, run := range pod.Containers {
+		if run.ID == id {
+			return run
+		}
+	}
+	return nil
+}

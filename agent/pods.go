@@ -1,0 +1,203 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/fields"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/admission"
+	"keelson/agent/cgroup"
+	"keelson/agent/pod"
+	"keelson/agent/source"
+	"keelson/cri"
+	"keelson/cri/images"
+	"keelson/cri/logs"
+	"keelson/cri/spec"
+	"keelson/cri/userns"
+	"keelson/internal/kube"
+	"keelson/internal/podspec"
+	"keelson/network/dns"
+	"keelson/probes"
+	"keelson/volumes"
+)
+
+const (
+	logLinksDir     = "/var/log/containers"
+	maxRestartDelay = 5 * time.Minute
+)
+
+// pods is the pool and what it works with.
+type pods struct {
+	machine   *pod.Machine
+	manifests *manifests
+	pool      *pod.Pool
+	// watcher is nil until the runtime has answered.
+	watcher atomic.Pointer[cri.Watcher]
+}
+
+// healthy fails when news from the runtime has stopped reaching the pods, for
+// longer than two calls that time out would explain.
+func (p *pods) healthy() error {
+	if watcher := p.watcher.Load(); watcher != nil && watcher.Idle() > 2*p.machine.CallTimeout+time.Minute {
+		return fmt.Errorf("pods were last compared with the runtime %s ago", watcher.Idle().Round(time.Second))
+	}
+	return nil
+}
+
+// newPods builds all that pods need, except what depends on the runtime's answers.
+func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
+	cfg := a.cfg
+	settings := a.podSettings(timeout)
+	if err := settings.Admission.Validate(); err != nil {
+		return nil, err
+	}
+	puller, err := images.New(a.runtime, a.objects, a.events, images.Options{
+		Serialize:   *cmp.Or(cfg.SerializeImagePulls, new(false)),
+		MaxParallel: int(*cmp.Or(cfg.MaxParallelImagePulls, new(int32))),
+		QPS:         float32(*cfg.RegistryPullQPS), Burst: int(cfg.RegistryBurst),
+		RootDir: cfg.RootDir, Accounts: a.objects,
+		ProviderConfig: cfg.ImageCredentialProviderConfig, ProviderBinDir: cfg.ImageCredentialProviderBinDir,
+	})
+	if err != nil {
+		return nil, err
+	}
+	var idsPerPod int64
+	if cfg.UserNamespaces != nil && cfg.UserNamespaces.IDsPerPod != nil {
+		idsPerPod = *cfg.UserNamespaces.IDsPerPod
+	}
+	ranges, err := userns.New(cfg.RootDir, int(cfg.MaxPods), idsPerPod)
+	if err != nil {
+		return nil, err
+	}
+	logSize, err := resource.ParseQuantity(cfg.ContainerLogMaxSize)
+	if err != nil {
+		return nil, err
+	}
+
+	mounts := volumes.New(cfg.RootDir, a.objects, a.node.Current)
+	mounts.OnWarning(func(pod *v1.Pod, reason, message string) {
+		a.events.Event(podspec.Reference(pod, ""), v1.EventTypeWarning, reason, message)
+	})
+	rotator := logs.NewRotator(a.runtime, logSize.Value(), int(*cfg.ContainerLogMaxFiles), cfg.ContainerLogMonitorInterval.Duration)
+	scheduler, cluster := probes.New(a.runtime, a.events), newCluster(a.client)
+	p := &pods{
+		manifests: &manifests{mirrors: source.NewMirrors(a.client, a.node.Current)},
+		machine: &pod.Machine{
+			Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects, Volumes: mounts,
+			Images: puller, UserNamespaces: ranges, Probes: scheduler, Logs: rotator, Events: a.events,
+		},
+	}
+	p.pool = pod.NewPool(p.machine, p.manifests)
+	p.manifests.Static = source.NewStatic(source.StaticOptions{
+		NodeName: cfg.NodeName, RootDir: cfg.RootDir,
+		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
+		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
+		Running: func(ctx context.Context) ([]*rt.PodSandbox, error) {
+			reply, err := a.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+			return reply.GetItems(), err
+		},
+	}, p.pool.SetStatic)
+	a.parts = append(a.parts, rotator.Run, scheduler.Run, cluster.Run, p.manifests.mirrors.Run, a.followAPI)
+	return p, nil
+}
+
+func (a *Agent) podSettings(timeout time.Duration) pod.Settings {
+	cfg := a.cfg
+	settings := pod.Settings{
+		Spec: spec.Node{
+			RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, Host: spec.ReadHost(), CgroupV2: cgroup.IsV2(),
+			CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration,
+			SeccompDefault:       *cmp.Or(cfg.SeccompDefault, new(false)),
+			SingleProcessOOMKill: *cmp.Or(cfg.SingleProcessOOMKill, new(false)),
+		},
+		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
+		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: admission.HostAppArmor()},
+		LogLinksDir: logLinksDir, CallTimeout: timeout, MaxRestartDelay: maxRestartDelay,
+	}
+	if limit := cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {
+		settings.MaxRestartDelay = limit.Duration
+	}
+	return settings
+}
+
+// runPods waits for the runtime, completes the machine from its answers, and runs the pool.
+func (a *Agent) runPods(ctx context.Context) error {
+	version, err := a.runtime.Await(ctx)
+	if err != nil {
+		return err
+	}
+	tree, err := a.setUpCgroups(ctx)
+	if err != nil {
+		return err
+	}
+	if !closed(ctx, a.node.RuntimeSeen()) {
+		return nil
+	}
+	machine, pool := a.pods.machine, a.pods.pool
+	machine.RuntimeName, machine.Cgroups = version.GetRuntimeName(), tree
+	machine.Admission.SupplementalGroupsPolicy = a.node.RuntimeFeatures().GetSupplementalGroupsPolicy()
+	slog.Info("Using the container runtime", "name", version.GetRuntimeName(), "version", version.GetRuntimeVersion())
+	watcher := cri.NewWatcher(a.runtime, version, pool)
+	a.pods.watcher.Store(watcher)
+	return runAll(ctx, pool.Run, watcher.Run, a.pods.manifests.Run)
+}
+
+func (a *Agent) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
+	cfg := a.cfg
+	driver, err := a.runtime.CgroupDriver(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if driver != "" && driver != cfg.CgroupDriver {
+		slog.Info("The runtime's cgroup driver overrides the configured one", "driver", driver)
+	}
+	tree, err := cgroup.New(cgroup.Options{
+		Driver: cmp.Or(driver, cfg.CgroupDriver), Root: cfg.CgroupRoot, PerQOS: *cfg.CgroupsPerQOS,
+		CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration, PodPIDsLimit: *cfg.PodPidsLimit,
+		Enforce: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), Limit: a.node.CgroupLimit(),
+	})
+	if err != nil {
+		return nil, err
+	}
+	return tree, tree.Setup()
+}
+
+// followAPI feeds the pool the pods that are bound to this node.
+func (a *Agent) followAPI(ctx context.Context) error {
+	pool := a.pods.pool
+	if a.client == nil {
+		pool.APISynced()
+		return nil
+	}
+	mirror := kube.NewMirror(a.client.Pods(""), kube.MirrorOptions[*v1.Pod]{
+		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", a.cfg.NodeName).String(),
+		OnChange:      pool.APIChanged,
+	})
+	return runAll(ctx, mirror.Run, func(ctx context.Context) error {
+		// Admission needs the Node's labels and taints.
+		if closed(ctx, mirror.Synced()) && closed(ctx, a.node.Synced()) {
+			pool.APISynced()
+		}
+		return nil
+	})
+}
+
+// closed waits for a channel to close, and reports false if ctx ends first.
+func closed(ctx context.Context, done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
