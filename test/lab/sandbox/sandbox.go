@@ -27,7 +27,6 @@ func Dir(name string) (string, error) {
 
 // Claim creates the state folder dir. It fails with fs.ErrExist if the instance exists.
 func Claim(dir string) error {
-	// Pods in user namespaces need to pass through these folders, so secrets rely on their own modes.
 	if err := os.MkdirAll(Root, 0o755); err != nil {
 		return err
 	}
@@ -38,7 +37,7 @@ func Claim(dir string) error {
 	if !info.IsDir() || !ownedByRoot(info) {
 		return fmt.Errorf("%s must be a folder that belongs to root", Root)
 	}
-	return os.Mkdir(dir, 0o711)
+	return os.Mkdir(dir, 0o700)
 }
 
 // Destroy ends every process of the instance in dir, then removes its cgroups and its state.
