@@ -1,0 +1,52 @@
+package differential
+
+import (
+	"os"
+	"strings"
+	"testing"
+)
+
+// A deliberate difference is one that docs/compatibility.md explains, under a phrase.
+type deliberate struct {
+	phrase string
+	covers func(d difference, stock facts) bool
+}
+
+// deliberates is the whole list. Any other difference fails the test.
+func deliberates() []deliberate {
+	return []deliberate{
+		{"waiting message", func(d difference, _ facts) bool {
+			return strings.HasSuffix(d.path, ".waiting.message") && d.stock == absent
+		}},
+		{"SlowStep", func(d difference, _ facts) bool {
+			return d.path == "events[Warning SlowStep]" && d.stock == absent
+		}},
+		{"worded differently", func(d difference, _ facts) bool {
+			own := strings.HasPrefix(d.path, "status.") && strings.HasSuffix(d.path, ".message") && !strings.Contains(d.path, ".terminated.")
+			return own && d.stock != absent && d.keelson != absent
+		}},
+		{"pulled ahead", func(d difference, stock facts) bool {
+			return d.path == "events[Normal Pulled]" && d.stock == absent && stock["status.phase"] == "Pending"
+		}},
+	}
+}
+
+func excuse(d difference, stock facts) (phrase string, found bool) {
+	for _, entry := range deliberates() {
+		if entry.covers(d, stock) {
+			return entry.phrase, true
+		}
+	}
+	return "", false
+}
+
+func TestDeliberateDifferencesAreDocumented(t *testing.T) {
+	page, err := os.ReadFile("../../docs/compatibility.md")
+	must(t, err)
+	text := strings.ToLower(strings.Join(strings.Fields(string(page)), " "))
+	for _, entry := range deliberates() {
+		if !strings.Contains(text, strings.ToLower(entry.phrase)) {
+			t.Errorf("docs/compatibility.md does not say %q", entry.phrase)
+		}
+	}
+}
