@@ -1,0 +1,99 @@
+package nftables
+
+import (
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"keelson/network/nftables/nfnl"
+	"keelson/network/service"
+)
+
+const (
+	servicesChain = "services"
+	rejectChain   = "no-endpoints"
+	dropChain     = "no-local-endpoints"
+	// balancerChain lets a connection go on to IPVS.
+	balancerChain = "to-ipvs"
+
+	dnatPriority, snatPriority = -100, 100
+	translated                 = 1 << 5 // IPS_DST_NAT
+)
+
+func (f family) addressMap() string { return f.name + "-addresses" }
+func (f family) portMap() string    { return f.name + "-node-ports" }
+func (f family) clusterIPs() string { return f.name + "-cluster-ips" }
+func (f family) hairpins() string   { return f.name + "-hairpins" }
+
+// A layout decides what the table holds. It does no I/O.
+type layout struct {
+	service.Settings
+	// forIPVS leaves the choice among a frontend's Backends to IPVS.
+	forIPVS bool
+}
+
+// base returns the table without frontends. Refusals are in the nat chains too,
+// so that only a connection's first packet meets any rule about Services.
+func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
+	var services, postrouting []nfnl.Rule
+	for _, f := range families() {
+		sets = append(sets,
+			nfnl.Set{Name: f.addressMap(), Key: []nfnl.Field{f.field, nfnl.ProtocolField(), nfnl.PortField()}, Verdicts: true},
+			nfnl.Set{Name: f.portMap(), Key: []nfnl.Field{nfnl.ProtocolField(), nfnl.PortField()}, Verdicts: true},
+			nfnl.Set{Name: f.clusterIPs(), Key: []nfnl.Field{f.field}},
+			nfnl.Set{Name: f.hairpins(), Key: []nfnl.Field{f.field, f.field}})
+		services = append(services, l.dispatch(f)...)
+		redirected := conntrackHas(expr.CtKeySTATUS, translated)
+		if l.forIPVS {
+			redirected = fromNode(expr.CmpOpNeq) // IPVS sets no such status
+		}
+		postrouting = append(postrouting,
+			f.rule(f.address(f.source, first), f.address(f.destination, f.second()), in(f.hairpins()), redirected, l.mark()))
+	}
+	// Left set, the mark would masquerade the packet again inside a tunnel's.
+	postrouting = append(postrouting,
+		rule(meta(expr.MetaKeyMARK, first), anyBit(l.MasqueradeMark), changeMark(^l.MasqueradeMark, 0), masquerade()))
+
+	enter := []nfnl.Rule{goTo(servicesChain)}
+	chains = []nfnl.Chain{
+		{Name: rejectChain, Rules: []nfnl.Rule{
+			// The kernel limits the rate of ICMP errors, so some clients would wait.
+			rule(protocolIs(service.TCP), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}),
+			{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}},
+		}},
+		{Name: dropChain, Rules: []nfnl.Rule{drop()}},
+		{Name: servicesChain, Rules: services},
+		{Name: "prerouting", Type: "nat", Hook: unix.NF_INET_PRE_ROUTING, Priority: dnatPriority, Rules: enter},
+		{Name: "output", Type: "nat", Hook: unix.NF_INET_LOCAL_OUT, Priority: dnatPriority, Rules: enter},
+		{Name: "postrouting", Type: "nat", Hook: unix.NF_INET_POST_ROUTING, Priority: snatPriority, Rules: postrouting},
+	}
+	if l.forIPVS {
+		chains = append(chains, nfnl.Chain{Name: balancerChain, Rules: []nfnl.Rule{accept()}})
+	}
+	if !l.TCPBeLiberal {
+		// Such a packet is not translated back, and its receiver would answer with a reset.
+		chains = append(chains, nfnl.Chain{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD,
+			Rules: []nfnl.Rule{rule(conntrackHas(expr.CtKeySTATE, expr.CtStateBitINVALID), drop())}})
+	}
+	return sets, chains
+}
+
+// dispatch returns the rules that find a connection's frontend.
+func (l layout) dispatch(f family) []nfnl.Rule {
+	rules := []nfnl.Rule{
+		f.rule(f.address(f.destination, first), meta(expr.MetaKeyL4PROTO, f.second()), port(f.second()+1), lookUp(f.addressMap(), unix.NFT_REG_VERDICT)),
+		// A port that the Service lacks must not leave by the default route.
+		f.rule(f.address(f.destination, first), in(f.clusterIPs()), goTo(rejectChain)),
+	}
+	for _, prefix := range l.NodePortPrefixes(f.Family) {
+		var served clause
+		if prefix.Bits() > 0 {
+			served = f.within(f.destination, expr.CmpOpEq, prefix)
+		}
+		rules = append(rules, f.rule(served, f.within(f.destination, expr.CmpOpNeq, f.loopback), toNode(),
+			meta(expr.MetaKeyL4PROTO, first), port(first+1), lookUp(f.portMap(), unix.NFT_REG_VERDICT)))
+	}
+	return rules
+}
+
+// mark asks for masquerade.
+func (l layout) mark() clause { return changeMark(^l.MasqueradeMark, l.MasqueradeMark) }

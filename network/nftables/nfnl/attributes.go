@@ -1,0 +1,66 @@
+// Package nfnl owns the conversation with the kernel's nf_tables: transactions
+// of any size, and dumps that are read as they come. It needs no nft program.
+package nfnl
+
+import (
+	"encoding/binary"
+	"iter"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Attributes are a run of netlink attributes.
+type Attributes []byte
+
+// Bytes appends an attribute.
+func (a Attributes) Bytes(kind uint16, value []byte) Attributes {
+	a = binary.NativeEndian.AppendUint16(a, uint16(unix.NLA_HDRLEN+len(value)))
+	a = binary.NativeEndian.AppendUint16(a, kind)
+	return append(append(a, value...), make([]byte, -len(value)&3)...)
+}
+
+// Text appends a string.
+func (a Attributes) Text(kind uint16, value string) Attributes {
+	return a.Bytes(kind, append([]byte(value), 0))
+}
+
+// Number appends a number in network byte order.
+func (a Attributes) Number(kind uint16, value uint32) Attributes {
+	return a.Bytes(kind, binary.BigEndian.AppendUint32(nil, value))
+}
+
+// Nested appends a run of attributes as one.
+func (a Attributes) Nested(kind uint16, inner Attributes) Attributes {
+	return a.Bytes(kind|unix.NLA_F_NESTED, inner)
+}
+
+// All yields each attribute's type and value.
+func (a Attributes) All() iter.Seq2[uint16, Attributes] {
+	return func(yield func(uint16, Attributes) bool) {
+		for rest := a; len(rest) >= unix.NLA_HDRLEN; {
+			size := int(binary.NativeEndian.Uint16(rest))
+			if size < unix.NLA_HDRLEN || size > len(rest) ||
+				!yield(binary.NativeEndian.Uint16(rest[2:])&^unix.NLA_F_NESTED, rest[unix.NLA_HDRLEN:size]) {
+				return
+			}
+			rest = rest[min(len(rest), (size+3)&^3):]
+		}
+	}
+}
+
+// Find returns the value at a path of nested types, or nil.
+func (a Attributes) Find(path ...uint16) Attributes {
+	if len(path) == 0 {
+		return a
+	}
+	for kind, value := range a.All() {
+		if kind == path[0] {
+			return value.Find(path[1:]...)
+		}
+	}
+	return nil
+}
+
+// String reads a value as a string.
+func (a Attributes) String() string { return strings.TrimSuffix(string(a), "\x00") }

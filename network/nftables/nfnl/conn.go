@@ -1,0 +1,156 @@
+package nfnl
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrAbsent says that the kernel has no nf_tables, and so no tables.
+var ErrAbsent = errors.New("the kernel has no nf_tables (CONFIG_NF_TABLES)")
+
+// A Conn is a netlink socket, opened on first use in the caller's network
+// namespace. It is worth keeping: closing one after a deletion waits for the
+// kernel to free what was deleted.
+//
+// The kernel handles a request within the call that sends it, so no call blocks.
+type Conn struct{ socket *os.File }
+
+// Close releases the socket. The next use opens another.
+func (c *Conn) Close() {
+	if c.socket != nil {
+		_ = c.socket.Close()
+		c.socket = nil
+	}
+}
+
+func (c *Conn) send(request []byte) error {
+	if c.socket == nil {
+		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
+		if errors.Is(err, unix.EPROTONOSUPPORT) {
+			return ErrAbsent
+		} else if err != nil {
+			return fmt.Errorf("open a netlink socket: %w", err)
+		}
+		c.socket = os.NewFile(uintptr(fd), "netlink")
+		// Errors would otherwise quote the whole message.
+		if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1); err != nil {
+			return err
+		}
+	}
+	defer runtime.KeepAlive(c.socket)
+	fd := int(c.socket.Fd())
+	// A transaction must fit in one datagram. A user namespace may not force the size.
+	if size := len(request) + 1<<16; unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size); err != nil {
+			return err
+		}
+	}
+	if err := unix.Sendto(fd, request, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
+		return fmt.Errorf("send %d bytes to nf_tables: %w", len(request), err)
+	}
+	return nil
+}
+
+// receive visits the waiting replies, until there is none or visit returns false.
+func (c *Conn) receive(size int, visit func(syscall.NetlinkMessage) bool) error {
+	defer runtime.KeepAlive(c.socket)
+	buffer := make([]byte, size)
+	for {
+		n, _, err := unix.Recvfrom(int(c.socket.Fd()), buffer, unix.MSG_DONTWAIT)
+		if errors.Is(err, unix.EAGAIN) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		replies, err := syscall.ParseNetlinkMessage(buffer[:n])
+		if err != nil {
+			return err
+		}
+		for _, reply := range replies {
+			if !visit(reply) {
+				return nil
+			}
+		}
+	}
+}
+
+func failure(reply syscall.NetlinkMessage) error {
+	if kind := reply.Header.Type; (kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE) && len(reply.Data) >= 4 {
+		if code := int32(binary.NativeEndian.Uint32(reply.Data)); code < 0 {
+			return unix.Errno(-code)
+		}
+	}
+	return nil
+}
+
+// Commit applies a transaction.
+func (c *Conn) Commit(ctx context.Context, t *Transaction) error {
+	return c.submit(ctx, t, message(unix.NFNL_MSG_BATCH_END, 0, 0, 0, nil))
+}
+
+// Try reports whether the kernel would accept a transaction, and changes nothing.
+func (c *Conn) Try(ctx context.Context, t *Transaction) error { return c.submit(ctx, t, nil) }
+
+func (c *Conn) submit(ctx context.Context, t *Transaction, end []byte) error {
+	if err := errors.Join(ctx.Err(), t.err); err != nil || t.Empty() {
+		return err
+	}
+	begin := message(unix.NFNL_MSG_BATCH_BEGIN, 0, 0, 0, nil)
+	if err := c.send(slices.Concat(slices.Concat([][]byte{begin}, t.messages, [][]byte{end})...)); err != nil {
+		return err
+	}
+	// No message asks for an acknowledgement, so any reply is a refusal.
+	var refusal error
+	first := func(reply syscall.NetlinkMessage) bool {
+		step := "commit"
+		if i := int(reply.Header.Seq) - 1; i >= 0 && i < len(t.steps) {
+			step = t.steps[i]
+		}
+		if err := failure(reply); err != nil {
+			refusal = fmt.Errorf("nftables table %s: %s: %w", t.Table.Name, step, err)
+		}
+		return refusal == nil
+	}
+	err := c.receive(1024, first)
+	if errors.Is(err, unix.ENOBUFS) {
+		_ = c.receive(1024, first) // there were too many, but the first is still there
+	}
+	if refusal != nil {
+		err = refusal
+	}
+	if err != nil {
+		c.Close()
+	}
+	return err
+}
+
+// Generation returns a number that each transaction in the namespace raises by one.
+func (c *Conn) Generation() (uint32, error) {
+	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0, 0, 0, nil)); err != nil {
+		return 0, err
+	}
+	var id Attributes
+	var refusal error
+	err := c.receive(1024, func(reply syscall.NetlinkMessage) bool {
+		if refusal = failure(reply); refusal == nil && len(reply.Data) > 4 {
+			id = Attributes(reply.Data[4:]).Find(unix.NFTA_GEN_ID)
+		}
+		return false
+	})
+	if errors.Is(refusal, unix.EINVAL) {
+		return 0, ErrAbsent // nfnetlink's answer for a subsystem that it lacks
+	} else if err = errors.Join(err, refusal); err != nil {
+		return 0, fmt.Errorf("read the nftables generation: %w", err)
+	} else if len(id) != 4 {
+		return 0, errors.New("read the nftables generation: the reply has none")
+	}
+	return binary.BigEndian.Uint32(id), nil
+}

@@ -1,0 +1,114 @@
+package nfnl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// dump visits the table's objects of one kind until visit returns false. What is
+// not there has no objects.
+func (t Table) dump(ctx context.Context, kind uint16, filter Attributes, visit func(Attributes) bool) error {
+	var c Conn // of its own, since only closing it ends a dump early
+	defer c.Close()
+	filter = append(Attributes{}.Text(tableAttribute, t.Name), filter...)
+	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, unix.NLM_F_DUMP, 0, t.Family, filter)); err != nil {
+		return err
+	}
+	var refusal error
+	err := c.receive(64<<10, func(reply syscall.NetlinkMessage) bool {
+		if refusal = failure(reply); reply.Header.Type < unix.NLMSG_MIN_TYPE || ctx.Err() != nil {
+			return false
+		}
+		object := Attributes(reply.Data[4:])
+		return object.Find(tableAttribute).String() != t.Name || visit(object)
+	})
+	if err = errors.Join(err, refusal, ctx.Err()); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("read nftables table %s: %w", t.Name, err)
+	}
+	return nil
+}
+
+func (t Table) names(ctx context.Context, kind, attribute uint16) (names []string, err error) {
+	err = t.dump(ctx, kind, nil, func(object Attributes) bool {
+		names = append(names, object.Find(attribute).String())
+		return true
+	})
+	return names, err
+}
+
+// State reports whether the table is there, and whether it has been switched off.
+func (t Table) State(ctx context.Context) (exists, dormant bool, err error) {
+	err = t.dump(ctx, unix.NFT_MSG_GETTABLE, nil, func(object Attributes) bool {
+		flags := object.Find(unix.NFTA_TABLE_FLAGS)
+		exists, dormant = true, len(flags) == 4 && flags[3]&unix.NFT_TABLE_F_DORMANT != 0
+		return false
+	})
+	return exists, dormant, err
+}
+
+// Chains returns the names of the table's chains.
+func (t Table) Chains(ctx context.Context) ([]string, error) {
+	return t.names(ctx, unix.NFT_MSG_GETCHAIN, unix.NFTA_CHAIN_NAME)
+}
+
+// Sets returns the names of the table's sets and maps.
+func (t Table) Sets(ctx context.Context) ([]string, error) {
+	return t.names(ctx, unix.NFT_MSG_GETSET, unix.NFTA_SET_NAME)
+}
+
+// A Digest is what one rule refers to.
+type Digest struct {
+	Chain string
+	// Next is the chain that it goes to, and Map the map that it takes a value from.
+	Next, Map string
+	// Constants are the values that it loads.
+	Constants []string
+}
+
+// Rules visits the table's rules.
+func (t Table) Rules(ctx context.Context, visit func(Digest)) error {
+	return t.dump(ctx, unix.NFT_MSG_GETRULE, nil, func(rule Attributes) bool {
+		digest := Digest{Chain: rule.Find(unix.NFTA_RULE_CHAIN).String()}
+		for _, expression := range rule.Find(unix.NFTA_RULE_EXPRESSIONS).All() {
+			switch data := expression.Find(unix.NFTA_EXPR_DATA); expression.Find(unix.NFTA_EXPR_NAME).String() {
+			case "lookup":
+				if data.Find(unix.NFTA_LOOKUP_DREG) != nil {
+					digest.Map = data.Find(unix.NFTA_LOOKUP_SET).String()
+				}
+			case "immediate":
+				digest.Next = data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).String()
+				if value := data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE); value != nil {
+					digest.Constants = append(digest.Constants, string([]byte(value)))
+				}
+			}
+		}
+		visit(digest)
+		return true
+	})
+}
+
+// Elements visits a set's elements until visit returns false.
+func (t Table) Elements(ctx context.Context, set string, visit func(Element) bool) error {
+	return t.dump(ctx, unix.NFT_MSG_GETSETELEM, Attributes{}.Text(nameAttribute, set), func(list Attributes) bool {
+		for _, item := range list.Find(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+			data := item.Find(unix.NFTA_SET_ELEM_DATA)
+			e := Element{
+				Set:   set,
+				Key:   string([]byte(item.Find(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE))),
+				Value: string([]byte(data.Find(unix.NFTA_DATA_VALUE))),
+				Chain: data.Find(unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).String(),
+			}
+			if notes := item.Find(unix.NFTA_SET_ELEM_USERDATA); len(notes) >= 2 && notes[0] == 0 && len(notes) >= 2+int(notes[1]) {
+				e.Comment = notes[2 : 2+int(notes[1])].String()
+			}
+			if !visit(e) {
+				return false
+			}
+		}
+		return true
+	})
+}
