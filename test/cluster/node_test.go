@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/criproxy"
@@ -79,6 +80,22 @@ func (f *fixture) restartAgent(node *lab.Node, flags ...string) {
 	f.Helper()
 	f.stopAgent(node, syscall.SIGTERM)
 	f.startAgent(node, flags...)
+}
+
+// reconfigure gives Keelson further fields of its configuration until the test ends.
+func (f *fixture) reconfigure(node *lab.Node, fields string) {
+	f.Helper()
+	f.stopAgent(node, syscall.SIGTERM)
+	f.must(node.Start(f.ctx, lab.Agent{Kind: lab.Keelson, Config: fields}))
+}
+
+func (f *fixture) nodeIsReady(node *lab.Node) error {
+	f.Helper()
+	object, err := client.CoreV1().Nodes().Get(f.ctx, node.Name, metav1.GetOptions{})
+	f.must(err)
+	return want(slices.ContainsFunc(object.Status.Conditions, func(c v1.NodeCondition) bool {
+		return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue
+	}), "%s is not Ready: %v", node.Name, object.Status.Conditions)
 }
 
 // proxyRuntime puts a proxy between Keelson and its runtime until the test ends.

@@ -1,0 +1,83 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"keelson/test/lab"
+)
+
+func TestBadInputEndsTheProgramAndNamesTheCause(t *testing.T) {
+	f := parallel(t)
+	b := f.board(node1)
+	const header = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n"
+	for name, c := range map[string]struct {
+		flag  string
+		names []string
+	}{
+		"an unknown flag":          {"--no-such-flag", []string{"unknown flag", "--no-such-flag"}},
+		"a malformed config":       {"--config=" + b.put("syntax.yaml", header+"maxPods: @\n"), []string{"syntax.yaml", "line 3"}},
+		"a mistyped config field":  {"--config=" + b.put("type.yaml", header+"maxPods: many\n"), []string{"type.yaml", "maxPods"}},
+		"a missing kubeconfig":     {"--kubeconfig=" + b.dir + "/absent.conf", []string{"absent.conf", "no such file"}},
+		"a folder as a kubeconfig": {"--kubeconfig=" + b.dir, []string{b.dir, "not a regular file"}},
+		"a malformed kubeconfig":   {"--kubeconfig=" + b.put("broken.conf", "kind: Config\nclusters: @\n"), []string{"broken.conf", "line 2"}},
+	} {
+		// With no runtime, a program that wrongly carried on would wait, and leave the node's pods alone.
+		ctx, cancel := context.WithTimeout(f.ctx, patience)
+		out, err := node1.Command(ctx, keelson, "--container-runtime-endpoint=unix://"+b.dir+"/none.sock",
+			"--root-dir="+b.dir+"/root", "--cert-dir="+b.dir+"/pki", c.flag).CombinedOutput()
+		cancel()
+		if exit, exited := errors.AsType[*exec.ExitError](err); !exited || exit.ExitCode() != 1 {
+			t.Fatalf("%s: got %v, want exit code 1; it printed: %s", name, err, out)
+		}
+		for _, text := range c.names {
+			if !strings.Contains(string(out), text) {
+				t.Errorf("%s: the message does not name %q: %s", name, text, out)
+			}
+		}
+	}
+}
+
+// awaitedOnce starts the stopped agent while something is missing, and checks
+// that it says so once, and gets to work after supply.
+func (f *fixture) awaitedOnce(node *lab.Node, line string, supply func(), flags ...string) {
+	f.Helper()
+	start := len(agentLog(node))
+	saidOnce := func() error {
+		count := strings.Count(agentLog(node)[start:], line)
+		return want(count == 1 && len(node.PIDs()) == 1, "the log has %q %d times, and %d agents run", line, count, len(node.PIDs()))
+	}
+	f.startAgent(node, flags...)
+	f.eventually("the agent to say what it waits for", saidOnce)
+	f.throughout(2*time.Second, saidOnce)
+	supply()
+	f.settle(node)
+	f.must(saidOnce())
+}
+
+func TestMissingRuntimeIsWaitedFor(t *testing.T) {
+	f := serial(t)
+	socket := "/run/" + f.ns + ".sock"
+	f.stopAgent(node2, syscall.SIGTERM)
+	f.awaitedOnce(node2, "Waiting for the container runtime", func() { f.on(node2, "ln -s "+lab.RuntimeSocket+" "+socket) },
+		"--container-runtime-endpoint=unix://"+socket)
+}
+
+func TestMissingAPIServerIsWaitedFor(t *testing.T) {
+	f := serial(t)
+	pod := f.start(newPod("bystander", node2, shell("app", idle)))
+	route := "unreachable " + cluster.Hub.IP + "/32"
+	f.stopAgent(node2, syscall.SIGTERM)
+	f.on(node2, "ip route add "+route)
+	mend := func() { f.on(node2, "ip route del "+route+" 2>/dev/null; true") }
+	f.Cleanup(mend)
+
+	f.awaitedOnce(node2, "Waiting for the API server", mend)
+	f.assertUndisturbed(pod)
+	f.must(f.runsOnly(node2, pod))
+}
