@@ -1,0 +1,70 @@
+package volumes
+
+import (
+	"errors"
+	"os"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+func withSubPath(pod *v1.Pod, path string) *v1.Pod {
+	pod = pod.DeepCopy()
+	pod.Spec.Containers[0].VolumeMounts[0].SubPath = path
+	return pod
+}
+
+func TestSubPathExprExpandsOrRefuses(t *testing.T) {
+	env := map[string]string{"POD": "web", "EMPTY": "", "UP": "..", "ROOT": "/etc"}
+	for expression, want := range map[string]string{
+		"logs/$(POD)/$(POD)": "logs/web/web", "$$(POD)": "$(POD)", "a$b$": "a$b$", "$(POD": "$(POD", "a..b": "a..b",
+		"$(EMPTY)": "", "$(UNSET)/x": "", "a/$(UP)": "", "$(ROOT)": "",
+	} {
+		if got, err := subPathOf(&v1.VolumeMount{SubPathExpr: expression}, env); got != want || (err != nil) != (want == "") {
+			t.Errorf("%s = %q, %v; want %q", expression, got, err, want)
+		}
+	}
+}
+
+func TestAConfigMapSubPathIsBoundAgainAfterAChange(t *testing.T) {
+	f, pod := newFixture(t), withSubPath(configMapPod(), "key")
+	wantText(t, f.start(pod), "one")
+	f.config = map[string]string{"key": "two"}
+	f.start(pod)
+	wantText(t, f.root+"/pods/a/volume-subpaths/data/app/0", "two")
+	f.config = map[string]string{"key": "three"}
+	_, err := f.Sync(t.Context(), pod)
+	must(t, err)
+	f.remove("a")
+}
+
+func TestAMissingSubPathGetsTheVolumesModeAndStaysPinned(t *testing.T) {
+	f, pod := newFixture(t), emptyDirPod()
+	pod.Spec.SecurityContext.FSGroup = new(int64(2000))
+	dir, outside := f.start(pod), t.TempDir()
+	bound := f.start(withSubPath(pod, "x/y"))
+	wantAccess(t, bound, "dgrwxrwxrwx 0:2000")
+	write(t, dir+"/x/y/file", "inside")
+	write(t, outside+"/y/file", "outside")
+	must(t, errors.Join(os.Rename(dir+"/x", dir+"/moved"), os.Symlink(outside, dir+"/x")))
+	wantText(t, bound+"/file", "inside")
+
+	must(t, errors.Join(os.Symlink("..", dir+"/up"), os.RemoveAll(dir+"/moved")))
+	for _, path := range []string{"x/y", "x/new", "up"} {
+		f.wantFailure(withSubPath(pod, path), "failed to prepare subPath")
+	}
+	wantAbsent(t, outside+"/new")
+	f.remove("a")
+	wantText(t, outside+"/y/file", "outside")
+}
+
+func TestAHostPathSubPathMayUseAbsoluteLinksThatStayInside(t *testing.T) {
+	f, host := newFixture(t), t.TempDir()
+	write(t, host+"/run/file", "kept")
+	must(t, errors.Join(os.Symlink(host+"/run", host+"/in"), os.Symlink(t.TempDir(), host+"/out")))
+	pod := podWith("a", v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: host}})
+	f.wantFailure(withSubPath(pod, "out"), "outside the volume")
+	wantText(t, f.start(withSubPath(pod, "in"))+"/file", "kept")
+	f.remove("a")
+	wantText(t, host+"/run/file", "kept")
+}
