@@ -25,6 +25,9 @@ func deliberates() []deliberate {
 			own := strings.HasPrefix(d.path, "status.") && strings.HasSuffix(d.path, ".message") && !strings.Contains(d.path, ".terminated.")
 			return own && d.stock != absent && d.keelson != absent
 		}},
+		{"1970", func(d difference, _ facts) bool { // the start time of a container that failed to start
+			return strings.HasSuffix(d.path, ".terminated.startedAt") && d.stock == "1970-01-01T00:00:00Z" && d.keelson == absent
+		}},
 		{"pulled ahead", func(d difference, stock facts) bool {
 			return d.path == "events[Normal Pulled]" && d.stock == absent && stock["status.phase"] == "Pending"
 		}},

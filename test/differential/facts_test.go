@@ -34,8 +34,8 @@ func (n names) blank(pod *v1.Pod) func(string) string {
 		with    string
 	}{
 		{regexp.MustCompile(regexp.QuoteMeta(strings.TrimSuffix(n.podCIDR, "0/24")) + `\d+`), "<pod-ip>"},
-		{regexp.MustCompile(`\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)`), "<time>"},
-		{regexp.MustCompile(`(^|[ /"])[0-9a-f]{64}\b`), "$1<id>"}, // not an image's digest, which follows a colon
+		{regexp.MustCompile(`2\d{3}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)`), "<time>"}, // not 1970, which stands for never
+		{regexp.MustCompile(`(^|[ /"])[0-9a-f]{64}\b`), "$1<id>"},                   // not an image's digest, which follows a colon
 		{regexp.MustCompile(`kube-api-access-\w{5}`), "kube-api-access-<random>"},
 		{regexp.MustCompile(`(<uid>/containers/[^/]+/)[^/]+$`), "$1<random>"}, // the termination log
 	}

@@ -51,7 +51,7 @@ func startLab(t *testing.T) (stock, keelson *side) {
 	if err := sandbox.Check(); err != nil {
 		t.Skip(err)
 	}
-	cluster, err := lab.Up(t.Context(), lab.Options{Name: "differential", Nodes: make([]lab.Agent, 2)})
+	cluster, err := lab.Up(t.Context(), lab.Options{Name: fmt.Sprint("differential-", os.Getpid()), Nodes: make([]lab.Agent, 2)})
 	must(t, err)
 	t.Cleanup(func() {
 		if t.Failed() {
