@@ -26,7 +26,7 @@ func sample(side int) (observed, names) {
 	id := strings.Repeat(text("#"), 64)
 	return observed{
 		pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: types.UID(text("uid-#"))}, Status: v1.PodStatus{
-			Phase: v1.PodRunning, HostIP: n.nodeIP, PodIP: text("10.244.#.#"), StartTime: new(metav1.Unix(int64(side), 0)),
+			Phase: v1.PodRunning, HostIP: n.nodeIP, PodIP: text("10.244.#.#"), StartTime: new(metav1.Unix(1.7e9+int64(side), 0)),
 			ContainerStatuses: []v1.ContainerStatus{{
 				Name: "c", ContainerID: "containerd://" + id, ImageID: "sha256:" + strings.Repeat("a", 64),
 				State:                v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: "CrashLoopBackOff", Message: text("words #")}},
