@@ -84,7 +84,7 @@ func TestKilledSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
 	f.eventually("both containers to have run twice", b.journalIs("init", "app", "init", "app"))
 	f.must(f.runsOnly(node1, pod))
 	f.eventually("the status to have the new address", func() error {
-		return f.prints(pod, "hostname -i", f.get(pod.Name).Status.PodIP)()
+		return f.prints(pod, "ip -4 -o addr show eth0 | awk '{print $4}' | cut -d/ -f1", f.get(pod.Name).Status.PodIP)()
 	})
 }
 
