@@ -78,19 +78,21 @@ func (p *Pool) change(edit func()) {
 	if !p.open() {
 		return
 	}
-	// Those that leave go first, and then those that already run, so that a
-	// newcomer is admitted against the truth.
+	// Every account is opened before any pod is admitted or resized, so that each
+	// is judged against the truth.
 	for uid := range p.workers {
 		p.reconcile(uid)
 	}
 	p.adoptOrphans()
-	wanted := slices.Concat(slices.Collect(maps.Keys(p.static)), slices.Collect(maps.Keys(p.api)))
-	for _, live := range []bool{true, false} {
-		for _, uid := range wanted {
-			if p.workers[uid] == nil && p.residents[uid].Live == live {
-				p.reconcile(uid)
-			}
+	var hired []*worker
+	for _, uid := range slices.Concat(slices.Collect(maps.Keys(p.static)), slices.Collect(maps.Keys(p.api))) {
+		if spec, _ := p.source(uid); spec != nil && p.workers[uid] == nil {
+			hired = append(hired, p.hire(spec, p.static[uid] != nil, p.residents[uid].Live))
 		}
+	}
+	for _, w := range hired {
+		p.reconcile(w.uid)
+		p.launch(w)
 	}
 	p.mirror()
 	if p.apiSynced && p.static != nil {
@@ -101,9 +103,9 @@ func (p *Pool) change(edit func()) {
 // open reports whether workers may start.
 func (p *Pool) open() bool { return p.ctx != nil && p.ctx.Err() == nil && p.residents != nil }
 
-// reconcile makes one pod's worker match its source.
-func (p *Pool) reconcile(uid types.UID) {
-	spec, stored := p.static[uid], p.api[uid]
+// source returns a pod's spec and the API's copy of it. Either may be nil.
+func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
+	spec, stored = p.static[uid], p.api[uid]
 	if spec != nil {
 		if stored = p.mirrors[nameOf(spec)]; stored != nil && stored.Annotations[podspec.MirrorAnnotation] != spec.Annotations[podspec.HashAnnotation] {
 			stored = nil
@@ -111,6 +113,12 @@ func (p *Pool) reconcile(uid types.UID) {
 	} else if p.apiSynced {
 		spec = stored
 	}
+	return spec, stored
+}
+
+// reconcile makes one pod's worker match its source.
+func (p *Pool) reconcile(uid types.UID) {
+	spec, stored := p.source(uid)
 	switch w := p.workers[uid]; {
 	case w == nil && spec != nil && p.open():
 		w = p.hire(spec, p.static[uid] != nil, p.residents[uid].Live)

@@ -137,7 +137,7 @@ func terminated(s *plan.State, context Context, run *cri.Container) *v1.Containe
 		ContainerID: context.Runtime + "://" + run.ID,
 		ExitCode:    run.ExitCode,
 		Reason:      run.Reason,
-		Message:     strings.ToValidUTF8(run.Message[:min(len(run.Message), share)], "\uFFFD"),
+		Message:     strings.ToValidUTF8(run.Message[:min(len(run.Message), share)], "?"),
 		StartedAt:   stamp(run.StartedAt),
 		FinishedAt:  stamp(run.FinishedAt),
 	}

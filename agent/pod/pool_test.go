@@ -1,0 +1,287 @@
+package pod
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/record"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/cri"
+	"keelson/cri/spec"
+	"keelson/internal/podspec"
+)
+
+func TestMain(m *testing.M) {
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	os.Exit(m.Run())
+}
+
+// A rig runs agents, one after another, in one world.
+type rig struct {
+	*world
+	root string
+	stop func()
+}
+
+func simulate(t *testing.T, seed uint64, test func(t *testing.T, r *rig)) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &rig{root: t.TempDir(), world: &world{
+			t: t, random: rand.New(rand.NewPCG(seed, 0)), pods: map[string]*v1.Pod{}, mounted: map[types.UID]bool{},
+		}}
+		r.start(true)
+		defer func() { r.stop() }()
+		test(t, r)
+	})
+}
+
+// start runs an agent, which hears from the API server only if apiUp.
+func (r *rig) start(apiUp bool) {
+	pool := NewPool(&Machine{
+		Settings: Settings{
+			RuntimeName: "fake", CallTimeout: time.Minute, MaxRestartDelay: 5 * time.Minute, LogLinksDir: r.root + "/links",
+			Spec: spec.Node{RootDir: r.root, PodLogsDir: r.root + "/logs"},
+		},
+		Runtime: r.world, Cluster: fakeAPI{r.world}, Volumes: fakeVolumes{r.world}, Events: &record.FakeRecorder{},
+		Node: idle{}, Objects: idle{}, Images: idle{}, UserNamespaces: idle{}, Probes: idle{}, Cgroups: noCgroups{}, Logs: noLogs{},
+	}, idle{})
+	ctx, cancel := context.WithCancel(r.t.Context())
+	var parts sync.WaitGroup
+	parts.Go(func() { _ = pool.Run(ctx) })
+	parts.Go(func() { _ = cri.NewWatcher(r.world, nil, pool).Run(ctx) })
+	pool.SetStatic(nil)
+	r.do(func() {
+		r.pool = pool
+		if apiUp {
+			for _, pod := range r.pods {
+				pool.APIChanged(nil, pod)
+			}
+			pool.APISynced()
+		}
+	})
+	r.stop = func() {
+		cancel()
+		parts.Wait()
+		r.do(func() { r.pool = nil })
+	}
+}
+
+func program(name string, lasts time.Duration, code int) v1.Container {
+	return v1.Container{Name: name, Image: "image", Command: []string{fmt.Sprint(int64(lasts), " ", code)}}
+}
+
+func (r *rig) create(name string, policy v1.RestartPolicy, edit func(*v1.PodSpec), apps ...v1.Container) {
+	r.do(func() {
+		pod := &v1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: name, UID: types.UID("uid-" + r.nextID()), Generation: 1},
+			Spec:       v1.PodSpec{RestartPolicy: policy, DNSPolicy: v1.DNSNone, Containers: apps},
+		}
+		if edit != nil {
+			edit(&pod.Spec)
+		}
+		r.store(name, pod)
+	})
+}
+
+func (r *rig) edit(name string, edit func(*v1.Pod)) {
+	r.do(func() {
+		if pod := r.pods[name].DeepCopy(); pod != nil {
+			pod.Generation++
+			edit(pod)
+			r.store(name, pod)
+		}
+	})
+}
+
+func deleted(pod *v1.Pod) {
+	pod.DeletionTimestamp, pod.DeletionGracePeriodSeconds = new(metav1.Now()), new(int64(30))
+}
+
+func cpu(amount string) func(*v1.PodSpec) {
+	return func(s *v1.PodSpec) {
+		s.Containers[0].Resources.Requests = v1.ResourceList{v1.ResourceCPU: resource.MustParse(amount)}
+	}
+}
+
+// after returns a pod's status once some time has passed.
+func (r *rig) after(pause time.Duration, name string) (status v1.PodStatus) {
+	time.Sleep(pause)
+	r.do(func() {
+		if pod := r.pods[name]; pod != nil {
+			status = pod.Status
+		}
+	})
+	return status
+}
+
+func (r *rig) started(pod string) (names []string) {
+	r.do(func() {
+		for _, start := range r.starts {
+			if name, ok := strings.CutPrefix(start, pod+"/"); ok {
+				names = append(names, name)
+			}
+		}
+	})
+	return names
+}
+
+func (r *rig) expectEmpty() {
+	r.t.Helper()
+	r.do(func() {
+		logs, _ := podLogDirs(r.root + "/logs")
+		if left := len(r.sandboxes) + len(r.containers) + len(r.mounted) + len(r.pods) + len(logs); left > 0 {
+			r.t.Errorf("left behind: %d sandboxes, %d containers, volumes %v, pods %v, logs %v",
+				len(r.sandboxes), len(r.containers), r.mounted, slices.Collect(maps.Keys(r.pods)), logs)
+		}
+	})
+}
+
+func TestACrashLoopKeepsStocksPace(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("p", v1.RestartPolicyAlways, nil, program("app", time.Second, 1))
+		// Runs start at about 0, 1, 12, 33 and 74 seconds.
+		c := r.after(time.Minute, "p").ContainerStatuses[0]
+		if c.RestartCount != 3 || c.State.Waiting == nil || !strings.HasPrefix(c.State.Waiting.Message, "back-off 40s") {
+			t.Errorf("status = %+v", c)
+		}
+	})
+}
+
+func TestAReplacementWaitsForTheRoomOfAPodThatIsLeaving(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("old", v1.RestartPolicyAlways, cpu("2"), program("app", 0, 0))
+		time.Sleep(time.Second)
+		r.create("extra", v1.RestartPolicyAlways, cpu("2"), program("app", 0, 0))
+		if status := r.after(time.Second, "extra"); status.Phase != v1.PodFailed || status.Reason != "OutOfcpu" {
+			t.Errorf("with no room: %+v", status)
+		}
+		r.do(func() { r.store("old", nil) })
+		r.create("new", v1.RestartPolicyAlways, cpu("2"), program("app", 0, 0))
+		if status := r.after(time.Second, "new"); status.Phase != v1.PodRunning {
+			t.Errorf("the replacement: %+v", status)
+		}
+	})
+}
+
+func TestACriticalPodPreempts(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("victim", v1.RestartPolicyAlways, cpu("2"), program("app", 0, 0))
+		time.Sleep(time.Second)
+		r.create("critical", v1.RestartPolicyAlways, func(s *v1.PodSpec) { cpu("1")(s); s.Priority = new(int32(2_000_000_000)) }, program("app", 0, 0))
+		if critical, victim := r.after(time.Second, "critical"), r.after(0, "victim"); critical.Phase != v1.PodRunning || victim.Reason != "Preempting" {
+			t.Errorf("critical: %s; victim: %s %s", critical.Phase, victim.Phase, victim.Reason)
+		}
+	})
+}
+
+func TestADeferredResizeOutlivesARestartAndIsGrantedWhenRoomIsFreed(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("a", v1.RestartPolicyAlways, cpu("1"), program("app", 0, 0))
+		r.create("b", v1.RestartPolicyAlways, cpu("1"), program("app", 0, 0))
+		time.Sleep(time.Second)
+		r.edit("a", func(p *v1.Pod) { cpu("2")(&p.Spec) })
+		expect := func(size string, deferred bool) {
+			t.Helper()
+			status := r.after(2*time.Second, "a")
+			got := status.ContainerStatuses[0].Resources.Requests.Cpu().String()
+			if got != size || deferred != slices.ContainsFunc(status.Conditions, func(c v1.PodCondition) bool { return c.Reason == v1.PodReasonDeferred }) {
+				t.Fatalf("%s CPUs, conditions %+v", got, status.Conditions)
+			}
+		}
+		expect("1", true)
+		for range 10 {
+			r.stop()
+			r.start(true)
+			expect("1", true)
+		}
+		r.edit("b", deleted)
+		expect("2", false)
+	})
+}
+
+func TestNothingIsStoppedUntilTheAPIHasBeenHeard(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("p", v1.RestartPolicyAlways, nil, program("app", 0, 0))
+		time.Sleep(time.Second)
+		r.stop()
+		r.do(func() { r.store("p", nil) })
+		r.start(false)
+		time.Sleep(time.Hour)
+		r.do(func() {
+			if r.containers[0].State != rt.ContainerState_CONTAINER_RUNNING {
+				t.Error("the container was stopped")
+			}
+			r.pool.APISynced()
+		})
+		time.Sleep(5 * time.Second)
+		r.expectEmpty()
+	})
+}
+
+func TestAnAPIPodCannotPoseAsAStaticOne(t *testing.T) {
+	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}}}
+	if podspec.IsCritical(fromAPI(pod, time.Now())) {
+		t.Error("the pod's own annotation made it critical")
+	}
+}
+
+// The world checks the invariants at each call. This adds that, whatever failed and
+// whenever the agent restarted, each pod ran just as its spec says.
+func TestPodsConvergeThroughFaultsAndRestarts(t *testing.T) {
+	sidecar := program("side", 0, 0)
+	sidecar.RestartPolicy = new(v1.ContainerRestartPolicyAlways)
+	withInit := func(s *v1.PodSpec) {
+		s.InitContainers = []v1.Container{program("init", 50*time.Millisecond, 0), sidecar}
+	}
+	for seed := range uint64(40) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			simulate(t, seed, func(t *testing.T, r *rig) {
+				random := rand.New(rand.NewPCG(seed, 1))
+				r.do(func() { r.faultRate = 0.1 })
+				r.create("job", v1.RestartPolicyNever, withInit, program("app", time.Second, 0))
+				r.create("server", v1.RestartPolicyAlways, withInit, program("a", 0, 0), program("b", 0, 0))
+				r.create("crasher", v1.RestartPolicyOnFailure, nil, program("app", 100*time.Millisecond, 1))
+				for range 12 {
+					time.Sleep(time.Duration(random.IntN(600)) * time.Millisecond)
+					switch random.IntN(4) {
+					case 0:
+						r.stop()
+						r.start(true)
+					case 1:
+						r.create("churn", v1.RestartPolicyAlways, withInit, program("app", 0, 0))
+					case 2:
+						r.edit("churn", deleted)
+					}
+				}
+				r.do(func() { r.faultRate = 0 })
+
+				if phase, starts := r.after(time.Minute, "job").Phase, r.started("job"); phase != v1.PodSucceeded || !slices.Equal(starts, []string{"init", "side", "app"}) {
+					t.Errorf("job is %s after starting %v", phase, starts)
+				}
+				starts := r.started("server")
+				if slices.Sort(starts[min(2, len(starts)):]); r.after(0, "server").Phase != v1.PodRunning || !slices.Equal(starts, []string{"init", "side", "a", "b"}) {
+					t.Errorf("server started %v", starts)
+				}
+				for _, name := range []string{"job", "server", "crasher", "churn"} {
+					r.edit(name, deleted)
+				}
+				time.Sleep(time.Minute)
+				r.expectEmpty()
+			})
+		})
+	}
+}

@@ -1,0 +1,157 @@
+package status
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// server stores one pod, with optimistic locking.
+type server struct {
+	sync.Mutex
+	pod    *v1.Pod
+	down   bool
+	writes int
+}
+
+func newServer() *server {
+	return &server{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "p", UID: "u", ResourceVersion: "1"}}}
+}
+
+func (s *server) edit(edit func(*v1.Pod)) *v1.Pod {
+	s.Lock()
+	defer s.Unlock()
+	s.store(edit)
+	return s.pod
+}
+
+func (s *server) store(edit func(*v1.Pod)) {
+	s.pod = s.pod.DeepCopy()
+	version, _ := strconv.Atoi(s.pod.ResourceVersion)
+	s.pod.ResourceVersion = strconv.Itoa(version + 1)
+	edit(s.pod)
+}
+
+func (s *server) Get(context.Context, string, metav1.GetOptions) (*v1.Pod, error) {
+	s.Lock()
+	defer s.Unlock()
+	return s.pod, nil
+}
+
+func (s *server) UpdateStatus(_ context.Context, pod *v1.Pod, _ metav1.UpdateOptions) (*v1.Pod, error) {
+	s.Lock()
+	defer s.Unlock()
+	if s.down {
+		return nil, errors.New("connection refused")
+	}
+	if pod.ResourceVersion != s.pod.ResourceVersion {
+		return nil, apierrors.NewConflict(v1.Resource("pods"), pod.Name, errors.New("modified"))
+	}
+	s.writes++
+	s.store(func(p *v1.Pod) { p.Status, p.Status.ObservedGeneration = *pod.Status.DeepCopy(), 0 })
+	return s.pod, nil
+}
+
+func (s *server) Delete(_ context.Context, _ string, options metav1.DeleteOptions) error {
+	s.Lock()
+	defer s.Unlock()
+	if *options.Preconditions.UID == s.pod.UID {
+		s.pod = nil
+	}
+	return nil
+}
+
+func (s *server) settled(after time.Duration) (*v1.Pod, int) {
+	time.Sleep(after)
+	synctest.Wait()
+	s.Lock()
+	defer s.Unlock()
+	return s.pod, s.writes
+}
+
+func reported(phase v1.PodPhase, ready bool) v1.PodStatus {
+	return v1.PodStatus{
+		Phase: phase, StartTime: &metav1.Time{}, ObservedGeneration: 1,
+		Conditions: []v1.PodCondition{condition(v1.PodReady, ready, "", "")},
+	}
+}
+
+func TestOtherWritersKeepTheirConditionsAndMineAreRestored(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newServer()
+		publisher, stale := NewPublisher(api), api.pod
+		api.edit(func(p *v1.Pod) { p.Status.Conditions = []v1.PodCondition{condition("gate", true, "", "")} })
+		publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
+		pod, _ := api.settled(0)
+		if find(pod.Status.Conditions, "gate") == nil || find(pod.Status.Conditions, v1.PodReady) == nil {
+			t.Fatalf("conditions = %v", pod.Status.Conditions)
+		}
+
+		// The server dropped observedGeneration, which is no reason to write again.
+		publisher.Publish(t.Context(), Report{Stored: pod, Status: reported(v1.PodRunning, true)})
+		if _, writes := api.settled(time.Minute); writes != 1 {
+			t.Errorf("%d writes, want 1", writes)
+		}
+
+		unready := api.edit(func(p *v1.Pod) { find(p.Status.Conditions, v1.PodReady).Status = v1.ConditionFalse })
+		publisher.Publish(t.Context(), Report{Stored: unready, Status: reported(v1.PodRunning, true)})
+		if pod, _ := api.settled(0); find(pod.Status.Conditions, v1.PodReady).Status != v1.ConditionTrue {
+			t.Error("the pod stayed unready")
+		}
+	})
+}
+
+func TestOnlyTheNewestStatusIsWrittenAfterAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newServer()
+		api.down = true
+		publisher, stored := NewPublisher(api), api.pod
+		for _, phase := range []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodSucceeded} {
+			publisher.Publish(t.Context(), Report{Stored: stored, Status: reported(phase, false)})
+			time.Sleep(10 * time.Minute)
+		}
+		api.Lock()
+		api.down = false
+		api.Unlock()
+		if pod, writes := api.settled(5 * time.Second); pod.Status.Phase != v1.PodSucceeded || writes != 1 {
+			t.Errorf("phase %s after %d writes", pod.Status.Phase, writes)
+		}
+	})
+}
+
+func TestATerminalPhaseIsNeverLeft(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newServer()
+		stale := api.pod
+		api.edit(func(p *v1.Pod) { p.Status.Phase = v1.PodFailed })
+		NewPublisher(api).Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
+		if pod, _ := api.settled(time.Minute); pod.Status.Phase != v1.PodFailed {
+			t.Errorf("phase = %s", pod.Status.Phase)
+		}
+	})
+}
+
+func TestAPodLeavesTheAPIOnceReleasedAndAfterItsLastStatus(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newServer()
+		publisher := NewPublisher(api)
+		report := Report{Stored: api.edit(func(p *v1.Pod) { p.DeletionGracePeriodSeconds = new(int64(30)) }), Status: reported(v1.PodRunning, false)}
+		publisher.Publish(t.Context(), report)
+		if pod, _ := api.settled(time.Minute); pod == nil {
+			t.Fatal("deleted while it held its volumes")
+		}
+		report.Status, report.Released = reported(v1.PodFailed, false), true
+		publisher.Publish(t.Context(), report)
+		if pod, writes := api.settled(0); pod != nil || writes != 2 {
+			t.Errorf("pod = %v after %d writes", pod, writes)
+		}
+	})
+}
