@@ -82,8 +82,10 @@ const (
 	groups = "root:x:0:\nnogroup:x:65534:\n"
 )
 
+// busybox has bash as its shell. Debian's build of ash drops variables with names like "a-b", and
+// prefers its applets to the PATH. That build also lacks a few applets.
 func (p *parts) busybox() registry.Layer {
-	layer := p.hostPrograms("printenv", "pgrep", "pkill") // applets that Debian leaves out
+	layer := p.hostPrograms("bash", "printenv", "pgrep", "pkill")
 	applets, err := exec.CommandContext(p.ctx, "/bin/busybox", "--list").Output()
 	p.err = errors.Join(p.err, err)
 	for _, applet := range strings.Fields(string(applets)) {
@@ -91,6 +93,8 @@ func (p *parts) busybox() registry.Layer {
 	}
 	maps.Copy(layer, registry.Layer{
 		"bin/busybox":       {Source: "/bin/busybox"},
+		"bin/sh":            {Link: "../usr/bin/bash"},
+		"bin/bash":          {Link: "../usr/bin/bash"},
 		"usr/bin/env":       {Link: "../../bin/busybox"},
 		"etc/passwd":        {Text: users, Mode: 0o644},
 		"etc/group":         {Text: groups, Mode: 0o644},
@@ -104,12 +108,8 @@ func (p *parts) busybox() registry.Layer {
 	return layer
 }
 
-// tools makes bash the shell, because Debian's static busybox prefers its applets to the PATH.
 func (p *parts) tools() registry.Layer {
-	layer := p.hostPrograms("bash", "curl", "dig", "getent", "ip", "nc", "nslookup", "ss")
-	layer["bin/sh"] = registry.File{Link: "../usr/bin/bash"}
-	layer["bin/bash"] = registry.File{Link: "../usr/bin/bash"}
-	return layer
+	return p.hostPrograms("curl", "dig", "getent", "ip", "nc", "nslookup", "ss")
 }
 
 func (p *parts) agnhost() registry.Layer {
