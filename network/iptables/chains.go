@@ -30,6 +30,9 @@ const (
 	trialChain      = "KEELSON-TRIAL"
 )
 
+// toHairpins is the first rule of KUBE-POSTROUTING.
+const toHairpins = "-m conntrack --ctstate DNAT -j " + hairpinTree
+
 func isOwn(chain string) bool {
 	return hasPrefix(chain, addressTree, portTree, healthTree, hairpinTree, frontendPrefix, inClusterPrefix, trialChain)
 }
@@ -88,7 +91,7 @@ func newNAT(family service.Family, settings service.Settings) *table {
 	}
 	t.set(markMasqChain, []string{fmt.Sprintf("-j MARK --or-mark %#x", mark)})
 	t.set(postroutingChain, []string{
-		"-m conntrack --ctstate DNAT -j " + hairpinTree,
+		toHairpins,
 		fmt.Sprintf("-m mark ! --mark %#x/%#x -j RETURN", mark, mark),
 		// Left set, the mark would masquerade the packet again inside a tunnel's.
 		fmt.Sprintf("-j MARK --xor-mark %#x", mark),

@@ -40,21 +40,28 @@ func (d *Dataplane) remove(ctx context.Context, doomed func(chain string, inChar
 					return err
 				}
 			}
-			// The portmap plugin can be told to masquerade through these two.
-			lent := slices.ContainsFunc(kernel.Jumps, func(j xtables.Jump) bool {
-				return j.To == markMasqChain && !isOwn(j.From) && !isStock(j.From) && !isShared(j.From)
-			})
-			tx := &xtables.Transaction{}
-			removeChains(tx, kernel, func(chain string) bool {
-				return doomed(chain, inCharge) && (!lent || chain != markMasqChain && chain != postroutingChain)
-			}, func(string) bool { return false })
-			script.Add(name, tx)
+			script.Add(name, removal(kernel, func(chain string) bool { return doomed(chain, inCharge) }))
 		}
 		if err := tool.Restore(ctx, script); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// removal returns the transaction that removes the doomed chains. The two that
+// masquerade stay if others use them, as the portmap plugin can be told to.
+func removal(kernel *xtables.Table, doomed func(chain string) bool) *xtables.Transaction {
+	tx := &xtables.Transaction{}
+	lent := slices.ContainsFunc(kernel.Jumps, func(j xtables.Jump) bool {
+		return j.To == markMasqChain && !isOwn(j.From) && !isStock(j.From) && !isShared(j.From)
+	})
+	spared := func(chain string) bool { return lent && (chain == markMasqChain || chain == postroutingChain) }
+	if lent && doomed(hairpinTree) && kernel.Leads(postroutingChain, hairpinTree) {
+		tx.DeleteRule(postroutingChain, toHairpins)
+	}
+	removeChains(tx, kernel, func(chain string) bool { return doomed(chain) && !spared(chain) }, spared)
+	return tx
 }
 
 // isInCharge reports whether this back end was the last to write the shared chains.
