@@ -1,0 +1,242 @@
+package network
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/network/config"
+	"keelson/network/conntrack"
+	"keelson/network/health"
+	"keelson/network/service"
+)
+
+// A fakeKernel is a back end that keeps its frontends in a map.
+type fakeKernel struct {
+	service.Dataplane // the syncer needs none of the other methods
+
+	mu sync.Mutex
+	kernelState
+}
+
+type kernelState struct {
+	frontends                      map[service.Address]string
+	settings                       service.Settings
+	replaces                       int
+	broken, updatesBroken, flushed bool
+	refuses                        string
+	tidiedWith                     []int // how many frontends there were at each removal of leftovers
+}
+
+// with runs f once the syncer has nothing more to do at this instant.
+func (k *fakeKernel) with(f func(*kernelState)) {
+	synctest.Wait()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	f(&k.kernelState)
+}
+
+func (k *fakeKernel) Replace(_ context.Context, all []service.Frontend) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.broken {
+		return errors.New("broken")
+	}
+	k.frontends, k.flushed = map[service.Address]string{}, false
+	k.replaces++
+	return k.install(all)
+}
+
+func (k *fakeKernel) Update(_ context.Context, changed []service.Frontend, removed []service.Address) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.broken || k.updatesBroken {
+		return errors.New("broken")
+	}
+	for _, address := range removed {
+		delete(k.frontends, address)
+	}
+	return k.install(changed)
+}
+
+func (k *fakeKernel) install(frontends []service.Frontend) (err error) {
+	for _, f := range frontends {
+		if f.Service == k.refuses {
+			err = service.Refused{f.Address: errors.New("no such module")}
+		} else {
+			k.frontends[f.Address] = f.Service
+		}
+	}
+	return err
+}
+
+func (k *fakeKernel) Check(context.Context) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.flushed {
+		return errors.New("flushed")
+	}
+	return nil
+}
+
+func (k *fakeKernel) has(t *testing.T, replaces int, services ...string) {
+	t.Helper()
+	var got []string
+	var gotReplaces int
+	k.with(func(s *kernelState) {
+		for _, name := range s.frontends {
+			got = append(got, strings.TrimPrefix(name, "shop/"))
+		}
+		gotReplaces = s.replaces
+	})
+	if slices.Sort(got); !slices.Equal(got, services) || gotReplaces != replaces {
+		t.Errorf("the kernel has %v after %d replaces, want %v after %d", got, gotReplaces, services, replaces)
+	}
+}
+
+// withSyncer runs a test against a syncer whose cluster has one Service, "a", and has not synced.
+func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *fakeKernel, *logBuffer)) {
+	log := captureLog(t)
+	synctest.Test(t, func(t *testing.T) {
+		command, err := config.Parse(flags)
+		must(t, err)
+		kernel, status, metrics := &fakeKernel{}, health.NewStatus(time.Minute), newMetrics("iptables")
+		c := newCluster(Options{NodeName: "here"}, command.BindAddress, status, metrics)
+		s := &syncer{
+			mode: mode{name: "iptables", open: func(settings service.Settings) service.Dataplane {
+				kernel.mu.Lock()
+				defer kernel.mu.Unlock()
+				kernel.settings = settings
+				return kernel
+			}},
+			config: command.Config, cluster: c, metrics: metrics, status: status,
+			nodePorts: health.NewNodePorts(status), flows: conntrack.NewCleaner(metrics.cleaned), onFirstSync: func() {},
+			removeLeftovers: func(context.Context) error {
+				kernel.mu.Lock()
+				defer kernel.mu.Unlock()
+				kernel.tidiedWith = append(kernel.tidiedWith, len(kernel.frontends))
+				return nil
+			},
+		}
+		go func() { _ = s.Run(t.Context()) }()
+		c.onService(nil, plainService("a", "10.96.0.1"))
+		test(t, c, kernel, log)
+	})
+}
+
+func plainService(name, ip string) *v1.Service {
+	return &v1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name},
+		Spec:       v1.ServiceSpec{ClusterIP: ip, Ports: []v1.ServicePort{{Port: 80}}},
+	}
+}
+
+func TestNothingIsWrittenBeforeTheClusterIsKnownAndNothingWaitsAfter(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+		time.Sleep(time.Hour)
+		kernel.has(t, 0)
+		close(c.synced)
+		kernel.has(t, 1, "a")
+		c.onService(nil, plainService("b", "10.96.0.2"))
+		kernel.has(t, 1, "a", "b")
+		c.onService(plainService("a", "10.96.0.1"), nil)
+		kernel.has(t, 1, "b")
+		time.Sleep(time.Hour)
+		kernel.has(t, 1, "b")
+	})
+}
+
+func TestLeftoversGoOnlyOnceTheRulesAreInPlace(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+		kernel.with(func(s *kernelState) { s.broken = true })
+		close(c.synced)
+		time.Sleep(time.Minute)
+		kernel.with(func(s *kernelState) { s.broken = false })
+		time.Sleep(time.Hour)
+		kernel.with(func(s *kernelState) {
+			if !slices.Equal(s.tidiedWith, []int{1}) {
+				t.Errorf("leftovers were removed with %v frontends in place, want once, with 1", s.tidiedWith)
+			}
+		})
+	})
+}
+
+func TestAFailedUpdateOrAFlushLeadsToAReplace(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+		close(c.synced)
+		kernel.with(func(s *kernelState) { s.updatesBroken = true })
+		c.onService(nil, plainService("b", "10.96.0.2"))
+		kernel.has(t, 2, "a", "b")
+		kernel.with(func(s *kernelState) { s.frontends, s.flushed = nil, true })
+		time.Sleep(checkEvery)
+		kernel.has(t, 3, "a", "b")
+	})
+}
+
+func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+		livezAfter := func(d time.Duration, want int) {
+			t.Helper()
+			time.Sleep(d)
+			synctest.Wait()
+			if got := c.status.Livez(httptest.NewRecorder()); got != want {
+				t.Errorf("/livez gave %d, want %d", got, want)
+			}
+		}
+		close(c.synced)
+		kernel.with(func(s *kernelState) { s.broken = true })
+		c.onService(nil, plainService("b", "10.96.0.2"))
+		livezAfter(59*time.Second, http.StatusOK)
+		livezAfter(2*time.Second, http.StatusServiceUnavailable)
+		kernel.with(func(s *kernelState) { s.broken = false })
+		livezAfter(lastRetry, http.StatusOK)
+		kernel.has(t, 2, "a", "b")
+		if lines := strings.Count(log.String(), "level=ERROR"); lines != 1 {
+			t.Errorf("%d error lines, want 1", lines)
+		}
+	})
+}
+
+func TestARefusedServiceIsReportedAndBlocksNoOther(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+		kernel.with(func(s *kernelState) { s.refuses = "shop/a" })
+		close(c.synced)
+		kernel.has(t, 1)
+		c.onService(nil, plainService("b", "10.96.0.2"))
+		kernel.has(t, 1, "b")
+		if want := `service=shop/a address=10.96.0.1:80/tcp err="no such module"`; !strings.Contains(log.String(), want) {
+			t.Errorf("the log lacks %s", want)
+		}
+	})
+}
+
+func TestSettingsFollowTheNode(t *testing.T) {
+	withSyncer(t, []string{"--detect-local-mode=NodeCIDR"}, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+		close(c.synced)
+		kernel.has(t, 0)
+		if !strings.Contains(log.String(), "the Node has no pod CIDR") {
+			t.Error("the log does not say what is missing")
+		}
+		for i, cidr := range []string{"10.1.0.0/24", "10.2.0.0/24"} {
+			c.onNode(nil, &v1.Node{Spec: v1.NodeSpec{PodCIDRs: []string{cidr}}})
+			time.Sleep(lastRetry)
+			kernel.has(t, i+1, "a")
+			kernel.with(func(s *kernelState) {
+				if !slices.Equal(s.settings.Pods.CIDRs, []netip.Prefix{netip.MustParsePrefix(cidr)}) {
+					t.Errorf("pods are told by %v, want %s", s.settings.Pods, cidr)
+				}
+			})
+		}
+	})
+}
