@@ -115,7 +115,7 @@ func Observe(ctx context.Context, runtime Reader, uid types.UID, prior Pod) (Pod
 			pod.Containers = append(pod.Containers, prior.Containers[i])
 			continue
 		}
-		reply, err := runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: listed.GetId()})
+		reply, err := containerStatus(ctx, runtime, listed.GetId())
 		if IgnoreNotFound(err) != nil {
 			return Pod{}, fmt.Errorf("read container %s: %w", listed.GetId(), err)
 		} else if err == nil {
@@ -131,6 +131,20 @@ func Observe(ctx context.Context, runtime Reader, uid types.UID, prior Pod) (Pod
 		return cmp.Or(cmp.Compare(b.RestartCount, a.RestartCount), b.CreatedAt.Compare(a.CreatedAt))
 	})
 	return pod, nil
+}
+
+// containerStatus reads a container, and does so twice if it has only just been
+// killed: containerd may learn that memory was the cause after it learns of the exit.
+func containerStatus(ctx context.Context, runtime Reader, id string) (*rt.ContainerStatusResponse, error) {
+	const killed, lag = 137, 100 * time.Millisecond
+	request := &rt.ContainerStatusRequest{ContainerId: id}
+	reply, err := runtime.ContainerStatus(ctx, request)
+	status := reply.GetStatus()
+	if age := time.Since(instant(status.GetFinishedAt())); status.GetExitCode() == killed && status.GetReason() == "Error" && age < lag {
+		time.Sleep(min(lag-age, lag))
+		return runtime.ContainerStatus(ctx, request)
+	}
+	return reply, err
 }
 
 func sandboxOf(status *rt.PodSandboxStatus) *Sandbox {

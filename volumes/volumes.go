@@ -42,7 +42,8 @@ func (e *Error) Error() string { return fmt.Sprintf("mount volume %q: %v", e.Vol
 // Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }
 
-// Volumes sets up and releases the volumes of all pods. Calls for one pod must not overlap.
+// Volumes sets up and releases the volumes of all pods. A pod's Release must
+// not overlap another call for that pod.
 type Volumes struct {
 	layout  layout
 	objects Objects

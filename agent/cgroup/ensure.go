@@ -19,8 +19,8 @@ import (
 var errInUse = errors.New("lower than what is in use")
 
 // Ensure creates a pod's cgroup, or brings its limits up to date. It does no I/O
-// if they are. A limit that the kernel cannot lower yet is left for the next
-// call, so in a resize call it before the containers change, and again after.
+// if they are. A limit that the kernel cannot lower yet is an error, but the
+// others are set all the same.
 func (t *Tree) Ensure(pod *v1.Pod) error {
 	if !t.options.PerQOS {
 		return nil
@@ -49,16 +49,12 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 		if err := t.create(n, want); err != nil {
 			return err
 		}
-		switch err := t.write(n, want); {
-		case errors.Is(err, errInUse):
-			slog.Debug("A pod's limit waits for its containers to shrink", "uid", pod.UID, "err", err)
-		case err != nil:
+		if err := t.write(n, want); err != nil {
 			return err
-		default:
-			t.mu.Lock()
-			t.applied[pod.UID] = want
-			t.mu.Unlock()
 		}
+		t.mu.Lock()
+		t.applied[pod.UID] = want
+		t.mu.Unlock()
 	}
 	t.balance()
 	return nil

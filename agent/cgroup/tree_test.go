@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -196,7 +197,9 @@ func TestQuotaUnderAContainersIsLoweredLater(t *testing.T) {
 	must(t, tree.Ensure(burstable(t, "a", "2")))
 	m.put(dir+"/container/cgroup.procs", "")
 	m.refuse = map[string]error{"cpu.cfs_quota_us": unix.EINVAL}
-	must(t, tree.Ensure(burstable(t, "a", "1")))
+	if err := tree.Ensure(burstable(t, "a", "1")); !errors.Is(err, errInUse) {
+		t.Fatalf("err = %v, want the refusal", err)
+	}
 	m.expect(map[string]string{dir + "/cpu.shares": "1024", dir + "/cpu.cfs_quota_us": "200000"})
 	m.refuse = nil
 	must(t, tree.Ensure(burstable(t, "a", "1")))

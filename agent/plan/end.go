@@ -84,7 +84,7 @@ func (p *planner) end() {
 	if p.VolumesDue && p.Admitted && !p.Gone && len(p.alive()) > 0 {
 		p.do(Action{Kind: Mount})
 	}
-	if !p.stopOldSandboxes(nil) || p.busy(SetCgroup, Mount) {
+	if _, stopped := p.stopOldSandboxes(nil, false); !stopped || p.busy(SetCgroup, Mount, Pull) {
 		return
 	}
 	switch {

@@ -5,25 +5,28 @@ import (
 	"time"
 )
 
-// patience is how long a step may overrun before that is news.
-const patience = 10 * time.Second
+// Patience is how long a step may overrun before that is news.
+const Patience = 10 * time.Second
 
 // SlowAt returns when a step counts as slow.
 func (s Step) SlowAt() time.Time {
 	if s.By.After(s.Since) {
-		return s.By.Add(patience)
+		return s.By.Add(Patience)
 	}
-	return s.Since.Add(patience)
+	return s.Since.Add(Patience)
 }
 
 // Obstacle says what keeps a container from starting, or "" if nothing has
 // failed and nothing is slow.
 func (s *State) Obstacle(container string) string {
 	keys := []Key{{Kind: SetCgroup}, {Kind: Mount}}
-	for _, sandbox := range s.Runtime.Sandboxes {
-		keys = append(keys, Key{StopSandbox, sandbox.ID})
+	if s.Sandbox() == nil {
+		for _, sandbox := range s.Runtime.Sandboxes {
+			keys = append(keys, Key{StopSandbox, sandbox.ID})
+		}
+		keys = append(keys, Key{Kind: RunSandbox})
 	}
-	keys = append(keys, Key{Kind: RunSandbox}, Key{Pull, container}, Key{Start, container})
+	keys = append(keys, Key{Pull, container}, Key{Start, container})
 	for _, key := range keys {
 		if failure, failed := s.Failures[key]; failed && failure.Reason == "" {
 			return fmt.Sprintf("Cannot %s: %s", failure.Action, failure.Message)

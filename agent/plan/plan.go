@@ -42,9 +42,9 @@ func (p *planner) live() {
 	p.collect()
 
 	sandbox := p.Sandbox()
-	oldOnesStopped := p.stopOldSandboxes(sandbox)
+	emptied, stopped := p.stopOldSandboxes(sandbox, p.Pod.Spec.RestartPolicy != v1.RestartPolicyNever)
 	if sandbox == nil {
-		if !p.keep(Key{Kind: RunSandbox}) && oldOnesStopped && p.prepared() {
+		if !p.keep(Key{Kind: RunSandbox}) && stopped && p.prepared() {
 			p.do(Action{Kind: RunSandbox, Attempt: p.nextSandboxAttempt()})
 		}
 		return
@@ -52,7 +52,7 @@ func (p *planner) live() {
 
 	p.supervise(sandbox)
 	p.resize()
-	if !oldOnesStopped {
+	if !emptied {
 		return
 	}
 	if p.initialize(sandbox) {
@@ -61,7 +61,12 @@ func (p *planner) live() {
 	p.startEphemeral(sandbox)
 }
 
-func (s *State) prepared() bool { return s.Mounted && s.cgroupFits() }
+// prepared reports whether containers have what they need. A resize that the
+// cgroup refuses does not keep them from running.
+func (s *State) prepared() bool {
+	_, refused := s.Failures[Key{Kind: SetCgroup}]
+	return s.Mounted && (s.cgroupFits() || s.Cgroup != nil && refused)
+}
 
 func (s *State) nextSandboxAttempt() uint32 {
 	if len(s.Runtime.Sandboxes) == 0 {

@@ -216,12 +216,12 @@ func TestTheLastStatusOutlivesTheRuntimesRecord(t *testing.T) {
 }
 
 func TestADeadSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
-	s := scene(v1.RestartPolicyAlways, "init", "app")
+	s := scene(v1.RestartPolicyOnFailure, "init", "app")
 	s.exit("init", 0)
 	s.run("app")
 	s.Runtime.Sandboxes[0].Ready = false
 	expect(t, s, "stop container app")
-	s.exit("app", 137)
+	s.exit("app", 0) // which is no success: it was told to stop
 	expect(t, s, "stop its sandbox and network")
 	s.edit("box", func(n *Note) { n.Stopped = true })
 	if got := s.settle().Actions; len(got) != 1 || got[0] != (Action{Kind: RunSandbox, Attempt: 1}) {
@@ -229,6 +229,20 @@ func TestADeadSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
 	}
 	s.Runtime.Sandboxes = slices.Insert(s.Runtime.Sandboxes, 0, &cri.Sandbox{ID: "new", Attempt: 1, Ready: true, IPs: []string{"10.0.0.3"}})
 	expect(t, s, "start container init")
+
+	// A later agent tears the old network down again, and need not succeed.
+	s.edit("box", func(n *Note) { n.Stopped = false })
+	expect(t, s, "start container init", "stop its sandbox and network")
+}
+
+func TestARefusedResizeKeepsNoContainerDown(t *testing.T) {
+	s := scene(v1.RestartPolicyAlways, "app")
+	s.exit("app", 1)
+	s.Pod = s.Pod.DeepCopy()
+	s.Pod.Spec.Containers[0].Resources.Limits = v1.ResourceList{v1.ResourceMemory: resource.MustParse("1Mi")}
+	expect(t, s, "set up its cgroup")
+	s.Failures[Key{Kind: SetCgroup}] = Failure{Action: Action{Kind: SetCgroup}, RetryAt: epoch.Add(time.Second)}
+	expect(t, s, "start container app")
 }
 
 func TestAPodThatNeverRestartsFailsWithItsSandbox(t *testing.T) {

@@ -19,11 +19,10 @@ const (
 // Restarts reports whether a container that has exited runs again, while its pod lives.
 func (s *State) Restarts(run *cri.Container, role podspec.Role) bool {
 	policy := s.Pod.Spec.RestartPolicy
-	sentence := s.Notes[run.ID].Sentence
 	switch {
 	case role == podspec.Ephemeral:
 		return false
-	case role == podspec.Sidecar, sentence != nil && sentence.Replace:
+	case role == podspec.Sidecar, s.Replaced(run):
 		return true
 	case policy == v1.RestartPolicyNever:
 		return false
@@ -32,6 +31,29 @@ func (s *State) Restarts(run *cri.Container, role podspec.Role) bool {
 	default:
 		return true
 	}
+}
+
+// Replaced reports whether a run is to be followed by another, whatever its exit
+// code: the node stopped it for that, or has already said that another is due.
+func (s *State) Replaced(run *cri.Container) bool {
+	if sentence := s.Notes[run.ID].Sentence; sentence != nil && sentence.Replace {
+		return true
+	}
+	last := s.LastStatus(run.Name)
+	if last == nil || last.State.Waiting == nil || last.LastTerminationState.Terminated == nil {
+		return false
+	}
+	return RuntimeID(last.LastTerminationState.Terminated.ContainerID) == run.ID
+}
+
+// Upgrading reports whether a container is being replaced for a change of its image.
+func (s *State) Upgrading() bool {
+	for c := range podspec.Containers(s.Pod) {
+		if run := s.Latest(c.Name); run != nil && run.Hash != spec.Hash(c) && s.Notes[run.ID].Sentence != nil {
+			return true
+		}
+	}
+	return false
 }
 
 // Delay returns how long after the end of a run the next one may start. The first

@@ -125,27 +125,27 @@ func (s *State) alive() []*cri.Container {
 }
 
 // stopOldSandboxes stops each sandbox but current, which may be nil: first its
-// containers, then its network. It reports whether all of that is done.
-func (p *planner) stopOldSandboxes(current *cri.Sandbox) bool {
+// containers, then its network. It reports whether each of the two is done.
+func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied, stopped bool) {
 	if p.busy(RunSandbox) {
-		return false
+		return false, false
 	}
 	doomed := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
 	for _, run := range doomed {
-		p.sentence(run, Sentence{Cause: "Stopping container " + run.Name, Grace: p.grace()})
+		p.sentence(run, Sentence{Cause: "Stopping container " + run.Name, Grace: p.grace(), Replace: replace})
 		p.stop(run, !slices.ContainsFunc(doomed, func(other *cri.Container) bool { return p.stopsBefore(other, run) }))
 	}
 	if len(doomed) > 0 || current == nil && p.busy(Start) {
-		return false
+		return false, false
 	}
-	done := true
+	stopped = true
 	for _, sandbox := range p.Runtime.Sandboxes {
 		if sandbox != current && !p.Notes[sandbox.ID].Stopped {
 			p.do(Action{Kind: StopSandbox, ID: sandbox.ID})
-			done = false
+			stopped = false
 		}
 	}
-	return done
+	return true, stopped
 }
 
 // stopsBefore reports whether first must have exited before second is signalled.

@@ -13,7 +13,7 @@ import (
 
 // told is what a worker has already said in events.
 type told struct {
-	ending, resizing bool
+	ending, resizing, queued bool
 	// backOff holds, by container name, the run whose back-off was announced.
 	backOff map[string]string
 }
@@ -50,6 +50,11 @@ func (w *worker) announce() {
 	if ending := s.Ending(); ending != nil {
 		w.announceEnding(ending)
 		return
+	}
+	if waited := s.Now.Sub(w.seen); !s.Admitted && !w.told.queued && waited >= plan.Patience {
+		w.told.queued = true
+		w.warn(s.Pod, "", "SlowStep", "Still waiting after %s for these pods to stop and give back their room: %s",
+			waited.Round(time.Second), strings.Join(w.ledger.lingering(), ", "))
 	}
 
 	for c, role := range podspec.Containers(s.Pod) {

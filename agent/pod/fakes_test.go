@@ -43,6 +43,8 @@ type world struct {
 	mounted    map[types.UID]bool
 	// starts lists "pod/container" for each process that was started.
 	starts []string
+	// resizes counts the containers that were resized in place.
+	resizes int
 	// pool is nil while no agent runs.
 	pool *Pool
 }
@@ -260,6 +262,7 @@ func (w *world) RemoveContainer(ctx context.Context, r *rt.RemoveContainerReques
 
 func (w *world) UpdateContainerResources(ctx context.Context, _ *rt.UpdateContainerResourcesRequest, _ ...grpc.CallOption) (*rt.UpdateContainerResourcesResponse, error) {
 	return call(ctx, w, func() (*rt.UpdateContainerResourcesResponse, error) {
+		w.resizes++
 		return &rt.UpdateContainerResourcesResponse{}, nil
 	})
 }

@@ -52,21 +52,23 @@ func newLedger(policy *admission.Policy, node func() *v1.Node) *ledger {
 }
 
 // open makes a pod's account. A pod that is already running is not admitted
-// again, and has the resources that its status shows.
+// again. One that has ever run has the resources that its status shows.
 func (l *ledger) open(pod *v1.Pod, running bool, wake func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a := &account{desired: pod, wake: wake}
-	a.pod, a.admitted, a.resize.Granted = pod, running, pod.Generation
-	if running {
-		a.pod = withResources(pod, func(name string) *v1.ResourceRequirements {
-			if c := plan.ContainerStatus(&pod.Status, name); c != nil {
-				return c.Resources
-			}
-			return nil
-		})
-	}
+	a.admitted, a.leaving, a.resize.Granted = running, isLeaving(pod), pod.Generation
+	a.pod = withResources(pod, func(name string) *v1.ResourceRequirements {
+		if c := plan.ContainerStatus(&pod.Status, name); c != nil {
+			return c.Resources
+		}
+		return nil
+	})
 	l.accounts[pod.UID] = a
+}
+
+func isLeaving(pod *v1.Pod) bool {
+	return pod.DeletionTimestamp != nil || podspec.IsTerminal(pod.Status.Phase)
 }
 
 // update takes a pod's newest spec. A change of its resources is a wish, to be granted if there is room.
@@ -80,8 +82,8 @@ func (l *ledger) update(pod *v1.Pod) {
 	}
 	granted := a.pod
 	a.desired, a.pod = pod, pod
-	a.leaving = a.leaving || pod.DeletionTimestamp != nil || podspec.IsTerminal(pod.Status.Phase)
-	if !a.admitted || plan.SamePodSize(granted, pod) {
+	a.leaving = a.leaving || isLeaving(pod)
+	if !a.admitted && pod.Status.StartTime == nil || plan.SamePodSize(granted, pod) {
 		a.resize.Reason, a.resize.Message = "", ""
 		return
 	}
@@ -149,6 +151,9 @@ func (l *ledger) admit(uid types.UID, node *v1.Node, fresh bool) (wantsFresh boo
 		}
 	}
 	a.admitted, a.resize.Granted = true, a.pod.Generation
+	if a.pod != a.desired {
+		l.grantResizes()
+	}
 	return false
 }
 
@@ -192,6 +197,9 @@ func (l *ledger) leave(uid types.UID) {
 func (l *ledger) release(uid types.UID) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.accounts[uid].released {
+		return
+	}
 	l.accounts[uid].leaving, l.accounts[uid].released = true, true
 	l.grantResizes()
 	for _, a := range l.accounts {
@@ -199,6 +207,18 @@ func (l *ledger) release(uid types.UID) {
 			a.wake()
 		}
 	}
+}
+
+// lingering names the pods that are leaving and still take up room.
+func (l *ledger) lingering() []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var names []string
+	for _, pod := range l.holders(func(a *account) bool { return a.leaving }) {
+		names = append(names, nameOf(pod).String())
+	}
+	slices.Sort(names)
+	return names
 }
 
 func (l *ledger) close(uid types.UID) {
@@ -211,7 +231,7 @@ func (l *ledger) close(uid types.UID) {
 func (l *ledger) grantResizes() {
 	var waiting []*account
 	for _, a := range l.accounts {
-		if a.pod != a.desired && !a.leaving {
+		if a.pod != a.desired && a.admitted && !a.leaving {
 			waiting = append(waiting, a)
 		}
 	}

@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -118,7 +119,7 @@ func (w *worker) attend(ctx context.Context) {
 			last = &v1.ContainerStatus{}
 		}
 		if s.Notes[run.ID].Resources == nil {
-			w.note(run.ID, func(n *plan.Note) { n.Resources = &c.Resources })
+			w.note(run.ID, func(n *plan.Note) { n.Resources = cmp.Or(last.Resources, &c.Resources) })
 		}
 		if w.watched[run.ID] == nil {
 			w.watch(ctx, run)

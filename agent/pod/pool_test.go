@@ -213,6 +213,40 @@ func TestADeferredResizeOutlivesARestartAndIsGrantedWhenRoomIsFreed(t *testing.T
 	})
 }
 
+func TestAResizeWhileTheAgentIsDownReachesTheRuntime(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("p", v1.RestartPolicyAlways, cpu("1"), program("app", 0, 0))
+		time.Sleep(time.Second)
+		r.stop()
+		r.edit("p", func(p *v1.Pod) { cpu("2")(&p.Spec) })
+		r.start(true)
+		time.Sleep(time.Second)
+		r.do(func() {
+			if r.resizes != 1 {
+				t.Errorf("%d resizes, want 1", r.resizes)
+			}
+		})
+	})
+}
+
+func TestAPodWithAnInfeasibleResizeReturnsAfterAReboot(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("p", v1.RestartPolicyAlways, cpu("1"), program("app", 0, 0))
+		time.Sleep(time.Second)
+		r.edit("p", func(p *v1.Pod) { cpu("64")(&p.Spec) })
+		time.Sleep(time.Second)
+		r.stop()
+		r.do(func() {
+			r.exit(r.containers[0], 255)
+			r.sandboxes[0].State = rt.PodSandboxState_SANDBOX_NOTREADY
+		})
+		r.start(true)
+		if c := r.after(5*time.Second, "p").ContainerStatuses[0]; !c.Ready || c.RestartCount != 1 || c.Resources.Requests.Cpu().String() != "1" {
+			t.Errorf("status = %+v", c)
+		}
+	})
+}
+
 func TestNothingIsStoppedUntilTheAPIHasBeenHeard(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		r.create("p", v1.RestartPolicyAlways, nil, program("app", 0, 0))

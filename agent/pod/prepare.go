@@ -3,7 +3,6 @@ package pod
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -70,16 +69,15 @@ func (w *worker) mount(j job) effect {
 func (w *worker) pull(j job) effect {
 	return func(ctx context.Context) (func(), error) {
 		c, _ := podspec.Container(j.pod, j.Container)
-		handler, err := w.handler(ctx, j)
+		described, _, err := w.describe(ctx, j, 0)
 		if err != nil {
 			return nil, err
 		}
-		// Runtimes read only the pod's name, annotations and cgroup for a pull.
-		sandbox, err := spec.Sandbox(w.specNode(), spec.Pod{Pod: j.pod, Handler: handler, CgroupParent: w.Cgroups.Parent(j.pod)})
+		sandbox, err := spec.Sandbox(w.specNode(), described)
 		if err != nil {
-			return nil, fmt.Errorf("describe the sandbox: %w", err)
+			return nil, err
 		}
-		image, pulled, err := w.Images.Ensure(ctx, j.pod, c, podspec.Reference(j.pod, c.Name), sandbox, handler)
+		image, pulled, err := w.Images.Ensure(ctx, j.pod, c, podspec.Reference(j.pod, c.Name), sandbox, described.Handler)
 		if failed, ok := errors.AsType[*images.Error](err); ok {
 			w.warn(j.pod, c.Name, "Failed", "Error: %s", failed.Reason)
 			wait := &waitError{failed.Reason, failed.Message, failed.RetryAt}

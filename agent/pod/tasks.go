@@ -124,7 +124,10 @@ func (w *worker) finish(r result) {
 	if r.commit != nil {
 		r.commit()
 	}
-	if r.err == nil || r.cancelled {
+	// The runtime may agree to stop or remove something, and yet go on listing it.
+	// So those actions are paced even after a success, in case they are planned again.
+	paced := key.Kind == plan.Stop || key.Kind == plan.RemoveContainer || key.Kind == plan.RemoveSandbox
+	if r.cancelled || r.err == nil && !paced {
 		delete(s.Failures, key)
 		return
 	}
@@ -139,7 +142,7 @@ func (w *worker) finish(r result) {
 		}
 	}
 	s.Failures[key] = failure
-	if failure.Message != before.Message {
+	if r.err != nil && failure.Message != before.Message {
 		w.log.Warn("A step of a pod failed and will be retried", "step", r.action.String(), "err", failure.Message)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -208,10 +209,13 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	w.show(&current)
 	w.dispatch(ctx, next.Actions, &current)
 	if s.Last.StartTime != nil {
-		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released})
+		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Passing: s.Upgrading()})
 	}
 
 	due := []time.Time{next.WakeAt, w.volumes.next}
+	if !s.Admitted {
+		due = append(due, w.seen.Add(plan.Patience))
+	}
 	for _, step := range s.Running {
 		due = append(due, step.SlowAt())
 	}
@@ -280,8 +284,21 @@ func (w *worker) assemble(ctx context.Context, in inbox) grant {
 	if s.Ending() != nil {
 		// Before the API shows the room as free, so that a replacement is not refused.
 		w.ledger.leave(w.uid)
+		if s.Stopped() && !mapsHostPorts(pod) {
+			w.ledger.release(w.uid)
+		}
 	}
 	return granted
+}
+
+// mapsHostPorts reports whether a pod holds ports of the node for as long as it has a network.
+func mapsHostPorts(pod *v1.Pod) bool {
+	for c := range podspec.Containers(pod) {
+		if !pod.Spec.HostNetwork && slices.ContainsFunc(c.Ports, func(port v1.ContainerPort) bool { return port.HostPort != 0 }) {
+			return true
+		}
+	}
+	return false
 }
 
 // changesVolumes reports whether a new version of a pod may need other volumes or other files in them.

@@ -118,9 +118,12 @@ func explainWait(status *v1.ContainerStatus, s *plan.State, c *v1.Container, run
 		status.State.Waiting.Message = obstacle
 	} else if last := s.LastStatus(c.Name); obstacle != "" {
 		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating", Message: obstacle}
-	} else if last != nil && last.ContainerID == status.ContainerID {
+	} else if last != nil && last.ContainerID == status.ContainerID && last.State.Waiting != nil {
 		// The wait is over and the next run is on its way: no need to flicker.
 		waiting = last.State.Waiting
+	} else if s.Replaced(run) {
+		// The API server holds an exit that the policy does not restart to be final.
+		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
 	}
 	if waiting != nil {
 		if run != nil {

@@ -19,8 +19,8 @@ import (
 
 const (
 	callTimeout = 30 * time.Second
-	// linger is how long news of a pod that is still Pending waits for better news.
-	linger     = 500 * time.Millisecond
+	// linger is how long a passing status waits for a better one.
+	linger     = time.Second
 	firstRetry = 100 * time.Millisecond
 	lastRetry  = 3 * time.Second
 )
@@ -39,6 +39,9 @@ type Report struct {
 	Status v1.PodStatus
 	// Released is true once the pod holds nothing on the node, and so may leave the API.
 	Released bool
+	// Passing is true of a status that is likely to be outdated in a moment, as is
+	// that of any pod that is still Pending.
+	Passing bool
 }
 
 // A Publisher keeps the API's copy of one pod's status equal to the latest report.
@@ -110,13 +113,14 @@ func (p *Publisher) write(ctx context.Context) {
 	for ctx.Err() == nil {
 		p.mu.Lock()
 		stored, update, due := p.next()
+		passing := p.report.Passing || p.report.Status.Phase == v1.PodPending
 		p.writing = due
 		p.mu.Unlock()
 		if !due {
 			return
 		}
 
-		if update != nil && update.Status.Phase == v1.PodPending && stored.Status.StartTime != nil {
+		if update != nil && passing && stored.Status.StartTime != nil {
 			if lingerUntil.IsZero() {
 				lingerUntil = time.Now().Add(linger)
 			}

@@ -116,3 +116,15 @@ func TestATerminationMessageIsCutToValidText(t *testing.T) {
 		t.Errorf("%d bytes, valid: %t", len(got), utf8.ValidString(got))
 	}
 }
+
+func TestAForcedRestartIsNeverReportedAsAFinalExit(t *testing.T) {
+	s := oneRun(v1.RestartPolicyOnFailure, rt.ContainerState_CONTAINER_EXITED, 0)
+	s.Notes["run"] = plan.Note{Sentence: &plan.Sentence{Replace: true}}
+	for _, when := range []string{"at first", "after a restart of the agent"} {
+		s.Last = Compute(s, onNode)
+		if c := s.Last.ContainerStatuses[0]; s.Last.Phase != v1.PodRunning || c.State.Waiting == nil || c.LastTerminationState.Terminated == nil {
+			t.Errorf("%s: phase %s, container %+v", when, s.Last.Phase, c)
+		}
+		s.Memory = plan.NewMemory()
+	}
+}
