@@ -1,0 +1,129 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+const guestPackages = "systemd,systemd-sysv,dbus,udev,kmod,mount,procps,iproute2,iptables,nftables,ipvsadm,conntrack"
+
+// unit runs the script on the second disk. Its output goes to the second serial port.
+const unit = `[Unit]
+Description=Run the tests
+Wants=dbus.service
+After=dbus.service
+SuccessAction=poweroff-immediate
+FailureAction=poweroff-immediate
+
+[Service]
+Type=oneshot
+Environment=HOME=/root
+ExecStartPre=mount /dev/vdb /mnt
+ExecStart=sh /mnt/run
+StandardOutput=tty
+TTYPath=/dev/ttyS1
+TasksMax=infinity
+Delegate=yes
+`
+
+// ensureImage returns a folder with the files vmlinuz, initrd.img and root.
+func ensureImage(ctx context.Context, cache, kernel string) (string, error) {
+	if err := installTools(ctx); err != nil {
+		return "", err
+	}
+	recipe := sha256.Sum256([]byte(kernel + guestPackages + unit))
+	image := filepath.Join(cache, fmt.Sprintf("vm-%x", recipe[:6]))
+	if exists(image) {
+		return image, nil
+	}
+	_, _ = fmt.Fprintf(os.Stderr, "Installing Debian with %s in %s\n", kernel, image)
+	if err := os.MkdirAll(cache, 0o755); err != nil {
+		return "", err
+	}
+	partial, err := os.MkdirTemp(cache, "vm-partial-")
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = os.RemoveAll(partial) }()
+	if err := buildImage(ctx, partial, kernel); err != nil {
+		return "", err
+	}
+	// Another run may have finished first.
+	if err := os.Rename(partial, image); err != nil && !exists(image) {
+		return "", err
+	}
+	return image, nil
+}
+
+func installTools(ctx context.Context) error {
+	var missing []string
+	for program, name := range map[string]string{"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs"} {
+		if _, err := exec.LookPath(program); err != nil {
+			missing = append(missing, name)
+		}
+	}
+	if len(missing) == 0 {
+		return nil
+	}
+	_, _ = fmt.Fprintln(os.Stderr, "Installing", strings.Join(missing, ", "))
+	if _, err := output(exec.CommandContext(ctx, "apt-get", "update", "-qq")); err != nil {
+		return err
+	}
+	install := exec.CommandContext(ctx, "apt-get", append([]string{"install", "-y", "-qq", "--no-install-recommends"}, missing...)...)
+	install.Env = append(install.Environ(), "DEBIAN_FRONTEND=noninteractive")
+	_, err := output(install)
+	return err
+}
+
+// buildImage installs the host's Debian release, from the host's package sources.
+func buildImage(ctx context.Context, dir, kernel string) error {
+	release, err := output(exec.CommandContext(ctx, "sh", "-c", `. /etc/os-release && printf %s "$VERSION_CODENAME"`))
+	if err != nil {
+		return err
+	}
+	sources, err := output(exec.CommandContext(ctx, "apt-get", "indextargets", "--no-release-info",
+		"--format", "deb $(REPO_URI) $(RELEASE) $(COMPONENT)", "Created-By: Packages", "Component: main", "Architecture: amd64"))
+	if err != nil {
+		return err
+	}
+	tree := filepath.Join(dir, "tree")
+	bootstrap := exec.CommandContext(ctx, "mmdebstrap", "--mode=root", "--variant=essential", "--include="+guestPackages+","+kernel,
+		"--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*", "--dpkgopt=path-exclude=/usr/share/locale/*", release, tree, "-")
+	bootstrap.Stdin = strings.NewReader(sources)
+	// Its mounts must end with it, or removing the tree would reach the host's /dev.
+	bootstrap.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+	if _, err := output(bootstrap); err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(tree, "etc/systemd/system/tests.service"), []byte(unit), 0o644); err != nil {
+		return err
+	}
+	for _, name := range []string{"vmlinuz", "initrd.img"} {
+		found, _ := filepath.Glob(filepath.Join(tree, "boot", name+"-*"))
+		if len(found) != 1 {
+			return fmt.Errorf("package %s installed %d files like /boot/%s, want 1", kernel, len(found), name)
+		}
+		if err := os.Rename(found[0], filepath.Join(dir, name)); err != nil {
+			return err
+		}
+	}
+	return errors.Join(makeDisk(ctx, filepath.Join(dir, "root"), tree), os.RemoveAll(tree))
+}
+
+// makeDisk writes a sparse disk image that holds a folder's files.
+func makeDisk(ctx context.Context, path, from string) error {
+	_, err := output(exec.CommandContext(ctx, "mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", from, path, "8G"))
+	return err
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
