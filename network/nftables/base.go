@@ -1,6 +1,8 @@
 package nftables
 
 import (
+	"net/netip"
+
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
@@ -19,16 +21,19 @@ const (
 	translated                 = 1 << 5 // IPS_DST_NAT
 )
 
-func (f family) addressMap() string { return f.name + "-addresses" }
-func (f family) portMap() string    { return f.name + "-node-ports" }
-func (f family) clusterIPs() string { return f.name + "-cluster-ips" }
-func (f family) hairpins() string   { return f.name + "-hairpins" }
+func (f family) addressMap() string  { return f.name + "-addresses" }
+func (f family) portMap() string     { return f.name + "-node-ports" }
+func (f family) serviceIPs() string  { return f.name + "-service-ips" }
+func (f family) healthPorts() string { return f.name + "-health-check-ports" }
+func (f family) hairpins() string    { return f.name + "-hairpins" }
 
 // A layout decides what the table holds. It does no I/O.
 type layout struct {
 	service.Settings
 	// forIPVS leaves the choice among a frontend's Backends to IPVS.
 	forIPVS bool
+	// nodeIPs, for IPVS, are the addresses that the node would have without Services.
+	nodeIPs []netip.Addr
 }
 
 // base returns the table without frontends. Refusals are in the nat chains too,
@@ -39,12 +44,13 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 		sets = append(sets,
 			nfnl.Set{Name: f.addressMap(), Key: []nfnl.Field{f.field, nfnl.ProtocolField(), nfnl.PortField()}, Verdicts: true},
 			nfnl.Set{Name: f.portMap(), Key: []nfnl.Field{nfnl.ProtocolField(), nfnl.PortField()}, Verdicts: true},
-			nfnl.Set{Name: f.clusterIPs(), Key: []nfnl.Field{f.field}},
+			nfnl.Set{Name: f.serviceIPs(), Key: []nfnl.Field{f.field}},
 			nfnl.Set{Name: f.hairpins(), Key: []nfnl.Field{f.field, f.field}})
 		services = append(services, l.dispatch(f)...)
 		redirected := conntrackHas(expr.CtKeySTATUS, translated)
 		if l.forIPVS {
 			redirected = fromNode(expr.CmpOpNeq) // IPVS sets no such status
+			sets = append(sets, nfnl.Set{Name: f.healthPorts(), Key: []nfnl.Field{nfnl.ProtocolField(), nfnl.PortField()}})
 		}
 		postrouting = append(postrouting,
 			f.rule(f.address(f.source, first), f.address(f.destination, f.second()), in(f.hairpins()), redirected, l.mark()))
@@ -81,9 +87,14 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 func (l layout) dispatch(f family) []nfnl.Rule {
 	rules := []nfnl.Rule{
 		f.rule(f.address(f.destination, first), meta(expr.MetaKeyL4PROTO, f.second()), port(f.second()+1), lookUp(f.addressMap(), unix.NFT_REG_VERDICT)),
-		// A port that the Service lacks must not leave by the default route.
-		f.rule(f.address(f.destination, first), in(f.clusterIPs()), goTo(rejectChain)),
 	}
+	if l.forIPVS {
+		// Some load balancers check a node's health at their own address.
+		rules = append(rules, f.rule(meta(expr.MetaKeyL4PROTO, first), port(first+1), in(f.healthPorts()), toNode(), accept()))
+	}
+	// A port that the Service lacks must not leave by the default route or, under
+	// IPVS, reach a program that listens on all the node's addresses.
+	rules = append(rules, f.rule(f.address(f.destination, first), in(f.serviceIPs()), goTo(rejectChain)))
 	for _, prefix := range l.NodePortPrefixes(f.Family) {
 		var served clause
 		if prefix.Bits() > 0 {

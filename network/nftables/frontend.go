@@ -43,10 +43,14 @@ type planner struct {
 
 // shareOf follows the steps that service.Frontend lists.
 func (l layout) shareOf(frontend service.Frontend) share {
-	if frontend.Kind == service.HealthCheck {
-		return share{} // accepting here would not overrule another table's drop
-	}
 	p := &planner{layout: l, frontend: frontend, family: familyOf(frontend.Family())}
+	if frontend.Kind == service.HealthCheck {
+		// Accepting it would not overrule another table's drop, only a refusal of this one's.
+		if l.forIPVS {
+			p.own = append(p.own, nfnl.Element{Set: p.family.healthPorts(), Key: protocolBytes(frontend.Protocol) + portBytes(frontend.Port)})
+		}
+		return p.share
+	}
 	entry := nfnl.Element{
 		Set: p.family.addressMap(), Key: ipBytes(frontend.IP) + protocolBytes(frontend.Protocol) + portBytes(frontend.Port),
 		Chain: rejectChain, Comment: comment(frontend.Service),
@@ -58,8 +62,8 @@ func (l layout) shareOf(frontend service.Frontend) share {
 		entry.Chain = p.guard(p.bySource())
 	}
 	p.own = append(p.own, entry)
-	if frontend.Kind == service.ClusterIP {
-		p.common = append(p.common, nfnl.Element{Set: p.family.clusterIPs(), Key: ipBytes(frontend.IP)})
+	if frontend.Kind == service.ClusterIP || l.forIPVS && !frontend.OnNode() && !slices.Contains(l.nodeIPs, frontend.IP) {
+		p.common = append(p.common, nfnl.Element{Set: p.family.serviceIPs(), Key: ipBytes(frontend.IP)})
 	}
 	for _, backend := range slices.Concat(frontend.Backends, frontend.InCluster) {
 		if backend.Hairpin {
@@ -92,7 +96,7 @@ func (p *planner) guard(next string) string {
 func (p *planner) bySource() string {
 	f, next := p.family, dropChain
 	if len(p.frontend.Backends) > 0 {
-		if next = balancerChain; !p.forIPVS {
+		if next = balancerChain; !p.forIPVS || p.frontend.Affinity > 0 {
 			next = p.pick("", p.frontend.Backends)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -35,11 +36,11 @@ func New(settings service.Settings) *Dataplane {
 	return &Dataplane{table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson"}, layout: layout{Settings: settings}}
 }
 
-// NewForIPVS prepares a table that does all but choose among a frontend's
-// Backends: it refuses, masquerades, and serves InCluster. The connections that
-// it lets pass are for IPVS to balance.
-func NewForIPVS(settings service.Settings) *Dataplane {
-	return &Dataplane{table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson-ipvs"}, layout: layout{settings, true}}
+// NewForIPVS prepares a table that does what IPVS cannot: it refuses and
+// masquerades, and serves InCluster and frontends with affinity. The connections
+// that it lets pass are for IPVS to balance. nodeIPs are the node's own addresses.
+func NewForIPVS(settings service.Settings, nodeIPs []netip.Addr) *Dataplane {
+	return &Dataplane{table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson-ipvs"}, layout: layout{settings, true, nodeIPs}}
 }
 
 // Supported tries each kind of rule on the kernel, and changes nothing.
