@@ -8,8 +8,10 @@ import (
 	"slices"
 	"strings"
 
+	"keelson/network/ebpf"
 	"keelson/network/iptables"
 	"keelson/network/iptables/xtables"
+	"keelson/network/nftables"
 	"keelson/network/service"
 )
 
@@ -23,13 +25,17 @@ type mode struct {
 	open func(service.Settings) service.Dataplane
 	// supported says what the node lacks for this mode, and leaves no change.
 	supported func(context.Context) error
-	// builtOn names the mode whose rules this one installs too, if any.
-	builtOn string
+	// builtOn names the modes whose rules this one installs too.
+	builtOn []string
 }
 
 // modes returns the modes that are built, the best first.
 func modes() []mode {
-	return []mode{{
+	return []mode{hookMode("ebpf", ebpf.Options{}), {
+		name:      "nftables",
+		open:      func(s service.Settings) service.Dataplane { return tableAlone{nftables.New(s)} },
+		supported: nftables.Supported,
+	}, {
 		name: "iptables",
 		open: func(s service.Settings) service.Dataplane { return iptables.New(s, xtables.System) },
 		supported: func(ctx context.Context) error {
@@ -39,10 +45,47 @@ func modes() []mode {
 	}}
 }
 
+// choices returns all that the configuration may name: the modes, and their variants.
+func choices() []mode {
+	return append(modes(), hookMode("ebpf-host", ebpf.Options{HostNamespaceOnly: true}))
+}
+
+func hookMode(name string, options ebpf.Options) mode {
+	return mode{
+		name:      name,
+		open:      func(s service.Settings) service.Dataplane { return hooks{ebpf.New(s, options)} },
+		supported: func(ctx context.Context) error { return ebpf.Supported(ctx, options) },
+		builtOn:   []string{"ebpf", "nftables"},
+	}
+}
+
+// The eBPF and nftables modes share a table. These two make it the nftables
+// mode's to remove, and have it listed once, under the mode that is in use.
+type (
+	hooks      struct{ *ebpf.Dataplane }
+	tableAlone struct{ *nftables.Dataplane }
+)
+
+func (h hooks) Cleanup(context.Context) error { return h.RemoveHooks() }
+
+func (h hooks) List(ctx context.Context) ([]service.Listing, error) {
+	if !ebpf.Installed(ebpf.Options{}) {
+		return nil, nil
+	}
+	return h.Dataplane.List(ctx)
+}
+
+func (t tableAlone) List(ctx context.Context) ([]service.Listing, error) {
+	if ebpf.Installed(ebpf.Options{}) {
+		return nil, nil
+	}
+	return t.Dataplane.List(ctx)
+}
+
 // checkMode refuses a name that is not that of a mode. It does no I/O.
 func checkMode(name string) error {
 	var names []string
-	for _, m := range modes() {
+	for _, m := range choices() {
 		names = append(names, m.name)
 	}
 	if name != autoMode && !slices.Contains(names, name) {
@@ -54,7 +97,7 @@ func checkMode(name string) error {
 // chooseMode returns the named mode or, for auto, the first that the node supports.
 func chooseMode(ctx context.Context, name string) (mode, error) {
 	var lacks []error
-	for _, m := range modes() {
+	for _, m := range choices() {
 		if name != m.name && name != autoMode {
 			continue
 		}
@@ -76,7 +119,7 @@ func removeLeftovers(ctx context.Context, active mode) error {
 	var failures []error
 	for _, m := range modes() {
 		dataplane := m.open(service.Settings{})
-		if m.name != active.name && m.name != active.builtOn {
+		if m.name != active.name && !slices.Contains(active.builtOn, m.name) {
 			failures = append(failures, dataplane.Cleanup(ctx))
 		}
 		failures = append(failures, dataplane.RemoveStock(ctx))

@@ -25,8 +25,9 @@ type Options struct {
 	// Cgroup is the cgroup v2 folder whose processes are served. The default is
 	// the root of the cgroup namespace, which in a container is the node's subtree.
 	Cgroup string
-	// Pins is the folder that keeps the hooks alive while no process does. The
-	// default is /sys/fs/bpf/keelson. Its parent is a BPF file system, or becomes one.
+	// Pins is the folder that keeps the hooks alive while no process does. Its parent
+	// is a BPF file system, or becomes one. The default is in /sys/fs/bpf, and is
+	// named for the network namespace's cookie, since nodes may share a kernel.
 	Pins string
 	// HostNamespaceOnly leaves pods to nftables, so that the rules of a service
 	// mesh in the pod see the Service's address.

@@ -9,9 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ExemptAnnotation, with the value "true", asks that a pod be given to Exempt.
-const ExemptAnnotation = "keelson.io/skip-socket-hook"
-
 // Exempt leaves all connections from one network namespace, such as
 // /proc/PID/ns/net, to nftables, so that a service mesh there sees Services'
 // addresses. It lasts as long as the pins, and may be called from another process.

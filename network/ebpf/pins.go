@@ -1,7 +1,6 @@
 package ebpf
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -23,7 +22,20 @@ const mapsFolder = "maps-v1"
 // pins is the folder in the BPF file system that holds the links and the maps.
 type pins string
 
-func (o Options) pins() pins { return pins(cmp.Or(o.Pins, "/sys/fs/bpf/keelson")) }
+func (o Options) pins() pins {
+	if o.Pins != "" {
+		return pins(o.Pins)
+	}
+	// A kernel without cookies is refused by Supported, so it has no pins to find.
+	cookie, _ := namespaceCookie()
+	return pins(fmt.Sprint("/sys/fs/bpf/keelson-", cookie))
+}
+
+// Installed reports whether the hooks' maps are pinned.
+func Installed(options Options) bool {
+	_, err := os.Stat(options.pins().path(mapsFolder))
+	return err == nil
+}
 
 func (p pins) path(names ...string) string {
 	return filepath.Join(string(p), filepath.Join(names...))
