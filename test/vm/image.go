@@ -12,7 +12,7 @@ import (
 	"syscall"
 )
 
-const guestPackages = "systemd,systemd-sysv,dbus,udev,kmod,mount,procps,iproute2,iptables,nftables,ipvsadm,conntrack"
+const guestPackages = "systemd,systemd-sysv,dbus,udev,kmod,mount,procps,iproute2,iptables,nftables,ipset,ipvsadm,conntrack"
 
 // unit runs the script on the second disk. Its output goes to the second serial port.
 const unit = `[Unit]

@@ -6,9 +6,28 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 )
+
+// The machine is there for tests that skip elsewhere, so a skip counts as a failure.
+const prologue = `stty -F /dev/ttyS1 -onlcr
+echo "Linux $(uname -r), $(systemctl --version | head -n 1), $(stat -f -c %T /sys/fs/cgroup)"
+verdict=pass
+modprobe -a br_netfilter ip_vs sctp || verdict=fail
+run() {
+	if cd "/mnt/$1" && ./test -test.v -test.run="$pattern" >/tmp/log 2>&1 && ! grep -q -e '--- SKIP' /tmp/log; then
+		if $verbose; then cat /tmp/log; fi
+		echo "ok   $1 ($(grep -c '^--- PASS' /tmp/log) tests)"
+	else
+		cat /tmp/log
+		echo "FAIL $1"
+		verdict=fail
+	fi
+}
+`
+
+// Setting a terminal's mode waits for its output to drain.
+const epilogue = "echo $verdict >/dev/ttyS2; stty -F /dev/ttyS1 sane; stty -F /dev/ttyS2 sane\n"
 
 // packTests returns a disk with each package's test program and test data, and
 // a script that runs them and writes the verdict to the third serial port.
@@ -30,7 +49,7 @@ func packTests(ctx context.Context, o options, scratch string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	script := `echo "Linux $(uname -r), $(systemctl --version | head -n 1), $(stat -f -c %T /sys/fs/cgroup)"` + "\nverdict=pass\n"
+	script := fmt.Sprintf("pattern=%s verbose=%t\n", quote(o.run), o.verbose) + prologue
 	for line := range strings.Lines(list) {
 		name, source, _ := strings.Cut(strings.TrimSpace(line), " ")
 		if _, err := goTool("test", "-c", "-o", filepath.Join(tree, name, "test"), name); err != nil {
@@ -41,12 +60,9 @@ func packTests(ctx context.Context, o options, scratch string) (string, error) {
 				return "", err
 			}
 		}
-		script += fmt.Sprintf("if cd /mnt/%[1]s && ./test -test.run=%[2]s -test.v=%[3]s; then echo ok %[1]s; else echo FAIL %[1]s; verdict=fail; fi\n",
-			quote(name), quote(o.run), strconv.FormatBool(o.verbose))
+		script += "run " + quote(name) + "\n"
 	}
-	// Setting a terminal's mode waits for its output to drain.
-	script += "echo $verdict >/dev/ttyS2; stty -F /dev/ttyS1 sane; stty -F /dev/ttyS2 sane\n"
-	if err := os.WriteFile(filepath.Join(tree, "run"), []byte("export KEELSON_VM=1\nstty -F /dev/ttyS1 -onlcr\n"+script), 0o644); err != nil {
+	if err := os.WriteFile(filepath.Join(tree, "run"), []byte(script+epilogue), 0o644); err != nil {
 		return "", err
 	}
 	disk := filepath.Join(scratch, "tests")
