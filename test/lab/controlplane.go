@@ -52,7 +52,7 @@ func (c *Cluster) startControlPlane(ctx context.Context, serving chan<- struct{}
 		return err
 	}
 	if err := hub.StartDaemon(ctx, "kube-controller-manager", append([]string{
-		"kube-controller-manager", "--controllers=*,bootstrapsigner",
+		"kube-controller-manager", "--controllers=*,bootstrapsigner", "--concurrent-namespace-syncs=30",
 		"--root-ca-file", c.pki("ca.crt"), "--service-account-private-key-file", c.pki("sa.key"),
 		"--cluster-signing-cert-file", c.pki("ca.crt"), "--cluster-signing-key-file", c.pki("ca.key"),
 		"--flex-volume-plugin-dir", filepath.Join(c.Dir, "flexvolume"),
