@@ -213,14 +213,14 @@ func TestGRPCProbe(t *testing.T) {
 	wantFinding(t, targetAt(l), probe(nil), failed, "connection refused")
 }
 
-func TestExpansion(t *testing.T) {
-	env := []v1.EnvVar{{Name: "A", Value: "old"}, {Name: "A", Value: "$(B)"}, {Name: "B", Value: "b"}}
-	for word, want := range map[string]string{
-		"x$(B)y$(B)": "xbyb", "$(A)": "$(B)", "$(C)": "$(C)", "$$(B)": "$(B)", "$$$(B)": "$b", "$B)": "$B)", "$(B": "$(B", "$": "$", "$()": "$()",
-	} {
-		if got := expand(word, env, 100); got != want {
-			t.Errorf("expand(%q) = %q, want %q", word, got, want)
-		}
+func TestACommandSeesTheLastLiteralValueOfAVariable(t *testing.T) {
+	c := &v1.Container{Env: []v1.EnvVar{{Name: "A", Value: "old"}, {Name: "A", Value: "$(B)"}, {Name: "B", Value: "b"}}}
+	echo := execFunc(func(_ context.Context, in *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
+		return &rt.ExecSyncResponse{ExitCode: 1, Stdout: []byte(strings.Join(in.Cmd, " "))}, nil
+	})
+	probe := &v1.Probe{ProbeHandler: v1.ProbeHandler{Exec: &v1.ExecAction{Command: []string{"$(A)", "$(B)", "$(C)"}}}}
+	if got := check(t.Context(), echo, Target{Container: c}, probe).detail; got != "$(B) b $(C)" {
+		t.Errorf("ran %q", got)
 	}
 }
 

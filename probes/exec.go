@@ -11,6 +11,8 @@ import (
 	"google.golang.org/grpc/status"
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/expand"
 )
 
 const (
@@ -19,8 +21,7 @@ const (
 	execSlack = 2 * time.Minute
 	// execAttempts is how often one try asks a runtime that answers with errors.
 	execAttempts = 3
-	// maxCommand bounds an expanded command: repeated references to a long
-	// value could otherwise fill the node's memory. It is Linux's usual ARG_MAX.
+	// maxCommand bounds an expanded command. It is Linux's usual ARG_MAX.
 	maxCommand = 2 << 20
 )
 
@@ -30,15 +31,11 @@ type Runtime interface {
 }
 
 func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAction, timeout time.Duration) (finding, error) {
-	request := &rt.ExecSyncRequest{ContainerId: t.ContainerID, Timeout: int64(timeout / time.Second)}
-	room := maxCommand
-	for _, word := range action.Command {
-		word = expand(word, t.Container.Env, room)
-		if room -= len(word); room < 0 {
-			return finding{}, fmt.Errorf("the command expands to more than %d bytes", maxCommand)
-		}
-		request.Cmd = append(request.Cmd, word)
+	command, fits := expand.Words(action.Command, literalVariables(t.Container), maxCommand)
+	if !fits {
+		return finding{}, fmt.Errorf("the command expands to more than %d bytes", maxCommand)
 	}
+	request := &rt.ExecSyncRequest{ContainerId: t.ContainerID, Cmd: command, Timeout: int64(timeout / time.Second)}
 	ctx, cancel := context.WithTimeout(ctx, timeout+execSlack)
 	defer cancel()
 	for attempt := 1; ; attempt++ {
@@ -61,30 +58,12 @@ func output(reply *rt.ExecSyncResponse) string {
 	return clip(head(reply.Stdout) + head(reply.Stderr))
 }
 
-// expand replaces each $(NAME) with the value that the spec itself gives it,
-// and $$ with $. Values from Secrets stay out, since a command can reach an event.
-// It stops as soon as the result is longer than limit.
-func expand(word string, env []v1.EnvVar, limit int) string {
-	var out strings.Builder
-	for {
-		before, after, found := strings.Cut(word, "$")
-		out.WriteString(before)
-		if !found || out.Len() > limit {
-			return out.String()
-		}
-		name, rest, closed := strings.Cut(after, ")")
-		if !closed || !strings.HasPrefix(name, "(") {
-			out.WriteByte('$')
-			word = strings.TrimPrefix(after, "$")
-			continue
-		}
-		value := "$" + name + ")"
-		for _, variable := range env {
-			if variable.Name == name[1:] {
-				value = variable.Value
-			}
-		}
-		out.WriteString(value)
-		word = rest
+// literalVariables returns the values that the spec itself gives. Those from
+// Secrets stay out, since a command can reach an event.
+func literalVariables(c *v1.Container) map[string]string {
+	vars := make(map[string]string, len(c.Env))
+	for _, variable := range c.Env {
+		vars[variable.Name] = variable.Value
 	}
+	return vars
 }

@@ -42,8 +42,6 @@ type Target struct {
 	// ContainerID is the runtime's own ID, without a scheme.
 	ContainerID, PodIP string
 	StartedAt          time.Time
-	// Env is not called: exec probes expand only the literal values in the spec.
-	Env func() map[string]string
 	// Adopted is what the last published status said of a container that was
 	// found running. It holds until a probe fails its threshold.
 	Adopted Result

@@ -9,9 +9,12 @@ import (
 	"strconv"
 	"strings"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
+	"keelson/internal/expand"
 	"keelson/internal/safepath"
 )
 
@@ -22,7 +25,7 @@ func (l layout) subPath(uid types.UID, volume, container string, index int) (str
 // subPathOf returns the part of its volume that a mount asks for, or "" for all of it.
 func subPathOf(mount *v1.VolumeMount, env map[string]string) (path string, err error) {
 	if path = mount.SubPath; mount.SubPathExpr != "" {
-		if path, err = expand(mount.SubPathExpr, env); err != nil {
+		if path, err = expandSubPath(mount.SubPathExpr, env); err != nil {
 			return "", err
 		}
 	}
@@ -35,28 +38,23 @@ func subPathOf(mount *v1.VolumeMount, env map[string]string) (path string, err e
 	return path, nil
 }
 
-// expand replaces each $(NAME), and $$ with $. An empty value is refused, since it
-// would expose a wider part of the volume than was meant.
-func expand(expression string, env map[string]string) (string, error) {
-	var path strings.Builder
-	for {
-		literal, rest, found := strings.Cut(expression, "$")
-		path.WriteString(literal)
-		if !found {
-			return path.String(), nil
+// expandSubPath refuses an empty value, since it would expose a wider part of the
+// volume than was meant.
+func expandSubPath(expression string, env map[string]string) (string, error) {
+	missing := sets.New[string]()
+	path, fits := expand.Text(expression, func(name string) (string, bool) {
+		if env[name] == "" {
+			missing.Insert(name)
 		}
-		if reference, after, closed := strings.Cut(rest, ")"); closed && strings.HasPrefix(reference, "(") {
-			value := env[reference[1:]]
-			if value == "" {
-				return "", fmt.Errorf("missing value for %s", reference[1:])
-			}
-			path.WriteString(value)
-			expression = after
-		} else {
-			path.WriteByte('$')
-			expression = strings.TrimPrefix(rest, "$")
-		}
+		return env[name], true
+	}, unix.PathMax)
+	switch {
+	case missing.Len() > 0:
+		return "", fmt.Errorf("missing value for %s", strings.Join(sets.List(missing), ", "))
+	case !fits:
+		return "", fmt.Errorf("subPathExpr expands to more than %d bytes", unix.PathMax)
 	}
+	return path, nil
 }
 
 // bindSubPath mounts part of a volume at target, out of the pod's reach. It binds the

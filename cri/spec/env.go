@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"keelson/internal/downward"
+	"keelson/internal/expand"
 )
 
 // Objects gives the ConfigMaps and Secrets that a pod names, or a NotFound error.
@@ -117,7 +118,7 @@ func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
 	switch from := variable.ValueFrom; {
 	case variable.Value != "" || from == nil:
 		// A value that expand gave up on is too long for set as well.
-		value, _ = expand(variable.Value, e.lookup, e.room)
+		value, _ = expand.Text(variable.Value, e.lookup, e.room)
 	case from.ConfigMapKeyRef != nil:
 		ref := from.ConfigMapKeyRef
 		return e.addKey(ctx, variable.Name, object{kindConfigMap, ref.Name}, ref.Key, ref.Optional)

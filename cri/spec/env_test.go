@@ -34,19 +34,6 @@ func environmentOf(t *testing.T, spec string, services ...*v1.Service) (map[stri
 	return EnvMap(env), err
 }
 
-func TestExpand(t *testing.T) {
-	e := environment{vars: map[string]string{"A": "1", "REF": "$(A)", "EMPTY": ""}}
-	for text, want := range map[string]string{
-		"$(A)-$(A)": "1-1", "$(EMPTY)x": "x", "$(NONE)": "$(NONE)", "$(REF)": "$(A)",
-		"$$(A)": "$(A)", "$$$(A)": "$1", "$$$$": "$$", "$A $": "$A $", "$é": "$é",
-		"$()": "$()", "$(A": "$(A", "$(A $$ $(": "$(A $ $(", "$(X$(A))": "$(X$(A))",
-	} {
-		if got, _ := expand(text, e.lookup, maxText); got != want {
-			t.Errorf("expand(%q) = %q, want %q", text, got, want)
-		}
-	}
-}
-
 func TestEnvironmentLayers(t *testing.T) {
 	got, err := environmentOf(t, `
 containers:
