@@ -15,7 +15,7 @@ import (
 
 // subresources returns the subresources of the Node that open a path. Any one of them will do.
 func subresources(path string) []string {
-	switch first, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/"); first {
+	switch first := firstPart(path); first {
 	case "pods", "runningpods":
 		return []string{"pods", "proxy"}
 	case "healthz", "configz":
@@ -29,8 +29,18 @@ func subresources(path string) []string {
 	}
 }
 
-// verb returns the API's verb for an HTTP method, or "" if it has none.
-func verb(method string) string {
+func firstPart(path string) string {
+	first, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
+	return first
+}
+
+// verb returns the API's verb for a request, or "" if it has none.
+func verb(method, path string) string {
+	// A WebSocket opens with GET, but a right to read must not be a right to run commands.
+	switch firstPart(path) {
+	case "exec", "attach", "portForward":
+		return "create"
+	}
 	switch method {
 	case http.MethodGet, http.MethodHead:
 		return "get"
@@ -52,7 +62,7 @@ func (g *guard) authorize(r *http.Request, user authenticationv1.UserInfo) error
 	if g.authz.Mode == kubeletv1beta1.KubeletAuthorizationModeAlwaysAllow {
 		return nil
 	}
-	action, choices := verb(r.Method), subresources(r.URL.Path)
+	action, choices := verb(r.Method, r.URL.Path), subresources(r.URL.Path)
 	for _, subresource := range choices {
 		allowed, err := g.allowed(r.Context(), user, action, subresource)
 		if err != nil {
