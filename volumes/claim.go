@@ -36,7 +36,11 @@ func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) 
 
 // setUpPersistent does the work for one kind of PersistentVolume.
 func (v *Volumes) setUpPersistent(ctx context.Context, r request, pv *v1.PersistentVolume) (*prepared, error) {
-	if err := checkUsable(r, pv, v.node()); err != nil {
+	if err := checkUsable(r, pv); err != nil {
+		return nil, err
+	}
+	// A pod keeps a volume that it has, even if the node's labels have changed since.
+	if err := checkAffinity(pv, v.node()); err != nil && !v.hasLocal(r.pod.UID, pv.Name) {
 		return nil, err
 	}
 	done, err := v.shared.take(ctx, pv.Name)
@@ -87,14 +91,18 @@ func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volum
 	return pv, nil
 }
 
-// checkUsable reports why a pod on this node cannot use a volume in the way that it asks.
-func checkUsable(r request, pv *v1.PersistentVolume, node *v1.Node) error {
+// checkUsable reports why a pod cannot use a volume in the way that it asks.
+func checkUsable(r request, pv *v1.PersistentVolume) error {
 	switch block := pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == v1.PersistentVolumeBlock; {
 	case block && r.asMount:
 		return errors.New("it has volumeMode Block, but is specified in volumeMounts")
 	case !block && r.asDevice:
 		return errors.New("it has volumeMode Filesystem, but is specified in volumeDevices")
 	}
+	return checkName("name", pv.Name)
+}
+
+func checkAffinity(pv *v1.PersistentVolume, node *v1.Node) error {
 	if affinity := pv.Spec.NodeAffinity; affinity != nil && affinity.Required != nil {
 		selector, err := nodeaffinity.NewNodeSelector(affinity.Required)
 		if err != nil {
@@ -104,7 +112,7 @@ func checkUsable(r request, pv *v1.PersistentVolume, node *v1.Node) error {
 			return fmt.Errorf("NodeAffinity check failed: no matching NodeSelectorTerms for node %s", node.Name)
 		}
 	}
-	return checkName("name", pv.Name)
+	return nil
 }
 
 func mountOptions(pv *v1.PersistentVolume) []string {

@@ -155,3 +155,15 @@ func TestARawDeviceIsLinkedAndReleasedWithStocksLoopDevice(t *testing.T) {
 		t.Error("the loop device over the record is still attached")
 	}
 }
+
+func TestAPodKeepsItsVolumeWhenTheNodeNoLongerMatches(t *testing.T) {
+	f := newFixture(t)
+	f.bindLocal(t.TempDir())
+	f.start(claimPod("a", 0))
+	f.pv.Spec.NodeAffinity = &v1.VolumeNodeAffinity{Required: &v1.NodeSelector{NodeSelectorTerms: []v1.NodeSelectorTerm{
+		{MatchExpressions: []v1.NodeSelectorRequirement{{Key: "disk", Operator: v1.NodeSelectorOpExists}}},
+	}}}
+	f.restart()
+	f.start(claimPod("a", 0))
+	f.wantFailure(claimPod("b", 0), "NodeAffinity check failed")
+}

@@ -50,6 +50,7 @@ type fixture struct {
 	token    string
 	refresh  time.Time
 	outage   error
+	delay    time.Duration // of a ConfigMap
 	claim    *v1.PersistentVolumeClaim
 	pv       *v1.PersistentVolume
 	warnings chan string
@@ -72,7 +73,14 @@ func (f *fixture) restart() {
 	f.OnWarning(func(_ *v1.Pod, reason, _ string) { f.warnings <- reason })
 }
 
-func (f *fixture) ConfigMap(_ context.Context, _, name string) (*v1.ConfigMap, error) {
+func (f *fixture) ConfigMap(ctx context.Context, _, name string) (*v1.ConfigMap, error) {
+	if f.delay > 0 {
+		select {
+		case <-time.After(f.delay):
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
 	if f.config == nil {
 		return nil, apierrors.NewNotFound(v1.Resource("configmap"), name)
 	}

@@ -53,6 +53,14 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	return ready, nil
 }
 
+// hasLocal reports whether a local volume is in place for a pod, as a folder or as a device.
+func (v *Volumes) hasLocal(uid types.UID, name string) bool {
+	return slices.ContainsFunc([]string{v.layout.volume(uid, kindLocal, name), v.layout.localDevice(uid, name)}, func(path string) bool {
+		mounted, err := safepath.IsMountPoint(path)
+		return err == nil && mounted
+	})
+}
+
 // writesClaim reports whether any of a pod's volumes, which share one mount, may write to a claim.
 func writesClaim(pod *v1.Pod, name string) bool {
 	return slices.ContainsFunc(pod.Spec.Volumes, func(volume v1.Volume) bool {

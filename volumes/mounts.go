@@ -11,7 +11,8 @@ import (
 
 // Mounts returns what the runtime needs to give a container its volumes, which Sync
 // must have set up. It binds each subPath afresh, so call it for each new instance.
-// env supplies the variables of subPathExpr.
+// env supplies the variables of subPathExpr. Whether a mount is recursively read-only
+// depends on the runtime, and is left to the caller.
 func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error) {
 	var mounts []*rt.Mount
 	for i, mount := range c.VolumeMounts {
@@ -38,12 +39,11 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 			containerPath = "/" + containerPath
 		}
 		mounts = append(mounts, &rt.Mount{
-			ContainerPath:     containerPath,
-			HostPath:          hostPath,
-			Readonly:          mount.ReadOnly || ready.readOnly,
-			RecursiveReadOnly: mount.ReadOnly && mount.RecursiveReadOnly != nil && *mount.RecursiveReadOnly != v1.RecursiveReadOnlyDisabled,
-			SelinuxRelabel:    ready.relabel,
-			Propagation:       propagation,
+			ContainerPath:  containerPath,
+			HostPath:       hostPath,
+			Readonly:       mount.ReadOnly || ready.readOnly,
+			SelinuxRelabel: ready.relabel,
+			Propagation:    propagation,
 		})
 	}
 	devices, err := v.devices(pod, c)

@@ -18,9 +18,10 @@ import (
 )
 
 // A volume that already has files waits little for the API, since the pod is woken
-// when an answer comes. Files found on disk may be old, so they wait a little longer.
+// when an answer comes. Files found on disk may be old, or cut short by a power
+// failure, so they wait as long as a request may take: after a boot, all pods ask at once.
 const (
-	adoptionWait = 2 * time.Second
+	adoptionWait = 15 * time.Second
 	refreshWait  = 50 * time.Millisecond
 	// staleRetry is when a refresh that failed is tried again.
 	staleRetry = 10 * time.Second

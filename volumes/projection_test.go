@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -130,4 +131,14 @@ func TestDownwardFilesFollowThePod(t *testing.T) {
 	wantText(t, f.start(pod)+"/labels", "")
 	pod.Labels = map[string]string{"tier": "web"}
 	wantText(t, f.start(pod)+"/labels", `tier="web"`)
+}
+
+func TestFilesFromBeforeABootWaitForABusyServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, pod := newFixture(t), configMapPod()
+		must(t, os.Truncate(f.start(pod)+"/key", 0))
+		f.restart()
+		f.delay = 10 * time.Second
+		wantText(t, f.start(pod)+"/key", "one")
+	})
 }

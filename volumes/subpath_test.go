@@ -3,8 +3,11 @@ package volumes
 import (
 	"errors"
 	"os"
+	"strings"
 	"testing"
 
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 )
 
@@ -67,4 +70,31 @@ func TestAHostPathSubPathMayUseAbsoluteLinksThatStayInside(t *testing.T) {
 	wantText(t, f.start(withSubPath(pod, "in"))+"/file", "kept")
 	f.remove("a")
 	wantText(t, host+"/run/file", "kept")
+}
+
+func TestASubPathExprCannotOutgrowAPath(t *testing.T) {
+	mount := &v1.VolumeMount{SubPathExpr: strings.Repeat("$(A)", 100)}
+	if path, err := subPathOf(mount, map[string]string{"A": strings.Repeat("a", 100)}); err == nil || !strings.Contains(err.Error(), "more than 4096 bytes") {
+		t.Errorf("got %d bytes and %v, want a refusal", len(path), err)
+	}
+}
+
+func TestASubPathAtAnAutomountPointGetsWhatItMounts(t *testing.T) {
+	f := newFixture(t)
+	host := f.root + "/host"
+	must(t, os.Mkdir(host, 0o755))
+	// The kernel's debugfs has an automount point that needs no daemon.
+	var stat unix.Statx_t
+	if unix.Mount("none", host, "debugfs", 0, "") != nil ||
+		unix.Statx(unix.AT_FDCWD, host+"/tracing", unix.AT_NO_AUTOMOUNT, 0, &stat) != nil || stat.Attributes&unix.STATX_ATTR_AUTOMOUNT == 0 {
+		t.Skip("needs debugfs with its automount point for tracefs")
+	}
+	pod := podWith("a", v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: host}})
+	pod.Spec.Containers[0].VolumeMounts[0].SubPath = "tracing"
+	// A bound automount point would mount for itself when entered, so ask the mount table.
+	target := f.start(pod)
+	mounts, err := mountinfo.GetMounts(mountinfo.SingleEntryFilter(target))
+	if err != nil || len(mounts) != 1 || mounts[0].FSType != "tracefs" {
+		t.Errorf("%s is not a mount of tracefs (%v)", target, err)
+	}
 }

@@ -21,15 +21,20 @@ var ErrEscapes = errors.New("a link leads outside the volume")
 // Open pins the file at path beneath root, without opening it for I/O. Relative
 // links that stay beneath root are followed.
 func Open(root *os.File, path string) (*os.File, error) {
-	file, err := openAt(root, path, unix.O_PATH, unix.RESOLVE_BENEATH|unix.RESOLVE_NO_MAGICLINKS)
+	const beneath = unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS
+	// Without O_DIRECTORY, an automount point would be pinned, and not what it mounts.
+	file, err := openAt(root, path, unix.O_PATH|unix.O_DIRECTORY, beneath)
+	if errors.Is(err, unix.ENOTDIR) {
+		file, err = openAt(root, path, unix.O_PATH, beneath)
+	}
 	if errors.Is(err, unix.EXDEV) {
 		return nil, fmt.Errorf("open %q: %w", path, ErrEscapes)
 	}
 	return file, err
 }
 
-// Pin is Open for a path that the agent or the node's owner chose.
-func Pin(path string) (*os.File, error) { return os.OpenFile(path, unix.O_PATH, 0) }
+// Pin is Open for a folder that the agent or the node's owner chose.
+func Pin(path string) (*os.File, error) { return os.OpenFile(path, unix.O_PATH|unix.O_DIRECTORY, 0) }
 
 // MkdirAll makes the missing folders of path beneath root, with exactly this mode.
 func MkdirAll(root *os.File, path string, mode fs.FileMode) error {
