@@ -13,9 +13,10 @@ import (
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 
 	"keelson/agent/config"
+	"keelson/internal/kube"
 )
 
-// Limits on the reviews asked of the API server.
+// Limits on each kind of review asked of the API server.
 const (
 	reviewQPS     = 100
 	reviewBurst   = 200
@@ -24,8 +25,37 @@ const (
 
 // A reviewer is the API server, as the judge of tokens and of rights.
 type reviewer interface {
+	tokenReviewer
+	accessReviewer
+}
+
+type tokenReviewer interface {
 	ReviewToken(context.Context, *authenticationv1.TokenReview) (*authenticationv1.TokenReview, error)
+}
+
+type accessReviewer interface {
 	ReviewAccess(context.Context, *authorizationv1.SubjectAccessReview) (*authorizationv1.SubjectAccessReview, error)
+}
+
+// limitReviews gives each kind of review a rate limit of its own, or returns nil for
+// no client. Anyone who can reach the port can cause token reviews, and those must not
+// starve the access reviews of callers with a certificate, such as the API server.
+func limitReviews(client *kube.Client) (reviewer, error) {
+	if client == nil {
+		return nil, nil
+	}
+	tokens, err := client.WithLimit(reviewQPS, reviewBurst)
+	if err != nil {
+		return nil, err
+	}
+	access, err := client.WithLimit(reviewQPS, reviewBurst)
+	if err != nil {
+		return nil, err
+	}
+	return struct {
+		tokenReviewer
+		accessReviewer
+	}{tokens, access}, nil
 }
 
 // A guard decides who makes a request, and whether they may.

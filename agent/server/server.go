@@ -68,16 +68,10 @@ func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, he
 	if !isSet(cfg.EnableServer) {
 		return s, nil
 	}
-	var reviews reviewer
-	if client != nil {
-		// Anyone who can reach the port can cause reviews, so they have a limit of their own.
-		limited, err := client.WithLimit(reviewQPS, reviewBurst)
-		if err != nil {
-			return nil, err
-		}
-		reviews = limited
+	reviews, err := limitReviews(client)
+	if err != nil {
+		return nil, err
 	}
-	var err error
 	if s.guard, err = newGuard(cfg, reviews); err != nil {
 		return nil, err
 	}
