@@ -13,6 +13,7 @@ import (
 // metrics are kube-proxy's, under its names, so that dashboards carry over.
 type metrics struct {
 	registry *prometheus.Registry
+	iptables *iptablesMetrics
 
 	syncTime, fullSyncTime, partialSyncTime, programmingTime, cleanTime *prometheus.HistogramVec
 	lastSync, lastQueued, noLocalEndpoints                              *prometheus.GaugeVec
@@ -54,6 +55,7 @@ func newMetrics(mode string) *metrics {
 	long := slices.Concat([]float64{0.25, 0.5}, prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7))
 	m := &metrics{
 		registry:         registry,
+		iptables:         newIPTablesMetrics(),
 		syncTime:         histogram("sync_proxy_rules_duration_seconds", "Time to write rules.", short),
 		fullSyncTime:     histogram("sync_full_proxy_rules_duration_seconds", "Time to write all rules.", short),
 		partialSyncTime:  histogram("sync_partial_proxy_rules_duration_seconds", "Time to write the rules of one change.", short),
@@ -72,6 +74,7 @@ func newMetrics(mode string) *metrics {
 		dropping:         map[service.Address]localMiss{},
 	}
 	if mode == "iptables" {
+		registry.MustRegister(m.iptables)
 		m.failures = counter("sync_proxy_rules_iptables_restore_failures_total", "Failures to write rules.", family)
 		m.partialFailures = counter("sync_proxy_rules_iptables_partial_restore_failures_total", "Failures to write the rules of one change.", family)
 	} else {

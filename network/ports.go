@@ -2,6 +2,7 @@ package network
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"k8s.io/kube-proxy/config/v1alpha1"
 
 	"keelson/network/health"
 )
@@ -83,7 +85,12 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 		}
 	}
 	routes := http.NewServeMux()
-	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}))
+	// In iptables mode a scrape runs programs, so their number has a limit.
+	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	routes.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(map[string]v1alpha1.KubeProxyConfiguration{v1alpha1.GroupName: p.config.InEffect(active.name)})
+	})
 	routes.Handle("/proxyMode", text(active.name))
 	routes.Handle("/healthz", text("ok"))
 	if p.config.Profiling {

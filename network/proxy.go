@@ -92,6 +92,10 @@ func (p *Proxy) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// Nodes with asymmetric routes set the sysctl by hand, to keep invalid packets from being dropped.
+	if conntrack.IsLiberal("/") {
+		p.config.Conntrack.TCPBeLiberal = true
+	}
 	status := health.NewStatus(2 * p.config.SyncPeriod(active.name))
 	metrics := newMetrics(active.name)
 	cluster := newCluster(p.options, p.config.BindAddress, status, metrics)

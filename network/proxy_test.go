@@ -179,6 +179,15 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	eventually(t, "200 OK", get("10.100.0.1:31000/healthz"))
 	eventually(t, "200 OK iptables", get("127.0.0.1:10249/proxyMode"))
 	eventually(t, `kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"} 1`, get("127.0.0.1:10249/metrics"))
+	eventually(t, `"clusterCIDR":"10.0.0.0/14"`, get("127.0.0.1:10249/configz"))
+	_, err = n.Node.Ask(service.Address{IP: netip.MustParseAddr("127.0.0.1"), Port: 30080, Protocol: service.TCP}, dataplanetest.Patience)
+	must(t, err)
+	for _, metric := range []string{
+		"iptables_localhost_nodeports_accepted_packets_total 1\n", "iptables_ct_state_invalid_dropped_packets_total 0\n",
+		`sync_proxy_rules_iptables_total{ip_family="IPv4",table="nat"}`, `sync_proxy_rules_iptables_last{ip_family="IPv4",table="filter"}`,
+	} {
+		eventually(t, "\nkubeproxy_"+metric, get("127.0.0.1:10249/metrics"))
+	}
 	eventually(t, "shop/web:http node(IPv4):30080/TCP iptables 10.1.0.3:8080", listed())
 	eventually(t, `"address": "10.200.0.1:53", "protocol": "UDP", "mode": "iptables", "backends": [ "10.1.0.3:8080" ]`, listed("-o", "json"))
 	eventually(t, "3600", func() string {
@@ -220,6 +229,27 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	must(t, Cleanup(t.Context(), nil))
 	n.Client.IsNotServed(t, web)
 	eventually(t, "[]", listed("-o", "json"))
+}
+
+func TestInvalidPacketsPassOnANodeThatWasMadeLiberalByHand(t *testing.T) {
+	if !dataplanetest.InNode(t) {
+		return
+	}
+	dataplanetest.Run(t, "", "iptables", "--version")
+	if err := os.WriteFile("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", []byte("1"), 0); err != nil {
+		t.Skipf("needs conntrack: %v", err)
+	}
+	listener, err := net.Listen("tcp", "127.0.0.1:6443")
+	must(t, err)
+	go func() { _ = http.Serve(listener, &fakeAPI{changed: make(chan struct{})}) }()
+	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Kubeconfig: writeFile(t, kubeconfig), NodeName: "here"})
+	must(t, err)
+	go func() { _ = proxy.Run(t.Context()) }()
+	rules := func() string { return dataplanetest.Run(t, "", "iptables-save") }
+	eventually(t, "-A KUBE-FORWARD", rules)
+	if text := rules(); strings.Contains(text, "INVALID") {
+		t.Errorf("invalid packets are dropped:\n%s", text)
+	}
 }
 
 func TestNewNamesWhatIsWrong(t *testing.T) {

@@ -65,7 +65,7 @@ func (s *syncer) Run(ctx context.Context) error {
 		case <-s.cluster.changed:
 			s.syncUntilDone(ctx)
 		case <-tidy.C:
-			if err := s.removeLeftovers(ctx); err != nil && ctx.Err() == nil {
+			if err := s.tidy(ctx); err != nil && ctx.Err() == nil {
 				slog.Warn("Cannot remove the rules of another proxy mode or of kube-proxy; will retry", "err", err)
 				tidy.Reset(time.Minute)
 			}
@@ -75,8 +75,18 @@ func (s *syncer) Run(ctx context.Context) error {
 	}
 }
 
+func (s *syncer) tidy(ctx context.Context) error {
+	s.status.Queued() // no change is applied meanwhile, so a hang must show
+	defer s.status.Updated()
+	err := s.removeLeftovers(ctx)
+	// Until now the old rules could still send new flows to backends that are gone.
+	s.flows.Replace(s.cluster.all())
+	return err
+}
+
 // check repairs the rules if they need it, and returns when to look again.
 func (s *syncer) check(ctx context.Context) time.Duration {
+	s.status.Queued() // as in tidy
 	start := time.Now()
 	err := s.dataplane.Check(ctx)
 	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
@@ -103,10 +113,23 @@ func (s *syncer) syncUntilDone(ctx context.Context) {
 		}
 		if ctx.Err() == nil && err.Error() != reported {
 			reported = err.Error()
-			slog.Error("Cannot bring Service rules up to date; will retry", "mode", s.mode.name, "err", err)
+			if s.dataplane == nil {
+				slog.Info("The proxy half waits for the Node", "why", err)
+			} else {
+				slog.Error("Cannot bring Service rules up to date; will retry", "mode", s.mode.name, "err", err)
+			}
 		}
-		if sleep(ctx, pause) != nil {
+		changed, retry := s.cluster.changed, time.After(pause)
+		if s.dataplane == nil {
+			retry, pause = nil, firstRetry // only a change of the Node can help
+		} else {
+			changed = nil // or a busy cluster would keep full syncs failing back to back
+		}
+		select {
+		case <-ctx.Done():
 			return
+		case <-changed:
+		case <-retry:
 		}
 	}
 }
@@ -133,6 +156,7 @@ func (s *syncer) sync(ctx context.Context) error {
 		if err == nil {
 			s.nodePorts.Update(change.Changed, change.Removed)
 			s.flows.Update(change.Changed, change.Removed)
+			s.metrics.iptables.observe(s.dataplane)
 			s.metrics.synced(change, false, start, triggers)
 			return nil
 		}
@@ -151,6 +175,7 @@ func (s *syncer) sync(ctx context.Context) error {
 	s.inStep = true
 	s.nodePorts.Replace(s.settings, whole.Changed)
 	s.flows.Replace(whole.Changed)
+	s.metrics.iptables.observe(s.dataplane)
 	s.metrics.synced(whole, true, start, triggers)
 	return nil
 }

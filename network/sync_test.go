@@ -17,7 +17,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/network/config"
-	"keelson/network/conntrack"
 	"keelson/network/health"
 	"keelson/network/service"
 )
@@ -35,6 +34,8 @@ type kernelState struct {
 	settings                       service.Settings
 	replaces                       int
 	broken, updatesBroken, flushed bool
+	hung                           bool
+	sweptAfter                     []int // how many removals of leftovers came before each look at all flows
 	refuses                        string
 	tidiedWith                     []int // how many frontends there were at each removal of leftovers
 }
@@ -81,14 +82,28 @@ func (k *fakeKernel) install(frontends []service.Frontend) (err error) {
 	return err
 }
 
-func (k *fakeKernel) Check(context.Context) error {
+func (k *fakeKernel) Check(ctx context.Context) error {
 	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.flushed {
+	hung, flushed := k.hung, k.flushed
+	k.mu.Unlock()
+	if hung {
+		<-ctx.Done()
+	}
+	if flushed {
 		return errors.New("flushed")
 	}
 	return nil
 }
+
+type fakeFlows struct{ kernel *fakeKernel }
+
+func (f fakeFlows) Replace([]service.Frontend) {
+	f.kernel.mu.Lock()
+	defer f.kernel.mu.Unlock()
+	f.kernel.sweptAfter = append(f.kernel.sweptAfter, len(f.kernel.tidiedWith))
+}
+
+func (fakeFlows) Update([]service.Frontend, []service.Address) {}
 
 func (k *fakeKernel) has(t *testing.T, replaces int, services ...string) {
 	t.Helper()
@@ -121,7 +136,7 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *f
 				return kernel
 			}},
 			config: command.Config, cluster: c, metrics: metrics, status: status,
-			nodePorts: health.NewNodePorts(status), flows: conntrack.NewCleaner(metrics.cleaned), onFirstSync: func() {},
+			nodePorts: health.NewNodePorts(status), flows: fakeFlows{kernel}, onFirstSync: func() {},
 			removeLeftovers: func(context.Context) error {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
@@ -230,13 +245,35 @@ func TestSettingsFollowTheNode(t *testing.T) {
 		}
 		for i, cidr := range []string{"10.1.0.0/24", "10.2.0.0/24"} {
 			c.onNode(nil, &v1.Node{Spec: v1.NodeSpec{PodCIDRs: []string{cidr}}})
-			time.Sleep(lastRetry)
 			kernel.has(t, i+1, "a")
 			kernel.with(func(s *kernelState) {
 				if !slices.Equal(s.settings.Pods.CIDRs, []netip.Prefix{netip.MustParsePrefix(cidr)}) {
 					t.Errorf("pods are told by %v, want %s", s.settings.Pods, cidr)
 				}
 			})
+		}
+	})
+}
+
+func TestFlowsAreLookedAtAgainOnceLeftoversAreGone(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+		close(c.synced)
+		time.Sleep(time.Minute)
+		kernel.with(func(s *kernelState) {
+			if !slices.Equal(s.sweptAfter, []int{0, 1}) {
+				t.Errorf("flows were looked at after %v removals of leftovers, want 0 and 1", s.sweptAfter)
+			}
+		})
+	})
+}
+
+func TestACheckThatHangsFailsLivez(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+		close(c.synced)
+		kernel.with(func(s *kernelState) { s.hung = true })
+		time.Sleep(2 * time.Minute)
+		if got := c.status.Livez(httptest.NewRecorder()); got != http.StatusServiceUnavailable {
+			t.Errorf("/livez gave %d while no change could be applied", got)
 		}
 	})
 }

@@ -43,6 +43,14 @@ type Config struct {
 	ipvs              service.IPVSSettings
 }
 
+// InEffect returns the configuration with its defaults and overrides, in a mode.
+func (c *Config) InEffect(mode string) v1alpha1.KubeProxyConfiguration {
+	source := c.source
+	source.Mode, source.HostnameOverride = v1alpha1.ProxyMode(mode), c.HostnameOverride
+	source.Conntrack.TCPBeLiberal = c.Conntrack.TCPBeLiberal
+	return source
+}
+
 // usesIPTablesSection reports whether a mode's common settings are under
 // "iptables", as kube-proxy has it for IPVS too, and not under "nftables".
 func usesIPTablesSection(mode string) bool { return mode == "iptables" || mode == "ipvs" }

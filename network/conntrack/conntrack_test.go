@@ -40,7 +40,6 @@ func TestWhichFlowsAreStale(t *testing.T) {
 }
 
 func TestSettingsRaiseLimitsAndLeaveTheRest(t *testing.T) {
-	const sysctl = "proc/sys/net/netfilter/nf_conntrack_"
 	root := t.TempDir()
 	files := map[string][2]string{ // before and after
 		sysctl + "max": {"1000000\n", "1000000\n"},

@@ -10,6 +10,8 @@ import (
 	"time"
 )
 
+const sysctl = "proc/sys/net/netfilter/nf_conntrack_"
+
 // Settings are the table's size and timeouts. A zero leaves the kernel's value.
 type Settings struct {
 	// Max is the least that the limit on entries should be.
@@ -22,7 +24,6 @@ type Settings struct {
 // Apply writes the settings that differ from the kernel's, under root: "/" on a
 // node. The table is never made smaller than its administrator has made it.
 func (s Settings) Apply(root string) error {
-	const sysctl = "proc/sys/net/netfilter/nf_conntrack_"
 	liberal := 0
 	if s.TCPBeLiberal {
 		liberal = 1
@@ -60,4 +61,10 @@ func set(path string, value int, atLeast bool) error {
 		return fmt.Errorf("set to %d: %w", value, err)
 	}
 	return nil
+}
+
+// IsLiberal reports whether nf_conntrack_tcp_be_liberal is on, under root.
+func IsLiberal(root string) bool {
+	text, err := os.ReadFile(filepath.Join(root, sysctl+"tcp_be_liberal"))
+	return err == nil && strings.TrimSpace(string(text)) != "0"
 }

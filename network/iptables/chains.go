@@ -30,11 +30,14 @@ const (
 	trialChain      = "KEELSON-TRIAL"
 )
 
+// localhostChain only counts the connections to NodePorts on localhost.
+const localhostChain = "KEELSON-LOCALHOST"
+
 // toHairpins is the first rule of KUBE-POSTROUTING.
 const toHairpins = "-m conntrack --ctstate DNAT -j " + hairpinTree
 
 func isOwn(chain string) bool {
-	return hasPrefix(chain, addressTree, portTree, healthTree, hairpinTree, frontendPrefix, inClusterPrefix, trialChain)
+	return hasPrefix(chain, addressTree, portTree, healthTree, hairpinTree, frontendPrefix, inClusterPrefix, trialChain, localhostChain)
 }
 
 func isShared(chain string) bool {
@@ -88,6 +91,8 @@ func newNAT(family service.Family, settings service.Settings) *table {
 	t.set(nodePortsChain, []string{"-j " + portTree})
 	if loopback := closedLoopback(family, settings); loopback != "" {
 		t.set(nodePortsChain, []string{"! -d " + loopback + " -j " + portTree})
+	} else {
+		t.set(localhostChain, []string{"-j RETURN"})
 	}
 	t.set(markMasqChain, []string{fmt.Sprintf("-j MARK --or-mark %#x", mark)})
 	t.set(postroutingChain, []string{

@@ -45,7 +45,10 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 			d.rulesets = append(d.rulesets, newRuleset(tool, d.settings))
 		}
 	}
-	refused := d.stage(ctx, all)
+	refused, err := d.stage(ctx, all)
+	if err != nil {
+		return err
+	}
 	for _, r := range d.rulesets {
 		err := r.replace(ctx)
 		if err == nil && r.routesLoopback() {
@@ -68,7 +71,10 @@ func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, remo
 			r.remove(address)
 		}
 	}
-	refused := d.stage(ctx, changed)
+	refused, err := d.stage(ctx, changed)
+	if err != nil {
+		return err
+	}
 	for _, r := range d.rulesets {
 		script := r.changes()
 		if err := r.tool.Restore(ctx, script); err != nil {
@@ -95,22 +101,30 @@ func (d *Dataplane) Check(ctx context.Context) error {
 	})
 }
 
-// stage returns service.Refused, or nil if all frontends can be programmed.
-func (d *Dataplane) stage(ctx context.Context, frontends []service.Frontend) error {
+// stage stages the frontends that the kernel can serve, and the removal of the
+// others, which it returns as a service.Refused.
+func (d *Dataplane) stage(ctx context.Context, frontends []service.Frontend) (refusals, err error) {
 	refused := service.Refused{}
 	for _, f := range frontends {
-		err := d.absent[f.Family()]
-		if r := d.ruleset(f.Family()); r != nil {
-			err = r.set(ctx, f)
+		r := d.ruleset(f.Family())
+		if r == nil {
+			refused[f.Address] = d.absent[f.Family()]
+			continue
 		}
-		if err != nil {
-			refused[f.Address] = err
+		switch lack, err := r.lacks(ctx, f); {
+		case err != nil:
+			return nil, err
+		case lack != nil:
+			refused[f.Address] = lack
+			r.remove(f.Address)
+		default:
+			r.set(f)
 		}
 	}
 	if len(refused) > 0 {
-		return refused
+		return refused, nil
 	}
-	return nil
+	return nil, nil
 }
 
 func (d *Dataplane) ruleset(family service.Family) *ruleset {

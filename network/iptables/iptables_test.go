@@ -242,3 +242,24 @@ func TestAMissingModuleBlocksOnlyItsServices(t *testing.T) {
 		}
 	})
 }
+
+func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
+	onEachVariant(t, func(t *testing.T, n node) {
+		// Each line in this file fails one run.
+		failures := n.wrapRestore(t, `if [ -s "$input.fail" ]; then sed -i 1d "$input.fail"; echo "the lock is held" >&2; exit 4; fi`) + ".fail"
+		sticky := web(1, 3)
+		sticky.Affinity = time.Hour
+		dataplane := n.open(dataplanetest.Settings())
+		must(t, os.WriteFile(failures, []byte("1\n"), 0o600))
+		must(t, dataplane.Replace(t.Context(), []service.Frontend{sticky}))
+
+		must(t, os.WriteFile(failures, []byte("1\n2\n"), 0o600))
+		err := dataplane.Replace(t.Context(), []service.Frontend{sticky})
+		if _, refused := errors.AsType[service.Refused](err); err == nil || refused {
+			t.Errorf("got %v, want a failure that the caller retries", err)
+		}
+		if rules := n.dump(t); !strings.Contains(rules, "--to-destination") {
+			t.Errorf("the Service lost its rules:\n%s", rules)
+		}
+	})
+}

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/base32"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -50,7 +51,10 @@ func rulesFor(f service.Frontend, settings service.Settings) frontendRules {
 	if r.dispatch == nil {
 		r.dispatch = []string{jump}
 	}
-	r.chain = append(sourceRules(f, settings), balance(f, f.Backends)...)
+	if f.Kind == service.NodePort && closedLoopback(f.Family(), settings) == "" {
+		r.chain = []string{"-d 127.0.0.0/8 -j " + localhostChain}
+	}
+	r.chain = slices.Concat(r.chain, sourceRules(f, settings), balance(f, f.Backends))
 	r.inCluster = balance(f, f.InCluster)
 	return r
 }

@@ -3,7 +3,6 @@ package iptables
 import (
 	"context"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -33,12 +32,7 @@ func newRuleset(tool *xtables.Tool, settings service.Settings) *ruleset {
 	}
 }
 
-// set stages a frontend. If the kernel cannot serve it, it is removed instead.
-func (r *ruleset) set(ctx context.Context, f service.Frontend) error {
-	if err := r.supports(ctx, f); err != nil {
-		r.remove(f.Address)
-		return err
-	}
+func (r *ruleset) set(f service.Frontend) {
 	r.stage(f.Address, rulesFor(f, r.settings))
 	var hairpins []netip.Addr
 	for _, backend := range slices.Concat(f.Backends, f.InCluster) {
@@ -47,7 +41,6 @@ func (r *ruleset) set(ctx context.Context, f service.Frontend) error {
 		}
 	}
 	r.stageHairpins(f.Address, hairpins)
-	return nil
 }
 
 func (r *ruleset) remove(address service.Address) {
@@ -102,6 +95,7 @@ func (r *ruleset) stageHairpins(address service.Address, ips []netip.Addr) {
 // connection that is neither translated nor refused in between would hang. So
 // refusals begin before the nat table changes, and end after.
 func (r *ruleset) changes() *xtables.Script {
+	r.nat.last, r.filter.last = 0, 0
 	script := &xtables.Script{}
 	script.Add("filter", r.filter.flush())
 	script.Add("nat", r.nat.flush())
@@ -150,31 +144,4 @@ func (r *ruleset) verify(ctx context.Context) error {
 func (r *ruleset) routesLoopback() bool {
 	return r.tool.Family == service.IPv4 && r.settings.LocalhostNodePorts &&
 		slices.ContainsFunc(r.settings.NodePortPrefixes(service.IPv4), netip.MustParsePrefix("127.0.0.0/8").Overlaps)
-}
-
-// supports tries, once each, the optional kernel modules that a frontend needs:
-// one rule that the kernel refuses would fail the transaction for all Services.
-func (r *ruleset) supports(ctx context.Context, f service.Frontend) error {
-	needs := map[string]string{}
-	if f.Protocol == service.SCTP {
-		needs["xt_sctp"] = "-p sctp -m sctp --dport 1"
-	}
-	if f.Affinity > 0 {
-		needs["xt_recent"] = "-m recent --name " + trialChain + " --set"
-	}
-	for _, module := range slices.Sorted(maps.Keys(needs)) {
-		if _, tried := r.trials[module]; !tried {
-			var add, remove xtables.Transaction
-			add.Write(trialChain, needs[module])
-			remove.Delete(trialChain)
-			script := &xtables.Script{}
-			script.Add("nat", &add)
-			script.Add("nat", &remove)
-			r.trials[module] = r.tool.Restore(ctx, script)
-		}
-		if err := r.trials[module]; err != nil {
-			return fmt.Errorf("it needs the kernel module %s: %w", module, err)
-		}
-	}
-	return nil
 }

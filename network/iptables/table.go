@@ -15,16 +15,24 @@ import (
 type table struct {
 	name    string
 	hooks   []hook
-	written map[string]xtables.Digest
+	written map[string]outline
 	staged  map[string][]string // whole chains; nil deletes one
 	// branches are the chains of the trees: groups of rules, each under a key.
 	branches map[string]map[string][]string
 	touched  map[string]bool
+	// total counts the rules in written, and last those that the last sync wrote.
+	total, last int
+}
+
+// An outline is what is kept of a chain once it is written.
+type outline struct {
+	digest xtables.Digest
+	rules  int
 }
 
 func newTable(name string, hooks []hook, roots ...string) *table {
 	t := &table{
-		name: name, hooks: hooks, written: map[string]xtables.Digest{}, staged: map[string][]string{},
+		name: name, hooks: hooks, written: map[string]outline{}, staged: map[string][]string{},
 		branches: map[string]map[string][]string{}, touched: map[string]bool{},
 	}
 	for _, root := range roots {
@@ -106,13 +114,15 @@ func (t *table) put(p path, key string, rules []string) {
 func (t *table) flush() *xtables.Transaction {
 	tx := &xtables.Transaction{}
 	write := func(chain string, rules []string, exists bool) {
+		t.total += len(rules) - t.written[chain].rules
+		t.last += len(rules)
 		if exists {
 			tx.Write(chain, rules...)
 			digest := xtables.Empty
 			for _, rule := range rules {
 				digest = digest.With(rule)
 			}
-			t.written[chain] = digest
+			t.written[chain] = outline{digest, len(rules)}
 		} else if _, had := t.written[chain]; had {
 			tx.Delete(chain)
 			delete(t.written, chain)
@@ -142,7 +152,7 @@ func (t *table) replace(kernel *xtables.Table) *xtables.Transaction {
 			tx.Prepend(h.from, h.rule())
 		}
 	}
-	wanted := func(chain string) bool { return t.written[chain] != 0 }
+	wanted := func(chain string) bool { return t.written[chain].digest != 0 }
 	removeChains(tx, kernel, func(chain string) bool { return !wanted(chain) && (isOwn(chain) || isStock(chain)) }, wanted)
 	return tx
 }
@@ -154,8 +164,8 @@ func (t *table) verify(kernel *xtables.Table) error {
 			return fmt.Errorf("in table %s, %s no longer leads to %s", t.name, h.from, h.to)
 		}
 	}
-	for chain, digest := range t.written {
-		if kernel.Chains[chain] != digest {
+	for chain, written := range t.written {
+		if kernel.Chains[chain] != written.digest {
 			return fmt.Errorf("in table %s, chain %s was changed or removed", t.name, chain)
 		}
 	}

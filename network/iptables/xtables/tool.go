@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"time"
 
@@ -87,6 +88,21 @@ func (t *Tool) Restore(ctx context.Context, script *Script) error {
 	}
 	_, err := run(ctx, script.text.Bytes(), t.program+"-restore", "-w", "5", "--noflush")
 	return err
+}
+
+// Packets returns how many packets a chain's first rule has matched since it was written.
+func (t *Tool) Packets(ctx context.Context, table, chain string) (uint64, error) {
+	rule, err := run(ctx, nil, t.program, "-w", "5", "-t", table, "-v", "-S", chain, "1")
+	if err != nil {
+		return 0, err
+	}
+	_, counters, _ := strings.Cut(rule, " -c ")
+	text, _, _ := strings.Cut(counters, " ")
+	packets, err := strconv.ParseUint(text, 10, 64)
+	if err != nil {
+		return 0, fmt.Errorf("%s: chain %s has no counter in %q", t.program, chain, rule)
+	}
+	return packets, nil
 }
 
 // Scan streams a table: visit gets each chain with an empty rule, then each rule.

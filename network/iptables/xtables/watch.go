@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"time"
 	"unsafe"
 
 	"github.com/vishvananda/netlink/nl"
@@ -12,9 +13,16 @@ import (
 	"keelson/network/service"
 )
 
+// layoutTrust is how long an unchanged legacy layout stands for unchanged rules.
+// A firewall that reloads a saved table can bring back old backends in the same layout.
+const layoutTrust = time.Minute
+
 // A Watch spares its owner from reading tables that nobody else has changed.
 // The zero value has verified nothing yet.
-type Watch struct{ verified stamp }
+type Watch struct {
+	verified stamp
+	at       time.Time
+}
 
 // A stamp changes when rules do, and costs a system call or two.
 type stamp struct {
@@ -30,13 +38,17 @@ func (w *Watch) Verify(tools []*Tool, tables []string, verify func() error) erro
 			return fmt.Errorf("ask the kernel whether %s rules changed: %w", tool.program, err)
 		}
 	}
-	if now == w.verified {
+	return w.verifyAt(now, verify)
+}
+
+func (w *Watch) verifyAt(now stamp, verify func() error) error {
+	if now == w.verified && (now.layout == "" || time.Since(w.at) < layoutTrust) {
 		return nil
 	}
 	if err := verify(); err != nil {
 		return err
 	}
-	w.verified = now
+	w.verified, w.at = now, time.Now()
 	return nil
 }
 
