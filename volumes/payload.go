@@ -40,19 +40,32 @@ func (f file) equal(other file) bool {
 	return f.text == other.text && bytes.Equal(f.binary, other.binary)
 }
 
-func (p payload) add(path string, f file) error {
+// podBudget is the most that all of a pod's projected files may hold. Without it, a
+// small spec could repeat one large key until the agent's memory ran out.
+const podBudget = 512 << 20
+
+// A draft is a payload that is being gathered.
+type draft struct {
+	files       payload
+	size, limit int
+}
+
+func (d *draft) add(path string, f file) error {
 	clean := filepath.Clean(path)
 	// Names that begin with two dots are the volume's own.
 	if clean == "." || filepath.IsAbs(path) || hasBackstep(path) || strings.HasPrefix(clean, "..") {
 		return fmt.Errorf("invalid path %q: it must be relative, have no '..' element, and not start with '..'", path)
 	}
-	p[clean] = f
+	if d.size += len(f.text) + len(f.binary); d.size > d.limit {
+		return fmt.Errorf("file %q takes the volume past %d bytes, its share of the %d MiB that a pod's projected files may hold", path, d.limit, podBudget>>20)
+	}
+	d.files[clean] = f
 	return nil
 }
 
 // collect gathers a volume's files. Where two sources name one path, the later wins.
-func (v *Volumes) collect(ctx context.Context, pod *v1.Pod, p projection) (files payload, refreshAt time.Time, err error) {
-	files = payload{}
+func (v *Volumes) collect(ctx context.Context, pod *v1.Pod, p projection) (_ payload, refreshAt time.Time, err error) {
+	files := &draft{files: payload{}, limit: podBudget / len(pod.Spec.Volumes)}
 	mode := modeOr(p.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
 	for i := range p.sources {
 		switch source := &p.sources[i]; {
@@ -73,10 +86,10 @@ func (v *Volumes) collect(ctx context.Context, pod *v1.Pod, p projection) (files
 			return nil, time.Time{}, err
 		}
 	}
-	return files, refreshAt, nil
+	return files.files, refreshAt, nil
 }
 
-func (v *Volumes) addConfigMap(ctx context.Context, files payload, namespace string, source *v1.ConfigMapProjection, mode fs.FileMode) error {
+func (v *Volumes) addConfigMap(ctx context.Context, files *draft, namespace string, source *v1.ConfigMapProjection, mode fs.FileMode) error {
 	optional := source.Optional != nil && *source.Optional
 	object, err := v.objects.ConfigMap(ctx, namespace, source.Name)
 	if apierrors.IsNotFound(err) && optional {
@@ -96,7 +109,7 @@ func (v *Volumes) addConfigMap(ctx context.Context, files payload, namespace str
 	})
 }
 
-func (v *Volumes) addSecret(ctx context.Context, files payload, namespace string, source *v1.SecretProjection, mode fs.FileMode) error {
+func (v *Volumes) addSecret(ctx context.Context, files *draft, namespace string, source *v1.SecretProjection, mode fs.FileMode) error {
 	optional := source.Optional != nil && *source.Optional
 	object, err := v.objects.Secret(ctx, namespace, source.Name)
 	if apierrors.IsNotFound(err) && optional {
@@ -115,7 +128,7 @@ func (v *Volumes) addSecret(ctx context.Context, files payload, namespace string
 }
 
 // addKeys adds the keys that items choose, or all of them if there are no items.
-func (p payload) addKeys(keys map[string]file, items []v1.KeyToPath, optional bool, missing func(key string) error) error {
+func (d *draft) addKeys(keys map[string]file, items []v1.KeyToPath, optional bool, missing func(key string) error) error {
 	if len(items) == 0 {
 		for key := range keys {
 			items = append(items, v1.KeyToPath{Key: key, Path: key})
@@ -129,7 +142,7 @@ func (p payload) addKeys(keys map[string]file, items []v1.KeyToPath, optional bo
 			return missing(item.Key)
 		}
 		f.mode = modeOr(item.Mode, f.mode)
-		if err := p.add(item.Path, f); err != nil {
+		if err := d.add(item.Path, f); err != nil {
 			return err
 		}
 	}
@@ -147,7 +160,7 @@ func someKeys(keys map[string]file) string {
 	return strings.Join(names, ", ")
 }
 
-func (v *Volumes) addDownward(files payload, pod *v1.Pod, source *v1.DownwardAPIProjection, mode fs.FileMode) error {
+func (v *Volumes) addDownward(files *draft, pod *v1.Pod, source *v1.DownwardAPIProjection, mode fs.FileMode) error {
 	for _, item := range source.Items {
 		var text string
 		var err error
@@ -166,7 +179,7 @@ func (v *Volumes) addDownward(files payload, pod *v1.Pod, source *v1.DownwardAPI
 	return nil
 }
 
-func (v *Volumes) addToken(ctx context.Context, files payload, pod *v1.Pod, source *v1.ServiceAccountTokenProjection, mode fs.FileMode) (time.Time, error) {
+func (v *Volumes) addToken(ctx context.Context, files *draft, pod *v1.Pod, source *v1.ServiceAccountTokenProjection, mode fs.FileMode) (time.Time, error) {
 	var audiences []string
 	if source.Audience != "" {
 		audiences = []string{source.Audience}

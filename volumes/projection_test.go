@@ -3,6 +3,8 @@ package volumes
 import (
 	"errors"
 	"os"
+	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -141,4 +143,10 @@ func TestFilesFromBeforeABootWaitForABusyServer(t *testing.T) {
 		f.delay = 10 * time.Second
 		wantText(t, f.start(pod)+"/key", "one")
 	})
+}
+
+func TestRepeatingAKeyCannotOutgrowThePodsBudget(t *testing.T) {
+	f := newFixture(t)
+	f.config = map[string]string{"big": strings.Repeat("x", 1<<20)}
+	f.wantFailure(configMapPod(slices.Repeat([]v1.KeyToPath{{Key: "big", Path: "copy"}}, 513)...), "512 MiB")
 }
