@@ -23,7 +23,9 @@ type Dataplane struct {
 	rulesets []*ruleset
 	// absent says why a family has no ruleset.
 	absent map[service.Family]error
-	watch  xtables.Watch
+	// setAside is the IPv6 tool if it failed while no Service needed it.
+	setAside *xtables.Tool
+	watch    xtables.Watch
 }
 
 // New prepares the back end, and changes nothing.
@@ -34,7 +36,7 @@ func New(settings service.Settings, variant xtables.Variant) *Dataplane {
 // Replace installs exactly these frontends. In the same transactions, it removes
 // the chains of a kube-proxy that ran before.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
-	d.rulesets, d.absent, d.watch = nil, map[service.Family]error{}, xtables.Watch{}
+	d.rulesets, d.setAside, d.absent, d.watch = nil, nil, map[service.Family]error{}, xtables.Watch{}
 	for _, family := range []service.Family{service.IPv4, service.IPv6} {
 		switch tool, err := xtables.Find(ctx, family, d.variant); {
 		case family == service.IPv6 && errors.Is(err, xtables.ErrAbsent):
@@ -56,7 +58,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 		}
 		if err != nil && r.tool.Family == service.IPv6 && !usesIPv6(all) && ctx.Err() == nil {
 			// A kernel that lacks some IPv6 module must not fail an IPv4 cluster.
-			d.rulesets, d.absent[service.IPv6] = d.rulesets[:1], err
+			d.rulesets, d.setAside, d.absent[service.IPv6] = d.rulesets[:1], r.tool, err
 		} else if err != nil {
 			return err
 		}
@@ -66,6 +68,9 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 
 // Update rewrites the chains that one change affects.
 func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
+	if d.setAside != nil && usesIPv6(changed) && newRuleset(d.setAside, d.settings).replace(ctx) == nil {
+		return errors.New("IPv6 rules, which failed before, can be written now")
+	}
 	for _, address := range removed {
 		if r := d.ruleset(address.Family()); r != nil {
 			r.remove(address)

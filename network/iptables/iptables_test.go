@@ -263,3 +263,27 @@ func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
 		}
 	})
 }
+
+func TestAnIPv6FailureBlocksNeitherIPv4NorLaterIPv6(t *testing.T) {
+	onEachVariant(t, func(t *testing.T, n node) {
+		if _, err := xtables.Find(t.Context(), service.IPv6, n.variant); err != nil {
+			t.Skip(err)
+		}
+		broken := filepath.Join(t.TempDir(), "ip6tables"+string(n.variant)+"-restore")
+		must(t, os.WriteFile(broken, []byte("#!/bin/sh\nexit 4\n"), 0o755))
+		must(t, os.Setenv("PATH", filepath.Dir(broken)+":"+os.Getenv("PATH")))
+		six := []service.Frontend{{Address: service.Address{IP: dataplanetest.IP(service.IPv6, dataplanetest.ServiceSubnet, 1), Port: 80, Protocol: service.TCP}}}
+		dataplane := n.open(dataplanetest.Settings())
+		must(t, dataplane.Replace(t.Context(), []service.Frontend{web(1, 3)}))
+		if _, refused := errors.AsType[service.Refused](dataplane.Update(t.Context(), six, nil)); !refused {
+			t.Error("an IPv6 Service was not refused while its rules fail")
+		}
+
+		must(t, os.Remove(broken))
+		err := dataplane.Update(t.Context(), six, nil)
+		if _, refused := errors.AsType[service.Refused](err); err == nil || refused {
+			t.Errorf("got %v, want a call for Replace", err)
+		}
+		must(t, dataplane.Replace(t.Context(), six))
+	})
+}
