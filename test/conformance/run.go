@@ -24,6 +24,7 @@ type Options struct {
 	Rerun       string // run only the failures in this results folder; "last" is the agent's latest
 	Known       bool   // also run the specs in stock-failures.txt
 	Agent       lab.Kind
+	Mode        string // of the proxy; empty for the lab's own, iptables
 	On          string // a running instance to use, in place of new ones
 	Jobs        int    // specs at a time in a lane
 	Version     string // of Kubernetes
@@ -170,6 +171,22 @@ func (r run) progress(lanes []lane) string {
 	return strings.Join(parts, ", ")
 }
 
+func (r run) nodes(lane string) []lab.Agent {
+	agent := lab.Agent{Kind: r.Agent}
+	if r.Mode != "" {
+		agent.ProxyConfig = fmt.Sprintf("mode: %q", r.Mode)
+	}
+	if lane != zonesLane {
+		return []lab.Agent{agent, agent}
+	}
+	var nodes []lab.Agent
+	for _, zone := range []string{"a", "b", "c"} {
+		agent.Flags = []string{"--node-labels=topology.kubernetes.io/zone=" + zone}
+		nodes = append(nodes, agent, agent)
+	}
+	return nodes
+}
+
 func (r run) track(ctx context.Context, t track) (err error) {
 	var c *lab.Cluster
 	name := t[0][0].name
@@ -177,7 +194,7 @@ func (r run) track(ctx context.Context, t track) (err error) {
 		c, err = lab.Attach(r.On)
 	} else {
 		c, err = lab.Up(ctx, lab.Options{
-			Name: fmt.Sprintf("e2e%d-%s", os.Getpid(), name), Nodes: []lab.Agent{{Kind: r.Agent}, {Kind: r.Agent}},
+			Name: fmt.Sprintf("e2e%d-%s", os.Getpid(), name), Nodes: r.nodes(name),
 			DNS: true, Version: r.Version, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
 		})
 	}

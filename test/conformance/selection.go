@@ -51,7 +51,7 @@ func selector(suite, focus, skip string) (func(string) bool, error) {
 	if suite != "all" {
 		var err error
 		if text, err = files.ReadFile("suites/" + suite + ".txt"); err != nil {
-			return nil, fmt.Errorf("suite %q: want conformance, pods, quick or all", suite)
+			return nil, fmt.Errorf("suite %q: want conformance, pods, network, quick or all", suite)
 		}
 	}
 	asked := []string{"(?:)" + focus}
@@ -99,12 +99,21 @@ type lane struct {
 // A track is the work of one cluster: stages in order, and the lanes of a stage side by side.
 type track [][]lane
 
-// plan spreads specs over at most the given number of clusters. Serial specs need a cluster to
-// themselves. Slow specs only wait, so they have a lane of their own and start at once.
+// zonesLane runs on a cluster of its own, with two nodes in each of three zones.
+const zonesLane = "zones"
+
+func needsZones(spec string) bool {
+	return regexp.MustCompile(`Traffic Distribution|Topology Hints|HealthCheckNodePort correctly when`).MatchString(spec)
+}
+
+// plan spreads specs over the given number of clusters, and one more for those that need zones. Serial
+// specs need a cluster to themselves. Slow specs only wait, so they have a lane of their own and start at once.
 func plan(specs []string, jobs, clusters int) []track {
-	var fast, slow, serial []string
+	var fast, slow, serial, zoned []string
 	for _, spec := range specs {
 		switch {
+		case clusters > 1 && needsZones(spec):
+			zoned = append(zoned, spec)
 		case strings.Contains(spec, "[Serial]") || strings.Contains(spec, "[Disruptive]"):
 			serial = append(serial, spec)
 		case strings.Contains(spec, "[Slow]"):
@@ -130,6 +139,9 @@ func plan(specs []string, jobs, clusters int) []track {
 			l.specs = append(l.specs, serial[i])
 		}
 		tracks = append(tracks, track{{l}})
+	}
+	if len(zoned) > 0 {
+		tracks = append(tracks, track{{{zonesLane, zoned, min(jobs, len(zoned))}}})
 	}
 	return tracks
 }

@@ -13,12 +13,13 @@ import (
 func runConformance(ctx context.Context, cluster lab.Options, args []string) error {
 	o := conformance.Options{Version: cluster.Version, Out: os.Stdout}
 	flags := flag.NewFlagSet("lab conformance", flag.ExitOnError)
-	flags.StringVar(&o.Suite, "suite", "conformance", "conformance, pods, quick or all")
+	flags.StringVar(&o.Suite, "suite", "conformance", "conformance, pods, network, quick or all")
 	flags.StringVar(&o.Focus, "focus", "", "run only the suite's specs that match this `regexp`")
 	flags.StringVar(&o.Skip, "skip", "", "leave out the specs that match this `regexp`")
 	flags.StringVar(&o.Rerun, "rerun", "", "run only the failures in this results `folder`, or in the agent's \"last\"")
 	flags.BoolVar(&o.Known, "known", false, "also run the specs that stock is known to fail")
 	flags.StringVar((*string)(&o.Agent), "agent", string(lab.Keelson), "keelson or stock")
+	flags.StringVar(&o.Mode, "mode", "", "the proxy's `mode`, if not iptables")
 	flags.StringVar(&o.On, "on", "", "use this running `instance`, and leave it running")
 	flags.IntVar(&o.Jobs, "jobs", 20, "specs at a time")
 	if err := flags.Parse(args); err != nil {

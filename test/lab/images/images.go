@@ -62,6 +62,7 @@ func Build(ctx context.Context, cache programs.Cache, suite bool) error {
 		all = append(all, []image{
 			{"authenticated-image-pulling/alpine:3.7", shell, on(busybox)},
 			{"k8s-authenticated-test/agnhost:2.6", entrypoint("/agnhost", "pause"), on(busybox, tools, coredns, agnhost)},
+			{"build-image/distroless-iptables:v0.7.13", shell, on(busybox, p.hostPrograms("conntrack"))},
 			{"etcd:3.6.4-0", registry.Config{Cmd: []string{"etcd"}}, on(busybox, p.program("etcd", "usr/local/bin/etcd"))},
 			{e2e + "agnhost:2.54", entrypoint("/agnhost", "pause"), on(busybox, tools, coredns, agnhost)},
 			{e2e + "ipc-utils:1.3", shell, on(busybox, p.hostPrograms("ipcmk", "ipcs", "ipcrm"))},
