@@ -43,9 +43,13 @@ func (p *parts) hostPrograms(names ...string) registry.Layer {
 	layer := registry.Layer{}
 	var paths []string
 	for _, name := range names {
-		path, err := exec.LookPath("/usr/bin/" + name)
-		if err != nil {
-			path, err = exec.LookPath("/bin/" + name)
+		// The PATH may lead to other builds than Debian's.
+		var path string
+		var err error
+		for _, dir := range []string{"/usr/bin/", "/bin/", "/usr/sbin/"} {
+			if path, err = exec.LookPath(dir + name); err == nil {
+				break
+			}
 		}
 		p.err = errors.Join(p.err, err)
 		layer["usr/bin/"+name] = registry.File{Source: path}
@@ -82,8 +86,7 @@ const (
 	groups = "root:x:0:\nnogroup:x:65534:\n"
 )
 
-// busybox has bash as its shell. Debian's build of ash drops variables with names like "a-b", and
-// prefers its applets to the PATH. That build also lacks a few applets.
+// busybox is Debian's, with the applets that its build lacks.
 func (p *parts) busybox() registry.Layer {
 	layer := p.hostPrograms("bash", "printenv", "pgrep", "pkill")
 	applets, err := exec.CommandContext(p.ctx, "/bin/busybox", "--list").Output()
@@ -93,7 +96,7 @@ func (p *parts) busybox() registry.Layer {
 	}
 	maps.Copy(layer, registry.Layer{
 		"bin/busybox":       {Source: "/bin/busybox"},
-		"bin/sh":            {Link: "../usr/bin/bash"},
+		"bin/sh":            {Source: p.find("image-shell")},
 		"bin/bash":          {Link: "../usr/bin/bash"},
 		"usr/bin/env":       {Link: "../../bin/busybox"},
 		"etc/passwd":        {Text: users, Mode: 0o644},
@@ -108,8 +111,11 @@ func (p *parts) busybox() registry.Layer {
 	return layer
 }
 
+// tools goes on top of busybox. It makes bash the shell, since Debian's ash prefers its applets to the PATH.
 func (p *parts) tools() registry.Layer {
-	return p.hostPrograms("curl", "dig", "getent", "ip", "nc", "nslookup", "ss")
+	layer := p.hostPrograms("curl", "dig", "getent", "ip", "nc", "nslookup", "ss")
+	layer["bin/sh"] = registry.File{Link: "../usr/bin/bash"}
+	return layer
 }
 
 func (p *parts) agnhost() registry.Layer {

@@ -70,24 +70,3 @@ func (c Cache) installCoreDNS(ctx context.Context) error {
 	return c.build(ctx, coredns)
 }
 
-// buildPause compiles the sandbox's program. It is C, so that a hundred of them cost next to no memory.
-func (c Cache) buildPause(ctx context.Context) error {
-	const source = `#include <signal.h>
-#include <unistd.h>
-static void leave(int number) { _exit(0); }
-int main(void) {
-	signal(SIGINT, leave);
-	signal(SIGTERM, leave);
-	signal(SIGCHLD, SIG_IGN);
-	for (;;) pause();
-}
-`
-	return c.produce(ctx, filepath.Join(c.Dir, "bin", "pause"), func(output string) error {
-		if err := os.WriteFile(output+".c", []byte(source), 0o644); err != nil {
-			return err
-		}
-		defer func() { _ = os.Remove(output + ".c") }()
-		_, err := run(ctx, "", nil, "gcc", "-Os", "-s", "-static", "-o", output, output+".c")
-		return err
-	})
-}

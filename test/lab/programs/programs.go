@@ -70,7 +70,7 @@ func (c Cache) kubernetesDir(sub string) string {
 // Install makes sure of all that a cluster needs.
 func (c Cache) Install(ctx context.Context) error {
 	for _, step := range []func(context.Context) error{
-		c.installPackages, c.installKubernetes, c.installRunc, c.installCoreDNS, c.buildPause,
+		c.installPackages, c.installKubernetes, c.installRunc, c.installCoreDNS, c.buildSmall,
 		func(ctx context.Context) error { return c.build(ctx, containerd) },
 		func(ctx context.Context) error { return c.build(ctx, etcd) },
 		func(ctx context.Context) error {
