@@ -189,7 +189,7 @@ func reportRefused(err error, frontends []service.Frontend) error {
 	}
 	for _, f := range frontends {
 		if why := refused[f.Address]; why != nil {
-			slog.Warn("Part of a Service is not served", "service", f.Service, "address", f.Address.String(), "err", why)
+			slog.Warn("Part of a Service is not served", "service", f.Service, "address", f.String(), "err", why)
 		}
 	}
 	return nil

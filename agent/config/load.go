@@ -95,9 +95,10 @@ func (l *loader) flagSet(c *Config) *pflag.FlagSet {
 	for _, f := range l.flags(c) {
 		v := f.value
 		v.set = func(text string) error {
-			if f.help == ignored {
+			switch f.help {
+			case ignored:
 				l.warn("--%s is ignored", f.name)
-			} else if f.help == "" {
+			case "":
 				l.origins[f.field] = "--" + f.name
 			}
 			return f.value.set(text)

@@ -153,10 +153,10 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied,
 func (s *State) stopsBefore(first, second *cri.Container) bool {
 	pastSecond := false
 	for c, role := range podspec.Containers(s.Pod) {
-		switch {
-		case c.Name == second.Name:
+		switch c.Name {
+		case second.Name:
 			pastSecond = role == podspec.Sidecar
-		case c.Name == first.Name:
+		case first.Name:
 			return pastSecond && role != podspec.Ephemeral
 		}
 	}

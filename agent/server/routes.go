@@ -96,7 +96,7 @@ func (s *Server) healthz(w http.ResponseWriter, _ *http.Request) error {
 }
 
 func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
-	shown := s.cfg.KubeletConfiguration.DeepCopy()
+	shown := s.cfg.DeepCopy()
 	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
 	for name := range shown.StaticPodURLHeader {
 		shown.StaticPodURLHeader[name] = []string{"<masked>"} // These carry credentials.

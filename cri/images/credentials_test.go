@@ -54,7 +54,7 @@ func TestMissingSecretIsReportedOnceForAPresentImage(t *testing.T) {
 	n := newNode(t, Options{})
 	n.present["here:latest"] = true
 	for range 2 {
-		n.ensure(t.Context(), podWith("a", "absent"), "here", v1.PullIfNotPresent)
+		_ = n.ensure(t.Context(), podWith("a", "absent"), "here", v1.PullIfNotPresent)
 	}
 	expect(t, "events", n.reasons(), "FailedToRetrieveImagePullSecret Pulled Pulled")
 }
@@ -135,7 +135,7 @@ func TestProviderIsAskedForEachAccount(t *testing.T) {
 	n, _ := withProvider(t, fmt.Sprintf(attributes, "ServiceAccount"), `"auth": {"a.test": {"password": "aud-0"}}, "cacheKeyType": "Global"`)
 	pod := podWith("0")
 	pod.Spec.ServiceAccountName = "one"
-	n.ensure(t.Context(), pod, "a.test/public", v1.PullAlways)
+	_ = n.ensure(t.Context(), pod, "a.test/public", v1.PullAlways)
 	expect(t, "passwords when one pod's token would be cached for others", fmt.Sprintf("%q", n.passwords), `[""]`)
 }
 

@@ -55,7 +55,7 @@ func TestBackOffDoublesForOnePodAndImage(t *testing.T) {
 			expect(t, "events", n.reasons(), "Pulling Failed BackOff")
 			time.Sleep(time.Until(retryAt))
 		}
-		try("a")
+		_ = try("a")
 		expect(t, "another pod", try("b").Reason, ReasonPull)
 		expect(t, "another image", n.ensure(t.Context(), podWith("a"), "public", v1.PullAlways).Reason, "")
 		n.Forget("a")
