@@ -58,12 +58,7 @@ func (l *ledger) open(pod *v1.Pod, running bool, wake func()) {
 	defer l.mu.Unlock()
 	a := &account{desired: pod, wake: wake}
 	a.admitted, a.leaving, a.resize.Granted = running, isLeaving(pod), pod.Generation
-	a.pod = withResources(pod, func(name string) *v1.ResourceRequirements {
-		if c := plan.ContainerStatus(&pod.Status, name); c != nil {
-			return c.Resources
-		}
-		return nil
-	})
+	a.pod = withResources(pod, func(name string) *v1.ResourceRequirements { return status.OwnResources(pod, &pod.Status, name) })
 	l.accounts[pod.UID] = a
 }
 

@@ -1,7 +1,6 @@
 package pod
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -119,7 +118,11 @@ func (w *worker) attend(ctx context.Context) {
 			last = &v1.ContainerStatus{}
 		}
 		if s.Notes[run.ID].Resources == nil {
-			w.note(run.ID, func(n *plan.Note) { n.Resources = cmp.Or(last.Resources, &c.Resources) })
+			resources := &c.Resources
+			if last.Resources != nil {
+				resources = status.OwnResources(s.Pod, &s.Last, c.Name)
+			}
+			w.note(run.ID, func(n *plan.Note) { n.Resources = resources })
 		}
 		if w.watched[run.ID] == nil {
 			w.watch(ctx, run)

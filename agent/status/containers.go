@@ -65,7 +65,10 @@ func describe(s *plan.State, context Context, c *v1.Container, role podspec.Role
 	status.ContainerID = context.Runtime + "://" + run.ID
 	status.Image, status.ImageID, status.RestartCount = run.Image, run.ImageRef, run.RestartCount
 	status.AllocatedResources = c.Resources.Requests
-	status.Resources = new(s.Applied(c, run))
+	status.Resources = &c.Resources
+	if run.Running() {
+		status.Resources = shownResources(s.Pod, c, s.Applied(c, run))
+	}
 	if user := run.User; user != nil {
 		status.User = &v1.ContainerUser{Linux: &v1.LinuxContainerUser{UID: user.GetUid(), GID: user.GetGid(), SupplementalGroups: user.GetSupplementalGroups()}}
 	}

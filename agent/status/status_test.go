@@ -9,6 +9,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/resource"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/plan"
@@ -126,5 +127,16 @@ func TestAForcedRestartIsNeverReportedAsAFinalExit(t *testing.T) {
 			t.Errorf("%s: phase %s, container %+v", when, s.Last.Phase, c)
 		}
 		s.Memory = plan.NewMemory()
+	}
+}
+
+func TestAnInheritedLimitIsShownAndIsNotTakenForTheContainersOwn(t *testing.T) {
+	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	own := &s.Pod.Spec.Containers[0].Resources
+	own.Limits = v1.ResourceList{v1.ResourceMemory: resource.MustParse("1Gi")}
+	s.Pod.Spec.Resources = &v1.ResourceRequirements{Limits: v1.ResourceList{v1.ResourceCPU: resource.MustParse("2")}}
+	status := Compute(s, onNode)
+	if shown := status.ContainerStatuses[0].Resources; shown.Limits.Cpu().String() != "2" || !plan.SameSize(*own, *OwnResources(s.Pod, &status, "app")) {
+		t.Errorf("shown %v, read back as %v", shown, OwnResources(s.Pod, &status, "app"))
 	}
 }
