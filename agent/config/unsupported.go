@@ -56,7 +56,6 @@ func gaps(c *Config) []gap {
 		{"qosReserved", len(c.QOSReserved) > 0, refusal, "no memory would be kept from the lower QoS classes"},
 		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", warning, "memory requests are not protected from reclaim"},
 		{"memorySwap.swapBehavior", c.MemorySwap.SwapBehavior == "LimitedSwap", warning, "containers run as with NoSwap"},
-		{"protectKernelDefaults", c.ProtectKernelDefaults, warning, "kernel tunables are never changed, but they are not checked either"},
 		{"kubeletCgroups", c.KubeletCgroups != "", warning, "Keelson stays in the cgroup that it was started in"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 

@@ -8,6 +8,7 @@ import (
 
 	"keelson/agent"
 	"keelson/agent/config"
+	"keelson/agent/node"
 	"keelson/network"
 	"keelson/systemd"
 )
@@ -33,6 +34,10 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		return err
 	}
 	halves = append(halves, kubelet.Run)
+	// Only now, so that a start which fails on its input leaves the kernel as it was.
+	if err := node.TuneKernel("/proc/sys", cfg.ProtectKernelDefaults); err != nil {
+		return err
+	}
 	setProcessLimits(*cfg.OOMScoreAdj, cfg.MaxOpenFiles)
 
 	group, ctx := errgroup.WithContext(ctx)
