@@ -50,6 +50,8 @@ type machine struct {
 	// hugePages maps a page size to the bytes in pages of that size.
 	hugePages map[int64]int64
 	headroom  map[string]headroom
+	// pluginResources are those that came from device plugins, under a kubelet.
+	pluginResources []v1.ResourceName
 }
 
 // measureHost takes the readings that no event announces. It has a goroutine of
@@ -95,6 +97,8 @@ func (h host) readMachine(rootDir string) (machine, error) {
 		osImage:    strings.Trim(after(h.first("etc/os-release", "usr/lib/os-release"), "PRETTY_NAME="), `"'`),
 		cgroupV2:   h.first("sys/fs/cgroup/cgroup.controllers") != "",
 		hugePages:  h.readHugePages(),
+
+		pluginResources: h.readPluginResources(),
 	}
 	var err error
 	if m.cpus, err = cpuset.Parse(h.first("sys/devices/system/cpu/online")); err != nil || m.cpus.IsEmpty() {
