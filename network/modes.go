@@ -11,6 +11,7 @@ import (
 	"keelson/network/ebpf"
 	"keelson/network/iptables"
 	"keelson/network/iptables/xtables"
+	"keelson/network/ipvs"
 	"keelson/network/nftables"
 	"keelson/network/service"
 )
@@ -42,6 +43,11 @@ func modes() []mode {
 			_, err := xtables.Find(ctx, service.IPv4, xtables.System)
 			return err
 		},
+	}, {
+		// Last, since kube-proxy's IP sets can go only after its iptables rules.
+		name:      "ipvs",
+		open:      func(s service.Settings) service.Dataplane { return ipvs.New(s) },
+		supported: ipvs.Supported,
 	}}
 }
 
