@@ -24,7 +24,7 @@ func boot(ctx context.Context, o options, image, tests, scratch string) error {
 		"-smp", strconv.Itoa(o.cpus), "-m", strconv.Itoa(o.memory), "-device", "virtio-rng-pci",
 		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd.img"),
 		"-append", "root=/dev/vda rw console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check "+
-			"systemd.unit=tests.service systemd.default_timeout_start_sec=600",
+			"systemd.unit=tests.service systemd.show_status=error systemd.default_timeout_start_sec=600",
 		"-drive", drive(filepath.Join(image, "root")), "-drive", drive(tests),
 		"-serial", "file:"+console, "-serial", "stdio", "-serial", "file:"+verdict)
 	qemu.Stdout, qemu.Stderr = os.Stdout, os.Stderr
