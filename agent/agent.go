@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/tools/record"
 
@@ -28,6 +29,7 @@ type Agent struct {
 	client  *kube.Client
 	runtime *cri.Client
 	events  record.EventRecorder
+	metrics *prometheus.Registry
 	node    *node.Node
 	objects *objects.Store
 	pods    *pods
@@ -39,7 +41,7 @@ type Agent struct {
 // New checks all that can be checked without the runtime and the API server.
 // proxySynced is nil unless the proxy half runs too.
 func New(cfg *config.Config, proxySynced <-chan struct{}) (*Agent, error) {
-	a := &Agent{cfg: cfg}
+	a := &Agent{cfg: cfg, metrics: prometheus.NewRegistry()}
 	var err error
 	if a.client, err = connect(cfg); err != nil {
 		return nil, err
@@ -60,7 +62,7 @@ func New(cfg *config.Config, proxySynced <-chan struct{}) (*Agent, error) {
 		return nil, err
 	}
 	a.node.OnChange(a.pods.pool.NodeChanged)
-	if a.server, err = server.New(cfg, a.client, a.runtime, a.pods.pool, a.pods.healthy); err != nil {
+	if a.server, err = server.New(cfg, a.client, a.runtime, a.pods.pool, a.pods.healthy, a.metrics); err != nil {
 		return nil, err
 	}
 	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.server.Run, a.runPods)

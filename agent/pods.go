@@ -94,7 +94,7 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 		manifests: &manifests{mirrors: source.NewMirrors(a.client, a.node.Current)},
 		machine: &pod.Machine{
 			Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects, Volumes: mounts,
-			Images: puller, UserNamespaces: ranges, Probes: scheduler, Logs: rotator, Events: a.events,
+			Images: puller, UserNamespaces: ranges, Probes: scheduler, Logs: rotator, Events: a.events, Metrics: pod.NewMetrics(a.metrics),
 		},
 	}
 	p.pool = pod.NewPool(p.machine, p.manifests)

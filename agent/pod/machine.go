@@ -32,6 +32,7 @@ type Machine struct {
 	Probes         Probes
 	Logs           Logs
 	Events         record.EventRecorder
+	Metrics        *Metrics
 }
 
 // Settings are the parts of the configuration that shape pods.

@@ -14,6 +14,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -57,7 +58,8 @@ func (r *rig) start(apiUp bool) {
 			Spec: spec.Node{RootDir: r.root, PodLogsDir: r.root + "/logs"},
 		},
 		Runtime: r.world, Cluster: fakeAPI{r.world}, Volumes: fakeVolumes{r.world}, Events: &record.FakeRecorder{},
-		Node: idle{}, Objects: idle{}, Images: idle{}, UserNamespaces: idle{}, Probes: idle{}, Cgroups: noCgroups{}, Logs: noLogs{},
+		Metrics: NewMetrics(prometheus.NewRegistry()),
+		Node:    idle{}, Objects: idle{}, Images: idle{}, UserNamespaces: idle{}, Probes: idle{}, Cgroups: noCgroups{}, Logs: noLogs{},
 	}, idle{})
 	ctx, cancel := context.WithCancel(r.t.Context())
 	var parts sync.WaitGroup

@@ -23,6 +23,7 @@ func (w *worker) runSandbox(j job) effect {
 			return nil, fmt.Errorf("network is not ready: %w", err)
 		}
 		err := w.createSandbox(ctx, j)
+		w.Metrics.sandboxTried(j.pod, err)
 		// A reserved name means that an earlier call is still at work. Its sandbox will be found.
 		if err != nil && ctx.Err() == nil && !cri.NameReserved(err) {
 			w.warn(j.pod, "", "FailedCreatePodSandBox", "Failed to create pod sandbox: %v", err)

@@ -45,6 +45,7 @@ func (w *worker) start(j job) effect {
 				s.Delays[c.Name] = nextDelay
 			}
 		}
+		w.Metrics.containerTried(j)
 		var err error
 		if id == "" {
 			if id, err = w.create(ctx, j, c, image); err != nil {
@@ -86,6 +87,7 @@ func (w *worker) startFailure(j job, reason string, err error) error {
 	if errors.Is(err, context.Canceled) || cri.NameReserved(err) {
 		return err
 	}
+	w.Metrics.containerFailed(j, reason)
 	w.warn(j.pod, j.Container, "Failed", "Error: %s", cri.Message(err))
 	return &waitError{reason: reason, message: cri.Message(err)}
 }

@@ -22,6 +22,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
@@ -192,7 +193,7 @@ func start(t *testing.T, change func(*config.Config)) *fixture {
 	if change != nil {
 		change(cfg)
 	}
-	s, err := New(cfg, nil, &f.node, &f.node, f.node.healthy)
+	s, err := New(cfg, nil, &f.node, &f.node, f.node.healthy, prometheus.NewRegistry())
 	must(t, err)
 	s.guard.reviews, s.nodeLogs = &f.api, filepath.Join(f.dir, "log")
 	var addresses []string

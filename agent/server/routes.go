@@ -81,8 +81,7 @@ func profileRoutes() *http.ServeMux {
 	return mux
 }
 
-func metricsHandler() http.Handler {
-	registry := prometheus.NewRegistry()
+func metricsHandler(registry *prometheus.Registry) http.Handler {
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
 }

@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
@@ -60,10 +61,10 @@ type Server struct {
 
 // New checks the settings and loads or makes the serving certificate. It opens
 // no port. client is nil on a node without an API server.
-func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, healthy func() error) (*Server, error) {
+func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, healthy func() error, metrics *prometheus.Registry) (*Server, error) {
 	s := &Server{
 		cfg: cfg, runtime: runtime, pods: pods, healthy: healthy,
-		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(), nodeLogs: "/var/log",
+		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(metrics), nodeLogs: "/var/log",
 	}
 	if !isSet(cfg.EnableServer) {
 		return s, nil
