@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"net/http"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 
@@ -56,7 +57,7 @@ func (f *fixture) hasOnly(node *lab.Node, wanted ...string) func() error {
 				found = append(found, what)
 			}
 		}
-		if _, err := os.Stat(node.Path("/sys/fs/bpf/keelson")); !errors.Is(err, fs.ErrNotExist) {
+		if pinned, _ := filepath.Glob(node.Path("/sys/fs/bpf/keelson-*")); len(pinned) > 0 { // the pattern is sound
 			found = append(found, pins)
 		}
 		if f.hasConnectHook(node) {

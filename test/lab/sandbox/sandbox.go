@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -94,15 +95,17 @@ func Check() error {
 			return fmt.Errorf("the lab needs a kernel with %s namespaces", namespace)
 		}
 	}
+	// A fresh machine has these as modules, not yet loaded. The checks below say if that failed.
+	_ = exec.Command("modprobe", "-qa", "overlay", "br_netfilter").Run()
 	filesystems, err := os.ReadFile("/proc/filesystems")
 	if err != nil {
 		return err
 	}
 	if !strings.Contains(string(filesystems), "\toverlay\n") {
-		return errors.New("the lab needs overlayfs: try modprobe overlay")
+		return errors.New("the lab needs a kernel with overlayfs")
 	}
 	if _, err := os.Stat("/proc/sys/net/bridge/bridge-nf-call-iptables"); err != nil {
-		return errors.New("the lab needs netfilter on bridges: try modprobe br_netfilter")
+		return errors.New("the lab needs a kernel with br_netfilter")
 	}
 	return nil
 }
