@@ -89,9 +89,10 @@ func control(family service.Family, protocol service.Protocol) func(_, _ string,
 	if protocol != service.SCTP {
 		return nil
 	}
-	domain := unix.AF_INET
+	// SCTP ignores "port unreachable" unless it is asked to report errors.
+	domain, level, reportErrors := unix.AF_INET, unix.SOL_IP, unix.IP_RECVERR
 	if family == service.IPv6 {
-		domain = unix.AF_INET6
+		domain, level, reportErrors = unix.AF_INET6, unix.SOL_IPV6, unix.IPV6_RECVERR
 	}
 	return func(_, _ string, raw syscall.RawConn) error {
 		sctp, err := unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.IPPROTO_SCTP)
@@ -100,7 +101,7 @@ func control(family service.Family, protocol service.Protocol) func(_, _ string,
 		}
 		var swapped error
 		err = raw.Control(func(fd uintptr) { swapped = unix.Dup3(sctp, int(fd), unix.O_CLOEXEC) })
-		return errors.Join(err, swapped, unix.Close(sctp))
+		return errors.Join(err, swapped, unix.SetsockoptInt(sctp, level, reportErrors, 1), unix.Close(sctp))
 	}
 }
 
