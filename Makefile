@@ -17,7 +17,7 @@ export CGO_ENABLED := 0
 
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 
-.PHONY: build lab setup run stop lint unit cluster quick test conformance bench
+.PHONY: build lab setup run stop lint unit cluster quick test test-vm conformance bench bench-pods bench-services
 .NOTPARALLEL:
 
 build:
@@ -55,7 +55,8 @@ unit:
 	CGO_ENABLED=1 go test -race ./...
 
 cluster: setup build
-	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./cluster/...
+	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./criproxy/... ./bench/...
+	go -C test test -count=1 -timeout=25m -p=1 ./cluster ./differential ./services
 
 quick: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
@@ -64,7 +65,15 @@ test: setup lint unit cluster quick
 
 conformance: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=$(SUITE) -agent=$(AGENT) -jobs=$(JOBS) -focus="$$FOCUS" -skip="$$SKIP" \
-		$(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
+		$(if $(MODE),-mode=$(MODE)) $(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
 
-bench: setup build
+test-vm:
+	go -C test run ./vm -C .. ./network/ipvs ./network/nftables ./network/ebpf ./network/iptables
+
+bench: bench-pods bench-services
+
+bench-pods: setup build
 	go -C test run ./bench
+
+bench-services: setup build
+	go -C test run ./bench/services
