@@ -16,6 +16,7 @@ import (
 	"keelson/agent/config"
 	"keelson/agent/node"
 	"keelson/agent/objects"
+	"keelson/agent/pod"
 	"keelson/agent/server"
 	"keelson/cri"
 	"keelson/internal/kube"
@@ -39,8 +40,8 @@ type Agent struct {
 }
 
 // New checks all that can be checked without the runtime and the API server.
-// proxySynced is nil unless the proxy half runs too.
-func New(cfg *config.Config, proxySynced <-chan struct{}) (*Agent, error) {
+// proxySynced is nil unless the proxy half runs too, and hook unless it may hook pods' sockets.
+func New(cfg *config.Config, proxySynced <-chan struct{}, hook pod.SocketHook) (*Agent, error) {
 	a := &Agent{cfg: cfg, metrics: prometheus.NewRegistry()}
 	var err error
 	if a.client, err = connect(cfg); err != nil {
@@ -61,6 +62,7 @@ func New(cfg *config.Config, proxySynced <-chan struct{}) (*Agent, error) {
 	if a.pods, err = a.newPods(timeout); err != nil {
 		return nil, err
 	}
+	a.pods.machine.SocketHook = hook
 	a.node.OnChange(a.pods.pool.NodeChanged)
 	if a.server, err = server.New(cfg, a.client, a.runtime, a.pods.pool, a.pods.healthy, a.metrics); err != nil {
 		return nil, err

@@ -16,8 +16,12 @@ import (
 	"keelson/network/service"
 )
 
-// autoMode asks for the best mode that the node supports.
-const autoMode = "auto"
+const (
+	// autoMode asks for the best mode that the node supports.
+	autoMode = "auto"
+	// ebpfMode is the only one whose socket hook reaches beyond the node's network namespace.
+	ebpfMode = "ebpf"
+)
 
 // A mode is one back end, under the name that the configuration gives it.
 type mode struct {
@@ -32,7 +36,7 @@ type mode struct {
 
 // modes returns the modes that are built, the best first.
 func modes() []mode {
-	return []mode{hookMode("ebpf", ebpf.Options{}), {
+	return []mode{hookMode(ebpfMode, ebpf.Options{}), {
 		name:      "nftables",
 		open:      func(s service.Settings) service.Dataplane { return tableAlone{nftables.New(s)} },
 		supported: nftables.Supported,
@@ -61,7 +65,7 @@ func hookMode(name string, options ebpf.Options) mode {
 		name:      name,
 		open:      func(s service.Settings) service.Dataplane { return hooks{ebpf.New(s, options)} },
 		supported: func(ctx context.Context) error { return ebpf.Supported(ctx, options) },
-		builtOn:   []string{"ebpf", "nftables"},
+		builtOn:   []string{ebpfMode, "nftables"},
 	}
 }
 

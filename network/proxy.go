@@ -19,6 +19,7 @@ import (
 	"keelson/internal/kube"
 	"keelson/network/config"
 	"keelson/network/conntrack"
+	"keelson/network/ebpf"
 	"keelson/network/health"
 )
 
@@ -41,6 +42,7 @@ type Proxy struct {
 	options Options
 	client  *kube.Client // nil until the kubelet half has made its kubeconfig
 	synced  chan struct{}
+	exempt  ebpf.Exemptions
 }
 
 // New reads and checks the configuration. It makes no request and changes nothing.
@@ -72,6 +74,16 @@ func newProxy(cfg *config.Config, options Options) (*Proxy, error) {
 // Synced is closed once the rules for all Services are first in place.
 func (p *Proxy) Synced() <-chan struct{} { return p.synced }
 
+// MayHookSockets reports whether the mode may put a socket hook on other network namespaces than the node's.
+func (p *Proxy) MayHookSockets() bool { return p.config.Mode == ebpfMode || p.config.Mode == autoMode }
+
+// Exempt keeps the socket hook from the network namespace at a path, whether the
+// hook is installed already or only later.
+func (p *Proxy) Exempt(namespace string) error {
+	_, err := ebpf.Exempt(ebpf.Options{Exemptions: &p.exempt}, namespace)
+	return err
+}
+
 // Run serves Services until ctx ends, and then leaves the kernel as it is.
 func (p *Proxy) Run(ctx context.Context) error {
 	if err := p.run(ctx); err != nil && ctx.Err() == nil {
@@ -84,6 +96,9 @@ func (p *Proxy) run(ctx context.Context) error {
 	active, err := chooseMode(ctx, p.config.Mode)
 	if err != nil {
 		return err
+	}
+	if active.name == ebpfMode {
+		active = hookMode(ebpfMode, ebpf.Options{Exemptions: &p.exempt})
 	}
 	if err := p.awaitClient(ctx); err != nil {
 		return err

@@ -45,6 +45,10 @@ type world struct {
 	starts []string
 	// resizes counts the containers that were resized in place.
 	resizes int
+	// exempt is the namespace that last left the socket hook, which fails with hookFault.
+	exempt       string
+	hookFault    error
+	verboseCalls int
 	// pool is nil while no agent runs.
 	pool *Pool
 }
@@ -149,7 +153,12 @@ func (w *world) GetContainerEvents(context.Context, *rt.GetEventsRequest, ...grp
 func (w *world) PodSandboxStatus(ctx context.Context, r *rt.PodSandboxStatusRequest, _ ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {
 	return call(ctx, w, func() (*rt.PodSandboxStatusResponse, error) {
 		if s := w.sandbox(r.PodSandboxId); s != nil {
-			return &rt.PodSandboxStatusResponse{Status: proto.CloneOf(s)}, nil
+			reply := &rt.PodSandboxStatusResponse{Status: proto.CloneOf(s)}
+			if r.Verbose {
+				w.verboseCalls++
+				reply.Info = map[string]string{"info": `{"runtimeSpec":{"linux":{"namespaces":[{"type":"ipc","path":"/ipc"},{"type":"network","path":"/netns/` + s.Id + `"}]}}}`}
+			}
+			return reply, nil
 		}
 		return nil, errNotFound
 	})

@@ -33,6 +33,8 @@ type Machine struct {
 	Logs           Logs
 	Events         record.EventRecorder
 	Metrics        *Metrics
+	// SocketHook is nil on a node that has none.
+	SocketHook SocketHook
 }
 
 // Settings are the parts of the configuration that shape pods.

@@ -141,6 +141,7 @@ func (w *worker) attend(ctx context.Context) {
 			delete(w.watched, id)
 		}
 	}
+	w.keepExempt(ctx, len(running) > 0)
 
 	w.Probes.Sync(w.uid, targets, s.Ending() != nil, w.wake.Send)
 	for _, target := range targets {

@@ -58,8 +58,8 @@ func (r *rig) start(apiUp bool) {
 			Spec: spec.Node{RootDir: r.root, PodLogsDir: r.root + "/logs"},
 		},
 		Runtime: r.world, Cluster: fakeAPI{r.world}, Volumes: fakeVolumes{r.world}, Events: &record.FakeRecorder{},
-		Metrics: NewMetrics(prometheus.NewRegistry()),
-		Node:    idle{}, Objects: idle{}, Images: idle{}, UserNamespaces: idle{}, Probes: idle{}, Cgroups: noCgroups{}, Logs: noLogs{},
+		Metrics: NewMetrics(prometheus.NewRegistry()), SocketHook: fakeHook{r.world},
+		Node: idle{}, Objects: idle{}, Images: idle{}, UserNamespaces: idle{}, Probes: idle{}, Cgroups: noCgroups{}, Logs: noLogs{},
 	}, idle{})
 	ctx, cancel := context.WithCancel(r.t.Context())
 	var parts sync.WaitGroup

@@ -2,6 +2,7 @@ package pod
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,6 +47,11 @@ func (w *worker) start(j job) effect {
 			}
 		}
 		w.Metrics.containerTried(j)
+		if w.optsOut(j.pod) {
+			if err := w.exempt(ctx, j.sandbox); err != nil {
+				return commit, w.startFailure(j, socketHookFailure, cmp.Or(ctx.Err(), err))
+			}
+		}
 		var err error
 		if id == "" {
 			if id, err = w.create(ctx, j, c, image); err != nil {

@@ -79,6 +79,8 @@ type worker struct {
 	watched map[string]context.CancelFunc
 	volumes volumeClock
 	told    told
+	// exemption is nil unless a running pod opts out of the socket hook.
+	exemption *exemption
 }
 
 // A volumeClock tells when a pod's volumes need refreshing.

@@ -9,6 +9,7 @@ import (
 	"keelson/agent"
 	"keelson/agent/config"
 	"keelson/agent/node"
+	"keelson/agent/pod"
 	"keelson/network"
 	"keelson/systemd"
 )
@@ -18,6 +19,7 @@ import (
 func runNode(ctx context.Context, cfg *config.Config) error {
 	var halves []func(context.Context) error
 	var proxySynced <-chan struct{}
+	var hook pod.SocketHook
 	status := "Running pods"
 	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
 		proxy, err := network.New(network.Options{
@@ -28,8 +30,11 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 			return err
 		}
 		halves, proxySynced, status = append(halves, proxy.Run), proxy.Synced(), "Running pods and Services"
+		if proxy.MayHookSockets() {
+			hook = proxy
+		}
 	}
-	kubelet, err := agent.New(cfg, proxySynced)
+	kubelet, err := agent.New(cfg, proxySynced, hook)
 	if err != nil {
 		return err
 	}

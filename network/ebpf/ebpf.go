@@ -32,6 +32,8 @@ type Options struct {
 	// HostNamespaceOnly leaves pods to nftables, so that the rules of a service
 	// mesh in the pod see the Service's address.
 	HostNamespaceOnly bool
+	// Exemptions, if set, are in force before any hook is attached.
+	Exemptions *Exemptions
 }
 
 // A Dataplane programs frontends with socket hooks over nftables. It implements
@@ -74,7 +76,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 		_ = errors.Join(objects.hooksPrograms.Close(), objects.Dialled.Close(), objects.Exempt.Close())
 	}()
 	d.table = &table{frontends: objects.Frontends, backends: objects.Backends}
-	if err = d.fill(all); err == nil {
+	if err = errors.Join(d.options.Exemptions.writeTo(objects.Exempt), d.fill(all)); err == nil {
 		d.programs, err = pins.attach(d.options, &objects.hooksPrograms)
 	}
 	if err != nil {

@@ -225,11 +225,20 @@ func (r *rig) hostOnly(t *testing.T) {
 }
 
 func (r *rig) exempt(t *testing.T) {
+	r.options.Exemptions = &Exemptions{}
 	pod := namespaceWith(t, r.B.IP(service.IPv4))
 	if done, err := Exempt(r.options, pod); done || err != nil {
 		t.Errorf("without hooks, Exempt says %t, %v", done, err)
 	}
 	r.start(t, r.frontends(1, r.A))
+	r.serves(t, r.B)
+	r.serves(t, r.Client, r.A)
+
+	// From here on only the pinned map remembers.
+	r.options.Exemptions = nil
+	must(t, r.dataplane.RemoveHooks())
+	r.start(t, r.frontends(1, r.A))
+	r.serves(t, r.B, r.A)
 	if done, err := Exempt(r.options, pod); !done || err != nil {
 		t.Fatalf("Exempt says %t, %v", done, err)
 	}

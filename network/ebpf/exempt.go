@@ -5,39 +5,90 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"sync"
 
+	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 )
 
+// Exemptions remembers exempt network namespaces, for hooks that are installed
+// later or anew. The zero value has none.
+type Exemptions struct {
+	cookies sync.Map // by the namespace's path
+}
+
+// add also forgets the namespaces that are gone.
+func (e *Exemptions) add(namespace string, cookie uint64) {
+	for path, old := range e.cookies.Range {
+		if _, err := os.Stat(path.(string)); errors.Is(err, os.ErrNotExist) {
+			e.cookies.CompareAndDelete(path, old)
+		}
+	}
+	e.cookies.Store(namespace, cookie)
+}
+
+func (e *Exemptions) writeTo(exempt *ebpf.Map) error {
+	if e == nil {
+		return nil
+	}
+	for path, cookie := range e.cookies.Range {
+		if err := exempt.Put(cookie, uint8(1)); err != nil {
+			return fmt.Errorf("exempt network namespace %s from the socket hook: %w", path, err)
+		}
+	}
+	return nil
+}
+
 // Exempt leaves all connections from one network namespace, such as
 // /proc/PID/ns/net, to nftables, so that a service mesh there sees Services'
-// addresses. It lasts as long as the pins, and may be called from another process.
-// Where the hooks are not installed it does nothing, and returns false.
+// addresses. It lasts as long as the pins, and as options.Exemptions if that is
+// set. It reports whether there are hooks now.
 func Exempt(options Options, namespace string) (bool, error) {
+	cookie, err := cookieOf(namespace)
+	if errors.Is(err, unix.ENOPROTOOPT) {
+		return false, nil // a kernel without cookies never has hooks
+	} else if err != nil {
+		return false, fmt.Errorf("identify network namespace %s: %w", namespace, err)
+	}
+	// Replace pins the map and then reads these, so one of the two writes the cookie.
+	if options.Exemptions != nil {
+		options.Exemptions.add(namespace, cookie)
+	}
 	exempt, err := options.pins().open("exempt")
 	if errors.Is(err, os.ErrNotExist) {
 		return false, nil
-	} else if err != nil {
-		return false, err
+	} else if err == nil {
+		err = errors.Join(exempt.Put(cookie, uint8(1)), exempt.Close())
 	}
-	defer func() { _ = exempt.Close() }()
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread() // for good, so that no other goroutine runs in the namespace
-		var cookie uint64
-		err := enter(namespace)
-		if err == nil {
-			cookie, err = namespaceCookie()
-		}
-		if err == nil {
-			err = exempt.Put(cookie, uint8(1))
-		}
-		done <- err
-	}()
-	if err := <-done; err != nil {
+	if err != nil {
 		return false, fmt.Errorf("exempt network namespace %s from the socket hook: %w", namespace, err)
 	}
 	return true, nil
+}
+
+// cookieOf visits a namespace on a thread that it then brings back. To let the
+// thread die there would not do: the main one cannot, and /proc/self follows it.
+func cookieOf(namespace string) (cookie uint64, err error) {
+	var visit sync.WaitGroup
+	visit.Go(func() {
+		runtime.LockOSThread()
+		var home *os.File
+		if home, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+			runtime.UnlockOSThread()
+			return
+		}
+		defer func() { _ = home.Close() }()
+		if err = enter(namespace); err == nil {
+			cookie, err = namespaceCookie()
+		}
+		if lost := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); lost != nil {
+			err = errors.Join(err, lost)
+			return // still locked, so that no other goroutine runs there
+		}
+		runtime.UnlockOSThread()
+	})
+	visit.Wait()
+	return cookie, err
 }
 
 func enter(namespace string) error {

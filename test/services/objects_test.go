@@ -53,10 +53,15 @@ func (f *fixture) deleteAtEnd(remove func(context.Context, string, metav1.Delete
 // startPeers starts a pod with these arguments on each node, and returns them once they are Ready.
 func (f *fixture) startPeers(nodes []*lab.Node, args ...string) []*v1.Pod {
 	f.Helper()
+	return f.startAnnotatedPeers(nodes, nil, args...)
+}
+
+func (f *fixture) startAnnotatedPeers(nodes []*lab.Node, annotations map[string]string, args ...string) []*v1.Pod {
+	f.Helper()
 	api := cluster.Client.CoreV1().Pods(namespace)
 	var pods []*v1.Pod
 	for _, node := range nodes {
-		meta := metav1.ObjectMeta{GenerateName: args[0] + "-" + node.Name + "-"}
+		meta := metav1.ObjectMeta{GenerateName: args[0] + "-" + node.Name + "-", Annotations: annotations}
 		pod, err := api.Create(f.ctx, &v1.Pod{ObjectMeta: meta, Spec: peerSpec(node, args...)}, metav1.CreateOptions{})
 		f.must(err)
 		f.deleteAtEnd(api.Delete, pod.Name)
