@@ -2,6 +2,7 @@ package network
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -78,7 +79,7 @@ func newMetrics(mode string) *metrics {
 		m.failures = counter("sync_proxy_rules_iptables_restore_failures_total", "Failures to write rules.", family)
 		m.partialFailures = counter("sync_proxy_rules_iptables_partial_restore_failures_total", "Failures to write the rules of one change.", family)
 	} else {
-		m.failures = counter("sync_proxy_rules_"+mode+"_sync_failures_total", "Failures to write rules.", family)
+		m.failures = counter("sync_proxy_rules_"+strings.TrimSuffix(mode, "-host")+"_sync_failures_total", "Failures to write rules.", family)
 	}
 	return m
 }
