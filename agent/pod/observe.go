@@ -184,3 +184,22 @@ func (w *worker) watch(ctx context.Context, run *cri.Container) {
 		}
 	})
 }
+
+// holds reports whether the runtime has a container or sandbox.
+func holds(pod cri.Pod, id string) bool {
+	for _, sandbox := range pod.Sandboxes {
+		if sandbox.ID == id {
+			return true
+		}
+	}
+	return findRun(pod, id) != nil
+}
+
+func findRun(pod cri.Pod, id string) *cri.Container {
+	for _, run := range pod.Containers {
+		if run.ID == id {
+			return run
+		}
+	}
+	return nil
+}

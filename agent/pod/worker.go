@@ -15,7 +15,6 @@ import (
 
 	"keelson/agent/plan"
 	"keelson/agent/status"
-	"keelson/cri"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
@@ -23,31 +22,6 @@ import (
 
 // observeRetry is the pause after the runtime could not be read.
 const observeRetry = time.Second
-
-// news is a set of things that have changed. It says where to look, not what is there.
-type news int
-
-const (
-	runtimeChanged news = 1 << iota
-	objectsChanged
-	nodeChanged
-)
-
-// An inbox holds what has reached a worker since it last looked.
-type inbox struct {
-	news    news
-	results []result
-	// stored is the API's pod, or the mirror of a static one.
-	stored *v1.Pod
-	gone   bool
-}
-
-// A view is a worker's latest picture of its pod, for other goroutines.
-type view struct {
-	pod       *v1.Pod
-	sandboxID string
-	gone      bool
-}
 
 // A worker drives one pod. Its loop never waits for an action: those run beside
 // it, so that the status stays true and a deletion is heard whatever hangs.
@@ -114,45 +88,6 @@ func (w *worker) local(pod *v1.Pod) *v1.Pod {
 		return pod
 	}
 	return fromAPI(pod, w.seen)
-}
-
-// update gives the worker its pod's newest spec, and the API's copy.
-func (w *worker) update(pod, stored *v1.Pod) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	// A static pod's spec never changes: an edit makes another pod.
-	if !w.inbox.gone && stored != w.inbox.stored {
-		w.ledger.update(w.local(pod))
-		w.inbox.stored = stored
-		w.wake.Send()
-	}
-}
-
-// dismiss tells the worker that its pod's source no longer has it.
-func (w *worker) dismiss() {
-	w.ledger.leave(w.uid)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.inbox.gone, w.inbox.stored = true, nil
-	last := *w.view.Load()
-	last.gone = true
-	w.view.Store(&last)
-	w.wake.Send()
-}
-
-func (w *worker) notify(what news) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.inbox.news |= what
-	w.wake.Send()
-}
-
-func (w *worker) take() inbox {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	in := w.inbox
-	w.inbox.news, w.inbox.results = 0, nil
-	return in
 }
 
 // run works until nothing is left of the pod, which it reports, or until ctx ends.
@@ -324,39 +259,9 @@ func (w *worker) statusContext(granted grant) status.Context {
 	}
 }
 
-func (w *worker) show(pod *v1.Pod) {
-	shown := &view{pod: pod}
-	if sandbox := w.state.Sandbox(); sandbox != nil {
-		shown.sandboxID = sandbox.ID
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	shown.gone = w.inbox.gone
-	w.view.Store(shown)
-}
-
 // note edits what is known of a container or sandbox.
 func (w *worker) note(id string, edit func(*plan.Note)) {
 	note := w.state.Notes[id]
 	edit(&note)
 	w.state.Notes[id] = note
-}
-
-// holds reports whether the runtime has a container or sandbox.
-func holds(pod cri.Pod, id string) bool {
-	for _, sandbox := range pod.Sandboxes {
-		if sandbox.ID == id {
-			return true
-		}
-	}
-	return findRun(pod, id) != nil
-}
-
-func findRun(pod cri.Pod, id string) *cri.Container {
-	for _, run := range pod.Containers {
-		if run.ID == id {
-			return run
-		}
-	}
-	return nil
 }

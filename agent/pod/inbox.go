@@ -1,0 +1,78 @@
+package pod
+
+import v1 "k8s.io/api/core/v1"
+
+// news is a set of things that have changed. It says where to look, not what is there.
+type news int
+
+const (
+	runtimeChanged news = 1 << iota
+	objectsChanged
+	nodeChanged
+)
+
+// An inbox holds what has reached a worker since it last looked.
+type inbox struct {
+	news    news
+	results []result
+	// stored is the API's pod, or the mirror of a static one.
+	stored *v1.Pod
+	gone   bool
+}
+
+// A view is a worker's latest picture of its pod, for other goroutines.
+type view struct {
+	pod       *v1.Pod
+	sandboxID string
+	gone      bool
+}
+
+// update gives the worker its pod's newest spec, and the API's copy.
+func (w *worker) update(pod, stored *v1.Pod) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	// A static pod's spec never changes: an edit makes another pod.
+	if !w.inbox.gone && stored != w.inbox.stored {
+		w.ledger.update(w.local(pod))
+		w.inbox.stored = stored
+		w.wake.Send()
+	}
+}
+
+// dismiss tells the worker that its pod's source no longer has it.
+func (w *worker) dismiss() {
+	w.ledger.leave(w.uid)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.inbox.gone, w.inbox.stored = true, nil
+	last := *w.view.Load()
+	last.gone = true
+	w.view.Store(&last)
+	w.wake.Send()
+}
+
+func (w *worker) notify(what news) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.inbox.news |= what
+	w.wake.Send()
+}
+
+func (w *worker) take() inbox {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	in := w.inbox
+	w.inbox.news, w.inbox.results = 0, nil
+	return in
+}
+
+func (w *worker) show(pod *v1.Pod) {
+	shown := &view{pod: pod}
+	if sandbox := w.state.Sandbox(); sandbox != nil {
+		shown.sandboxID = sandbox.ID
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	shown.gone = w.inbox.gone
+	w.view.Store(shown)
+}
