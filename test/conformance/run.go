@@ -75,6 +75,11 @@ func Run(ctx context.Context, o Options) error {
 	if err := os.MkdirAll(filepath.Join(r.dir, "specs"), 0o755); err != nil {
 		return err
 	}
+	if o.Agent == lab.Keelson {
+		if r.program, err = linkAsKubelet(); err != nil {
+			return err
+		}
+	}
 	r.printf("Running %d specs on %s. Results go to %s\n", len(specs), o.Agent, r.dir)
 	results, runErr := r.all(ctx, plan(specs, o.Jobs, clusters))
 	results = append(results, skipped...)
@@ -126,6 +131,20 @@ func (o Options) choose(all []string, wanted func(string) bool, last string) (sp
 type run struct {
 	Options
 	dir string
+	// program is Keelson under the name kubelet, by which some specs find its process.
+	program string
+}
+
+func linkAsKubelet() (string, error) {
+	checkout, err := lab.Checkout()
+	if err != nil {
+		return "", err
+	}
+	link := filepath.Join(checkout, "bin", "kubelet")
+	if err := os.Symlink("keelson", link); !errors.Is(err, os.ErrExist) {
+		return link, err
+	}
+	return link, nil
 }
 
 func (r run) printf(format string, args ...any) { _, _ = fmt.Fprintf(r.Out, format, args...) }
@@ -172,7 +191,7 @@ func (r run) progress(lanes []lane) string {
 }
 
 func (r run) nodes(lane string) []lab.Agent {
-	agent := lab.Agent{Kind: r.Agent}
+	agent := lab.Agent{Kind: r.Agent, Program: r.program}
 	if r.Mode != "" {
 		agent.ProxyConfig = fmt.Sprintf("mode: %q", r.Mode)
 	}
