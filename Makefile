@@ -6,7 +6,7 @@ GOLANGCI_DIR := $(LAB_CACHE)/golangci-lint-$(GOLANGCI_VERSION)
 GOLANGCI := $(GOLANGCI_DIR)/bin/golangci-lint
 
 AGENT ?= keelson
-JOBS ?= 20
+JOBS ?= 12
 SUITE ?= conformance
 
 # Patterns reach the recipe through the environment, unexpanded, so that quotes and $ survive.

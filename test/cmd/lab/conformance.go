@@ -21,7 +21,7 @@ func runConformance(ctx context.Context, cluster lab.Options, args []string) err
 	flags.StringVar((*string)(&o.Agent), "agent", string(lab.Keelson), "keelson or stock")
 	flags.StringVar(&o.Mode, "mode", "", "the proxy's `mode`, if not iptables")
 	flags.StringVar(&o.On, "on", "", "use this running `instance`, and leave it running")
-	flags.IntVar(&o.Jobs, "jobs", 20, "specs at a time")
+	flags.IntVar(&o.Jobs, "jobs", 12, "specs at a time")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
