@@ -64,6 +64,20 @@ func TestOptionsChooseWhatIsRead(t *testing.T) {
 	}
 }
 
+func TestATailDoesNotGrowWithItsLog(t *testing.T) {
+	const record = "2026-01-02T03:04:05Z stdout F %s\n"
+	path := newLog(t, fmt.Sprintf(record+record, "one", "two"))
+	log, err := NewReader(&container{path: path}).Open(t.Context(), "c1")
+	must(t, err)
+	defer log.Close()
+	must(t, os.WriteFile(path, fmt.Appendf(nil, record+record+record, "one", "two", "three"), 0o600))
+	var out strings.Builder
+	must(t, log.Copy(t.Context(), &out, Options{TailLines: new(int64(1))}))
+	if out.String() != "two\n" {
+		t.Errorf("got %q, want the one line that was last", out.String())
+	}
+}
+
 func TestTailKeepsTheEnd(t *testing.T) {
 	var long strings.Builder
 	for i := range 5000 {

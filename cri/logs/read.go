@@ -93,9 +93,11 @@ func (l *Log) Close() {
 
 // Copy writes what the container printed, on both streams, to out.
 func (l *Log) Copy(ctx context.Context, out io.Writer, options Options) error {
+	var start int64
+	size := l.current.info.Size()
 	if options.TailLines != nil {
-		start, err := tailOffset(l.current.file, l.current.info.Size(), *options.TailLines)
-		if err == nil {
+		var err error
+		if start, err = tailOffset(l.current.file, size, *options.TailLines); err == nil {
 			_, err = l.current.file.Seek(start, io.SeekStart)
 		}
 		if err != nil {
@@ -110,7 +112,8 @@ func (l *Log) Copy(ctx context.Context, out io.Writer, options Options) error {
 	if options.Follow {
 		err = l.follow(ctx, d)
 	} else {
-		_, err = io.Copy(d, l.current.text)
+		// What is written meanwhile is left out, or a tail would have more lines than were asked for.
+		_, err = io.Copy(d, io.LimitReader(l.current.text, size-start))
 	}
 	if errors.Is(err, errLimit) {
 		return nil
