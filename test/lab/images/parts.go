@@ -113,7 +113,7 @@ func (p *parts) busybox() registry.Layer {
 
 // tools goes on top of busybox. It makes bash the shell, since Debian's ash prefers its applets to the PATH.
 func (p *parts) tools() registry.Layer {
-	layer := p.hostPrograms("curl", "dig", "getent", "ip", "nc", "nsenter", "nslookup", "ss")
+	layer := p.hostPrograms("curl", "dig", "getent", "ip", "nc", "nsenter", "nslookup", "ss", "wget")
 	layer["bin/sh"] = registry.File{Link: "../usr/bin/bash"}
 	return layer
 }
