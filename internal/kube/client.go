@@ -11,11 +11,14 @@ import (
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
+	certificatesv1 "k8s.io/api/certificates/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
@@ -62,6 +65,9 @@ func groups() map[schema.GroupVersion]func(*runtime.Scheme) error {
 		discoveryv1.SchemeGroupVersion:      discoveryv1.AddToScheme,
 		networkingv1.SchemeGroupVersion:     networkingv1.AddToScheme,
 		nodev1.SchemeGroupVersion:           nodev1.AddToScheme,
+		certificatesv1.SchemeGroupVersion:   certificatesv1.AddToScheme,
+		resourcev1.SchemeGroupVersion:       resourcev1.AddToScheme,
+		storagev1.SchemeGroupVersion:        storagev1.AddToScheme,
 	}
 }
 

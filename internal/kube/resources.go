@@ -5,11 +5,14 @@ import (
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
+	certificatesv1 "k8s.io/api/certificates/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -96,6 +99,36 @@ func (c *Client) ServiceCIDRs() *gentype.ClientWithList[*networkingv1.ServiceCID
 // RuntimeClasses returns the client for RuntimeClasses.
 func (c *Client) RuntimeClasses() *gentype.ClientWithList[*nodev1.RuntimeClass, *nodev1.RuntimeClassList] {
 	return resource[nodev1.RuntimeClass, nodev1.RuntimeClassList](c, nodev1.SchemeGroupVersion, "runtimeclasses", "")
+}
+
+// CSIDrivers returns the client for CSIDrivers.
+func (c *Client) CSIDrivers() *gentype.ClientWithList[*storagev1.CSIDriver, *storagev1.CSIDriverList] {
+	return resource[storagev1.CSIDriver, storagev1.CSIDriverList](c, storagev1.SchemeGroupVersion, "csidrivers", "")
+}
+
+// CSINodes returns the client for CSINodes.
+func (c *Client) CSINodes() *gentype.ClientWithList[*storagev1.CSINode, *storagev1.CSINodeList] {
+	return resource[storagev1.CSINode, storagev1.CSINodeList](c, storagev1.SchemeGroupVersion, "csinodes", "")
+}
+
+// VolumeAttachments returns the client for VolumeAttachments.
+func (c *Client) VolumeAttachments() *gentype.ClientWithList[*storagev1.VolumeAttachment, *storagev1.VolumeAttachmentList] {
+	return resource[storagev1.VolumeAttachment, storagev1.VolumeAttachmentList](c, storagev1.SchemeGroupVersion, "volumeattachments", "")
+}
+
+// ResourceClaims returns the client for ResourceClaims in a namespace, or in all if it is empty.
+func (c *Client) ResourceClaims(namespace string) *gentype.ClientWithList[*resourcev1.ResourceClaim, *resourcev1.ResourceClaimList] {
+	return resource[resourcev1.ResourceClaim, resourcev1.ResourceClaimList](c, resourcev1.SchemeGroupVersion, "resourceclaims", namespace)
+}
+
+// ResourceSlices returns the client for ResourceSlices.
+func (c *Client) ResourceSlices() *gentype.ClientWithList[*resourcev1.ResourceSlice, *resourcev1.ResourceSliceList] {
+	return resource[resourcev1.ResourceSlice, resourcev1.ResourceSliceList](c, resourcev1.SchemeGroupVersion, "resourceslices", "")
+}
+
+// CertificateSigningRequests returns the client for CertificateSigningRequests.
+func (c *Client) CertificateSigningRequests() *gentype.ClientWithList[*certificatesv1.CertificateSigningRequest, *certificatesv1.CertificateSigningRequestList] {
+	return resource[certificatesv1.CertificateSigningRequest, certificatesv1.CertificateSigningRequestList](c, certificatesv1.SchemeGroupVersion, "certificatesigningrequests", "")
 }
 
 // CreateToken asks for a token of a service account.
