@@ -76,6 +76,17 @@ func (c Cache) build(ctx context.Context, r recipe) error {
 	return nil
 }
 
+// Tool returns the path of a program that only some tests need, built from a published Go package if need be.
+func (c Cache) Tool(ctx context.Context, name, pkg, version string) (string, error) {
+	r := recipe{name: name, version: version, programs: [][2]string{{name, pkg}}}
+	return filepath.Join(c.Dir, r.folder(), "bin", name), c.build(ctx, r)
+}
+
+// KubernetesTool is Tool for a package of Kubernetes itself.
+func (c Cache) KubernetesTool(ctx context.Context, name, pkg string) (string, error) {
+	return c.kubernetesDir("bin/" + name), c.buildKubernetes(ctx, name, "build", "-ldflags=-s -w", pkg)
+}
+
 func (c Cache) installKubernetes(ctx context.Context) error {
 	if c.conda(ctx, c.kubernetesDir(""), "kube-apiserver",
 		"kubernetes-server="+c.Version, "kubernetes-node="+c.Version, "kubernetes-client="+c.Version) {
