@@ -24,7 +24,16 @@ func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*prepared, erro
 	if err := v.makeScratch(ctx, r.pod, dir, r.volume.Name, r.volume.EmptyDir); err != nil {
 		return nil, err
 	}
-	return &prepared{name: r.volume.Name, path: dir, relabel: true}, nil
+	return scratch(r.volume.Name, dir, r.volume.EmptyDir.Medium), nil
+}
+
+// scratch describes a folder that makeScratch made.
+func scratch(name, dir string, medium v1.StorageMedium) *prepared {
+	ready := &prepared{name: name, path: dir, relabel: true, ephemeral: medium == v1.StorageMediumDefault}
+	if !ready.ephemeral {
+		ready.measure = measureMount(dir)
+	}
+	return ready
 }
 
 // makeScratch makes a folder that anyone can write, on the given medium. A marker

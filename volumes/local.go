@@ -20,7 +20,7 @@ import (
 // into the pod's folder. The bind comes last, so its presence means that all is done.
 func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume, readOnly bool) (*prepared, error) {
 	dir := v.layout.volume(r.pod.UID, kindLocal, pv.Name)
-	ready := &prepared{name: pv.Name, path: dir, readOnly: readOnly, relabel: !readOnly}
+	ready := &prepared{name: pv.Name, path: dir, readOnly: readOnly, relabel: !readOnly, measure: measureMount(dir)}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}

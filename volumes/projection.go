@@ -88,7 +88,9 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*prepared, er
 			v.warn(r.pod, "FailedMount", fmt.Sprintf("refresh volume %q, which keeps its files: %v", r.volume.Name, err))
 		}
 	}
-	return &prepared{name: r.volume.Name, path: dir, readOnly: true, relabel: true, contents: &after}, nil
+	ready := scratch(r.volume.Name, dir, p.medium)
+	ready.readOnly, ready.contents = true, &after
+	return ready, nil
 }
 
 func (v *Volumes) refresh(ctx context.Context, r request, p projection, dir string, before contents, wait time.Duration) (contents, error) {

@@ -14,6 +14,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/internal/podspec"
 )
@@ -133,6 +134,12 @@ type prepared struct {
 	group *int64
 	// contents is set for the kinds whose files follow the API.
 	contents *contents
+	// claim names the volume's PersistentVolumeClaim, if it has one.
+	claim string
+	// ephemeral means that its files are on the agent's own file system.
+	ephemeral bool
+	// measure is set if the volume is a file system or a device of its own.
+	measure func(context.Context) (statsapi.FsStats, error)
 }
 
 // setUp does the work for one kind of volume. Each kind is idempotent, and takes

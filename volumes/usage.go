@@ -1,0 +1,86 @@
+package volumes
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+)
+
+// A Usage tells how to learn what one volume of a pod holds.
+type Usage struct {
+	// Name is the volume's name in the pod.
+	Name string
+	// Claim is the name of its PersistentVolumeClaim, or "".
+	Claim string
+	// Ephemeral means that it counts toward the pod's ephemeral storage.
+	Ephemeral bool
+	// Measure asks the file system or the CSI driver, and returns when ctx ends even
+	// if they hang. It is nil if Dir must be walked. Its error is errors.ErrUnsupported
+	// if the driver gives no figures.
+	Measure func(ctx context.Context) (statsapi.FsStats, error)
+	Dir     string
+}
+
+// Usage returns those of a pod's volumes that are set up and can be measured. It does no I/O.
+func (v *Volumes) Usage(uid types.UID) []Usage {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	var all []Usage
+	if p := v.pods[uid]; p != nil && p.life.Err() == nil {
+		for name, s := range p.slots {
+			if ready := s.ready.Load(); ready != nil && (ready.ephemeral || ready.measure != nil) {
+				all = append(all, Usage{Name: name, Claim: ready.claim, Ephemeral: ready.ephemeral, Measure: ready.measure, Dir: ready.path})
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b Usage) int { return cmp.Compare(a.Name, b.Name) })
+	return all
+}
+
+// measureMount returns a Measure for the file system at dir. Callers share the
+// call in flight, so a dead server holds one thread however often it is asked.
+func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
+	type call struct {
+		done chan struct{}
+		info unix.Statfs_t
+		err  error
+	}
+	var mu sync.Mutex
+	var pending *call
+	return func(ctx context.Context) (statsapi.FsStats, error) {
+		mu.Lock()
+		c := pending
+		if c == nil {
+			c = &call{done: make(chan struct{})}
+			pending = c
+			go func() {
+				c.err = unix.Statfs(dir, &c.info)
+				mu.Lock()
+				defer mu.Unlock()
+				pending = nil
+				close(c.done)
+			}()
+		}
+		mu.Unlock()
+		select {
+		case <-ctx.Done():
+			return statsapi.FsStats{}, fmt.Errorf("the file system at %s does not answer: %w", dir, ctx.Err())
+		case <-c.done:
+		}
+		if c.err != nil {
+			return statsapi.FsStats{}, fmt.Errorf("statfs %s: %w", dir, c.err)
+		}
+		info, block := &c.info, uint64(c.info.Bsize)
+		return statsapi.FsStats{
+			Time: metav1.Now(), CapacityBytes: new(info.Blocks * block), AvailableBytes: new(info.Bavail * block), UsedBytes: new((info.Blocks - info.Bfree) * block),
+			Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
+		}, nil
+	}
+}
