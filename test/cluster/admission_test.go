@@ -9,14 +9,15 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 func TestUnfitPodIsRejectedWithItsReason(t *testing.T) {
 	f := parallel(t)
 	ports := []v1.ContainerPort{{ContainerPort: 80, HostPort: 18080}}
-	holder := newPod("holder", node1, shell("app", idle))
+	holder := labtest.NewPod("holder", node1, labtest.Shell("app", labtest.Idle))
 	holder.Spec.Containers[0].Ports = ports
-	holder = f.start(holder)
+	holder = f.Start(holder)
 
 	request := func(name v1.ResourceName, amount string) func(*v1.PodSpec) {
 		return func(s *v1.PodSpec) {
@@ -34,31 +35,31 @@ func TestUnfitPodIsRejectedWithItsReason(t *testing.T) {
 			s.SecurityContext = &v1.PodSecurityContext{Sysctls: []v1.Sysctl{{Name: "kernel.msgmax", Value: "1000"}}}
 		},
 	} {
-		pod := newPod(fmt.Sprint("unfit-", len(reasons)), node1, shell("app", idle))
+		pod := labtest.NewPod(fmt.Sprint("unfit-", len(reasons)), node1, labtest.Shell("app", labtest.Idle))
 		spoil(&pod.Spec)
-		reasons[f.create(pod).Name] = reason
+		reasons[f.Create(pod).Name] = reason
 	}
 	for name, reason := range reasons {
-		pod := f.awaitEnd(name, v1.PodFailed)
+		pod := f.AwaitEnd(name, v1.PodFailed)
 		if pod.Status.Reason != reason {
 			t.Fatalf("pod %s failed with %q (%s), want %s", name, pod.Status.Reason, pod.Status.Message, reason)
 		}
-		f.awaitEvent(name, reason, "")
-		if sandboxes, _ := f.inRuntime(node1, pod); len(sandboxes) > 0 {
+		f.AwaitEvent(name, reason, "")
+		if sandboxes, _ := f.InRuntime(node1, pod); len(sandboxes) > 0 {
 			t.Errorf("the pod rejected with %s has a sandbox", reason)
 		}
 	}
-	f.assertUndisturbed(holder)
+	f.AssertUndisturbed(holder)
 }
 
 // largePod describes a pod of which one fits on a node, and two do not.
 func (f *fixture) largePod(name string, node *lab.Node, script string) *v1.Pod {
 	f.Helper()
-	object, err := client.CoreV1().Nodes().Get(f.ctx, node.Name, metav1.GetOptions{})
-	f.must(err)
-	app := shell("app", script)
+	object, err := client.CoreV1().Nodes().Get(f.Ctx, node.Name, metav1.GetOptions{})
+	f.Must(err)
+	app := labtest.Shell("app", script)
 	app.Resources.Requests = v1.ResourceList{v1.ResourceCPU: *resource.NewMilliQuantity(object.Status.Allocatable.Cpu().MilliValue()*6/10, resource.DecimalSI)}
-	return newPod(name, node, app)
+	return labtest.NewPod(name, node, app)
 }
 
 func TestReplacementOfAFinishedPodIsAdmittedAtOnce(t *testing.T) {
@@ -67,21 +68,21 @@ func TestReplacementOfAFinishedPodIsAdmittedAtOnce(t *testing.T) {
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
 	for i := range 6 {
 		pod.Name = fmt.Sprint("large-", i)
-		f.awaitEnd(f.create(pod).Name, v1.PodSucceeded)
+		f.AwaitEnd(f.Create(pod).Name, v1.PodSucceeded)
 	}
 }
 
 func TestCriticalPodPreemptsWhatIsInItsWay(t *testing.T) {
 	f := serial(t)
-	bystander := f.start(newPod("bystander", node2, shell("app", idle)))
-	f.start(f.largePod("victim", node2, idle))
+	bystander := f.Start(labtest.NewPod("bystander", node2, labtest.Shell("app", labtest.Idle)))
+	f.Start(f.largePod("victim", node2, labtest.Idle))
 
-	critical := f.largePod("critical", node2, idle)
+	critical := f.largePod("critical", node2, labtest.Idle)
 	critical.Spec.PriorityClassName = "system-node-critical"
-	f.start(critical)
-	victim := f.awaitEnd("victim", v1.PodFailed)
-	if victim.Status.Reason != "Preempting" || !hasCondition(victim, v1.DisruptionTarget) {
+	f.Start(critical)
+	victim := f.AwaitEnd("victim", v1.PodFailed)
+	if victim.Status.Reason != "Preempting" || !labtest.HasCondition(victim, v1.DisruptionTarget) {
 		t.Errorf("the victim has reason %q and conditions %v, want Preempting and DisruptionTarget", victim.Status.Reason, victim.Status.Conditions)
 	}
-	f.assertUndisturbed(bystander)
+	f.AssertUndisturbed(bystander)
 }

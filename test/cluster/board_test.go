@@ -10,6 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 // A board is a folder that a test shares with its pods on one node, where they
@@ -23,8 +24,8 @@ type board struct {
 
 func (f *fixture) board(node *lab.Node) board {
 	f.Helper()
-	b := board{f, node, "/var/lib/cluster-test/" + f.ns}
-	f.must(os.MkdirAll(b.file("."), 0o755))
+	b := board{f, node, "/var/lib/cluster-test/" + f.NS}
+	f.Must(os.MkdirAll(b.file("."), 0o755))
 	return b
 }
 
@@ -36,7 +37,7 @@ func onCue(name string) string { return "until [ -e /board/" + name + " ]; do sl
 
 // pod is newPod with the board in every container.
 func (b board) pod(name string, containers ...v1.Container) *v1.Pod {
-	pod := newPod(name, b.node)
+	pod := labtest.NewPod(name, b.node)
 	pod.Spec.Volumes = []v1.Volume{{Name: "board", VolumeSource: v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: b.dir}}}}
 	pod.Spec.Containers = withBoard(containers...)
 	return pod
@@ -55,8 +56,8 @@ func (b board) file(name string) string { return b.node.Path(path.Join(b.dir, na
 // put writes a file in one step, and returns its path on the node.
 func (b board) put(name, text string) string {
 	b.f.Helper()
-	b.f.must(os.WriteFile(b.file(".new"), []byte(text), 0o755))
-	b.f.must(os.Rename(b.file(".new"), b.file(name)))
+	b.f.Must(os.WriteFile(b.file(".new"), []byte(text), 0o755))
+	b.f.Must(os.Rename(b.file(".new"), b.file(name)))
 	return path.Join(b.dir, name)
 }
 
@@ -70,18 +71,18 @@ func (b board) read(name string) []string {
 	b.f.Helper()
 	text, err := os.ReadFile(b.file(name))
 	if !errors.Is(err, fs.ErrNotExist) {
-		b.f.must(err)
+		b.f.Must(err)
 	}
-	return lines(string(text))
+	return labtest.Lines(string(text))
 }
 
 // awaitNotes waits until the journal has all these lines, in any order.
 func (b board) awaitNotes(notes ...string) {
 	b.f.Helper()
-	b.f.eventually("notes in the journal", func() error {
+	b.f.Eventually("notes in the journal", func() error {
 		journal := b.read("journal")
 		missing := slices.DeleteFunc(slices.Clone(notes), func(n string) bool { return slices.Contains(journal, n) })
-		return want(len(missing) == 0, "%q lacks %q", journal, missing)
+		return labtest.Want(len(missing) == 0, "%q lacks %q", journal, missing)
 	})
 }
 
@@ -89,6 +90,6 @@ func (b board) awaitNotes(notes ...string) {
 func (b board) journalIs(notes ...string) func() error {
 	return func() error {
 		journal := b.read("journal")
-		return want(slices.Equal(journal, notes), "the journal is %q, want %q", journal, notes)
+		return labtest.Want(slices.Equal(journal, notes), "the journal is %q, want %q", journal, notes)
 	}
 }

@@ -5,18 +5,12 @@
 package cluster
 
 import (
-	"context"
-	"errors"
-	"flag"
-	"fmt"
-	"os"
-	"path/filepath"
 	"testing"
 
 	"k8s.io/client-go/kubernetes"
 
 	"keelson/test/lab"
-	"keelson/test/lab/sandbox"
+	"keelson/test/labtest"
 )
 
 // Set once, before any test runs.
@@ -30,51 +24,22 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait, so more of them than there are cores can run at once.
-	if err := flag.Set("test.parallel", "6"); err != nil {
-		panic(err)
-	}
-	flag.Parse()
-	if flag.Lookup("test.list").Value.String() != "" {
-		os.Exit(m.Run())
-	}
-	if err := runInCluster(m); err != nil {
-		fmt.Fprintln(os.Stderr, "cluster tests:", err)
-		os.Exit(1)
-	}
+	agent := lab.Agent{Kind: lab.Keelson}
+	labtest.Main(m, lab.Options{Name: "test", Nodes: []lab.Agent{agent, agent}, DNS: true}, func(c *lab.Cluster) (err error) {
+		cluster, client, nodes, node1, node2 = c, c.Client, c.Nodes, c.Nodes[0], c.Nodes[1]
+		keelson, err = labtest.Program()
+		return err
+	})
 }
 
-func runInCluster(m *testing.M) (err error) {
-	checkout, err := lab.Checkout()
-	if err := errors.Join(err, sandbox.Check()); err != nil {
-		return err
-	}
-	keelson = filepath.Join(checkout, "bin/keelson")
-	if _, err := os.Stat(keelson); err != nil {
-		return fmt.Errorf("run \"make build\" first: %w", err)
-	}
-	if name := os.Getenv("KEELSON_TEST_LAB"); name != "" {
-		if cluster, err = lab.Attach(name); err != nil {
-			return err
-		}
-		if len(cluster.Nodes) != 2 {
-			return fmt.Errorf("lab %q has %d nodes, want 2", name, len(cluster.Nodes))
-		}
-	} else {
-		agent := lab.Agent{Kind: lab.Keelson}
-		cluster, err = lab.Up(context.Background(), lab.Options{Name: fmt.Sprint("test-", os.Getpid()), Nodes: []lab.Agent{agent, agent}, DNS: true})
-		if err != nil {
-			return err
-		}
-		defer func() { err = errors.Join(err, cluster.Down()) }()
-	}
-	client, nodes, node1, node2 = cluster.Client, cluster.Nodes, cluster.Nodes[0], cluster.Nodes[1]
-	if m.Run() == 0 {
-		return nil
-	}
-	logs, err := os.MkdirTemp("", "keelson-test-logs-")
-	if err != nil {
-		return err
-	}
-	return errors.Join(fmt.Errorf("some failed; the cluster's logs are in %s", logs), cluster.SaveLogs(logs))
+type fixture struct{ *labtest.Fixture }
+
+// parallel begins a test that disturbs nothing outside its namespace.
+func parallel(t *testing.T) *fixture {
+	t.Parallel()
+	return serial(t)
 }
+
+// serial begins a test that has the cluster to itself: go test holds the
+// parallel ones back until all others have ended.
+func serial(t *testing.T) *fixture { return &fixture{labtest.Begin(t, cluster)} }

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 func networkProbe(handler v1.ProbeHandler) *v1.Probe {
@@ -25,17 +26,17 @@ func tcpProbe(port int32) *v1.Probe {
 
 func TestFailingLivenessProbeRestartsTheContainer(t *testing.T) {
 	f := parallel(t)
-	app := shell("app", idle)
-	app.LivenessProbe = execProbe("[ ! -e /tmp/sick ] || { echo feeling sick; false; }")
-	pod := f.start(newPod("patient", node1, app))
+	app := labtest.Shell("app", labtest.Idle)
+	app.LivenessProbe = labtest.ExecProbe("[ ! -e /tmp/sick ] || { echo feeling sick; false; }")
+	pod := f.Start(labtest.NewPod("patient", node1, app))
 
-	_, _ = f.exec(pod, "touch /tmp/sick") // the kill may cut the command short
-	after := f.await(pod.Name, "has restarted", restarted("app", 1))
-	if last := statusOf(after, "app").LastTerminationState.Terminated; last == nil || last.ContainerID != statusOf(pod, "app").ContainerID {
+	_, _ = f.Exec(pod, "touch /tmp/sick") // the kill may cut the command short
+	after := f.Await(pod.Name, "has restarted", labtest.Restarted("app", 1))
+	if last := labtest.StatusOf(after, "app").LastTerminationState.Terminated; last == nil || last.ContainerID != labtest.StatusOf(pod, "app").ContainerID {
 		t.Errorf("the last state is %v, want the end of the first container", last)
 	}
-	f.awaitEvent(pod.Name, "Unhealthy", "feeling sick")
-	f.awaitEvent(pod.Name, "Killing", "failed liveness probe")
+	f.AwaitEvent(pod.Name, "Unhealthy", "feeling sick")
+	f.AwaitEvent(pod.Name, "Killing", "failed liveness probe")
 }
 
 // With a period of an hour, only early tries can make these pods Ready; and with
@@ -52,15 +53,15 @@ func TestPodIsReadySoonAfterItListens(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := parallel(t)
-			app := shell("app", "sleep 0.5; exec /agnhost "+c.server)
+			app := labtest.Shell("app", "sleep 0.5; exec /agnhost "+c.server)
 			c.probe.PeriodSeconds, c.probe.FailureThreshold = 3600, 1
 			app.Image, app.StartupProbe, app.ReadinessProbe = lab.Agnhost, c.probe, c.probe
 
-			pod := f.start(newPod("prompt", node2, app))
-			if count := statusOf(pod, "app").RestartCount; count != 0 {
+			pod := f.Start(labtest.NewPod("prompt", node2, app))
+			if count := labtest.StatusOf(pod, "app").RestartCount; count != 0 {
 				t.Errorf("the container restarted %d times", count)
 			}
-			if events := f.events("reason=Unhealthy"); len(events) > 0 {
+			if events := f.Events("reason=Unhealthy"); len(events) > 0 {
 				t.Errorf("an early try drew an event: %s", events[0].Message)
 			}
 		})
@@ -71,18 +72,18 @@ func TestNoProbeRunsBeforeItsInitialDelay(t *testing.T) {
 	f := parallel(t)
 	b := f.board(node1)
 	const delay = 4
-	app := shell("app", idle)
-	app.ReadinessProbe = execProbe(note("$(date +%s)"))
+	app := labtest.Shell("app", labtest.Idle)
+	app.ReadinessProbe = labtest.ExecProbe(note("$(date +%s)"))
 	app.ReadinessProbe.InitialDelaySeconds = delay
-	pod := f.start(b.pod("delayed", app))
+	pod := f.Start(b.pod("delayed", app))
 
 	journal := b.read("journal")
 	if len(journal) == 0 {
 		t.Fatal("the pod is Ready, and its probe never ran")
 	}
 	first, err := strconv.ParseInt(journal[0], 10, 64)
-	f.must(err)
-	if waited := first - statusOf(pod, "app").State.Running.StartedAt.Unix(); waited < delay {
+	f.Must(err)
+	if waited := first - labtest.StatusOf(pod, "app").State.Running.StartedAt.Unix(); waited < delay {
 		t.Errorf("the first probe ran after %d s, want at least %d", waited, delay)
 	}
 }
@@ -91,25 +92,25 @@ func TestProbesLeaveNoSocketsInTimeWait(t *testing.T) {
 	f := parallel(t)
 	containers := []v1.Container{echoServer()}
 	for i := range 8 {
-		c := shell(fmt.Sprint("prober-", i), idle)
+		c := labtest.Shell(fmt.Sprint("prober-", i), labtest.Idle)
 		c.ReadinessProbe, c.LivenessProbe = httpProbe(httpPort), tcpProbe(httpPort)
 		c.LivenessProbe.FailureThreshold = 1000
 		containers = append(containers, c)
 	}
-	pod := f.start(newPod("probed", node1, containers...))
+	pod := f.Start(labtest.NewPod("probed", node1, containers...))
 
 	const probes = 200
-	f.eventually("the probes to add up", func() error {
-		out, err := f.exec(pod, `awk '/^Tcp: [0-9]/ {print $7}' /proc/net/snmp`) // PassiveOpens
-		f.must(err)
+	f.Eventually("the probes to add up", func() error {
+		out, err := f.Exec(pod, `awk '/^Tcp: [0-9]/ {print $7}' /proc/net/snmp`) // PassiveOpens
+		f.Must(err)
 		accepted, err := strconv.Atoi(out)
-		f.must(err)
-		return want(accepted >= probes, "the pod has accepted %d connections", accepted)
+		f.Must(err)
+		return labtest.Want(accepted >= probes, "the pod has accepted %d connections", accepted)
 	})
-	inPod, err := f.exec(pod, "ss -Htn state time-wait")
-	f.must(err)
-	onNode := f.on(node1, "ss -Htn state time-wait dst "+pod.Status.PodIP)
-	if left := lines(inPod + "\n" + onNode); len(left) > probes/10 {
-		t.Errorf("%d probes left %d sockets in TIME_WAIT: %d on the node", probes, len(left), len(lines(onNode)))
+	inPod, err := f.Exec(pod, "ss -Htn state time-wait")
+	f.Must(err)
+	onNode := f.On(node1, "ss -Htn state time-wait dst "+pod.Status.PodIP)
+	if left := labtest.Lines(inPod + "\n" + onNode); len(left) > probes/10 {
+		t.Errorf("%d probes left %d sockets in TIME_WAIT: %d on the node", probes, len(left), len(labtest.Lines(onNode)))
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 const httpPort, udpPort = 8080, 8081
@@ -36,18 +37,18 @@ func (f *fixture) serve(kind v1.ServiceType, backends ...*v1.Pod) *v1.Service {
 	labels := map[string]string{"app": "echo"}
 	for _, pod := range backends {
 		pod.Labels = labels
-		f.create(pod)
+		f.Create(pod)
 	}
-	service, err := client.CoreV1().Services(f.ns).Create(f.ctx, &v1.Service{
+	service, err := client.CoreV1().Services(f.NS).Create(f.Ctx, &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Name: "echo"},
 		Spec: v1.ServiceSpec{Type: kind, Selector: labels, Ports: []v1.ServicePort{
 			{Name: "tcp", Port: 80, TargetPort: intstr.FromInt32(httpPort)},
 			{Name: "udp", Port: 81, TargetPort: intstr.FromInt32(udpPort), Protocol: v1.ProtocolUDP},
 		}},
 	}, metav1.CreateOptions{})
-	f.must(err)
+	f.Must(err)
 	for _, pod := range backends {
-		f.await(pod.Name, "is Ready", isReady)
+		f.Await(pod.Name, "is Ready", labtest.IsReady)
 	}
 	return service
 }
@@ -55,35 +56,35 @@ func (f *fixture) serve(kind v1.ServiceType, backends ...*v1.Pod) *v1.Service {
 // startClient starts a pod on the first node that has curl, nc and dig.
 func (f *fixture) startClient() *v1.Pod {
 	f.Helper()
-	return f.start(newPod("client", node1, v1.Container{Name: "app", Image: lab.Agnhost}))
+	return f.Start(labtest.NewPod("client", node1, v1.Container{Name: "app", Image: lab.Agnhost}))
 }
 
 func TestClusterIPReachesAnotherNode(t *testing.T) {
 	f := parallel(t)
-	ip := f.serve(v1.ServiceTypeClusterIP, newPod("server", node2, echoServer())).Spec.ClusterIP
-	caller, server := f.startClient(), f.get("server")
+	ip := f.serve(v1.ServiceTypeClusterIP, labtest.NewPod("server", node2, echoServer())).Spec.ClusterIP
+	caller, server := f.startClient(), f.Get("server")
 
 	for _, ask := range []string{askTCP(ip, 80), askUDP(ip, 81)} {
-		f.eventually("a reply to a pod on the other node", f.prints(caller, ask, "server"))
-		f.eventually("a reply to the server itself", f.prints(server, ask, "server"))
-		f.eventually("a reply to the other node", func() error {
-			got := f.on(node1, ask+" 2>&1; true")
-			return want(got == "server", "%s printed %q", ask, got)
+		f.Eventually("a reply to a pod on the other node", f.Prints(caller, ask, "server"))
+		f.Eventually("a reply to the server itself", f.Prints(server, ask, "server"))
+		f.Eventually("a reply to the other node", func() error {
+			got := f.On(node1, ask+" 2>&1; true")
+			return labtest.Want(got == "server", "%s printed %q", ask, got)
 		})
 	}
 }
 
 func TestNodePortAnswersOnEveryNode(t *testing.T) {
 	f := parallel(t)
-	ports := f.serve(v1.ServiceTypeNodePort, newPod("server", node2, echoServer())).Spec.Ports
+	ports := f.serve(v1.ServiceTypeNodePort, labtest.NewPod("server", node2, echoServer())).Spec.Ports
 
 	// Each node asks the other, so the request arrives from outside.
 	for i, node := range nodes {
 		target := nodes[1-i].IP
 		for _, ask := range []string{askTCP(target, ports[0].NodePort), askUDP(target, ports[1].NodePort)} {
-			f.eventually("a reply to "+node.Name, func() error {
-				got := f.on(node, ask+" 2>&1; true")
-				return want(got == "server", "%s printed %q", ask, got)
+			f.Eventually("a reply to "+node.Name, func() error {
+				got := f.On(node, ask+" 2>&1; true")
+				return labtest.Want(got == "server", "%s printed %q", ask, got)
 			})
 		}
 	}
@@ -91,12 +92,12 @@ func TestNodePortAnswersOnEveryNode(t *testing.T) {
 
 func TestServiceIsFoundByName(t *testing.T) {
 	f := parallel(t)
-	f.serve(v1.ServiceTypeClusterIP, newPod("server", node2, echoServer()))
-	callers := []*v1.Pod{f.startClient(), f.get("server")}
+	f.serve(v1.ServiceTypeClusterIP, labtest.NewPod("server", node2, echoServer()))
+	callers := []*v1.Pod{f.startClient(), f.Get("server")}
 
 	for _, caller := range callers {
-		for _, name := range []string{"echo", "echo." + f.ns + ".svc.cluster.local"} {
-			f.eventually("a reply by name", f.prints(caller, askTCP(name, 80), "server"))
+		for _, name := range []string{"echo", "echo." + f.NS + ".svc.cluster.local"} {
+			f.Eventually("a reply by name", f.Prints(caller, askTCP(name, 80), "server"))
 		}
 	}
 }
@@ -105,18 +106,18 @@ func TestFailingReadinessProbeTakesAPodOutOfItsService(t *testing.T) {
 	f := parallel(t)
 	b := f.board(node2)
 	fickle := echoServer()
-	fickle.ReadinessProbe = execProbe("[ ! -e /board/sick ]")
-	ip := f.serve(v1.ServiceTypeClusterIP, newPod("steady", node1, echoServer()), b.pod("fickle", fickle)).Spec.ClusterIP
+	fickle.ReadinessProbe = labtest.ExecProbe("[ ! -e /board/sick ]")
+	ip := f.serve(v1.ServiceTypeClusterIP, labtest.NewPod("steady", node1, echoServer()), b.pod("fickle", fickle)).Spec.ClusterIP
 	caller := f.startClient()
 	// Thirty requests miss one of two backends once in a billion times.
 	whoAnswers := "for i in $(seq 30); do " + askTCP(ip, 80) + " || { echo failure; break; }; echo; done | sort -u | xargs"
-	f.eventually("both pods to answer", f.prints(caller, whoAnswers, "fickle steady"))
+	f.Eventually("both pods to answer", f.Prints(caller, whoAnswers, "fickle steady"))
 
 	b.cue("sick")
-	f.await("fickle", "is unready", func(p *v1.Pod) bool { return !isReady(p) })
-	f.eventually("one pod to answer", f.prints(caller, whoAnswers, "steady"))
+	f.Await("fickle", "is unready", func(p *v1.Pod) bool { return !labtest.IsReady(p) })
+	f.Eventually("one pod to answer", f.Prints(caller, whoAnswers, "steady"))
 
-	f.must(os.Remove(b.file("sick")))
-	f.await("fickle", "is Ready again without a restart", restarted("app", 0))
-	f.eventually("both pods to answer again", f.prints(caller, whoAnswers, "fickle steady"))
+	f.Must(os.Remove(b.file("sick")))
+	f.Await("fickle", "is Ready again without a restart", labtest.Restarted("app", 0))
+	f.Eventually("both pods to answer again", f.Prints(caller, whoAnswers, "fickle steady"))
 }

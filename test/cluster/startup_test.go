@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 func TestBadInputEndsTheProgramAndNamesTheCause(t *testing.T) {
@@ -28,7 +29,7 @@ func TestBadInputEndsTheProgramAndNamesTheCause(t *testing.T) {
 		"a malformed kubeconfig":   {"--kubeconfig=" + b.put("broken.conf", "kind: Config\nclusters: @\n"), []string{"broken.conf", "line 2"}},
 	} {
 		// With no runtime, a program that wrongly carried on would wait, and leave the node's pods alone.
-		ctx, cancel := context.WithTimeout(f.ctx, patience)
+		ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
 		out, err := node1.Command(ctx, keelson, "--container-runtime-endpoint=unix://"+b.dir+"/none.sock",
 			"--root-dir="+b.dir+"/root", "--cert-dir="+b.dir+"/pki", c.flag).CombinedOutput()
 		cancel()
@@ -47,37 +48,37 @@ func TestBadInputEndsTheProgramAndNamesTheCause(t *testing.T) {
 // that it says so once, and gets to work after supply.
 func (f *fixture) awaitedOnce(node *lab.Node, line string, supply func(), flags ...string) {
 	f.Helper()
-	start := len(agentLog(node))
+	start := len(labtest.AgentLog(node))
 	saidOnce := func() error {
-		count := strings.Count(agentLog(node)[start:], line)
-		return want(count == 1 && len(node.PIDs()) == 1, "the log has %q %d times, and %d agents run", line, count, len(node.PIDs()))
+		count := strings.Count(labtest.AgentLog(node)[start:], line)
+		return labtest.Want(count == 1 && len(node.PIDs()) == 1, "the log has %q %d times, and %d agents run", line, count, len(node.PIDs()))
 	}
-	f.startAgent(node, flags...)
-	f.eventually("the agent to say what it waits for", saidOnce)
-	f.throughout(2*time.Second, saidOnce)
+	f.StartAgent(node, flags...)
+	f.Eventually("the agent to say what it waits for", saidOnce)
+	f.Throughout(2*time.Second, saidOnce)
 	supply()
-	f.settle(node)
-	f.must(saidOnce())
+	f.Settle(node)
+	f.Must(saidOnce())
 }
 
 func TestMissingRuntimeIsWaitedFor(t *testing.T) {
 	f := serial(t)
-	socket := "/run/" + f.ns + ".sock"
-	f.stopAgent(node2, syscall.SIGTERM)
-	f.awaitedOnce(node2, "Waiting for the container runtime", func() { f.on(node2, "ln -s "+lab.RuntimeSocket+" "+socket) },
+	socket := "/run/" + f.NS + ".sock"
+	f.StopAgent(node2, syscall.SIGTERM)
+	f.awaitedOnce(node2, "Waiting for the container runtime", func() { f.On(node2, "ln -s "+lab.RuntimeSocket+" "+socket) },
 		"--container-runtime-endpoint=unix://"+socket)
 }
 
 func TestMissingAPIServerIsWaitedFor(t *testing.T) {
 	f := serial(t)
-	pod := f.start(newPod("bystander", node2, shell("app", idle)))
+	pod := f.Start(labtest.NewPod("bystander", node2, labtest.Shell("app", labtest.Idle)))
 	route := "unreachable " + cluster.Hub.IP + "/32"
-	f.stopAgent(node2, syscall.SIGTERM)
-	f.on(node2, "ip route add "+route)
-	mend := func() { f.on(node2, "ip route del "+route+" 2>/dev/null; true") }
+	f.StopAgent(node2, syscall.SIGTERM)
+	f.On(node2, "ip route add "+route)
+	mend := func() { f.On(node2, "ip route del "+route+" 2>/dev/null; true") }
 	f.Cleanup(mend)
 
 	f.awaitedOnce(node2, "Waiting for the API server", mend)
-	f.assertUndisturbed(pod)
-	f.must(f.runsOnly(node2, pod))
+	f.AssertUndisturbed(pod)
+	f.Must(f.RunsOnly(node2, pod))
 }

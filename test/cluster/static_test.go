@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 // manifest is a static pod named web that has its version in its environment, on its tenth line.
@@ -30,37 +31,37 @@ spec:
     image: %s
     command: [sh, -c, %q]
     env: [{name: VERSION, value: %q}]
-`, f.ns, lab.Busybox, idle, version)
+`, f.NS, lab.Busybox, labtest.Idle, version)
 }
 
 // manifestFile returns where to save one of this test's manifests, and removes that file in the end.
 func (f *fixture) manifestFile(node *lab.Node, prefix, suffix string) string {
-	file := node.Path("/etc/kubernetes/manifests/" + prefix + f.ns + ".yaml" + suffix)
-	f.Cleanup(func() { f.must(os.RemoveAll(file)) })
+	file := node.Path("/etc/kubernetes/manifests/" + prefix + f.NS + ".yaml" + suffix)
+	f.Cleanup(func() { f.Must(os.RemoveAll(file)) })
 	return file
 }
 
 func (f *fixture) save(file, text string) {
 	f.Helper()
-	f.must(os.WriteFile(file, []byte(text), 0o644))
+	f.Must(os.WriteFile(file, []byte(text), 0o644))
 }
 
 // awaitMirror waits until a version of the manifest both shows in the API and runs.
 func (f *fixture) awaitMirror(node *lab.Node, version string) *v1.Pod {
 	f.Helper()
-	mirror := f.await("web-"+node.Name, "is Ready at version "+version, func(p *v1.Pod) bool {
-		return isReady(p) && slices.Contains(p.Spec.Containers[0].Env, v1.EnvVar{Name: "VERSION", Value: version})
+	mirror := f.Await("web-"+node.Name, "is Ready at version "+version, func(p *v1.Pod) bool {
+		return labtest.IsReady(p) && slices.Contains(p.Spec.Containers[0].Env, v1.EnvVar{Name: "VERSION", Value: version})
 	})
-	f.must(f.prints(mirror, "echo $VERSION", version)())
+	f.Must(f.Prints(mirror, "echo $VERSION", version)())
 	return mirror
 }
 
 func (f *fixture) awaitMirrorGone(node *lab.Node, mirror *v1.Pod) {
 	f.Helper()
-	f.awaitGone(mirror.Name)
-	f.eventually("the static pod to leave the runtime", func() error {
-		sandboxes, _ := f.inRuntime(node, mirror)
-		return want(len(sandboxes) == 0, "it has %d sandboxes", len(sandboxes))
+	f.AwaitGone(mirror.Name)
+	f.Eventually("the static pod to leave the runtime", func() error {
+		sandboxes, _ := f.InRuntime(node, mirror)
+		return labtest.Want(len(sandboxes) == 0, "it has %d sandboxes", len(sandboxes))
 	})
 }
 
@@ -74,10 +75,10 @@ func TestMirrorPodFollowsItsManifest(t *testing.T) {
 	}
 
 	for _, grace := range []int64{30, 0} {
-		old := f.get(first.Name)
-		f.delete(first.Name, grace)
-		again := f.await(first.Name, "is back", func(p *v1.Pod) bool { return p.UID != old.UID && isReady(p) })
-		if statusOf(again, "app").ContainerID != statusOf(first, "app").ContainerID {
+		old := f.Get(first.Name)
+		f.Delete(first.Name, grace)
+		again := f.Await(first.Name, "is back", func(p *v1.Pod) bool { return p.UID != old.UID && labtest.IsReady(p) })
+		if labtest.StatusOf(again, "app").ContainerID != labtest.StatusOf(first, "app").ContainerID {
 			t.Fatalf("deleting the mirror with a grace period of %d restarted the static pod", grace)
 		}
 	}
@@ -87,9 +88,9 @@ func TestMirrorPodFollowsItsManifest(t *testing.T) {
 	if second.Annotations[v1.MirrorPodAnnotationKey] == first.Annotations[v1.MirrorPodAnnotationKey] {
 		t.Error("the edit did not change the pod's hash")
 	}
-	f.must(f.runsOnly(node1, second))
+	f.Must(f.RunsOnly(node1, second))
 
-	f.must(os.Remove(file))
+	f.Must(os.Remove(file))
 	f.awaitMirrorGone(node1, second)
 }
 
@@ -106,24 +107,24 @@ func TestLastWholeManifestRuns(t *testing.T) {
 	running := f.awaitMirror(node2, "3")
 
 	f.save(file, strings.Replace(f.manifest("4"), "env: [", "env: @[", 1))
-	f.eventually("the log to name the file and the line", func() error {
-		return want(slices.ContainsFunc(lines(agentLog(node2)), func(line string) bool {
+	f.Eventually("the log to name the file and the line", func() error {
+		return labtest.Want(slices.ContainsFunc(labtest.Lines(labtest.AgentLog(node2)), func(line string) bool {
 			return strings.Contains(line, filepath.Base(file)) && strings.Contains(line, "line 10")
 		}), "it does not")
 	})
-	untouched := func() error { return f.runsOnly(node2, running) }
-	f.throughout(time.Second, untouched)
+	untouched := func() error { return f.RunsOnly(node2, running) }
+	f.Throughout(time.Second, untouched)
 
 	writer, err := os.Create(file)
-	f.must(err)
+	f.Must(err)
 	head, rest, _ := strings.Cut(f.manifest("5"), "VERSION")
 	_, err = writer.WriteString(head)
-	f.must(err)
-	f.throughout(time.Second, untouched)
-	f.assertUndisturbed(running)
+	f.Must(err)
+	f.Throughout(time.Second, untouched)
+	f.AssertUndisturbed(running)
 	_, err = writer.WriteString("VERSION" + rest)
-	f.must(err)
-	f.must(writer.Close())
+	f.Must(err)
+	f.Must(writer.Close())
 	f.awaitMirror(node2, "5")
 }
 
@@ -131,11 +132,11 @@ func TestStaticPodComesFromAURL(t *testing.T) {
 	f := serial(t)
 	b := f.board(node1)
 	b.put("pod.yaml", f.manifest("1"))
-	web := shell("app", "trap 'exit 0' TERM; httpd -f -p 8080 -h /board & wait")
+	web := labtest.Shell("app", "trap 'exit 0' TERM; httpd -f -p 8080 -h /board & wait")
 	web.ReadinessProbe = tcpProbe(8080)
-	server := f.start(b.pod("server", web))
+	server := f.Start(b.pod("server", web))
 
-	f.restartAgent(node2, "--manifest-url=http://"+server.Status.PodIP+":8080/pod.yaml", "--http-check-frequency=300ms")
+	f.RestartAgent(node2, "--manifest-url=http://"+server.Status.PodIP+":8080/pod.yaml", "--http-check-frequency=300ms")
 	if source := f.awaitMirror(node2, "1").Annotations["kubernetes.io/config.source"]; source != "http" {
 		t.Errorf("the pod's source is %q, want http", source)
 	}
@@ -173,22 +174,22 @@ spec:
 
 func TestStaticPodGetsTheAPIServersDefaults(t *testing.T) {
 	f := parallel(t)
-	text := fmt.Sprintf(sparseManifest, f.ns, lab.Busybox, idle)
+	text := fmt.Sprintf(sparseManifest, f.NS, lab.Busybox, labtest.Idle)
 	f.save(f.manifestFile(node1, "", ""), text)
 	var written v1.Pod
-	f.must(yaml.UnmarshalStrict([]byte(text), &written))
-	byServer, err := f.pods.Create(f.ctx, &written, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
-	f.must(err)
+	f.Must(yaml.UnmarshalStrict([]byte(text), &written))
+	byServer, err := f.Pods.Create(f.Ctx, &written, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+	f.Must(err)
 
 	// The mirror has passed through the server, so only the node can say what it filled in itself.
 	var byNode v1.Pod
-	f.eventually("the node to list the pod", func() error {
-		body, err := client.CoreV1().RESTClient().Get().AbsPath("/api/v1/nodes", node1.Name, "proxy/pods").DoRaw(f.ctx)
-		f.must(err)
+	f.Eventually("the node to list the pod", func() error {
+		body, err := client.CoreV1().RESTClient().Get().AbsPath("/api/v1/nodes", node1.Name, "proxy/pods").DoRaw(f.Ctx)
+		f.Must(err)
 		var pods v1.PodList
-		f.must(json.Unmarshal(body, &pods))
+		f.Must(json.Unmarshal(body, &pods))
 		for _, byNode = range pods.Items {
-			if byNode.Namespace == f.ns && byNode.Annotations[v1.MirrorPodAnnotationKey] == "" {
+			if byNode.Namespace == f.NS && byNode.Annotations[v1.MirrorPodAnnotationKey] == "" {
 				return nil
 			}
 		}

@@ -7,9 +7,7 @@
 package services
 
 import (
-	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -18,7 +16,7 @@ import (
 
 	"keelson/test/lab"
 	"keelson/test/lab/registry"
-	"keelson/test/lab/sandbox"
+	"keelson/test/labtest"
 )
 
 const peerImage = "services/peer:test"
@@ -41,50 +39,16 @@ func agentIn(mode string) lab.Agent {
 }
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait, so all modes can run at once on any machine.
-	if err := flag.Set("test.parallel", fmt.Sprint(len(modes()))); err != nil {
-		panic(err)
-	}
-	flag.Parse()
-	if flag.Lookup("test.list").Value.String() != "" {
-		os.Exit(m.Run())
-	}
-	if err := runInCluster(m); err != nil {
-		fmt.Fprintln(os.Stderr, "Service tests:", err)
-		os.Exit(1)
-	}
-}
-
-func runInCluster(m *testing.M) (err error) {
-	checkout, err := lab.Checkout()
-	if err := errors.Join(err, sandbox.Check()); err != nil {
-		return err
-	}
-	keelson = filepath.Join(checkout, "bin/keelson")
-	if _, err := os.Stat(keelson); err != nil {
-		return fmt.Errorf("run \"make build\" first: %w", err)
-	}
 	var agents []lab.Agent
 	for _, mode := range modes() {
 		agents = append(agents, agentIn(mode))
 	}
 	agents = append(agents, lab.Agent{Kind: lab.Stock, NoProxy: true}, lab.Agent{})
-	if cluster, err = lab.Up(context.Background(), lab.Options{Name: fmt.Sprint("services-", os.Getpid()), Nodes: agents}); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, cluster.Down()) }()
-	stockNode, spareNode = cluster.Nodes[len(agents)-2], cluster.Nodes[len(agents)-1]
-	if err := pushPeer(); err != nil {
-		return err
-	}
-	if m.Run() == 0 {
-		return nil
-	}
-	logs, err := os.MkdirTemp("", "keelson-test-logs-")
-	if err != nil {
-		return err
-	}
-	return errors.Join(fmt.Errorf("some failed; the cluster's logs are in %s", logs), cluster.SaveLogs(logs))
+	labtest.Main(m, lab.Options{Name: "services", Nodes: agents}, func(c *lab.Cluster) (err error) {
+		cluster, stockNode, spareNode = c, c.Nodes[len(agents)-2], c.Nodes[len(agents)-1]
+		keelson, err = labtest.Program()
+		return errors.Join(err, pushPeer())
+	})
 }
 
 func pushPeer() error {

@@ -1,4 +1,4 @@
-package cluster
+package labtest
 
 import (
 	"slices"
@@ -15,14 +15,14 @@ const (
 )
 
 // explain prints what is needed to understand a failure: pods, events and the agents' logs.
-func (f *fixture) explain() {
-	if pods, err := f.pods.List(f.ctx, metav1.ListOptions{Limit: explainedPods}); err == nil {
+func (f *Fixture) explain() {
+	if pods, err := f.Pods.List(f.Ctx, metav1.ListOptions{Limit: explainedPods}); err == nil {
 		for _, pod := range pods.Items {
 			status, _ := yaml.Marshal(pod.Status) // what was decoded encodes
 			f.Logf("pod %s (%s) on %s, deleted at %v:\n%s", pod.Name, pod.UID, pod.Spec.NodeName, pod.DeletionTimestamp, status)
 		}
 	}
-	if events, err := client.CoreV1().Events(f.ns).List(f.ctx, metav1.ListOptions{}); err == nil {
+	if events, err := f.Client.CoreV1().Events(f.NS).List(f.Ctx, metav1.ListOptions{}); err == nil {
 		slices.SortStableFunc(events.Items, func(a, b v1.Event) int { return a.LastTimestamp.Compare(b.LastTimestamp.Time) })
 		var rows []string
 		for _, e := range events.Items {
@@ -30,8 +30,8 @@ func (f *fixture) explain() {
 		}
 		f.Logf("events:\n%s", tail(rows))
 	}
-	for _, node := range nodes {
-		f.Logf("the agent's log on %s ends:\n%s", node.Name, tail(lines(agentLog(node))))
+	for _, node := range f.Cluster.Nodes {
+		f.Logf("the agent's log on %s ends:\n%s", node.Name, tail(Lines(AgentLog(node))))
 	}
 }
 
@@ -39,6 +39,6 @@ func tail(rows []string) string {
 	return strings.Join(rows[max(len(rows)-explainedRows, 0):], "\n")
 }
 
-func lines(text string) []string {
+func Lines(text string) []string {
 	return strings.FieldsFunc(text, func(r rune) bool { return r == '\n' })
 }
