@@ -49,7 +49,9 @@ func conditions(before *v1.Node, f facts, now time.Time) []v1.NodeCondition {
 	all := slices.Clone(before.Status.Conditions)
 	for _, own := range ownConditions() {
 		status, words := own.say(f.pressure[own.kind])
-		if own.kind == v1.NodeReady {
+		if own.kind != v1.NodeReady && f.pressure == nil {
+			status, words = own.say(findCondition(before, own.kind).Status == v1.ConditionTrue)
+		} else if own.kind == v1.NodeReady {
 			obstacles := obstaclesToReady(f, readyThisBoot(before, f.machine))
 			if status, words = own.say(len(obstacles) == 0); len(obstacles) > 0 {
 				words.message = strings.Join(obstacles, "; ")
@@ -81,6 +83,9 @@ func obstaclesToReady(f facts, wasReady bool) []string {
 				obstacles = append(obstacles, err.Error())
 			}
 		}
+	}
+	if f.shuttingDown {
+		obstacles = append(obstacles, "node is shutting down")
 	}
 	if f.awaitProxy && !wasReady {
 		obstacles = append(obstacles, "waiting for the proxy to install the Service rules")

@@ -74,7 +74,7 @@ func (s settings) describe(before *v1.Node, f facts, now time.Time) *v1.Node {
 	status, m := &node.Status, f.machine
 	status.Capacity = s.capacity(m, status.Capacity)
 	status.Allocatable = s.allocatable(status.Capacity)
-	withholdDevices(status.Allocatable, m.pluginResources)
+	f.describe(status)
 	status.Addresses = s.addresses(status.Addresses, f.ips)
 	status.Conditions = conditions(before, f, now)
 	status.DaemonEndpoints.KubeletEndpoint.Port = s.cfg.Port

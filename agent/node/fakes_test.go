@@ -38,7 +38,6 @@ type world struct {
 	runtimeAway, noNetwork bool
 	podCIDR                string
 	images                 []*rt.Image
-	freeBlocks             uint64
 }
 
 func (w *world) do(change func()) {
@@ -179,19 +178,13 @@ func (w *world) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallO
 	return answer(w, &w.runtimeAway, func() (*rt.ListImagesResponse, error) { return &rt.ListImagesResponse{Images: w.images}, nil })
 }
 
-func (w *world) ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error) {
-	return &rt.ImageFsInfoResponse{}, nil
-}
-
-// host is a machine with 4 CPUs, 8Gi of memory, 1Gi of it in huge pages, and a disk of 100Gi.
 func (w *world) host() host {
 	files := fstest.MapFS{}
 	for name, text := range map[string]string{
 		"sys/devices/system/cpu/online":  "0-3\n",
-		"proc/meminfo":                   "MemTotal:  8388608 kB\nMemAvailable:  4194304 kB\nSwapTotal: 0 kB\n",
+		"proc/meminfo":                   "MemTotal:  8388608 kB\nSwapTotal: 0 kB\n",
 		"proc/sys/kernel/random/boot_id": "this-boot\n",
 		"proc/sys/kernel/pid_max":        "32768\n",
-		"proc/loadavg":                   "0.1 0.1 0.1 2/768 999\n",
 		"etc/os-release":                 "NAME=x\nPRETTY_NAME=\"Some Linux 1\"\n",
 
 		"sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages": "512\n",
@@ -201,7 +194,7 @@ func (w *world) host() host {
 	return host{
 		files: files,
 		statfs: func(_ string, stat *unix.Statfs_t) error {
-			w.do(func() { *stat = unix.Statfs_t{Frsize: 1 << 30, Blocks: 100, Bavail: w.freeBlocks} })
+			*stat = unix.Statfs_t{Frsize: 1 << 30, Blocks: 100}
 			return nil
 		},
 		interfaces: func() (all []net.Addr, _ error) {

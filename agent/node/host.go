@@ -6,21 +6,16 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"maps"
 	"net"
 	"net/netip"
 	"os"
 	"path"
 	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
-	v1 "k8s.io/api/core/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/utils/cpuset"
-
-	"keelson/agent/config"
 )
 
 // host is the kernel and the resolver, as far as this package asks them.
@@ -49,35 +44,25 @@ type machine struct {
 	memory, swap, storage, maxProcessIDs int64
 	// hugePages maps a page size to the bytes in pages of that size.
 	hugePages map[int64]int64
-	headroom  map[string]headroom
-	// pluginResources are those that came from device plugins, under a kubelet.
-	pluginResources []v1.ResourceName
 }
 
 // measureHost takes the readings that no event announces. It has a goroutine of
 // its own because a dead disk can hold statfs for ever.
 func (n *Node) measureHost(ctx context.Context) {
 	var lastFault string
-	lastCrossed := map[v1.NodeConditionType]time.Time{}
 	for {
 		known := n.known()
 		m, unreadable := n.host.readMachine(n.cfg.RootDir)
 		if unreadable != nil {
 			m = known.machine
 		}
-		signals := maps.Clone(m.headroom)
-		var noImageFS error
-		if dir := known.runtime.imageDir; dir != "" {
-			signals[config.ImageFSAvailable], signals[config.ImageFSInodesFree], noImageFS = n.host.readDisk(dir)
-		}
 		ips, noAddress := n.host.findIPs(ctx, n.cfg, known.ips)
 		if noAddress != nil {
 			ips = known.ips
 		}
-		pressure := sustain(n.crossed(signals), lastCrossed, n.cfg.EvictionPressureTransitionPeriod.Duration, time.Now())
-		n.update(func(f *facts) { f.machine, f.ips, f.pressure = m, ips, pressure })
+		n.update(func(f *facts) { f.machine, f.ips = m, ips })
 
-		fault := message(errors.Join(unreadable, noImageFS, noAddress))
+		fault := message(errors.Join(unreadable, noAddress))
 		if fault != lastFault && fault != "" {
 			slog.Warn("Part of the Node's status cannot be measured; retrying", "err", fault)
 		}
@@ -97,8 +82,6 @@ func (h host) readMachine(rootDir string) (machine, error) {
 		osImage:    strings.Trim(after(h.first("etc/os-release", "usr/lib/os-release"), "PRETTY_NAME="), `"'`),
 		cgroupV2:   h.first("sys/fs/cgroup/cgroup.controllers") != "",
 		hugePages:  h.readHugePages(),
-
-		pluginResources: h.readPluginResources(),
 	}
 	var err error
 	if m.cpus, err = cpuset.Parse(h.first("sys/devices/system/cpu/online")); err != nil || m.cpus.IsEmpty() {
@@ -109,36 +92,17 @@ func (h host) readMachine(rootDir string) (machine, error) {
 	if m.memory, m.swap = bytes("MemTotal:"), bytes("SwapTotal:"); m.memory == 0 {
 		return m, errors.New("cannot read MemTotal from /proc/meminfo")
 	}
-	space, inodes, err := h.readDisk(rootDir)
-	if err != nil {
-		return m, err
+	var disk unix.Statfs_t
+	if err := h.statfs(rootDir, &disk); err != nil {
+		return m, fmt.Errorf("measure the file system of %s: %w", rootDir, err)
 	}
-	m.storage = space.capacity
+	m.storage = int64(disk.Blocks * uint64(disk.Frsize))
 
 	m.maxProcessIDs = leadingNumber(h.first("proc/sys/kernel/pid_max"))
 	if threads := leadingNumber(h.first("proc/sys/kernel/threads-max")); threads > 0 {
 		m.maxProcessIDs = min(m.maxProcessIDs, threads)
 	}
-	// The fourth field of loadavg is "running/existing" tasks.
-	_, tasks, _ := strings.Cut(h.first("proc/loadavg"), "/")
-
-	m.headroom = map[string]headroom{
-		// MemAvailable, unlike stock's working set, counts all the cache that the kernel can drop.
-		config.MemoryAvailable:  {bytes("MemAvailable:"), m.memory},
-		config.NodeFSAvailable:  space,
-		config.NodeFSInodesFree: inodes,
-		config.PIDAvailable:     {m.maxProcessIDs - leadingNumber(tasks), m.maxProcessIDs},
-	}
 	return m, nil
-}
-
-func (h host) readDisk(dir string) (space, inodes headroom, err error) {
-	var stat unix.Statfs_t
-	if err := h.statfs(dir, &stat); err != nil {
-		return space, inodes, fmt.Errorf("measure the file system of %s: %w", dir, err)
-	}
-	block := uint64(stat.Frsize)
-	return headroom{int64(stat.Bavail * block), int64(stat.Blocks * block)}, headroom{int64(stat.Ffree), int64(stat.Files)}, nil
 }
 
 func (h host) readHugePages() map[int64]int64 {

@@ -48,6 +48,11 @@ type Node struct {
 	watched *v1.Node
 	gone    bool
 	current *v1.Node
+	// written is the reply to the last write, and writing is true during the next.
+	written *v1.Node
+	writing bool
+	// storedChanged is closed, and replaced, when watched, written or writing changes.
+	storedChanged chan struct{}
 }
 
 // settings are the configuration with its quantities parsed.
@@ -59,8 +64,8 @@ type settings struct {
 
 // facts are what the node knows first-hand. Their maps and slices are replaced, never changed.
 type facts struct {
-	machine  machine
-	pressure map[v1.NodeConditionType]bool
+	reports
+	machine machine
 	// ips is empty while no usable address is known.
 	ips     []string
 	runtime runtimeState
@@ -99,6 +104,7 @@ func assemble(cfg *config.Config, h host, server *api, runtime Runtime, events r
 		proxySynced: proxySynced, onChange: func() {},
 		synced: newLatch(), runtimeTried: newLatch(), runtimeSeen: newLatch(),
 		publish: wake.New(), askRuntime: wake.New(), listImages: wake.New(),
+		storedChanged: make(chan struct{}),
 	}
 	if err := n.checkMachine(m); err != nil {
 		return nil, err
@@ -107,8 +113,7 @@ func assemble(cfg *config.Config, h host, server *api, runtime Runtime, events r
 	ips, _ := h.findIPs(context.Background(), cfg, nil)
 	n.facts = facts{
 		machine: m, ips: ips, awaitProxy: proxySynced != nil,
-		pressure: n.crossed(m.headroom),
-		runtime:  runtimeState{network: errNotAsked},
+		runtime: runtimeState{network: errNotAsked},
 	}
 	n.current = n.describe(n.newNode(), n.facts, time.Now())
 	if server == nil {

@@ -35,7 +35,7 @@ type fixture struct {
 func scenario(t *testing.T, run func(t *testing.T, f *fixture)) {
 	synctest.Test(t, func(t *testing.T) {
 		f := &fixture{t: t, cfg: config.Default(), events: record.NewFakeRecorder(100)}
-		f.cfg.NodeName, f.cfg.Hostname, f.freeBlocks = "n1", "n1", 50
+		f.cfg.NodeName, f.cfg.Hostname = "n1", "n1"
 		run(t, f)
 	})
 }
@@ -246,28 +246,47 @@ func TestADeletedNodeStaysDeleted(t *testing.T) {
 	})
 }
 
-func TestDiskPressureOutlastsItsCauseByTheTransitionPeriod(t *testing.T) {
+func TestWhatOthersReportIsKeptUntilTheyHaveSpoken(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
 		f.start()
-		pressure := func(d time.Duration, free uint64) v1.ConditionStatus {
-			return findCondition(f.after(d, func() { f.freeBlocks = free }), v1.NodeDiskPressure).Status
-		}
-		equal(t, "at 11% free", pressure(10*time.Second, 11), v1.ConditionFalse)
-		equal(t, "at 9% free", pressure(10*time.Second, 9), v1.ConditionTrue)
-		equal(t, "soon after", pressure(4*time.Minute, 50), v1.ConditionTrue)
-		equal(t, "long after", pressure(time.Minute, 50), v1.ConditionFalse)
+		node := f.edit(func(node *v1.Node) {
+			node.Status.VolumesInUse = []v1.UniqueVolumeName{"disk"}
+			node.Status.Conditions[1].Status = v1.ConditionTrue
+		})
+		equal(t, "pressure from an earlier run", findCondition(node, v1.NodeDiskPressure).Status, v1.ConditionTrue)
+		equal(t, "volumes from an earlier run", len(node.Status.VolumesInUse), 1)
+
+		f.agent.SetPressure(nil)
+		f.agent.SetVolumesInUse(nil)
+		node = f.after(0)
+		equal(t, "pressure", findCondition(node, v1.NodeDiskPressure).Status, v1.ConditionFalse)
+		equal(t, "volumes", len(node.Status.VolumesInUse), 0)
 	})
 }
 
-func TestMemoryAndPIDPressureFollowTheirThresholds(t *testing.T) {
-	for thresholds, want := range map[[2]string]v1.ConditionStatus{{"4Gi", "32000"}: v1.ConditionFalse, {"51%", "32001"}: v1.ConditionTrue} {
-		scenario(t, func(t *testing.T, f *fixture) {
-			f.cfg.EvictionHard = map[string]string{config.MemoryAvailable: thresholds[0], config.PIDAvailable: thresholds[1]}
-			f.start()
-			equal(t, "memory", findCondition(f.after(0), v1.NodeMemoryPressure).Status, want)
-			equal(t, "PIDs", findCondition(f.after(0), v1.NodePIDPressure).Status, want)
-		})
-	}
+func TestADeviceThatIsWithdrawnStaysAsZero(t *testing.T) {
+	scenario(t, func(t *testing.T, f *fixture) {
+		const gpu = "example.com/gpu"
+		amounts := func() string {
+			status := f.after(0).Status
+			capacity, allocatable := status.Capacity[gpu], status.Allocatable[gpu]
+			return allocatable.String() + " of " + capacity.String()
+		}
+		f.start()
+		f.agent.SetDevices(v1.ResourceList{gpu: count(4)}, v1.ResourceList{gpu: count(3)})
+		equal(t, "with one unhealthy", amounts(), "3 of 4")
+		f.agent.SetDevices(nil, nil)
+		equal(t, "with no plugin", amounts(), "0 of 0")
+	})
+}
+
+func TestAwaitReturnsOnlyOnceTheAPIHasTheVolume(t *testing.T) {
+	scenario(t, func(t *testing.T, f *fixture) {
+		f.start()
+		time.AfterFunc(time.Minute, func() { f.agent.SetVolumesInUse([]v1.UniqueVolumeName{"disk"}) })
+		equal(t, "error", f.agent.Await(t.Context(), func(stored *v1.Node) bool { return len(stored.Status.VolumesInUse) > 0 }), nil)
+		f.do(func() { equal(t, "volumes in the API", len(f.node.Status.VolumesInUse), 1) })
+	})
 }
 
 func TestTheLargestImagesAreReportedAfterAPull(t *testing.T) {

@@ -75,6 +75,8 @@ func (p *publisher) sync(ctx context.Context, reread bool) error {
 		before = p.stored
 	}
 
+	p.noteStored(func() { p.writing = true })
+	defer p.noteStored(func() { p.writing, p.written = false, p.stored })
 	now := time.Now()
 	after := p.describe(before, p.known(), now)
 	if p.stored == nil || p.stored.UID != before.UID {

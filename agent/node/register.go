@@ -78,6 +78,7 @@ func (n *Node) observe(before, after *v1.Node) {
 			f.awaitProxy = false
 		}
 	})
+	n.noteStored(func() {})
 	n.synced.open()
 	switch was := before != nil && before.Spec.Unschedulable; {
 	case after.Spec.Unschedulable && !was:

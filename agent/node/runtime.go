@@ -23,7 +23,6 @@ type Runtime interface {
 	Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error)
 	UpdateRuntimeConfig(ctx context.Context, in *rt.UpdateRuntimeConfigRequest, opts ...grpc.CallOption) (*rt.UpdateRuntimeConfigResponse, error)
 	ListImages(ctx context.Context, in *rt.ListImagesRequest, opts ...grpc.CallOption) (*rt.ListImagesResponse, error)
-	ImageFsInfo(ctx context.Context, in *rt.ImageFsInfoRequest, opts ...grpc.CallOption) (*rt.ImageFsInfoResponse, error)
 }
 
 const (
@@ -47,7 +46,7 @@ type runtimeState struct {
 	failure error
 
 	notReady, network error
-	version, imageDir string
+	version           string
 	handlers          []*rt.RuntimeHandler
 	features          *rt.RuntimeFeatures
 }
@@ -82,7 +81,7 @@ func (n *Node) followRuntime(ctx context.Context) {
 		delay    time.Duration
 	)
 	for {
-		next, err := askRuntime(ctx, n.runtime, state.imageDir)
+		next, err := askRuntime(ctx, n.runtime)
 		if ctx.Err() != nil {
 			return
 		}
@@ -116,7 +115,7 @@ func (n *Node) followRuntime(ctx context.Context) {
 	}
 }
 
-func askRuntime(ctx context.Context, runtime Runtime, imageDir string) (runtimeState, error) {
+func askRuntime(ctx context.Context, runtime Runtime) (runtimeState, error) {
 	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
 	reply, err := runtime.Status(ctx, &rt.StatusRequest{})
@@ -127,18 +126,12 @@ func askRuntime(ctx context.Context, runtime Runtime, imageDir string) (runtimeS
 	if err != nil {
 		return runtimeState{}, err
 	}
-	if imageDir == "" {
-		// Without it only the imagefs thresholds go unchecked, until the next try.
-		if info, err := runtime.ImageFsInfo(ctx, &rt.ImageFsInfoRequest{}); err == nil && len(info.ImageFilesystems) > 0 {
-			imageDir = info.ImageFilesystems[0].GetFsId().GetMountpoint()
-		}
-	}
 	return runtimeState{
 		seen:     true,
 		notReady: unmet(reply.GetStatus(), rt.RuntimeReady, "container runtime not ready"),
 		network:  unmet(reply.GetStatus(), rt.NetworkReady, "container runtime network not ready"),
 		version:  release.RuntimeName + "://" + release.RuntimeVersion,
-		imageDir: imageDir, handlers: reply.RuntimeHandlers, features: reply.Features,
+		handlers: reply.RuntimeHandlers, features: reply.Features,
 	}, nil
 }
 
