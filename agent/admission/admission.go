@@ -42,7 +42,7 @@ const (
 // Check decides whether a pod may run beside others, which are admitted and have not finished.
 func Check(pod *v1.Pod, others []*v1.Pod, node *v1.Node, policy Policy) Verdict {
 	for _, verdict := range []Verdict{
-		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy),
+		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy), checkPressure(pod, node),
 	} {
 		if verdict.Reason != "" {
 			return verdict

@@ -78,7 +78,6 @@ func TestCheck(t *testing.T) {
 		"AppArmor":           {specs: []string{"containers: [securityContext: {appArmorProfile: {type: RuntimeDefault}}]"}, reason: "AppArmor"},
 		"unconfined":         {specs: []string{"securityContext: {appArmorProfile: {type: Unconfined}}"}},
 		"strict groups":      {specs: []string{"securityContext: {supplementalGroupsPolicy: Strict}"}, reason: "SupplementalGroupsPolicyNotSupported"},
-		"claims":             {specs: []string{"resourceClaims: [name: a]"}, reason: ReasonUnsupported, message: "spec.resourceClaims"},
 		"hostname override":  {specs: []string{"hostnameOverride: a"}, reason: ReasonUnsupported, message: "spec.hostnameOverride"},
 		"restart rules":      {specs: []string{"containers: [{name: c, restartPolicyRules: [action: Restart]}]"}, reason: ReasonUnsupported, message: "spec.containers[c].restartPolicyRules"},
 		"env file":           {specs: []string{"containers: [env: [valueFrom: {fileKeyRef: {key: k}}]]"}, reason: ReasonUnsupported, message: "fileKeyRef"},
@@ -151,6 +150,28 @@ func TestPolicyRefusesSysctlsOfTheWholeMachine(t *testing.T) {
 	for pattern, ok := range map[string]bool{"net.*": true, "kernel.msg*": true, "*": false, "vm.swappiness": false} {
 		if err := (Policy{AllowedUnsafeSysctls: []string{pattern}}).Validate(); (err == nil) != ok {
 			t.Errorf("%s: got %v", pattern, err)
+		}
+	}
+}
+
+func TestPressureRefusesWhatWouldBeEvictedAgain(t *testing.T) {
+	for _, c := range []struct {
+		condition v1.NodeConditionType
+		spec      string
+		refused   bool
+	}{
+		{v1.NodeMemoryPressure, "", true},
+		{v1.NodeMemoryPressure, asks("memory: 1"), false},
+		{v1.NodeMemoryPressure, "tolerations: [operator: Exists]", false},
+		{v1.NodeDiskPressure, asks("memory: 1"), true},
+		{v1.NodeDiskPressure, critical + asks("memory: 1"), false},
+		{v1.NodePIDPressure, "tolerations: [operator: Exists]", true},
+		{v1.NodeReady, "", false},
+	} {
+		node := testNode(t)
+		node.Status.Conditions = []v1.NodeCondition{{Type: c.condition, Status: v1.ConditionTrue}}
+		if verdict := Check(pods(t, c.spec)[0], nil, node, Policy{}); (verdict.Reason == "Evicted") != c.refused {
+			t.Errorf("under %s, a pod with %q got %+v", c.condition, c.spec, verdict)
 		}
 	}
 }

@@ -13,8 +13,8 @@ import (
 // ReasonUnsupported refuses a pod that sets a field which Keelson would not honour.
 const ReasonUnsupported = "PodFeatureUnsupported"
 
-// unsupported collects the paths of such fields: those of dynamic resource
-// allocation, and those that Kubernetes 1.34 lacks or has off by default.
+// unsupported collects the paths of such fields: those that Kubernetes 1.34 lacks
+// or has off by default.
 type unsupported []string
 
 func (u *unsupported) add(set bool, parent, field string) {
@@ -28,7 +28,6 @@ func (u *unsupported) add(set bool, parent, field string) {
 
 func checkFields(pod *v1.Pod) Verdict {
 	var u unsupported
-	u.add(len(pod.Spec.ResourceClaims) > 0, "spec", "resourceClaims")
 	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
 	u.add(pod.Spec.HostnameOverride != nil, "spec", "hostnameOverride")
 	for c, role := range podspec.Containers(pod) {
@@ -83,7 +82,6 @@ func beyondHTTP1(get *v1.HTTPGetAction) bool {
 
 func (u *unsupported) volume(v *v1.Volume) {
 	at := fmt.Sprintf("spec.volumes[%s]", v.Name)
-	u.add(v.Image != nil, at, "image")
 	u.add(v.EmptyDir != nil && v.EmptyDir.Mode != nil, at, "emptyDir.mode")
 	if s := v.ConfigMap; s != nil {
 		u.add(s.DefaultUser != nil, at, "configMap.defaultUser")

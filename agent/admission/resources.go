@@ -58,8 +58,16 @@ func shortages(pod *v1.Pod, others []*v1.Pod, node *v1.Node) []shortage {
 	var short []shortage
 	for _, name := range names {
 		allocatable, listed := node.Status.Allocatable[name]
-		if !listed && isExtended(name) {
-			continue // it belongs to the cluster, and a scheduler extender counts it
+		if isExtended(name) {
+			// One that is not listed belongs to the cluster, and a scheduler extender counts it.
+			// Devices are unhealthy while their plugin restarts, and absent for a while after
+			// a reboot: whether to wait for them is decided when they are assigned.
+			if !listed || pod.Status.StartTime != nil {
+				continue
+			}
+			if capacity := node.Status.Capacity[name]; capacity.Cmp(allocatable) > 0 {
+				allocatable = capacity
+			}
 		}
 		if capacity := amount(name, allocatable); asked[name] > 0 && asked[name] > capacity-used[name] {
 			short = append(short, shortage{name, asked[name], used[name], capacity})
