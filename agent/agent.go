@@ -5,22 +5,22 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"log/slog"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/tools/record"
 
+	"keelson/agent/cgroup"
 	"keelson/agent/config"
 	"keelson/agent/node"
 	"keelson/agent/objects"
 	"keelson/agent/pod"
-	"keelson/agent/server"
 	"keelson/cri"
+	"keelson/cri/images"
 	"keelson/internal/kube"
 	"keelson/network/hostrules"
+	"keelson/volumes"
 )
 
 // An Agent registers the node and runs its pods.
@@ -33,8 +33,18 @@ type Agent struct {
 	metrics *prometheus.Registry
 	node    *node.Node
 	objects *objects.Store
+	images  *images.Puller
+	volumes *volumes.Volumes
 	pods    *pods
-	server  *server.Server
+	// tree is set when treeReady is closed.
+	tree      *cgroup.Tree
+	treeReady chan struct{}
+	storageParts
+	usageParts
+	pressureParts
+	deviceParts
+	policyParts
+	credentialParts
 	// parts run for as long as the agent does.
 	parts []func(context.Context) error
 }
@@ -42,9 +52,9 @@ type Agent struct {
 // New checks all that can be checked without the runtime and the API server.
 // proxySynced is nil unless the proxy half runs too, and hook unless it may hook pods' sockets.
 func New(cfg *config.Config, proxySynced <-chan struct{}, hook pod.SocketHook) (*Agent, error) {
-	a := &Agent{cfg: cfg, metrics: prometheus.NewRegistry()}
+	a := &Agent{cfg: cfg, metrics: prometheus.NewRegistry(), treeReady: make(chan struct{})}
 	var err error
-	if a.client, err = connect(cfg); err != nil {
+	if a.client, err = a.connect(); err != nil {
 		return nil, err
 	}
 	timeout := cmp.Or(cfg.RuntimeRequestTimeout.Duration, 2*time.Minute)
@@ -64,31 +74,16 @@ func New(cfg *config.Config, proxySynced <-chan struct{}, hook pod.SocketHook) (
 	}
 	a.pods.machine.SocketHook = hook
 	a.node.OnChange(a.pods.pool.NodeChanged)
-	if a.server, err = server.New(cfg, a.client, a.runtime, a.pods.pool, a.pods.healthy, a.metrics); err != nil {
-		return nil, err
+	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireStorage, a.wireUsage, a.wirePressure, a.wireShutdown} {
+		if err := wire(); err != nil {
+			return nil, err
+		}
 	}
-	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.server.Run, a.runPods)
+	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.runPods)
 	if *cfg.MakeIPTablesUtilChains {
 		a.parts = append(a.parts, hostrules.Run)
 	}
 	return a, nil
-}
-
-func connect(cfg *config.Config) (*kube.Client, error) {
-	if cfg.Kubeconfig == "" {
-		slog.Info("There is no kubeconfig, so only static pods will run")
-		return nil, nil
-	}
-	rest, err := kube.LoadConfig(cfg.Kubeconfig)
-	if err != nil {
-		return nil, err
-	}
-	rest.QPS, rest.Burst, rest.ContentType = float32(*cfg.KubeAPIQPS), int(cfg.KubeAPIBurst), cfg.ContentType
-	client, err := kube.New(rest)
-	if err != nil {
-		return nil, fmt.Errorf("kubeconfig %s: %w", cfg.Kubeconfig, err)
-	}
-	return client, nil
 }
 
 // Run works until ctx ends or a part fails. Pods keep running afterwards.

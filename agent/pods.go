@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -25,10 +24,8 @@ import (
 	"keelson/cri/spec"
 	"keelson/cri/userns"
 	"keelson/internal/kube"
-	"keelson/internal/podspec"
 	"keelson/network/dns"
 	"keelson/probes"
-	"keelson/volumes"
 )
 
 const (
@@ -84,16 +81,13 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 		return nil, err
 	}
 
-	mounts := volumes.New(cfg.RootDir, a.objects, a.node.Current)
-	mounts.OnWarning(func(pod *v1.Pod, reason, message string) {
-		a.events.Event(podspec.Reference(pod, ""), v1.EventTypeWarning, reason, message)
-	})
+	a.images = puller
 	rotator := logs.NewRotator(a.runtime, logSize.Value(), int(*cfg.ContainerLogMaxFiles), cfg.ContainerLogMonitorInterval.Duration)
 	scheduler, cluster := probes.New(a.runtime, a.events), newCluster(a.client)
 	p := &pods{
 		manifests: &manifests{mirrors: source.NewMirrors(a.client, a.node.Current)},
 		machine: &pod.Machine{
-			Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects, Volumes: mounts,
+			Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects,
 			Images: puller, UserNamespaces: ranges, Probes: scheduler, Logs: rotator, Events: a.events, Metrics: pod.NewMetrics(a.metrics),
 		},
 	}
@@ -140,6 +134,8 @@ func (a *Agent) runPods(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	a.tree = tree
+	close(a.treeReady)
 	if !closed(ctx, a.node.RuntimeSeen()) {
 		return nil
 	}
@@ -152,24 +148,12 @@ func (a *Agent) runPods(ctx context.Context) error {
 	return runAll(ctx, pool.Run, watcher.Run, a.pods.manifests.Run)
 }
 
-func (a *Agent) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
-	cfg := a.cfg
-	driver, err := a.runtime.CgroupDriver(ctx)
-	if err != nil {
-		return nil, err
+// cgroups waits until the runtime has named its cgroup driver and the tree is set up.
+func (a *Agent) cgroups(ctx context.Context) (*cgroup.Tree, error) {
+	if !closed(ctx, a.treeReady) {
+		return nil, ctx.Err()
 	}
-	if driver != "" && driver != cfg.CgroupDriver {
-		slog.Info("The runtime's cgroup driver overrides the configured one", "driver", driver)
-	}
-	tree, err := cgroup.New(cgroup.Options{
-		Driver: cmp.Or(driver, cfg.CgroupDriver), Root: cfg.CgroupRoot, PerQOS: *cfg.CgroupsPerQOS,
-		CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration, PodPIDsLimit: *cfg.PodPidsLimit,
-		Enforce: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), Limit: a.node.CgroupLimit(),
-	})
-	if err != nil {
-		return nil, err
-	}
-	return tree, tree.Setup()
+	return a.tree, nil
 }
 
 // followAPI feeds the pool the pods that are bound to this node.

@@ -14,6 +14,8 @@ const (
 	SetCgroup Kind = iota
 	// Mount sets up the volumes, or refreshes them.
 	Mount
+	// Assign gives the pod its devices, exclusive CPUs and resource claims.
+	Assign
 	// Pull makes a container's image ready.
 	Pull
 	// RunSandbox makes a sandbox.
@@ -38,6 +40,15 @@ const (
 	Purge
 )
 
+// String returns the kind's name in metrics, traces and `keelson why`.
+func (k Kind) String() string {
+	return [...]string{
+		SetCgroup: "cgroup", Mount: "volumes", Assign: "devices", Pull: "pull", RunSandbox: "sandbox", Start: "start", Resize: "resize",
+		PreStop: "prestop", Stop: "stop", StopSandbox: "stop-sandbox", RemoveContainer: "remove-container",
+		RemoveSandbox: "remove-sandbox", Release: "release", Purge: "purge",
+	}[k]
+}
+
 // An Action is one thing to do to a pod.
 type Action struct {
 	Kind Kind
@@ -47,6 +58,8 @@ type Action struct {
 	Image     string
 	Attempt   uint32
 	By        time.Time
+	// Kill is true of a Stop that sends no SIGTERM first.
+	Kill bool
 }
 
 // A Key names what an action works on. Actions with one key never overlap.
@@ -70,6 +83,8 @@ func (a Action) String() string {
 		return "set up its cgroup"
 	case Mount:
 		return "mount its volumes"
+	case Assign:
+		return "get its devices and CPUs"
 	case Pull:
 		return fmt.Sprintf("pull image %q", a.Image)
 	case RunSandbox:

@@ -78,13 +78,13 @@ func (s *State) Stopped() bool {
 }
 
 // end takes a pod down: containers, then sandboxes, then volumes and cgroup. Its
-// logs stay until its source no longer has it.
+// logs stay until its source no longer has it, unless it was evicted or the disk is short.
 func (p *planner) end() {
 	// Tokens must stay valid through a long grace period.
 	if p.VolumesDue && p.Admitted && !p.Gone && len(p.alive()) > 0 {
 		p.do(Action{Kind: Mount})
 	}
-	if _, stopped := p.stopOldSandboxes(nil, false); !stopped || p.busy(SetCgroup, Mount, Pull) {
+	if _, stopped := p.stopOldSandboxes(nil, false); !stopped || p.busy(SetCgroup, Mount, Assign, Pull) {
 		return
 	}
 	switch {
@@ -92,5 +92,10 @@ func (p *planner) end() {
 		p.do(Action{Kind: Release})
 	case p.Gone && !p.Purged:
 		p.do(Action{Kind: Purge})
+	case !p.Gone && (p.DiskWanted || p.Pod.Status.Reason == "Evicted"):
+		// The API says that it was evicted, so its containers are no longer the record of that.
+		for _, run := range p.Runtime.Containers {
+			p.do(Action{Kind: RemoveContainer, Container: run.Name, ID: run.ID})
+		}
 	}
 }

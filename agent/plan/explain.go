@@ -8,6 +8,14 @@ import (
 // Patience is how long a step may overrun before that is news.
 const Patience = 10 * time.Second
 
+// String is the action's, followed by the step's progress.
+func (s Step) String() string {
+	if s.Progress == "" {
+		return s.Action.String()
+	}
+	return s.Action.String() + ": " + s.Progress
+}
+
 // SlowAt returns when a step counts as slow.
 func (s Step) SlowAt() time.Time {
 	if s.By.After(s.Since) {
@@ -19,7 +27,7 @@ func (s Step) SlowAt() time.Time {
 // Obstacle says what keeps a container from starting, or "" if nothing has
 // failed and nothing is slow.
 func (s *State) Obstacle(container string) string {
-	keys := []Key{{Kind: SetCgroup}, {Kind: Mount}}
+	keys := []Key{{Kind: SetCgroup}, {Kind: Mount}, {Kind: Assign}}
 	if s.Sandbox() == nil {
 		for _, sandbox := range s.Runtime.Sandboxes {
 			keys = append(keys, Key{StopSandbox, sandbox.ID})
@@ -32,7 +40,7 @@ func (s *State) Obstacle(container string) string {
 			return fmt.Sprintf("Cannot %s: %s", failure.Action, failure.Message)
 		}
 		if step, running := s.Running[key]; running && !s.Now.Before(step.SlowAt()) {
-			return fmt.Sprintf("Waiting since %s to %s", step.Since.UTC().Format(time.RFC3339), step.Action)
+			return fmt.Sprintf("Waiting since %s to %s", step.Since.UTC().Format(time.RFC3339), step)
 		}
 	}
 	return ""

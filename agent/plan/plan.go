@@ -38,6 +38,9 @@ func (p *planner) live() {
 	if p.VolumesDue {
 		p.do(Action{Kind: Mount})
 	}
+	if p.Assignable && !p.Assigned {
+		p.do(Action{Kind: Assign})
+	}
 	p.pullAhead()
 	p.collect()
 
@@ -65,7 +68,7 @@ func (p *planner) live() {
 // cgroup refuses does not keep them from running.
 func (s *State) prepared() bool {
 	_, refused := s.Failures[Key{Kind: SetCgroup}]
-	return s.Mounted && (s.cgroupFits() || s.Cgroup != nil && refused)
+	return s.Mounted && (s.Assigned || !s.Assignable) && (s.cgroupFits() || s.Cgroup != nil && refused)
 }
 
 func (s *State) nextSandboxAttempt() uint32 {

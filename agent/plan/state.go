@@ -24,6 +24,8 @@ type State struct {
 	Gone bool
 	// Eviction is set when the node has decided that the pod must not run.
 	Eviction *Eviction
+	// Assignable is true of a pod that needs devices, exclusive CPUs or resource claims.
+	Assignable bool
 	// MaxDelay caps the back-off between restarts.
 	MaxDelay time.Duration
 	Memory
@@ -36,6 +38,10 @@ type Eviction struct {
 	Disruption string
 	// Rejected is true if the pod was never admitted.
 	Rejected bool
+	// Grace, if set, caps the pod's grace period. Zero kills it at once, with no hook.
+	Grace *time.Duration
+	// Annotations go on the event.
+	Annotations map[string]string
 }
 
 // Memory is what a worker has learned from its own actions. It may be lost at
@@ -55,8 +61,10 @@ type Memory struct {
 	// Mounted is true once the volumes have been set up. VolumesDue is true
 	// whenever they may be out of date.
 	Mounted, VolumesDue bool
-	// Released and Purged record that those actions are done.
-	Released, Purged bool
+	// Assigned, Released and Purged record that those actions are done.
+	Assigned, Released, Purged bool
+	// DiskWanted is true once the node has asked for the space that the pod's dead containers take.
+	DiskWanted bool
 }
 
 // NewMemory returns the memory of a worker that has done nothing yet.
@@ -74,6 +82,8 @@ func NewMemory() Memory {
 type Step struct {
 	Action
 	Since time.Time
+	// Progress is what it last said that it was doing.
+	Progress string
 }
 
 // A Failure is how an action last ended.
@@ -115,4 +125,6 @@ type Sentence struct {
 	By    time.Time
 	// Replace is true if the container runs again whatever its exit code.
 	Replace bool
+	// Kill is true if it gets neither its hook nor SIGTERM.
+	Kill bool
 }

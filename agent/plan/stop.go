@@ -71,10 +71,11 @@ func (s *State) fault(run *cri.Container) (Sentence, bool) {
 
 // grace returns the time that the pod's containers get to stop in.
 func (s *State) grace() time.Duration {
-	if grace := cmp.Or(s.Pod.DeletionGracePeriodSeconds, s.Pod.Spec.TerminationGracePeriodSeconds); grace != nil {
-		return seconds(*grace)
+	grace := seconds(*cmp.Or(s.Pod.DeletionGracePeriodSeconds, s.Pod.Spec.TerminationGracePeriodSeconds, new(int64(v1.DefaultTerminationGracePeriodSeconds))))
+	if s.Eviction != nil && s.Eviction.Grace != nil {
+		return min(grace, *s.Eviction.Grace)
 	}
-	return seconds(v1.DefaultTerminationGracePeriodSeconds)
+	return grace
 }
 
 // seconds converts a count from a pod's spec, which may be too large for a Duration.
@@ -87,7 +88,10 @@ func seconds(count int64) time.Duration {
 func (p *planner) sentence(run *cri.Container, sentence Sentence) {
 	// Even a forced deletion leaves a preStop hook a moment to run in.
 	sentence.By = p.Now.Add(max(sentence.Grace, time.Second))
-	if earlier := p.Notes[run.ID].Sentence; earlier == nil || sentence.Grace < earlier.Grace && sentence.By.Before(earlier.By) {
+	if sentence.Kill = p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; sentence.Kill {
+		sentence.By = p.Now
+	}
+	if earlier := p.Notes[run.ID].Sentence; earlier == nil || sentence.Kill && !earlier.Kill || sentence.Grace < earlier.Grace && sentence.By.Before(earlier.By) {
 		p.plan.Sentences[run.ID] = sentence
 	}
 }
@@ -107,7 +111,7 @@ func (p *planner) stop(run *cri.Container, itsTurn bool) {
 	case inTime && !itsTurn:
 		p.wakeAt(by)
 	default:
-		p.do(Action{Kind: Stop, Container: run.Name, ID: run.ID, By: by})
+		p.do(Action{Kind: Stop, Container: run.Name, ID: run.ID, By: by, Kill: note.Sentence.Kill})
 	}
 }
 

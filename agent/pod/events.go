@@ -44,7 +44,7 @@ func (w *worker) announce() {
 		// A pull has events of its own, and a preStop hook may use all its time.
 		if t := w.tasks[key]; !t.reported && !s.Now.Before(step.SlowAt()) && key.Kind != plan.Pull && key.Kind != plan.PreStop {
 			t.reported = true
-			w.warn(s.Pod, step.Container, "SlowStep", "Still waiting after %s to %s", s.Now.Sub(step.Since).Round(time.Second), step.Action)
+			w.warn(s.Pod, step.Container, "SlowStep", "Still waiting after %s to %s", s.Now.Sub(step.Since).Round(time.Second), step)
 		}
 	}
 	if ending := s.Ending(); ending != nil {
@@ -84,7 +84,7 @@ func (w *worker) announceEnding(ending *plan.Ending) {
 	if s.Eviction == nil {
 		w.tell(s.Pod, "", ending.Reason, "%s", ending.Message)
 	} else {
-		w.warn(s.Pod, "", ending.Reason, "%s", strings.TrimPrefix(ending.Message, rejectedPrefix))
+		w.Events.AnnotatedEventf(podspec.Reference(s.Pod, ""), s.Eviction.Annotations, v1.EventTypeWarning, ending.Reason, "%s", strings.TrimPrefix(ending.Message, rejectedPrefix))
 	}
 }
 

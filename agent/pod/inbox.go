@@ -9,6 +9,7 @@ const (
 	runtimeChanged news = 1 << iota
 	objectsChanged
 	nodeChanged
+	diskWanted
 )
 
 // An inbox holds what has reached a worker since it last looked.
@@ -18,13 +19,6 @@ type inbox struct {
 	// stored is the API's pod, or the mirror of a static one.
 	stored *v1.Pod
 	gone   bool
-}
-
-// A view is a worker's latest picture of its pod, for other goroutines.
-type view struct {
-	pod       *v1.Pod
-	sandboxID string
-	gone      bool
 }
 
 // update gives the worker its pod's newest spec, and the API's copy.
@@ -45,9 +39,7 @@ func (w *worker) dismiss() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.inbox.gone, w.inbox.stored = true, nil
-	last := *w.view.Load()
-	last.gone = true
-	w.view.Store(&last)
+	w.replaceView(*w.view.Load())
 	w.wake.Send()
 }
 
@@ -64,15 +56,4 @@ func (w *worker) take() inbox {
 	in := w.inbox
 	w.inbox.news, w.inbox.results = 0, nil
 	return in
-}
-
-func (w *worker) show(pod *v1.Pod) {
-	shown := &view{pod: pod}
-	if sandbox := w.state.Sandbox(); sandbox != nil {
-		shown.sandboxID = sandbox.ID
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	shown.gone = w.inbox.gone
-	w.view.Store(shown)
 }

@@ -26,6 +26,8 @@ type ledger struct {
 	mu       sync.Mutex
 	accounts map[types.UID]*account
 	turn     int
+	// refusal is set while the node takes no pod at all.
+	refusal *plan.Eviction
 }
 
 // A grant is the ledger's word on one pod.
@@ -123,6 +125,11 @@ func (l *ledger) admit(uid types.UID, node *v1.Node, fresh bool) (wantsFresh boo
 		return false
 	}
 
+	if l.refusal != nil {
+		a.evict(l.refusal)
+		return false
+	}
+
 	// Room that others are giving back is waited for, and is never a cause to refuse.
 	verdict := admission.Check(a.pod, l.holders(func(other *account) bool { return !other.leaving }), node, *l.policy)
 	switch {
@@ -155,6 +162,29 @@ func (l *ledger) admit(uid types.UID, node *v1.Node, fresh bool) (wantsFresh boo
 func (a *account) evict(eviction *plan.Eviction) {
 	a.eviction, a.leaving = eviction, true
 	a.wake()
+}
+
+// evict ends a pod. A second order can only shorten the grace period of the first.
+func (l *ledger) evict(uid types.UID, eviction *plan.Eviction) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch a := l.accounts[uid]; {
+	case a == nil:
+	case a.eviction == nil:
+		a.evict(eviction)
+	case eviction.Grace != nil && (a.eviction.Grace == nil || *eviction.Grace < *a.eviction.Grace):
+		hastened := *a.eviction
+		hastened.Grace = eviction.Grace
+		a.evict(&hastened)
+	}
+}
+
+func (l *ledger) refuse(reason, message string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.refusal = nil; reason != "" {
+		l.refusal = &plan.Eviction{Reason: reason, Message: rejectedPrefix + message, Rejected: true}
+	}
 }
 
 // namesakeLingers reports whether an older version of a static pod is still stopping.

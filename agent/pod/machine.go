@@ -33,7 +33,9 @@ type Machine struct {
 	Logs           Logs
 	Events         record.EventRecorder
 	Metrics        *Metrics
-	// SocketHook is nil on a node that has none.
+	// These are nil on a node that has none.
+	Resources  Resources
+	Claims     Claims
 	SocketHook SocketHook
 }
 

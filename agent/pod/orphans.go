@@ -44,12 +44,13 @@ func (p *Pool) adoptOrphan(uid types.UID, resident cri.Resident) {
 	p.launch(w)
 }
 
-// sweep finds the pods that left only a folder or a cgroup behind. Once is
+// sweep finds the pods that left only a folder, a cgroup or a device behind. Once is
 // enough: from then on each pod has a worker until nothing of it is left.
 func (p *Pool) sweep() {
 	m := p.machine
 	folders, foldersErr := m.Volumes.PodDirs()
 	cgroups, cgroupsErr := m.Cgroups.Pods()
+	assignees := m.assignees()
 	logFolders, logsErr := podLogDirs(m.Spec.PodLogsDir)
 	if err := errors.Join(foldersErr, cgroupsErr, logsErr, logs.RemoveDanglingLinks(m.LogLinksDir)); err != nil {
 		slog.Warn("Cannot look everywhere for what deleted pods left behind", "err", err)
@@ -60,7 +61,7 @@ func (p *Pool) sweep() {
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, uid := range slices.Concat(folders, cgroups) {
+	for _, uid := range slices.Concat(folders, cgroups, assignees) {
 		if _, resident := p.residents[uid]; !resident {
 			p.adoptOrphan(uid, cri.Resident{})
 		}

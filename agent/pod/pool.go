@@ -31,6 +31,7 @@ type Pool struct {
 	ledger    *ledger
 	// synced is sent when the runtime and both sources have all been heard.
 	synced  wake.Signal
+	settled chan struct{}
 	running sync.WaitGroup
 
 	mu sync.Mutex
@@ -48,7 +49,7 @@ type Pool struct {
 // NewPool returns a pool that knows no pod yet. The machine must be complete when Run is called.
 func NewPool(machine *Machine, manifests Manifests) *Pool {
 	return &Pool{
-		machine: machine, manifests: manifests, synced: wake.New(),
+		machine: machine, manifests: manifests, synced: wake.New(), settled: make(chan struct{}),
 		ledger:  newLedger(&machine.Admission, machine.Node.Current),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
@@ -62,6 +63,7 @@ func (p *Pool) Run(ctx context.Context) error {
 	select {
 	case <-p.synced:
 		p.sweep()
+		close(p.settled)
 	case <-ctx.Done():
 	}
 	<-ctx.Done()
@@ -232,9 +234,7 @@ func (p *Pool) Listed(residents map[types.UID]cri.Resident) {
 
 // Changed implements cri.Listener.
 func (p *Pool) Changed(uid types.UID) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if w := p.workers[uid]; w != nil {
+	if w := p.worker(uid); w != nil {
 		w.notify(runtimeChanged)
 	}
 }

@@ -25,10 +25,11 @@ func (w *worker) resize(j job) effect {
 				return nil, belowUsage(fmt.Sprintf("container %q", c.Name), limit, usage)
 			}
 		}
-		_, err := w.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{
-			ContainerId: j.ID, Linux: spec.Resources(w.specNode(), j.pod, c),
-		})
-		if err != nil {
+		resources := spec.Resources(w.specNode(), j.pod, c)
+		if w.Resources != nil {
+			w.Resources.Adjust(j.pod, c, resources)
+		}
+		if _, err := w.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{ContainerId: j.ID, Linux: resources}); err != nil {
 			return nil, err
 		}
 		return func() { w.note(j.ID, func(n *plan.Note) { n.Resources = &c.Resources }) }, nil

@@ -61,6 +61,9 @@ func (w *worker) start(j job) effect {
 		if ctx.Err() != nil {
 			return commit, ctx.Err()
 		}
+		if w.Resources != nil {
+			w.Resources.Started(ctx, j.pod, c, id)
+		}
 
 		call, cancel := j.committed(w.CallTimeout)
 		defer cancel()
@@ -160,8 +163,10 @@ func (w *worker) createRequest(ctx context.Context, j job, instance *spec.Instan
 	if request.SandboxConfig, err = spec.Sandbox(node, described); err != nil {
 		return nil, err
 	}
-	request.Config, err = spec.Container(node, described, *instance)
-	return request, err
+	if request.Config, err = spec.Container(node, described, *instance); err != nil {
+		return nil, err
+	}
+	return request, w.equip(ctx, j.pod, c, request.Config)
 }
 
 // debugTarget returns the container whose processes an ephemeral container asks to see, or "".

@@ -39,6 +39,9 @@ func (w *worker) preStop(j job) effect {
 func (w *worker) stop(j job) effect {
 	return func(ctx context.Context) (func(), error) {
 		grace := max(time.Until(j.By), leastGrace)
+		if j.Kill {
+			grace = 0
+		}
 		call, cancel := context.WithTimeout(ctx, grace+w.CallTimeout)
 		defer cancel()
 		_, err := w.Runtime.StopContainer(call, &rt.StopContainerRequest{ContainerId: j.ID, Timeout: int64(math.Ceil(grace.Seconds()))})
@@ -76,8 +79,16 @@ func (w *worker) release() effect {
 		if err := w.Cgroups.Remove(w.uid); err != nil {
 			return nil, err
 		}
+		if w.Resources != nil {
+			w.Resources.Free(w.uid)
+		}
 		// A volume that will not unmount should keep nobody from the CPU and memory.
 		w.ledger.release(w.uid)
+		if w.Claims != nil {
+			if err := w.Claims.Unprepare(ctx, w.uid); err != nil {
+				return nil, err
+			}
+		}
 		if err := w.Volumes.Release(ctx, w.uid); err != nil {
 			return nil, err
 		}

@@ -10,6 +10,7 @@ import (
 
 	"keelson/agent/plan"
 	"keelson/cri"
+	"keelson/internal/steps"
 )
 
 // shutdownPatience is how long a stopping agent waits for the runtime's calls in flight.
@@ -18,6 +19,7 @@ const shutdownPatience = 10 * time.Second
 // A task is an action under way.
 type task struct {
 	cancel context.CancelFunc
+	record *steps.Recorder
 	// reported is true once its slowness has been made known.
 	reported bool
 }
@@ -67,16 +69,26 @@ func (w *worker) dispatch(agent context.Context, actions []plan.Action, pod *v1.
 		}
 		do := w.effectOf(job{Action: action, pod: pod, held: s.Runtime, sandbox: s.Sandbox(), agent: agent})
 		ctx, cancel := context.WithCancel(agent)
-		w.tasks[action.Key()] = &task{cancel: cancel}
+		ctx, record := steps.Record(ctx, action.Kind.String(), action.Container)
+		w.tasks[action.Key()] = &task{cancel: cancel, record: record}
 		s.Running[action.Key()] = plan.Step{Action: action, Since: s.Now}
 		w.working.Go(func() {
 			defer cancel()
 			commit, err := do(ctx)
+			record.End(err)
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			w.inbox.results = append(w.inbox.results, result{action, commit, err, ctx.Err() != nil})
 			w.wake.Send()
 		})
+	}
+}
+
+// readProgress brings what the actions under way have said into the state.
+func (w *worker) readProgress() {
+	for key, step := range w.state.Running {
+		step.Progress = w.tasks[key].record.Step().Doing()
+		w.state.Running[key] = step
 	}
 }
 
@@ -87,6 +99,8 @@ func (w *worker) effectOf(j job) effect {
 		return w.setCgroup(j)
 	case plan.Mount:
 		return w.mount(j)
+	case plan.Assign:
+		return w.assign(j)
 	case plan.Pull:
 		return w.pull(j)
 	case plan.RunSandbox:
@@ -120,7 +134,7 @@ func (w *worker) finish(r result) {
 	delete(s.Running, key)
 	delete(w.tasks, key)
 	// No event tells of a failed start, so the runtime is read after each call to it.
-	w.stale = w.stale || !slices.Contains([]plan.Kind{plan.SetCgroup, plan.Mount, plan.Pull, plan.Release, plan.Purge}, key.Kind)
+	w.stale = w.stale || !slices.Contains([]plan.Kind{plan.SetCgroup, plan.Mount, plan.Assign, plan.Pull, plan.Release, plan.Purge}, key.Kind)
 	if r.commit != nil {
 		r.commit()
 	}

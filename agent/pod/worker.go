@@ -27,22 +27,22 @@ const observeRetry = time.Second
 // it, so that the status stays true and a deletion is heard whatever hangs.
 type worker struct {
 	*Machine
-	ledger *ledger
-	uid    types.UID
-	static bool
-	seen   time.Time
-	log    *slog.Logger
-	wake   wake.Signal
-	view   atomic.Pointer[view]
+	ledger    *ledger
+	uid       types.UID
+	static    bool
+	seen      time.Time
+	log       *slog.Logger
+	wake      wake.Signal
+	view      atomic.Pointer[view]
+	publisher *status.Publisher
 
 	mu    sync.Mutex
 	inbox inbox
 
 	// The rest belongs to the loop.
-	state     plan.State
-	publisher *status.Publisher
-	tasks     map[plan.Key]*task
-	working   sync.WaitGroup
+	state   plan.State
+	tasks   map[plan.Key]*task
+	working sync.WaitGroup
 	// stale is true while the picture of the runtime needs reading again.
 	stale bool
 	// adopted is true of a pod that was found running, until the API's status of it has been seen.
@@ -78,7 +78,7 @@ func newWorker(machine *Machine, ledger *ledger, pod *v1.Pod, static, live bool)
 		state:     plan.State{Last: pod.Status, MaxDelay: machine.MaxRestartDelay, Memory: plan.NewMemory()},
 	}
 	pod = w.local(pod)
-	w.view.Store(&view{pod: pod})
+	w.replaceView(view{pod: pod, admitted: live})
 	ledger.open(pod, live, w.wake.Send)
 	return w
 }
@@ -131,6 +131,7 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	}
 	granted := w.assemble(ctx, in)
 	w.attend(ctx)
+	w.readProgress()
 
 	next := plan.Make(s)
 	if len(next.Sentences) > 0 {
@@ -155,6 +156,9 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	}
 	for _, step := range s.Running {
 		due = append(due, step.SlowAt())
+		if !s.Now.Before(step.SlowAt()) {
+			due = append(due, s.Now.Add(plan.Patience)) // its progress may have changed by then
+		}
 	}
 	return firstAfter(s.Now, due)
 }
@@ -176,8 +180,9 @@ func (w *worker) absorb(in inbox) {
 	w.stale = w.stale || in.news&runtimeChanged != 0
 	if in.news&objectsChanged != 0 {
 		w.volumes.changes++
-		w.retryNow(plan.Mount, plan.Start)
+		w.retryNow(plan.Mount, plan.Assign, plan.Start)
 	}
+	w.state.DiskWanted = w.state.DiskWanted || in.news&diskWanted != 0
 	if in.news&nodeChanged != 0 {
 		w.retryNow(plan.RunSandbox)
 	}
@@ -217,11 +222,12 @@ func (w *worker) assemble(ctx context.Context, in inbox) grant {
 		s.Last.Phase, s.Last.Reason, s.Last.Message = pod.Status.Phase, pod.Status.Reason, pod.Status.Message
 	}
 	s.Pod, s.Admitted, s.Eviction, s.Gone, s.Now = pod, granted.admitted, granted.eviction, in.gone, time.Now()
+	s.Assignable = hasClaims(pod) || w.needsResources(pod)
 	s.VolumesDue = w.volumes.synced != w.volumes.changes || !w.volumes.next.IsZero() && !s.Now.Before(w.volumes.next)
 	if s.Ending() != nil {
 		// Before the API shows the room as free, so that a replacement is not refused.
 		w.ledger.leave(w.uid)
-		if s.Stopped() && !mapsHostPorts(pod) {
+		if s.Stopped() && !mapsHostPorts(pod) && !s.Assignable {
 			w.ledger.release(w.uid)
 		}
 	}

@@ -52,8 +52,8 @@ type Publisher struct {
 
 	mu     sync.Mutex
 	report Report
-	// writing is true while a goroutine is at work. There is none for a pod at rest.
-	writing bool
+	// writing is set while a goroutine is at work, which closes it. There is none for a pod at rest.
+	writing chan struct{}
 	// fetched is the pod as of the last reply, which the watch may not have shown yet.
 	fetched *v1.Pod
 }
@@ -67,11 +67,27 @@ func (p *Publisher) Publish(ctx context.Context, report Report) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.report = report
-	if p.writing {
+	if p.writing != nil {
 		p.wake.Send()
 	} else if _, _, due := p.next(); due {
-		p.writing = true
-		go p.write(ctx)
+		p.writing = make(chan struct{})
+		go p.write(ctx, p.writing)
+	}
+}
+
+// Flush waits until the API agrees with the reports so far.
+func (p *Publisher) Flush(ctx context.Context) error {
+	p.mu.Lock()
+	writing := p.writing
+	p.mu.Unlock()
+	if writing == nil {
+		return nil
+	}
+	select {
+	case <-writing:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 
@@ -107,14 +123,17 @@ func asFresh(a, b *v1.Pod) bool {
 	return err == nil && order >= 0 && a.UID == b.UID
 }
 
-func (p *Publisher) write(ctx context.Context) {
+func (p *Publisher) write(ctx context.Context, done chan<- struct{}) {
+	defer close(done)
 	retry, lastProblem := firstRetry, ""
 	var lingerUntil time.Time
 	for ctx.Err() == nil {
 		p.mu.Lock()
 		stored, update, due := p.next()
 		passing := p.report.Passing || p.report.Status.Phase == v1.PodPending
-		p.writing = due
+		if !due {
+			p.writing = nil
+		}
 		p.mu.Unlock()
 		if !due {
 			return

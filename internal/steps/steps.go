@@ -6,9 +6,11 @@
 package steps
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -25,6 +27,21 @@ type Step struct {
 	Error string
 	// Parts are the steps within it, the latest of each kind and subject.
 	Parts []Step
+}
+
+// Doing says what a step is at: the progress of its parts that are under way, or else its own.
+func (s Step) Doing() string {
+	var parts []string
+	for _, part := range s.Parts {
+		if part.End.IsZero() {
+			text := strings.TrimSpace(part.Kind + " " + part.Subject)
+			if doing := part.Doing(); doing != "" {
+				text += ": " + doing
+			}
+			parts = append(parts, text)
+		}
+	}
+	return cmp.Or(strings.Join(parts, "; "), s.Progress)
 }
 
 // A Recorder holds a step while it runs. Any goroutine may read it.

@@ -21,6 +21,9 @@ func TestPartsKeepTheLatestTryOfEachSubject(t *testing.T) {
 	if data := parts[1]; data.Error != "" || !data.End.IsZero() || data.Progress != "waiting for the disk" {
 		t.Errorf("data = %+v, want its second try, under way", data)
 	}
+	if got := mount.Step().Doing(); got != "volume data: waiting for the disk" {
+		t.Errorf("the step is doing %q", got)
+	}
 }
 
 func TestNothingIsRecordedWithoutAStep(t *testing.T) {

@@ -1,0 +1,5 @@
+package agent
+
+type deviceParts struct{}
+
+func (a *Agent) wireDevices() error { return nil }

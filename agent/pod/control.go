@@ -1,0 +1,96 @@
+package pod
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/agent/plan"
+)
+
+// An Eviction is an order from another part of the agent to end a pod.
+type Eviction struct {
+	Reason, Message string
+	// Disruption is the message of a DisruptionTarget condition, or "" for none.
+	Disruption string
+	// Grace shortens the pod's own grace period. Zero kills it at once, with no hook.
+	Grace time.Duration
+	// Annotations go on the event.
+	Annotations map[string]string
+}
+
+// Settled is closed once the runtime and both sources have been heard. From then
+// on a pod that Pods lacks is not wanted on this node.
+func (p *Pool) Settled() <-chan struct{} { return p.settled }
+
+// Active returns the pods that were admitted and still hold resources, each with its current status.
+func (p *Pool) Active() []*v1.Pod {
+	var pods []*v1.Pod
+	for _, w := range p.crew() {
+		if view := w.view.Load(); view.admitted && !view.released {
+			pods = append(pods, view.pod)
+		}
+	}
+	return pods
+}
+
+// Evict fails a pod, and waits until it has given back its cgroup and volumes.
+func (p *Pool) Evict(ctx context.Context, uid types.UID, e Eviction) error {
+	w := p.worker(uid)
+	if w == nil {
+		return nil
+	}
+	p.ledger.evict(uid, &plan.Eviction{Reason: e.Reason, Message: e.Message, Disruption: e.Disruption, Grace: &e.Grace, Annotations: e.Annotations})
+	return w.await(ctx, func(v *view) bool { return v.released })
+}
+
+// RemoveDead removes the containers of the pods that have ended, with their logs.
+func (p *Pool) RemoveDead(ctx context.Context) error {
+	// Only its containers say that a static pod has run.
+	ended := slices.DeleteFunc(p.crew(), func(w *worker) bool { return w.static || !w.view.Load().released })
+	for _, w := range ended {
+		w.notify(diskWanted)
+	}
+	for _, w := range ended {
+		if err := w.await(ctx, func(v *view) bool { return len(v.held.Containers) == 0 }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Refuse has every new pod rejected, until it is called with no reason.
+func (p *Pool) Refuse(reason, message string) { p.ledger.refuse(reason, message) }
+
+// Refresh has a pod's volumes brought up to date, and a failed mount or assignment tried again, now.
+func (p *Pool) Refresh(uid types.UID) {
+	if w := p.worker(uid); w != nil {
+		w.notify(objectsChanged)
+	}
+}
+
+// Flush waits until the API has every pod's latest status.
+func (p *Pool) Flush(ctx context.Context) error {
+	for _, w := range p.crew() {
+		if err := w.publisher.Flush(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *Pool) worker(uid types.UID) *worker {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.workers[uid]
+}
+
+func (p *Pool) crew() []*worker {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.workers))
+}

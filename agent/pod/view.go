@@ -1,0 +1,54 @@
+package pod
+
+import (
+	"context"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/cri"
+)
+
+// A view is a worker's latest picture of its pod, for other goroutines. It never changes.
+type view struct {
+	pod                      *v1.Pod
+	held                     cri.Pod
+	sandboxID                string
+	admitted, released, gone bool
+	// outdated is closed when there is a newer view.
+	outdated chan struct{}
+}
+
+// show publishes the state of this turn.
+func (w *worker) show(pod *v1.Pod) {
+	s := &w.state
+	shown := view{pod: pod, held: s.Runtime, admitted: s.Admitted, released: s.Released}
+	if s.Purged {
+		shown.held = cri.Pod{}
+	}
+	if sandbox := s.Sandbox(); sandbox != nil {
+		shown.sandboxID = sandbox.ID
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.replaceView(shown)
+}
+
+// replaceView needs the worker's lock.
+func (w *worker) replaceView(next view) {
+	next.gone, next.outdated = w.inbox.gone, make(chan struct{})
+	if last := w.view.Swap(&next); last != nil {
+		close(last.outdated)
+	}
+}
+
+// await waits for a view that passes a test.
+func (w *worker) await(ctx context.Context, test func(*view) bool) error {
+	for v := w.view.Load(); !test(v); v = w.view.Load() {
+		select {
+		case <-v.outdated:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}

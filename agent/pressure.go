@@ -1,0 +1,5 @@
+package agent
+
+type pressureParts struct{}
+
+func (a *Agent) wirePressure() error { return nil }

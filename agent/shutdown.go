@@ -1,0 +1,3 @@
+package agent
+
+func (a *Agent) wireShutdown() error { return nil }
