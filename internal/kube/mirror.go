@@ -17,6 +17,10 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
+// pageSize is large because each page of a list costs a token of the rate limit,
+// which for the proxy half is five a second.
+const pageSize = 5000
+
 // A Source lists and watches one resource.
 type Source[L runtime.Object] interface {
 	List(ctx context.Context, options metav1.ListOptions) (L, error)
@@ -84,13 +88,15 @@ func (m *Mirror[T]) Run(ctx context.Context) error {
 	// Failures go to OnError, whose owner knows which of them deserve a log line.
 	quiet := logr.Discard()
 	var kind T
-	cache.NewReflectorWithOptions(listThenWatch{m.source}, kind, mirrorStore[T]{m}, cache.ReflectorOptions{
+	reflector := cache.NewReflectorWithOptions(listThenWatch{m.source}, kind, mirrorStore[T]{m}, cache.ReflectorOptions{
 		Logger:          &quiet,
 		MinWatchTimeout: 30 * time.Minute,
 		// The first retries are quick because a node's right to an object can lag
 		// a pod's binding. The cap is low so that an outage's end is soon noticed.
 		Backoff: &wait.Backoff{Duration: 10 * time.Millisecond, Factor: 2, Jitter: 0.5, Steps: math.MaxInt32, Cap: 3 * time.Second},
-	}).RunWithContext(logr.NewContext(ctx, quiet))
+	})
+	reflector.WatchListPageSize = pageSize
+	reflector.RunWithContext(logr.NewContext(ctx, quiet))
 	return nil
 }
 
