@@ -1,0 +1,145 @@
+package dra
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc/connectivity"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	api "k8s.io/kubelet/pkg/apis/dra/v1"
+
+	"keelson/agent/resources/socket"
+	"keelson/internal/wake"
+)
+
+// Drivers are the DRA drivers on the node.
+type Drivers struct {
+	options Options
+	calls   *prometheus.HistogramVec
+	// lost is sent when a driver can no longer be reached.
+	lost wake.Signal
+
+	mu sync.Mutex
+	// instances are in the order of their registration.
+	instances []*instance
+	// lostAt is when each driver was last reached.
+	lostAt  map[string]time.Time
+	waiting sets.Set[types.UID]
+	stopped bool
+}
+
+func newDrivers(options Options) *Drivers {
+	return &Drivers{
+		options: options, lost: wake.New(), lostAt: map[string]time.Time{}, waiting: sets.New[types.UID](),
+		calls: durations(options.Metrics, "dra_grpc_operations_duration_seconds", "Time that DRA drivers took to answer.",
+			"driver_name", "method_name", "grpc_status_code"),
+	}
+}
+
+// Register adds an instance of a driver.
+func (d *Drivers) Register(ctx context.Context, name, endpoint string, services []string) error {
+	supported := []string{api.DRAPluginService, "v1beta1.DRAPlugin"}
+	best := slices.IndexFunc(supported, func(service string) bool { return slices.Contains(services, service) })
+	if best < 0 {
+		return fmt.Errorf("DRA driver %s offers %q, and none of %q", name, services, supported)
+	}
+	connection, err := socket.Dial(endpoint)
+	if err != nil {
+		return err
+	}
+	i := &instance{driver: name, endpoint: endpoint, service: supported[best], connection: connection, calls: d.calls}
+	d.Deregister(name, endpoint)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.stopped {
+		i.close()
+		return errors.New("the node agent is stopping")
+	}
+	d.instances = append(d.instances, i)
+	go d.follow(context.WithoutCancel(ctx), i)
+	return nil
+}
+
+// Deregister removes an instance of a driver, and leaves the others.
+func (d *Drivers) Deregister(name, endpoint string) {
+	d.remove(func(i *instance) bool { return i.driver == name && i.endpoint == endpoint })
+}
+
+func (d *Drivers) closeAll() {
+	d.mu.Lock()
+	d.stopped = true
+	d.mu.Unlock()
+	d.remove(func(*instance) bool { return true })
+}
+
+func (d *Drivers) remove(matches func(*instance) bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, i := range d.instances {
+		if matches(i) {
+			d.lostAt[i.driver] = time.Now()
+			go i.close()
+		}
+	}
+	d.instances = slices.DeleteFunc(d.instances, matches)
+	d.lost.Send()
+}
+
+// follow keeps an instance connected until it is closed. A driver that crashes leaves
+// its sockets behind, so only the connection shows that it is gone.
+func (d *Drivers) follow(ctx context.Context, i *instance) {
+	for state := i.connection.GetState(); state != connectivity.Shutdown; state = i.connection.GetState() {
+		d.setConnected(i, state == connectivity.Ready)
+		i.connection.Connect()
+		i.connection.WaitForStateChange(ctx, state)
+	}
+}
+
+func (d *Drivers) setConnected(i *instance, connected bool) {
+	var waiting sets.Set[types.UID]
+	d.mu.Lock()
+	if connected {
+		waiting, d.waiting = d.waiting, sets.New[types.UID]()
+	} else if i.connected {
+		slog.Warn("A DRA driver cannot be reached", "driver", i.driver, "socket", i.endpoint)
+		d.lostAt[i.driver] = time.Now()
+		d.lost.Send()
+	}
+	i.connected = connected
+	d.mu.Unlock()
+	for uid := range waiting {
+		d.options.Refresh(uid)
+	}
+}
+
+// newest returns a driver's latest instance that can be reached, or else its latest. The caller holds the lock.
+func (d *Drivers) newest(name string) *instance {
+	var best *instance
+	for _, i := range d.instances {
+		if i.driver == name && (best == nil || i.connected || !best.connected) {
+			best = i
+		}
+	}
+	return best
+}
+
+// get returns the instance to call. If none is connected, the pod is refreshed once one is.
+func (d *Drivers) get(name string, pod types.UID) (*instance, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	i := d.newest(name)
+	if i == nil || !i.connected {
+		d.waiting.Insert(pod)
+	}
+	if i == nil {
+		return nil, fmt.Errorf("DRA driver %s is not registered", name)
+	}
+	return i, nil
+}

@@ -1,0 +1,214 @@
+package dra
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"keelson/internal/steps"
+)
+
+// claimName returns the name of the ResourceClaim behind an entry of a pod's spec, or "" if it needs none.
+func claimName(pod *v1.Pod, entry v1.PodResourceClaim) (string, error) {
+	if entry.ResourceClaimName != nil {
+		return *entry.ResourceClaimName, nil
+	}
+	for _, made := range pod.Status.ResourceClaimStatuses {
+		if made.Name == entry.Name && made.ResourceClaimName == nil {
+			return "", nil
+		} else if made.Name == entry.Name {
+			return *made.ResourceClaimName, nil
+		}
+	}
+	return "", fmt.Errorf("claim %q: ResourceClaim not created yet", entry.Name)
+}
+
+// mayUse says why a pod may not use a claim, if so.
+func mayUse(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.ResourceClaim) error {
+	switch {
+	case entry.ResourceClaimName == nil && !metav1.IsControlledBy(object, pod):
+		return fmt.Errorf("it was not created for pod %s (pod is not owner)", pod.Name)
+	case !slices.ContainsFunc(object.Status.ReservedFor, func(user resourcev1.ResourceClaimConsumerReference) bool { return user.UID == pod.UID }):
+		return fmt.Errorf("pod %s is not allowed to use it, since it is not in status.reservedFor", pod.Name)
+	case object.Status.Allocation == nil:
+		return errors.New("it is not allocated")
+	}
+	return nil
+}
+
+// Prepare has each of a pod's claims prepared, unless it is already.
+func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod) (err error) {
+	defer c.observe("PrepareResources", time.Now(), &err)
+	if err := wait(ctx, c.restored); err != nil {
+		return err
+	}
+	for _, entry := range pod.Spec.ResourceClaims {
+		name, err := claimName(pod, entry)
+		if err != nil {
+			return err
+		}
+		c.mu.Lock()
+		held := c.find(pod, name)
+		done := name == "" || held != nil && held.prepared
+		c.mu.Unlock()
+		if done {
+			continue
+		}
+		if err := c.prepare(ctx, pod, entry, name); err != nil {
+			return fmt.Errorf("ResourceClaim %s/%s: %w", pod.Namespace, name, err)
+		}
+	}
+	return nil
+}
+
+func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceClaim, name string) error {
+	steps.Report(ctx, "reading ResourceClaim %s", name)
+	call, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	object, err := c.Claim(call, pod.Namespace, name)
+	if err != nil {
+		return err
+	}
+	if err := mayUse(pod, entry, object); err != nil {
+		return err
+	}
+	steps.Report(ctx, "waiting for another pod's work on ResourceClaim %s", name)
+	release, err := c.take(ctx, object.UID)
+	if err != nil {
+		return err
+	}
+	defer release()
+
+	// A pod whose driver never came must leave no record, or it could not be deleted.
+	drivers := map[string]*instance{}
+	for _, result := range object.Status.Allocation.Devices.Results {
+		if drivers[result.Driver], err = c.Drivers.get(result.Driver, pod.UID); err != nil {
+			return err
+		}
+	}
+	held, err := c.join(pod.UID, object)
+	if err != nil {
+		return err
+	}
+	// What is recorded first can be undone after a crash at any point.
+	if err := c.save(); err != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if held.prepared {
+			held.PodUIDs.Delete(pod.UID) // so that the next try saves again
+		}
+		return err
+	}
+	if held.prepared {
+		return nil
+	}
+	for _, driver := range slices.Sorted(maps.Keys(drivers)) {
+		steps.Report(ctx, "waiting for DRA driver %s to prepare ResourceClaim %s", driver, name)
+		devices, err := drivers[driver].prepare(ctx, held)
+		if err != nil {
+			return err
+		}
+		c.mu.Lock()
+		held.DriverState[driver] = driverState{devices}
+		c.mu.Unlock()
+	}
+	if err := c.save(); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	held.prepared = true
+	return nil
+}
+
+// join counts a pod among the users of a claim.
+func (c *Claims) join(pod types.UID, object *resourcev1.ResourceClaim) (*claim, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	held := c.claims[object.UID]
+	if held == nil {
+		// Stock could not tell the two apart in the checkpoint.
+		for _, old := range c.claims {
+			if old.Namespace == object.Namespace && old.ClaimName == object.Name {
+				return nil, fmt.Errorf("old ResourceClaim with same name %s and different UID %s still exists, and must be unprepared first", old.ClaimName, old.ClaimUID)
+			}
+		}
+		held = &claim{ClaimUID: object.UID, ClaimName: object.Name, Namespace: object.Namespace, DriverState: map[string]driverState{}}
+		c.claims[object.UID] = held
+	}
+	for _, result := range object.Status.Allocation.Devices.Results {
+		if _, has := held.DriverState[result.Driver]; !has {
+			held.DriverState[result.Driver] = driverState{}
+		}
+	}
+	held.PodUIDs = held.PodUIDs.Union(sets.New(pod))
+	return held, nil
+}
+
+// Unprepare gives up a pod's claims, and has those unprepared that no other pod uses.
+// It needs neither the pod nor the API.
+func (c *Claims) Unprepare(ctx context.Context, pod types.UID) (err error) {
+	if err := wait(ctx, c.restored); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	used := slices.DeleteFunc(slices.Collect(maps.Values(c.claims)), func(held *claim) bool { return !held.PodUIDs.Has(pod) })
+	c.mu.Unlock()
+	if len(used) == 0 {
+		return nil
+	}
+	defer c.observe("UnprepareResources", time.Now(), &err)
+	for _, held := range used {
+		if failed := c.leave(ctx, pod, held); failed != nil {
+			err = errors.Join(err, fmt.Errorf("ResourceClaim %s/%s: %w", held.Namespace, held.ClaimName, failed))
+		}
+	}
+	return err
+}
+
+func (c *Claims) leave(ctx context.Context, pod types.UID, held *claim) error {
+	release, err := c.take(ctx, held.ClaimUID)
+	if err != nil {
+		return err
+	}
+	defer release()
+	c.mu.Lock()
+	last := held.PodUIDs.Equal(sets.New(pod))
+	// After a call that fails, nobody knows what is left.
+	held.prepared = held.prepared && !last
+	c.mu.Unlock()
+	if last {
+		for _, name := range slices.Sorted(maps.Keys(held.DriverState)) {
+			driver, err := c.Drivers.get(name, pod)
+			if err != nil {
+				return err
+			}
+			steps.Report(ctx, "waiting for DRA driver %s to unprepare ResourceClaim %s", name, held.ClaimName)
+			if err := driver.unprepare(ctx, held); err != nil {
+				return err
+			}
+		}
+	}
+	c.mu.Lock()
+	held.PodUIDs.Delete(pod)
+	if last {
+		delete(c.claims, held.ClaimUID)
+	}
+	c.mu.Unlock()
+	if err = c.save(); err != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		held.PodUIDs.Insert(pod)
+		c.claims[held.ClaimUID] = held
+	}
+	return err
+}

@@ -1,0 +1,75 @@
+package dra
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	resourcev1 "k8s.io/api/resource/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/util/sets"
+)
+
+// wipeDelay lets a driver restart, or register after the agent's start, without losing its ResourceSlices.
+const wipeDelay = 30 * time.Second
+
+// wipeAbsent keeps the scheduler from handing out devices that no driver could prepare.
+func (d *Drivers) wipeAbsent(ctx context.Context) error {
+	for next := time.After(wipeDelay); ; {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-d.lost:
+			if next == nil {
+				next = time.After(wipeDelay)
+			}
+		case <-next:
+			next = nil
+			again, err := d.wipe(ctx)
+			if err != nil && ctx.Err() == nil {
+				slog.Warn("Cannot remove the ResourceSlices of absent DRA drivers", "err", err)
+				again = wipeDelay
+			}
+			if again > 0 {
+				next = time.After(again)
+			}
+		}
+	}
+}
+
+// wipe removes the slices of each driver whose time is up, and says when that of the next one will be.
+func (d *Drivers) wipe(ctx context.Context) (again time.Duration, err error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	selector := fields.Set{resourcev1.ResourceSliceSelectorNodeName: d.options.NodeName}
+	list, err := d.options.Slices.List(ctx, metav1.ListOptions{FieldSelector: selector.String()})
+	if apierrors.IsNotFound(err) { // the cluster has the API turned off
+		return 0, nil
+	} else if err != nil {
+		return 0, err
+	}
+	names := sets.New[string]()
+	for i := range list.Items {
+		names.Insert(list.Items[i].Spec.Driver)
+	}
+	for name := range names {
+		d.mu.Lock()
+		i, left := d.newest(name), time.Until(d.lostAt[name].Add(wipeDelay))
+		present := i != nil && i.connected
+		d.mu.Unlock()
+		switch {
+		case present:
+		case left <= 0:
+			slog.Info("Removing the ResourceSlices of a DRA driver that is gone", "driver", name)
+			selector[resourcev1.ResourceSliceSelectorDriver] = name
+			if err := d.options.Slices.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: selector.String()}); err != nil {
+				return 0, err
+			}
+		case again == 0 || left < again:
+			again = left
+		}
+	}
+	return again, nil
+}

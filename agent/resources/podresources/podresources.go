@@ -1,0 +1,159 @@
+// Package podresources owns the API by which programs on the node, such as GPU
+// exporters and network plugins, learn which container has which hardware.
+package podresources
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	api "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"keelson/agent/resources/socket"
+	"keelson/internal/podspec"
+)
+
+// Stock's limit, over all clients.
+const (
+	callsPerSecond = 100
+	burst          = 10
+)
+
+// Pods is what the node runs.
+type Pods interface {
+	Active() []*v1.Pod
+}
+
+// Devices are those of device plugins.
+type Devices interface {
+	Held(uid types.UID, c *v1.Container) []*api.ContainerDevices
+	Allocatable() []*api.ContainerDevices
+}
+
+// Claims are those of DRA.
+type Claims interface {
+	Held(pod *v1.Pod, c *v1.Container) []*api.DynamicResource
+}
+
+// Pinned is the CPUs and memory that containers have to themselves.
+type Pinned interface {
+	CPUs(uid types.UID, container string) []int64
+	Memory(uid types.UID, container string) []*api.ContainerMemory
+	AllocatableCPUs() []int64
+	AllocatableMemory() []*api.ContainerMemory
+}
+
+// Sources are what the answers are made of. Claims is nil on a node with no API server.
+type Sources struct {
+	Pods    Pods
+	Devices Devices
+	Claims  Claims
+	Pinned  Pinned
+}
+
+// A Server answers on one socket.
+type Server struct {
+	api.UnimplementedPodResourcesListerServer
+	from                                     Sources
+	path                                     string
+	limit                                    *rate.Limiter
+	calls, lists, gets, misses, allocatables *prometheus.CounterVec
+}
+
+// New returns a server for the socket at path.
+func New(path string, from Sources, metrics prometheus.Registerer) *Server {
+	counter := func(name, help string) *prometheus.CounterVec {
+		return promauto.With(metrics).NewCounterVec(
+			prometheus.CounterOpts{Name: "kubelet_pod_resources_endpoint_" + name, Help: help}, []string{"server_api_version"})
+	}
+	return &Server{
+		from: from, path: path, limit: rate.NewLimiter(callsPerSecond, burst),
+		calls:        counter("requests_total", "Calls to the pod-resources API."),
+		lists:        counter("requests_list", "Calls to List."),
+		gets:         counter("requests_get", "Calls to Get."),
+		misses:       counter("errors_get", "Calls to Get that failed."),
+		allocatables: counter("requests_get_allocatable", "Calls to GetAllocatableResources."),
+	}
+}
+
+// Run serves until ctx ends.
+func (s *Server) Run(ctx context.Context) error {
+	server := grpc.NewServer()
+	api.RegisterPodResourcesListerServer(server, s)
+	return socket.Serve(ctx, server, s.path)
+}
+
+func (s *Server) admit(kind *prometheus.CounterVec) error {
+	if !s.limit.Allow() {
+		return status.Error(codes.ResourceExhausted, "rejected by rate limit")
+	}
+	s.calls.WithLabelValues("v1").Inc()
+	kind.WithLabelValues("v1").Inc()
+	return nil
+}
+
+// List describes every pod that has not ended.
+func (s *Server) List(context.Context, *api.ListPodResourcesRequest) (*api.ListPodResourcesResponse, error) {
+	if err := s.admit(s.lists); err != nil {
+		return nil, err
+	}
+	reply := &api.ListPodResourcesResponse{}
+	for _, pod := range s.from.Pods.Active() {
+		reply.PodResources = append(reply.PodResources, s.describe(pod))
+	}
+	return reply, nil
+}
+
+// Get describes one pod.
+func (s *Server) Get(_ context.Context, request *api.GetPodResourcesRequest) (*api.GetPodResourcesResponse, error) {
+	if err := s.admit(s.gets); err != nil {
+		return nil, err
+	}
+	var found *v1.Pod
+	for _, pod := range s.from.Pods.Active() {
+		// A pod may still be stopping when another has taken its name.
+		if pod.Namespace == request.PodNamespace && pod.Name == request.PodName && (found == nil || pod.CreationTimestamp.After(found.CreationTimestamp.Time)) {
+			found = pod
+		}
+	}
+	if found == nil {
+		s.misses.WithLabelValues("v1").Inc()
+		return nil, fmt.Errorf("pod %s in namespace %s not found", request.PodName, request.PodNamespace)
+	}
+	return &api.GetPodResourcesResponse{PodResources: s.describe(found)}, nil
+}
+
+// GetAllocatableResources lists all that could be given to containers, whether it is or not.
+func (s *Server) GetAllocatableResources(context.Context, *api.AllocatableResourcesRequest) (*api.AllocatableResourcesResponse, error) {
+	if err := s.admit(s.allocatables); err != nil {
+		return nil, err
+	}
+	return &api.AllocatableResourcesResponse{
+		Devices: s.from.Devices.Allocatable(), CpuIds: s.from.Pinned.AllocatableCPUs(), Memory: s.from.Pinned.AllocatableMemory(),
+	}, nil
+}
+
+func (s *Server) describe(pod *v1.Pod) *api.PodResources {
+	described := &api.PodResources{Namespace: pod.Namespace, Name: pod.Name}
+	for c, role := range podspec.Containers(pod) {
+		if role != podspec.Sidecar && role != podspec.App {
+			continue
+		}
+		item := &api.ContainerResources{
+			Name: c.Name, Devices: s.from.Devices.Held(pod.UID, c),
+			CpuIds: s.from.Pinned.CPUs(pod.UID, c.Name), Memory: s.from.Pinned.Memory(pod.UID, c.Name),
+		}
+		if s.from.Claims != nil {
+			item.DynamicResources = s.from.Claims.Held(pod, c)
+		}
+		described.Containers = append(described.Containers, item)
+	}
+	return described
+}
