@@ -10,7 +10,28 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"keelson/test/vm/debian"
 )
+
+// unit runs the script on the second disk. Its output goes to the second serial port.
+const unit = `[Unit]
+Description=Run the tests
+Wants=dbus.service
+After=dbus.service
+SuccessAction=poweroff-immediate
+FailureAction=poweroff-immediate
+
+[Service]
+Type=oneshot
+Environment=HOME=/root
+ExecStartPre=mount /dev/vdb /mnt
+ExecStart=sh /mnt/run
+StandardOutput=tty
+TTYPath=/dev/ttyS1
+TasksMax=infinity
+Delegate=yes
+`
 
 // boot runs the machine until it powers off, and returns the tests' verdict.
 func boot(ctx context.Context, o options, image, tests, scratch string) error {
@@ -39,5 +60,5 @@ func boot(ctx context.Context, o options, image, tests, scratch string) error {
 		return errors.New("tests failed")
 	}
 	log, _ := os.ReadFile(console)
-	return errors.Join(context.Cause(ctx), err, fmt.Errorf("the tests did not finish; the console ends:\n%s", tail(string(log))))
+	return errors.Join(context.Cause(ctx), err, fmt.Errorf("the tests did not finish; the console ends:\n%s", debian.Tail(string(log))))
 }

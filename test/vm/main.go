@@ -14,13 +14,12 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"os/exec"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
 	"keelson/test/lab/programs"
+	"keelson/test/vm/debian"
 )
 
 type options struct {
@@ -36,7 +35,7 @@ func main() {
 	flag.StringVar(&o.module, "C", ".", "the `folder` that packages are relative to")
 	flag.StringVar(&o.run, "run", "", "run only the tests that match this `pattern`")
 	flag.BoolVar(&o.verbose, "v", false, "show each test")
-	flag.StringVar(&o.kernel, "kernel", "linux-image-cloud-amd64", "the Debian `package` of the kernel")
+	flag.StringVar(&o.kernel, "kernel", debian.Kernel, "the Debian `package` of the kernel")
 	flag.IntVar(&o.cpus, "cpus", 1, "processors")
 	flag.IntVar(&o.memory, "memory", 2048, "memory in MiB")
 	flag.DurationVar(&o.timeout, "timeout", 30*time.Minute, "limit on the machine's life")
@@ -68,23 +67,9 @@ func test(ctx context.Context, o options) error {
 	if err != nil {
 		return err
 	}
-	image, err := ensureImage(ctx, cache.Dir, o.kernel)
+	image, err := debian.Ensure(ctx, cache.Dir, debian.Recipe{Kernel: o.kernel, Packages: debian.Packages, UnitName: "tests.service", Unit: unit})
 	if err != nil {
 		return err
 	}
 	return boot(ctx, o, image, disk, scratch)
 }
-
-// output returns what a command prints. An error carries the end of it.
-func output(cmd *exec.Cmd) (string, error) {
-	var stderr strings.Builder
-	cmd.Stderr = &stderr
-	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
-	out, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w\n%s", cmd, err, tail(string(out)+stderr.String()))
-	}
-	return string(out), nil
-}
-
-func tail(text string) string { return text[max(0, len(text)-3000):] }

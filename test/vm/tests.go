@@ -7,6 +7,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+
+	"keelson/test/vm/debian"
 )
 
 // The machine is there for tests that skip elsewhere, so a skip counts as a failure.
@@ -36,7 +38,7 @@ func packTests(ctx context.Context, o options, scratch string) (string, error) {
 		cmd := exec.CommandContext(ctx, "go", args...)
 		cmd.Dir = o.module
 		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOARCH=amd64")
-		return output(cmd)
+		return debian.Output(cmd)
 	}
 	const tested = "{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.Dir}}{{end}}"
 	list, err := goTool(append([]string{"list", "-f", tested}, o.packages...)...)
@@ -66,8 +68,13 @@ func packTests(ctx context.Context, o options, scratch string) (string, error) {
 		return "", err
 	}
 	disk := filepath.Join(scratch, "tests")
-	return disk, makeDisk(ctx, disk, tree)
+	return disk, debian.MakeDisk(ctx, disk, tree)
 }
 
 // quote makes text one word of a shell script.
 func quote(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
