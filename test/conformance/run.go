@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"keelson/test/lab"
+	"keelson/test/lab/images"
 )
 
 // Options say which specs run, and on what.
@@ -69,6 +70,15 @@ func Run(ctx context.Context, o Options) error {
 	specs, skipped, err := o.choose(parseList(string(list)), wanted, last)
 	if err != nil {
 		return err
+	}
+	if slices.ContainsFunc(specs, needsMockDriver) {
+		checkout, err := lab.Checkout()
+		if err != nil {
+			return err
+		}
+		if err := images.BuildCSI(ctx, cache, checkout); err != nil {
+			return err
+		}
 	}
 	start := time.Now()
 	r := run{Options: o, dir: filepath.Join(cache.Dir, "results", fmt.Sprintf("%s-%s-%d", start.Format("20060102-150405"), o.Agent, os.Getpid()))}

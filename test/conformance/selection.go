@@ -51,7 +51,7 @@ func selector(suite, focus, skip string) (func(string) bool, error) {
 	if suite != "all" {
 		var err error
 		if text, err = files.ReadFile("suites/" + suite + ".txt"); err != nil {
-			return nil, fmt.Errorf("suite %q: want conformance, pods, network, quick or all", suite)
+			return nil, fmt.Errorf("suite %q: want conformance, pods, network, storage, quick or all", suite)
 		}
 	}
 	asked := []string{"(?:)" + focus}
@@ -111,6 +111,8 @@ func needsQuiet(spec string) bool {
 func needsZones(spec string) bool {
 	return regexp.MustCompile(`Traffic Distribution|Topology Hints|HealthCheckNodePort correctly when`).MatchString(spec)
 }
+
+func needsMockDriver(spec string) bool { return strings.Contains(spec, "CSI Mock") }
 
 // plan spreads specs over the given number of clusters, and one more for those that need zones. Serial
 // specs need a cluster to themselves. Slow specs only wait, so they have a lane of their own and start at once.

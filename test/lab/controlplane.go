@@ -83,7 +83,7 @@ func (c *Cluster) StartAPIServer(ctx context.Context) error {
 		"--enable-admission-plugins=NodeRestriction", "--enable-bootstrap-token-auth", "--client-ca-file", c.pki("ca.crt"),
 		"--tls-cert-file", c.pki("apiserver.crt"), "--tls-private-key-file", c.pki("apiserver.key"),
 		"--kubelet-client-certificate", c.pki("kubelet-client.crt"), "--kubelet-client-key", c.pki("kubelet-client.key"),
-		"--kubelet-preferred-address-types=InternalIP",
+		"--kubelet-preferred-address-types=InternalIP", "--feature-gates=ImageVolume=true",
 		"--service-account-issuer=https://kubernetes.default.svc.cluster.local",
 		"--service-account-key-file", c.pki("sa.key"), "--service-account-signing-key-file", c.pki("sa.key"),
 		"--enable-aggregator-routing", "--requestheader-client-ca-file", c.pki("front-proxy-ca.crt"),

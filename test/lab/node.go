@@ -64,6 +64,21 @@ func (n *Node) boot(ctx context.Context) error {
 	return n.StartContainerd(ctx)
 }
 
+// PowerOff ends all that runs on the node at once. Its mounts, its network and its /run go too; its disk stays.
+func (n *Node) PowerOff(ctx context.Context) error {
+	// The kernel would remove the link only some time after the namespace's last process.
+	if err := n.cluster.Hub.ip(ctx, "link delete "+n.Name); err != nil {
+		return err
+	}
+	if err := sandbox.Halt(n.home); err != nil {
+		return err
+	}
+	return sandbox.DetachLoops(n.home)
+}
+
+// PowerOn boots the node after PowerOff, with containerd and no agent. The kernel's boot ID stays the same.
+func (n *Node) PowerOn(ctx context.Context) error { return n.boot(ctx) }
+
 // writeFiles fills the folders that become the node's /etc and /var/lib.
 func (n *Node) writeFiles() error {
 	ca, caErr := n.cluster.CA()

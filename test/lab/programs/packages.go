@@ -11,7 +11,7 @@ import (
 
 func (c Cache) installPackages(ctx context.Context) error {
 	return c.apt(ctx, "iproute2", "iptables", "nftables", "ipset", "ipvsadm", "conntrack", "busybox-static",
-		"containernetworking-plugins", "bind9-dnsutils", "netcat-openbsd", "curl", "wget", "procps", "util-linux", "e2fsprogs", "kmod", "gcc", "libc6-dev")
+		"containernetworking-plugins", "bind9-dnsutils", "netcat-openbsd", "curl", "wget", "procps", "util-linux", "e2fsprogs", "xfsprogs", "kmod", "gcc", "libc6-dev")
 }
 
 func (c Cache) apt(ctx context.Context, packages ...string) error {

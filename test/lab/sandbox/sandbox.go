@@ -41,7 +41,7 @@ func Claim(dir string) error {
 	return os.Mkdir(dir, 0o700)
 }
 
-// Destroy ends every process of the instance in dir, then removes its cgroups and its state.
+// Destroy ends every process of the instance in dir, then removes its cgroups, its loop devices and its state.
 // An instance that does not exist is not an error.
 func Destroy(dir string) error {
 	records, err := filepath.Glob(filepath.Join(dir, "*", cgroupRecord))
@@ -59,11 +59,23 @@ func Destroy(dir string) error {
 	if err := removeCgroups(cgroups); err != nil {
 		return err
 	}
+	if err := DetachLoops(dir); err != nil {
+		return err
+	}
 	if err := removeUnmounted(dir); err != nil {
 		return err
 	}
 	_ = os.Remove(Root) // stays while another instance uses it
 	return nil
+}
+
+// Halt ends every process of the member in home, and removes its cgroups. Its files stay.
+func Halt(home string) error {
+	cgroups, err := Cgroups(home)
+	if err != nil {
+		return err
+	}
+	return removeCgroups(cgroups)
 }
 
 // removeUnmounted deletes dir unless something is mounted in it.
