@@ -70,5 +70,5 @@ func run(ctx context.Context, s sizes) (err error) {
 	if err := printTable(os.Stdout, s.pods, results[lab.Keelson], results[lab.Stock]); err != nil {
 		return err
 	}
-	return verdict(results[lab.Keelson], results[lab.Stock])
+	return errors.Join(verdict(results[lab.Keelson], results[lab.Stock]), volumeVerdict(results[lab.Keelson], results[lab.Stock]))
 }

@@ -31,6 +31,7 @@ func printTable(out io.Writer, pods int, keelson, stock *figures) error {
 		{"Pod start, create to Ready: median (s)", seconds, 0.5, keelson.start, stock.start},
 		{"Pod start: p99 (s)", seconds, 0.99, keelson.start, stock.start},
 		{"Pod start: slowest (s)", seconds, 1, keelson.start, stock.start},
+		{"Pod start with a CSI volume: median (s)", seconds, 0.5, keelson.volumeStart, stock.volumeStart},
 		{"Pod deletion: median (s)", seconds, 0.5, keelson.deletion, stock.deletion},
 		{"Pod deletion: slowest (s)", seconds, 1, keelson.deletion, stock.deletion},
 		{"ConfigMap edit, to the file: median (s)", seconds, 0.5, keelson.edit, stock.edit},

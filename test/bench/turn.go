@@ -24,6 +24,7 @@ const (
 // figures are one agent's samples: times in seconds, memory in MiB.
 type figures struct {
 	start, deletion, edit, idleMemory, loadedMemory []float64
+	volumeStart                                     []float64
 }
 
 type bench struct {
@@ -45,6 +46,7 @@ func (b *bench) turn(ctx context.Context, kind lab.Kind, withEdit bool, into *fi
 		func() error { return b.readMemory(ctx, &into.idleMemory) },
 		func() error { return b.latencies(ctx, withEdit, into) },
 		func() error { return b.underLoad(ctx, into) },
+		func() error { return b.withVolumes(ctx, into) },
 		func() error { return b.node.Stop(ctx) },
 	} {
 		if err := step(); err != nil {
