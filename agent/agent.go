@@ -74,7 +74,7 @@ func New(cfg *config.Config, proxySynced <-chan struct{}, hook pod.SocketHook) (
 	}
 	a.pods.machine.SocketHook = hook
 	a.node.OnChange(a.pods.pool.NodeChanged)
-	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireStorage, a.wireUsage, a.wirePressure, a.wireShutdown} {
+	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireStorage, a.wireUsage, a.wirePressure, a.wireServingCertificate, a.wireShutdown} {
 		if err := wire(); err != nil {
 			return nil, err
 		}

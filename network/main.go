@@ -12,6 +12,7 @@ import (
 	"keelson/internal/version"
 	"keelson/network/config"
 	"keelson/network/service"
+	"keelson/systemd"
 )
 
 // Main runs the proxy half alone, with kube-proxy's flags.
@@ -33,7 +34,7 @@ func Main(ctx context.Context, args []string) error {
 	case command.InitOnly:
 		return command.Conntrack.Apply("/")
 	}
-	setLogger(command.LogFormat, command.Verbosity)
+	slog.SetDefault(systemd.NewLogger(command.LogFormat, command.Verbosity))
 	name := command.HostnameOverride
 	if name == "" {
 		if name, err = os.Hostname(); err != nil {
@@ -49,16 +50,8 @@ func Main(ctx context.Context, args []string) error {
 	if err := os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.Itoa(command.OOMScoreAdj)), 0); err != nil {
 		slog.Warn("Cannot apply oomScoreAdj", "value", command.OOMScoreAdj, "err", err)
 	}
+	go systemd.Supervise(ctx, proxy)
 	return proxy.Run(ctx)
-}
-
-func setLogger(format string, verbosity int) {
-	options := &slog.HandlerOptions{Level: slog.Level(-verbosity)}
-	var handler slog.Handler = slog.NewTextHandler(os.Stderr, options)
-	if format == "json" {
-		handler = slog.NewJSONHandler(os.Stderr, options)
-	}
-	slog.SetDefault(slog.New(handler))
 }
 
 // Cleanup removes the rules of every mode, and leaves kube-proxy's alone.

@@ -5,12 +5,9 @@ package network
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"net/netip"
-	"os"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -30,8 +27,9 @@ type Options struct {
 	// Mode, if set, overrides the configuration's.
 	Mode     string
 	NodeName string
-	// Kubeconfig is the kubelet's, used if the configuration names none.
-	Kubeconfig string
+	// Connection, if set, returns the kubelet half's, which is shared if the
+	// configuration names no kubeconfig. It is not called before Run.
+	Connection func() *rest.Config
 	// NodeIPs, if set, are used in place of the Node's addresses.
 	NodeIPs []netip.Addr
 }
@@ -40,9 +38,10 @@ type Options struct {
 type Proxy struct {
 	config  *config.Config
 	options Options
-	client  *kube.Client // nil until the kubelet half has made its kubeconfig
+	client  *kube.Client // nil until Run if the connection is shared
 	synced  chan struct{}
 	exempt  ebpf.Exemptions
+	work    progress
 }
 
 // New reads and checks the configuration. It makes no request and changes nothing.
@@ -60,7 +59,7 @@ func newProxy(cfg *config.Config, options Options) (*Proxy, error) {
 		return nil, err
 	}
 	p := &Proxy{config: cfg, options: options, synced: make(chan struct{})}
-	if !p.awaitsBootstrap() {
+	if !p.sharesConnection() {
 		if err := p.connect(); err != nil {
 			return nil, err
 		}
@@ -100,8 +99,10 @@ func (p *Proxy) run(ctx context.Context) error {
 	if active.name == ebpfMode {
 		active = hookMode(ebpfMode, ebpf.Options{Exemptions: &p.exempt})
 	}
-	if err := p.awaitClient(ctx); err != nil {
-		return err
+	if p.sharesConnection() {
+		if err := p.connect(); err != nil {
+			return err
+		}
 	}
 	healthz, err := claimHealthPort(ctx, p.config.HealthzAddress)
 	if err != nil {
@@ -117,7 +118,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	flows := conntrack.NewCleaner(metrics.cleaned)
 	loop := &syncer{
 		mode: active, config: p.config, cluster: cluster, metrics: metrics,
-		status: status, nodePorts: health.NewNodePorts(status), flows: flows,
+		status: status, nodePorts: health.NewNodePorts(status), flows: flows, work: &p.work,
 		onFirstSync:     func() { p.firstSync(active) },
 		removeLeftovers: func(ctx context.Context) error { return removeLeftovers(ctx, active) },
 	}
@@ -140,36 +141,16 @@ func (p *Proxy) firstSync(active mode) {
 	close(p.synced)
 }
 
-// awaitsBootstrap reports whether the proxy shares a kubeconfig that TLS
-// bootstrap has yet to write.
-func (p *Proxy) awaitsBootstrap() bool {
-	if p.config.Kubeconfig != "" || p.options.Kubeconfig == "" {
-		return false
-	}
-	_, err := os.Stat(p.options.Kubeconfig)
-	return errors.Is(err, fs.ErrNotExist)
-}
-
-func (p *Proxy) awaitClient(ctx context.Context) error {
-	for logged := false; p.client == nil; logged = true {
-		err := p.connect()
-		if err == nil {
-			break
-		}
-		if !logged {
-			slog.Info("The proxy half waits for the kubelet's kubeconfig", "err", err)
-		}
-		if err := sleep(ctx, time.Second); err != nil {
-			return err
-		}
-	}
-	return nil
+func (p *Proxy) sharesConnection() bool {
+	return p.config.Kubeconfig == "" && p.options.Connection != nil
 }
 
 func (p *Proxy) connect() (err error) {
 	connection := &rest.Config{}
-	if path := cmp.Or(p.config.Kubeconfig, p.options.Kubeconfig); path != "" {
-		if connection, err = kube.LoadConfig(path); err != nil {
+	if p.sharesConnection() {
+		connection = p.options.Connection()
+	} else if p.config.Kubeconfig != "" {
+		if connection, err = kube.LoadConfig(p.config.Kubeconfig); err != nil {
 			return fmt.Errorf("proxy half: %w", err)
 		}
 	} else if p.config.Master == "" {

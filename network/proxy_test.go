@@ -19,7 +19,9 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
+	"keelson/internal/kube"
 	"keelson/network/dataplanetest"
 	"keelson/network/service"
 )
@@ -144,7 +146,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	t.Log("It waits for its port, the API server and its rights, and says so")
 	held, err := net.Listen("tcp", ":10256")
 	must(t, err)
-	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Kubeconfig: writeFile(t, kubeconfig), NodeName: "here"})
+	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here"})
 	must(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
@@ -242,7 +244,7 @@ func TestInvalidPacketsPassOnANodeThatWasMadeLiberalByHand(t *testing.T) {
 	listener, err := net.Listen("tcp", "127.0.0.1:6443")
 	must(t, err)
 	go func() { _ = http.Serve(listener, &fakeAPI{changed: make(chan struct{})}) }()
-	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Kubeconfig: writeFile(t, kubeconfig), NodeName: "here"})
+	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here"})
 	must(t, err)
 	go func() { _ = proxy.Run(t.Context()) }()
 	rules := func() string { return dataplanetest.Run(t, "", "iptables-save") }
@@ -258,13 +260,17 @@ func TestNewNamesWhatIsWrong(t *testing.T) {
 		`proxy mode "userspace" is not available`: {Mode: "userspace"},
 		"read the proxy configuration":            {ConfigFile: missing},
 		"read the kubeconfig":                     {ConfigFile: writeFile(t, strings.Replace(proxyConfig, "clusterCIDR", "clientConnection: {kubeconfig: "+missing+"}, clusterCIDR", 1))},
-		"current-context":                         {Kubeconfig: writeFile(t, "{}")},
+		"current-context":                         {ConfigFile: writeFile(t, strings.Replace(proxyConfig, "clusterCIDR", "clientConnection: {kubeconfig: "+writeFile(t, "{}")+"}, clusterCIDR", 1))},
 	} {
 		if _, err := New(options); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q in it", err, want)
 		}
 	}
-	if _, err := New(Options{Kubeconfig: missing}); err != nil {
-		t.Errorf("a kubeconfig that TLS bootstrap has yet to write: %v", err)
-	}
+}
+
+// connection stands for the kubelet half's.
+func connection(t *testing.T, kubeconfig string) func() *rest.Config {
+	config, err := kube.LoadConfig(writeFile(t, kubeconfig))
+	must(t, err)
+	return func() *rest.Config { return config }
 }

@@ -36,6 +36,7 @@ type syncer struct {
 	status          *health.Status
 	nodePorts       *health.NodePorts
 	flows           flowCleaner
+	work            *progress
 	onFirstSync     func()
 	removeLeftovers func(context.Context) error
 
@@ -78,6 +79,7 @@ func (s *syncer) Run(ctx context.Context) error {
 func (s *syncer) tidy(ctx context.Context) error {
 	s.status.Queued() // no change is applied meanwhile, so a hang must show
 	defer s.status.Updated()
+	defer s.work.begin()()
 	err := s.removeLeftovers(ctx)
 	// Until now the old rules could still send new flows to backends that are gone.
 	s.flows.Replace(s.cluster.all())
@@ -88,7 +90,9 @@ func (s *syncer) tidy(ctx context.Context) error {
 func (s *syncer) check(ctx context.Context) time.Duration {
 	s.status.Queued() // as in tidy
 	start := time.Now()
+	done := s.work.begin()
 	err := s.dataplane.Check(ctx)
+	done()
 	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
 	if err != nil && ctx.Err() == nil {
 		slog.Warn("Service rules are not as they were written; restoring them", "err", err)
@@ -135,6 +139,7 @@ func (s *syncer) syncUntilDone(ctx context.Context) {
 }
 
 func (s *syncer) sync(ctx context.Context) error {
+	defer s.work.begin()()
 	start := time.Now()
 	change, node, triggers := s.cluster.take()
 	for _, problem := range change.Problems {

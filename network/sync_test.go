@@ -129,6 +129,7 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *f
 		kernel, status, metrics := &fakeKernel{}, health.NewStatus(time.Minute), newMetrics("iptables")
 		c := newCluster(Options{NodeName: "here"}, command.BindAddress, status, metrics)
 		s := &syncer{
+			work: &progress{},
 			mode: mode{name: "iptables", open: func(settings service.Settings) service.Dataplane {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()

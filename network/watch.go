@@ -66,8 +66,8 @@ func (w *watchFailures) of(resource string) func(error) {
 		switch {
 		case apierrors.IsForbidden(err):
 			if w.begins(resource) {
-				slog.Error("The proxy half may not list and watch "+resource+": bind its user to the ClusterRole "+
-					"system:node-proxier, or set clientConnection.kubeconfig to kube-proxy's", "err", err)
+				slog.Error("The proxy half may not list and watch "+resource+", so Services are not kept up to date. On the node's own identity, "+
+					"run: kubectl apply -f deploy/node-rbac.yaml. Otherwise bind its user to the ClusterRole system:node-proxier", "err", err)
 			}
 		case apierrors.IsUnauthorized(err):
 			if w.begins("credentials") {

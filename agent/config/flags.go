@@ -25,8 +25,8 @@ func (l *loader) flags(c *Config) []flag {
 		option("proxy-config", "also run the proxy half, on this KubeProxyConfiguration", text(&c.ProxyConfig)),
 		option("proxy-mode", "also run the proxy half, in this mode", text(&c.ProxyMode)),
 
-		option("bootstrap-kubeconfig", "accepted when --kubeconfig exists; there is no TLS bootstrap", text(&c.BootstrapKubeconfig)),
-		option("cert-dir", "the folder for the self-signed serving certificate", text(&c.CertDir)),
+		option("bootstrap-kubeconfig", "a kubeconfig with which to ask for a client certificate, if --kubeconfig is absent or has expired", text(&c.BootstrapKubeconfig)),
+		option("cert-dir", "the folder for the certificates that Keelson makes or is issued", text(&c.CertDir)),
 		option("cloud-provider", `"external" if a cloud controller initializes the Node`, cloudProvider(&c.ExternalCloudProvider)),
 		option("config", "a KubeletConfiguration, in YAML or JSON", text(&l.file)),
 		option("config-dir", "a folder of *.conf files to lay over --config, in name order", text(&l.dropInDir)),

@@ -87,7 +87,7 @@ func TestKindsSettingsStartAndItsZerosMeanDefaults(t *testing.T) {
 	equal(t, "report frequency", c.NodeStatusReportFrequency.Duration, 5*time.Minute)
 	equal(t, "endpoint", c.ContainerRuntimeEndpoint, "unix:///run/containerd/containerd.sock")
 	equal(t, "addresses", len(c.NodeIPs), 2)
-	if !strings.Contains(warnings, "testdata/kind.yaml: rotateCertificates") || strings.Contains(warnings, "eviction") {
+	if strings.Contains(warnings, "rotateCertificates") || strings.Contains(warnings, "eviction") {
 		t.Errorf("warnings:\n%s", warnings)
 	}
 }
@@ -143,9 +143,9 @@ func TestAFileWorksAsPeopleSaveIt(t *testing.T) {
 }
 
 func TestWhatHasNoEffectIsNamed(t *testing.T) {
-	file := write(t, t.TempDir(), "c.yaml", header+"maxpods: 3\nauthorization: {mod: x}\nfeatureGates: {Odd: true}\nshutdownGracePeriod: 30s\n")
+	file := write(t, t.TempDir(), "c.yaml", header+"maxpods: 3\nauthorization: {mod: x}\nfeatureGates: {Odd: true}\nenableSystemLogQuery: true\n")
 	_, warnings := load(t, "--config", file, "--lock-file=/x")
-	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, "featureGates.Odd", "c.yaml: shutdownGracePeriod", "--lock-file"} {
+	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, "featureGates.Odd", "c.yaml: enableSystemLogQuery", "--lock-file"} {
 		if !strings.Contains(warnings, want) {
 			t.Errorf("no %s in:\n%s", want, warnings)
 		}
@@ -165,7 +165,6 @@ func TestBadInputNamesItsPlaceAndCause(t *testing.T) {
 		{file: header + "authorization: {mode: Open}\n", want: `c.yaml: authorization.mode: got "Open"`},
 		{file: header + "evictionHard: {memory.available: 120%}\n", want: `c.yaml: evictionHard.memory.available: "120%"`},
 		{file: header + "cpuManagerPolicy: static\n", want: "c.yaml: cpuManagerPolicy: not supported"},
-		{file: header + "serverTLSBootstrap: true\n", want: "c.yaml: serverTLSBootstrap: not supported"},
 		{file: header + "port: 1\n", flag: "--port=70000", want: "--port: port: got 70000"},
 		{file: header, flag: "--kube-reserved=gpu=1", want: "--kube-reserved: kubeReserved.gpu: unknown resource"},
 		{file: header, flag: "--max-pods=99999999999", want: `"--max-pods"`},
@@ -175,7 +174,6 @@ func TestBadInputNamesItsPlaceAndCause(t *testing.T) {
 		{file: header, flag: "--node-ip=10.0.0.1,10.0.0.2", want: "one of each family"},
 		{file: header, flag: "--node-labels=node-role.kubernetes.io/x=", want: "may not give itself"},
 		{file: header, flag: "--register-with-taints=a:Never", want: `registerWithTaints: got "Never"`},
-		{file: header, flag: "--bootstrap-kubeconfig=/x", want: "no TLS bootstrap"},
 	} {
 		args := append([]string{"--config", write(t, t.TempDir(), "c.yaml", test.file)}, strings.Fields(test.flag)...)
 		if _, _, err := Load(args); err == nil || !strings.Contains(err.Error(), test.want) {

@@ -3,9 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 )
@@ -38,7 +36,6 @@ func gaps(c *Config) []gap {
 	strictTopology := c.TopologyManagerPolicy == "restricted" || c.TopologyManagerPolicy == "single-numa-node"
 	pullPolicy := c.ImagePullCredentialsVerificationPolicy
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
-	mustBootstrap := c.BootstrapKubeconfig != "" && !exists(c.Kubeconfig)
 
 	return []gap{
 		{"evictionHard", len(hard) > 0, warning, "no pod is evicted; the thresholds only lower allocatable and set the Node's pressure conditions"},
@@ -59,14 +56,6 @@ func gaps(c *Config) []gap {
 		{"kubeletCgroups", c.KubeletCgroups != "", warning, "Keelson stays in the cgroup that it was started in"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
-		{"shutdownGracePeriod", c.ShutdownGracePeriod.Duration > 0, warning, "pods are not stopped before the machine shuts down"},
-		{"shutdownGracePeriodByPodPriority", len(c.ShutdownGracePeriodByPodPriority) > 0, warning, "pods are not stopped before the machine shuts down"},
-
-		{"--bootstrap-kubeconfig", mustBootstrap, refusal, fmt.Sprintf("there is no TLS bootstrap, so --kubeconfig %q must exist", c.Kubeconfig)},
-		{"--bootstrap-kubeconfig", c.BootstrapKubeconfig != "" && !mustBootstrap, warning, "there is no TLS bootstrap; --kubeconfig is used as it is"},
-		// kubeadm always sets this one.
-		{"rotateCertificates", c.RotateCertificates, warning, "the client certificate is not renewed; replace it before it expires"},
-		{"serverTLSBootstrap", c.ServerTLSBootstrap, refusal, "no serving certificate would be requested; set tlsCertFile and tlsPrivateKeyFile instead"},
 		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, refusal, "Go's default curves would be offered"},
 		{"imagePullCredentialsVerificationPolicy", pullPolicy != "" && pullPolicy != "NeverVerify", refusal, "any pod could use an image that is already on the node"},
 		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, refusal, "pods would run without these sysctls"},
@@ -96,9 +85,4 @@ func (l *loader) nameUnsupported(c *Config) error {
 		l.warn("%s is ignored: Keelson has no feature gates, and follows the defaults of 1.34", l.locate("featureGates."+gate))
 	}
 	return errors.Join(refusals...)
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return !errors.Is(err, fs.ErrNotExist)
 }

@@ -25,7 +25,8 @@ const (
 func (g *guard) authenticate(r *http.Request) (authenticationv1.UserInfo, error) {
 	var errs []error
 	if g.clientCAs != nil && r.TLS != nil && len(r.TLS.PeerCertificates) > 0 {
-		user, err := certificateUser(r.TLS.PeerCertificates, g.clientCAs.get())
+		cas, _ := g.clientCAs.Get() // They loaded at the start, so there are always some.
+		user, err := certificateUser(r.TLS.PeerCertificates, cas)
 		if err == nil {
 			return authenticated(user), nil
 		}

@@ -14,6 +14,7 @@ import (
 
 	"keelson/agent/config"
 	"keelson/internal/kube"
+	"keelson/internal/reload"
 )
 
 // Limits on each kind of review asked of the API server.
@@ -65,7 +66,7 @@ type guard struct {
 	authz    kubeletv1beta1.KubeletAuthorization
 	// reviews is nil without an API server, and clientCAs without a client CA.
 	reviews   reviewer
-	clientCAs *reloaded[*x509.CertPool]
+	clientCAs *reload.Value[*x509.CertPool]
 
 	tokens *answers[authenticationv1.TokenReviewStatus]
 	rights *answers[bool]
@@ -87,7 +88,7 @@ func newGuard(cfg *config.Config, reviews reviewer) (*guard, error) {
 	}
 	if file := g.authn.X509.ClientCAFile; file != "" {
 		var err error
-		if g.clientCAs, err = newReloaded(func() (*x509.CertPool, error) { return loadCAs(file) }, file); err != nil {
+		if g.clientCAs, err = followCAs(file); err != nil {
 			return nil, err
 		}
 	}

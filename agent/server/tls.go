@@ -15,15 +15,13 @@ import (
 	"k8s.io/client-go/util/cert"
 
 	"keelson/agent/config"
+	"keelson/agent/credentials"
 	"keelson/internal/atomicfile"
-	"keelson/internal/textfile"
+	"keelson/internal/reload"
 )
 
-// maxPEM is the size limit of a certificate, key or CA bundle.
-const maxPEM = 4 << 20
-
 // servingTLS returns settings that pick up a replaced certificate or client CA at the next handshake.
-func servingTLS(cfg *config.Config, clientCAs *reloaded[*x509.CertPool]) (*tls.Config, error) {
+func servingTLS(cfg *config.Config, clientCAs *reload.Value[*x509.CertPool]) (*tls.Config, error) {
 	base := &tls.Config{NextProtos: []string{"h2", "http/1.1"}}
 	var err error
 	if base.MinVersion, err = tlsVersion(cfg.TLSMinVersion); err != nil {
@@ -32,21 +30,11 @@ func servingTLS(cfg *config.Config, clientCAs *reloaded[*x509.CertPool]) (*tls.C
 	if base.CipherSuites, err = cipherSuites(cfg.TLSCipherSuites); err != nil {
 		return nil, err
 	}
-	certFile, keyFile := cfg.TLSCertFile, cfg.TLSPrivateKeyFile
-	if (certFile == "") != (keyFile == "") {
-		return nil, errors.New("tlsCertFile and tlsPrivateKeyFile must be set together")
-	}
-	if certFile == "" {
-		certFile, keyFile = filepath.Join(cfg.CertDir, "kubelet.crt"), filepath.Join(cfg.CertDir, "kubelet.key")
-		if err := selfSign(cfg.Hostname, certFile, keyFile); err != nil {
-			return nil, fmt.Errorf("make a serving certificate in %s: %w", cfg.CertDir, err)
-		}
-	}
-	pair, err := newReloaded(func() (*tls.Certificate, error) { return loadPair(certFile, keyFile) }, certFile, keyFile)
+	pair, err := servingPair(cfg)
 	if err != nil {
 		return nil, err
 	}
-	base.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return pair.get(), nil }
+	base.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return pair.Get() }
 	if clientCAs == nil {
 		return base, nil
 	}
@@ -56,10 +44,36 @@ func servingTLS(cfg *config.Config, clientCAs *reloaded[*x509.CertPool]) (*tls.C
 	outer := base.Clone()
 	outer.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
 		current := base.Clone()
-		current.ClientCAs = clientCAs.get()
-		return current, nil
+		var err error
+		current.ClientCAs, err = clientCAs.Get()
+		return current, err
 	}
 	return outer, nil
+}
+
+// servingPair follows the certificate that the cluster issued, the configured one, or a self-signed one.
+func servingPair(cfg *config.Config) (*reload.Value[*tls.Certificate], error) {
+	certFile, keyFile := cfg.TLSCertFile, cfg.TLSPrivateKeyFile
+	if (certFile == "") != (keyFile == "") {
+		return nil, errors.New("tlsCertFile and tlsPrivateKeyFile must be set together")
+	}
+	if cfg.ServerTLSBootstrap {
+		// Handshakes fail until there is one.
+		return credentials.ServingPair(cfg), nil
+	}
+	if certFile == "" {
+		certFile, keyFile = filepath.Join(cfg.CertDir, "kubelet.crt"), filepath.Join(cfg.CertDir, "kubelet.key")
+		if err := selfSign(cfg.Hostname, certFile, keyFile); err != nil {
+			return nil, fmt.Errorf("make a serving certificate in %s: %w", cfg.CertDir, err)
+		}
+	}
+	pair := &reload.Value[*tls.Certificate]{Load: func(files *reload.Files) (*tls.Certificate, error) {
+		return credentials.ReadPair(files, certFile, keyFile)
+	}}
+	if _, err := pair.Get(); err != nil {
+		return nil, fmt.Errorf("serving certificate: %w", err)
+	}
+	return pair, nil
 }
 
 // selfSign makes a certificate unless there is one. The key is written first,
@@ -82,32 +96,21 @@ func selfSign(hostname, certFile, keyFile string) error {
 	return atomicfile.Write(certFile, certPEM, 0o644)
 }
 
-func loadPair(certFile, keyFile string) (*tls.Certificate, error) {
-	certPEM, err := textfile.Read(certFile, maxPEM)
-	if err != nil {
-		return nil, fmt.Errorf("read the serving certificate: %w", err)
-	}
-	keyPEM, err := textfile.Read(keyFile, maxPEM)
-	if err != nil {
-		return nil, fmt.Errorf("read the serving key: %w", err)
-	}
-	pair, err := tls.X509KeyPair(certPEM, keyPEM)
-	if err != nil {
-		return nil, fmt.Errorf("load the serving certificate %s with the key %s: %w", certFile, keyFile, err)
-	}
-	return &pair, nil
-}
-
-func loadCAs(file string) (*x509.CertPool, error) {
-	data, err := textfile.Read(file, maxPEM)
-	if err != nil {
-		return nil, fmt.Errorf("authentication.x509.clientCAFile: %w", err)
-	}
-	pool, err := cert.NewPoolFromBytes(data)
-	if err != nil {
-		return nil, fmt.Errorf("authentication.x509.clientCAFile: %s: %w", file, err)
-	}
-	return pool, nil
+// followCAs follows the file of the authorities that clients' certificates come from.
+func followCAs(file string) (*reload.Value[*x509.CertPool], error) {
+	cas := &reload.Value[*x509.CertPool]{Load: func(files *reload.Files) (*x509.CertPool, error) {
+		data, err := files.Read(file)
+		if err != nil {
+			return nil, fmt.Errorf("authentication.x509.clientCAFile: %w", err)
+		}
+		pool, err := cert.NewPoolFromBytes(data)
+		if err != nil {
+			return nil, fmt.Errorf("authentication.x509.clientCAFile: %s: %w", file, err)
+		}
+		return pool, nil
+	}}
+	_, err := cas.Get()
+	return cas, err
 }
 
 func tlsVersion(name string) (uint16, error) {

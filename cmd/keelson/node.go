@@ -5,6 +5,7 @@ import (
 	"log/slog"
 
 	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/rest"
 
 	"keelson/agent"
 	"keelson/agent/config"
@@ -20,16 +21,18 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	var halves []func(context.Context) error
 	var proxySynced <-chan struct{}
 	var hook pod.SocketHook
-	status := "Running pods"
+	var kubelet *agent.Agent
+	var supervised []systemd.Half
 	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
-		proxy, err := network.New(network.Options{
-			ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode,
-			NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs, Kubeconfig: cfg.Kubeconfig,
-		})
+		options := network.Options{ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode, NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs}
+		if cfg.Kubeconfig != "" {
+			options.Connection = func() *rest.Config { return kubelet.Connection() }
+		}
+		proxy, err := network.New(options)
 		if err != nil {
 			return err
 		}
-		halves, proxySynced, status = append(halves, proxy.Run), proxy.Synced(), "Running pods and Services"
+		halves, proxySynced, supervised = append(halves, proxy.Run), proxy.Synced(), append(supervised, proxy)
 		if proxy.MayHookSockets() {
 			hook = proxy
 		}
@@ -50,9 +53,8 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		group.Go(func() error { return half(ctx) })
 	}
 	// Not waiting for the API server: it may be one of this node's static pods.
-	systemd.Ready(status)
+	go systemd.Supervise(ctx, append([]systemd.Half{kubelet}, supervised...)...)
 	<-ctx.Done()
-	systemd.Stopping()
 	slog.Info("Stopping Keelson; pods keep running")
 	return group.Wait()
 }

@@ -7,17 +7,13 @@ import (
 	"syscall"
 
 	"k8s.io/klog/v2"
+
+	"keelson/systemd"
 )
 
 // setLogger sends every log line, the libraries' too, to standard error.
 func setLogger(format string, verbosity int) {
-	// Installers pass -v=2 as a matter of course, so debug lines start at 4, as in stock.
-	options := &slog.HandlerOptions{Level: slog.Level(-verbosity)}
-	var handler slog.Handler = slog.NewTextHandler(os.Stderr, options)
-	if format == "json" {
-		handler = slog.NewJSONHandler(os.Stderr, options)
-	}
-	slog.SetDefault(slog.New(handler))
+	slog.SetDefault(systemd.NewLogger(format, verbosity))
 	klog.SetSlogLogger(slog.Default())
 }
 

@@ -1,46 +1,44 @@
 package kube
 
 import (
-	"context"
+	"bytes"
+	"cmp"
 	"crypto/tls"
 	"fmt"
-	"net"
 	"path/filepath"
-	"syscall"
-	"time"
 
-	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/tools/clientcmd/api"
 
-	"keelson/internal/textfile"
-	"keelson/internal/version"
+	"keelson/internal/reload"
 )
 
-const (
-	maxKubeconfigSize = 1 << 20
-	// deadAfter is how long sent data may go unacknowledged before the kernel
-	// closes the connection. A lease renewal every 10 s finds a dead connection
-	// within 25 s, well inside the controller's grace period of 50 s.
-	deadAfter = 15 * time.Second
-)
+// LoadConfig returns a connection that follows a kubeconfig and the files that
+// it names. It makes no request.
+func LoadConfig(path string) (*rest.Config, error) {
+	read := func(files *reload.Files) (*rest.Config, error) { return ReadConfig(files, path) }
+	config, err := read(&reload.Files{})
+	if err != nil {
+		return nil, err
+	}
+	return Connect(config.Host, read), nil
+}
 
-// LoadConfig reads a kubeconfig and the files that it names. It makes no request.
-func LoadConfig(kubeconfigPath string) (*rest.Config, error) {
-	data, err := textfile.Read(kubeconfigPath, maxKubeconfigSize)
+// ReadConfig returns what a kubeconfig says now, with the contents of the files that it names.
+func ReadConfig(files *reload.Files, path string) (*rest.Config, error) {
+	data, err := files.Read(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)
 	}
-	config, err := parseConfig(data, kubeconfigPath)
+	config, err := parseConfig(files, data, path)
 	if err != nil {
-		return nil, fmt.Errorf("kubeconfig %s: %w", kubeconfigPath, err)
+		return nil, fmt.Errorf("kubeconfig %s: %w", path, err)
 	}
-	config.UserAgent = "keelson/" + version.String()
-	config.Dial = dial
 	return config, nil
 }
 
-func parseConfig(data []byte, path string) (*rest.Config, error) {
+func parseConfig(files *reload.Files, data []byte, path string) (*rest.Config, error) {
 	file, err := clientcmd.Load(data)
 	if err != nil {
 		return nil, err
@@ -62,44 +60,61 @@ func parseConfig(data []byte, path string) (*rest.Config, error) {
 	if !ok {
 		return nil, fmt.Errorf("current-context: there is no context named %q", file.CurrentContext)
 	}
-	if _, ok := file.Clusters[current.Cluster]; !ok {
+	cluster, ok := file.Clusters[current.Cluster]
+	if !ok {
 		return nil, fmt.Errorf("context %q: there is no cluster named %q", file.CurrentContext, current.Cluster)
 	}
-	if _, ok := file.AuthInfos[current.AuthInfo]; !ok && current.AuthInfo != "" {
+	user, ok := file.AuthInfos[current.AuthInfo]
+	if !ok && current.AuthInfo != "" {
 		return nil, fmt.Errorf("context %q: there is no user named %q", file.CurrentContext, current.AuthInfo)
+	}
+	user = cmp.Or(user, api.NewAuthInfo())
+
+	// Left to itself, client-go would drop requests in flight when these change.
+	var unreadable error
+	read := func(path string) []byte {
+		if path == "" {
+			return nil
+		}
+		data, err := files.Read(path)
+		if err == nil && len(bytes.TrimSpace(data)) == 0 {
+			err = fmt.Errorf("%s is empty", path)
+		}
+		unreadable = cmp.Or(unreadable, err)
+		return data
+	}
+	ca, cert, key, token := read(cluster.CertificateAuthority), read(user.ClientCertificate), read(user.ClientKey), read(user.TokenFile)
+	if unreadable != nil {
+		return nil, unreadable
 	}
 	config, err := clientcmd.NewNonInteractiveClientConfig(*file, "", &clientcmd.ConfigOverrides{}, nil).ClientConfig()
 	if err != nil {
 		return nil, err
 	}
+	if ca != nil {
+		config.CAData = ca
+	}
+	if cert != nil {
+		config.CertData = cert
+	}
+	if key != nil {
+		config.KeyData = key
+	}
+	if token != nil {
+		config.BearerToken, config.BearerTokenFile = string(bytes.TrimSpace(token)), ""
+	}
+	if len(config.CertData) > 0 {
+		if _, err := tls.X509KeyPair(config.CertData, config.KeyData); err != nil {
+			return nil, fmt.Errorf("load the client certificate %s and its key: %w", cmp.Or(config.CertFile, "in client-certificate-data"), err)
+		}
+	}
 	if _, err := rest.TLSConfigFor(config); err != nil {
 		return nil, fmt.Errorf("load its certificates: %w", err)
 	}
-	// client-go reads these two only when it connects, so that they can be replaced.
-	if config.CertFile != "" && config.KeyFile != "" {
-		if _, err := tls.LoadX509KeyPair(config.CertFile, config.KeyFile); err != nil {
-			return nil, fmt.Errorf("load the client certificate %s and its key: %w", config.CertFile, err)
-		}
+	server, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
+		return nil, err
 	}
+	config.Host = server.String()
 	return config, nil
-}
-
-// dial opens a connection that fails once its peer stops answering, whether it
-// is idle or has data in flight. A peer that still answers at the TCP level,
-// such as a stuck load balancer, is left to client-go's HTTP/2 pings.
-func dial(ctx context.Context, network, address string) (net.Conn, error) {
-	dialer := net.Dialer{
-		Timeout:         10 * time.Second,
-		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: deadAfter, Interval: deadAfter / 3, Count: 3},
-		Control: func(_, _ string, raw syscall.RawConn) error {
-			var refused error
-			if err := raw.Control(func(fd uintptr) {
-				refused = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(deadAfter.Milliseconds()))
-			}); err != nil {
-				return err
-			}
-			return refused
-		},
-	}
-	return dialer.DialContext(ctx, network, address)
 }

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"keelson/internal/reload"
 )
 
 const sampleKubeconfig = `apiVersion: v1
@@ -27,7 +29,7 @@ func saveKubeconfig(t *testing.T, text string) string {
 }
 
 func TestKubeconfigPathsStartAtItsFolder(t *testing.T) {
-	config, err := LoadConfig(saveKubeconfig(t, "\ufeff"+strings.ReplaceAll(sampleKubeconfig, "\n", "\r\n")))
+	config, err := ReadConfig(&reload.Files{}, saveKubeconfig(t, "\ufeff"+strings.ReplaceAll(sampleKubeconfig, "\n", "\r\n")))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,0 +1,147 @@
+package credentials
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	certificatesv1 "k8s.io/api/certificates/v1"
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/config"
+	"keelson/internal/kube"
+	"keelson/internal/reload"
+)
+
+// A Node shows the Node as the API has it, which is what approvers compare a request with.
+type Node interface {
+	Await(ctx context.Context, test func(stored *v1.Node) bool) error
+}
+
+// Serving keeps a serving certificate, issued by the cluster, for the Node's addresses.
+type Serving struct {
+	cfg       *config.Config
+	api       requests
+	node      Node
+	applicant applicant
+	lived     prometheus.Histogram
+}
+
+// NewServing prepares the renewal. It makes no request.
+func NewServing(cfg *config.Config, client *kube.Client, node Node, metrics prometheus.Registerer) *Serving {
+	return newServing(cfg, client.CertificateSigningRequests(), node, metrics)
+}
+
+func newServing(cfg *config.Config, api requests, node Node, metrics prometheus.Registerer) *Serving {
+	const hour, day = 3600, 24 * 3600
+	s := &Serving{
+		cfg: cfg, api: api, node: node,
+		applicant: applicant{
+			role: "serving", signer: certificatesv1.KubeletServingSignerName, usage: certificatesv1.UsageServerAuth, store: servingStore(cfg),
+			failures: prometheus.NewCounter(prometheus.CounterOpts{
+				Name: "kubelet_server_expiration_renew_errors", Help: "Failed attempts to obtain a serving certificate.",
+			}),
+		},
+		lived: prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name: "kubelet_certificate_manager_server_rotation_seconds", Help: "The age of each serving certificate when it was replaced.",
+			Buckets: []float64{60, hour, 4 * hour, day, 7 * day, 30 * day, 90 * day, 180 * day, 360 * day, 1440 * day},
+		}),
+	}
+	metrics.MustRegister(s.applicant.failures, s.lived, ttlGauge("server", s.current))
+	return s
+}
+
+func servingStore(cfg *config.Config) store { return store{cfg.CertDir, "kubelet-server"} }
+
+// ServingPair follows the certificate that Serving obtains.
+func ServingPair(cfg *config.Config) *reload.Value[*tls.Certificate] {
+	return &reload.Value[*tls.Certificate]{Load: func(files *reload.Files) (*tls.Certificate, error) { return readServing(files, cfg) }}
+}
+
+// readServing returns the issued certificate or, until there is one, the configured one.
+func readServing(files *reload.Files, cfg *config.Config) (*tls.Certificate, error) {
+	issued := servingStore(cfg).current()
+	pair, err := ReadPair(files, issued, issued)
+	switch {
+	case !errors.Is(err, fs.ErrNotExist):
+		return pair, err
+	case cfg.TLSCertFile != "":
+		return ReadPair(files, cfg.TLSCertFile, cfg.TLSPrivateKeyFile)
+	default:
+		return nil, fmt.Errorf("no serving certificate has been issued yet: %w", err)
+	}
+}
+
+func (s *Serving) current() *x509.Certificate {
+	pair, err := readServing(&reload.Files{}, s.cfg)
+	if err != nil {
+		return nil
+	}
+	return pair.Leaf
+}
+
+// Run obtains a certificate whenever one is due or the Node gains an address, until ctx ends.
+func (s *Serving) Run(ctx context.Context) error {
+	for want := s.awaitOther(ctx, names{}); ctx.Err() == nil; {
+		whileSame, changed := context.WithCancel(ctx)
+		var group sync.WaitGroup
+		keep := want
+		group.Go(func() { s.keep(whileSame, keep) })
+		want = s.awaitOther(ctx, want)
+		changed()
+		group.Wait()
+	}
+	return nil
+}
+
+// awaitOther waits until the Node calls for other names than these, or ctx ends.
+func (s *Serving) awaitOther(ctx context.Context, old names) (want names) {
+	// It fails only when ctx ends.
+	_ = s.node.Await(ctx, func(node *v1.Node) bool {
+		want = names{s.cfg.NodeName, hostsOf(node.Status.Addresses)}
+		return len(want.hosts) > 0 && !want.equal(old)
+	})
+	return want
+}
+
+func (s *Serving) keep(ctx context.Context, want names) {
+	for ctx.Err() == nil {
+		old := s.current()
+		if wait := time.Until(renewAt(old, want, s.applicant.last)); wait > 0 {
+			sleep(ctx, min(wait, lookEvery))
+			continue
+		}
+		err := s.applicant.obtain(ctx, s.api, want)
+		if err == nil && old != nil {
+			s.lived.Observe(time.Since(old.NotBefore).Seconds())
+		}
+		s.applicant.settle(ctx, err)
+	}
+}
+
+// hostsOf returns a Node's names and addresses. It has none until it has an IP
+// address, which a cloud provider may add late.
+func hostsOf(addresses []v1.NodeAddress) []string {
+	var hosts []string
+	var hasIP bool
+	for _, address := range addresses {
+		if ip := net.ParseIP(address.Address); ip != nil {
+			hosts, hasIP = append(hosts, ip.String()), true
+		} else if address.Address != "" && address.Type != v1.NodeInternalIP && address.Type != v1.NodeExternalIP {
+			hosts = append(hosts, address.Address)
+		}
+	}
+	if !hasIP {
+		return nil
+	}
+	slices.Sort(hosts)
+	return slices.Compact(hosts)
+}

@@ -1,0 +1,73 @@
+// Package credentials owns the node's certificates: TLS bootstrap, and the renewal
+// of the client and serving certificates.
+//
+// It keeps them in stock's files, and those files are how the connection to the
+// API server and the node's own port learn of a new certificate.
+package credentials
+
+import (
+	"bytes"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"keelson/internal/atomicfile"
+	"keelson/internal/reload"
+)
+
+// A store is a series of dated files, each a certificate and its key, and a link to the newest.
+type store struct{ dir, name string }
+
+func (s store) path(qualifier string) string {
+	return filepath.Join(s.dir, s.name+"-"+qualifier+".pem")
+}
+
+func (s store) current() string { return s.path("current") }
+
+func (s store) save(certPEM, keyPEM []byte) error {
+	if err := os.MkdirAll(s.dir, 0o755); err != nil {
+		return err
+	}
+	dated, err := filepath.Abs(s.path(time.Now().Format("2006-01-02-15-04-05")))
+	if err != nil {
+		return err
+	}
+	if !bytes.HasSuffix(certPEM, []byte("\n")) {
+		certPEM = append(slices.Clip(certPEM), '\n')
+	}
+	if err := atomicfile.Write(dated, slices.Concat(certPEM, keyPEM), 0o600); err != nil {
+		return err
+	}
+	link := s.path("updated")
+	if err := os.Remove(link); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.Symlink(dated, link); err != nil {
+		return err
+	}
+	return os.Rename(link, s.current())
+}
+
+// ReadPair loads a certificate and its key, which may be in one file.
+func ReadPair(files *reload.Files, certFile, keyFile string) (*tls.Certificate, error) {
+	certPEM, err := files.Read(certFile)
+	if err != nil {
+		return nil, err
+	}
+	keyPEM := certPEM
+	if keyFile != certFile {
+		if keyPEM, err = files.Read(keyFile); err != nil {
+			return nil, err
+		}
+	}
+	pair, err := tls.X509KeyPair(certPEM, keyPEM)
+	if err != nil {
+		return nil, fmt.Errorf("load %s with the key %s: %w", certFile, keyFile, err)
+	}
+	return &pair, nil
+}
