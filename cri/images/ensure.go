@@ -36,6 +36,11 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 		pod: pod, image: c.Image, always: c.ImagePullPolicy == v1.PullAlways,
 		ref: ref, sandbox: sandbox, handler: handler, finished: p.finished.Load(),
 	}
+	defer func() {
+		if image != nil {
+			p.uses.note(image.GetId(), true, time.Now())
+		}
+	}()
 	if r.name, err = parseName(c.Image); err != nil {
 		message := fmt.Sprintf("Failed to apply default image tag %q: %v", c.Image, err)
 		p.event(r, v1.EventTypeWarning, "InspectFailed", message)

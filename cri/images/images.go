@@ -1,5 +1,5 @@
 // Package images makes sure that a container's image is on the node. It owns
-// pull policies, registry credentials, shared pulls and back-off.
+// pull policies, registry credentials, shared pulls, back-off, and the removal of unused images.
 package images
 
 import (
@@ -85,6 +85,7 @@ type Puller struct {
 	pulls    shared[pullKey, download]
 	finished atomic.Uint64 // counts successful pulls
 	history  history
+	uses     uses
 }
 
 // New returns a Puller, or says what is wrong with the credential providers.

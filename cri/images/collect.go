@@ -1,0 +1,158 @@
+package images
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+const collectInterval = 5 * time.Minute
+
+// Store is the part of CRI that collecting needs.
+type Store interface {
+	ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error)
+	ImageStatus(context.Context, *rt.ImageStatusRequest, ...grpc.CallOption) (*rt.ImageStatusResponse, error)
+	RemoveImage(context.Context, *rt.RemoveImageRequest, ...grpc.CallOption) (*rt.RemoveImageResponse, error)
+	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
+	Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error)
+}
+
+// Collection says when unused images are removed, and from what.
+type Collection struct {
+	// A disk that is HighPercent full is brought down to LowPercent. A HighPercent of 100 turns that off.
+	HighPercent, LowPercent int64
+	// No image goes within MinAge of being first seen. One that is unused for MaxAge does, unless that is zero.
+	MinAge, MaxAge time.Duration
+	// SandboxImage is spared, beside the one that the runtime names. It may be empty.
+	SandboxImage string
+
+	Runtime Store
+	// Disk measures the images' file system. It waits until the runtime has answered.
+	Disk func(context.Context) (available, capacity int64, err error)
+	// Active returns the pods whose images must stay.
+	Active func() []*v1.Pod
+	// Changed is called after a removal.
+	Changed func()
+	// Warn records an event about the node.
+	Warn func(reason, message string)
+}
+
+// A Collector removes the images that nothing needs.
+type Collector struct {
+	Collection
+	uses    *uses
+	removed *prometheus.CounterVec
+	// turn admits one pass at a time.
+	turn chan struct{}
+}
+
+// NewCollector returns a Collector that knows when p last gave each image to a container.
+func NewCollector(p *Puller, collection Collection, metrics prometheus.Registerer) (*Collector, error) {
+	c := &Collector{
+		Collection: collection, uses: &p.uses, turn: make(chan struct{}, 1),
+		removed: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "kubelet_image_garbage_collected_total", Help: "Images removed, for their age or for space.",
+		}, []string{"reason"}),
+	}
+	return c, metrics.Register(c.removed)
+}
+
+// Run collects by age and by disk usage until ctx ends.
+func (c *Collector) Run(ctx context.Context) error {
+	for failed := false; ; {
+		wait, err := c.collect(ctx)
+		if err != nil && ctx.Err() == nil {
+			slog.Warn("Image collection failed", "err", err)
+			if failed {
+				c.Warn("ImageGCFailed", err.Error())
+			}
+		}
+		failed = err != nil
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(wait):
+		}
+	}
+}
+
+// RemoveUnused removes every image that can go, for a node under disk pressure.
+func (c *Collector) RemoveUnused(ctx context.Context) error {
+	_, _, err := c.sweep(ctx, math.MaxInt64)
+	return err
+}
+
+// collect makes one pass, and returns the time until the next.
+func (c *Collector) collect(ctx context.Context) (time.Duration, error) {
+	available, capacity, unmeasured := c.Disk(ctx)
+	var excess int64
+	switch {
+	case unmeasured != nil || c.HighPercent >= 100:
+	case capacity == 0:
+		unmeasured = errors.New("invalid capacity 0 on image filesystem")
+		c.Warn("InvalidDiskCapacity", unmeasured.Error())
+	case 100-available*100/capacity >= c.HighPercent:
+		excess = capacity*(100-c.LowPercent)/100 - available
+	}
+	freed, wait, err := c.sweep(ctx, excess)
+	if err == nil && freed < excess && wait == collectInterval {
+		text := fmt.Sprintf("Failed to garbage collect required amount of images. Attempted to free %d bytes, but only found %d bytes eligible to free.", excess, freed)
+		c.Warn("FreeDiskSpaceFailed", text)
+		err = errors.New(text)
+	}
+	return wait, errors.Join(unmeasured, err)
+}
+
+// sweep removes the images that are too old, and others until bytes are freed. wait is
+// short if an image that it had to leave will soon be old enough.
+func (c *Collector) sweep(ctx context.Context, bytes int64) (freed int64, wait time.Duration, faults error) {
+	wait = collectInterval
+	select {
+	case c.turn <- struct{}{}:
+		defer func() { <-c.turn }()
+	case <-ctx.Done():
+		return 0, wait, ctx.Err()
+	}
+	spares, err := c.spares(ctx)
+	if err != nil {
+		return 0, wait, err
+	}
+	var named wanted
+	for _, image := range spares {
+		reason := "space"
+		if c.MaxAge > 0 && time.Since(image.idleSince()) >= c.MaxAge {
+			reason = "age"
+		} else if freed >= bytes {
+			continue
+		}
+		if left := c.MinAge - time.Since(image.firstSeen); left > 0 {
+			wait = min(wait, left)
+			continue
+		}
+		id := image.GetId()
+		if isWanted, err := c.isWanted(ctx, &named, id); err != nil {
+			return freed, wait, errors.Join(faults, err)
+		} else if isWanted {
+			c.uses.note(id, true, time.Now())
+			continue
+		}
+		if _, err := c.Runtime.RemoveImage(ctx, &rt.RemoveImageRequest{Image: &rt.ImageSpec{Image: id}}); err != nil {
+			faults = errors.Join(faults, fmt.Errorf("remove image %s: %w", id, err))
+			continue
+		}
+		slog.Info("Removed an unused image", "id", id, "tags", image.GetRepoTags(), "bytes", image.GetSize(), "reason", reason)
+		freed += int64(image.GetSize())
+		c.uses.forget(func(other string, _ use) bool { return other == id })
+		c.removed.WithLabelValues(reason).Inc()
+		c.Changed()
+	}
+	return freed, wait, faults
+}

@@ -1,0 +1,107 @@
+package images
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// A shelf is a disk of 100 bytes, with images of 10 whose tag is their ID.
+type shelf struct {
+	mu       sync.Mutex
+	ids      []string
+	warnings []string
+}
+
+func (s *shelf) list() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.ids)
+}
+
+func (s *shelf) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error) {
+	reply := &rt.ListImagesResponse{}
+	for _, id := range s.list() {
+		reply.Images = append(reply.Images, &rt.Image{Id: id, Size: 10, Pinned: id == "pinned", RepoDigests: []string{id + "@digest"}})
+	}
+	return reply, nil
+}
+
+func (s *shelf) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
+	if id := strings.TrimSuffix(r.Image.Image, ":latest"); slices.Contains(s.list(), id) {
+		return &rt.ImageStatusResponse{Image: &rt.Image{Id: id}}, nil
+	}
+	return &rt.ImageStatusResponse{}, nil
+}
+
+func (s *shelf) RemoveImage(_ context.Context, r *rt.RemoveImageRequest, _ ...grpc.CallOption) (*rt.RemoveImageResponse, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ids = slices.DeleteFunc(s.ids, func(id string) bool { return id == r.Image.Image })
+	return &rt.RemoveImageResponse{}, nil
+}
+
+func (*shelf) ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error) {
+	return &rt.ListContainersResponse{Containers: []*rt.Container{{ImageRef: "held@digest"}}}, nil
+}
+
+func (*shelf) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
+	return &rt.StatusResponse{Info: map[string]string{"config": `{"sandboxImage": "pause"}`}}, nil
+}
+
+func TestCollection(t *testing.T) {
+	const needed = "pinned held pause named volume"
+	pod := &v1.Pod{Spec: v1.PodSpec{
+		InitContainers: []v1.Container{{Image: "named"}, {Image: "not a name"}, {Image: "absent"}},
+		Volumes:        []v1.Volume{{VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "volume"}}}},
+	}}
+	for name, test := range map[string]struct {
+		Collection
+		after          time.Duration
+		pressure       bool
+		left, warnings string
+	}{
+		"below the high mark":       {Collection{HighPercent: 81}, time.Hour, false, " a b c", ""},
+		"least recently used first": {Collection{HighPercent: 80, LowPercent: 60}, 3 * time.Minute, false, " a", ""},
+		"too young":                 {Collection{HighPercent: 80}, time.Minute, true, " a b c", ""},
+		"not enough":                {Collection{HighPercent: 50}, 8 * time.Minute, false, "", "FreeDiskSpaceFailed FreeDiskSpaceFailed ImageGCFailed"},
+		"by age":                    {Collection{HighPercent: 100, MaxAge: 10 * time.Minute}, 11 * time.Minute, false, " a", ""},
+		"under pressure":            {Collection{HighPercent: 100}, 3 * time.Minute, true, "", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s, puller := &shelf{ids: strings.Fields(needed + " a b c")}, &Puller{}
+				test.MinAge, test.Runtime, test.Changed = 2*time.Minute, s, func() {}
+				test.Active = func() []*v1.Pod { return []*v1.Pod{pod} }
+				test.Warn = func(reason, _ string) { s.warnings = append(s.warnings, reason) }
+				test.Disk = func(context.Context) (int64, int64, error) { return int64(100 - 10*len(s.list())), 100, nil }
+				c, err := NewCollector(puller, test.Collection, prometheus.NewRegistry())
+				if err != nil {
+					t.Fatal(err)
+				}
+				go func() { _ = c.Run(t.Context()) }()
+				time.Sleep(time.Second)
+				puller.uses.note("a", true, time.Now())
+				time.Sleep(test.after)
+				synctest.Wait()
+				if test.pressure {
+					if err := c.RemoveUnused(t.Context()); err != nil {
+						t.Fatal(err)
+					}
+				}
+				if left, warnings := strings.Join(s.list(), " "), strings.Join(s.warnings, " "); left != needed+test.left || warnings != test.warnings {
+					t.Errorf("left %q with warnings %q", left, warnings)
+				}
+			})
+		})
+	}
+}

@@ -1,0 +1,98 @@
+package eviction
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+// A Standing is how one signal stood when it was last read.
+type Standing struct {
+	Signal     Signal    `json:"signal"`
+	Measured   time.Time `json:"measured"`
+	Available  int64     `json:"available"`
+	Capacity   int64     `json:"capacity"`
+	Thresholds []Margin  `json:"thresholds,omitempty"`
+	// Next is the "namespace/name" of the pod that would be evicted first, and Why the reason.
+	Next string `json:"next,omitempty"`
+	Why  string `json:"why,omitempty"`
+}
+
+// A Margin is the distance to one threshold.
+type Margin struct {
+	Level int64 `json:"level"`
+	// Headroom is negative beyond the threshold.
+	Headroom int64 `json:"headroom"`
+	// GraceSeconds is zero for a hard threshold.
+	GraceSeconds float64   `json:"graceSeconds,omitempty"`
+	MetSince     time.Time `json:"metSince,omitzero"`
+}
+
+// Explain returns the standing of each signal that has been read. It measures no disk.
+func (e *Evictor) Explain(ctx context.Context) []Standing {
+	var looks []look
+	e.mu.Lock()
+	for _, w := range e.watches {
+		looks = append(looks, w.last)
+	}
+	e.mu.Unlock()
+	pods := evictable(e.node.Pods.Active())
+	// Without pods' figures nobody is named, and the rest still holds.
+	stats, _ := e.podStats(ctx, pods)
+	var all []Standing
+	for _, last := range looks {
+		for _, signal := range signals() {
+			r, read := last.readings[signal]
+			if !read {
+				continue
+			}
+			s := Standing{Signal: signal, Measured: last.at, Available: r.available, Capacity: r.capacity, Thresholds: last.margins(signal)}
+			if ranked := rank(signal, r, pods, stats); len(ranked) > 0 && len(stats) > 0 && len(s.Thresholds) > 0 {
+				s.Next, s.Why = ranked[0].pod.Namespace+"/"+ranked[0].pod.Name, choice(signal, ranked)
+			}
+			all = append(all, s)
+		}
+	}
+	return all
+}
+
+func (l look) margins(signal Signal) (all []Margin) {
+	r := l.readings[signal]
+	for _, t := range l.thresholds {
+		if t.signal != signal {
+			continue
+		}
+		m := Margin{Level: t.level.of(r.capacity), GraceSeconds: t.grace.Seconds()}
+		m.Headroom = r.available - m.Level
+		if i := slices.IndexFunc(l.met, func(c crossing) bool { return c.threshold == t }); i >= 0 {
+			m.MetSince = l.met[i].since
+		}
+		all = append(all, m)
+	}
+	return all
+}
+
+// String writes the standing on one line.
+func (s Standing) String() string {
+	format := s.Signal.Format
+	parts := []string{fmt.Sprintf("%s: %s of %s", s.Signal, format(s.Available), format(s.Capacity))}
+	for _, m := range s.Thresholds {
+		kind, state := "hard", format(m.Headroom)+" to spare"
+		if m.GraceSeconds > 0 {
+			kind = "soft"
+		}
+		if !m.MetSince.IsZero() {
+			state = fmt.Sprintf("met for %s", s.Measured.Sub(m.MetSince).Round(time.Second))
+		}
+		parts = append(parts, fmt.Sprintf("%s threshold %s, %s", kind, format(m.Level), state))
+	}
+	if len(s.Thresholds) == 0 {
+		parts = append(parts, "no threshold")
+	}
+	if s.Next != "" {
+		parts = append(parts, fmt.Sprintf("next is %s, because %s", s.Next, s.Why))
+	}
+	return strings.Join(parts, "; ")
+}

@@ -1,0 +1,93 @@
+package eviction
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	podresource "k8s.io/component-helpers/resource"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"keelson/internal/podspec"
+)
+
+const limitsInterval = 10 * time.Second
+
+// enforceLimits evicts the pods that store more than they said they would.
+func (e *Evictor) enforceLimits(ctx context.Context) {
+	var fault faultLog
+	for sleep(ctx, limitsInterval, nil) {
+		pods := slices.DeleteFunc(evictable(e.node.Pods.Active()), func(pod *v1.Pod) bool {
+			return !hasStorageLimit(pod) || e.isLeaving(pod.UID)
+		})
+		if len(pods) > 0 {
+			fault.note(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))
+		}
+	}
+}
+
+func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
+	measuring, cancel := context.WithTimeout(ctx, diskTimeout)
+	defer cancel()
+	nodefs, imagefs, _, err := e.node.Stats.Filesystems(measuring)
+	if err != nil {
+		return err
+	}
+	// A pod that cannot be measured must not shield the others.
+	unmeasured := e.node.Stats.MeasureDisk(measuring, pods)
+	stats, err := e.podStats(ctx, pods)
+	index := byUID(stats)
+	for _, pod := range pods {
+		if limit, message := overLimit(pod, index[pod.UID], nodefs == imagefs); limit != "" {
+			e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace}, func() {})
+		}
+	}
+	return errors.Join(unmeasured, err)
+}
+
+func podStorageLimit(pod *v1.Pod) (resource.Quantity, bool) {
+	limit, set := podresource.PodLimits(pod, podresource.PodResourcesOptions{})[v1.ResourceEphemeralStorage]
+	return limit, set
+}
+
+// hasSizeLimit leaves out volumes in memory, which the kernel holds to their size.
+func hasSizeLimit(volume v1.Volume) bool {
+	dir := volume.EmptyDir
+	return dir != nil && onNodeDisk(volume) && dir.SizeLimit != nil && dir.SizeLimit.Sign() > 0
+}
+
+func hasStorageLimit(pod *v1.Pod) bool {
+	_, set := podStorageLimit(pod)
+	return set || slices.ContainsFunc(pod.Spec.Volumes, hasSizeLimit)
+}
+
+// overLimit returns the first limit that a pod exceeds, as the metric names it, or "".
+// A container's writable layer counts toward its own limit only on a node with one disk.
+func overLimit(pod *v1.Pod, stats statsapi.PodStats, oneDisk bool) (limit, message string) {
+	const storage = v1.ResourceEphemeralStorage
+	usage := func(used int64) string { return fmt.Sprintf("It used %s.", NodeFS.Format(used)) }
+	for _, volume := range pod.Spec.Volumes {
+		if used := fileUse(storage, volumeStats(stats, volume.Name)); hasSizeLimit(volume) && used > volume.EmptyDir.SizeLimit.Value() {
+			return "emptydirfs.limit", fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. %s", volume.Name, volume.EmptyDir.SizeLimit, usage(used))
+		}
+	}
+	used := fileUse(storage, stats.EphemeralStorage)
+	if most, set := podStorageLimit(pod); set && used > most.Value() {
+		return "ephemeralpodfs.limit", fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. %s", &most, usage(used))
+	}
+	for _, c := range stats.Containers {
+		container, role := podspec.Container(pod, c.Name)
+		if container == nil || role == podspec.Init {
+			continue
+		}
+		used := containerUse(storage, reading{layers: oneDisk, podFiles: true}, c)
+		if most := container.Resources.Limits.StorageEphemeral(); !most.IsZero() && used > most.Value() {
+			return "ephemeralcontainerfs.limit", fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. %s", c.Name, most, usage(used))
+		}
+	}
+	return "", ""
+}

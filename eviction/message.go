@@ -1,0 +1,71 @@
+package eviction
+
+import (
+	"fmt"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
+)
+
+// describe returns the message and the event's annotations for evicting the first
+// of ranked. The message begins with the sentences that alerts and tools match on.
+func describe(c crossing, ranked []candidate) (string, map[string]string) {
+	victim, name, format := ranked[0], c.signal.resource(), c.signal.Format
+	annotations := map[string]string{"starved_resource": string(name)}
+	level := c.level.of(c.capacity)
+	text := fmt.Sprintf("The node was low on resource: %s. Threshold quantity: %s, available: %s. ", name, format(level), format(c.available))
+	const consumer = "%s %s was using %s, request is %s, has larger consumption of %s. "
+	if own := victim.pod.Spec.Resources; name == v1.ResourceMemory && own != nil && !own.Requests.Memory().IsZero() {
+		text += fmt.Sprintf(consumer, "Pod", victim.pod.Name, format(victim.used), own.Requests.Memory(), name)
+		annotations["offending_pod"], annotations["offending_pod_usage"] = victim.pod.Name, format(victim.used)
+	}
+	var offenders, usages []string
+	for _, stats := range victim.stats.Containers {
+		container, _ := podspec.Container(victim.pod, stats.Name)
+		if container == nil || name == inodes || name == pids {
+			continue
+		}
+		if used, request := containerUse(name, c.reading, stats), container.Resources.Requests[name]; used > request.Value() {
+			text += fmt.Sprintf(consumer, "Container", stats.Name, format(used), &request, name)
+			offenders, usages = append(offenders, stats.Name), append(usages, format(used))
+		}
+	}
+	annotations["offending_containers"], annotations["offending_containers_usage"] = strings.Join(offenders, ","), strings.Join(usages, ",")
+
+	kind := "hard threshold"
+	if !c.hard() {
+		kind = fmt.Sprintf("soft threshold for over %s", c.grace)
+	}
+	text += fmt.Sprintf("Signal %s, with a capacity of %s, fell below its %s", c.signal, format(c.capacity), kind)
+	if c.available >= level {
+		text += fmt.Sprintf(", and the minimum reclaim asks for %s", format(c.target(c.reading)))
+	}
+	return text + ". This pod was chosen because " + choice(c.signal, ranked) + ".", annotations
+}
+
+// choice says which rule put the first pod ahead of the second. It names no other
+// pod, since the reader may have no right to see that one.
+func choice(signal Signal, ranked []candidate) string {
+	first, name := ranked[0], signal.resource()
+	use := fmt.Sprintf("it used %s against a request of %s", signal.Format(first.used), signal.Format(first.request))
+	most := "was furthest above its request"
+	switch {
+	case name == pids:
+		use, most = fmt.Sprintf("it ran %d processes", first.used), "ran the most"
+	case name == inodes:
+		use, most = fmt.Sprintf("it used %d inodes", first.used), "used the most"
+	case first.excess() <= 0:
+		use, most = "no pod was above its request; "+use, "was closest to its request"
+	}
+	switch {
+	case len(ranked) == 1:
+		return use + ", and was the only pod that could be evicted"
+	case name != pids && first.excess() > 0 && ranked[1].excess() <= 0:
+		return use + ", and no other pod that could be evicted was above its request"
+	case first.priority < ranked[1].priority:
+		return fmt.Sprintf("%s, and had the lowest priority (%d) of the pods in question", use, first.priority)
+	}
+	return fmt.Sprintf("%s, and %s among the pods of the lowest priority (%d)", use, most, first.priority)
+}
