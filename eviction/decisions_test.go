@@ -39,7 +39,7 @@ func (u use) stats(uid types.UID) statsapi.PodStats {
 	files := func(n int64) *statsapi.FsStats {
 		return &statsapi.FsStats{UsedBytes: figure(n), InodesUsed: figure(n / mi)}
 	}
-	memory := &statsapi.MemoryStats{WorkingSetBytes: figure(u.memory)}
+	memory := &statsapi.MemoryStats{WorkingSetBytes: figure(u.memory), UsageBytes: figure(u.memory)}
 	return statsapi.PodStats{
 		PodRef: statsapi.PodReference{UID: string(uid)}, Memory: memory,
 		Containers:       []statsapi.ContainerStats{{Name: "app", Memory: memory, Rootfs: files(u.layer), Logs: files(u.logs)}},

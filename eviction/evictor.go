@@ -39,7 +39,7 @@ type Stats interface {
 	// Filesystems returns the same pointer where two are one file system.
 	Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *statsapi.FsStats, err error)
 	Rlimit() (*statsapi.RlimitStats, error)
-	// Pods is quick: its disk figures are those of the last MeasureDisk.
+	// Pods returns an entry for each pod, in order. It is quick: its disk figures are those of the last MeasureDisk.
 	Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error)
 	MeasureDisk(ctx context.Context, pods []*v1.Pod) error
 }
@@ -67,6 +67,8 @@ type Order struct {
 type Node struct {
 	Stats Stats
 	Pods  Pods
+	// PodCgroup returns a pod's cgroup below the node's, or "" if it has none.
+	PodCgroup func(ctx context.Context, pod *v1.Pod) string
 	// Evict returns when the pod has released what it held.
 	Evict        func(ctx context.Context, uid types.UID, order Order) error
 	RemoveImages func(ctx context.Context) error
@@ -91,8 +93,9 @@ type Evictor struct {
 	pressure map[v1.NodeConditionType]bool
 	// inherited is set once the conditions of the agent's last run are known.
 	inherited bool
-	// leaving has the grace period of each active pod that has been evicted.
-	leaving map[types.UID]time.Duration
+	// victims are the active pods that have been evicted, and begun counts all evictions.
+	victims map[types.UID]*victim
+	begun   int
 }
 
 // New returns an Evictor, or says which setting is wrong.
@@ -103,7 +106,7 @@ func New(settings Settings, node Node, metrics prometheus.Registerer) (*Evictor,
 	}
 	e := &Evictor{
 		settings: settings, thresholds: thresholds, node: node,
-		pressure: map[v1.NodeConditionType]bool{}, leaving: map[types.UID]time.Duration{},
+		pressure: map[v1.NodeConditionType]bool{}, victims: map[types.UID]*victim{},
 		evictions: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "kubelet_evictions", Help: "Pods evicted, by the signal or limit that caused it.",
 		}, []string{"eviction_signal"}),
@@ -157,43 +160,6 @@ func (e *Evictor) report(condition v1.NodeConditionType, pressed bool) {
 	}
 	e.pressure[condition] = pressed
 	e.node.SetPressure(maps.Clone(e.pressure))
-}
-
-// evict starts an eviction, and calls done when the pod is released or has taken too long.
-func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, order Order, done func()) {
-	active := e.node.Pods.Active()
-	e.mu.Lock()
-	maps.DeleteFunc(e.leaving, func(uid types.UID, _ time.Duration) bool {
-		return !slices.ContainsFunc(active, func(p *v1.Pod) bool { return p.UID == uid })
-	})
-	if _, again := e.leaving[pod.UID]; !again {
-		e.evictions.WithLabelValues(cause).Inc()
-	}
-	e.leaving[pod.UID] = order.Grace
-	e.mu.Unlock()
-	e.running.Go(func() {
-		defer done()
-		waiting, cancel := context.WithTimeout(ctx, order.Grace+releaseTimeout)
-		defer cancel()
-		log := slog.With("pod", pod.Namespace+"/"+pod.Name)
-		log.Warn("Evicting a pod", "why", order.Message)
-		if err := e.node.Evict(waiting, pod.UID, order); err != nil && ctx.Err() == nil {
-			log.Warn("An evicted pod has not released its resources", "err", err)
-		}
-	})
-}
-
-func (e *Evictor) isLeaving(uid types.UID) bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	_, leaving := e.leaving[uid]
-	return leaving
-}
-
-func (e *Evictor) podStats(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error) {
-	ctx, cancel := context.WithTimeout(ctx, statsTimeout)
-	defer cancel()
-	return e.node.Stats.Pods(ctx, pods)
 }
 
 // sleep waits for d or a wake-up, and reports false if ctx ends first.

@@ -2,6 +2,9 @@ package eviction
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -28,12 +31,13 @@ type machine struct {
 	measured []string
 	stored   v1.Node
 	settled  chan struct{}
+	cgroups  string
 	// Faults: pods never die; they die and are never released; the disk never answers.
 	hungRuntime, hungUnmount, hungDisk bool
 }
 
-func newMachine() *machine {
-	m := &machine{uses: map[types.UID]use{}, settled: make(chan struct{})}
+func newMachine(t *testing.T) *machine {
+	m := &machine{uses: map[types.UID]use{}, settled: make(chan struct{}), cgroups: t.TempDir()}
 	close(m.settled)
 	return m
 }
@@ -63,7 +67,7 @@ func (m *machine) Memory(context.Context) (_, _ *statsapi.MemoryStats, _ error) 
 	return &statsapi.MemoryStats{AvailableBytes: figure(1000*mi - used), WorkingSetBytes: figure(used), UsageBytes: figure(used)}, nil, nil
 }
 
-func (m *machine) MemoryCgroups(context.Context) (_, _ string, _ error) { return "/dev/null", "", nil }
+func (m *machine) MemoryCgroups(context.Context) (_, _ string, _ error) { return m.cgroups, "", nil }
 
 func (m *machine) Filesystems(context.Context) (_, _, _ *statsapi.FsStats, _ error) {
 	fs := disk(1000*mi - m.total().layer)
@@ -120,6 +124,7 @@ func (m *machine) start(t *testing.T, settings Settings) *Evictor {
 	settings.TransitionPeriod = time.Minute
 	e, err := New(settings, Node{
 		Stats: m, Pods: m, Evict: m.evict, Warn: func(_, _ string) {},
+		PodCgroup: func(_ context.Context, pod *v1.Pod) string { return pod.Name },
 		RemoveImages: func(context.Context) error {
 			// The runtime frees the space later.
 			time.AfterFunc(time.Second, func() { m.with(func() { m.images = 0 }) })
@@ -162,7 +167,7 @@ func (m *machine) after(t *testing.T, d time.Duration, evicted string, condition
 }
 
 func onMachine(t *testing.T, test func(*testing.T, *machine)) {
-	synctest.Test(t, func(t *testing.T) { test(t, newMachine()) })
+	synctest.Test(t, func(t *testing.T) { test(t, newMachine(t)) })
 }
 
 func TestEachPressureEvictsOnePodAndClears(t *testing.T) {
@@ -241,6 +246,28 @@ func TestASlowKillCostsNoSecondPod(t *testing.T) {
 		m.add(newPod("hog", 0, 0), use{memory: 950 * mi})
 		m.start(t, Settings{})
 		m.after(t, releaseTimeout-time.Second, "hog", v1.NodeMemoryPressure)
+	})
+}
+
+func TestOnePodThatCausesEveryPressureCostsNoOther(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		m.add(newPod("quiet", 0, 0), use{memory: mi, layer: mi, processes: 1})
+		m.add(newPod("hog", 0, 0), use{memory: 950 * mi, layer: 950 * mi, processes: 950})
+		m.start(t, Settings{})
+		m.after(t, 2*time.Minute, "hog")
+	})
+}
+
+func TestAPodIsNotRankedByItsCache(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		dir := m.cgroups + "/reader"
+		if err := errors.Join(os.Mkdir(dir, 0o755), os.WriteFile(dir+"/memory.stat", fmt.Appendln(nil, "active_file", 500*mi), 0o644)); err != nil {
+			t.Fatal(err)
+		}
+		m.add(newPod("reader", 0, 0), use{memory: 550 * mi})
+		m.add(newPod("hog", 0, 0), use{memory: 400 * mi})
+		m.start(t, Settings{})
+		m.after(t, 2*time.Minute, "hog")
 	})
 }
 

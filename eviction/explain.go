@@ -40,7 +40,7 @@ func (e *Evictor) Explain(ctx context.Context) []Standing {
 	e.mu.Unlock()
 	pods := evictable(e.node.Pods.Active())
 	// Without pods' figures nobody is named, and the rest still holds.
-	stats, _ := e.podStats(ctx, pods)
+	stats, _ := e.measure(ctx, Memory, looks[0].readings[Memory], pods)
 	var all []Standing
 	for _, last := range looks {
 		for _, signal := range signals() {

@@ -22,7 +22,7 @@ func (e *Evictor) enforceLimits(ctx context.Context) {
 	var fault faultLog
 	for sleep(ctx, limitsInterval, nil) {
 		pods := slices.DeleteFunc(evictable(e.node.Pods.Active()), func(pod *v1.Pod) bool {
-			return !hasStorageLimit(pod) || e.isLeaving(pod.UID)
+			return !hasStorageLimit(pod) || e.isVictim(pod.UID)
 		})
 		if len(pods) > 0 {
 			fault.note(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))
@@ -39,11 +39,11 @@ func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
 	}
 	// A pod that cannot be measured must not shield the others.
 	unmeasured := e.node.Stats.MeasureDisk(measuring, pods)
-	stats, err := e.podStats(ctx, pods)
+	stats, err := e.measure(ctx, NodeFS, reading{}, pods)
 	index := byUID(stats)
 	for _, pod := range pods {
 		if limit, message := overLimit(pod, index[pod.UID], nodefs == imagefs); limit != "" {
-			e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace}, func() {})
+			e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace})
 		}
 	}
 	return errors.Join(unmeasured, err)

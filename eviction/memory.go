@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	v1 "k8s.io/api/core/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
@@ -22,9 +23,7 @@ func (e *Evictor) readMemory(ctx context.Context) (readings, error) {
 	all := readings{}
 	add := func(signal Signal, stats *statsapi.MemoryStats, dir string) {
 		if stats != nil && stats.AvailableBytes != nil {
-			// The root of cgroup v2 has this file only from Linux 5.8 on. Without it, the working set stands.
-			text, _ := os.ReadFile(filepath.Join(dir, "memory.stat"))
-			all[signal] = memoryReading(stats, string(text))
+			all[signal] = memoryReading(stats, readStat(dir))
 		}
 	}
 	add(Memory, node, nodeDir)
@@ -32,12 +31,41 @@ func (e *Evictor) readMemory(ctx context.Context) (readings, error) {
 	return all, nil
 }
 
-// memoryReading counts the page cache as available. The working set includes its
-// active half, which the kernel reclaims just as well. Mapped files, up to a tenth of the
-// capacity, stay counted as used: programs are among them, and a node that drops those stalls.
+// measure returns pods' figures. For a memory signal, a pod's working set leaves out its
+// cache: evicting a pod for that would gain nothing that the kernel cannot take anyway.
+func (e *Evictor) measure(ctx context.Context, signal Signal, r reading, pods []*v1.Pod) ([]statsapi.PodStats, error) {
+	ctx, cancel := context.WithTimeout(ctx, statsTimeout)
+	defer cancel()
+	stats, err := e.node.Stats.Pods(ctx, pods)
+	if err != nil || signal.resource() != v1.ResourceMemory {
+		return stats, err
+	}
+	root, _, err := e.node.Stats.MemoryCgroups(ctx)
+	for i, pod := range pods {
+		if cgroup := e.node.PodCgroup(ctx, pod); err == nil && cgroup != "" && stats[i].Memory != nil {
+			memory := *stats[i].Memory
+			memory.WorkingSetBytes = new(uint64(inUse(&memory, readStat(filepath.Join(root, cgroup)), r.capacity)))
+			stats[i].Memory = &memory
+		}
+	}
+	return stats, err
+}
+
+// readStat returns "" for a cgroup that has gone, or the root of cgroup v2 before Linux 5.8.
+func readStat(dir string) string {
+	text, _ := os.ReadFile(filepath.Join(dir, "memory.stat"))
+	return string(text)
+}
+
 func memoryReading(stats *statsapi.MemoryStats, memoryStat string) reading {
-	r := reading{available: number(stats.AvailableBytes), charged: number(stats.UsageBytes)}
-	r.capacity = r.available + workingSet(stats)
+	capacity := number(stats.AvailableBytes) + workingSet(stats)
+	return reading{available: max(0, capacity-inUse(stats, memoryStat, capacity)), capacity: capacity, charged: number(stats.UsageBytes)}
+}
+
+// inUse is a cgroup's usage without its page cache. The working set includes the cache's active
+// half, which the kernel reclaims just as well. Mapped files, up to a tenth of the capacity,
+// stay counted: programs are among them, and a node that drops those stalls.
+func inUse(stats *statsapi.MemoryStats, memoryStat string, capacity int64) int64 {
 	fields := map[string]int64{}
 	for line := range strings.Lines(memoryStat) {
 		// In cgroup v1 the totals, which include child cgroups, come last and so prevail.
@@ -47,11 +75,10 @@ func memoryReading(stats *statsapi.MemoryStats, memoryStat string) reading {
 			fields[key], _ = strconv.ParseInt(value, 10, 64)
 		}
 	}
-	if len(fields) > 0 {
-		// Both halves come from one reading, since pages move between them all the time.
-		programs := min(fields["mapped_file"]+fields["file_mapped"], r.capacity/10)
-		cache := fields["inactive_file"] + max(0, fields["active_file"]-programs)
-		r.available = min(max(r.capacity-r.charged+cache, 0), r.capacity)
+	if len(fields) == 0 {
+		return workingSet(stats)
 	}
-	return r
+	// Both halves come from one reading, since pages move between them all the time.
+	programs := min(fields["mapped_file"]+fields["file_mapped"], capacity/10)
+	return max(0, number(stats.UsageBytes)-fields["inactive_file"]-max(0, fields["active_file"]-programs))
 }

@@ -8,8 +8,6 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
-	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
 const (
@@ -21,15 +19,6 @@ const (
 	settleTime = 2 * time.Second
 )
 
-// A victim is a pod whose release a watch waits for.
-type victim struct {
-	uid  types.UID
-	hard bool
-	// killed is when its grace period ends.
-	killed   time.Time
-	released chan struct{}
-}
-
 func isClosed(c <-chan struct{}) bool {
 	select {
 	case <-c:
@@ -37,13 +26,6 @@ func isClosed(c <-chan struct{}) bool {
 	default:
 		return false
 	}
-}
-
-// awaited returns the victims that hold up the next eviction. A hard threshold
-// does not wait for a pod that a soft one has given time.
-func (w *watch) awaited(c crossing) []victim {
-	w.victims = slices.DeleteFunc(w.victims, func(v victim) bool { return isClosed(v.released) })
-	return slices.DeleteFunc(slices.Clone(w.victims), func(v victim) bool { return c.hard() && !v.hard })
 }
 
 func (e *Evictor) announce(w *watch, c crossing) {
@@ -54,7 +36,7 @@ func (e *Evictor) announce(w *watch, c crossing) {
 }
 
 func (e *Evictor) relievePIDs(ctx context.Context, w *watch, c crossing) error {
-	if len(w.awaited(c)) > 0 {
+	if len(e.awaited(w, c)) > 0 {
 		return nil
 	}
 	e.announce(w, c)
@@ -64,18 +46,24 @@ func (e *Evictor) relievePIDs(ctx context.Context, w *watch, c crossing) error {
 // relieveMemory waits for earlier victims only while what they still hold would be
 // enough. So a hung unmount delays nothing, and a hung runtime does not cost every pod.
 func (e *Evictor) relieveMemory(ctx context.Context, w *watch, c crossing) error {
-	if awaited := w.awaited(c); len(awaited) > 0 {
-		if time.Since(awaited[len(awaited)-1].killed) < killTime {
-			return nil
+	if awaited := e.awaited(w, c); len(awaited) > 0 {
+		var pods []*v1.Pod
+		for _, v := range awaited {
+			if Signal(v.cause).resource() == v1.ResourceMemory && time.Since(v.since) < v.grace+killTime {
+				return nil
+			}
+			pods = append(pods, v.pod)
 		}
-		stats, err := e.podStats(ctx, slices.DeleteFunc(slices.Clone(e.node.Pods.Active()), func(pod *v1.Pod) bool {
-			return !slices.ContainsFunc(awaited, func(v victim) bool { return v.uid == pod.UID })
-		}))
+		stats, err := e.measure(ctx, c.signal, c.reading, pods)
+		if err != nil {
+			return err
+		}
 		var held int64
 		for _, s := range stats {
 			held += workingSet(s.Memory)
 		}
-		if err != nil || held >= c.shortfall() {
+		// Read last, so that memory on its way from the one figure to the other is not missed.
+		if now, due, err := e.recheck(ctx, w, c); !due || held >= now.shortfall() {
 			return err
 		}
 	}
@@ -85,7 +73,7 @@ func (e *Evictor) relieveMemory(ctx context.Context, w *watch, c crossing) error
 
 // relieveDisk evicts a pod only if removing what nobody uses is not enough.
 func (e *Evictor) relieveDisk(ctx context.Context, w *watch, c crossing) error {
-	if len(w.awaited(c)) > 0 || time.Since(w.reclaimed) < repeatAfter {
+	if len(e.awaited(w, c)) > 0 || time.Since(w.reclaimed) < repeatAfter {
 		return nil
 	}
 	e.announce(w, c)
@@ -142,8 +130,8 @@ func (e *Evictor) candidates(c crossing) []*v1.Pod {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return slices.DeleteFunc(pods, func(pod *v1.Pod) bool {
-		grace, leaving := e.leaving[pod.UID]
-		return leaving && grace <= podGrace(c.threshold, pod, e.settings.MaxPodGracePeriod)
+		v := e.victims[pod.UID]
+		return v != nil && v.grace <= podGrace(c.threshold, pod, e.settings.MaxPodGracePeriod)
 	})
 }
 
@@ -153,26 +141,16 @@ func (e *Evictor) evictNext(ctx context.Context, w *watch, c crossing) error {
 	if len(pods) == 0 {
 		return nil
 	}
-	stats, unmeasured := e.podStats(ctx, pods)
+	stats, unmeasured := e.measure(ctx, c.signal, c.reading, pods)
 	if unmeasured != nil && len(stats) == 0 {
 		return unmeasured
 	}
 	c, due, err := e.recheck(ctx, w, c)
-	if due {
-		e.evictFirst(ctx, w, c, pods, stats)
+	if due && !e.overtaken(w) {
+		ranked := rank(c.signal, c.reading, pods, stats)
+		order := Order{Disruption: true, Grace: podGrace(c.threshold, ranked[0].pod, e.settings.MaxPodGracePeriod)}
+		order.Message, order.Annotations = describe(c, ranked)
+		e.evict(ctx, ranked[0].pod, string(c.signal), order)
 	}
 	return errors.Join(unmeasured, err)
-}
-
-func (e *Evictor) evictFirst(ctx context.Context, w *watch, c crossing, pods []*v1.Pod, stats []statsapi.PodStats) {
-	ranked := rank(c.signal, c.reading, pods, stats)
-	pod := ranked[0].pod
-	order := Order{Disruption: true, Grace: podGrace(c.threshold, pod, e.settings.MaxPodGracePeriod)}
-	order.Message, order.Annotations = describe(c, ranked)
-	v := victim{uid: pod.UID, hard: c.hard(), killed: time.Now().Add(order.Grace), released: make(chan struct{})}
-	w.victims = append(w.victims, v)
-	e.evict(ctx, pod, string(c.signal), order, func() {
-		close(v.released)
-		w.wake.Send()
-	})
 }

@@ -30,7 +30,7 @@ type watch struct {
 	alarms *alarms
 
 	// The loop alone uses these.
-	victims   []victim
+	begun     int // the Evictor's count when this step of relief began
 	announced time.Time
 	reclaimed time.Time
 

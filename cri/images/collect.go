@@ -31,8 +31,6 @@ type Collection struct {
 	HighPercent, LowPercent int64
 	// No image goes within MinAge of being first seen. One that is unused for MaxAge does, unless that is zero.
 	MinAge, MaxAge time.Duration
-	// SandboxImage is spared, beside the one that the runtime names. It may be empty.
-	SandboxImage string
 
 	Runtime Store
 	// Disk measures the images' file system. It waits until the runtime has answered.

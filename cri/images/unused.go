@@ -73,7 +73,7 @@ func (c *Collector) isWanted(ctx context.Context, w *wanted, id string) (bool, e
 		// A runtime that does not say so here pins the image.
 		var config struct{ SandboxImage string }
 		_ = json.Unmarshal([]byte(status.GetInfo()["config"]), &config)
-		w.asked, w.ids, names = map[string]bool{}, map[string]bool{}, []string{config.SandboxImage, c.SandboxImage}
+		w.asked, w.ids, names = map[string]bool{}, map[string]bool{}, []string{config.SandboxImage}
 	}
 	for _, pod := range c.Active() {
 		names = append(names, namedBy(pod)...)
