@@ -18,7 +18,7 @@ import (
 )
 
 // maxCommand bounds a command line once the plugins' variables are in it.
-const maxCommand = 6 << 20
+const maxCommand = 16 << 20
 
 // Apply puts a container's devices in its configuration. It waits for a plugin that the container cannot do without.
 func (d *Devices) Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
