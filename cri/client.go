@@ -28,13 +28,14 @@ type Client struct {
 	rt.ImageServiceClient
 
 	endpoint    string
+	metrics     *metrics
 	connections []*grpc.ClientConn
 }
 
 // Dial prepares a client, which connects, and reconnects, when it is used.
 // An empty imageEndpoint means the runtime's own.
 func Dial(endpoint, imageEndpoint string, timeout time.Duration) (*Client, error) {
-	c := &Client{endpoint: endpoint}
+	c := &Client{endpoint: endpoint, metrics: newMetrics()}
 	connection, err := c.connect(endpoint, timeout)
 	if err != nil {
 		return nil, err
@@ -57,7 +58,7 @@ func (c *Client) connect(endpoint string, timeout time.Duration) (*grpc.ClientCo
 	connection, err := grpc.NewClient("unix://"+path,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)),
-		grpc.WithUnaryInterceptor(withDeadline(timeout)),
+		grpc.WithChainUnaryInterceptor(c.metrics.intercept, withDeadline(timeout)),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, MaxDelay: time.Second},
 			MinConnectTimeout: 5 * time.Second,

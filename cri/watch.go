@@ -91,8 +91,12 @@ func (w *Watcher) Run(ctx context.Context) error {
 	var known map[types.UID]Resident
 	failing := false
 	for {
-		w.turned.Store(new(time.Now()))
+		began := time.Now()
+		previous := w.turned.Swap(&began)
 		residents, err := w.list(ctx)
+		if timer, ok := w.runtime.(listTimer); ok {
+			timer.listed(previous, began, err)
+		}
 		switch {
 		case ctx.Err() != nil:
 			return nil

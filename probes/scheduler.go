@@ -59,6 +59,7 @@ type Result struct {
 type Scheduler struct {
 	runtime Runtime
 	events  record.EventRecorder
+	metrics *metrics
 
 	mu         sync.Mutex
 	pods       map[types.UID][]*container
@@ -72,6 +73,7 @@ func New(runtime Runtime, events record.EventRecorder) *Scheduler {
 	return &Scheduler{
 		runtime:    runtime,
 		events:     events,
+		metrics:    newMetrics(),
 		pods:       map[types.UID][]*container{},
 		containers: map[string]*container{},
 	}
@@ -103,6 +105,9 @@ func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake
 		}
 	}
 	delete(s.pods, uid)
+	if terminating && len(targets) == 0 {
+		s.metrics.forget(uid)
+	}
 	for _, target := range targets {
 		c, known := s.containers[target.ContainerID]
 		if !known {
@@ -184,6 +189,7 @@ func (s *Scheduler) try(ctx context.Context, c *container, p *probe) {
 	defer s.inFlight.Done()
 	s.mu.Unlock()
 
+	began := time.Now()
 	seen := check(ctx, s.runtime, target, p.spec)
 
 	s.mu.Lock()
@@ -192,6 +198,9 @@ func (s *Scheduler) try(ctx context.Context, c *container, p *probe) {
 		return
 	}
 	counted, settled := p.tally.add(seen.verdict, time.Now())
+	if counted {
+		s.metrics.count(target, p.kind, seen.verdict, time.Since(began))
+	}
 	p.timer.Reset(time.Until(p.tally.next))
 	before := c.result
 	if settled {

@@ -1,17 +1,21 @@
 package pod
 
 import (
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/agent/plan"
 	"keelson/internal/podspec"
 )
 
-// Metrics counts starts and their failures, under the kubelet's names.
+// Metrics counts and times starts and their failures, under the kubelet's names.
 type Metrics struct {
 	pods, podErrors                      prometheus.Counter
 	userNamespaced, userNamespacedErrors prometheus.Counter
 	containers, containerErrors          *prometheus.CounterVec
+	steps, cgroups, starts, wholeStarts  *prometheus.HistogramVec
 }
 
 // NewMetrics adds the counters to a registry.
@@ -21,13 +25,49 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 		registry.MustRegister(vector)
 		return vector
 	}
+	histogram := func(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
+		vector := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: "kubelet_" + name + "_duration_seconds", Help: help, Buckets: buckets}, labels)
+		registry.MustRegister(vector)
+		return vector
+	}
+	long := []float64{0.5, 1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45, 60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600}
 	return &Metrics{
+		steps:                histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
+		cgroups:              histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
+		starts:               histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
+		wholeStarts:          histogram("pod_start_total", "Time from a pod's creation until it ran.", long),
 		pods:                 counter("pods", "Tries at creating a pod's sandbox.").With(nil),
 		podErrors:            counter("pods_errors", "Tries at creating a pod's sandbox that failed.").With(nil),
 		userNamespaced:       counter("user_namespaced_pods", "Tries at creating a sandbox with a user namespace.").With(nil),
 		userNamespacedErrors: counter("user_namespaced_pods_errors", "Failures to create such a sandbox, or to give one of its containers a first run.").With(nil),
 		containers:           counter("containers", "Tries at starting a container.", "container_type"),
 		containerErrors:      counter("containers_errors", "Tries at starting a container that failed.", "container_type", "code"),
+	}
+}
+
+func pending(phase v1.PodPhase) bool { return phase == "" || phase == v1.PodPending }
+
+func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, took time.Duration) {
+	step, cgroup := "sync", "update"
+	if s.Ending() != nil {
+		step = "kill"
+	} else if pending(s.Last.Phase) {
+		step, cgroup = "create", "create"
+	}
+	m.steps.WithLabelValues(step).Observe(took.Seconds())
+	if kind == plan.SetCgroup {
+		m.cgroups.WithLabelValues(cgroup).Observe(took.Seconds())
+	}
+}
+
+// phaseSet times a pod's start, if this is its end. A short pod may never be seen to run.
+func (m *Metrics) phaseSet(s *plan.State, before v1.PodPhase, seen time.Time) {
+	if !pending(before) || s.Last.Phase != v1.PodRunning && s.Last.Phase != v1.PodSucceeded {
+		return
+	}
+	m.starts.WithLabelValues().Observe(s.Now.Sub(seen).Seconds())
+	if created := s.Pod.CreationTimestamp; !created.IsZero() {
+		m.wholeStarts.WithLabelValues().Observe(max(0, s.Now.Sub(created.Time).Seconds()))
 	}
 }
 

@@ -131,6 +131,7 @@ func (w *worker) finish(r result) {
 	s, key := &w.state, r.action.Key()
 	now := time.Now()
 	w.log.Debug("Step ended", "step", r.action.String(), "took", now.Sub(s.Running[key].Since), "err", r.err)
+	w.Metrics.stepEnded(s, key.Kind, now.Sub(s.Running[key].Since))
 	delete(s.Running, key)
 	delete(w.tasks, key)
 	// No event tells of a failed start, so the runtime is read after each call to it.

@@ -140,7 +140,11 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	}
 	w.announce()
 	if s.Admitted || s.Ending() != nil {
+		before := s.Last.Phase
 		s.Last = status.Compute(s, w.statusContext(granted))
+		if !w.adopted {
+			w.Metrics.phaseSet(s, before, w.seen)
+		}
 	}
 	current := *s.Pod
 	current.Status = s.Last

@@ -189,12 +189,14 @@ func start(t *testing.T, change func(*config.Config)) *fixture {
 	must(t, os.WriteFile(f.node.logPath, []byte("2026-01-02T03:04:05Z stdout F one\n2026-01-02T03:04:06Z stderr F two\n"), 0o600))
 
 	cfg := testConfig(f.dir)
+	cfg.RootDir = f.dir
 	cfg.Authentication.X509.ClientCAFile = filepath.Join(f.dir, "ca.crt")
 	if change != nil {
 		change(cfg)
 	}
 	s, err := New(cfg, nil, &f.node, &f.node, f.node.healthy, prometheus.NewRegistry())
 	must(t, err)
+	s.Report(fakeUsage{}, prometheus.NewCounter(prometheus.CounterOpts{Name: "prober_probe_total"}))
 	s.guard.reviews, s.nodeLogs = &f.api, filepath.Join(f.dir, "log")
 	var addresses []string
 	for _, p := range s.ports() {

@@ -23,6 +23,15 @@ func TestEveryRouteNeedsItsOwnRight(t *testing.T) {
 		{"GET /pods", "get:pods get:proxy", 200, `"kind":"PodList"`},
 		{"GET /runningpods/", "get:pods get:proxy", 200, `"uid":"u1"},"spec":{"containers":[{"name":"app"`},
 		{"GET /configz", "get:configz get:proxy", 200, `{"kubeletconfig":{"kind":"KubeletConfiguration"`},
+		{"GET /stats/summary?only_cpu_and_memory=true", "get:stats", 200, `"nodeName":"brief"`},
+		{"GET /metrics/resource", "get:metrics", 200, "resource figures"},
+		{"GET /metrics/cadvisor", "get:metrics", 500, "no cgroups"},
+		{"GET /metrics/probes", "get:metrics", 200, "prober_probe_total"},
+		{"GET /metrics/slis", "get:metrics", 200, "process_start_time_seconds"},
+		{"POST /checkpoint/shop/web/app?timeout=5", "create:checkpoint", 200, "/checkpoints/checkpoint-web_shop-app-"},
+		{"POST /checkpoint/shop/web/app?timeout=soon", "create:checkpoint", 400, "timeout"},
+		{"POST /checkpoint/shop/web/idle", "create:checkpoint", 500, "checkpointing of shop/web/idle failed"},
+		{"POST /checkpoint/shop/web/other", "create:checkpoint", 404, "container other does not exist"},
 		{"GET /metrics", "get:metrics", 200, "process_resident_memory_bytes"},
 		{"GET /logs/", "get:log", 200, "pods/"},
 		{"GET /containerLogs/shop/web/app", "get:proxy", 200, "one\ntwo\n"},
@@ -39,7 +48,7 @@ func TestEveryRouteNeedsItsOwnRight(t *testing.T) {
 	} {
 		caller{}.want(t, f.secure, tc.line, 401, "Unauthorized")
 		caller{token: "forged"}.want(t, f.secure, tc.line, 401, "Unauthorized")
-		for user := range strings.FieldsSeq("nobody get:healthz get:pods get:configz get:metrics get:log get:proxy create:proxy") {
+		for user := range strings.FieldsSeq("nobody get:healthz get:pods get:configz get:metrics get:stats create:checkpoint get:log get:proxy create:proxy") {
 			if strings.Contains(tc.rights, user) {
 				caller{token: user}.want(t, f.secure, tc.line, tc.code, tc.fragment)
 			} else {

@@ -11,7 +11,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
@@ -28,6 +27,10 @@ func (s *Server) readOnlyRoutes() *http.ServeMux {
 	mux.Handle("GET /pods", route(s.listPods))
 	mux.Handle("GET /pods/{$}", route(s.listPods))
 	mux.Handle("GET /metrics", s.metrics)
+	mux.Handle("GET /metrics/slis", serveRegistry(s.checks.registry))
+	for pattern, handler := range s.reports {
+		mux.Handle(pattern, handler)
+	}
 	return mux
 }
 
@@ -45,6 +48,7 @@ func (s *Server) allRoutes() *http.ServeMux {
 	debug(route(s.configz), "GET /configz")
 	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
 	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
+	debug(route(s.checkpoint), "POST /checkpoint/{namespace}/{pod}/{container}")
 	for _, pod := range []string{"/{namespace}/{pod}", "/{namespace}/{pod}/{uid}"} {
 		debug(route(s.run), "POST /run"+pod+"/{container}")
 		for _, method := range []string{"GET", "POST"} {
@@ -83,11 +87,14 @@ func profileRoutes() *http.ServeMux {
 
 func metricsHandler(registry *prometheus.Registry) http.Handler {
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+	return serveRegistry(registry)
 }
 
 func (s *Server) healthz(w http.ResponseWriter, _ *http.Request) error {
-	if err := s.healthy(); err != nil {
+	err := s.healthy()
+	s.checks.record("ping", nil)
+	s.checks.record("syncloop", err)
+	if err != nil {
 		return fmt.Errorf("healthz check failed: %w", err)
 	}
 	_, _ = io.WriteString(w, "ok")

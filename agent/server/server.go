@@ -40,6 +40,7 @@ type Runtime interface {
 	ExecSync(ctx context.Context, in *rt.ExecSyncRequest, opts ...grpc.CallOption) (*rt.ExecSyncResponse, error)
 	Exec(ctx context.Context, in *rt.ExecRequest, opts ...grpc.CallOption) (*rt.ExecResponse, error)
 	Attach(ctx context.Context, in *rt.AttachRequest, opts ...grpc.CallOption) (*rt.AttachResponse, error)
+	CheckpointContainer(ctx context.Context, in *rt.CheckpointContainerRequest, opts ...grpc.CallOption) (*rt.CheckpointContainerResponse, error)
 	PortForward(ctx context.Context, in *rt.PortForwardRequest, opts ...grpc.CallOption) (*rt.PortForwardResponse, error)
 }
 
@@ -55,6 +56,9 @@ type Server struct {
 	logs    *logs.Reader
 	streams http.RoundTripper
 	metrics http.Handler
+	checks  *checks
+	// reports are the routes that Report adds, by pattern.
+	reports map[string]http.Handler
 	// nodeLogs is the folder that /logs serves.
 	nodeLogs string
 }
@@ -64,7 +68,7 @@ type Server struct {
 func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, healthy func() error, metrics *prometheus.Registry) (*Server, error) {
 	s := &Server{
 		cfg: cfg, runtime: runtime, pods: pods, healthy: healthy,
-		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(metrics), nodeLogs: "/var/log",
+		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(metrics), checks: newChecks(), nodeLogs: "/var/log",
 	}
 	if !isSet(cfg.EnableServer) {
 		return s, nil

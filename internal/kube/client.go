@@ -32,6 +32,7 @@ type Client struct {
 	parameters runtime.ParameterCodec
 	config     *rest.Config
 	http       *http.Client
+	metrics    *metrics
 	groups     map[schema.GroupVersion]rest.Interface
 }
 
@@ -41,6 +42,8 @@ func New(config *rest.Config) (*Client, error) {
 	if config.ContentType == "" {
 		config.ContentType = runtime.ContentTypeProtobuf
 	}
+	metrics := newMetrics()
+	config.Wrap(metrics.wrap)
 	httpClient, err := rest.HTTPClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("prepare the connection to %s: %w", config.Host, err)
@@ -52,7 +55,7 @@ func New(config *rest.Config) (*Client, error) {
 		}
 	}
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	c := &Client{scheme: scheme, parameters: runtime.NewParameterCodec(scheme), config: config, http: httpClient}
+	c := &Client{scheme: scheme, parameters: runtime.NewParameterCodec(scheme), config: config, http: httpClient, metrics: metrics}
 	return c.WithLimit(config.QPS, config.Burst)
 }
 

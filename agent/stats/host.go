@@ -1,0 +1,129 @@
+package stats
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"time"
+
+	"golang.org/x/sys/unix"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"keelson/internal/kernelfile"
+)
+
+func (s *Stats) bootTime() time.Time {
+	var r kernelfile.Reader
+	defer r.Close()
+	if r.Enter(s.proc) != nil {
+		return s.started
+	}
+	return time.Unix(int64(kernelfile.Field(r.Text("stat"), "btime")), 0)
+}
+
+// Rlimit returns how many process IDs the machine has, and how many are taken.
+func (s *Stats) Rlimit() (*statsapi.RlimitStats, error) {
+	var r kernelfile.Reader
+	defer r.Close()
+	if err := r.Enter(s.proc); err != nil {
+		return nil, err
+	}
+	limit := r.Number("sys/kernel/pid_max")
+	if threads := r.Number("sys/kernel/threads-max"); threads > 0 {
+		limit = min(limit, threads)
+	}
+	// The fourth field of loadavg is "running/existing" tasks.
+	_, tasks, found := bytes.Cut(r.Text("loadavg"), []byte{'/'})
+	if limit == 0 || !found {
+		return nil, fmt.Errorf("cannot read sys/kernel/pid_max and loadavg in %s", s.proc)
+	}
+	return &statsapi.RlimitStats{Time: metav1.Now(), MaxPID: new(int64(limit)), NumOfRunningProcesses: new(int64(kernelfile.Number(tasks)))}, nil
+}
+
+// stores are the runtime's folders for images and for writable layers.
+type stores struct{ images, layers string }
+
+// askStores returns the runtime's own count of what each store holds, and notes where they are.
+func (s *Stats) askStores(ctx context.Context) (images, layers *rt.FilesystemUsage, err error) {
+	reply, err := s.options.Runtime.ImageFsInfo(ctx, &rt.ImageFsInfoRequest{})
+	if err != nil {
+		return nil, nil, fmt.Errorf("ask the runtime where it keeps images: %w", err)
+	}
+	if len(reply.GetImageFilesystems()) == 0 {
+		return nil, nil, errors.New("the runtime names no file system for images")
+	}
+	images = reply.GetImageFilesystems()[0]
+	layers = images
+	if own := reply.GetContainerFilesystems(); len(own) > 0 {
+		layers = own[0]
+	}
+	s.stores.Store(&stores{images.GetFsId().GetMountpoint(), layers.GetFsId().GetMountpoint()})
+	return images, layers, nil
+}
+
+// A filesystem is the figures of the one that holds some folder.
+type filesystem struct {
+	device uint64
+	*statsapi.FsStats
+}
+
+// filesystems returns those of the root folder, the images and the writable layers, as far as it gets.
+func (s *Stats) filesystems(ctx context.Context) (all [3]filesystem, err error) {
+	find := func(i int, dir string) error {
+		var info unix.Stat_t
+		if err := unix.Stat(dir, &info); err != nil {
+			return &fs.PathError{Op: "stat", Path: dir, Err: err}
+		}
+		for _, known := range all[:i] {
+			if known.device == info.Dev {
+				all[i] = known
+				return nil
+			}
+		}
+		stats, err := statFS(dir)
+		all[i] = filesystem{info.Dev, stats}
+		return err
+	}
+	if err := find(0, s.options.RootDir); err != nil {
+		return all, err
+	}
+	if s.stores.Load() == nil {
+		ctx, cancel := context.WithTimeout(ctx, callTimeout)
+		defer cancel()
+		if _, _, err := s.askStores(ctx); err != nil {
+			return all, err
+		}
+	}
+	dirs := s.stores.Load()
+	if err = find(1, dirs.images); err == nil {
+		err = find(2, dirs.layers)
+	}
+	if err != nil {
+		s.stores.Store(nil) // The runtime may have moved them.
+	}
+	return all, err
+}
+
+// Filesystems returns the figures of the file systems that hold the root folder, the
+// images and the writable layers. Two that are one file system are the same pointer.
+// With an error, those that could be read are still returned.
+func (s *Stats) Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *statsapi.FsStats, err error) {
+	all, err := s.filesystems(ctx)
+	return all[0].FsStats, all[1].FsStats, all[2].FsStats, err
+}
+
+func statFS(dir string) (*statsapi.FsStats, error) {
+	var info unix.Statfs_t
+	if err := unix.Statfs(dir, &info); err != nil {
+		return nil, &fs.PathError{Op: "statfs", Path: dir, Err: err}
+	}
+	block := uint64(info.Frsize)
+	return &statsapi.FsStats{
+		Time: metav1.Now(), CapacityBytes: new(info.Blocks * block), AvailableBytes: new(info.Bavail * block), UsedBytes: new((info.Blocks - info.Bfree) * block),
+		Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
+	}, nil
+}

@@ -1,0 +1,84 @@
+package stats
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"time"
+
+	"keelson/internal/kernelfile"
+)
+
+// A row is a reading and the labels of its series.
+type row struct {
+	*reading
+	labels  string
+	started time.Time
+	links   []link
+}
+
+// each writes a family that has one series for each row.
+func (p *page) each(rows []row, name, kind, help string, value func(*row) float64) {
+	p.family(name, kind, help)
+	for i := range rows {
+		p.sample(rows[i].labels, "", value(&rows[i]), rows[i].Time)
+	}
+}
+
+func (p *page) startTimes(rows []row) {
+	p.family("container_start_time_seconds", gauge, "When the container started, in seconds since 1970.")
+	for _, row := range rows {
+		p.sample(row.labels, "", float64(row.started.UnixMilli())/1000, time.Time{})
+	}
+}
+
+func where(rows []row, test func(*row) bool) (chosen []row) {
+	for i := range rows {
+		if test(&rows[i]) {
+			chosen = append(chosen, rows[i])
+		}
+	}
+	return chosen
+}
+
+// WriteResource writes /metrics/resource. It fails only before it has written anything.
+func (s *Stats) WriteResource(ctx context.Context, w io.Writer) error {
+	m, err := s.cgroups(ctx)
+	if err != nil {
+		return err
+	}
+	var r kernelfile.Reader
+	defer r.Close()
+	root, err := m.read(&r, m.root, 0)
+	if err != nil {
+		return fmt.Errorf("read the node's usage: %w", err)
+	}
+	var pods, containers []row
+	for _, read := range s.readPods(ctx, m, &r, 0) {
+		pod := read.places.pod
+		if total := read.total(); !total.blank() {
+			pods = append(pods, row{reading: &total, labels: labelSet("namespace", pod.Namespace, "pod", pod.Name)})
+		}
+		for i, c := range read.places.containers {
+			if !read.containers[i].blank() {
+				containers = append(containers, row{reading: &read.containers[i], labels: labelSet("container", c.name, "namespace", pod.Namespace, "pod", pod.Name), started: c.started})
+			}
+		}
+	}
+
+	p := newPage(w)
+	usage := func(level string, rows []row) {
+		p.each(rows, level+"_cpu_usage_seconds_total", counter, "CPU time used, in core-seconds.", func(r *row) float64 { return r.CPU.Seconds() })
+		p.each(rows, level+"_memory_working_set_bytes", gauge, "Memory in use, less inactive cache.", func(r *row) float64 { return float64(r.WorkingSet()) })
+		p.each(rows, level+"_swap_usage_bytes", gauge, "Swap in use.", func(r *row) float64 { return float64(r.Swap) })
+	}
+	usage("container", containers)
+	p.startTimes(containers)
+	p.each(where(containers, func(r *row) bool { return r.bounds.SwapBounded }), "container_swap_limit_bytes", gauge, "The limit on swap.", func(r *row) float64 { return float64(r.bounds.Swap) })
+	usage("node", []row{{reading: &root}})
+	usage("pod", pods)
+	p.family("resource_scrape_error", gauge, "Always 0: a scrape that fails has status 500.")
+	p.sample("", "", 0, time.Time{})
+	_ = p.out.Flush() // A client that has left needs no reply.
+	return nil
+}

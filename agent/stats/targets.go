@@ -1,0 +1,228 @@
+package stats
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"keelson/cri"
+	"keelson/cri/spec"
+	"keelson/internal/safepath"
+	"keelson/volumes"
+)
+
+const (
+	// containerPeriod is how long the figures of layers and logs last.
+	containerPeriod = 30 * time.Second
+	// After restAfter without a request, the next one waits up to wakePatience for new figures.
+	restAfter, wakePatience = 5 * time.Minute, time.Second
+)
+
+// demand is what requests have asked for since the last pass began.
+type demand struct {
+	mu    sync.Mutex
+	kinds kind
+	// served is closed when the next pass ends.
+	served chan struct{}
+	asked  map[kind]time.Time
+}
+
+// want asks for a pass in the background.
+func (s *Stats) want(ctx context.Context, kinds kind) {
+	if s.options.VolumePeriod < 0 {
+		kinds &^= localVolume | claimedVolume | otherVolume
+	}
+	d := &s.demand
+	d.mu.Lock()
+	d.kinds |= kinds
+	served, rested := d.served, time.Since(d.asked[kinds]) > restAfter
+	d.asked[kinds] = time.Now()
+	d.mu.Unlock()
+	s.newAsker.Send()
+	if rested {
+		select {
+		case <-served:
+		case <-time.After(wakePatience):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Run measures disks whenever a request finds their figures old, until ctx ends.
+func (s *Stats) Run(ctx context.Context) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-s.newAsker:
+		}
+		d := &s.demand
+		d.mu.Lock()
+		kinds, served := d.kinds, d.served
+		d.kinds, d.served = 0, make(chan struct{})
+		d.mu.Unlock()
+		if m, err := s.cgroups(ctx); err == nil {
+			s.disk.refresh(ctx, s.targets(s.runningPods(m), kinds), func(k kind) time.Duration {
+				if k&(localVolume|claimedVolume|otherVolume) != 0 {
+					return s.options.VolumePeriod
+				}
+				return containerPeriod
+			})
+		}
+		close(served)
+	}
+}
+
+// MeasureDisk measures now what counts toward these pods' ephemeral storage. A thing
+// that hangs, or takes over five seconds, keeps its last figures until it is done.
+func (s *Stats) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
+	m, err := s.cgroups(ctx)
+	if err != nil {
+		return err
+	}
+	s.disk.refresh(ctx, s.targets(s.locate(m, pods), layer|logs|hostsFile|localVolume), func(kind) time.Duration { return 0 })
+	return ctx.Err()
+}
+
+func volumeKey(pod types.UID, v volumes.Usage) key {
+	switch {
+	case v.Claim != "":
+		return key{pod, claimedVolume, v.Name}
+	case v.Ephemeral:
+		return key{pod, localVolume, v.Name}
+	default:
+		return key{pod, otherVolume, v.Name}
+	}
+}
+
+// targets lists the things of some kinds in pods, and forgets the layers of containers that have ended.
+func (s *Stats) targets(pods []*podPlaces, kinds kind) []target {
+	var all []target
+	add := func(k key, timeout time.Duration, measure func(context.Context) (statsapi.FsStats, error)) {
+		if k.kind&kinds != 0 {
+			all = append(all, target{k, timeout, measure})
+		}
+	}
+	for _, name := range []string{"images", "layers"} {
+		add(key{"", store, name}, callTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
+			usage, layers, err := s.askStores(ctx)
+			if name == "layers" {
+				usage = layers
+			}
+			return fromRuntime(usage), err
+		})
+	}
+	uids := sets.New[types.UID]()
+	for _, p := range pods {
+		pod := p.pod
+		uids.Insert(pod.UID)
+		add(key{pod.UID, hostsFile, "etc-hosts"}, callTimeout, func(context.Context) (statsapi.FsStats, error) {
+			var sum tally
+			info, err := os.Lstat(filepath.Join(s.options.RootDir, "pods", string(pod.UID), "etc-hosts"))
+			if err == nil {
+				sum.add(info)
+			}
+			return sum.stats(), err
+		})
+		for _, c := range p.containers {
+			// The list of all containers' figures would wait for the slowest shim, and so for a frozen one.
+			add(key{pod.UID, layer, c.id}, callTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
+				reply, err := s.options.Runtime.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: c.id})
+				return fromRuntime(reply.GetStats().GetWritableLayer()), cri.IgnoreNotFound(err)
+			})
+			add(key{pod.UID, logs, c.name}, walkTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
+				return walk(ctx, filepath.Join(spec.PodLogDir(s.options.PodLogsDir, pod.Namespace, pod.Name, pod.UID), c.name), false)
+			})
+		}
+		for _, v := range s.options.Volumes(pod.UID) {
+			if v.Measure != nil {
+				add(volumeKey(pod.UID, v), callTimeout, v.Measure)
+				continue
+			}
+			add(volumeKey(pod.UID, v), walkTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
+				used, err := walk(ctx, v.Dir, true)
+				room, _ := statFS(v.Dir) // Without it, only the capacity is missing.
+				return *within(room, &used), err
+			})
+		}
+	}
+	if kinds&layer != 0 {
+		s.disk.drop(uids, layer, all)
+	}
+	return all
+}
+
+func fromRuntime(usage *rt.FilesystemUsage) statsapi.FsStats {
+	if usage.GetUsedBytes() == nil {
+		return statsapi.FsStats{}
+	}
+	stats := statsapi.FsStats{Time: metav1.Now(), UsedBytes: new(usage.GetUsedBytes().GetValue()), InodesUsed: new(usage.GetInodesUsed().GetValue())}
+	if at := usage.GetTimestamp(); at > 0 {
+		stats.Time.Time = time.Unix(0, at)
+	}
+	return stats
+}
+
+// A tally adds up files. Each name of a file counts for its share, so that hard
+// links count once without a list of them, whose size a pod would choose.
+type tally struct{ bytes, inodes float64 }
+
+func (t *tally) add(info fs.FileInfo) {
+	stat, names := info.Sys().(*syscall.Stat_t), 1.0
+	if !info.IsDir() && stat.Nlink > 1 {
+		names = float64(stat.Nlink)
+	}
+	t.bytes += float64(stat.Blocks) * 512 / names
+	t.inodes += 1 / names
+}
+
+func (t *tally) stats() statsapi.FsStats {
+	return statsapi.FsStats{Time: metav1.Now(), UsedBytes: new(uint64(math.Round(t.bytes))), InodesUsed: new(uint64(math.Round(t.inodes)))}
+}
+
+// walk adds up what a folder holds. It follows no link and enters no mount.
+func walk(ctx context.Context, dir string, countFolders bool) (statsapi.FsStats, error) {
+	if info, err := os.Lstat(dir); err != nil {
+		return statsapi.FsStats{}, err
+	} else if !info.IsDir() {
+		return statsapi.FsStats{}, fmt.Errorf("%s is not a folder", dir)
+	}
+	var sum tally
+	err := safepath.Walk(ctx, dir, func(_ *os.File, info fs.FileInfo) error {
+		if countFolders || !info.IsDir() {
+			sum.add(info)
+		}
+		return nil
+	})
+	if err != nil {
+		// Not wrapped: a file that vanished on the way does not mean that the folder did.
+		err = fmt.Errorf("only part of %s was counted: %v", dir, err)
+	}
+	return sum.stats(), err
+}
+
+// within returns a thing's usage together with the size of the file system that holds it.
+func within(room, used *statsapi.FsStats) *statsapi.FsStats {
+	var stats statsapi.FsStats
+	if room != nil {
+		stats = *room
+	}
+	stats.UsedBytes, stats.InodesUsed = nil, nil
+	if used != nil {
+		stats.Time, stats.UsedBytes, stats.InodesUsed = used.Time, used.UsedBytes, used.InodesUsed
+	}
+	return &stats
+}

@@ -1,0 +1,94 @@
+package cri
+
+import (
+	"context"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// metrics count the calls to the runtime, under the kubelet's names.
+type metrics struct {
+	// operations has stock's name for each call that it counts.
+	operations                   map[string]string
+	calls, errors, sandboxErrors *prometheus.CounterVec
+	durations, sandboxDurations  *prometheus.HistogramVec
+	listDurations, listIntervals prometheus.Histogram
+	lastList                     prometheus.Gauge
+}
+
+func newMetrics() *metrics {
+	const operation, handler = "operation_type", "runtime_handler"
+	counter := func(name, help, label string) *prometheus.CounterVec {
+		return prometheus.NewCounterVec(prometheus.CounterOpts{Name: "kubelet_" + name, Help: help}, []string{label})
+	}
+	histogram := func(name, help string, buckets []float64) prometheus.HistogramOpts {
+		return prometheus.HistogramOpts{Name: "kubelet_" + name, Help: help, Buckets: buckets}
+	}
+	return &metrics{
+		operations: map[string]string{
+			"Version": "version", "Status": "status", "RuntimeConfig": "runtime_config", "UpdateRuntimeConfig": "update_runtime_config",
+			"RunPodSandbox": "run_podsandbox", "StopPodSandbox": "stop_podsandbox", "RemovePodSandbox": "remove_podsandbox",
+			"PodSandboxStatus": "podsandbox_status", "ListPodSandbox": "list_podsandbox", "UpdatePodSandboxResources": "update_podsandbox_resources",
+			"CreateContainer": "create_container", "StartContainer": "start_container", "StopContainer": "stop_container",
+			"RemoveContainer": "remove_container", "ListContainers": "list_containers", "ContainerStatus": "container_status",
+			"UpdateContainerResources": "update_container", "ReopenContainerLog": "reopen_container_log",
+			"ContainerStats": "container_stats", "CheckpointContainer": "checkpoint_container",
+			"ExecSync": "exec_sync", "Exec": "exec", "Attach": "attach", "PortForward": "port_forward",
+			"ListImages": "list_images", "ImageStatus": "image_status", "PullImage": "pull_image", "RemoveImage": "remove_image", "ImageFsInfo": "image_fs_info",
+		},
+		calls:            counter("runtime_operations_total", "Calls to the runtime.", operation),
+		errors:           counter("runtime_operations_errors_total", "Calls to the runtime that failed.", operation),
+		sandboxErrors:    counter("run_podsandbox_errors_total", "Failures to run a sandbox.", handler),
+		durations:        prometheus.NewHistogramVec(histogram("runtime_operations_duration_seconds", "Time of a call to the runtime.", prometheus.ExponentialBuckets(.005, 2.5, 14)), []string{operation}),
+		sandboxDurations: prometheus.NewHistogramVec(histogram("run_podsandbox_duration_seconds", "Time to run a sandbox.", nil), []string{handler}),
+		listDurations:    prometheus.NewHistogram(histogram("pleg_relist_duration_seconds", "Time to list all that the runtime holds.", nil)),
+		listIntervals:    prometheus.NewHistogram(histogram("pleg_relist_interval_seconds", "Time between those lists.", slices.Concat(prometheus.DefBuckets, []float64{35, 60}))),
+		lastList:         prometheus.NewGauge(prometheus.GaugeOpts{Name: "kubelet_pleg_last_seen_seconds", Help: "When a list last succeeded, in seconds since 1970."}),
+	}
+}
+
+// RegisterMetrics adds the series of the client's calls, and of its Watcher's lists, to a registry.
+func (c *Client) RegisterMetrics(registry prometheus.Registerer) {
+	m := c.metrics
+	registry.MustRegister(m.calls, m.errors, m.sandboxErrors, m.durations, m.sandboxDurations, m.listDurations, m.listIntervals, m.lastList)
+}
+
+func (m *metrics) intercept(ctx context.Context, method string, request, reply any, connection *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	began := time.Now()
+	err := invoke(ctx, method, request, reply, connection, options...)
+	record := func(label string, durations *prometheus.HistogramVec, errors *prometheus.CounterVec) {
+		durations.WithLabelValues(label).Observe(time.Since(began).Seconds())
+		// The series exists from the first call on, so that its first failure shows as a rise.
+		if failures := errors.WithLabelValues(label); err != nil {
+			failures.Inc()
+		}
+	}
+	if operation, counted := m.operations[path.Base(method)]; counted {
+		m.calls.WithLabelValues(operation).Inc()
+		record(operation, m.durations, m.errors)
+	}
+	if run, ok := request.(*rt.RunPodSandboxRequest); ok {
+		record(run.GetRuntimeHandler(), m.sandboxDurations, m.sandboxErrors)
+	}
+	return err
+}
+
+// A listTimer is an EventSource that keeps the times of a Watcher's lists.
+type listTimer interface {
+	listed(previous *time.Time, began time.Time, err error)
+}
+
+func (c *Client) listed(previous *time.Time, began time.Time, err error) {
+	c.metrics.listDurations.Observe(time.Since(began).Seconds())
+	if previous != nil {
+		c.metrics.listIntervals.Observe(began.Sub(*previous).Seconds())
+	}
+	if err == nil {
+		c.metrics.lastList.SetToCurrentTime()
+	}
+}
