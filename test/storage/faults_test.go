@@ -173,7 +173,7 @@ func TestFSGroupOnAHugeVolumeShowsProgressAndHoldsUpNobody(t *testing.T) {
 	if !testing.Short() { // five thousand files are done before anyone could look
 		f.Must(labtest.Want(!labtest.IsReady(f.Get(pod.Name)), "pod %s started only after a million files had changed hands", bystander.Name))
 		f.Patience *= 4
-		progress := regexp.MustCompile(`\d+ files`).MatchString
+		progress := regexp.MustCompile(`\d+ (files|done)`).MatchString
 		f.Eventually("an event or the waiting message to count files", func() error {
 			now := f.Get(pod.Name)
 			if waiting := labtest.StatusOf(now, "app").State.Waiting; waiting != nil && progress(waiting.Message) ||
