@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +11,11 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+
+	"keelson/internal/safepath"
+	"keelson/volumes/csi"
 )
 
 const (
@@ -20,14 +25,16 @@ const (
 )
 
 func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) {
-	pv, err := v.boundVolume(ctx, r.pod, r.volume)
+	claim, pv, err := v.boundVolume(ctx, r.pod, r.volume)
 	if err != nil {
 		return nil, err
 	}
-	ready, err := v.setUpPersistent(ctx, r, pv)
+	ready, err := v.setUpPersistent(ctx, r, claim, pv)
 	if err != nil {
 		return nil, fmt.Errorf("PersistentVolume %s: %w", pv.Name, err)
 	}
+	ready.claim = claim.Name
+	ready.readOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
 	if group, err := strconv.ParseInt(pv.Annotations[groupAnnotation], 10, 64); err == nil {
 		ready.group = &group
 	}
@@ -35,36 +42,67 @@ func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) 
 }
 
 // setUpPersistent does the work for one kind of PersistentVolume.
-func (v *Volumes) setUpPersistent(ctx context.Context, r request, pv *v1.PersistentVolume) (*prepared, error) {
+func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*prepared, error) {
 	if err := checkUsable(r, pv); err != nil {
 		return nil, err
 	}
-	// A pod keeps a volume that it has, even if the node's labels have changed since.
-	if err := checkAffinity(pv, v.node()); err != nil && !v.hasLocal(r.pod.UID, pv.Name) {
-		return nil, err
-	}
-	done, err := v.shared.take(ctx, pv.Name)
+	migrated, err := csi.Migrate(pv)
 	if err != nil {
 		return nil, err
 	}
-	defer done()
-	readOnly := r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
+	pv = cmp.Or(migrated, pv)
+	// A pod keeps a volume that it has, even if the node's labels have changed since.
+	if err := checkAffinity(pv, v.node()); err != nil && !v.has(r.pod.UID, pv.Name) {
+		return nil, err
+	}
 	switch source := &pv.Spec.PersistentVolumeSource; {
-	case source.Local != nil && r.asDevice:
-		return v.mapLocal(r.pod.UID, pv, readOnly)
+	case source.CSI != nil:
+		return v.setUpCSI(ctx, r, csi.Request{PV: pv, Claim: claim, ReadOnly: r.mountsReadOnly(), Migrated: migrated != nil})
 	case source.Local != nil:
-		return v.mountLocal(ctx, r, pv, readOnly)
+		r.slot.label("kubernetes.io/local-volume", false)
+		done, err := v.shared.Take(ctx, "PersistentVolume "+pv.Name)
+		if err != nil {
+			return nil, err
+		}
+		defer done()
+		if r.asDevice {
+			return v.mapLocal(r.pod.UID, pv)
+		}
+		return v.mountLocal(ctx, r, pv)
+	case source.NFS != nil && r.asDevice:
+		return nil, errors.New("nfs volumes do not support block mode")
+	case source.NFS != nil:
+		return v.mountNFS(ctx, r, pv.Name, source.NFS, r.mountsReadOnly(), mountOptions(pv))
 	case source.HostPath != nil && (r.asDevice || len(mountOptions(pv)) > 0):
 		return nil, errors.New("hostPath volumes support neither block mode nor mount options")
 	case source.HostPath != nil:
-		return setUpHostPath(pv.Name, source.HostPath, readOnly)
+		r.slot.label("kubernetes.io/host-path", false)
+		return setUpHostPath(pv.Name, source.HostPath)
 	default:
 		return nil, unsupported(source)
 	}
 }
 
+// has reports whether a PersistentVolume is in place for a pod, as a folder or as a device.
+func (v *Volumes) has(uid types.UID, name string) bool {
+	paths := []string{v.layout.volume(uid, kindLocal, name), v.layout.volume(uid, kindNFS, name), v.layout.localDevice(uid, name)}
+	return v.csi != nil && v.csi.Has(uid, name) || slices.ContainsFunc(paths, func(path string) bool {
+		mounted, err := safepath.IsMountPoint(path)
+		return err == nil && mounted
+	})
+}
+
+// mountsReadOnly reports whether none of the pod's volumes, which share one mount of a claim, may write to it.
+func (r request) mountsReadOnly() bool {
+	own := r.volume.PersistentVolumeClaim
+	return own != nil && !slices.ContainsFunc(r.pod.Spec.Volumes, func(volume v1.Volume) bool {
+		claim := volume.PersistentVolumeClaim
+		return claim != nil && claim.ClaimName == own.ClaimName && !claim.ReadOnly
+	})
+}
+
 // boundVolume follows a claim to its PersistentVolume, and checks that each names the other.
-func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (*v1.PersistentVolume, error) {
+func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (*v1.PersistentVolumeClaim, *v1.PersistentVolume, error) {
 	name := pod.Name + "-" + volume.Name
 	if volume.PersistentVolumeClaim != nil {
 		name = volume.PersistentVolumeClaim.ClaimName
@@ -73,22 +111,22 @@ func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volum
 	id := pod.Namespace + "/" + name
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("read PVC %s: %w", id, err)
+		return nil, nil, fmt.Errorf("read PVC %s: %w", id, err)
 	case volume.PersistentVolumeClaim == nil && !metav1.IsControlledBy(claim, pod):
-		return nil, fmt.Errorf("PVC %s was not created for pod %s/%s (pod is not owner)", id, pod.Namespace, pod.Name)
+		return nil, nil, fmt.Errorf("PVC %s was not created for pod %s/%s (pod is not owner)", id, pod.Namespace, pod.Name)
 	case claim.DeletionTimestamp != nil && !slices.Contains(claim.Finalizers, claimProtection):
-		return nil, fmt.Errorf("PVC %s is being deleted", id)
+		return nil, nil, fmt.Errorf("PVC %s is being deleted", id)
 	case claim.Status.Phase != v1.ClaimBound || claim.Spec.VolumeName == "":
-		return nil, fmt.Errorf("PVC %s is not bound", id)
+		return nil, nil, fmt.Errorf("PVC %s is not bound", id)
 	}
 	pv, err := v.objects.PersistentVolume(ctx, claim.Spec.VolumeName)
 	if err != nil {
-		return nil, fmt.Errorf("read PersistentVolume %s of PVC %s: %w", claim.Spec.VolumeName, id, err)
+		return nil, nil, fmt.Errorf("read PersistentVolume %s of PVC %s: %w", claim.Spec.VolumeName, id, err)
 	}
 	if pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != claim.UID {
-		return nil, fmt.Errorf("PersistentVolume %s is not bound to PVC %s", pv.Name, id)
+		return nil, nil, fmt.Errorf("PersistentVolume %s is not bound to PVC %s", pv.Name, id)
 	}
-	return pv, nil
+	return claim, pv, nil
 }
 
 // checkUsable reports why a pod cannot use a volume in the way that it asks.

@@ -38,8 +38,8 @@ func TestAClaimIsUsedOnlyAsItIsBound(t *testing.T) {
 		"is being deleted":          func(f *fixture, _ *v1.Pod) { f.claim.DeletionTimestamp = new(metav1.Now()) },
 		"pv is not bound to PVC":    func(f *fixture, _ *v1.Pod) { f.pv.Spec.ClaimRef.UID = "other" },
 		"specified in volumeMounts": func(f *fixture, _ *v1.Pod) { f.pv.Spec.VolumeMode = new(v1.PersistentVolumeBlock) },
-		"does not support csi": func(f *fixture, _ *v1.Pod) {
-			f.pv.Spec.PersistentVolumeSource = v1.PersistentVolumeSource{CSI: &v1.CSIPersistentVolumeSource{}}
+		"use the CSI driver iscsi.csi.k8s.io": func(f *fixture, _ *v1.Pod) {
+			f.pv.Spec.PersistentVolumeSource = v1.PersistentVolumeSource{ISCSI: &v1.ISCSIPersistentVolumeSource{}}
 		},
 		"shop/a-data was not created for pod": func(_ *fixture, pod *v1.Pod) {
 			pod.Spec.Volumes[0].VolumeSource = v1.VolumeSource{Ephemeral: &v1.EphemeralVolumeSource{}}

@@ -17,6 +17,7 @@ import (
 
 	"keelson/internal/podspec"
 	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
 )
 
 func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*prepared, error) {
@@ -49,7 +50,7 @@ func (v *Volumes) makeScratch(ctx context.Context, pod *v1.Pod, dir, markerName 
 		return nil
 	}
 	if !mounted {
-		if err := os.MkdirAll(dir, privateDir); err != nil {
+		if err := os.MkdirAll(dir, disk.Private); err != nil {
 			return err
 		}
 		if err := os.Chmod(dir, 0o777); err != nil {
@@ -62,7 +63,7 @@ func (v *Volumes) makeScratch(ctx context.Context, pod *v1.Pod, dir, markerName 
 	if err := v.applyFSGroup(ctx, pod, dir, readWrite); err != nil {
 		return err
 	}
-	return touch(marker)
+	return disk.Touch(marker)
 }
 
 func exists(path string) bool {
@@ -81,13 +82,22 @@ func (v *Volumes) mountMedium(pod *v1.Pod, dir string, source *v1.EmptyDirVolume
 		if err != nil {
 			return err
 		}
-		if err := unix.Mount("nodev", dir, "hugetlbfs", 0, "pagesize="+strconv.FormatInt(size, 10)); err != nil {
+		if err := unix.Mount("nodev", dir, "hugetlbfs", 0, hugePageOptions(size, source.SizeLimit)); err != nil {
 			return fmt.Errorf("mount hugetlbfs with pages of %d bytes: %w", size, err)
 		}
 		return nil
 	default:
 		return fmt.Errorf("unknown storage medium %q", medium)
 	}
+}
+
+// hugePageOptions rounds a limit up to whole pages. The kernel would round it down, perhaps to none.
+func hugePageOptions(pageSize int64, sizeLimit *resource.Quantity) string {
+	options := "pagesize=" + strconv.FormatInt(pageSize, 10)
+	if sizeLimit != nil && sizeLimit.Value() > 0 {
+		options += ",size=" + strconv.FormatUint(uint64((sizeLimit.Value()-1)/pageSize+1)*uint64(pageSize), 10)
+	}
+	return options
 }
 
 func (v *Volumes) mountTmpfs(dir string, size int64) error {
@@ -158,7 +168,7 @@ func hugePageSize(pod *v1.Pod, medium v1.StorageMedium) (int64, error) {
 		}
 		requested = requested.Intersection(sets.New(size.Value()))
 	}
-	switch sizes := requested.UnsortedList(); len(sizes) {
+	switch sizes := requested.Delete(0).UnsortedList(); len(sizes) {
 	case 0:
 		return 0, fmt.Errorf("medium %s: the pod has no resource request for such huge pages", medium)
 	case 1:

@@ -1,10 +1,7 @@
 package volumes
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -21,6 +18,8 @@ const (
 	kindProjected   kind = "kubernetes.io~projected"
 	kindEmptyDir    kind = "kubernetes.io~empty-dir"
 	kindLocal       kind = "kubernetes.io~local-volume"
+	kindNFS         kind = "kubernetes.io~nfs"
+	kindCSI         kind = "kubernetes.io~csi"
 )
 
 // The folders of a pod that belong to this package.
@@ -29,9 +28,6 @@ const (
 	devicesDir  = "volumeDevices"
 	subPathsDir = "volume-subpaths"
 )
-
-// privateDir is the mode of folders that no container sees.
-const privateDir fs.FileMode = 0o750
 
 // A layout is the agent's root folder, and knows the paths beneath it.
 type layout string
@@ -68,26 +64,3 @@ func checkName(what, name string) error {
 }
 
 func hasBackstep(path string) bool { return strings.Contains("/"+path+"/", "/../") }
-
-// list returns the entries of a folder, which need not exist.
-func list(dir string) ([]fs.DirEntry, error) {
-	entries, err := os.ReadDir(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	return entries, err
-}
-
-// touch makes an empty file, and the folders above it, unless something is there.
-func touch(path string) error {
-	if err := os.MkdirAll(filepath.Dir(path), privateDir); err != nil {
-		return err
-	}
-	file, err := os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o640)
-	if errors.Is(err, fs.ErrExist) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	return file.Close()
-}

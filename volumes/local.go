@@ -5,30 +5,29 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 
-	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	mountutils "k8s.io/mount-utils"
 	"k8s.io/utils/exec"
 
 	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
 )
 
 // mountLocal binds a folder of the node, or the file system on one of its devices,
 // into the pod's folder. The bind comes last, so its presence means that all is done.
-func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume, readOnly bool) (*prepared, error) {
+func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*prepared, error) {
+	readOnly := r.mountsReadOnly()
 	dir := v.layout.volume(r.pod.UID, kindLocal, pv.Name)
-	ready := &prepared{name: pv.Name, path: dir, readOnly: readOnly, relabel: !readOnly, measure: measureMount(dir)}
+	ready := &prepared{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir)}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}
 	// The folder comes first: it is how Release learns of a staged device.
-	if err := os.MkdirAll(dir, privateDir); err != nil {
+	if err := os.MkdirAll(dir, disk.Private); err != nil {
 		return nil, err
 	}
-	readOnly = readOnly && !writesClaim(r.pod, r.volume.PersistentVolumeClaim.ClaimName)
 	options := mountOptions(pv)
 	if readOnly {
 		options = append(options, "ro")
@@ -43,7 +42,7 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 		}
 	}
 	if len(options) == 0 {
-		return ready, bind(source, dir)
+		return ready, disk.Bind(source, dir)
 	}
 	// Only the mount program knows every option's spelling.
 	if err := new(mountutils.Mounter).Mount(source, dir, "", append(options, "bind")); err != nil {
@@ -51,22 +50,6 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 		return nil, err
 	}
 	return ready, nil
-}
-
-// hasLocal reports whether a local volume is in place for a pod, as a folder or as a device.
-func (v *Volumes) hasLocal(uid types.UID, name string) bool {
-	return slices.ContainsFunc([]string{v.layout.volume(uid, kindLocal, name), v.layout.localDevice(uid, name)}, func(path string) bool {
-		mounted, err := safepath.IsMountPoint(path)
-		return err == nil && mounted
-	})
-}
-
-// writesClaim reports whether any of a pod's volumes, which share one mount, may write to a claim.
-func writesClaim(pod *v1.Pod, name string) bool {
-	return slices.ContainsFunc(pod.Spec.Volumes, func(volume v1.Volume) bool {
-		claim := volume.PersistentVolumeClaim
-		return claim != nil && claim.ClaimName == name && !claim.ReadOnly
-	})
 }
 
 // stageLocal returns the folder that holds a volume's files. A blank device is formatted.
@@ -84,7 +67,7 @@ func (v *Volumes) stageLocal(pv *v1.PersistentVolume, options []string) (string,
 	if mounted, err := safepath.IsMountPoint(stage); err != nil || mounted {
 		return stage, err
 	}
-	if err := os.MkdirAll(stage, privateDir); err != nil {
+	if err := os.MkdirAll(stage, disk.Private); err != nil {
 		return "", err
 	}
 	fsType := "ext4"
@@ -123,16 +106,15 @@ func (v *Volumes) shareLocal(ctx context.Context, pod *v1.Pod, name, source stri
 	if err != nil {
 		return err
 	}
-	policy := pod.Spec.SecurityContext.FSGroupChangePolicy
 	switch {
 	case inUse && groupOf(root) != *group:
 		v.warn(pod, "AlreadyMountedVolume", fmt.Sprintf(
 			"The requested fsGroup is %d, but the volume %s has GID %d. Another pod is using it, so it is left as it is.", *group, name, groupOf(root)))
 		return nil
-	case inUse, policy != nil && *policy == v1.FSGroupChangeOnRootMismatch && belongsTo(root, *group, readWrite):
+	case inUse:
 		return nil
 	}
-	return v.applyFSGroup(ctx, pod, source, readWrite)
+	return v.applyFSGroupByPolicy(ctx, pod, source)
 }
 
 // usedByOthers reports whether a local volume is mounted for a pod other than this one.
@@ -155,7 +137,13 @@ func (v *Volumes) usedByOthers(uid types.UID, name string) (bool, error) {
 // unmountLocal undoes mountLocal. The pod's folder goes last, so that a crash leaves a trail.
 func (v *Volumes) unmountLocal(uid types.UID, name string) error {
 	dir, stage := v.layout.volume(uid, kindLocal, name), v.layout.localStage(name)
+	if err := disk.RemoveCovered(dir); err != nil {
+		return err
+	}
+	// The folder may have gone with its mounts, and is still needed as the trail.
 	if err := safepath.Unmount(dir); err != nil {
+		return err
+	} else if err := os.MkdirAll(dir, disk.Private); err != nil {
 		return err
 	}
 	inUse, err := v.usedByOthers(uid, name)
@@ -163,16 +151,9 @@ func (v *Volumes) unmountLocal(uid types.UID, name string) error {
 		return err
 	}
 	if !inUse {
-		if err := removeMountPoint(stage); err != nil {
+		if err := disk.RemoveMountPoint(stage); err != nil {
 			return err
 		}
 	}
-	return removeMountPoint(dir)
-}
-
-func bind(source, target string) error {
-	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("bind mount at %s: %w", target, err)
-	}
-	return nil
+	return disk.RemoveMountPoint(dir)
 }

@@ -26,7 +26,7 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 		}
 		hostPath := ready.path
 		subPath, err := subPathOf(&mount, env)
-		if err == nil && subPath != "" {
+		if err == nil && subPath != "" && ready.image == nil {
 			if hostPath, err = v.layout.subPath(pod.UID, ready.name, c.Name, i); err == nil {
 				err = s.run(ctx, func() error { return bindSubPath(ready, subPath, hostPath) })
 			}
@@ -45,6 +45,9 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 			SelinuxRelabel: ready.relabel,
 			Propagation:    propagation,
 		})
+		if ready.image != nil {
+			mounts[i].Image, mounts[i].ImageSubPath = ready.image, subPath
+		}
 	}
 	devices, err := v.devices(pod, c)
 	return mounts, devices, err

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"syscall"
 	"time"
 
@@ -16,6 +15,7 @@ import (
 
 	"keelson/internal/podspec"
 	"keelson/internal/safepath"
+	"keelson/internal/steps"
 )
 
 // The permissions that fsGroup adds to each file.
@@ -26,6 +26,16 @@ const (
 
 // progressInterval is how often a long change of ownership is reported.
 const progressInterval = 30 * time.Second
+
+// applyFSGroupByPolicy is applyFSGroup for a volume that outlives its pods, and so may be right already.
+func (v *Volumes) applyFSGroupByPolicy(ctx context.Context, pod *v1.Pod, dir string) error {
+	if policy := pod.Spec.SecurityContext.FSGroupChangePolicy; policy != nil && *policy == v1.FSGroupChangeOnRootMismatch {
+		if root, err := os.Stat(dir); err != nil || belongsTo(root, *fsGroup(pod), readWrite) {
+			return err
+		}
+	}
+	return v.applyFSGroup(ctx, pod, dir, readWrite)
+}
 
 // applyFSGroup gives everything in dir to the pod's fsGroup, if it has one. The
 // root changes last, so a root that matches vouches for the rest.
@@ -38,10 +48,13 @@ func (v *Volumes) applyFSGroup(ctx context.Context, pod *v1.Pod, dir string, acc
 	var refused error
 	reported := time.Now()
 	err := safepath.Walk(ctx, dir, func(file *os.File, info fs.FileInfo) error {
-		if files++; time.Since(reported) >= progressInterval {
+		if files++; files%1000 == 0 {
+			steps.Report(ctx, "giving the volume's files to fsGroup %d: %d done", *group, files)
+		}
+		if time.Since(reported) >= progressInterval {
 			reported = time.Now()
 			v.warn(pod, "VolumePermissionChangeInProgress", fmt.Sprintf(
-				"Setting volume ownership for %s, processed %d files. fsGroupChangePolicy: OnRootMismatch avoids this at each start.", filepath.Base(dir), files))
+				"Setting volume ownership for %s, processed %d files. fsGroupChangePolicy: OnRootMismatch avoids this at each start.", dir, files))
 		}
 		err := giveToGroup(file, info, *group, access)
 		// An immutable file, or a file system without owners, must not keep a pod from starting.

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
 )
 
 // Each version of a volume's files has a folder of its own. The names that a pod
@@ -131,7 +132,7 @@ func relink(ctx context.Context, root *os.Root, version string, files payload) e
 			return err
 		}
 	}
-	entries, err := list(root.Name())
+	entries, err := disk.List(root.Name())
 	if err != nil {
 		return err
 	}

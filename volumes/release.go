@@ -7,16 +7,20 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/safepath"
+	"keelson/internal/steps"
+	"keelson/volumes/internal/disk"
 )
 
 // PodDirs returns the pods that have a folder on disk.
 func (v *Volumes) PodDirs() ([]types.UID, error) {
-	entries, err := list(v.layout.pods())
+	entries, err := disk.List(v.layout.pods())
 	var uids []types.UID
 	for _, entry := range entries {
 		if entry.IsDir() {
@@ -36,14 +40,23 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 		return err
 	}
 	// These hold the volumes that they are parts of, so they go first.
-	if err := safepath.UnmountAndRemoveAll(ctx, v.layout.pod(uid, subPathsDir)); err != nil {
+	if subPaths := v.layout.pod(uid, subPathsDir); exists(subPaths) {
+		if err := disk.RemoveCovered(subPaths); err != nil {
+			return err
+		}
+		if err := safepath.UnmountAndRemoveAll(ctx, subPaths); err != nil {
+			return err
+		}
+	}
+	// Drivers come last, so that a slow one keeps no memory or disk from being freed.
+	err := errors.Join(safepath.RemoveAll(ctx, v.layout.markers(uid)), v.releaseAll(ctx, uid, volumesDir), v.releaseAll(ctx, uid, devicesDir))
+	if v.csi != nil {
+		err = errors.Join(err, v.csi.Release(ctx, uid))
+	}
+	if err != nil {
 		return err
 	}
-	return errors.Join(
-		safepath.RemoveAll(ctx, v.layout.markers(uid)),
-		v.releaseAll(ctx, uid, volumesDir),
-		v.releaseAll(ctx, uid, devicesDir),
-	)
+	return errors.Join(safepath.RemoveAll(ctx, v.layout.pod(uid, volumesDir)), safepath.RemoveAll(ctx, v.layout.pod(uid, devicesDir)))
 }
 
 // RemovePodDir releases a pod's volumes and removes its folder.
@@ -56,26 +69,25 @@ func (v *Volumes) RemovePodDir(uid types.UID) error {
 	return safepath.RemoveAll(ctx, v.layout.pod(uid))
 }
 
-// releaseAll empties and removes a pod's volumesDir or devicesDir.
+// releaseAll releases what is in a pod's volumesDir or devicesDir, except what a CSI driver must.
 func (v *Volumes) releaseAll(ctx context.Context, uid types.UID, area string) error {
-	kinds, err := list(v.layout.pod(uid, area))
+	kinds, err := disk.List(v.layout.pod(uid, area))
 	failures := []error{err}
 	for _, k := range kinds {
-		if !k.IsDir() {
+		if !k.IsDir() || kind(k.Name()) == kindCSI && v.csi != nil {
 			continue
 		}
-		volumes, err := list(v.layout.pod(uid, area, k.Name()))
+		volumes, err := disk.List(v.layout.pod(uid, area, k.Name()))
 		failures = append(failures, err)
 		for _, volume := range volumes {
-			if err := v.release(ctx, uid, area, kind(k.Name()), volume.Name()); err != nil {
+			began := time.Now()
+			err := v.release(ctx, uid, area, kind(k.Name()), volume.Name())
+			if v.observe(strings.Replace(k.Name(), "~", "/", 1), "volume_unmount", false, began, err); err != nil {
 				failures = append(failures, fmt.Errorf("release volume %q: %w", volume.Name(), err))
 			}
 		}
 	}
-	if err := errors.Join(failures...); err != nil {
-		return err
-	}
-	return safepath.RemoveAll(ctx, v.layout.pod(uid, area))
+	return errors.Join(failures...)
 }
 
 // release undoes the work for one kind of volume.
@@ -84,8 +96,11 @@ func (v *Volumes) release(ctx context.Context, uid types.UID, area string, k kin
 	switch k {
 	case kindEmptyDir, kindConfigMap, kindSecret, kindDownwardAPI, kindProjected:
 		return safepath.UnmountAndRemoveAll(ctx, dir)
+	case kindNFS:
+		steps.Report(ctx, "unmounting NFS volume %s", name)
+		return disk.RemoveMountPoint(dir)
 	case kindLocal:
-		done, err := v.shared.take(ctx, name)
+		done, err := v.shared.Take(ctx, "PersistentVolume "+name)
 		if err != nil {
 			return err
 		}
@@ -116,16 +131,4 @@ func checkAbandoned(k kind, dir string) error {
 		}
 	}
 	return fmt.Errorf("%s is still in place, and Keelson cannot undo volumes of the kind %s", dir, k)
-}
-
-// removeMountPoint unmounts a path and removes it. A folder that still has files
-// is an error: they were written while the mount was missing, and are someone's data.
-func removeMountPoint(path string) error {
-	if err := safepath.Unmount(path); err != nil {
-		return err
-	}
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
 }

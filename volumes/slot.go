@@ -3,11 +3,12 @@ package volumes
 import (
 	"context"
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/steps"
 )
 
 // podVolumes is what is remembered of a pod between calls. It only saves work:
@@ -27,7 +28,18 @@ type slot struct {
 	ready atomic.Pointer[prepared]
 	// onHost means that setting the volume up touches nothing in the pod's folder.
 	onHost bool
+	// caller has the values of the latest Sync's context.
+	caller atomic.Pointer[context.Context]
+	plugin atomic.Pointer[plugin]
 }
+
+// attended is a slot's life, with the step of whoever now waits for its work.
+type attended struct {
+	context.Context
+	slot *slot
+}
+
+func (a attended) Value(key any) any { return (*a.slot.caller.Load()).Value(key) }
 
 func (v *Volumes) slot(uid types.UID, volume *v1.Volume) *slot {
 	v.mu.Lock()
@@ -40,6 +52,7 @@ func (v *Volumes) slot(uid types.UID, volume *v1.Volume) *slot {
 	}
 	if p.slots[volume.Name] == nil {
 		p.slots[volume.Name] = &slot{life: p.life, busy: make(chan struct{}, 1), onHost: volume.HostPath != nil}
+		p.slots[volume.Name].label(pluginOf(volume), false)
 	}
 	return p.slots[volume.Name]
 }
@@ -67,7 +80,11 @@ func (v *Volumes) forget(ctx context.Context, uid types.UID) error {
 		if s.onHost && s.ready.Load() == nil {
 			continue
 		}
-		if err := s.run(ctx, func() error { return nil }); err != nil {
+		err := s.run(ctx, func() error { return nil })
+		if ready := s.ready.Load(); err == nil && ready != nil && ready.upkeep != nil {
+			err = ready.upkeep.wait(ctx)
+		}
+		if err != nil {
 			return fmt.Errorf("release volume %q: %w", name, err)
 		}
 	}
@@ -79,12 +96,18 @@ func (v *Volumes) forget(ctx context.Context, uid types.UID) error {
 
 // setUp runs under the pod's life and not the caller's context, so that long work,
 // such as a change of ownership, is not begun anew after each timeout.
-func (s *slot) setUp(ctx context.Context, r request, setUp func(context.Context, request) (*prepared, error)) error {
+func (s *slot) setUp(ctx context.Context, r request, setUp func(context.Context, request) (*prepared, error)) (err error) {
+	if s.ready.Load() == nil {
+		var end func(error)
+		ctx, end = steps.Start(ctx, "volume", r.volume.Name)
+		defer func() { end(err) }()
+	}
+	s.caller.Store(new(context.WithoutCancel(ctx)))
 	return s.run(ctx, func() error {
 		if r.before = s.ready.Load(); r.before != nil && r.before.contents == nil {
 			return nil
 		}
-		ready, err := setUp(s.life, r)
+		ready, err := setUp(attended{s.life, s}, r)
 		if err == nil {
 			s.ready.Store(ready)
 		}
@@ -111,39 +134,5 @@ func (s *slot) run(ctx context.Context, operation func() error) error {
 		return err
 	case <-ctx.Done():
 		return fmt.Errorf("still in progress: %w", ctx.Err())
-	}
-}
-
-// turns lets one caller at a time work on each name.
-type turns struct {
-	mu    sync.Mutex
-	taken map[string]chan struct{}
-}
-
-func (t *turns) take(ctx context.Context, name string) (done func(), err error) {
-	for {
-		t.mu.Lock()
-		over, taken := t.taken[name]
-		if !taken {
-			over = make(chan struct{})
-			if t.taken == nil {
-				t.taken = map[string]chan struct{}{}
-			}
-			t.taken[name] = over
-		}
-		t.mu.Unlock()
-		if !taken {
-			return func() {
-				t.mu.Lock()
-				defer t.mu.Unlock()
-				delete(t.taken, name)
-				close(over)
-			}, nil
-		}
-		select {
-		case <-over:
-		case <-ctx.Done():
-			return nil, fmt.Errorf("wait for another pod's work on PersistentVolume %s: %w", name, ctx.Err())
-		}
 	}
 }

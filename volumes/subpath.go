@@ -16,6 +16,7 @@ import (
 
 	"keelson/internal/expand"
 	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
 )
 
 func (l layout) subPath(uid types.UID, volume, container string, index int) (string, error) {
@@ -73,18 +74,23 @@ func bindSubPath(volume *prepared, subPath, target string) error {
 		return nil
 	}
 	// An earlier instance's file has been replaced, perhaps by one of another type.
-	if err := removeMountPoint(target); err != nil {
+	if mounted, _ := safepath.IsMountPoint(target); mounted {
+		if err := disk.RemoveCovered(target); err != nil {
+			return err
+		}
+	}
+	if err := disk.RemoveMountPoint(target); err != nil {
 		return err
 	}
 	if info.IsDir() {
-		err = os.MkdirAll(target, privateDir)
+		err = os.MkdirAll(target, disk.Private)
 	} else {
-		err = touch(target)
+		err = disk.Touch(target)
 	}
 	if err != nil {
 		return err
 	}
-	return bind(safepath.Alias(source), target)
+	return disk.Bind(safepath.Alias(source), target)
 }
 
 // openSubPath pins part of a volume. What is missing is made, as folders with the volume's own mode.

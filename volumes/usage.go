@@ -44,13 +44,28 @@ func (v *Volumes) Usage(uid types.UID) []Usage {
 	return all
 }
 
-// measureMount returns a Measure for the file system at dir. Callers share the
-// call in flight, so a dead server holds one thread however often it is asked.
+// measureMount returns a Measure for the file system at dir.
 func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
+	return shareMeasure(dir, func() (statsapi.FsStats, error) {
+		var info unix.Statfs_t
+		if err := unix.Statfs(dir, &info); err != nil {
+			return statsapi.FsStats{}, fmt.Errorf("statfs %s: %w", dir, err)
+		}
+		block := uint64(info.Bsize)
+		return statsapi.FsStats{
+			Time: metav1.Now(), CapacityBytes: new(info.Blocks * block), AvailableBytes: new(info.Bavail * block), UsedBytes: new((info.Blocks - info.Bfree) * block),
+			Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
+		}, nil
+	})
+}
+
+// shareMeasure lets callers share the call in flight, and walk away from it, so that
+// a dead server holds one thread however often it is asked.
+func shareMeasure(path string, measure func() (statsapi.FsStats, error)) func(context.Context) (statsapi.FsStats, error) {
 	type call struct {
-		done chan struct{}
-		info unix.Statfs_t
-		err  error
+		done  chan struct{}
+		stats statsapi.FsStats
+		err   error
 	}
 	var mu sync.Mutex
 	var pending *call
@@ -61,7 +76,7 @@ func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
 			c = &call{done: make(chan struct{})}
 			pending = c
 			go func() {
-				c.err = unix.Statfs(dir, &c.info)
+				c.stats, c.err = measure()
 				mu.Lock()
 				defer mu.Unlock()
 				pending = nil
@@ -70,17 +85,10 @@ func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
 		}
 		mu.Unlock()
 		select {
-		case <-ctx.Done():
-			return statsapi.FsStats{}, fmt.Errorf("the file system at %s does not answer: %w", dir, ctx.Err())
 		case <-c.done:
+			return c.stats, c.err
+		case <-ctx.Done():
+			return statsapi.FsStats{}, fmt.Errorf("the volume at %s does not answer: %w", path, ctx.Err())
 		}
-		if c.err != nil {
-			return statsapi.FsStats{}, fmt.Errorf("statfs %s: %w", dir, c.err)
-		}
-		info, block := &c.info, uint64(c.info.Bsize)
-		return statsapi.FsStats{
-			Time: metav1.Now(), CapacityBytes: new(info.Blocks * block), AvailableBytes: new(info.Bavail * block), UsedBytes: new((info.Blocks - info.Bfree) * block),
-			Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
-		}, nil
 	}
 }

@@ -3,6 +3,7 @@
 package volumes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,12 +12,16 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/internal/podspec"
+	"keelson/volumes/csi"
+	"keelson/volumes/internal/turns"
 )
 
 // patience is how long a caller waits for one volume. The work itself goes on.
@@ -51,7 +56,11 @@ type Volumes struct {
 	node    func() *v1.Node
 	warn    func(pod *v1.Pod, reason, message string)
 	// shared orders the work on each PersistentVolume, which several pods may use.
-	shared turns
+	shared turns.Turns
+	// csi and pull are nil on a node that cannot have such volumes.
+	csi        *csi.Volumes
+	pull       Pull
+	operations *prometheus.HistogramVec
 	// swappable is set once the kernel has refused to keep a tmpfs out of swap.
 	swappable atomic.Bool
 
@@ -62,7 +71,7 @@ type Volumes struct {
 // New returns the volumes under the agent's root folder.
 func New(rootDir string, objects Objects, node func() *v1.Node) *Volumes {
 	return &Volumes{
-		layout: layout(rootDir), objects: objects, node: node, pods: map[types.UID]*podVolumes{},
+		layout: layout(rootDir), objects: objects, node: node, pods: map[types.UID]*podVolumes{}, operations: newOperations(),
 		warn: func(pod *v1.Pod, reason, message string) {
 			slog.Warn("Volume needs attention", "pod", pod.Namespace+"/"+pod.Name, "reason", reason, "message", message)
 		},
@@ -91,12 +100,15 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 			continue
 		}
 		s := v.slot(pod.UID, volume)
-		slots = append(slots, s)
+		r.slot, slots = s, append(slots, s)
 		if ready := s.ready.Load(); ready != nil && ready.contents == nil {
+			if ready.upkeep != nil {
+				working.Go(func() { ready.upkeep.keep(ctx, s.life, pod) })
+			}
 			continue
 		}
 		working.Go(func() {
-			if err := s.setUp(ctx, r, v.setUp); err != nil {
+			if err := s.setUp(ctx, r, v.timedSetUp); err != nil {
 				failures[i] = &Error{Volume: volume.Name, Err: err}
 			}
 		})
@@ -105,6 +117,8 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 	for _, s := range slots {
 		if ready := s.ready.Load(); ready != nil && ready.contents != nil {
 			next = earliest(next, ready.contents.refreshAt)
+		} else if ready != nil && ready.upkeep != nil {
+			next = earliest(next, ready.upkeep.next())
 		}
 	}
 	return next, errors.Join(failures...)
@@ -115,6 +129,7 @@ type request struct {
 	pod               *v1.Pod
 	volume            *v1.Volume
 	asMount, asDevice bool
+	slot              *slot
 	// before is the outcome of the last request that succeeded, or nil.
 	before *prepared
 }
@@ -134,6 +149,10 @@ type prepared struct {
 	group *int64
 	// contents is set for the kinds whose files follow the API.
 	contents *contents
+	// upkeep is set for a CSI volume.
+	upkeep *upkeep
+	// image is set, and path is not, for a volume that the runtime mounts from an image.
+	image *rt.ImageSpec
 	// claim names the volume's PersistentVolumeClaim, if it has one.
 	claim string
 	// ephemeral means that its files are on the agent's own file system.
@@ -152,13 +171,23 @@ func (v *Volumes) setUp(ctx context.Context, r request) (*prepared, error) {
 	case source.PersistentVolumeClaim != nil, source.Ephemeral != nil:
 		return v.setUpClaim(ctx, r)
 	case source.HostPath != nil:
-		return setUpHostPath(r.volume.Name, source.HostPath, false)
+		return setUpHostPath(r.volume.Name, source.HostPath)
 	case source.ConfigMap != nil, source.Secret != nil, source.DownwardAPI != nil, source.Projected != nil:
 		return v.setUpProjection(ctx, r)
 	case source.EmptyDir != nil:
 		return v.setUpEmptyDir(ctx, r)
+	case source.Image != nil && v.pull != nil:
+		return v.setUpImage(ctx, r)
+	case source.NFS != nil:
+		return v.mountNFS(ctx, r, r.volume.Name, source.NFS, source.NFS.ReadOnly, nil)
+	case source.CSI != nil:
+		return v.setUpCSI(ctx, r, csi.Request{ReadOnly: source.CSI.ReadOnly != nil && *source.CSI.ReadOnly})
 	default:
-		return nil, unsupported(source)
+		pv, err := csi.MigrateInline(r.volume, r.pod.Namespace)
+		if pv == nil {
+			return nil, cmp.Or(err, unsupported(source))
+		}
+		return v.setUpCSI(ctx, r, csi.Request{PV: pv, ReadOnly: pv.Spec.CSI.ReadOnly, Migrated: true})
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
 )
 
 func emptyDirPod() *v1.Pod {
@@ -118,7 +119,7 @@ func TestMountsThatOthersOwnAreLeftWithTheirRecords(t *testing.T) {
 	csi := f.root + "/pods/a/volumes/kubernetes.io~csi/pv"
 	write(t, csi+"/vol_data.json", "{}")
 	for _, target := range []string{csi + "/mount", f.root + "/pods/a/containers/app"} {
-		must(t, errors.Join(os.MkdirAll(target, 0o755), bind(disk, target)))
+		must(t, errors.Join(os.MkdirAll(target, 0o755), disk.Bind(disk, target)))
 		if err := f.RemovePodDir("a"); err == nil {
 			t.Errorf("the folder was removed with %s mounted", target)
 		}

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -28,6 +29,8 @@ type Store struct {
 	pods    map[types.UID]trackedPod
 	watches map[reference]*watch
 	tokens  map[types.UID]map[tokenKey]*token
+	// drivers is nil until a CSIDriver is first asked for.
+	drivers *kube.Mirror[*storagev1.CSIDriver]
 }
 
 type trackedPod struct {

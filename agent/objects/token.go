@@ -41,8 +41,14 @@ type token struct {
 // to ask again. It waits only if it holds no valid token: a refresh runs in the
 // background and wakes the pod. An expirationSeconds of 0 means the server's default.
 func (s *Store) Token(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (string, time.Time, error) {
+	value, refreshAt, _, err := s.ExpiringToken(ctx, pod, audiences, expirationSeconds)
+	return value, refreshAt, err
+}
+
+// ExpiringToken is Token, and also says when the token expires.
+func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (value string, refreshAt, expiresAt time.Time, err error) {
 	if s.client == nil {
-		return "", time.Time{}, errNoServer
+		return "", time.Time{}, time.Time{}, errNoServer
 	}
 	key := tokenKey{fmt.Sprintf("%q", audiences), expirationSeconds}
 	s.mu.Lock()
@@ -74,11 +80,11 @@ func (s *Store) Token(ctx context.Context, pod *v1.Pod, audiences []string, expi
 	}
 	switch {
 	case !seen.valid():
-		return "", time.Time{}, fmt.Errorf("failed to fetch token of service account %s/%s: %w", pod.Namespace, pod.Spec.ServiceAccountName, seen.err)
+		return "", time.Time{}, time.Time{}, fmt.Errorf("failed to fetch token of service account %s/%s: %w", pod.Namespace, pod.Spec.ServiceAccountName, seen.err)
 	case seen.pending != nil:
-		return seen.value, time.Now().Add(refreshRetry), nil
+		return seen.value, time.Now().Add(refreshRetry), seen.expiresAt, nil
 	default:
-		return seen.value, seen.requestAt, nil
+		return seen.value, seen.requestAt, seen.expiresAt, nil
 	}
 }
 

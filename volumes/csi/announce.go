@@ -1,0 +1,216 @@
+package csi
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/wake"
+)
+
+const (
+	nodeIDAnnotation = "csi.volume.kubernetes.io/nodeid"
+	announceTimeout  = 30 * time.Second
+)
+
+// Nodes is the API's client for Nodes.
+type Nodes interface {
+	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1.Node, error)
+	Patch(ctx context.Context, name string, kind types.PatchType, data []byte, options metav1.PatchOptions, subresources ...string) (*v1.Node, error)
+}
+
+// CSINodes is the API's client for CSINodes.
+type CSINodes interface {
+	Get(ctx context.Context, name string, options metav1.GetOptions) (*storagev1.CSINode, error)
+	Create(ctx context.Context, node *storagev1.CSINode, options metav1.CreateOptions) (*storagev1.CSINode, error)
+	Update(ctx context.Context, node *storagev1.CSINode, options metav1.UpdateOptions) (*storagev1.CSINode, error)
+	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
+}
+
+// followNode announces the drivers to each new Node: its CSINode and labels go with the old one.
+func (v *Volumes) followNode(ctx context.Context) {
+	for known := types.UID(""); ; {
+		var node *v1.Node
+		if v.options.Node.Await(ctx, func(stored *v1.Node) bool { node = stored; return stored.UID != known }) != nil {
+			return
+		}
+		if known == "" {
+			v.ledger.open(node)
+		}
+		known = node.UID
+		v.unannounced.Send()
+	}
+}
+
+// persist does some work at each signal, and again after a failure.
+func persist(ctx context.Context, signal wake.Signal, complaint string, work func(context.Context) error) {
+	var retry <-chan time.Time
+	for pause := time.Duration(0); ; {
+		select {
+		case <-signal:
+		case <-retry:
+		case <-ctx.Done():
+			return
+		}
+		if err := work(ctx); err != nil && ctx.Err() == nil {
+			slog.Warn(complaint, "err", err)
+			pause = min(max(2*pause, time.Second), 2*time.Minute)
+			retry = time.After(pause)
+		} else {
+			pause, retry = 0, nil
+		}
+	}
+}
+
+// announce makes the Node and the CSINode tell of the registered drivers. What they
+// say of a driver that has not been heard from since the agent started is left alone.
+func (v *Volumes) announce(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, announceTimeout)
+	defer cancel()
+	done, err := v.turns.Take(ctx, "the CSINode")
+	if err != nil {
+		return err
+	}
+	defer done()
+	drivers := map[string]*driver{}
+	v.mu.Lock()
+	for name, all := range v.drivers {
+		if drivers[name] = nil; len(all) > 0 {
+			drivers[name] = all[len(all)-1]
+		}
+	}
+	v.mu.Unlock()
+
+	node, err := v.options.Nodes.Get(ctx, v.options.NodeName, metav1.GetOptions{})
+	if err != nil {
+		return fmt.Errorf("read the Node: %w", err)
+	}
+	patch, err := nodePatch(node, drivers)
+	if err == nil && patch != nil {
+		_, err = v.options.Nodes.Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	}
+	if err != nil {
+		return fmt.Errorf("put the drivers' IDs and topology on the Node: %w", err)
+	}
+	if err := v.writeCSINode(ctx, node, drivers); err != nil {
+		return fmt.Errorf("write CSINode %s: %w", node.Name, err)
+	}
+	return nil
+}
+
+// nodePatch returns nil if the Node needs no change. Labels outlive their driver, since volumes are bound to them.
+func nodePatch(node *v1.Node, drivers map[string]*driver) ([]byte, error) {
+	var before map[string]string
+	_ = json.Unmarshal([]byte(node.Annotations[nodeIDAnnotation]), &before) // what cannot be read is replaced
+	ids, labels := map[string]string{}, map[string]string{}
+	maps.Copy(ids, before)
+	for name, d := range drivers {
+		if d == nil {
+			delete(ids, name)
+			continue
+		}
+		ids[name] = d.info.GetNodeId()
+		for key, value := range d.info.GetAccessibleTopology().GetSegments() {
+			if _, ok := node.Labels[key]; !ok {
+				labels[key] = value
+			}
+		}
+	}
+	if len(labels) == 0 && maps.Equal(ids, before) {
+		return nil, nil
+	}
+	var patch struct {
+		Metadata struct {
+			Annotations map[string]*string `json:"annotations"`
+			Labels      map[string]string  `json:"labels,omitempty"`
+		} `json:"metadata"`
+	}
+	patch.Metadata.Labels, patch.Metadata.Annotations = labels, map[string]*string{nodeIDAnnotation: nil}
+	if len(ids) > 0 {
+		text, err := json.Marshal(ids)
+		if err != nil {
+			return nil, err
+		}
+		patch.Metadata.Annotations[nodeIDAnnotation] = new(string(text))
+	}
+	return json.Marshal(patch)
+}
+
+func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[string]*driver) error {
+	client := v.options.CSINodes
+	stored, err := client.Get(ctx, node.Name, metav1.GetOptions{})
+	exists := err == nil
+	if exists && !slices.ContainsFunc(stored.OwnerReferences, func(owner metav1.OwnerReference) bool { return owner.UID == node.UID }) {
+		// It belongs to an earlier Node of this name, and the garbage collector may be about to take it.
+		exists, err = false, client.Delete(ctx, node.Name, *metav1.NewPreconditionDeleteOptions(string(stored.UID)))
+	}
+	if err != nil && !apierrors.IsNotFound(err) {
+		return err
+	}
+	if !exists {
+		stored = &storagev1.CSINode{ObjectMeta: metav1.ObjectMeta{
+			Name: node.Name, OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}},
+		}}
+	}
+	// A driver's entry cannot be edited, so one that differs is removed by one write and added by the next.
+	for {
+		next := nextCSINode(stored, drivers)
+		switch {
+		case !exists:
+			_, err = client.Create(ctx, next, metav1.CreateOptions{})
+			return err
+		case equality.Semantic.DeepEqual(stored, next):
+			return nil
+		}
+		removes := len(next.Spec.Drivers) < len(stored.Spec.Drivers)
+		if stored, err = client.Update(ctx, next, metav1.UpdateOptions{}); err != nil || !removes {
+			return err
+		}
+	}
+}
+
+// nextCSINode removes the entries that are wrong or, if there are none, adds those that are missing.
+func nextCSINode(stored *storagev1.CSINode, drivers map[string]*driver) *storagev1.CSINode {
+	next := stored.DeepCopy()
+	metav1.SetMetaDataAnnotation(&next.ObjectMeta, v1.MigratedPluginsAnnotationKey, migratedPlugins)
+	next.Spec.Drivers = slices.DeleteFunc(next.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool {
+		d, known := drivers[entry.Name]
+		entry.TopologyKeys = slices.Sorted(slices.Values(entry.TopologyKeys))
+		return known && (d == nil || !equality.Semantic.DeepEqual(entry, entryOf(d)))
+	})
+	if len(next.Spec.Drivers) < len(stored.Spec.Drivers) {
+		return next
+	}
+	for _, name := range slices.Sorted(maps.Keys(drivers)) {
+		if d := drivers[name]; d != nil && !lists(next, name) {
+			next.Spec.Drivers = append(next.Spec.Drivers, entryOf(d))
+		}
+	}
+	return next
+}
+
+func lists(node *storagev1.CSINode, name string) bool {
+	return slices.ContainsFunc(node.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool { return entry.Name == name })
+}
+
+func entryOf(d *driver) storagev1.CSINodeDriver {
+	entry := storagev1.CSINodeDriver{
+		Name: d.name, NodeID: d.info.GetNodeId(), TopologyKeys: slices.Sorted(maps.Keys(d.info.GetAccessibleTopology().GetSegments())),
+	}
+	if limit := d.info.GetMaxVolumesPerNode(); limit > 0 {
+		entry.Allocatable = &storagev1.VolumeNodeResources{Count: new(int32(min(limit, math.MaxInt32)))}
+	}
+	return entry
+}

@@ -1,0 +1,110 @@
+// Package csi owns the node's side of the Container Storage Interface: its drivers,
+// and the volumes that they stage and publish.
+//
+// Each call that may mount something is preceded by a record on disk, in a stock
+// kubelet's place and format, and the record goes only after the call that undoes it.
+// A record therefore means "may be mounted", and is all that a release needs.
+package csi
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/client-go/tools/record"
+
+	"keelson/internal/wake"
+	"keelson/volumes/internal/turns"
+)
+
+// Plugin is the name by which Kubernetes knows volumes of this kind.
+const Plugin = "kubernetes.io/csi"
+
+// Objects supplies what CSI volumes need from the API.
+type Objects interface {
+	// CSIDriver returns the settings of a driver, or nil if it has none.
+	CSIDriver(ctx context.Context, name string) (*storagev1.CSIDriverSpec, error)
+	VolumeAttachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error)
+	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
+	ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []string, seconds int64) (token string, refreshAt, expiresAt time.Time, err error)
+	PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error)
+	PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error)
+	UpdateClaimStatus(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
+}
+
+// Node is this node, as the attach controller sees it.
+type Node interface {
+	// SetVolumesInUse must not block.
+	SetVolumesInUse([]v1.UniqueVolumeName)
+	// Await waits until the Node, as the API has it, passes a test.
+	Await(ctx context.Context, test func(stored *v1.Node) bool) error
+}
+
+// Options are what Volumes works with.
+type Options struct {
+	RootDir, NodeName string
+	Objects           Objects
+	Node              Node
+	Nodes             Nodes
+	CSINodes          CSINodes
+	Events            record.EventRecorder
+	Metrics           prometheus.Registerer
+	// Observe hears how each unpublishing and unstaging ended.
+	Observe func(plugin, operation string, migrated bool, began time.Time, err error)
+	// FileContext is the SELinux context of containers' files, or "" on a node without SELinux.
+	FileContext string
+}
+
+// Volumes publishes and releases the CSI volumes of all pods, and takes the registrations of their drivers.
+type Volumes struct {
+	options Options
+	layout  layout
+	ledger  *ledger
+	calls   *prometheus.HistogramVec
+	// turns allows one operation at a time on each volume, and on the CSINode.
+	turns turns.Turns
+	// unswept and unannounced wake the loops that retry what has failed.
+	unswept, unannounced wake.Signal
+
+	mu sync.Mutex
+	// drivers has each name's registrations, the newest last. A name that has gone keeps an empty list.
+	drivers map[string][]*driver
+	// registered is closed and replaced when a driver registers.
+	registered chan struct{}
+}
+
+// New reads what an earlier run, or a stock kubelet, has left on disk. It calls no driver.
+func New(options Options) *Volumes {
+	v := &Volumes{
+		options: options, layout: layout(options.RootDir), ledger: newLedger(options.Node.SetVolumesInUse),
+		unswept: wake.New(), unannounced: wake.New(), drivers: map[string][]*driver{}, registered: make(chan struct{}),
+		calls: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "csi_operations_seconds", Help: "How long calls to CSI drivers took, by their gRPC status.", Buckets: Buckets(),
+		}, []string{"driver_name", "method_name", "grpc_status_code", "migrated"}),
+	}
+	options.Metrics.MustRegister(v.calls)
+	v.recall()
+	return v
+}
+
+// Buckets returns the bounds, in seconds, of the histograms of work on volumes.
+func Buckets() []float64 { return []float64{.1, .25, .5, 1, 2.5, 5, 10, 15, 25, 50, 120, 300, 600} }
+
+// Run keeps the Node and the CSINode true until ctx ends. Once settled is closed,
+// which means that all pods are known, it also unstages the volumes that have none.
+func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
+	var running sync.WaitGroup
+	running.Go(func() { v.followNode(ctx) })
+	running.Go(func() { persist(ctx, v.unannounced, "Cannot update the CSINode", v.announce) })
+	select {
+	case <-settled:
+		v.unswept.Send()
+		persist(ctx, v.unswept, "Cannot unstage a volume that no pod uses", v.sweep)
+	case <-ctx.Done():
+	}
+	running.Wait()
+	return nil
+}

@@ -1,0 +1,125 @@
+package csi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"keelson/internal/steps"
+)
+
+const callTimeout = 2 * time.Minute
+
+// A driver is one registration of a CSI driver. It never changes once registered.
+type driver struct {
+	name, endpoint string
+	info           *spec.NodeGetInfoResponse
+	capabilities   sets.Set[spec.NodeServiceCapability_RPC_Type]
+	calls          *prometheus.HistogramVec
+}
+
+func (d *driver) stages() bool {
+	return d.capabilities.Has(spec.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME)
+}
+
+func (d *driver) setsGroup() bool {
+	return d.capabilities.Has(spec.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP)
+}
+
+// A callError is a call's failure, in words that hold none of the call's secrets.
+type callError struct {
+	driver, method string
+	status         *status.Status
+}
+
+func (e *callError) Error() string {
+	return fmt.Sprintf("%s of driver %s: %v", e.method, e.driver, e.status.Err())
+}
+
+// codeOf returns codes.Unknown for an error that is not a driver's.
+func codeOf(err error) codes.Code {
+	if failed, ok := errors.AsType[*callError](err); ok {
+		return failed.status.Code()
+	}
+	return status.Code(err)
+}
+
+// isFinal reports whether a call has certainly ended without effect. After any other
+// error it may yet succeed, and has to be repeated or undone.
+func isFinal(err error) bool {
+	uncertain := []codes.Code{codes.Canceled, codes.DeadlineExceeded, codes.Unavailable, codes.ResourceExhausted, codes.Aborted}
+	_, answered := errors.AsType[*callError](err)
+	return answered && !slices.Contains(uncertain, codeOf(err))
+}
+
+// A call is one request to a driver.
+type call struct {
+	*driver
+	migrated bool
+	// hidden are secrets that the request holds outside its field for them.
+	hidden []string
+}
+
+// change makes a call that changes a volume. It is left to finish when ctx ends: the
+// driver would go on working, beside the call that is meant to undo its work.
+func change[Request, Reply any](ctx context.Context, c call, method func(spec.NodeClient, context.Context, Request, ...grpc.CallOption) (Reply, error), request Request) error {
+	running, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+	defer cancel()
+	_, err := method(spec.NewNodeClient(c), running, request)
+	return err
+}
+
+// Invoke connects for the one call, so that an idle driver costs nothing, and one that has restarted is found at once.
+func (c call) Invoke(ctx context.Context, method string, request, reply any, options ...grpc.CallOption) error {
+	conn, err := grpc.NewClient("passthrough:///localhost", grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", strings.TrimPrefix(c.endpoint, "unix://"))
+		}))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	name, began := method[strings.LastIndex(method, "/")+1:], time.Now()
+	steps.Report(ctx, "waiting for %s of CSI driver %s", name, c.name)
+	answer := status.Convert(conn.Invoke(ctx, method, request, reply, options...))
+	c.calls.WithLabelValues(c.name, method, answer.Code().String(), strconv.FormatBool(c.migrated)).Observe(time.Since(began).Seconds())
+	if answer.Code() == codes.OK {
+		return nil
+	}
+	secrets := slices.Clone(c.hidden)
+	if holder, ok := request.(interface{ GetSecrets() map[string]string }); ok {
+		secrets = slices.AppendSeq(secrets, maps.Values(holder.GetSecrets()))
+	}
+	return &callError{c.name, name, status.New(answer.Code(), redact(answer.Message(), secrets))}
+}
+
+// NewStream completes grpc.ClientConnInterface.
+func (call) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
+	return nil, errors.ErrUnsupported
+}
+
+// redact removes secrets from a driver's message, which often quotes a command line.
+// The shortest are left, since the gaps that they made in ordinary words would give them away.
+func redact(message string, secrets []string) string {
+	slices.SortFunc(secrets, func(a, b string) int { return len(b) - len(a) })
+	for _, secret := range secrets {
+		if secret = strings.TrimSpace(secret); len(secret) >= 4 {
+			message = strings.ReplaceAll(message, secret, "[secret]")
+		}
+	}
+	return message
+}

@@ -1,0 +1,183 @@
+package csi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/internal/podspec"
+)
+
+const noNodeExpansion = "volume.kubernetes.io/node-expansion-not-required"
+
+// An expansion is the part that a node has in the resizing of a claim.
+type expansion int
+
+const (
+	noExpansion expansion = iota
+	// tracked is asked for by a status on the claim, which the node carries forward.
+	tracked
+	// untracked is asked for by an older resizer, which only makes the PersistentVolume larger than the claim.
+	untracked
+	// following repeats on this node what another has done, and has already put on the claim.
+	following
+)
+
+// expansionOf decides from the size of the PersistentVolume, and the size that the volume is known to have here.
+func expansionOf(claim *v1.PersistentVolumeClaim, volumeSize, known resource.Quantity) (expansion, resource.Quantity) {
+	capacity := *claim.Status.Capacity.Storage()
+	switch state := claim.Status.AllocatedResourceStatuses[v1.ResourceStorage]; {
+	case state == v1.PersistentVolumeClaimNodeResizePending, state == v1.PersistentVolumeClaimNodeResizeInProgress:
+		if allocated, ok := claim.Status.AllocatedResources[v1.ResourceStorage]; ok {
+			return tracked, allocated
+		}
+		return tracked, volumeSize
+	case state != "":
+	case claim.Status.AllocatedResources == nil && capacity.Cmp(volumeSize) < 0:
+		return untracked, volumeSize
+	case known.Cmp(capacity) < 0 && slices.Contains(claim.Spec.AccessModes, v1.ReadWriteMany) && !metav1.HasAnnotation(claim.ObjectMeta, noNodeExpansion):
+		return following, capacity
+	}
+	return noExpansion, capacity
+}
+
+func isResizing(claim *v1.PersistentVolumeClaim) bool {
+	return claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] != "" ||
+		slices.ContainsFunc(claim.Status.Conditions, isResizeCondition)
+}
+
+func isResizeCondition(condition v1.PersistentVolumeClaimCondition) bool {
+	return slices.Contains([]v1.PersistentVolumeClaimConditionType{
+		v1.PersistentVolumeClaimResizing, v1.PersistentVolumeClaimFileSystemResizePending,
+		v1.PersistentVolumeClaimControllerResizeError, v1.PersistentVolumeClaimNodeResizeError,
+	}, condition.Type)
+}
+
+// expand does what the claim asks of this node, and reports whether a controller is about to ask for more.
+func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err error) {
+	v, r := p.volumes, p.request
+	// The claim is read in the volume's turn, so that two pods do not both act on it.
+	done, err := v.takeTurn(ctx, r.id())
+	if err != nil {
+		return false, err
+	}
+	defer done()
+	pv := r.PV
+	claim, err := v.options.Objects.PersistentVolumeClaim(ctx, r.Claim.Namespace, r.Claim.Name)
+	if err == nil && isResizing(claim) {
+		pv, err = v.options.Objects.PersistentVolume(ctx, r.PV.Name)
+	}
+	if err != nil && !atMount {
+		slog.Debug("Cannot see whether a claim is being resized", "claim", r.Claim.Namespace+"/"+r.Claim.Name, "err", err)
+		return false, nil
+	} else if err != nil || claim.UID != r.Claim.UID {
+		return false, err
+	}
+	kind, size := expansionOf(claim, *pv.Spec.Capacity.Storage(), p.size)
+	d, err := v.awaitDriver(ctx, r.id().driver, 0)
+	switch {
+	case err != nil:
+		return false, err
+	case kind == noExpansion:
+		return hasCondition(claim, v1.PersistentVolumeClaimResizing) &&
+			!hasCondition(claim, v1.PersistentVolumeClaimControllerResizeError) && !hasCondition(claim, v1.PersistentVolumeClaimNodeResizeError), nil
+	case p.expandsOffline, kind != tracked && !d.capabilities.Has(spec.NodeServiceCapability_RPC_EXPAND_VOLUME):
+		return false, nil
+	case r.ReadOnly:
+		p.expandsOffline = true
+		p.tell(claim, v1.EventTypeWarning, "FileSystemResizeFailed", fmt.Sprintf("MountVolume.NodeExpandVolume failed for volume %q requested read-only file system", r.name()))
+		return false, nil
+	}
+	return false, p.expandTo(ctx, d, claim, kind, size)
+}
+
+func (p *Publication) expandTo(ctx context.Context, d *driver, claim *v1.PersistentVolumeClaim, kind expansion, size resource.Quantity) (err error) {
+	v, r := p.volumes, p.request
+	request := &spec.NodeExpandVolumeRequest{
+		VolumeId: r.id().handle, VolumePath: v.layout.target(r.use()), StagingTargetPath: p.staging(d),
+		CapacityRange: &spec.CapacityRange{RequiredBytes: size.Value()}, VolumeCapability: r.capability(d, ""),
+	}
+	if request.Secrets, err = v.secrets(ctx, r.source().NodeExpandSecretRef); err != nil {
+		return err
+	}
+	if kind == tracked && claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] != v1.PersistentVolumeClaimNodeResizeInProgress {
+		claim = claim.DeepCopy()
+		claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInProgress
+		if claim, err = v.options.Objects.UpdateClaimStatus(ctx, claim); err != nil {
+			return err
+		}
+	}
+	err = &callError{d.name, "NodeExpandVolume", status.New(codes.Unimplemented, "the driver does not expand volumes on a node")}
+	if d.capabilities.Has(spec.NodeServiceCapability_RPC_EXPAND_VOLUME) {
+		err = change(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeExpandVolume, request)
+	}
+	if err != nil {
+		var unrecorded error
+		if kind == tracked && isFinal(err) {
+			_, unrecorded = v.options.Objects.UpdateClaimStatus(ctx, failedClaim(claim, size, err, metav1.Now()))
+		}
+		if p.expandsOffline = codeOf(err) == codes.FailedPrecondition; p.expandsOffline {
+			p.warn("VolumeResizeFailed", fmt.Sprintf("Volume %q cannot be expanded while it is in use : %v", r.name(), err))
+			return unrecorded
+		}
+		return errors.Join(err, unrecorded)
+	}
+	if kind != following {
+		if _, err := v.options.Objects.UpdateClaimStatus(ctx, expandedClaim(claim, size)); err != nil {
+			return err
+		}
+	}
+	p.size = size
+	p.tell(claim, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", r.name(), v.options.NodeName))
+	return nil
+}
+
+func expandedClaim(claim *v1.PersistentVolumeClaim, size resource.Quantity) *v1.PersistentVolumeClaim {
+	claim = claim.DeepCopy()
+	if claim.Status.Capacity == nil {
+		claim.Status.Capacity = v1.ResourceList{}
+	}
+	claim.Status.Capacity[v1.ResourceStorage] = size
+	delete(claim.Status.AllocatedResourceStatuses, v1.ResourceStorage)
+	claim.Status.Conditions = slices.DeleteFunc(claim.Status.Conditions, isResizeCondition)
+	return claim
+}
+
+// failedClaim records a final error. Calling the size infeasible lets the resizer try
+// another, so that is also done for a repeated failure whose user now asks for another.
+func failedClaim(claim *v1.PersistentVolumeClaim, size resource.Quantity, err error, now metav1.Time) *v1.PersistentVolumeClaim {
+	claim = claim.DeepCopy()
+	givenUp := hasCondition(claim, v1.PersistentVolumeClaimNodeResizeError) && !claim.Spec.Resources.Requests.Storage().Equal(size)
+	if givenUp || slices.Contains([]codes.Code{codes.InvalidArgument, codes.OutOfRange, codes.NotFound}, codeOf(err)) {
+		claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInfeasible
+	}
+	failure := v1.PersistentVolumeClaimCondition{
+		Type: v1.PersistentVolumeClaimNodeResizeError, Status: v1.ConditionTrue, LastTransitionTime: now, Message: "failed to expand pvc with " + err.Error(),
+	}
+	if i := slices.IndexFunc(claim.Status.Conditions, func(c v1.PersistentVolumeClaimCondition) bool { return c.Type == failure.Type }); i >= 0 {
+		claim.Status.Conditions[i].Message = failure.Message
+	} else {
+		claim.Status.Conditions = append(claim.Status.Conditions, failure)
+	}
+	return claim
+}
+
+func hasCondition(claim *v1.PersistentVolumeClaim, kind v1.PersistentVolumeClaimConditionType) bool {
+	return slices.ContainsFunc(claim.Status.Conditions, func(c v1.PersistentVolumeClaimCondition) bool { return c.Type == kind })
+}
+
+// tell records an event on both the pod and its claim.
+func (p *Publication) tell(claim *v1.PersistentVolumeClaim, kind, reason, message string) {
+	events := p.volumes.options.Events
+	events.Event(podspec.Reference(p.request.Pod, ""), kind, reason, message)
+	events.Event(&v1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID}, kind, reason, message)
+}

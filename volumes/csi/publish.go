@@ -1,0 +1,252 @@
+package csi
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/moby/sys/mountinfo"
+	"google.golang.org/grpc/codes"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
+
+	"keelson/internal/podspec"
+	"keelson/volumes/internal/disk"
+)
+
+// A Publication is a volume that a pod's containers can use. Its exported fields never change.
+type Publication struct {
+	// Name is its name on disk, and Path the folder or device to give to containers.
+	Name, Path string
+	// NeedsGroup means that the caller has still to apply the pod's fsGroup.
+	NeedsGroup bool
+	// Relabel means that the runtime should give the files the pod's SELinux label.
+	Relabel bool
+
+	volumes *Volumes
+	request Request
+	// confirmed means that the driver has published it in this run.
+	confirmed      bool
+	publishContext map[string]string
+	// tokensDue is when the driver's tokens can be replaced, or zero.
+	tokensDue time.Time
+	// size is the largest that the volume is known to have on this node.
+	size resource.Quantity
+	// expandsOffline means that the driver has refused to expand it while it is in use.
+	expandsOffline bool
+	warned         string
+}
+
+// Has reports whether a PersistentVolume may be published for a pod.
+func (v *Volumes) Has(pod types.UID, name string) bool {
+	return v.ledger.recorded(use{pod, name, false}) || v.ledger.recorded(use{pod, name, true})
+}
+
+// Publish waits for a volume's driver and attachment, and has it staged and published.
+// Whatever the outcome, the volume is held until the pod's Release. A pod that is
+// already running on the volume gets it at once, and Tend later checks with the driver.
+func (v *Volumes) Publish(ctx context.Context, r Request) (*Publication, error) {
+	u := r.use()
+	if err := checkDriverName(r.id().driver); err != nil {
+		return nil, err
+	} else if u.block && (u.name == "staging" || u.name == "publish") {
+		return nil, fmt.Errorf("a raw block volume cannot be named %q, which is a folder that all of them share", u.name)
+	}
+	p := &Publication{Name: u.name, Path: v.layout.target(u), volumes: v, request: r}
+	if u.block {
+		p.Path = v.layout.trail(u)
+	}
+	if r.Claim != nil {
+		p.size = *r.Claim.Status.Capacity.Storage()
+	}
+	state := v.ledger.want(u, r.id(), r.Migrated)
+	if state.id != r.id() {
+		return nil, fmt.Errorf("%s is taken by the volume %s", p.Path, state.uniqueName())
+	}
+	if !state.recorded || !r.isRunning() {
+		var err error
+		if p.NeedsGroup, err = p.publish(ctx); err != nil {
+			return nil, err
+		}
+		if r.Claim != nil && (isResizing(r.Claim) || p.size.Cmp(*r.PV.Spec.Capacity.Storage()) < 0) {
+			if _, err := p.expand(ctx, true); err != nil {
+				return nil, fmt.Errorf("expand the volume: %w", err)
+			}
+		}
+	}
+	p.Relabel = v.options.FileContext != "" && !r.ReadOnly && !u.block && takesLabels(p.Path)
+	return p, nil
+}
+
+// publish makes the calls that put the volume in place. All of them may be repeated.
+func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) {
+	v, r := p.volumes, p.request
+	if !p.confirmed {
+		if p.publishContext, err = p.awaitAttachment(ctx); err != nil {
+			return false, err
+		}
+	}
+	d, err := v.awaitDriver(ctx, r.id().driver, lookAgain)
+	for err != nil && ctx.Err() == nil {
+		p.warn("FailedMount", fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", r.name(), err))
+		d, err = v.awaitDriver(ctx, r.id().driver, lookAgain)
+	}
+	if err != nil {
+		return false, err
+	}
+	stored, err := v.options.Objects.CSIDriver(ctx, d.name)
+	if err == nil {
+		err = r.checkLifecycle(stored)
+	}
+	if err != nil {
+		return false, err
+	}
+	settings := ptr.Deref(stored, storagev1.CSIDriverSpec{})
+	label, err := r.label(settings, v.options.FileContext)
+	if err != nil {
+		return false, err
+	}
+	request := &spec.NodePublishVolumeRequest{
+		VolumeId: r.id().handle, PublishContext: p.publishContext, StagingTargetPath: p.staging(d), TargetPath: v.layout.target(r.use()),
+		VolumeCapability: r.capability(d, label), Readonly: r.ReadOnly, VolumeContext: r.attributes(settings),
+	}
+	if request.Secrets, err = v.secrets(ctx, r.source().NodePublishSecretRef); err != nil {
+		return false, err
+	}
+	tokens, err := p.addTokens(ctx, settings.TokenRequests, request.VolumeContext)
+	if err != nil {
+		return false, err
+	}
+
+	done, err := v.takeTurn(ctx, r.id())
+	if err != nil {
+		return false, err
+	}
+	defer done()
+	if r.forOnePod() && !v.ledger.recorded(r.use()) && v.ledger.publishedForAnother(r.id(), r.Pod.UID) {
+		return false, errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
+	}
+	if err := p.stage(ctx, d, label); err != nil {
+		return false, err
+	} else if ctx.Err() != nil {
+		return false, ctx.Err()
+	}
+	if err := p.recordAndPublish(ctx, call{d, r.Migrated, tokens}, request, label); err != nil {
+		return false, err
+	}
+	p.confirmed = true
+	return r.needsGroup(d, settings), nil
+}
+
+func (p *Publication) recordAndPublish(ctx context.Context, c call, request *spec.NodePublishVolumeRequest, label string) (err error) {
+	v, r, u := p.volumes, p.request, p.request.use()
+	first := !v.ledger.recorded(u)
+	if u.block {
+		err = errors.Join(v.layout.link(u), os.MkdirAll(filepath.Dir(request.TargetPath), disk.Private))
+	} else {
+		data := p.describe(label)
+		data.Lifecycle = string(r.lifecycle())
+		err = writeRecord(v.layout.trail(u), data)
+	}
+	if err != nil {
+		return err
+	}
+	v.ledger.setUse(u, useState{r.id(), true, r.Migrated})
+	err = change(ctx, c, spec.NodeClient.NodePublishVolume, request)
+	if state, ok := v.ledger.stage(u.stage(r.id())); ok && codeOf(err) == codes.FailedPrecondition {
+		state.certain = false // this is how a driver says that the volume is not staged
+		v.ledger.setStage(u.stage(r.id()), state)
+	}
+	switch {
+	case first && isFinal(err) && v.removeTrail(ctx, u) == nil:
+		v.ledger.setUse(u, useState{r.id(), false, r.Migrated})
+	case err == nil && u.block:
+		return disk.BindFile(request.TargetPath, v.layout.deviceBind(u))
+	}
+	return err
+}
+
+func (p *Publication) describe(label string) volumeData {
+	volume, node := p.request.id(), p.volumes.options.NodeName
+	return volumeData{Driver: volume.driver, Handle: volume.handle, Name: p.request.name(), Node: node, Attachment: volume.attachment(node), Context: label}
+}
+
+func (v *Volumes) takeTurn(ctx context.Context, volume id) (done func(), err error) {
+	return v.turns.Take(ctx, string(volume.uniqueName()))
+}
+
+func (v *Volumes) secrets(ctx context.Context, ref *v1.SecretReference) (map[string]string, error) {
+	if ref == nil {
+		return nil, nil
+	}
+	secret, err := v.options.Objects.Secret(ctx, ref.Namespace, ref.Name)
+	if err != nil {
+		return nil, fmt.Errorf("read the driver's Secret %s/%s: %w", ref.Namespace, ref.Name, err)
+	}
+	values := map[string]string{}
+	for key, value := range secret.Data {
+		values[key] = string(value)
+	}
+	return values, nil
+}
+
+// addTokens puts among the attributes the tokens of the pod that the driver asks for, and returns them.
+func (p *Publication) addTokens(ctx context.Context, requests []storagev1.TokenRequest, attributes map[string]string) (tokens []string, err error) {
+	if p.tokensDue = (time.Time{}); len(requests) == 0 {
+		return nil, nil
+	}
+	byAudience := map[string]authenticationv1.TokenRequestStatus{}
+	for _, request := range requests {
+		var audiences []string
+		if request.Audience != "" {
+			audiences = []string{request.Audience}
+		}
+		token, refreshAt, expiresAt, err := p.volumes.options.Objects.ExpiringToken(ctx, p.request.Pod, audiences, ptr.Deref(request.ExpirationSeconds, 0))
+		if err != nil {
+			return nil, err
+		}
+		if p.tokensDue.IsZero() || refreshAt.Before(p.tokensDue) {
+			p.tokensDue = refreshAt
+		}
+		tokens = append(tokens, token)
+		byAudience[request.Audience] = authenticationv1.TokenRequestStatus{Token: token, ExpirationTimestamp: metav1.NewTime(expiresAt)}
+	}
+	text, err := json.Marshal(byAudience)
+	attributes[attributePrefix+"serviceAccount.tokens"] = string(text)
+	return tokens, err
+}
+
+// takesLabels reports whether the files at a path can be labelled one by one. Those mounted with a context cannot.
+func takesLabels(path string) bool {
+	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
+	if err != nil {
+		return false
+	}
+	mounts, err := mountinfo.GetMounts(mountinfo.ParentsFilter(filepath.Join(parent, filepath.Base(path))))
+	if err != nil || len(mounts) == 0 {
+		return false
+	}
+	slices.SortStableFunc(mounts, func(a, b *mountinfo.Info) int { return len(a.Mountpoint) - len(b.Mountpoint) })
+	options := "," + mounts[len(mounts)-1].VFSOptions + ","
+	return strings.Contains(options, ",seclabel,") && !strings.Contains(options, ",context=")
+}
+
+// warn records an event on the pod, unless it is the same as the last.
+func (p *Publication) warn(reason, message string) {
+	if p.warned != message {
+		p.warned = message
+		p.volumes.options.Events.Event(podspec.Reference(p.request.Pod, ""), v1.EventTypeWarning, reason, message)
+	}
+}

@@ -1,0 +1,111 @@
+package csi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
+)
+
+// driverPatience is how long one Release waits for a driver to register.
+const driverPatience = 30 * time.Second
+
+// Release unpublishes a pod's volumes, side by side, and unstages those that no other
+// pod wants. It needs nothing from the API, and must not overlap the pod's other calls.
+func (v *Volumes) Release(ctx context.Context, pod types.UID) error {
+	uses := v.ledger.find(func(u use, _ useState) bool { return u.pod == pod })
+	for _, u := range v.layout.trails(pod) {
+		if _, known := uses[u]; !known {
+			uses[u] = useState{}
+		}
+	}
+	failures := make(chan error, len(uses))
+	var working sync.WaitGroup
+	for u, state := range uses {
+		working.Go(func() {
+			if err := v.release(ctx, u, state); err != nil {
+				failures <- fmt.Errorf("release volume %q: %w", u.name, err)
+			}
+		})
+	}
+	working.Wait()
+	close(failures)
+	var all error
+	for err := range failures {
+		all = errors.Join(all, err)
+	}
+	return all
+}
+
+func (v *Volumes) release(ctx context.Context, u use, state useState) error {
+	if state.recorded {
+		began := time.Now()
+		err := v.unpublish(ctx, u, state)
+		if v.options.Observe(state.plugin(), "volume_unmount", state.migrated, began, err); err != nil {
+			return err
+		}
+	} else if mounted, _ := safepath.IsMountPoint(v.layout.target(u)); mounted {
+		return fmt.Errorf("%s is mounted, but no %s that can be read says by which driver", v.layout.target(u), recordName)
+	} else if err := v.removeTrail(ctx, u); err != nil {
+		return err
+	}
+	v.ledger.dropUse(u)
+	// The stage is not the pod's, so the pod need not outlast a failure. The volume stays in use.
+	if s := u.stage(state.id); !v.ledger.wanted(s) {
+		if err := v.unstageUnwanted(ctx, s); err != nil {
+			slog.Warn("Cannot unstage a volume yet", "err", err)
+			v.unswept.Send()
+		}
+	}
+	return nil
+}
+
+func (v *Volumes) unpublish(ctx context.Context, u use, state useState) error {
+	d, err := v.awaitDriver(ctx, state.driver, driverPatience)
+	if err != nil {
+		return err
+	}
+	done, err := v.takeTurn(ctx, state.id)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if u.block {
+		if err := disk.UnbindDevice(v.layout.deviceBind(u)); err != nil {
+			return err
+		}
+	}
+	request := &spec.NodeUnpublishVolumeRequest{VolumeId: state.handle, TargetPath: v.layout.target(u)}
+	if err := change(ctx, call{driver: d, migrated: state.migrated}, spec.NodeClient.NodeUnpublishVolume, request); !isUndone(err, request.TargetPath) {
+		return err
+	}
+	// The driver has finished with it, so a mount that it has overlooked would be there for good.
+	if err := safepath.Unmount(request.TargetPath); err != nil {
+		return err
+	}
+	return v.removeTrail(ctx, u)
+}
+
+// isUndone reports whether a call to unpublish or unstage has left nothing at path.
+// A volume that its driver no longer has, and that is not mounted, would else be tried forever.
+func isUndone(err error, path string) bool {
+	if codeOf(err) == codes.NotFound {
+		mounted, err := safepath.IsMountPoint(path)
+		return err == nil && !mounted
+	}
+	return err == nil
+}
+
+// removeTrail removes a use's target, and then its record or link. It fails while anything is mounted there.
+func (v *Volumes) removeTrail(ctx context.Context, u use) error {
+	return removeFolder(ctx, v.layout.trail(u), v.layout.target(u))
+}

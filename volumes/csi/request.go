@@ -1,0 +1,197 @@
+package csi
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/utils/ptr"
+
+	"keelson/internal/podspec"
+)
+
+const attributePrefix = "csi.storage.k8s.io/"
+
+// A Request asks for one volume of one pod.
+type Request struct {
+	Pod    *v1.Pod
+	Volume *v1.Volume
+	// PV has a CSI source. It is nil if Volume has one itself.
+	PV *v1.PersistentVolume
+	// Claim is the one that PV is bound to, or nil.
+	Claim              *v1.PersistentVolumeClaim
+	ReadOnly, Migrated bool
+}
+
+// Plugin returns the volume's kind and driver, as metrics name them.
+func (r Request) Plugin() string { return r.id().plugin() }
+
+// source gives an inline volume the form of a persistent one.
+func (r Request) source() *v1.CSIPersistentVolumeSource {
+	if r.PV != nil {
+		return r.PV.Spec.CSI
+	}
+	inline := r.Volume.CSI
+	source := &v1.CSIPersistentVolumeSource{
+		Driver: inline.Driver, VolumeHandle: "csi-" + digest(string(r.Pod.UID)+r.Volume.Name),
+		FSType: ptr.Deref(inline.FSType, ""), VolumeAttributes: inline.VolumeAttributes,
+	}
+	if secret := inline.NodePublishSecretRef; secret != nil {
+		source.NodePublishSecretRef = &v1.SecretReference{Namespace: r.Pod.Namespace, Name: secret.Name}
+	}
+	return source
+}
+
+func (r Request) id() id {
+	source := r.source()
+	return id{source.Driver, source.VolumeHandle}
+}
+
+func (r Request) name() string {
+	if r.PV != nil {
+		return r.PV.Name
+	}
+	return r.Volume.Name
+}
+
+func (r Request) use() use {
+	block := r.PV != nil && ptr.Deref(r.PV.Spec.VolumeMode, "") == v1.PersistentVolumeBlock
+	// The name of a migrated inline volume may be a URL.
+	return use{r.Pod.UID, strings.ReplaceAll(r.name(), "/", "~"), block}
+}
+
+func (r Request) lifecycle() storagev1.VolumeLifecycleMode {
+	if r.PV == nil {
+		return storagev1.VolumeLifecycleEphemeral
+	}
+	return storagev1.VolumeLifecyclePersistent
+}
+
+func (r Request) accessModes() []v1.PersistentVolumeAccessMode {
+	if r.PV == nil || len(r.PV.Spec.AccessModes) == 0 {
+		return []v1.PersistentVolumeAccessMode{v1.ReadWriteOnce}
+	}
+	return r.PV.Spec.AccessModes
+}
+
+func (r Request) forOnePod() bool { return slices.Contains(r.accessModes(), v1.ReadWriteOncePod) }
+
+func (r Request) security() v1.PodSecurityContext {
+	return ptr.Deref(r.Pod.Spec.SecurityContext, v1.PodSecurityContext{})
+}
+
+// checkLifecycle keeps a pod from handing attributes of its own to a driver that expects only an administrator's.
+func (r Request) checkLifecycle(settings *storagev1.CSIDriverSpec) error {
+	switch mode := r.lifecycle(); {
+	case settings == nil && r.PV == nil:
+		return fmt.Errorf("volume mode %q not supported by driver %s (no CSIDriver object)", mode, r.id().driver)
+	case settings != nil && !slices.Contains(settings.VolumeLifecycleModes, mode):
+		return fmt.Errorf("volume mode %q not supported by driver %s (only supports %q)", mode, r.id().driver, settings.VolumeLifecycleModes)
+	}
+	return nil
+}
+
+// capability says how the volume will be used. label is an SELinux context to mount it with, or "".
+func (r Request) capability(d *driver, label string) *spec.VolumeCapability {
+	counts := d.capabilities.Has(spec.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER)
+	capability := &spec.VolumeCapability{AccessMode: &spec.VolumeCapability_AccessMode{Mode: accessMode(r.accessModes()[0], counts)}}
+	if r.use().block {
+		capability.AccessType = &spec.VolumeCapability_Block{Block: &spec.VolumeCapability_BlockVolume{}}
+		return capability
+	}
+	mount := &spec.VolumeCapability_MountVolume{FsType: r.source().FSType}
+	if r.PV != nil {
+		mount.MountFlags = slices.Clone(r.PV.Spec.MountOptions)
+	}
+	if label != "" {
+		mount.MountFlags = append(mount.MountFlags, "context="+strconv.Quote(label))
+	}
+	if group := r.security().FSGroup; group != nil && d.setsGroup() {
+		mount.VolumeMountGroup = strconv.FormatInt(*group, 10)
+	}
+	capability.AccessType = &spec.VolumeCapability_Mount{Mount: mount}
+	return capability
+}
+
+// accessMode translates a mode for a driver that may or may not tell one writer on a node from several.
+func accessMode(mode v1.PersistentVolumeAccessMode, countsWriters bool) spec.VolumeCapability_AccessMode_Mode {
+	switch {
+	case mode == v1.ReadOnlyMany:
+		return spec.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
+	case mode == v1.ReadWriteMany:
+		return spec.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER
+	case !countsWriters:
+		return spec.VolumeCapability_AccessMode_SINGLE_NODE_WRITER
+	case mode == v1.ReadWriteOncePod:
+		return spec.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
+	default:
+		return spec.VolumeCapability_AccessMode_SINGLE_NODE_MULTI_WRITER
+	}
+}
+
+// attributes returns the volume's own, and over them what the driver has asked to know of the pod.
+func (r Request) attributes(settings storagev1.CSIDriverSpec) map[string]string {
+	attributes := map[string]string{}
+	maps.Copy(attributes, r.source().VolumeAttributes)
+	if ptr.Deref(settings.PodInfoOnMount, false) {
+		attributes[attributePrefix+"pod.name"] = r.Pod.Name
+		attributes[attributePrefix+"pod.namespace"] = r.Pod.Namespace
+		attributes[attributePrefix+"pod.uid"] = string(r.Pod.UID)
+		attributes[attributePrefix+"serviceAccount.name"] = r.Pod.Spec.ServiceAccountName
+		attributes[attributePrefix+"ephemeral"] = strconv.FormatBool(r.PV == nil)
+	}
+	return attributes
+}
+
+// needsGroup reports whether it falls to the agent to give the files to the pod's fsGroup.
+func (r Request) needsGroup(d *driver, settings storagev1.CSIDriverSpec) bool {
+	switch policy := ptr.Deref(settings.FSGroupPolicy, ""); {
+	case r.security().FSGroup == nil, r.ReadOnly, r.use().block, d.setsGroup(), policy == storagev1.NoneFSGroupPolicy:
+		return false
+	case policy == storagev1.FileFSGroupPolicy:
+		return true
+	default:
+		return r.source().FSType != "" && (r.forOnePod() || slices.Contains(r.accessModes(), v1.ReadWriteOnce))
+	}
+}
+
+// label returns the SELinux context to mount the volume with, which spares the runtime
+// from relabelling each file, or "". Only a volume that no other pod can have gets one.
+func (r Request) label(settings storagev1.CSIDriverSpec, fileContext string) (string, error) {
+	base := strings.SplitN(fileContext, ":", 4)
+	if len(base) < 3 || !ptr.Deref(settings.SELinuxMount, false) || !r.forOnePod() || r.use().block ||
+		ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive {
+		return "", nil
+	}
+	var labels []string
+	for c := range podspec.Containers(r.Pod) {
+		options := r.security().SELinuxOptions
+		if c.SecurityContext != nil {
+			options = cmp.Or(c.SecurityContext.SELinuxOptions, options)
+		}
+		if options != nil && options.Level != "" && slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.Name == r.Volume.Name }) {
+			labels = append(labels, strings.Join([]string{cmp.Or(options.User, base[0]), base[1], base[2], options.Level}, ":"))
+		}
+	}
+	switch labels = slices.Compact(labels); {
+	case len(labels) == 0:
+		return "", nil
+	case len(labels) > 1:
+		return "", fmt.Errorf("it is used with conflicting SELinux labels: %q", labels)
+	case strings.ContainsAny(labels[0], "\"\\"):
+		return "", fmt.Errorf("%q is not an SELinux label", labels[0])
+	}
+	return labels[0], nil
+}
+
+// isRunning reports whether the pod has a container that was started with its volumes in place.
+func (r Request) isRunning() bool {
+	return slices.ContainsFunc(slices.Concat(r.Pod.Status.InitContainerStatuses, r.Pod.Status.ContainerStatuses),
+		func(c v1.ContainerStatus) bool { return c.State.Running != nil })
+}

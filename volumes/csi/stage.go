@@ -1,0 +1,167 @@
+package csi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+	"time"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+
+	"keelson/internal/safepath"
+	"keelson/volumes/internal/disk"
+)
+
+// staging returns "" for a volume that is published without being staged.
+func (p *Publication) staging(d *driver) string {
+	if r := p.request; r.PV != nil && d.stages() {
+		return p.volumes.layout.staging(r.use().stage(r.id()))
+	}
+	return ""
+}
+
+// stage does what the pods of a volume share, unless it is known to be done. The caller has the turn.
+func (p *Publication) stage(ctx context.Context, d *driver, label string) error {
+	v, r := p.volumes, p.request
+	s, path := r.use().stage(r.id()), p.staging(d)
+	// A raw device has no other record, so it gets this one even if its driver does not stage.
+	if path == "" && s.device == "" {
+		return nil
+	}
+	state, recorded := v.ledger.stage(s)
+	if recorded && state.context != label && !v.ledger.recorded(r.use()) {
+		// The last pod's SELinux context lasts as long as the mount.
+		if err := v.unstage(ctx, d, s); err != nil {
+			return err
+		}
+		state, recorded = stageState{}, false
+	}
+	if state.certain {
+		return nil
+	}
+	request := &spec.NodeStageVolumeRequest{
+		VolumeId: s.handle, PublishContext: p.publishContext, StagingTargetPath: path,
+		VolumeCapability: r.capability(d, label), VolumeContext: r.source().VolumeAttributes,
+	}
+	var err error
+	if path != "" {
+		if request.Secrets, err = v.secrets(ctx, r.source().NodeStageSecretRef); err != nil {
+			return err
+		}
+	}
+	data := volumeData{Driver: s.driver, Handle: s.handle, Context: label}
+	if s.device != "" {
+		data = p.describe("")
+	}
+	if err := writeRecord(v.layout.stageRecord(s), data); err != nil {
+		return err
+	}
+	state = stageState{context: label, migrated: r.Migrated}
+	v.ledger.setStage(s, state)
+	if path != "" {
+		if err = makeMountPoint(path); err == nil {
+			err = change(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeStageVolume, request)
+		}
+	}
+	if err == nil {
+		state.certain = true
+		v.ledger.setStage(s, state)
+	} else if !recorded && isFinal(err) && v.removeStage(ctx, s) == nil {
+		// A final error speaks only for this call, so a stage that an earlier one may have made is kept.
+		v.ledger.dropStage(s)
+	}
+	return err
+}
+
+// makeMountPoint does not look at a mount that is there already, which may be dead: its driver can repair it.
+func makeMountPoint(path string) error {
+	if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
+		return nil
+	}
+	return os.MkdirAll(path, disk.Private)
+}
+
+// unstage undoes stage. The caller has the turn.
+func (v *Volumes) unstage(ctx context.Context, d *driver, s stage) (err error) {
+	state, _ := v.ledger.stage(s)
+	defer func(began time.Time) { v.options.Observe(s.plugin(), "unmount_device", state.migrated, began, err) }(time.Now())
+	state.certain = false
+	v.ledger.setStage(s, state)
+	if path := v.layout.staging(s); d.stages() {
+		request := &spec.NodeUnstageVolumeRequest{VolumeId: s.handle, StagingTargetPath: path}
+		if err := change(ctx, call{driver: d, migrated: state.migrated}, spec.NodeClient.NodeUnstageVolume, request); !isUndone(err, path) {
+			return err
+		}
+	}
+	if err := v.removeStage(ctx, s); err != nil {
+		return err
+	}
+	v.ledger.dropStage(s)
+	return nil
+}
+
+// removeStage removes a stage's folders, and its record last. It fails while anything is mounted there.
+func (v *Volumes) removeStage(ctx context.Context, s stage) error {
+	if s.device == "" {
+		return removeFolder(ctx, v.layout.stageRecord(s), v.layout.staging(s))
+	}
+	// Some drivers leave the file at which they had bound the device.
+	if err := safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.staging(s)); err != nil {
+		return err
+	}
+	return removeFolder(ctx, v.layout.devices(s.device), v.layout.devices("publish", s.device), v.layout.devices(s.device, "dev"))
+}
+
+// removeFolder removes a folder with its record, but first some others, which must be
+// empty: files in a mount point were written while the mount was missing, and are someone's data.
+func removeFolder(ctx context.Context, dir string, empty ...string) error {
+	for _, path := range empty {
+		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return safepath.RemoveAll(context.WithoutCancel(ctx), dir)
+}
+
+// sweep unstages, side by side, the volumes that no pod wants.
+func (v *Volumes) sweep(ctx context.Context) error {
+	stages := v.ledger.allStages()
+	failures := make([]error, len(stages))
+	var working sync.WaitGroup
+	for i, s := range stages {
+		if !v.ledger.wanted(s) {
+			working.Go(func() { failures[i] = v.unstageUnwanted(ctx, s) })
+		}
+	}
+	// A call to a driver cannot be cancelled, and must not keep the agent from stopping.
+	finished := make(chan struct{})
+	go func() { working.Wait(); close(finished) }()
+	select {
+	case <-finished:
+		return errors.Join(failures...)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (v *Volumes) unstageUnwanted(ctx context.Context, s stage) error {
+	done, err := v.takeTurn(ctx, s.id)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if _, recorded := v.ledger.stage(s); !recorded || v.ledger.wanted(s) {
+		return nil
+	}
+	d, err := v.awaitDriver(ctx, s.driver, 0)
+	if err == nil {
+		err = v.unstage(ctx, d, s)
+	}
+	if err != nil {
+		return fmt.Errorf("unstage %s: %w", s.uniqueName(), err)
+	}
+	return nil
+}
