@@ -7,12 +7,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
-	"github.com/moby/sys/mountinfo"
 	"google.golang.org/grpc/codes"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	v1 "k8s.io/api/core/v1"
@@ -226,21 +223,6 @@ func (p *Publication) addTokens(ctx context.Context, requests []storagev1.TokenR
 	text, err := json.Marshal(byAudience)
 	attributes[attributePrefix+"serviceAccount.tokens"] = string(text)
 	return tokens, err
-}
-
-// takesLabels reports whether the files at a path can be labelled one by one. Those mounted with a context cannot.
-func takesLabels(path string) bool {
-	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
-	if err != nil {
-		return false
-	}
-	mounts, err := mountinfo.GetMounts(mountinfo.ParentsFilter(filepath.Join(parent, filepath.Base(path))))
-	if err != nil || len(mounts) == 0 {
-		return false
-	}
-	slices.SortStableFunc(mounts, func(a, b *mountinfo.Info) int { return len(a.Mountpoint) - len(b.Mountpoint) })
-	options := "," + mounts[len(mounts)-1].VFSOptions + ","
-	return strings.Contains(options, ",seclabel,") && !strings.Contains(options, ",context=")
 }
 
 // warn records an event on the pod, unless it is the same as the last.

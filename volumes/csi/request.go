@@ -1,7 +1,6 @@
 package csi
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -12,8 +11,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
-
-	"keelson/internal/podspec"
 )
 
 const attributePrefix = "csi.storage.k8s.io/"
@@ -159,35 +156,6 @@ func (r Request) needsGroup(d *driver, settings storagev1.CSIDriverSpec) bool {
 	default:
 		return r.source().FSType != "" && (r.forOnePod() || slices.Contains(r.accessModes(), v1.ReadWriteOnce))
 	}
-}
-
-// label returns the SELinux context to mount the volume with, which spares the runtime
-// from relabelling each file, or "". Only a volume that no other pod can have gets one.
-func (r Request) label(settings storagev1.CSIDriverSpec, fileContext string) (string, error) {
-	base := strings.SplitN(fileContext, ":", 4)
-	if len(base) < 3 || !ptr.Deref(settings.SELinuxMount, false) || !r.forOnePod() || r.use().block ||
-		ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive {
-		return "", nil
-	}
-	var labels []string
-	for c := range podspec.Containers(r.Pod) {
-		options := r.security().SELinuxOptions
-		if c.SecurityContext != nil {
-			options = cmp.Or(c.SecurityContext.SELinuxOptions, options)
-		}
-		if options != nil && options.Level != "" && slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.Name == r.Volume.Name }) {
-			labels = append(labels, strings.Join([]string{cmp.Or(options.User, base[0]), base[1], base[2], options.Level}, ":"))
-		}
-	}
-	switch labels = slices.Compact(labels); {
-	case len(labels) == 0:
-		return "", nil
-	case len(labels) > 1:
-		return "", fmt.Errorf("it is used with conflicting SELinux labels: %q", labels)
-	case strings.ContainsAny(labels[0], "\"\\"):
-		return "", fmt.Errorf("%q is not an SELinux label", labels[0])
-	}
-	return labels[0], nil
 }
 
 // isRunning reports whether the pod has a container that was started with its volumes in place.
