@@ -3,6 +3,7 @@ package spec
 import (
 	"cmp"
 	"maps"
+	"strconv"
 	"strings"
 	"time"
 
@@ -39,7 +40,7 @@ func Resources(node Node, pod *v1.Pod, c *v1.Container) *rt.LinuxContainerResour
 		if r.Unified == nil {
 			r.Unified = map[string]string{}
 		}
-		r.Unified["memory.swap.max"] = "0"
+		r.Unified["memory.swap.max"] = strconv.FormatInt(swapLimit(node, pod, c), 10)
 	default:
 		// On cgroup v1 this limit counts memory and swap together.
 		r.MemorySwapLimitInBytes = r.MemoryLimitInBytes
@@ -50,8 +51,15 @@ func Resources(node Node, pod *v1.Pod, c *v1.Container) *rt.LinuxContainerResour
 // SandboxResources returns what a pod's containers take together, without the overhead.
 func SandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 	options := podresource.PodResourcesOptions{ExcludeOverhead: true}
-	return cpuAndMemory(node, podresource.PodRequests(pod, options), podresource.PodLimits(pod, options))
+	r := cpuAndMemory(node, podresource.PodRequests(pod, options), podresource.PodLimits(pod, options))
+	if node.StaticCPUs && node.CPUCFSQuota && HasExclusiveCPUs(pod) {
+		r.CpuQuota = -1
+	}
+	return r
 }
+
+// Shares returns the weight that a request for CPU earns.
+func Shares(milliCPU int64) int64 { return min(max(milliCPU*1024/1000, minShares), maxShares) }
 
 // Overhead returns what the pod's RuntimeClass adds for the sandbox itself.
 func Overhead(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
@@ -83,7 +91,7 @@ func cpuAndMemory(node Node, requests, limits v1.ResourceList) *rt.LinuxContaine
 		weight = limits[v1.ResourceCPU]
 	}
 	r := &rt.LinuxContainerResources{
-		CpuShares:          min(max(weight.MilliValue()*1024/1000, minShares), maxShares),
+		CpuShares:          Shares(weight.MilliValue()),
 		MemoryLimitInBytes: limits.Memory().Value(),
 	}
 	if node.CPUCFSQuota {

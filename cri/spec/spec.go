@@ -21,6 +21,11 @@ type Node struct {
 	CgroupV2, CPUCFSQuota, SeccompDefault, SingleProcessOOMKill bool
 	// CPUCFSQuotaPeriod is 100 ms when zero.
 	CPUCFSQuotaPeriod time.Duration
+	// StaticCPUs and StaticMemory say which of the static policies are on.
+	StaticCPUs, StaticMemory bool
+	// LimitedSwap shares Swap, in bytes, among the Burstable containers.
+	LimitedSwap bool
+	Swap        int64
 
 	Handlers []*rt.RuntimeHandler
 	// Host comes from ReadHost.
