@@ -3,7 +3,6 @@ package cgroup
 import (
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -29,7 +28,7 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 		return err
 	}
 	class := podspec.QOS(pod)
-	want, milliCPU := podLimits(pod, t.options)
+	want, asks := podLimits(pod, t.options)
 	if t.systemd != nil {
 		want = wholePercent(want)
 	}
@@ -39,9 +38,7 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 	if !current {
 		delete(t.applied, pod.UID)
 	}
-	if class == v1.PodQOSBurstable {
-		t.burstable[pod.UID] = milliCPU
-	}
+	t.demands[pod.UID] = asks
 	t.mu.Unlock()
 
 	if !current {
@@ -58,34 +55,6 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 	}
 	t.balance()
 	return nil
-}
-
-// balance gives the burstable tier the shares of all its pods. One caller at a
-// time writes, and goes on until it has caught up, so no pod waits for another.
-func (t *Tree) balance() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for !t.balancing {
-		var milliCPU int64
-		for _, request := range t.burstable {
-			milliCPU += request
-		}
-		want := shares(milliCPU)
-		if want == t.tier {
-			return
-		}
-		t.balancing = true
-		t.mu.Unlock()
-		err := t.update(t.tierOf(v1.PodQOSBurstable), limits{shares: want})
-		t.mu.Lock()
-		t.balancing = false
-		if err != nil {
-			// The next call tries again. No single pod should fail for it.
-			slog.Warn("Cannot set the CPU shares of the burstable pods", "err", err)
-			return
-		}
-		t.tier = want
-	}
 }
 
 // create makes a cgroup in the hierarchies where it can have limits. The runtime makes it in the others.

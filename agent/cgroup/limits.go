@@ -42,26 +42,26 @@ func (l limits) equal(o limits) bool {
 		l.memory == o.memory && l.pids == o.pids && maps.Equal(l.hugePages, o.hugePages)
 }
 
-// podLimits returns the settings of a pod's cgroup, and the CPU in millicores that the pod requests.
-func podLimits(pod *v1.Pod, o Options) (l limits, milliCPU int64) {
+// podLimits returns the settings of a pod's cgroup, and what the pod requests.
+func podLimits(pod *v1.Pod, o Options) (l limits, asks demand) {
 	requests := podresource.PodRequests(pod, podresource.PodResourcesOptions{})
 	l = limits{shares: minShares, pids: max(o.PodPIDsLimit, 0), hugePages: hugePages(requests)}
-	if podspec.QOS(pod) == v1.PodQOSBestEffort {
-		return l, 0
+	asks = demand{class: podspec.QOS(pod), milliCPU: requests.Cpu().MilliValue(), memory: requests.Memory().Value()}
+	if asks.class == v1.PodQOSBestEffort {
+		return l, asks
 	}
-	milliCPU = requests.Cpu().MilliValue()
-	l.shares = shares(milliCPU)
+	l.shares = shares(asks.milliCPU)
 	ceilings := podresource.PodLimits(pod, podresource.PodResourcesOptions{})
 	if isBounded(pod, v1.ResourceMemory) {
 		l.memory = ceilings.Memory().Value()
 	}
 	if isBounded(pod, v1.ResourceCPU) {
 		l.quota, l.period = unlimited, o.CPUCFSQuotaPeriod.Microseconds()
-		if o.CPUCFSQuota {
+		if o.CPUCFSQuota && (o.Unthrottled == nil || !o.Unthrottled(pod)) {
 			l.quota = max(ceilings.Cpu().MilliValue()*l.period/1000, minQuota)
 		}
 	}
-	return l, milliCPU
+	return l, asks
 }
 
 // isBounded reports whether the pod as a whole has a limit: its own, or one on every container.
@@ -83,13 +83,15 @@ func isBounded(pod *v1.Pod, name v1.ResourceName) bool {
 
 // nodeLimits returns the settings of the cgroup that holds all pods.
 func nodeLimits(o Options) limits {
-	l := limits{memory: unlimited}
+	l := limits{memory: unlimited, pids: unlimited}
 	if cpu, ok := o.Limit[v1.ResourceCPU]; ok {
 		l.shares = shares(cpu.MilliValue())
 	}
 	if o.Enforce {
-		pids := o.Limit[ResourcePIDs]
-		l.memory, l.pids, l.hugePages = o.Limit.Memory().Value(), pids.Value(), hugePages(o.Limit)
+		l.memory, l.hugePages = o.Limit.Memory().Value(), hugePages(o.Limit)
+		if pids, ok := o.Limit[ResourcePIDs]; ok {
+			l.pids = pids.Value()
+		}
 	}
 	return l
 }

@@ -31,9 +31,9 @@ func (t *Tree) Remove(uid types.UID) error {
 		return err
 	}
 	t.mu.Lock()
-	_, counted := t.burstable[uid]
+	_, counted := t.demands[uid]
 	delete(t.applied, uid)
-	delete(t.burstable, uid)
+	delete(t.demands, uid)
 	t.mu.Unlock()
 	if counted {
 		t.balance()

@@ -47,7 +47,9 @@ func settings(l limits, v2 bool, sizes []pageSize) []setting {
 	if l.memory != 0 {
 		add("memory", memoryFile, text(l.memory))
 	}
-	if l.pids != 0 {
+	if l.pids == unlimited {
+		add("pids", "pids.max", "max") // on cgroup v1 too
+	} else if l.pids != 0 {
 		add("pids", "pids.max", text(l.pids))
 	}
 	if l.hugePages == nil {

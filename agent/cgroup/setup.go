@@ -9,7 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-// Setup makes kubepods and its tiers, or brings them up to date.
+// Setup makes kubepods and its tiers, or brings them up to date, and enforces the reservations.
 func (t *Tree) Setup() error {
 	if !t.options.PerQOS {
 		return nil
@@ -37,7 +37,19 @@ func (t *Tree) Setup() error {
 	} else if err != nil {
 		return err
 	}
-	return t.update(t.tierOf(v1.PodQOSBestEffort), limits{shares: minShares})
+	for _, r := range t.options.Reservations {
+		if err := t.enforce(r); err != nil {
+			return err
+		}
+	}
+	bestEffort := limits{shares: minShares}
+	if t.options.QOSReservedPercent == nil { // an earlier start may have had it
+		bestEffort.memory = unlimited
+		if err := t.update(t.tierOf(v1.PodQOSBurstable), limits{memory: unlimited}); err != nil {
+			return err
+		}
+	}
+	return t.update(t.tierOf(v1.PodQOSBestEffort), bestEffort)
 }
 
 // delegate hands the controllers down to the pods' cgroups, as cgroup v2 requires.

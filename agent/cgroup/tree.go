@@ -37,12 +37,19 @@ type Options struct {
 	Enforce bool
 	// Limit is the node's capacity minus its reservations.
 	Limit v1.ResourceList
+	// Reservations limit the cgroups of the machine's daemons.
+	Reservations []Reservation
+	// QOSReservedPercent, if set, is how much of the memory that a class requests is kept from the lower ones.
+	QOSReservedPercent *int64
+	// Unthrottled, if set, tells the pods that get no CPU quota.
+	Unthrottled func(*v1.Pod) bool
 }
 
 // A Tree is the cgroups of a node's pods. Calls for different pods may run at
 // the same time, once Setup has returned.
 type Tree struct {
 	options  Options
+	mount    string
 	mounts   hierarchies
 	kernel   kernel
 	systemd  slicer // nil under the cgroupfs driver
@@ -51,8 +58,8 @@ type Tree struct {
 
 	mu        sync.Mutex
 	applied   map[types.UID]limits
-	burstable map[types.UID]int64 // millicores requested
-	tier      int64               // the shares that the burstable tier has
+	demands   map[types.UID]demand
+	tiers     tiers // as last written
 	balancing bool
 }
 
@@ -63,7 +70,7 @@ func New(o Options) (*Tree, error) {
 
 func newTree(o Options, mount string, k kernel, systemd slicer) (*Tree, error) {
 	o.CPUCFSQuotaPeriod = cmp.Or(o.CPUCFSQuotaPeriod, defaultPeriod)
-	t := &Tree{options: o, kernel: k, applied: map[types.UID]limits{}, burstable: map[types.UID]int64{}}
+	t := &Tree{options: o, mount: mount, kernel: k, applied: map[types.UID]limits{}, demands: map[types.UID]demand{}}
 	switch o.Driver {
 	case "", "cgroupfs":
 	case "systemd":
@@ -142,13 +149,17 @@ func (t *Tree) MemoryUsage(pod *v1.Pod) (int64, error) {
 	if !t.options.PerQOS {
 		return 0, nil
 	}
+	return t.memoryUsage(t.nameOf(podspec.QOS(pod), pod.UID))
+}
+
+func (t *Tree) memoryUsage(n name) (int64, error) {
 	file := "memory.usage_in_bytes"
 	if t.mounts.v2 {
 		file = "memory.current"
 	}
-	text, err := os.ReadFile(filepath.Join(t.dir("memory", t.nameOf(podspec.QOS(pod), pod.UID)), file))
+	text, err := os.ReadFile(filepath.Join(t.dir("memory", n), file))
 	if err != nil {
-		return 0, fmt.Errorf("read the pod's memory usage: %w", err)
+		return 0, fmt.Errorf("read the memory usage: %w", err)
 	}
 	return strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 )
 
 // A gap is a setting that Keelson knows and does not honour.
@@ -32,8 +31,6 @@ func gaps(c *Config) []gap {
 	// Validation reports thresholds that do not parse.
 	hard, _ := c.HardThresholds()
 	soft, _ := parseThresholds("evictionSoft", c.EvictionSoft)
-	enforcesReserved := slices.ContainsFunc(c.EnforceNodeAllocatable, func(level string) bool { return strings.Contains(level, "-reserved") })
-	strictTopology := c.TopologyManagerPolicy == "restricted" || c.TopologyManagerPolicy == "single-numa-node"
 	pullPolicy := c.ImagePullCredentialsVerificationPolicy
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
 
@@ -45,15 +42,7 @@ func gaps(c *Config) []gap {
 		{"imageGCHighThresholdPercent", *c.ImageGCHighThresholdPercent < 100, warning, "unused images are never removed"},
 		{"imageMaximumGCAge", c.ImageMaximumGCAge.Duration > 0, warning, "unused images are never removed"},
 
-		{"cpuManagerPolicy", c.CPUManagerPolicy == "static", refusal, "pods would not get exclusive CPUs"},
-		{"memoryManagerPolicy", c.MemoryManagerPolicy == "Static", refusal, "pods' memory would not be pinned to NUMA nodes"},
-		{"topologyManagerPolicy", strictTopology, refusal, "pods would be admitted without NUMA alignment"},
-		{"topologyManagerPolicy", c.TopologyManagerPolicy == "best-effort", warning, "pods are not aligned to NUMA nodes"},
-		{"enforceNodeAllocatable", enforcesReserved, refusal, "only the pods' cgroup would be limited, not the reserved ones"},
-		{"qosReserved", len(c.QOSReserved) > 0, refusal, "no memory would be kept from the lower QoS classes"},
 		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", warning, "memory requests are not protected from reclaim"},
-		{"memorySwap.swapBehavior", c.MemorySwap.SwapBehavior == "LimitedSwap", warning, "containers run as with NoSwap"},
-		{"kubeletCgroups", c.KubeletCgroups != "", warning, "Keelson stays in the cgroup that it was started in"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
 		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, refusal, "Go's default curves would be offered"},

@@ -28,6 +28,7 @@ func (l *loader) validate(c *Config) error {
 	k.serving(c)
 	k.pods(c)
 	k.resources(c)
+	k.policies(c)
 	k.pacing(c)
 	return errors.Join(k.faults...)
 }

@@ -1,0 +1,69 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+// A Reservation holds a cgroup of the machine's daemons to what is reserved for them.
+type Reservation struct {
+	// Field is the setting that names the cgroup.
+	Field, Cgroup string
+	Amounts       v1.ResourceList
+}
+
+// enforce limits a cgroup that the operator has made.
+func (t *Tree) enforce(r Reservation) error {
+	n, err := parseRoot(r.Cgroup, t.systemd != nil)
+	if err != nil || len(n) == 0 {
+		return fmt.Errorf("%s: %q must be a cgroup below the root, with no . or .. in its path", r.Field, r.Cgroup)
+	}
+	pids := r.Amounts[ResourcePIDs]
+	l := limits{memory: r.Amounts.Memory().Value(), pids: pids.Value()}
+	if cpu, ok := r.Amounts[v1.ResourceCPU]; ok {
+		l.shares = shares(cpu.MilliValue())
+	}
+	switch err := t.update(n, l); {
+	case errors.Is(err, errInUse):
+		slog.Warn("Daemons use more than is reserved for them, so their limit stays until the next start", "field", r.Field, "err", err)
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("%s: the cgroup must exist, with a controller for each reserved resource: %w", r.Field, err)
+	case err != nil:
+		return fmt.Errorf("%s: %w", r.Field, err)
+	}
+	return nil
+}
+
+// Join moves this process to the cgroup of kubeletCgroups, which is a plain path under either driver.
+// On cgroup v1 it stays where it is in systemd's hierarchy, so that its unit still tracks it.
+func (t *Tree) Join(path string) error {
+	n, err := parseRoot(path, false)
+	if path = n.path(false); err != nil || strings.HasPrefix(path+"/", t.path(t.kubepods)+"/") {
+		return errors.New("kubeletCgroups: the cgroup must be outside those of the pods, with no . or .. in its path")
+	}
+	mounts, err := findHierarchies(t.mount)
+	if err != nil {
+		return fmt.Errorf("kubeletCgroups: %w", err)
+	}
+	for _, controller := range []string{"cpu", "cpuacct", "memory", "pids"} {
+		if mounts.byController[controller] == "" {
+			continue
+		}
+		dir := filepath.Join(mounts.byController[controller], path)
+		if err = t.kernel.Mkdir(dir); err == nil {
+			err = t.kernel.Write(filepath.Join(dir, "cgroup.procs"), strconv.Itoa(os.Getpid()))
+		}
+		if err != nil {
+			return fmt.Errorf("kubeletCgroups: move to %s: %w", dir, err)
+		}
+	}
+	return nil
+}

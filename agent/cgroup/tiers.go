@@ -1,0 +1,79 @@
+package cgroup
+
+import (
+	"errors"
+	"log/slog"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A demand is what one pod requests.
+type demand struct {
+	class            v1.PodQOSClass
+	milliCPU, memory int64
+}
+
+// tiers are the settings of the two lower tiers that depend on the pods.
+type tiers struct {
+	burstableShares int64
+	// The memory limits are zero without qosReserved.
+	burstableMemory, bestEffortMemory int64
+}
+
+// tiersFor gives the burstable tier the shares of all its pods. With qosReserved,
+// each tier is kept from that percentage of the memory that the classes above it request.
+func tiersFor(demands map[types.UID]demand, o Options) tiers {
+	var guaranteed, burstable demand
+	for _, d := range demands {
+		switch d.class {
+		case v1.PodQOSGuaranteed:
+			guaranteed.memory += d.memory
+		case v1.PodQOSBurstable:
+			burstable.milliCPU, burstable.memory = burstable.milliCPU+d.milliCPU, burstable.memory+d.memory
+		}
+	}
+	want := tiers{burstableShares: shares(burstable.milliCPU)}
+	if percent := o.QOSReservedPercent; percent != nil {
+		want.burstableMemory = max(o.Limit.Memory().Value()-guaranteed.memory**percent/100, 1)
+		want.bestEffortMemory = max(want.burstableMemory-burstable.memory**percent/100, 1)
+	}
+	return want
+}
+
+// balance brings the tiers up to date. One caller at a time writes, and goes
+// on until it has caught up, so no pod waits for another.
+func (t *Tree) balance() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for tried := t.tiers; !t.balancing; {
+		want := tiersFor(t.demands, t.options)
+		if want == tried {
+			return
+		}
+		t.balancing = true
+		t.mu.Unlock()
+		err := t.setTier(v1.PodQOSBurstable, limits{shares: want.burstableShares, memory: want.burstableMemory})
+		if want.bestEffortMemory != 0 {
+			err = errors.Join(err, t.setTier(v1.PodQOSBestEffort, limits{memory: want.bestEffortMemory}))
+		}
+		t.mu.Lock()
+		t.balancing, t.tiers, tried = false, want, want
+		if err != nil {
+			// The next call tries again. No single pod should fail for it.
+			slog.Warn("Cannot set the limits of the Burstable and BestEffort pods", "err", err)
+			t.tiers = tiers{}
+		}
+	}
+}
+
+// setTier at least stops a tier from growing if cgroup v1 refuses a memory limit below its usage.
+func (t *Tree) setTier(class v1.PodQOSClass, l limits) error {
+	err := t.update(t.tierOf(class), l)
+	if errors.Is(err, errInUse) {
+		if usage, unread := t.memoryUsage(t.tierOf(class)); unread == nil {
+			err = errors.Join(err, t.update(t.tierOf(class), limits{memory: usage}))
+		}
+	}
+	return err
+}
