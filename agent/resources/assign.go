@@ -34,9 +34,10 @@ func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
 		if r.mover != nil {
 			r.mover.Changed() // the moves overlap the making of the sandbox
 		}
-		if err == nil {
+		if err == nil && !job.ran {
 			return r.save(ctx)
 		}
+		r.unsaved.Send() // a pod that has run does not wait for the disk
 	}
 	refusal, refused := errors.AsType[*topology.Refusal](err)
 	switch {

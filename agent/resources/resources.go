@@ -48,7 +48,7 @@ type Resources struct {
 	// local are the providers that answer at once, and all has the devices too.
 	local, all []topology.Provider
 	mover      *cpus.Mover // nil without the static CPU policy
-	freed      wake.Signal
+	unsaved    wake.Signal
 	turns      turns
 
 	// mu makes one step of the local providers' hints and their allocation.
@@ -58,7 +58,7 @@ type Resources struct {
 
 // New composes the parts. It does no I/O.
 func New(o Options) *Resources {
-	r := &Resources{o: o, freed: wake.New(), waiting: map[types.UID]bool{}}
+	r := &Resources{o: o, unsaved: wake.New(), waiting: map[types.UID]bool{}}
 	if o.CPUs != nil {
 		r.local, r.mover = append(r.local, o.CPUs), cpus.NewMover(o.CPUs, o.Runtime)
 	}
@@ -81,10 +81,10 @@ func (r *Resources) Run(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return group.Wait()
-		case <-r.freed:
+		case <-r.unsaved:
 			// A stale entry does no harm: the next save drops it, or the next start frees it.
 			if err := r.save(ctx); err != nil && ctx.Err() == nil {
-				slog.Warn("Cannot record that CPUs or memory are free", "err", err)
+				slog.Warn("Cannot record which CPUs and memory are taken", "err", err)
 			}
 		}
 	}
@@ -155,7 +155,7 @@ func (r *Resources) release(uid types.UID) {
 	waiting := r.waiting
 	r.waiting = map[types.UID]bool{}
 	r.mu.Unlock()
-	r.freed.Send()
+	r.unsaved.Send()
 	if r.mover != nil {
 		r.mover.Changed()
 	}

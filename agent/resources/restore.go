@@ -69,7 +69,8 @@ func (r *Resources) Restore(ctx context.Context) error {
 			policy.Rebuild(running)
 		}
 	}
-	return r.save(ctx)
+	r.unsaved.Send() // not here, since a full disk must not keep the node from starting
+	return nil
 }
 
 func (r *Resources) running(ctx context.Context) (running []*rt.ContainerStatus, err error) {
