@@ -37,7 +37,7 @@ type use struct{ memory, layer, logs, volume, processes int64 }
 
 func (u use) stats(uid types.UID) statsapi.PodStats {
 	files := func(n int64) *statsapi.FsStats {
-		return &statsapi.FsStats{UsedBytes: figure(n), InodesUsed: figure(n / mi)}
+		return &statsapi.FsStats{Time: metav1.Now(), UsedBytes: figure(n), InodesUsed: figure(n / mi)}
 	}
 	memory := &statsapi.MemoryStats{WorkingSetBytes: figure(u.memory), UsageBytes: figure(u.memory)}
 	return statsapi.PodStats{

@@ -31,7 +31,9 @@ type machine struct {
 	measured []string
 	stored   v1.Node
 	settled  chan struct{}
-	cgroups  string
+	// synced is when the runtime first measures the layer of the pod "unsynced".
+	synced  time.Time
+	cgroups string
 	// Faults: pods never die; they die and are never released; the disk never answers.
 	hungRuntime, hungUnmount, hungDisk bool
 }
@@ -81,6 +83,9 @@ func (m *machine) Rlimit() (*statsapi.RlimitStats, error) {
 func (m *machine) Pods(_ context.Context, pods []*v1.Pod) (stats []statsapi.PodStats, _ error) {
 	for _, pod := range pods {
 		m.with(func() { stats = append(stats, m.uses[pod.UID].stats(pod.UID)) })
+		if pod.Name == "unsynced" && time.Now().Before(m.synced) {
+			stats[len(stats)-1].Containers[0].Rootfs = &statsapi.FsStats{}
+		}
 	}
 	return stats, nil
 }
@@ -268,6 +273,16 @@ func TestAPodIsNotRankedByItsCache(t *testing.T) {
 		m.add(newPod("hog", 0, 0), use{memory: 400 * mi})
 		m.start(t, Settings{})
 		m.after(t, 2*time.Minute, "hog")
+	})
+}
+
+func TestDiskEvictionWaitsForFreshFiguresOfLayers(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		m.synced = time.Now().Add(9 * time.Second)
+		m.add(newPod("quiet", 0, 0), use{layer: mi})
+		m.add(newPod("unsynced", 0, 0), use{layer: 950 * mi})
+		m.start(t, Settings{})
+		m.after(t, 11*time.Second, "unsynced", v1.NodeDiskPressure)
 	})
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
 const (
@@ -17,6 +18,8 @@ const (
 	killTime = time.Second
 	// settleTime is the wait for a runtime that deletes files in the background.
 	settleTime = 2 * time.Second
+	// layerLag bounds the wait for a runtime that measures writable layers on a clock of its own: 10 s in containerd.
+	layerLag = 15 * time.Second
 )
 
 func isClosed(c <-chan struct{}) bool {
@@ -101,11 +104,30 @@ func (e *Evictor) relieveDisk(ctx context.Context, w *watch, c crossing) error {
 		}
 	}
 	if pods := e.candidates(c); len(pods) > 0 {
-		faults = errors.Join(faults, step(func(ctx context.Context) error { return e.node.Stats.MeasureDisk(ctx, pods) }))
+		faults = errors.Join(faults, step(func(ctx context.Context) error { return e.measureFiles(ctx, c, pods) }))
 	} else {
 		w.reclaimed = time.Now()
 	}
 	return errors.Join(faults, e.evictNext(ctx, w, c))
+}
+
+// measureFiles waits for figures from after the crossing. Older ones would clear the pod that caused it.
+func (e *Evictor) measureFiles(ctx context.Context, c crossing, pods []*v1.Pod) error {
+	stale := func(pod statsapi.PodStats) bool {
+		return slices.ContainsFunc(pod.Containers, func(s statsapi.ContainerStats) bool {
+			// A layer that has been measured at all has at least its folder's inode.
+			return s.Rootfs != nil && (s.Rootfs.Time.Time.Before(c.since) || number(s.Rootfs.InodesUsed) == 0)
+		})
+	}
+	for {
+		if err := e.node.Stats.MeasureDisk(ctx, pods); err != nil || !c.layers || time.Since(c.since) > layerLag {
+			return err
+		}
+		stats, err := e.measure(ctx, c.signal, c.reading, pods)
+		if !slices.ContainsFunc(stats, stale) || !sleep(ctx, settleTime, nil) {
+			return err
+		}
+	}
 }
 
 // recheck reads the signal afresh, and reports whether the threshold is still due.
