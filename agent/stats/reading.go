@@ -27,7 +27,7 @@ type reading struct {
 
 // blank also holds for a cgroup that nothing has run in, as gVisor leaves them.
 // metrics-server drops a whole pod if it is told of a container that uses nothing.
-func (r *reading) blank() bool { return r.CPU == 0 || r.Memory == 0 }
+func (r *reading) blank() bool { return r.CPU == 0 || r.WorkingSet() == 0 }
 
 func (m *machine) read(r *kernelfile.Reader, p *place, detail cgroup.Detail) (reading, error) {
 	if p.path == "" {
