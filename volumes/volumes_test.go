@@ -12,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"keelson/internal/safepath"
-	"keelson/volumes/internal/disk"
 )
 
 func emptyDirPod() *v1.Pod {
@@ -83,7 +82,7 @@ func TestHostPathTypesAreCheckedOrMade(t *testing.T) {
 		{"/a/f", "FileOrCreate", true}, {"/a/f", "File", true}, {"/no/f", "FileOrCreate", false},
 		{"/a/f", "Socket", false}, {"/a/f", "CharDevice", false}, {"/a/f", "BlockDevice", false},
 	} {
-		_, err := setUpHostPath("data", &v1.HostPathVolumeSource{Path: dir + c.path, Type: new(v1.HostPathType(c.pathType))}, false)
+		_, err := setUpHostPath("data", &v1.HostPathVolumeSource{Path: dir + c.path, Type: new(v1.HostPathType(c.pathType))})
 		if (err == nil) != c.ok {
 			t.Errorf("%+v: %v", c, err)
 		}
@@ -92,10 +91,10 @@ func TestHostPathTypesAreCheckedOrMade(t *testing.T) {
 
 func TestAnUnsupportedKindIsNamedOnlyIfAContainerUsesIt(t *testing.T) {
 	f, pod := newFixture(t), emptyDirPod()
-	pod.Spec.Volumes = append(pod.Spec.Volumes, v1.Volume{Name: "share", VolumeSource: v1.VolumeSource{NFS: &v1.NFSVolumeSource{}}})
+	pod.Spec.Volumes = append(pod.Spec.Volumes, v1.Volume{Name: "share", VolumeSource: v1.VolumeSource{FC: &v1.FCVolumeSource{}}})
 	f.start(pod)
 	pod.Spec.Containers[0].VolumeMounts[0].Name = "share"
-	f.wantFailure(pod, "does not support nfs volumes")
+	f.wantFailure(pod, "does not support fc volumes")
 }
 
 func TestReleaseSparesWhatIsBehindAMount(t *testing.T) {
@@ -119,7 +118,7 @@ func TestMountsThatOthersOwnAreLeftWithTheirRecords(t *testing.T) {
 	csi := f.root + "/pods/a/volumes/kubernetes.io~csi/pv"
 	write(t, csi+"/vol_data.json", "{}")
 	for _, target := range []string{csi + "/mount", f.root + "/pods/a/containers/app"} {
-		must(t, errors.Join(os.MkdirAll(target, 0o755), disk.Bind(disk, target)))
+		must(t, errors.Join(os.MkdirAll(target, 0o755), bindOnce(disk, target)))
 		if err := f.RemovePodDir("a"); err == nil {
 			t.Errorf("the folder was removed with %s mounted", target)
 		}

@@ -32,7 +32,7 @@ func (p *Publication) stage(ctx context.Context, d *driver, label string) error 
 		return nil
 	}
 	state, recorded := v.ledger.stage(s)
-	if recorded && state.context != label && !v.ledger.recorded(r.use()) {
+	if recorded && state.context != label && !v.ledger.recorded(r.use()) && !v.ledger.publishedForAnother(r.id(), r.Pod.UID) {
 		// The last pod's SELinux context lasts as long as the mount.
 		if err := v.unstage(ctx, d, s); err != nil {
 			return err

@@ -1,0 +1,97 @@
+package plugins
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+
+	"google.golang.org/grpc"
+	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+)
+
+// A diary is a handler that tells what it and the plugins hear.
+type diary struct {
+	lines    chan string
+	refusals atomic.Int32
+}
+
+func (d *diary) Register(_ context.Context, name, _ string, _ []string) error {
+	if d.refusals.Add(-1) >= 0 {
+		return errors.New("not yet")
+	}
+	d.lines <- "register " + name
+	return nil
+}
+
+func (d *diary) Deregister(name, _ string) { d.lines <- "deregister " + name }
+
+func (d *diary) want(t *testing.T, lines ...string) {
+	t.Helper()
+	for _, want := range lines {
+		if got := <-d.lines; got != want {
+			t.Fatalf("got %q, want %q", got, want)
+		}
+	}
+}
+
+type plugin struct {
+	registration.UnimplementedRegistrationServer
+	name  string
+	diary *diary
+}
+
+func (p plugin) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
+	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: p.name}, nil
+}
+
+func (p plugin) NotifyRegistrationStatus(_ context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
+	p.diary.lines <- "told " + p.name + " " + status.GetError()
+	return &registration.RegistrationStatusResponse{}, nil
+}
+
+func TestPluginsAreFollowedFromTheirSocketsArrivalToItsRemoval(t *testing.T) {
+	t.Chdir(t.TempDir()) // a socket's path must be short
+	d := &diary{lines: make(chan string, 16)}
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	serve := func(name, path string) {
+		must(os.MkdirAll(filepath.Dir(path), 0o750))
+		listener, err := net.Listen("unix", path)
+		must(err)
+		server := grpc.NewServer()
+		registration.RegisterRegistrationServer(server, plugin{name: name, diary: d})
+		go func() { _ = server.Serve(listener) }()
+		t.Cleanup(server.Stop)
+	}
+
+	serve("early", "registry/a.sock")
+	d.refusals.Store(1)
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	stopped := make(chan error)
+	go func() { stopped <- New("registry", map[string]Handler{registration.CSIPlugin: d}).Run(ctx) }()
+	d.want(t, "told early not yet", "register early", "told early ")
+
+	serve("upgraded", "registry/.hidden")
+	must(os.Rename("registry/.hidden", "registry/a.sock"))
+	d.want(t, "deregister early", "register upgraded", "told upgraded ")
+
+	serve("nested", "registry/vendor/b.sock")
+	d.want(t, "register nested", "told nested ")
+	must(os.RemoveAll("registry/vendor"))
+	d.want(t, "deregister nested")
+
+	stop()
+	must(<-stopped)
+	if len(d.lines) > 0 {
+		t.Errorf("stopping the agent led to %q", <-d.lines)
+	}
+}
