@@ -41,8 +41,10 @@ func TestEachDeviceGoesToOnePodAtATime(t *testing.T) {
 	first, second := n.admit("first", 2), n.admit("second", 2)
 	same(t, n.run(first), "a,b")
 	fails(t, n.assign(second), true, "requested number of devices unavailable for example.com/gpu. Requested: 2, Available: 1")
+	first.Status.Phase = v1.PodSucceeded
+	fails(t, n.assign(second), false, "waiting for the ending pod first")
 	n.active = n.active[1:]
-	fails(t, n.assign(second), false, "waiting for the former pod first")
+	fails(t, n.assign(second), false, "waiting for the ending pod first")
 	n.Free(first.UID)
 	same(t, n.run(second), "a,b")
 }

@@ -95,10 +95,16 @@ func (d *Devices) obstacle(pod *v1.Pod, c *v1.Container, want request, active []
 	if other := d.unaccounted(want.resource, pod.UID, active); other != nil {
 		return fmt.Errorf("waiting for pod %s/%s to end: it runs with devices of %s, and no record says which", other.Namespace, other.Name, want.resource)
 	}
+	if len(d.free(want.resource))+len(d.reusable(pod, c, want.resource)) >= want.count {
+		return nil
+	}
+	// The scheduler counts a pod's devices as free a moment before they are.
 	for h := range d.held {
-		left := h.resource == want.resource && h.pod != pod.UID && !slices.ContainsFunc(active, func(p *v1.Pod) bool { return p.UID == h.pod })
-		if left && len(d.free(want.resource))+len(d.reusable(pod, c, want.resource)) < want.count {
-			return fmt.Errorf("waiting for the former pod %s to give back its devices of %s", h.pod, want.resource)
+		stays := func(p *v1.Pod) bool {
+			return p.UID == h.pod && p.DeletionTimestamp == nil && !podspec.IsTerminal(p.Status.Phase)
+		}
+		if h.resource == want.resource && h.pod != pod.UID && !slices.ContainsFunc(active, stays) {
+			return fmt.Errorf("waiting for the ending pod %s to give back its devices of %s", h.pod, want.resource)
 		}
 	}
 	return nil
