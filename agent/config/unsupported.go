@@ -28,20 +28,10 @@ const (
 
 // gaps is the whole list of such settings.
 func gaps(c *Config) []gap {
-	// Validation reports thresholds that do not parse.
-	hard, _ := c.HardThresholds()
-	soft, _ := parseThresholds("evictionSoft", c.EvictionSoft)
 	pullPolicy := c.ImagePullCredentialsVerificationPolicy
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
 
 	return []gap{
-		{"evictionHard", len(hard) > 0, warning, "no pod is evicted; the thresholds only lower allocatable and set the Node's pressure conditions"},
-		{"evictionSoft", len(soft) > 0, warning, "soft thresholds have no effect"},
-		{"evictionMinimumReclaim", len(c.EvictionMinimumReclaim) > 0, warning, "nothing is reclaimed"},
-		{"kernelMemcgNotification", c.KernelMemcgNotification, warning, "memory is measured at each nodeStatusUpdateFrequency"},
-		{"imageGCHighThresholdPercent", *c.ImageGCHighThresholdPercent < 100, warning, "unused images are never removed"},
-		{"imageMaximumGCAge", c.ImageMaximumGCAge.Duration > 0, warning, "unused images are never removed"},
-
 		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", warning, "memory requests are not protected from reclaim"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
@@ -51,7 +41,6 @@ func gaps(c *Config) []gap {
 		{"runOnce", c.RunOnce, refusal, "stock 1.34 has no such mode either"},
 
 		{"configMapAndSecretChangeDetectionStrategy", c.ConfigMapAndSecretChangeDetectionStrategy != "Watch", warning, "ConfigMaps and Secrets are always watched"},
-		{"tracing", c.Tracing != nil, warning, "no traces are sent"},
 		{"enableSystemLogQuery", c.EnableSystemLogQuery != nil && *c.EnableSystemLogQuery, warning, "the journal cannot be queried through /logs"},
 		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},
 		{"logging.options", text.SplitStream || json.SplitStream, warning, "every log line goes to standard error, unbuffered"},
