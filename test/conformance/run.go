@@ -260,7 +260,8 @@ func (r run) ginkgo(ctx context.Context, c *lab.Cluster, l lane) error {
 		[]string{"ginkgo", "--no-color", "--silence-skips", "--timeout=3h", "--grace-period=10s", fmt.Sprint("--procs=", l.procs),
 			"--output-dir", r.dir, "--json-report", l.name + ".json"},
 		l.focusFlags(),
-		[]string{c.Cache.Find("e2e.test"), "--", "--kubeconfig", c.AdminKubeconfig(), "--provider=skeleton", "--disable-log-dump"},
+		[]string{c.Cache.Find("e2e.test"), "--", "--kubeconfig", c.AdminKubeconfig(), "--provider=skeleton", "--disable-log-dump",
+			fmt.Sprint("--num-nodes=", len(c.Nodes))},
 	)...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = r.dir, log, log
 	// Once interrupted, ginkgo still writes its report.
