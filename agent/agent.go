@@ -13,6 +13,7 @@ import (
 
 	"keelson/agent/cgroup"
 	"keelson/agent/config"
+	"keelson/agent/diagnose"
 	"keelson/agent/node"
 	"keelson/agent/objects"
 	"keelson/agent/pod"
@@ -23,11 +24,20 @@ import (
 	"keelson/volumes"
 )
 
+// A Proxy is the other half, as far as this one knows it.
+type Proxy interface {
+	Synced() <-chan struct{}
+	MayHookSockets() bool
+	pod.SocketHook
+	diagnose.Proxy
+}
+
 // An Agent registers the node and runs its pods.
 type Agent struct {
 	cfg *config.Config
 	// client is nil on a node that runs static pods alone.
 	client  *kube.Client
+	proxy   Proxy
 	runtime *cri.Client
 	events  record.EventRecorder
 	metrics *prometheus.Registry
@@ -50,9 +60,13 @@ type Agent struct {
 }
 
 // New checks all that can be checked without the runtime and the API server.
-// proxySynced is nil unless the proxy half runs too, and hook unless it may hook pods' sockets.
-func New(cfg *config.Config, proxySynced <-chan struct{}, hook pod.SocketHook) (*Agent, error) {
-	a := &Agent{cfg: cfg, metrics: prometheus.NewRegistry(), treeReady: make(chan struct{})}
+// proxy is nil unless the proxy half runs too.
+func New(cfg *config.Config, proxy Proxy) (*Agent, error) {
+	a := &Agent{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), treeReady: make(chan struct{})}
+	var proxySynced <-chan struct{}
+	if proxy != nil {
+		proxySynced = proxy.Synced()
+	}
 	var err error
 	if a.client, err = a.connect(); err != nil {
 		return nil, err
@@ -72,9 +86,11 @@ func New(cfg *config.Config, proxySynced <-chan struct{}, hook pod.SocketHook) (
 	if a.pods, err = a.newPods(timeout); err != nil {
 		return nil, err
 	}
-	a.pods.machine.SocketHook = hook
+	if proxy != nil && proxy.MayHookSockets() {
+		a.pods.machine.SocketHook = proxy
+	}
 	a.node.OnChange(a.pods.pool.NodeChanged)
-	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireStorage, a.wireUsage, a.wirePressure, a.wireServingCertificate, a.wireShutdown} {
+	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireStorage, a.wireUsage, a.wirePressure, a.wireServingCertificate, a.wireShutdown, a.wireWhy} {
 		if err := wire(); err != nil {
 			return nil, err
 		}

@@ -21,6 +21,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/images"
 	"keelson/cri/logs"
+	"keelson/cri/progress"
 	"keelson/cri/spec"
 	"keelson/cri/userns"
 	"keelson/internal/kube"
@@ -141,6 +142,9 @@ func (a *Agent) runPods(ctx context.Context) error {
 	}
 	machine, pool := a.pods.machine, a.pods.pool
 	machine.RuntimeName, machine.Cgroups = version.GetRuntimeName(), tree
+	if version.GetRuntimeName() == "containerd" {
+		machine.PullMeter = progress.New(a.runtime.ImageConnection())
+	}
 	machine.Admission.SupplementalGroupsPolicy = a.node.RuntimeFeatures().GetSupplementalGroupsPolicy()
 	slog.Info("Using the container runtime", "name", version.GetRuntimeName(), "version", version.GetRuntimeVersion())
 	watcher := cri.NewWatcher(a.runtime, version, pool)

@@ -10,6 +10,7 @@ import (
 
 type usageParts struct {
 	stats *stats.Stats
+	ports *server.Server
 }
 
 // wireUsage builds the node's figures, and the ports that serve them and all else.
@@ -28,6 +29,7 @@ func (a *Agent) wireUsage() error {
 		return err
 	}
 	ports.Report(a.stats, a.pods.machine.Probes.(*probes.Scheduler).Collector())
+	a.ports = ports
 	a.parts = append(a.parts, ports.Run, a.stats.Run)
 	return nil
 }

@@ -50,6 +50,11 @@ func Dial(endpoint, imageEndpoint string, timeout time.Duration) (*Client, error
 	return c, nil
 }
 
+// ImageConnection returns the connection to the image service, on which containerd serves its own API too.
+func (c *Client) ImageConnection() grpc.ClientConnInterface {
+	return c.connections[len(c.connections)-1]
+}
+
 func (c *Client) connect(endpoint string, timeout time.Duration) (*grpc.ClientConn, error) {
 	path := strings.TrimPrefix(endpoint, "unix://")
 	if !strings.HasPrefix(path, "/") {

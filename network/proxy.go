@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -40,6 +41,8 @@ type Proxy struct {
 	options Options
 	client  *kube.Client // nil until Run if the connection is shared
 	synced  chan struct{}
+	// working is nil until Run has chosen a mode.
+	working atomic.Pointer[working]
 	exempt  ebpf.Exemptions
 	work    progress
 }
@@ -115,6 +118,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	status := health.NewStatus(2 * p.config.SyncPeriod(active.name))
 	metrics := newMetrics(active.name)
 	cluster := newCluster(p.options, p.config.BindAddress, status, metrics)
+	p.working.Store(&working{active, cluster})
 	flows := conntrack.NewCleaner(metrics.cleaned)
 	loop := &syncer{
 		mode: active, config: p.config, cluster: cluster, metrics: metrics,

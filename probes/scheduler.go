@@ -4,6 +4,7 @@
 package probes
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -131,6 +132,16 @@ func (s *Scheduler) Result(containerID string) (Result, bool) {
 	return c.result, true
 }
 
+// Finding returns the words of the probe that has given up on a container, or else of one that keeps it unready.
+func (s *Scheduler) Finding(containerID string) string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.containers[containerID]; c != nil {
+		return cmp.Or(c.findings[c.result.Failed], c.findings[Startup], c.findings[Readiness])
+	}
+	return ""
+}
+
 // A container is a target and its active probes. Scheduler.mu guards it.
 type container struct {
 	target      Target
@@ -138,6 +149,8 @@ type container struct {
 	wake        func()
 	result      Result
 	probes      [Liveness + 1]*probe
+	// findings holds what each probe's last try found, unless it passed.
+	findings [Liveness + 1]string
 }
 
 // A probe is one active check of a container.
@@ -202,6 +215,9 @@ func (s *Scheduler) try(ctx context.Context, c *container, p *probe) {
 		s.metrics.count(target, p.kind, seen.verdict, time.Since(began))
 	}
 	p.timer.Reset(time.Until(p.tally.next))
+	if c.findings[p.kind] = ""; !seen.verdict.passed() {
+		c.findings[p.kind] = clip(seen.detail)
+	}
 	before := c.result
 	if settled {
 		c.result = conclude(c.result, p.kind, seen.verdict.passed(), target.Container)

@@ -102,6 +102,9 @@ type Note struct {
 	// one, "startup" or "liveness", that has given up on the container.
 	Started, Ready bool
 	FailedProbe    string
+	// Finding is what that probe found, and ReadyAt when the container first was ready.
+	Finding string
+	ReadyAt time.Time
 	// HookError is set if the postStart hook did not succeed.
 	HookError string
 	// StartRefused is true if the runtime gave a verdict against starting it.

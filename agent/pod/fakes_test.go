@@ -396,6 +396,7 @@ func (idle) Release(types.UID)                             {}
 func (idle) Sync(types.UID, []probes.Target, bool, func()) {}
 func (idle) Holds(string, string) bool                     { return false }
 func (idle) Mirror(_, _ []*v1.Pod)                         {}
+func (idle) Finding(string) string                         { return "" }
 func (idle) Result(string) (probes.Result, bool) {
 	return probes.Result{Started: true, Ready: true}, true
 }

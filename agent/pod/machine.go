@@ -36,6 +36,8 @@ type Machine struct {
 	// These are nil on a node that has none.
 	Resources  Resources
 	Claims     Claims
+	PullMeter  PullMeter
+	Tracer     Tracer
 	SocketHook SocketHook
 }
 
@@ -117,6 +119,7 @@ type UserNamespaces interface {
 type Probes interface {
 	Sync(uid types.UID, targets []probes.Target, terminating bool, wake func())
 	Result(containerID string) (probes.Result, bool)
+	Finding(containerID string) string
 }
 
 // Logs rotates the logs of running containers.

@@ -8,6 +8,7 @@ import (
 
 	"keelson/agent/plan"
 	"keelson/internal/podspec"
+	"keelson/internal/steps"
 )
 
 // Metrics counts and times starts and their failures, under the kubelet's names.
@@ -15,6 +16,7 @@ type Metrics struct {
 	pods, podErrors                      prometheus.Counter
 	userNamespaced, userNamespacedErrors prometheus.Counter
 	containers, containerErrors          *prometheus.CounterVec
+	recorded                             *prometheus.HistogramVec
 	steps, cgroups, starts, wholeStarts  *prometheus.HistogramVec
 }
 
@@ -31,7 +33,13 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 		return vector
 	}
 	long := []float64{0.5, 1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45, 60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600}
+	recorded := prometheus.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "keelson_pod_step_duration_seconds", Help: "Time of one try at a step, as `keelson why` names them.",
+		Buckets: prometheus.ExponentialBuckets(0.004, 4, 10),
+	}, []string{"step", "outcome"})
+	registry.MustRegister(recorded)
 	return &Metrics{
+		recorded:             recorded,
 		steps:                histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
 		cgroups:              histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
 		starts:               histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
@@ -58,6 +66,14 @@ func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, took time.Duration) {
 	if kind == plan.SetCgroup {
 		m.cgroups.WithLabelValues(cgroup).Observe(took.Seconds())
 	}
+}
+
+func (m *Metrics) stepRecorded(step steps.Step) {
+	outcome := "done"
+	if step.Error != "" {
+		outcome = "failed"
+	}
+	m.recorded.WithLabelValues(step.Kind, outcome).Observe(step.End.Sub(step.Start).Seconds())
 }
 
 // phaseSet times a pod's start, if this is its end. A short pod may never be seen to run.

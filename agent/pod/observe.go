@@ -20,6 +20,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/internal/podspec"
+	"keelson/internal/steps"
 	"keelson/probes"
 )
 
@@ -33,7 +34,10 @@ const (
 // observe reads the pod from the runtime.
 func (w *worker) observe(ctx context.Context) error {
 	s := &w.state
+	_, reading := steps.Record(ctx, "runtime", "")
+	w.reading.Store(reading)
 	held, err := cri.Observe(ctx, w.Runtime, w.uid, s.Runtime)
+	reading.End(err)
 	if err != nil {
 		return err
 	}
@@ -148,8 +152,11 @@ func (w *worker) attend(ctx context.Context) {
 		result, _ := w.Probes.Result(target.ContainerID)
 		w.note(target.ContainerID, func(n *plan.Note) {
 			n.Started, n.Ready, n.FailedProbe = result.Started, result.Ready, ""
+			if n.Ready && n.ReadyAt.IsZero() {
+				n.ReadyAt = s.Now
+			}
 			if result.Failed != probes.None {
-				n.FailedProbe = strings.ToLower(result.Failed.String())
+				n.FailedProbe, n.Finding = strings.ToLower(result.Failed.String()), w.Probes.Finding(target.ContainerID)
 			}
 		})
 	}

@@ -77,6 +77,9 @@ func (w *worker) pull(j job) effect {
 		if err != nil {
 			return nil, err
 		}
+		pulling, stop := context.WithCancel(ctx)
+		defer stop()
+		w.working.Go(func() { w.followPull(pulling, j) })
 		image, pulled, err := w.Images.Ensure(ctx, j.pod, c, podspec.Reference(j.pod, c.Name), sandbox, described.Handler)
 		if failed, ok := errors.AsType[*images.Error](err); ok {
 			w.warn(j.pod, c.Name, "Failed", "Error: %s", failed.Reason)

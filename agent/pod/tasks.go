@@ -132,6 +132,11 @@ func (w *worker) finish(r result) {
 	now := time.Now()
 	w.log.Debug("Step ended", "step", r.action.String(), "took", now.Sub(s.Running[key].Since), "err", r.err)
 	w.Metrics.stepEnded(s, key.Kind, now.Sub(s.Running[key].Since))
+	if !r.cancelled {
+		ended := try{r.action, w.tasks[key].record}
+		w.remember(ended)
+		w.Metrics.stepRecorded(ended.record.Step())
+	}
 	delete(s.Running, key)
 	delete(w.tasks, key)
 	// No event tells of a failed start, so the runtime is read after each call to it.

@@ -14,6 +14,7 @@ type view struct {
 	held                     cri.Pod
 	sandboxID                string
 	admitted, released, gone bool
+	trail
 	// outdated is closed when there is a newer view.
 	outdated chan struct{}
 }
@@ -21,7 +22,7 @@ type view struct {
 // show publishes the state of this turn.
 func (w *worker) show(pod *v1.Pod) {
 	s := &w.state
-	shown := view{pod: pod, held: s.Runtime, admitted: s.Admitted, released: s.Released}
+	shown := view{pod: pod, held: s.Runtime, admitted: s.Admitted, released: s.Released, trail: w.trail()}
 	if s.Purged {
 		shown.held = cri.Pod{}
 	}

@@ -17,6 +17,7 @@ import (
 	"keelson/agent/status"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
+	"keelson/internal/steps"
 	"keelson/internal/wake"
 )
 
@@ -27,13 +28,15 @@ const observeRetry = time.Second
 // it, so that the status stays true and a deletion is heard whatever hangs.
 type worker struct {
 	*Machine
-	ledger    *ledger
-	uid       types.UID
-	static    bool
-	seen      time.Time
-	log       *slog.Logger
-	wake      wake.Signal
-	view      atomic.Pointer[view]
+	ledger *ledger
+	uid    types.UID
+	static bool
+	seen   time.Time
+	log    *slog.Logger
+	wake   wake.Signal
+	view   atomic.Pointer[view]
+	// reading is the latest look at the runtime.
+	reading   atomic.Pointer[steps.Recorder]
 	publisher *status.Publisher
 
 	mu    sync.Mutex
@@ -53,6 +56,11 @@ type worker struct {
 	watched map[string]context.CancelFunc
 	volumes volumeClock
 	told    told
+	// history holds the last try of each action that has ended.
+	history    []try
+	admittedAt time.Time
+	// traced is true once there is no start left to trace.
+	traced bool
 	// exemption is nil unless a running pod opts out of the socket hook.
 	exemption *exemption
 }
@@ -75,6 +83,7 @@ func newWorker(machine *Machine, ledger *ledger, pod *v1.Pod, static, live bool)
 		watched:   map[string]context.CancelFunc{},
 		stale:     true,
 		adopted:   live,
+		traced:    live || pod.Status.StartTime != nil,
 		state:     plan.State{Last: pod.Status, MaxDelay: machine.MaxRestartDelay, Memory: plan.NewMemory()},
 	}
 	pod = w.local(pod)
@@ -146,13 +155,14 @@ func (w *worker) turn(ctx context.Context) time.Time {
 			w.Metrics.phaseSet(s, before, w.seen)
 		}
 	}
+	w.traceStart()
 	current := *s.Pod
 	current.Status = s.Last
-	w.show(&current)
 	w.dispatch(ctx, next.Actions, &current)
 	if s.Last.StartTime != nil {
 		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Passing: s.Upgrading()})
 	}
+	w.show(&current)
 
 	due := []time.Time{next.WakeAt, w.volumes.next}
 	if !s.Admitted {
@@ -226,6 +236,9 @@ func (w *worker) assemble(ctx context.Context, in inbox) grant {
 		s.Last.Phase, s.Last.Reason, s.Last.Message = pod.Status.Phase, pod.Status.Reason, pod.Status.Message
 	}
 	s.Pod, s.Admitted, s.Eviction, s.Gone, s.Now = pod, granted.admitted, granted.eviction, in.gone, time.Now()
+	if s.Admitted && w.admittedAt.IsZero() {
+		w.admittedAt = s.Now
+	}
 	s.Assignable = hasClaims(pod) || w.needsResources(pod)
 	s.VolumesDue = w.volumes.synced != w.volumes.changes || !w.volumes.next.IsZero() && !s.Now.Before(w.volumes.next)
 	if s.Ending() != nil {

@@ -45,6 +45,7 @@ func (s *Server) allRoutes() *http.ServeMux {
 			mux.Handle(pattern, handler)
 		}
 	}
+	debug(s.why, "GET /why/")
 	debug(route(s.configz), "GET /configz")
 	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
 	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
@@ -74,6 +75,9 @@ func (s *Server) allRoutes() *http.ServeMux {
 	debug(profiles, "GET /debug/pprof/")
 	return mux
 }
+
+// Explain sets, before Run, what serves `kubectl keelson`. Its answers quote logs, so it is guarded as they are.
+func (s *Server) Explain(why http.Handler) { s.why = why }
 
 func profileRoutes() *http.ServeMux {
 	mux := http.NewServeMux()

@@ -59,6 +59,8 @@ type Server struct {
 	checks  *checks
 	// reports are the routes that Report adds, by pattern.
 	reports map[string]http.Handler
+	// why serves the routes under /why/.
+	why http.Handler
 	// nodeLogs is the folder that /logs serves.
 	nodeLogs string
 }
@@ -69,6 +71,7 @@ func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, he
 	s := &Server{
 		cfg: cfg, runtime: runtime, pods: pods, healthy: healthy,
 		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(metrics), checks: newChecks(), nodeLogs: "/var/log",
+		why: http.NotFoundHandler(),
 	}
 	if !isSet(cfg.EnableServer) {
 		return s, nil

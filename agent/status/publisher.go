@@ -75,6 +75,13 @@ func (p *Publisher) Publish(ctx context.Context, report Report) {
 	}
 }
 
+// Busy reports whether the API still lacks something that has been reported.
+func (p *Publisher) Busy() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.writing != nil
+}
+
 // Flush waits until the API agrees with the reports so far.
 func (p *Publisher) Flush(ctx context.Context) error {
 	p.mu.Lock()

@@ -14,15 +14,20 @@ import (
 	"keelson/agent/config"
 	"keelson/internal/version"
 	"keelson/network"
+	"keelson/why"
 )
 
 const usage = `Usage:
   keelson [flags]            run the kubelet half; --proxy-config or --proxy-mode adds the proxy half
   keelson proxy [flags]      run the proxy half alone, with kube-proxy's flags
+  keelson why POD            say what a pod, a service/NAME or the node waits for
+  keelson pods               list the pods, each with the step that blocks it
+  keelson completion SHELL   print a completion script for bash, zsh or fish
   keelson services [flags]   print the Services as the proxy half sees them
   keelson cleanup [flags]    remove the proxy half's rules
 
 Through a link named kubelet or kube-proxy, Keelson takes that program's flags.
+Through one named kubectl-keelson, why and pods work from anywhere.
 
 Flags:
 `
@@ -47,7 +52,16 @@ func run(ctx context.Context, program string, args []string) error {
 	if program == "kube-proxy" {
 		return network.Main(ctx, args)
 	}
+	if program == "kubectl-keelson" {
+		return why.Main(ctx, args, true, os.Stdout)
+	}
+	if program == "kubectl_complete-keelson" {
+		return why.Main(ctx, append([]string{why.CompleteCommand}, args...), true, os.Stdout)
+	}
 	if program != "kubelet" && len(args) > 0 {
+		if why.Handles(args[0]) {
+			return why.Main(ctx, args, false, os.Stdout)
+		}
 		switch args[0] {
 		case "proxy":
 			return network.Main(ctx, args[1:])

@@ -10,7 +10,6 @@ import (
 	"keelson/agent"
 	"keelson/agent/config"
 	"keelson/agent/node"
-	"keelson/agent/pod"
 	"keelson/network"
 	"keelson/systemd"
 )
@@ -19,8 +18,7 @@ import (
 // ctx ends or one of them fails.
 func runNode(ctx context.Context, cfg *config.Config) error {
 	var halves []func(context.Context) error
-	var proxySynced <-chan struct{}
-	var hook pod.SocketHook
+	var other agent.Proxy
 	var kubelet *agent.Agent
 	var supervised []systemd.Half
 	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
@@ -32,12 +30,9 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		if err != nil {
 			return err
 		}
-		halves, proxySynced, supervised = append(halves, proxy.Run), proxy.Synced(), append(supervised, proxy)
-		if proxy.MayHookSockets() {
-			hook = proxy
-		}
+		halves, other, supervised = append(halves, proxy.Run), proxy, append(supervised, proxy)
 	}
-	kubelet, err := agent.New(cfg, proxySynced, hook)
+	kubelet, err := agent.New(cfg, other)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	netutils "k8s.io/utils/net"
 	"k8s.io/utils/ptr"
 )
@@ -18,6 +19,8 @@ const LabelProxyName = "service.kubernetes.io/service-proxy-name"
 
 // A spec is what the model keeps of a Service.
 type spec struct {
+	// selector is only for explaining.
+	selector                                 string
 	clusterIPs, externalIPs, loadBalancerIPs []netip.Addr
 	sourceRanges                             []netip.Prefix
 	ports                                    []port
@@ -57,6 +60,7 @@ func parseService(svc *v1.Service) *spec {
 		return nil
 	}
 	s := &spec{
+		selector:      labels.Set(svc.Spec.Selector).String(),
 		internalLocal: ptr.Deref(svc.Spec.InternalTrafficPolicy, "") == v1.ServiceInternalTrafficPolicyLocal,
 		externalLocal: svc.Spec.ExternalTrafficPolicy == v1.ServiceExternalTrafficPolicyLocal,
 		affinity:      affinityOf(&svc.Spec),

@@ -1,0 +1,124 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/plan"
+	"keelson/internal/podspec"
+	"keelson/why"
+)
+
+// container adds how a container's latest run has gone, and its probes.
+func (c *podChain) container(spec *v1.Container, role podspec.Role) {
+	status := plan.ContainerStatus(&c.Pod.Status, spec.Name)
+	if status == nil {
+		return
+	}
+	name, subject := "run "+spec.Name, "container "+spec.Name
+	if role == podspec.Init || role == podspec.Sidecar {
+		subject = "init " + subject
+	}
+	if running := status.State.Running; running != nil {
+		var problem *why.Problem
+		if role == podspec.Init && !c.Ending {
+			problem = &why.Problem{
+				Summary: fmt.Sprintf("%s has run for %s and not finished", subject, why.Span(c.now.Sub(running.StartedAt.Time))),
+				Remedy:  "its log may say what it waits for", Log: c.log(status.ContainerID),
+			}
+		}
+		note := ""
+		if last := status.LastTerminationState.Terminated; last != nil {
+			note = fmt.Sprintf("restart %d; the run before %s", status.RestartCount, end(last))
+		}
+		c.add(c.span(name, why.Running, running.StartedAt.Time, time.Time{}, note), problem)
+		if role == podspec.App || role == podspec.Sidecar {
+			c.probes(spec, status, subject)
+		}
+		return
+	}
+
+	last := cmp.Or(status.State.Terminated, status.LastTerminationState.Terminated)
+	if last == nil {
+		return
+	}
+	again := status.State.Terminated == nil
+	step := c.span(name, why.Done, last.StartedAt.Time, last.FinishedAt.Time, end(last))
+	if last.ExitCode != 0 {
+		step.State = why.Failed
+	}
+	if last.ExitCode == 0 && !again || role == podspec.Ephemeral || c.leaving() {
+		c.add(step, nil)
+		return
+	}
+	news := c.Containers[spec.Name]
+	problem := &why.Problem{
+		Summary: subject + " " + end(last), Cause: last.Message, Remedy: exitRemedy(spec, last),
+		RetryAt: news.RestartAt, Log: c.log(last.ContainerID),
+	}
+	if news.Stopped != "" {
+		problem.Summary, problem.Cause = "the node stopped "+subject, news.Stopped
+		if news.Probe != "" {
+			problem.Cause += ": " + news.Probe
+			problem.Remedy = probeRemedy(spec, news.Probe)
+		}
+	}
+	if again && status.RestartCount > 0 {
+		problem.Summary += fmt.Sprintf(", and has ended %d times", status.RestartCount+1)
+	}
+	c.add(step, problem)
+}
+
+func (c *podChain) probes(spec *v1.Container, status *v1.ContainerStatus, subject string) {
+	started := status.Started != nil && *status.Started
+	for _, probe := range []struct {
+		kind           string
+		applies, holds bool
+	}{{"startup", spec.StartupProbe != nil, started}, {"readiness", spec.ReadinessProbe != nil && started, status.Ready}} {
+		step := why.Step{Name: probe.kind + " probe " + spec.Name, State: why.Done}
+		finding := c.Containers[spec.Name].Probe
+		switch {
+		case !probe.applies || c.Ending:
+		case probe.holds:
+			c.add(step, nil)
+		case finding == "":
+			step.State = why.Running
+			c.add(step, &why.Problem{Summary: fmt.Sprintf("the %s probe of %s has not passed yet", probe.kind, subject), Cause: "it waits for its initial delay, or for its first answers"})
+		default:
+			step.State, step.Note = why.Failed, finding
+			c.add(step, &why.Problem{Summary: fmt.Sprintf("%s fails its %s probe", subject, probe.kind), Cause: finding, Remedy: probeRemedy(spec, finding)})
+		}
+	}
+}
+
+// end completes a sentence about a run that has ended.
+func end(run *v1.ContainerStateTerminated) string {
+	// The shell's convention, which runtimes follow.
+	signal := unix.SignalName(syscall.Signal(run.ExitCode - 128))
+	switch {
+	case run.Reason == "OOMKilled":
+		return fmt.Sprintf("was killed for lack of memory (exit code %d)", run.ExitCode)
+	case run.Reason == "StartError":
+		return "could not be started"
+	case run.Reason == plan.LostReason:
+		return "is no longer known to the runtime"
+	case run.ExitCode > 128 && signal != "":
+		return fmt.Sprintf("was ended by %s (exit code %d), not for lack of memory", signal, run.ExitCode)
+	default:
+		return fmt.Sprintf("exited with code %d", run.ExitCode)
+	}
+}
+
+func (c *podChain) log(statusID string) []string {
+	for _, run := range c.Held.Containers {
+		if run.ID == plan.RuntimeID(statusID) {
+			return c.lastLines(run.LogPath)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,215 @@
+package diagnose
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/agent/pod"
+	"keelson/cri/logs"
+	"keelson/eviction"
+	"keelson/network/service"
+	"keelson/why"
+)
+
+const (
+	logLines, logBytes = 10, 2048
+	// mostKnocks and knockTimeout bound the connections that show whether a Service's backends listen.
+	mostKnocks, knockTimeout = 8, 2 * time.Second
+	// shortestSecret keeps values such as "1" or "true" from blanking out whole reports.
+	shortestSecret = 6
+)
+
+// A Proxy is the proxy half.
+type Proxy interface {
+	ServiceNames(namespace string) ([]string, error)
+	Service(namespace, name string) (picture service.Picture, served bool, err error)
+	Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error)
+}
+
+// Sources are where the facts come from. None may wait for the API server, except Reach.
+type Sources struct {
+	Dossiers  func() []pod.Dossier
+	Node      func() *v1.Node
+	Standings func(context.Context) []eviction.Standing
+	// Reach makes one short request to the API server.
+	Reach func(context.Context) error
+	// Secrets returns the values of the Secrets that a pod names.
+	Secrets func(types.UID) [][]byte
+	// Proxy is nil on a node whose Services are left to another program.
+	Proxy Proxy
+}
+
+// Handler serves the routes under /why/. Each answers with a list of reports.
+func (s Sources) Handler() http.Handler {
+	mux := http.NewServeMux()
+	for pattern, answer := range map[string]func(*http.Request) ([]why.Report, error){
+		"node": s.node, "pods": s.pods, "pods/{namespace}": s.pods, "pods/{namespace}/{name}": s.pods,
+		"services/{namespace}": s.services, "services/{namespace}/{name}": s.service,
+	} {
+		mux.HandleFunc("GET /why/"+pattern, func(w http.ResponseWriter, r *http.Request) {
+			reports, err := answer(r)
+			if err != nil {
+				// Not 404, which is what a node without these routes says.
+				http.Error(w, err.Error(), http.StatusUnprocessableEntity)
+				return
+			}
+			node := s.Node().Name
+			for i := range reports {
+				reports[i].Node = node
+			}
+			w.Header().Set("Content-Type", "application/json")
+			_ = json.NewEncoder(w).Encode(reports) // a client that has left needs no reply
+		})
+	}
+	return mux
+}
+
+func (s Sources) node(r *http.Request) ([]why.Report, error) {
+	return []why.Report{explainNode(s.Node(), s.Standings(r.Context()), s.Reach(r.Context()), time.Now())}, nil
+}
+
+func (s Sources) pods(r *http.Request) ([]why.Report, error) {
+	namespace, name := r.PathValue("namespace"), r.PathValue("name")
+	var reports []why.Report
+	// Of two pods with one name, the newer is the one that is meant.
+	for _, d := range slices.Backward(s.Dossiers()) {
+		if namespace != "" && d.Pod.Namespace != namespace || name != "" && d.Pod.Name != name {
+			continue
+		}
+		hide := hider(s.Secrets(d.Pod.UID))
+		report := explainPod(d, func(path string) []string {
+			if name == "" {
+				return nil
+			}
+			return lastLines(path)
+		}, time.Now())
+		identity := report
+		report.Edit(hide)
+		report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
+		if name != "" {
+			return []why.Report{report}, nil
+		}
+		report.Steps = nil
+		reports = append(reports, report)
+	}
+	if name != "" {
+		return nil, fmt.Errorf("node %s has no pod %s/%s", s.Node().Name, namespace, name)
+	}
+	slices.SortFunc(reports, func(a, b why.Report) int {
+		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+	})
+	return reports, nil
+}
+
+// hider returns a function that blanks out secret values, which a program may have printed.
+// A log is shown by the line, so each line of a value counts alone.
+func hider(secrets [][]byte) func(string) string {
+	var lines []string
+	for _, value := range secrets {
+		for line := range strings.Lines(string(value)) {
+			if line = strings.TrimSpace(line); len(line) >= shortestSecret {
+				lines = append(lines, line)
+			}
+		}
+	}
+	slices.SortFunc(lines, func(a, b string) int { return len(b) - len(a) })
+	return func(text string) string {
+		for _, line := range lines {
+			text = strings.ReplaceAll(text, line, "[secret]")
+		}
+		return text
+	}
+}
+
+func lastLines(path string) []string {
+	text, _ := logs.Tail(path, logLines, logBytes) // a container that never started has no log
+	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\n' })
+	if len(text) >= logBytes && len(lines) > 0 {
+		// It has been cut, perhaps in the middle of a secret, which could then not be told.
+		return lines[1:]
+	}
+	return lines
+}
+
+var errNoProxy = errors.New("this node's Services are left to another program: Keelson runs without --proxy-config or --proxy-mode")
+
+func (s Sources) services(r *http.Request) (reports []why.Report, _ error) {
+	if s.Proxy == nil {
+		return nil, errNoProxy
+	}
+	names, err := s.Proxy.ServiceNames(r.PathValue("namespace"))
+	for _, name := range names {
+		reports = append(reports, why.Report{Kind: "Service", Namespace: r.PathValue("namespace"), Name: name})
+	}
+	return reports, err
+}
+
+func (s Sources) service(r *http.Request) ([]why.Report, error) {
+	if s.Proxy == nil {
+		return nil, errNoProxy
+	}
+	f := serviceFacts{namespace: r.PathValue("namespace"), name: r.PathValue("name")}
+	// A change may be on its way to the kernel, so only a difference that lasts counts.
+	for try := range 3 {
+		time.Sleep(time.Duration(try) * 100 * time.Millisecond)
+		picture, served, err := s.Proxy.Service(f.namespace, f.name)
+		if err != nil {
+			return nil, err
+		} else if !served {
+			return nil, fmt.Errorf("the proxy has no Service %s/%s: it does not exist, has no cluster IP, or is labelled for another proxy", f.namespace, f.name)
+		}
+		f.Picture = picture
+		if f.mode, f.kernel, f.unreadable = s.Proxy.Kernel(r.Context()); len(f.differences()) == 0 {
+			break
+		}
+	}
+	for _, d := range s.Dossiers() {
+		if d.Pod.Namespace == f.namespace && !d.Gone {
+			f.pods = append(f.pods, d.Pod)
+		}
+	}
+	f.knocks = knock(r.Context(), f.Frontends)
+	return []why.Report{explainService(f)}, nil
+}
+
+// knock opens and closes a connection to the first TCP backends of each port, and sends nothing.
+func knock(ctx context.Context, frontends []service.Frontend) map[netip.AddrPort]error {
+	var backends []netip.AddrPort
+	for _, f := range frontends {
+		if all := backendsOf(f); f.Protocol == service.TCP && f.Kind == service.ClusterIP {
+			backends = append(backends, all[:min(len(all), mostKnocks)]...)
+		}
+	}
+	outcomes := make([]error, len(backends))
+	var knocking sync.WaitGroup
+	for i, backend := range backends {
+		knocking.Go(func() {
+			var conn net.Conn
+			if conn, outcomes[i] = (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", backend.String()); conn != nil {
+				_ = conn.Close()
+			}
+		})
+	}
+	knocking.Wait()
+	knocks := map[netip.AddrPort]error{}
+	for i, backend := range backends {
+		knocks[backend] = outcomes[i]
+	}
+	return knocks
+}
+
+func isRefused(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) }

@@ -1,0 +1,228 @@
+package diagnose
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"keelson/internal/podspec"
+	"keelson/network/service"
+	"keelson/why"
+)
+
+// serviceFacts are all the links of one Service's chain, as this node sees them.
+type serviceFacts struct {
+	namespace, name string
+	service.Picture
+	// pods are this node's, in the Service's namespace.
+	pods       []*v1.Pod
+	mode       string
+	kernel     []service.Listing
+	unreadable error
+	// knocks holds the outcome of a connection to each of some TCP backends.
+	knocks map[netip.AddrPort]error
+}
+
+type serviceChain struct {
+	chain
+	serviceFacts
+}
+
+func explainService(f serviceFacts) why.Report {
+	c := &serviceChain{chain{Report: why.Report{Kind: "Service", Namespace: f.namespace, Name: f.name, Status: "Serving"}}, f}
+	c.endpoints()
+	if err := errors.Join(f.Problems...); err != nil {
+		c.link("addresses", "", &why.Problem{Summary: "part of it cannot be served", Cause: err.Error(), Remedy: "correct the Service"})
+	}
+	for _, frontend := range f.Frontends {
+		if frontend.Kind != service.HealthCheck {
+			c.frontend(frontend)
+		}
+	}
+	c.rules()
+	c.listeners()
+	if c.Problem != nil {
+		c.Status = "Broken"
+	}
+	return c.Report
+}
+
+// link adds a step that holds unless it has a problem.
+func (c *chain) link(name, note string, problem *why.Problem) {
+	step := why.Step{Name: name, State: why.Done, Note: note}
+	if problem != nil {
+		step.State = why.Failed
+	}
+	c.add(step, problem)
+}
+
+func (c *serviceChain) endpoints() {
+	wanted, _ := labels.ConvertSelectorToLabelsMap(c.Selector) // the API server has checked it
+	var matched, near []string
+	for _, pod := range c.pods {
+		if has := labels.Set(pod.Labels); c.Selector == "" || podspec.IsTerminal(pod.Status.Phase) {
+			continue
+		} else if wanted.AsSelector().Matches(has) {
+			matched = append(matched, pod.Name)
+		} else if shared := sharedKeys(has, wanted); len(shared) > 0 {
+			near = append(near, fmt.Sprintf("%s has %s", pod.Name, shared))
+		}
+	}
+	var ready, local int
+	var unready []string
+	for _, e := range c.Endpoints {
+		switch {
+		case !e.Ready:
+			unready = append(unready, c.nameOf(e.IP))
+		case e.Local:
+			ready, local = ready+1, local+1
+		default:
+			ready++
+		}
+	}
+
+	var unselected, unserved *why.Problem
+	switch {
+	case len(c.Endpoints) == 0 && c.Selector == "":
+		unserved = &why.Problem{Summary: "it has no selector, and no EndpointSlice gives it an endpoint", Remedy: "add a selector, or an EndpointSlice labelled kubernetes.io/service-name=" + c.name}
+	case len(c.Endpoints) == 0 && len(matched) == 0:
+		unselected = &why.Problem{
+			Summary: fmt.Sprintf("its selector %s matches no pod on this node, and it has no endpoint elsewhere", c.Selector),
+			Cause:   some(near), Remedy: "compare the selector with `kubectl get pods --show-labels`",
+		}
+	case len(c.Endpoints) == 0:
+		unserved = &why.Problem{
+			Summary: "its pods are in no EndpointSlice", Cause: "the selector matches " + some(matched),
+			Remedy: "ask why those pods have no address; if they have one, check that they have the named targetPort and that kube-controller-manager runs",
+		}
+	case ready == 0:
+		unserved = &why.Problem{Summary: "no endpoint is ready", Cause: "not ready: " + some(unready), Remedy: "ask why those pods are not ready"}
+	}
+	if c.Selector != "" {
+		c.link("selector", fmt.Sprintf("%s matches %d on this node", c.Selector, len(matched)), unselected)
+	}
+	c.link("endpoints", fmt.Sprintf("%d in %d slices: %d ready, %d of them on this node", len(c.Endpoints), c.Slices, ready, local), unserved)
+}
+
+func sharedKeys(has, wanted labels.Set) labels.Set {
+	shared := labels.Set{}
+	for key := range wanted {
+		if has.Has(key) {
+			shared[key] = has[key]
+		}
+	}
+	return shared
+}
+
+// nameOf names an endpoint by its pod, if that is on this node.
+func (c *serviceChain) nameOf(ip netip.Addr) string {
+	for _, pod := range c.pods {
+		if !pod.Spec.HostNetwork && slices.Contains(pod.Status.PodIPs, v1.PodIP{IP: ip.String()}) {
+			return fmt.Sprintf("%s (%s)", pod.Name, ip)
+		}
+	}
+	return ip.String()
+}
+
+// some lists the first few of many.
+func some(items []string) string {
+	const shown = 4
+	if len(items) > shown {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:shown], ", "), len(items)-shown)
+	}
+	return strings.Join(items, ", ")
+}
+
+func (c *serviceChain) frontend(f service.Frontend) {
+	var problem *why.Problem
+	policy := "external"
+	if f.Kind == service.ClusterIP {
+		policy = "internal"
+	}
+	switch {
+	case f.Drop:
+		problem = &why.Problem{
+			Summary: fmt.Sprintf("its %sTrafficPolicy is Local, and this node has no ready endpoint", policy),
+			Cause:   fmt.Sprintf("traffic to %s is dropped here, as the policy asks", f.Address),
+			Remedy:  "run one of its pods on this node, send the traffic to a node that has one, or set the policy to Cluster",
+		}
+	case f.Rejects():
+		problem = &why.Problem{Summary: "no endpoint offers the port of " + f.Service, Remedy: "give the pods a container port of the name that targetPort has"}
+	}
+	c.link(fmt.Sprint(f.Kind, " ", f.Address), "to "+list(backendsOf(f)), problem)
+}
+
+// backendsOf returns all that any client of a frontend can be sent to, as a Listing has them.
+func backendsOf(f service.Frontend) (all []netip.AddrPort) {
+	for _, backend := range slices.Concat(f.Backends, f.InCluster) {
+		all = append(all, backend.AddrPort())
+	}
+	slices.SortFunc(all, netip.AddrPort.Compare)
+	return slices.Compact(all)
+}
+
+func list(backends []netip.AddrPort) string {
+	if len(backends) == 0 {
+		return "nothing"
+	}
+	var words []string
+	for _, backend := range backends {
+		words = append(words, backend.String())
+	}
+	return some(words)
+}
+
+// differences compares the kernel with the model.
+func (f serviceFacts) differences() (found []string) {
+	for _, frontend := range f.Frontends {
+		at := slices.IndexFunc(f.kernel, func(l service.Listing) bool { return l.Address == frontend.Address })
+		switch wanted := backendsOf(frontend); {
+		case frontend.Kind == service.HealthCheck:
+		case at < 0:
+			found = append(found, fmt.Sprintf("it lacks %s", frontend.Address))
+		case !slices.Equal(f.kernel[at].Backends, wanted):
+			found = append(found, fmt.Sprintf("it sends %s to %s, not to %s", frontend.Address, list(f.kernel[at].Backends), list(wanted)))
+		}
+	}
+	return found
+}
+
+func (c *serviceChain) rules() {
+	var problem *why.Problem
+	if c.unreadable != nil {
+		problem = &why.Problem{Summary: "the kernel's rules cannot be read", Cause: c.unreadable.Error()}
+	} else if found := c.differences(); len(found) > 0 {
+		problem = &why.Problem{
+			Summary: "the kernel's rules differ from what they should be", Cause: some(found),
+			Remedy: "look in Keelson's log for a rule that was refused, and for another program that edits the firewall; a restart of Keelson writes them all",
+		}
+	}
+	c.link("kernel", "mode "+c.mode, problem)
+}
+
+func (c *serviceChain) listeners() {
+	var refused, silent []string
+	for backend, err := range c.knocks {
+		if isRefused(err) {
+			refused = append(refused, fmt.Sprintf("%s refuses connections to port %d", c.nameOf(backend.Addr()), backend.Port()))
+		} else if err != nil {
+			silent = append(silent, fmt.Sprintf("%s does not answer on port %d", c.nameOf(backend.Addr()), backend.Port()))
+		}
+	}
+	slices.Sort(refused)
+	slices.Sort(silent)
+	var problem *why.Problem
+	if len(refused) > 0 {
+		problem = &why.Problem{Summary: "nothing listens on its target port", Cause: some(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
+	} else if len(silent) > 0 {
+		problem = &why.Problem{Summary: "an endpoint cannot be reached from this node", Cause: some(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
+	}
+	if len(c.knocks) > 0 {
+		c.link("target port", fmt.Sprintf("%d of %d tried take a TCP connection", len(c.knocks)-len(refused)-len(silent), len(c.knocks)), problem)
+	}
+}

@@ -1,0 +1,155 @@
+package pod
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/plan"
+	"keelson/cri"
+	"keelson/internal/podspec"
+	"keelson/internal/steps"
+)
+
+// A Dossier is all that a worker can tell of its pod.
+type Dossier struct {
+	// Pod has its current status.
+	Pod *v1.Pod
+	// Seen is when this run of the agent first heard of it. Admitted is zero until it is.
+	Seen, Admitted time.Time
+	// Ending is true of a pod that starts nothing more, and Gone of one that its source no longer has.
+	Ending, Gone, Released bool
+	// Lingering names the pods whose room it waits for.
+	Lingering []string
+	// Reading is the last look at the runtime, and Held what the last one that succeeded found.
+	Reading steps.Step
+	Held    cri.Pod
+	// Work holds the latest try of each action.
+	Work []Work
+	// Containers are by name.
+	Containers map[string]ContainerNews
+	// Unpublished is true while the API lacks its latest status.
+	Unpublished bool
+}
+
+// Work is the latest try of an action.
+type Work struct {
+	Action plan.Action
+	steps.Step
+	// Failure is set while the action's last try stands failed, also during the next.
+	Failure *plan.Failure
+}
+
+// ContainerNews is what a container's status does not say.
+type ContainerNews struct {
+	// RestartAt is set during a back-off.
+	RestartAt time.Time
+	// Stopped is the node's reason to stop its latest run, if it had one.
+	Stopped string
+	// Probe is what a failing probe has found in that run.
+	Probe string
+}
+
+// A try is one go at an action.
+type try struct {
+	action plan.Action
+	record *steps.Recorder
+}
+
+// remember keeps a try that has ended, in place of the last of its kind. Views
+// share the history, so it is never changed in place.
+func (w *worker) remember(ended try) {
+	at := slices.IndexFunc(w.history, func(t try) bool {
+		return t.action.Kind == ended.action.Kind && t.action.Container == ended.action.Container
+	})
+	if at < 0 {
+		w.history = append(slices.Clip(w.history), ended)
+		return
+	}
+	// The first mount says more than the refreshes that follow it.
+	if ended.action.Kind != plan.Mount || ended.record.Step().Error != "" || w.history[at].record.Step().Error != "" {
+		w.history = slices.Clone(w.history)
+		w.history[at] = ended
+	}
+}
+
+// A trail is the part of a view that only a dossier needs.
+type trail struct {
+	admittedAt       time.Time
+	ending           bool
+	history, running []try
+	failures         []plan.Failure
+	containers       map[string]ContainerNews
+}
+
+func (w *worker) trail() trail {
+	s := &w.state
+	t := trail{admittedAt: w.admittedAt, ending: s.Ending() != nil, history: w.history, failures: slices.Collect(maps.Values(s.Failures))}
+	for key, step := range s.Running {
+		t.running = append(t.running, try{step.Action, w.tasks[key].record})
+	}
+	for c := range podspec.Containers(s.Pod) {
+		run := s.Latest(c.Name)
+		if run == nil {
+			continue
+		}
+		var news ContainerNews
+		if until, waiting := s.BackingOff(c, run); waiting {
+			news.RestartAt = until
+		}
+		if note := s.Notes[run.ID]; note.Sentence != nil {
+			news.Stopped, news.Probe = note.Sentence.Cause, note.Finding
+		}
+		if news != (ContainerNews{}) {
+			if t.containers == nil {
+				t.containers = map[string]ContainerNews{}
+			}
+			t.containers[c.Name] = news
+		}
+	}
+	return t
+}
+
+// Dossiers returns one for each pod, those that are only being removed included.
+// It waits for no worker, so it answers whatever hangs.
+func (p *Pool) Dossiers() []Dossier {
+	var all []Dossier
+	for _, w := range p.crew() {
+		all = append(all, w.dossier())
+	}
+	slices.SortFunc(all, func(a, b Dossier) int { return a.Seen.Compare(b.Seen) })
+	return all
+}
+
+func (w *worker) dossier() Dossier {
+	v := w.view.Load()
+	d := Dossier{
+		Pod: v.pod, Seen: w.seen, Admitted: v.admittedAt, Ending: v.ending, Gone: v.gone, Released: v.released,
+		Held: v.held, Containers: map[string]ContainerNews{}, Unpublished: w.publisher.Busy(),
+	}
+	if reading := w.reading.Load(); reading != nil {
+		d.Reading = reading.Step()
+	}
+	if !v.admitted && !v.ending {
+		d.Lingering = w.ledger.lingering()
+	}
+	for _, t := range slices.Concat(v.history, v.running) {
+		work := Work{Action: t.action, Step: t.record.Step()}
+		if at := slices.IndexFunc(v.failures, func(f plan.Failure) bool { return f.Action == t.action && f.Message != "" }); at >= 0 {
+			work.Failure = &v.failures[at]
+		}
+		d.Work = slices.DeleteFunc(d.Work, func(w Work) bool { return w.Kind == work.Kind && w.Subject == work.Subject })
+		d.Work = append(d.Work, work)
+	}
+	maps.Copy(d.Containers, v.containers)
+	for _, run := range v.held.Containers {
+		if finding := w.Probes.Finding(run.ID); finding != "" {
+			news := d.Containers[run.Name]
+			news.Probe = finding
+			d.Containers[run.Name] = news
+		}
+	}
+	return d
+}

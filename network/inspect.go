@@ -1,0 +1,62 @@
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"keelson/network/service"
+)
+
+// working is what a proxy has once it runs.
+type working struct {
+	mode    mode
+	cluster *cluster
+}
+
+func (p *Proxy) listed() (*working, error) {
+	if w := p.working.Load(); w != nil {
+		select {
+		case <-w.cluster.synced:
+			return w, nil
+		default:
+		}
+	}
+	return nil, errors.New("the proxy half has not yet listed the cluster's Services; its log says what it waits for")
+}
+
+// ServiceNames returns those of a namespace's Services that have a cluster IP.
+func (p *Proxy) ServiceNames(namespace string) ([]string, error) {
+	w, err := p.listed()
+	if err != nil {
+		return nil, err
+	}
+	w.cluster.mu.Lock()
+	defer w.cluster.mu.Unlock()
+	return w.cluster.model.Names(namespace), nil
+}
+
+// Service returns what the API last said of a Service, or false if the proxy does not serve it.
+func (p *Proxy) Service(namespace, name string) (service.Picture, bool, error) {
+	w, err := p.listed()
+	if err != nil {
+		return service.Picture{}, false, err
+	}
+	w.cluster.mu.Lock()
+	defer w.cluster.mu.Unlock()
+	picture, served := w.cluster.model.Picture(namespace, name)
+	return picture, served, nil
+}
+
+// Kernel returns the mode, and every frontend that the kernel has in it.
+func (p *Proxy) Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error) {
+	w, err := p.listed()
+	if err != nil {
+		return "", nil, err
+	}
+	listings, err := w.mode.open(service.Settings{}).List(ctx)
+	if err != nil {
+		err = fmt.Errorf("read the rules of mode %s: %w", w.mode.name, err)
+	}
+	return w.mode.name, listings, err
+}

@@ -1,0 +1,60 @@
+package service
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// A Picture is what the model holds of one Service.
+type Picture struct {
+	// Selector is in the form of a label query, and empty if the Service has none.
+	Selector  string
+	Slices    int
+	Endpoints []Endpoint
+	Frontends []Frontend
+	Problems  []error
+}
+
+// An Endpoint is one address in a Service's slices.
+type Endpoint struct {
+	IP           netip.Addr
+	Ready, Local bool
+}
+
+// Picture returns a Service as of the last Advance, or false if it is not the proxy's.
+func (m *Model) Picture(namespace, name string) (Picture, bool) {
+	e := m.services[namespace+"/"+name]
+	if e == nil || e.spec == nil {
+		return Picture{}, false
+	}
+	p := Picture{Selector: e.spec.selector, Slices: len(e.slices), Problems: slices.Clone(e.spec.problems)}
+	for _, s := range e.slices {
+		for _, end := range s.endpoints {
+			p.Endpoints = append(p.Endpoints, Endpoint{end.ip, end.ready, end.local})
+		}
+	}
+	for i, f := range e.frontends {
+		if m.holder(f.Address) == &e.frontends[i] {
+			p.Frontends = append(p.Frontends, f)
+			continue
+		}
+		for _, conflict := range m.conflicts(f.Address) {
+			if conflict.Service == f.Service {
+				p.Problems = append(p.Problems, conflict.Err)
+			}
+		}
+	}
+	return p, true
+}
+
+// Names returns those of the Services in a namespace, in order.
+func (m *Model) Names(namespace string) (names []string) {
+	for _, key := range slices.Sorted(maps.Keys(m.services)) {
+		if name, ok := strings.CutPrefix(key, namespace+"/"); ok && m.services[key].spec != nil {
+			names = append(names, name)
+		}
+	}
+	return names
+}

@@ -1,0 +1,161 @@
+package why
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"strings"
+	"text/tabwriter"
+	"time"
+)
+
+// noteWidth keeps a table's rows short. The blocking step's words stand in full above it.
+const noteWidth = 100
+
+// A page is output for people. Colour is added to whole lines, once they are aligned.
+type page struct {
+	bytes.Buffer
+	colour bool
+	now    time.Time
+}
+
+const (
+	red   = "\x1b[1;31m"
+	green = "\x1b[32m"
+	plain = "\x1b[0m"
+)
+
+func (p *page) line(colour, text string) {
+	if text = strings.TrimRight(text, " \n"); p.colour && colour != "" {
+		text = colour + text + plain
+	}
+	p.WriteString(text + "\n")
+}
+
+// table aligns rows of cells that tabs divide. Those that begin with ">" are red.
+func (p *page) table(rows []string) {
+	var aligned strings.Builder
+	table := tabwriter.NewWriter(&aligned, 0, 0, 3, ' ', 0)
+	_, _ = fmt.Fprintln(table, strings.Join(rows, "\n")) // a Builder takes all
+	_ = table.Flush()
+	for row := range strings.Lines(aligned.String()) {
+		colour := ""
+		if strings.HasPrefix(row, ">") {
+			colour = red
+		}
+		p.line(colour, row)
+	}
+}
+
+func (p *page) report(r Report) {
+	title := fmt.Sprintf("%s %s is %s", r.Kind, r.Name, r.Status)
+	if r.Namespace != "" {
+		title = fmt.Sprintf("%s %s/%s on %s is %s", r.Kind, r.Namespace, r.Name, r.Node, r.Status)
+	}
+	blocking := ""
+	if problem := r.Problem; problem == nil {
+		p.line(green, title+"; nothing is in its way.")
+	} else {
+		blocking = problem.Step
+		p.line(red, title+": "+problem.Summary+".")
+		p.problem(problem)
+	}
+	if len(r.Steps) > 0 {
+		p.line("", "")
+		p.table(appendSteps([]string{"  STEP\tSTATE\tTIME\tNOTE"}, r.Steps, "", blocking))
+	}
+	if len(r.Signals) > 0 {
+		rows := []string{"  SIGNAL\tAVAILABLE\tTHRESHOLD\tHEADROOM\tEVICTED NEXT"}
+		for _, s := range r.Signals {
+			threshold := s.amount(s.Threshold)
+			if s.Soft {
+				threshold += " (soft)"
+			}
+			rows = append(rows, fmt.Sprintf("%s%s\t%s of %s\t%s\t%s\t%s", marker(s.Headroom < 0),
+				s.Name, s.amount(s.Available), s.amount(s.Capacity), threshold, s.amount(s.Headroom), cmp.Or(s.Next, "-")))
+		}
+		p.line("", "")
+		p.table(rows)
+	}
+}
+
+func (p *page) problem(problem *Problem) {
+	field := func(label, text string) {
+		if text != "" {
+			p.line("", fmt.Sprintf("  %-8s%s", label, text))
+		}
+	}
+	field("Cause:", problem.Cause)
+	field("Remedy:", problem.Remedy)
+	if wait := problem.RetryAt.Sub(p.now); wait >= time.Second {
+		field("Retry:", "in "+Span(wait))
+	} else if !problem.RetryAt.IsZero() {
+		field("Retry:", "now")
+	}
+	label := "Log:"
+	for _, line := range problem.Log {
+		field(label, "| "+line)
+		label = ""
+	}
+}
+
+func appendSteps(rows []string, steps []Step, indent, blocking string) []string {
+	for _, s := range steps {
+		took := ""
+		if !s.Started.IsZero() {
+			took = Span(time.Duration(s.Seconds * float64(time.Second)))
+		}
+		rows = append(rows, fmt.Sprintf("%s%s%s\t%s\t%s\t%s", marker(s.Name == blocking), indent, s.Name, s.State, took, shorten(s.Note)))
+		rows = appendSteps(rows, s.Parts, indent+"  ", blocking)
+	}
+	return rows
+}
+
+func (p *page) pods(reports []Report) {
+	rows := []string{"  NAMESPACE\tNAME\tNODE\tSTATUS\tBLOCKED AT\tWHY"}
+	for _, r := range reports {
+		step, reason := "-", ""
+		if r.Problem != nil {
+			step, reason = r.Problem.Step, cmp.Or(r.Problem.Cause, r.Problem.Summary)
+		}
+		rows = append(rows, fmt.Sprintf("%s%s\t%s\t%s\t%s\t%s\t%s", marker(r.Problem != nil), r.Namespace, r.Name, r.Node, r.Status, step, shorten(reason)))
+	}
+	p.table(rows)
+}
+
+func marker(blocks bool) string {
+	if blocks {
+		return "> "
+	}
+	return "  "
+}
+
+// shorten drops the middle of a long text: an error's root cause is at its end.
+func shorten(text string) string {
+	if runes := []rune(text); len(runes) > noteWidth {
+		return string(runes[:noteWidth/3]) + "..." + string(runes[len(runes)-noteWidth*2/3:])
+	}
+	return text
+}
+
+// Span words a duration to about two figures.
+func Span(d time.Duration) string {
+	switch {
+	case d < time.Second:
+		return fmt.Sprintf("%dms", d.Milliseconds())
+	case d < 10*time.Second:
+		return d.Round(100 * time.Millisecond).String()
+	default:
+		return d.Round(time.Second).String()
+	}
+}
+
+func (s Signal) amount(n int64) string {
+	if s.Unit != "bytes" {
+		return fmt.Sprint(n)
+	}
+	if mib := float64(n) / (1 << 20); mib > -1024 && mib < 1024 {
+		return fmt.Sprintf("%.0fMi", mib)
+	}
+	return fmt.Sprintf("%.1fGi", float64(n)/(1<<30))
+}

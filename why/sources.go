@@ -1,0 +1,138 @@
+package why
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"keelson/internal/kube"
+)
+
+// local is the daemon on this machine. It needs no API server.
+type local struct{ client *http.Client }
+
+func newLocal(socket string) local {
+	return local{&http.Client{Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", socket)
+	}}}}
+}
+
+func (local) namespace() string { return metav1.NamespaceDefault }
+
+func (local) nodes(_ context.Context, t target) ([]string, error) {
+	if t.resource == "node" && t.name != "" {
+		return nil, errors.New("`keelson why node` explains this node, and takes no name; `kubectl keelson why node/NAME` explains any")
+	}
+	return []string{""}, nil
+}
+
+func (l local) get(ctx context.Context, _, path string) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://keelson"+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := l.client.Do(request)
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, errors.New("only root may ask the daemon; use sudo, or `kubectl keelson`")
+	} else if err != nil {
+		return nil, fmt.Errorf("the daemon does not answer; is it running on this machine? (%w)", errors.Unwrap(err))
+	}
+	defer func() { _ = reply.Body.Close() }()
+	body, err := io.ReadAll(reply.Body)
+	if err == nil && reply.StatusCode != http.StatusOK {
+		err = errors.New(string(body))
+	}
+	return body, err
+}
+
+// cluster is every Keelson node, through the API server's proxy.
+type cluster struct {
+	client       *kube.Client
+	usual, named string
+}
+
+func newCluster(kubeconfig, context, node string) (*cluster, error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = kubeconfig
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: context})
+	config, err := loader.ClientConfig()
+	if err != nil {
+		return nil, err
+	}
+	c := &cluster{named: node}
+	if c.usual, _, err = loader.Namespace(); err != nil {
+		return nil, err
+	}
+	c.client, err = kube.New(config)
+	return c, err
+}
+
+func (c *cluster) namespace() string { return c.usual }
+
+func (c *cluster) nodes(ctx context.Context, t target) ([]string, error) {
+	switch {
+	case t.resource == "node" && cmp.Or(t.name, c.named) == "":
+		return nil, errors.New("name the node, as in `why node/NAME`")
+	case t.resource == "node":
+		return []string{cmp.Or(t.name, c.named)}, nil
+	case c.named != "":
+		return []string{c.named}, nil
+	case t.resource == "pods" && t.name != "":
+		pod, err := c.client.Pods(t.namespace).Get(ctx, t.name, metav1.GetOptions{})
+		if err != nil {
+			return nil, err
+		} else if pod.Spec.NodeName == "" {
+			return nil, unscheduled(pod)
+		}
+		return []string{pod.Spec.NodeName}, nil
+	}
+	all, err := c.client.Nodes().List(ctx, metav1.ListOptions{ResourceVersion: "0"})
+	if err != nil {
+		return nil, fmt.Errorf("find the nodes to ask (--node names one): %w", err)
+	}
+	var names []string
+	for _, node := range all.Items {
+		if strings.Contains(node.Status.NodeInfo.KubeletVersion, "+keelson") && (t.name == "" || len(names) == 0) {
+			names = append(names, node.Name)
+		}
+	}
+	if len(names) == 0 {
+		return nil, errors.New("no node of this cluster runs Keelson")
+	}
+	return names, nil
+}
+
+func unscheduled(pod *v1.Pod) error {
+	reason := "the scheduler has not looked at it yet"
+	for _, condition := range pod.Status.Conditions {
+		if condition.Type == v1.PodScheduled && condition.Message != "" {
+			reason = printable(condition.Message)
+		}
+	}
+	return fmt.Errorf("pod %s/%s is on no node: %s", pod.Namespace, pod.Name, reason)
+}
+
+func (c *cluster) get(ctx context.Context, node, path string) ([]byte, error) {
+	body, err := c.client.ProxyToNode(ctx, node, path)
+	switch text := strings.TrimSpace(string(body)); {
+	case err == nil:
+		return body, nil
+	case text == "404 page not found":
+		return nil, fmt.Errorf("node %s does not run Keelson, or runs a release without this command", node)
+	case apierrors.IsInvalid(err):
+		return nil, errors.New(text) // the daemon's own words
+	default:
+		return nil, fmt.Errorf("node %s: %w", node, err)
+	}
+}
