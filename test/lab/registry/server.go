@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"context"
 	"log/slog"
 	"net/http"
 	"os"
@@ -50,12 +51,32 @@ func Handler(stores ...string) http.Handler {
 			if digest, found := Store(store).find(repository, reference); found {
 				w.Header().Set("Content-Type", contentType)
 				w.Header().Set("Docker-Content-Digest", digest)
+				if kind == "blobs" && strings.HasPrefix(repository, "stalled/") {
+					w = &stalling{w, r.Context(), stallAfter}
+				}
 				http.ServeFile(w, r, Store(store).blobFile(digest))
 				return
 			}
 		}
 		refuse(w, http.StatusNotFound, missing)
 	})
+}
+
+// stallAfter is how much of a blob the repositories under "stalled/" send, before they fall silent.
+const stallAfter = 3 << 20
+
+type stalling struct {
+	http.ResponseWriter
+	ctx  context.Context
+	left int
+}
+
+func (s *stalling) Write(data []byte) (int, error) {
+	if s.left -= len(data); s.left < 0 {
+		<-s.ctx.Done()
+		return 0, s.ctx.Err()
+	}
+	return s.ResponseWriter.Write(data)
 }
 
 func (s Store) find(repository, reference string) (digest string, found bool) {
