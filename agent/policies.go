@@ -35,7 +35,7 @@ func (a *Agent) wirePolicies() error {
 	if node.LimitedSwap && (!node.CgroupV2 || !node.Host.SwapControl) {
 		slog.Warn("LimitedSwap needs cgroup v2 with swap accounting, so containers run as with NoSwap")
 	}
-	o := resources.Options{PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: a.runtime, Pods: a.pods.pool}
+	o := resources.Options{Devices: a.devices, PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: a.runtime, Pods: a.pods.pool}
 	if aligns := cfg.TopologyManagerPolicy != topology.None; aligns || node.StaticCPUs || node.StaticMemory {
 		machine, err := topology.Read(os.DirFS("/sys"))
 		if err != nil {
