@@ -17,7 +17,7 @@ type usageParts struct {
 func (a *Agent) wireUsage() error {
 	a.stats = stats.New(stats.Options{
 		NodeName: a.cfg.NodeName, RootDir: a.cfg.RootDir, PodLogsDir: a.cfg.PodLogsDir, HostRoot: "/",
-		SystemCgroup: a.cfg.SystemCgroups, VolumePeriod: a.cfg.VolumeStatsAggPeriod.Duration,
+		RuntimeCgroup: a.cfg.RuntimeCgroup, SystemCgroup: a.cfg.SystemCgroups, VolumePeriod: a.cfg.VolumeStatsAggPeriod.Duration,
 		Pool: a.pods.pool, Runtime: a.runtime, Node: a.node.Current, Volumes: a.volumes.Usage,
 		Tree: func(ctx context.Context) (stats.Tree, error) { return a.cgroups(ctx) },
 	})

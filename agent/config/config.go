@@ -29,6 +29,8 @@ type Config struct {
 	// Kubeconfig is empty on a node that runs static pods alone.
 	Kubeconfig, BootstrapKubeconfig string
 	RootDir, CertDir                string
+	// RuntimeCgroup is where the container runtime runs, for reporting its usage.
+	RuntimeCgroup string
 
 	ImageCredentialProviderConfig, ImageCredentialProviderBinDir string
 

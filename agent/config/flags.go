@@ -38,6 +38,7 @@ func (l *loader) flags(c *Config) []flag {
 		option("node-ip", "the node's address, or one of each family; 0.0.0.0 or :: picks a family", addresses(&c.NodeIPs)),
 		option("node-labels", "labels to register the Node with", pairs(&c.NodeLabels, "=")),
 		option("root-dir", "the folder for pods' volumes and state", text(&c.RootDir)),
+		option("runtime-cgroups", "the cgroup of the container runtime, whose usage is reported", text(&c.RuntimeCgroup)),
 		option("version", "print the version and exit", versionRequest(&l.version)),
 
 		sets("address", "address", text(&c.Address)),
@@ -157,7 +158,6 @@ func (l *loader) flags(c *Config) []flag {
 		ignore("maximum-dead-containers-per-container", number(new(int64))),
 		ignore("minimum-container-ttl-duration", duration(new(metav1.Duration))),
 		ignore("pod-infra-container-image", text(new(string))),
-		ignore("runtime-cgroups", text(new(string))),
 
 		// cAdvisor's.
 		ignore("application-metrics-count-limit", number(new(int64))),

@@ -121,7 +121,7 @@ func (c *podChain) admission() {
 		verdict.Summary = "the node refused it"
 		c.add(why.Step{Name: "admission", State: why.Failed, Note: status.Reason}, verdict)
 	case verdict != nil:
-		c.add(why.Step{Name: "eviction", State: why.Done, Note: status.Reason}, verdict)
+		c.add(why.Step{Name: "eviction", State: why.Failed, Note: status.Reason}, verdict)
 	case !c.Admitted.IsZero():
 		c.add(c.span("admission", why.Done, c.Seen, c.Admitted, ""), nil)
 	case !c.Ending:

@@ -12,6 +12,7 @@ import (
 	"keelson/agent/admission"
 	"keelson/agent/plan"
 	"keelson/agent/status"
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
 
@@ -20,8 +21,8 @@ const rejectedPrefix = "Pod was rejected: "
 // A ledger shares out the node's room: who is admitted, at what size, and who
 // waits for whom. It is the one place where pods affect each other.
 type ledger struct {
-	policy *admission.Policy
-	node   func() *v1.Node
+	settings *Settings
+	node     func() *v1.Node
 
 	mu       sync.Mutex
 	accounts map[types.UID]*account
@@ -49,8 +50,8 @@ type account struct {
 	asked int
 }
 
-func newLedger(policy *admission.Policy, node func() *v1.Node) *ledger {
-	return &ledger{policy: policy, node: node, accounts: map[types.UID]*account{}}
+func newLedger(settings *Settings, node func() *v1.Node) *ledger {
+	return &ledger{settings: settings, node: node, accounts: map[types.UID]*account{}}
 }
 
 // open makes a pod's account. A pod that is already running is not admitted
@@ -131,7 +132,7 @@ func (l *ledger) admit(uid types.UID, node *v1.Node, fresh bool) (wantsFresh boo
 	}
 
 	// Room that others are giving back is waited for, and is never a cause to refuse.
-	verdict := admission.Check(a.pod, l.holders(func(other *account) bool { return !other.leaving }), node, *l.policy)
+	verdict := admission.Check(a.pod, l.holders(func(other *account) bool { return !other.leaving }), node, l.settings.Admission)
 	switch {
 	case verdict.Affinity && a.pod.Status.StartTime != nil:
 		// It was admitted before a reboot, and labels do not evict.
@@ -148,7 +149,7 @@ func (l *ledger) admit(uid types.UID, node *v1.Node, fresh bool) (wantsFresh boo
 		}
 		return false
 	default:
-		if now := admission.Check(a.pod, l.holders(nil), node, *l.policy); now.Reason != "" || len(now.Preempt) > 0 {
+		if now := admission.Check(a.pod, l.holders(nil), node, l.settings.Admission); now.Reason != "" || len(now.Preempt) > 0 {
 			return false
 		}
 	}
@@ -264,6 +265,9 @@ func (l *ledger) grantResizes() {
 	for _, a := range waiting {
 		before := a.resize
 		a.resize.Reason, a.resize.Message = admission.Resize(a.desired, l.holders(nil), l.node())
+		if fixed := spec.Infeasible(l.settings.Spec, a.pod, a.desired); fixed != "" {
+			a.resize.Reason, a.resize.Message = v1.PodReasonInfeasible, fixed
+		}
 		if a.resize.Reason == "" {
 			a.pod, a.resize.Granted = a.desired, a.desired.Generation
 		}

@@ -50,7 +50,7 @@ type Pool struct {
 func NewPool(machine *Machine, manifests Manifests) *Pool {
 	return &Pool{
 		machine: machine, manifests: manifests, synced: wake.New(), settled: make(chan struct{}),
-		ledger:  newLedger(&machine.Admission, machine.Node.Current),
+		ledger:  newLedger(&machine.Settings, machine.Node.Current),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
 		mirrors: map[types.NamespacedName]*v1.Pod{},

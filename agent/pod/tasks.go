@@ -75,13 +75,21 @@ func (w *worker) dispatch(agent context.Context, actions []plan.Action, pod *v1.
 		w.working.Go(func() {
 			defer cancel()
 			commit, err := do(ctx)
-			record.End(err)
+			record.End(plain(err))
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			w.inbox.results = append(w.inbox.results, result{action, commit, err, ctx.Err() != nil})
 			w.wake.Send()
 		})
 	}
+}
+
+// plain drops gRPC's wrapping from an error that people will read.
+func plain(err error) error {
+	if err == nil {
+		return nil
+	}
+	return errors.New(cri.Message(err))
 }
 
 // readProgress brings what the actions under way have said into the state.

@@ -158,6 +158,8 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	w.traceStart()
 	current := *s.Pod
 	current.Status = s.Last
+	// The control plane writes these, and containers need them.
+	current.Status.ResourceClaimStatuses = s.Pod.Status.ResourceClaimStatuses
 	w.dispatch(ctx, next.Actions, &current)
 	if s.Last.StartTime != nil {
 		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Passing: s.Upgrading()})
@@ -194,7 +196,7 @@ func (w *worker) absorb(in inbox) {
 	w.stale = w.stale || in.news&runtimeChanged != 0
 	if in.news&objectsChanged != 0 {
 		w.volumes.changes++
-		w.retryNow(plan.Mount, plan.Assign, plan.Start)
+		w.retryNow(plan.Mount, plan.Assign, plan.Start, plan.Release)
 	}
 	w.state.DiskWanted = w.state.DiskWanted || in.news&diskWanted != 0
 	if in.news&nodeChanged != 0 {

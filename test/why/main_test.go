@@ -19,7 +19,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	agent := lab.Agent{Kind: lab.Keelson}
+	agent := lab.Agent{Kind: lab.Keelson, Config: "evictionPressureTransitionPeriod: 1s"}
 	labtest.Main(m, lab.Options{Name: "why", Nodes: []lab.Agent{agent, agent}}, func(c *lab.Cluster) (err error) {
 		cluster, node1, node2 = c, c.Nodes[0], c.Nodes[1]
 		keelson, err = labtest.Program()
