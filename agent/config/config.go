@@ -8,6 +8,9 @@ import (
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
+// BridgeNetwork is the value of --pod-network that turns the built-in pod network on.
+const BridgeNetwork = "bridge"
+
 // Config is every setting of the kubelet half, defaulted and validated.
 type Config struct {
 	// Each pointer that stock gives a default is non-nil. SerializeImagePulls is
@@ -36,4 +39,6 @@ type Config struct {
 
 	// ProxyConfig and ProxyMode each turn the proxy half on.
 	ProxyConfig, ProxyMode string
+	// PodNetwork is BridgeNetwork, or empty if an add-on configures CNI.
+	PodNetwork string
 }

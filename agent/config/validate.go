@@ -48,6 +48,8 @@ func (k *checker) identity(c *Config) {
 		k.syntax("registerWithTaints", taint.Value, validation.IsValidLabelValue)
 		k.oneOf("registerWithTaints", string(taint.Effect), "NoSchedule", "PreferNoSchedule", "NoExecute")
 	}
+	k.require(c.PodNetwork == "" || c.PodNetwork == BridgeNetwork, "--pod-network", "got %q, want %s or nothing", c.PodNetwork, BridgeNetwork)
+	k.require(c.PodNetwork == "" || c.Kubeconfig != "" || c.PodCIDR != "", "--pod-network", "without --kubeconfig, it needs podCIDR")
 	ips := c.NodeIPs
 	k.require(len(ips) < 2 || len(ips) == 2 && ips[0].Is4() != ips[1].Is4(), "--node-ip", "want one address, or one of each family")
 	for _, ip := range ips {

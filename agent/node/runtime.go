@@ -72,6 +72,37 @@ func (r runtimeState) describe(node *v1.NodeStatus) {
 	}
 }
 
+// AlsoOnChange adds to the function that OnChange has set. Call it before Run.
+func (n *Node) AlsoOnChange(changed func()) {
+	first := n.onChange
+	n.onChange = func() { first(); changed() }
+}
+
+// ExplainNetwork sets the function that finds the faults behind the runtime's message, at
+// each poll while the network is not ready. Call it before Run.
+func (n *Node) ExplainNetwork(explain func(ctx context.Context, message string) []string) {
+	n.runtime = explained{n.runtime, explain}
+}
+
+// explained is a runtime that says more of why its network is not ready.
+type explained struct {
+	Runtime
+	explain func(ctx context.Context, message string) []string
+}
+
+func (e explained) Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error) {
+	reply, err := e.Runtime.Status(ctx, in, opts...)
+	for _, c := range reply.GetStatus().GetConditions() {
+		if c.Type == rt.NetworkReady && !c.Status {
+			// Half the time, so that a plugin that hangs does not make the runtime seem silent.
+			call, cancel := context.WithTimeout(ctx, runtimeTimeout/2)
+			c.Message = strings.Join(append([]string{c.Message}, e.explain(call, c.Message)...), "; ")
+			cancel()
+		}
+	}
+	return reply, err
+}
+
 // followRuntime keeps the runtime's state among the facts, and the runtime told of the pod CIDR.
 func (n *Node) followRuntime(ctx context.Context) {
 	var (

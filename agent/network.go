@@ -1,0 +1,36 @@
+package agent
+
+import (
+	"context"
+
+	"keelson/agent/config"
+	"keelson/network/bridge"
+	"keelson/network/cni"
+)
+
+func (a *Agent) wireNetwork() error {
+	var builtIn *bridge.Network
+	if a.cfg.PodNetwork == config.BridgeNetwork {
+		builtIn = bridge.New(a.cfg.NodeName, a.node, a.runtime, a.client)
+		a.node.AlsoOnChange(builtIn.NodeChanged)
+		a.parts = append(a.parts, builtIn.Run)
+	}
+	explainer := &cni.Explainer{Runtime: a.runtime}
+	a.node.ExplainNetwork(func(ctx context.Context, message string) []string {
+		if builtIn != nil {
+			if err := builtIn.Obstacle(); err != nil {
+				return []string{"--pod-network=bridge: " + err.Error()}
+			}
+		}
+		return explainer.Explain(ctx, message)
+	})
+	// A worker gives RunPodSandbox twice the time of other calls.
+	a.parts = append(a.parts, cni.NewReclaimer(a.runtime, 2*a.pods.machine.CallTimeout).Run)
+	return nil
+}
+
+// CheckNetwork runs CNI CHECK on a running sandbox that is not on the host's network. It changes
+// nothing, and takes at most ten seconds. An error that is cni.ErrUnchecked is no finding.
+func (a *Agent) CheckNetwork(ctx context.Context, sandboxID string) error {
+	return cni.Check(ctx, a.runtime, sandboxID)
+}

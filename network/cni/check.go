@@ -1,0 +1,68 @@
+package cni
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+)
+
+const checkTimeout = 10 * time.Second
+
+// ErrUnchecked says that the plugins could not be asked, which is no fault of the sandbox.
+var ErrUnchecked = errors.New("CNI CHECK was not run")
+
+// Check asks the plugins whether a running sandbox's network is still as they made it.
+// It changes nothing, and takes at most ten seconds.
+func Check(ctx context.Context, runtime Runtime, sandboxID string) error {
+	return check(ctx, runtime, stateDir, sandboxID)
+}
+
+func check(ctx context.Context, runtime Runtime, state, sandboxID string) error {
+	if sandboxID == "" { // libcni would take it for all sandboxes
+		return fmt.Errorf("%w: there is no sandbox", ErrUnchecked)
+	}
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	layout, err := Locate(ctx, runtime)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrUnchecked, err)
+	}
+	plugins := layout.plugins(state)
+	attachments, err := plugins.GetCachedAttachments(sandboxID)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrUnchecked, err)
+	}
+	checked, excuse := false, state+" has no record of the sandbox"
+	for _, attachment := range attachments {
+		if attachment.Network == loopbackNetwork {
+			continue
+		}
+		network, arguments := asAdded(attachment, layout.network(attachment.Network))
+		if len(network.Plugins) == 0 || network.DisableCheck {
+			excuse = fmt.Sprintf("network %q is gone or sets disableCheck", attachment.Network)
+		} else if err := plugins.CheckNetworkList(ctx, network, arguments); errors.Is(err, libcni.ErrorCheckNotSupp) {
+			excuse = fmt.Sprintf("network %q has cniVersion %q, and CHECK came with 0.4.0", network.Name, network.CNIVersion)
+		} else if err != nil {
+			return fmt.Errorf("CNI CHECK of %s on network %q: %w", attachment.IfName, network.Name, err)
+		} else {
+			checked = true
+		}
+	}
+	if !checked {
+		return fmt.Errorf("%w: %s", ErrUnchecked, excuse)
+	}
+	return nil
+}
+
+// network returns the loaded network of that name, or one without plugins.
+func (l Layout) network(name string) *libcni.NetworkConfigList {
+	for _, network := range l.networks {
+		if network.Name == name {
+			return network
+		}
+	}
+	return &libcni.NetworkConfigList{Name: name}
+}

@@ -1,0 +1,104 @@
+// Package cni owns what a runtime leaves undone for its CNI plugins: saying why the
+// network is not ready, CHECK, and taking back leaked addresses. ADD, and DEL of a
+// sandbox that the runtime knows, are the runtime's alone.
+package cni
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"google.golang.org/grpc"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+const (
+	runtimeTimeout = 10 * time.Second
+	// loopbackNetwork is containerd's name for the network that only brings lo up.
+	loopbackNetwork = "cni-loopback"
+)
+
+// Runtime is the part of CRI that knows of the plugins and their users.
+type Runtime interface {
+	Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error)
+	ListPodSandbox(ctx context.Context, in *rt.ListPodSandboxRequest, opts ...grpc.CallOption) (*rt.ListPodSandboxResponse, error)
+}
+
+// A Layout says where the runtime looks for CNI's files.
+type Layout struct {
+	ConfDir string
+	BinDirs []string
+	// Assumed is true if the runtime does not say, and these are the usual folders.
+	Assumed bool
+
+	// maxFiles is how many configurations the runtime uses, or 0 for all.
+	maxFiles int
+	// networks are those that it has loaded, apart from the loopback.
+	networks []*libcni.NetworkConfigList
+	loopback bool
+}
+
+// Locate asks the runtime for its layout.
+func Locate(ctx context.Context, runtime Runtime) (Layout, error) {
+	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
+	defer cancel()
+	reply, err := runtime.Status(ctx, &rt.StatusRequest{Verbose: true})
+	if err != nil {
+		return Layout{}, fmt.Errorf("ask the runtime for its CNI folders: %w", err)
+	}
+	layout, err := parseLayout(reply.GetInfo()["cniconfig"])
+	if err != nil {
+		return Layout{}, fmt.Errorf("read cniconfig in the runtime's status: %w", err)
+	}
+	return layout, nil
+}
+
+// parseLayout reads containerd's report. CRI itself has no field for one.
+func parseLayout(report string) (Layout, error) {
+	if report == "" {
+		return Layout{ConfDir: "/etc/cni/net.d", BinDirs: []string{"/opt/cni/bin", "/usr/libexec/cni"}, Assumed: true, maxFiles: 1}, nil
+	}
+	var told struct {
+		PluginDirs       []string
+		PluginConfDir    string
+		PluginMaxConfNum int
+		Networks         []struct {
+			Config struct {
+				Source  string
+				Plugins []struct{ Source string }
+			}
+		}
+	}
+	if err := json.Unmarshal([]byte(report), &told); err != nil {
+		return Layout{}, err
+	}
+	layout := Layout{ConfDir: told.PluginConfDir, BinDirs: told.PluginDirs, maxFiles: told.PluginMaxConfNum}
+	for _, loaded := range told.Networks {
+		network, err := libcni.NetworkConfFromBytes([]byte(loaded.Config.Source))
+		if err != nil {
+			return Layout{}, err
+		}
+		if network.Name == loopbackNetwork {
+			layout.loopback = true
+			continue
+		}
+		// The list's own text lacks the plugins that have files of their own.
+		network.Plugins = nil
+		for _, listed := range loaded.Config.Plugins {
+			plugin, err := libcni.NetworkPluginConfFromBytes([]byte(listed.Source))
+			if err != nil {
+				return Layout{}, err
+			}
+			network.Plugins = append(network.Plugins, plugin)
+		}
+		layout.networks = append(layout.networks, network)
+	}
+	return layout, nil
+}
+
+// Files returns the configurations in the order in which the runtime considers them.
+func (l Layout) Files() ([]string, error) {
+	return libcni.ConfFiles(l.ConfDir, []string{".conf", ".conflist", ".json"})
+}

@@ -1,0 +1,83 @@
+package cni
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/version"
+)
+
+// stateDir holds libcni's record of each attachment, and host-local's leases.
+const stateDir = "/var/lib/cni"
+
+// Find returns the path of a plugin's binary.
+func (l Layout) Find(plugin string) (string, error) {
+	path, err := invoke.FindInPath(plugin, l.BinDirs)
+	if err != nil {
+		return "", fmt.Errorf("the plugin binary %q is not in %s", plugin, strings.Join(l.BinDirs, " or "))
+	}
+	return path, nil
+}
+
+func (l Layout) plugins(state string) *libcni.CNIConfig {
+	return libcni.NewCNIConfigWithCacheDir(l.BinDirs, state, &runner{})
+}
+
+// A runner keeps a deadline. libcni's own kills only the plugin, and then waits for
+// as long as a plugin that it delegated to holds the output open.
+type runner struct{ version.PluginDecoder }
+
+func (*runner) FindInPath(plugin string, paths []string) (string, error) {
+	return invoke.FindInPath(plugin, paths)
+}
+
+func (*runner) ExecPlugin(ctx context.Context, path string, input []byte, environment []string) ([]byte, error) {
+	var complaint bytes.Buffer
+	cmd := exec.CommandContext(ctx, path)
+	cmd.Env, cmd.Stdin, cmd.Stderr = environment, bytes.NewReader(input), &complaint
+	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Setpgid: true}, time.Second
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	output, err := cmd.Output()
+	var refusal types.Error
+	switch {
+	case err == nil:
+		return output, nil
+	case ctx.Err() != nil:
+		return nil, fmt.Errorf("plugin %s did not answer: %w", filepath.Base(path), ctx.Err())
+	case json.Unmarshal(output, &refusal) == nil && refusal.Msg != "":
+		return nil, fmt.Errorf("plugin %s: %w", filepath.Base(path), &refusal)
+	}
+	return nil, fmt.Errorf("plugin %s: %w: %.200q", filepath.Base(path), err, bytes.TrimSpace(complaint.Bytes()))
+}
+
+// An ipam is the part of a plugin's configuration that concerns addresses.
+type ipam struct {
+	Type    string `json:"type"`
+	DataDir string `json:"dataDir,omitempty"`
+	Subnet  string `json:"subnet,omitempty"`
+}
+
+func ipamOf(plugin *libcni.PluginConfig) ipam {
+	var config struct{ IPAM ipam }
+	_ = json.Unmarshal(plugin.Bytes, &config) // another plugin's fields may have other types
+	return config.IPAM
+}
+
+// asAdded returns the configuration and the arguments with which an attachment was made.
+func asAdded(a *libcni.NetworkAttachment, current *libcni.NetworkConfigList) (*libcni.NetworkConfigList, *libcni.RuntimeConf) {
+	network, err := libcni.NetworkConfFromBytes(a.Config)
+	if err != nil || len(network.Plugins) == 0 || bytes.Equal(a.Config, current.Bytes) {
+		network = current
+	}
+	return network, &libcni.RuntimeConf{ContainerID: a.ContainerID, NetNS: a.NetNS, IfName: a.IfName, Args: a.CniArgs, CapabilityArgs: a.CapabilityArgs}
+}
