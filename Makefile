@@ -20,8 +20,11 @@ NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 .PHONY: build lab setup run stop lint unit cluster quick test test-vm conformance bench bench-pods bench-services
 .NOTPARALLEL:
 
+# gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
+TAGS := grpcnotrace
+
 build:
-	go build -o bin/keelson ./cmd/keelson
+	go build -tags=$(TAGS) -o bin/keelson ./cmd/keelson
 
 lab:
 	go -C test build -o ../bin/lab ./cmd/lab
