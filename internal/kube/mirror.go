@@ -67,11 +67,10 @@ func NewMirror[T Object, L runtime.Object](source Source[L], options MirrorOptio
 	}
 	m.source = &cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
-			// Version 0 allows a lagging server to leave out objects, which the
-			// reader would take to be gone.
-			if o.ResourceVersion == "0" {
-				o.ResourceVersion = ""
-			}
+			// Always the newest. Version 0 allows a lagging server to leave out objects, which
+			// the reader would take to be gone. Any other, with a page size, means exactly that
+			// version, from which a server that has restarted refuses to watch.
+			o.ResourceVersion = ""
 			list, err := source.List(ctx, selected(o))
 			return list, reported(ctx, err)
 		},
