@@ -24,62 +24,43 @@ const (
 	filterByProtocol   = 1 << 3
 )
 
-// deleteUDP deletes the UDP flows that doomed picks. It holds one message of the
-// dump at a time, however large the table is.
+// deleteUDP deletes the UDP flows that doomed picks. What it allocates does not
+// depend on the size of the table, or on how much of it goes.
 func deleteUDP(ctx context.Context, family service.Family, doomed func(flow) bool) (deleted int, err error) {
-	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
-	if err != nil {
+	var dump, deletions socket
+	defer dump.close()
+	defer deletions.close()
+	if err := errors.Join(dump.open(), deletions.open()); err != nil {
 		return 0, fmt.Errorf("open a conntrack socket: %w", err)
 	}
-	defer socket.Close()
-	if err := socket.SetReceiveTimeout(&unix.Timeval{Sec: 10}); err != nil {
-		return 0, err
-	}
-	deletions := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
+	protocol := appendAttribute(nil, nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP})
+	filter := appendAttribute(nil, unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, appendAttribute(nil, unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, protocol))
+	filter = appendAttribute(filter, unix.NLA_F_NESTED|ctaFilter, appendAttribute(nil, ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol)))
 
-	dump := request(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
-	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
-	tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil).AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP})
-	filter := nl.NewRtAttr(unix.NLA_F_NESTED|ctaFilter, nil)
-	filter.AddRtAttr(ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol))
-	dump.AddData(tuple)
-	dump.AddData(filter)
-
-	var failure error
-	err = dump.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-		entry := message[nl.SizeofNfgenmsg:]
-		if f, isUDP := parseFlow(entry); isUDP && doomed(f) {
-			remove := request(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK)
-			remove.Sockets = deletions
-			// Without the tuple, the request would empty the whole table.
-			remove.AddData(nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, attribute(entry, nl.CTA_TUPLE_ORIG)))
-			for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
-				if value := attribute(entry, kind); value != nil {
-					remove.AddData(nl.NewRtAttr(int(kind), value))
-				}
-			}
-			if _, err := remove.Execute(unix.NETLINK_NETFILTER, 0); err == nil {
-				deleted++
-			} else if !errors.Is(err, unix.ENOENT) {
-				failure = fmt.Errorf("delete the flow to %s: %w", f.destination, err)
+	var identity []byte
+	err = dump.ask(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry []byte) error {
+		f, isUDP := parseFlow(entry)
+		if !isUDP || !doomed(f) {
+			return ctx.Err()
+		}
+		// Without the tuple, the request would empty the whole table.
+		identity = appendAttribute(identity[:0], unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, attribute(entry, nl.CTA_TUPLE_ORIG))
+		for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
+			if value := attribute(entry, kind); value != nil {
+				identity = appendAttribute(identity, kind, value)
 			}
 		}
-		return failure == nil && ctx.Err() == nil
+		if err := deletions.ask(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, identity, nil); err == nil {
+			deleted++
+		} else if !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("delete the flow to %s: %w", f.destination, err)
+		}
+		return ctx.Err()
 	})
 	if err != nil {
-		return deleted, fmt.Errorf("read the %s conntrack table: %w", family, err)
+		return deleted, fmt.Errorf("go through the %s conntrack table: %w", family, err)
 	}
-	return deleted, failure
-}
-
-func request(family service.Family, kind, flags int) *nl.NetlinkRequest {
-	header := &nl.Nfgenmsg{NfgenFamily: unix.AF_INET, Version: unix.NFNETLINK_V0}
-	if family == service.IPv6 {
-		header.NfgenFamily = unix.AF_INET6
-	}
-	r := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|kind, flags)
-	r.AddData(header)
-	return r
+	return deleted, nil
 }
 
 func parseFlow(entry []byte) (f flow, isUDP bool) {
