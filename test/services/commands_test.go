@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/util/retry"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 // listed returns what `keelson services -o json` says of a Service, as sorted lines.
@@ -24,7 +25,7 @@ func (f *fixture) listed(node *lab.Node, name string) []string {
 		Service, Address, Protocol, Mode string
 		Backends                         []string
 	}
-	f.must(json.Unmarshal([]byte(f.on(node, keelson, "services", "-o", "json")), &rows))
+	f.Must(json.Unmarshal([]byte(f.on(node, keelson, "services", "-o", "json")), &rows))
 	var lines []string
 	for _, r := range rows {
 		if strings.HasPrefix(r.Service, namespace+"/"+name+":") {
@@ -56,12 +57,12 @@ func TestServicesCommandListsWhatTheKernelHas(t *testing.T) {
 
 		f.eventually("the Service in the JSON", func() error {
 			got := f.listed(node, s.name)
-			return want(slices.Equal(got, lines("0.0.0.0")), "it has %q, want %q", got, lines("0.0.0.0"))
+			return labtest.Want(slices.Equal(got, lines("0.0.0.0")), "it has %q, want %q", got, lines("0.0.0.0"))
 		})
 
 		// With Keelson stopped, only the kernel can have the answer.
 		f.restoreAfterFailure(node, mode)
-		f.must(node.Stop(f.ctx))
+		f.Must(node.Stop(f.Ctx))
 		var table []string
 		for line := range strings.Lines(f.on(node, keelson, "services")) {
 			table = append(table, strings.Join(strings.Fields(line), " "))
@@ -73,10 +74,10 @@ func TestServicesCommandListsWhatTheKernelHas(t *testing.T) {
 		}
 		f.restartIn(node, mode)
 
-		f.must(cluster.Client.CoreV1().Services(namespace).Delete(f.ctx, s.name, metav1.DeleteOptions{}))
+		f.Must(cluster.Client.CoreV1().Services(namespace).Delete(f.Ctx, s.name, metav1.DeleteOptions{}))
 		f.eventually("the deleted Service to leave the list", func() error {
 			got := f.listed(node, s.name)
-			return want(len(got) == 0, "it has %q", got)
+			return labtest.Want(len(got) == 0, "it has %q", got)
 		})
 	})
 }
@@ -99,16 +100,16 @@ func TestCleanupRemovesKeelsonsRulesAndNoOthers(t *testing.T) {
 		f.on(node, "sh", "-ec", add)
 		f.Cleanup(func() { f.on(node, "sh", "-ec", remove) })
 		foreign := f.on(node, "sh", "-ec", show)
-		f.must(node.Stop(f.ctx))
-		f.must(f.hasOnly(node, footprintOf(mode)...)())
+		f.Must(node.Stop(f.Ctx))
+		f.Must(f.hasOnly(node, footprintOf(mode)...)())
 
 		for range 2 { // the second finds nothing to do
 			f.on(node, keelson, "cleanup")
-			f.must(f.hasOnly(node)())
+			f.Must(f.hasOnly(node)())
 			after := f.on(node, "sh", "-ec", show)
-			f.must(want(after == foreign, "the foreign rules were\n%s\nand are now\n%s", foreign, after))
+			f.Must(labtest.Want(after == foreign, "the foreign rules were\n%s\nand are now\n%s", foreign, after))
 		}
-		f.must(want(f.answers(s, node, backends...)() != nil, "the Service is still served"))
+		f.Must(labtest.Want(f.answers(s, node, backends...)() != nil, "the Service is still served"))
 
 		f.restartIn(node, mode)
 		f.awaitServed(s, node, backends...)
@@ -122,16 +123,16 @@ func TestHealthPortFailsForANodeThatIsLeaving(t *testing.T) {
 			f.eventually("the health port", func() error {
 				_, healthErr := fetch(cluster.Hub, healthURL(node, "/healthz"), healthz)
 				body, liveErr := fetch(cluster.Hub, healthURL(node, "/livez"), http.StatusOK)
-				return errors.Join(healthErr, liveErr, want(strings.Contains(body, `"lastUpdated"`), "/livez says %q", body))
+				return errors.Join(healthErr, liveErr, labtest.Want(strings.Contains(body, `"lastUpdated"`), "/livez says %q", body))
 			})
 		}
 		taint := func(taints ...v1.Taint) {
 			api := cluster.Client.CoreV1().Nodes()
-			f.must(retry.RetryOnConflict(retry.DefaultRetry, func() error {
-				object, err := api.Get(f.ctx, node.Name, metav1.GetOptions{})
+			f.Must(retry.RetryOnConflict(retry.DefaultRetry, func() error {
+				object, err := api.Get(f.Ctx, node.Name, metav1.GetOptions{})
 				if err == nil {
 					object.Spec.Taints = taints
-					_, err = api.Update(f.ctx, object, metav1.UpdateOptions{})
+					_, err = api.Update(f.Ctx, object, metav1.UpdateOptions{})
 				}
 				return err
 			}))
@@ -151,7 +152,7 @@ func TestMetricsPortCountsChangesUnderKubeProxysNames(t *testing.T) {
 		f.awaitMode(node, mode)
 		scrape := func() string {
 			metrics, err := fetch(&node.Host, "http://127.0.0.1:10249/metrics", http.StatusOK)
-			f.must(err)
+			f.Must(err)
 			return metrics
 		}
 		before := scrape()
@@ -163,10 +164,10 @@ func TestMetricsPortCountsChangesUnderKubeProxysNames(t *testing.T) {
 			name = "kubeproxy_sync_proxy_rules_" + name
 			f.eventually(name+" to grow", func() error {
 				was, is := f.number(before, name), f.number(scrape(), name)
-				return want(is > was, "it was %d, and is %d", was, is)
+				return labtest.Want(is > was, "it was %d, and is %d", was, is)
 			})
 		}
 		_, err := fetch(cluster.Hub, "http://"+node.IP+":10249/metrics", http.StatusOK)
-		f.must(want(err != nil, "the metrics port answers beyond loopback"))
+		f.Must(labtest.Want(err != nil, "the metrics port answers beyond loopback"))
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 	"keelson/test/services/traffic"
 )
 
@@ -40,32 +41,32 @@ func TestFullConntrackTableCausesNoSpikeAndNoStall(t *testing.T) {
 		from, to := backends[round%2], backends[(round+1)%2]
 		f.addFlows(node, stale, changing.clusterIP, from.Status.PodIP)
 		filled, deleted := f.conntrack(node, "count"), f.deletedFlows(node)
-		f.must(want(filled >= total, "the table has %d entries, want %d", filled, total))
+		f.Must(labtest.Want(filled >= total, "the table has %d entries, want %d", filled, total))
 		f.resetPeak(node)
 		resident := f.memory(node, "VmRSS")
 
 		f.point(changing, to)
 		f.eventually("the cleaning to begin", func() error {
 			now := f.conntrack(node, "count")
-			return want(now < filled-stale/50, "%d of %d entries are left", now, filled)
+			return labtest.Want(now < filled-stale/50, "%d of %d entries are left", now, filled)
 		})
 		f.point(other, to)
 		took := f.within(patience, "the other Service's change", func() error {
-			name, err := traffic.Ask(f.ctx, cluster.Hub.Dial, other.outside(node))
-			return want(name == to.Name, "%q answered; error: %v", name, err)
+			name, err := traffic.Ask(f.Ctx, cluster.Hub.Dial, other.outside(node))
+			return labtest.Want(name == to.Name, "%q answered; error: %v", name, err)
 		})
 		meanwhile := f.deletedFlows(node) < deleted+stale // counted when a pass ends
 
 		f.eventually("the stale flows to go", func() error {
 			now := f.deletedFlows(node) - deleted
-			return want(now >= stale, "%d of %d have", now, stale)
+			return labtest.Want(now >= stale, "%d of %d have", now, stale)
 		})
 		f.eventually("replies from the new backend", load.reaches(to))
 		left, growth := f.conntrack(node, "count"), f.memory(node, "VmHWM")-resident
 		f.Logf("%d entries (nf_conntrack_max is %d), %d of them stale: memory grew by %d KiB, and another change took %v",
 			filled, limit, stale, growth>>10, took)
-		f.must(want(left >= bystanders, "%d entries are left, but %d had nothing to do with the Service", left, bystanders))
-		f.must(want(growth <= allowedGrowth, "resident memory grew by %d MiB", growth>>20))
+		f.Must(labtest.Want(left >= bystanders, "%d entries are left, but %d had nothing to do with the Service", left, bystanders))
+		f.Must(labtest.Want(growth <= allowedGrowth, "resident memory grew by %d MiB", growth>>20))
 		if meanwhile {
 			return
 		}
@@ -77,7 +78,7 @@ func TestFullConntrackTableCausesNoSpikeAndNoStall(t *testing.T) {
 // destination. No packet is sent.
 func (f *fixture) addFlows(node *lab.Node, count int, destination, replier string) {
 	f.Helper()
-	f.must(node.InNetwork(func() error {
+	f.Must(node.InNetwork(func() error {
 		handle, err := netlink.NewHandle(unix.NETLINK_NETFILTER)
 		if err != nil {
 			return err
@@ -101,7 +102,7 @@ func (f *fixture) addFlows(node *lab.Node, count int, destination, replier strin
 // conntrack reads one of the node's nf_conntrack settings.
 func (f *fixture) conntrack(node *lab.Node, name string) (value int) {
 	f.Helper()
-	f.must(node.InNetwork(func() error {
+	f.Must(node.InNetwork(func() error {
 		text, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_" + name)
 		if err == nil {
 			value, err = strconv.Atoi(strings.TrimSpace(string(text)))
@@ -115,7 +116,7 @@ func (f *fixture) conntrack(node *lab.Node, name string) (value int) {
 func (f *fixture) deletedFlows(node *lab.Node) int {
 	f.Helper()
 	metrics, err := fetch(&node.Host, "http://127.0.0.1:10249/metrics", http.StatusOK)
-	f.must(err)
+	f.Must(err)
 	return f.number(metrics, `kubeproxy_conntrack_reconciler_deleted_entries_total\{ip_family="IPv4"\}`)
 }
 
@@ -123,16 +124,16 @@ func (f *fixture) deletedFlows(node *lab.Node) int {
 func (f *fixture) number(text, label string) int {
 	f.Helper()
 	match := regexp.MustCompile(`(?m)^` + label + `\s+(\S+)`).FindStringSubmatch(text)
-	f.must(want(match != nil, "no line starts with %s", label))
+	f.Must(labtest.Want(match != nil, "no line starts with %s", label))
 	value, err := strconv.ParseFloat(match[1], 64)
-	f.must(err)
+	f.Must(err)
 	return int(value)
 }
 
 func (f *fixture) procFile(node *lab.Node, name string) string {
 	f.Helper()
 	pid, running := node.PID("keelson")
-	f.must(want(running, "Keelson has exited on %s", node.Name))
+	f.Must(labtest.Want(running, "Keelson has exited on %s", node.Name))
 	return fmt.Sprintf("/proc/%d/%s", pid, name)
 }
 
@@ -140,12 +141,12 @@ func (f *fixture) procFile(node *lab.Node, name string) string {
 func (f *fixture) memory(node *lab.Node, field string) int {
 	f.Helper()
 	status, err := os.ReadFile(f.procFile(node, "status"))
-	f.must(err)
+	f.Must(err)
 	return f.number(string(status), field+":") << 10
 }
 
 // resetPeak makes VmHWM start again from the present resident size.
 func (f *fixture) resetPeak(node *lab.Node) {
 	f.Helper()
-	f.must(os.WriteFile(f.procFile(node, "clear_refs"), []byte("5"), 0))
+	f.Must(os.WriteFile(f.procFile(node, "clear_refs"), []byte("5"), 0))
 }

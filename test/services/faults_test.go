@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/rand"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 	"keelson/test/services/traffic"
 )
 
@@ -24,26 +25,26 @@ func TestRollingUpdateFailsNoRequest(t *testing.T) {
 	name := "web-" + rand.String(5)
 	labels := map[string]string{"app": name}
 	api := cluster.Client.AppsV1().Deployments(namespace)
-	_, err := api.Create(f.ctx, &appsv1.Deployment{
+	_, err := api.Create(f.Ctx, &appsv1.Deployment{
 		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Spec: appsv1.DeploymentSpec{
 			Replicas: new(int32(replicas)), Selector: &metav1.LabelSelector{MatchLabels: labels},
 			Template: v1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: peerSpec(modeNodes()[0], "drain")},
 		},
 	}, metav1.CreateOptions{})
-	f.must(err)
+	f.Must(err)
 	f.deleteAtEnd(api.Delete, name)
 	awaitVersion := func(version string) (pods []*v1.Pod) {
 		f.eventually("Ready pods of one version", func() error {
-			list, err := cluster.Client.CoreV1().Pods(namespace).List(f.ctx, metav1.ListOptions{LabelSelector: "app=" + name})
-			f.must(err)
+			list, err := f.Pods.List(f.Ctx, metav1.ListOptions{LabelSelector: "app=" + name})
+			f.Must(err)
 			pods = nil
 			for _, pod := range list.Items {
-				if pod.Labels["version"] == version && isReady(&pod) {
+				if pod.Labels["version"] == version && labtest.IsReady(&pod) {
 					pods = append(pods, &pod)
 				}
 			}
-			return want(len(pods) == replicas && len(list.Items) == replicas, "%d of %d are", len(pods), len(list.Items))
+			return labtest.Want(len(pods) == replicas && len(list.Items) == replicas, "%d of %d are", len(pods), len(list.Items))
 		})
 		return pods
 	}
@@ -55,11 +56,11 @@ func TestRollingUpdateFailsNoRequest(t *testing.T) {
 	load.assertUnbroken("before the update")
 
 	patch := `{"spec":{"template":{"metadata":{"labels":{"version":"2"}}}}}`
-	_, err = api.Patch(f.ctx, name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
-	f.must(err)
+	_, err = api.Patch(f.Ctx, name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
+	f.Must(err)
 	after := awaitVersion("2")
 	load.assertUnbroken("through the update")
-	f.must(load.reaches(after...)())
+	f.Must(load.reaches(after...)())
 }
 
 func TestNodeIsNotReadyBeforeItsServiceRules(t *testing.T) {
@@ -68,19 +69,19 @@ func TestNodeIsNotReadyBeforeItsServiceRules(t *testing.T) {
 	s := f.expose(backends...)
 	// The proxy half takes a held health port for a kube-proxy that has yet to leave, and waits.
 	var holder net.Listener
-	f.must(node.InNetwork(func() (err error) {
+	f.Must(node.InNetwork(func() (err error) {
 		holder, err = net.Listen("tcp4", ":10256")
 		return err
 	}))
 	defer func() { _ = holder.Close() }()
 	f.deleteAtEnd(cluster.Client.CoreV1().Nodes().Delete, node.Name)
-	f.must(node.Start(f.ctx, agentIn("iptables")))
+	f.Must(node.Start(f.Ctx, agentIn("iptables")))
 	f.Cleanup(func() {
-		f.must(node.Stop(f.ctx))
+		f.Must(node.Stop(f.Ctx))
 		f.on(node, keelson, "cleanup")
 	})
 	readiness := func() (v1.NodeCondition, error) {
-		object, err := cluster.Client.CoreV1().Nodes().Get(f.ctx, node.Name, metav1.GetOptions{})
+		object, err := cluster.Client.CoreV1().Nodes().Get(f.Ctx, node.Name, metav1.GetOptions{})
 		if err != nil {
 			return v1.NodeCondition{}, err
 		}
@@ -93,17 +94,17 @@ func TestNodeIsNotReadyBeforeItsServiceRules(t *testing.T) {
 
 	f.eventually("the node to say what it waits for", func() error {
 		ready, err := readiness()
-		f.must(want(ready.Status != v1.ConditionTrue, "the node is Ready without Service rules"))
-		return errors.Join(err, want(strings.Contains(ready.Message, "Service rules"), "it says %q", ready.Message))
+		f.Must(labtest.Want(ready.Status != v1.ConditionTrue, "the node is Ready without Service rules"))
+		return errors.Join(err, labtest.Want(strings.Contains(ready.Message, "Service rules"), "it says %q", ready.Message))
 	})
-	f.must(f.hasOnly(node)())
+	f.Must(f.hasOnly(node)())
 
-	f.must(holder.Close())
+	f.Must(holder.Close())
 	f.eventually("the node to be Ready", func() error {
 		ready, err := readiness()
-		return errors.Join(err, want(ready.Status == v1.ConditionTrue, "it says %q", ready.Message))
+		return errors.Join(err, labtest.Want(ready.Status == v1.ConditionTrue, "it says %q", ready.Message))
 	})
-	f.must(f.answers(s, node, backends...)()) // with no second try
+	f.Must(f.answers(s, node, backends...)()) // with no second try
 }
 
 // udpLimit is ten times what a node owes, for a busy machine's sake. A client that keeps sending keeps

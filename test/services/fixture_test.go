@@ -2,13 +2,13 @@ package services
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"net/http"
 	"testing"
 	"time"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 const (
@@ -18,16 +18,17 @@ const (
 )
 
 // A fixture is one test. Its methods end the test on any error.
-type fixture struct {
-	*testing.T
-	// ctx outlives the test's body, so that cleanups can use it.
-	ctx context.Context
-}
+type fixture struct{ *labtest.Fixture }
 
+// begin uses the default namespace, which spares each test the wait for one of its own.
 func begin(t *testing.T) *fixture {
 	ctx, cancel := context.WithTimeout(context.Background(), 5*patience)
 	t.Cleanup(cancel)
-	return &fixture{t, ctx}
+	f := &fixture{&labtest.Fixture{
+		T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, NS: namespace, Pods: cluster.Client.CoreV1().Pods(namespace), Patience: patience,
+	}}
+	f.Cleanup(func() {}) // describes a failure, even if there is nothing to undo
+	return f
 }
 
 // inEachMode runs a test on the node of each mode, side by side.
@@ -40,21 +41,7 @@ func inEachMode(t *testing.T, test func(f *fixture, node *lab.Node, mode string)
 	}
 }
 
-func (f *fixture) must(err error) {
-	f.Helper()
-	if err != nil {
-		f.Fatal(err)
-	}
-}
-
-// want turns a condition into the error that eventually and within expect.
-func want(ok bool, format string, args ...any) error {
-	if ok {
-		return nil
-	}
-	return fmt.Errorf(format, args...)
-}
-
+// eventually looks more often than Eventually does, since rules change in milliseconds.
 func (f *fixture) eventually(what string, check func() error) {
 	f.Helper()
 	f.within(patience, what, check)
@@ -78,8 +65,8 @@ func (f *fixture) within(limit time.Duration, what string, check func() error) t
 // on runs a command on a node, and returns what it prints.
 func (f *fixture) on(node *lab.Node, command ...string) string {
 	f.Helper()
-	out, err := node.Run(f.ctx, command...)
-	f.must(err)
+	out, err := node.Run(f.Ctx, command...)
+	f.Must(err)
 	return out
 }
 
@@ -96,5 +83,5 @@ func fetch(from *lab.Host, url string, status int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return string(body), want(response.StatusCode == status, "%s gave %s, want %s: %s", url, response.Status, http.StatusText(status), body)
+	return string(body), labtest.Want(response.StatusCode == status, "%s gave %s, want %s: %s", url, response.Status, http.StatusText(status), body)
 }

@@ -24,12 +24,12 @@ func TestRestartAndKillFailNoRequest(t *testing.T) {
 		f.restoreAfterFailure(node, mode)
 		_, load := f.underSteadyLoad(node)
 
-		f.must(node.Stop(f.ctx))
+		f.Must(node.Stop(f.Ctx))
 		load.assertUnbroken("while Keelson is stopped")
 		f.restartIn(node, mode)
 		load.assertUnbroken("after a restart")
 
-		f.must(node.Kill(f.ctx))
+		f.Must(node.Kill(f.Ctx))
 		load.assertUnbroken("after SIGKILL")
 		f.restartIn(node, mode)
 		load.assertUnbroken("after a start that follows SIGKILL")
@@ -55,10 +55,10 @@ func TestTakeoverFromKubeProxyFailsNoRequestAndLeavesNoRules(t *testing.T) {
 		t.Run("stock-"+stockMode, func(t *testing.T) {
 			inEachMode(t, func(f *fixture, node *lab.Node, mode string) {
 				f.restoreAfterFailure(node, mode)
-				f.must(node.Stop(f.ctx))
+				f.Must(node.Stop(f.Ctx))
 				f.on(node, keelson, "cleanup")
-				f.must(node.Start(f.ctx, lab.Agent{Kind: lab.Keelson, NoProxy: true, ProxyConfig: "mode: " + stockMode}))
-				f.must(node.StartDaemon(f.ctx, "kube-proxy", "kube-proxy", "--config", lab.ProxyConfigFile, "--hostname-override", node.Name))
+				f.Must(node.Start(f.Ctx, lab.Agent{Kind: lab.Keelson, NoProxy: true, ProxyConfig: "mode: " + stockMode}))
+				f.Must(node.StartDaemon(f.Ctx, "kube-proxy", "kube-proxy", "--config", lab.ProxyConfigFile, "--hostname-override", node.Name))
 				s, load := f.underSteadyLoad(node)
 				f.eventually("kube-proxy's rules alone", f.hasOnly(node, footprintOf("stock "+stockMode)...))
 
@@ -79,24 +79,24 @@ func TestProxyHalfRunsAloneBesideAStockKubelet(t *testing.T) {
 	f := begin(t)
 	backends := f.startBackends(stockNode, modeNodes()[0])
 	s := f.expose(backends...)
-	config, err := stockNode.ReadFile(f.ctx, lab.ProxyConfigFile)
-	f.must(err)
+	config, err := stockNode.ReadFile(f.Ctx, lab.ProxyConfigFile)
+	f.Must(err)
 	f.on(stockNode, "ln", "-sf", keelson, "/opt/kube-proxy")
 
 	for mode, command := range map[string][]string{"iptables": {"/opt/kube-proxy"}, "nftables": {keelson, "proxy"}, "ebpf": {keelson, "proxy"}} {
 		t.Run(mode, func(t *testing.T) {
 			f := begin(t)
-			f.must(stockNode.WriteFile(f.ctx, "/opt/proxy.yaml", strings.Replace(config, "mode: iptables", "mode: "+mode, 1), 0o644))
-			f.must(stockNode.StartDaemon(f.ctx, "keelson-proxy", append(command, "--config", "/opt/proxy.yaml")...))
+			f.Must(stockNode.WriteFile(f.Ctx, "/opt/proxy.yaml", strings.Replace(config, "mode: iptables", "mode: "+mode, 1), 0o644))
+			f.Must(stockNode.StartDaemon(f.Ctx, "keelson-proxy", append(command, "--config", "/opt/proxy.yaml")...))
 			f.Cleanup(func() {
-				f.must(stockNode.StopDaemon(f.ctx, "keelson-proxy", syscall.SIGTERM))
+				f.Must(stockNode.StopDaemon(f.Ctx, "keelson-proxy", syscall.SIGTERM))
 				f.on(stockNode, keelson, "cleanup")
 			})
 			f.awaitMode(stockNode, mode)
 			f.awaitServed(s, stockNode, backends...)
 			load := f.startLoad(s, []*lab.Node{stockNode}, traffic.Fresh)
 			load.assertUnbroken("beside a stock kubelet")
-			f.must(load.reaches(backends...)())
+			f.Must(load.reaches(backends...)())
 		})
 	}
 }

@@ -27,7 +27,7 @@ func (f *fixture) startLoad(s service, nodes []*lab.Node, kinds ...traffic.Kind)
 		args = append(args, string(kind))
 	}
 	l := load{f, f.startPeers(nodes, args...), &traffic.Load{}}
-	ctx, stop := context.WithCancel(f.ctx)
+	ctx, stop := context.WithCancel(f.Ctx)
 	f.Cleanup(stop)
 	for _, node := range nodes {
 		for _, kind := range kinds {
@@ -53,9 +53,9 @@ func (l load) tallies() map[string]traffic.Tally {
 	}
 	for _, pod := range l.pods {
 		body, err := fetch(cluster.Hub, fmt.Sprint("http://", pod.Status.PodIP, ":", podPort), http.StatusOK)
-		l.f.must(err)
+		l.f.Must(err)
 		var tallies map[string]traffic.Tally
-		l.f.must(json.Unmarshal([]byte(body), &tallies))
+		l.f.Must(json.Unmarshal([]byte(body), &tallies))
 		for stream, tally := range tallies {
 			all[stream+" from "+pod.Name] = tally
 		}

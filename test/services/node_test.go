@@ -14,6 +14,7 @@ import (
 	"github.com/cilium/ebpf/link"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 )
 
 // What a proxy can leave in a node's kernel.
@@ -41,7 +42,7 @@ func footprintOf(mode string) []string {
 // It asks the system's tools, not Keelson.
 func (f *fixture) hasOnly(node *lab.Node, wanted ...string) func() error {
 	return func() error {
-		rules, err := node.Run(f.ctx, "sh", "-ec", "iptables-save; ip6tables-save; nft list tables")
+		rules, err := node.Run(f.Ctx, "sh", "-ec", "iptables-save; ip6tables-save; nft list tables")
 		if err != nil {
 			return err
 		}
@@ -64,7 +65,7 @@ func (f *fixture) hasOnly(node *lab.Node, wanted ...string) func() error {
 			found = append(found, hooks)
 		}
 		slices.Sort(found)
-		return want(slices.Equal(found, slices.Sorted(slices.Values(wanted))), "%s has %q, want %q", node.Name, found, wanted)
+		return labtest.Want(slices.Equal(found, slices.Sorted(slices.Values(wanted))), "%s has %q, want %q", node.Name, found, wanted)
 	}
 }
 
@@ -74,10 +75,10 @@ func (f *fixture) hasConnectHook(node *lab.Node) bool {
 	if errors.Is(err, fs.ErrNotExist) {
 		root, err = os.Open(node.Path("/sys/fs/cgroup"))
 	}
-	f.must(err)
+	f.Must(err)
 	defer func() { _ = root.Close() }()
 	attached, err := link.QueryPrograms(link.QueryOptions{Target: int(root.Fd()), Attach: ebpf.AttachCGroupInet4Connect})
-	f.must(err)
+	f.Must(err)
 	return len(attached.Programs) > 0
 }
 
@@ -94,7 +95,7 @@ func (f *fixture) awaitMode(node *lab.Node, mode string) {
 	})
 	f.eventually(node.Name+" to report its mode", func() error {
 		got, err := fetch(&node.Host, "http://127.0.0.1:10249/proxyMode", http.StatusOK)
-		return errors.Join(err, want(got == mode, "it is %q, want %q", got, mode))
+		return errors.Join(err, labtest.Want(got == mode, "it is %q, want %q", got, mode))
 	})
 	f.eventually("the rules of mode "+mode+" alone", f.hasOnly(node, footprintOf(mode)...))
 }
@@ -102,8 +103,8 @@ func (f *fixture) awaitMode(node *lab.Node, mode string) {
 // restartIn stops whatever agent a node runs, and starts Keelson in a mode.
 func (f *fixture) restartIn(node *lab.Node, mode string) {
 	f.Helper()
-	f.must(node.Stop(f.ctx))
-	f.must(node.Start(f.ctx, agentIn(mode)))
+	f.Must(node.Stop(f.Ctx))
+	f.Must(node.Start(f.Ctx, agentIn(mode)))
 	f.awaitMode(node, mode)
 }
 

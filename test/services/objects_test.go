@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 	"keelson/test/services/traffic"
 )
 
@@ -35,17 +36,11 @@ func peerSpec(node *lab.Node, args ...string) v1.PodSpec {
 	}
 }
 
-func isReady(pod *v1.Pod) bool {
-	return pod.Status.PodIP != "" && slices.ContainsFunc(pod.Status.Conditions, func(c v1.PodCondition) bool {
-		return c.Type == v1.PodReady && c.Status == v1.ConditionTrue
-	})
-}
-
 // deleteAtEnd takes a client's Delete method.
 func (f *fixture) deleteAtEnd(remove func(context.Context, string, metav1.DeleteOptions) error, name string) {
 	f.Cleanup(func() {
-		if err := remove(f.ctx, name, *metav1.NewDeleteOptions(0)); !apierrors.IsNotFound(err) {
-			f.must(err)
+		if err := remove(f.Ctx, name, *metav1.NewDeleteOptions(0)); !apierrors.IsNotFound(err) {
+			f.Must(err)
 		}
 	})
 }
@@ -58,20 +53,20 @@ func (f *fixture) startPeers(nodes []*lab.Node, args ...string) []*v1.Pod {
 
 func (f *fixture) startAnnotatedPeers(nodes []*lab.Node, annotations map[string]string, args ...string) []*v1.Pod {
 	f.Helper()
-	api := cluster.Client.CoreV1().Pods(namespace)
+	api := f.Pods
 	var pods []*v1.Pod
 	for _, node := range nodes {
 		meta := metav1.ObjectMeta{GenerateName: args[0] + "-" + node.Name + "-", Annotations: annotations}
-		pod, err := api.Create(f.ctx, &v1.Pod{ObjectMeta: meta, Spec: peerSpec(node, args...)}, metav1.CreateOptions{})
-		f.must(err)
+		pod, err := api.Create(f.Ctx, &v1.Pod{ObjectMeta: meta, Spec: peerSpec(node, args...)}, metav1.CreateOptions{})
+		f.Must(err)
 		f.deleteAtEnd(api.Delete, pod.Name)
 		pods = append(pods, pod)
 	}
 	for i, pod := range pods {
 		f.eventually(pod.Name+" to be Ready", func() (err error) {
-			pods[i], err = api.Get(f.ctx, pod.Name, metav1.GetOptions{})
-			f.must(err)
-			return want(isReady(pods[i]), "its status is %+v", pods[i].Status)
+			pods[i], err = api.Get(f.Ctx, pod.Name, metav1.GetOptions{})
+			f.Must(err)
+			return labtest.Want(labtest.IsReady(pods[i]) && pods[i].Status.PodIP != "", "its status is %+v", pods[i].Status)
 		})
 	}
 	return pods
@@ -96,17 +91,17 @@ func (s service) outside(node *lab.Node) string { return fmt.Sprint(node.IP, ":"
 func (f *fixture) create(s service, selector map[string]string) service {
 	f.Helper()
 	api, target := cluster.Client.CoreV1().Services(namespace), intstr.FromInt32(podPort)
-	made, err := api.Create(f.ctx, &v1.Service{
+	made, err := api.Create(f.Ctx, &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{GenerateName: "service-"},
 		Spec: v1.ServiceSpec{Type: v1.ServiceTypeNodePort, ClusterIP: s.clusterIP, Selector: selector, Ports: []v1.ServicePort{
 			{Name: "tcp", Protocol: v1.ProtocolTCP, Port: servicePort, TargetPort: target, NodePort: s.nodePort},
 			{Name: "udp", Protocol: v1.ProtocolUDP, Port: servicePort, TargetPort: target, NodePort: s.nodePort},
 		}},
 	}, metav1.CreateOptions{})
-	f.must(err)
+	f.Must(err)
 	f.deleteAtEnd(api.Delete, made.Name)
 	tcp, udp := made.Spec.Ports[0].NodePort, made.Spec.Ports[1].NodePort
-	f.must(want(tcp == udp, "the API server gave one port two node ports, %d and %d", tcp, udp))
+	f.Must(labtest.Want(tcp == udp, "the API server gave one port two node ports, %d and %d", tcp, udp))
 	return service{made.Name, made.Spec.ClusterIP, tcp}
 }
 
@@ -125,13 +120,13 @@ func (f *fixture) point(s service, backends ...*v1.Pod) {
 		slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{Addresses: []string{pod.Status.PodIP}, NodeName: &pod.Spec.NodeName})
 	}
 	api := cluster.Client.DiscoveryV1().EndpointSlices(namespace)
-	_, err := api.Create(f.ctx, slice, metav1.CreateOptions{})
+	_, err := api.Create(f.Ctx, slice, metav1.CreateOptions{})
 	if apierrors.IsAlreadyExists(err) {
-		_, err = api.Update(f.ctx, slice, metav1.UpdateOptions{})
+		_, err = api.Update(f.Ctx, slice, metav1.UpdateOptions{})
 	} else {
 		f.deleteAtEnd(api.Delete, s.name)
 	}
-	f.must(err)
+	f.Must(err)
 }
 
 // expose makes a Service with these endpoints.
@@ -151,7 +146,7 @@ func (f *fixture) answers(s service, node *lab.Node, backends ...*v1.Pod) func()
 		}
 		// So many requests miss one of two backends once in a billion times.
 		for range 30 {
-			ctx, cancel := context.WithTimeout(f.ctx, 5*time.Second)
+			ctx, cancel := context.WithTimeout(f.Ctx, 5*time.Second)
 			name, err := traffic.Ask(ctx, cluster.Hub.Dial, s.outside(node))
 			cancel()
 			if err != nil {
@@ -162,7 +157,7 @@ func (f *fixture) answers(s service, node *lab.Node, backends ...*v1.Pod) func()
 			}
 			delete(silent, name)
 		}
-		return want(len(silent) == 0, "%q never answered", slices.Sorted(maps.Keys(silent)))
+		return labtest.Want(len(silent) == 0, "%q never answered", slices.Sorted(maps.Keys(silent)))
 	}
 }
 
@@ -177,9 +172,9 @@ func isAmong(name string, pods []*v1.Pod) bool {
 
 func (f *fixture) assertNeverRestarted(pod *v1.Pod) {
 	f.Helper()
-	now, err := cluster.Client.CoreV1().Pods(namespace).Get(f.ctx, pod.Name, metav1.GetOptions{})
-	f.must(err)
+	now, err := f.Pods.Get(f.Ctx, pod.Name, metav1.GetOptions{})
+	f.Must(err)
 	for _, status := range now.Status.ContainerStatuses {
-		f.must(want(status.RestartCount == 0, "pod %s was restarted", pod.Name))
+		f.Must(labtest.Want(status.RestartCount == 0, "pod %s was restarted", pod.Name))
 	}
 }

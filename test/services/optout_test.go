@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/test/lab"
+	"keelson/test/labtest"
 	"keelson/test/services/traffic"
 )
 
@@ -26,8 +27,8 @@ func TestAnnotatedPodIsLeftToNftables(t *testing.T) {
 	// The hook has changed the destination before the first packet; nftables has not.
 	assertSends := func(pod *v1.Pod, to, never string) {
 		t.Helper()
-		f.eventually(pod.Name+" to connect to "+to, func() error { return want(f.flows(node, pod, to) > 0, "it has no such flow") })
-		f.must(want(f.flows(node, pod, never) == 0, "%s has connected to %s", pod.Name, never))
+		f.eventually(pod.Name+" to connect to "+to, func() error { return labtest.Want(f.flows(node, pod, to) > 0, "it has no such flow") })
+		f.Must(labtest.Want(f.flows(node, pod, never) == 0, "%s has connected to %s", pod.Name, never))
 	}
 	optOut, direct := map[string]string{"keelson/socket-hook": "false"}, backend.Status.PodIP
 
@@ -48,7 +49,7 @@ func TestAnnotatedPodIsLeftToNftables(t *testing.T) {
 		f.eventually("more replies", clients.each(func(stream string, tally traffic.Tally) bool {
 			return tally.Replies >= before[stream].Replies+20
 		}))
-		return want(f.flows(node, meshed, direct)+f.flows(node, early, direct) == 0, "the hook still serves them")
+		return labtest.Want(f.flows(node, meshed, direct)+f.flows(node, early, direct) == 0, "the hook still serves them")
 	})
 	assertSends(ordinary, direct, s.clusterIP)
 	assertSends(meshed, s.clusterIP, direct)
