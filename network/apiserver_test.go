@@ -3,6 +3,7 @@ package network
 import (
 	"encoding/json"
 	"fmt"
+	"io"
 	"maps"
 	"net/http"
 	"path"
@@ -22,6 +23,7 @@ type fakeAPI struct {
 	events    []apiEvent // an event's resource version is its index plus one
 	changed   chan struct{}
 	forbidden string
+	posted    string // the bodies of all POST requests
 }
 
 type apiEvent struct {
@@ -54,6 +56,12 @@ func (a *fakeAPI) forbid(resource string) {
 	a.forbidden = resource
 }
 
+func (a *fakeAPI) posts() string {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.posted
+}
+
 func (a *fakeAPI) state() ([]apiEvent, <-chan struct{}, string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -67,6 +75,12 @@ func (a *fakeAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case resource == forbidden:
 		w.WriteHeader(http.StatusForbidden)
+	case r.Method == http.MethodPost:
+		body, _ := io.ReadAll(r.Body)
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.posted += string(body)
+		_, _ = io.WriteString(w, `{"apiVersion": "v1", "kind": "Event"}`)
 	case r.FormValue("watch") == "":
 		objects := map[string]kube.Object{}
 		for _, e := range events {

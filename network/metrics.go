@@ -1,6 +1,7 @@
 package network
 
 import (
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"keelson/internal/version"
 	"keelson/network/service"
 )
 
@@ -24,6 +26,7 @@ type metrics struct {
 
 	// These belong to the sync loop.
 	families []service.Family              // that have ever had a frontend
+	down     service.Family                // whose rules cannot be written, or zero
 	dropping map[service.Address]localMiss // frontends under a Local policy with no endpoint here
 }
 
@@ -36,7 +39,7 @@ type localMiss struct {
 func newMetrics(mode string) *metrics {
 	const prefix, family = "kubeproxy_", "ip_family"
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), buildInfo())
 	histogram := func(name, help string, buckets []float64) *prometheus.HistogramVec {
 		v := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: buckets}, []string{family})
 		registry.MustRegister(v)
@@ -82,6 +85,17 @@ func newMetrics(mode string) *metrics {
 		m.failures = counter("sync_proxy_rules_"+strings.TrimSuffix(mode, "-host")+"_sync_failures_total", "Failures to write rules.", family)
 	}
 	return m
+}
+
+func buildInfo() prometheus.Gauge {
+	major, rest, _ := strings.Cut(strings.TrimPrefix(version.String(), "v"), ".")
+	minor, _, _ := strings.Cut(rest, ".")
+	info := prometheus.NewGauge(prometheus.GaugeOpts{Name: "kubernetes_build_info", Help: "Always 1, with the proxy's version.", ConstLabels: prometheus.Labels{
+		"major": major, "minor": minor, "git_version": version.String(), "git_commit": "", "git_tree_state": "", "build_date": "",
+		"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
+	}})
+	info.Set(1)
+	return info
 }
 
 // familiesOf returns the families that a change touches.
@@ -146,8 +160,15 @@ func (m *metrics) synced(change service.Change, full bool, start time.Time, trig
 
 func (m *metrics) upToDate() {
 	for _, family := range m.families {
-		m.lastSync.WithLabelValues(family.String()).SetToCurrentTime()
+		if family != m.down {
+			m.lastSync.WithLabelValues(family.String()).SetToCurrentTime()
+		}
 	}
+}
+
+func (m *metrics) outage(family service.Family) {
+	m.down = family
+	m.failures.WithLabelValues(family.String()).Inc()
 }
 
 func (m *metrics) failed(change service.Change, full bool) {

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"keelson/network/ebpf"
 	"keelson/network/iptables"
 	"keelson/network/iptables/xtables"
@@ -45,6 +47,11 @@ func modes() []mode {
 		open: func(s service.Settings) service.Dataplane { return iptables.New(s, xtables.System) },
 		supported: func(ctx context.Context) error {
 			_, err := xtables.Find(ctx, service.IPv4, xtables.System)
+			if errors.Is(err, xtables.ErrAbsent) {
+				if _, lack := xtables.Find(ctx, service.IPv6, xtables.System); lack == nil {
+					return nil
+				}
+			}
 			return err
 		},
 	}, {
@@ -111,7 +118,7 @@ func chooseMode(ctx context.Context, name string) (mode, error) {
 		if name != m.name && name != autoMode {
 			continue
 		}
-		if err := m.supported(ctx); err != nil {
+		if err := m.lacks(ctx); err != nil {
 			lacks = append(lacks, fmt.Errorf("proxy mode %s: %w", m.name, err))
 			continue
 		}
@@ -121,6 +128,30 @@ func chooseMode(ctx context.Context, name string) (mode, error) {
 		return m, nil
 	}
 	return mode{}, errors.Join(append(lacks, checkMode(name))...)
+}
+
+// lacks waits out errors that say nothing of the node. One of those must neither
+// end the daemon nor make auto settle for a lesser mode.
+func (m mode) lacks(ctx context.Context) error {
+	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
+		err := m.supported(ctx)
+		if !isPassing(err) {
+			return err
+		}
+		if pause == firstRetry {
+			slog.Warn("Cannot yet tell whether this node supports a proxy mode; will retry", "mode", m.name, "err", err)
+		}
+		if err := sleep(ctx, pause); err != nil {
+			return err
+		}
+	}
+}
+
+func isPassing(err error) bool {
+	return slices.ContainsFunc([]error{
+		xtables.ErrBusy, context.DeadlineExceeded,
+		unix.EAGAIN, unix.EBUSY, unix.EINTR, unix.EMFILE, unix.ENFILE, unix.ENOBUFS, unix.ENOMEM, unix.ETXTBSY,
+	}, func(passing error) bool { return errors.Is(err, passing) })
 }
 
 // removeLeftovers removes what kube-proxy and the other modes have installed.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"runtime/debug"
 	"sync/atomic"
 	"time"
 
@@ -117,6 +118,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	}
 	status := health.NewStatus(2 * p.config.SyncPeriod(active.name))
 	metrics := newMetrics(active.name)
+	p.client.RegisterMetrics(metrics.registry)
 	cluster := newCluster(p.options, p.config.BindAddress, status, metrics)
 	p.working.Store(&working{active, cluster})
 	flows := conntrack.NewCleaner(metrics.cleaned)
@@ -125,12 +127,14 @@ func (p *Proxy) run(ctx context.Context) error {
 		status: status, nodePorts: health.NewNodePorts(status), flows: flows, work: &p.work,
 		onFirstSync:     func() { p.firstSync(active) },
 		removeLeftovers: func(ctx context.Context) error { return removeLeftovers(ctx, active) },
+		freeMemory:      func() { go debug.FreeOSMemory() },
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return p.serve(ctx, p.config.HealthzAddress, healthz, healthRoutes(status, metrics)) })
 	group.Go(func() error { return p.serve(ctx, p.config.MetricsAddress, nil, p.metricsRoutes(active, metrics)) })
 	group.Go(func() error { return cluster.follow(ctx, p.client) })
+	group.Go(func() error { return cluster.announce(ctx, p.client) })
 	group.Go(func() error { return flows.Run(ctx) })
 	group.Go(func() error { return loop.Run(ctx) })
 	return group.Wait()

@@ -181,6 +181,9 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	eventually(t, "200 OK", get("10.100.0.1:31000/healthz"))
 	eventually(t, "200 OK iptables", get("127.0.0.1:10249/proxyMode"))
 	eventually(t, `kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"} 1`, get("127.0.0.1:10249/metrics"))
+	eventually(t, `rest_client_requests_total{code="403",host="127.0.0.1:6443",method="GET"}`, get("127.0.0.1:10249/metrics"))
+	eventually(t, `major="1",minor="34"`, get("127.0.0.1:10249/metrics"))
+	eventually(t, "Starting", api.posts)
 	eventually(t, `"clusterCIDR":"10.0.0.0/14"`, get("127.0.0.1:10249/configz"))
 	_, err = n.Node.Ask(service.Address{IP: netip.MustParseAddr("127.0.0.1"), Port: 30080, Protocol: service.TCP}, dataplanetest.Patience)
 	must(t, err)
@@ -252,6 +255,18 @@ func TestInvalidPacketsPassOnANodeThatWasMadeLiberalByHand(t *testing.T) {
 	if text := rules(); strings.Contains(text, "INVALID") {
 		t.Errorf("invalid packets are dropped:\n%s", text)
 	}
+}
+
+func TestABusyLockAtTheStartIsWaitedOut(t *testing.T) {
+	if !dataplanetest.InNode(t) {
+		return
+	}
+	dataplanetest.Run(t, "", "iptables", "--version")
+	folder := t.TempDir()
+	must(t, os.WriteFile(filepath.Join(folder, "iptables"), []byte("#!/bin/sh\nrm \"$0\"\nexit 4\n"), 0o755))
+	t.Setenv("PATH", folder+":"+os.Getenv("PATH"))
+	_, err := chooseMode(t.Context(), "iptables")
+	must(t, err)
 }
 
 func TestNewNamesWhatIsWrong(t *testing.T) {

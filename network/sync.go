@@ -39,10 +39,14 @@ type syncer struct {
 	work            *progress
 	onFirstSync     func()
 	removeLeftovers func(context.Context) error
+	// freeMemory returns garbage to the system, and must not block.
+	freeMemory func()
 
 	dataplane service.Dataplane
 	settings  service.Settings
-	inStep    bool // the kernel has all that was taken from the cluster
+	inStep    bool   // the kernel has all that was taken from the cluster
+	littered  bool   // the garbage of a full sync has yet to be returned
+	outage    string // as last logged
 }
 
 // Run syncs until ctx ends. It touches nothing before the cluster is known.
@@ -94,6 +98,9 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	err := s.dataplane.Check(ctx)
 	done()
 	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
+	if s.reportOutage(err) {
+		err = nil
+	}
 	if err != nil && ctx.Err() == nil {
 		slog.Warn("Service rules are not as they were written; restoring them", "err", err)
 		s.inStep = false
@@ -101,6 +108,12 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	} else {
 		s.metrics.upToDate()
 		s.status.Updated()
+		// Not sooner, since this check has read all the rules back. A full sync takes
+		// several times what is kept, and an idle process would hold that for minutes.
+		if s.littered {
+			s.littered = false
+			s.freeMemory()
+		}
 	}
 	s.nodePorts.Retry()
 	return next
@@ -157,7 +170,7 @@ func (s *syncer) sync(ctx context.Context) error {
 		return nil
 	}
 	if s.inStep {
-		err := reportRefused(s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
+		err := s.reportRefused(s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
 		if err == nil {
 			s.nodePorts.Update(change.Changed, change.Removed)
 			s.flows.Update(change.Changed, change.Removed)
@@ -172,12 +185,13 @@ func (s *syncer) sync(ctx context.Context) error {
 		slog.Warn("Cannot apply a change to Service rules; writing them all", "err", err)
 	}
 
+	s.metrics.down, s.outage = 0, "" // until the back end says otherwise
 	whole := service.Change{Changed: s.cluster.all()}
-	if err := reportRefused(s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
+	if err := s.reportRefused(s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
 		s.metrics.failed(whole, true)
 		return err
 	}
-	s.inStep = true
+	s.inStep, s.littered = true, true
 	s.nodePorts.Replace(s.settings, whole.Changed)
 	s.flows.Replace(whole.Changed)
 	s.metrics.iptables.observe(s.dataplane)
@@ -187,15 +201,31 @@ func (s *syncer) sync(ctx context.Context) error {
 
 // reportRefused logs the frontends that a back end left out, which is no failure
 // of the rest. It returns any other error.
-func reportRefused(err error, frontends []service.Frontend) error {
+func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 	refused, ok := errors.AsType[service.Refused](err)
 	if !ok {
 		return err
 	}
+	counted := false
 	for _, f := range frontends {
 		if why := refused[f.Address]; why != nil {
+			counted = counted || s.reportOutage(why)
 			slog.Warn("Part of a Service is not served", "service", f.Service, "address", f.String(), "err", why)
 		}
 	}
 	return nil
+}
+
+// reportOutage counts an error as a family's failure if it is one. The node stays
+// healthy: it serves its primary family, and a restart would not cure the other.
+func (s *syncer) reportOutage(err error) bool {
+	outage, ok := errors.AsType[service.Outage](err)
+	if !ok {
+		return false
+	}
+	if s.metrics.outage(outage.Family); outage.Error() != s.outage {
+		s.outage = outage.Error()
+		slog.Error("Cannot bring one IP family's Service rules up to date; will retry", "err", outage)
+	}
+	return true
 }

@@ -3,6 +3,7 @@ package network
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
@@ -13,11 +14,13 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/network/config"
 	"keelson/network/health"
+	"keelson/network/iptables/xtables"
 	"keelson/network/service"
 )
 
@@ -35,6 +38,8 @@ type kernelState struct {
 	replaces                       int
 	broken, updatesBroken, flushed bool
 	hung                           bool
+	outage                         error // refuses the IPv6 frontends
+	freed                          int
 	sweptAfter                     []int // how many removals of leftovers came before each look at all flows
 	refuses                        string
 	tidiedWith                     []int // how many frontends there were at each removal of leftovers
@@ -75,6 +80,8 @@ func (k *fakeKernel) install(frontends []service.Frontend) (err error) {
 	for _, f := range frontends {
 		if f.Service == k.refuses {
 			err = service.Refused{f.Address: errors.New("no such module")}
+		} else if k.outage != nil && f.Family() == service.IPv6 {
+			err = service.Refused{f.Address: k.outage}
 		} else {
 			k.frontends[f.Address] = f.Service
 		}
@@ -84,7 +91,7 @@ func (k *fakeKernel) install(frontends []service.Frontend) (err error) {
 
 func (k *fakeKernel) Check(ctx context.Context) error {
 	k.mu.Lock()
-	hung, flushed := k.hung, k.flushed
+	hung, flushed, outage := k.hung, k.flushed, k.outage
 	k.mu.Unlock()
 	if hung {
 		<-ctx.Done()
@@ -92,7 +99,7 @@ func (k *fakeKernel) Check(ctx context.Context) error {
 	if flushed {
 		return errors.New("flushed")
 	}
-	return nil
+	return outage
 }
 
 type fakeFlows struct{ kernel *fakeKernel }
@@ -138,6 +145,11 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *f
 			}},
 			config: command.Config, cluster: c, metrics: metrics, status: status,
 			nodePorts: health.NewNodePorts(status), flows: fakeFlows{kernel}, onFirstSync: func() {},
+			freeMemory: func() {
+				kernel.mu.Lock()
+				defer kernel.mu.Unlock()
+				kernel.freed++
+			},
 			removeLeftovers: func(context.Context) error {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
@@ -275,6 +287,56 @@ func TestACheckThatHangsFailsLivez(t *testing.T) {
 		time.Sleep(2 * time.Minute)
 		if got := c.status.Livez(httptest.NewRecorder()); got != http.StatusServiceUnavailable {
 			t.Errorf("/livez gave %d while no change could be applied", got)
+		}
+	})
+}
+
+func TestAnOutageOfOneFamilyIsReportedAndLeavesTheNodeHealthy(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+		kernel.with(func(s *kernelState) { s.outage = service.Outage{Family: service.IPv6, Err: errors.New("broken")} })
+		c.onNode(nil, testNode())
+		c.onService(nil, plainService("six", "fd00::1"))
+		close(c.synced)
+		time.Sleep(time.Hour)
+		c.onService(nil, plainService("b", "10.96.0.2"))
+		kernel.has(t, 1, "a", "b")
+		if got := c.status.Healthz(httptest.NewRecorder()); got != http.StatusOK {
+			t.Errorf("/healthz gave %d", got)
+		}
+		if lines := strings.Count(log.String(), "level=ERROR"); lines != 1 {
+			t.Errorf("%d error lines, want 1", lines)
+		}
+		if !c.metrics.failures.DeleteLabelValues("IPv6") || c.metrics.lastSync.DeleteLabelValues("IPv6") || !c.metrics.lastSync.DeleteLabelValues("IPv4") {
+			t.Error("the metrics do not show IPv6 as failing and IPv4 as up to date")
+		}
+	})
+}
+
+func TestMemoryIsFreedOnceAfterEachFullSync(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+		close(c.synced)
+		time.Sleep(time.Minute)
+		c.onService(nil, plainService("b", "10.96.0.2"))
+		time.Sleep(time.Minute)
+		kernel.with(func(s *kernelState) { s.flushed = true })
+		time.Sleep(time.Minute)
+		kernel.with(func(s *kernelState) {
+			if s.freed != 2 || s.replaces != 2 {
+				t.Errorf("memory was freed %d times after %d full syncs, want 2 and 2", s.freed, s.replaces)
+			}
+		})
+	})
+}
+
+func TestOnlyALastingErrorRulesOutAMode(t *testing.T) {
+	captureLog(t)
+	synctest.Test(t, func(t *testing.T) {
+		for _, verdict := range []error{nil, unix.EOPNOTSUPP} {
+			answers := []error{fmt.Errorf("load: %w", unix.ENOMEM), xtables.ErrBusy, verdict}
+			m := mode{supported: func(context.Context) (err error) { err, answers = answers[0], answers[1:]; return err }}
+			if got := m.lacks(t.Context()); !errors.Is(got, verdict) {
+				t.Errorf("got %v, want %v", got, verdict)
+			}
 		}
 	})
 }

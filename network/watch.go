@@ -2,6 +2,7 @@ package network
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"sync"
 	"time"
@@ -10,7 +11,9 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/kube"
 	"keelson/network/service"
@@ -51,6 +54,29 @@ func (c *cluster) follow(ctx context.Context, client *kube.Client) error {
 	}
 	close(c.synced)
 	return group.Wait()
+}
+
+// announce records kube-proxy's Starting event on the Node, once the API server
+// is known to answer. A recorder would cost a queue and caches for one event.
+func (c *cluster) announce(ctx context.Context, client *kube.Client) error {
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-c.synced:
+	}
+	request, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	at := metav1.NewTime(c.started)
+	if _, err := client.Events(metav1.NamespaceDefault).Create(request, &v1.Event{
+		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%x", c.nodeName, c.started.UnixNano())},
+		InvolvedObject: v1.ObjectReference{Kind: "Node", Name: c.nodeName, UID: types.UID(c.nodeName)},
+		Type:           v1.EventTypeNormal, Reason: "Starting", Action: "StartKubeProxy", Message: "Starting Keelson's proxy half.",
+		Source: v1.EventSource{Component: "kube-proxy", Host: c.nodeName}, ReportingController: "kube-proxy", ReportingInstance: "kube-proxy-" + c.nodeName,
+		FirstTimestamp: at, LastTimestamp: at, Count: 1,
+	}, metav1.CreateOptions{}); err != nil && ctx.Err() == nil {
+		slog.Warn("Cannot record the proxy half's Starting event", "err", err)
+	}
+	return nil
 }
 
 // watchFailures logs one line for each spell of a kind of failure.

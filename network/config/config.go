@@ -70,6 +70,7 @@ func (c *Config) SyncPeriod(mode string) time.Duration {
 // CIDRs. An error says which of those the settings need and the node lacks.
 func (c *Config) Settings(mode string, nodeIPs []netip.Addr, podCIDRs []netip.Prefix) (service.Settings, error) {
 	s := service.Settings{
+		IPv6First:          len(nodeIPs) > 0 && nodeIPs[0].Is6(),
 		MasqueradeMark:     1 << *c.source.NFTables.MasqueradeBit,
 		MasqueradeAll:      c.source.NFTables.MasqueradeAll,
 		Pods:               c.pods,

@@ -3,6 +3,7 @@ package health
 import (
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
 	"net/netip"
@@ -47,13 +48,11 @@ func NewNodePorts(status *Status) *NodePorts {
 // Replace serves exactly the health checks among these frontends.
 func (n *NodePorts) Replace(settings service.Settings, all []service.Frontend) {
 	n.settings.Store(&settings)
-	var gone []service.Address
-	for address := range n.ports {
-		if !slices.ContainsFunc(all, func(f service.Frontend) bool { return f.Address == address }) {
-			gone = append(gone, address)
-		}
+	gone := maps.Clone(n.ports)
+	for _, f := range all {
+		delete(gone, f.Address)
 	}
-	n.Update(all, gone)
+	n.Update(all, slices.Collect(maps.Keys(gone)))
 }
 
 // Update applies one change, after a first Replace.

@@ -5,6 +5,7 @@ package hostrules
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -39,33 +40,45 @@ func Run(ctx context.Context) error {
 	}
 }
 
-type keeper struct {
-	tools []*xtables.Tool
+// A keeper looks after each family by itself, so that one's failure holds up no other.
+type keeper struct{ v4, v6 familyKeeper }
+
+type familyKeeper struct {
+	tool  *xtables.Tool
 	watch xtables.Watch
+	// absent is set for a family that the node lacks, while it has the other.
+	absent bool
 }
 
-func (k *keeper) ensure(ctx context.Context) (err error) {
-	if k.tools == nil {
-		if k.tools, err = xtables.FindAll(ctx, xtables.System); err != nil {
-			return err
-		}
+func (k *keeper) ensure(ctx context.Context) error {
+	err := errors.Join(k.v4.ensure(ctx, service.IPv4), k.v6.ensure(ctx, service.IPv6))
+	if k.v4.absent && k.v6.absent {
+		*k = keeper{} // iptables may be installed later
+	}
+	return err
+}
+
+func (k *familyKeeper) ensure(ctx context.Context, family service.Family) (err error) {
+	if k.tool == nil && !k.absent {
+		k.tool, err = xtables.Find(ctx, family, xtables.System)
+		k.absent = errors.Is(err, xtables.ErrAbsent)
+	}
+	if k.absent {
+		return nil
+	} else if err != nil {
+		return err
 	}
 	tables := []string{"mangle", "nat", "filter"}
-	return k.watch.Verify(k.tools, tables, func() error {
-		for _, tool := range k.tools {
-			script := &xtables.Script{}
-			for _, name := range tables {
-				kernel, err := tool.Read(ctx, name)
-				if err != nil {
-					return err
-				}
-				script.Add(name, missing(tool.Family, name, kernel))
-			}
-			if err := tool.Restore(ctx, script); err != nil {
+	return k.watch.Verify([]*xtables.Tool{k.tool}, tables, func() error {
+		script := &xtables.Script{}
+		for _, name := range tables {
+			kernel, err := k.tool.Read(ctx, name)
+			if err != nil {
 				return err
 			}
+			script.Add(name, missing(family, name, kernel))
 		}
-		return nil
+		return k.tool.Restore(ctx, script)
 	})
 }
 

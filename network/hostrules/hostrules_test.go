@@ -1,6 +1,8 @@
 package hostrules
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -23,5 +25,20 @@ func TestChainsAreMadeOnceAndComeBack(t *testing.T) {
 				t.Errorf("after %q, %q occurs %d times, want %d:\n%s", damage, text, got, want, rules)
 			}
 		}
+	}
+}
+
+func TestBrokenIPv6ProgramsDoNotHoldUpIPv4(t *testing.T) {
+	if !dataplanetest.InNode(t) {
+		return
+	}
+	folder := t.TempDir()
+	if err := os.WriteFile(filepath.Join(folder, "ip6tables"), []byte("#!/bin/sh\nexit 1\n"), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", folder+":"+os.Getenv("PATH"))
+	err := new(keeper).ensure(t.Context())
+	if rules := dataplanetest.Run(t, "", "iptables-save"); !strings.Contains(rules, "-A KUBE-FIREWALL") {
+		t.Errorf("after %v, IPv4 has:\n%s", err, rules)
 	}
 }

@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"keelson/network/iptables/xtables"
@@ -22,31 +23,30 @@ func (d *Dataplane) RemoveStock(ctx context.Context) error {
 
 func (d *Dataplane) remove(ctx context.Context, doomed func(chain string, inCharge bool) bool) error {
 	tools, err := xtables.FindAll(ctx, d.variant)
+	for _, tool := range tools {
+		err = errors.Join(err, removeWith(ctx, tool, doomed))
+	}
+	return err
+}
+
+func removeWith(ctx context.Context, tool *xtables.Tool, doomed func(chain string, inCharge bool) bool) error {
+	nat, err := tool.Read(ctx, "nat")
 	if err != nil {
 		return err
 	}
-	for _, tool := range tools {
-		nat, err := tool.Read(ctx, "nat")
-		if err != nil {
-			return err
-		}
-		inCharge := isInCharge(nat)
-		script := &xtables.Script{}
-		// The nat table says who is in charge, so it goes last in case of a crash.
-		for _, name := range []string{"mangle", "filter", "nat"} {
-			kernel := nat
-			if name != "nat" {
-				if kernel, err = tool.Read(ctx, name); err != nil {
-					return err
-				}
+	inCharge := isInCharge(nat)
+	script := &xtables.Script{}
+	// The nat table says who is in charge, so it goes last in case of a crash.
+	for _, name := range []string{"mangle", "filter", "nat"} {
+		kernel := nat
+		if name != "nat" {
+			if kernel, err = tool.Read(ctx, name); err != nil {
+				return err
 			}
-			script.Add(name, removal(kernel, func(chain string) bool { return doomed(chain, inCharge) }))
 		}
-		if err := tool.Restore(ctx, script); err != nil {
-			return err
-		}
+		script.Add(name, removal(kernel, func(chain string) bool { return doomed(chain, inCharge) }))
 	}
-	return nil
+	return tool.Restore(ctx, script)
 }
 
 // removal returns the transaction that removes the doomed chains. The two that

@@ -6,8 +6,8 @@
 package iptables
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -21,10 +21,7 @@ type Dataplane struct {
 	settings service.Settings
 	variant  xtables.Variant
 	rulesets []*ruleset
-	// absent says why a family has no ruleset.
-	absent map[service.Family]error
-	// setAside is the IPv6 tool if it failed while no Service needed it.
-	setAside *xtables.Tool
+	outage   *outage // nil while both families have a ruleset
 	watch    xtables.Watch
 }
 
@@ -34,69 +31,68 @@ func New(settings service.Settings, variant xtables.Variant) *Dataplane {
 }
 
 // Replace installs exactly these frontends. In the same transactions, it removes
-// the chains of a kube-proxy that ran before.
-func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
-	d.rulesets, d.setAside, d.absent, d.watch = nil, nil, map[service.Family]error{}, xtables.Watch{}
-	for _, family := range []service.Family{service.IPv4, service.IPv6} {
-		switch tool, err := xtables.Find(ctx, family, d.variant); {
-		case family == service.IPv6 && errors.Is(err, xtables.ErrAbsent):
-			d.absent[family] = err
-		case err != nil:
-			return err
+// the chains of a kube-proxy that ran before. Each family is written whatever
+// becomes of the other, and only the primary one can make it fail.
+func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) (failure error) {
+	d.rulesets, d.outage, d.watch = nil, nil, xtables.Watch{}
+	refused := service.Refused{}
+	for i, family := range d.settings.Families() {
+		switch r, err := d.write(ctx, family, all, refused); {
+		case err == nil:
+			d.rulesets = append(d.rulesets, r)
+		case i == 0:
+			failure = err
 		default:
-			d.rulesets = append(d.rulesets, newRuleset(tool, d.settings))
+			d.outage = newOutage(family, err)
+			d.outage.hold(all, nil, refused)
 		}
 	}
-	refused, err := d.stage(ctx, all)
+	return cmp.Or(failure, ctx.Err(), refused.OrNil())
+}
+
+// write installs exactly those of the frontends that are in one family.
+func (d *Dataplane) write(ctx context.Context, family service.Family, all []service.Frontend, refused service.Refused) (*ruleset, error) {
+	tool, err := xtables.Find(ctx, family, d.variant)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	for _, r := range d.rulesets {
-		err := r.replace(ctx)
-		if err == nil && r.routesLoopback() {
-			err = routeLoopback()
-		}
-		if err != nil && r.tool.Family == service.IPv6 && !usesIPv6(all) && ctx.Err() == nil {
-			// A kernel that lacks some IPv6 module must not fail an IPv4 cluster.
-			d.rulesets, d.setAside, d.absent[service.IPv6] = d.rulesets[:1], r.tool, err
-		} else if err != nil {
-			return err
-		}
+	r := newRuleset(tool, d.settings)
+	if err := r.accept(ctx, all, nil, refused); err != nil {
+		return nil, err
 	}
-	return refused
+	if err = r.replace(ctx); err == nil && r.routesLoopback() {
+		err = routeLoopback()
+	}
+	return r, err
 }
 
 // Update rewrites the chains that one change affects.
 func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
-	if d.setAside != nil && usesIPv6(changed) && newRuleset(d.setAside, d.settings).replace(ctx) == nil {
-		return errors.New("IPv6 rules, which failed before, can be written now")
-	}
-	for _, address := range removed {
-		if r := d.ruleset(address.Family()); r != nil {
-			r.remove(address)
-		}
-	}
-	refused, err := d.stage(ctx, changed)
-	if err != nil {
-		return err
-	}
+	refused := service.Refused{}
 	for _, r := range d.rulesets {
+		if err := r.accept(ctx, changed, removed, refused); err != nil {
+			return err
+		}
 		script := r.changes()
 		if err := r.tool.Restore(ctx, script); err != nil {
 			return err
 		}
 		d.watch.Applied(script)
 	}
-	return refused
+	if d.outage != nil {
+		d.outage.hold(changed, removed, refused)
+	}
+	return refused.OrNil()
 }
 
-// Check reads the tables back if someone else has changed any rule.
+// Check reads the tables back if someone else has changed any rule, and tries
+// again to write those of a family that failed.
 func (d *Dataplane) Check(ctx context.Context) error {
 	var tools []*xtables.Tool
 	for _, r := range d.rulesets {
 		tools = append(tools, r.tool)
 	}
-	return d.watch.Verify(tools, []string{"nat", "filter"}, func() error {
+	err := d.watch.Verify(tools, []string{"nat", "filter"}, func() error {
 		for _, r := range d.rulesets {
 			if err := r.verify(ctx); err != nil {
 				return err
@@ -104,50 +100,10 @@ func (d *Dataplane) Check(ctx context.Context) error {
 		}
 		return nil
 	})
-}
-
-// stage stages the frontends that the kernel can serve, and the removal of the
-// others, which it returns as a service.Refused.
-func (d *Dataplane) stage(ctx context.Context, frontends []service.Frontend) (refusals, err error) {
-	refused := service.Refused{}
-	for _, f := range frontends {
-		r := d.ruleset(f.Family())
-		if r == nil {
-			refused[f.Address] = d.absent[f.Family()]
-			continue
-		}
-		switch lack, err := r.lacks(ctx, f); {
-		case err != nil:
-			return nil, err
-		case lack != nil:
-			refused[f.Address] = lack
-			r.remove(f.Address)
-		default:
-			r.set(f)
-		}
+	if err != nil {
+		return err
 	}
-	if len(refused) > 0 {
-		return refused, nil
-	}
-	return nil, nil
-}
-
-func (d *Dataplane) ruleset(family service.Family) *ruleset {
-	for _, r := range d.rulesets {
-		if r.tool.Family == family {
-			return r
-		}
-	}
-	return nil
-}
-
-func usesIPv6(frontends []service.Frontend) bool {
-	for _, f := range frontends {
-		if f.Family() == service.IPv6 {
-			return true
-		}
-	}
-	return false
+	return d.retry(ctx)
 }
 
 // routeLoopback lets a connection from 127.0.0.1 leave for a backend.

@@ -264,26 +264,85 @@ func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
 	})
 }
 
-func TestAnIPv6FailureBlocksNeitherIPv4NorLaterIPv6(t *testing.T) {
-	onEachVariant(t, func(t *testing.T, n node) {
-		if _, err := xtables.Find(t.Context(), service.IPv6, n.variant); err != nil {
-			t.Skip(err)
-		}
-		broken := filepath.Join(t.TempDir(), "ip6tables"+string(n.variant)+"-restore")
-		must(t, os.WriteFile(broken, []byte("#!/bin/sh\nexit 4\n"), 0o755))
-		must(t, os.Setenv("PATH", filepath.Dir(broken)+":"+os.Getenv("PATH")))
-		six := []service.Frontend{{Address: service.Address{IP: dataplanetest.IP(service.IPv6, dataplanetest.ServiceSubnet, 1), Port: 80, Protocol: service.TCP}}}
-		dataplane := n.open(dataplanetest.Settings())
-		must(t, dataplane.Replace(t.Context(), []service.Frontend{web(1, 3)}))
-		if _, refused := errors.AsType[service.Refused](dataplane.Update(t.Context(), six, nil)); !refused {
-			t.Error("an IPv6 Service was not refused while its rules fail")
-		}
+// breakProgram makes one of a family's programs fail until mend is called.
+func (n node) breakProgram(t *testing.T, family service.Family, suffix string) (mend func()) {
+	if _, err := xtables.Find(t.Context(), service.IPv6, n.variant); err != nil {
+		t.Skip(err)
+	}
+	name := map[service.Family]string{service.IPv4: "iptables", service.IPv6: "ip6tables"}[family]
+	broken := filepath.Join(t.TempDir(), name+string(n.variant)+suffix)
+	must(t, os.WriteFile(broken, []byte("#!/bin/sh\nexit 1\n"), 0o755))
+	must(t, os.Setenv("PATH", filepath.Dir(broken)+":"+os.Getenv("PATH")))
+	return func() { must(t, os.Remove(broken)) }
+}
 
-		must(t, os.Remove(broken))
-		err := dataplane.Update(t.Context(), six, nil)
-		if _, refused := errors.AsType[service.Refused](err); err == nil || refused {
-			t.Errorf("got %v, want a call for Replace", err)
+// inBoth returns a frontend in each of two families, with one backend.
+func inBoth(families [2]service.Family, backend byte) (all []service.Frontend) {
+	for _, family := range families {
+		all = append(all, service.Frontend{
+			Address:  service.Address{IP: dataplanetest.IP(family, dataplanetest.ServiceSubnet, 1), Port: 80, Protocol: service.TCP},
+			Backends: []service.Backend{{IP: dataplanetest.IP(family, dataplanetest.PodSubnet, backend), Port: 80}},
+		})
+	}
+	return all
+}
+
+func (n node) mustLeadTo(t *testing.T, frontends ...service.Frontend) {
+	t.Helper()
+	rules := n.dump(t)
+	for _, f := range frontends {
+		if !strings.Contains(rules, "--to-destination "+f.Backends[0].AddrPort().String()) {
+			t.Errorf("no rule leads to %s:\n%s", f.Backends[0].AddrPort(), rules)
 		}
-		must(t, dataplane.Replace(t.Context(), six))
+	}
+}
+
+func TestTheSecondaryFamilyFailsAndRecoversByItself(t *testing.T) {
+	onEachVariant(t, func(t *testing.T, n node) {
+		for suffix, settings := range map[string]service.Settings{"": {MasqueradeMark: 1}, "-restore": {MasqueradeMark: 1, IPv6First: true}} {
+			families, dataplane := settings.Families(), n.open(settings)
+			before, after := inBoth(families, 3), inBoth(families, 4)
+			secondAlone := func(err error) {
+				t.Helper()
+				refused, _ := errors.AsType[service.Refused](err)
+				if outage, _ := errors.AsType[service.Outage](refused[before[1].Address]); len(refused) != 1 || outage.Family != families[1] {
+					t.Fatalf("got %v, want only %s refused", err, families[1])
+				}
+			}
+			mend := n.breakProgram(t, families[1], suffix)
+			secondAlone(dataplane.Replace(t.Context(), before))
+			if _, ok := errors.AsType[service.Outage](dataplane.Check(t.Context())); !ok {
+				t.Error("Check did not try again, and report the outage")
+			}
+			secondAlone(dataplane.Replace(t.Context(), before))
+			secondAlone(dataplane.Update(t.Context(), after, nil))
+			mend()
+			n.mustLeadTo(t, after[0])
+			if err := dataplane.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "can be written now") {
+				t.Errorf("got %v, want a call for Replace", err)
+			}
+			n.mustLeadTo(t, after...)
+		}
+	})
+}
+
+func TestThePrimaryFamilysFailureIsAnErrorButHoldsUpNoOther(t *testing.T) {
+	onEachVariant(t, func(t *testing.T, n node) {
+		dataplane, all := n.open(dataplanetest.Settings()), inBoth(service.Settings{}.Families(), 3)
+		mend := n.breakProgram(t, service.IPv4, "")
+		err := dataplane.Replace(t.Context(), all)
+		if _, refused := errors.AsType[service.Refused](err); err == nil || refused {
+			t.Errorf("got %v, want a failure that the caller retries", err)
+		}
+		mend()
+		n.mustLeadTo(t, all[1])
+
+		mend = n.breakProgram(t, service.IPv4, "")
+		if dataplane.Cleanup(t.Context()) == nil {
+			t.Error("Cleanup did not report the failure")
+		}
+		if mend(); n.dump(t) != "" {
+			t.Errorf("Cleanup left:\n%s", n.dump(t))
+		}
 	})
 }

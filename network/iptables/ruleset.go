@@ -32,6 +32,31 @@ func newRuleset(tool *xtables.Tool, settings service.Settings) *ruleset {
 	}
 }
 
+// accept stages the family's part of a change. A frontend that the kernel cannot
+// serve is staged for removal, and added to refused.
+func (r *ruleset) accept(ctx context.Context, changed []service.Frontend, removed []service.Address, refused service.Refused) error {
+	for _, address := range removed {
+		if address.Family() == r.tool.Family {
+			r.remove(address)
+		}
+	}
+	for _, f := range changed {
+		if f.Family() != r.tool.Family {
+			continue
+		}
+		switch lack, err := r.lacks(ctx, f); {
+		case err != nil:
+			return err
+		case lack != nil:
+			refused[f.Address] = lack
+			r.remove(f.Address)
+		default:
+			r.set(f)
+		}
+	}
+	return nil
+}
+
 func (r *ruleset) set(f service.Frontend) {
 	r.stage(f.Address, rulesFor(f, r.settings))
 	var hairpins []netip.Addr

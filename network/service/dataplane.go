@@ -25,6 +25,7 @@ type Dataplane interface {
 	// Check returns an error that says what is missing if someone has removed
 	// rules, and the caller then calls Replace. It is called every few seconds,
 	// so it must cost next to nothing while the kernel's rules do not change.
+	// An Outage is only news, and calls for nothing.
 	Check(ctx context.Context) error
 	// List reads the frontends from the kernel, without those of kind HealthCheck.
 	List(ctx context.Context) ([]Listing, error)
@@ -56,9 +57,29 @@ func (r Refused) Error() string {
 	return fmt.Sprintf("%d frontends were refused; %s: %v", len(r), first, r[first])
 }
 
+// OrNil returns the refusals as an error, if there are any.
+func (r Refused) OrNil() error {
+	if len(r) == 0 {
+		return nil
+	}
+	return r
+}
+
+// An Outage says that no rule of the secondary family can be written. It is why
+// that family's frontends are Refused, although their older rules may remain.
+// The back end tries again in Check.
+type Outage struct {
+	Family Family
+	Err    error
+}
+
+func (o Outage) Error() string { return fmt.Sprintf("%s rules cannot be written: %v", o.Family, o.Err) }
+
 // Settings are what a back end knows besides frontends. They are fixed for its
 // life: when they change, a new one is made and its Replace is called.
 type Settings struct {
+	// IPv6First is set if the node's first address is an IPv6 one.
+	IPv6First bool
 	// MasqueradeMark is the one bit of the packet mark that asks for masquerade.
 	MasqueradeMark uint32
 	// MasqueradeAll masquerades every connection to a cluster IP.
@@ -103,6 +124,14 @@ type IPVSSettings struct {
 	ExcludeCIDRs                          []netip.Prefix
 	StrictARP                             bool
 	TCPTimeout, TCPFinTimeout, UDPTimeout time.Duration
+}
+
+// Families returns the node's primary family, and then the secondary one.
+func (s Settings) Families() [2]Family {
+	if s.IPv6First {
+		return [2]Family{IPv6, IPv4}
+	}
+	return [2]Family{IPv4, IPv6}
 }
 
 // NodePortPrefixes returns the ranges in which the node's addresses of one

@@ -34,6 +34,9 @@ const (
 // ErrAbsent says that the node has no iptables for a family, and so no rules.
 var ErrAbsent = errors.New("not available on this node")
 
+// ErrBusy says that a program met a held lock or a shortage, or was killed.
+var ErrBusy = errors.New("it may work later")
+
 // A Tool runs the iptables programs of one family.
 type Tool struct {
 	Family  service.Family
@@ -66,19 +69,17 @@ func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, e
 	return t, nil
 }
 
-// FindAll returns a tool for each family that the node has iptables for.
-func FindAll(ctx context.Context, variant Variant) ([]*Tool, error) {
-	var tools []*Tool
+// FindAll returns a tool for each family that the node has iptables for. One
+// family's error does not keep the other's tool from being returned.
+func FindAll(ctx context.Context, variant Variant) (tools []*Tool, failure error) {
 	for _, family := range []service.Family{service.IPv4, service.IPv6} {
-		tool, err := Find(ctx, family, variant)
-		if errors.Is(err, ErrAbsent) {
-			continue
-		} else if err != nil {
-			return nil, err
+		if tool, err := Find(ctx, family, variant); err == nil {
+			tools = append(tools, tool)
+		} else if !errors.Is(err, ErrAbsent) {
+			failure = errors.Join(failure, err)
 		}
-		tools = append(tools, tool)
 	}
-	return tools, nil
+	return tools, failure
 }
 
 // Restore applies a script, and leaves alone the chains that it does not name.
@@ -145,6 +146,12 @@ func run(ctx context.Context, input []byte, program string, args ...string) (str
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Stdin = bytes.NewReader(input)
 	output, err := cmd.CombinedOutput()
+	// The nft variant gives this status for a lack of rights too.
+	const resourceProblem = 4
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok &&
+		(!exit.Exited() || exit.ExitCode() == resourceProblem && !bytes.Contains(output, []byte("Permission denied"))) {
+		err = fmt.Errorf("%w (%w)", err, ErrBusy)
+	}
 	if err != nil {
 		return "", fmt.Errorf("%s: %w: %s", program, err, bytes.TrimSpace(output))
 	}

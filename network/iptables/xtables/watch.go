@@ -1,15 +1,13 @@
 package xtables
 
 import (
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"time"
 	"unsafe"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"keelson/network/nftables/nfnl"
 	"keelson/network/service"
 )
 
@@ -78,24 +76,9 @@ func (t *Tool) stamp(s *stamp, tables []string) (err error) {
 }
 
 func generation() (uint32, error) {
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)
-	request.AddData(&nl.Nfgenmsg{Version: unix.NFNETLINK_V0})
-	replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
-	if err != nil {
-		return 0, err
-	}
-	for _, reply := range replies {
-		attributes, err := nl.ParseRouteAttr(reply[nl.SizeofNfgenmsg:])
-		if err != nil {
-			return 0, err
-		}
-		for _, attribute := range attributes {
-			if attribute.Attr.Type == unix.NFTA_GEN_ID {
-				return binary.BigEndian.Uint32(attribute.Value), nil
-			}
-		}
-	}
-	return 0, errors.New("the reply has no generation")
+	var conn nfnl.Conn
+	defer conn.Close()
+	return conn.Generation()
 }
 
 // legacyLayout returns a table's struct ipt_getinfo: the offsets of its hooks,
