@@ -69,14 +69,15 @@ func nearness(all []candidate, zone string) func(candidate) bool {
 
 // backends returns the candidates that pass a test, sorted and each once.
 func backends(all []candidate, wanted func(candidate) bool) []Backend {
-	var found []Backend
+	// On the stack, mostly: garbage among the lists that are kept leaves pages half used.
+	found := make([]Backend, 0, 32)
 	for _, e := range all {
 		if wanted(e) {
 			found = append(found, Backend{IP: e.ip, Port: e.port, Hairpin: e.local || !e.placed})
 		}
 	}
 	slices.SortFunc(found, func(a, b Backend) int { return a.AddrPort().Compare(b.AddrPort()) })
-	var distinct []Backend
+	distinct := found[:0]
 	for _, b := range found {
 		if last := len(distinct) - 1; last >= 0 && distinct[last].AddrPort() == b.AddrPort() {
 			distinct[last].Hairpin = distinct[last].Hairpin || b.Hairpin
@@ -84,7 +85,7 @@ func backends(all []candidate, wanted func(candidate) bool) []Backend {
 			distinct = append(distinct, b)
 		}
 	}
-	return slices.Clone(distinct) // without the spare capacity, since it is kept
+	return append([]Backend(nil), distinct...)
 }
 
 // frontends returns all that one Service asks for. A family exists for a

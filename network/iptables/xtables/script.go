@@ -38,6 +38,7 @@ func (s *Script) Add(table string, t *Transaction) {
 	if t.chains.Len()+t.rules.Len() == 0 {
 		return
 	}
+	s.text.Grow(len(table) + t.chains.Len() + t.rules.Len() + t.deletions.Len() + len("*\nCOMMIT\n"))
 	line(&s.text, "*", table)
 	for _, part := range []*bytes.Buffer{&t.chains, &t.rules, &t.deletions} {
 		s.text.Write(part.Bytes())

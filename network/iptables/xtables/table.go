@@ -59,12 +59,11 @@ func IsBuiltIn(chain string) bool {
 
 // Target returns what a rule jumps or goes to and, for DNAT, the destination.
 func Target(rule string) (string, netip.AddrPort) {
-	rule = " " + rule
-	at := max(strings.LastIndex(rule, " -j "), strings.LastIndex(rule, " -g "))
-	if at < 0 {
+	at := max(strings.LastIndex(rule, " -j "), strings.LastIndex(rule, " -g ")) + 1
+	if rule = rule[at:]; !strings.HasPrefix(rule, "-j ") && !strings.HasPrefix(rule, "-g ") {
 		return "", netip.AddrPort{}
 	}
-	target, options, _ := strings.Cut(rule[at+len(" -j "):], " ")
+	target, options, _ := strings.Cut(rule[len("-j "):], " ")
 	var destination netip.AddrPort
 	if text, ok := strings.CutPrefix(options, "--to-destination "); ok {
 		destination, _ = netip.ParseAddrPort(text) // others' rules may have no port
