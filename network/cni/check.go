@@ -1,12 +1,15 @@
 package cni
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/types"
 )
 
 const checkTimeout = 10 * time.Second
@@ -43,10 +46,13 @@ func check(ctx context.Context, runtime Runtime, state, sandboxID string) error 
 		network, arguments := asAdded(attachment, layout.network(attachment.Network))
 		if len(network.Plugins) == 0 || network.DisableCheck {
 			excuse = fmt.Sprintf("network %q is gone or sets disableCheck", attachment.Network)
-		} else if err := plugins.CheckNetworkList(ctx, network, arguments); errors.Is(err, libcni.ErrorCheckNotSupp) {
+		} else if err := plugins.CheckNetworkList(ctx, withoutIdleShaping(network, arguments), arguments); errors.Is(err, libcni.ErrorCheckNotSupp) {
 			excuse = fmt.Sprintf("network %q has cniVersion %q, and CHECK came with 0.4.0", network.Name, network.CNIVersion)
-		} else if err != nil {
+		} else if _, verdict := errors.AsType[*types.Error](err); verdict {
 			return fmt.Errorf("CNI CHECK of %s on network %q: %w", attachment.IfName, network.Name, err)
+		} else if err != nil {
+			// A plugin that crashes or hangs has said nothing of the sandbox.
+			return fmt.Errorf("%w: network %q: %w", ErrUnchecked, network.Name, err)
 		} else {
 			checked = true
 		}
@@ -55,6 +61,16 @@ func check(ctx context.Context, runtime Runtime, state, sandboxID string) error 
 		return fmt.Errorf("%w: %s", ErrUnchecked, excuse)
 	}
 	return nil
+}
+
+// withoutIdleShaping leaves out the bandwidth plugin where it has set no limit, since
+// its CHECK then crashes in version 1.1.1.
+func withoutIdleShaping(network *libcni.NetworkConfigList, arguments *libcni.RuntimeConf) *libcni.NetworkConfigList {
+	rest := *network
+	rest.Plugins = slices.DeleteFunc(slices.Clone(network.Plugins), func(p *libcni.PluginConfig) bool {
+		return p.Network.Type == "bandwidth" && arguments.CapabilityArgs["bandwidth"] == nil && !bytes.Contains(p.Bytes, []byte(`gressRate"`))
+	})
+	return &rest
 }
 
 // network returns the loaded network of that name, or one without plugins.

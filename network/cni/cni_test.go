@@ -166,6 +166,18 @@ func TestCheckTellsAFaultFromAQuestionThatCannotBeAsked(t *testing.T) {
 	}
 }
 
+func TestAPluginThatCrashesIsNoVerdictAndIdleShapingIsNotAsked(t *testing.T) {
+	m := newMachine(t)
+	m.write(m.bin+"/bandwidth", strings.ReplaceAll(script, "STATE", m.state))
+	m.add(strings.Replace(podsNetwork, "}]", `}, {"type": "bandwidth"}]`, 1), sandboxID("a"), "uid")
+	m.add(strings.Replace(podsNetwork, "}]", `}, {"type": "bandwidth", "egressRate": 9}]`, 1), sandboxID("b"), "uid")
+	m.write(m.bin+"/bandwidth", "#!/bin/sh\necho panic >&2; exit 2\n")
+	m.must(check(t.Context(), m, m.state, sandboxID("a")))
+	if err := check(t.Context(), m, m.state, sandboxID("b")); !errors.Is(err, ErrUnchecked) || !strings.Contains(err.Error(), "panic") {
+		t.Errorf("got %v, want it unchecked, with the plugin's words", err)
+	}
+}
+
 func TestAPluginThatHangsIsEndedWithItsDelegate(t *testing.T) {
 	m := newMachine(t)
 	ctx, cancel := context.WithCancel(t.Context())
