@@ -73,6 +73,18 @@ conformance: lab $(NEEDS_AGENT)
 test-vm:
 	go -C test run ./vm -C .. ./network/ipvs ./network/nftables ./network/ebpf ./network/iptables
 
+# ARCHS=amd64 narrows it.
+.PHONY: dist kind-conformance test-kubeadm
+dist:
+	packaging/dist.sh $(or $(ARCHS),amd64 arm64)
+
+kind-conformance: build
+	test/kind/conformance.sh
+
+test-kubeadm: setup build
+	go -C test test -count=1 -timeout=25m -p=1 ./dist ./kubeadm
+	go -C test test -count=1 -timeout=2h -v ./vm/kubeadm
+
 bench: bench-pods bench-services
 
 bench-pods: setup build
