@@ -3,6 +3,7 @@ package why
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -125,14 +126,15 @@ func unscheduled(pod *v1.Pod) error {
 
 func (c *cluster) get(ctx context.Context, node, path string) ([]byte, error) {
 	body, err := c.client.ProxyToNode(ctx, node, path)
+	var refusal metav1.Status
 	switch text := strings.TrimSpace(string(body)); {
 	case err == nil:
 		return body, nil
-	case text == "404 page not found":
+	case json.Unmarshal(body, &refusal) == nil:
+		return nil, errors.New(refusal.Message) // the API server's own
+	case apierrors.IsNotFound(err):
 		return nil, fmt.Errorf("node %s does not run Keelson, or runs a release without this command", node)
-	case apierrors.IsInvalid(err):
-		return nil, errors.New(text) // the daemon's own words
 	default:
-		return nil, fmt.Errorf("node %s: %w", node, err)
+		return nil, fmt.Errorf("node %s: %s", node, cmp.Or(text, err.Error()))
 	}
 }

@@ -6,6 +6,7 @@ package diagnose
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -81,8 +82,10 @@ func podStatus(d pod.Dossier) string {
 	switch {
 	case d.Gone || d.Pod.DeletionTimestamp != nil:
 		return "Terminating"
+	case status.Reason == "Evicted":
+		return status.Reason
 	case status.Phase != v1.PodRunning:
-		return cmp.Or(status.Reason, string(status.Phase), string(v1.PodPending))
+		return string(cmp.Or(status.Phase, v1.PodPending))
 	case condition(status, v1.PodReady).Status == v1.ConditionTrue:
 		return "Ready"
 	default:
@@ -165,7 +168,7 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 	case c.Ending && w.Action.Kind < plan.PreStop && !running:
 		return nil // it no longer matters
 	case w.Failure != nil && (!running || waited < moment):
-		problem := &why.Problem{Summary: "it cannot " + w.Action.String(), Cause: w.Failure.Message, RetryAt: w.Failure.RetryAt}
+		problem := &why.Problem{Summary: "it cannot " + w.Action.String(), Cause: unwrapped(w.Failure.Message), RetryAt: w.Failure.RetryAt}
 		problem.Remedy, problem.Step = failureRemedy(w.Action.Kind, problem.Cause), failedPart(w.Step)
 		return problem
 	case !running || c.Status == "Ready" && waited < moment:
@@ -175,7 +178,7 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 		Summary: fmt.Sprintf("it has waited %s to %s", why.Span(waited), w.Action), Cause: w.Doing(), Step: failedPart(w.Step),
 	}
 	if w.Failure != nil {
-		problem.Cause = strings.TrimPrefix(problem.Cause+"; the last try: "+w.Failure.Message, "; ")
+		problem.Cause = strings.TrimPrefix(problem.Cause+"; the last try: "+unwrapped(w.Failure.Message), "; ")
 	}
 	if waited >= moment {
 		problem.Remedy = cmp.Or(failureRemedy(w.Action.Kind, problem.Cause), slownessRemedy(w.Action.Kind))
@@ -184,6 +187,11 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", why.Span(left))
 	}
 	return problem
+}
+
+// unwrapped drops what statuses put before the runtime's own words, for those who search for it.
+func unwrapped(message string) string {
+	return regexp.MustCompile(`^(Back-off pulling image "[^"]*": ErrImagePull: )?(rpc error: code = \w+ desc = )?`).ReplaceAllString(message, "")
 }
 
 // failedPart names the first part of a step that has failed or not ended, if any has.

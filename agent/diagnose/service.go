@@ -1,6 +1,7 @@
 package diagnose
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -106,7 +107,7 @@ func (c *serviceChain) endpoints() {
 	if c.Selector != "" {
 		c.link("selector", fmt.Sprintf("%s matches %d on this node", c.Selector, len(matched)), unselected)
 	}
-	c.link("endpoints", fmt.Sprintf("%d in %d slices: %d ready, %d of them on this node", len(c.Endpoints), c.Slices, ready, local), unserved)
+	c.link("endpoints", fmt.Sprintf("%d of %d are ready, %d of them on this node", ready, len(c.Endpoints), local), cmp.Or(unserved, unselected))
 }
 
 func sharedKeys(has, wanted labels.Set) labels.Set {

@@ -131,11 +131,10 @@ func (c *Client) CertificateSigningRequests() *gentype.ClientWithList[*certifica
 	return resource[certificatesv1.CertificateSigningRequest, certificatesv1.CertificateSigningRequestList](c, certificatesv1.SchemeGroupVersion, "certificatesigningrequests", "")
 }
 
-// ProxyToNode gets a path from a node's port 10250, through the API server.
+// ProxyToNode gets a path from a node's port 10250, through the API server. The body comes with an error too.
 func (c *Client) ProxyToNode(ctx context.Context, node, path string) ([]byte, error) {
-	result := c.groups[v1.SchemeGroupVersion].Get().Resource("nodes").Name(node).SubResource("proxy").Suffix(path).Do(ctx)
-	body, _ := result.Raw() // Error has the same, with the server's own words
-	return body, result.Error()
+	return c.groups[v1.SchemeGroupVersion].Get().Resource("nodes").Name(node).SubResource("proxy").Suffix(path).
+		SetHeader("Accept", runtime.ContentTypeJSON).DoRaw(ctx)
 }
 
 // CreateToken asks for a token of a service account.

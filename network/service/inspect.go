@@ -11,7 +11,6 @@ import (
 type Picture struct {
 	// Selector is in the form of a label query, and empty if the Service has none.
 	Selector  string
-	Slices    int
 	Endpoints []Endpoint
 	Frontends []Frontend
 	Problems  []error
@@ -29,7 +28,7 @@ func (m *Model) Picture(namespace, name string) (Picture, bool) {
 	if e == nil || e.spec == nil {
 		return Picture{}, false
 	}
-	p := Picture{Selector: e.spec.selector, Slices: len(e.slices), Problems: slices.Clone(e.spec.problems)}
+	p := Picture{Selector: e.spec.selector, Problems: slices.Clone(e.spec.problems)}
 	for _, s := range e.slices {
 		for _, end := range s.endpoints {
 			p.Endpoints = append(p.Endpoints, Endpoint{end.ip, end.ready, end.local})
