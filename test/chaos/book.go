@@ -1,0 +1,101 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// What is counted, beside each kind of fault.
+const (
+	killed       = "kills of Keelson"
+	churned      = "pods and Jobs churned"
+	answered     = "requests answered"
+	failed       = "requests failed"
+	excused      = "requests failed between a flush of their node's rules and the repair (excused)"
+	failedStarts = "restarts shown by pods that met a full disk or a restart of containerd (excused unless the process ran again)"
+	problems     = "problems"
+)
+
+const shownProblems = 40
+
+// A book holds the counts and the problems of a run. A problem fails the run, but does not end it.
+type book struct {
+	mu         sync.Mutex
+	counts     map[string]int
+	problems   []string
+	longestGap time.Duration
+}
+
+func (b *book) count(what string, n int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.counts == nil {
+		b.counts = map[string]int{failed: 0, excused: 0, failedStarts: 0, problems: 0}
+	}
+	b.counts[what] += n
+}
+
+func (b *book) total(what string) int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.counts[what]
+}
+
+// problem records err, if there is one.
+func (b *book) problem(err error) {
+	if err == nil {
+		return
+	}
+	b.count(problems, 1)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.problems) < shownProblems {
+		line := fmt.Sprintf("%s PROBLEM: %v", time.Now().Format("15:04:05.000"), err)
+		b.problems = append(b.problems, line)
+		fmt.Println(line)
+	}
+}
+
+func (b *book) gap(length time.Duration) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.longestGap = max(b.longestGap, length)
+}
+
+func (b *book) verdict() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.problems) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%d problems, which begin:\n%s", b.counts[problems], strings.Join(b.problems, "\n"))
+}
+
+func (r *run) report() {
+	b := &r.book
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	fmt.Println()
+	for _, what := range slices.Sorted(maps.Keys(b.counts)) {
+		fmt.Printf("%8d  %s\n", b.counts[what], what)
+	}
+	fmt.Printf("%8s  the longest time from a flush to the next answer\n\n", b.longestGap.Round(100*time.Millisecond))
+}
+
+// saveObjects keeps what the API knows of a run that failed.
+func (r *run) saveObjects(dir string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	text, err := r.cluster.Kubectl(ctx, "get", "nodes,pods,endpointslices,events", "--output=yaml")
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, "objects.yaml"), []byte(text), 0o644)
+}
