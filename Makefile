@@ -71,7 +71,7 @@ conformance: lab $(NEEDS_AGENT)
 		$(if $(MODE),-mode=$(MODE)) $(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
 
 test-vm:
-	go -C test run ./vm -C .. ./network/ipvs ./network/nftables ./network/ebpf ./network/iptables
+	go -C test run ./vm -C .. ./network/ipvs ./network/nftables ./network/ebpf ./network/iptables ./network/conntrack
 
 # ARCHS=amd64 narrows it.
 .PHONY: dist kind-conformance test-kubeadm

@@ -22,7 +22,7 @@ import (
 // follow keeps the cluster up to date until ctx ends.
 func (c *cluster) follow(ctx context.Context, client *kube.Client) error {
 	const proxied = "!" + service.LabelProxyName + ",!" + v1.IsHeadlessService
-	failures := &watchFailures{server: client.Host(), last: map[string]time.Time{}}
+	failures := &watchFailures{server: client.Host(), spells: map[string]spell{}}
 	mirrors := []interface {
 		Run(context.Context) error
 		Synced() <-chan struct{}
@@ -83,33 +83,44 @@ func (c *cluster) announce(ctx context.Context, client *kube.Client) error {
 type watchFailures struct {
 	server string
 
-	mu   sync.Mutex
-	last map[string]time.Time
+	mu     sync.Mutex
+	spells map[string]spell
+}
+
+// A spell is a run of failures with less than a minute between them.
+type spell struct {
+	first, last time.Time
+	told        bool
 }
 
 func (w *watchFailures) of(resource string) func(error) {
 	return func(err error) {
 		switch {
 		case apierrors.IsForbidden(err):
-			if w.begins(resource) {
+			// An API server that has just started refuses everyone until it has read its roles.
+			if w.lasted(resource, 5*time.Second) {
 				slog.Error("The proxy half may not list and watch "+resource+", so Services are not kept up to date. On the node's own identity, "+
 					"run: kubectl apply -f deploy/node-rbac.yaml. Otherwise bind its user to the ClusterRole system:node-proxier", "err", err)
 			}
 		case apierrors.IsUnauthorized(err):
-			if w.begins("credentials") {
+			if w.lasted("credentials", 0) {
 				slog.Error("The API server does not accept the proxy half's credentials", "server", w.server, "err", err)
 			}
-		case w.begins("connection"):
+		case w.lasted("connection", 0):
 			slog.Info("The proxy half waits for the API server; Service rules stay as they are", "server", w.server, "err", err)
 		}
 	}
 }
 
-// begins records a failure, and reports whether it is the first for a minute.
-func (w *watchFailures) begins(kind string) bool {
+// lasted records a failure, and reports, once for each spell, that the spell has lasted so long.
+func (w *watchFailures) lasted(kind string, long time.Duration) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	quiet := time.Since(w.last[kind])
-	w.last[kind] = time.Now()
-	return quiet > time.Minute
+	now, s := time.Now(), w.spells[kind]
+	if now.Sub(s.last) > time.Minute {
+		s = spell{first: now}
+	}
+	news := !s.told && now.Sub(s.first) >= long
+	w.spells[kind] = spell{s.first, now, s.told || news}
+	return news
 }
