@@ -29,6 +29,8 @@ func (u *unsupported) add(set bool, parent, field string) {
 func checkFields(pod *v1.Pod) Verdict {
 	var u unsupported
 	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
+	u.add(len(pod.Status.NodeAllocatableResourceClaimStatuses) > 0, "status", "nodeAllocatableResourceClaimStatuses")
+	u.add(pod.Spec.HostNetwork && pod.Spec.HostUsers != nil && !*pod.Spec.HostUsers, "spec", "hostUsers: false with spec.hostNetwork")
 	u.add(pod.Spec.HostnameOverride != nil, "spec", "hostnameOverride")
 	for c, role := range podspec.Containers(pod) {
 		u.container(c, role)
