@@ -28,9 +28,3 @@ func (a *Agent) wireNetwork() error {
 	a.parts = append(a.parts, cni.NewReclaimer(a.runtime, 2*a.pods.machine.CallTimeout).Run)
 	return nil
 }
-
-// CheckNetwork runs CNI CHECK on a running sandbox that is not on the host's network. It changes
-// nothing, and takes at most ten seconds. An error that is cni.ErrUnchecked is no finding.
-func (a *Agent) CheckNetwork(ctx context.Context, sandboxID string) error {
-	return cni.Check(ctx, a.runtime, sandboxID)
-}

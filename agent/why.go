@@ -10,6 +10,7 @@ import (
 
 	"keelson/agent/diagnose"
 	"keelson/agent/tracing"
+	"keelson/network/cni"
 	"keelson/why"
 )
 
@@ -18,6 +19,7 @@ func (a *Agent) wireWhy() error {
 	handler := diagnose.Sources{
 		Dossiers: a.pods.pool.Dossiers, Node: a.node.Current, Standings: a.evictor.Explain,
 		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy,
+		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, a.runtime, sandbox) },
 	}.Handler()
 	a.ports.Explain(handler)
 	a.parts = append(a.parts, func(ctx context.Context) error {

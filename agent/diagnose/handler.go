@@ -21,6 +21,7 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri/logs"
 	"keelson/eviction"
+	"keelson/network/cni"
 	"keelson/network/service"
 	"keelson/why"
 )
@@ -29,6 +30,8 @@ const (
 	logLines, logBytes = 10, 2048
 	// mostKnocks and knockTimeout bound the connections that show whether a Service's backends listen.
 	mostKnocks, knockTimeout = 8, 2 * time.Second
+	// checkTimeout keeps a CNI plugin or a runtime that hangs from holding up the rest of an answer.
+	checkTimeout = 3 * time.Second
 	// shortestSecret keeps values such as "1" or "true" from blanking out whole reports.
 	shortestSecret = 6
 )
@@ -49,6 +52,8 @@ type Sources struct {
 	Reach func(context.Context) error
 	// Secrets returns the values of the Secrets that a pod names.
 	Secrets func(types.UID) [][]byte
+	// CheckNetwork runs CNI's CHECK on a sandbox.
+	CheckNetwork func(ctx context.Context, sandboxID string) error
 	// Proxy is nil on a node whose Services are left to another program.
 	Proxy Proxy
 }
@@ -97,6 +102,13 @@ func (s Sources) pods(r *http.Request) ([]why.Report, error) {
 			}
 			return lastLines(path)
 		}, time.Now())
+		if sandboxes := d.Held.Sandboxes; name != "" && !d.Ending && !d.Pod.Spec.HostNetwork && len(sandboxes) > 0 && sandboxes[0].Ready {
+			ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
+			if err := s.CheckNetwork(ctx, sandboxes[0].ID); ctx.Err() == nil && !errors.Is(err, cni.ErrUnchecked) {
+				report = withNetworkCheck(report, err)
+			}
+			cancel()
+		}
 		identity := report
 		report.Edit(hide)
 		report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status

@@ -77,6 +77,19 @@ func explainPod(d pod.Dossier, lastLines func(string) []string, now time.Time) w
 	return c.Report
 }
 
+// withNetworkCheck adds the outcome of CNI's CHECK. It comes last, since some plugins find fault with sound networks.
+func withNetworkCheck(report why.Report, failure error) why.Report {
+	c := chain{Report: report}
+	if failure == nil {
+		c.link("network check", "", nil)
+	} else {
+		c.link("network check", failure.Error(), &why.Problem{
+			Summary: "its network is not as the CNI plugins made it", Cause: failure.Error(), Remedy: "delete the pod, so that its replacement gets a new network",
+		})
+	}
+	return c.Report
+}
+
 func podStatus(d pod.Dossier) string {
 	status := d.Pod.Status
 	switch {

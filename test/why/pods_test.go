@@ -88,6 +88,17 @@ func TestAHungMount(t *testing.T) {
 	f.says(node1, "web", "to mount its volumes", "volume data", "does not answer")
 }
 
+func TestANetworkThatWasTamperedWith(t *testing.T) {
+	f := parallel(t)
+	f.pod(node1, "containers: [{APP}]")
+	pod := f.Await("web", "is Ready", labtest.IsReady)
+	if text := f.says(node1, "web", "is Ready; nothing is in its way"); !strings.Contains(text, "network check") {
+		t.Error("the network was not checked")
+	}
+	f.On(node1, fmt.Sprintf("nsenter -t %d -n ip address flush dev eth0", f.SandboxPID(node1, pod)))
+	f.says(node1, "web", "its network is not as the CNI plugins made it")
+}
+
 func TestAHostPortThatIsTaken(t *testing.T) {
 	f := parallel(t)
 	const spec = "containers: [{APP, ports: [{containerPort: 80, hostPort: 8642}]}]"
