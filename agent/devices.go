@@ -3,14 +3,17 @@ package agent
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
@@ -32,7 +35,7 @@ func (a *Agent) wireDevices() (err error) {
 	// Plugins have this folder compiled in, so it does not move with the root folder.
 	a.devices, err = devices.New(devices.Options{
 		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: pool,
-		Containers: a.allContainers, Publish: a.node.SetDevices, Metrics: a.metrics,
+		Containers: a.allContainers, Node: a.node, Overwrite: a.overwriteResources, Metrics: a.metrics,
 	})
 	if err != nil {
 		return err
@@ -61,6 +64,18 @@ func (a *Agent) wireDevices() (err error) {
 		return podresources.New(filepath.Join(a.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, a.metrics).Run(ctx)
 	})
 	return nil
+}
+
+// overwriteResources changes resources of the Node that the agent otherwise leaves to others.
+func (a *Agent) overwriteResources(ctx context.Context, amounts v1.ResourceList) error {
+	patch, err := json.Marshal(map[string]map[string]v1.ResourceList{"status": {"capacity": amounts, "allocatable": amounts}})
+	if err != nil || a.client == nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	_, err = a.client.Nodes().Patch(ctx, a.cfg.NodeName, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+	return err
 }
 
 // numaNodes returns the machine's NUMA nodes. A kernel built without NUMA lists none, and has one.

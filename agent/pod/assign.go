@@ -28,7 +28,8 @@ type Resources interface {
 
 // Claims prepares the ResourceClaims of pods.
 type Claims interface {
-	Prepare(ctx context.Context, pod *v1.Pod) error
+	// Prepare is told whether the pod has a sandbox, and so has seen no reboot since it was last prepared.
+	Prepare(ctx context.Context, pod *v1.Pod, live bool) error
 	Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error
 	Unprepare(ctx context.Context, uid types.UID) error
 	Pods() []types.UID
@@ -61,7 +62,7 @@ func (w *worker) assign(j job) effect {
 			if w.Claims == nil {
 				return nil, errors.New("resource claims cannot be read without an API server")
 			}
-			if err := w.Claims.Prepare(ctx, j.pod); err != nil {
+			if err := w.Claims.Prepare(ctx, j.pod, j.sandbox != nil); err != nil {
 				if ctx.Err() == nil {
 					w.warn(j.pod, "", "FailedPrepareDynamicResources", "Failed to prepare dynamic resources: %v", err)
 				}

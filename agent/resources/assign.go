@@ -1,6 +1,7 @@
 package resources
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -47,11 +47,12 @@ func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
 		return errors.New(refusal.Message)
 	}
 	r.release(pod.UID)
-	if job.devices != nil {
-		job.devices.Free(pod.UID)
+	// A plugin that went away while the pod waited for its turn offers nothing, for now.
+	if job.devices != nil && refusal.Reason == topology.ReasonAffinity {
+		err = cmp.Or(job.devices.Ready(pod), err)
 	}
 	if refusal.Reason != topology.ReasonSMT && r.awaitLeaver(pod.UID, job.rivals) {
-		return fmt.Errorf("waiting for a pod that is stopping to give back its CPUs and memory: %s", refusal.Message)
+		return fmt.Errorf("waiting for a pod that is stopping to give back what it holds: %s", refusal.Message)
 	}
 	return err
 }
@@ -64,16 +65,13 @@ func hasRun(pod *v1.Pod) bool {
 
 // awaitLeaver reports whether any of a pod's rivals is on its way out, and if so has the pod woken when one has left.
 func (r *Resources) awaitLeaver(uid types.UID, rivals []types.UID) bool {
-	staying := map[types.UID]bool{uid: true}
-	for _, pod := range r.o.Pods.Active() {
-		staying[pod.UID] = pod.UID == uid || pod.DeletionTimestamp == nil && !podspec.IsTerminal(pod.Status.Phase)
-	}
-	if !slices.ContainsFunc(rivals, func(rival types.UID) bool { return !staying[rival] }) {
+	active := r.o.Pods.Active()
+	if !slices.ContainsFunc(rivals, func(rival types.UID) bool { return rival != uid && !topology.Stays(active, rival) }) {
 		return false
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.waiting[uid] = true
+	r.waiting.Insert(uid)
 	return true
 }
 
@@ -85,7 +83,7 @@ type assignment struct {
 	// needed are the local providers that the pod needs. devices is nil if it needs none.
 	needed  []topology.Provider
 	devices topology.Provider
-	// rivals held CPUs or memory when the pod failed to get some.
+	// rivals held what the pod needs when it failed to get it.
 	rivals []types.UID
 }
 
@@ -95,7 +93,7 @@ func (a *assignment) run(ctx context.Context) error {
 		// device, so that a plugin which hangs holds up no pod that has no need of it.
 		for _, kind := range slices.Sorted(maps.Keys(a.devices.Hints(a.pod, nil))) {
 			steps.Report(ctx, "waiting for another pod to be given its %s", kind)
-			done, err := a.turns.take(ctx, kind)
+			done, err := a.kinds.Take(ctx, kind)
 			if err != nil {
 				return err
 			}
@@ -134,7 +132,14 @@ func (a *assignment) give(ctx context.Context, scope *v1.Container, containers .
 func (a *assignment) giveLocal(ctx context.Context, scope *v1.Container, containers []*v1.Container) (affinity topology.Hint, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	affinity, err = a.align(scope)
+	// Read before the hints, so that it has a pod that gives its devices back meanwhile.
+	var deviceHolders []types.UID
+	if a.devices != nil && a.o.Topology != nil && !a.ran {
+		deviceHolders = a.devices.Pods()
+	}
+	if affinity, err = a.align(scope); err != nil {
+		a.rivals = deviceHolders
+	}
 	for _, c := range containers {
 		for _, provider := range a.needed {
 			if err == nil {
@@ -147,7 +152,7 @@ func (a *assignment) giveLocal(ctx context.Context, scope *v1.Container, contain
 		}
 	}
 	if err != nil {
-		a.rivals = holders(a.needed)
+		a.rivals = append(a.rivals, holders(a.needed)...)
 	}
 	return affinity, err
 }
@@ -194,20 +199,4 @@ func describe(hints map[string][]topology.Hint) string {
 		}
 	}
 	return strings.Join(phrases, "; ")
-}
-
-// turns lets one caller at a time do a named piece of work. Unlike a lock's, the wait ends with its context.
-type turns struct {
-	byName sync.Map
-}
-
-func (t *turns) take(ctx context.Context, name string) (done func(), err error) {
-	entry, _ := t.byName.LoadOrStore(name, make(chan struct{}, 1))
-	turn := entry.(chan struct{})
-	select {
-	case turn <- struct{}{}:
-		return func() { <-turn }, nil
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
 }

@@ -2,6 +2,7 @@ package resources
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -244,6 +245,7 @@ type card struct {
 func (card) Needs(pod *v1.Pod) bool { return strings.HasPrefix(string(pod.UID), "gpu") }
 func (card) Ready(*v1.Pod) error    { return nil }
 func (card) Free(types.UID)         {}
+func (card) Pods() []types.UID      { return nil }
 func (card) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
 	return map[string][]topology.Hint{"example.com/gpu": {{Nodes: 2, Preferred: true}, {Nodes: 3}}}
 }
@@ -251,4 +253,25 @@ func (card) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
 func (c card) Allocate(context.Context, *v1.Pod, *v1.Container, topology.Hint) error {
 	<-c.answer
 	return nil
+}
+
+// A lack is a card that offers nothing, since a pod holds it or its plugin goes away as it is asked.
+type lack struct {
+	card
+	holders      []types.UID
+	leaves, left bool
+}
+
+func (l *lack) Pods() []types.UID { return l.holders }
+
+func (l *lack) Ready(*v1.Pod) error {
+	if l.left {
+		return errors.New("waiting for the plugin")
+	}
+	return nil
+}
+
+func (l *lack) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
+	l.left = l.leaves
+	return map[string][]topology.Hint{"example.com/gpu": {}}
 }

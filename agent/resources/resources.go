@@ -11,11 +11,13 @@ import (
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/resources/cpus"
 	"keelson/agent/resources/memory"
 	"keelson/agent/resources/topology"
+	"keelson/agent/resources/turns"
 	"keelson/internal/steps"
 	"keelson/internal/wake"
 )
@@ -49,16 +51,18 @@ type Resources struct {
 	local, all []topology.Provider
 	mover      *cpus.Mover // nil without the static CPU policy
 	unsaved    wake.Signal
-	turns      turns
+	// kinds has a turn for each kind of device, and files one for each checkpoint.
+	kinds, files turns.Set[string]
 
 	// mu makes one step of the local providers' hints and their allocation.
-	mu      sync.Mutex
-	waiting map[types.UID]bool
+	mu sync.Mutex
+	// waiting are the pods that want what a stopping one holds.
+	waiting sets.Set[types.UID]
 }
 
 // New composes the parts. It does no I/O.
 func New(o Options) *Resources {
-	r := &Resources{o: o, unsaved: wake.New(), waiting: map[types.UID]bool{}}
+	r := &Resources{o: o, unsaved: wake.New(), waiting: sets.New[types.UID]()}
 	if o.CPUs != nil {
 		r.local, r.mover = append(r.local, o.CPUs), cpus.NewMover(o.CPUs, o.Runtime)
 	}
@@ -128,39 +132,36 @@ func (r *Resources) Started(ctx context.Context, pod *v1.Pod, c *v1.Container, _
 	}
 }
 
-// Free takes back all that a pod holds.
+// Free takes back all that a pod holds, and wakes the pods that wait for some.
 func (r *Resources) Free(uid types.UID) {
-	if r.o.Devices != nil {
-		r.o.Devices.Free(uid)
-	}
 	if r.mover != nil {
 		r.mover.Forget(uid)
 	}
-	r.mu.Lock()
-	delete(r.waiting, uid)
-	r.mu.Unlock()
 	r.release(uid)
+	r.mu.Lock()
+	waiting := r.waiting.Delete(uid).UnsortedList()
+	clear(r.waiting)
+	r.mu.Unlock()
+	for _, other := range waiting {
+		r.o.Pods.Refresh(other)
+	}
 }
 
-// release takes back a pod's CPUs and memory, and wakes the pods that wait for some.
 func (r *Resources) release(uid types.UID) {
+	if r.o.Devices != nil {
+		r.o.Devices.Free(uid)
+	}
 	r.mu.Lock()
+	defer r.mu.Unlock()
 	if !slices.Contains(holders(r.local), uid) {
-		r.mu.Unlock()
 		return
 	}
 	for _, provider := range r.local {
 		provider.Free(uid)
 	}
-	waiting := r.waiting
-	r.waiting = map[types.UID]bool{}
-	r.mu.Unlock()
 	r.unsaved.Send()
 	if r.mover != nil {
 		r.mover.Changed()
-	}
-	for other := range waiting {
-		r.o.Pods.Refresh(other)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/resources/cpus"
@@ -94,6 +95,21 @@ func TestCPUsFollowADeviceWhoseHungPluginHoldsUpNoOtherPod(t *testing.T) {
 		same(t, "the device's pod", <-result+n.held("gpu", "app"), "4,12")
 		same(t, "its memory's node", n.Memory("gpu", "app")[0].GetTopology().GetNodes()[0].GetID(), 1)
 	})
+}
+
+func TestOnlyALastingLackOfAlignedDevicesRefusesAPod(t *testing.T) {
+	m, holder := regular(2, 2, 2, 8), podOf("holder", "app 100m")
+	n := newNode(t, m, setup{policy: topology.SingleNUMANode, devices: &lack{leaves: true}})
+	same(t, "as the plugin goes", n.admit(podOf("gpu", "app 2")), "waiting for the plugin")
+
+	n = newNode(t, m, setup{policy: topology.SingleNUMANode, devices: &lack{holders: []types.UID{holder.UID}}})
+	same(t, "while the holder stays", n.admit(holder)+n.admit(podOf("gpu-early", "app 100m")), topology.ReasonAffinity)
+	holder.DeletionTimestamp = &metav1.Time{}
+	if got := n.admit(podOf("gpu-next", "app 100m")); !strings.HasPrefix(got, "waiting for a pod that is stopping") {
+		t.Fatalf("got %q", got)
+	}
+	n.Free(holder.UID)
+	same(t, "pods woken", len(n.refreshed), 1)
 }
 
 func TestStocksCheckpointsAreReadAndWrittenAlike(t *testing.T) {

@@ -93,13 +93,14 @@ func (r *Resources) running(ctx context.Context) (running []*rt.ContainerStatus,
 }
 
 func (r *Resources) save(ctx context.Context) error {
-	done, err := r.turns.take(ctx, "checkpoints")
-	if err != nil {
-		return err
-	}
-	defer done()
+	var err error
 	for file, policy := range r.keepers() {
+		done, cancelled := r.files.Take(ctx, file)
+		if cancelled != nil {
+			return cancelled
+		}
 		err = errors.Join(err, policy.Save(file))
+		done()
 	}
 	return err
 }

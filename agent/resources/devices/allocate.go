@@ -37,17 +37,15 @@ func (d *Devices) allocate(ctx context.Context, pod *v1.Pod, c *v1.Container, wa
 		return nil
 	}
 	steps.Report(ctx, "waiting for the device plugin for %s to allocate", want.resource)
-	select {
-	case r.turn <- struct{}{}:
-		defer func() { <-r.turn }()
-	case <-ctx.Done():
-		return ctx.Err()
+	done, err := d.asking.Take(ctx, want.resource)
+	if err != nil {
+		return err
 	}
+	defer done()
 
 	active := d.Options.Pods.Active()
 	d.mu.Lock()
-	err := d.obstacle(pod, c, want, active)
-	if err != nil {
+	if err = d.obstacle(pod, c, want, active); err != nil {
 		d.waiting.Insert(pod.UID)
 	}
 	p, all, reusable, free, healthy := r.plugin, r.devices, d.reusable(pod, c, want.resource), d.free(want.resource), r.healthy()

@@ -76,7 +76,7 @@ func (d *Devices) await(ctx context.Context, pod *v1.Pod, c *v1.Container, want 
 			p = r.plugin
 		}
 		// The other obstacles can go with no change here, so they are retried instead.
-		expected := d.freedEarly != nil || r != nil && (!r.live() || d.held[holder{pod.UID, c.Name, want.resource}] != nil)
+		expected := d.freedEarly != nil || r != nil && (!r.ready() || d.held[holder{pod.UID, c.Name, want.resource}] != nil)
 		d.mu.Unlock()
 		if err == nil || !expected {
 			return p, err

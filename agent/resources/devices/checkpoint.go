@@ -87,6 +87,8 @@ func (d *Devices) path() string { return filepath.Join(d.Dir, "kubelet_internal_
 
 func (d *Devices) load() error {
 	_, missing := os.Stat(d.path())
+	entries, err := os.ReadDir(d.Dir)
+	d.unused = err == nil && len(entries) == 0
 	var file savedFile
 	var held map[holder]*share
 	found, err := checkpoint.Load(d.path(), &file, func(file *savedFile) (err error) {
@@ -126,7 +128,11 @@ func (d *Devices) rebuild(ctx context.Context) error {
 	default:
 	}
 	defer close(d.restored)
+	start := time.Now().UnixNano()
 	containers, err := d.Containers(ctx)
+	if err == nil && d.unused && !slices.ContainsFunc(containers, func(c *rt.Container) bool { return c.CreatedAt < start }) {
+		err = d.disown(ctx)
+	}
 	if err != nil {
 		return err
 	}
@@ -171,7 +177,7 @@ func (d *Devices) save() error {
 	defer d.saving.Unlock()
 	state := savedState{RegisteredDevices: map[string][]string{}}
 	d.mu.Lock()
-	unused := len(d.resources) == 0
+	none := len(d.resources) == 0
 	for h, s := range d.held {
 		state.PodDeviceEntries = append(state.PodDeviceEntries, s.entry(h))
 	}
@@ -181,7 +187,7 @@ func (d *Devices) save() error {
 		}
 	}
 	d.mu.Unlock()
-	if unused {
+	if none {
 		return nil
 	}
 	slices.SortFunc(state.PodDeviceEntries, func(a, b savedEntry) int {

@@ -16,8 +16,6 @@ type device struct {
 // An inventory is a resource's devices, by ID.
 type inventory map[string]device
 
-func (all inventory) equal(other inventory) bool { return maps.Equal(all, other) }
-
 func (all inventory) where(ids []string, test func(device) bool) []string {
 	return slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return !test(all[id]) })
 }
@@ -67,19 +65,9 @@ func (all inventory) hints(machine topology.Mask, count int, certain, free []str
 		return nil, false
 	}
 	certain = all.on(machine, certain)
-	hints, fewest := []topology.Hint{}, machine.Count()
-	for nodes := range machine.Subsets() {
-		if len(all.on(nodes, every)) >= count {
-			fewest = min(fewest, nodes.Count())
-		}
-		if len(all.on(nodes, certain)) == len(certain) && len(certain)+len(all.on(nodes, free)) >= count {
-			hints = append(hints, topology.Hint{Nodes: nodes})
-		}
-	}
-	for i := range hints {
-		hints[i].Preferred = hints[i].Nodes.Count() == fewest
-	}
-	return hints, true
+	return topology.Hints(machine, func(nodes topology.Mask) bool { return len(all.on(nodes, every)) >= count }, func(nodes topology.Mask) bool {
+		return len(all.on(nodes, certain)) == len(certain) && len(certain)+len(all.on(nodes, free)) >= count
+	}), true
 }
 
 // byNode files each device under every node that it is attached to.

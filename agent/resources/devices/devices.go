@@ -22,6 +22,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/resources/topology"
+	"keelson/agent/resources/turns"
 	"keelson/internal/wake"
 )
 
@@ -36,6 +37,15 @@ type Pods interface {
 	Refresh(uid types.UID)
 }
 
+// A Node is the API's object for this machine.
+type Node interface {
+	Current() *v1.Node
+	// Synced is closed once Current shows what the API has.
+	Synced() <-chan struct{}
+	// SetDevices is told the plugins' resources after each change.
+	SetDevices(capacity, allocatable v1.ResourceList)
+}
+
 // Options are the surroundings of Devices.
 type Options struct {
 	// Dir holds the sockets and the checkpoint.
@@ -45,9 +55,10 @@ type Options struct {
 	Pods  Pods
 	// Containers lists what the runtime has. It fails only when ctx ends.
 	Containers func(ctx context.Context) ([]*rt.Container, error)
-	// Publish is told the plugins' resources after each change.
-	Publish func(capacity, allocatable v1.ResourceList)
-	Metrics prometheus.Registerer
+	Node       Node
+	// Overwrite sets the capacity and the allocatable of some of the Node's resources, once.
+	Overwrite func(ctx context.Context, amounts v1.ResourceList) error
+	Metrics   prometheus.Registerer
 }
 
 // Devices shares out what plugins offer. It is a topology.Provider.
@@ -57,9 +68,11 @@ type Devices struct {
 	allocations   *prometheus.HistogramVec
 	// restored is closed once it is known who holds what.
 	restored chan struct{}
-	// doubt is the time until which a resource that is not known may be a plugin's after all.
-	doubt time.Time
-	dirty wake.Signal
+	// unused says that no agent has served device plugins from Dir before.
+	unused bool
+	// asking is taken while a resource's plugin is asked for devices.
+	asking turns.Set[string]
+	dirty  wake.Signal
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
 
@@ -72,13 +85,13 @@ type Devices struct {
 	// changed is closed and replaced at each change.
 	changed chan struct{}
 	stopped bool
+	// doubt is the time until which a resource that is not known may be a plugin's after all.
+	doubt time.Time
 }
 
 // A resource is one kind of device. Once known it stays known, so that no pod
 // that asks for it starts without it.
 type resource struct {
-	// turn is held while the plugin is asked for devices. It holds up no other resource.
-	turn   chan struct{}
 	plugin *plugin
 	// devices is replaced, never changed.
 	devices inventory
@@ -89,6 +102,9 @@ type resource struct {
 }
 
 func (r *resource) live() bool { return r.absent.IsZero() }
+
+// ready reports whether the plugin can be asked for devices. One that has just replaced another may have other devices.
+func (r *resource) ready() bool { return r.plugin != nil && r.plugin.heard }
 
 func (r *resource) expired() bool { return !r.live() && time.Since(r.absent) >= grace }
 
@@ -182,7 +198,7 @@ func (d *Devices) publish() <-chan time.Time {
 		}
 	}
 	d.mu.Unlock()
-	d.Publish(capacity, allocatable)
+	d.Node.SetDevices(capacity, allocatable)
 	if len(left) == 0 {
 		return nil
 	}
@@ -192,7 +208,7 @@ func (d *Devices) publish() <-chan time.Time {
 // know returns a resource, which it adds if need be. The caller holds the lock.
 func (d *Devices) know(name string) *resource {
 	if d.resources[name] == nil {
-		d.resources[name] = &resource{turn: make(chan struct{}, 1), absent: time.Now()}
+		d.resources[name] = &resource{absent: time.Now()}
 	}
 	return d.resources[name]
 }

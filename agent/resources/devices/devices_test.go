@@ -138,6 +138,8 @@ func TestAfterARebootPodsWaitForALatePluginAndKeepTheirDevices(t *testing.T) {
 	created := make(chan error)
 	go func() { created <- n.Apply(t.Context(), pod, &pod.Spec.Containers[0], &rt.ContainerConfig{}) }()
 	p := n.plug(&fakePlugin{}, gpu, "a")
+	p.lists <- append(healthy("a"), &api.Device{ID: "b", Health: api.Unhealthy})
+	eventually(t, "the fault to show", func() bool { return n.offers(gpu, 2, 1) })
 	fails(t, n.assign(pod), false, `["b"] of example.com/gpu to be healthy`)
 	p.lists <- healthy("a", "b")
 	must(t, <-created)
@@ -145,6 +147,49 @@ func TestAfterARebootPodsWaitForALatePluginAndKeepTheirDevices(t *testing.T) {
 	eventually(t, "the pod to be told", func() bool { n.mu.Lock(); defer n.mu.Unlock(); return n.refreshed[pod.UID] })
 	if _, err := os.Stat(stale.Addr().String()); err == nil {
 		t.Error("the socket from before the start is still there, so its plugin would not register again")
+	}
+}
+
+func TestAPodWhoseDeviceVanishedInARebootGetsASpareOne(t *testing.T) {
+	n := newNode(t).start()
+	n.plug(&fakePlugin{}, gpu, "a", "b", "c")
+	first, second, third := n.admit("first", 1), n.admit("second", 1), n.admit("third", 1)
+	same(t, []string{n.run(first), n.run(second), n.run(third)}, []string{"a", "b", "c"})
+	n.stop()
+	n.start().plug(&fakePlugin{}, gpu, "c", "new")
+	same(t, []string{n.run(first), n.run(third)}, []string{"new", "c"})
+	fails(t, n.assign(second), false, `["b"] of example.com/gpu to be healthy`)
+}
+
+func TestANewPluginIsNotAskedForItsPredecessorsDevices(t *testing.T) {
+	n := newNode(t).start()
+	n.plug(&fakePlugin{}, gpu, "old")
+	p, pod := n.plug(&fakePlugin{silent: true}, gpu, "new"), n.admit("pod", 1)
+	fails(t, n.assign(pod), false, "waiting for the device plugin")
+	p.lists <- healthy("new", "newer")
+	eventually(t, "the new devices", func() bool { return n.offers(gpu, 2, 2) })
+	same(t, n.run(pod), "new")
+}
+
+func TestOnANewMachinePodsWaitForThePluginsOfTheOldOne(t *testing.T) {
+	n := newNode(t)
+	n.stored.Status.Capacity = container("", 4).Resources.Limits
+	pod := n.admit("pod", 1)
+	fails(t, n.start().assign(pod), false, "its capacity is 0")
+	n.stop()
+	fails(t, n.start().assign(pod), false, "its capacity is 0")
+	n.plug(&fakePlugin{}, gpu, "a")
+	same(t, n.run(pod), "a")
+}
+
+func TestARestartKeepsTheResourcesThatAnOperatorPutOnTheNode(t *testing.T) {
+	served, ran := newNode(t).start(), newNode(t)
+	eventually(t, "the socket", func() bool { _, err := os.Stat(filepath.Join(served.dir, "kubelet.sock")); return err == nil })
+	served.stop()
+	ran.containers = []*rt.Container{{CreatedAt: 1}}
+	for _, n := range []*node{served, ran} {
+		n.stored.Status.Capacity = container("", 4).Resources.Limits
+		same(t, n.start().run(n.admit("pod", 1)), "")
 	}
 }
 

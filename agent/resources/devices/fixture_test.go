@@ -3,6 +3,7 @@ package devices
 import (
 	"context"
 	"errors"
+	"maps"
 	"net"
 	"os"
 	"path/filepath"
@@ -50,6 +51,8 @@ type node struct {
 	*Devices
 	dir  string
 	stop func()
+	// stored is the API's Node, less what the agent publishes.
+	stored v1.Node
 
 	mu                    sync.Mutex
 	active                []*v1.Pod
@@ -70,10 +73,10 @@ func (n *node) load() {
 	d, err := New(Options{
 		Dir: n.dir, Nodes: topology.MaskOf(0, 1), Pods: n, Metrics: prometheus.NewRegistry(),
 		Containers: func(context.Context) ([]*rt.Container, error) { return n.containers, nil },
-		Publish: func(capacity, allocatable v1.ResourceList) {
-			n.mu.Lock()
-			defer n.mu.Unlock()
-			n.capacity, n.allocatable = capacity, allocatable
+		Node:       n,
+		Overwrite: func(_ context.Context, amounts v1.ResourceList) error {
+			maps.Copy(n.stored.Status.Capacity, amounts)
+			return nil
 		},
 	})
 	must(n.T, err)
@@ -94,6 +97,20 @@ func (n *node) start() *node {
 	n.Cleanup(n.stop)
 	n.Pods()
 	return n
+}
+
+func (n *node) Current() *v1.Node { return &n.stored }
+
+func (n *node) Synced() <-chan struct{} {
+	synced := make(chan struct{})
+	close(synced)
+	return synced
+}
+
+func (n *node) SetDevices(capacity, allocatable v1.ResourceList) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.capacity, n.allocatable = capacity, allocatable
 }
 
 func (n *node) Active() []*v1.Pod {
@@ -157,8 +174,10 @@ func (n *node) run(pod *v1.Pod) string {
 
 type fakePlugin struct {
 	api.UnimplementedDevicePluginServer
-	server   *grpc.Server
-	lists    chan []*api.Device
+	server *grpc.Server
+	lists  chan []*api.Device
+	// silent keeps the first list back.
+	silent   bool
 	prefer   []string
 	preStart chan []string
 	// allocate, if set, comes before each allocation.
@@ -191,7 +210,9 @@ func (n *node) plug(p *fakePlugin, name v1.ResourceName, ids ...string) *fakePlu
 	listener, err := net.Listen("unix", dir+".sock")
 	must(n.T, err)
 	p.server, p.lists = grpc.NewServer(), make(chan []*api.Device, 1)
-	p.lists <- healthy(ids...)
+	if !p.silent {
+		p.lists <- healthy(ids...)
+	}
 	api.RegisterDevicePluginServer(p.server, p)
 	go func() { _ = p.server.Serve(listener) }()
 	n.Cleanup(p.server.Stop)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -33,6 +34,8 @@ type plugin struct {
 	connection *grpc.ClientConn
 	endpoint   string
 	prefers    bool
+	// heard says that it has listed its devices. It is guarded by the lock of Devices.
+	heard bool
 }
 
 // close ends the plugin's stream too. It fails only if it was done before.
@@ -164,10 +167,10 @@ func (d *Devices) listed(name string, p *plugin, devices inventory) {
 	defer d.mu.Unlock()
 	r := d.resources[name]
 	// Some plugins repeat their list every few seconds.
-	if r.plugin != p || r.live() && r.devices.equal(devices) {
+	if r.plugin != p || p.heard && maps.Equal(r.devices, devices) {
 		return
 	}
-	r.devices, r.absent = devices, time.Time{}
+	r.devices, r.absent, p.heard = devices, time.Time{}, true
 	for h, s := range d.held {
 		if h.resource == name && len(devices.unfit(s.ids())) == 0 {
 			s.confirmed = true

@@ -1,6 +1,7 @@
 package devices
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -24,11 +25,12 @@ type request struct {
 
 func requests(limits v1.ResourceList) []request {
 	var all []request
-	for _, name := range slices.Sorted(maps.Keys(limits)) {
-		if limit := limits[name]; isExtended(string(name)) && limit.Sign() > 0 {
+	for name, limit := range limits {
+		if isExtended(string(name)) && limit.Sign() > 0 {
 			all = append(all, request{string(name), int(limit.Value())})
 		}
 	}
+	slices.SortFunc(all, func(a, b request) int { return cmp.Compare(a.resource, b.resource) })
 	return all
 }
 
@@ -63,18 +65,39 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 	if underWay(pod) {
 		return nil
 	}
-	active := d.Options.Pods.Active()
+	active, capacity := d.Options.Pods.Active(), d.Node.Current().Status.Capacity
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for c := range podspec.Containers(pod) {
 		for _, want := range requests(c.Resources.Limits) {
-			if err := d.obstacle(pod, c, want, active); err != nil {
+			d.dropVanished(holder{pod.UID, c.Name, want.resource})
+			err := d.obstacle(pod, c, want, active)
+			// The checkpoint forgets a plugin that stays away, and the Node does not.
+			if amount, listed := capacity[v1.ResourceName(want.resource)]; listed && amount.IsZero() && d.resources[want.resource] == nil {
+				err = fmt.Errorf("waiting for the node to have %s, of which its capacity is 0", want.resource)
+			}
+			if err != nil {
 				d.waiting.Insert(pod.UID)
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// dropVanished lets a pod that is not running choose again if the plugin no longer lists its
+// devices and has others to spare. A reboot can change a card, or the IDs of a GPU's
+// partitions. The caller holds the lock.
+func (d *Devices) dropVanished(h holder) {
+	r, s := d.resources[h.resource], d.held[h]
+	if s == nil || s.confirmed || !r.ready() {
+		return
+	}
+	gone := sets.New(s.ids()...).Difference(sets.KeySet(r.devices))
+	if len(gone) > 0 && len(d.free(h.resource)) >= len(gone) {
+		maps.DeleteFunc(d.held, func(other holder, _ *share) bool { return other.pod == h.pod && other.resource == h.resource })
+		d.announce()
+	}
 }
 
 // obstacle says why a request cannot be met or refused yet. The caller holds the lock.
@@ -84,10 +107,10 @@ func (d *Devices) obstacle(pod *v1.Pod, c *v1.Container, want request, active []
 	case d.freedEarly != nil:
 		return errors.New("waiting for the runtime to say which devices are in use")
 	case r == nil && time.Now().Before(d.doubt):
-		return fmt.Errorf("waiting to see whether a device plugin registers for %s, since the checkpoint was corrupt", want.resource)
+		return fmt.Errorf("waiting to see whether a device plugin registers for %s, since no checkpoint says", want.resource)
 	case r == nil, s != nil && s.confirmed && (r.plugin != nil || !r.preStart):
 		return nil
-	case !r.live():
+	case !r.ready():
 		return fmt.Errorf("waiting for the device plugin for %s to register", want.resource)
 	case s != nil:
 		return fmt.Errorf("waiting for its devices %q of %s to be healthy", r.devices.unfit(s.ids()), want.resource)
@@ -100,10 +123,7 @@ func (d *Devices) obstacle(pod *v1.Pod, c *v1.Container, want request, active []
 	}
 	// The scheduler counts a pod's devices as free a moment before they are.
 	for h := range d.held {
-		stays := func(p *v1.Pod) bool {
-			return p.UID == h.pod && p.DeletionTimestamp == nil && !podspec.IsTerminal(p.Status.Phase)
-		}
-		if h.resource == want.resource && h.pod != pod.UID && !slices.ContainsFunc(active, stays) {
+		if h.resource == want.resource && h.pod != pod.UID && !topology.Stays(active, h.pod) {
 			return fmt.Errorf("waiting for the ending pod %s to give back its devices of %s", h.pod, want.resource)
 		}
 	}

@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/resources/turns"
 )
 
 // Slices is the API's ResourceSlices.
@@ -46,11 +48,11 @@ type Claims struct {
 	restored chan struct{}
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
+	// busy is taken while a claim is worked on.
+	busy turns.Set[types.UID]
 
 	mu     sync.Mutex
 	claims map[types.UID]*claim
-	// busy has a channel for each claim that is being worked on, closed when that is over.
-	busy map[types.UID]chan struct{}
 }
 
 // A claim is one that a driver may have prepared. It is saved as it is, in stock's format.
@@ -60,7 +62,7 @@ type claim struct {
 	Namespace   string
 	PodUIDs     sets.Set[types.UID]
 	DriverState map[string]driverState
-	// prepared is not saved: a reboot undoes what drivers did, so they are asked again after each start.
+	// prepared is not saved: a reboot undoes what drivers did, so only a pod that has lived on proves it.
 	prepared bool
 }
 
@@ -75,7 +77,7 @@ type device struct {
 
 // New reads the checkpoint.
 func New(options Options) (*Claims, error) {
-	c := &Claims{Options: options, restored: make(chan struct{}), claims: map[types.UID]*claim{}, busy: map[types.UID]chan struct{}{}}
+	c := &Claims{Options: options, restored: make(chan struct{}), claims: map[types.UID]*claim{}}
 	c.Drivers = newDrivers(options)
 	c.operations = durations(options.Metrics, "dra_operations_duration_seconds",
 		"Time taken to prepare or unprepare all of a pod's claims.", "operation_name", "is_error")
@@ -113,30 +115,6 @@ func (c *Claims) find(pod *v1.Pod, name string) *claim {
 		}
 	}
 	return nil
-}
-
-// take waits until nobody else works on a claim, and returns the function that lets the next one in.
-func (c *Claims) take(ctx context.Context, uid types.UID) (func(), error) {
-	for {
-		c.mu.Lock()
-		over, taken := c.busy[uid]
-		if !taken {
-			over = make(chan struct{})
-			c.busy[uid] = over
-		}
-		c.mu.Unlock()
-		if !taken {
-			return func() {
-				c.mu.Lock()
-				defer c.mu.Unlock()
-				delete(c.busy, uid)
-				close(over)
-			}, nil
-		}
-		if err := wait(ctx, over); err != nil {
-			return nil, err
-		}
-	}
 }
 
 func wait(ctx context.Context, done <-chan struct{}) error {

@@ -26,8 +26,8 @@ func TestASharedClaimIsPreparedOnceAndUnpreparedAfterItsLastPod(t *testing.T) {
 			n := newNode(t)
 			driver, one, two := n.plug(service), n.pod("one"), n.pod("two")
 			other := make(chan error)
-			go func() { other <- n.Prepare(t.Context(), two) }()
-			must(t, errors.Join(n.Prepare(t.Context(), one), <-other))
+			go func() { other <- n.Prepare(t.Context(), two, false) }()
+			must(t, errors.Join(n.Prepare(t.Context(), one, false), <-other))
 			same(t, n.create(two, v1.ResourceClaim{Name: "entry"}), []string{"a", "b", "common"})
 			same(t, claimsInUse(t, n.registry), map[string]float64{"<any>": 1, driverName: 1})
 			must(t, n.Unprepare(t.Context(), one.UID))
@@ -57,7 +57,7 @@ func TestAContainerGetsOnlyTheRequestsThatItNames(t *testing.T) {
 	n := newNode(t)
 	n.plug(api.DRAPluginService)
 	pod := n.pod("pod")
-	must(t, n.Prepare(t.Context(), pod))
+	must(t, n.Prepare(t.Context(), pod, false))
 	first, second := v1.ResourceClaim{Name: "entry", Request: "first"}, v1.ResourceClaim{Name: "entry", Request: "second"}
 	same(t, [][]string{n.create(pod), n.create(pod, first), n.create(pod, second), n.create(pod, first, second)},
 		[][]string{nil, {"a", "common"}, {"b", "common"}, {"a", "b", "common"}})
@@ -70,37 +70,37 @@ func TestAPodMayUseOnlyWhatIsMeantForIt(t *testing.T) {
 	driver, pod := n.plug(api.DRAPluginService), n.pod("pod")
 	stranger := pod.DeepCopy()
 	stranger.UID = "stranger"
-	fails(t, n.Prepare(t.Context(), stranger), "not allowed to use")
+	fails(t, n.Prepare(t.Context(), stranger, false), "not allowed to use")
 
 	pod.Spec.ResourceClaims = []v1.PodResourceClaim{{Name: "entry", ResourceClaimTemplateName: new("template")}}
-	fails(t, n.Prepare(t.Context(), pod), "not created yet")
+	fails(t, n.Prepare(t.Context(), pod, false), "not created yet")
 	pod.Status.ResourceClaimStatuses = []v1.PodResourceClaimStatus{{Name: "entry"}}
-	must(t, n.Prepare(t.Context(), pod))
+	must(t, n.Prepare(t.Context(), pod, false))
 	pod.Status.ResourceClaimStatuses[0].ResourceClaimName = new("gpu")
-	fails(t, n.Prepare(t.Context(), pod), "pod is not owner")
+	fails(t, n.Prepare(t.Context(), pod, false), "pod is not owner")
 	same(t, driver.state(), [2]int{0, 0})
 	n.object.OwnerReferences = []metav1.OwnerReference{{UID: pod.UID, Controller: new(true)}}
-	must(t, n.Prepare(t.Context(), pod))
+	must(t, n.Prepare(t.Context(), pod, false))
 
 	n.object.UID = "another"
-	fails(t, n.Prepare(t.Context(), n.pod("next")), "different UID claim-uid still exists")
+	fails(t, n.Prepare(t.Context(), n.pod("next"), false), "different UID claim-uid still exists")
 }
 
 func TestAPodWaitsForItsDriverAndLeavesNoRecordMeanwhile(t *testing.T) {
 	n := newNode(t)
 	pod := n.pod("pod")
-	fails(t, n.Prepare(t.Context(), pod), "DRA driver gpu.example.com is not registered")
+	fails(t, n.Prepare(t.Context(), pod, false), "DRA driver gpu.example.com is not registered")
 	same(t, len(n.Pods()), 0)
 	n.plug(api.DRAPluginService)
 	same(t, <-n.refreshed, pod.UID)
-	must(t, n.Prepare(t.Context(), pod))
+	must(t, n.Prepare(t.Context(), pod, false))
 }
 
 func TestAFailedPreparationIsUndoneAfterARestartWithNoAPI(t *testing.T) {
 	n := newNode(t)
 	driver, pod := n.plug(api.DRAPluginService), n.pod("pod")
 	driver.complain("half done")
-	fails(t, n.Prepare(t.Context(), pod), "half done")
+	fails(t, n.Prepare(t.Context(), pod, false), "half done")
 
 	n.object = nil
 	fails(t, n.start().Unprepare(t.Context(), pod.UID), "not registered")
@@ -112,13 +112,13 @@ func TestAFailedPreparationIsUndoneAfterARestartWithNoAPI(t *testing.T) {
 	same(t, driver.state(), [2]int{0, 3})
 }
 
-func TestClaimsArePreparedAgainAfterARestart(t *testing.T) {
+func TestClaimsArePreparedAgainAfterAReboot(t *testing.T) {
 	n := newNode(t)
 	n.plug(api.DRAPluginService)
 	pod := n.pod("pod")
-	must(t, n.Prepare(t.Context(), pod))
+	must(t, n.Prepare(t.Context(), pod, false))
 	driver := n.start().plug(api.DRAPluginService)
-	must(t, errors.Join(n.Prepare(t.Context(), pod), n.Prepare(t.Context(), pod)))
+	must(t, errors.Join(n.Prepare(t.Context(), pod, false), n.Prepare(t.Context(), pod, false)))
 	same(t, driver.state(), [2]int{1, 1})
 	same(t, n.create(pod, v1.ResourceClaim{Name: "entry"}), []string{"a", "b", "common"})
 }
@@ -127,7 +127,7 @@ func TestACorruptCheckpointIsRebuiltFromTheContainers(t *testing.T) {
 	n := newNode(t)
 	n.plug(api.DRAPluginService)
 	for _, pod := range []*v1.Pod{n.pod("one"), n.pod("two")} {
-		must(t, n.Prepare(t.Context(), pod))
+		must(t, n.Prepare(t.Context(), pod, false))
 		n.create(pod)
 	}
 	before, err := os.ReadFile(n.path())
@@ -161,7 +161,7 @@ func TestTheEndOfOneInstanceLeavesTheOther(t *testing.T) {
 	n := newNode(t)
 	old, fresh := n.plug(api.DRAPluginService), n.plug(api.DRAPluginService)
 	n.Drivers.Deregister(driverName, old.endpoint)
-	must(t, n.Prepare(t.Context(), n.pod("pod")))
+	must(t, n.Prepare(t.Context(), n.pod("pod"), false))
 	same(t, fresh.state(), [2]int{1, 1})
 	fails(t, n.Drivers.Register(t.Context(), driverName, old.endpoint, []string{"v1alpha4.Node"}), "v1alpha4.Node")
 }
@@ -224,4 +224,31 @@ func TestOnlyADriverThatStaysAwayLosesItsSlices(t *testing.T) {
 		d.setConnected(restarts, false)
 		after(wipeDelay, []string{}...)
 	})
+}
+
+func TestALivePodNeedsNeitherTheAPINorItsDriverAfterARestart(t *testing.T) {
+	n := newNode(t)
+	driver, pod := n.plug(api.DRAPluginService), n.pod("pod")
+	must(t, n.Prepare(t.Context(), pod, false))
+	n.object = nil
+	must(t, n.start().Prepare(t.Context(), pod, true))
+	same(t, n.create(pod, v1.ResourceClaim{Name: "entry"}), []string{"a", "b", "common"})
+	same(t, driver.state(), [2]int{1, 1})
+}
+
+func TestALivePodDoesNotTrustARecordWithNoDevices(t *testing.T) {
+	n := newNode(t)
+	pod := n.pod("pod")
+	n.plug(api.DRAPluginService).complain("not now")
+	fails(t, n.Prepare(t.Context(), pod, true), "not now")
+	fails(t, n.start().Prepare(t.Context(), pod, true), "not registered")
+}
+
+func TestAPodGivesUpItsClaimOnADiskThatTakesNoWrite(t *testing.T) {
+	n := newNode(t)
+	driver, pod := n.plug(api.DRAPluginService), n.pod("pod")
+	must(t, n.Prepare(t.Context(), pod, false))
+	n.Dir = os.DevNull
+	must(t, n.Unprepare(t.Context(), pod.UID))
+	same(t, driver.state(), [2]int{0, 2})
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
@@ -45,8 +46,9 @@ func mayUse(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.ResourceC
 	return nil
 }
 
-// Prepare has each of a pod's claims prepared, unless it is already.
-func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod) (err error) {
+// Prepare has each of a pod's claims prepared, unless it is already. A pod is live
+// if it has a sandbox: then what is on record needs neither the API nor a driver.
+func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, live bool) (err error) {
 	defer c.observe("PrepareResources", time.Now(), &err)
 	if err := wait(ctx, c.restored); err != nil {
 		return err
@@ -58,6 +60,9 @@ func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod) (err error) {
 		}
 		c.mu.Lock()
 		held := c.find(pod, name)
+		if live && held != nil && held.answered() {
+			held.prepared = true
+		}
 		done := name == "" || held != nil && held.prepared
 		c.mu.Unlock()
 		if done {
@@ -68,6 +73,11 @@ func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod) (err error) {
 		}
 	}
 	return nil
+}
+
+// answered reports whether each driver's devices are on record.
+func (held *claim) answered() bool {
+	return !slices.ContainsFunc(slices.Collect(maps.Values(held.DriverState)), func(s driverState) bool { return len(s.Devices) == 0 })
 }
 
 func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceClaim, name string) error {
@@ -82,7 +92,7 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 		return err
 	}
 	steps.Report(ctx, "waiting for another pod's work on ResourceClaim %s", name)
-	release, err := c.take(ctx, object.UID)
+	release, err := c.busy.Take(ctx, object.UID)
 	if err != nil {
 		return err
 	}
@@ -100,16 +110,15 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 		return err
 	}
 	// What is recorded first can be undone after a crash at any point.
-	if err := c.save(); err != nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if held.prepared {
-			held.PodUIDs.Delete(pod.UID) // so that the next try saves again
-		}
-		return err
+	err = c.save()
+	c.mu.Lock()
+	prepared := held.prepared
+	if prepared && err != nil {
+		held.PodUIDs.Delete(pod.UID) // so that the next try saves again
 	}
-	if held.prepared {
-		return nil
+	c.mu.Unlock()
+	if prepared || err != nil {
+		return err
 	}
 	for _, driver := range slices.Sorted(maps.Keys(drivers)) {
 		steps.Report(ctx, "waiting for DRA driver %s to prepare ResourceClaim %s", driver, name)
@@ -176,7 +185,7 @@ func (c *Claims) Unprepare(ctx context.Context, pod types.UID) (err error) {
 }
 
 func (c *Claims) leave(ctx context.Context, pod types.UID, held *claim) error {
-	release, err := c.take(ctx, held.ClaimUID)
+	release, err := c.busy.Take(ctx, held.ClaimUID)
 	if err != nil {
 		return err
 	}
@@ -204,11 +213,9 @@ func (c *Claims) leave(ctx context.Context, pod types.UID, held *claim) error {
 		delete(c.claims, held.ClaimUID)
 	}
 	c.mu.Unlock()
-	if err = c.save(); err != nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		held.PodUIDs.Insert(pod)
-		c.claims[held.ClaimUID] = held
+	// A full disk must not keep the pod's volumes, which come next. A stale record only repeats the call.
+	if err := c.save(); err != nil {
+		slog.Warn("Cannot record that a pod has given up a claim", "claim", held.Namespace+"/"+held.ClaimName, "err", err)
 	}
-	return err
+	return nil
 }

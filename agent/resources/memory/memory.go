@@ -102,24 +102,13 @@ func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint 
 
 func (p *Policy) hints(pod *v1.Pod, c *v1.Container) []topology.Hint {
 	want, now := requested(pod, c), p.idle.with(p.held)
-	fewest, hints := p.all.Count(), []topology.Hint{}
-	for nodes := range p.all.Subsets() {
-		if !p.idle.covers(nodes, want) {
-			continue
-		}
-		fewest = min(fewest, nodes.Count())
+	return topology.Hints(p.all, func(nodes topology.Mask) bool { return p.idle.covers(nodes, want) }, func(nodes topology.Mask) bool {
 		fresh := maps.Clone(want)
 		for _, block := range p.spare(pod, c, nodes) {
 			fresh[block.Type] -= min(block.Size, fresh[block.Type])
 		}
-		if now.mayGroup(nodes) && now.covers(nodes, fresh) {
-			hints = append(hints, topology.Hint{Nodes: nodes})
-		}
-	}
-	for i := range hints {
-		hints[i].Preferred = hints[i].Nodes.Count() == fewest
-	}
-	return hints
+		return now.mayGroup(nodes) && now.covers(nodes, fresh)
+	})
 }
 
 // spare returns the blocks on these nodes of the init containers that have ended when c starts.

@@ -48,10 +48,12 @@ func Serve(ctx context.Context, server *grpc.Server, path string) error {
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("serve %s: %w", path, err)
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "unix", path)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
 	if err != nil {
 		return fmt.Errorf("serve %s: %w", path, err)
 	}
+	// Stock takes an empty folder of device plugins for a new machine's, and zeroes the Node's extended resources.
+	listener.SetUnlinkOnClose(false)
 	defer context.AfterFunc(ctx, server.Stop)()
 	if err := server.Serve(listener); ctx.Err() == nil {
 		return fmt.Errorf("serve %s: %w", path, err)

@@ -3,10 +3,13 @@ package topology
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/podspec"
 )
 
 // A Hint is a set of NUMA nodes that could meet a request. With no nodes it means any.
@@ -14,6 +17,31 @@ type Hint struct {
 	Nodes Mask
 	// Preferred says that no fewer nodes would do, even on an idle machine.
 	Preferred bool
+}
+
+// Hints lists the subsets of a machine's nodes that can meet a request now. Those are
+// preferred that have as few nodes as the smallest that could if it were idle.
+func Hints(machine Mask, couldIdle, canNow func(Mask) bool) []Hint {
+	hints, fewest := []Hint{}, machine.Count()
+	for nodes := range machine.Subsets() {
+		if !couldIdle(nodes) {
+			continue
+		}
+		if fewest = min(fewest, nodes.Count()); canNow(nodes) {
+			hints = append(hints, Hint{Nodes: nodes})
+		}
+	}
+	for i := range hints {
+		hints[i].Preferred = hints[i].Nodes.Count() == fewest
+	}
+	return hints
+}
+
+// Stays reports whether a pod is among the active ones, and is not about to give back what it holds.
+func Stays(active []*v1.Pod, uid types.UID) bool {
+	return slices.ContainsFunc(active, func(pod *v1.Pod) bool {
+		return pod.UID == uid && pod.DeletionTimestamp == nil && !podspec.IsTerminal(pod.Status.Phase)
+	})
 }
 
 // A Provider gives containers something that belongs to NUMA nodes. Calls for
