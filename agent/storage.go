@@ -29,10 +29,10 @@ func (a *Agent) handlePlugins(kind string, handler plugins.Handler) {
 // wireStorage follows wireDevices, whose plugins share its registry.
 func (a *Agent) wireStorage() error {
 	mounts := volumes.New(a.cfg.RootDir, a.objects, a.node.Current)
-	mounts.OnWarning(func(pod *v1.Pod, reason, message string) {
-		a.events.Event(podspec.Reference(pod, ""), v1.EventTypeWarning, reason, message)
+	mounts.OnEvent(func(pod *v1.Pod, kind, reason, message string) {
+		a.events.Event(podspec.Reference(pod, ""), kind, reason, message)
 	})
-	mounts.WithImages(a.pullVolume)
+	mounts.WithImages(a.findVolumeImage)
 	a.volumes, a.pods.machine.Volumes = mounts, mounts
 	if a.client != nil {
 		options := csi.Options{
@@ -52,8 +52,8 @@ func (a *Agent) wireStorage() error {
 	return a.metrics.Register(mounts)
 }
 
-// pullVolume gets the image of a volume as it would a container's, with the pod's credentials.
-func (a *Agent) pullVolume(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
+// findVolumeImage pulls only an image that has been collected since the pod's worker pulled it.
+func (a *Agent) findVolumeImage(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
 	var handler string
 	if class := pod.Spec.RuntimeClassName; class != nil && *class != "" {
 		var err error
@@ -65,6 +65,9 @@ func (a *Agent) pullVolume(ctx context.Context, pod *v1.Pod, source *v1.ImageVol
 		Metadata: &rt.PodSandboxMetadata{Namespace: pod.Namespace, Name: pod.Name, Uid: string(pod.UID)}, Labels: pod.Labels, Annotations: pod.Annotations,
 	}
 	wanted := &v1.Container{Image: source.Reference, ImagePullPolicy: source.PullPolicy}
+	if source.PullPolicy == v1.PullAlways {
+		wanted.ImagePullPolicy = v1.PullIfNotPresent
+	}
 	image, pulled, err := a.images.Ensure(ctx, pod, wanted, podspec.Reference(pod, ""), sandbox, handler)
 	if err != nil {
 		return nil, err

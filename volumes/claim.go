@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -33,6 +34,10 @@ func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) 
 	if err != nil {
 		return nil, fmt.Errorf("PersistentVolume %s: %w", pv.Name, err)
 	}
+	if ready.device {
+		v.event(r.pod, v1.EventTypeNormal, "SuccessfulMountVolume",
+			fmt.Sprintf("MapVolume.MapPodDevice succeeded for volume %q volumeMapPath %q", pv.Name, filepath.Dir(ready.path)))
+	}
 	ready.claim = claim.Name
 	ready.readOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
 	if group, err := strconv.ParseInt(pv.Annotations[groupAnnotation], 10, 64); err == nil {
@@ -46,6 +51,7 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 	if err := checkUsable(r, pv); err != nil {
 		return nil, err
 	}
+	r.slot.device.Store(r.asDevice)
 	migrated, err := csi.Migrate(pv)
 	if err != nil {
 		return nil, err

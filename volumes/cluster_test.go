@@ -61,6 +61,8 @@ type cluster struct {
 	failures, lost map[string]error
 	published      *spec.NodePublishVolumeRequest
 	size           int64
+	// onCall runs before the driver takes up a call.
+	onCall func()
 }
 
 func newCluster(f *fixture) *cluster {
@@ -242,6 +244,10 @@ func (n csiNodes) Delete(context.Context, string, metav1.DeleteOptions) error {
 
 func (c *cluster) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (reply any, err error) {
 	method := strings.TrimSuffix(strings.TrimPrefix(info.FullMethod, "/csi.v1.Node/Node"), "Volume")
+	var onCall func()
+	if c.edit(func() { onCall = c.onCall }); onCall != nil {
+		onCall()
+	}
 	c.edit(func() {
 		if !strings.HasPrefix(method, "Get") {
 			c.calls = append(c.calls, method)

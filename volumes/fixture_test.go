@@ -54,13 +54,14 @@ type fixture struct {
 	claim    *v1.PersistentVolumeClaim
 	pv       *v1.PersistentVolume
 	warnings chan string
+	news     chan string
 }
 
 func newFixture(t *testing.T) *fixture {
 	if os.Getenv(isolated) == "" {
 		t.Skip("needs root and a mount namespace")
 	}
-	f := &fixture{t: t, root: t.TempDir(), token: "one", config: map[string]string{"key": "one"}, warnings: make(chan string, 16)}
+	f := &fixture{t: t, root: t.TempDir(), token: "one", config: map[string]string{"key": "one"}, warnings: make(chan string, 16), news: make(chan string, 16)}
 	t.Cleanup(func() { must(t, safepath.UnmountAndRemoveAll(context.Background(), f.root)) })
 	f.restart()
 	return f
@@ -70,7 +71,9 @@ func (f *fixture) restart() {
 	f.Volumes = New(f.root, f, func() *v1.Node {
 		return &v1.Node{Status: v1.NodeStatus{Allocatable: v1.ResourceList{"memory": resource.MustParse("1Gi")}}}
 	})
-	f.OnWarning(func(_ *v1.Pod, reason, _ string) { f.warnings <- reason })
+	f.OnEvent(func(_ *v1.Pod, kind, reason, _ string) {
+		map[string]chan string{v1.EventTypeWarning: f.warnings, v1.EventTypeNormal: f.news}[kind] <- reason
+	})
 }
 
 func (f *fixture) ConfigMap(ctx context.Context, _, name string) (*v1.ConfigMap, error) {

@@ -46,7 +46,10 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 			Propagation:    propagation,
 		})
 		if ready.image != nil {
-			mounts[i].Image, mounts[i].ImageSubPath = ready.image, subPath
+			mounts[i].ImageSubPath = subPath
+			if mounts[i].Image, err = v.findImage(ctx, pod, ready.image); err != nil {
+				return nil, nil, fmt.Errorf("image of volume %q: %w", mount.Name, err)
+			}
 		}
 	}
 	devices, err := v.devices(pod, c)

@@ -28,6 +28,8 @@ type slot struct {
 	ready atomic.Pointer[prepared]
 	// onHost means that setting the volume up touches nothing in the pod's folder.
 	onHost bool
+	// device is set once the volume is known to be a raw one.
+	device atomic.Bool
 	// caller has the values of the latest Sync's context.
 	caller atomic.Pointer[context.Context]
 	plugin atomic.Pointer[plugin]

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,7 +15,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/internal/podspec"
@@ -25,7 +23,8 @@ import (
 )
 
 // patience is how long a caller waits for one volume. The work itself goes on.
-const patience = 2 * time.Minute
+// It outlasts a call to a CSI driver, so that the call's own error is heard.
+const patience = 2*time.Minute + 10*time.Second
 
 // Objects supplies what volumes need from the API.
 type Objects interface {
@@ -39,6 +38,8 @@ type Objects interface {
 // An Error says why one volume of a pod is not ready.
 type Error struct {
 	Volume string
+	// Device means that it is a raw block volume, and could not be mapped.
+	Device bool
 	Err    error
 }
 
@@ -54,12 +55,12 @@ type Volumes struct {
 	layout  layout
 	objects Objects
 	node    func() *v1.Node
-	warn    func(pod *v1.Pod, reason, message string)
+	event   func(pod *v1.Pod, kind, reason, message string)
 	// shared orders the work on each PersistentVolume, which several pods may use.
 	shared turns.Turns
-	// csi and pull are nil on a node that cannot have such volumes.
+	// csi and findImage are nil on a node that cannot have such volumes.
 	csi        *csi.Volumes
-	pull       Pull
+	findImage  FindImage
 	operations *prometheus.HistogramVec
 	// swappable is set once the kernel has refused to keep a tmpfs out of swap.
 	swappable atomic.Bool
@@ -72,15 +73,17 @@ type Volumes struct {
 func New(rootDir string, objects Objects, node func() *v1.Node) *Volumes {
 	return &Volumes{
 		layout: layout(rootDir), objects: objects, node: node, pods: map[types.UID]*podVolumes{}, operations: newOperations(),
-		warn: func(pod *v1.Pod, reason, message string) {
-			slog.Warn("Volume needs attention", "pod", pod.Namespace+"/"+pod.Name, "reason", reason, "message", message)
-		},
+		event: func(*v1.Pod, string, string, string) {},
 	}
 }
 
-// OnWarning chooses, before the first Sync, who hears of trouble that does not
-// stop a pod, such as contents that cannot be refreshed. The reason is an event's.
-func (v *Volumes) OnWarning(warn func(pod *v1.Pod, reason, message string)) { v.warn = warn }
+// OnEvent chooses, before the first Sync, who hears of what does not stop a pod,
+// such as contents that cannot be refreshed. The kind and reason are an event's.
+func (v *Volumes) OnEvent(event func(pod *v1.Pod, kind, reason, message string)) { v.event = event }
+
+func (v *Volumes) warn(pod *v1.Pod, reason, message string) {
+	v.event(pod, v1.EventTypeWarning, reason, message)
+}
 
 // Sync sets up the volumes that the pod's containers use, side by side, and brings
 // their contents up to date. next is when to call again, or zero. err joins one
@@ -109,7 +112,7 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 		}
 		working.Go(func() {
 			if err := s.setUp(ctx, r, v.timedSetUp); err != nil {
-				failures[i] = &Error{Volume: volume.Name, Err: err}
+				failures[i] = &Error{Volume: volume.Name, Device: s.device.Load(), Err: err}
 			}
 		})
 	}
@@ -152,7 +155,7 @@ type prepared struct {
 	// upkeep is set for a CSI volume.
 	upkeep *upkeep
 	// image is set, and path is not, for a volume that the runtime mounts from an image.
-	image *rt.ImageSpec
+	image *v1.ImageVolumeSource
 	// claim names the volume's PersistentVolumeClaim, if it has one.
 	claim string
 	// ephemeral means that its files are on the agent's own file system.
@@ -176,8 +179,8 @@ func (v *Volumes) setUp(ctx context.Context, r request) (*prepared, error) {
 		return v.setUpProjection(ctx, r)
 	case source.EmptyDir != nil:
 		return v.setUpEmptyDir(ctx, r)
-	case source.Image != nil && v.pull != nil:
-		return v.setUpImage(ctx, r)
+	case source.Image != nil && v.findImage != nil:
+		return &prepared{name: r.volume.Name, image: source.Image, readOnly: true}, nil
 	case source.NFS != nil:
 		return v.mountNFS(ctx, r, r.volume.Name, source.NFS, source.NFS.ReadOnly, nil)
 	case source.CSI != nil:

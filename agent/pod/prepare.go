@@ -3,10 +3,12 @@ package pod
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	resourcehelper "k8s.io/component-helpers/resource"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/cri/images"
 	"keelson/cri/spec"
@@ -57,7 +59,9 @@ func (w *worker) mount(j job) effect {
 		}
 		if joined, ok := err.(interface{ Unwrap() []error }); ok && ctx.Err() == nil {
 			for _, each := range joined.Unwrap() {
-				if failed, ok := errors.AsType[*volumes.Error](each); ok {
+				if failed, ok := errors.AsType[*volumes.Error](each); ok && failed.Device {
+					w.warn(j.pod, "", "FailedMapVolume", "MapVolume.MapPodDevice failed for volume %q : %v", failed.Volume, failed.Err)
+				} else if ok {
 					w.warn(j.pod, "", "FailedMount", "MountVolume.SetUp failed for volume %q : %v", failed.Volume, failed.Err)
 				}
 			}
@@ -80,20 +84,34 @@ func (w *worker) pull(j job) effect {
 		pulling, stop := context.WithCancel(ctx)
 		defer stop()
 		w.working.Go(func() { w.followPull(pulling, j) })
-		image, pulled, err := w.Images.Ensure(ctx, j.pod, c, podspec.Reference(j.pod, c.Name), sandbox, described.Handler)
-		if failed, ok := errors.AsType[*images.Error](err); ok {
-			w.warn(j.pod, c.Name, "Failed", "Error: %s", failed.Reason)
-			wait := &waitError{failed.Reason, failed.Message, failed.RetryAt}
-			if failed.Reason == "ErrImagePull" {
-				wait.retryAt = time.Now().Add(pullErrorShown)
+		var image *rt.Image
+		for _, wanted := range append(volumeImages(j.pod, c), c) {
+			var pulled bool
+			image, pulled, err = w.Images.Ensure(ctx, j.pod, wanted, podspec.Reference(j.pod, c.Name), sandbox, described.Handler)
+			if failed, ok := errors.AsType[*images.Error](err); ok {
+				w.warn(j.pod, c.Name, "Failed", "Error: %s", failed.Reason)
+				wait := &waitError{failed.Reason, failed.Message, failed.RetryAt}
+				if failed.Reason == "ErrImagePull" {
+					wait.retryAt = time.Now().Add(pullErrorShown)
+				}
+				return nil, wait
+			} else if err != nil {
+				return nil, err
 			}
-			return nil, wait
-		} else if err != nil {
-			return nil, err
-		}
-		if pulled {
-			w.Node.ImagesChanged()
+			if pulled {
+				w.Node.ImagesChanged()
+			}
 		}
 		return func() { w.state.Images[c.Name], w.images[c.Name] = j.Image, image }, nil
 	}
+}
+
+// volumeImages returns the image volumes that a container mounts, each in the form of a container to pull for.
+func volumeImages(pod *v1.Pod, c *v1.Container) (all []*v1.Container) {
+	for _, volume := range pod.Spec.Volumes {
+		if volume.Image != nil && slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.Name == volume.Name }) {
+			all = append(all, &v1.Container{Name: c.Name, Image: volume.Image.Reference, ImagePullPolicy: volume.Image.PullPolicy})
+		}
+	}
+	return all
 }

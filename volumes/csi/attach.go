@@ -1,9 +1,11 @@
 package csi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math/bits"
 	"slices"
 	"time"
 
@@ -15,16 +17,21 @@ import (
 	"keelson/internal/steps"
 )
 
-// lookAgain is how often a wait looks for the reason that it takes so long.
-const lookAgain = 5 * time.Second
+const (
+	// lookAgain is how often a wait looks for the reason that it takes so long.
+	lookAgain = 5 * time.Second
+	// waitLimit ends a wait for an attachment or a driver while its caller still listens, so that the cause is told.
+	waitLimit = 100 * time.Second
+)
 
 // awaitAttachment returns what the driver's controller passed on when it attached the
 // volume. The Node says by then that the volume is in use, so it will not be detached.
 func (p *Publication) awaitAttachment(ctx context.Context) (publishContext map[string]string, err error) {
 	v, volume := p.volumes, p.request.id()
-	name := volume.attachment(v.options.NodeName)
+	name, began := volume.attachment(v.options.NodeName), time.Now()
+	cause := errors.New("the Node's status does not list it")
 	steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s)", name)
-	for {
+	for round := 1; ctx.Err() == nil && time.Since(began) < waitLimit; round++ {
 		// A driver's CSIDriver may be created after its first pod.
 		settings, err := v.options.Objects.CSIDriver(ctx, volume.driver)
 		if err != nil {
@@ -34,29 +41,34 @@ func (p *Publication) awaitAttachment(ctx context.Context) (publishContext map[s
 		if v.ledger.setAttachable(volume, required); !required {
 			return nil, nil
 		}
-
-		waiting, cancel := context.WithTimeout(ctx, lookAgain)
-		listed := v.options.Node.Await(waiting, func(stored *v1.Node) bool { return holds(stored, volume.uniqueName()) }) == nil
-		attachment, err := v.options.Objects.VolumeAttachment(ctx, name)
-		if err = checkAttached(attachment, err); err == nil && listed {
-			cancel()
-			return attachment.Status.AttachmentMetadata, nil
-		} else if err == nil {
-			err = errors.New("it is attached, but the Node's status does not yet list it as attached and in use")
+		// Until the Node lists the volume, a request can only explain the wait, so they grow rarer.
+		listed := v.awaitListing(ctx, volume, true)
+		if !listed && bits.OnesCount(uint(round)) != 1 {
+			continue
 		}
-		steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s): %v", name, err)
+		attachment, err := v.options.Objects.VolumeAttachment(ctx, name)
+		if cause = checkAttached(attachment, err); cause == nil && listed {
+			return attachment.Status.AttachmentMetadata, nil
+		} else if cause == nil {
+			cause = errors.New("it is attached, but the Node's status does not yet list it as attached and in use")
+		}
+		steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s): %v", name, cause)
 		if attachment != nil && attachment.Status.AttachError != nil {
-			p.warn("FailedMount", fmt.Sprintf("MountVolume.WaitForAttach failed for volume %q : %v", p.request.name(), err))
+			p.warnOfStep("WaitForAttach", cause)
 		}
 		// If the Node is behind the VolumeAttachment, its next change is the one to wait for.
 		if listed {
-			_ = v.options.Node.Await(waiting, func(stored *v1.Node) bool { return !holds(stored, volume.uniqueName()) })
-		}
-		cancel()
-		if ctx.Err() != nil {
-			return nil, ctx.Err()
+			v.awaitListing(ctx, volume, false)
 		}
 	}
+	return nil, cmp.Or(ctx.Err(), fmt.Errorf("still waiting for the volume to be attached (VolumeAttachment %s): %w", name, cause))
+}
+
+// awaitListing reports whether the Node soon lists a volume as attached and in use, or soon does not.
+func (v *Volumes) awaitListing(ctx context.Context, volume id, listed bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, lookAgain)
+	defer cancel()
+	return v.options.Node.Await(ctx, func(stored *v1.Node) bool { return holds(stored, volume.uniqueName()) == listed }) == nil
 }
 
 func holds(node *v1.Node, name v1.UniqueVolumeName) bool {

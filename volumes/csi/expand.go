@@ -55,6 +55,11 @@ func isResizing(claim *v1.PersistentVolumeClaim) bool {
 		slices.ContainsFunc(claim.Status.Conditions, isResizeCondition)
 }
 
+func awaitsController(claim *v1.PersistentVolumeClaim) bool {
+	return hasCondition(claim, v1.PersistentVolumeClaimResizing) &&
+		!hasCondition(claim, v1.PersistentVolumeClaimControllerResizeError) && !hasCondition(claim, v1.PersistentVolumeClaimNodeResizeError)
+}
+
 func isResizeCondition(condition v1.PersistentVolumeClaimCondition) bool {
 	return slices.Contains([]v1.PersistentVolumeClaimConditionType{
 		v1.PersistentVolumeClaimResizing, v1.PersistentVolumeClaimFileSystemResizePending,
@@ -65,7 +70,18 @@ func isResizeCondition(condition v1.PersistentVolumeClaimCondition) bool {
 // expand does what the claim asks of this node, and reports whether a controller is about to ask for more.
 func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err error) {
 	v, r := p.volumes, p.request
-	// The claim is read in the volume's turn, so that two pods do not both act on it.
+	// Most looks find nothing to do, and a slow API server must not then hold up the volume's other pods.
+	if !atMount {
+		claim, err := v.options.Objects.PersistentVolumeClaim(ctx, r.Claim.Namespace, r.Claim.Name)
+		if err != nil {
+			slog.Debug("Cannot see whether a claim is being resized", "claim", r.Claim.Namespace+"/"+r.Claim.Name, "err", err)
+			return false, nil
+		}
+		if kind, _ := expansionOf(claim, *r.PV.Spec.Capacity.Storage(), p.size); kind == noExpansion && !hasCondition(claim, v1.PersistentVolumeClaimFileSystemResizePending) {
+			return awaitsController(claim), nil
+		}
+	}
+	// The claim is read again in the volume's turn, so that two pods do not both act on it.
 	done, err := v.takeTurn(ctx, r.id())
 	if err != nil {
 		return false, err
@@ -76,10 +92,7 @@ func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err 
 	if err == nil && isResizing(claim) {
 		pv, err = v.options.Objects.PersistentVolume(ctx, r.PV.Name)
 	}
-	if err != nil && !atMount {
-		slog.Debug("Cannot see whether a claim is being resized", "claim", r.Claim.Namespace+"/"+r.Claim.Name, "err", err)
-		return false, nil
-	} else if err != nil || claim.UID != r.Claim.UID {
+	if err != nil || claim.UID != r.Claim.UID {
 		return false, err
 	}
 	kind, size := expansionOf(claim, *pv.Spec.Capacity.Storage(), p.size)
@@ -88,8 +101,7 @@ func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err 
 	case err != nil:
 		return false, err
 	case kind == noExpansion:
-		return hasCondition(claim, v1.PersistentVolumeClaimResizing) &&
-			!hasCondition(claim, v1.PersistentVolumeClaimControllerResizeError) && !hasCondition(claim, v1.PersistentVolumeClaimNodeResizeError), nil
+		return awaitsController(claim), nil
 	case p.expandsOffline, kind != tracked && !d.capabilities.Has(spec.NodeServiceCapability_RPC_EXPAND_VOLUME):
 		return false, nil
 	case r.ReadOnly:

@@ -1,6 +1,7 @@
 package csi
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -83,12 +84,11 @@ func (l *ledger) setAttachable(volume id, attachable bool) {
 }
 
 // want notes that a pod needs a volume, and returns what was known of that already.
+// A use keeps its first volume: an inline one may have the name of the pod's PersistentVolume.
 func (l *ledger) want(u use, volume id, migrated bool) (state useState) {
 	l.change(func() {
-		if state = l.uses[u]; !state.recorded {
-			state.id = volume
-		}
-		state.migrated = migrated
+		state = l.uses[u]
+		state.id, state.migrated = cmp.Or(state.id, volume), migrated
 		l.uses[u] = state
 	})
 	return state

@@ -60,6 +60,8 @@ func (v *Volumes) Publish(ctx context.Context, r Request) (*Publication, error) 
 		return nil, err
 	} else if u.block && (u.name == "staging" || u.name == "publish") {
 		return nil, fmt.Errorf("a raw block volume cannot be named %q, which is a folder that all of them share", u.name)
+	} else if u.name == "" || u.name == "." || u.name == ".." {
+		return nil, fmt.Errorf("%q cannot name a folder", u.name)
 	}
 	p := &Publication{Name: u.name, Path: v.layout.target(u), volumes: v, request: r}
 	if u.block {
@@ -72,7 +74,7 @@ func (v *Volumes) Publish(ctx context.Context, r Request) (*Publication, error) 
 	if state.id != r.id() {
 		return nil, fmt.Errorf("%s is taken by the volume %s", p.Path, state.uniqueName())
 	}
-	if !state.recorded || !r.isRunning() {
+	if !state.recorded || !r.isRunning() || !mayBeMounted(v.layout.target(u)) {
 		var err error
 		if p.NeedsGroup, err = p.publish(ctx); err != nil {
 			return nil, err
@@ -96,9 +98,9 @@ func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) 
 		}
 	}
 	d, err := v.awaitDriver(ctx, r.id().driver, lookAgain)
-	for err != nil && ctx.Err() == nil {
-		p.warn("FailedMount", fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", r.name(), err))
-		d, err = v.awaitDriver(ctx, r.id().driver, lookAgain)
+	if err != nil && ctx.Err() == nil {
+		p.warnOfStep("SetUp", err)
+		d, err = v.awaitDriver(ctx, r.id().driver, waitLimit)
 	}
 	if err != nil {
 		return false, err
@@ -133,7 +135,11 @@ func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) 
 	}
 	defer done()
 	if r.forOnePod() && !v.ledger.recorded(r.use()) && v.ledger.publishedForAnother(r.id(), r.Pod.UID) {
-		return false, errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
+		err := errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
+		if state, ok := v.ledger.stage(r.use().stage(r.id())); ok && state.context != label {
+			err = fmt.Errorf("conflicting SELinux labels of volume %s: %q and %q: %w", r.name(), state.context, label, err)
+		}
+		return false, err
 	}
 	if err := p.stage(ctx, d, label); err != nil {
 		return false, err
@@ -231,4 +237,13 @@ func (p *Publication) warn(reason, message string) {
 		p.warned = message
 		p.volumes.options.Events.Event(podspec.Reference(p.request.Pod, ""), v1.EventTypeWarning, reason, message)
 	}
+}
+
+// warnOfStep tells of a step that has failed so far, in the words that stock has for the volume's mode.
+func (p *Publication) warnOfStep(step string, err error) {
+	reason, operation := "FailedMount", "MountVolume"
+	if p.request.use().block {
+		reason, operation = "FailedMapVolume", "MapVolume"
+	}
+	p.warn(reason, fmt.Sprintf("%s.%s failed for volume %q : %v", operation, step, p.request.name(), err))
 }

@@ -44,11 +44,21 @@ func (v *Volumes) recall() {
 				dir = v.layout.stageRecord(stage{device: u.name})
 			}
 			if data, err := readRecord(dir); err == nil {
-				v.ledger.uses[u] = useState{id: data.id(), recorded: true}
+				v.recallUse(u, data)
 			} else if !errors.Is(err, fs.ErrNotExist) {
 				warnOf(err)
 			}
 		}
+	}
+}
+
+// recallUse also makes good a stage's lost record, without which the volume would be detached while it is mounted.
+func (v *Volumes) recallUse(u use, data volumeData) {
+	v.ledger.uses[u] = useState{id: data.id(), recorded: true}
+	s := u.stage(data.id())
+	if _, known := v.ledger.stages[s]; !known && mayBeMounted(v.layout.staging(s)) {
+		v.ledger.stages[s] = stageState{context: data.Context}
+		warnOf(writeRecord(v.layout.stageRecord(s), volumeData{Driver: s.driver, Handle: s.handle, Context: data.Context}))
 	}
 }
 

@@ -5,7 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
+	"maps"
+	"slices"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
@@ -28,20 +29,28 @@ func (v *Volumes) Release(ctx context.Context, pod types.UID) error {
 			uses[u] = useState{}
 		}
 	}
-	failures := make(chan error, len(uses))
-	var working sync.WaitGroup
-	for u, state := range uses {
-		working.Go(func() {
-			if err := v.release(ctx, u, state); err != nil {
-				failures <- fmt.Errorf("release volume %q: %w", u.name, err)
-			}
-		})
+	return sideBySide(ctx, slices.Collect(maps.Keys(uses)), func(ctx context.Context, u use) error {
+		if err := v.release(ctx, u, uses[u]); err != nil {
+			return fmt.Errorf("release volume %q: %w", u.name, err)
+		}
+		return nil
+	})
+}
+
+// sideBySide works on all items at once. It returns when ctx ends, since a call to a
+// driver cannot be cancelled, and must not keep the agent from stopping.
+func sideBySide[T any](ctx context.Context, items []T, work func(context.Context, T) error) (all error) {
+	outcomes := make(chan error, len(items))
+	for _, item := range items {
+		go func() { outcomes <- work(ctx, item) }()
 	}
-	working.Wait()
-	close(failures)
-	var all error
-	for err := range failures {
-		all = errors.Join(all, err)
+	for range items {
+		select {
+		case err := <-outcomes:
+			all = errors.Join(all, err)
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 	return all
 }
@@ -53,7 +62,7 @@ func (v *Volumes) release(ctx context.Context, u use, state useState) error {
 		if v.options.Observe(state.plugin(), "volume_unmount", state.migrated, began, err); err != nil {
 			return err
 		}
-	} else if mounted, _ := safepath.IsMountPoint(v.layout.target(u)); mounted {
+	} else if mayBeMounted(v.layout.target(u)) {
 		return fmt.Errorf("%s is mounted, but no %s that can be read says by which driver", v.layout.target(u), recordName)
 	} else if err := v.removeTrail(ctx, u); err != nil {
 		return err
@@ -98,11 +107,7 @@ func (v *Volumes) unpublish(ctx context.Context, u use, state useState) error {
 // isUndone reports whether a call to unpublish or unstage has left nothing at path.
 // A volume that its driver no longer has, and that is not mounted, would else be tried forever.
 func isUndone(err error, path string) bool {
-	if codeOf(err) == codes.NotFound {
-		mounted, err := safepath.IsMountPoint(path)
-		return err == nil && !mounted
-	}
-	return err == nil
+	return err == nil || codeOf(err) == codes.NotFound && !mayBeMounted(path)
 }
 
 // removeTrail removes a use's target, and then its record or link. It fails while anything is mounted there.

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"sync"
+	"slices"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
@@ -30,6 +30,11 @@ func (p *Publication) stage(ctx context.Context, d *driver, label string) error 
 	// A raw device has no other record, so it gets this one even if its driver does not stage.
 	if path == "" && s.device == "" {
 		return nil
+	}
+	for _, other := range v.ledger.allStages() {
+		if s.device != "" && other.device == s.device && other != s {
+			return fmt.Errorf("its folders are taken by %s, an earlier volume of this name that is not yet released", other.uniqueName())
+		}
 	}
 	state, recorded := v.ledger.stage(s)
 	if recorded && state.context != label && !v.ledger.recorded(r.use()) && !v.ledger.publishedForAnother(r.id(), r.Pod.UID) {
@@ -78,16 +83,25 @@ func (p *Publication) stage(ctx context.Context, d *driver, label string) error 
 
 // makeMountPoint does not look at a mount that is there already, which may be dead: its driver can repair it.
 func makeMountPoint(path string) error {
-	if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
+	if mayBeMounted(path) {
 		return nil
 	}
 	return os.MkdirAll(path, disk.Private)
+}
+
+// mayBeMounted takes a path that cannot be examined for a broken mount.
+func mayBeMounted(path string) bool {
+	mounted, err := safepath.IsMountPoint(path)
+	return mounted || err != nil
 }
 
 // unstage undoes stage. The caller has the turn.
 func (v *Volumes) unstage(ctx context.Context, d *driver, s stage) (err error) {
 	state, _ := v.ledger.stage(s)
 	defer func(began time.Time) { v.options.Observe(s.plugin(), "unmount_device", state.migrated, began, err) }(time.Now())
+	if err := checkUnshared(v.layout.staging(s)); err != nil {
+		return err
+	}
 	state.certain = false
 	v.ledger.setStage(s, state)
 	if path := v.layout.staging(s); d.stages() {
@@ -108,43 +122,36 @@ func (v *Volumes) removeStage(ctx context.Context, s stage) error {
 	if s.device == "" {
 		return removeFolder(ctx, v.layout.stageRecord(s), v.layout.staging(s))
 	}
+	// These must be empty first: a driver may keep in its staging folder what it needs to undo them.
+	if err := errors.Join(removeEmpty(v.layout.devices("publish", s.device)), removeEmpty(v.layout.devices(s.device, "dev"))); err != nil {
+		return err
+	}
 	// Some drivers leave the file at which they had bound the device.
 	if err := safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.staging(s)); err != nil {
 		return err
 	}
-	return removeFolder(ctx, v.layout.devices(s.device), v.layout.devices("publish", s.device), v.layout.devices(s.device, "dev"))
+	return safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.devices(s.device))
 }
 
-// removeFolder removes a folder with its record, but first some others, which must be
-// empty: files in a mount point were written while the mount was missing, and are someone's data.
-func removeFolder(ctx context.Context, dir string, empty ...string) error {
-	for _, path := range empty {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+// removeFolder removes a folder with its record, but first its mount point, which must be
+// empty: files there were written while the mount was missing, and are someone's data.
+func removeFolder(ctx context.Context, dir, mountPoint string) error {
+	if err := removeEmpty(mountPoint); err != nil {
+		return err
 	}
 	return safepath.RemoveAll(context.WithoutCancel(ctx), dir)
 }
 
-// sweep unstages, side by side, the volumes that no pod wants.
+func removeEmpty(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// sweep unstages the volumes that no pod wants.
 func (v *Volumes) sweep(ctx context.Context) error {
-	stages := v.ledger.allStages()
-	failures := make([]error, len(stages))
-	var working sync.WaitGroup
-	for i, s := range stages {
-		if !v.ledger.wanted(s) {
-			working.Go(func() { failures[i] = v.unstageUnwanted(ctx, s) })
-		}
-	}
-	// A call to a driver cannot be cancelled, and must not keep the agent from stopping.
-	finished := make(chan struct{})
-	go func() { working.Wait(); close(finished) }()
-	select {
-	case <-finished:
-		return errors.Join(failures...)
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return sideBySide(ctx, slices.DeleteFunc(v.ledger.allStages(), v.ledger.wanted), v.unstageUnwanted)
 }
 
 func (v *Volumes) unstageUnwanted(ctx context.Context, s stage) error {

@@ -45,7 +45,7 @@ func (p *Publication) Tend(ctx context.Context) time.Time {
 		_, err = p.publish(ctx)
 	}
 	if err != nil && ctx.Err() == nil {
-		p.warn("FailedMount", fmt.Sprintf("MountVolume.SetUp failed for volume %q, which stays mounted : %v", r.name(), err))
+		p.warnOfStep("SetUp", fmt.Errorf("%w; the pod keeps the volume", err))
 	}
 	failed := err != nil
 	if r.Claim != nil {
