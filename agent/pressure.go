@@ -7,6 +7,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/pod"
 	"keelson/cri/images"
@@ -34,7 +35,7 @@ func (a *Agent) wirePressure() error {
 		EnforcePods: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), StorageLimits: *cfg.LocalStorageCapacityIsolation,
 	}, eviction.Node{
 		Stats: a.stats, Pods: a.pods.pool, PodCgroup: a.podCgroup, Evict: a.evictPod, RemoveImages: collector.RemoveUnused,
-		Stored: a.storedNode, SetPressure: a.setPressure, Warn: a.warnOfPressure,
+		PingRuntime: a.pingRuntime, Stored: a.storedNode, SetPressure: a.setPressure, Warn: a.warnOfPressure,
 	}, a.metrics)
 	if err != nil {
 		return err
@@ -64,7 +65,15 @@ func (a *Agent) evictPod(ctx context.Context, uid types.UID, order eviction.Orde
 	if order.Disruption {
 		e.Disruption = order.Message
 	}
+	if tree, err := a.cgroups(ctx); err == nil && order.Grace == 0 {
+		e.Kill = tree.Kill
+	}
 	return a.pods.pool.Evict(ctx, uid, e)
+}
+
+func (a *Agent) pingRuntime(ctx context.Context) error {
+	_, err := a.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+	return err
 }
 
 func (a *Agent) storedNode(ctx context.Context) *v1.Node {

@@ -189,3 +189,21 @@ func TestLooksComeFasterNearAThreshold(t *testing.T) {
 		}
 	}
 }
+
+func TestASoftThresholdNeverKillsOutright(t *testing.T) {
+	for most, want := range map[time.Duration]time.Duration{0: time.Second, 5 * time.Second: 5 * time.Second, time.Hour: 30 * time.Second, -1: 30 * time.Second} {
+		if got := podGrace(threshold{signal: Memory, grace: time.Minute}, newPod("p", 0, 0), most); got != want {
+			t.Errorf("at most %s: got %s, want %s", most, got, want)
+		}
+	}
+}
+
+func TestNoPodIsNamedForADiskWithoutFigures(t *testing.T) {
+	pods, stats := []*v1.Pod{newPod("p", 0, 0)}, []statsapi.PodStats{use{}.stats("p")}
+	stats[0].EphemeralStorage.UsedBytes = nil
+	for signal, want := range map[Signal]string{NodeFS: "", NodeInodes: "", Memory: "shop/p", PIDs: "shop/p"} {
+		if got, why := next(signal, reading{}, pods, stats); got != want || why == "" {
+			t.Errorf("%s: got %q, because %q", signal, got, why)
+		}
+	}
+}

@@ -39,9 +39,11 @@ type Stats interface {
 	// Filesystems returns the same pointer where two are one file system.
 	Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *statsapi.FsStats, err error)
 	Rlimit() (*statsapi.RlimitStats, error)
-	// Pods returns an entry for each pod, in order. It is quick: its disk figures are those of the last MeasureDisk.
+	// Pods returns an entry for each pod, in order. It is quick: its disk figures are as last measured.
 	Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error)
+	// MeasureDisk waits even for a large volume. RefreshDisk does not, and walks one less often.
 	MeasureDisk(ctx context.Context, pods []*v1.Pod) error
+	RefreshDisk(ctx context.Context, pods []*v1.Pod) error
 }
 
 // Pods are the node's pods.
@@ -72,6 +74,8 @@ type Node struct {
 	// Evict returns when the pod has released what it held.
 	Evict        func(ctx context.Context, uid types.UID, order Order) error
 	RemoveImages func(ctx context.Context) error
+	// PingRuntime fails if the container runtime does not answer.
+	PingRuntime func(ctx context.Context) error
 	// Stored waits for the Node as the API has it, and returns nil if ctx ends first.
 	Stored func(ctx context.Context) *v1.Node
 	// SetPressure is given the conditions that are known so far. It must not block.

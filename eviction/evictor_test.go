@@ -97,6 +97,10 @@ func (m *machine) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
 	return m.RemoveDead(ctx)
 }
 
+func (m *machine) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
+	return m.MeasureDisk(ctx, pods)
+}
+
 func (m *machine) Active() (pods []*v1.Pod) {
 	m.with(func() { pods = slices.Clone(m.pods) })
 	return pods
@@ -130,6 +134,12 @@ func (m *machine) start(t *testing.T, settings Settings) *Evictor {
 	e, err := New(settings, Node{
 		Stats: m, Pods: m, Evict: m.evict, Warn: func(_, _ string) {},
 		PodCgroup: func(_ context.Context, pod *v1.Pod) string { return pod.Name },
+		PingRuntime: func(ctx context.Context) error {
+			if m.hungRuntime {
+				<-ctx.Done()
+			}
+			return ctx.Err()
+		},
 		RemoveImages: func(context.Context) error {
 			// The runtime frees the space later.
 			time.AfterFunc(time.Second, func() { m.with(func() { m.images = 0 }) })
@@ -250,7 +260,44 @@ func TestASlowKillCostsNoSecondPod(t *testing.T) {
 		m.add(newPod("quiet", 0, 0), use{memory: mi})
 		m.add(newPod("hog", 0, 0), use{memory: 950 * mi})
 		m.start(t, Settings{})
-		m.after(t, releaseTimeout-time.Second, "hog", v1.NodeMemoryPressure)
+		m.after(t, time.Hour, "hog", v1.NodeMemoryPressure)
+	})
+}
+
+func TestMemoryThatAVictimKeepsShieldsNoSecondAllocator(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		m.hungRuntime = true
+		m.add(newPod("quiet", 0, 0), use{memory: mi})
+		m.add(newPod("first", 0, 0), use{memory: 910 * mi})
+		m.start(t, Settings{})
+		m.after(t, 3*time.Second, "first", v1.NodeMemoryPressure)
+		m.add(newPod("second", 0, 0), use{memory: 50 * mi})
+		m.after(t, time.Second, "first second", v1.NodeMemoryPressure)
+		m.after(t, time.Hour, "first second", v1.NodeMemoryPressure)
+	})
+}
+
+func TestAFullDiskCostsNoPodWhileTheRuntimeHangs(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		m.hungRuntime = true
+		m.add(newPod("hog", 0, 0), use{layer: 950 * mi})
+		m.start(t, Settings{})
+		m.after(t, time.Hour, "", v1.NodeDiskPressure)
+	})
+}
+
+func TestAPodThatHasEndedIsNeitherEvictedNorNext(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		m.hungUnmount = true
+		done := newPod("done", -1, 0)
+		done.Status.Phase = v1.PodSucceeded
+		m.add(done, use{})
+		m.add(newPod("hog", 0, 0), use{processes: 950})
+		e := m.start(t, Settings{})
+		m.after(t, 5*time.Second, "hog", v1.NodePIDPressure)
+		if got := e.Explain(t.Context())[0].String(); !strings.HasSuffix(got, "; no pod can be evicted") {
+			t.Errorf("got %s", got)
+		}
 	})
 }
 
@@ -321,7 +368,7 @@ func TestOnlyPodsWithALimitAreMeasured(t *testing.T) {
 		if !slices.Equal(m.measured, []string{"limited"}) || m.orders[0].Disruption {
 			t.Errorf("measured %v; orders %+v", m.measured, m.orders)
 		}
-		want := "nodefs.available: 940Mi of 1000Mi; hard threshold 100Mi, 860159Ki to spare; next is shop/free, because it used 60Mi"
+		want := "nodefs.available: 940Mi of 1000Mi; hard threshold 100Mi, 860159Ki to spare; next is shop/free, because it was the only pod that could be evicted; it used 60Mi"
 		if got := e.Explain(t.Context())[1].String(); !strings.HasPrefix(got, want) {
 			t.Errorf("got  %s\nwant %s", got, want)
 		}

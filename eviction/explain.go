@@ -6,6 +6,9 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	v1 "k8s.io/api/core/v1"
+	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
 // A Standing is how one signal stood when it was last read.
@@ -15,7 +18,7 @@ type Standing struct {
 	Available  int64     `json:"available"`
 	Capacity   int64     `json:"capacity"`
 	Thresholds []Margin  `json:"thresholds,omitempty"`
-	// Next is the "namespace/name" of the pod that would be evicted first, and Why the reason.
+	// Next is the "namespace/name" of the pod that would be evicted first. Why gives the reason, or says why none is named.
 	Next string `json:"next,omitempty"`
 	Why  string `json:"why,omitempty"`
 }
@@ -38,7 +41,7 @@ func (e *Evictor) Explain(ctx context.Context) []Standing {
 		looks = append(looks, w.last)
 	}
 	e.mu.Unlock()
-	pods := evictable(e.node.Pods.Active())
+	pods := e.unevicted()
 	// Without pods' figures nobody is named, and the rest still holds.
 	stats, _ := e.measure(ctx, Memory, looks[0].readings[Memory], pods)
 	var all []Standing
@@ -49,13 +52,34 @@ func (e *Evictor) Explain(ctx context.Context) []Standing {
 				continue
 			}
 			s := Standing{Signal: signal, Measured: last.at, Available: r.available, Capacity: r.capacity, Thresholds: last.margins(signal)}
-			if ranked := rank(signal, r, pods, stats); len(ranked) > 0 && len(stats) > 0 && len(s.Thresholds) > 0 {
-				s.Next, s.Why = ranked[0].pod.Namespace+"/"+ranked[0].pod.Name, choice(signal, ranked)
+			if len(s.Thresholds) > 0 {
+				s.Next, s.Why = next(signal, r, pods, stats)
 			}
 			all = append(all, s)
 		}
 	}
 	return all
+}
+
+// figuresLast is how old the figures of a pod's files may be for a forecast.
+const figuresLast = 2 * time.Minute
+
+// next names a pod only if the figures bear that out.
+func next(signal Signal, r reading, pods []*v1.Pod, stats []statsapi.PodStats) (name, why string) {
+	unmeasured := func(pod statsapi.PodStats) bool {
+		files := pod.EphemeralStorage
+		return len(pod.Containers) > 0 && (files == nil || files.UsedBytes == nil || time.Since(files.Time.Time) > figuresLast)
+	}
+	switch resource := signal.resource(); {
+	case len(pods) == 0:
+		return "", "no pod can be evicted"
+	case len(stats) == 0:
+		return "", "the pods' usage cannot be read"
+	case resource != v1.ResourceMemory && resource != pids && slices.ContainsFunc(stats, unmeasured):
+		return "", "the pods' files will be measured when one has to be chosen"
+	}
+	ranked := rank(signal, r, pods, stats)
+	return ranked[0].pod.Namespace + "/" + ranked[0].pod.Name, choice(signal, ranked)
 }
 
 func (l look) margins(signal Signal) (all []Margin) {
@@ -93,6 +117,8 @@ func (s Standing) String() string {
 	}
 	if s.Next != "" {
 		parts = append(parts, fmt.Sprintf("next is %s, because %s", s.Next, s.Why))
+	} else if s.Why != "" {
+		parts = append(parts, s.Why)
 	}
 	return strings.Join(parts, "; ")
 }

@@ -21,9 +21,7 @@ const limitsInterval = 10 * time.Second
 func (e *Evictor) enforceLimits(ctx context.Context) {
 	var fault faultLog
 	for sleep(ctx, limitsInterval, nil) {
-		pods := slices.DeleteFunc(evictable(e.node.Pods.Active()), func(pod *v1.Pod) bool {
-			return !hasStorageLimit(pod) || e.isVictim(pod.UID)
-		})
+		pods := slices.DeleteFunc(e.unevicted(), func(pod *v1.Pod) bool { return !hasStorageLimit(pod) })
 		if len(pods) > 0 {
 			fault.note(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))
 		}
@@ -38,7 +36,7 @@ func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
 		return err
 	}
 	// A pod that cannot be measured must not shield the others.
-	unmeasured := e.node.Stats.MeasureDisk(measuring, pods)
+	unmeasured := e.node.Stats.RefreshDisk(measuring, pods)
 	stats, err := e.measure(ctx, NodeFS, reading{}, pods)
 	index := byUID(stats)
 	for _, pod := range pods {

@@ -51,7 +51,7 @@ func (e *Evictor) measure(ctx context.Context, signal Signal, r reading, pods []
 	return stats, err
 }
 
-// readStat returns "" for a cgroup that has gone, or the root of cgroup v2 before Linux 5.8.
+// readStat returns "" for a cgroup that has gone.
 func readStat(dir string) string {
 	text, _ := os.ReadFile(filepath.Join(dir, "memory.stat"))
 	return string(text)

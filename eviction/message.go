@@ -57,11 +57,15 @@ func choice(signal Signal, ranked []candidate) string {
 	case name == inodes:
 		use, most = fmt.Sprintf("it used %d inodes", first.used), "used the most"
 	case first.excess() <= 0:
-		use, most = "no pod was above its request; "+use, "was closest to its request"
+		most = "was closest to its request"
+	}
+	if len(ranked) == 1 {
+		return "it was the only pod that could be evicted; " + use
+	}
+	if name != pids && name != inodes && first.excess() <= 0 {
+		use = "no pod that could be evicted was above its request; " + use
 	}
 	switch {
-	case len(ranked) == 1:
-		return use + ", and was the only pod that could be evicted"
 	case name != pids && first.excess() > 0 && ranked[1].excess() <= 0:
 		return use + ", and no other pod that could be evicted was above its request"
 	case first.priority < ranked[1].priority:

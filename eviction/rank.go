@@ -23,9 +23,11 @@ type candidate struct {
 
 func (c candidate) excess() int64 { return c.used - c.request }
 
-// evictable drops the critical pods.
+// evictable drops the critical pods, and those that have ended and only wait for their release.
 func evictable(pods []*v1.Pod) []*v1.Pod {
-	return slices.DeleteFunc(slices.Clone(pods), podspec.IsCritical)
+	return slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool {
+		return podspec.IsCritical(pod) || podspec.IsTerminal(pod.Status.Phase)
+	})
 }
 
 func byUID(stats []statsapi.PodStats) map[types.UID]statsapi.PodStats {
@@ -126,7 +128,7 @@ func onNodeDisk(volume v1.Volume) bool {
 	return volume.ConfigMap != nil || volume.EmptyDir != nil && volume.EmptyDir.Medium == v1.StorageMediumDefault
 }
 
-// briefGrace is what a pod gets when its files are the trouble.
+// briefGrace is what a pod gets when its files are the trouble, and the least after a soft threshold.
 const briefGrace = time.Second
 
 // podGrace is how long an evicted pod has to stop. Memory and PIDs can run out within a second, so those get none.
@@ -138,8 +140,8 @@ func podGrace(t threshold, pod *v1.Pod, most time.Duration) time.Duration {
 		return briefGrace
 	}
 	own := time.Duration(*cmp.Or(pod.Spec.TerminationGracePeriodSeconds, new(int64(v1.DefaultTerminationGracePeriodSeconds)))) * time.Second
-	if most < 0 {
-		return own
+	if most >= 0 {
+		own = min(own, most)
 	}
-	return min(own, most)
+	return max(own, briefGrace)
 }

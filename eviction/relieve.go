@@ -39,19 +39,36 @@ func (e *Evictor) announce(w *watch, c crossing) {
 }
 
 func (e *Evictor) relievePIDs(ctx context.Context, w *watch, c crossing) error {
-	if len(e.awaited(w, c)) > 0 {
+	if slices.ContainsFunc(e.leaving(w, c), victim.awaited) {
 		return nil
 	}
 	e.announce(w, c)
 	return e.evictNext(ctx, w, c)
 }
 
-// relieveMemory waits for earlier victims only while what they still hold would be
-// enough. So a hung unmount delays nothing, and a hung runtime does not cost every pod.
+// A truce is a wait for the memory that victims still hold.
+type truce struct {
+	// begun is the Evictor's count of evictions, and others what all but the victims used, when it began.
+	begun  int
+	others int64
+}
+
+// holds reports whether to go on waiting: while what is held would be enough, and the
+// rest of the node has not grown by a quarter of the threshold.
+func (t *truce) holds(begun int, c crossing, held int64) bool {
+	others := c.capacity - c.available - held
+	if t.begun != begun {
+		*t = truce{begun, others}
+	}
+	return held >= c.shortfall() && others-t.others < c.level.of(c.capacity)/4
+}
+
+// relieveMemory waits for earlier victims only under a truce. So a hung unmount delays
+// nothing, and one pod whose memory cannot be freed does not cost all the others.
 func (e *Evictor) relieveMemory(ctx context.Context, w *watch, c crossing) error {
-	if awaited := e.awaited(w, c); len(awaited) > 0 {
+	if leaving := e.leaving(w, c); len(leaving) > 0 {
 		var pods []*v1.Pod
-		for _, v := range awaited {
+		for _, v := range leaving {
 			if Signal(v.cause).resource() == v1.ResourceMemory && time.Since(v.since) < v.grace+killTime {
 				return nil
 			}
@@ -66,7 +83,7 @@ func (e *Evictor) relieveMemory(ctx context.Context, w *watch, c crossing) error
 			held += workingSet(s.Memory)
 		}
 		// Read last, so that memory on its way from the one figure to the other is not missed.
-		if now, due, err := e.recheck(ctx, w, c); !due || held >= now.shortfall() {
+		if now, due, err := e.recheck(ctx, w, c); !due || w.truce.holds(w.begun, now, held) {
 			return err
 		}
 	}
@@ -76,18 +93,18 @@ func (e *Evictor) relieveMemory(ctx context.Context, w *watch, c crossing) error
 
 // relieveDisk evicts a pod only if removing what nobody uses is not enough.
 func (e *Evictor) relieveDisk(ctx context.Context, w *watch, c crossing) error {
-	if len(e.awaited(w, c)) > 0 || time.Since(w.reclaimed) < repeatAfter {
+	if slices.ContainsFunc(e.leaving(w, c), victim.awaited) || time.Since(w.reclaimed) < repeatAfter {
 		return nil
 	}
 	e.announce(w, c)
-	step := func(do func(context.Context) error) error {
-		ctx, cancel := context.WithTimeout(ctx, diskTimeout)
+	step := func(limit time.Duration, do func(context.Context) error) error {
+		ctx, cancel := context.WithTimeout(ctx, limit)
 		defer cancel()
 		return do(ctx)
 	}
-	faults := step(e.node.Pods.RemoveDead)
+	faults := step(releaseTimeout, e.node.Pods.RemoveDead)
 	if c.images {
-		faults = errors.Join(faults, step(e.node.RemoveImages))
+		faults = errors.Join(faults, step(diskTimeout, e.node.RemoveImages))
 	}
 	// Go on once the figure has stopped rising.
 	for range releaseTimeout / settleTime {
@@ -104,9 +121,13 @@ func (e *Evictor) relieveDisk(ctx context.Context, w *watch, c crossing) error {
 		}
 	}
 	if pods := e.candidates(c); len(pods) > 0 {
-		faults = errors.Join(faults, step(func(ctx context.Context) error { return e.measureFiles(ctx, c, pods) }))
+		faults = errors.Join(faults, step(diskTimeout, func(ctx context.Context) error { return e.measureFiles(ctx, c, pods) }))
 	} else {
 		w.reclaimed = time.Now()
+	}
+	// Without the runtime no pod's files can go, so one pod after another would be evicted in vain.
+	if err := step(statsTimeout, e.node.PingRuntime); err != nil {
+		return errors.Join(faults, fmt.Errorf("no pod is evicted while the runtime does not answer: %w", err))
 	}
 	return errors.Join(faults, e.evictNext(ctx, w, c))
 }
@@ -124,7 +145,9 @@ func (e *Evictor) measureFiles(ctx context.Context, c crossing, pods []*v1.Pod) 
 			return err
 		}
 		stats, err := e.measure(ctx, c.signal, c.reading, pods)
-		if !slices.ContainsFunc(stats, stale) || !sleep(ctx, settleTime, nil) {
+		index := byUID(stats)
+		pods = slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool { return !stale(index[pod.UID]) })
+		if len(pods) == 0 || !sleep(ctx, settleTime, nil) {
 			return err
 		}
 	}

@@ -24,12 +24,9 @@ type victim struct {
 
 // evict starts an eviction, or shortens the grace period of one under way.
 func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, order Order) {
-	active := e.node.Pods.Active()
+	e.forgetReleased()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	maps.DeleteFunc(e.victims, func(uid types.UID, v *victim) bool {
-		return v.over && !slices.ContainsFunc(active, func(p *v1.Pod) bool { return p.UID == uid })
-	})
 	if earlier := e.victims[pod.UID]; earlier == nil {
 		e.evictions.WithLabelValues(cause).Inc()
 	} else if earlier.grace <= order.Grace {
@@ -55,19 +52,31 @@ func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, order Or
 	})
 }
 
-// awaited begins a step of relief, and returns the victims that hold it up. A hard
-// threshold does not wait for one that has more time than it would give.
-func (e *Evictor) awaited(w *watch, c crossing) (all []victim) {
+func (e *Evictor) forgetReleased() {
+	active := e.node.Pods.Active()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	maps.DeleteFunc(e.victims, func(uid types.UID, v *victim) bool {
+		return v.over && !slices.ContainsFunc(active, func(p *v1.Pod) bool { return p.UID == uid })
+	})
+}
+
+// leaving begins a step of relief, and returns the victims that have not been released.
+// It leaves out, for a hard threshold, those that have more time than it would give.
+func (e *Evictor) leaving(w *watch, c crossing) (all []victim) {
+	e.forgetReleased()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	w.begun = e.begun
 	for _, v := range e.victims {
-		if !v.over && (!c.hard() || v.grace <= podGrace(c.threshold, v.pod, e.settings.MaxPodGracePeriod)) {
+		if !c.hard() || v.grace <= podGrace(c.threshold, v.pod, e.settings.MaxPodGracePeriod) {
 			all = append(all, *v)
 		}
 	}
 	return all
 }
+
+func (v victim) awaited() bool { return !v.over }
 
 // overtaken reports whether another loop has evicted a pod during this step, which must then begin again.
 func (e *Evictor) overtaken(w *watch) bool {
@@ -79,8 +88,10 @@ func (e *Evictor) overtaken(w *watch) bool {
 	return w.begun != e.begun
 }
 
-func (e *Evictor) isVictim(uid types.UID) bool {
+// unevicted returns the pods that may be evicted, and have not been.
+func (e *Evictor) unevicted() []*v1.Pod {
+	pods := evictable(e.node.Pods.Active())
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.victims[uid] != nil
+	return slices.DeleteFunc(pods, func(pod *v1.Pod) bool { return e.victims[pod.UID] != nil })
 }

@@ -33,6 +33,7 @@ type watch struct {
 	begun     int // the Evictor's count when this step of relief began
 	announced time.Time
 	reclaimed time.Time
+	truce     truce
 
 	// The Evictor's lock guards these.
 	last    look
@@ -62,9 +63,11 @@ func (e *Evictor) follow(ctx context.Context, w *watch) {
 			}
 			wait = w.interval(now, w.alarms.arm(ctx, now))
 		}
-		if !sleep(ctx, breather, nil) || !sleep(ctx, wait-breather, w.wake) {
+		rested := time.Now().Add(breather)
+		if !sleep(ctx, wait, w.wake) {
 			return
 		}
+		time.Sleep(time.Until(rested))
 	}
 }
 

@@ -21,6 +21,8 @@ type Eviction struct {
 	Grace time.Duration
 	// Annotations go on the event.
 	Annotations map[string]string
+	// Kill, if set, ends the pod's containers without the runtime, which may hang.
+	Kill func(pod *v1.Pod, containerIDs []string)
 }
 
 // Settled is closed once the runtime and both sources have been heard. From then
@@ -45,6 +47,14 @@ func (p *Pool) Evict(ctx context.Context, uid types.UID, e Eviction) error {
 		return nil
 	}
 	p.ledger.evict(uid, &plan.Eviction{Reason: e.Reason, Message: e.Message, Disruption: e.Disruption, Grace: &e.Grace, Annotations: e.Annotations})
+	// Only now, or the worker would take the deaths for crashes.
+	if v := w.view.Load(); e.Kill != nil {
+		var ids []string
+		for _, run := range v.held.Containers {
+			ids = append(ids, run.ID)
+		}
+		e.Kill(v.pod, ids)
+	}
 	return w.await(ctx, func(v *view) bool { return v.released })
 }
 

@@ -20,6 +20,8 @@ const (
 	sideBySide = 4
 	// diskPatience is how long one of them holds up a pass. It goes on afterwards, and counts when it ends.
 	diskPatience = 5 * time.Second
+	// walkPatience is how long a walk may hold up the choice of a pod to evict.
+	walkPatience = time.Minute
 	// callTimeout bounds a question to the runtime or a volume's driver.
 	callTimeout = 30 * time.Second
 	// walkTimeout bounds the walk of a folder.
@@ -130,6 +132,32 @@ func (d *disk) fresh(k key, lasts time.Duration) bool {
 	defer d.mu.Unlock()
 	e := d.entries[k]
 	return e != nil && time.Since(e.ended) < lasts
+}
+
+// resting reports whether to leave a thing alone for now: for nine times as long as
+// it last took, up to a minute, so that a pod's many files do not take a core.
+func (d *disk) resting(t target) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	e := d.entries[t.key]
+	return e != nil && e.done == nil && time.Since(e.ended) < min(9*e.ended.Sub(e.began), time.Minute)
+}
+
+// await waits for a measurement that is under way, until it is walkPatience old.
+func (d *disk) await(ctx context.Context, k key) {
+	var e entry
+	d.mu.Lock()
+	if known := d.entries[k]; known != nil {
+		e = *known
+	}
+	d.mu.Unlock()
+	if e.done != nil {
+		select {
+		case <-e.done:
+		case <-time.After(walkPatience - time.Since(e.began)):
+		case <-ctx.Done():
+		}
+	}
 }
 
 // start begins to measure a target, unless that is under way, and says until when to wait for it.

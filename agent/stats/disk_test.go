@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sys/unix"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/volumes"
@@ -112,4 +113,44 @@ func TestDisksAreMeasuredOnlyWhileSomeoneAsks(t *testing.T) {
 		after(containerPeriod/2, false, 2)
 		after(time.Hour, true, 2)
 	})
+}
+
+func TestASlowWalkIsAwaitedForAnEvictionAndRestsOtherwise(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, layouts()[0])
+		var walks atomic.Uint64
+		w.volumes = []volumes.Usage{{Name: "scratch", Ephemeral: true, Measure: func(ctx context.Context) (statsapi.FsStats, error) {
+			time.Sleep(20 * time.Second)
+			return sized(walks.Add(1))(ctx)
+		}}}
+		pods, k := pool{w}.Pods(), volumeKey("u1", w.volumes[0])
+		must(t, w.MeasureDisk(t.Context(), pods))
+		if w.disk.get(k) == nil {
+			t.Error("the volume has no figures, so its pod would seem to use nothing")
+		}
+		for range 9 {
+			time.Sleep(10 * time.Second)
+			must(t, w.RefreshDisk(t.Context(), pods))
+		}
+		if got := walks.Load(); got != 2 {
+			t.Errorf("%d walks, want 2", got)
+		}
+		must(t, w.MeasureDisk(t.Context(), pods))
+		if got := *w.disk.get(k).UsedBytes; got != 3 {
+			t.Errorf("an eviction would go by walk %d, want a third", got)
+		}
+	})
+}
+
+func TestSubvolumesOfOneBtrfsAreOneFileSystem(t *testing.T) {
+	on := func(device uint64, btrfs bool, id int32) filesystem {
+		info := unix.Statfs_t{Fsid: unix.Fsid{Val: [2]int32{id, int32(device)}}}
+		if btrfs {
+			info.Type = unix.BTRFS_SUPER_MAGIC
+		}
+		return filesystem{device: device, pool: poolOf(&info)}
+	}
+	if !on(1, true, 7).is(on(2, true, 7)) || on(1, true, 7).is(on(2, true, 8)) || on(1, false, 7).is(on(2, false, 7)) {
+		t.Error("want two devices to be one file system only within one btrfs")
+	}
 }

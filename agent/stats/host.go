@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -68,7 +69,22 @@ func (s *Stats) askStores(ctx context.Context) (images, layers *rt.FilesystemUsa
 // A filesystem is the figures of the one that holds some folder.
 type filesystem struct {
 	device uint64
+	// pool is zero but on btrfs.
+	pool int32
 	*statsapi.FsStats
+}
+
+// poolOf tells one btrfs from another. Each subvolume has its own device number and
+// second half of the ID, though all share their space.
+func poolOf(info *unix.Statfs_t) int32 {
+	if uint32(info.Type) != unix.BTRFS_SUPER_MAGIC {
+		return 0
+	}
+	return info.Fsid.Val[0]
+}
+
+func (f filesystem) is(other filesystem) bool {
+	return f.device == other.device || f.pool != 0 && f.pool == other.pool
 }
 
 // filesystems returns those of the root folder, the images and the writable layers, as far as it gets.
@@ -78,15 +94,13 @@ func (s *Stats) filesystems(ctx context.Context) (all [3]filesystem, err error) 
 		if err := unix.Stat(dir, &info); err != nil {
 			return &fs.PathError{Op: "stat", Path: dir, Err: err}
 		}
-		for _, known := range all[:i] {
-			if known.device == info.Dev {
-				all[i] = known
-				return nil
-			}
+		var room unix.Statfs_t
+		if err := unix.Statfs(dir, &room); err != nil {
+			return &fs.PathError{Op: "statfs", Path: dir, Err: err}
 		}
-		stats, err := statFS(dir)
-		all[i] = filesystem{info.Dev, stats}
-		return err
+		all[i] = filesystem{info.Dev, poolOf(&room), fsStats(&room)}
+		all[i] = all[slices.IndexFunc(all[:], all[i].is)]
+		return nil
 	}
 	if err := find(0, s.options.RootDir); err != nil {
 		return all, err
@@ -121,9 +135,13 @@ func statFS(dir string) (*statsapi.FsStats, error) {
 	if err := unix.Statfs(dir, &info); err != nil {
 		return nil, &fs.PathError{Op: "statfs", Path: dir, Err: err}
 	}
+	return fsStats(&info), nil
+}
+
+func fsStats(info *unix.Statfs_t) *statsapi.FsStats {
 	block := uint64(info.Frsize)
 	return &statsapi.FsStats{
 		Time: metav1.Now(), CapacityBytes: new(info.Blocks * block), AvailableBytes: new(info.Bavail * block), UsedBytes: new((info.Blocks - info.Bfree) * block),
 		Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
-	}, nil
+	}
 }

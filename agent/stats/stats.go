@@ -51,7 +51,7 @@ type Options struct {
 	HostRoot string
 	// RuntimeCgroup and SystemCgroup are reported as system containers, if set.
 	RuntimeCgroup, SystemCgroup string
-	// VolumePeriod is how long a volume's figures last. If negative, only MeasureDisk measures volumes.
+	// VolumePeriod is how long a volume's figures last. If negative, requests measure no volumes.
 	VolumePeriod time.Duration
 
 	Pool    Pool
@@ -192,11 +192,10 @@ func (s *Stats) Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, 
 	}
 	var r kernelfile.Reader
 	defer r.Close()
-	nodefs, _ := statFS(s.options.RootDir) // Without it, only the capacities are missing.
 	all := make([]statsapi.PodStats, len(pods))
 	for i, pod := range s.locate(m, pods) {
 		all[i] = m.readPod(&r, pod, cgroup.Processes).summary()
-		s.addDisk(&all[i], pod, nodefs, nil)
+		s.addDisk(&all[i], pod, nil, nil)
 	}
 	return all, nil
 }

@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -86,14 +87,34 @@ func (s *Stats) Run(ctx context.Context) error {
 	}
 }
 
-// MeasureDisk measures now what counts toward these pods' ephemeral storage. A thing
-// that hangs, or takes over five seconds, keeps its last figures until it is done.
+// ephemeral is what counts toward a pod's ephemeral storage.
+const ephemeral = layer | logs | hostsFile | localVolume
+
+// RefreshDisk measures these pods' ephemeral storage. A thing that hangs, or takes over five seconds,
+// keeps its last figures until it is done. One that is costly to measure is measured less often.
+func (s *Stats) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
+	m, err := s.cgroups(ctx)
+	if err != nil {
+		return err
+	}
+	s.disk.refresh(ctx, slices.DeleteFunc(s.targets(s.locate(m, pods), ephemeral), s.disk.resting), func(kind) time.Duration { return 0 })
+	return ctx.Err()
+}
+
+// MeasureDisk measures these pods' ephemeral storage now, and waits for slow walks
+// too: the volume that takes longest is the likeliest to have filled the disk.
 func (s *Stats) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
 	m, err := s.cgroups(ctx)
 	if err != nil {
 		return err
 	}
-	s.disk.refresh(ctx, s.targets(s.locate(m, pods), layer|logs|hostsFile|localVolume), func(kind) time.Duration { return 0 })
+	targets := s.targets(s.locate(m, pods), ephemeral)
+	s.disk.refresh(ctx, targets, func(kind) time.Duration { return 0 })
+	for _, t := range targets {
+		if t.kind != layer {
+			s.disk.await(ctx, t.key)
+		}
+	}
 	return ctx.Err()
 }
 
