@@ -82,7 +82,7 @@ func TestAHungVolumeHasOneCallAndHoldsUpNothingElse(t *testing.T) {
 		}}}
 		began := time.Now()
 		for range 3 {
-			must(t, w.MeasureDisk(t.Context(), pool{w}.Pods()))
+			must(t, w.RefreshDisk(t.Context(), pool{w}.Pods()))
 			synctest.Wait()
 		}
 		all, err := w.Pods(t.Context(), pool{w}.Pods())
