@@ -53,7 +53,7 @@ ln -sf /lib/systemd/systemd "$root/usr/sbin/init"
 rm -f "$root"/{etc,lib}/systemd/system/multi-user.target.wants/* "$root"/lib/systemd/system/{basic,local-fs}.target.wants/*
 systemctl() { chroot "$root" systemctl --quiet "$@"; }
 systemctl enable kubelet containerd
-systemctl mask getty.target systemd-{binfmt,modules-load,pstore,random-seed,sysctl}.service
+systemctl mask getty.target systemd-{binfmt,modules-load,pstore,random-seed,sysctl,tmpfiles-setup}.service
 printf '[Journal]\nReadKMsg=no\n' >"$root/etc/systemd/journald.conf"
 "$(program ctr)" oci spec | chroot "$root" jq 'del(.process.rlimits)' >"$root/etc/containerd/cri-base.json"
 

@@ -13,6 +13,7 @@ explain() {
 	local status=$?
 	[ $status != 0 ] || return 0
 	set +e
+	[ ! -e /var/log/kind.log ] || show cat /var/log/kind.log
 	show podman ps --all
 	show podman logs kind-control-plane
 	show "${node[@]}" systemctl --failed --no-pager
@@ -79,7 +80,7 @@ begin "kind create cluster"
 # One node, since nothing here resolves one container's name for another.
 grep -v 'role: worker' "$here/../cluster.yaml" |
 	KIND_EXPERIMENTAL_PROVIDER=podman timeout 15m "$kind" create cluster --config - --image localhost/keelson-node:local --retain 2>&1 |
-	tail -n 80 | cut -c1-400
+	tee /var/log/kind.log | sed -nu 1,20p
 
 begin "waiting for the node, and for CoreDNS, which reaches the API server through a Service"
 "${kubectl[@]}" wait --for=condition=Ready --timeout=5m nodes --all
