@@ -90,7 +90,7 @@ func New(cfg *config.Config, proxy Proxy) (*Agent, error) {
 		a.pods.machine.SocketHook = proxy
 	}
 	a.node.OnChange(a.pods.pool.NodeChanged)
-	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireStorage, a.wireNetwork, a.wireUsage, a.wirePressure, a.wireServingCertificate, a.wireShutdown, a.wireWhy} {
+	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireSizes, a.wireStorage, a.wireNetwork, a.wireUsage, a.wirePressure, a.wireServingCertificate, a.wireShutdown, a.wireWhy} {
 		if err := wire(); err != nil {
 			return nil, err
 		}

@@ -61,7 +61,9 @@ func (l *ledger) open(pod *v1.Pod, running bool, wake func()) {
 	defer l.mu.Unlock()
 	a := &account{desired: pod, wake: wake}
 	a.admitted, a.leaving, a.resize.Granted = running, isLeaving(pod), pod.Generation
-	a.pod = withResources(pod, func(name string) *v1.ResourceRequirements { return status.OwnResources(pod, &pod.Status, name) })
+	a.pod = withResources(pod, func(name string) *v1.ResourceRequirements {
+		return cmp.Or(status.OwnResources(pod, &pod.Status, name), l.settings.inheritedGrant(pod.UID, name))
+	})
 	l.accounts[pod.UID] = a
 }
 

@@ -55,6 +55,8 @@ type Settings struct {
 	CallTimeout time.Duration
 	// MaxRestartDelay caps the back-off of a container that keeps exiting.
 	MaxRestartDelay time.Duration
+	// Sizes may be nil.
+	Sizes Sizes
 }
 
 // Node is this node, as it is now.

@@ -122,7 +122,7 @@ func (w *worker) attend(ctx context.Context) {
 			last = &v1.ContainerStatus{}
 		}
 		if s.Notes[run.ID].Resources == nil {
-			resources := &c.Resources
+			resources := w.inheritedSize(c, run)
 			if last.Resources != nil {
 				resources = status.OwnResources(s.Pod, &s.Last, c.Name)
 			}

@@ -165,6 +165,7 @@ func (w *worker) turn(ctx context.Context) time.Time {
 		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Passing: s.Upgrading()})
 	}
 	w.show(&current)
+	w.recordSizes()
 
 	due := []time.Time{next.WakeAt, w.volumes.next}
 	if !s.Admitted {

@@ -1,0 +1,90 @@
+package sizes
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func size(cpu string) v1.ResourceRequirements {
+	return v1.ResourceRequirements{Requests: v1.ResourceList{"cpu": resource.MustParse(cpu)}, Limits: v1.ResourceList{"memory": resource.MustParse("64Mi")}}
+}
+
+func open(t *testing.T, dir string) *Book {
+	t.Helper()
+	book, err := Open(dir)
+	must(t, err)
+	return book
+}
+
+// onDisk returns the CPU that the files say was granted and given.
+func onDisk(t *testing.T, dir string) string {
+	t.Helper()
+	allocated, actuated := open(t, dir).Recorded("one", "app")
+	if allocated == nil || actuated == nil {
+		return "none"
+	}
+	return allocated.Requests.Cpu().String() + " " + actuated.Requests.Cpu().String()
+}
+
+// The files in testdata were written by the code of Kubernetes 1.34.3.
+func TestTheFilesAreStocksToTheByte(t *testing.T) {
+	theirs, ours := t.TempDir(), t.TempDir()
+	must(t, os.CopyFS(theirs, os.DirFS("testdata")))
+	if got := onDisk(t, theirs); got != "200m 100m" {
+		t.Errorf("read %s", got)
+	}
+	book := open(t, ours)
+	book.Record("one", "app", size("200m"), size("100m"))
+	stopped, stop := context.WithCancel(t.Context())
+	stop()
+	must(t, book.Run(stopped))
+	for _, name := range []string{"allocated_pods_state", "actuated_pods_state"} {
+		want, err := os.ReadFile(filepath.Join("testdata", name))
+		must(t, err)
+		if got, err := os.ReadFile(filepath.Join(ours, name)); string(got) != string(want) {
+			t.Errorf("%s: got %s (%v), want %s", name, got, err, want)
+		}
+		must(t, os.WriteFile(filepath.Join(ours, name), []byte(strings.Replace(string(want), "64Mi", "65Mi", 1)), 0o600))
+	}
+	if got := onDisk(t, ours); got != "none" {
+		t.Errorf("despite a wrong checksum, read %s", got)
+	}
+}
+
+func TestANewPodIsWrittenLaterAndAResizeAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir := t.TempDir()
+		book := open(t, dir)
+		go func() { _ = book.Run(t.Context()) }()
+		expect := func(after time.Duration, want string) {
+			t.Helper()
+			time.Sleep(after)
+			synctest.Wait()
+			if got := onDisk(t, dir); got != want {
+				t.Errorf("got %s, want %s", got, want)
+			}
+		}
+		book.Record("one", "app", size("1"), size("1"))
+		expect(0, "none")
+		expect(gather, "1 1")
+		book.Record("one", "app", size("2"), size("1"))
+		expect(0, "2 1")
+		book.Forget("one")
+		expect(gather, "none")
+	})
+}
