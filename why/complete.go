@@ -83,7 +83,7 @@ func (c *command) offers(ctx context.Context, from source, typed []string, last 
 	case len(args) == 0 && c.plugin:
 		return []string{"why", "pods"}
 	case len(args) == 0:
-		return []string{"why", "pods", "services", "proxy", "cleanup", "completion"}
+		return []string{"why", "pods", "services", "proxy", "cleanup", "doctor", "install", "uninstall", "completion"}
 	case slices.Equal(args, []string{"completion"}):
 		return []string{"bash", "zsh", "fish"}
 	case slices.Equal(args, []string{"why"}):

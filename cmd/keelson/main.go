@@ -14,6 +14,7 @@ import (
 	"keelson/agent/config"
 	"keelson/internal/version"
 	"keelson/network"
+	"keelson/takeover"
 	"keelson/why"
 )
 
@@ -25,6 +26,9 @@ const usage = `Usage:
   keelson completion SHELL   print a completion script for bash, zsh or fish
   keelson services [flags]   print the Services as the proxy half sees them
   keelson cleanup [flags]    remove the proxy half's rules
+  keelson doctor [flags]     check whether this node can switch to Keelson
+  keelson install [flags]    switch it over, with its pods running
+  keelson uninstall [flags]  give it back to stock
 
 Through a link named kubelet or kube-proxy, Keelson takes that program's flags.
 Through one named kubectl-keelson, why and pods work from anywhere.
@@ -67,6 +71,8 @@ func run(ctx context.Context, program string, args []string) error {
 			return network.Main(ctx, args[1:])
 		case "cleanup":
 			return network.Cleanup(ctx, args[1:])
+		case "doctor", "install", "uninstall":
+			return takeover.Main(ctx, args[0], args[1:], os.Stdout)
 		case "services":
 			return network.Services(ctx, args[1:], os.Stdout)
 		}
@@ -88,5 +94,10 @@ func run(ctx context.Context, program string, args []string) error {
 	for _, warning := range warnings {
 		slog.Warn(warning)
 	}
+	release, err := takeover.Claim(ctx, cfg.RootDir)
+	if err != nil {
+		return err
+	}
+	defer release()
 	return runNode(ctx, cfg)
 }

@@ -1,0 +1,80 @@
+package takeover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// exitPatience lets an agent that was just killed finish closing its files.
+const exitPatience = 2 * time.Second
+
+var errLocked = errors.New("the lock is held")
+
+// Claim makes this process the only agent of a root folder until release is called.
+// It changes nothing if a kubelet or another Keelson runs there.
+func Claim(ctx context.Context, rootDir string) (release func(), err error) {
+	err = retry(ctx, exitPatience, func(ctx context.Context) (err error) {
+		// Stock holds no lock, but always listens here. A socket that is only left over refuses.
+		for _, dir := range []string{"pod-resources", "device-plugins"} {
+			if path := filepath.Join(rootDir, dir, "kubelet.sock"); listens(ctx, path) {
+				return fmt.Errorf("a kubelet or another Keelson is running on %s (%s answers): stop it first, or use \"keelson install\"", rootDir, path)
+			}
+		}
+		if release, err = lock(filepath.Join(rootDir, "keelson.lock")); errors.Is(err, errLocked) {
+			return fmt.Errorf("another Keelson is running on %s: %w", rootDir, err)
+		}
+		return err
+	})
+	return release, err
+}
+
+func listens(ctx context.Context, socket string) bool {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	if err != nil {
+		return errors.Is(err, unix.EAGAIN) // a frozen listener's queue is full
+	}
+	_ = conn.Close() // nothing was sent
+	return true
+}
+
+// lock takes a lock that ends with the process, however that ends.
+func lock(path string) (release func(), err error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
+		return nil, err
+	}
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	release = func() { _ = file.Close() }
+	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		release()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			err = errLocked
+		}
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return release, nil
+}
+
+// retry returns nil once check does, and its last error when the time is up.
+func retry(ctx context.Context, patience time.Duration, check func(context.Context) error) error {
+	for end := time.Now().Add(patience); ; {
+		err := check(ctx)
+		if err == nil || time.Now().After(end) {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return errors.New("interrupted")
+		case <-time.After(200 * time.Millisecond):
+		}
+	}
+}
