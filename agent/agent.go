@@ -9,6 +9,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/record"
 
 	"keelson/agent/cgroup"
@@ -30,6 +31,7 @@ type Proxy interface {
 	MayHookSockets() bool
 	pod.SocketHook
 	diagnose.Proxy
+	KeepIn(shelves func(name string) kube.Shelf, pods func() []*v1.Pod)
 }
 
 // An Agent registers the node and runs its pods.
@@ -69,6 +71,9 @@ func New(cfg *config.Config, proxy Proxy) (*Agent, error) {
 	}
 	var err error
 	if a.client, err = a.connect(); err != nil {
+		return nil, err
+	}
+	if err := a.wireOffline(); err != nil {
 		return nil, err
 	}
 	timeout := cmp.Or(cfg.RuntimeRequestTimeout.Duration, 2*time.Minute)

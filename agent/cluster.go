@@ -7,8 +7,8 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/agent/objects"
 	"keelson/agent/source"
 	"keelson/agent/status"
 	"keelson/internal/kube"
@@ -19,15 +19,17 @@ const apiTimeout = 30 * time.Second
 // cluster is the API server as pods need it. Its client is nil on a node without one.
 type cluster struct {
 	client   *kube.Client
+	objects  *objects.Store
 	services *kube.Mirror[*v1.Service]
 }
 
-func newCluster(client *kube.Client) *cluster {
+func newCluster(client *kube.Client, store *objects.Store) *cluster {
 	if client == nil {
 		return &cluster{}
 	}
-	return &cluster{client, kube.NewMirror(client.Services(""), kube.MirrorOptions[*v1.Service]{
+	return &cluster{client, store, kube.NewMirror(client.Services(""), kube.MirrorOptions[*v1.Service]{
 		FieldSelector: "spec.clusterIP!=" + v1.ClusterIPNone,
+		Shelf:         client.Shelf("service-links"),
 		// Only what a container's environment shows is kept.
 		Trim: func(service *v1.Service) {
 			service.Labels, service.Annotations, service.OwnerReferences = nil, nil, nil
@@ -71,9 +73,7 @@ func (c *cluster) RuntimeHandler(ctx context.Context, name string) (string, erro
 	if c.client == nil {
 		return "", fmt.Errorf("RuntimeClass %q cannot be read without an API server", name)
 	}
-	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
-	defer cancel()
-	class, err := c.client.RuntimeClasses().Get(ctx, name, metav1.GetOptions{})
+	class, err := c.objects.RuntimeClass(ctx, name)
 	if err != nil {
 		return "", err
 	}

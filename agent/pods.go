@@ -84,7 +84,7 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 
 	a.images = puller
 	rotator := logs.NewRotator(a.runtime, logSize.Value(), int(*cfg.ContainerLogMaxFiles), cfg.ContainerLogMonitorInterval.Duration)
-	scheduler, cluster := probes.New(a.runtime, a.events), newCluster(a.client)
+	scheduler, cluster := probes.New(a.runtime, a.events), newCluster(a.client, a.objects)
 	p := &pods{
 		manifests: &manifests{mirrors: source.NewMirrors(a.client, a.node.Current)},
 		machine: &pod.Machine{
@@ -167,13 +167,21 @@ func (a *Agent) followAPI(ctx context.Context) error {
 		pool.APISynced()
 		return nil
 	}
+	shelf := a.client.Shelf("pods")
 	mirror := kube.NewMirror(a.client.Pods(""), kube.MirrorOptions[*v1.Pod]{
 		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", a.cfg.NodeName).String(),
 		OnChange:      pool.APIChanged,
+		Shelf:         shelf,
 	})
 	return runAll(ctx, mirror.Run, func(ctx context.Context) error {
 		// Admission needs the Node's labels and taints.
-		if closed(ctx, mirror.Synced()) && closed(ctx, a.node.Synced()) {
+		if !closed(ctx, mirror.Synced()) || !closed(ctx, a.node.Synced()) {
+			return nil
+		}
+		if shelf != nil && shelf.Offline() {
+			pool.APIRecalled()
+		}
+		if closed(ctx, mirror.Listed()) {
 			pool.APISynced()
 		}
 		return nil

@@ -32,6 +32,7 @@ type cluster struct {
 	model    *service.Model
 	node     nodeFacts
 	triggers []trigger
+	recalled recalled
 }
 
 type nodeFacts struct {
@@ -91,10 +92,10 @@ func (c *cluster) onService(before, after *v1.Service) {
 func (c *cluster) onSlice(before, after *discoveryv1.EndpointSlice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if after == nil {
+	if current := c.recalled.current(before, after, c.nodeName); current == nil {
 		c.model.RemoveSlice(before.Namespace, before.Name)
 	} else {
-		c.model.SetSlice(after)
+		c.model.SetSlice(current)
 		if at, err := time.Parse(time.RFC3339Nano, after.Annotations[v1.EndpointsLastChangeTriggerTime]); err == nil && at.After(c.started) {
 			family := service.IPv4
 			if after.AddressType == discoveryv1.AddressTypeIPv6 {

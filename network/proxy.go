@@ -46,6 +46,7 @@ type Proxy struct {
 	working atomic.Pointer[working]
 	exempt  ebpf.Exemptions
 	work    progress
+	keeping keeping
 }
 
 // New reads and checks the configuration. It makes no request and changes nothing.
@@ -120,6 +121,8 @@ func (p *Proxy) run(ctx context.Context) error {
 	metrics := newMetrics(active.name)
 	p.client.RegisterMetrics(metrics.registry)
 	cluster := newCluster(p.options, p.config.BindAddress, status, metrics)
+	p.client.KeepIn(p.keeping.shelves)
+	cluster.recalled.shelf = p.client.Shelf("endpointslices")
 	p.working.Store(&working{active, cluster})
 	flows := conntrack.NewCleaner(metrics.cleaned)
 	loop := &syncer{
@@ -135,6 +138,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	group.Go(func() error { return p.serve(ctx, p.config.MetricsAddress, nil, p.metricsRoutes(active, metrics)) })
 	group.Go(func() error { return cluster.follow(ctx, p.client) })
 	group.Go(func() error { return cluster.announce(ctx, p.client) })
+	group.Go(func() error { return cluster.followLocalPods(ctx, p.keeping.pods) })
 	group.Go(func() error { return flows.Run(ctx) })
 	group.Go(func() error { return loop.Run(ctx) })
 	return group.Wait()

@@ -29,16 +29,16 @@ func (c *cluster) follow(ctx context.Context, client *kube.Client) error {
 	}{
 		kube.NewMirror(client.Services(""), kube.MirrorOptions[*v1.Service]{
 			LabelSelector: proxied, FieldSelector: "spec.clusterIP!=None",
-			OnChange: c.onService, OnError: failures.of("services"),
+			OnChange: c.onService, OnError: failures.of("services"), Shelf: client.Shelf("services"),
 		}),
 		kube.NewMirror(client.EndpointSlices(""), kube.MirrorOptions[*discoveryv1.EndpointSlice]{
 			LabelSelector: proxied,
-			OnChange:      c.onSlice, OnError: failures.of("endpointslices"),
+			OnChange:      c.onSlice, OnError: failures.of("endpointslices"), Shelf: c.recalled.shelf,
 		}),
 		kube.NewMirror(client.Nodes(), kube.MirrorOptions[*v1.Node]{
 			FieldSelector: fields.OneTermEqualSelector("metadata.name", c.nodeName).String(),
 			Trim:          func(node *v1.Node) { node.Status = v1.NodeStatus{Addresses: node.Status.Addresses} },
-			OnChange:      c.onNode, OnError: failures.of("nodes"),
+			OnChange:      c.onNode, OnError: failures.of("nodes"), Shelf: client.Shelf("proxy-node"),
 		}),
 	}
 	group, ctx := errgroup.WithContext(ctx)

@@ -41,4 +41,6 @@ type Config struct {
 	ProxyConfig, ProxyMode string
 	// PodNetwork is BridgeNetwork, or empty if an add-on configures CNI.
 	PodNetwork string
+	// OfflineRestart keeps pods and what they need on disk, for a boot with no API server.
+	OfflineRestart bool
 }

@@ -22,6 +22,7 @@ func ignore(name string, v value) flag       { return flag{name: name, help: ign
 // bound to c, which must be defaulted.
 func (l *loader) flags(c *Config) []flag {
 	return []flag{
+		option("offline-restart", "keep pods and what they need, Secrets too, on disk, to start them after a reboot with no API server", toggle(&c.OfflineRestart)),
 		option("pod-network", `"bridge" to give pods a network with no add-on`, text(&c.PodNetwork)),
 		option("proxy-config", "also run the proxy half, on this KubeProxyConfiguration", text(&c.ProxyConfig)),
 		option("proxy-mode", "also run the proxy half, in this mode", text(&c.ProxyMode)),

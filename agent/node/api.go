@@ -43,6 +43,7 @@ type api struct {
 	// that no burst of pods can make the node look dead.
 	reader, nodes nodeClient
 	leases        leaseClient
+	shelf         kube.Shelf
 
 	mu       sync.Mutex
 	away     bool
@@ -58,7 +59,7 @@ func newAPI(client *kube.Client) (*api, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &api{host: client.Host(), reader: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease)}, nil
+	return &api{host: client.Host(), reader: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), shelf: client.Shelf("node")}, nil
 }
 
 // report logs how a task went, if that is news: one line when the server goes

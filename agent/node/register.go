@@ -60,6 +60,7 @@ func (n *Node) watch(ctx context.Context) {
 	mirror := kube.NewMirror(n.api.nodes, kube.MirrorOptions[*v1.Node]{
 		FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, n.cfg.NodeName).String(),
 		OnChange:      n.observe,
+		Shelf:         n.api.shelf,
 		OnError:       func(err error) { n.api.report("watch the Node", err) },
 	})
 	// A mirror retries for ever, so it ends only with ctx.

@@ -21,17 +21,17 @@ const (
 
 // ServiceAccount reads a ServiceAccount from the server.
 func (s *Store) ServiceAccount(ctx context.Context, namespace, name string) (*v1.ServiceAccount, error) {
-	return get(ctx, s.client, name, func(c *kube.Client) getter[*v1.ServiceAccount] { return c.ServiceAccounts(namespace) })
+	return getKept(ctx, s, "serviceaccount/"+namespace, name, func(c *kube.Client) getter[*v1.ServiceAccount] { return c.ServiceAccounts(namespace) })
 }
 
 // PersistentVolumeClaim reads a claim from the server. A node may not watch one.
 func (s *Store) PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error) {
-	return get(ctx, s.client, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
+	return getKept(ctx, s, "persistentvolumeclaim/"+namespace, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
 }
 
 // PersistentVolume reads a PersistentVolume from the server. A node may not watch one.
 func (s *Store) PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error) {
-	return get(ctx, s.client, name, func(c *kube.Client) getter[*v1.PersistentVolume] { return c.PersistentVolumes() })
+	return getKept(ctx, s, "persistentvolume", name, func(c *kube.Client) getter[*v1.PersistentVolume] { return c.PersistentVolumes() })
 }
 
 type getter[T kube.Object] interface {

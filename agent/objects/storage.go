@@ -23,7 +23,8 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 	drivers := s.drivers
 	if drivers == nil {
 		drivers = kube.NewMirror(s.client.CSIDrivers(), kube.MirrorOptions[*storagev1.CSIDriver]{
-			Trim: func(driver *storagev1.CSIDriver) { driver.Annotations = nil },
+			Trim:  func(driver *storagev1.CSIDriver) { driver.Annotations = nil },
+			Shelf: s.driverShelf,
 		})
 		s.drivers = drivers
 		s.spawn(func() { _ = drivers.Run(s.life) }) // it retries until the store stops
@@ -43,6 +44,7 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 }
 
 // VolumeAttachment reads a VolumeAttachment from the server. A node may not watch one.
+// It is never kept: by the next boot the volume may be attached elsewhere.
 func (s *Store) VolumeAttachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error) {
 	return get(ctx, s.client, name, func(c *kube.Client) getter[*storagev1.VolumeAttachment] { return c.VolumeAttachments() })
 }

@@ -30,19 +30,21 @@ type Store struct {
 	watches map[reference]*watch
 	tokens  map[types.UID]map[tokenKey]*token
 	// drivers is nil until a CSIDriver is first asked for.
-	drivers *kube.Mirror[*storagev1.CSIDriver]
+	drivers     *kube.Mirror[*storagev1.CSIDriver]
+	driverShelf kube.Shelf
 }
 
 type trackedPod struct {
 	references sets.Set[reference]
 	wake       func()
+	shelf      kube.Shelf
 }
 
 // New returns a store that is ready for use. With a nil client, every read fails.
 func New(client *kube.Client) *Store {
 	life, end := context.WithCancel(context.Background())
 	return &Store{
-		client: client, life: life, end: end,
+		client: client, life: life, end: end, driverShelf: client.Shelf("csidrivers"),
 		pods:    map[types.UID]trackedPod{},
 		watches: map[reference]*watch{},
 		tokens:  map[types.UID]map[tokenKey]*token{},
@@ -74,7 +76,7 @@ func (s *Store) Track(pod *v1.Pod, wake func()) {
 	for ref := range s.pods[pod.UID].references.Difference(wanted) {
 		s.leave(ref, pod.UID)
 	}
-	s.pods[pod.UID] = trackedPod{references: wanted, wake: wake}
+	s.pods[pod.UID] = trackedPod{references: wanted, wake: wake, shelf: s.openShelf(pod.UID)}
 }
 
 // Forget drops a pod's tokens and its share in the watches.
@@ -84,6 +86,7 @@ func (s *Store) Forget(uid types.UID) {
 	for ref := range s.pods[uid].references {
 		s.leave(ref, uid)
 	}
+	drop(s.pods[uid].shelf)
 	delete(s.pods, uid)
 	delete(s.tokens, uid)
 }
@@ -104,7 +107,7 @@ func read[T kube.Object, C getter[T]](ctx context.Context, s *Store, ref referen
 	w := s.watches[ref]
 	s.mu.Unlock()
 	if w == nil {
-		return get[T](ctx, s.client, ref.name, func(c *kube.Client) C { return resource(c, ref.namespace) })
+		return getKept[T](ctx, s, string(ref.kind)+"/"+ref.namespace, ref.name, func(c *kube.Client) C { return resource(c, ref.namespace) })
 	}
 	object, err := w.read(ctx)
 	typed, _ := object.(T)

@@ -35,6 +35,8 @@ type token struct {
 	// pending is closed when the request in flight ends. It is nil if there is none.
 	pending chan struct{}
 	err     error
+	// recalled is true of a token from the last boot, until it is replaced.
+	recalled bool
 }
 
 // Token returns a token of the pod's service account, bound to the pod, and when
@@ -58,10 +60,11 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 	t := s.tokens[pod.UID][key]
 	if t == nil {
 		t = &token{err: context.Canceled} // the answer if the store has stopped
+		t.recall(s.pods[pod.UID].shelf, key)
 		s.tokens[pod.UID][key] = t
 	}
 	if t.pending == nil && !time.Now().Before(t.requestAt) {
-		if s.spawn(func() { s.refresh(t, pod, tokenRequest(pod, audiences, expirationSeconds)) }) {
+		if s.spawn(func() { s.refresh(t, key, pod, tokenRequest(pod, audiences, expirationSeconds)) }) {
 			t.pending = make(chan struct{})
 		}
 	}
@@ -88,9 +91,7 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 	}
 }
 
-func (t *token) valid() bool { return time.Now().Before(t.expiresAt) }
-
-func (s *Store) refresh(t *token, pod *v1.Pod, request *authenticationv1.TokenRequest) {
+func (s *Store) refresh(t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
 	reply, err := outlastLag(s.life, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
 		return s.client.CreateToken(ctx, pod.Namespace, pod.Spec.ServiceAccountName, request)
 	})
@@ -108,6 +109,8 @@ func (s *Store) refresh(t *token, pod *v1.Pod, request *authenticationv1.TokenRe
 		life := lifetime(reply, now)
 		t.value, t.expiresAt, t.requestAt = reply.Status.Token, now.Add(life), now.Add(refreshAge(life)-rand.N(tokenJitter))
 		t.err = fmt.Errorf("the last token expired at %s", t.expiresAt.UTC().Format(time.RFC3339))
+		t.recalled = false
+		t.shelve(s.pods[pod.UID].shelf, key)
 		s.wake(pod.UID)
 	case t.valid():
 		t.err, t.requestAt = err, now.Add(refreshRetry)

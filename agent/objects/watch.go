@@ -27,6 +27,7 @@ type watch struct {
 	stop   context.CancelFunc
 	get    func() (kube.Object, bool)
 	synced <-chan struct{}
+	shelf  kube.Shelf
 	// overdue is closed when readers should no longer wait for the first list.
 	overdue   chan struct{}
 	lastError atomic.Pointer[error]
@@ -74,6 +75,7 @@ func (s *Store) leave(ref reference, uid types.UID) {
 		defer s.mu.Unlock()
 		if w.expiry == expiry {
 			w.stop()
+			drop(w.shelf)
 			delete(s.watches, ref)
 		}
 	})
@@ -83,10 +85,12 @@ func (s *Store) leave(ref reference, uid types.UID) {
 func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source kube.Source[L], immutable func(T) *bool) *watch {
 	ctx, stop := context.WithCancel(s.life)
 	w := &watch{ref: ref, stop: stop, overdue: make(chan struct{}), pods: sets.New[types.UID]()}
+	w.shelf = s.client.Shelf(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
 	giveUp := sync.OnceFunc(func() { close(w.overdue) })
 	began := time.Now()
 	mirror := kube.NewMirror(source, kube.MirrorOptions[T]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", ref.name).String(),
+		Shelf:         w.shelf,
 		// kubectl apply keeps a second copy of the data in an annotation.
 		Trim: func(object T) { object.SetAnnotations(nil) },
 		OnChange: func(_, after T) {
@@ -103,6 +107,9 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source
 				return
 			}
 			w.lastError.Store(&err)
+			if w.awaitsRecall() {
+				return
+			}
 			giveUp()
 		},
 	})

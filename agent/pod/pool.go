@@ -41,6 +41,8 @@ type Pool struct {
 	api       map[types.UID]*v1.Pod
 	mirrors   map[types.NamespacedName]*v1.Pod
 	apiSynced bool
+	// apiRecalled lets the pods in api run, although it may lack some.
+	apiRecalled bool
 	// static and residents are nil until they are known.
 	static    map[types.UID]*v1.Pod
 	residents map[types.UID]cri.Resident
@@ -112,7 +114,7 @@ func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
 		if stored = p.mirrors[nameOf(spec)]; stored != nil && stored.Annotations[podspec.MirrorAnnotation] != spec.Annotations[podspec.HashAnnotation] {
 			stored = nil
 		}
-	} else if p.apiSynced {
+	} else if p.apiSynced || p.apiRecalled {
 		spec = stored
 	}
 	return spec, stored
@@ -203,6 +205,10 @@ func set[K comparable](pods map[K]*v1.Pod, key K, pod *v1.Pod) {
 		pods[key] = pod
 	}
 }
+
+// APIRecalled says that APIChanged has been told of the pods that were last known.
+// They may run, but nothing is taken for an orphan until APISynced.
+func (p *Pool) APIRecalled() { p.change(func() { p.apiRecalled = true }) }
 
 // APISynced says that APIChanged has been told of every pod.
 func (p *Pool) APISynced() { p.change(func() { p.apiSynced = true }) }

@@ -16,6 +16,7 @@ import (
 	"keelson/agent/plan"
 	"keelson/agent/status"
 	"keelson/cri/spec"
+	"keelson/internal/kube"
 	"keelson/internal/podspec"
 	"keelson/internal/steps"
 	"keelson/internal/wake"
@@ -101,7 +102,7 @@ func (w *worker) local(pod *v1.Pod) *v1.Pod {
 
 // run works until nothing is left of the pod, which it reports, or until ctx ends.
 func (w *worker) run(ctx context.Context) (done bool) {
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithCancel(kube.ForPod(ctx, w.uid))
 	defer w.working.Wait()
 	defer cancel()
 	alarm := time.NewTimer(time.Hour)

@@ -34,6 +34,7 @@ type Client struct {
 	http       *http.Client
 	metrics    *metrics
 	groups     map[schema.GroupVersion]rest.Interface
+	shelves    func(name string) Shelf
 }
 
 // New prepares a client. It makes no request.

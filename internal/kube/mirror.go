@@ -39,6 +39,8 @@ type MirrorOptions[T Object] struct {
 	OnChange func(before, after T)
 	// OnError hears of each list or watch request that failed. They are retried.
 	OnError func(error)
+	// Shelf, if set, keeps the objects, and stands in for the first list while the node is offline.
+	Shelf Shelf
 }
 
 // A Mirror keeps a local copy of some API objects. Readers must not change them.
@@ -47,6 +49,10 @@ type Mirror[T Object] struct {
 	source   *cache.ListWatch
 	synced   chan struct{}
 	markOnce sync.Once
+	listed   chan struct{}
+	listOnce sync.Once
+	// filling is held while a full list is delivered.
+	filling sync.Mutex
 
 	mu      sync.RWMutex
 	objects map[types.NamespacedName]T
@@ -54,7 +60,7 @@ type Mirror[T Object] struct {
 
 // NewMirror prepares a mirror, which fills once Run is called.
 func NewMirror[T Object, L runtime.Object](source Source[L], options MirrorOptions[T]) *Mirror[T] {
-	m := &Mirror[T]{options: options, synced: make(chan struct{}), objects: map[types.NamespacedName]T{}}
+	m := &Mirror[T]{options: options, synced: make(chan struct{}), listed: make(chan struct{}), objects: map[types.NamespacedName]T{}}
 	selected := func(o metav1.ListOptions) metav1.ListOptions {
 		o.FieldSelector, o.LabelSelector = options.FieldSelector, options.LabelSelector
 		return o
@@ -84,6 +90,11 @@ func NewMirror[T Object, L runtime.Object](source Source[L], options MirrorOptio
 
 // Run follows the API until ctx ends.
 func (m *Mirror[T]) Run(ctx context.Context) error {
+	if m.options.Shelf != nil {
+		var recalling sync.WaitGroup
+		defer recalling.Wait()
+		recalling.Go(func() { m.recall(ctx) })
+	}
 	// Failures go to OnError, whose owner knows which of them deserve a log line.
 	quiet := logr.Discard()
 	var kind T
@@ -134,6 +145,9 @@ func (m *Mirror[T]) put(object T) {
 	}
 	m.objects[keyOf(object)] = object
 	m.mu.Unlock()
+	if m.options.Shelf != nil {
+		Shelve(m.options.Shelf, keyOf(object).String(), object)
+	}
 	m.notify(before, object)
 }
 
@@ -142,6 +156,9 @@ func (m *Mirror[T]) remove(object T) {
 	before, had := m.objects[keyOf(object)]
 	delete(m.objects, keyOf(object))
 	m.mu.Unlock()
+	if m.options.Shelf != nil {
+		m.options.Shelf.Put(keyOf(object).String(), nil)
+	}
 	if had {
 		var gone T
 		m.notify(before, gone)
@@ -169,6 +186,7 @@ func (s mirrorStore[T]) Delete(object any) error { s.remove(object.(T)); return 
 func (s mirrorStore[T]) Resync() error           { return nil }
 
 func (s mirrorStore[T]) Replace(objects []any, _ string) error {
+	defer s.beginList()()
 	listed := make(map[types.NamespacedName]bool, len(objects))
 	for _, object := range objects {
 		listed[keyOf(object.(T))] = true

@@ -1,0 +1,89 @@
+package objects
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	nodev1 "k8s.io/api/node/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/kube"
+)
+
+// RuntimeClass reads a RuntimeClass from the server.
+func (s *Store) RuntimeClass(ctx context.Context, name string) (*nodev1.RuntimeClass, error) {
+	return getKept(ctx, s, "runtimeclass", name, func(c *kube.Client) getter[*nodev1.RuntimeClass] { return c.RuntimeClasses() })
+}
+
+// openShelf returns the shelf of a pod's tokens and of the objects that are read for it, or nil.
+func (s *Store) openShelf(uid types.UID) kube.Shelf {
+	shelf := s.client.Shelf("pod/" + string(uid))
+	if shelf != nil {
+		// Each item stands for itself, so there is no list to wait for.
+		if _, complete := shelf.Items(); !complete {
+			shelf.Retain(nil)
+		}
+	}
+	return shelf
+}
+
+func drop(shelf kube.Shelf) {
+	if shelf != nil {
+		shelf.Drop()
+	}
+}
+
+// recall returns an object from a shelf, which may be nil, if the node is offline.
+func recall[T kube.Object](shelf kube.Shelf, name string) (object T, found bool) {
+	if shelf == nil || !shelf.Offline() {
+		return object, false
+	}
+	items, _ := shelf.Items()
+	object, err := kube.Unshelve[T](items[name])
+	return object, err == nil && items[name] != nil
+}
+
+// getKept is get, with the answer kept for the pod that asks. scope is the kind, and the namespace if it has one.
+func getKept[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, name string, resource func(*kube.Client) C) (T, error) {
+	s.mu.Lock()
+	shelf := s.pods[kube.PodOf(ctx)].shelf
+	s.mu.Unlock()
+	if object, found := recall[T](shelf, scope+"/"+name); found {
+		return object, nil
+	}
+	object, err := get[T](ctx, s.client, name, resource)
+	if err == nil {
+		kube.Shelve(shelf, scope+"/"+name, object)
+	}
+	return object, err
+}
+
+func (k tokenKey) String() string { return fmt.Sprintf("token/%s/%d", k.audiences, k.seconds) }
+
+func (t *token) shelve(shelf kube.Shelf, key tokenKey) {
+	kube.Shelve(shelf, key.String(), &authenticationv1.TokenRequest{
+		Status: authenticationv1.TokenRequestStatus{Token: t.value, ExpirationTimestamp: metav1.NewTime(t.expiresAt)},
+	})
+}
+
+// recall takes the kept token, even one that has expired: most pods mount a token that
+// they never use, and none could use it on an API server that is away.
+func (t *token) recall(shelf kube.Shelf, key tokenKey) {
+	if kept, found := recall[*authenticationv1.TokenRequest](shelf, key.String()); found {
+		t.value, t.expiresAt, t.recalled = kept.Status.Token, kept.Status.ExpirationTimestamp.Time, true
+	}
+}
+
+func (t *token) valid() bool { return t.recalled || time.Now().Before(t.expiresAt) }
+
+// awaitsRecall reports whether the shelf is about to supply what the server has failed to.
+func (w *watch) awaitsRecall() bool {
+	if w.shelf == nil || !w.shelf.Offline() {
+		return false
+	}
+	_, complete := w.shelf.Items()
+	return complete
+}
