@@ -46,6 +46,10 @@ chmod +x "$root"/kind/bin/* "$root"/usr/local/bin/*
 for name in containerd containerd-shim-runc-v2 ctr runc kubeadm kubectl; do
 	path=$(program $name) && cp "$path" "$root/usr/local/bin/" || exit
 done
+# conda-forge's runc needs its own, later libseccomp.
+cp "$(ldd "$(program runc)" | awk '/libseccomp/ { print $3 }')" "$root/usr/local/lib/"
+chroot "$root" ldconfig
+chroot "$root" /usr/local/bin/runc --version >/dev/null
 cp /usr/lib/cni/{bridge,host-local,loopback,portmap} "$root/opt/cni/bin/"
 echo "v$version" >"$root/kind/version"
 : >"$root/kind/manifests/default-cni.yaml"
