@@ -9,7 +9,7 @@ SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || 
 export SOURCE_DATE_EPOCH
 rm -rf dist
 for arch; do
-	CGO_ENABLED=0 GOOS=linux GOARCH=$arch go build -trimpath -ldflags='-s -w' -o "dist/keelson-linux-$arch" ./cmd/keelson
+	CGO_ENABLED=0 GOOS=linux GOARCH=$arch go build -tags=grpcnotrace -trimpath -ldflags='-s -w' -o "dist/keelson-linux-$arch" ./cmd/keelson
 	packaging/pack.sh "dist/keelson-linux-$arch" "$arch" dist deb rpm
 done
 cd dist

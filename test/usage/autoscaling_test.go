@@ -3,6 +3,7 @@ package usage
 import (
 	_ "embed"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -41,7 +42,7 @@ func TestMetricsServerFeedsTopAndTheAutoscaler(t *testing.T) {
 	top := func(least, most int, args ...string) func() error {
 		return func() error {
 			time.Sleep(2 * time.Second)
-			out, err := cluster.Kubectl(f.Ctx, append([]string{"top", "--no-headers", "--namespace", f.NS}, args...)...)
+			out, err := cluster.Kubectl(f.Ctx, slices.Concat([]string{"top"}, args, []string{"--no-headers", "--namespace", f.NS})...)
 			if err != nil {
 				return err
 			}

@@ -15,6 +15,7 @@ staticPodPath: /etc/kubernetes/manifests
 
 cgroupDriver: cgroupfs
 failSwapOn: false
+failCgroupV1: false
 oomScoreAdj: 0
 maxOpenFiles: 20000
 imageGCHighThresholdPercent: 100
