@@ -94,12 +94,16 @@ func (r *run) fillDisk(ctx context.Context, n *node, random *rand.Rand) error {
 	n.hazards.Add(1)
 	defer n.hazards.Add(1)
 	// Both writers end when there is no room. The first check keeps them to the node's own small disk.
-	if _, err := n.sh(ctx, `
+	const fill = `
 mountpoint -q /mnt/disk
 cd /mnt/disk
 fallocate -l 1G ballast || true
-head -c 64M /dev/zero >crumbs || true
-[ "$(stat -f -c %a .)" -lt 256 ]`); err != nil {
+head -c 64M /dev/zero >>crumbs || true
+[ "$(stat -f -c %a .)" -lt 256 ]`
+	if err := eventually(ctx, "the disk to be full", func() error {
+		_, err := n.sh(ctx, fill)
+		return err
+	}); err != nil {
 		return err
 	}
 	if err := pause(ctx, random, 5*time.Second, 15*time.Second); err != nil {

@@ -1,0 +1,57 @@
+package objects
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/internal/kube"
+)
+
+type fakeShelf struct {
+	kube.Shelf
+	items   map[string][]byte
+	offline bool
+}
+
+func (s *fakeShelf) Put(name string, data []byte)     { s.items[name] = data }
+func (s *fakeShelf) Items() (map[string][]byte, bool) { return s.items, true }
+func (s *fakeShelf) Offline() bool                    { return s.offline }
+
+func TestAnExpiredTokenServesOnlyOfflineAndForItsOwnAudience(t *testing.T) {
+	shelf, key := &fakeShelf{items: map[string][]byte{}}, tokenKey{audiences: "vault"}
+	(&token{value: "old", expiresAt: time.Now().Add(-time.Hour)}).shelve(shelf, key)
+	for _, c := range []struct {
+		offline bool
+		key     tokenKey
+		want    string
+	}{{true, key, "old"}, {false, key, ""}, {true, tokenKey{audiences: "other"}, ""}} {
+		var got token
+		shelf.offline = c.offline
+		got.recall(shelf, c.key)
+		if got.value != c.want || got.valid() != (c.want != "") {
+			t.Errorf("%+v: got %q, valid: %t", c, got.value, got.valid())
+		}
+	}
+}
+
+func TestAKeptClaimServesOnlyItsPodAndOnlyOffline(t *testing.T) {
+	shelf := &fakeShelf{items: map[string][]byte{}, offline: true}
+	kube.Shelve(shelf, "persistentvolumeclaim/shop/data", &v1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: "data"}})
+	store := New(nil) // so that any read which is not served from the shelf fails
+	store.pods["owner"] = trackedPod{shelf: shelf}
+	served := func(ctx context.Context) bool {
+		claim, err := store.PersistentVolumeClaim(ctx, "shop", "data")
+		return err == nil && claim.Name == "data"
+	}
+	owner := kube.ForPod(t.Context(), "owner")
+	if !served(owner) || served(kube.ForPod(t.Context(), "another")) {
+		t.Error("the claim is not served to its pod alone")
+	}
+	if shelf.offline = false; served(owner) {
+		t.Error("the kept claim is served although the node is not offline")
+	}
+}
