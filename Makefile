@@ -17,7 +17,8 @@ export CGO_ENABLED := 0
 
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-vm conformance bench bench-pods bench-services
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm
+.PHONY: chaos conformance kind-conformance dist bench bench-pods bench-eviction bench-services
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -60,6 +61,7 @@ unit:
 cluster: setup build
 	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./criproxy/... ./bench/...
 	go -C test test -count=1 -timeout=25m -p=1 ./cluster ./differential ./services
+	go -C test test -count=1 -timeout=25m -p=3 -short ./storage/... ./why ./pressure ./devices ./policies ./usage ./credentials ./cni
 
 quick: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
@@ -70,11 +72,20 @@ conformance: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=$(SUITE) -agent=$(AGENT) -jobs=$(JOBS) -focus="$$FOCUS" -skip="$$SKIP" \
 		$(if $(MODE),-mode=$(MODE)) $(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
 
+# What takes minutes of waiting, or a long build of someone else's program.
+test-long: setup build
+	go -C test test -count=1 -timeout=40m -p=2 ./outages ./takeover ./storage/... ./usage ./why
+
+chaos: setup build
+	go -C test run ./chaos $(if $(DURATION),-duration=$(DURATION)) $(if $(SEED),-seed=$(SEED))
+
+test-vm-node: setup build
+	go -C test test -count=1 -v -timeout=90m ./vm/node
+
 test-vm:
 	go -C test run ./vm -C .. ./network/ipvs ./network/nftables ./network/ebpf ./network/iptables ./network/conntrack
 
 # ARCHS=amd64 narrows it.
-.PHONY: dist kind-conformance test-kubeadm
 dist:
 	packaging/dist.sh $(or $(ARCHS),amd64 arm64)
 
@@ -85,10 +96,13 @@ test-kubeadm: setup build
 	go -C test test -count=1 -timeout=25m -p=1 ./dist ./kubeadm
 	go -C test test -count=1 -timeout=2h -v ./vm/kubeadm
 
-bench: bench-pods bench-services
+bench: bench-pods bench-eviction bench-services
 
 bench-pods: setup build
 	go -C test run ./bench
+
+bench-eviction: setup build
+	go -C test run ./bench/eviction
 
 bench-services: setup build
 	go -C test run ./bench/services
