@@ -8,7 +8,9 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -18,7 +20,9 @@ import (
 
 const (
 	requestTimeout = 30 * time.Second
-	usage          = `Usage:
+	// mostAtOnce is how many nodes are asked at a time.
+	mostAtOnce = 32
+	usage      = `Usage:
   %[1]s why [-n NAMESPACE] POD            say what a pod waits for, or why it failed
   %[1]s why [-n NAMESPACE] service/NAME   follow a Service from its selector to the kernel
   %[1]s why node                          explain the node's conditions and how near it is to eviction
@@ -181,19 +185,29 @@ func checkNames(t target) (target, error) {
 
 // ask returns at least one report, or an error, unless the target is a list.
 func ask(ctx context.Context, from source, t target) ([]Report, error) {
-	nodes, failure := from.nodes(ctx, t)
-	reports := []Report{}
-	for _, node := range nodes {
-		body, err := from.get(ctx, node, t.path())
-		var some []Report
-		if err == nil {
-			err = json.Unmarshal(body, &some)
-		}
-		if err != nil {
-			failure = errors.Join(failure, errors.New(printable(err.Error())))
-		}
-		reports = append(reports, some...)
+	nodes, err := from.nodes(ctx, t)
+	if err != nil {
+		return nil, errors.New(printable(err.Error()))
 	}
+	// A node that hangs must not use up the time of the others.
+	answers, failures := make([][]Report, len(nodes)), make([]error, len(nodes))
+	var asking sync.WaitGroup
+	slots := make(chan struct{}, mostAtOnce)
+	for i, node := range nodes {
+		slots <- struct{}{}
+		asking.Go(func() {
+			defer func() { <-slots }()
+			body, err := from.get(ctx, node, t.path())
+			if err == nil {
+				err = json.Unmarshal(body, &answers[i])
+			}
+			if err != nil {
+				failures[i] = errors.New(printable(err.Error()))
+			}
+		})
+	}
+	asking.Wait()
+	reports, failure := append([]Report{}, slices.Concat(answers...)...), errors.Join(failures...)
 	for i := range reports {
 		reports[i].Edit(printable)
 	}

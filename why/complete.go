@@ -49,7 +49,7 @@ func (c *command) complete(ctx context.Context, words []string, out io.Writer) e
 	slices.Sort(offers)
 	var text string
 	for _, offer := range slices.Compact(offers) {
-		if strings.HasPrefix(offer, last) {
+		if offer != "" && strings.HasPrefix(offer, last) {
 			text += offer + "\n"
 		}
 	}
@@ -67,6 +67,12 @@ func (c *command) offers(ctx context.Context, from source, typed []string, last 
 			offers = append(offers, word(r))
 		}
 	}
+	nodes := func(prefix string) {
+		names, _ := from.nodes(ctx, target{resource: "pods"})
+		for _, name := range names {
+			offers = append(offers, prefix+printable(name))
+		}
+	}
 	previous, args := "", c.flags.Args()
 	if len(typed) > 0 {
 		previous = typed[len(typed)-1]
@@ -77,7 +83,7 @@ func (c *command) offers(ctx context.Context, from source, typed []string, last 
 	case previous == "-n" || previous == "--namespace":
 		list(target{resource: "pods"}, func(r Report) string { return r.Namespace })
 	case previous == "--node":
-		list(target{resource: "pods"}, func(r Report) string { return r.Node })
+		nodes("")
 	case strings.HasPrefix(last, "-"):
 		c.flags.VisitAll(func(flag *pflag.Flag) { offers = append(offers, "--"+flag.Name) })
 	case len(args) == 0 && c.plugin:
@@ -88,9 +94,14 @@ func (c *command) offers(ctx context.Context, from source, typed []string, last 
 		return []string{"bash", "zsh", "fish"}
 	case slices.Equal(args, []string{"why"}):
 		namespace := cmp.Or(c.namespace, from.namespace())
-		offers = []string{"node"}
-		list(target{"pods", namespace, ""}, func(r Report) string { return r.Name })
+		if c.plugin && c.node == "" {
+			nodes("node/")
+		} else {
+			offers = []string{"node"}
+		}
+		// Pods come last, since one node that hangs takes all the time that is left.
 		list(target{"services", namespace, ""}, func(r Report) string { return "service/" + r.Name })
+		list(target{"pods", namespace, ""}, func(r Report) string { return r.Name })
 	}
 	return offers
 }

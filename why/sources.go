@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -104,15 +105,24 @@ func (c *cluster) nodes(ctx context.Context, t target) ([]string, error) {
 	}
 	var names []string
 	for _, node := range all.Items {
-		if strings.Contains(node.Status.NodeInfo.KubeletVersion, "+keelson") && (t.name == "" || len(names) == 0) {
-			names = append(names, node.Name)
+		if !strings.Contains(node.Status.NodeInfo.KubeletVersion, "+keelson") {
+			continue
 		}
+		if t.resource == "services" && slices.ContainsFunc(node.Status.Conditions, isReady) {
+			return []string{node.Name}, nil
+		}
+		names = append(names, node.Name)
+	}
+	if t.resource == "services" {
+		names = names[:min(len(names), 1)]
 	}
 	if len(names) == 0 {
 		return nil, errors.New("no node of this cluster runs Keelson")
 	}
 	return names, nil
 }
+
+func isReady(c v1.NodeCondition) bool { return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue }
 
 func unscheduled(pod *v1.Pod) error {
 	reason := "the scheduler has not looked at it yet"

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 	"unicode"
 )
@@ -18,7 +19,13 @@ type daemons struct {
 
 func (daemons) namespace() string                                 { return "shop" }
 func (d daemons) nodes(context.Context, target) ([]string, error) { return d.names, nil }
-func (d daemons) get(_ context.Context, node, path string) ([]byte, error) {
+func (d daemons) get(ctx context.Context, node, path string) ([]byte, error) {
+	if node == "hung" {
+		<-ctx.Done()
+	}
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
 	if node == "down" {
 		return nil, errors.New("node down: no route")
 	}
@@ -109,6 +116,26 @@ func TestANodeThatIsDownHidesNoOtherNodesPods(t *testing.T) {
 	}
 }
 
+func TestANodeThatHangsLeavesTheOthersTheirTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), requestTimeout)
+		defer cancel()
+		from := one(stuck())
+		from.names = []string{"hung", "n1"}
+		if reports, err := ask(ctx, from, target{resource: "pods"}); err == nil || len(reports) != 1 {
+			t.Errorf("got %v and %v, want the pod and an error", reports, err)
+		}
+	})
+}
+
+func TestThePluginCompletesNodesByName(t *testing.T) {
+	c := newCommand(true)
+	_ = c.flags.Parse([]string{"why"})
+	if got := strings.Join(c.offers(t.Context(), one(stuck()), []string{"why"}, ""), " "); got != "node/n1 service/api web" {
+		t.Errorf("the offers are %q", got)
+	}
+}
+
 func TestTargets(t *testing.T) {
 	for typed, want := range map[string]string{
 		"why web": "/why/pods/shop/web", "why pod/node": "/why/pods/shop/node", "why svc api": "/why/services/shop/api",
@@ -123,7 +150,7 @@ func TestTargets(t *testing.T) {
 }
 
 func TestCompletionOffersWhatTheNodeHas(t *testing.T) {
-	for typed, want := range map[string]string{"why": "node web service/api", "why -n": "shop", "pods -o": "text json", "why web": ""} {
+	for typed, want := range map[string]string{"why": "node service/api web", "why -n": "shop", "pods -o": "text json", "why web": ""} {
 		c, words := newCommand(false), strings.Fields(typed)
 		_ = c.flags.Parse(words)
 		if got := strings.Join(c.offers(t.Context(), one(stuck()), words, ""), " "); got != want {

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"cmp"
 	"fmt"
+	"strings"
 	"syscall"
 	"time"
 
@@ -23,6 +24,13 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	name, subject := "run "+spec.Name, "container "+spec.Name
 	if role == podspec.Init || role == podspec.Sidecar {
 		subject = "init " + subject
+	}
+	news := c.Containers[spec.Name]
+	if news.Hook != "" && !c.leaving() {
+		c.link("poststart "+spec.Name, c.quote(news.Hook), &why.Problem{
+			Summary: "the postStart hook of " + subject + " failed", Cause: c.quote(news.Hook),
+			Remedy: "correct the hook; it may run before the program is up", RetryAt: news.RestartAt,
+		})
 	}
 	if running := status.State.Running; running != nil {
 		var problem *why.Problem
@@ -52,16 +60,24 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	if last.ExitCode != 0 {
 		step.State = why.Failed
 	}
-	if last.ExitCode == 0 && !again || role == podspec.Ephemeral || c.leaving() {
+	// A sidecar is stopped when the rest have ended, however they did.
+	if c.Ending && role == podspec.Sidecar {
+		step.State = why.Done
+	}
+	if last.ExitCode == 0 && (!again || role == podspec.Init) || c.Ending && role == podspec.Sidecar || role == podspec.Ephemeral || c.leaving() {
 		c.add(step, nil)
 		return
 	}
-	news := c.Containers[spec.Name]
 	problem := &why.Problem{
-		Summary: subject + " " + end(last), Cause: last.Message, Remedy: exitRemedy(spec, last),
+		Summary: subject + " " + end(last), Cause: c.quote(last.Message), Remedy: exitRemedy(spec, last),
 		RetryAt: news.RestartAt, Log: c.log(last.ContainerID),
 	}
-	if news.Stopped != "" {
+	if last.Reason == "StartError" {
+		problem.Cause = last.Message // the runtime's words
+	}
+	if strings.HasPrefix(news.Stopped, "Stopping container") {
+		problem.Summary, problem.Cause, problem.Remedy = "the node stopped "+subject, "its sandbox had ended", sandboxRemedy
+	} else if news.Stopped != "" {
 		problem.Summary, problem.Cause = "the node stopped "+subject, news.Stopped
 		if news.Probe != "" {
 			problem.Cause += ": " + news.Probe
@@ -114,7 +130,20 @@ func end(run *v1.ContainerStateTerminated) string {
 	}
 }
 
+// quote passes on a text that the pod had a say in, unless it might show a secret.
+func (c *podChain) quote(text string) string {
+	if c.withheld {
+		return ""
+	}
+	return text
+}
+
 func (c *podChain) log(statusID string) []string {
+	if c.lastLines == nil {
+		return nil
+	} else if c.withheld {
+		return []string{"[withheld: its Secrets cannot be read, to blank them out]"}
+	}
 	for _, run := range c.Held.Containers {
 		if run.ID == plan.RuntimeID(statusID) {
 			return c.lastLines(run.LogPath)

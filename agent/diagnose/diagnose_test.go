@@ -39,7 +39,7 @@ func running(kind plan.Kind, container string, age time.Duration) pod.Work {
 
 func failed(kind plan.Kind, container, cause string) pod.Work {
 	w := running(kind, container, time.Minute)
-	w.End, w.Error, w.Failure = w.Start, cause, &plan.Failure{Message: cause, Count: 1}
+	w.End, w.Error, w.Failure = w.Start, cause, &plan.Failure{Message: cause, Count: 1, RetryAt: now}
 	return w
 }
 
@@ -82,7 +82,37 @@ func TestTheFirstBrokenLinkOfAPod(t *testing.T) {
 			deleted(d)
 			d.Work = []pod.Work{failed(plan.Pull, "app", "not found"), running(plan.PreStop, "app", time.Minute)}
 		}, "prestop app", "preStop hook"},
-		"finalizers": {func(d *pod.Dossier) { deleted(d); d.Released, d.Pod.Finalizers = true, []string{"example.com/keep"} }, "finalizers", "example.com/keep"},
+		"a sandbox that came after its call timed out": {func(d *pod.Dossier) {
+			ready(d)
+			d.Work, d.Held.Sandboxes = []pod.Work{failed(plan.RunSandbox, "", "deadline exceeded")}, []*cri.Sandbox{{Ready: true}}
+		}, "", ""},
+		"a failure that nobody retries": {func(d *pod.Dossier) {
+			ready(d)
+			d.Work = []pod.Work{failed(plan.Resize, "app", "too small")}
+			d.Work[0].Failure.RetryAt = now.Add(-time.Minute)
+		}, "", ""},
+		"a refresh does not hide a crash": {func(d *pod.Dossier) {
+			d.Work, d.Pod.Status.ContainerStatuses = []pod.Work{running(plan.Mount, "", 0)}, crashed("app", 1, "Error")
+		}, "run app", "code 1"},
+		"a failed Job is not its sidecar's fault": {func(d *pod.Dossier) {
+			d.Ending, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
+			d.Pod.Status = v1.PodStatus{Phase: v1.PodFailed, InitContainerStatuses: crashed("init", 143, "Error"), ContainerStatuses: crashed("app", 2, "Error")}
+		}, "run app", "code 2"},
+		"nor is a finished one unwell": {func(d *pod.Dossier) {
+			d.Ending, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
+			d.Pod.Status = v1.PodStatus{Phase: v1.PodSucceeded, InitContainerStatuses: crashed("init", 143, "Error")}
+		}, "", ""},
+		"a postStart hook": {func(d *pod.Dossier) {
+			d.Pod.Status.ContainerStatuses = crashed("app", 137, "Error")
+			d.Containers = map[string]pod.ContainerNews{"app": {Stopped: "FailedPostStartHook", Hook: "no such table"}}
+		}, "poststart app", "no such table"},
+		"a sandbox that died": {func(d *pod.Dossier) {
+			d.Held.Sandboxes, d.Work = []*cri.Sandbox{{}}, []pod.Work{running(plan.Stop, "app", time.Second)}
+		}, "old sandbox", "has died"},
+		"no spec since a restart": {func(d *pod.Dossier) { d.Unheard = pod.TheAPI }, "admission", "API server"},
+		"not yet admitted":        {func(d *pod.Dossier) { d.Admitted = time.Time{} }, "admission", "not admitted"},
+		"pending for no reason":   {func(*pod.Dossier) {}, "status", "no step"},
+		"finalizers":              {func(d *pod.Dossier) { deleted(d); d.Released, d.Pod.Finalizers = true, []string{"example.com/keep"} }, "finalizers", "example.com/keep"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := pod.Dossier{
@@ -90,7 +120,7 @@ func TestTheFirstBrokenLinkOfAPod(t *testing.T) {
 				Seen: now, Admitted: now, Held: cri.Pod{Containers: []*cri.Container{{ID: "1"}}},
 			}
 			c.edit(&d)
-			expect(t, explainPod(d, func(string) []string { return []string{"last words"} }, now), c.step, c.words)
+			expect(t, explainPod(d, output{lastLines: func(string) []string { return []string{"last words"} }}, now), c.step, c.words)
 		})
 	}
 }
@@ -141,7 +171,7 @@ func TestPressureIsExplainedByItsOwnSignal(t *testing.T) {
 
 func TestEachLineOfASecretIsHidden(t *testing.T) {
 	hide := hider([][]byte{[]byte("hunter2"), []byte("hunter2-and-more"), []byte("BEGIN KEY\r\nc2VjcmV0\n"), []byte("1")})
-	if got := hide("1: hunter2-and-more c2VjcmV0 hunter2"); got != "1: [secret] [secret] [secret]" {
+	if got := hide("1: hunter2-and-more c2VjcmV0 hunter2 eyJhbGci.eyJzdWIi.c2ln-_"); got != "1: [secret] [secret] [secret] [secret]" {
 		t.Errorf("got %q", got)
 	}
 }

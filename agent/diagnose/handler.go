@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -16,7 +17,6 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/pod"
 	"keelson/cri/logs"
@@ -30,8 +30,10 @@ const (
 	logLines, logBytes = 10, 2048
 	// mostKnocks and knockTimeout bound the connections that show whether a Service's backends listen.
 	mostKnocks, knockTimeout = 8, 2 * time.Second
-	// checkTimeout keeps a CNI plugin or a runtime that hangs from holding up the rest of an answer.
+	// checkTimeout keeps a CNI plugin, a runtime, a disk or an API server that hangs from holding up the rest of an answer.
 	checkTimeout = 3 * time.Second
+	// kernelTimeout allows for the rules of a large cluster.
+	kernelTimeout = 15 * time.Second
 	// shortestSecret keeps values such as "1" or "true" from blanking out whole reports.
 	shortestSecret = 6
 )
@@ -43,15 +45,16 @@ type Proxy interface {
 	Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error)
 }
 
-// Sources are where the facts come from. None may wait for the API server, except Reach.
+// Sources are where the facts come from. None may wait for the API server, except Reach and Secrets.
 type Sources struct {
 	Dossiers  func() []pod.Dossier
 	Node      func() *v1.Node
 	Standings func(context.Context) []eviction.Standing
 	// Reach makes one short request to the API server.
 	Reach func(context.Context) error
-	// Secrets returns the values of the Secrets that a pod names.
-	Secrets func(types.UID) [][]byte
+	// Secrets returns the values of the Secrets that a pod names, and whether those are all.
+	// With a context that has ended, it returns those at hand.
+	Secrets func(context.Context, *v1.Pod) (values [][]byte, whole bool)
 	// CheckNetwork runs CNI's CHECK on a sandbox.
 	CheckNetwork func(ctx context.Context, sandboxID string) error
 	// Proxy is nil on a node whose Services are left to another program.
@@ -62,7 +65,7 @@ type Sources struct {
 func (s Sources) Handler() http.Handler {
 	mux := http.NewServeMux()
 	for pattern, answer := range map[string]func(*http.Request) ([]why.Report, error){
-		"node": s.node, "pods": s.pods, "pods/{namespace}": s.pods, "pods/{namespace}/{name}": s.pods,
+		"node": s.node, "pods": s.pods, "pods/{namespace}": s.pods, "pods/{namespace}/{name}": s.pod,
 		"services/{namespace}": s.services, "services/{namespace}/{name}": s.service,
 	} {
 		mux.HandleFunc("GET /why/"+pattern, func(w http.ResponseWriter, r *http.Request) {
@@ -84,47 +87,91 @@ func (s Sources) Handler() http.Handler {
 }
 
 func (s Sources) node(r *http.Request) ([]why.Report, error) {
-	return []why.Report{explainNode(s.Node(), s.Standings(r.Context()), s.Reach(r.Context()), time.Now())}, nil
+	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
+	defer cancel()
+	return []why.Report{explainNode(s.Node(), s.Standings(ctx), s.Reach(r.Context()), time.Now())}, nil
 }
 
 func (s Sources) pods(r *http.Request) ([]why.Report, error) {
-	namespace, name := r.PathValue("namespace"), r.PathValue("name")
+	// A list makes no request, and reads no log.
+	ended, cancel := context.WithCancel(r.Context())
+	cancel()
 	var reports []why.Report
-	// Of two pods with one name, the newer is the one that is meant.
-	for _, d := range slices.Backward(s.Dossiers()) {
-		if namespace != "" && d.Pod.Namespace != namespace || name != "" && d.Pod.Name != name {
+	for _, d := range s.Dossiers() {
+		if namespace := r.PathValue("namespace"); namespace != "" && d.Pod.Namespace != namespace {
 			continue
 		}
-		hide := hider(s.Secrets(d.Pod.UID))
-		report := explainPod(d, func(path string) []string {
-			if name == "" {
-				return nil
-			}
-			return lastLines(path)
-		}, time.Now())
-		if sandboxes := d.Held.Sandboxes; name != "" && !d.Ending && !d.Pod.Spec.HostNetwork && len(sandboxes) > 0 && sandboxes[0].Ready {
-			ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
-			if err := s.CheckNetwork(ctx, sandboxes[0].ID); ctx.Err() == nil && !errors.Is(err, cni.ErrUnchecked) {
-				report = withNetworkCheck(report, err)
-			}
-			cancel()
-		}
-		identity := report
-		report.Edit(hide)
-		report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
-		if name != "" {
-			return []why.Report{report}, nil
-		}
+		secrets, whole := s.Secrets(ended, d.Pod)
+		report := explainPod(d, output{withheld: !whole}, time.Now())
 		report.Steps = nil
-		reports = append(reports, report)
-	}
-	if name != "" {
-		return nil, fmt.Errorf("node %s has no pod %s/%s", s.Node().Name, namespace, name)
+		reports = append(reports, hidden(report, secrets))
 	}
 	slices.SortFunc(reports, func(a, b why.Report) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	})
 	return reports, nil
+}
+
+func (s Sources) pod(r *http.Request) ([]why.Report, error) {
+	namespace, name := r.PathValue("namespace"), r.PathValue("name")
+	d, found := meant(s.Dossiers(), namespace, name)
+	if !found {
+		return nil, fmt.Errorf("node %s knows of no pod %s/%s; if it should, `why node` says whether it can reach the API server", s.Node().Name, namespace, name)
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
+	defer cancel()
+	secrets, whole := s.Secrets(ctx, d.Pod)
+	report := explainPod(d, output{!whole, func(path string) []string {
+		lines, _ := promptly(r.Context(), func(context.Context) []string { return lastLines(path) })
+		return lines
+	}}, time.Now())
+	if sandboxes := d.Held.Sandboxes; !d.Ending && !d.Pod.Spec.HostNetwork && len(sandboxes) > 0 && sandboxes[0].Ready {
+		err, answered := promptly(r.Context(), func(ctx context.Context) error { return s.CheckNetwork(ctx, sandboxes[0].ID) })
+		if answered && !errors.Is(err, cni.ErrUnchecked) {
+			report = withNetworkCheck(report, err)
+		}
+	}
+	return []why.Report{hidden(report, secrets)}, nil
+}
+
+// promptly gives up on a call after checkTimeout, even on one that is stuck in the kernel.
+func promptly[T any](ctx context.Context, call func(context.Context) T) (result T, answered bool) {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	done := make(chan T, 1)
+	go func() { done <- call(ctx) }()
+	select {
+	case result = <-done:
+	case <-ctx.Done():
+	}
+	return result, ctx.Err() == nil
+}
+
+// meant chooses among the pods of one name: the newest that a source has, unless that waits for another to go.
+func meant(all []pod.Dossier, namespace, name string) (chosen pod.Dossier, found bool) {
+	rank := func(d pod.Dossier) int {
+		switch {
+		case slices.Contains(d.Lingering, namespace+"/"+name):
+			return 0
+		case d.Gone:
+			return 1
+		default:
+			return 2
+		}
+	}
+	for _, d := range all {
+		if d.Pod.Namespace == namespace && podName(d) == name && (!found || rank(d) >= rank(chosen)) {
+			chosen, found = d, true
+		}
+	}
+	return chosen, found
+}
+
+func hidden(report why.Report, secrets [][]byte) why.Report {
+	identity := report
+	report.Edit(hider(secrets))
+	report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
+	return report
 }
 
 // hider returns a function that blanks out secret values, which a program may have printed.
@@ -142,6 +189,10 @@ func hider(secrets [][]byte) func(string) string {
 	return func(text string) string {
 		for _, line := range lines {
 			text = strings.ReplaceAll(text, line, "[secret]")
+		}
+		// A token is told by its form, since one that was replaced or forgotten may still be valid.
+		if strings.Contains(text, "eyJ") {
+			text = regexp.MustCompile(`eyJ[\w-]+\.eyJ[\w-]+(\.[\w-]*)?`).ReplaceAllString(text, "[secret]")
 		}
 		return text
 	}
@@ -175,6 +226,8 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 		return nil, errNoProxy
 	}
 	f := serviceFacts{namespace: r.PathValue("namespace"), name: r.PathValue("name")}
+	ctx, cancel := context.WithTimeout(r.Context(), kernelTimeout)
+	defer cancel()
 	// A change may be on its way to the kernel, so only a difference that lasts counts.
 	for try := range 3 {
 		time.Sleep(time.Duration(try) * 100 * time.Millisecond)
@@ -185,7 +238,7 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 			return nil, fmt.Errorf("the proxy has no Service %s/%s: it does not exist, has no cluster IP, or is labelled for another proxy", f.namespace, f.name)
 		}
 		f.Picture = picture
-		if f.mode, f.kernel, f.unreadable = s.Proxy.Kernel(r.Context()); len(f.differences()) == 0 {
+		if f.mode, f.kernel, f.unreadable = s.Proxy.Kernel(ctx); f.unreadable != nil || len(f.differences()) == 0 {
 			break
 		}
 	}

@@ -15,6 +15,7 @@ import (
 
 	"keelson/agent/plan"
 	"keelson/agent/pod"
+	"keelson/cri"
 	"keelson/internal/podspec"
 	"keelson/internal/steps"
 	"keelson/why"
@@ -52,15 +53,32 @@ func (c *chain) span(name string, state why.State, start, end time.Time, note st
 type podChain struct {
 	chain
 	pod.Dossier
-	// lastLines returns the end of a log file.
+	output
+}
+
+// output is the way to what a pod has printed.
+type output struct {
+	// withheld is true if its Secrets are not all known, and so could not be blanked out.
+	withheld bool
+	// lastLines returns the end of a log file. It is nil if no log is wanted.
 	lastLines func(path string) []string
 }
 
-func explainPod(d pod.Dossier, lastLines func(string) []string, now time.Time) why.Report {
-	c := &podChain{chain{why.Report{Kind: "Pod", Namespace: d.Pod.Namespace, Name: d.Pod.Name, Status: podStatus(d)}, now}, d, lastLines}
+func explainPod(d pod.Dossier, printed output, now time.Time) why.Report {
+	c := &podChain{chain{why.Report{Kind: "Pod", Namespace: d.Pod.Namespace, Name: podName(d), Status: podStatus(d)}, now}, d, printed}
+	if d.Unheard != "" {
+		c.unheard()
+		return c.Report
+	}
 	c.runtime()
 	c.admission()
 	c.work("", plan.SetCgroup, plan.Mount, plan.Assign, plan.RunSandbox)
+	teardown := []plan.Kind{plan.StopSandbox, plan.RemoveSandbox, plan.Release, plan.Purge}
+	if !c.Ending && len(c.Held.Sandboxes) > 0 && !c.hasSandbox() {
+		c.work("", plan.StopSandbox)
+		teardown = teardown[1:]
+		c.link("old sandbox", "", &why.Problem{Summary: "its sandbox has died; its containers must stop before it gets another", Remedy: sandboxRemedy})
+	}
 	for container, role := range podspec.Containers(d.Pod) {
 		c.work(container.Name, plan.Pull, plan.Start, plan.Resize)
 		c.container(container, role)
@@ -68,7 +86,7 @@ func explainPod(d pod.Dossier, lastLines func(string) []string, now time.Time) w
 	for container := range podspec.Containers(d.Pod) {
 		c.work(container.Name, plan.PreStop, plan.Stop, plan.RemoveContainer)
 	}
-	c.work("", plan.StopSandbox, plan.RemoveSandbox, plan.Release, plan.Purge)
+	c.work("", teardown...)
 	if c.leaving() {
 		c.departure()
 	} else {
@@ -90,9 +108,14 @@ func withNetworkCheck(report why.Report, failure error) why.Report {
 	return c.Report
 }
 
+// podName falls back on the UID, which is all that is known of a pod that left only files behind.
+func podName(d pod.Dossier) string { return cmp.Or(d.Pod.Name, string(d.Pod.UID)) }
+
 func podStatus(d pod.Dossier) string {
 	status := d.Pod.Status
 	switch {
+	case d.Unheard != "":
+		return string(v1.PodUnknown)
 	case d.Gone || d.Pod.DeletionTimestamp != nil:
 		return "Terminating"
 	case status.Reason == "Evicted":
@@ -114,6 +137,21 @@ func condition(status v1.PodStatus, kind v1.PodConditionType) v1.PodCondition {
 }
 
 func (c *podChain) leaving() bool { return c.Status == "Terminating" }
+
+func (c *podChain) hasSandbox() bool {
+	return slices.ContainsFunc(c.Held.Sandboxes, func(s *cri.Sandbox) bool { return s.Ready })
+}
+
+func (c *podChain) unheard() {
+	problem := &why.Problem{
+		Summary: fmt.Sprintf("Keelson has had no answer from %s since it started, and leaves the pod as it is", c.Unheard),
+		Remedy:  "run `keelson why node`",
+	}
+	if c.Unheard == pod.ItsManifest {
+		problem.Summary, problem.Remedy = "its manifest cannot be read, so it is left as it is", "mend the file; Keelson's log names it, and the fault"
+	}
+	c.link("admission", "", problem)
+}
 
 func (c *podChain) runtime() {
 	r := c.Reading
@@ -140,7 +178,9 @@ func (c *podChain) admission() {
 		c.add(why.Step{Name: "eviction", State: why.Failed, Note: status.Reason}, verdict)
 	case !c.Admitted.IsZero():
 		c.add(c.span("admission", why.Done, c.Seen, c.Admitted, ""), nil)
-	case !c.Ending:
+	case !c.Ending && !c.leaving() && len(c.Lingering) == 0:
+		c.add(c.span("admission", why.Running, c.Seen, time.Time{}, ""), &why.Problem{Summary: "the node has not admitted it yet", Remedy: "if this lasts, run `keelson why node`"})
+	case !c.Ending && !c.leaving():
 		c.add(c.span("admission", why.Running, c.Seen, time.Time{}, ""), &why.Problem{
 			Summary: "it waits for pods that are stopping to give back their room", Cause: strings.Join(c.Lingering, ", "),
 			Remedy: "ask why those pods take long to stop",
@@ -180,11 +220,16 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 	switch {
 	case c.Ending && w.Action.Kind < plan.PreStop && !running:
 		return nil // it no longer matters
+	case !running && w.Failure != nil && c.overtaken(w):
+		return nil
 	case w.Failure != nil && (!running || waited < moment):
 		problem := &why.Problem{Summary: "it cannot " + w.Action.String(), Cause: unwrapped(w.Failure.Message), RetryAt: w.Failure.RetryAt}
 		problem.Remedy, problem.Step = failureRemedy(w.Action.Kind, problem.Cause), failedPart(w.Step)
+		if restart := c.Containers[w.Action.Container].RestartAt; w.Action.Kind == plan.Start && restart.After(problem.RetryAt) {
+			problem.RetryAt = restart
+		}
 		return problem
-	case !running || c.Status == "Ready" && waited < moment:
+	case !running || waited < moment && c.routine(w.Action.Kind):
 		return nil
 	}
 	problem := &why.Problem{
@@ -199,7 +244,28 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 	if left := w.Action.By.Sub(c.now); left > 0 {
 		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", why.Span(left))
 	}
+	if news := c.Containers[w.Action.Container]; !c.Ending && news.Stopped != "" && (w.Action.Kind == plan.PreStop || w.Action.Kind == plan.Stop) {
+		problem.Cause = strings.TrimSuffix(news.Stopped+"; "+problem.Cause, "; ")
+	}
 	return problem
+}
+
+// overtaken reports whether a failed action is no longer wanted. A call that timed out may
+// have taken effect after all, and a resize may have been taken back.
+func (c *podChain) overtaken(w pod.Work) bool {
+	switch w.Action.Kind {
+	case plan.Pull:
+		return false // an early one waits for its container's turn
+	case plan.RunSandbox:
+		return c.hasSandbox()
+	default:
+		return c.now.Sub(w.Failure.RetryAt) > plan.Patience
+	}
+}
+
+// routine reports whether work of a kind goes on beside whatever else is the matter.
+func (c *podChain) routine(kind plan.Kind) bool {
+	return c.Status == "Ready" || kind == plan.Mount && (c.Status == "NotReady" || len(c.Held.Containers) > 0)
 }
 
 // unwrapped drops what statuses put before the runtime's own words, for those who search for it.
@@ -242,5 +308,11 @@ func (c *podChain) conditions() {
 		c.add(why.Step{Name: "resize", State: why.Running, Note: resize.Reason}, &why.Problem{
 			Summary: "the node has not granted its new size", Cause: resize.Message, Remedy: "ask for less, or free room on the node",
 		})
+	}
+	// Whatever the steps have missed, a pod that is not well is never called so.
+	if c.Problem == nil && c.Status != "Ready" && c.Status != string(v1.PodSucceeded) {
+		status := c.Pod.Status
+		cause := cmp.Or(status.Message, condition(status, v1.PodReady).Message)
+		c.link("status", cause, &why.Problem{Summary: "no step has failed or is under way", Cause: cause, Remedy: "ask again; if this lasts, read the pod's events"})
 	}
 }

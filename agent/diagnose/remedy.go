@@ -64,6 +64,8 @@ func failureRemedy(kind plan.Kind, cause string) string {
 	return firstHint(cause, hints...)
 }
 
+const sandboxRemedy = "look in the runtime's log and the kernel's for what ended the pause process"
+
 const commandRemedy = "correct the container's command: the image must have that program, and let this user run it"
 
 func slownessRemedy(kind plan.Kind) string {

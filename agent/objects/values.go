@@ -1,24 +1,53 @@
 package objects
 
 import (
+	"context"
 	"maps"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// SecretValues returns what is at hand of the Secrets that a pod names, and its tokens. It makes no request.
-func (s *Store) SecretValues(uid types.UID) (values [][]byte) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for ref := range s.pods[uid].references {
-		if object, exists := s.watches[ref].get(); exists && ref.kind == secret {
-			values = slices.AppendSeq(values, maps.Values(object.(*v1.Secret).Data))
+// SecretValues returns the values of the Secrets that a pod names, and whether they include
+// all that its containers were given. Those that are not at hand, as when the pod has
+// ended, are read from the server unless ctx has ended.
+func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte, whole bool) {
+	contained := *pod
+	contained.Spec.ImagePullSecrets = nil
+	given := references(&contained)
+	whole = true
+	for ref := range references(pod) {
+		if ref.kind != secret {
+			continue
+		}
+		found, tracked := s.secretAtHand(pod, ref)
+		if found == nil && given.Has(ref) {
+			err := ctx.Err()
+			if err == nil {
+				found, err = s.Secret(ctx, ref.namespace, ref.name)
+			}
+			if err != nil {
+				// A pod that lives may do without an optional Secret. That of one that has ended may have been deleted since.
+				whole = whole && tracked && apierrors.IsNotFound(err)
+				continue
+			}
+		}
+		if found != nil {
+			values = slices.AppendSeq(values, maps.Values(found.Data))
 		}
 	}
-	for _, t := range s.tokens[uid] {
-		values = append(values, []byte(t.value))
+	return values, whole
+}
+
+func (s *Store) secretAtHand(pod *v1.Pod, ref reference) (found *v1.Secret, tracked bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.pods[pod.UID].references.Has(ref) {
+		return nil, false
 	}
-	return values
+	if object, exists := s.watches[ref].get(); exists {
+		found, _ = object.(*v1.Secret)
+	}
+	return found, true
 }

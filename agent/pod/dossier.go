@@ -6,6 +6,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/agent/plan"
 	"keelson/cri"
@@ -17,6 +18,8 @@ import (
 type Dossier struct {
 	// Pod has its current status.
 	Pod *v1.Pod
+	// Unheard names what must answer before the pod gets a worker. If it is set, only Pod is.
+	Unheard Source
 	// Seen is when this run of the agent first heard of it. Admitted is zero until it is.
 	Seen, Admitted time.Time
 	// Ending is true of a pod that starts nothing more, and Gone of one that its source no longer has.
@@ -34,6 +37,16 @@ type Dossier struct {
 	Unpublished bool
 }
 
+// A Source is where the agent learns of pods.
+type Source string
+
+// The sources.
+const (
+	TheRuntime  Source = "the container runtime"
+	TheAPI      Source = "the API server"
+	ItsManifest Source = "its manifest"
+)
+
 // Work is the latest try of an action.
 type Work struct {
 	Action plan.Action
@@ -50,6 +63,8 @@ type ContainerNews struct {
 	Stopped string
 	// Probe is what a failing probe has found in that run.
 	Probe string
+	// Hook is the error of that run's postStart hook.
+	Hook string
 }
 
 // A try is one go at an action.
@@ -95,7 +110,7 @@ func (w *worker) trail() trail {
 		if run == nil {
 			continue
 		}
-		var news ContainerNews
+		news := ContainerNews{Hook: s.Notes[run.ID].HookError}
 		if until, waiting := s.BackingOff(c, run); waiting {
 			news.RestartAt = until
 		}
@@ -115,11 +130,32 @@ func (w *worker) trail() trail {
 // Dossiers returns one for each pod, those that are only being removed included.
 // It waits for no worker, so it answers whatever hangs.
 func (p *Pool) Dossiers() []Dossier {
-	var all []Dossier
+	all := p.unattended()
 	for _, w := range p.crew() {
 		all = append(all, w.dossier())
 	}
 	slices.SortFunc(all, func(a, b Dossier) int { return a.Seen.Compare(b.Seen) })
+	return all
+}
+
+// unattended covers the pods that are known and have no worker, as after a start during an outage.
+func (p *Pool) unattended() (all []Dossier) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.residents == nil {
+		for _, pod := range slices.AppendSeq(slices.Collect(maps.Values(p.static)), maps.Values(p.api)) {
+			all = append(all, Dossier{Pod: pod, Unheard: TheRuntime})
+		}
+	}
+	for uid, resident := range p.residents {
+		if p.workers[uid] == nil {
+			d := Dossier{Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: resident.Namespace, Name: resident.Name, UID: uid}}, Unheard: TheAPI}
+			if resident.Static {
+				d.Unheard = ItsManifest
+			}
+			all = append(all, d)
+		}
+	}
 	return all
 }
 

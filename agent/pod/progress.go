@@ -3,13 +3,17 @@ package pod
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
 	"keelson/internal/steps"
 )
 
 const (
-	measureEvery = 2 * time.Second
+	measureEvery, measureTimeout = 2 * time.Second, 5 * time.Second
 	// Events about one pull are ever further apart, since a pod may have only so many.
 	firstProgressEvent, rarestProgressEvent = 10 * time.Second, 5 * time.Minute
 )
@@ -19,8 +23,14 @@ type PullMeter interface {
 	Measure(ctx context.Context, image string) (have, total int64, err error)
 }
 
-// followPull reports on a pull that takes long, until ctx ends.
 func (w *worker) followPull(ctx context.Context, j job) {
+	c, _ := podspec.Container(j.pod, j.Container)
+	w.followImages(ctx, j.pod, c)
+}
+
+// followImages reports on a long pull for a container, until ctx ends. That takes in the images of its volumes.
+func (m *Machine) followImages(ctx context.Context, pod *v1.Pod, c *v1.Container) {
+	wanted, image := append(volumeImages(pod, c), c), c.Image
 	began := time.Now()
 	moved, pause := began, firstProgressEvent
 	due, figures, before := began.Add(pause), "", int64(-1)
@@ -30,36 +40,50 @@ func (w *worker) followPull(ctx context.Context, j job) {
 			return
 		case <-ticks:
 		}
-		if have, total := w.measurePull(ctx, j.Image); total > 0 {
+		switch arriving, have, total, err := m.measurePull(ctx, wanted); {
+		case ctx.Err() != nil:
+			return
+		case err != nil:
+			slog.Debug("Cannot measure a pull", "image", image, "err", err)
+		case total > 0:
 			if have != before {
 				before, moved = have, time.Now()
 			}
-			figures = pullFigures(have, total, time.Since(moved))
-		} else if figures != "" {
+			image, figures = arriving, pullFigures(have, total, time.Since(moved))
+		case figures != "":
 			figures = "unpacking"
 		}
-		steps.Report(ctx, "%s", figures)
-		if now := time.Now(); !now.Before(due) && ctx.Err() == nil {
-			text := fmt.Sprintf("Still pulling image %q after %s", j.Image, now.Sub(began).Round(time.Second))
-			if figures != "" {
-				text += ": " + figures
-			}
-			w.tell(j.pod, j.Container, "PullProgress", "%s", text)
+		detail := ""
+		if figures != "" {
+			detail = ": " + figures
+		}
+		if image != c.Image {
+			steps.Report(ctx, "first its volume's image %q%s", image, detail)
+		} else {
+			steps.Report(ctx, "%s", figures)
+		}
+		if now := time.Now(); !now.Before(due) {
+			m.Events.Eventf(podspec.Reference(pod, c.Name), v1.EventTypeNormal, "PullProgress",
+				"Still pulling image %q after %s%s", image, now.Sub(began).Round(time.Second), detail)
 			pause = min(2*pause, rarestProgressEvent)
 			due = now.Add(pause)
 		}
 	}
 }
 
-func (w *worker) measurePull(ctx context.Context, image string) (have, total int64) {
-	if w.PullMeter == nil {
-		return 0, 0
+// measurePull finds the first image that is being downloaded. The total is zero if none is.
+func (m *Machine) measurePull(ctx context.Context, wanted []*v1.Container) (image string, have, total int64, err error) {
+	if m.PullMeter == nil {
+		return "", 0, 0, nil
 	}
-	have, total, err := w.PullMeter.Measure(ctx, image)
-	if err != nil && ctx.Err() == nil {
-		w.log.Debug("Cannot measure a pull", "image", image, "err", err)
+	ctx, cancel := context.WithTimeout(ctx, measureTimeout)
+	defer cancel()
+	for _, c := range wanted {
+		if have, total, err = m.PullMeter.Measure(ctx, c.Image); err != nil || total > 0 {
+			return c.Image, have, total, err
+		}
 	}
-	return have, total
+	return "", 0, 0, nil
 }
 
 func pullFigures(have, total int64, still time.Duration) string {

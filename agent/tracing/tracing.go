@@ -17,7 +17,10 @@ import (
 	resourcepb "go.opentelemetry.io/proto/otlp/resource/v1"
 	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 	v1 "k8s.io/api/core/v1"
 
@@ -70,11 +73,15 @@ func (e *Exporter) Run(ctx context.Context) error {
 		case <-ctx.Done():
 			return e.connection.Close()
 		case trace := <-e.queue:
-			err := e.export(ctx, trace)
-			if err != nil && !failing && ctx.Err() == nil {
-				slog.Warn("Cannot send traces; they are dropped until the collector answers", "endpoint", e.connection.Target(), "err", err)
+			// A trace waits for a collector that is away. One that a collector refuses is dropped.
+			for again := true; again && ctx.Err() == nil; {
+				err := e.export(ctx, trace)
+				if err != nil && !failing && ctx.Err() == nil {
+					slog.Warn("Cannot send traces", "endpoint", e.connection.Target(), "err", err)
+				}
+				failing = err != nil
+				again = status.Code(err) == codes.DeadlineExceeded && e.connection.GetState() != connectivity.Ready
 			}
-			failing = err != nil
 		}
 	}
 }
