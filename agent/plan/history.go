@@ -34,22 +34,34 @@ func (s *State) Sandbox() *cri.Sandbox {
 func (s *State) Runs(name string) []*cri.Container {
 	var runs []*cri.Container
 	for _, c := range s.Runtime.Containers {
-		if c.Name == name && !s.starting(c) && c.State != rt.ContainerState_CONTAINER_CREATED && (len(runs) > 0 || !s.interrupted(c)) {
+		if s.tried(c, name) && (len(runs) > 0 || !s.interrupted(c)) {
 			runs = append(runs, c)
 		}
 	}
-	if lost := s.remembered(name); lost != nil && (len(runs) == 0 || runs[0].RestartCount < lost.RestartCount) {
-		runs = slices.Insert(runs, 0, lost)
+	if latest := s.Latest(name); latest != nil && (len(runs) == 0 || runs[0] != latest) {
+		runs = slices.Insert(runs, 0, latest)
 	}
 	return runs
 }
 
 // Latest returns the newest run of a container, or nil.
 func (s *State) Latest(name string) *cri.Container {
-	if runs := s.Runs(name); len(runs) > 0 {
-		return runs[0]
+	var held *cri.Container
+	for _, c := range s.Runtime.Containers {
+		if s.tried(c, name) && !s.interrupted(c) {
+			held = c
+			break
+		}
 	}
-	return nil
+	if last := s.LastStatus(name); last != nil && last.ContainerID != "" && (held == nil || held.RestartCount < last.RestartCount) {
+		return s.remembered(last)
+	}
+	return held
+}
+
+// tried reports whether c is a container of that name whose start has ended.
+func (s *State) tried(c *cri.Container, name string) bool {
+	return c.Name == name && c.State != rt.ContainerState_CONTAINER_CREATED && !s.starting(c)
 }
 
 func (s *State) starting(c *cri.Container) bool {
@@ -90,12 +102,8 @@ func RuntimeID(statusID string) string {
 	return id
 }
 
-// remembered rebuilds a container's newest run, as ended, from the last status.
-func (s *State) remembered(name string) *cri.Container {
-	last := s.LastStatus(name)
-	if last == nil || last.ContainerID == "" {
-		return nil
-	}
+// remembered rebuilds a container's newest run, as ended, from its last status.
+func (s *State) remembered(last *v1.ContainerStatus) *cri.Container {
 	end := last.State.Terminated
 	if previous := last.LastTerminationState.Terminated; last.State.Waiting != nil && previous != nil && previous.ContainerID == last.ContainerID {
 		end = previous
@@ -110,7 +118,7 @@ func (s *State) remembered(name string) *cri.Container {
 		}
 	}
 	run := &cri.Container{
-		ID: RuntimeID(last.ContainerID), Name: name, State: rt.ContainerState_CONTAINER_EXITED,
+		ID: RuntimeID(last.ContainerID), Name: last.Name, State: rt.ContainerState_CONTAINER_EXITED,
 		Image: last.Image, ImageRef: last.ImageID,
 		StartedAt: end.StartedAt.Time, FinishedAt: end.FinishedAt.Time,
 		ExitCode: end.ExitCode, Reason: end.Reason, Message: end.Message,

@@ -53,9 +53,14 @@ func (s *State) resizeRestarts(c *v1.Container, run *cri.Container) bool {
 }
 
 // resize updates running containers, once the pod's cgroup has room for both sizes.
+// One whose size is in doubt is given it again.
 func (p *planner) resize() {
-	for _, c := range p.missized() {
-		if run := p.Latest(c.Name); p.cgroupFits() && !p.resizeRestarts(c, run) && p.Notes[run.ID].Sentence == nil {
+	for c, role := range podspec.Containers(p.Pod) {
+		run := p.Latest(c.Name)
+		if !run.Running() || role == podspec.Ephemeral || !p.Notes[run.ID].Unsure && SameSize(c.Resources, p.Applied(c, run)) {
+			continue
+		}
+		if p.cgroupFits() && !p.resizeRestarts(c, run) && p.Notes[run.ID].Sentence == nil {
 			p.do(Action{Kind: Resize, Container: c.Name, ID: run.ID})
 		}
 	}

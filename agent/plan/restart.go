@@ -49,7 +49,7 @@ func (s *State) Replaced(run *cri.Container) bool {
 // Upgrading reports whether a container is being replaced for a change of its image.
 func (s *State) Upgrading() bool {
 	for c := range podspec.Containers(s.Pod) {
-		if run := s.Latest(c.Name); run != nil && run.Hash != spec.Hash(c) && s.Notes[run.ID].Sentence != nil {
+		if run := s.Latest(c.Name); run != nil && s.Notes[run.ID].Sentence != nil && run.Hash != spec.Hash(c) {
 			return true
 		}
 	}
@@ -59,7 +59,7 @@ func (s *State) Upgrading() bool {
 // Delay returns how long after the end of a run the next one may start. The first
 // restart is immediate, as is one with a new image or after a long run.
 func (s *State) Delay(c *v1.Container, run *cri.Container) time.Duration {
-	if run.Hash != spec.Hash(c) || !run.StartedAt.IsZero() && run.FinishedAt.Sub(run.StartedAt) > stableRun {
+	if s.Delays[c.Name] == 0 || run.Hash != spec.Hash(c) || !run.StartedAt.IsZero() && run.FinishedAt.Sub(run.StartedAt) > stableRun {
 		return 0
 	}
 	return s.Delays[c.Name]

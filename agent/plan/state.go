@@ -111,6 +111,10 @@ type Note struct {
 	StartRefused bool
 	// Resources are those that the container was last given.
 	Resources *v1.ResourceRequirements
+	// Unsure is true if it may have others: a call went unanswered, or was another process's.
+	Unsure bool
+	// Linked is true once its log has a link.
+	Linked bool
 	// Sentence is set once the container has been told to stop.
 	Sentence *Sentence
 	// PreStopDone is true once its preStop hook has ended.

@@ -126,7 +126,8 @@ func (w *worker) attend(ctx context.Context) {
 			if last.Resources != nil {
 				resources = status.OwnResources(s.Pod, &s.Last, c.Name)
 			}
-			w.note(run.ID, func(n *plan.Note) { n.Resources = resources })
+			// The status may trail the runtime, unless the spec has never changed.
+			w.note(run.ID, func(n *plan.Note) { n.Resources, n.Unsure = resources, s.Pod.Generation > 1 })
 		}
 		if w.watched[run.ID] == nil {
 			w.watch(ctx, run)
@@ -176,8 +177,10 @@ func (w *worker) watch(ctx context.Context, run *cri.Container) {
 	ctx, w.watched[run.ID] = context.WithCancel(ctx)
 	w.Logs.Track(run.ID, run.LogPath)
 	// An agent that died just after the start made no link.
-	if err := logs.Link(w.LogLinksDir, pod, run.Name, run.ID, run.LogPath); err != nil {
-		w.log.Warn("Cannot link a container's log", "container", run.Name, "err", err)
+	if !w.state.Notes[run.ID].Linked {
+		if err := logs.Link(w.LogLinksDir, pod, run.Name, run.ID, run.LogPath); err != nil {
+			w.log.Warn("Cannot link a container's log", "container", run.Name, "err", err)
+		}
 	}
 	if w.Spec.CgroupV2 && !w.Spec.SingleProcessOOMKill {
 		return // the kernel kills the whole container, and its status says why

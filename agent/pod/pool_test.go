@@ -1,29 +1,20 @@
 package pod
 
 import (
-	"context"
-	"fmt"
 	"log/slog"
-	"maps"
-	"math/rand/v2"
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/tools/record"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/cri"
-	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
 
@@ -35,55 +26,47 @@ func TestMain(m *testing.M) {
 // A rig runs agents, one after another, in one world.
 type rig struct {
 	*world
-	root string
-	stop func()
+	t *testing.T
+}
+
+// scratch returns a folder for the files that workers write, in memory if it can.
+func scratch(t *testing.T) string {
+	dir, err := os.MkdirTemp("/dev/shm", "keelson-pods")
+	if err != nil {
+		return t.TempDir()
+	}
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
 }
 
 func simulate(t *testing.T, seed uint64, test func(t *testing.T, r *rig)) {
 	synctest.Test(t, func(t *testing.T) {
-		r := &rig{root: t.TempDir(), world: &world{
-			t: t, random: rand.New(rand.NewPCG(seed, 0)), pods: map[string]*v1.Pod{}, mounted: map[types.UID]bool{},
-		}}
+		r := &rig{t: t, world: newWorld(scratch(t), seed)}
 		r.start(true)
-		defer func() { r.stop() }()
+		defer func() {
+			if r.stop(); r.violation != "" || t.Failed() {
+				t.Errorf("%s\n%s", r.violation, r.story())
+			}
+		}()
 		test(t, r)
 	})
 }
 
 // start runs an agent, which hears from the API server only if apiUp.
 func (r *rig) start(apiUp bool) {
-	pool := NewPool(&Machine{
-		Settings: Settings{
-			RuntimeName: "fake", CallTimeout: time.Minute, MaxRestartDelay: 5 * time.Minute, LogLinksDir: r.root + "/links",
-			Spec: spec.Node{RootDir: r.root, PodLogsDir: r.root + "/logs"},
-		},
-		Runtime: r.world, Cluster: fakeAPI{r.world}, Volumes: fakeVolumes{r.world}, Events: &record.FakeRecorder{},
-		Metrics: NewMetrics(prometheus.NewRegistry()), SocketHook: fakeHook{r.world},
-		Node: idle{}, Objects: idle{}, Images: idle{}, UserNamespaces: idle{}, Probes: idle{}, Cgroups: noCgroups{}, Logs: noLogs{},
-	}, idle{})
-	ctx, cancel := context.WithCancel(r.t.Context())
-	var parts sync.WaitGroup
-	parts.Go(func() { _ = pool.Run(ctx) })
-	parts.Go(func() { _ = cri.NewWatcher(r.world, nil, pool).Run(ctx) })
-	pool.SetStatic(nil)
-	r.do(func() {
-		r.pool = pool
-		if apiUp {
-			for _, pod := range r.pods {
-				pool.APIChanged(nil, pod)
-			}
-			pool.APISynced()
-		}
-	})
-	r.stop = func() {
-		cancel()
-		parts.Wait()
-		r.do(func() { r.pool = nil })
+	if p := r.launch(r.t.Context()); apiUp {
+		p.watchAPI(0)
 	}
 }
 
-func program(name string, lasts time.Duration, code int) v1.Container {
-	return v1.Container{Name: name, Image: "image", Command: []string{fmt.Sprint(int64(lasts), " ", code)}}
+func (r *rig) stop() {
+	if r.agent != nil {
+		r.agent.end()
+	}
+}
+
+func program(name string, lasts time.Duration, code int32) v1.Container {
+	return v1.Container{Name: name, Image: "image", Command: conduct{lasts: lasts, code: code, termCode: 143}.command()}
 }
 
 func (r *rig) create(name string, policy v1.RestartPolicy, edit func(*v1.PodSpec), apps ...v1.Container) {
@@ -144,10 +127,8 @@ func (r *rig) started(pod string) (names []string) {
 func (r *rig) expectEmpty() {
 	r.t.Helper()
 	r.do(func() {
-		logs, _ := podLogDirs(r.root + "/logs")
-		if left := len(r.sandboxes) + len(r.containers) + len(r.mounted) + len(r.pods) + len(logs); left > 0 {
-			r.t.Errorf("left behind: %d sandboxes, %d containers, volumes %v, pods %v, logs %v",
-				len(r.sandboxes), len(r.containers), r.mounted, slices.Collect(maps.Keys(r.pods)), logs)
+		if left := r.leftovers(); left != "" {
+			r.t.Errorf("left behind: %s", left)
 		}
 	})
 }
@@ -272,52 +253,5 @@ func TestAnAPIPodCannotPoseAsAStaticOne(t *testing.T) {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}}}
 	if podspec.IsCritical(fromAPI(pod, time.Now())) {
 		t.Error("the pod's own annotation made it critical")
-	}
-}
-
-// The world checks the invariants at each call. This adds that, whatever failed and
-// whenever the agent restarted, each pod ran just as its spec says.
-func TestPodsConvergeThroughFaultsAndRestarts(t *testing.T) {
-	sidecar := program("side", 0, 0)
-	sidecar.RestartPolicy = new(v1.ContainerRestartPolicyAlways)
-	withInit := func(s *v1.PodSpec) {
-		s.InitContainers = []v1.Container{program("init", 50*time.Millisecond, 0), sidecar}
-	}
-	for seed := range uint64(40) {
-		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			simulate(t, seed, func(t *testing.T, r *rig) {
-				random := rand.New(rand.NewPCG(seed, 1))
-				r.do(func() { r.faultRate = 0.1 })
-				r.create("job", v1.RestartPolicyNever, withInit, program("app", time.Second, 0))
-				r.create("server", v1.RestartPolicyAlways, withInit, program("a", 0, 0), program("b", 0, 0))
-				r.create("crasher", v1.RestartPolicyOnFailure, nil, program("app", 100*time.Millisecond, 1))
-				for range 12 {
-					time.Sleep(time.Duration(random.IntN(600)) * time.Millisecond)
-					switch random.IntN(4) {
-					case 0:
-						r.stop()
-						r.start(true)
-					case 1:
-						r.create("churn", v1.RestartPolicyAlways, withInit, program("app", 0, 0))
-					case 2:
-						r.edit("churn", deleted)
-					}
-				}
-				r.do(func() { r.faultRate = 0 })
-
-				if phase, starts := r.after(time.Minute, "job").Phase, r.started("job"); phase != v1.PodSucceeded || !slices.Equal(starts, []string{"init", "side", "app"}) {
-					t.Errorf("job is %s after starting %v", phase, starts)
-				}
-				starts := r.started("server")
-				if slices.Sort(starts[min(2, len(starts)):]); r.after(0, "server").Phase != v1.PodRunning || !slices.Equal(starts, []string{"init", "side", "a", "b"}) {
-					t.Errorf("server started %v", starts)
-				}
-				for _, name := range []string{"job", "server", "crasher", "churn"} {
-					r.edit(name, deleted)
-				}
-				time.Sleep(time.Minute)
-				r.expectEmpty()
-			})
-		})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/plan"
+	"keelson/cri"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
@@ -30,9 +31,9 @@ func (w *worker) resize(j job) effect {
 			w.Resources.Adjust(j.pod, c, resources)
 		}
 		if _, err := w.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{ContainerId: j.ID, Linux: resources}); err != nil {
-			return nil, err
+			return func() { w.note(j.ID, func(n *plan.Note) { n.Unsure = cri.Interrupted(err) }) }, err
 		}
-		return func() { w.note(j.ID, func(n *plan.Note) { n.Resources = &c.Resources }) }, nil
+		return func() { w.note(j.ID, func(n *plan.Note) { n.Resources, n.Unsure = &c.Resources, false }) }, nil
 	}
 }
 

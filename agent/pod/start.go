@@ -34,8 +34,14 @@ func (w *worker) start(j job) effect {
 		nextDelay = plan.NextDelay(s.Delay(c, previous), s.MaxDelay)
 	}
 
+	// A container keeps the size that it was created with.
+	resources := &c.Resources
+	if j.ID != "" {
+		resources = s.Notes[j.ID].Resources
+	}
+
 	return func(ctx context.Context) (func(), error) {
-		id, note, ran := j.ID, plan.Note{Resources: &c.Resources}, false
+		id, note, ran := j.ID, plan.Note{Resources: resources}, false
 		commit := func() {
 			delete(s.Images, c.Name)
 			delete(w.images, c.Name)
@@ -77,6 +83,8 @@ func (w *worker) start(j job) effect {
 		w.tell(j.pod, c.Name, "Started", "Started container %s", c.Name)
 		if err := logs.Link(w.LogLinksDir, j.pod, c.Name, id, w.logPath(j)); err != nil {
 			w.log.Warn("Cannot link a container's log", "container", c.Name, "err", err)
+		} else {
+			note.Linked = true
 		}
 
 		if c.Lifecycle != nil && c.Lifecycle.PostStart != nil {

@@ -1,6 +1,7 @@
 package status
 
 import (
+	"bytes"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
@@ -38,6 +39,14 @@ func merge(stored, local *v1.PodStatus) v1.PodStatus {
 		})
 	}
 	return merged
+}
+
+// same reports whether the API would store two statuses alike. It runs in each turn of
+// each pod, and encoding costs a fraction of a comparison by reflection.
+func same(a, b *v1.PodStatus) bool {
+	first, firstErr := a.Marshal()
+	second, secondErr := b.Marshal()
+	return firstErr == nil && secondErr == nil && bytes.Equal(first, second)
 }
 
 func position(conditions []v1.PodCondition, kind v1.PodConditionType) int {

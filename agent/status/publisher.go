@@ -7,7 +7,6 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
@@ -115,7 +114,7 @@ func (p *Publisher) next() (stored, update *v1.Pod, due bool) {
 		// Someone else ended the pod. The worker hears of it from the watch.
 		return nil, nil, false
 	}
-	if merged := merge(&stored.Status, &p.report.Status); !equality.Semantic.DeepEqual(&merged, &stored.Status) {
+	if merged := merge(&stored.Status, &p.report.Status); !same(&merged, &stored.Status) {
 		changed := *stored
 		changed.Status = merged
 		return stored, &changed, true

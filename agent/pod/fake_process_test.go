@@ -1,0 +1,153 @@
+package pod
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	grpcstatus "google.golang.org/grpc/status"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/record"
+
+	"keelson/cri"
+	"keelson/cri/spec"
+	"keelson/internal/wake"
+	"keelson/probes"
+)
+
+// sharedMetrics serves all agents, since a set costs as much to make as a pod to start.
+var sharedMetrics = NewMetrics(prometheus.NewRegistry())
+
+// A process is one run of the agent: the real pool, watcher and probes, and their way
+// to the world. Once it has crashed, nothing that it asks for is done.
+type process struct {
+	*world
+	boot    int
+	workers *Pool
+	probes  *probes.Scheduler
+	ctx     context.Context
+	cancel  context.CancelFunc
+	parts   sync.WaitGroup
+	dead    chan struct{}
+
+	// The world's lock guards the rest.
+	crashed bool
+	stream  *fakeStream
+	// changed queues the names of the pods that its watch has yet to tell of.
+	changed []string
+	apiNews wake.Signal
+	// knows holds the pods whose spec it has worked from.
+	knows map[types.UID]bool
+	// tracked holds the pods whose objects it follows, and the containers whose logs it rotates.
+	tracked map[string]bool
+}
+
+func (w *world) launch(ctx context.Context) *process {
+	p := &process{world: w, dead: make(chan struct{}), apiNews: wake.New(), knows: map[types.UID]bool{}, tracked: map[string]bool{}}
+	runtime, events := fakeRuntime{process: p}, &record.FakeRecorder{}
+	p.ctx, p.cancel = context.WithCancel(ctx)
+	p.probes = probes.New(runtime, events)
+	p.workers = NewPool(&Machine{
+		Settings: Settings{
+			RuntimeName: "fake", CallTimeout: callTimeout, MaxRestartDelay: 5 * time.Minute, LogLinksDir: w.root + "/links",
+			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"},
+		},
+		Runtime: runtime, Cluster: fakeAPI{p}, Volumes: fakeVolumes{p}, Cgroups: fakeCgroups{p}, Resources: fakeDevices{p},
+		Images: fakeImages{p}, Objects: fakeObjects{process: p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},
+		Probes: p.probes, Events: events, Metrics: sharedMetrics, Node: idle{}, UserNamespaces: idle{},
+	}, idle{})
+	w.do(func() {
+		w.agent, w.pool, p.boot = p, p.workers, w.boots
+		w.record(entry{what: "THE AGENT STARTS"})
+	})
+	p.parts.Go(func() { _ = p.workers.Run(p.ctx) })
+	p.parts.Go(func() { _ = p.probes.Run(p.ctx) })
+	p.parts.Go(func() { _ = cri.NewWatcher(runtime, nil, p.workers).Run(p.ctx) })
+	p.workers.SetStatic(nil)
+	return p
+}
+
+// crash needs the world's lock.
+func (p *process) crash() {
+	if !p.crashed {
+		p.record(entry{what: "THE AGENT CRASHES"})
+		p.crashed = true
+		close(p.dead)
+		p.cancel()
+	}
+}
+
+// end stops the process, unless it has crashed, and waits for its goroutines.
+func (p *process) end() {
+	p.cancel()
+	p.parts.Wait()
+	p.do(func() { p.agent, p.pool = nil, nil })
+}
+
+// cut returns the error of a call that its caller no longer waits for. It needs the world's lock.
+func (p *process) cut(ctx context.Context) error {
+	if p.crashed {
+		return errInjected
+	}
+	return grpcstatus.FromContextError(ctx.Err()).Err()
+}
+
+func (p *process) sleep(ctx context.Context, pause time.Duration, until <-chan struct{}) {
+	timer := time.NewTimer(pause)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-until:
+	case <-ctx.Done():
+	case <-p.dead:
+	}
+}
+
+// watchAPI lists the pods after a pause, and then tells of their changes. A watch that
+// lags skips versions, as one does that has had to list again.
+func (p *process) watchAPI(pause time.Duration) {
+	p.parts.Go(func() {
+		p.sleep(p.ctx, pause, nil)
+		seen := map[string]*v1.Pod{}
+		tell := func(name string) {
+			if pod := p.pods[name]; pod != seen[name] {
+				p.workers.APIChanged(seen[name], pod)
+				seen[name] = pod
+			}
+		}
+		p.do(func() {
+			for name := range p.pods {
+				tell(name)
+			}
+			p.workers.APISynced()
+		})
+		for {
+			select {
+			case <-p.ctx.Done():
+				return
+			case <-p.apiNews:
+			}
+			var lag time.Duration
+			p.do(func() {
+				if p.faultRate == 0 {
+					return
+				}
+				if dice := p.dice("watch", ""); dice.Float64() < p.faultRate {
+					lag = upTo(dice, 5*time.Second)
+					p.record(entry{what: "the API's watch LAGS", outcome: lag.String()})
+				}
+			})
+			if lag > 0 {
+				p.sleep(p.ctx, lag, nil)
+			}
+			p.do(func() {
+				for _, name := range p.changed {
+					tell(name)
+				}
+				p.changed = nil
+			})
+		}
+	})
+}

@@ -1,0 +1,249 @@
+package pod
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/plan"
+	"keelson/internal/podspec"
+)
+
+// The invariants. test/planted knows them by these names.
+const (
+	oneInstance      = "one instance"
+	startOrder       = "start order"
+	stopOrder        = "stop order"
+	countsRise       = "restart counts"
+	endsAreFinal     = "final phases"
+	heldWhileRunning = "held while running"
+	justCause        = "just cause"
+	converges        = "convergence"
+	noLeak           = "no leak"
+)
+
+// A life is what the world knows of one pod, also after the API has lost it.
+type life struct {
+	pod *v1.Pod
+	// latest holds the run of each container that was started last.
+	latest map[string]*fakeContainer
+	// edited holds the containers whose spec has changed in a way that restarts them.
+	edited map[string]bool
+	// safe is true if the node has been given no cause to evict it.
+	safe bool
+}
+
+func (w *world) running(uid types.UID) (runs []*fakeContainer) {
+	for _, c := range w.containers {
+		if c.uid() == uid && c.running() {
+			runs = append(runs, c)
+		}
+	}
+	return runs
+}
+
+func (w *world) inAPI(pod *v1.Pod) bool { return w.pods[pod.Name] == pod }
+
+func (w *world) checkSandbox(s *fakeSandbox) {
+	for _, other := range w.sandboxes {
+		if other.uid() == s.uid() && other.ready() && !w.late {
+			w.violate(oneInstance, "%s was made beside %s", s.Id, other.Id)
+		}
+	}
+}
+
+// checkStart judges, and then notes, the start of a container.
+func (w *world) checkStart(c *fakeContainer) {
+	uid, life := c.uid(), w.lives[c.uid()]
+	pod, previous := life.pod, life.latest[c.name()]
+	own, role := podspec.Container(pod, c.name())
+	if previous.running() {
+		w.violate(oneInstance, "%s was started beside %s", c.Id, previous.Id)
+	}
+	if !w.mounted[uid] || w.cgroups[uid] == nil || pod.Labels[deviceLabel] != "" && !w.devices[uid] {
+		w.violate(heldWhileRunning, "%s was started with only %s", c.Id, w.holdings(uid))
+	}
+	if podspec.IsTerminal(pod.Status.Phase) && !w.late {
+		w.violate(endsAreFinal, "%s was started in a pod that is %s", c.Id, pod.Status.Phase)
+	}
+	if previous != nil && c.Metadata.Attempt <= previous.Metadata.Attempt {
+		w.violate(countsRise, "%s was started after %s", c.Id, previous.Id)
+	}
+	if previous != nil && !previous.signalled && !life.edited[c.name()] && !previous.suspect && previous.sandbox.ready() && !runsAgain(pod, role, previous) {
+		w.violate(justCause, "%s was started although %s had ended for good", c.Id, previous.Id)
+	}
+
+	before := true
+	for other, otherRole := range podspec.Containers(pod) {
+		switch {
+		case role == podspec.Ephemeral || otherRole == podspec.Ephemeral:
+		case other == own:
+			before = false
+		case before && otherRole != podspec.App && !c.sandbox.passed[other.Name]:
+			w.violate(startOrder, "%s was started before %s had had its turn", c.Id, other.Name)
+		case !before && role == podspec.Init && c.sandbox.begun[other.Name]:
+			w.violate(startOrder, "%s was started after %s", c.Id, other.Name)
+		}
+	}
+	life.latest[c.name()], c.sandbox.begun[c.name()] = c, true
+	if role == podspec.Sidecar && own.StartupProbe == nil {
+		c.sandbox.passed[c.name()] = true
+	}
+}
+
+func runsAgain(pod *v1.Pod, role podspec.Role, run *fakeContainer) bool {
+	switch policy := pod.Spec.RestartPolicy; {
+	case role == podspec.Sidecar, role == podspec.App && policy == v1.RestartPolicyAlways:
+		return true
+	default:
+		return role != podspec.Ephemeral && policy != v1.RestartPolicyNever && run.ExitCode != 0
+	}
+}
+
+// checkStop judges a signal to a running container.
+func (p *process) checkStop(c *fakeContainer, grace time.Duration) {
+	life := p.lives[c.uid()]
+	pod := life.pod
+	if c.suspect || c.signalled || life.edited[c.name()] || p.late {
+		return
+	}
+	own, role := podspec.Container(pod, c.name())
+	if role == podspec.App && p.inAPI(pod) && pod.DeletionTimestamp == nil && pod.Spec.ActiveDeadlineSeconds == nil && life.safe && c.sandbox.ready() && !c.unforeseen {
+		p.violate(justCause, "%s was stopped", c.Id)
+	}
+	// Order yields when the grace period is over, and is unknown to an agent that never had the spec.
+	if role != podspec.Sidecar || grace <= leastGrace || !p.inAPI(pod) && !p.knows[pod.UID] {
+		return
+	}
+	after := false
+	for other, otherRole := range podspec.Containers(pod) {
+		if run := life.latest[other.Name]; after && otherRole != podspec.Ephemeral && run.running() && !run.unforeseen {
+			p.violate(stopOrder, "%s was signalled while %s ran", c.Id, run.Id)
+		}
+		after = after || other == own
+	}
+}
+
+// checkKill judges the loss of a running container with its sandbox, or by its removal.
+func (w *world) checkKill(c *fakeContainer) {
+	if !w.late && !c.unforeseen {
+		w.violate(heldWhileRunning, "%s was removed, or lost its sandbox, while it ran", c.Id)
+	}
+}
+
+func (w *world) checkFree(uid types.UID, what string) {
+	for _, c := range w.running(uid) {
+		w.violate(heldWhileRunning, "%s lost its %s while it ran", c.Id, what)
+	}
+}
+
+// checkStatus judges a status that is about to replace a pod's.
+func (w *world) checkStatus(pod *v1.Pod, status *v1.PodStatus) {
+	if podspec.IsTerminal(pod.Status.Phase) && status.Phase != pod.Status.Phase {
+		w.violate(endsAreFinal, "%s went from %s to %s", pod.UID, pod.Status.Phase, status.Phase)
+	}
+	for _, c := range w.running(pod.UID) {
+		if podspec.IsTerminal(status.Phase) && !c.unforeseen {
+			w.violate(endsAreFinal, "%s became %s while %s ran", pod.UID, status.Phase, c.Id)
+		}
+	}
+	for c := range podspec.Containers(pod) {
+		was, is := plan.ContainerStatus(&pod.Status, c.Name), plan.ContainerStatus(status, c.Name)
+		if was != nil && was.RestartCount > 0 && (is == nil || is.RestartCount < was.RestartCount) {
+			w.violate(countsRise, "that of %s/%s fell from %d", pod.UID, c.Name, was.RestartCount)
+		}
+	}
+}
+
+// holdings lists what a pod holds that one that has ended must not.
+func (w *world) holdings(uid types.UID) string {
+	var held []string
+	add := func(what string, has bool) {
+		if has {
+			held = append(held, what)
+		}
+	}
+	add("volumes", w.mounted[uid])
+	add("a cgroup", w.cgroups[uid] != nil)
+	add("a device", w.devices[uid])
+	add("running containers", len(w.running(uid)) > 0)
+	return strings.Join(held, ", ")
+}
+
+// unsettled says how a pod in the API differs from what it should come to, or "" if it does not.
+func (w *world) unsettled(pod *v1.Pod) string {
+	status, life := &pod.Status, w.lives[pod.UID]
+	live := slices.ContainsFunc(w.sandboxes, func(s *fakeSandbox) bool { return s.uid() == pod.UID && s.Network != nil })
+	switch held := w.holdings(pod.UID); {
+	case pod.DeletionTimestamp != nil:
+		return "is not gone"
+	case status.ObservedGeneration != pod.Generation:
+		return "has a status of an older spec"
+	case podspec.IsTerminal(status.Phase) && (held != "" || live):
+		return "has ended, and holds a network or " + held
+	case status.Reason == "" && (status.Phase == v1.PodFailed && pod.Spec.RestartPolicy != v1.RestartPolicyNever ||
+		status.Phase == v1.PodSucceeded && pod.Spec.RestartPolicy == v1.RestartPolicyAlways):
+		return "has ended against its restart policy"
+	case podspec.IsTerminal(status.Phase):
+		return ""
+	case status.Phase != v1.PodRunning:
+		return "does not run"
+	case pod.Spec.ActiveDeadlineSeconds != nil:
+		return "has not met its deadline"
+	}
+
+	deferred := slices.ContainsFunc(status.Conditions, func(c v1.PodCondition) bool { return c.Type == v1.PodResizePending })
+	if !deferred && (w.cgroups[pod.UID] == nil || !plan.SamePodSize(w.cgroups[pod.UID], pod)) {
+		return "has a cgroup of another size"
+	}
+	working := false
+	for c, role := range podspec.Containers(pod) {
+		shown := plan.ContainerStatus(status, c.Name)
+		var runs []*fakeContainer
+		for _, run := range w.containers {
+			if run.uid() == pod.UID && run.name() == c.Name && run.State != rt.ContainerState_CONTAINER_CREATED {
+				runs = append(runs, run)
+			}
+		}
+		if len(runs) == 0 || len(runs) > 2 || shown == nil {
+			return fmt.Sprintf("has %d runs of %s, or no status of it", len(runs), c.Name)
+		}
+		run := runs[len(runs)-1]
+		if life.latest[c.Name].running() {
+			run = life.latest[c.Name]
+		}
+		if problem := unsettledRun(pod, c, role, run, shown, deferred); problem != "" {
+			return run.Id + " " + problem
+		}
+		working = working || role == podspec.App && run.running()
+	}
+	if !working {
+		return "has run its course"
+	}
+	return ""
+}
+
+func unsettledRun(pod *v1.Pod, c *v1.Container, role podspec.Role, run *fakeContainer, shown *v1.ContainerStatus, deferred bool) string {
+	switch {
+	case plan.RuntimeID(shown.ContainerID) != run.Id || shown.RestartCount != int32(run.Metadata.Attempt):
+		return "is not the run in the status"
+	case !run.running() && runsAgain(pod, role, run):
+		return "has no successor"
+	case !run.running() && (shown.State.Terminated == nil || shown.State.Terminated.ExitCode != run.ExitCode):
+		return "is not shown as it ended"
+	case !run.running():
+		return ""
+	case run.lasts > 0 || run.sick || !run.sandbox.ready() || run.Image.GetImage() != c.Image:
+		return "has yet to end"
+	case shown.State.Running == nil || !shown.Ready && role != podspec.Ephemeral:
+		return "is not shown as ready"
+	case !deferred && run.shares != max(2, c.Resources.Requests.Cpu().MilliValue()*1024/1000):
+		return fmt.Sprintf("has %d CPU shares, and asks for %s", run.shares, c.Resources.Requests.Cpu())
+	}
+	return ""
+}
