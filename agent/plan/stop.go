@@ -137,7 +137,7 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied,
 	doomed := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
 	for _, run := range doomed {
 		p.sentence(run, Sentence{Cause: "Stopping container " + run.Name, Grace: p.grace(), Replace: replace})
-		p.stop(run, !slices.ContainsFunc(doomed, func(other *cri.Container) bool { return p.stopsBefore(other, run) }))
+		p.stop(run, !p.awaitsOthers(run, doomed))
 	}
 	if len(doomed) > 0 || current == nil && p.busy(Start) {
 		return false, false
@@ -152,15 +152,26 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied,
 	return true, stopped
 }
 
+// awaitsOthers reports whether a run must outlast one of the doomed, or a container
+// that is still being started, and so may be running its postStart hook.
+func (s *State) awaitsOthers(run *cri.Container, doomed []*cri.Container) bool {
+	for key := range s.Running {
+		if key.Kind == Start && s.stopsBefore(key.Subject, run.Name) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(doomed, func(other *cri.Container) bool { return s.stopsBefore(other.Name, run.Name) })
+}
+
 // stopsBefore reports whether first must have exited before second is signalled.
 // Sidecars outlast all that started after them, and so stop in reverse order.
-func (s *State) stopsBefore(first, second *cri.Container) bool {
+func (s *State) stopsBefore(first, second string) bool {
 	pastSecond := false
 	for c, role := range podspec.Containers(s.Pod) {
 		switch c.Name {
-		case second.Name:
+		case second:
 			pastSecond = role == podspec.Sidecar
-		case first.Name:
+		case first:
 			return pastSecond && role != podspec.Ephemeral
 		}
 	}

@@ -130,6 +130,7 @@ type fault string
 
 const (
 	fails       fault = "FAILS"
+	isRefused   fault = "IS REFUSED"
 	losesReply  fault = "LOSES ITS REPLY"
 	isSlow      fault = "IS SLOW"
 	hangs       fault = "HANGS"
@@ -149,7 +150,7 @@ type request struct {
 	reads bool
 	// lingers is true if it may take effect some time after it has been cut.
 	lingers bool
-	// spoil, if set, is what a cut may leave in place of the effect.
+	// spoil, if set, is what a cut or a refusal may leave in place of the effect.
 	spoil func()
 }
 
@@ -167,7 +168,7 @@ func call[R any](ctx context.Context, p *process, r request, effect func() (*R, 
 	}
 	var luck fault
 	if dice.Float64() < rate {
-		luck = pick(dice, fails, fails, fails, losesReply, losesReply, losesReply, isSlow, isSlow, hangs, crashBefore, crashAfter)
+		luck = pick(dice, fails, fails, isRefused, losesReply, losesReply, losesReply, isSlow, isSlow, hangs, crashBefore, crashAfter)
 		p.record(entry{what: r.what, subject: r.subject, outcome: string(luck)})
 	}
 	switch luck {
@@ -210,6 +211,12 @@ func call[R any](ctx context.Context, p *process, r request, effect func() (*R, 
 	}
 	if luck == fails {
 		return nil, errInjected
+	}
+	if luck == isRefused {
+		if r.spoil != nil && dice.IntN(2) == 0 {
+			r.spoil()
+		}
+		return nil, grpcstatus.Error(codes.Unknown, "refused")
 	}
 	reply, err := apply("")
 	if luck == crashAfter {

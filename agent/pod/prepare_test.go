@@ -13,7 +13,7 @@ import (
 
 // lateModel is a registry that lacks the image "model" until a moment.
 type lateModel struct {
-	idle
+	Images
 	until time.Time
 }
 
@@ -21,12 +21,12 @@ func (l lateModel) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref
 	if c.Image == "model" && time.Now().Before(l.until) {
 		return nil, false, &images.Error{Reason: images.ReasonBackOff, Message: "no such model", RetryAt: l.until}
 	}
-	return l.idle.Ensure(ctx, pod, c, ref, sandbox, handler)
+	return l.Images.Ensure(ctx, pod, c, ref, sandbox, handler)
 }
 
 func TestAVolumesImageIsWaitedForAsTheContainersOwnIs(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
-		r.pool.change(func() { r.pool.machine.Images = lateModel{until: time.Now().Add(time.Minute)} })
+		r.pool.change(func() { r.pool.machine.Images = lateModel{fakeImages{r.agent}, time.Now().Add(time.Minute)} })
 		r.create("web", v1.RestartPolicyAlways, func(s *v1.PodSpec) {
 			s.Volumes = []v1.Volume{{Name: "weights", VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "model"}}}}
 			s.Containers[0].VolumeMounts = []v1.VolumeMount{{Name: "weights", MountPath: "/weights"}}
