@@ -32,6 +32,12 @@ var (
 // settleLimit is how long a node may take to settle once faults have stopped. It outlasts the longest back-off.
 const settleLimit = 20 * time.Minute
 
+// TestSimulation plays seeded histories against the real workers.
+//
+// A seed fixes the pods, what is done to them, and the luck of each call. It does not
+// fix the order of goroutines that wake at one instant, the order of maps, or the
+// product's own jitter. So a rerun may differ from the history that failed, which is
+// why that is printed, and why -seed tries many times.
 func TestSimulation(t *testing.T) {
 	// Little lives long here, so the usual pace would collect several times in each history.
 	defer debug.SetGCPercent(debug.SetGCPercent(400))
