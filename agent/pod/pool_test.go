@@ -113,17 +113,6 @@ func (r *rig) after(pause time.Duration, name string) (status v1.PodStatus) {
 	return status
 }
 
-func (r *rig) started(pod string) (names []string) {
-	r.do(func() {
-		for _, start := range r.starts {
-			if name, ok := strings.CutPrefix(start, pod+"/"); ok {
-				names = append(names, name)
-			}
-		}
-	})
-	return names
-}
-
 func (r *rig) expectEmpty() {
 	r.t.Helper()
 	r.do(func() {

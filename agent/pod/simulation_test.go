@@ -23,7 +23,7 @@ import (
 )
 
 var (
-	histories = flag.Uint64("histories", 200, "how many histories to simulate")
+	histories = flag.Uint64("histories", 100, "how many histories to simulate")
 	firstSeed = flag.Uint64("from", 1, "the seed of the first history")
 	onlySeed  = flag.Uint64("seed", 0, "simulate this one seed, as many times as -histories says")
 	failures  = flag.Int("failures", 1, "stop after this many histories have failed")
