@@ -49,7 +49,9 @@ func findHierarchies(mount string) (hierarchies, error) {
 			return h, fmt.Errorf("find the cgroup hierarchies: %w", err)
 		}
 		for _, entry := range entries {
-			if entry.IsDir() { // not the links, such as cpu to cpu,cpuacct
+			// Not the links, such as cpu to cpu,cpuacct, nor the empty folder that systemd
+			// leaves in a container when the host has those two apart.
+			if _, err := os.Stat(filepath.Join(mount, entry.Name(), "cgroup.procs")); entry.IsDir() && err == nil {
 				add(filepath.Join(mount, entry.Name()), strings.Split(entry.Name(), ","))
 			}
 		}

@@ -103,9 +103,10 @@ func (w *world) cgroup(path string) {
 		})
 		w.write(mount+"/cpu,cpuacct"+path, map[string]string{
 			"cpuacct.usage": "2500000000\n", "cpuacct.stat": "user 200\nsystem 50\n", "cpu.cfs_quota_us": "50000\n", "cpu.cfs_period_us": "100000\n",
-			"cpu.stat": "nr_periods 30\nnr_throttled 6\nthrottled_time 500000000\n",
+			"cpu.stat": "nr_periods 30\nnr_throttled 6\nthrottled_time 500000000\n", "cgroup.procs": "",
 		})
 		w.write(mount+"/blkio"+path, map[string]string{
+			"cgroup.procs":                              "",
 			"blkio.throttle.io_serviced_recursive":      "8:0 Read 3\n8:0 Write 4\n8:0 Total 7\nTotal 7\n",
 			"blkio.throttle.io_service_bytes_recursive": "8:0 Read 300\n8:0 Write 400\nTotal 700\n",
 		})
