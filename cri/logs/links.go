@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 )
@@ -60,7 +61,10 @@ func Remove(containersDir, podNamespace, podName, containerName, containerID, lo
 		return nil
 	}
 	f, err := openFolder(logPath)
-	if err != nil {
+	if errors.Is(err, syscall.ENOTDIR) {
+		// A link stands where a folder was. No log is left, and an error would keep the pod for ever.
+		return nil
+	} else if err != nil {
 		return ignoreMissing(err)
 	}
 	defer f.close()

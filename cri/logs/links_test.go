@@ -81,7 +81,7 @@ func TestLinksAndPipesInALogsPathAreRefused(t *testing.T) {
 			if _, err := NewReader(&container{path: path}).Open(t.Context(), "c1"); err == nil {
 				t.Error("Open followed the link")
 			}
-			_ = Remove(t.TempDir(), "shop", "web", "app", "c1", path)
+			must(t, Remove(t.TempDir(), "shop", "web", "app", "c1", path))
 			wantNames(t, filepath.Dir(other), "0.log")
 		})
 	}
