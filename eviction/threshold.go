@@ -3,6 +3,7 @@ package eviction
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -103,7 +104,7 @@ func parseAmount(text string) (amount, error) {
 		if percent, err := strconv.ParseFloat(digits, 32); err == nil && percent >= 0 && percent <= 100 {
 			return amount{share: float32(percent) / 100}, nil
 		}
-	} else if quantity, err := resource.ParseQuantity(text); err == nil && quantity.Sign() >= 0 {
+	} else if quantity, err := resource.ParseQuantity(text); err == nil && quantity.Sign() >= 0 && quantity.AsApproximateFloat64() < math.MaxInt64 {
 		return amount{fixed: quantity.Value()}, nil
 	}
 	return amount{}, fmt.Errorf("%q is neither a quantity such as 100Mi nor a percentage from 0%% to 100%%", text)

@@ -3,6 +3,7 @@ package config
 import (
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -92,6 +93,10 @@ func parseAmount(text string) (resource.Quantity, error) {
 	amount, err := resource.ParseQuantity(text)
 	if err != nil || amount.Sign() < 0 {
 		return resource.Quantity{}, fmt.Errorf("%q is not a quantity of zero or more, such as 500m or 100Mi", text)
+	}
+	// Its Value would wrap around, to zero or less.
+	if amount.AsApproximateFloat64() >= math.MaxInt64 {
+		return resource.Quantity{}, fmt.Errorf("%q is too large: the limit is 8Ei", text)
 	}
 	return amount, nil
 }
