@@ -51,7 +51,7 @@ func parseResolvConf(text string) (*rt.DNSConfig, error) {
 		case "search":
 			config.Searches = nil
 			for _, domain := range values {
-				if domain = strings.TrimSuffix(domain, "."); domain != "" {
+				if domain = strings.TrimRight(domain, "."); domain != "" {
 					config.Searches = append(config.Searches, domain)
 				}
 			}
