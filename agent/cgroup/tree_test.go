@@ -44,6 +44,7 @@ func newMachine(t *testing.T, v2 bool) *machine {
 	}
 	for _, dir := range []string{"cpu,cpuacct", "memory", "pids", "cpuset", "systemd", "unified"} {
 		must(t, m.Mkdir(filepath.Join(m.mount, dir)))
+		m.put(dir+"/cgroup.procs", "")
 	}
 	must(t, os.Mkdir(filepath.Join(m.mount, "pids,rdma"), 0o755)) // a mount that systemd could not make
 	must(t, os.Symlink("cpu,cpuacct", filepath.Join(m.mount, "cpu")))
