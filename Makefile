@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm
-.PHONY: chaos conformance kind-conformance dist bench bench-pods bench-eviction bench-services
+.PHONY: fuzz chaos conformance kind-conformance dist bench bench-pods bench-eviction bench-services
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -61,7 +61,7 @@ unit:
 cluster: setup build
 	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./criproxy/... ./bench/...
 	go -C test test -count=1 -timeout=25m -p=1 ./cluster ./differential ./services
-	go -C test test -count=1 -timeout=25m -p=3 -short ./storage/... ./why ./pressure ./devices ./policies ./usage ./credentials ./cni
+	go -C test test -count=1 -timeout=25m -p=3 -short ./storage/... ./why ./pressure ./devices ./policies ./usage ./credentials ./cni ./guards/...
 
 quick: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
@@ -75,6 +75,12 @@ conformance: lab $(NEEDS_AGENT)
 # What takes minutes of waiting, or a long build of someone else's program.
 test-long: setup build
 	go -C test test -count=1 -timeout=40m -p=2 ./outages ./takeover ./storage/... ./usage ./why
+
+# A count, since Go's fuzzer can take the end of a time limit for a failure.
+FUZZTIME ?= 20000x
+fuzz:
+	grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=': ' read -r file _ name; do \
+		go test -run='^$$' -fuzz="^$$name\$$" -fuzztime=$(FUZZTIME) "$${file%/*}" || exit 1; done
 
 chaos: setup build
 	go -C test run ./chaos $(if $(DURATION),-duration=$(DURATION)) $(if $(SEED),-seed=$(SEED))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/go-logr/logr"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -21,7 +22,8 @@ type Events struct {
 
 // NewEvents returns a recorder with a rate limit of its own. With a nil client, events go nowhere.
 func NewEvents(client *Client, component, host string, qps float32, burst int) (*Events, error) {
-	broadcaster := record.NewBroadcaster()
+	// It would log each event whole, at each try, for as long as the API server is away.
+	broadcaster := record.NewBroadcaster(record.WithContext(logr.NewContext(context.Background(), logr.Discard())))
 	scheme := runtime.NewScheme()
 	if err := v1.AddToScheme(scheme); err != nil {
 		return nil, err

@@ -28,9 +28,12 @@ func (d *Drivers) wipeAbsent(ctx context.Context) error {
 		case <-next:
 			next = nil
 			again, err := d.wipe(ctx)
-			if err != nil && ctx.Err() == nil {
-				slog.Warn("Cannot remove the ResourceSlices of absent DRA drivers", "err", err)
+			if err != nil {
 				again = wipeDelay
+			}
+			// The Node's own loop reports an outage.
+			if apierrors.ReasonForError(err) != metav1.StatusReasonUnknown {
+				slog.Warn("Cannot remove the ResourceSlices of absent DRA drivers", "err", err)
 			}
 			if again > 0 {
 				next = time.After(again)

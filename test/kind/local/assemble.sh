@@ -67,6 +67,10 @@ stand_in() {
 	path=$(program "$2")
 	rm -rf "$dir" && mkdir -p "$dir/layer/bin"
 	cp "$path" "$dir/layer/bin/"
+	# A position-independent program needs the loader even if ldd calls it static.
+	for library in $(ldd "$path" /bin/true 2>/dev/null | grep -o '/[^ ]* (' | tr -d '(' || true); do
+		install -D "$library" "$dir/layer$(realpath -s "$library")"
+	done
 	cp /bin/busybox "$dir/layer/bin/sh"
 	cp "$checkout/test/kubeadm/files/Corefile" "$dir/layer/"
 	tar -cf "$dir/layer.tar" -C "$dir/layer" .
