@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm
-.PHONY: fuzz chaos conformance kind-conformance dist bench bench-pods bench-eviction bench-services
+.PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-eviction bench-services
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -75,6 +75,11 @@ conformance: lab $(NEEDS_AGENT)
 # What takes minutes of waiting, or a long build of someone else's program.
 test-long: setup build
 	go -C test test -count=1 -timeout=40m -p=2 ./outages ./takeover ./storage/... ./usage ./why
+
+HISTORIES ?= 100000
+simulate:
+	go test -count=1 -timeout=0 -v -run '^TestSimulation$$' ./agent/pod -histories $(HISTORIES)
+	go -C test run ./planted
 
 # A count, since Go's fuzzer can take the end of a time limit for a failure.
 FUZZTIME ?= 20000x

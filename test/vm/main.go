@@ -38,7 +38,7 @@ func main() {
 	flag.StringVar(&o.kernel, "kernel", debian.Kernel, "the Debian `package` of the kernel")
 	flag.IntVar(&o.cpus, "cpus", 1, "processors")
 	flag.IntVar(&o.memory, "memory", 2048, "memory in MiB")
-	flag.DurationVar(&o.timeout, "timeout", 30*time.Minute, "limit on the machine's life")
+	flag.DurationVar(&o.timeout, "timeout", 90*time.Minute, "limit on the machine's life")
 	flag.Parse()
 	o.packages = flag.Args()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

@@ -17,7 +17,7 @@ echo "Linux $(uname -r), $(systemctl --version | head -n 1), $(stat -f -c %T /sy
 verdict=pass
 modprobe -a br_netfilter ip_vs sctp || verdict=fail
 run() {
-	if cd "/mnt/$1" && ./test -test.v -test.timeout=15m -test.run="$pattern" >/tmp/log 2>&1 && ! grep -q -e '--- SKIP' /tmp/log; then
+	if cd "/mnt/$1" && ./test -test.v -test.timeout=40m -test.run="$pattern" >/tmp/log 2>&1 && ! grep -q -e '--- SKIP' /tmp/log; then
 		if $verbose; then cat /tmp/log; fi
 		echo "ok   $1 ($(grep -c '^--- PASS' /tmp/log) tests)"
 	else

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 
 	"k8s.io/utils/dump"
@@ -23,8 +24,12 @@ import (
 // Where one name begins another, the longer goes first. A pointer dumps unlike its
 // target, and a nil map or slice unlike an empty one.
 func Sum[T any](value T, names ...string) uint64 {
+	text := dump.ForHash(value)
+	for pair := range slices.Chunk(names, 2) {
+		text = strings.ReplaceAll(text, pair[0], pair[1])
+	}
 	hash := fnv.New32a()
-	_, _ = strings.NewReplacer(names...).WriteString(hash, dump.ForHash(value)) // a hash takes every write
+	_, _ = hash.Write([]byte(text)) // a hash takes every write
 	return uint64(hash.Sum32())
 }
 
