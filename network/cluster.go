@@ -81,8 +81,6 @@ func (c *cluster) onService(before, after *v1.Service) {
 		c.model.RemoveService(before.Namespace, before.Name)
 	} else {
 		c.model.SetService(after)
-		// The model has what it needs, and the mirror would hold the rest forever.
-		after.Labels, after.Annotations, after.Spec, after.Status = nil, nil, v1.ServiceSpec{}, v1.ServiceStatus{}
 	}
 	c.metrics.serviceChanges.Inc()
 	c.metrics.servicesPending.Inc()
@@ -103,7 +101,6 @@ func (c *cluster) onSlice(before, after *discoveryv1.EndpointSlice) {
 			}
 			c.triggers = append(c.triggers, trigger{family, at})
 		}
-		after.Labels, after.Annotations, after.OwnerReferences, after.Endpoints, after.Ports = nil, nil, nil, nil, nil
 	}
 	c.metrics.endpointChanges.Inc()
 	c.metrics.endpointsPending.Inc()

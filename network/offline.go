@@ -54,7 +54,7 @@ func (r *recalled) current(before, after *discoveryv1.EndpointSlice, node string
 	if r.slices == nil {
 		r.slices = map[types.NamespacedName]*discoveryv1.EndpointSlice{}
 	}
-	r.slices[types.NamespacedName{Namespace: after.Namespace, Name: after.Name}] = after.DeepCopy()
+	r.slices[types.NamespacedName{Namespace: after.Namespace, Name: after.Name}] = after
 	return readdress(after, node, r.pods)
 }
 

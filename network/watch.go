@@ -29,11 +29,11 @@ func (c *cluster) follow(ctx context.Context, client *kube.Client) error {
 	}{
 		kube.NewMirror(client.Services(""), kube.MirrorOptions[*v1.Service]{
 			LabelSelector: proxied, FieldSelector: "spec.clusterIP!=None",
-			OnChange: c.onService, OnError: failures.of("services"), Shelf: client.Shelf("services"),
+			PassOn: true, OnChange: c.onService, OnError: failures.of("services"), Shelf: client.Shelf("services"),
 		}),
 		kube.NewMirror(client.EndpointSlices(""), kube.MirrorOptions[*discoveryv1.EndpointSlice]{
 			LabelSelector: proxied,
-			OnChange:      c.onSlice, OnError: failures.of("endpointslices"), Shelf: c.recalled.shelf,
+			PassOn:        true, OnChange: c.onSlice, OnError: failures.of("endpointslices"), Shelf: c.recalled.shelf,
 		}),
 		kube.NewMirror(client.Nodes(), kube.MirrorOptions[*v1.Node]{
 			FieldSelector: fields.OneTermEqualSelector("metadata.name", c.nodeName).String(),

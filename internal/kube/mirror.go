@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"math"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -37,6 +38,9 @@ type MirrorOptions[T Object] struct {
 	// OnChange is called after each change, in order, and must not block. before
 	// is nil for a new object, and after is nil for one that is gone.
 	OnChange func(before, after T)
+	// PassOn is for a reader that keeps what it needs by itself. The mirror then holds no object:
+	// Get and List find none, and OnChange's before has only its name and version.
+	PassOn bool
 	// OnError hears of each list or watch request that failed. They are retried.
 	OnError func(error)
 	// Shelf, if set, keeps the objects, and stands in for the first list while the node is offline.
@@ -56,11 +60,16 @@ type Mirror[T Object] struct {
 
 	mu      sync.RWMutex
 	objects map[types.NamespacedName]T
+	// versions stands in for objects under PassOn.
+	versions map[types.NamespacedName]string
 }
 
 // NewMirror prepares a mirror, which fills once Run is called.
 func NewMirror[T Object, L runtime.Object](source Source[L], options MirrorOptions[T]) *Mirror[T] {
-	m := &Mirror[T]{options: options, synced: make(chan struct{}), listed: make(chan struct{}), objects: map[types.NamespacedName]T{}}
+	m := &Mirror[T]{
+		options: options, synced: make(chan struct{}), listed: make(chan struct{}), objects: map[types.NamespacedName]T{},
+		versions: map[types.NamespacedName]string{},
+	}
 	selected := func(o metav1.ListOptions) metav1.ListOptions {
 		o.FieldSelector, o.LabelSelector = options.FieldSelector, options.LabelSelector
 		return o
@@ -132,18 +141,36 @@ func keyOf(object metav1.Object) types.NamespacedName {
 	return types.NamespacedName{Namespace: object.GetNamespace(), Name: object.GetName()}
 }
 
+// held returns what the mirror has under a key. The caller holds the lock.
+func (m *Mirror[T]) held(key types.NamespacedName) (object T, had bool) {
+	version, passed := m.versions[key]
+	if !passed {
+		object, had = m.objects[key]
+		return object, had
+	}
+	object = reflect.New(reflect.TypeFor[T]().Elem()).Interface().(T)
+	object.SetNamespace(key.Namespace)
+	object.SetName(key.Name)
+	object.SetResourceVersion(version)
+	return object, true
+}
+
 func (m *Mirror[T]) put(object T) {
 	object.SetManagedFields(nil)
 	if m.options.Trim != nil {
 		m.options.Trim(object)
 	}
 	m.mu.Lock()
-	before, had := m.objects[keyOf(object)]
-	if had && before.GetResourceVersion() == object.GetResourceVersion() && before.GetUID() == object.GetUID() {
+	before, had := m.held(keyOf(object))
+	if had && before.GetResourceVersion() == object.GetResourceVersion() && (m.options.PassOn || before.GetUID() == object.GetUID()) {
 		m.mu.Unlock()
 		return
 	}
-	m.objects[keyOf(object)] = object
+	if m.options.PassOn {
+		m.versions[keyOf(object)] = object.GetResourceVersion()
+	} else {
+		m.objects[keyOf(object)] = object
+	}
 	m.mu.Unlock()
 	if m.options.Shelf != nil {
 		Shelve(m.options.Shelf, keyOf(object).String(), object)
@@ -151,13 +178,14 @@ func (m *Mirror[T]) put(object T) {
 	m.notify(before, object)
 }
 
-func (m *Mirror[T]) remove(object T) {
+func (m *Mirror[T]) remove(key types.NamespacedName) {
 	m.mu.Lock()
-	before, had := m.objects[keyOf(object)]
-	delete(m.objects, keyOf(object))
+	before, had := m.held(key)
+	delete(m.objects, key)
+	delete(m.versions, key)
 	m.mu.Unlock()
 	if m.options.Shelf != nil {
-		m.options.Shelf.Put(keyOf(object).String(), nil)
+		m.options.Shelf.Put(key.String(), nil)
 	}
 	if had {
 		var gone T
@@ -182,7 +210,7 @@ type mirrorStore[T Object] struct{ *Mirror[T] }
 
 func (s mirrorStore[T]) Add(object any) error    { s.put(object.(T)); return nil }
 func (s mirrorStore[T]) Update(object any) error { s.put(object.(T)); return nil }
-func (s mirrorStore[T]) Delete(object any) error { s.remove(object.(T)); return nil }
+func (s mirrorStore[T]) Delete(object any) error { s.remove(keyOf(object.(T))); return nil }
 func (s mirrorStore[T]) Resync() error           { return nil }
 
 func (s mirrorStore[T]) Replace(objects []any, _ string) error {
@@ -191,9 +219,12 @@ func (s mirrorStore[T]) Replace(objects []any, _ string) error {
 	for _, object := range objects {
 		listed[keyOf(object.(T))] = true
 	}
-	for _, object := range s.List() {
-		if !listed[keyOf(object)] {
-			s.remove(object)
+	s.mu.RLock()
+	known := slices.AppendSeq(slices.Collect(maps.Keys(s.objects)), maps.Keys(s.versions))
+	s.mu.RUnlock()
+	for _, key := range known {
+		if !listed[key] {
+			s.remove(key)
 		}
 	}
 	for _, object := range objects {

@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -53,4 +54,24 @@ func TestAMirrorCatchesUpAfterTheServerRestarts(t *testing.T) {
 			t.Errorf("the mirror has version %s, want 9", pod.ResourceVersion)
 		}
 	})
+}
+
+func TestAMirrorThatPassesOnKeepsNothingAndMissesNoChange(t *testing.T) {
+	pod := func(name, version string) any {
+		return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name, ResourceVersion: version}}
+	}
+	var heard []string
+	store := mirrorStore[*v1.Pod]{NewMirror(&restarting{}, MirrorOptions[*v1.Pod]{PassOn: true, OnChange: func(before, after *v1.Pod) {
+		if after == nil {
+			heard = append(heard, "-"+before.Namespace+"/"+before.Name)
+		} else {
+			heard = append(heard, after.Name+after.ResourceVersion)
+		}
+	}})}
+	_ = store.Replace([]any{pod("a", "1"), pod("b", "1"), pod("c", "1")}, "")
+	_ = store.Replace([]any{pod("a", "1"), pod("b", "2")}, "")
+	_ = store.Delete(pod("a", "3"))
+	if got := strings.Join(heard, " "); got != "a1 b1 c1 -shop/c b2 -shop/a" || len(store.List()) > 0 {
+		t.Errorf("heard %q, and kept %d", got, len(store.List()))
+	}
 }
