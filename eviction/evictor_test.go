@@ -349,9 +349,11 @@ func TestARestartKeepsAConditionForItsTransitionPeriod(t *testing.T) {
 		m.stored.Status.Conditions = []v1.NodeCondition{{Type: v1.NodeDiskPressure, Status: v1.ConditionTrue}}
 		m.start(t, Settings{})
 		m.after(t, time.Second/2, "")
-		if m.pressure != nil {
-			t.Fatalf("reported %v before the stored conditions were known", m.pressure)
-		}
+		m.with(func() {
+			if m.pressure != nil {
+				t.Errorf("reported %v before the stored conditions were known", m.pressure)
+			}
+		})
 		m.after(t, time.Minute, "", v1.NodeDiskPressure)
 		m.after(t, 3*time.Second, "")
 	})
