@@ -130,6 +130,12 @@ func chooseMode(ctx context.Context, name string) (mode, error) {
 	return mode{}, errors.Join(append(lacks, checkMode(name))...)
 }
 
+// SupportedMode returns the mode that the proxy would run in when asked for one, or what the node lacks.
+func SupportedMode(ctx context.Context, asked string) (string, error) {
+	m, err := chooseMode(ctx, asked)
+	return m.name, err
+}
+
 // lacks waits out errors that say nothing of the node. One of those must neither
 // end the daemon nor make auto settle for a lesser mode.
 func (m mode) lacks(ctx context.Context) error {

@@ -3,20 +3,14 @@ package takeover
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/cgroup"
 	"keelson/agent/node"
 	"keelson/cri"
+	"keelson/network"
 	"keelson/network/cni"
-	"keelson/network/ebpf"
-	"keelson/network/iptables/xtables"
-	"keelson/network/ipvs"
-	"keelson/network/nftables"
-	"keelson/network/service"
 )
 
 // checkRuntime also checks what only the runtime can locate: the cgroups and CNI.
@@ -79,37 +73,9 @@ func (s *survey) checkKernel(ctx context.Context) {
 	if s.proxyConfig == nil {
 		return
 	}
-	if mode, err := supportedMode(ctx, s.proxyConfig.Mode); err != nil {
+	if mode, err := network.SupportedMode(ctx, s.proxyConfig.Mode); err != nil {
 		s.add(fail, "kernel", err.Error(), "add what is missing, or choose another mode: --proxy-mode=auto takes the best that works")
 	} else {
 		s.pass("kernel", "it has all that proxy mode %s needs", mode)
 	}
-}
-
-// supportedMode returns the mode that the proxy half would run in, when asked for one.
-func supportedMode(ctx context.Context, asked string) (string, error) {
-	var lacks []error
-	for _, mode := range []struct {
-		name      string
-		supported func(context.Context) error
-	}{
-		{"ebpf", func(ctx context.Context) error { return ebpf.Supported(ctx, ebpf.Options{}) }},
-		{"nftables", nftables.Supported},
-		{"iptables", func(ctx context.Context) error {
-			_, err := xtables.Find(ctx, service.IPv4, xtables.System)
-			return err
-		}},
-		{"ipvs", ipvs.Supported},
-		{"ebpf-host", func(ctx context.Context) error { return ebpf.Supported(ctx, ebpf.Options{HostNamespaceOnly: true}) }},
-	} {
-		if asked != mode.name && asked != "auto" {
-			continue
-		}
-		err := mode.supported(ctx)
-		if err == nil {
-			return mode.name, nil
-		}
-		lacks = append(lacks, fmt.Errorf("proxy mode %s: %w", mode.name, err))
-	}
-	return "", cmp.Or(errors.Join(lacks...), fmt.Errorf("there is no proxy mode %q", asked))
 }
