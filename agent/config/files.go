@@ -1,18 +1,14 @@
 package config
 
 import (
-	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 
-	yamlstream "go.yaml.in/yaml/v2"
 	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 	strictjson "sigs.k8s.io/json"
@@ -116,7 +112,7 @@ func (l *loader) readFile(path string) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the configuration: %w", err)
 	}
-	if err := checkOneDocument(text); err != nil {
+	if err := textfile.CheckOneDocument(text); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	document, repeated := yaml.YAMLToJSONStrict(text)
@@ -155,22 +151,6 @@ func (l *loader) readFile(path string) ([]byte, error) {
 		l.noteOrigin(name, fields[name], path)
 	}
 	return document, nil
-}
-
-// checkOneDocument refuses a second YAML document, which would go unread.
-func checkOneDocument(text []byte) error {
-	decoder := yamlstream.NewDecoder(bytes.NewReader(text))
-	for first := true; ; first = false {
-		var document any
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF):
-			return nil
-		case err != nil:
-			return err
-		case document != nil && !first:
-			return fmt.Errorf("it has more than one YAML document, want one %s", kind)
-		}
-	}
 }
 
 // noteOrigin records the file as the source of a field and of all within it.

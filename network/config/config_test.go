@@ -101,14 +101,14 @@ func TestABadFileIsNamedWithItsFieldAndCause(t *testing.T) {
 }
 
 func TestWhatHasNoEffectIsNamed(t *testing.T) {
-	path := write(t, header+"hostnameOverride: a\nfuture: 1\nfeatureGates: {Gate: true}\niptables: {minSyncPeriod: 10s}")
+	path := write(t, header+"hostnameOverride: a\nfuture: 1\nfeatureGates: {Gate: true}\niptables: {minSyncPeriod: 10s}\n---\nmode: ebpf")
 	c := parse(t, "--config", path, "--hostname-override=b", "--proxy-mode=ipvs", "--logtostderr", "-v=2")
 	if c.HostnameOverride != "b" || c.Mode != "iptables" || c.Verbosity != 2 {
 		t.Errorf("got %+v", c.Config)
 	}
-	for _, want := range []string{`"future"`, `"Gate"`, "minSyncPeriod", "--proxy-mode", "--logtostderr"} {
-		if len(c.Warnings) != 5 || !strings.Contains(strings.Join(c.Warnings, "\n"), want) {
-			t.Errorf("got warnings %q, want five, with %s", c.Warnings, want)
+	for _, want := range []string{`"future"`, `"Gate"`, "minSyncPeriod", "--proxy-mode", "--logtostderr", "first document"} {
+		if len(c.Warnings) != 6 || !strings.Contains(strings.Join(c.Warnings, "\n"), want) {
+			t.Errorf("got warnings %q, want six, with %s", c.Warnings, want)
 		}
 	}
 }

@@ -41,6 +41,9 @@ func Load(path string) (*Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	if err := textfile.CheckOneDocument(text); err != nil {
+		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: only its first document is read: %v", path, err))
+	}
 	for _, field := range unknown {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %v is ignored", path, field))
 	}
