@@ -7,7 +7,6 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/plan"
-	"keelson/cri"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
@@ -31,7 +30,8 @@ func (w *worker) resize(j job) effect {
 			w.Resources.Adjust(j.pod, c, resources)
 		}
 		if _, err := w.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{ContainerId: j.ID, Linux: resources}); err != nil {
-			return func() { w.note(j.ID, func(n *plan.Note) { n.Unsure = cri.Interrupted(err) }) }, err
+			// Even a refusal may have come after part of the work, and settles no earlier doubt.
+			return func() { w.note(j.ID, func(n *plan.Note) { n.Unsure = true }) }, err
 		}
 		return func() { w.note(j.ID, func(n *plan.Note) { n.Resources, n.Unsure = &c.Resources, false }) }, nil
 	}

@@ -358,3 +358,17 @@ func (d *director) checkGoroutines(atRest int) {
 		}
 	}
 }
+
+func TestHistoriesThatOnceFailed(t *testing.T) {
+	for seed, fault := range map[uint64]string{25313: "a refused resize made a size that was in doubt count as known"} {
+		for range 5 {
+			synctest.Test(t, func(t *testing.T) {
+				w := newWorld(scratch(t), seed)
+				(&director{rig: &rig{world: w, t: t}, random: w.dice("director", "")}).play()
+				if w.violation != "" {
+					t.Errorf("seed %d, in which %s: %s", seed, fault, w.violation)
+				}
+			})
+		}
+	}
+}
