@@ -145,6 +145,11 @@ func Interrupted(err error) bool {
 	return code == codes.Canceled || code == codes.DeadlineExceeded || code == codes.Unavailable
 }
 
+// StartUnderWay reports whether containerd refused a start because an earlier one has not finished.
+func StartUnderWay(err error) bool {
+	return strings.Contains(Message(err), "already in starting state")
+}
+
 // NameReserved reports whether a create call failed because an earlier one for
 // the same name has not finished. containerd and CRI-O give this no code of its own.
 func NameReserved(err error) bool {

@@ -180,7 +180,7 @@ func (p *planner) start(sandbox *cri.Sandbox, c *v1.Container) bool {
 		if left.Name != c.Name || uint32(left.RestartCount) < action.Attempt {
 			continue
 		}
-		if left.State != rt.ContainerState_CONTAINER_CREATED || left.SandboxID != sandbox.ID || left.Hash != spec.Hash(c) || p.Notes[left.ID].StartRefused {
+		if left.State != rt.ContainerState_CONTAINER_CREATED || left.SandboxID != sandbox.ID || left.Hash != spec.Hash(c) || p.Notes[left.ID].Unstartable {
 			return p.do(Action{Kind: RemoveContainer, Container: c.Name, ID: left.ID})
 		}
 		action.ID, action.Attempt = left.ID, uint32(left.RestartCount)

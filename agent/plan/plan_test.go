@@ -190,7 +190,7 @@ func TestAStartThatWasCutShortIsNoRun(t *testing.T) {
 	run.Reason = "StartError"
 	expect(t, s, "remove a dead run of container app")
 
-	s.edit(run.ID, func(n *Note) { n.StartRefused = true })
+	s.edit(run.ID, func(n *Note) { n.StartRefused, n.Unstartable = true, true })
 	if ending := s.Ending(); ending == nil || ending.Phase != v1.PodFailed {
 		t.Errorf("ending = %v, want Failed once the runtime has refused", ending)
 	}

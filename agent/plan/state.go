@@ -109,6 +109,8 @@ type Note struct {
 	HookError string
 	// StartRefused is true if the runtime gave a verdict against starting it.
 	StartRefused bool
+	// Unstartable is true if no further start of it is worth trying.
+	Unstartable bool
 	// Resources are those that the container was last given.
 	Resources *v1.ResourceRequirements
 	// Unsure is true if it may have others: a call went unanswered, or was another process's.

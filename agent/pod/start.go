@@ -74,8 +74,7 @@ func (w *worker) start(j job) effect {
 		call, cancel := j.committed(w.CallTimeout)
 		defer cancel()
 		if _, err := w.Runtime.StartContainer(call, &rt.StartContainerRequest{ContainerId: id}); err != nil {
-			// The first try at a container that was found may collide with the call that left it.
-			note.StartRefused = !cri.Interrupted(err) && (j.ID == "" || retry)
+			note.StartRefused, note.Unstartable = judgeStart(err, j.ID != "", retry)
 			ran = note.StartRefused
 			return commit, w.startFailure(j, "RunContainerError", err)
 		}
@@ -100,8 +99,18 @@ func (w *worker) start(j job) effect {
 	}
 }
 
+// judgeStart says what a failed start means. A container that was found may still be in
+// the hands of the call that left it, however long ago. So its failure is never a verdict:
+// at most it is replaced, and the fresh one gets a verdict of its own.
+func judgeStart(err error, found, retry bool) (refused, unstartable bool) {
+	if cri.Interrupted(err) || cri.StartUnderWay(err) {
+		return false, false
+	}
+	return !found, !found || retry
+}
+
 func (w *worker) startFailure(j job, reason string, err error) error {
-	if errors.Is(err, context.Canceled) || cri.NameReserved(err) {
+	if errors.Is(err, context.Canceled) || cri.NameReserved(err) || cri.StartUnderWay(err) {
 		return err
 	}
 	w.Metrics.containerFailed(j, reason)
