@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -159,9 +160,16 @@ func (r *run) checkRuns(ctx context.Context, n *node) error {
 		runs[line]++
 	}
 	r.book.count("containers that ran", len(runs))
+	log, unread := os.ReadFile(n.LogFile("containerd"))
+	if unread != nil {
+		return unread
+	}
+	spoiled := spoiledRuns(string(log))
 	for line, count := range runs {
 		pod, container, _ := strings.Cut(line, " ")
-		r.book.problem(labtest.Want(count <= runsOf(container), "container %s of pod %s ran %d times", container, pod, count))
+		extra := max(count-runsOf(container), 0)
+		r.book.count("runs repeated because containerd killed them as their caller died, or lost their exit (excused)", min(extra, spoiled[line]))
+		r.book.problem(labtest.Want(extra <= spoiled[line], "container %s of pod %s ran %d times", container, pod, count))
 	}
 	for _, before := range n.steady {
 		r.book.problem(labtest.Want(runs[before.Name+" app"] > 0, "the journal of %s lacks pod %s", n.Name, before.Name))
