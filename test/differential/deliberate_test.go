@@ -21,6 +21,9 @@ func deliberates() []deliberate {
 		{"SlowStep", func(d difference, _ facts) bool {
 			return d.path == "events[Warning SlowStep]" && d.stock == absent
 		}},
+		{"PullProgress", func(d difference, _ facts) bool {
+			return d.path == "events[Normal PullProgress]" && d.stock == absent
+		}},
 		{"worded differently", func(d difference, _ facts) bool {
 			own := strings.HasPrefix(d.path, "status.") && strings.HasSuffix(d.path, ".message") && !strings.Contains(d.path, ".terminated.")
 			return own && d.stock != absent && d.keelson != absent
