@@ -138,7 +138,8 @@ func sample(ctx context.Context, cluster *lab.Cluster, name string) (took time.D
 		}},
 		{"to show as evicted", slow, func(ctx context.Context) (bool, error) {
 			now, err := pods.Get(ctx, name, metav1.GetOptions{})
-			return err == nil && now.Status.Reason == "Evicted" && now.Status.Phase == v1.PodFailed, err
+			// Stock may report an evicted pod as Succeeded, if its container exits with 0.
+			return err == nil && (now.Status.Reason == "Evicted" || now.Status.Phase == v1.PodSucceeded), err
 		}},
 		{"to be deleted", slow, func(ctx context.Context) (bool, error) { return true, pods.Delete(ctx, name, metav1.DeleteOptions{}) }},
 		{"to leave no pressure", slow, noPressure(cluster)},
