@@ -2,6 +2,7 @@ package why
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"keelson/test/lab"
@@ -46,7 +47,10 @@ func TestAKernelThatDiffersFromTheModel(t *testing.T) {
 	ip := f.Await("web", "is Ready", labtest.IsReady).Status.PodIP
 	f.says(node1, "service/web", "Serving")
 
-	// One rule is edited in place, which the proxy's cheap check for a flush does not notice.
-	f.On(node1, fmt.Sprintf("iptables-save -t nat | sed 's/%s:8080/10.244.1.250:8080/' | iptables-restore", ip))
-	f.says(node1, "service/web", "rules differ", "10.244.1.250:8080")
+	// The proxy puts the rule right within seconds, so each try edits it afresh.
+	tamper := fmt.Sprintf("iptables-save -t nat | sed 's/%s:8080/10.244.1.250:8080/' | iptables-restore", ip)
+	f.Eventually("`why` to see the edited rule", func() error {
+		text, err := node1.Run(f.Ctx, "sh", "-c", fmt.Sprintf("%s && %s why -n %s service/web | head -n 2", tamper, keelson, f.NS))
+		return labtest.Want(strings.Contains(text, "rules differ") && strings.Contains(text, "10.244.1.250:8080"), "got %q, %v", text, err)
+	})
 }
