@@ -168,7 +168,7 @@ func (r *run) checkRuns(ctx context.Context, n *node) error {
 	for line, count := range runs {
 		pod, container, _ := strings.Cut(line, " ")
 		extra := max(count-runsOf(container), 0)
-		r.book.count("runs repeated because containerd killed them as their caller died, or lost their exit (excused)", min(extra, spoiled[line]))
+		r.book.count("runs repeated because containerd killed or lost them (excused)", min(extra, spoiled[line]))
 		r.book.problem(labtest.Want(extra <= spoiled[line], "container %s of pod %s ran %d times", container, pod, count))
 	}
 	for _, before := range n.steady {
