@@ -12,6 +12,7 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri/images"
 	"keelson/eviction"
+	"keelson/internal/kube"
 )
 
 type pressureParts struct {
@@ -95,6 +96,5 @@ func (a *Agent) setPressure(known map[v1.NodeConditionType]bool) {
 }
 
 func (a *Agent) warnOfPressure(reason, message string) {
-	node := &v1.ObjectReference{Kind: "Node", Name: a.cfg.NodeName, UID: types.UID(a.cfg.NodeName)}
-	a.events.Event(node, v1.EventTypeWarning, reason, message)
+	a.events.Event(kube.NodeReference(a.cfg.NodeName), v1.EventTypeWarning, reason, message)
 }

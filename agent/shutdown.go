@@ -7,9 +7,9 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/pod"
+	"keelson/internal/kube"
 	"keelson/systemd/shutdown"
 )
 
@@ -33,7 +33,7 @@ func (s stoppingNode) SetShuttingDown(down bool) {
 		s.pods.pool.Refuse("", "")
 		event = "The machine's shutdown was cancelled."
 	}
-	s.events.Event(&v1.ObjectReference{Kind: "Node", Name: s.cfg.NodeName, UID: types.UID(s.cfg.NodeName)}, v1.EventTypeNormal, "Shutdown", event)
+	s.events.Event(kube.NodeReference(s.cfg.NodeName), v1.EventTypeNormal, "Shutdown", event)
 }
 
 func (s stoppingNode) Pods() []*v1.Pod { return s.pods.pool.Active() }

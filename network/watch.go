@@ -13,7 +13,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/kube"
 	"keelson/network/service"
@@ -69,7 +68,7 @@ func (c *cluster) announce(ctx context.Context, client *kube.Client) error {
 	at := metav1.NewTime(c.started)
 	if _, err := client.Events(metav1.NamespaceDefault).Create(request, &v1.Event{
 		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%x", c.nodeName, c.started.UnixNano())},
-		InvolvedObject: v1.ObjectReference{Kind: "Node", Name: c.nodeName, UID: types.UID(c.nodeName)},
+		InvolvedObject: *kube.NodeReference(c.nodeName),
 		Type:           v1.EventTypeNormal, Reason: "Starting", Action: "StartKubeProxy", Message: "Starting Keelson's proxy half.",
 		Source: v1.EventSource{Component: "kube-proxy", Host: c.nodeName}, ReportingController: "kube-proxy", ReportingInstance: "kube-proxy-" + c.nodeName,
 		FirstTimestamp: at, LastTimestamp: at, Count: 1,

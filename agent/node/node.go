@@ -18,7 +18,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -238,8 +237,7 @@ func (n *Node) awaitProxy(ctx context.Context) {
 }
 
 func (n *Node) event(kind, reason, text string) {
-	// kubectl describe finds a node's events by its name in place of a UID.
-	n.events.Event(&v1.ObjectReference{Kind: "Node", Name: n.cfg.NodeName, UID: types.UID(n.cfg.NodeName)}, kind, reason, text)
+	n.events.Event(kube.NodeReference(n.cfg.NodeName), kind, reason, text)
 }
 
 func message(err error) string {

@@ -38,6 +38,11 @@ func NewEvents(client *Client, component, host string, qps float32, burst int) (
 	return &Events{broadcaster.NewRecorder(scheme, v1.EventSource{Component: component, Host: host}), broadcaster}, nil
 }
 
+// NodeReference is the subject of a node's events. kubectl describe finds them by its name in place of a UID.
+func NodeReference(name string) *v1.ObjectReference {
+	return &v1.ObjectReference{Kind: "Node", Name: name, UID: types.UID(name)}
+}
+
 // Run stops the sending when ctx ends.
 func (e *Events) Run(ctx context.Context) error {
 	<-ctx.Done()
