@@ -166,16 +166,6 @@ func (e *Evictor) report(condition v1.NodeConditionType, pressed bool) {
 	e.node.SetPressure(maps.Clone(e.pressure))
 }
 
-// sleep waits for d or a wake-up, and reports false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration, woken wake.Signal) bool {
-	select {
-	case <-time.After(d):
-	case <-woken:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}
-
 // A faultLog logs a lasting fault once.
 type faultLog struct{ last string }
 

@@ -17,6 +17,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"keelson/internal/wake"
 )
 
 // A machine has 1000 MiB of memory, as much disk, and 1000 PIDs.
@@ -117,7 +119,7 @@ func (m *machine) RemoveDead(ctx context.Context) error {
 
 func (m *machine) evict(ctx context.Context, uid types.UID, order Order) error {
 	m.with(func() { m.evicted, m.orders = append(m.evicted, string(uid)), append(m.orders, order) })
-	if sleep(ctx, order.Grace+300*time.Millisecond, nil) && !m.hungRuntime {
+	if wake.Sleep(ctx, order.Grace+300*time.Millisecond, nil) && !m.hungRuntime {
 		m.with(func() { delete(m.uses, uid) })
 	}
 	if m.hungRuntime || m.hungUnmount {
@@ -146,7 +148,7 @@ func (m *machine) start(t *testing.T, settings Settings) *Evictor {
 			return nil
 		},
 		Stored: func(ctx context.Context) *v1.Node {
-			sleep(ctx, time.Second, nil)
+			wake.Sleep(ctx, time.Second, nil)
 			return &m.stored
 		},
 		SetPressure: func(p map[v1.NodeConditionType]bool) { m.with(func() { m.pressure = p }) },

@@ -13,6 +13,7 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/internal/podspec"
+	"keelson/internal/wake"
 )
 
 const limitsInterval = 10 * time.Second
@@ -20,7 +21,7 @@ const limitsInterval = 10 * time.Second
 // enforceLimits evicts the pods that store more than they said they would.
 func (e *Evictor) enforceLimits(ctx context.Context) {
 	var fault faultLog
-	for sleep(ctx, limitsInterval, nil) {
+	for wake.Sleep(ctx, limitsInterval, nil) {
 		pods := slices.DeleteFunc(e.unevicted(), func(pod *v1.Pod) bool { return !hasStorageLimit(pod) })
 		if len(pods) > 0 {
 			fault.note(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))

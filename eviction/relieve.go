@@ -9,6 +9,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"keelson/internal/wake"
 )
 
 const (
@@ -109,7 +111,7 @@ func (e *Evictor) relieveDisk(ctx context.Context, w *watch, c crossing) error {
 	// Go on once the figure has stopped rising.
 	for range releaseTimeout / settleTime {
 		before := c.available
-		if !sleep(ctx, settleTime, nil) {
+		if !wake.Sleep(ctx, settleTime, nil) {
 			return nil
 		}
 		now, due, err := e.recheck(ctx, w, c)
@@ -147,7 +149,7 @@ func (e *Evictor) measureFiles(ctx context.Context, c crossing, pods []*v1.Pod) 
 		stats, err := e.measure(ctx, c.signal, c.reading, pods)
 		index := byUID(stats)
 		pods = slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool { return !stale(index[pod.UID]) })
-		if len(pods) == 0 || !sleep(ctx, settleTime, nil) {
+		if len(pods) == 0 || !wake.Sleep(ctx, settleTime, nil) {
 			return err
 		}
 	}

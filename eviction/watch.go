@@ -64,7 +64,7 @@ func (e *Evictor) follow(ctx context.Context, w *watch) {
 			wait = w.interval(now, w.alarms.arm(ctx, now))
 		}
 		rested := time.Now().Add(breather)
-		if !sleep(ctx, wait, w.wake) {
+		if !wake.Sleep(ctx, wait, w.wake) {
 			return
 		}
 		time.Sleep(time.Until(rested))

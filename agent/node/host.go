@@ -16,6 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/utils/cpuset"
+
+	"keelson/internal/wake"
 )
 
 // host is the kernel and the resolver, as far as this package asks them.
@@ -67,7 +69,7 @@ func (n *Node) measureHost(ctx context.Context) {
 			slog.Warn("Part of the Node's status cannot be measured; retrying", "err", fault)
 		}
 		lastFault = fault
-		if !pause(ctx, n.cfg.NodeStatusUpdateFrequency.Duration, nil) {
+		if !wake.Sleep(ctx, n.cfg.NodeStatusUpdateFrequency.Duration, nil) {
 			return
 		}
 	}

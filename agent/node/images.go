@@ -10,6 +10,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
 )
 
 const (
@@ -34,7 +36,7 @@ func (n *Node) followImages(ctx context.Context) {
 		} else {
 			slog.Debug("Cannot list images for the Node's status", "err", err)
 		}
-		if !pause(ctx, imageSpacing, nil) || !pause(ctx, imagePoll, n.listImages) {
+		if !wake.Sleep(ctx, imageSpacing, nil) || !wake.Sleep(ctx, imagePoll, n.listImages) {
 			return
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
+
+	"keelson/internal/wake"
 )
 
 // renewLease is the node's heartbeat. It waits on neither the runtime nor the disk.
@@ -35,7 +37,7 @@ func (n *Node) renewLease(ctx context.Context) {
 				lease, delay = nil, retry
 			}
 		}
-		if !pause(ctx, delay, nil) {
+		if !wake.Sleep(ctx, delay, nil) {
 			return
 		}
 	}

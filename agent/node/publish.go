@@ -15,6 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
+
+	"keelson/internal/wake"
 )
 
 // A publisher remembers its last write.
@@ -50,7 +52,7 @@ func (n *Node) publishStatus(ctx context.Context) {
 			retry = longer(retry, maxRetryDelay)
 			delay, early = retry, nil
 		}
-		if !pause(ctx, delay, early) {
+		if !wake.Sleep(ctx, delay, early) {
 			return
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 // register creates the Node unless it exists, and reports whether to go on.
@@ -28,7 +29,7 @@ func (n *Node) register(ctx context.Context) bool {
 		if err == nil {
 			return true
 		}
-		if delay = longer(delay, maxRetryDelay); !pause(ctx, delay, nil) {
+		if delay = longer(delay, maxRetryDelay); !wake.Sleep(ctx, delay, nil) {
 			return false
 		}
 	}

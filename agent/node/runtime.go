@@ -15,6 +15,8 @@ import (
 	"google.golang.org/grpc/status"
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
 )
 
 // Runtime is the part of CRI that speaks of the node as a whole.
@@ -140,7 +142,7 @@ func (n *Node) followRuntime(ctx context.Context) {
 		} else {
 			delay = 0
 		}
-		if !pause(ctx, wait, n.askRuntime) {
+		if !wake.Sleep(ctx, wait, n.askRuntime) {
 			return
 		}
 	}

@@ -4,8 +4,6 @@ import (
 	"context"
 	"sync"
 	"time"
-
-	"keelson/internal/wake"
 )
 
 // A latch opens once and stays open.
@@ -27,16 +25,6 @@ func (l *latch) wait(ctx context.Context) bool {
 	case <-ctx.Done():
 		return false
 	}
-}
-
-// pause waits for a time or for a signal, which may be nil. It reports whether to go on.
-func pause(ctx context.Context, d time.Duration, early wake.Signal) bool {
-	select {
-	case <-time.After(d):
-	case <-early:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }
 
 // longer returns the delay that follows the last one, which is zero after a success.
