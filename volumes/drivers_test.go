@@ -166,6 +166,18 @@ func TestAnInlineVolumeGetsWhatItsDriverAsksForAndKeepsItsSecrets(t *testing.T) 
 	c.wantClean("a")
 }
 
+func TestAPasswordAmongMountOptionsStaysOutOfADriversErrors(t *testing.T) {
+	for _, method := range []string{"Stage", "Publish"} {
+		c := newCluster(newFixture(t))
+		c.pv.Spec.MountOptions = []string{"vers=3.1.1", "password=hunter2"}
+		c.edit(func() {
+			c.failures[method] = status.Error(codes.Internal, "mount -o vers=3.1.1,password=hunter2 failed")
+		})
+		c.wantFailure(claimPod("a", 0), "vers=3.1.1,password=[secret] failed")
+		c.wantClean("a")
+	}
+}
+
 func TestExpansionIsCarriedOutAndRecordedOnTheClaim(t *testing.T) {
 	c, pod := newCluster(newFixture(t)), claimPod("a", 0)
 	ask := func(size string) {

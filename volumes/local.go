@@ -13,6 +13,7 @@ import (
 
 	"keelson/internal/safepath"
 	"keelson/volumes/internal/disk"
+	"keelson/volumes/internal/secret"
 )
 
 // mountLocal binds a folder of the node, or the file system on one of its devices,
@@ -45,7 +46,8 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 		return ready, disk.Bind(source, dir)
 	}
 	// Only the mount program knows every option's spelling.
-	if err := new(mountutils.Mounter).Mount(source, dir, "", append(options, "bind")); err != nil {
+	open, sensitive := secret.Split(options)
+	if err := new(mountutils.Mounter).MountSensitive(source, dir, "", append(open, "bind"), sensitive); err != nil {
 		_ = safepath.Unmount(dir) // the bind may stand without its options
 		return nil, err
 	}
@@ -75,7 +77,8 @@ func (v *Volumes) stageLocal(pv *v1.PersistentVolume, options []string) (string,
 		fsType = *local.FSType
 	}
 	formatter := mountutils.NewSafeFormatAndMount(new(mountutils.Mounter), exec.New())
-	if err := formatter.FormatAndMount(local.Path, stage, fsType, options); err != nil {
+	open, sensitive := secret.Split(options)
+	if err := formatter.FormatAndMountSensitive(local.Path, stage, fsType, open, sensitive); err != nil {
 		return "", fmt.Errorf("mount device %s as %s: %w", local.Path, fsType, err)
 	}
 	return stage, nil

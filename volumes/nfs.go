@@ -13,6 +13,7 @@ import (
 	"keelson/internal/safepath"
 	"keelson/internal/steps"
 	"keelson/volumes/internal/disk"
+	"keelson/volumes/internal/secret"
 )
 
 // mountNFS mounts an export with the node's mount.nfs. Its owners are the server's affair, so fsGroup is not applied.
@@ -34,7 +35,8 @@ func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *
 		options = append(options, "ro")
 	}
 	steps.Report(ctx, "waiting for the NFS server of %q", export)
-	if err := new(mountutils.Mounter).MountSensitiveWithoutSystemd(export, dir, "nfs", options, nil); err != nil {
+	open, sensitive := secret.Split(options)
+	if err := new(mountutils.Mounter).MountSensitiveWithoutSystemd(export, dir, "nfs", open, sensitive); err != nil {
 		return nil, fmt.Errorf("mount %q with the node's mount.nfs: %w", export, err)
 	}
 	return ready, nil

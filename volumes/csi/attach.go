@@ -15,6 +15,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"keelson/internal/steps"
+	"keelson/volumes/internal/secret"
 )
 
 const (
@@ -47,7 +48,7 @@ func (p *Publication) awaitAttachment(ctx context.Context) (publishContext map[s
 			continue
 		}
 		attachment, err := v.options.Objects.VolumeAttachment(ctx, name)
-		if cause = checkAttached(attachment, err); cause == nil && listed {
+		if cause = checkAttached(attachment, p.request.PV, err); cause == nil && listed {
 			return attachment.Status.AttachmentMetadata, nil
 		} else if cause == nil {
 			cause = errors.New("it is attached, but the Node's status does not yet list it as attached and in use")
@@ -77,7 +78,7 @@ func holds(node *v1.Node, name v1.UniqueVolumeName) bool {
 }
 
 // checkAttached explains the outcome of reading a VolumeAttachment, unless it is attached.
-func checkAttached(attachment *storagev1.VolumeAttachment, err error) error {
+func checkAttached(attachment *storagev1.VolumeAttachment, pv *v1.PersistentVolume, err error) error {
 	switch {
 	case apierrors.IsNotFound(err), apierrors.IsForbidden(err): // a node may not ask about one that does not exist
 		return errors.New("the attach controller has not asked for it; another node may still have the volume")
@@ -88,7 +89,7 @@ func checkAttached(attachment *storagev1.VolumeAttachment, err error) error {
 	case attachment.Status.Attached:
 		return nil
 	case attachment.Status.AttachError != nil:
-		return errors.New(attachment.Status.AttachError.Message)
+		return errors.New(secret.Redact(attachment.Status.AttachError.Message, secret.InOptions(pv.Spec.MountOptions)))
 	default:
 		return errors.New("the driver's controller has not answered")
 	}

@@ -62,7 +62,7 @@ func (a *attacher) VolumeAttachment(_ context.Context, name string) (*storagev1.
 
 func TestAPodWaitsForItsAttachmentAndSaysWhy(t *testing.T) {
 	const never = time.Hour
-	failing := &storagev1.VolumeAttachment{Status: storagev1.VolumeAttachmentStatus{AttachError: &storagev1.VolumeError{Message: "no free slot"}}}
+	failing := &storagev1.VolumeAttachment{Status: storagev1.VolumeAttachmentStatus{AttachError: &storagev1.VolumeError{Message: "no free slot for hunter2"}}}
 	leaving := &storagev1.VolumeAttachment{ObjectMeta: metav1.ObjectMeta{DeletionTimestamp: &metav1.Time{}}, Status: storagev1.VolumeAttachmentStatus{Attached: true}}
 	for name, row := range map[string]struct {
 		listed, attached, took time.Duration
@@ -72,7 +72,7 @@ func TestAPodWaitsForItsAttachmentAndSaysWhy(t *testing.T) {
 	}{
 		"late":                 {32 * time.Second, 32 * time.Second, 32 * time.Second, nil, "lun:7", 4, 0},
 		"failing, then good":   {12 * time.Second, 12 * time.Second, 12 * time.Second, failing, "lun:7", 3, 1},
-		"failing":              {never, never, waitLimit, failing, "no free slot", 5, 1},
+		"failing":              {never, never, waitLimit, failing, "no free slot for [secret]", 5, 1},
 		"on another node":      {never, never, waitLimit, nil, "another node may still have", 5, 0},
 		"not yet in use":       {never, 0, waitLimit, nil, "does not yet list it", 5, 0},
 		"still being detached": {0, 7 * time.Second, 10 * time.Second, leaving, "lun:7", 3, 0},
@@ -81,6 +81,7 @@ func TestAPodWaitsForItsAttachmentAndSaysWhy(t *testing.T) {
 			began, events := time.Now(), record.NewFakeRecorder(64)
 			a := &attacher{listedAt: began.Add(row.listed), attachedAt: began.Add(row.attached), before: row.before}
 			pv := &v1.PersistentVolume{}
+			pv.Spec.MountOptions = []string{"password=hunter2"}
 			pv.Spec.CSI = &v1.CSIPersistentVolumeSource{Driver: "driver", VolumeHandle: "handle"}
 			p := &Publication{
 				volumes: New(Options{RootDir: t.TempDir(), Objects: a, Node: a, Events: events, Metrics: prometheus.NewRegistry()}),

@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/steps"
+	"keelson/volumes/internal/secret"
 )
 
 const callTimeout = 2 * time.Minute
@@ -104,22 +105,13 @@ func (c call) Invoke(ctx context.Context, method string, request, reply any, opt
 	if holder, ok := request.(interface{ GetSecrets() map[string]string }); ok {
 		secrets = slices.AppendSeq(secrets, maps.Values(holder.GetSecrets()))
 	}
-	return &callError{c.name, name, status.New(answer.Code(), redact(answer.Message(), secrets))}
+	if holder, ok := request.(interface{ GetVolumeCapability() *spec.VolumeCapability }); ok {
+		secrets = append(secrets, secret.InOptions(holder.GetVolumeCapability().GetMount().GetMountFlags())...)
+	}
+	return &callError{c.name, name, status.New(answer.Code(), secret.Redact(answer.Message(), secrets))}
 }
 
 // NewStream completes grpc.ClientConnInterface.
 func (call) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
 	return nil, errors.ErrUnsupported
-}
-
-// redact removes secrets from a driver's message, which often quotes a command line.
-// The shortest are left, since the gaps that they made in ordinary words would give them away.
-func redact(message string, secrets []string) string {
-	slices.SortFunc(secrets, func(a, b string) int { return len(b) - len(a) })
-	for _, secret := range secrets {
-		if secret = strings.TrimSpace(secret); len(secret) >= 4 {
-			message = strings.ReplaceAll(message, secret, "[secret]")
-		}
-	}
-	return message
 }
