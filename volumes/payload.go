@@ -13,6 +13,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/downward"
 )
@@ -90,7 +91,7 @@ func (v *Volumes) collect(ctx context.Context, pod *v1.Pod, p projection) (_ pay
 }
 
 func (v *Volumes) addConfigMap(ctx context.Context, files *draft, namespace string, source *v1.ConfigMapProjection, mode fs.FileMode) error {
-	optional := source.Optional != nil && *source.Optional
+	optional := ptr.Deref(source.Optional, false)
 	object, err := v.objects.ConfigMap(ctx, namespace, source.Name)
 	if apierrors.IsNotFound(err) && optional {
 		return nil
@@ -110,7 +111,7 @@ func (v *Volumes) addConfigMap(ctx context.Context, files *draft, namespace stri
 }
 
 func (v *Volumes) addSecret(ctx context.Context, files *draft, namespace string, source *v1.SecretProjection, mode fs.FileMode) error {
-	optional := source.Optional != nil && *source.Optional
+	optional := ptr.Deref(source.Optional, false)
 	object, err := v.objects.Secret(ctx, namespace, source.Name)
 	if apierrors.IsNotFound(err) && optional {
 		return nil
@@ -184,11 +185,7 @@ func (v *Volumes) addToken(ctx context.Context, files *draft, pod *v1.Pod, sourc
 	if source.Audience != "" {
 		audiences = []string{source.Audience}
 	}
-	var seconds int64
-	if source.ExpirationSeconds != nil {
-		seconds = *source.ExpirationSeconds
-	}
-	token, refreshAt, err := v.objects.Token(ctx, pod, audiences, seconds)
+	token, refreshAt, err := v.objects.Token(ctx, pod, audiences, ptr.Deref(source.ExpirationSeconds, 0))
 	if err != nil {
 		return time.Time{}, err
 	}

@@ -35,14 +35,19 @@ type ledger struct {
 	mu     sync.Mutex
 	uses   map[use]useState
 	stages map[stage]stageState
-	// attachable has the volumes that a controller attaches.
+	// holds counts the uses and stages of each volume.
+	holds map[v1.UniqueVolumeName]int
+	// attachable has those of these volumes that a controller attaches.
 	attachable sets.Set[v1.UniqueVolumeName]
 	// reported is nil until the Node has been read, since only it knows what an earlier run had attached.
 	reported sets.Set[v1.UniqueVolumeName]
 }
 
 func newLedger(report func([]v1.UniqueVolumeName)) *ledger {
-	return &ledger{report: report, uses: map[use]useState{}, stages: map[stage]stageState{}, attachable: sets.New[v1.UniqueVolumeName]()}
+	return &ledger{
+		report: report, uses: map[use]useState{}, stages: map[stage]stageState{},
+		holds: map[v1.UniqueVolumeName]int{}, attachable: sets.New[v1.UniqueVolumeName](),
+	}
 }
 
 // change makes a change, and reports the volumes in use if they are now others.
@@ -50,17 +55,18 @@ func (l *ledger) change(edit func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	edit()
-	held := sets.New[v1.UniqueVolumeName]()
-	for _, state := range l.uses {
-		held.Insert(state.uniqueName())
-	}
-	for s := range l.stages {
-		held.Insert(s.uniqueName())
-	}
-	l.attachable = l.attachable.Intersection(held)
 	if l.reported != nil && !l.reported.Equal(l.attachable) {
 		l.reported = l.attachable.Clone()
 		l.report(sets.List(l.reported))
+	}
+}
+
+// hold adds to a volume's count. The caller has the lock.
+func (l *ledger) hold(volume id, by int) {
+	name := volume.uniqueName()
+	if l.holds[name] += by; l.holds[name] == 0 {
+		delete(l.holds, name)
+		l.attachable.Delete(name)
 	}
 }
 
@@ -71,14 +77,16 @@ func (l *ledger) open(stored *v1.Node) {
 		for _, attached := range stored.Status.VolumesAttached {
 			l.attachable.Insert(attached.Name)
 		}
+		l.attachable = l.attachable.Intersection(sets.KeySet(l.holds))
 		l.reported = sets.New[v1.UniqueVolumeName]("") // equal to no list, so the first is always sent
 	})
 }
 
 func (l *ledger) setAttachable(volume id, attachable bool) {
 	l.change(func() {
-		if l.attachable.Delete(volume.uniqueName()); attachable {
-			l.attachable.Insert(volume.uniqueName())
+		name := volume.uniqueName()
+		if l.attachable.Delete(name); attachable && l.holds[name] > 0 {
+			l.attachable.Insert(name)
 		}
 	})
 }
@@ -89,18 +97,48 @@ func (l *ledger) want(u use, volume id, migrated bool) (state useState) {
 	l.change(func() {
 		state = l.uses[u]
 		state.id, state.migrated = cmp.Or(state.id, volume), migrated
-		l.uses[u] = state
+		l.putUse(u, state)
 	})
 	return state
 }
 
-func (l *ledger) setUse(u use, state useState) { l.change(func() { l.uses[u] = state }) }
+func (l *ledger) setUse(u use, state useState) { l.change(func() { l.putUse(u, state) }) }
 
-func (l *ledger) dropUse(u use) { l.change(func() { delete(l.uses, u) }) }
+// putUse is setUse for a caller that has the lock.
+func (l *ledger) putUse(u use, state useState) {
+	l.hold(state.id, 1)
+	if before, known := l.uses[u]; known {
+		l.hold(before.id, -1)
+	}
+	l.uses[u] = state
+}
 
-func (l *ledger) setStage(s stage, state stageState) { l.change(func() { l.stages[s] = state }) }
+func (l *ledger) dropUse(u use) {
+	l.change(func() {
+		if before, known := l.uses[u]; known {
+			l.hold(before.id, -1)
+			delete(l.uses, u)
+		}
+	})
+}
 
-func (l *ledger) dropStage(s stage) { l.change(func() { delete(l.stages, s) }) }
+func (l *ledger) setStage(s stage, state stageState) {
+	l.change(func() {
+		if _, known := l.stages[s]; !known {
+			l.hold(s.id, 1)
+		}
+		l.stages[s] = state
+	})
+}
+
+func (l *ledger) dropStage(s stage) {
+	l.change(func() {
+		if _, known := l.stages[s]; known {
+			l.hold(s.id, -1)
+			delete(l.stages, s)
+		}
+	})
+}
 
 func (l *ledger) stage(s stage) (stageState, bool) {
 	l.mu.Lock()

@@ -54,10 +54,10 @@ func (v *Volumes) recall() {
 
 // recallUse also makes good a stage's lost record, without which the volume would be detached while it is mounted.
 func (v *Volumes) recallUse(u use, data volumeData) {
-	v.ledger.uses[u] = useState{id: data.id(), recorded: true}
+	v.ledger.setUse(u, useState{id: data.id(), recorded: true})
 	s := u.stage(data.id())
-	if _, known := v.ledger.stages[s]; !known && mayBeMounted(v.layout.staging(s)) {
-		v.ledger.stages[s] = stageState{context: data.Context}
+	if _, known := v.ledger.stage(s); !known && mayBeMounted(v.layout.staging(s)) {
+		v.ledger.setStage(s, stageState{context: data.Context})
 		warnOf(writeRecord(v.layout.stageRecord(s), volumeData{Driver: s.driver, Handle: s.handle, Context: data.Context}))
 	}
 }
@@ -71,7 +71,7 @@ func (v *Volumes) recallStage(dir, device string, remove func() error) bool {
 		}
 		return false
 	}
-	v.ledger.stages[stage{data.id(), device}] = stageState{context: data.Context}
+	v.ledger.setStage(stage{data.id(), device}, stageState{context: data.Context})
 	return true
 }
 

@@ -14,11 +14,16 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/safepath"
+	"keelson/internal/wake"
 	"keelson/volumes/internal/disk"
 )
 
-// driverPatience is how long one Release waits for a driver to register.
-const driverPatience = 30 * time.Second
+const (
+	// driverPatience is how long one Release waits for a driver to register.
+	driverPatience = 30 * time.Second
+	// unstagePatience is how long it waits for an unstage, which then goes on without it.
+	unstagePatience = 5 * time.Second
+)
 
 // Release unpublishes a pod's volumes, side by side, and unstages those that no other
 // pod wants. It needs nothing from the API, and must not overlap the pod's other calls.
@@ -68,14 +73,24 @@ func (v *Volumes) release(ctx context.Context, u use, state useState) error {
 		return err
 	}
 	v.ledger.dropUse(u)
-	// The stage is not the pod's, so the pod need not outlast a failure. The volume stays in use.
 	if s := u.stage(state.id); !v.ledger.wanted(s) {
+		v.abandon(ctx, s)
+	}
+	return nil
+}
+
+// abandon unstages a volume that its last pod has left. The stage is not the pod's, so
+// the pod need not outlast a failure or a hang. The volume stays in use meanwhile.
+func (v *Volumes) abandon(ctx context.Context, s stage) {
+	done := wake.New()
+	go func() {
+		defer done.Send()
 		if err := v.unstageUnwanted(ctx, s); err != nil {
 			slog.Warn("Cannot unstage a volume yet", "err", err)
 			v.unswept.Send()
 		}
-	}
-	return nil
+	}()
+	wake.Sleep(ctx, unstagePatience, done)
 }
 
 func (v *Volumes) unpublish(ctx context.Context, u use, state useState) error {

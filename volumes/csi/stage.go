@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
 	"time"
@@ -123,7 +122,7 @@ func (v *Volumes) removeStage(ctx context.Context, s stage) error {
 		return removeFolder(ctx, v.layout.stageRecord(s), v.layout.staging(s))
 	}
 	// These must be empty first: a driver may keep in its staging folder what it needs to undo them.
-	if err := errors.Join(removeEmpty(v.layout.devices("publish", s.device)), removeEmpty(v.layout.devices(s.device, "dev"))); err != nil {
+	if err := errors.Join(disk.Remove(v.layout.devices("publish", s.device)), disk.Remove(v.layout.devices(s.device, "dev"))); err != nil {
 		return err
 	}
 	// Some drivers leave the file at which they had bound the device.
@@ -136,17 +135,10 @@ func (v *Volumes) removeStage(ctx context.Context, s stage) error {
 // removeFolder removes a folder with its record, but first its mount point, which must be
 // empty: files there were written while the mount was missing, and are someone's data.
 func removeFolder(ctx context.Context, dir, mountPoint string) error {
-	if err := removeEmpty(mountPoint); err != nil {
+	if err := disk.Remove(mountPoint); err != nil {
 		return err
 	}
 	return safepath.RemoveAll(context.WithoutCancel(ctx), dir)
-}
-
-func removeEmpty(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
 }
 
 // sweep unstages the volumes that no pod wants.

@@ -39,6 +39,14 @@ func Touch(path string) error {
 	return file.Close()
 }
 
+// Remove removes a file or an empty folder, which need not exist.
+func Remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
 // Bind mounts source at target, which must exist.
 func Bind(source, target string) error {
 	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil {

@@ -75,10 +75,7 @@ func RemoveMountPoint(path string) error {
 	if err := safepath.Unmount(path); err != nil {
 		return err
 	}
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return Remove(path)
 }
 
 // UnbindDevice undoes BindFile for a raw device.
