@@ -11,6 +11,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
 )
 
 // hookLimit bounds a hook. The API sets no limit on postStart, and without a
@@ -28,12 +30,10 @@ func Hook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, co
 	case h.HTTPGet != nil:
 		return httpHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h.HTTPGet)
 	case h.Sleep != nil:
-		select {
-		case <-time.After(time.Duration(min(h.Sleep.Seconds, int64(hookLimit/time.Second))) * time.Second):
-			return nil
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, time.Duration(min(h.Sleep.Seconds, int64(hookLimit/time.Second)))*time.Second, nil) {
 			return fmt.Errorf("sleep of %d s was cut short: %w", h.Sleep.Seconds, ctx.Err())
 		}
+		return nil
 	default:
 		return errors.New("the hook has no exec, httpGet or sleep handler")
 	}

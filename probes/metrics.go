@@ -5,6 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 // metrics are the series of /metrics/probes. A pod's last until it ends, through its containers' restarts.
@@ -12,9 +13,12 @@ type metrics struct {
 	results   *prometheus.CounterVec
 	durations *prometheus.HistogramVec
 
-	// pods are those with series. Scheduler.mu guards it.
-	pods map[types.UID]types.NamespacedName
+	// series lists each pod's, since a search by label would read every other pod's too. Scheduler.mu guards it.
+	series map[types.UID]sets.Set[series]
 }
+
+// A series is the labels of one count of results, but for the pod's UID.
+type series struct{ kind, container, pod, namespace, result string }
 
 func newMetrics() *metrics {
 	return &metrics{
@@ -22,7 +26,7 @@ func newMetrics() *metrics {
 			[]string{"probe_type", "container", "pod", "namespace", "pod_uid", "result"}),
 		durations: prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: "prober_probe_duration_seconds", Help: "How long those probes took."},
 			[]string{"probe_type", "container", "pod", "namespace"}),
-		pods: map[types.UID]types.NamespacedName{},
+		series: map[types.UID]sets.Set[series]{},
 	}
 }
 
@@ -41,15 +45,19 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 
 func (m *metrics) count(t Target, kind Kind, v verdict, took time.Duration) {
 	result := [...]string{succeeded: "successful", warned: "successful", failed: "failed", errored: "unknown"}[v]
-	m.pods[t.Pod.UID] = types.NamespacedName{Namespace: t.Pod.Namespace, Name: t.Pod.Name}
-	m.results.WithLabelValues(kind.String(), t.Container.Name, t.Pod.Name, t.Pod.Namespace, string(t.Pod.UID), result).Inc()
-	m.durations.WithLabelValues(kind.String(), t.Container.Name, t.Pod.Name, t.Pod.Namespace).Observe(took.Seconds())
+	uid, s := t.Pod.UID, series{kind.String(), t.Container.Name, t.Pod.Name, t.Pod.Namespace, result}
+	if m.series[uid] == nil {
+		m.series[uid] = sets.New[series]()
+	}
+	m.series[uid].Insert(s)
+	m.results.WithLabelValues(s.kind, s.container, s.pod, s.namespace, string(uid), s.result).Inc()
+	m.durations.WithLabelValues(s.kind, s.container, s.pod, s.namespace).Observe(took.Seconds())
 }
 
 func (m *metrics) forget(uid types.UID) {
-	if name, counted := m.pods[uid]; counted {
-		delete(m.pods, uid)
-		m.results.DeletePartialMatch(prometheus.Labels{"pod_uid": string(uid)})
-		m.durations.DeletePartialMatch(prometheus.Labels{"pod": name.Name, "namespace": name.Namespace})
+	for s := range m.series[uid] {
+		m.results.DeleteLabelValues(s.kind, s.container, s.pod, s.namespace, string(uid), s.result)
+		m.durations.DeleteLabelValues(s.kind, s.container, s.pod, s.namespace)
 	}
+	delete(m.series, uid)
 }
