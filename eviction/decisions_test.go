@@ -150,7 +150,7 @@ func TestCacheCountsAsAvailable(t *testing.T) {
 		"a large mapping":  {v2(800, 800), 760},
 		"v1 takes totals ": {fmt.Sprintf("mapped_file 0\ninactive_file 0\nactive_file 0\ntotal_mapped_file %d\ntotal_inactive_file %d\ntotal_active_file %d\n", 20*mi, 50*mi, 800*mi), 840},
 	} {
-		if got := memoryReading(stats, test.stat); got.available != test.want*mi || got.capacity != 1000*mi {
+		if got := memoryReading(stats, []byte(test.stat)); got.available != test.want*mi || got.capacity != 1000*mi {
 			t.Errorf("%s: got %+v, want %d MiB available", name, got, test.want)
 		}
 	}

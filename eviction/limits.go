@@ -8,7 +8,6 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	podresource "k8s.io/component-helpers/resource"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
@@ -48,20 +47,20 @@ func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
 	return errors.Join(unmeasured, err)
 }
 
-func podStorageLimit(pod *v1.Pod) (resource.Quantity, bool) {
-	limit, set := podresource.PodLimits(pod, podresource.PodResourcesOptions{})[v1.ResourceEphemeralStorage]
-	return limit, set
-}
-
 // hasSizeLimit leaves out volumes in memory, which the kernel holds to their size.
 func hasSizeLimit(volume v1.Volume) bool {
 	dir := volume.EmptyDir
 	return dir != nil && onNodeDisk(volume) && dir.SizeLimit != nil && dir.SizeLimit.Sign() > 0
 }
 
+// hasStorageLimit is asked of every pod at each interval, so it adds nothing up.
 func hasStorageLimit(pod *v1.Pod) bool {
-	_, set := podStorageLimit(pod)
-	return set || slices.ContainsFunc(pod.Spec.Volumes, hasSizeLimit)
+	for c := range podspec.Containers(pod) {
+		if _, set := c.Resources.Limits[v1.ResourceEphemeralStorage]; set {
+			return true
+		}
+	}
+	return slices.ContainsFunc(pod.Spec.Volumes, hasSizeLimit)
 }
 
 // overLimit returns the first limit that a pod exceeds, as the metric names it, or "".
@@ -75,7 +74,7 @@ func overLimit(pod *v1.Pod, stats statsapi.PodStats, oneDisk bool) (limit, messa
 		}
 	}
 	used := fileUse(storage, stats.EphemeralStorage)
-	if most, set := podStorageLimit(pod); set && used > most.Value() {
+	if most, set := podresource.PodLimits(pod, podresource.PodResourcesOptions{})[storage]; set && used > most.Value() {
 		return "ephemeralpodfs.limit", fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. %s", &most, usage(used))
 	}
 	for _, c := range stats.Containers {

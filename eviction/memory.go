@@ -1,14 +1,14 @@
 package eviction
 
 import (
+	"bytes"
 	"context"
-	"os"
 	"path/filepath"
-	"strconv"
-	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"keelson/internal/kernelfile"
 )
 
 func (e *Evictor) readMemory(ctx context.Context) (readings, error) {
@@ -51,13 +51,15 @@ func (e *Evictor) measure(ctx context.Context, signal Signal, r reading, pods []
 	return stats, err
 }
 
-// readStat returns "" for a cgroup that has gone.
-func readStat(dir string) string {
-	text, _ := os.ReadFile(filepath.Join(dir, "memory.stat"))
-	return string(text)
+// readStat returns nothing for a cgroup that has gone.
+func readStat(dir string) []byte {
+	var r kernelfile.Reader
+	defer r.Close()
+	_ = r.Enter(dir) // The read fails too.
+	return r.Text("memory.stat")
 }
 
-func memoryReading(stats *statsapi.MemoryStats, memoryStat string) reading {
+func memoryReading(stats *statsapi.MemoryStats, memoryStat []byte) reading {
 	capacity := number(stats.AvailableBytes) + workingSet(stats)
 	return reading{available: max(0, capacity-inUse(stats, memoryStat, capacity)), capacity: capacity, charged: number(stats.UsageBytes)}
 }
@@ -65,20 +67,23 @@ func memoryReading(stats *statsapi.MemoryStats, memoryStat string) reading {
 // inUse is a cgroup's usage without its page cache. The working set includes the cache's active
 // half, which the kernel reclaims just as well. Mapped files, up to a tenth of the capacity,
 // stay counted: programs are among them, and a node that drops those stalls.
-func inUse(stats *statsapi.MemoryStats, memoryStat string, capacity int64) int64 {
-	fields := map[string]int64{}
-	for line := range strings.Lines(memoryStat) {
-		// In cgroup v1 the totals, which include child cgroups, come last and so prevail.
-		key, value, _ := strings.Cut(strings.TrimPrefix(strings.TrimSpace(line), "total_"), " ")
-		switch key {
-		case "active_file", "inactive_file", "mapped_file", "file_mapped":
-			fields[key], _ = strconv.ParseInt(value, 10, 64)
-		}
-	}
-	if len(fields) == 0 {
+func inUse(stats *statsapi.MemoryStats, memoryStat []byte, capacity int64) int64 {
+	if len(memoryStat) == 0 {
 		return workingSet(stats)
 	}
+	var active, inactive, mapped int64
+	for key, rest := range kernelfile.Lines(memoryStat) {
+		// In cgroup v1 the totals, which include child cgroups, come last and so prevail.
+		switch n := int64(kernelfile.Number(rest)); string(bytes.TrimPrefix(key, []byte("total_"))) {
+		case "active_file":
+			active = n
+		case "inactive_file":
+			inactive = n
+		case "mapped_file", "file_mapped":
+			mapped = n
+		}
+	}
 	// Both halves come from one reading, since pages move between them all the time.
-	programs := min(fields["mapped_file"]+fields["file_mapped"], capacity/10)
-	return max(0, number(stats.UsageBytes)-fields["inactive_file"]-max(0, fields["active_file"]-programs))
+	programs := min(mapped, capacity/10)
+	return max(0, number(stats.UsageBytes)-inactive-max(0, active-programs))
 }
