@@ -197,10 +197,8 @@ func (l *Log) finish(ctx context.Context, d *decoder, buffer []byte) error {
 		return err
 	}
 	for wait := min(flushTime-time.Since(info.ModTime()), flushTime); wait > 0; wait = flushTime {
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, wait, nil) {
 			return ctx.Err()
-		case <-time.After(wait):
 		}
 		if n, err := l.drain(d, buffer); n == 0 || err != nil {
 			return err

@@ -14,6 +14,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
@@ -250,6 +251,25 @@ func TestQuietLogIsRotatedWithoutWaitingForTheInterval(t *testing.T) {
 	}
 	cancel()
 	must(t, <-done)
+}
+
+func TestOnlyALogThatHasFallenQuietIsLeftToInotify(t *testing.T) {
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC)
+	must(t, err)
+	defer func() { _ = unix.Close(fd) }()
+	synctest.Test(t, func(t *testing.T) {
+		c := newContainer(t)
+		r := NewRotator(c, 1<<20, 5, 10*time.Second)
+		r.changes.fd, r.changes.waiters = fd, map[int]map[*func()]struct{}{}
+		r.Track("c1", c.path)
+		c.print(t, 1)
+		for i, want := range []time.Duration{pace, pace, backstop} {
+			time.Sleep(lull / 2)
+			if gap, _ := r.measure(r.logs["c1"]); gap != want {
+				t.Errorf("look %d: the next is in %s, want %s", i, gap, want)
+			}
+		}
+	})
 }
 
 func TestDeletedLogIsBegunAgain(t *testing.T) {

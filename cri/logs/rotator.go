@@ -20,13 +20,18 @@ const (
 	pace = 250 * time.Millisecond
 	// minGap is the shortest.
 	minGap = 10 * time.Millisecond
+	// lull is how long a log stays on the beat after it last grew. For one that is
+	// written every second, that is far cheaper than a wake-up for each line.
+	lull = 2 * time.Second
+	// backstop is how often a log that inotify watches is measured all the same.
+	backstop = time.Minute
 )
 
 // A Rotator keeps the logs of running containers within their size.
 //
 // One timer serves all logs. A log that grows is measured again before it can
-// fill at its present rate. One that does not is left to inotify, and otherwise
-// measured once an interval.
+// fill at its present rate. One that has fallen quiet is left to inotify. One
+// that cannot be measured or rotated is tried again after the interval.
 type Rotator struct {
 	runtime  Runtime
 	maxSize  int64
@@ -38,6 +43,8 @@ type Rotator struct {
 
 	mu   sync.Mutex
 	logs map[string]*tracked
+	// wakesAt is what the timer is set for, or zero.
+	wakesAt time.Time
 }
 
 // tracked is the log of one running container.
@@ -45,9 +52,9 @@ type tracked struct {
 	containerID, path string
 
 	// Only whoever has set busy uses these.
-	size       int64
-	measuredAt time.Time
-	unwatch    func()
+	size               int64
+	measuredAt, grewAt time.Time
+	unwatch            func()
 
 	// Rotator.mu guards these.
 	due time.Time
@@ -134,6 +141,7 @@ func (r *Rotator) nextDue() (next time.Time, ok bool) {
 			next, ok = log.due, true
 		}
 	}
+	r.wakesAt = next
 	return next, ok
 }
 
@@ -147,18 +155,21 @@ func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
 	now := time.Now()
 	grown, elapsed := info.Size()-log.size, now.Sub(log.measuredAt)
 	log.size, log.measuredAt = info.Size(), now
+	if grown != 0 {
+		log.grewAt = now
+	}
 	if log.size >= r.maxSize {
 		log.size = 0
 		return gapBefore(r.maxSize, grown, elapsed), true
 	}
-	if grown != 0 {
+	if now.Sub(log.grewAt) < lull {
 		return gapBefore(r.maxSize-log.size, grown, elapsed), false
 	}
 	var watched bool
 	log.unwatch, watched = r.changes.once(log.path, func() { r.stir(log) })
 	// A write just before the watch began raised no event.
 	if info, err := os.Lstat(log.path); watched && err == nil && info.Size() == log.size {
-		return r.interval, false
+		return max(r.interval, backstop), false
 	}
 	return pace, false
 }
@@ -204,7 +215,10 @@ func (r *Rotator) stir(log *tracked) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	log.stirred, log.due = true, after(pace)
-	r.wake.Send()
+	// Each wake-up looks through all logs, and the coming beat is usually set already.
+	if r.wakesAt.IsZero() || log.due.Before(r.wakesAt) {
+		r.wake.Send()
+	}
 }
 
 // after returns a time at most gap from now. Gaps of pace or more end on a
