@@ -75,8 +75,17 @@ func (s *State) interrupted(c *cri.Container) bool {
 	if !c.Exited() || c.Reason != "StartError" || s.Notes[c.ID].StartRefused {
 		return false
 	}
+	if s.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && mayHaveRun(c) {
+		return false
+	}
 	last := s.LastStatus(c.Name)
 	return last == nil || RuntimeID(last.ContainerID) != c.ID
+}
+
+// mayHaveRun reports whether containerd gave up a start at one of its last two steps,
+// by when the process may have begun. A pod that never restarts must not run it again.
+func mayHaveRun(c *cri.Container) bool {
+	return strings.HasPrefix(c.Message, "failed to start containerd task") || strings.HasPrefix(c.Message, "failed to update container")
 }
 
 // LastStatus returns what the last published status said of a container, or nil.
