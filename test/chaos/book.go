@@ -14,13 +14,20 @@ import (
 
 // What is counted, beside each kind of fault.
 const (
-	killed       = "kills of Keelson"
-	churned      = "pods and Jobs churned"
-	answered     = "requests answered"
-	failed       = "requests failed"
-	excused      = "requests failed between a flush of their node's rules and the repair (excused)"
-	failedStarts = "restarts shown by pods that met a full disk or a restart of containerd (excused unless the process ran again)"
-	problems     = "problems"
+	killed   = "kills of Keelson"
+	churned  = "pods and Jobs churned"
+	answered = "requests answered"
+	failed   = "requests failed"
+	excused  = "requests failed between a flush of their node's rules and the repair (excused)"
+	problems = "problems"
+)
+
+// What containerd's log may excuse.
+const (
+	repeats       = "repeated runs"
+	shownRestarts = "restarts in a status"
+	failedJobPods = "failed pods of Jobs"
+	excusedByLog  = " that containerd's log shows to be its own doing (excused, and listed above)"
 )
 
 const shownProblems = 40
@@ -37,7 +44,10 @@ func (b *book) count(what string, n int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.counts == nil {
-		b.counts = map[string]int{failed: 0, excused: 0, failedStarts: 0, problems: 0}
+		b.counts = map[string]int{failed: 0, excused: 0, problems: 0}
+		for _, kind := range []string{repeats, shownRestarts, failedJobPods} {
+			b.counts[kind+excusedByLog] = 0
+		}
 	}
 	b.counts[what] += n
 }
@@ -63,7 +73,13 @@ func (b *book) problem(err error) {
 	}
 }
 
+// repairLimit bounds the time for which a flush excuses requests. Kills of the agent may fall into it.
+const repairLimit = 30 * time.Second
+
 func (b *book) gap(length time.Duration) {
+	if length > repairLimit {
+		b.problem(fmt.Errorf("flushed rules took %s to work again", length))
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.longestGap = max(b.longestGap, length)

@@ -152,27 +152,22 @@ func (r *run) checkEnd(ctx context.Context, n *node) error {
 	return ctx.Err()
 }
 
-// checkRuns reads the containers' own record of their runs.
+// checkRuns reads the containers' own record of their runs, and containerd's.
 func (r *run) checkRuns(ctx context.Context, n *node) error {
 	journal, err := n.ReadFile(ctx, journalDir+"/runs")
-	runs := map[string]int{}
-	for _, line := range labtest.Lines(journal) {
-		runs[line]++
-	}
-	r.book.count("containers that ran", len(runs))
 	log, unread := os.ReadFile(n.LogFile("containerd"))
-	if unread != nil {
-		return unread
+	if err := errors.Join(err, unread); err != nil {
+		return err
 	}
-	spoiled := spoiledRuns(string(log))
-	for line, count := range runs {
-		pod, container, _ := strings.Cut(line, " ")
-		extra := max(count-runsOf(container), 0)
-		r.book.count("runs repeated because containerd killed or lost them (excused)", min(extra, spoiled[line]))
-		r.book.problem(labtest.Want(extra <= spoiled[line], "container %s of pod %s ran %d times", container, pod, count))
+	for _, line := range labtest.Lines(journal) {
+		n.tally.runs[line]++
 	}
+	histories := n.histories(string(log))
+	n.tally.judge(&r.book, histories)
 	for _, before := range n.steady {
-		r.book.problem(labtest.Want(runs[before.Name+" app"] > 0, "the journal of %s lacks pod %s", n.Name, before.Name))
+		r.book.problem(labtest.Want(n.tally.runs[before.Name+" app"] > 0, "the journal of %s lacks pod %s", n.Name, before.Name))
+		h := histories[before.Name+" app"]
+		r.book.problem(labtest.Want(h != nil && h.sound > 0, "containerd's log on %s shows no start of pod %s", n.Name, before.Name))
 		after, err := r.pods().Get(ctx, before.Name, metav1.GetOptions{})
 		if err != nil {
 			return err
@@ -181,5 +176,5 @@ func (r *run) checkRuns(ctx context.Context, n *node) error {
 		r.book.problem(labtest.Want(labtest.IsReady(after) && is.ContainerID == was.ContainerID && is.RestartCount == 0,
 			"pod %s did not last: %s", after.Name, after.Status.String()))
 	}
-	return err
+	return nil
 }

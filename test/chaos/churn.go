@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	batchv1 "k8s.io/api/batch/v1"
@@ -95,9 +94,8 @@ func (r *run) await(ctx context.Context, name, what string, met func(*v1.Pod) bo
 	return pod, err
 }
 
-// serve runs a pod until it is Ready and use has returned, and checks its restart counts before deleting it.
+// serve runs a pod until it is Ready and use has returned, and notes its restart counts before deleting it.
 func (r *run) serve(ctx context.Context, n *node, pod *v1.Pod, use func() error) error {
-	hazards := n.hazards.Load()
 	if _, err := r.pods().Create(ctx, pod, metav1.CreateOptions{}); err != nil {
 		return err
 	}
@@ -111,15 +109,7 @@ func (r *run) serve(ctx context.Context, n *node, pod *v1.Pod, use func() error)
 	if err != nil {
 		return err
 	}
-	for _, s := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
-		switch extra := int(s.RestartCount) + 1 - runsOf(s.Name); {
-		case extra <= 0:
-		case hazards%2 == 1 || hazards != n.hazards.Load():
-			r.book.count(failedStarts, extra)
-		default:
-			r.book.problem(fmt.Errorf("container %s of pod %s shows %d restarts; the last state was %s", s.Name, pod.Name, s.RestartCount, s.LastTerminationState.String()))
-		}
-	}
+	n.see(pod)
 	return r.pods().Delete(ctx, pod.Name, metav1.DeleteOptions{})
 }
 
@@ -159,7 +149,7 @@ func (r *run) web(ctx context.Context, n *node, name string, _ *rand.Rand) error
 
 // job runs to its end. Its controller replaces a pod whose start a fault has spoilt.
 func (r *run) job(ctx context.Context, n *node, name string, _ *rand.Rand) error {
-	hazards, jobs := n.hazards.Load(), r.cluster.Client.BatchV1().Jobs(namespace)
+	jobs := r.cluster.Client.BatchV1().Jobs(namespace)
 	pod := newPod(name, n, container("work", "sleep 1"))
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
 	job, err := jobs.Create(ctx, &batchv1.Job{
@@ -177,11 +167,14 @@ func (r *run) job(ctx context.Context, n *node, name string, _ *rand.Rand) error
 	}); err != nil {
 		return err
 	}
-	if hazards%2 == 1 || hazards != n.hazards.Load() {
-		r.book.count("pods of Jobs that failed with a full disk or a restart of containerd (excused)", int(job.Status.Failed))
-	} else {
-		r.book.problem(labtest.Want(job.Status.Failed == 0, "%d pods of Job %s failed without cause", job.Status.Failed, name))
+	pods, err := r.pods().List(ctx, metav1.ListOptions{LabelSelector: "app=" + name})
+	if err != nil {
+		return err
 	}
+	for i := range pods.Items {
+		n.see(&pods.Items[i])
+	}
+	n.tally.failedPods[name] = int(job.Status.Failed)
 	return jobs.Delete(ctx, name, metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationBackground)})
 }
 

@@ -30,9 +30,11 @@ func (r *run) kill(ctx context.Context, n *node, random *rand.Rand) error {
 	if len(n.PIDs()) == 0 {
 		return r.revive(ctx, n)
 	}
+	began := time.Now()
 	if err := n.Kill(ctx); err != nil {
 		return err
 	}
+	n.during(&n.kills, began)
 	r.book.count(killed, 1)
 	if err := pause(ctx, random, 0, time.Second); err != nil {
 		return err
@@ -79,8 +81,7 @@ func (r *run) upsets() func(context.Context, *rand.Rand) error {
 }
 
 func (r *run) restartRuntime(ctx context.Context, n *node, random *rand.Rand) error {
-	n.hazards.Add(1)
-	defer n.hazards.Add(1)
+	defer n.during(&n.restarts, time.Now())
 	if err := n.StopContainerd(ctx); err != nil {
 		return err
 	}
@@ -91,8 +92,7 @@ func (r *run) restartRuntime(ctx context.Context, n *node, random *rand.Rand) er
 }
 
 func (r *run) fillDisk(ctx context.Context, n *node, random *rand.Rand) error {
-	n.hazards.Add(1)
-	defer n.hazards.Add(1)
+	defer n.during(&n.fullDisks, time.Now())
 	// Both writers end when there is no room. The first check keeps them to the node's own small disk.
 	const fill = `
 mountpoint -q /mnt/disk

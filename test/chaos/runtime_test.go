@@ -1,26 +1,84 @@
 package main
 
 import (
-	"maps"
+	"os"
+	"slices"
+	"strings"
 	"testing"
+	"time"
 )
 
+// The files in testdata are excerpts of containerd's logs from chaos runs, with shortened IDs.
+func excerpt(t *testing.T, name string) string {
+	t.Helper()
+	log, err := os.ReadFile("testdata/" + name + ".txt")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(log)
+}
+
+// secondAt returns a fault that lasts a second, on the day of the excerpts.
+func secondAt(clock string) []span {
+	from, _ := time.Parse(time.DateTime, "2026-12-25 "+clock)
+	return []span{{from, from.Add(time.Second)}}
+}
+
 func TestOnlyRunsThatContainerdSpoiledAreExcused(t *testing.T) {
-	const log = `msg="RunPodSandbox for name:\"web\" uid:\"u\" namespace:\"default\" returns sandbox id \"s1\""
-msg="CreateContainer within sandbox \"s1\" for name:\"init\" returns container id \"c1\""
-msg="CreateContainer within sandbox \"s1\" for name:\"init\" attempt:1 returns container id \"c2\""
-msg="CreateContainer within sandbox \"s1\" for name:\"app\" returns container id \"c3\""
-msg="StartContainer for \"c1\" failed" error="rpc error: code = Unknown desc = failed to start containerd task \"c1\": context canceled"
-msg="cleaning leaked shim process" id=c1 namespace=k8s.io
-msg="cleaning leaked shim process" id=c2 namespace=k8s.io
-msg="cleaning leaked shim process" id=s1 namespace=k8s.io
-msg="StartContainer for \"c3\" failed" error="rpc error: code = Unknown desc = failed to create containerd task: failed to create shim task: context canceled"
-msg="CreateContainer within sandbox \"s1\" for name:\"app\" attempt:1 returns container id \"c4\""
-msg="StartContainer for \"c4\" failed" error="rpc error: code = Unknown desc = failed to update container \"c4\" state: failed to checkpoint status"
-msg="CreateContainer within sandbox \"s1\" for name:\"app\" attempt:2 returns container id \"c5\""
-msg="Failed to load container status for \"c5\"" error="failed to load task"
-`
-	if got := spoiledRuns(log); !maps.Equal(got, map[string]int{"web init": 2, "web app": 2}) {
-		t.Errorf("got %v", got)
+	for _, c := range []struct {
+		name, file, container string
+		edit                  []string
+		faults                *witness
+		sound                 int
+		spoiled               []string
+	}{
+		{"the caller was killed", "cut-off", "churn-node2-51 init", nil, &witness{kills: secondAt("20:18:31")}, 1, []string{cutOff}},
+		{"a living agent cancelled its call", "cut-off", "churn-node2-51 init", nil, &witness{kills: secondAt("20:18:40")}, 1, nil},
+		{"the disk was full", "unsaved", "churn-node2-148 app", nil, &witness{fullDisks: secondAt("21:12:16")}, 1, []string{unsaved}},
+		{"the disk had room", "unsaved", "churn-node2-148 app", nil, &witness{}, 1, nil},
+		{"the exit code was lost", "lost-exit", "churn-node1-65 init", nil, &witness{}, 1, []string{lostExit}},
+		{"the exit code was kept", "lost-exit", "churn-node1-65 init", []string{"cleaning leaked", "other"}, &witness{}, 2, nil},
+		{"only the status shows the loss", "lost-exit", "churn-node1-65 init", []string{"cleaning leaked", "other"}, &witness{givenUp: []string{"04e27c"}}, 1, []string{lostExit}},
+		{"the agent broke what containerd loads", "lost-exit", "churn-node1-65 init",
+			[]string{`cleaning leaked shim process" id=04e27c`, `Failed to load container status for \"04e27c\"" error="failed to create and open log file"`}, &witness{}, 2, nil},
+		{"the start was lost", "lost-start", "churn-node2-109 app", nil, &witness{}, 1, []string{lostStart}},
+		{"it was shown as never started", "started-again", "churn-node2-115 init", nil, &witness{}, 1, []string{lostStart}},
+		{"the agent had stopped it", "stopped", "churn-node2-29 crasher", nil, &witness{}, 2, nil},
+	} {
+		got := c.faults.histories(strings.NewReplacer(c.edit...).Replace(excerpt(t, c.file)))[c.container]
+		if got == nil || got.sound != c.sound || !slices.Equal(got.spoiled, c.spoiled) {
+			t.Errorf("%s: got %+v, want %d sound runs and %q", c.name, got, c.sound, c.spoiled)
+		}
+	}
+}
+
+func TestEachRepeatRestartAndFailureNeedsACauseOfItsOwn(t *testing.T) {
+	const lost, other = "churn-node1-65 init", "churn-node2-51 init"
+	histories := new(witness).histories(excerpt(t, "lost-exit") + excerpt(t, "cut-off") + excerpt(t, "job"))
+	for _, c := range []struct {
+		tally    tally
+		kind     string
+		problems int
+	}{
+		{tally{runs: map[string]int{lost: 2, other: 1}}, repeats, 0},
+		{tally{runs: map[string]int{lost: 3}}, repeats, 1},
+		{tally{runs: map[string]int{other: 2}}, repeats, 1},
+		{tally{runs: map[string]int{"unheard of": 2}}, repeats, 1},
+		{tally{restarts: map[string]int{lost: 1}}, shownRestarts, 0},
+		{tally{restarts: map[string]int{other: 1}}, shownRestarts, 1},
+		{tally{failedPods: map[string]int{"churn-node2-50": 1}}, failedJobPods, 0},
+		{tally{failedPods: map[string]int{"churn-node2-5": 1}}, failedJobPods, 1},
+	} {
+		var b book
+		c.tally.judge(&b, histories)
+		if b.total(problems) != c.problems || b.total(c.kind+excusedByLog) != 1-c.problems {
+			t.Errorf("%+v: got %v", c.tally, b.counts)
+		}
+	}
+
+	var b book
+	tally{}.judge(&b, map[string]*history{"web app": {sound: 2, spoiled: []string{cutOff}}})
+	if b.verdict() == nil {
+		t.Error("a spoiled run covers for a second sound one")
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"sync"
-	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -40,9 +39,9 @@ type node struct {
 	streams []*stream
 	// spared is held to kill the agent, and to keep it from being killed.
 	spared sync.Mutex
-	// hazards is raised at the start and at the end of each fault that can make a container's start fail.
-	hazards atomic.Int64
-	made    int
+	witness
+	tally tally
+	made  int
 
 	startThings []string
 	startLevel  level
@@ -84,7 +83,7 @@ func (n *node) networkOf(ctx context.Context, pod *v1.Pod) (string, error) {
 
 func (r *run) setUp(ctx context.Context) error {
 	for i, mode := range []string{"iptables", "nftables"} {
-		r.nodes = append(r.nodes, &node{Node: r.cluster.Nodes[i], mode: mode})
+		r.nodes = append(r.nodes, &node{Node: r.cluster.Nodes[i], mode: mode, tally: tally{runs: map[string]int{}, restarts: map[string]int{}, failedPods: map[string]int{}}})
 	}
 	// Or one node's rules would serve the requests that the other's let through.
 	if _, err := r.cluster.Hub.Run(ctx, "ip", "route", "replace", "blackhole", sandbox.ServiceCIDR); err != nil {
