@@ -5,10 +5,14 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"runtime"
+	"slices"
 	"strconv"
 	"strings"
+	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"golang.org/x/sys/unix"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/lab"
 )
@@ -24,41 +28,124 @@ func procField(file, name string) (string, error) {
 	return "", err
 }
 
-// readMemory adds a sample of the resident memory of all the agent's processes.
-func (b *bench) readMemory(ctx context.Context, into *[]float64) error {
-	if err := sleep(ctx, rest); err != nil {
-		return err
+func procMiB(file, name string) (float64, error) {
+	field, readErr := procField(file, name)
+	kib, err := strconv.ParseFloat(strings.TrimSuffix(field, " kB"), 64)
+	return kib / 1024, cmp.Or(readErr, err)
+}
+
+func procHas(pid int, file, text string) bool {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file)) // a process that has gone has nothing
+	return strings.Contains(string(content), text)
+}
+
+func processes(wanted func(pid int) bool) (pids []int) {
+	entries, _ := os.ReadDir("/proc") // the callers count what was found
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil && wanted(pid) {
+			pids = append(pids, pid)
+		}
 	}
-	pids, expected := b.node.PIDs(), 1
-	if b.node.Agent().Kind == lab.Stock {
+	return pids
+}
+
+func (c *contender) agentProcesses() ([]int, error) {
+	pids, expected := c.node.PIDs(), 1
+	if c.agent.Kind == lab.Stock {
 		expected = 2
 	}
 	if len(pids) != expected {
-		return fmt.Errorf("%d of its %d processes run", len(pids), expected)
+		return nil, fmt.Errorf("%d of its %d processes run", len(pids), expected)
 	}
+	return pids, nil
+}
+
+// readMemory adds a sample of the resident memory of all the agent's processes.
+func (c *contender) readMemory(into figure) error {
+	pids, err := c.agentProcesses()
 	var total float64
 	for _, pid := range pids {
-		field, readErr := procField(fmt.Sprintf("/proc/%d/status", pid), "VmRSS")
-		kib, err := strconv.ParseFloat(strings.TrimSuffix(field, " kB"), 64)
-		if err := cmp.Or(readErr, err); err != nil {
-			return fmt.Errorf("read the memory of process %d: %w", pid, err)
-		}
-		total += kib / 1024
+		mib, readErr := procMiB(fmt.Sprintf("/proc/%d/status", pid), "VmRSS")
+		total, err = total+mib, cmp.Or(err, readErr)
 	}
-	*into = append(*into, total)
-	return nil
+	c.figures.add(into, total)
+	return err
+}
+
+// A meter counts the CPU time of processes, with that of the programs that they have run and waited for.
+type meter struct {
+	pids  []int
+	since time.Time
+	base  time.Duration
+}
+
+func (c *contender) meterAgent() (meter, error) {
+	pids, err := c.agentProcesses()
+	m := meter{pids: pids}
+	err = cmp.Or(err, m.reset())
+	return m, err
+}
+
+// meterRuntime covers the node's containerd and its shims.
+func (c *contender) meterRuntime() (meter, error) {
+	spaceOf := func(pid int) string {
+		space, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", pid)) // a process that has gone has none
+		return space
+	}
+	daemon, _ := c.node.PID("containerd")
+	m := meter{pids: processes(func(pid int) bool { return procHas(pid, "comm", "containerd") && spaceOf(pid) == spaceOf(daemon) })}
+	if !slices.Contains(m.pids, daemon) || len(m.pids) <= c.pods {
+		return m, fmt.Errorf("found %d processes of the runtime, want containerd and %d shims", len(m.pids), c.pods)
+	}
+	err := m.reset()
+	return m, err
+}
+
+func (m *meter) reset() (err error) {
+	m.since = time.Now()
+	m.base, err = cpuTime(m.pids)
+	return err
+}
+
+func (m *meter) read() (used time.Duration, millicores float64, err error) {
+	total, err := cpuTime(m.pids)
+	used = total - m.base
+	return used, 1000 * used.Seconds() / time.Since(m.since).Seconds(), err
+}
+
+func cpuTime(pids []int) (total time.Duration, _ error) {
+	const tick, schedulerClock = 10 * time.Millisecond, 2
+	for _, pid := range pids {
+		var own unix.Timespec
+		// This is the clock that clock_getcpuclockid(3) names.
+		if err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &own); err != nil {
+			return 0, fmt.Errorf("read the CPU time of process %d: %w", pid, err)
+		}
+		total += time.Duration(own.Nano())
+		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+		if err != nil {
+			return 0, err
+		}
+		// Fields 16 and 17 are the children's; the name, field 2, may have spaces.
+		for _, field := range strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')'):]))[14:16] {
+			ticks, err := strconv.Atoi(field)
+			if err != nil {
+				return 0, err
+			}
+			total += time.Duration(ticks) * tick
+		}
+	}
+	return total, nil
 }
 
 // setting describes the hardware and the software that the figures belong to.
-func (b *bench) setting(ctx context.Context) (string, error) {
-	model, readErr := procField("/proc/cpuinfo", "model name")
-	node, err := b.cluster.Client.CoreV1().Nodes().Get(ctx, b.node.Name, metav1.GetOptions{})
-	if err := cmp.Or(readErr, err); err != nil {
-		return "", err
-	}
-	info, capacity := node.Status.NodeInfo, node.Status.Capacity
-	return fmt.Sprintf("Machine: %s cores of %s, %.1f GiB, Linux %s, shared with the control plane.\n"+
-		"Stock is kubelet and kube-proxy %s. Both agents: %s, iptables mode, %d API requests a second, %d turns each.",
-		capacity.Cpu(), cmp.Or(model, info.Architecture), float64(capacity.Memory().Value())/(1<<30), info.KernelVersion,
-		b.cluster.Cache.Version, info.ContainerRuntimeVersion, b.qps, b.rounds), nil
+func (c *contender) setting(ctx context.Context) (string, error) {
+	model, modelErr := procField("/proc/cpuinfo", "model name")
+	memory, memoryErr := procMiB("/proc/meminfo", "MemTotal")
+	kernel, kernelErr := os.ReadFile("/proc/sys/kernel/osrelease")
+	version, err := c.runtime.Version(ctx, &rt.VersionRequest{})
+	return fmt.Sprintf("Machine: %d cores of %s, %.1f GiB, Linux %s, shared with a %s control plane.\n"+
+		"%s %s, iptables mode, %d API requests a second, %d rounds, %d pods on the full node.",
+		runtime.NumCPU(), cmp.Or(model, runtime.GOARCH), memory/1024, strings.TrimSpace(string(kernel)), c.version,
+		version.GetRuntimeName(), version.GetRuntimeVersion(), c.qps, c.rounds, c.pods), cmp.Or(modelErr, memoryErr, kernelErr, err)
 }

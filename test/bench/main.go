@@ -1,5 +1,4 @@
-// Bench compares Keelson with the stock kubelet and kube-proxy. They take turns on
-// one node of one lab, so both meet the same machine, runtime and control plane.
+// Bench measures what pods cost on Keelson, beside two releases of stock and the runtime's floor.
 package main
 
 import (
@@ -10,31 +9,62 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strings"
 	"syscall"
+	"time"
 
 	"keelson/test/lab"
+	"keelson/test/lab/programs"
 )
 
-// sizes say how much is measured.
-type sizes struct {
-	rounds, samples, pods, edits, qps int
+// The contenders.
+const (
+	keelson  = "keelson"
+	oldStock = "stock-" + programs.DefaultVersion
+	newStock = "stock-" + programs.NewestVersion
+	theFloor = "floor"
+)
+
+func contenders() []string { return []string{keelson, theFloor, oldStock, newStock} }
+
+// options say what is measured, and how much.
+type options struct {
+	rounds, samples, pods, qps int
+	idle                       time.Duration
+	who, parts                 []string
+	version, chart, profiles   string
 }
 
 func main() {
-	var s sizes
-	flag.IntVar(&s.rounds, "rounds", 2, "how many turns each agent gets")
-	flag.IntVar(&s.samples, "samples", 10, "pods started and deleted one at a time, in each turn")
-	flag.IntVar(&s.pods, "pods", 15, "pods on the node when memory is read")
-	flag.IntVar(&s.edits, "edits", 1, "rounds that time a ConfigMap edit, for which stock needs over a minute")
-	flag.IntVar(&s.qps, "qps", 50, "both agents' limit on API requests a second")
+	o := options{who: contenders(), parts: partNames()}
+	subset := func(name, usage string, into *[]string) {
+		all := *into
+		flag.Func(name, usage+": some of "+strings.Join(all, ","), func(text string) error {
+			*into = strings.Split(text, ",")
+			if i := slices.IndexFunc(*into, func(word string) bool { return !slices.Contains(all, word) }); i >= 0 {
+				return fmt.Errorf("there is no %q", (*into)[i])
+			}
+			return nil
+		})
+	}
+	subset("who", "the contenders", &o.who)
+	subset("parts", "what each turn measures", &o.parts)
+	flag.IntVar(&o.rounds, "rounds", 3, "how many turns each contender gets")
+	flag.IntVar(&o.samples, "samples", 12, "pods started and deleted one at a time, in each turn")
+	flag.IntVar(&o.pods, "pods", maxPods, "pods on the full node")
+	flag.IntVar(&o.qps, "qps", 50, "each agent's limit on API requests a second")
+	flag.DurationVar(&o.idle, "idle", 2*scrapeEvery, "how long the full node is watched at rest, in each turn")
+	flag.StringVar(&o.version, "version", programs.NewestVersion, "the control plane's release")
+	flag.StringVar(&o.chart, "chart", "", "an SVG file to draw the figures in")
+	flag.StringVar(&o.profiles, "profiles", "", "a folder for Keelson's profiles, whose taking adds to its figures")
 	flag.Parse()
-	if flag.NArg() > 0 || min(s.rounds, s.samples, s.pods, s.qps) < 1 || s.edits < 0 || s.pods > maxPods {
-		fmt.Fprintf(os.Stderr, "bench: takes only flags; sizes start at 1 (-edits at 0), and -pods ends at %d\n", maxPods)
+	if flag.NArg() > 0 || min(o.rounds, o.samples, o.pods, o.qps) < 1 || o.pods > maxPods || o.idle < 2*scrapeEvery || o.idle%scrapeEvery != 0 {
+		fmt.Fprintf(os.Stderr, "bench: takes only flags; sizes start at 1, -pods ends at %d, and -idle is two or more times %s\n", maxPods, scrapeEvery)
 		os.Exit(2)
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	err := run(ctx, s)
+	err := run(ctx, o)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
@@ -42,33 +72,53 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, s sizes) (err error) {
-	cluster, err := lab.Up(ctx, lab.Options{Name: fmt.Sprint("bench-", os.Getpid()), Nodes: []lab.Agent{{}}})
+func run(ctx context.Context, o options) (err error) {
+	for _, name := range o.who {
+		if version, stock := strings.CutPrefix(name, "stock-"); stock {
+			if _, err := lab.Setup(ctx, lab.Options{Version: version}, false); err != nil {
+				return err
+			}
+		}
+	}
+	// Each has a node of its own, since one release's checkpoints may stop another.
+	cluster, err := lab.Up(ctx, lab.Options{Name: fmt.Sprint("bench-", os.Getpid()), Version: o.version, Audit: true, Nodes: make([]lab.Agent, len(o.who))})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, cluster.Down()) }()
-
-	b := &bench{sizes: s, cluster: cluster, node: cluster.Nodes[0], api: cluster.Client.CoreV1().Pods(namespace)}
-	results := map[lab.Kind]*figures{lab.Keelson: {}, lab.Stock: {}}
-	order := []lab.Kind{lab.Keelson, lab.Stock}
-	for round := range s.rounds {
-		for _, kind := range order {
-			fmt.Fprintf(os.Stderr, "Round %d of %d: %s\n", round+1, s.rounds, kind)
-			if err := b.turn(ctx, kind, round < s.edits, results[kind]); err != nil {
-				return fmt.Errorf("%s: %w\nits log ends:\n%s", kind, err, b.logTail())
-			}
-		}
-		slices.Reverse(order) // so that neither always goes first
+	api, err := followPods(ctx, cluster)
+	if err != nil {
+		return err
 	}
 
-	setting, err := b.setting(ctx)
+	all := results{}
+	var order []*contender
+	for i, name := range o.who {
+		c, err := newContender(ctx, o, name, api, cluster.Nodes[i])
+		if err != nil {
+			return err
+		}
+		order, all[name] = append(order, c), c.figures
+	}
+	for round := range o.rounds {
+		for _, c := range order {
+			fmt.Fprintf(os.Stderr, "%s Round %d of %d: %s\n", time.Now().Format(time.TimeOnly), round+1, o.rounds, c.name)
+			if err := c.turn(ctx, round); err != nil {
+				// What has been measured took long.
+				return errors.Join(fmt.Errorf("%s: %w\n%s", c.name, err, c.logTail()), printFigures(os.Stdout, all))
+			}
+		}
+		order = append(order[1:], order[0]) // so that none always goes first
+	}
+
+	setting, err := order[0].setting(ctx)
 	if err != nil {
 		return err
 	}
 	fmt.Printf("\n%s\n\n", setting)
-	if err := printTable(os.Stdout, s.pods, results[lab.Keelson], results[lab.Stock]); err != nil {
-		return err
+	err = errors.Join(printFigures(os.Stdout, all), printFleet(os.Stdout, all, o.pods))
+	if o.chart != "" {
+		err = errors.Join(err, os.WriteFile(o.chart, chart(all), 0o644))
 	}
-	return errors.Join(verdict(results[lab.Keelson], results[lab.Stock]), volumeVerdict(results[lab.Keelson], results[lab.Stock]))
+	return errors.Join(err, verdict(all))
 }

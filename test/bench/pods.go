@@ -1,119 +1,131 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"os"
-	"slices"
+	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/test/bench/floor"
 	"keelson/test/lab"
 )
 
-// patience limits each wait.
-const patience = 3 * time.Minute
-
-// newPod describes an ordinary pod, with its network and its token, that is bound to the node.
-func (b *bench) newPod() *v1.Pod {
+// plainPod describes an ordinary pod, with its network and its token, that is bound to the node.
+func (c *contender) plainPod() *v1.Pod {
+	c.named++
 	return &v1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("pod-", b.names.Add(1))},
-		Spec:       v1.PodSpec{NodeName: b.node.Name, Containers: []v1.Container{{Name: "app", Image: lab.Pause}}},
+		ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("%s-pod-%d", c.node.Name, c.named)},
+		Spec:       v1.PodSpec{NodeName: c.node.Name, Containers: []v1.Container{{Name: "app", Image: lab.Pause}}},
 	}
 }
 
-// timeUntil returns the time from the start of a request until a watch of the pod shows its outcome.
-func (b *bench) timeUntil(ctx context.Context, name string, request func() error, outcome func(watch.Event) bool) (time.Duration, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	w, err := b.api.Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name, ResourceVersion: "0"})
-	if err != nil {
-		return 0, err
+// slowPod has three init containers, and a web server that is probed as often as the API allows.
+func (c *contender) slowPod() *v1.Pod {
+	pod := c.plainPod()
+	for _, name := range []string{"first", "second", "third"} {
+		pod.Spec.InitContainers = append(pod.Spec.InitContainers, v1.Container{Name: name, Image: lab.Busybox, Command: []string{"true"}})
 	}
-	defer w.Stop()
-	began := time.Now()
-	if err := request(); err != nil {
-		return 0, err
+	pod.Spec.Containers[0] = v1.Container{
+		Name: "app", Image: lab.Busybox, Command: []string{"sh", "-c", "trap exit TERM; httpd -f -p 8080 -h /etc & wait"},
+		ReadinessProbe: &v1.Probe{PeriodSeconds: 1, ProbeHandler: v1.ProbeHandler{HTTPGet: &v1.HTTPGetAction{Path: "/hosts", Port: intstr.FromInt32(8080)}}},
 	}
-	for event := range w.ResultChan() {
-		if outcome(event) {
-			return time.Since(began), nil
+	return pod
+}
+
+func (c *contender) start(ctx context.Context, figure figure, pods ...*v1.Pod) error {
+	return c.time(ctx, figure, func(ctx context.Context) error { return c.Start(ctx, pods...) })
+}
+
+func (c *contender) remove(ctx context.Context, figure figure, pods ...*v1.Pod) error {
+	if err := c.time(ctx, figure, func(ctx context.Context) error { return c.Remove(ctx, pods...) }); err != nil {
+		return err
+	}
+	return c.Sweep(ctx, pods...)
+}
+
+// live starts pods, and removes them.
+func (c *contender) live(ctx context.Context, started, removed figure, pods ...*v1.Pod) error {
+	if err := c.start(ctx, started, pods...); err != nil {
+		return err
+	}
+	return c.remove(ctx, removed, pods...)
+}
+
+// spread calls do n times, after pauses that divide a beat evenly. Stock polls, and without them each
+// sample would fall on the same point of its beat. The least pause lets the last pod's clean-up end.
+func spread(ctx context.Context, n int, beat time.Duration, do func(pause func() error) error) error {
+	for i := range n {
+		if err := do(func() error { return sleep(ctx, 200*time.Millisecond+beat*time.Duration(i)/time.Duration(n)) }); err != nil {
+			return err
 		}
 	}
-	return 0, cmp.Or(ctx.Err(), errors.New("the watch ended"))
+	return nil
 }
 
-func (b *bench) start(ctx context.Context, pod *v1.Pod) (created *v1.Pod, took time.Duration, err error) {
-	took, err = b.timeUntil(ctx, pod.Name, func() (err error) {
-		created, err = b.api.Create(ctx, pod, metav1.CreateOptions{})
-		return err
-	}, func(event watch.Event) bool {
-		seen, ok := event.Object.(*v1.Pod)
-		return ok && slices.ContainsFunc(seen.Status.Conditions, func(c v1.PodCondition) bool {
-			return c.Type == v1.PodReady && c.Status == v1.ConditionTrue
-		})
+func (c *contender) timeLives(ctx context.Context, n int, started, removed figure, describe func() *v1.Pod) error {
+	return spread(ctx, n, time.Second, func(pause func() error) error {
+		if err := pause(); err != nil {
+			return err
+		}
+		return c.live(ctx, started, removed, describe())
 	})
-	if err != nil {
-		return nil, 0, fmt.Errorf("start pod %s: %w", pod.Name, err)
-	}
-	return created, took, nil
 }
 
-func (b *bench) remove(ctx context.Context, pod *v1.Pod) (time.Duration, error) {
-	took, err := b.timeUntil(ctx, pod.Name,
-		func() error { return b.api.Delete(ctx, pod.Name, metav1.DeleteOptions{}) },
-		func(event watch.Event) bool { return event.Type == watch.Deleted })
-	if err != nil {
-		return 0, fmt.Errorf("delete pod %s: %w", pod.Name, err)
-	}
-	return took, nil
+func (c *contender) timeStarts(ctx context.Context) error {
+	return c.timeLives(ctx, c.samples, start, deletion, c.plainPod)
 }
 
-func settingsOf(pod *v1.Pod, value string) *v1.ConfigMap {
-	return &v1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: pod.Name}, Data: map[string]string{"key": value}}
+// fewer is the number of samples for figures that take stock long.
+func (c *contender) fewer() int { return max(c.samples/3, 1) }
+
+func (c *contender) timeSlowStarts(ctx context.Context) error {
+	return c.timeLives(ctx, c.fewer(), slowStart, none, c.slowPod)
 }
 
-// startReader starts a pod that mounts a ConfigMap of its own name, and lets the agent come to rest.
-func (b *bench) startReader(ctx context.Context) (*v1.Pod, error) {
-	pod := b.newPod()
-	if _, err := b.cluster.Client.CoreV1().ConfigMaps(namespace).Create(ctx, settingsOf(pod, "old"), metav1.CreateOptions{}); err != nil {
-		return nil, err
-	}
-	pod.Spec.Containers[0].VolumeMounts = []v1.VolumeMount{{Name: "settings", MountPath: "/settings"}}
-	pod.Spec.Volumes = []v1.Volume{{Name: "settings", VolumeSource: v1.VolumeSource{
-		ConfigMap: &v1.ConfigMapVolumeSource{LocalObjectReference: v1.LocalObjectReference{Name: pod.Name}},
-	}}}
-	pod, _, err := b.start(ctx, pod)
-	if err != nil {
-		return nil, err
-	}
-	return pod, sleep(ctx, rest)
-}
-
-func (b *bench) timeEdit(ctx context.Context, reader *v1.Pod, into *figures) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	file := b.node.Path(fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~configmap/settings/key", reader.UID))
-	began := time.Now()
-	if _, err := b.cluster.Client.CoreV1().ConfigMaps(namespace).Update(ctx, settingsOf(reader, "new"), metav1.UpdateOptions{}); err != nil {
-		return err
-	}
-	for {
-		// A read can fail at the instant of the swap.
-		text, readErr := os.ReadFile(file)
-		waited := time.Since(began)
-		if string(text) == "new" {
-			into.edit = append(into.edit, waited.Seconds())
-			return nil
+// timeExits ends a container's process from outside, and times the news of it.
+func (c *contender) timeExits(ctx context.Context) error {
+	return spread(ctx, c.fewer(), time.Second, func(pause func() error) error {
+		pod := c.plainPod()
+		pod.Spec.RestartPolicy = v1.RestartPolicyNever
+		if err := c.start(ctx, none, pod); err != nil {
+			return err
 		}
-		// This errs by a hundredth, and does not weigh on what is timed meanwhile.
-		if err := sleep(ctx, max(waited/100, time.Millisecond)); err != nil {
-			return fmt.Errorf("wait for a ConfigMap edit: %w", errors.Join(err, readErr))
+		pid, err := c.processOf(ctx, pod)
+		if err == nil {
+			err = pause()
 		}
+		if err != nil {
+			return err
+		}
+		if err := c.time(ctx, exit, func(ctx context.Context) error {
+			if err := syscall.Kill(pid, syscall.SIGTERM); err != nil {
+				return err
+			}
+			return c.AwaitExit(ctx, pod)
+		}); err != nil {
+			return err
+		}
+		return c.remove(ctx, none, pod)
+	})
+}
+
+// processOf finds the one process of a plain pod's container.
+func (c *contender) processOf(ctx context.Context, pod *v1.Pod) (int, error) {
+	listed, err := c.runtime.ListContainers(ctx, &rt.ListContainersRequest{Filter: &rt.ContainerFilter{LabelSelector: map[string]string{floor.PodNameLabel: pod.Name}}})
+	if err != nil {
+		return 0, err
 	}
+	var pids []int
+	for _, container := range listed.GetContainers() {
+		pids = append(pids, processes(func(pid int) bool { return procHas(pid, "cgroup", container.GetId()) })...)
+	}
+	if len(pids) != 1 {
+		return 0, fmt.Errorf("%s has %d processes, want 1", pod.Name, len(pids))
+	}
+	return pids[0], nil
 }

@@ -3,66 +3,71 @@ package main
 import (
 	"fmt"
 	"io"
-	"slices"
+	"math"
+	"strconv"
 	"strings"
-	"text/tabwriter"
 )
 
-// startBudget is the most that Keelson's median pod start may be, as a share of stock's.
-const startBudget = 0.5
-
-// quantile interpolates between the two nearest samples, of which there is at least one.
-func quantile(samples []float64, q float64) float64 {
-	sorted := slices.Sorted(slices.Values(samples))
-	position := q * float64(len(sorted)-1)
-	below := int(position)
-	above := min(below+1, len(sorted)-1)
-	return sorted[below] + (sorted[above]-sorted[below])*(position-float64(below))
+func title(name string) string {
+	name = strings.ToUpper(name[:1]) + strings.ReplaceAll(name[1:], "-", " ")
+	if patch := strings.LastIndexByte(name, '.'); patch >= 0 {
+		return name[:patch]
+	}
+	return name
 }
 
-func printTable(out io.Writer, pods int, keelson, stock *figures) error {
-	const seconds, mebibytes = "%.3f", "%.1f"
-	rows := []string{"Figure\tSamples\tKeelson\tStock\tKeelson / stock"}
-	for _, r := range []struct {
-		name, format   string
-		q              float64
-		keelson, stock []float64
-	}{
-		{"Pod start, create to Ready: median (s)", seconds, 0.5, keelson.start, stock.start},
-		{"Pod start: p99 (s)", seconds, 0.99, keelson.start, stock.start},
-		{"Pod start: slowest (s)", seconds, 1, keelson.start, stock.start},
-		{"Pod start with a CSI volume: median (s)", seconds, 0.5, keelson.volumeStart, stock.volumeStart},
-		{"Pod deletion: median (s)", seconds, 0.5, keelson.deletion, stock.deletion},
-		{"Pod deletion: slowest (s)", seconds, 1, keelson.deletion, stock.deletion},
-		{"ConfigMap edit, to the file: median (s)", seconds, 0.5, keelson.edit, stock.edit},
-		{"Resident memory, no pods: median (MiB)", mebibytes, 0.5, keelson.idleMemory, stock.idleMemory},
-		{fmt.Sprintf("Resident memory, %d pods: median (MiB)", pods), mebibytes, 0.5, keelson.loadedMemory, stock.loadedMemory},
-	} {
-		if len(r.keelson) == 0 {
-			rows = append(rows, r.name+"\t0\tnot run\tnot run\t")
-			continue
+// digits writes a number with so many significant digits, and never an exponent.
+func digits(n int, value float64) string {
+	places := 0
+	if value != 0 {
+		places = max(n-1-int(math.Floor(math.Log10(math.Abs(value)))), 0)
+	}
+	return strconv.FormatFloat(value, 'f', places, 64)
+}
+
+// printFigures writes a Markdown table.
+func printFigures(out io.Writer, all results) error {
+	head := "| Figure | n |"
+	for _, name := range contenders() {
+		head += " " + title(name) + " |"
+	}
+	lines := []string{head + " Keelson's ratio (target) |", "|" + strings.Repeat("---|", len(contenders())+3)}
+	for _, line := range rows() {
+		name := line.name
+		if line.unit != "" {
+			name += " (" + line.unit + ")"
 		}
-		cell := func(samples []float64) string {
-			text := fmt.Sprintf(r.format, quantile(samples, r.q))
-			if r.q == 0.5 && len(samples) > 1 {
-				text += fmt.Sprintf(" ["+r.format+" to "+r.format+"]", quantile(samples, 0.25), quantile(samples, 0.75))
+		cells := []string{name, strconv.Itoa(len(all.samples(keelson, line.figure)))}
+		for _, name := range contenders() {
+			cells = append(cells, cell(all.samples(name, line.figure), line.q))
+		}
+		lines = append(lines, "| "+strings.Join(append(cells, ratios(all, line)), " | ")+" |")
+	}
+	_, err := fmt.Fprintf(out, "%s\n\nFigures are medians of n samples, with the least and the greatest in brackets. \"Stock\" is the better release.\n", strings.Join(lines, "\n"))
+	return err
+}
+
+func cell(samples []float64, q float64) string {
+	if len(samples) == 0 {
+		return ""
+	}
+	text := digits(3, quantile(samples, q))
+	if least, most := digits(3, quantile(samples, 0)), digits(3, quantile(samples, 1)); q == median && least != most {
+		text += " [" + least + " to " + most + "]"
+	}
+	return text
+}
+
+func ratios(all results, line row) string {
+	var parts []string
+	for _, t := range line.targets {
+		if ratio, met, judged := all.judge(line, t); judged {
+			text := fmt.Sprintf("%s× %s (%g)", digits(3, ratio), strings.ToLower(title(t.against)), t.limit)
+			if !met {
+				text += " **missed**"
 			}
-			return text
+			parts = append(parts, text)
 		}
-		ratio := quantile(r.keelson, r.q) / quantile(r.stock, r.q)
-		rows = append(rows, fmt.Sprintf("%s\t%d\t%s\t%s\t%.2g", r.name, len(r.keelson), cell(r.keelson), cell(r.stock), ratio))
 	}
-	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	if _, err := fmt.Fprintf(table, "%s\n\nBrackets hold the middle half of the samples. Compare figures only within one run.\n", strings.Join(rows, "\n")); err != nil {
-		return err
-	}
-	return table.Flush()
-}
-
-// verdict fails a run in which Keelson starts pods too slowly.
-func verdict(keelson, stock *figures) error {
-	if ratio := quantile(keelson.start, 0.5) / quantile(stock.start, 0.5); ratio > startBudget {
-		return fmt.Errorf("the median pod start on Keelson is %.3f of stock's, and may be at most %.1f", ratio, startBudget)
-	}
-	return nil
+	return strings.Join(parts, "; ")
 }

@@ -3,132 +3,135 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	v1 "k8s.io/api/core/v1"
-	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/test/bench/floor"
 	"keelson/test/lab"
 )
 
 const (
-	namespace = "default"
-	maxPods   = 100
-	// rest is how long an agent is left alone before its memory is read.
-	rest = 2 * time.Second
+	// patience limits each wait.
+	patience = 4 * time.Minute
+	// settle is how long an agent is given to finish what it does after a pod is Ready or gone.
+	settle = 3 * time.Second
 )
 
-// figures are one agent's samples: times in seconds, memory in MiB.
-type figures struct {
-	start, deletion, edit, idleMemory, loadedMemory []float64
-	volumeStart                                     []float64
+// A runner is a way to run pods. Each method returns when the outcome is known.
+type runner interface {
+	Start(ctx context.Context, pods ...*v1.Pod) error
+	AwaitExit(ctx context.Context, pod *v1.Pod) error
+	Remove(ctx context.Context, pods ...*v1.Pod) error
+	Sweep(ctx context.Context, pods ...*v1.Pod) error
 }
 
-type bench struct {
-	sizes
-	cluster *lab.Cluster
+// A contender is an agent, or the floor, on its node.
+type contender struct {
+	options
+	runner
+	name    string
+	agent   lab.Agent // zero for the floor
+	api     *apiPods
 	node    *lab.Node
-	api     corev1.PodInterface
-	names   atomic.Int64
+	runtime rt.RuntimeServiceClient
+	figures *figures
+	named   int
 }
 
-// turn starts an agent on the empty node, measures it, and leaves the node empty.
-func (b *bench) turn(ctx context.Context, kind lab.Kind, withEdit bool, into *figures) error {
-	agent := lab.Agent{Kind: kind, Config: fmt.Sprintf("{kubeAPIQPS: %d, kubeAPIBurst: %d}", b.qps, 2*b.qps)}
-	for _, step := range []func() error{
-		func() error { return b.node.Start(ctx, agent) },
-		func() error { return b.node.WaitReady(ctx) },
-		// The first pod is not counted: it waits for the agent's start, and for the image.
-		func() error { return b.timeLife(ctx, &figures{}) },
-		func() error { return b.readMemory(ctx, &into.idleMemory) },
-		func() error { return b.latencies(ctx, withEdit, into) },
-		func() error { return b.underLoad(ctx, into) },
-		func() error { return b.withVolumes(ctx, into) },
-		func() error { return b.node.Stop(ctx) },
-	} {
-		if err := step(); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// latencies times pods one by one. A ConfigMap edit, which is mostly waiting, is timed meanwhile.
-func (b *bench) latencies(ctx context.Context, withEdit bool, into *figures) error {
-	var reader *v1.Pod
-	if withEdit {
-		var err error
-		if reader, err = b.startReader(ctx); err != nil {
-			return err
-		}
-	}
-	group, during := errgroup.WithContext(ctx)
-	if withEdit {
-		group.Go(func() error { return b.timeEdit(during, reader, into) })
-	}
-	group.Go(func() error {
-		for i := range b.samples {
-			// Stock looks at its runtime once a second. Without this, every pod would arrive at the same point of that beat.
-			if err := sleep(during, time.Second*time.Duration(i)/time.Duration(b.samples)); err != nil {
-				return err
-			}
-			if err := b.timeLife(during, into); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	if err := group.Wait(); err != nil || !withEdit {
-		return err
-	}
-	_, err := b.remove(ctx, reader)
-	return err
-}
-
-func (b *bench) timeLife(ctx context.Context, into *figures) error {
-	pod, started, err := b.start(ctx, b.newPod())
+func newContender(ctx context.Context, o options, name string, api *apiPods, node *lab.Node) (*contender, error) {
+	connection, err := grpc.NewClient("unix://"+node.Path(lab.RuntimeSocket), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
+		return nil, err
+	}
+	c := &contender{options: o, runner: api, name: name, api: api, node: node, runtime: rt.NewRuntimeServiceClient(connection), figures: &figures{}}
+	if name == theFloor {
+		c.runner, err = floor.New(ctx, node, connection)
+		return c, err
+	}
+	kind, version, _ := strings.Cut(name, "-")
+	c.agent = lab.Agent{Kind: lab.Kind(kind), Version: version, Config: fmt.Sprintf("{kubeAPIQPS: %d, kubeAPIBurst: %d}", o.qps, 2*o.qps)}
+	return c, nil
+}
+
+func (c *contender) isAgent() bool { return c.agent.Kind != lab.None }
+
+// partNames lists the parts of a turn.
+func partNames() []string { return []string{"start", "init", "exit", "edit", "full", "csi"} }
+
+// turn starts the agent on its empty node, measures it, and leaves the node empty.
+func (c *contender) turn(ctx context.Context, round int) error {
+	if c.isAgent() {
+		if err := c.node.Start(ctx, c.agent); err != nil {
+			return err
+		}
+		if err := c.node.WaitReady(ctx); err != nil {
+			return err
+		}
+	}
+	// The first pods are not counted: they wait for the agent's start, and for the images.
+	if err := c.live(ctx, none, none, c.plainPod(), c.slowPod()); err != nil {
 		return err
 	}
-	deleted, err := b.remove(ctx, pod)
-	into.start, into.deletion = append(into.start, started.Seconds()), append(into.deletion, deleted.Seconds())
+	awaitEdit := func() error { return nil }
+	for _, part := range []struct {
+		name    string
+		applies bool
+		measure func(context.Context) error
+	}{
+		// An edit takes stock over a minute, nearly all of it waiting, so it runs beside the next three.
+		{"edit", c.isAgent() && round == 0, func(ctx context.Context) (err error) {
+			awaitEdit, err = c.beginEdit(ctx)
+			return err
+		}},
+		{"start", true, c.timeStarts},
+		{"init", true, c.timeSlowStarts},
+		{"exit", true, c.timeExits},
+		{"edit", true, func(context.Context) error { return awaitEdit() }},
+		{"full", true, c.fill},
+		{"csi", c.isAgent() && round == c.rounds-1, c.withVolumes},
+	} {
+		if part.applies && slices.Contains(c.parts, part.name) {
+			if err := part.measure(ctx); err != nil {
+				return fmt.Errorf("%s: %w", part.name, err)
+			}
+		}
+	}
+	if c.name == keelson && round == c.rounds-1 {
+		if err := c.saveLog(); err != nil {
+			return err
+		}
+	}
+	return c.node.Stop(ctx)
+}
+
+// time adds a sample of how long something takes.
+func (c *contender) time(ctx context.Context, figure figure, do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	began := time.Now()
+	err := do(ctx)
+	if err == nil {
+		c.figures.add(figure, time.Since(began).Seconds())
+	}
 	return err
 }
 
-func (b *bench) underLoad(ctx context.Context, into *figures) error {
-	pods := make([]*v1.Pod, b.pods)
-	forEach := func(do func(ctx context.Context, i int) error) error {
-		group, ctx := errgroup.WithContext(ctx)
-		for i := range pods {
-			group.Go(func() error { return do(ctx, i) })
-		}
-		return group.Wait()
+func (c *contender) logTail() string {
+	if !c.isAgent() {
+		return ""
 	}
-	if err := forEach(func(ctx context.Context, i int) (err error) {
-		pods[i], _, err = b.start(ctx, b.newPod())
-		return err
-	}); err != nil {
-		return err
-	}
-	if err := b.readMemory(ctx, &into.loadedMemory); err != nil {
-		return err
-	}
-	return forEach(func(ctx context.Context, i int) error {
-		_, err := b.remove(ctx, pods[i])
-		return err
-	})
-}
-
-func (b *bench) logTail() string {
-	text, err := b.node.Log()
+	text, err := c.node.Log()
 	if err != nil {
 		return err.Error()
 	}
 	lines := strings.Split(text, "\n")
-	return strings.Join(lines[max(len(lines)-20, 0):], "\n")
+	return "its log ends:\n" + strings.Join(lines[max(len(lines)-20, 0):], "\n")
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

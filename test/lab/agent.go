@@ -38,6 +38,7 @@ const (
 type Agent struct {
 	Kind        Kind
 	Program     string   // Keelson's absolute path, as the node sees it; the default is the checkout's bin/keelson
+	Version     string   // stock's release, which must be installed, if it is not the control plane's
 	Flags       []string // for the kubelet half, after the usual ones
 	Config      string   // YAML whose top-level fields replace those of the lab's KubeletConfiguration
 	ProxyConfig string   // the same for its KubeProxyConfiguration, such as "mode: nftables"
@@ -58,9 +59,11 @@ func (a Agent) commands(n *Node) (map[string][]string, error) {
 		program := cmp.Or(a.Program, filepath.Join(n.cluster.checkout, "bin/keelson"))
 		return map[string][]string{"keelson": slices.Concat([]string{program}, flags, a.Flags)}, nil
 	case Stock:
-		commands := map[string][]string{"kubelet": slices.Concat([]string{"kubelet"}, flags, a.Flags)}
+		release := n.cluster.Cache
+		release.Version = cmp.Or(a.Version, release.Version)
+		commands := map[string][]string{"kubelet": slices.Concat([]string{release.Find("kubelet")}, flags, a.Flags)}
 		if !a.NoProxy {
-			commands["kube-proxy"] = []string{"kube-proxy", "--config", ProxyConfigFile, "--hostname-override", n.Name}
+			commands["kube-proxy"] = []string{release.Find("kube-proxy"), "--config", ProxyConfigFile, "--hostname-override", n.Name}
 		}
 		return commands, nil
 	}

@@ -90,6 +90,7 @@ func (c *Cluster) StartAPIServer(ctx context.Context) error {
 		"--requestheader-allowed-names=front-proxy-client", "--requestheader-username-headers=X-Remote-User",
 		"--requestheader-group-headers=X-Remote-Group", "--requestheader-extra-headers-prefix=X-Remote-Extra-",
 		"--proxy-client-cert-file", c.pki("front-proxy-client.crt"), "--proxy-client-key-file", c.pki("front-proxy-client.key"),
+		"--audit-policy-file", c.auditPolicy(), "--audit-log-path", c.auditLog(),
 	); err != nil {
 		return err
 	}

@@ -37,6 +37,7 @@ type Options struct {
 	Name     string    // of the instance; the default is DefaultName
 	Nodes    []Agent   // what each node runs; the zero Agent is containerd alone
 	DNS      bool      // deploy CoreDNS and wait for it
+	Audit    bool      // record the agents' requests to the API server, for Cluster.Requests
 	Version  string    // of Kubernetes; the default is $KUBERNETES_VERSION, or else programs.DefaultVersion
 	Progress io.Writer // the default is standard error
 	KeepLogs string    // a folder to which Down, or a failed Up, copies every log
@@ -146,6 +147,7 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 		c.startGuard,
 		func() error { return os.WriteFile(filepath.Join(dir, "lab.json"), text, 0o644) },
 		c.writePKI,
+		func() error { return c.writeAuditPolicy(o.Audit) },
 		c.connect,
 		func() error { return c.startHub(ctx) },
 		func() error { return c.boot(ctx, o.Nodes) },

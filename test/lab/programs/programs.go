@@ -19,6 +19,9 @@ import (
 // DefaultVersion is the Kubernetes release that Keelson follows.
 const DefaultVersion = "1.34.3"
 
+// NewestVersion is the newest release whose control plane Keelson serves.
+const NewestVersion = "1.37.2"
+
 // A Cache holds the programs for one Kubernetes version, outside the checkout.
 type Cache struct {
 	Dir      string
