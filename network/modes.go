@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/wake"
 	"keelson/network/ebpf"
 	"keelson/network/iptables"
 	"keelson/network/iptables/xtables"
@@ -147,8 +148,8 @@ func (m mode) lacks(ctx context.Context) error {
 		if pause == firstRetry {
 			slog.Warn("Cannot yet tell whether this node supports a proxy mode; will retry", "mode", m.name, "err", err)
 		}
-		if err := sleep(ctx, pause); err != nil {
-			return err
+		if !wake.Sleep(ctx, pause, nil) {
+			return ctx.Err()
 		}
 	}
 }

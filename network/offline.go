@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 // catchUp is how long the control plane gets, after an offline boot, to learn the pods' new addresses.
@@ -105,8 +106,8 @@ func (c *cluster) followLocalPods(ctx context.Context, pods func() []*v1.Pod) er
 		if shelf.Offline() {
 			lastOffline = time.Now()
 		}
-		if err := sleep(ctx, time.Second); err != nil {
-			return err
+		if !wake.Sleep(ctx, time.Second, nil) {
+			return ctx.Err()
 		}
 	}
 	// A slice that the API server has not replaced by now is true as it was.

@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"k8s.io/kube-proxy/config/v1alpha1"
 
+	"keelson/internal/wake"
 	"keelson/network/health"
 )
 
@@ -33,8 +34,8 @@ func claimHealthPort(ctx context.Context, address netip.AddrPort) (net.Listener,
 		if !logged {
 			slog.Warn("The proxy half waits for its health port; is kube-proxy still running on this node?", "address", address.String())
 		}
-		if err := sleep(ctx, 250*time.Millisecond); err != nil {
-			return nil, err
+		if !wake.Sleep(ctx, 250*time.Millisecond, nil) {
+			return nil, ctx.Err()
 		}
 	}
 	return nil, nil
@@ -54,8 +55,8 @@ func (p *Proxy) serve(ctx context.Context, address netip.AddrPort, listener net.
 		} else if !logged {
 			slog.Warn("The proxy half cannot open a port; will retry", "err", err)
 		}
-		if err := sleep(ctx, 5*time.Second); err != nil {
-			return err
+		if !wake.Sleep(ctx, 5*time.Second, nil) {
+			return ctx.Err()
 		}
 	}
 	server := &http.Server{Handler: routes, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
@@ -85,7 +86,7 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 		}
 	}
 	routes := http.NewServeMux()
-	// In iptables mode a scrape runs programs, so their number has a limit.
+	// With legacy iptables a scrape runs programs, so their number has a limit.
 	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	routes.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")

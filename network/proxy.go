@@ -10,7 +10,6 @@ import (
 	"net/netip"
 	"runtime/debug"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
@@ -174,13 +173,4 @@ func (p *Proxy) connect() (err error) {
 	connection.ContentType, connection.QPS, connection.Burst = p.config.ContentType, p.config.QPS, p.config.Burst
 	p.client, err = kube.New(connection)
 	return err
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
 }

@@ -95,9 +95,8 @@ func (c *Cleaner) Run(ctx context.Context) error {
 			c.wake.Send()
 			pause = retryAfter
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
+		if !wake.Sleep(ctx, pause, nil) {
+			return nil
 		}
 	}
 }

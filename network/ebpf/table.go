@@ -60,7 +60,7 @@ func (t *table) set(key hooksEndpoint, backends []service.Backend) error {
 	if errors.Is(err, unix.E2BIG) {
 		if !t.warned {
 			t.warned = true
-			slog.Warn("the socket hook's maps are full; nftables serves the frontends that do not fit",
+			slog.Warn("The socket hook's maps are full; nftables serves the frontends that do not fit",
 				"maxFrontends", t.frontends.MaxEntries(), "maxBackends", t.backends.MaxEntries())
 		}
 		return errors.Join(t.deleteSlots(slots(list)), t.remove(key))

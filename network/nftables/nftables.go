@@ -84,7 +84,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 		if err = d.rewrite(ctx, chains, all); err == nil || ctx.Err() != nil {
 			return err
 		}
-		slog.Warn("cannot reuse the nftables table; making it anew", "error", err)
+		slog.Warn("Cannot reuse the nftables table; making it anew", "err", err)
 	}
 	tx := &nfnl.Transaction{Table: d.table}
 	tx.AddTable()
