@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"time"
 
+	"keelson/internal/wake"
 	"keelson/network/iptables/xtables"
 	"keelson/network/service"
 )
@@ -32,10 +33,8 @@ func Run(ctx context.Context) error {
 			reported = err.Error()
 			slog.Warn("Cannot keep the node's iptables chains in place; will retry", "err", err)
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, period, nil) {
 			return nil
-		case <-time.After(period):
 		}
 	}
 }
@@ -70,13 +69,13 @@ func (k *familyKeeper) ensure(ctx context.Context, family service.Family) (err e
 	}
 	tables := []string{"mangle", "nat", "filter"}
 	return k.watch.Verify([]*xtables.Tool{k.tool}, tables, func() error {
+		kernel, err := k.tool.Read(ctx, tables...)
+		if err != nil {
+			return err
+		}
 		script := &xtables.Script{}
 		for _, name := range tables {
-			kernel, err := k.tool.Read(ctx, name)
-			if err != nil {
-				return err
-			}
-			script.Add(name, missing(family, name, kernel))
+			script.Add(name, missing(family, name, kernel[name]))
 		}
 		return k.tool.Restore(ctx, script)
 	})

@@ -30,21 +30,16 @@ func (d *Dataplane) remove(ctx context.Context, doomed func(chain string, inChar
 }
 
 func removeWith(ctx context.Context, tool *xtables.Tool, doomed func(chain string, inCharge bool) bool) error {
-	nat, err := tool.Read(ctx, "nat")
+	// The nat table says who is in charge, so it goes last in case of a crash.
+	tables := []string{"mangle", "filter", "nat"}
+	kernel, err := tool.Read(ctx, tables...)
 	if err != nil {
 		return err
 	}
-	inCharge := isInCharge(nat)
+	inCharge := isInCharge(kernel["nat"])
 	script := &xtables.Script{}
-	// The nat table says who is in charge, so it goes last in case of a crash.
-	for _, name := range []string{"mangle", "filter", "nat"} {
-		kernel := nat
-		if name != "nat" {
-			if kernel, err = tool.Read(ctx, name); err != nil {
-				return err
-			}
-		}
-		script.Add(name, removal(kernel, func(chain string) bool { return doomed(chain, inCharge) }))
+	for _, name := range tables {
+		script.Add(name, removal(kernel[name], func(chain string) bool { return doomed(chain, inCharge) }))
 	}
 	return tool.Restore(ctx, script)
 }

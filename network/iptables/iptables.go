@@ -52,7 +52,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) (failur
 
 // write installs exactly those of the frontends that are in one family.
 func (d *Dataplane) write(ctx context.Context, family service.Family, all []service.Frontend, refused service.Refused) (*ruleset, error) {
-	tool, err := xtables.Find(ctx, family, d.variant)
+	tool, err := xtables.Open(ctx, family, d.variant)
 	if err != nil {
 		return nil, err
 	}

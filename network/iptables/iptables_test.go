@@ -3,7 +3,6 @@ package iptables_test
 import (
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -186,12 +185,8 @@ func TestCheckNoticesAnyLoss(t *testing.T) {
 // wrapRestore puts a script first in PATH that saves the input of iptables-restore
 // in the file that it returns, and runs a shell command before the real program.
 func (n node) wrapRestore(t *testing.T, before string) (input string) {
-	name, folder := "iptables"+string(n.variant)+"-restore", t.TempDir()
-	program, err := exec.LookPath(name)
-	must(t, err)
-	input = filepath.Join(folder, "input")
-	must(t, os.WriteFile(filepath.Join(folder, name), []byte("#!/bin/sh\ninput='"+input+"'\ncat >\"$input\"\n"+before+"\nexec "+program+" \"$@\" <\"$input\"\n"), 0o755))
-	must(t, os.Setenv("PATH", folder+":"+os.Getenv("PATH"))) // the process is this test's alone
+	input = filepath.Join(t.TempDir(), "input")
+	n.wrap(t, "input='"+input+"'\ncat >\"$input\"\n"+before+"\nexec <\"$input\"", "-restore")
 	return input
 }
 

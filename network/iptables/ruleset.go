@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -134,33 +135,30 @@ func (r *ruleset) changes() *xtables.Script {
 
 // replace writes a new ruleset over whatever the kernel has.
 func (r *ruleset) replace(ctx context.Context) error {
-	script := &xtables.Script{}
-	for _, t := range []*table{r.nat, r.filter} {
-		kernel, err := r.tool.Read(ctx, t.name)
-		if err != nil {
-			return err
-		}
-		tx := t.replace(kernel)
-		if t == r.filter && r.routesLoopback() {
-			xtables.GuardLoopback(kernel, tx)
-		}
-		script.Add(t.name, tx)
+	kernel, err := r.tool.Read(ctx, "nat", "filter")
+	if err != nil {
+		return err
 	}
+	script := &xtables.Script{}
+	script.Add("nat", r.nat.replace(kernel["nat"]))
+	filter := r.filter.replace(kernel["filter"])
+	if r.routesLoopback() {
+		xtables.GuardLoopback(kernel["filter"], filter)
+	}
+	script.Add("filter", filter)
 	return r.tool.Restore(ctx, script)
 }
 
 func (r *ruleset) verify(ctx context.Context) error {
-	for _, t := range []*table{r.nat, r.filter} {
-		kernel, err := r.tool.Read(ctx, t.name)
-		if err != nil {
-			return err
-		}
-		if err := t.verify(kernel); err != nil {
-			return fmt.Errorf("%s: %w", r.tool.Family, err)
-		}
-		if t == r.filter && r.routesLoopback() && xtables.GuardLoopback(kernel, &xtables.Transaction{}) {
-			return fmt.Errorf("%s: KUBE-FIREWALL was removed", r.tool.Family)
-		}
+	kernel, err := r.tool.Read(ctx, "nat", "filter")
+	if err != nil {
+		return err
+	}
+	if err := cmp.Or(r.nat.verify(kernel["nat"]), r.filter.verify(kernel["filter"])); err != nil {
+		return fmt.Errorf("%s: %w", r.tool.Family, err)
+	}
+	if r.routesLoopback() && xtables.GuardLoopback(kernel["filter"], &xtables.Transaction{}) {
+		return fmt.Errorf("%s: KUBE-FIREWALL was removed", r.tool.Family)
 	}
 	return nil
 }

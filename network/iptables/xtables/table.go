@@ -22,25 +22,47 @@ type Jump struct {
 	Rule string
 }
 
-// Read outlines a table.
-func (t *Tool) Read(ctx context.Context, name string) (*Table, error) {
-	table := &Table{Chains: map[string]Digest{}}
-	err := t.Scan(ctx, name, func(chain, rule string) {
-		if rule == "" {
-			table.Chains[chain] = Empty
-			return
+// Read outlines some tables, by name. It has the program print them all in one
+// run, since the nft variant fetches every table from the kernel to print any.
+func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, error) {
+	tables := map[string]*Table{}
+	for _, name := range names {
+		tables[name] = newTable()
+	}
+	if t.save(ctx, func(name, chain, rule string) {
+		if table := tables[name]; table != nil {
+			table.add(chain, rule)
 		}
-		table.Chains[chain] = table.Chains[chain].With(rule)
-		target, _ := Target(rule)
-		if _, isChain := table.Chains[target]; isChain {
-			jump := Jump{From: chain, To: target}
-			if IsBuiltIn(chain) {
-				jump.Rule = rule
-			}
-			table.Jumps = append(table.Jumps, jump)
+	}) == nil {
+		return tables, nil
+	}
+	// A rule that the program cannot print must not matter if it is in another table.
+	for _, name := range names {
+		tables[name] = newTable()
+		if err := t.Scan(ctx, name, tables[name].add); err != nil {
+			return nil, err
 		}
-	})
-	return table, err
+	}
+	return tables, nil
+}
+
+func newTable() *Table { return &Table{Chains: map[string]Digest{}} }
+
+// add records a rule or, if that is empty, a chain.
+func (t *Table) add(chain, rule string) {
+	if rule == "" {
+		t.Chains[chain] = Empty
+		return
+	}
+	t.Chains[chain] = t.Chains[chain].With(rule)
+	target, _ := Target(rule)
+	if _, isChain := t.Chains[target]; isChain {
+		jump := Jump{From: chain, To: target}
+		if IsBuiltIn(chain) {
+			jump.Rule = rule
+		}
+		t.Jumps = append(t.Jumps, jump)
+	}
 }
 
 // Leads reports whether some rule in one chain leads to another.

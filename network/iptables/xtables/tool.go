@@ -15,6 +15,9 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"keelson/network/nftables/nfnl"
 	"keelson/network/service"
 )
 
@@ -44,8 +47,8 @@ type Tool struct {
 	nft     bool
 }
 
-// Find checks that the programs and the family's nat table are there.
-func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, error) {
+// Open checks that the programs are there, and learns their variant.
+func Open(ctx context.Context, family service.Family, variant Variant) (*Tool, error) {
 	t := &Tool{Family: family, program: "iptables" + string(variant)}
 	if family == service.IPv6 {
 		t.program = "ip6tables" + string(variant)
@@ -60,6 +63,15 @@ func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, e
 		return nil, err
 	}
 	t.nft = strings.Contains(version, "nf_tables")
+	return t, nil
+}
+
+// Find is Open for a caller that must tell a kernel without the family's nat table from a failure.
+func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, error) {
+	t, err := Open(ctx, family, variant)
+	if err != nil {
+		return nil, err
+	}
 	if _, err := run(ctx, nil, t.program, "-w", "5", "-t", "nat", "-S", "OUTPUT"); err != nil {
 		if strings.Contains(err.Error(), "Table does not exist") || strings.Contains(err.Error(), "not supported") {
 			return nil, fmt.Errorf("the nat table is %w: %w", ErrAbsent, err)
@@ -93,6 +105,14 @@ func (t *Tool) Restore(ctx context.Context, script *Script) error {
 
 // Packets returns how many packets a chain's first rule has matched since it was written.
 func (t *Tool) Packets(ctx context.Context, table, chain string) (uint64, error) {
+	if t.nft {
+		// Each scrape asks, and a program costs far more than a netlink request.
+		kernel := nfnl.Table{Family: unix.NFPROTO_IPV4, Name: table}
+		if t.Family == service.IPv6 {
+			kernel.Family = unix.NFPROTO_IPV6
+		}
+		return kernel.Packets(ctx, chain)
+	}
 	rule, err := run(ctx, nil, t.program, "-w", "5", "-t", table, "-v", "-S", chain, "1")
 	if err != nil {
 		return 0, err
@@ -108,9 +128,13 @@ func (t *Tool) Packets(ctx context.Context, table, chain string) (uint64, error)
 
 // Scan streams a table: visit gets each chain with an empty rule, then each rule.
 func (t *Tool) Scan(ctx context.Context, table string, visit func(chain, rule string)) error {
+	return t.save(ctx, func(_, chain, rule string) { visit(chain, rule) }, "-t", table)
+}
+
+func (t *Tool) save(ctx context.Context, visit func(table, chain, rule string), args ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, t.program+"-save", "-t", table)
+	cmd := exec.CommandContext(ctx, t.program+"-save", args...)
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
 	stdout, err := cmd.StdoutPipe()
@@ -120,22 +144,25 @@ func (t *Tool) Scan(ctx context.Context, table string, visit func(chain, rule st
 	if err := cmd.Start(); err != nil {
 		return err
 	}
+	var table string
 	lines := bufio.NewScanner(stdout)
 	for lines.Scan() {
 		if line, ok := strings.CutPrefix(lines.Text(), "-A "); ok {
 			if chain, rule, _ := strings.Cut(line, " "); rule != "" {
-				visit(chain, rule)
+				visit(table, chain, rule)
 			}
 		} else if line, ok := strings.CutPrefix(line, ":"); ok {
 			chain, _, _ := strings.Cut(line, " ")
-			visit(chain, "")
+			visit(table, chain, "")
+		} else if name, ok := strings.CutPrefix(line, "*"); ok {
+			table = name
 		}
 	}
 	if lines.Err() != nil {
 		cancel()
 	}
 	if err := errors.Join(lines.Err(), cmd.Wait()); err != nil {
-		return fmt.Errorf("%s-save -t %s: %w: %s", t.program, table, err, bytes.TrimSpace(stderr.Bytes()))
+		return fmt.Errorf("%s: %w: %s", strings.Join(cmd.Args, " "), err, bytes.TrimSpace(stderr.Bytes()))
 	}
 	return nil
 }

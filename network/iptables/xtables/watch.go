@@ -62,7 +62,9 @@ func (w *Watch) Applied(script *Script) {
 
 func (t *Tool) stamp(s *stamp, tables []string) (err error) {
 	if t.nft {
-		s.generation, err = generation()
+		if s.generation == 0 { // the families share it
+			s.generation, err = generation()
+		}
 		return err
 	}
 	for _, table := range tables {

@@ -2,6 +2,7 @@ package nfnl
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"syscall"
@@ -89,6 +90,25 @@ func (t Table) Rules(ctx context.Context, visit func(Digest)) error {
 		visit(digest)
 		return true
 	})
+}
+
+// Packets reads the counter of a chain's first rule.
+func (t Table) Packets(ctx context.Context, chain string) (uint64, error) {
+	var count Attributes
+	err := t.dump(ctx, unix.NFT_MSG_GETRULE, Attributes{}.Text(unix.NFTA_RULE_CHAIN, chain), func(rule Attributes) bool {
+		for _, expression := range rule.Find(unix.NFTA_RULE_EXPRESSIONS).All() {
+			if expression.Find(unix.NFTA_EXPR_NAME).String() == "counter" {
+				count = expression.Find(unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS)
+			}
+		}
+		return false
+	})
+	if err != nil {
+		return 0, err
+	} else if len(count) != 8 {
+		return 0, fmt.Errorf("nftables table %s: chain %s has no counter", t.Name, chain)
+	}
+	return binary.BigEndian.Uint64(count), nil
 }
 
 // Elements visits a set's elements until visit returns false.
