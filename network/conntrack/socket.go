@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/network/nftables/nfnl"
 	"keelson/network/service"
 )
 
@@ -38,7 +39,7 @@ func (s *socket) close() {
 
 // ask sends a request for a dump or an acknowledgement, and visits the attributes
 // of each entry in the reply. They are valid only during the visit.
-func (s *socket) ask(family service.Family, kind, flags uint16, attributes []byte, visit func([]byte) error) error {
+func (s *socket) ask(family service.Family, kind, flags uint16, attributes []byte, visit func(nfnl.Attributes) error) error {
 	var header [headerSize]byte
 	binary.NativeEndian.PutUint32(header[:], uint32(headerSize+len(attributes)))
 	binary.NativeEndian.PutUint16(header[4:], unix.NFNL_SUBSYS_CTNETLINK<<8|kind)
@@ -74,10 +75,4 @@ func (s *socket) ask(family service.Family, kind, flags uint16, attributes []byt
 			rest = rest[min((length+3)&^3, len(rest)):]
 		}
 	}
-}
-
-func appendAttribute(to []byte, kind uint16, value []byte) []byte {
-	to = binary.NativeEndian.AppendUint16(to, uint16(unix.SizeofNlAttr+len(value)))
-	to = append(binary.NativeEndian.AppendUint16(to, kind), value...)
-	return append(to, "\x00\x00\x00"[:-len(value)&3]...)
 }

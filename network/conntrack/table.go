@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"keelson/network/nftables/nfnl"
 	"keelson/network/service"
 )
 
@@ -33,21 +34,19 @@ func deleteUDP(ctx context.Context, family service.Family, doomed func(flow) boo
 	if err := errors.Join(dump.open(), deletions.open()); err != nil {
 		return 0, fmt.Errorf("open a conntrack socket: %w", err)
 	}
-	protocol := appendAttribute(nil, nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP})
-	filter := appendAttribute(nil, unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, appendAttribute(nil, unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, protocol))
-	filter = appendAttribute(filter, unix.NLA_F_NESTED|ctaFilter, appendAttribute(nil, ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol)))
-
-	var identity []byte
-	err = dump.ask(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry []byte) error {
+	var none, identity nfnl.Attributes
+	filter := none.Nested(nl.CTA_TUPLE_ORIG, none.Nested(nl.CTA_TUPLE_PROTO, none.Bytes(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP}))).
+		Nested(ctaFilter, none.Bytes(ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol)))
+	err = dump.ask(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry nfnl.Attributes) error {
 		f, isUDP := parseFlow(entry)
 		if !isUDP || !doomed(f) {
 			return ctx.Err()
 		}
 		// Without the tuple, the request would empty the whole table.
-		identity = appendAttribute(identity[:0], unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, attribute(entry, nl.CTA_TUPLE_ORIG))
+		identity = identity[:0].Nested(nl.CTA_TUPLE_ORIG, entry.Find(nl.CTA_TUPLE_ORIG))
 		for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
-			if value := attribute(entry, kind); value != nil {
-				identity = appendAttribute(identity, kind, value)
+			if value := entry.Find(kind); value != nil {
+				identity = identity.Bytes(kind, value)
 			}
 		}
 		if err := deletions.ask(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, identity, nil); err == nil {
@@ -63,9 +62,10 @@ func deleteUDP(ctx context.Context, family service.Family, doomed func(flow) boo
 	return deleted, nil
 }
 
-func parseFlow(entry []byte) (f flow, isUDP bool) {
-	original, reply := attribute(entry, nl.CTA_TUPLE_ORIG), attribute(entry, nl.CTA_TUPLE_REPLY)
-	protocol := attribute(attribute(original, nl.CTA_TUPLE_PROTO), nl.CTA_PROTO_NUM)
+// parseFlow allocates nothing, unlike the netlink library's parsers: a dump can have a million entries.
+func parseFlow(entry nfnl.Attributes) (f flow, isUDP bool) {
+	original, reply := entry.Find(nl.CTA_TUPLE_ORIG), entry.Find(nl.CTA_TUPLE_REPLY)
+	protocol := original.Find(nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM)
 	if len(protocol) != 1 || protocol[0] != unix.IPPROTO_UDP {
 		return flow{}, false
 	}
@@ -74,33 +74,17 @@ func parseFlow(entry []byte) (f flow, isUDP bool) {
 	return f, f.destination.IsValid() && f.replier.IsValid()
 }
 
-func tupleEnd(tuple []byte, v4, v6, port uint16) netip.AddrPort {
-	addresses := attribute(tuple, nl.CTA_TUPLE_IP)
-	ip, ok := netip.AddrFromSlice(attribute(addresses, v4))
+func tupleEnd(tuple nfnl.Attributes, v4, v6, port uint16) netip.AddrPort {
+	addresses := tuple.Find(nl.CTA_TUPLE_IP)
+	ip, ok := netip.AddrFromSlice(addresses.Find(v4))
 	if !ok {
-		ip, _ = netip.AddrFromSlice(attribute(addresses, v6))
+		ip, _ = netip.AddrFromSlice(addresses.Find(v6))
 	}
-	number := attribute(attribute(tuple, nl.CTA_TUPLE_PROTO), port)
+	number := tuple.Find(nl.CTA_TUPLE_PROTO, port)
 	if len(number) != 2 {
 		return netip.AddrPort{}
 	}
 	return netip.AddrPortFrom(ip, binary.BigEndian.Uint16(number))
-}
-
-// attribute returns the value of a netlink attribute, or nil. Unlike the
-// library's parsers it allocates nothing, and a dump can have a million entries.
-func attribute(data []byte, kind uint16) []byte {
-	for len(data) >= unix.SizeofNlAttr {
-		length := int(binary.NativeEndian.Uint16(data))
-		if length < unix.SizeofNlAttr || length > len(data) {
-			return nil
-		}
-		if binary.NativeEndian.Uint16(data[2:])&nl.NLA_TYPE_MASK == kind {
-			return data[unix.SizeofNlAttr:length]
-		}
-		data = data[min((length+3)&^3, len(data)):]
-	}
-	return nil
 }
 
 // nodeAddresses returns the node's addresses if the batch has a NodePort, so

@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"keelson/network/nftables/nfnl"
 	"keelson/network/service"
 )
 
@@ -52,7 +53,7 @@ func CleanTableOf(t *testing.T, family service.Family, total int) {
 		kind, client := kinds[i%len(kinds)], netip.AddrPortFrom(ip(family, 9, byte(1+i>>15)), uint16(1024+i&(1<<15-1)))
 		entry := appendTuple(nil, nl.CTA_TUPLE_ORIG, kind.protocol, client, kind.destination)
 		entry = appendTuple(entry, nl.CTA_TUPLE_REPLY, kind.protocol, kind.replier, client)
-		entry = appendAttribute(entry, nl.CTA_TIMEOUT, binary.BigEndian.AppendUint32(nil, 3600))
+		entry = nfnl.Attributes.Bytes(entry, nl.CTA_TIMEOUT, binary.BigEndian.AppendUint32(nil, 3600))
 		must(t, s.ask(family, nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, entry, nil))
 		if kind.stale {
 			stale++
@@ -92,12 +93,12 @@ func appendTuple(to []byte, kind uint16, protocol byte, source, destination neti
 	if source.Addr().Is6() {
 		sourceKind, destinationKind = nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
 	}
-	ips := appendAttribute(appendAttribute(nil, sourceKind, source.Addr().AsSlice()), destinationKind, destination.Addr().AsSlice())
-	ports := appendAttribute(nil, nl.CTA_PROTO_NUM, []byte{protocol})
-	ports = appendAttribute(ports, nl.CTA_PROTO_SRC_PORT, binary.BigEndian.AppendUint16(nil, source.Port()))
-	ports = appendAttribute(ports, nl.CTA_PROTO_DST_PORT, binary.BigEndian.AppendUint16(nil, destination.Port()))
-	tuple := appendAttribute(appendAttribute(nil, unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, ips), unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, ports)
-	return appendAttribute(to, unix.NLA_F_NESTED|kind, tuple)
+	ips := nfnl.Attributes.Bytes(nfnl.Attributes.Bytes(nil, sourceKind, source.Addr().AsSlice()), destinationKind, destination.Addr().AsSlice())
+	ports := nfnl.Attributes.Bytes(nil, nl.CTA_PROTO_NUM, []byte{protocol})
+	ports = nfnl.Attributes.Bytes(ports, nl.CTA_PROTO_SRC_PORT, binary.BigEndian.AppendUint16(nil, source.Port()))
+	ports = nfnl.Attributes.Bytes(ports, nl.CTA_PROTO_DST_PORT, binary.BigEndian.AppendUint16(nil, destination.Port()))
+	tuple := nfnl.Attributes.Bytes(nfnl.Attributes.Bytes(nil, unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, ips), unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, ports)
+	return nfnl.Attributes.Bytes(to, unix.NLA_F_NESTED|kind, tuple)
 }
 
 // entries returns the kernel's own count for the test's namespace.
