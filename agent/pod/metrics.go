@@ -55,25 +55,21 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 
 func pending(phase v1.PodPhase) bool { return phase == "" || phase == v1.PodPending }
 
-func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, took time.Duration) {
-	step, cgroup := "sync", "update"
+func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, step steps.Step) {
+	took, operation, cgroup, outcome := step.End.Sub(step.Start).Seconds(), "sync", "update", "done"
 	if s.Ending() != nil {
-		step = "kill"
+		operation = "kill"
 	} else if pending(s.Last.Phase) {
-		step, cgroup = "create", "create"
+		operation, cgroup = "create", "create"
 	}
-	m.steps.WithLabelValues(step).Observe(took.Seconds())
-	if kind == plan.SetCgroup {
-		m.cgroups.WithLabelValues(cgroup).Observe(took.Seconds())
-	}
-}
-
-func (m *Metrics) stepRecorded(step steps.Step) {
-	outcome := "done"
 	if step.Error != "" {
 		outcome = "failed"
 	}
-	m.recorded.WithLabelValues(step.Kind, outcome).Observe(step.End.Sub(step.Start).Seconds())
+	m.recorded.WithLabelValues(step.Kind, outcome).Observe(took)
+	m.steps.WithLabelValues(operation).Observe(took)
+	if kind == plan.SetCgroup {
+		m.cgroups.WithLabelValues(cgroup).Observe(took)
+	}
 }
 
 // phaseSet times a pod's start, if this is its end. A short pod may never be seen to run.

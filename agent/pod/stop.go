@@ -10,11 +10,13 @@ import (
 	"path/filepath"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/plan"
 	"keelson/cri"
 	"keelson/cri/logs"
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 	"keelson/internal/safepath"
 	"keelson/probes"
@@ -112,15 +114,24 @@ func (w *worker) purge(j job) effect {
 				return nil, err
 			}
 		}
-		dirs, err := podLogDirs(w.Spec.PodLogsDir)
-		for _, dir := range dirs {
-			if dir.uid == w.uid {
-				err = errors.Join(err, safepath.RemoveAll(ctx, filepath.Join(w.Spec.PodLogsDir, dir.name)))
-			}
-		}
-		if err = errors.Join(err, w.Volumes.RemovePodDir(w.uid)); err != nil {
+		if err := errors.Join(w.removeLogs(ctx, j.pod), w.Volumes.RemovePodDir(w.uid)); err != nil {
 			return nil, err
 		}
 		return func() { w.state.Purged = true }, nil
 	}
+}
+
+// removeLogs searches for the folder unless the API has named the pod. Other names come
+// from labels or files, and are not trusted to make a path.
+func (w *worker) removeLogs(ctx context.Context, pod *v1.Pod) error {
+	if !w.static && pod.ResourceVersion != "" {
+		return safepath.RemoveAll(ctx, spec.PodLogDir(w.Spec.PodLogsDir, pod.Namespace, pod.Name, w.uid))
+	}
+	dirs, err := podLogDirs(w.Spec.PodLogsDir)
+	for _, dir := range dirs {
+		if dir.uid == w.uid {
+			err = errors.Join(err, safepath.RemoveAll(ctx, filepath.Join(w.Spec.PodLogsDir, dir.name)))
+		}
+	}
+	return err
 }

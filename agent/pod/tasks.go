@@ -137,13 +137,12 @@ func (w *worker) effectOf(j job) effect {
 // finish records how an action ended.
 func (w *worker) finish(r result) {
 	s, key := &w.state, r.action.Key()
-	now := time.Now()
-	w.log.Debug("Step ended", "step", r.action.String(), "took", now.Sub(s.Running[key].Since), "err", r.err)
-	w.Metrics.stepEnded(s, key.Kind, now.Sub(s.Running[key].Since))
+	ended := try{r.action, w.tasks[key].record}
+	step := ended.record.Step()
+	w.log.Debug("Step ended", "step", r.action.String(), "took", step.End.Sub(step.Start), "err", r.err)
 	if !r.cancelled {
-		ended := try{r.action, w.tasks[key].record}
 		w.remember(ended)
-		w.Metrics.stepRecorded(ended.record.Step())
+		w.Metrics.stepEnded(s, key.Kind, step)
 	}
 	delete(s.Running, key)
 	delete(w.tasks, key)
@@ -162,7 +161,7 @@ func (w *worker) finish(r result) {
 
 	before := s.Failures[key]
 	failure := plan.Failure{Action: r.action, Message: cri.Message(r.err), Count: before.Count + 1}
-	failure.RetryAt = now.Add(plan.RetryDelay(failure.Count))
+	failure.RetryAt = time.Now().Add(plan.RetryDelay(failure.Count))
 	if wait, ok := errors.AsType[*waitError](r.err); ok {
 		failure.Reason = wait.reason
 		if !wait.retryAt.IsZero() {
