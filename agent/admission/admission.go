@@ -3,6 +3,7 @@
 package admission
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -40,7 +41,8 @@ const (
 )
 
 // Check decides whether a pod may run beside others, which are admitted and have not finished.
-func Check(pod *v1.Pod, others []*v1.Pod, node *v1.Node, policy Policy) Verdict {
+// Nil means that there are none.
+func Check(pod *v1.Pod, others *Tenants, node *v1.Node, policy Policy) Verdict {
 	for _, verdict := range []Verdict{
 		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy), checkPressure(pod, node),
 	} {
@@ -48,7 +50,7 @@ func Check(pod *v1.Pod, others []*v1.Pod, node *v1.Node, policy Policy) Verdict 
 			return verdict
 		}
 	}
-	others = without(others, pod)
+	others = cmp.Or(others, &Tenants{})
 	placement := checkPlacement(pod, others, node)
 	short := shortages(pod, others, node)
 	switch {
@@ -60,7 +62,7 @@ func Check(pod *v1.Pod, others []*v1.Pod, node *v1.Node, policy Policy) Verdict 
 			Shortage: placement.Reason == "" || placement.Shortage, Affinity: placement.Affinity,
 		}
 	}
-	victims, ok := chooseVictims(pod, others, short)
+	victims, ok := chooseVictims(pod, others.besides(pod), short)
 	if !ok {
 		return Verdict{Reason: "UnexpectedAdmissionError", Shortage: true, Message: fmt.Sprintf(
 			"Unexpected error while attempting to recover from admission failure: preemption: no set of running pods found to reclaim resources: %s", short[0])}
@@ -71,11 +73,11 @@ func Check(pod *v1.Pod, others []*v1.Pod, node *v1.Node, policy Policy) Verdict 
 // Resize decides whether a running pod may have the resources that it now asks
 // for. The reason is empty, v1.PodReasonDeferred or v1.PodReasonInfeasible.
 // Labels and taints play no part: the pod is on the node already.
-func Resize(desired *v1.Pod, others []*v1.Pod, node *v1.Node) (reason, message string) {
+func Resize(desired *v1.Pod, others *Tenants, node *v1.Node) (reason, message string) {
 	if podspec.IsStatic(desired) {
 		return v1.PodReasonInfeasible, "In-place resize of static-pods is not supported"
 	}
-	short := slices.DeleteFunc(shortages(desired, without(others, desired), node), func(s shortage) bool {
+	short := slices.DeleteFunc(shortages(desired, others, node), func(s shortage) bool {
 		return s.name != v1.ResourceCPU && s.name != v1.ResourceMemory
 	})
 	for _, s := range slices.Backward(short) { // memory is named first
@@ -87,8 +89,4 @@ func Resize(desired *v1.Pod, others []*v1.Pod, node *v1.Node) (reason, message s
 		return v1.PodReasonDeferred, short[0].String()
 	}
 	return "", ""
-}
-
-func without(pods []*v1.Pod, pod *v1.Pod) []*v1.Pod {
-	return slices.DeleteFunc(slices.Clone(pods), func(other *v1.Pod) bool { return other.UID == pod.UID })
 }

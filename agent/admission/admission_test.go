@@ -38,6 +38,14 @@ func pods(t *testing.T, specs ...string) (all []*v1.Pod) {
 	return all
 }
 
+func tenants(pods []*v1.Pod) *Tenants {
+	all := &Tenants{}
+	for _, pod := range pods {
+		all.Set(pod)
+	}
+	return all
+}
+
 func asks(list string) string { return "containers: [resources: {requests: {" + list + "}}]" }
 func holds(list string) string {
 	return "containers: [resources: {requests: {" + list + "}, limits: {" + list + "}}]"
@@ -86,7 +94,7 @@ func TestCheck(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			all := pods(t, c.specs...)
-			got := Check(all[0], all, testNode(t), Policy{AllowedUnsafeSysctls: []string{"net.core.*"}})
+			got := Check(all[0], tenants(all), testNode(t), Policy{AllowedUnsafeSysctls: []string{"net.core.*"}})
 			if got.Reason != c.reason || !strings.Contains(got.Message, c.message) || got.Shortage != c.shortage || got.Affinity != c.affinity || got.Preempt != nil {
 				t.Errorf("got %+v, want %+v", got, c)
 			}
@@ -120,7 +128,7 @@ func TestCriticalPodPreemptsAsLittleAsItCan(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			all := pods(t, c.specs...)
-			verdict := Check(all[0], all[1:], testNode(t), Policy{})
+			verdict := Check(all[0], tenants(all[1:]), testNode(t), Policy{})
 			var uids []string
 			for _, victim := range verdict.Preempt {
 				uids = append(uids, string(victim.UID))
@@ -132,6 +140,26 @@ func TestCriticalPodPreemptsAsLittleAsItCan(t *testing.T) {
 	}
 }
 
+func TestTenantsCountOnlyTheLastVersionOfThoseThatStay(t *testing.T) {
+	all := pods(t, asks("cpu: 1500m"), port(""), asks("cpu: 1"), port(""))
+	others := tenants(all[:2])
+	expect := func(when, forCPU, forPort string) {
+		t.Helper()
+		if cpu, port := Check(all[2], others, testNode(t), Policy{}), Check(all[3], others, testNode(t), Policy{}); cpu.Reason != forCPU || port.Reason != forPort {
+			t.Errorf("%s: got %+v and %+v, want %q and %q", when, cpu, port, forCPU, forPort)
+		}
+	}
+	expect("at first", "OutOfcpu", "NodePorts")
+	others.Set(pods(t, asks("cpu: 1"))[0])
+	expect("after a resize", "", "NodePorts")
+	others.Remove(all[1].UID)
+	others.Remove(all[1].UID)
+	expect("after a departure", "", "")
+	if others.used[v1.ResourcePods] != 1 || others.used[v1.ResourceCPU] != 1000 {
+		t.Errorf("the total is %v, want that of one pod with one CPU", others.used)
+	}
+}
+
 func TestResize(t *testing.T) {
 	for _, c := range []struct{ spec, reason, message string }{
 		{"nodeSelector: {zone: gone}, " + asks("cpu: 1"), "", ""},
@@ -140,7 +168,7 @@ func TestResize(t *testing.T) {
 		{asks("cpu: 3, memory: 1001"), v1.PodReasonInfeasible, "Node didn't have enough capacity: memory, requested: 1001, capacity: 1000"},
 	} {
 		all := pods(t, c.spec, asks("cpu: 1"))
-		if reason, message := Resize(all[0], all, testNode(t)); reason != c.reason || message != c.message {
+		if reason, message := Resize(all[0], tenants(all), testNode(t)); reason != c.reason || message != c.message {
 			t.Errorf("%s: got %q, %q", c.spec, reason, message)
 		}
 	}

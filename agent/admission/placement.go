@@ -28,7 +28,7 @@ func checkOS(pod *v1.Pod) Verdict {
 }
 
 // checkPlacement repeats the scheduler's checks that are not about amounts.
-func checkPlacement(pod *v1.Pod, others []*v1.Pod, node *v1.Node) Verdict {
+func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
 	failed := func(predicate, why string) Verdict {
 		return Verdict{Reason: predicate, Message: fmt.Sprintf("Predicate %s failed: %s", predicate, why)}
 	}
@@ -56,11 +56,11 @@ func checkPlacement(pod *v1.Pod, others []*v1.Pod, node *v1.Node) Verdict {
 
 // portClash describes the first host port of a pod that another holds. It does
 // not name the holder, which may be in a namespace that the reader cannot see.
-func portClash(pod *v1.Pod, others []*v1.Pod) string {
+func portClash(pod *v1.Pod, others *Tenants) string {
 	for _, want := range hostPorts(pod) {
-		for _, other := range others {
-			for _, held := range hostPorts(other) {
-				if want.HostPort == held.HostPort && want.Protocol == held.Protocol &&
+		for holder, ports := range others.ports {
+			for _, held := range ports {
+				if holder != pod.UID && want.HostPort == held.HostPort && want.Protocol == held.Protocol &&
 					(want.HostIP == held.HostIP || want.HostIP == anyAddress || held.HostIP == anyAddress) {
 					return fmt.Sprintf("%d/%s is taken", want.HostPort, want.Protocol)
 				}

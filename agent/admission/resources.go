@@ -42,13 +42,8 @@ func (s shortage) String() string {
 }
 
 // shortages lists what the node lacks for a pod, in the order in which it is reported.
-func shortages(pod *v1.Pod, others []*v1.Pod, node *v1.Node) []shortage {
-	asked, used := requests(pod), amounts{}
-	for _, other := range others {
-		for name, n := range requests(other) {
-			used[name] += n
-		}
-	}
+func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
+	asked, used := requests(pod), others.usedBesides(pod)
 	names := []v1.ResourceName{v1.ResourcePods, v1.ResourceCPU, v1.ResourceMemory, v1.ResourceEphemeralStorage}
 	for _, name := range slices.Sorted(maps.Keys(asked)) {
 		if !slices.Contains(names, name) {

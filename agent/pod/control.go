@@ -2,7 +2,6 @@ package pod
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"time"
 
@@ -23,21 +22,6 @@ type Eviction struct {
 	Annotations map[string]string
 	// Kill, if set, ends the pod's containers without the runtime, which may hang.
 	Kill func(pod *v1.Pod, containerIDs []string)
-}
-
-// Settled is closed once the runtime and both sources have been heard. From then
-// on a pod that Pods lacks is not wanted on this node.
-func (p *Pool) Settled() <-chan struct{} { return p.settled }
-
-// Active returns the pods that were admitted and still hold resources, each with its current status.
-func (p *Pool) Active() []*v1.Pod {
-	var pods []*v1.Pod
-	for _, w := range p.crew() {
-		if view := w.view.Load(); view.admitted && !view.released {
-			pods = append(pods, view.pod)
-		}
-	}
-	return pods
 }
 
 // Evict fails a pod, and waits until it has given back its cgroup and volumes.
@@ -91,16 +75,4 @@ func (p *Pool) Flush(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func (p *Pool) worker(uid types.UID) *worker {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.workers[uid]
-}
-
-func (p *Pool) crew() []*worker {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return slices.Collect(maps.Values(p.workers))
 }

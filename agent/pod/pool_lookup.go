@@ -1,0 +1,69 @@
+package pod
+
+import (
+	"maps"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Settled is closed once the runtime and both sources have been heard. From then
+// on a pod that Pods lacks is not wanted on this node.
+func (p *Pool) Settled() <-chan struct{} { return p.settled }
+
+// Active returns the pods that were admitted and still hold resources, each with its current status.
+func (p *Pool) Active() []*v1.Pod {
+	var pods []*v1.Pod
+	for _, w := range p.crew() {
+		if view := w.view.Load(); view.admitted && !view.released {
+			pods = append(pods, view.pod)
+		}
+	}
+	return pods
+}
+
+// Pods returns the pods that have a spec, each with its current status.
+func (p *Pool) Pods() []*v1.Pod {
+	var pods []*v1.Pod
+	for _, w := range p.crew() {
+		if view := w.view.Load(); !view.gone {
+			pods = append(pods, view.pod)
+		}
+	}
+	slices.SortFunc(pods, byAge)
+	return pods
+}
+
+func byAge(a, b *v1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) }
+
+// Pod finds the newest of Pods that has a name.
+func (p *Pool) Pod(namespace, name string) (pod *v1.Pod, found bool) {
+	for _, w := range p.crew() {
+		if v := w.view.Load(); !v.gone && v.pod.Namespace == namespace && v.pod.Name == name && (!found || byAge(v.pod, pod) > 0) {
+			pod, found = v.pod, true
+		}
+	}
+	return pod, found
+}
+
+// SandboxID returns the sandbox that a pod runs in.
+func (p *Pool) SandboxID(uid types.UID) (string, bool) {
+	if w := p.worker(uid); w != nil {
+		id := w.view.Load().sandboxID
+		return id, id != ""
+	}
+	return "", false
+}
+
+func (p *Pool) worker(uid types.UID) *worker {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.workers[uid]
+}
+
+func (p *Pool) crew() []*worker {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.workers))
+}
