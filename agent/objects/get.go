@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 const (
@@ -59,12 +60,7 @@ func outlastLag[T any](ctx context.Context, request func(context.Context) (T, er
 	began := time.Now()
 	for pause := 4 * time.Millisecond; ; pause = min(2*pause, time.Second) {
 		reply, err := request(ctx)
-		if !mayBeLag(err) || time.Since(began) >= lagLimit {
-			return reply, err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !mayBeLag(err) || time.Since(began) >= lagLimit || !wake.Sleep(ctx, pause, nil) {
 			return reply, err
 		}
 	}

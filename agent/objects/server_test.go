@@ -37,7 +37,10 @@ type server struct {
 	refusals int
 	down     bool
 	tokens   int
-	watches  map[*io.PipeWriter]bool
+	// gate, if set, holds each request until it is closed. held counts those.
+	gate    chan struct{}
+	held    int
+	watches map[*io.PipeWriter]bool
 }
 
 func start(t *testing.T) (*Store, *server) {
@@ -88,6 +91,12 @@ func (s *server) setDown(down bool) {
 
 func (s *server) RoundTrip(request *http.Request) (*http.Response, error) {
 	s.mu.Lock()
+	if gate := s.gate; gate != nil {
+		s.held++
+		s.mu.Unlock()
+		<-gate
+		s.mu.Lock()
+	}
 	defer s.mu.Unlock()
 	switch {
 	case request.Context().Err() != nil:

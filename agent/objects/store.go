@@ -24,6 +24,8 @@ type Store struct {
 	life    context.Context
 	end     context.CancelFunc
 	running sync.WaitGroup
+	// renewals has an entry for each token request in flight for a running pod.
+	renewals chan struct{}
 
 	mu      sync.Mutex
 	pods    map[types.UID]trackedPod
@@ -45,9 +47,10 @@ func New(client *kube.Client) *Store {
 	life, end := context.WithCancel(context.Background())
 	return &Store{
 		client: client, life: life, end: end, driverShelf: client.Shelf("csidrivers"),
-		pods:    map[types.UID]trackedPod{},
-		watches: map[reference]*watch{},
-		tokens:  map[types.UID]map[tokenKey]*token{},
+		renewals: make(chan struct{}, renewalsAtOnce),
+		pods:     map[types.UID]trackedPod{},
+		watches:  map[reference]*watch{},
+		tokens:   map[types.UID]map[tokenKey]*token{},
 	}
 }
 

@@ -1,7 +1,9 @@
 package objects
 
 import (
+	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -161,6 +163,52 @@ func TestATokenIsRefreshedLateInLifeAndKeptThroughAnOutage(t *testing.T) {
 		want("a-3")
 		store.Forget("a")
 		want("a-4")
+	})
+}
+
+func TestAPodIsWokenOnlyForWhatItHasNotWaitedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store, api := start(t)
+		api.put("one", false)
+		var wakes atomic.Int32
+		store.Track(pod("a"), func() { wakes.Add(1) })
+		wantValue(t, store, "one")
+		// The first token is waited for, and the second comes in the background.
+		for want := range int32(2) {
+			_, refreshAt, err := store.Token(t.Context(), pod("a"), nil, 3600)
+			if synctest.Wait(); err != nil || wakes.Load() != want {
+				t.Fatalf("got %v and %d wake-ups, want %d", err, wakes.Load(), want)
+			}
+			time.Sleep(time.Until(refreshAt))
+		}
+	})
+}
+
+func TestANewPodsTokenDoesNotQueueBehindThoseOfRunningPods(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store, api := start(t)
+		gate := make(chan struct{})
+		api.with(func() { api.gate = gate })
+		var asking sync.WaitGroup
+		for i := range 11 {
+			asker := pod(types.UID(fmt.Sprint(i)))
+			if i < 10 {
+				asker.Status.Phase = v1.PodRunning
+			}
+			asking.Go(func() {
+				if _, _, err := store.Token(t.Context(), asker, nil, 3600); err != nil {
+					t.Error(err)
+				}
+			})
+			synctest.Wait()
+		}
+		api.with(func() {
+			if api.held != renewalsAtOnce+1 {
+				t.Errorf("%d requests have reached the server, want %d and the new pod's", api.held, renewalsAtOnce)
+			}
+		})
+		close(gate)
+		asking.Wait()
 	})
 }
 

@@ -1,6 +1,7 @@
 package objects
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -19,6 +20,9 @@ const (
 	// After a failure, a pod that has a valid token can wait longer than one without.
 	refreshRetry = 10 * time.Second
 	firstRetry   = 500 * time.Millisecond
+	// renewalsAtOnce bounds the requests for pods that run already. After a restart of the agent
+	// they all ask, and would otherwise put a new pod behind them at the rate limit and the server.
+	renewalsAtOnce = 2
 )
 
 type tokenKey struct {
@@ -35,6 +39,8 @@ type token struct {
 	// pending is closed when the request in flight ends. It is nil if there is none.
 	pending chan struct{}
 	err     error
+	// waiters counts the callers that will take the answer to that request themselves.
+	waiters int
 	// recalled is true of a token from the last boot, until it is replaced.
 	recalled bool
 }
@@ -69,18 +75,20 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 		}
 	}
 	seen := *t
-	s.mu.Unlock()
-
 	if !seen.valid() && seen.pending != nil {
+		t.waiters++
+		s.mu.Unlock()
 		select {
 		case <-seen.pending:
-			s.mu.Lock()
-			seen = *t
-			s.mu.Unlock()
 		case <-ctx.Done():
-			seen.err = ctx.Err()
 		}
+		s.mu.Lock()
+		t.waiters--
+		seen = *t
+		seen.err = cmp.Or(ctx.Err(), seen.err)
 	}
+	s.mu.Unlock()
+
 	switch {
 	case !seen.valid():
 		return "", time.Time{}, time.Time{}, fmt.Errorf("failed to fetch token of service account %s/%s: %w", pod.Namespace, pod.Spec.ServiceAccountName, seen.err)
@@ -93,6 +101,14 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 
 func (s *Store) refresh(t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
 	reply, err := outlastLag(s.life, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
+		if pod.Status.Phase == v1.PodRunning {
+			select {
+			case s.renewals <- struct{}{}:
+				defer func() { <-s.renewals }()
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			}
+		}
 		return s.client.CreateToken(ctx, pod.Namespace, pod.Spec.ServiceAccountName, request)
 	})
 	// Tokens expire by the wall clock, which also runs while a machine is suspended.
@@ -106,12 +122,15 @@ func (s *Store) refresh(t *token, key tokenKey, pod *v1.Pod, request *authentica
 	t.pending = nil
 	switch {
 	case err == nil:
+		// A first token that is being waited for is no news, and a wake would have every volume done twice.
+		if t.value != "" || t.waiters == 0 {
+			s.wake(pod.UID)
+		}
 		life := lifetime(reply, now)
 		t.value, t.expiresAt, t.requestAt = reply.Status.Token, now.Add(life), now.Add(refreshAge(life)-rand.N(tokenJitter))
 		t.err = fmt.Errorf("the last token expired at %s", t.expiresAt.UTC().Format(time.RFC3339))
 		t.recalled = false
 		t.shelve(s.pods[pod.UID].shelf, key)
-		s.wake(pod.UID)
 	case t.valid():
 		t.err, t.requestAt = err, now.Add(refreshRetry)
 	default:

@@ -122,7 +122,10 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source
 		case <-w.synced:
 		case <-ctx.Done():
 		}
-		s.wakeAll(w)
+		// Until then readers wait for the list, and need no telling.
+		if closed(w.overdue) {
+			s.wakeAll(w)
+		}
 	})
 	return w
 }
