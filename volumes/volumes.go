@@ -18,8 +18,8 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/internal/podspec"
+	"keelson/internal/turns"
 	"keelson/volumes/csi"
-	"keelson/volumes/internal/turns"
 )
 
 // patience is how long a caller waits for one volume. The work itself goes on.

@@ -4,11 +4,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	podresource "k8s.io/component-helpers/resource"
+
+	"keelson/internal/podspec"
 )
 
 // amounts are CPU in millicores, and everything else in whole units.
@@ -53,7 +54,7 @@ func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
 	var short []shortage
 	for _, name := range names {
 		allocatable, listed := node.Status.Allocatable[name]
-		if isExtended(name) {
+		if podspec.IsExtended(name) {
 			// One that is not listed belongs to the cluster, and a scheduler extender counts it.
 			// Devices are unhealthy while their plugin restarts, and absent for a while after
 			// a reboot: whether to wait for them is decided when they are assigned.
@@ -69,8 +70,4 @@ func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
 		}
 	}
 	return short
-}
-
-func isExtended(name v1.ResourceName) bool {
-	return strings.Contains(string(name), "/") && !strings.Contains(string(name), v1.ResourceDefaultNamespacePrefix)
 }

@@ -82,7 +82,7 @@ type assignment struct {
 	ran bool
 	// needed are the local providers that the pod needs. devices is nil if it needs none.
 	needed  []topology.Provider
-	devices topology.Provider
+	devices Devices
 	// rivals held what the pod needs when it failed to get it.
 	rivals []types.UID
 }
@@ -92,8 +92,7 @@ func (a *assignment) run(ctx context.Context) error {
 		// Hints hold only until another pod takes a device. Pods take turns by kind of
 		// device, so that a plugin which hangs holds up no pod that has no need of it.
 		for _, kind := range slices.Sorted(maps.Keys(a.devices.Hints(a.pod, nil))) {
-			steps.Report(ctx, "waiting for another pod to be given its %s", kind)
-			done, err := a.kinds.Take(ctx, kind)
+			done, err := a.kinds.Take(ctx, "the devices of "+kind)
 			if err != nil {
 				return err
 			}

@@ -106,7 +106,7 @@ type setup struct {
 	policy   string
 	podScope bool
 	memory   bool
-	devices  topology.Provider
+	devices  Devices
 }
 
 func newNode(t *testing.T, m *topology.Machine, s setup) *node {

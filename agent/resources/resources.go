@@ -17,8 +17,8 @@ import (
 	"keelson/agent/resources/cpus"
 	"keelson/agent/resources/memory"
 	"keelson/agent/resources/topology"
-	"keelson/agent/resources/turns"
 	"keelson/internal/steps"
+	"keelson/internal/turns"
 	"keelson/internal/wake"
 )
 
@@ -30,11 +30,18 @@ type Pods interface {
 	Refresh(uid types.UID)
 }
 
+// Devices is the one provider that a pod may have to wait for.
+type Devices interface {
+	topology.Provider
+	// Ready says what the pod must wait for, if anything. Its error is never a refusal.
+	Ready(pod *v1.Pod) error
+}
+
 // Options are the parts to compose. CPUs, Memory, Devices and Topology are each nil if off.
 type Options struct {
 	CPUs     *cpus.Policy
 	Memory   *memory.Policy
-	Devices  topology.Provider
+	Devices  Devices
 	Topology *topology.Policy
 	// PodScope aligns all of a pod's containers together.
 	PodScope bool
@@ -52,7 +59,7 @@ type Resources struct {
 	mover      *cpus.Mover // nil without the static CPU policy
 	unsaved    wake.Signal
 	// kinds has a turn for each kind of device, and files one for each checkpoint.
-	kinds, files turns.Set[string]
+	kinds, files turns.Turns
 
 	// mu makes one step of the local providers' hints and their allocation.
 	mu sync.Mutex

@@ -162,6 +162,7 @@ func TestFaultsNameTheLineAndField(t *testing.T) {
 		{web + "  - name: b\n    resources:\n      limits:\n        memory: 1 GB\n", "line 12: spec.containers[1].resources.limits.memory"},
 		{web + "    ports:\n    - containerPort: 1\n    - containerPort: http\n", "line 11: spec.containers[0].ports[1].containerPort"},
 		{web + "    resources: {requests: {cpu: 2}, limits: {cpu: 1}}\n", "line 9: spec.containers[0].resources.requests[cpu]"},
+		{web + "    resources: {limits: {requests.example.com/gpu: 1}}\n", "must be a standard resource or have a domain prefix"},
 		{web + "    livenessProbe: {}\n", "livenessProbe: Required value: must have exactly one handler"},
 		{web + "    volumeMounts: [{name: v, mountPath: /v}]\n", "volumeMounts[0].name: Not found"},
 		{web + "    volumeMounts: [{name: v, mountPath: /v, subPath: a/../..}]\n  volumes: [name: v]\n", "subPath"},

@@ -11,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	podresource "k8s.io/component-helpers/resource"
+
+	"keelson/internal/podspec"
 )
 
 // validate applies the API server's rules for all that a node acts on: every
@@ -105,7 +107,8 @@ func (f *faults) amounts(at *field.Path, list v1.ResourceList) {
 	for _, name := range slices.Sorted(maps.Keys(list)) {
 		at, amount := at.Key(string(name)), list[name]
 		standard := name == v1.ResourceCPU || name == v1.ResourceMemory || name == v1.ResourceEphemeralStorage || isHugePages(name)
-		require(f, standard || strings.Contains(string(name), "/"), at, name, "must be a standard resource or have a domain prefix")
+		prefixed := podspec.IsExtended(name) || strings.Contains(string(name), v1.ResourceDefaultNamespacePrefix)
+		require(f, standard || prefixed, at, name, "must be a standard resource or have a domain prefix, as example.com/gpu has")
 		require(f, amount.Sign() >= 0, at, amount.String(), "must be greater than or equal to 0")
 	}
 }
@@ -117,7 +120,7 @@ func (f *faults) resources(at *field.Path, r *v1.ResourceRequirements) {
 	for _, name := range slices.Sorted(maps.Keys(r.Requests)) {
 		at, request := at.Child("requests").Key(string(name)), r.Requests[name]
 		limit, limited := r.Limits[name]
-		if isHugePages(name) || strings.Contains(string(name), "/") && !strings.Contains(string(name), v1.ResourceDefaultNamespacePrefix) {
+		if isHugePages(name) || podspec.IsExtended(name) {
 			require(f, limited && request.Equal(limit), at, request.String(), "must be equal to the limit")
 		} else if limited {
 			require(f, request.Cmp(limit) <= 0, at, request.String(), "must be less than or equal to the limit of "+limit.String())

@@ -16,8 +16,8 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/client-go/tools/record"
 
+	"keelson/internal/turns"
 	"keelson/internal/wake"
-	"keelson/volumes/internal/turns"
 )
 
 // Plugin is the name by which Kubernetes knows volumes of this kind.

@@ -67,3 +67,24 @@ func Load[T any](path string, value *T, check func(*T) error) (bool, error) {
 	}
 	return false, nil
 }
+
+// A PolicyRecord is the contents of the CPU or the memory policy's checkpoint.
+type PolicyRecord interface {
+	// Policy names the policy that wrote the record, and reports whether the checksum holds.
+	Policy() (name string, intact bool)
+}
+
+// LoadPolicy is Load for a file that only the policy which wrote it can use. check may be nil.
+func LoadPolicy[T PolicyRecord](path, policy string, value *T, check func(*T) error) (bool, error) {
+	return Load(path, value, func(value *T) error {
+		switch name, intact := (*value).Policy(); {
+		case !intact:
+			return ErrChecksum
+		case name != policy:
+			return fmt.Errorf("it is of the policy %q, and the policy is now %q", name, policy)
+		case check == nil:
+			return nil
+		}
+		return check(value)
+	})
+}

@@ -71,9 +71,6 @@ func New(m *topology.Machine, s Settings) (*Policy, error) {
 // Needs reports whether any of a pod's containers gets exclusive CPUs.
 func (p *Policy) Needs(pod *v1.Pod) bool { return spec.HasExclusiveCPUs(pod) }
 
-// Ready returns nil: CPUs are never waited for.
-func (p *Policy) Ready(*v1.Pod) error { return nil }
-
 // Hints lists the NUMA nodes that have the CPUs for a container, or for the pod if c is nil.
 func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint {
 	p.mu.Lock()

@@ -26,26 +26,21 @@ func (r record) sum() checksum {
 	return checksum(checkpoint.Sum(&r, "cpus.record", "state.CPUManagerCheckpoint", "cpus.checksum", "checksum.Checksum"))
 }
 
-func load(file, policy string, use func(*record) error) (bool, error) {
-	return checkpoint.Load(file, &record{Entries: map[string]map[string]string{}}, func(r *record) error {
-		if r.Checksum != r.sum() {
-			return checkpoint.ErrChecksum
-		} else if r.PolicyName != policy {
-			return fmt.Errorf("it is of cpuManagerPolicy %q, and the policy is now %q", r.PolicyName, policy)
-		}
-		return use(r)
-	})
-}
+// Policy implements checkpoint.PolicyRecord.
+func (r record) Policy() (string, bool) { return r.PolicyName, r.Checksum == r.sum() }
+
+// blank has the empty maps that the checksum was taken over, and that the file leaves out.
+func blank() *record { return &record{Entries: map[string]map[string]string{}} }
 
 // Retire sets aside a checkpoint that does not suit a node without the policy. It would go stale.
 func Retire(file string) error {
-	_, err := load(file, "none", func(*record) error { return nil })
+	_, err := checkpoint.LoadPolicy(file, "none", blank(), nil)
 	return err
 }
 
 // Load takes up a checkpoint. If it returns false, Rebuild must follow.
 func (p *Policy) Load(file string) (bool, error) {
-	return load(file, "static", func(r *record) error {
+	return checkpoint.LoadPolicy(file, "static", blank(), func(r *record) error {
 		held, left := holdings{}, p.Allocatable()
 		for uid, containers := range r.Entries {
 			for name, text := range containers {

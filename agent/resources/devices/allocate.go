@@ -36,12 +36,12 @@ func (d *Devices) allocate(ctx context.Context, pod *v1.Pod, c *v1.Container, wa
 	if r == nil || has {
 		return nil
 	}
-	steps.Report(ctx, "waiting for the device plugin for %s to allocate", want.resource)
-	done, err := d.asking.Take(ctx, want.resource)
+	done, err := d.asking.Take(ctx, "the device plugin for "+want.resource)
 	if err != nil {
 		return err
 	}
 	defer done()
+	steps.Report(ctx, "waiting for the device plugin for %s to allocate", want.resource)
 
 	active := d.Options.Pods.Active()
 	d.mu.Lock()

@@ -22,7 +22,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/resources/topology"
-	"keelson/agent/resources/turns"
+	"keelson/internal/turns"
 	"keelson/internal/wake"
 )
 
@@ -71,7 +71,7 @@ type Devices struct {
 	// unused says that no agent has served device plugins from Dir before.
 	unused bool
 	// asking is taken while a resource's plugin is asked for devices.
-	asking turns.Set[string]
+	asking turns.Turns
 	dirty  wake.Signal
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex

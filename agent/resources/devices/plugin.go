@@ -10,15 +10,15 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc"
-	"k8s.io/apimachinery/pkg/util/validation"
+	v1 "k8s.io/api/core/v1"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"keelson/agent/resources/socket"
 	"keelson/agent/resources/topology"
+	"keelson/internal/podspec"
 )
 
 const (
@@ -40,11 +40,6 @@ type plugin struct {
 
 // close ends the plugin's stream too. It fails only if it was done before.
 func (p *plugin) close() { _ = p.connection.Close() }
-
-// isExtended reports whether a resource is outside Kubernetes' own domain.
-func isExtended(name string) bool {
-	return strings.Contains(name, "/") && !strings.Contains(name, "kubernetes.io/") && !strings.HasPrefix(name, "requests.")
-}
 
 // serve removes the plugins' sockets, which tells them to register again, and waits for them to do so.
 func (d *Devices) serve(ctx context.Context) error {
@@ -80,7 +75,7 @@ func (r registrar) Register(ctx context.Context, request *api.RegisterRequest) (
 
 // Register connects to a plugin, which takes the place of any other for the same resource.
 func (d *Devices) Register(ctx context.Context, name, endpoint string, versions []string) error {
-	if !isExtended(name) || len(validation.IsQualifiedName("requests."+name)) > 0 {
+	if !podspec.IsExtended(v1.ResourceName(name)) {
 		return fmt.Errorf("the ResourceName %q is invalid: want a name such as example.com/gpu", name)
 	}
 	d.registrations.WithLabelValues(name).Inc()

@@ -26,7 +26,7 @@ type request struct {
 func requests(limits v1.ResourceList) []request {
 	var all []request
 	for name, limit := range limits {
-		if isExtended(string(name)) && limit.Sign() > 0 {
+		if podspec.IsExtended(name) && limit.Sign() > 0 {
 			all = append(all, request{string(name), int(limit.Value())})
 		}
 	}

@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/resources/turns"
+	"keelson/internal/turns"
 )
 
 // Slices is the API's ResourceSlices.
@@ -49,7 +49,7 @@ type Claims struct {
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
 	// busy is taken while a claim is worked on.
-	busy turns.Set[types.UID]
+	busy turns.Turns
 
 	mu     sync.Mutex
 	claims map[types.UID]*claim

@@ -91,8 +91,7 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 	if err := mayUse(pod, entry, object); err != nil {
 		return err
 	}
-	steps.Report(ctx, "waiting for another pod's work on ResourceClaim %s", name)
-	release, err := c.busy.Take(ctx, object.UID)
+	release, err := c.takeTurn(ctx, name, object.UID)
 	if err != nil {
 		return err
 	}
@@ -137,6 +136,11 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 	defer c.mu.Unlock()
 	held.prepared = true
 	return nil
+}
+
+// takeTurn waits until no other pod works on a claim. A namesake of the claim has a turn of its own.
+func (c *Claims) takeTurn(ctx context.Context, name string, uid types.UID) (done func(), err error) {
+	return c.busy.Take(ctx, fmt.Sprintf("ResourceClaim %s (%s)", name, uid))
 }
 
 // join counts a pod among the users of a claim.
@@ -185,7 +189,7 @@ func (c *Claims) Unprepare(ctx context.Context, pod types.UID) (err error) {
 }
 
 func (c *Claims) leave(ctx context.Context, pod types.UID, held *claim) error {
-	release, err := c.busy.Take(ctx, held.ClaimUID)
+	release, err := c.takeTurn(ctx, held.ClaimName, held.ClaimUID)
 	if err != nil {
 		return err
 	}

@@ -85,9 +85,6 @@ type Policy struct {
 // Needs reports whether a pod's memory is pinned.
 func (p *Policy) Needs(pod *v1.Pod) bool { return spec.IsPinnable(pod) }
 
-// Ready returns nil: memory is never waited for.
-func (p *Policy) Ready(*v1.Pod) error { return nil }
-
 // Hints lists the NUMA nodes that have the memory for a container, or for the pod if c is nil.
 func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint {
 	p.mu.Lock()

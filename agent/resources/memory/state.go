@@ -32,27 +32,22 @@ func (r record) sum() checksum {
 		"memory.checksum", "checksum.Checksum"))
 }
 
-func load(file, policy string, use func(*record) error) (bool, error) {
-	return checkpoint.Load(file, &record{MachineState: books{}, Entries: holdings{}}, func(r *record) error {
-		if r.Checksum != r.sum() {
-			return checkpoint.ErrChecksum
-		} else if r.PolicyName != policy {
-			return fmt.Errorf("it is of memoryManagerPolicy %q, and the policy is now %q", r.PolicyName, policy)
-		}
-		return use(r)
-	})
-}
+// Policy implements checkpoint.PolicyRecord.
+func (r record) Policy() (string, bool) { return r.PolicyName, r.Checksum == r.sum() }
+
+// blank has the empty maps that the checksum was taken over, and that the file leaves out.
+func blank() *record { return &record{MachineState: books{}, Entries: holdings{}} }
 
 // Retire sets aside a checkpoint that does not suit a node without the policy. It would go stale.
 func Retire(file string) error {
-	_, err := load(file, "None", func(*record) error { return nil })
+	_, err := checkpoint.LoadPolicy(file, "None", blank(), nil)
 	return err
 }
 
 // Load takes up a checkpoint. If it returns false, Rebuild must follow. The nodes' sizes
 // come from the machine, since they can shift by a few pages from one boot to the next.
 func (p *Policy) Load(file string) (bool, error) {
-	return load(file, "Static", func(r *record) error {
+	return checkpoint.LoadPolicy(file, "Static", blank(), func(r *record) error {
 		held := holdings{}
 		for uid, containers := range r.Entries {
 			for name, blocks := range containers {

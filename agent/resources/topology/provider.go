@@ -49,8 +49,6 @@ func Stays(active []*v1.Pod, uid types.UID) bool {
 type Provider interface {
 	// Needs reports whether a pod asks for anything. It is quick.
 	Needs(pod *v1.Pod) bool
-	// Ready says what the pod must wait for, if anything. Its error is never a refusal.
-	Ready(pod *v1.Pod) error
 	// Hints lists, by resource, where a container's request could be met, or the whole
 	// pod's if c is nil. A resource that may come from anywhere is left out, and
 	// one that cannot be had has an empty list. What is already held counts as the

@@ -15,7 +15,8 @@ type Turns struct {
 	taken map[string]chan struct{}
 }
 
-// Take waits for the turn on a name, and returns the function that ends it.
+// Take waits for the turn on a name, and returns the function that ends it. Unlike a
+// lock's, the wait ends with ctx. The pod's waiting message shows the name meanwhile.
 func (t *Turns) Take(ctx context.Context, name string) (done func(), err error) {
 	for {
 		t.mu.Lock()

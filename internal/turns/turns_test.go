@@ -1,0 +1,30 @@
+package turns
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestATurnHoldsUpOnlyItsOwnNameAndOnlyUntilTheDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var turns Turns
+		take := func(name string, want error) (done func()) {
+			t.Helper()
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			done, err := turns.Take(ctx, name)
+			if !errors.Is(err, want) {
+				t.Fatalf("%s: got %v, want %v", name, err, want)
+			}
+			return done
+		}
+		done := take("a", nil)
+		take("b", nil)
+		take("a", context.DeadlineExceeded)
+		time.AfterFunc(time.Second, done)
+		take("a", nil)
+	})
+}
