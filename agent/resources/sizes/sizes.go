@@ -24,7 +24,10 @@ import (
 )
 
 // gather is how long pods that come and go share one write, which by then is off their start.
-const gather = 5 * time.Second
+// A write has every pod in it, so a full node waits longer, and spends no more of its time on them.
+func gather(pods int) time.Duration {
+	return max(5*time.Second, time.Duration(pods)*100*time.Millisecond)
+}
 
 // A Book holds both checkpoints in memory, and writes them in the background.
 type Book struct {
@@ -143,12 +146,10 @@ func (b *Book) Run(ctx context.Context) error {
 		case <-ctx.Done():
 		case <-b.changed:
 		}
-		select {
-		case <-ctx.Done():
-		case <-b.resized:
-		case <-time.After(gather):
-		}
-		last := ctx.Err() != nil
+		b.mu.Lock()
+		pods := len(b.allocated.entries)
+		b.mu.Unlock()
+		last := !wake.Sleep(ctx, gather(pods), b.resized)
 		err := errors.Join(b.save(&b.allocated), b.save(&b.actuated))
 		if err != nil && !failing {
 			slog.Warn("Cannot write the resize checkpoints; going back to stock may restart containers", "err", err)

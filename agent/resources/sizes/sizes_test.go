@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -11,6 +12,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 func must(t *testing.T, err error) {
@@ -81,10 +83,40 @@ func TestANewPodIsWrittenLaterAndAResizeAtOnce(t *testing.T) {
 		}
 		book.Record("one", "app", size("1"), size("1"))
 		expect(0, "none")
-		expect(gather, "1 1")
+		expect(gather(1), "1 1")
 		book.Record("one", "app", size("2"), size("1"))
 		expect(0, "2 1")
 		book.Forget("one")
-		expect(gather, "none")
+		expect(gather(1), "none")
 	})
+}
+
+func TestTheBytesWrittenForEachPodDoNotGrowWithTheNode(t *testing.T) {
+	perPod := func(pods int) (written int) {
+		synctest.Test(t, func(t *testing.T) {
+			dir := t.TempDir()
+			book := open(t, dir)
+			go func() { _ = book.Run(t.Context()) }()
+			var last int64
+			// Five pods start each second, and then the node is left alone for two minutes.
+			for i := range pods + 600 {
+				if i < pods {
+					book.Record(types.UID(strconv.Itoa(i)), "app", size("1"), size("1"))
+				}
+				time.Sleep(200 * time.Millisecond)
+				synctest.Wait()
+				if info, err := os.Stat(book.allocated.path); err == nil && info.Size() != last {
+					last, written = info.Size(), written+int(info.Size())
+				}
+			}
+			if got := open(t, dir).Pods().Len(); got != pods {
+				t.Errorf("%d of %d pods are on disk", got, pods)
+			}
+		})
+		return written / pods
+	}
+	// At a fixed interval it would be eight times as much.
+	if few, many := perPod(100), perPod(1000); many > 2*few {
+		t.Errorf("%d bytes for each of 100 pods, and %d for each of 1000", few, many)
+	}
 }
