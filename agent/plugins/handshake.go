@@ -5,12 +5,12 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"net"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+
+	"keelson/agent/resources/socket"
+	"keelson/internal/wake"
 )
 
 const (
@@ -24,30 +24,24 @@ const (
 )
 
 // register repeats the handshake until it succeeds, and returns its undo, or nil if ctx ends first.
-func (r *Registry) register(ctx context.Context, socket string) (deregister func()) {
+func (r *Registry) register(ctx context.Context, path string) (deregister func()) {
 	var logged string
 	for pause := firstRetry; ctx.Err() == nil; pause = min(2*pause, lastRetry) {
-		deregister, err := r.handshake(ctx, socket)
+		deregister, err := r.handshake(ctx, path)
 		if err == nil {
 			return deregister
 		}
 		if pause > quietRetry && ctx.Err() == nil && err.Error() != logged {
 			logged = err.Error()
-			slog.Warn("Cannot register a plugin yet", "socket", socket, "err", err)
+			slog.Warn("Cannot register a plugin yet", "socket", path, "err", err)
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
+		wake.Sleep(ctx, pause, nil)
 	}
 	return nil
 }
 
-func (r *Registry) handshake(ctx context.Context, socket string) (deregister func(), err error) {
-	conn, err := grpc.NewClient("passthrough:///localhost", grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", socket)
-		}))
+func (r *Registry) handshake(ctx context.Context, path string) (deregister func(), err error) {
+	conn, err := socket.Dial(path)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +54,7 @@ func (r *Registry) handshake(ctx context.Context, socket string) (deregister fun
 	if err != nil {
 		return nil, fmt.Errorf("GetInfo: %w", err)
 	}
-	handler, endpoint := r.handlers[info.Type], cmp.Or(info.Endpoint, socket)
+	handler, endpoint := r.handlers[info.Type], cmp.Or(info.Endpoint, path)
 	refusal := fmt.Errorf("this node takes no plugins of the type %q", info.Type)
 	if handler != nil {
 		registering, cancel := context.WithTimeout(ctx, registerTimeout)

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// rescanInterval repairs what inotify cannot tell, such as the folder being made anew.
+// rescanInterval applies only while there is something that inotify cannot follow.
 const rescanInterval = time.Minute
 
 // A Handler takes the plugins of one type.
@@ -65,37 +65,48 @@ func (r *Registry) Run(ctx context.Context) error {
 	sessions := map[string]*session{}
 	buffer := make([]byte, 4096)
 	for {
-		_ = events.SetReadDeadline(time.Now().Add(rescanInterval))
+		sockets, blind := r.scan(fd)
+		var rescan time.Time
+		if blind {
+			rescan = time.Now().Add(rescanInterval)
+		}
+		_ = events.SetReadDeadline(rescan)
 		if ctx.Err() != nil {
 			return nil
 		}
-		r.follow(ctx, &running, sessions, r.scan(fd))
+		r.follow(ctx, &running, sessions, sockets)
 		_, _ = events.Read(buffer) // whatever happened, the next scan finds it
 	}
 }
 
 // scan returns the sockets in the folder and beneath it, and watches each folder before it reads it.
-func (r *Registry) scan(inotify int) map[string]fs.FileInfo {
-	sockets := map[string]fs.FileInfo{}
+// It is blind if a change could go unseen: a watch has failed, or a link leads elsewhere.
+func (r *Registry) scan(inotify int) (sockets map[string]fs.FileInfo, blind bool) {
+	sockets = map[string]fs.FileInfo{}
+	// Only its parent tells of the removal of a folder that a plugin's pod still has mounted.
+	_, unwatched := unix.InotifyAddWatch(inotify, filepath.Dir(r.dir), unix.IN_DELETE)
 	_ = os.MkdirAll(r.dir, 0o750) // a failure shows below
+	_, notLink := os.Readlink(r.dir)
+	blind = unwatched != nil || notLink == nil
 	// The final slash follows a folder that is a link.
 	root := r.dir + "/"
 	_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
 		case entry.IsDir():
-			_, err = unix.InotifyAddWatch(inotify, path, unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_DELETE_SELF)
+			_, err = unix.InotifyAddWatch(inotify, path, unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_DELETE_SELF|unix.IN_MOVE_SELF)
 		case !strings.HasPrefix(entry.Name(), "."):
 			if info, err := os.Stat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
 				sockets[path] = info
 			}
 		}
+		blind = blind || err != nil || entry.Type() == fs.ModeSymlink
 		if err != nil && !os.IsNotExist(err) {
 			slog.Warn("Cannot watch for plugins", "path", path, "err", err)
 		}
 		return nil
 	})
-	return sockets
+	return sockets, blind
 }
 
 // follow makes the sessions match the sockets.

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 )
@@ -89,9 +90,32 @@ func TestPluginsAreFollowedFromTheirSocketsArrivalToItsRemoval(t *testing.T) {
 	must(os.RemoveAll("registry/vendor"))
 	d.want(t, "deregister nested")
 
+	must(os.Rename("registry", "aside"))
+	d.want(t, "deregister upgraded")
+	serve("anew", "registry/c.sock")
+	d.want(t, "register anew", "told anew ")
+
 	stop()
 	must(<-stopped)
 	if len(d.lines) > 0 {
 		t.Errorf("stopping the agent led to %q", <-d.lines)
+	}
+}
+
+func TestTheFolderIsPolledOnlyIfInotifyCannotFollowIt(t *testing.T) {
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = unix.Close(fd) }()
+	r := New(filepath.Join(t.TempDir(), "registry"), nil)
+	if _, blind := r.scan(fd); blind {
+		t.Error("a plain folder is polled")
+	}
+	if err := os.Symlink("../elsewhere.sock", filepath.Join(r.dir, "link.sock")); err != nil {
+		t.Fatal(err)
+	}
+	if _, blind := r.scan(fd); !blind {
+		t.Error("a link to a socket that may appear elsewhere is not polled")
 	}
 }
