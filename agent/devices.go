@@ -23,6 +23,7 @@ import (
 	"keelson/agent/resources/dra"
 	"keelson/agent/resources/podresources"
 	"keelson/agent/resources/topology"
+	"keelson/internal/wake"
 )
 
 type deviceParts struct {
@@ -93,10 +94,8 @@ func (a *Agent) allContainers(ctx context.Context) ([]*rt.Container, error) {
 			return reply.Containers, nil
 		}
 		slog.Debug("Cannot ask the runtime which containers have devices", "err", err)
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, pause, nil) {
 			return nil, ctx.Err()
-		case <-time.After(pause):
 		}
 	}
 }

@@ -64,7 +64,7 @@ func staticSandboxes(all []*rt.PodSandbox) []sandbox {
 	newestFirst := func(a, b *rt.PodSandbox) int { return cmp.Compare(b.CreatedAt, a.CreatedAt) }
 	for _, s := range slices.SortedFunc(slices.Values(all), newestFirst) {
 		source, meta := s.Annotations[podspec.SourceAnnotation], s.GetMetadata()
-		if (source == podspec.SourceFile || source == podspec.SourceHTTP) && meta.GetUid() != "" {
+		if podspec.IsStaticSource(s.Annotations) && meta.GetUid() != "" {
 			found = append(found, sandbox{
 				pod: types.NamespacedName{Namespace: meta.GetNamespace(), Name: meta.GetName()},
 				uid: types.UID(meta.GetUid()), source: source, ready: s.State == rt.PodSandboxState_SANDBOX_READY,

@@ -34,11 +34,7 @@ type adoption struct {
 
 // loadRecord reads the record. One that is damaged is set aside.
 func loadRecord(rootDir string) record {
-	empty := record{saved: []byte("{}")}
-	if rootDir == "" {
-		return empty
-	}
-	empty.path = filepath.Join(rootDir, recordFile)
+	empty := record{path: filepath.Join(rootDir, recordFile), saved: []byte("{}")}
 	data, err := os.ReadFile(empty.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return empty
@@ -63,7 +59,7 @@ func loadRecord(rootDir string) record {
 // save writes the record if it has changed.
 func (r *record) save() error {
 	data, err := json.Marshal(r)
-	if err != nil || r.path == "" || bytes.Equal(data, r.saved) {
+	if err != nil || bytes.Equal(data, r.saved) {
 		return err
 	}
 	if err := os.MkdirAll(filepath.Dir(r.path), 0o750); err != nil {

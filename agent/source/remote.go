@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"keelson/internal/podspec"
+	"keelson/internal/wake"
 )
 
 const fetchTimeout = 10 * time.Second
@@ -44,9 +45,7 @@ func (r *remote) follow(ctx context.Context, send func([]reading)) {
 		}
 		result.source, result.origin = podspec.SourceHTTP, r.origin
 		send([]reading{result})
-		select {
-		case <-time.After(r.interval):
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, r.interval, nil) {
 			return
 		}
 	}

@@ -18,12 +18,10 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/internal/podspec"
+	"keelson/internal/wake"
 )
 
-const (
-	defaultInterval = 20 * time.Second
-	runtimeRetry    = time.Second
-)
+const runtimeRetry = time.Second
 
 // StaticOptions say where manifests are.
 type StaticOptions struct {
@@ -61,12 +59,6 @@ type batch struct {
 // which it must not modify, first when every source has been tried once, and
 // then whenever the set or an answer of Holds changes.
 func NewStatic(options StaticOptions, onChange func(pods []*v1.Pod)) *Static {
-	if options.FileInterval <= 0 {
-		options.FileInterval = defaultInterval
-	}
-	if options.URLInterval <= 0 {
-		options.URLInterval = defaultInterval
-	}
 	return &Static{options: options, onChange: onChange}
 }
 
@@ -119,23 +111,20 @@ func (s *Static) Run(ctx context.Context) error {
 }
 
 func (s *Static) findSandboxes(ctx context.Context) bool {
-	for logged := false; s.options.Running != nil; logged = true {
+	for logged := false; ; logged = true {
 		found, err := s.options.Running(ctx)
 		if err == nil {
 			s.sandboxes = staticSandboxes(found)
 			s.record.forgetUnused(s.sandboxes)
-			break
+			return true
 		}
 		if !logged && ctx.Err() == nil {
 			slog.Warn("Static pods wait for the runtime to list its sandboxes", "err", err)
 		}
-		select {
-		case <-time.After(runtimeRetry):
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, runtimeRetry, nil) {
 			return false
 		}
 	}
-	return true
 }
 
 // update publishes the pods that the readings call for.

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"keelson/internal/wake"
 )
 
 const (
@@ -123,10 +125,7 @@ func (w *watch) wait(ctx context.Context, limit time.Duration) {
 			}
 		}
 	}
-	select {
-	case <-time.After(time.Until(deadline)):
-	case <-ctx.Done():
-	}
+	wake.Sleep(ctx, time.Until(deadline), nil)
 }
 
 // note reads a run of struct inotify_event.
