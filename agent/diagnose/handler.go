@@ -9,11 +9,9 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -34,8 +32,6 @@ const (
 	checkTimeout = 3 * time.Second
 	// kernelTimeout allows for the rules of a large cluster.
 	kernelTimeout = 15 * time.Second
-	// shortestSecret keeps values such as "1" or "true" from blanking out whole reports.
-	shortestSecret = 6
 )
 
 // A Proxy is the proxy half.
@@ -167,37 +163,6 @@ func meant(all []pod.Dossier, namespace, name string) (chosen pod.Dossier, found
 	return chosen, found
 }
 
-func hidden(report why.Report, secrets [][]byte) why.Report {
-	identity := report
-	report.Edit(hider(secrets))
-	report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
-	return report
-}
-
-// hider returns a function that blanks out secret values, which a program may have printed.
-// A log is shown by the line, so each line of a value counts alone.
-func hider(secrets [][]byte) func(string) string {
-	var lines []string
-	for _, value := range secrets {
-		for line := range strings.Lines(string(value)) {
-			if line = strings.TrimSpace(line); len(line) >= shortestSecret {
-				lines = append(lines, line)
-			}
-		}
-	}
-	slices.SortFunc(lines, func(a, b string) int { return len(b) - len(a) })
-	return func(text string) string {
-		for _, line := range lines {
-			text = strings.ReplaceAll(text, line, "[secret]")
-		}
-		// A token is told by its form, since one that was replaced or forgotten may still be valid.
-		if strings.Contains(text, "eyJ") {
-			text = regexp.MustCompile(`eyJ[\w-]+\.eyJ[\w-]+(\.[\w-]*)?`).ReplaceAllString(text, "[secret]")
-		}
-		return text
-	}
-}
-
 func lastLines(path string) []string {
 	text, _ := logs.Tail(path, logLines, logBytes) // a container that never started has no log
 	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\n' })
@@ -276,5 +241,3 @@ func knock(ctx context.Context, frontends []service.Frontend) map[netip.AddrPort
 	}
 	return knocks
 }
-
-func isRefused(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) }

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -51,15 +52,6 @@ func explainService(f serviceFacts) why.Report {
 		c.Status = "Broken"
 	}
 	return c.Report
-}
-
-// link adds a step that holds unless it has a problem.
-func (c *chain) link(name, note string, problem *why.Problem) {
-	step := why.Step{Name: name, State: why.Done, Note: note}
-	if problem != nil {
-		step.State = why.Failed
-	}
-	c.add(step, problem)
 }
 
 func (c *serviceChain) endpoints() {
@@ -209,7 +201,7 @@ func (c *serviceChain) rules() {
 func (c *serviceChain) listeners() {
 	var refused, silent []string
 	for backend, err := range c.knocks {
-		if isRefused(err) {
+		if errors.Is(err, syscall.ECONNREFUSED) {
 			refused = append(refused, fmt.Sprintf("%s refuses connections to port %d", c.nameOf(backend.Addr()), backend.Port()))
 		} else if err != nil {
 			silent = append(silent, fmt.Sprintf("%s does not answer on port %d", c.nameOf(backend.Addr()), backend.Port()))
