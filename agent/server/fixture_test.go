@@ -35,7 +35,7 @@ import (
 	"keelson/internal/atomicfile"
 )
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)

@@ -9,8 +9,6 @@ import (
 	"net/http/pprof"
 	"runtime"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
@@ -26,8 +24,8 @@ func (s *Server) readOnlyRoutes() *http.ServeMux {
 	mux := s.healthRoutes()
 	mux.Handle("GET /pods", route(s.listPods))
 	mux.Handle("GET /pods/{$}", route(s.listPods))
-	mux.Handle("GET /metrics", s.metrics)
-	mux.Handle("GET /metrics/slis", serveRegistry(s.checks.registry))
+	mux.Handle("GET /metrics", s.serveRegistry(s.metrics))
+	mux.Handle("GET /metrics/slis", s.serveRegistry(s.checks.registry))
 	for pattern, handler := range s.reports {
 		mux.Handle(pattern, handler)
 	}
@@ -87,11 +85,6 @@ func profileRoutes() *http.ServeMux {
 	mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
 	mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
 	return mux
-}
-
-func metricsHandler(registry *prometheus.Registry) http.Handler {
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	return serveRegistry(registry)
 }
 
 func (s *Server) healthz(w http.ResponseWriter, _ *http.Request) error {

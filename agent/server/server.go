@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
@@ -55,7 +56,8 @@ type Server struct {
 	tls     *tls.Config
 	logs    *logs.Reader
 	streams http.RoundTripper
-	metrics http.Handler
+	metrics prometheus.Gatherer
+	packer  packer
 	checks  *checks
 	// reports are the routes that Report adds, by pattern.
 	reports map[string]http.Handler
@@ -68,9 +70,10 @@ type Server struct {
 // New checks the settings and loads or makes the serving certificate. It opens
 // no port. client is nil on a node without an API server.
 func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, healthy func() error, metrics *prometheus.Registry) (*Server, error) {
+	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	s := &Server{
 		cfg: cfg, runtime: runtime, pods: pods, healthy: healthy,
-		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metricsHandler(metrics), checks: newChecks(), nodeLogs: "/var/log",
+		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metrics, checks: newChecks(), nodeLogs: "/var/log",
 		why: http.NotFoundHandler(),
 	}
 	if !isSet(cfg.EnableServer) {

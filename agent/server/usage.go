@@ -1,12 +1,9 @@
 package server
 
 import (
-	"compress/gzip"
 	"context"
 	"io"
 	"net/http"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -30,14 +27,14 @@ func (s *Server) Report(usage Usage, probes prometheus.Collector) {
 	registry.MustRegister(probes, startTime())
 	s.reports = map[string]http.Handler{
 		"GET /stats/summary":    summary(usage),
-		"GET /metrics/resource": scrape(usage.WriteResource),
-		"GET /metrics/cadvisor": scrape(usage.WriteCAdvisor),
-		"GET /metrics/probes":   serveRegistry(registry),
+		"GET /metrics/resource": s.packer.wrap(scrape(usage.WriteResource)),
+		"GET /metrics/cadvisor": s.packer.wrap(scrape(usage.WriteCAdvisor)),
+		"GET /metrics/probes":   s.serveRegistry(registry),
 	}
 }
 
-func serveRegistry(registry prometheus.Gatherer) http.Handler {
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+func (s *Server) serveRegistry(registry prometheus.Gatherer) http.Handler {
+	return s.packer.wrap(promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError, DisableCompression: true}))
 }
 
 func startTime() prometheus.Collector {
@@ -63,17 +60,7 @@ func scrape(write func(context.Context, io.Writer) error) route {
 		ctx, cancel := context.WithTimeout(r.Context(), usageTimeout)
 		defer cancel()
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-		if !slices.Contains(strings.Split(strings.ReplaceAll(r.Header.Get("Accept-Encoding"), " ", ""), ","), "gzip") {
-			return write(ctx, w)
-		}
-		w.Header().Set("Content-Encoding", "gzip")
-		packed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // It fails only for an unknown level.
-		if err := write(ctx, packed); err != nil {
-			w.Header().Del("Content-Encoding")
-			return err
-		}
-		_ = packed.Close() // A client that has left needs no reply.
-		return nil
+		return write(ctx, w)
 	}
 }
 

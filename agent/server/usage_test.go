@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"strings"
 	"testing"
 
 	"google.golang.org/grpc"
@@ -37,6 +38,22 @@ func TestTheReadOnlyPortServesUsageButNoCheckpoint(t *testing.T) {
 	anyone.want(t, f.readOnly, "GET /metrics/resource", 200, "resource figures")
 	anyone.want(t, f.readOnly, "POST /checkpoint/shop/web/app", 404, "")
 	anyone.want(t, f.health, "GET /stats/summary", 404, "")
+}
+
+func TestScrapesAreCompressedAndTheirErrorsAreNot(t *testing.T) {
+	f, anyone := start(t, nil), caller{}
+	for range 2 {
+		for path, fragment := range map[string]string{"/metrics/resource": "resource figures", "/metrics": "go_goroutines", "/metrics/probes": "prober_probe_total"} {
+			reply := anyone.do(t, f.readOnly, "GET "+path)
+			text, err := io.ReadAll(reply.Body)
+			if err != nil || !reply.Uncompressed || !strings.Contains(string(text), fragment) {
+				t.Errorf("%s: came compressed: %t; %v; %.100q", path, reply.Uncompressed, err, text)
+			}
+		}
+		if reply := anyone.do(t, f.readOnly, "GET /metrics/cadvisor"); reply.StatusCode != 500 || reply.Uncompressed {
+			t.Errorf("a failed scrape is %s; came compressed: %t", reply.Status, reply.Uncompressed)
+		}
+	}
 }
 
 func TestSLIsCountHealthChecks(t *testing.T) {

@@ -57,14 +57,14 @@ func (s *Stats) WriteCAdvisor(ctx context.Context, w io.Writer) error {
 
 // cgroupRows reads every cgroup that is reported, the root first.
 func (s *Stats) cgroupRows(ctx context.Context, m *machine, r *kernelfile.Reader) ([]row, error) {
-	const detail = cgroup.Accounts | cgroup.Pressure | cgroup.Throttling
+	const detail = cgroup.Accounts | cgroup.Traffic | cgroup.Pressure | cgroup.Throttling
 	var rows []row
 	add := func(read *reading, c containerPlace, namespace, pod string, links []link) {
 		labels := labelSet("container", c.name, "id", c.path, "image", c.image, "name", c.id, "namespace", namespace, "pod", pod)
 		rows = append(rows, row{read, labels, c.started, links})
 	}
 	for _, place := range m.all {
-		read, err := m.read(r, place, detail)
+		read, err := m.read(r, place, need{detail: detail})
 		if err == nil {
 			add(&read, containerPlace{place: place}, "", "", nil)
 		} else if place == m.root {
@@ -73,10 +73,10 @@ func (s *Stats) cgroupRows(ctx context.Context, m *machine, r *kernelfile.Reader
 	}
 	rows[0].links = s.links(r, "self")
 	image, asked := "", false
-	for _, read := range s.readPods(ctx, m, r, detail|cgroup.Processes) {
+	for _, read := range s.readPods(ctx, m, r, need{detail | cgroup.Processes, shareFor}) {
 		places, pod := read.places, read.places.pod
 		// A sandbox only sleeps, so its details are not worth their reads.
-		sandbox, _ := m.read(r, places.sandbox.place, cgroup.Processes)
+		sandbox, _ := m.read(r, places.sandbox.place, need{cgroup.Processes, shareFor})
 		links := s.podLinks(r, &sandbox, read)
 		if !sandbox.blank() {
 			if !asked {

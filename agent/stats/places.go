@@ -12,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"keelson/agent/cgroup"
 	"keelson/internal/podspec"
 )
 
@@ -21,13 +20,14 @@ type place struct {
 	path    string
 	started time.Time
 	rate    *rate
-	// bounds keeps the limits of a pod's cgroups, which change only with the pod. It is nil for others.
-	bounds *atomic.Pointer[cgroup.Bounds]
+	// last is kept only for a pod's cgroups, whose limits change only with the pod.
+	ofPod bool
+	last  atomic.Pointer[reading]
 }
 
-func newPlace(path string, started time.Time, bounds *atomic.Pointer[cgroup.Bounds]) *place {
+func newPlace(path string, started time.Time, ofPod bool) *place {
 	origin := mark{at: started}
-	return &place{path, started, &rate{older: origin, newer: origin}, bounds}
+	return &place{path: path, started: started, rate: &rate{older: origin, newer: origin}, ofPod: ofPod}
 }
 
 // A containerPlace is a running container, or a sandbox, which has no name.
@@ -59,13 +59,13 @@ func (m *machine) findPod(pod *v1.Pod, sandboxID string, before *podPlaces) *pod
 	if pod.Status.StartTime != nil {
 		started = pod.Status.StartTime.Time
 	}
-	found := &podPlaces{pod: pod, place: newPlace(m.tree.Parent(pod), started, new(atomic.Pointer[cgroup.Bounds]))}
+	found := &podPlaces{pod: pod, place: newPlace(m.tree.Parent(pod), started, true)}
 	var known []containerPlace
 	if before != nil {
 		found.rate, known = before.rate, append(slices.Clip(before.containers), before.sandbox)
 	}
 	find := func(name, id, image string, started time.Time) containerPlace {
-		c := containerPlace{name, id, image, newPlace(m.Container(found.path, id), started, new(atomic.Pointer[cgroup.Bounds]))}
+		c := containerPlace{name, id, image, newPlace(m.Container(found.path, id), started, true)}
 		if i := slices.IndexFunc(known, func(k containerPlace) bool { return k.id == id }); i >= 0 {
 			c.rate = known[i].rate
 		}

@@ -12,8 +12,20 @@ import (
 	"keelson/internal/kernelfile"
 )
 
-// runtimePatience is how long a request waits for what only the runtime can tell.
-const runtimePatience = 2 * time.Second
+const (
+	// runtimePatience is how long a request waits for what only the runtime can tell.
+	runtimePatience = 2 * time.Second
+	// shareFor is how long one look at a pod's CPU time and memory serves all scrapes.
+	shareFor = 2 * time.Second
+	// settleTime outlasts what follows a task's last run, such as its reaping and the end of its quota's period.
+	settleTime = 2 * time.Second
+)
+
+// A need is what a caller wants of a reading.
+type need struct {
+	detail cgroup.Detail
+	maxAge time.Duration
+}
 
 var errNoCgroup = errors.New("there is no cgroup")
 
@@ -23,34 +35,46 @@ type reading struct {
 	bounds    cgroup.Bounds
 	detail    cgroup.Detail
 	nanoCores uint64
+	// The CPU time and the memory have been as they are since stillSince. While that lasts, so do the details in held.
+	stillSince time.Time
+	held       cgroup.Detail
 }
 
 // blank also holds for a cgroup that nothing has run in, as gVisor leaves them.
 // metrics-server drops a whole pod if it is told of a container that uses nothing.
 func (r *reading) blank() bool { return r.CPU == 0 || r.WorkingSet() == 0 }
 
-func (m *machine) read(r *kernelfile.Reader, p *place, detail cgroup.Detail) (reading, error) {
+// read looks at a place. Opening files is most of a scrape's cost, so it opens none whose figures cannot have changed.
+func (m *machine) read(r *kernelfile.Reader, p *place, n need) (read reading, err error) {
 	if p.path == "" {
 		return reading{}, errNoCgroup
 	}
-	var bounds *cgroup.Bounds
-	if p.bounds != nil {
-		bounds = p.bounds.Load()
+	if last := p.last.Load(); last != nil {
+		read = *last
+	} else {
+		read.bounds = m.Bounds(r, p.path)
 	}
-	if bounds == nil {
-		bounds = new(m.Bounds(r, p.path))
+	if time.Since(read.Time) >= n.maxAge {
+		cpu, memory := read.CPU, read.Memory
+		if err := m.Read(r, p.path, &read.Usage); err != nil {
+			return reading{}, err
+		}
+		read.nanoCores = p.rate.nanoCores(mark{read.Time, read.CPU})
+		if read.blank() || read.CPU != cpu || read.Memory != memory {
+			read.stillSince, read.held = read.Time, 0
+		}
 	}
-	if bounds.Quota == 0 {
-		detail &^= cgroup.Throttling
+	if read.detail = n.detail; read.bounds.Quota == 0 {
+		read.detail &^= cgroup.Throttling
 	}
-	usage, err := m.Read(r, p.path, detail)
-	if err != nil {
-		return reading{}, err
+	m.ReadDetails(r, p.path, read.detail&^read.held, &read.Usage)
+	if read.Time.Sub(read.stillSince) >= settleTime {
+		read.held |= read.detail & m.SelfMade()
 	}
-	if p.bounds != nil {
-		p.bounds.Store(bounds)
+	if p.ofPod {
+		p.last.Store(new(read))
 	}
-	return reading{usage, *bounds, detail, p.rate.nanoCores(mark{usage.Time, usage.CPU})}, nil
+	return read, nil
 }
 
 // A podReading is one look at a pod. Its containers are in the order of its places.
@@ -61,25 +85,25 @@ type podReading struct {
 }
 
 // readPod ignores errors: a cgroup goes when its container ends, which the pod's status shows only later.
-func (m *machine) readPod(r *kernelfile.Reader, pod *podPlaces, detail cgroup.Detail) *podReading {
+func (m *machine) readPod(r *kernelfile.Reader, pod *podPlaces, n need) *podReading {
 	read := &podReading{places: pod, containers: make([]reading, len(pod.containers))}
-	read.whole, _ = m.read(r, pod.place, detail&^cgroup.Processes)
+	read.whole, _ = m.read(r, pod.place, need{n.detail &^ cgroup.Processes, n.maxAge})
 	for i, c := range pod.containers {
-		read.containers[i], _ = m.read(r, c.place, detail)
+		read.containers[i], _ = m.read(r, c.place, n)
 	}
 	return read
 }
 
 // readPods reads the running pods, and asks the runtime for each container that
 // has no cgroup on the node, such as one in a virtual machine.
-func (s *Stats) readPods(ctx context.Context, m *machine, r *kernelfile.Reader, detail cgroup.Detail) []*podReading {
+func (s *Stats) readPods(ctx context.Context, m *machine, r *kernelfile.Reader, n need) []*podReading {
 	ctx, cancel := context.WithTimeout(ctx, runtimePatience)
 	defer cancel()
 	var asking sync.WaitGroup
 	defer asking.Wait()
 	var all []*podReading
 	for _, pod := range s.runningPods(m) {
-		read := m.readPod(r, pod, detail)
+		read := m.readPod(r, pod, n)
 		all = append(all, read)
 		for i, c := range pod.containers {
 			if read.containers[i].blank() {

@@ -49,12 +49,12 @@ func (s *Stats) WriteResource(ctx context.Context, w io.Writer) error {
 	}
 	var r kernelfile.Reader
 	defer r.Close()
-	root, err := m.read(&r, m.root, 0)
+	root, err := m.read(&r, m.root, need{})
 	if err != nil {
 		return fmt.Errorf("read the node's usage: %w", err)
 	}
 	var pods, containers []row
-	for _, read := range s.readPods(ctx, m, &r, 0) {
+	for _, read := range s.readPods(ctx, m, &r, need{maxAge: shareFor}) {
 		pod := read.places.pod
 		if total := read.total(); !total.blank() {
 			pods = append(pods, row{reading: &total, labels: labelSet("namespace", pod.Namespace, "pod", pod.Name)})

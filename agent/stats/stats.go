@@ -123,7 +123,7 @@ func (s *Stats) cgroups(ctx context.Context) (*machine, error) {
 				return p
 			}
 		}
-		p := newPlace(path, booted, nil)
+		p := newPlace(path, booted, false)
 		m.all = append(m.all, p)
 		return p
 	}
@@ -159,11 +159,11 @@ func (s *Stats) Memory(ctx context.Context) (node, pods *statsapi.MemoryStats, e
 	}
 	var r kernelfile.Reader
 	defer r.Close()
-	root, err := m.read(&r, m.root, 0)
+	root, err := m.read(&r, m.root, need{})
 	if err != nil {
 		return nil, nil, fmt.Errorf("read the node's memory: %w", err)
 	}
-	all, err := m.read(&r, m.pods, 0)
+	all, err := m.read(&r, m.pods, need{})
 	if err != nil {
 		return nil, nil, fmt.Errorf("read the pods' memory: %w", err)
 	}
@@ -194,7 +194,7 @@ func (s *Stats) Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, 
 	defer r.Close()
 	all := make([]statsapi.PodStats, len(pods))
 	for i, pod := range s.locate(m, pods) {
-		all[i] = m.readPod(&r, pod, cgroup.Processes).summary()
+		all[i] = m.readPod(&r, pod, need{detail: cgroup.Processes}).summary()
 		s.addDisk(&all[i], pod, nil, nil)
 	}
 	return all, nil

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 )
 
@@ -99,9 +100,60 @@ func TestAResizeShowsAndAPodThatLeftIsForgotten(t *testing.T) {
 	}
 }
 
+func TestScrapesShareAReadingBrieflyAndEvictionNever(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, layouts()[0])
+		use := func(bytes string) {
+			w.write("sys/fs/cgroup/memory"+w.within, map[string]string{"memory.usage_in_bytes": bytes})
+		}
+		const app = `name="c1",namespace="shop",pod="web"} `
+		w.scrape(w.WriteResource)
+		use("9001")
+		wantIn(t, w.scrape(w.WriteCAdvisor), app+"9000 ")
+		time.Sleep(shareFor)
+		wantIn(t, w.scrape(w.WriteCAdvisor), app+"9001 ")
+		use("9002")
+		all, err := w.Pods(t.Context(), pool{w}.Pods())
+		must(t, err)
+		if got := *all[0].Containers[0].Memory.UsageBytes; got != 9002 {
+			t.Errorf("an eviction would go by %d bytes, want 9002", got)
+		}
+	})
+}
+
+func TestOnlyWhatCannotChangeIsKeptForAContainerAtRest(t *testing.T) {
+	for _, l := range layouts()[:2] {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, l)
+			memory, cpu, kills, usage := "sys/fs/cgroup/memory", "sys/fs/cgroup/cpu,cpuacct", "memory.oom_control", "memory.usage_in_bytes"
+			if l.v2 {
+				memory, cpu, kills, usage = "sys/fs/cgroup", "sys/fs/cgroup", "memory.events", "memory.current"
+			}
+			app := `{container="app",id="` + l.within + `",image="web:1",name="c1",namespace="shop",pod="web"`
+			after := func(killed, want string, more ...string) {
+				t.Helper()
+				w.write(memory+l.within, map[string]string{kills: "oom_kill " + killed + "\n"})
+				time.Sleep(15 * time.Second)
+				w.scrape(w.WriteResource)
+				wantIn(t, w.scrape(w.WriteCAdvisor), append(more, "container_oom_events_total"+app+"} "+want+" ", "container_processes"+app+"} 2 ")...)
+			}
+			after("1", "1")
+			after("2", "2") // It was not yet known to be at rest.
+			w.write(memory+l.within, map[string]string{"memory.stat": "inactive_file 1000\n", "io.stat": "8:0 rios=3 wios=9\n"})
+			writes := map[bool]string{false: "4 ", true: "9 "}[l.v2]
+			after("3", "2", "container_memory_working_set_bytes"+app+"} 8000 ", "container_fs_writes_total"+app+`,device="/dev/sda"} `+writes)
+			w.write(cpu+l.within, map[string]string{"cpuacct.usage": "2500001000\n", "cpu.stat": "usage_usec 2500001\n"})
+			after("4", "4")
+			after("5", "5")
+			w.write(memory+l.within, map[string]string{usage: "8000\n"})
+			after("6", "6")
+		})
+	}
+}
+
 func TestCPUIsAveragedOverARecentWindow(t *testing.T) {
 	start := time.Unix(0, 0)
-	r := newPlace("", start, nil).rate
+	r := newPlace("", start, false).rate
 	for _, step := range []struct {
 		at, used time.Duration
 		cores    float64

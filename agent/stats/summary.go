@@ -26,7 +26,7 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 	}
 	var r kernelfile.Reader
 	defer r.Close()
-	root, err := m.read(&r, m.root, cgroup.Pressure)
+	root, err := m.read(&r, m.root, need{detail: cgroup.Pressure})
 	if err != nil {
 		return nil, fmt.Errorf("read the node's usage: %w", err)
 	}
@@ -41,7 +41,7 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 		if system.name == statsapi.SystemContainerKubelet {
 			started = s.started
 		}
-		if read, err := m.read(&r, system.place, cgroup.Pressure); err == nil {
+		if read, err := m.read(&r, system.place, need{detail: cgroup.Pressure}); err == nil {
 			node.SystemContainers = append(node.SystemContainers, read.summary(system.name, started))
 		}
 	}
@@ -49,10 +49,10 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 		node.Network = networkSummary(s.links(&r, "self"))
 		s.addHost(ctx, node)
 	}
-	for _, pod := range s.readPods(ctx, m, &r, detail) {
+	for _, pod := range s.readPods(ctx, m, &r, need{detail: detail}) {
 		stats := pod.summary()
 		if !brief {
-			sandbox, _ := m.read(&r, pod.places.sandbox.place, cgroup.Processes)
+			sandbox, _ := m.read(&r, pod.places.sandbox.place, need{detail: cgroup.Processes})
 			stats.Network = networkSummary(s.podLinks(&r, &sandbox, pod))
 			s.addDisk(&stats, pod.places, node.Fs, node.Runtime.ContainerFs)
 		}

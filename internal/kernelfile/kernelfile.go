@@ -1,5 +1,5 @@
 // Package kernelfile reads the small text files of /proc and of cgroups. A scrape
-// reads thousands, so a Reader keeps its buffer and its folder, and makes no os.File.
+// reads thousands, so a Reader keeps its buffer and its folders, and makes no os.File.
 package kernelfile
 
 import (
@@ -19,41 +19,55 @@ const page = 4096
 // A Reader reads the files of one folder at a time. Its zero value is ready for
 // use by one goroutine, and must be closed.
 type Reader struct {
-	// dir is "" unless fd is open.
-	dir  string
-	fd   int
-	text []byte
+	// bases are the folders that it holds open.
+	bases map[string]int
+	// The chosen folder is below base, if entered.
+	entered bool
+	base    int
+	below   string
+	text    []byte
 }
 
 // Enter chooses the folder for the reads that follow. After a failure, they fail too.
-func (r *Reader) Enter(dir string) error {
-	if dir == r.dir && dir != "" {
-		return nil
+func (r *Reader) Enter(dir string) error { return r.EnterBelow(dir, "") }
+
+// EnterBelow chooses a folder by its path within base. Each step of a path through cgroups is
+// costly, so base stays open until Close: many folders should share it. Only base has to exist.
+func (r *Reader) EnterBelow(base, below string) error {
+	r.entered = false
+	fd, open := r.bases[base]
+	if !open {
+		var err error
+		if fd, err = unix.Open(base, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err != nil {
+			return &fs.PathError{Op: "open", Path: base, Err: err}
+		}
+		if r.bases == nil {
+			r.bases = map[string]int{}
+		}
+		r.bases[base] = fd
 	}
-	r.Close()
-	fd, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return &fs.PathError{Op: "open", Path: dir, Err: err}
-	}
-	r.dir, r.fd = dir, fd
+	r.entered, r.base, r.below = true, fd, below
 	return nil
 }
 
-// Close leaves the folder. The Reader can be used again.
+// Close leaves all folders. The Reader can be used again.
 func (r *Reader) Close() {
-	if r.dir != "" {
-		_ = unix.Close(r.fd)
-		r.dir = ""
+	for _, fd := range r.bases {
+		_ = unix.Close(fd)
 	}
+	r.bases, r.entered = nil, false
 }
 
 // Text returns a file's text, which lasts until the next read. It is empty if the file
 // cannot be read: which files exist depends on the kernel, and any may vanish at any time.
 func (r *Reader) Text(name string) []byte {
-	if r.dir == "" {
+	if !r.entered {
 		return nil
 	}
-	fd, err := unix.Openat(r.fd, name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if r.below != "" {
+		name = r.below + "/" + name
+	}
+	fd, err := unix.Openat(r.base, name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil
 	}

@@ -21,6 +21,12 @@ func TestALongFileIsReadWholeAndAMissingOneIsEmpty(t *testing.T) {
 	if r.Enter(dir+"/absent") == nil || len(r.Text("procs")) != 0 {
 		t.Error("a folder that is missing was read as the one before")
 	}
+	if err := r.EnterBelow(filepath.Dir(dir), filepath.Base(dir)); err != nil || string(r.Text("procs")) != long {
+		t.Errorf("wrong text from below a base, or %v", err)
+	}
+	if err := r.EnterBelow(dir, "absent"); err != nil || len(r.Text("procs")) != 0 {
+		t.Errorf("a folder that is missing was read as its base, or %v", err)
+	}
 }
 
 func TestNumber(t *testing.T) {
