@@ -20,6 +20,7 @@ import (
 	"keelson/agent/config"
 	"keelson/internal/kube"
 	"keelson/internal/reload"
+	"keelson/internal/wake"
 )
 
 // A Client keeps the node's identity before the API server valid.
@@ -144,7 +145,7 @@ func (c *Client) Run(ctx context.Context) error {
 		_, _ = c.read(&reload.Files{}) // What is known stands while the files are broken, and the connection reports them.
 		known := c.known.Load()
 		if wait := c.untilDue(known); wait > 0 {
-			sleep(ctx, min(wait, lookEvery))
+			wake.Sleep(ctx, min(wait, lookEvery), nil)
 			continue
 		}
 		c.applicant.settle(ctx, c.renew(ctx, known))
@@ -174,7 +175,11 @@ func (c *Client) renew(ctx context.Context, known *identity) error {
 		why = fmt.Errorf("the client certificate expired at %s; replace %s, or supply a bootstrap kubeconfig",
 			known.leaf.NotAfter.Format(time.RFC3339), c.cfg.Kubeconfig)
 	default:
-		if why = c.obtain(ctx, known.config); !apierrors.IsUnauthorized(why) {
+		if why = c.obtain(ctx, known.config); why == nil {
+			// Unless it is read back, the old one stays due.
+			_, err := c.read(&reload.Files{})
+			return unused(err)
+		} else if !apierrors.IsUnauthorized(why) {
 			return why
 		}
 	}
@@ -188,7 +193,18 @@ func (c *Client) renew(ctx context.Context, known *identity) error {
 	if err := c.obtain(ctx, bootstrap); err != nil {
 		return fmt.Errorf("with the credentials in %s: %w", c.cfg.BootstrapKubeconfig, err)
 	}
-	return writeKubeconfig(c.cfg.Kubeconfig, bootstrap, c.applicant.store.current())
+	if err = writeKubeconfig(c.cfg.Kubeconfig, bootstrap, c.applicant.store.current()); err == nil {
+		_, err = c.read(&reload.Files{})
+	}
+	return unused(err)
+}
+
+// unused marks a failure that came after a certificate was issued.
+func unused(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%w: %w", errUnused, err)
 }
 
 func (c *Client) readBootstrap() (*rest.Config, error) {

@@ -212,3 +212,42 @@ func TestTheServingCertificateFollowsTheNodesAddresses(t *testing.T) {
 		show(3, six, name)
 	})
 }
+
+func TestABrokenKubeconfigDrawsNoFloodOfRequests(t *testing.T) {
+	const most = 20 // an hour of pauses that double from 8 seconds up to 5 minutes
+	count := func(api *cluster) (n int) {
+		api.set(func() { n = len(api.items) })
+		return n
+	}
+	t.Run("gone when a renewal is due", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			cfg, api := testConfig(t), newCluster(t)
+			user := api.embedded(t, "n1", time.Now())
+			saveKubeconfig(t, cfg.Kubeconfig, user)
+			c := start(t, cfg, api)
+			must(t, os.Remove(cfg.Kubeconfig))
+			pass(life - time.Minute)
+			asked := count(api)
+			if asked == 0 || asked > most {
+				t.Fatalf("%d requests were made", asked)
+			}
+			saveKubeconfig(t, cfg.Kubeconfig, user)
+			pass(2 * lastRefusedRetry)
+			if count(api) != asked || expired(presented(t, c)) {
+				t.Errorf("after the repair, %d more requests were made, or the certificate has expired", count(api)-asked)
+			}
+		})
+	})
+	t.Run("impossible to write", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			cfg, api := testConfig(t), newCluster(t)
+			must(t, os.Mkdir(cfg.Kubeconfig, 0o700))
+			saveKubeconfig(t, cfg.BootstrapKubeconfig, "token: join")
+			start(t, cfg, api)
+			pass(time.Hour)
+			if asked := count(api); asked == 0 || asked > most {
+				t.Errorf("%d requests were made", asked)
+			}
+		})
+	})
+}

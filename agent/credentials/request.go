@@ -19,6 +19,7 @@ import (
 	"k8s.io/client-go/util/keyutil"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 type csr = certificatesv1.CertificateSigningRequest
@@ -36,11 +37,14 @@ const (
 	firstRetry       = 250 * time.Millisecond
 	// lastRetry is low so that a joining node soon notices an API server that has come up.
 	lastRetry = 8 * time.Second
-	// lastRefusedRetry is high because each attempt after a refusal leaves an object behind.
+	// lastRefusedRetry is high because each attempt after errRefused or errUnused leaves an object behind.
 	lastRefusedRetry = 5 * time.Minute
 )
 
-var errRefused = errors.New("no certificate was issued")
+var (
+	errRefused = errors.New("no certificate was issued")
+	errUnused  = errors.New("a certificate was issued, but cannot be put to use")
+)
 
 // An applicant obtains one kind of certificate, and keeps it in a store.
 type applicant struct {
@@ -113,7 +117,7 @@ func (a *applicant) obtain(ctx context.Context, api requests, want names) (err e
 		return fmt.Errorf("CertificateSigningRequest %s: %w", name, err)
 	}
 	// A signer whose clock is ahead must not make this node present a certificate too early.
-	sleep(ctx, min(time.Until(pair.Leaf.NotBefore), lookEvery))
+	wake.Sleep(ctx, min(time.Until(pair.Leaf.NotBefore), lookEvery), nil)
 	if err := a.store.save(certPEM, pending.keyPEM); err != nil {
 		return err
 	}
@@ -144,12 +148,12 @@ func (a *applicant) settle(ctx context.Context, err error) {
 		a.logged = err.Error()
 		slog.Warn("Cannot obtain a "+a.role+" certificate; will retry", "err", err)
 	}
-	if errors.Is(err, errRefused) {
+	if errors.Is(err, errRefused) || errors.Is(err, errUnused) {
 		a.pause = min(max(2*a.pause, lastRetry), lastRefusedRetry)
 	} else {
 		a.pause = min(max(2*a.pause, firstRetry), lastRetry)
 	}
-	sleep(ctx, a.pause)
+	wake.Sleep(ctx, a.pause, nil)
 }
 
 func awaitCertificate(ctx context.Context, api requests, name string) ([]byte, error) {

@@ -1,7 +1,6 @@
 package credentials
 
 import (
-	"context"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"hash/crc32"
@@ -86,11 +85,4 @@ func ttlGauge(role string, current func() *x509.Certificate) prometheus.Collecto
 		}
 		return math.Inf(1)
 	})
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }

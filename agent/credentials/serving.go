@@ -19,6 +19,7 @@ import (
 	"keelson/agent/config"
 	"keelson/internal/kube"
 	"keelson/internal/reload"
+	"keelson/internal/wake"
 )
 
 // A Node shows the Node as the API has it, which is what approvers compare a request with.
@@ -116,7 +117,7 @@ func (s *Serving) keep(ctx context.Context, want names) {
 	for ctx.Err() == nil {
 		old := s.current()
 		if wait := time.Until(renewAt(old, want, s.applicant.last)); wait > 0 {
-			sleep(ctx, min(wait, lookEvery))
+			wake.Sleep(ctx, min(wait, lookEvery), nil)
 			continue
 		}
 		err := s.applicant.obtain(ctx, s.api, want)
