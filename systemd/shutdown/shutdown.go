@@ -4,6 +4,7 @@ package shutdown
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -14,6 +15,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+
+	"keelson/internal/podspec"
+	"keelson/internal/wake"
 )
 
 const (
@@ -23,6 +27,9 @@ const (
 	flushPatience         = 5 * time.Second
 	firstRetry, lastRetry = time.Second, 30 * time.Second
 )
+
+// errStaticStopped ends the agent. Nothing replaces a static pod that has failed, and it may be the control plane.
+var errStaticStopped = errors.New("the shutdown was cancelled after static pods had stopped; exiting, so that the next start runs them again")
 
 // A Node is what a shutdown acts on.
 type Node interface {
@@ -58,7 +65,9 @@ type Inhibitor struct {
 	lock io.Closer
 	// abandon is nil unless the machine is shutting down.
 	abandon func()
-	logged  string
+	// staticStopped belongs to the shutdown under way, until abandon has returned.
+	staticStopped bool
+	logged        string
 }
 
 // New returns nil if the configuration asks for no graceful shutdown.
@@ -71,7 +80,8 @@ func New(cfg *kubeletv1beta1.KubeletConfiguration, rootDir string, node Node, me
 	return &Inhibitor{node: node, stages: all, record: newRecord(rootDir, metrics), connect: connect}, nil
 }
 
-// Run follows logind until ctx ends, and waits out a bus that is away.
+// Run follows logind until ctx ends, and waits out a bus that is away. It fails
+// if a shutdown is cancelled too late for a static pod, which only a new start brings back.
 func (in *Inhibitor) Run(ctx context.Context) error {
 	defer func() {
 		if in.abandon != nil {
@@ -84,6 +94,9 @@ func (in *Inhibitor) Run(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return nil
 		}
+		if errors.Is(err, errStaticStopped) {
+			return err
+		}
 		if in.logged == "" {
 			pause = firstRetry
 		}
@@ -91,10 +104,8 @@ func (in *Inhibitor) Run(ctx context.Context) error {
 			slog.Warn("Not in touch with logind, so a shutdown would not stop pods first; will retry", "err", err)
 		}
 		in.logged = err.Error()
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, pause, nil) {
 			return nil
-		case <-time.After(pause):
 		}
 	}
 }
@@ -128,6 +139,9 @@ func (in *Inhibitor) follow(ctx context.Context) error {
 			in.abandon()
 			in.abandon = nil
 			in.node.SetShuttingDown(false)
+			if in.staticStopped {
+				return errStaticStopped
+			}
 		}
 		if !down && (!locked || in.lock == nil) {
 			lock, err := bus.Inhibit(ctx)
@@ -188,6 +202,7 @@ func anyPods(groups [][]*v1.Pod) bool {
 func (in *Inhibitor) stop(ctx context.Context, pods []*v1.Pod, period time.Duration) {
 	var group sync.WaitGroup
 	for _, pod := range pods {
+		in.staticStopped = in.staticStopped || podspec.IsStatic(pod)
 		group.Go(func() {
 			if err := in.node.Stop(ctx, pod, grace(pod, period)); err != nil {
 				slog.Warn("A pod has not stopped in its time", "pod", pod.Namespace+"/"+pod.Name, "err", err)

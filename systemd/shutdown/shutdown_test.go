@@ -16,6 +16,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+
+	"keelson/internal/podspec"
 )
 
 func must(t *testing.T, err error) {
@@ -93,8 +95,9 @@ func (m *machine) Await(ctx context.Context) error {
 func (m *machine) SetShuttingDown(down bool) { m.tell("down", down) }
 
 func (m *machine) Pods() []*v1.Pod {
+	static := map[string]string{podspec.SourceAnnotation: podspec.SourceFile}
 	return []*v1.Pod{
-		{ObjectMeta: metav1.ObjectMeta{Name: "etcd"}, Spec: v1.PodSpec{PriorityClassName: "system-node-critical"}},
+		{ObjectMeta: metav1.ObjectMeta{Name: "etcd", Annotations: static}, Spec: v1.PodSpec{PriorityClassName: "system-node-critical"}},
 		{ObjectMeta: metav1.ObjectMeta{Name: "web"}, Spec: v1.PodSpec{Priority: new(int32(1000)), TerminationGracePeriodSeconds: new(int64(600))}},
 		{ObjectMeta: metav1.ObjectMeta{Name: "batch"}, Spec: v1.PodSpec{Priority: new(int32(-5)), TerminationGracePeriodSeconds: new(int64(3))}},
 	}
@@ -137,7 +140,11 @@ func boot(t *testing.T, cfg *settings, limit time.Duration) *machine {
 	in, err := New(cfg, t.TempDir(), m, prometheus.NewRegistry())
 	must(t, err)
 	in.connect = func(context.Context) (logind, error) { return m, nil }
-	go func() { _ = in.Run(t.Context()) }()
+	go func() {
+		if errors.Is(in.Run(t.Context()), errStaticStopped) {
+			m.tell("exit")
+		}
+	}()
 	m.want(t, "0s lock")
 	return m
 }
@@ -171,6 +178,16 @@ func TestACancelledShutdownSparesTheRestAndLocksAgain(t *testing.T) {
 		time.Sleep(5 * time.Second)
 		m.announce(false)
 		m.want(t, "0s down true", "3s batch", "5s unlock", "5s down false", "5s lock")
+	})
+}
+
+func TestAShutdownCancelledTooLateForAStaticPodEndsTheAgent(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := boot(t, periods(30*time.Second, 10*time.Second), time.Hour)
+		m.announce(true)
+		time.Sleep(22 * time.Second)
+		m.announce(false)
+		m.want(t, "0s down true", "3s batch", "20s web", "20s flush", "22s unlock", "22s down false", "22s exit")
 	})
 }
 
