@@ -50,6 +50,7 @@ func examine(ctx context.Context, h host, o options) *survey {
 	s.checkProxy(ctx)
 	s.checkKernel(ctx)
 	if s.node != nil {
+		s.checkVersions(ctx)
 		s.checkPods(ctx, features)
 	}
 	return s

@@ -79,14 +79,8 @@ func (s *survey) lackingKind(ctx context.Context, pod *v1.Pod, volume *v1.Volume
 	return kindBeyond(pv.Spec.PersistentVolumeSource, "csi", "local", "nfs", "hostPath"), nil
 }
 
+// lackingInline leaves the sources of a projected volume to admission, which refuses those that Keelson lacks.
 func lackingInline(volume *v1.Volume, namespace string) (string, error) {
-	if volume.Projected != nil {
-		for _, source := range volume.Projected.Sources {
-			if kind := kindBeyond(source, "configMap", "secret", "downwardAPI", "serviceAccountToken"); kind != "" {
-				return "projected " + kind, nil
-			}
-		}
-	}
 	kind := kindBeyond(volume.VolumeSource, "configMap", "secret", "downwardAPI", "projected", "emptyDir", "hostPath", "image", "nfs", "csi")
 	if kind == "" {
 		return "", nil
@@ -98,7 +92,7 @@ func lackingInline(volume *v1.Volume, namespace string) (string, error) {
 }
 
 // kindBeyond names a source's kind as a manifest spells it, unless it is one of those known.
-func kindBeyond[T v1.VolumeSource | v1.PersistentVolumeSource | v1.VolumeProjection](source T, known ...string) string {
+func kindBeyond[T v1.VolumeSource | v1.PersistentVolumeSource](source T, known ...string) string {
 	var fields map[string]json.RawMessage
 	text, _ := json.Marshal(source) // what was decoded encodes, and decodes again
 	_ = json.Unmarshal(text, &fields)

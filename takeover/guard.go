@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"keelson/internal/wake"
 )
 
 // exitPatience lets an agent that was just killed finish closing its files.
@@ -71,10 +73,8 @@ func retry(ctx context.Context, patience time.Duration, check func(context.Conte
 		if err == nil || time.Now().After(end) {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, 200*time.Millisecond, nil) {
 			return errors.New("interrupted")
-		case <-time.After(200 * time.Millisecond):
 		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -14,7 +15,9 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/agent/config"
 	proxyconfig "keelson/network/config"
+	"keelson/volumes"
 )
 
 func must(t *testing.T, err error) {
@@ -150,7 +153,6 @@ func TestKubeProxysConfigurationIsCopiedWithoutItsCredentials(t *testing.T) {
 }
 
 func TestAVolumeOfALackingKindIsNamed(t *testing.T) {
-	bundle := &v1.ProjectedVolumeSource{Sources: []v1.VolumeProjection{{ClusterTrustBundle: &v1.ClusterTrustBundleProjection{}}}}
 	for _, test := range []struct {
 		source v1.VolumeSource
 		want   string
@@ -158,10 +160,63 @@ func TestAVolumeOfALackingKindIsNamed(t *testing.T) {
 		{v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}}, ""},
 		{v1.VolumeSource{AWSElasticBlockStore: &v1.AWSElasticBlockStoreVolumeSource{VolumeID: "vol-1"}}, ""},
 		{v1.VolumeSource{ISCSI: &v1.ISCSIVolumeSource{}}, "iscsi"},
-		{v1.VolumeSource{Projected: bundle}, "projected clusterTrustBundle"},
 	} {
 		if got, err := lackingInline(&v1.Volume{VolumeSource: test.source}, "default"); got != test.want || err != nil {
 			t.Errorf("got %q, %v; want %q", got, err, test.want)
+		}
+	}
+}
+
+func TestAProjectedSourceThatKeelsonLacksIsNamedOnce(t *testing.T) {
+	bundle := &v1.ProjectedVolumeSource{Sources: []v1.VolumeProjection{{ClusterTrustBundle: &v1.ClusterTrustBundleProjection{}}}}
+	s := &survey{cfg: &config.Config{}, node: &v1.Node{}, pods: []v1.Pod{{Spec: v1.PodSpec{Volumes: []v1.Volume{{VolumeSource: v1.VolumeSource{Projected: bundle}}}}}}}
+	s.checkPods(t.Context(), nil)
+	if len(s.Findings) != 1 || s.Findings[0].Level != fail || !strings.Contains(s.Findings[0].Message, "clusterTrustBundle") {
+		t.Errorf("got %+v", s.Findings)
+	}
+}
+
+func TestEachKindThatTheDoctorCallsLackingIsOneThatCannotBeMounted(t *testing.T) {
+	lacking := 0
+	for field := range reflect.TypeFor[v1.VolumeSource]().Fields() {
+		volume := v1.Volume{Name: "v"}
+		reflect.ValueOf(&volume.VolumeSource).Elem().FieldByIndex(field.Index).Set(reflect.New(field.Type.Elem()))
+		if volume.PersistentVolumeClaim != nil || volume.Ephemeral != nil {
+			continue // their kind is the PersistentVolume's
+		}
+		kind, _ := lackingInline(&volume, "default") // an empty source of a migrated kind is an error
+		if kind == "" {
+			continue
+		}
+		lacking++
+		pod := &v1.Pod{Spec: v1.PodSpec{Volumes: []v1.Volume{volume}, Containers: []v1.Container{{VolumeMounts: []v1.VolumeMount{{Name: "v"}}}}}}
+		pod.UID = "id"
+		if _, err := volumes.New(t.TempDir(), nil, nil).Sync(t.Context(), pod); err == nil || !strings.Contains(err.Error(), "does not support "+kind) {
+			t.Errorf("mounting %s gave %v", kind, err)
+		}
+	}
+	if lacking == 0 {
+		t.Error("no kind is lacking")
+	}
+}
+
+func TestVersionsThatMakeASwitchUnsafeAreNamed(t *testing.T) {
+	for _, test := range []struct {
+		agent, server string
+		want          level
+	}{
+		{"v1.34.0", "v1.34.3", pass},
+		{"v1.34.3+keelson.0.1.0", "v1.37.2-eks-1a2b3c", pass},
+		{"v1.31.9", "v1.34.3", warn},
+		{"v1.36.1", "v1.36.1", warn},
+		{"v1.30.14", "v1.34.3", fail},
+		{"v1.34.3", "v1.33.5", fail},
+		{"v1.34.3", "v1.38.0", fail},
+	} {
+		r := report{Safe: true}
+		must(t, r.compareVersions(test.agent, test.server))
+		if len(r.Findings) != 1 || r.Findings[0].Level != test.want || r.Safe == (test.want == fail) {
+			t.Errorf("%s under %s: got %+v, want one finding of level %s", test.agent, test.server, r, test.want)
 		}
 	}
 }

@@ -9,6 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
 )
 
 const (
@@ -65,10 +67,8 @@ func (r *Reclaimer) Run(ctx context.Context) error {
 			reported = err.Error()
 			slog.Warn("Cannot reclaim leaked pod addresses; will retry", "err", err)
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, pause, nil) {
 			return nil
-		case <-time.After(pause):
 		}
 	}
 }

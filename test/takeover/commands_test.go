@@ -66,6 +66,7 @@ func TestDoctorNamesEachObstacleWithARemedyAndInstallStopsAtThem(t *testing.T) {
 		{Level: "ok", Check: "runtime", Message: "containerd"},
 		{Level: "ok", Check: "cgroups", Message: "cgroupfs"},
 		{Level: "ok", Check: "cni"},
+		{Level: "ok", Check: "version", Message: "the API server at v1."},
 		{Level: "ok", Check: "kernel", Message: "iptables"},
 		{"warn", "kubelet", "its next start", "restart the kubelet"},
 		{"warn", "config", "KubeletTracing", "remove the setting"},
