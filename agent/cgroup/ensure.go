@@ -38,7 +38,7 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 	if !current {
 		delete(t.applied, pod.UID)
 	}
-	t.demands[pod.UID] = asks
+	t.demands.set(pod.UID, asks)
 	t.mu.Unlock()
 
 	if !current {

@@ -3,6 +3,7 @@ package cgroup
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -105,11 +106,19 @@ func (cgroupFS) Mkdir(dir string) error { return os.MkdirAll(dir, 0o755) }
 
 func (cgroupFS) Rmdir(dir string) error { return unix.Rmdir(dir) }
 
+// Write makes no os.File, which would spend five more system calls on joining and leaving Go's poller.
 func (cgroupFS) Write(file, value string) error {
-	f, err := os.OpenFile(file, os.O_WRONLY, 0)
+	fd, err := unix.Open(file, unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return err
+		return &fs.PathError{Op: "open", Path: file, Err: err}
 	}
-	_, err = f.WriteString(value)
-	return errors.Join(err, f.Close())
+	defer func() { _ = unix.Close(fd) }()
+	// Lowering a memory limit reclaims, and gives up at any signal.
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		_, err = unix.Write(fd, []byte(value))
+	}
+	if err != nil {
+		return &fs.PathError{Op: "write", Path: file, Err: err}
+	}
+	return nil
 }

@@ -16,7 +16,7 @@ func (t *Tree) Kill(pod *v1.Pod, containerIDs []string) {
 	}
 	var dirs []string
 	for _, id := range containerIDs {
-		if dir, found := containerDir(t.dir("memory", t.nameOf(podspec.QOS(pod), pod.UID)), id); found && id != "" {
+		if dir, found := containerDir(t.dir("memory", t.nameOf(podspec.QOS(pod), pod.UID)), id); found {
 			// No fork outruns this, but only cgroup v2 has it, since Linux 5.14.
 			_ = t.kernel.Write(filepath.Join(dir, "cgroup.kill"), "1")
 			dirs = append(dirs, dir)

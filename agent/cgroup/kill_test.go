@@ -22,7 +22,7 @@ func TestKillEndsOnlyTheNamedContainersOfThePod(t *testing.T) {
 		run(tree.Parent(pod) + "/crio-conmon-app.scope"):   syscall.SIGTERM,
 		run(tree.Parent(burstable(t, "b", "1")) + "/next"): syscall.SIGTERM,
 	}
-	tree.Kill(pod, []string{"app", "next", ""})
+	tree.Kill(pod, []string{"app", "next", "", ".", "..", "../podb/next"})
 	for cmd, signal := range want {
 		must(t, cmd.Process.Signal(syscall.SIGTERM))
 		_ = cmd.Wait()

@@ -32,9 +32,6 @@ func (m *Meter) MemoryDir(cgroup string) string {
 // Container returns the cgroup of a container or sandbox, or "" if it has none
 // on this machine. parent is its pod's cgroup, or "" if the runtime placed it.
 func (m *Meter) Container(parent, id string) string {
-	if id == "" || id[0] == '.' || strings.ContainsRune(id, '/') {
-		return ""
-	}
 	parents := []string{parent}
 	if parent == "" {
 		parents = []string{"/k8s.io", "/system.slice", "/crio", "/"}

@@ -2,6 +2,8 @@ package cgroup
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -77,4 +79,21 @@ func checkUID(uid types.UID) error {
 		return fmt.Errorf("pod UID %q cannot name a cgroup", uid)
 	}
 	return nil
+}
+
+// isFolderName reports whether a container's ID leads to a cgroup below its pod's, and nowhere else.
+func isFolderName(id string) bool { return id != "" && id[0] != '.' && !strings.ContainsRune(id, '/') }
+
+// containerDir finds a container's cgroup in its pod's, as containerd or CRI-O names it under either driver.
+func containerDir(podDir, id string) (string, bool) {
+	if !isFolderName(id) {
+		return "", false
+	}
+	for _, folder := range []string{id, "cri-containerd-" + id + ".scope", "crio-" + id, "crio-" + id + ".scope"} {
+		dir := filepath.Join(podDir, folder)
+		if info, err := os.Stat(dir); err == nil && info.IsDir() {
+			return dir, true
+		}
+	}
+	return "", false
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -39,7 +38,7 @@ func (t *Tree) WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, ki
 	if err := checkUID(pod.UID); err != nil {
 		return err
 	}
-	if containerID == "" || containerID[0] == '.' || strings.ContainsRune(containerID, '/') {
+	if !isFolderName(containerID) {
 		return fmt.Errorf("container ID %q cannot name a cgroup", containerID)
 	}
 	dir, found := containerDir(t.dir("memory", t.nameOf(podspec.QOS(pod), pod.UID)), containerID)
@@ -80,17 +79,6 @@ func follow(ctx context.Context, counter oomCounter, killed func(int64)) error {
 			return err
 		}
 	}
-}
-
-// containerDir finds a container's cgroup in its pod's, as containerd or CRI-O names it under either driver.
-func containerDir(podDir, id string) (string, bool) {
-	for _, folder := range []string{id, "cri-containerd-" + id + ".scope", "crio-" + id, "crio-" + id + ".scope"} {
-		dir := filepath.Join(podDir, folder)
-		if info, err := os.Stat(dir); err == nil && info.IsDir() {
-			return dir, true
-		}
-	}
-	return "", false
 }
 
 // field reads one number from a control file whose lines are a key and a value.

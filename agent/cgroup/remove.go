@@ -31,9 +31,8 @@ func (t *Tree) Remove(uid types.UID) error {
 		return err
 	}
 	t.mu.Lock()
-	_, counted := t.demands[uid]
+	counted := t.demands.forget(uid)
 	delete(t.applied, uid)
-	delete(t.demands, uid)
 	t.mu.Unlock()
 	if counted {
 		t.balance()

@@ -14,6 +14,36 @@ type demand struct {
 	milliCPU, memory int64
 }
 
+// demands are what the pods request. The sums are kept, so that no pod's work grows with their number.
+type demands struct {
+	byPod   map[types.UID]demand
+	byClass map[v1.PodQOSClass]demand
+}
+
+func newDemands() demands {
+	return demands{map[types.UID]demand{}, map[v1.PodQOSClass]demand{}}
+}
+
+func (d demands) set(uid types.UID, asks demand) {
+	d.forget(uid)
+	d.byPod[uid] = asks
+	d.add(asks, 1)
+}
+
+func (d demands) forget(uid types.UID) (counted bool) {
+	asked, counted := d.byPod[uid]
+	if counted {
+		delete(d.byPod, uid)
+		d.add(asked, -1)
+	}
+	return counted
+}
+
+func (d demands) add(asks demand, sign int64) {
+	sum := d.byClass[asks.class]
+	d.byClass[asks.class] = demand{asks.class, sum.milliCPU + sign*asks.milliCPU, sum.memory + sign*asks.memory}
+}
+
 // tiers are the settings of the two lower tiers that depend on the pods.
 type tiers struct {
 	burstableShares int64
@@ -23,16 +53,8 @@ type tiers struct {
 
 // tiersFor gives the burstable tier the shares of all its pods. With qosReserved,
 // each tier is kept from that percentage of the memory that the classes above it request.
-func tiersFor(demands map[types.UID]demand, o Options) tiers {
-	var guaranteed, burstable demand
-	for _, d := range demands {
-		switch d.class {
-		case v1.PodQOSGuaranteed:
-			guaranteed.memory += d.memory
-		case v1.PodQOSBurstable:
-			burstable.milliCPU, burstable.memory = burstable.milliCPU+d.milliCPU, burstable.memory+d.memory
-		}
-	}
+func tiersFor(d demands, o Options) tiers {
+	guaranteed, burstable := d.byClass[v1.PodQOSGuaranteed], d.byClass[v1.PodQOSBurstable]
 	want := tiers{burstableShares: shares(burstable.milliCPU)}
 	if percent := o.QOSReservedPercent; percent != nil {
 		want.burstableMemory = max(o.Limit.Memory().Value()-guaranteed.memory**percent/100, 1)

@@ -58,7 +58,7 @@ type Tree struct {
 
 	mu        sync.Mutex
 	applied   map[types.UID]limits
-	demands   map[types.UID]demand
+	demands   demands
 	tiers     tiers // as last written
 	balancing bool
 }
@@ -70,7 +70,7 @@ func New(o Options) (*Tree, error) {
 
 func newTree(o Options, mount string, k kernel, systemd slicer) (*Tree, error) {
 	o.CPUCFSQuotaPeriod = cmp.Or(o.CPUCFSQuotaPeriod, defaultPeriod)
-	t := &Tree{options: o, mount: mount, kernel: k, applied: map[types.UID]limits{}, demands: map[types.UID]demand{}}
+	t := &Tree{options: o, mount: mount, kernel: k, applied: map[types.UID]limits{}, demands: newDemands()}
 	switch o.Driver {
 	case "", "cgroupfs":
 	case "systemd":
