@@ -41,6 +41,7 @@ const (
 	otherVolume
 	store
 	everything = store<<1 - 1
+	anyVolume  = localVolume | claimedVolume | otherVolume
 )
 
 // A key names one thing that takes up disk. The runtime's stores have no pod.
@@ -91,7 +92,7 @@ func (d *disk) keep(pods sets.Set[types.UID]) {
 	maps.DeleteFunc(d.entries, func(k key, e *entry) bool { return k.pod != "" && e.done == nil && !pods.Has(k.pod) })
 }
 
-// drop forgets the things of one kind in a pod that are not among targets.
+// drop forgets the things of one kind in these pods that are not among targets.
 func (d *disk) drop(pods sets.Set[types.UID], k kind, targets []target) {
 	current := sets.New[key]()
 	for _, t := range targets {

@@ -145,3 +145,16 @@ func fsStats(info *unix.Statfs_t) *statsapi.FsStats {
 		Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
 	}
 }
+
+// within returns a thing's usage together with the size of the file system that holds it.
+func within(room, used *statsapi.FsStats) *statsapi.FsStats {
+	var stats statsapi.FsStats
+	if room != nil {
+		stats = *room
+	}
+	stats.UsedBytes, stats.InodesUsed = nil, nil
+	if used != nil {
+		stats.Time, stats.UsedBytes, stats.InodesUsed = used.Time, used.UsedBytes, used.InodesUsed
+	}
+	return &stats
+}

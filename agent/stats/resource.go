@@ -9,38 +9,6 @@ import (
 	"keelson/internal/kernelfile"
 )
 
-// A row is a reading and the labels of its series.
-type row struct {
-	*reading
-	labels  string
-	started time.Time
-	links   []link
-}
-
-// each writes a family that has one series for each row.
-func (p *page) each(rows []row, name, kind, help string, value func(*row) float64) {
-	p.family(name, kind, help)
-	for i := range rows {
-		p.sample(rows[i].labels, "", value(&rows[i]), rows[i].Time)
-	}
-}
-
-func (p *page) startTimes(rows []row) {
-	p.family("container_start_time_seconds", gauge, "When the container started, in seconds since 1970.")
-	for _, row := range rows {
-		p.sample(row.labels, "", float64(row.started.UnixMilli())/1000, time.Time{})
-	}
-}
-
-func where(rows []row, test func(*row) bool) (chosen []row) {
-	for i := range rows {
-		if test(&rows[i]) {
-			chosen = append(chosen, rows[i])
-		}
-	}
-	return chosen
-}
-
 // WriteResource writes /metrics/resource. It fails only before it has written anything.
 func (s *Stats) WriteResource(ctx context.Context, w io.Writer) error {
 	m, err := s.cgroups(ctx)

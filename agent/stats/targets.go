@@ -2,14 +2,9 @@ package stats
 
 import (
 	"context"
-	"fmt"
-	"io/fs"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
-	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -21,71 +16,8 @@ import (
 
 	"keelson/cri"
 	"keelson/cri/spec"
-	"keelson/internal/safepath"
 	"keelson/volumes"
 )
-
-const (
-	// containerPeriod is how long the figures of layers and logs last.
-	containerPeriod = 30 * time.Second
-	// After restAfter without a request, the next one waits up to wakePatience for new figures.
-	restAfter, wakePatience = 5 * time.Minute, time.Second
-)
-
-// demand is what requests have asked for since the last pass began.
-type demand struct {
-	mu    sync.Mutex
-	kinds kind
-	// served is closed when the next pass ends.
-	served chan struct{}
-	asked  map[kind]time.Time
-}
-
-// want asks for a pass in the background.
-func (s *Stats) want(ctx context.Context, kinds kind) {
-	if s.options.VolumePeriod < 0 {
-		kinds &^= localVolume | claimedVolume | otherVolume
-	}
-	d := &s.demand
-	d.mu.Lock()
-	d.kinds |= kinds
-	served, rested := d.served, time.Since(d.asked[kinds]) > restAfter
-	d.asked[kinds] = time.Now()
-	d.mu.Unlock()
-	s.newAsker.Send()
-	if rested {
-		select {
-		case <-served:
-		case <-time.After(wakePatience):
-		case <-ctx.Done():
-		}
-	}
-}
-
-// Run measures disks whenever a request finds their figures old, until ctx ends.
-func (s *Stats) Run(ctx context.Context) error {
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-s.newAsker:
-		}
-		d := &s.demand
-		d.mu.Lock()
-		kinds, served := d.kinds, d.served
-		d.kinds, d.served = 0, make(chan struct{})
-		d.mu.Unlock()
-		if m, err := s.cgroups(ctx); err == nil {
-			s.disk.refresh(ctx, s.targets(s.runningPods(m), kinds), func(k kind) time.Duration {
-				if k&(localVolume|claimedVolume|otherVolume) != 0 {
-					return s.options.VolumePeriod
-				}
-				return containerPeriod
-			})
-		}
-		close(served)
-	}
-}
 
 // ephemeral is what counts toward a pod's ephemeral storage.
 const ephemeral = layer | logs | hostsFile | localVolume
@@ -195,55 +127,4 @@ func fromRuntime(usage *rt.FilesystemUsage) statsapi.FsStats {
 		stats.Time.Time = time.Unix(0, at)
 	}
 	return stats
-}
-
-// A tally adds up files. Each name of a file counts for its share, so that hard
-// links count once without a list of them, whose size a pod would choose.
-type tally struct{ bytes, inodes float64 }
-
-func (t *tally) add(info fs.FileInfo) {
-	stat, names := info.Sys().(*syscall.Stat_t), 1.0
-	if !info.IsDir() && stat.Nlink > 1 {
-		names = float64(stat.Nlink)
-	}
-	t.bytes += float64(stat.Blocks) * 512 / names
-	t.inodes += 1 / names
-}
-
-func (t *tally) stats() statsapi.FsStats {
-	return statsapi.FsStats{Time: metav1.Now(), UsedBytes: new(uint64(math.Round(t.bytes))), InodesUsed: new(uint64(math.Round(t.inodes)))}
-}
-
-// walk adds up what a folder holds. It follows no link and enters no mount.
-func walk(ctx context.Context, dir string, countFolders bool) (statsapi.FsStats, error) {
-	if info, err := os.Lstat(dir); err != nil {
-		return statsapi.FsStats{}, err
-	} else if !info.IsDir() {
-		return statsapi.FsStats{}, fmt.Errorf("%s is not a folder", dir)
-	}
-	var sum tally
-	err := safepath.Walk(ctx, dir, func(_ *os.File, info fs.FileInfo) error {
-		if countFolders || !info.IsDir() {
-			sum.add(info)
-		}
-		return nil
-	})
-	if err != nil {
-		// Not wrapped: a file that vanished on the way does not mean that the folder did.
-		err = fmt.Errorf("only part of %s was counted: %v", dir, err)
-	}
-	return sum.stats(), err
-}
-
-// within returns a thing's usage together with the size of the file system that holds it.
-func within(room, used *statsapi.FsStats) *statsapi.FsStats {
-	var stats statsapi.FsStats
-	if room != nil {
-		stats = *room
-	}
-	stats.UsedBytes, stats.InodesUsed = nil, nil
-	if used != nil {
-		stats.Time, stats.UsedBytes, stats.InodesUsed = used.Time, used.UsedBytes, used.InodesUsed
-	}
-	return &stats
 }
