@@ -77,6 +77,7 @@ func (s settings) describe(before *v1.Node, f facts, now time.Time) *v1.Node {
 	f.describe(status)
 	status.Addresses = s.addresses(status.Addresses, f.ips)
 	status.Conditions = conditions(before, f, now)
+	status.DeclaredFeatures = nil // a newer kubelet's, from before a takeover
 	status.DaemonEndpoints.KubeletEndpoint.Port = s.cfg.Port
 	status.NodeInfo = v1.NodeSystemInfo{
 		MachineID: m.machineID, SystemUUID: m.systemUUID, BootID: m.bootID,

@@ -210,6 +210,16 @@ func TestARestartKeepsAReadyNodeReadyAndItsLabels(t *testing.T) {
 	})
 }
 
+func TestFeaturesThatANewerKubeletDeclaredAreWithdrawn(t *testing.T) {
+	scenario(t, func(t *testing.T, f *fixture) {
+		taken := readyNode("this-boot")
+		taken.Status.DeclaredFeatures = []string{"InPlacePodLevelResourcesVerticalScaling"}
+		f.store(taken)
+		f.start()
+		equal(t, "declared features", len(f.after(time.Second).Status.DeclaredFeatures), 0)
+	})
+}
+
 func TestASilentRuntimeMakesTheNodeUnreadyAfterAGracePeriod(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
 		f.start()
