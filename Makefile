@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm
-.PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-eviction bench-services
+.PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -107,10 +107,13 @@ test-kubeadm: setup build
 	go -C test test -count=1 -timeout=25m -p=1 ./dist ./kubeadm
 	go -C test test -count=1 -timeout=2h -v ./vm/kubeadm
 
-bench: bench-pods bench-eviction bench-services
+bench: bench-services bench-eviction bench-scale bench-pods
 
 bench-pods: setup build
-	go -C test run ./bench
+	go -C test run ./bench -chart=../docs/performance.svg
+
+bench-scale: setup build
+	go -C test run ./bench/scale
 
 bench-eviction: setup build
 	go -C test run ./bench/eviction
