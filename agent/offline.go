@@ -13,15 +13,12 @@ import (
 	"keelson/agent/offline"
 )
 
-const (
-	offlineDir = "keelson_offline"
-	// heardMarker is where a reboot clears it.
-	heardMarker = "/run/keelson-api-heard"
-)
+// heardMarker is where a reboot clears it.
+const heardMarker = "/run/keelson-api-heard"
 
 // wireOffline must come before anything that uses the client.
 func (a *Agent) wireOffline() error {
-	dir := filepath.Join(a.cfg.RootDir, offlineDir)
+	dir := filepath.Join(a.cfg.RootDir, offline.Folder)
 	if !a.cfg.OfflineRestart {
 		a.parts = append(a.parts, func(context.Context) error {
 			if err := os.RemoveAll(dir); err != nil {

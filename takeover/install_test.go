@@ -90,6 +90,26 @@ func TestEachCommandRestartsTheUnitOnceHoweverOftenItRuns(t *testing.T) {
 	})
 }
 
+func TestUninstallRefusesAFlagThatStockLacksAndLeavesNoSecrets(t *testing.T) {
+	f := newFakeSystemd(t)
+	root := t.TempDir()
+	stock := strings.TrimSpace(f.unit) + " --root-dir=" + root
+	must(t, write(root+"/keelson_offline/secret", "hidden"))
+	synctest.Test(t, func(t *testing.T) {
+		f.unit = stock + "\n"
+		must(t, f.install(t.Context(), false))
+		f.unit = stock + " --offline-restart\n"
+		if err := f.uninstall(false); err == nil || !strings.Contains(err.Error(), "--offline-restart") {
+			t.Errorf("with the flag: got %v", err)
+		}
+		f.unit = stock + "\n"
+		must(t, f.uninstall(false))
+		if exists(root + "/keelson_offline") {
+			t.Error("the offline copy is still there")
+		}
+	})
+}
+
 func TestInstallGoesBackAfterACrashOrAnInterruption(t *testing.T) {
 	for _, crashing := range []bool{true, false} {
 		f := newFakeSystemd(t)

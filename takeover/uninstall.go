@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"io"
 	"os/exec"
+	"path/filepath"
 
+	"keelson/agent/offline"
+	"keelson/internal/safepath"
 	proxyconfig "keelson/network/config"
 )
 
@@ -25,8 +28,8 @@ func uninstall(ctx context.Context, h host, o options, out io.Writer) error {
 			return fmt.Errorf("nothing was changed: install the stock kubelet first: %w", err)
 		}
 	}
-	if s.cfg != nil && s.cfg.ProxyConfig+s.cfg.ProxyMode+s.cfg.PodNetwork != "" {
-		return errors.New("nothing was changed: stock would not start with --proxy-config, --proxy-mode or --pod-network; remove that from the unit's flags")
+	if s.cfg != nil && (s.cfg.ProxyConfig+s.cfg.ProxyMode+s.cfg.PodNetwork != "" || s.cfg.OfflineRestart) {
+		return errors.New("nothing was changed: stock would not start with --proxy-config, --proxy-mode, --pod-network or --offline-restart; remove that from the unit's flags")
 	}
 	if err := perform(ctx, out, o.dryRun, s.reversal()); err != nil {
 		return fmt.Errorf("%w\nrun \"keelson uninstall\" again to finish", err)
@@ -48,6 +51,11 @@ func (s *survey) reversal() (steps []step) {
 			}
 			return errors.Join(remove(s.dropIn), s.reload(ctx))
 		}})
+	}
+	if s.cfg != nil {
+		if kept := filepath.Join(s.cfg.RootDir, offline.Folder); exists(kept) {
+			steps = append(steps, step{"Remove " + kept + ", which may hold Secrets", func(ctx context.Context) error { return safepath.RemoveAll(ctx, kept) }})
+		}
 	}
 	if proxy {
 		// At once: until kube-proxy is back, the rules follow no change.

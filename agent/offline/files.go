@@ -15,6 +15,9 @@ import (
 	"keelson/internal/atomicfile"
 )
 
+// Folder is where the copy is kept, under the root folder.
+const Folder = "keelson_offline"
+
 const (
 	// A file is this, the SHA-256 of the rest, a newline, and the items as a JSON object.
 	header      = "keelson-offline v1 "
