@@ -22,7 +22,8 @@ type Settings struct {
 	Init    string // further fields of the InitConfiguration
 	Upgrade string // further fields of the UpgradeConfiguration's apply, on one line
 	Kubelet string // the fields of the KubeletConfiguration
-	Leader  string // further extraArgs of the controller manager and the scheduler, each with a comma after it
+	// Further extraArgs of the control plane's components, each with a comma after it.
+	Etcd, APIServer, Controllers, Scheduler string
 }
 
 const timeouts = "timeouts: {controlPlaneComponentHealthCheck: %[1]s, kubeletHealthCheck: %[1]s, kubernetesAPICall: %[1]s, etcdAPICall: %[1]s, upgradeManifests: %[1]s}"
@@ -40,14 +41,16 @@ kind: ClusterConfiguration
 kubernetesVersion: v%[5]s
 controlPlaneEndpoint: %[1]s:6443
 networking: {podSubnet: %[6]s, serviceSubnet: 10.96.0.0/16}
-etcd: {local: {extraArgs: [{name: unsafe-no-fsync, value: "true"}]}}
+etcd: {local: {extraArgs: [%[9]s {name: unsafe-no-fsync, value: "true"}]}}
+apiServer: {extraArgs: [%[10]s]}
 controllerManager: {extraArgs: [%[7]s {name: node-monitor-grace-period, value: 10m}]}
-scheduler: {extraArgs: [%[7]s]}
+scheduler: {extraArgs: [%[11]s]}
 ---
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 %[8]s
-`, c.First.IP, patchFolder, fmt.Sprintf(timeouts, c.Patience), c.Settings.Init, c.Lab.Cache.Version, PodSubnet, c.Settings.Leader, c.Settings.Kubelet)
+`, c.First.IP, patchFolder, fmt.Sprintf(timeouts, c.Patience), c.Settings.Init, c.Lab.Cache.Version, PodSubnet,
+		c.Settings.Controllers, c.Settings.Kubelet, c.Settings.Etcd, c.Settings.APIServer, c.Settings.Scheduler)
 }
 
 func (c *Cluster) upgradeConfig() string {
@@ -65,8 +68,8 @@ func controlPlane() []string {
 // patches keep a slow machine from failing probes, and spare it the work of frequent ones.
 func patches() map[string]string {
 	const liveness = "livenessProbe: {periodSeconds: 60, timeoutSeconds: 60, failureThreshold: 30}"
-	const startup = "startupProbe: {initialDelaySeconds: 0, periodSeconds: 3, timeoutSeconds: 60, failureThreshold: 600}"
-	const readiness = "readinessProbe: {periodSeconds: 5, timeoutSeconds: 60}"
+	const startup = "startupProbe: {initialDelaySeconds: 0, periodSeconds: 5, timeoutSeconds: 60, failureThreshold: 600}"
+	const readiness = "readinessProbe: {periodSeconds: 10, timeoutSeconds: 60}"
 	all := map[string]string{
 		"corednsdeployment": fmt.Sprintf("spec: {replicas: 1, template: {spec: {containers: [{name: coredns, %s, %s}]}}}", liveness, readiness),
 	}

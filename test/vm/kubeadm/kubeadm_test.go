@@ -53,7 +53,23 @@ runtimeRequestTimeout: 10m
 shutdownGracePeriod: 3m
 shutdownGracePeriodCriticalPods: 90s`
 
-const leader = "{name: leader-elect-lease-duration, value: 100s}, {name: leader-elect-renew-deadline, value: 90s}, {name: leader-elect-retry-period, value: 10s},"
+// A whole control plane is more than one emulated processor can carry: after a boot, its parts time each other out for good.
+func lighten(s kubeadm.Settings) kubeadm.Settings {
+	args := func(flags string) (list string) {
+		for _, flag := range strings.Fields(flags) {
+			name, value, _ := strings.Cut(flag, "=")
+			list += fmt.Sprintf("{name: %s, value: %q},", name, value)
+		}
+		return list
+	}
+	s.Etcd = args("heartbeat-interval=1000 election-timeout=5000 log-level=error")
+	s.APIServer = args(`watch-cache=false enable-priority-and-fairness=false etcd-count-metric-poll-period=0 feature-gates=SizeBasedListCostEstimate=false
+		etcd-healthcheck-timeout=1m etcd-readycheck-timeout=1m`)
+	s.Controllers = args("leader-elect=false controllers=" + strings.Join(strings.Fields(`deployment replicaset endpointslice
+		serviceaccount root-ca-cert-publisher csrapproving csrsigning nodeipam nodelifecycle clusterrole-aggregation`), ","))
+	s.Scheduler = args("leader-elect=false")
+	return s
+}
 
 // slice stands for kind's 11-kind.conf, whose script refuses a root cgroup that has the kernel's threads.
 const slice = `[Service]
@@ -95,9 +111,9 @@ func TestInitRebootUpgradeAndReset(t *testing.T) {
 		First: kubeadm.Machine{Host: vm, Name: vm.Name, IP: vm.IP, Explain: func(ctx context.Context) string {
 			return fmt.Sprintf("%s\n(saving the journal: error %v)", vm.Explain(ctx), vm.SaveJournal(ctx))
 		}},
-		Settings: kubeadm.Settings{
-			Init: fmt.Sprintf(initFields, vm.IP, providerID), Upgrade: "skipPhases: [preflight]", Kubelet: kubeletFields, Leader: leader,
-		},
+		Settings: lighten(kubeadm.Settings{
+			Init: fmt.Sprintf(initFields, vm.IP, providerID), Upgrade: "skipPhases: [preflight]", Kubelet: kubeletFields,
+		}),
 	}
 	c.Must(vm.Start(t.Context()))
 	c.Must(vm.StartRuntime(t.Context()))
