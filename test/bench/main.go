@@ -86,6 +86,8 @@ func run(ctx context.Context, o options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, cluster.Down()) }()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	api, err := followPods(ctx, cluster)
 	if err != nil {
 		return err
