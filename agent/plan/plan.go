@@ -47,7 +47,7 @@ func (p *planner) live() {
 	sandbox := p.Sandbox()
 	emptied, stopped := p.stopOldSandboxes(sandbox, p.Pod.Spec.RestartPolicy != v1.RestartPolicyNever)
 	if sandbox == nil {
-		if !p.keep(Key{Kind: RunSandbox}) && stopped && p.prepared() {
+		if !p.keep(Key{Kind: RunSandbox}) && stopped && p.placed() && (p.Mounted || p.tokenOnItsWay()) {
 			p.do(Action{Kind: RunSandbox, Attempt: p.nextSandboxAttempt()})
 		}
 		return
@@ -64,11 +64,28 @@ func (p *planner) live() {
 	p.startEphemeral(sandbox)
 }
 
-// prepared reports whether containers have what they need. A resize that the
-// cgroup refuses does not keep them from running.
-func (s *State) prepared() bool {
+// prepared reports whether containers have what they need.
+func (s *State) prepared() bool { return s.Mounted && s.placed() }
+
+// placed reports whether a pod has its cgroup and devices. A resize that the cgroup refuses holds up nothing.
+func (s *State) placed() bool {
 	_, refused := s.Failures[Key{Kind: SetCgroup}]
-	return s.Mounted && (s.Assigned || !s.Assignable) && (s.cgroupFits() || s.Cgroup != nil && refused)
+	return (s.Assigned || !s.Assignable) && (s.cgroupFits() || s.Cgroup != nil && refused)
+}
+
+// tokenOnItsWay reports whether the volumes lack only the API server's replies, which the sandbox's set-up can overlap.
+// Any other volume may stay away for long, and its pod should hold no address meanwhile.
+func (s *State) tokenOnItsWay() bool {
+	_, failed := s.Failures[Key{Kind: Mount}]
+	return !failed && len(s.Pod.Spec.Volumes) > 0 && !slices.ContainsFunc(s.Pod.Spec.Volumes, func(v v1.Volume) bool { return !isAPIAccess(v) })
+}
+
+// isAPIAccess reports whether a volume holds only what a pod is given to call the API server with.
+func isAPIAccess(volume v1.Volume) bool {
+	const clusterCA = "kube-root-ca.crt" // which the control plane keeps in every namespace
+	return volume.Projected != nil && !slices.ContainsFunc(volume.Projected.Sources, func(source v1.VolumeProjection) bool {
+		return source.ServiceAccountToken == nil && source.DownwardAPI == nil && (source.ConfigMap == nil || source.ConfigMap.Name != clusterCA)
+	})
 }
 
 func (s *State) nextSandboxAttempt() uint32 {

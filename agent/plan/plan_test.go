@@ -98,6 +98,36 @@ func TestANewPodPreparesEverythingAtOnceAndThenMakesItsSandbox(t *testing.T) {
 	expect(t, s, "create its sandbox and network", `pull image "image"`)
 }
 
+func TestOnlyAPIAccessIsMountedBesideTheSandboxsSetUp(t *testing.T) {
+	configMap := func(name string) v1.VolumeProjection {
+		return v1.VolumeProjection{ConfigMap: &v1.ConfigMapProjection{LocalObjectReference: v1.LocalObjectReference{Name: name}}}
+	}
+	projected := func(last v1.VolumeProjection) v1.Volume {
+		return v1.Volume{VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{Sources: []v1.VolumeProjection{
+			{ServiceAccountToken: &v1.ServiceAccountTokenProjection{}}, {DownwardAPI: &v1.DownwardAPIProjection{}}, last,
+		}}}}
+	}
+	access := projected(configMap("kube-root-ca.crt"))
+	s := scene(v1.RestartPolicyAlways, "app")
+	s.Pod.Spec.Volumes, s.Mounted, s.VolumesDue = []v1.Volume{access}, false, true
+	expect(t, s, "mount its volumes") // the container waits
+
+	s.Runtime = cri.Pod{}
+	expect(t, s, "mount its volumes", "create its sandbox and network")
+	for _, other := range []v1.Volume{
+		projected(configMap("settings")),
+		projected(v1.VolumeProjection{Secret: &v1.SecretProjection{}}),
+		{VolumeSource: v1.VolumeSource{CSI: &v1.CSIVolumeSource{}}},
+	} {
+		s.Pod.Spec.Volumes = []v1.Volume{access, other}
+		expect(t, s, "mount its volumes")
+	}
+
+	s.Pod.Spec.Volumes = []v1.Volume{access}
+	s.Failures[Key{Kind: Mount}] = Failure{Action: Action{Kind: Mount}}
+	expect(t, s, "mount its volumes")
+}
+
 func TestInitContainersAndSidecarsRunInOrder(t *testing.T) {
 	s := scene(v1.RestartPolicyAlways, "init1", "side", "init2", "app")
 	expect(t, s, "start container init1")

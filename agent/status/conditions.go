@@ -46,8 +46,11 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 		all = append(all, condition(v1.DisruptionTarget, true, v1.PodReasonTerminationByKubelet, s.Eviction.Disruption))
 	}
 	containers := containersReady(status, s.Pod)
+	// A sandbox may be made ahead of the volumes.
+	_, mountFailed := s.Failures[plan.Key{Kind: plan.Mount}]
+	lacksVolumes := mountFailed && !s.Mounted && len(s.Runtime.Containers) == 0
 	all = append(all,
-		condition(v1.PodReadyToStartContainers, s.Sandbox() != nil && !terminal, "", ""),
+		condition(v1.PodReadyToStartContainers, s.Sandbox() != nil && !terminal && !lacksVolumes, "", ""),
 		initialized(status, s),
 		ready(containers, s.Pod),
 		containers,

@@ -110,6 +110,18 @@ func TestAWaitingContainerNamesTheObstacle(t *testing.T) {
 	}
 }
 
+func TestASandboxWithoutItsVolumesIsNotReadyForContainers(t *testing.T) {
+	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s.Failures[plan.Key{Kind: plan.Mount}] = plan.Failure{Action: plan.Action{Kind: plan.Mount}}
+	if !holds(Compute(s, onNode), v1.PodReadyToStartContainers) {
+		t.Error("a running pod lost the condition when its volumes could not be refreshed")
+	}
+	s.Runtime.Containers = nil
+	if holds(Compute(s, onNode), v1.PodReadyToStartContainers) {
+		t.Error("a pod whose volumes were never mounted has the condition")
+	}
+}
+
 func TestATerminationMessageIsCutToValidText(t *testing.T) {
 	s := oneRun(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_EXITED, 0)
 	s.Runtime.Containers[0].Message = "\xff" + strings.Repeat("é", messageBudget)
