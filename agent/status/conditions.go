@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/plan"
+	"keelson/cri"
 	"keelson/internal/podspec"
 )
 
@@ -46,11 +47,8 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 		all = append(all, condition(v1.DisruptionTarget, true, v1.PodReasonTerminationByKubelet, s.Eviction.Disruption))
 	}
 	containers := containersReady(status, s.Pod)
-	// A sandbox may be made ahead of the volumes.
-	_, mountFailed := s.Failures[plan.Key{Kind: plan.Mount}]
-	lacksVolumes := mountFailed && !s.Mounted && len(s.Runtime.Containers) == 0
 	all = append(all,
-		condition(v1.PodReadyToStartContainers, s.Sandbox() != nil && !terminal && !lacksVolumes, "", ""),
+		condition(v1.PodReadyToStartContainers, !terminal && readyForContainers(s), "", ""),
 		initialized(status, s),
 		ready(containers, s.Pod),
 		containers,
@@ -67,6 +65,14 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 		}
 	}
 	return all
+}
+
+// readyForContainers reports whether a pod has its sandbox and its volumes, which may come in either order.
+// A new agent has mounted nothing yet, and goes by what the one before it left.
+func readyForContainers(s *plan.State) bool {
+	sandbox, last := s.Sandbox(), find(s.Last.Conditions, v1.PodReadyToStartContainers)
+	return sandbox != nil && (s.Mounted || last != nil && last.Status == v1.ConditionTrue ||
+		slices.ContainsFunc(s.Runtime.Containers, func(run *cri.Container) bool { return run.SandboxID == sandbox.ID }))
 }
 
 func resizeConditions(s *plan.State, resize Resize) []v1.PodCondition {

@@ -110,15 +110,26 @@ func TestAWaitingContainerNamesTheObstacle(t *testing.T) {
 	}
 }
 
-func TestASandboxWithoutItsVolumesIsNotReadyForContainers(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
-	s.Failures[plan.Key{Kind: plan.Mount}] = plan.Failure{Action: plan.Action{Kind: plan.Mount}}
-	if !holds(Compute(s, onNode), v1.PodReadyToStartContainers) {
-		t.Error("a running pod lost the condition when its volumes could not be refreshed")
-	}
-	s.Runtime.Containers = nil
-	if holds(Compute(s, onNode), v1.PodReadyToStartContainers) {
-		t.Error("a pod whose volumes were never mounted has the condition")
+func TestASandboxIsReadyForContainersOnlyWithItsVolumes(t *testing.T) {
+	for name, c := range map[string]struct {
+		change func(*plan.State)
+		want   bool
+	}{
+		"a new agent finds it running": {func(*plan.State) {}, true},
+		"the token has not come":       {func(s *plan.State) { s.Runtime.Containers = nil }, false},
+		"the token has come":           {func(s *plan.State) { s.Runtime.Containers, s.Mounted = nil, true }, true},
+		"it ran before a reboot":       {func(s *plan.State) { s.Runtime.Containers[0].SandboxID = "old" }, false},
+		"a new agent finds it pulling": {func(s *plan.State) {
+			s.Runtime.Containers = nil
+			s.Last.Conditions = []v1.PodCondition{{Type: v1.PodReadyToStartContainers, Status: v1.ConditionTrue}}
+		}, true},
+	} {
+		s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+		s.Mounted = false
+		c.change(s)
+		if got := holds(Compute(s, onNode), v1.PodReadyToStartContainers); got != c.want {
+			t.Errorf("%s: the condition is %t", name, got)
+		}
 	}
 }
 
