@@ -12,6 +12,7 @@ import (
 	"slices"
 	"syscall"
 
+	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
@@ -103,12 +104,11 @@ func (n *Node) Start(ctx context.Context, a Agent) error {
 	if err := errors.Join(err, os.WriteFile(filepath.Join(n.home, "agent.json"), text, 0o644)); err != nil {
 		return err
 	}
+	var daemons errgroup.Group
 	for daemon, command := range commands {
-		if err := n.StartDaemon(ctx, daemon, command...); err != nil {
-			return err
-		}
+		daemons.Go(func() error { return n.StartDaemon(ctx, daemon, command...) })
 	}
-	return nil
+	return daemons.Wait()
 }
 
 // Agent returns the agent that the node last started, or the zero Agent.
@@ -126,11 +126,12 @@ func (n *Node) Stop(ctx context.Context) error { return n.signal(ctx, syscall.SI
 // Kill ends the node's agent with SIGKILL, and waits. Its pods keep running.
 func (n *Node) Kill(ctx context.Context) error { return n.signal(ctx, syscall.SIGKILL) }
 
-func (n *Node) signal(ctx context.Context, signal syscall.Signal) (err error) {
+func (n *Node) signal(ctx context.Context, signal syscall.Signal) error {
+	var daemons errgroup.Group
 	for _, daemon := range agentDaemons() {
-		err = errors.Join(err, n.StopDaemon(ctx, daemon, signal))
+		daemons.Go(func() error { return n.StopDaemon(ctx, daemon, signal) })
 	}
-	return err
+	return daemons.Wait()
 }
 
 // Restart stops the node's agent if it runs, and starts it as it was last started.
