@@ -113,7 +113,7 @@ bench-pods: setup build
 	go -C test run ./bench -chart=../docs/performance.svg
 
 bench-scale: setup build
-	go -C test run ./bench/scale
+	go -C test run ./bench/scale -idle
 
 bench-eviction: setup build
 	go -C test run ./bench/eviction

@@ -112,6 +112,7 @@ func rows() []row {
 		{"Pod start", "s", start, median, starts},
 		{"Pod start, p99", "s", start, p99, starts},
 		{"Start with three init containers and a probe", "s", slowStart, median, stock(0.25)},
+		{"Start with those, p99", "s", slowStart, p99, stock(0.25)},
 		{"Start with a CSI volume", "s", volumeStart, median, stock(0.5)},
 		{"Pod deletion", "s", deletion, median, stock(0.25)},
 		{"Container exit, to its status", "s", exit, median, stock(0.2)},
@@ -131,11 +132,11 @@ func rows() []row {
 	}
 }
 
-// judge compares Keelson with a target. It cannot if either was not measured.
+// judge compares Keelson with a target. It cannot if either was not measured, and a target that is lost in the noise is not met.
 func (r results) judge(line row, t target) (ratio float64, met, judged bool) {
 	ours, weRan := r.value(keelson, line.figure, line.q)
 	theirs, theyRan := r.value(t.against, line.figure, line.q)
-	return ours / theirs, ours <= t.limit*theirs, weRan && theyRan
+	return ours / theirs, theirs > 0 && ours <= t.limit*theirs, weRan && theyRan
 }
 
 // verdict fails a run in which Keelson misses a target.

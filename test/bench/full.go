@@ -4,14 +4,12 @@ import (
 	"context"
 	"errors"
 	"time"
-
-	v1 "k8s.io/api/core/v1"
 )
 
 const (
 	maxPods = 100
 	// absence is how long the runtime is watched with no agent. The node would turn NotReady after 50 s.
-	absence = 15 * time.Second
+	absence = 30 * time.Second
 )
 
 // A span is a stretch of time.
@@ -21,10 +19,7 @@ func (s span) has(t time.Time) bool { return !t.Before(s.from) && t.Before(s.to)
 
 // fill starts all pods at once, and measures the agent on the full node.
 func (c *contender) fill(ctx context.Context) error {
-	pods := make([]*v1.Pod, c.pods)
-	for i := range pods {
-		pods[i] = c.plainPod()
-	}
+	pods := several(c.pods, c.plainPod)
 	if !c.isAgent() {
 		return c.live(ctx, burst, burstDeletion, pods...)
 	}

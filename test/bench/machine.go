@@ -11,9 +11,9 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/test/bench/cpu"
 	"keelson/test/lab"
 )
 
@@ -103,39 +103,14 @@ func (c *contender) meterRuntime() (meter, error) {
 
 func (m *meter) reset() (err error) {
 	m.since = time.Now()
-	m.base, err = cpuTime(m.pids)
+	m.base, err = cpu.Time(m.pids...)
 	return err
 }
 
 func (m *meter) read() (used time.Duration, millicores float64, err error) {
-	total, err := cpuTime(m.pids)
+	total, err := cpu.Time(m.pids...)
 	used = total - m.base
 	return used, 1000 * used.Seconds() / time.Since(m.since).Seconds(), err
-}
-
-func cpuTime(pids []int) (total time.Duration, _ error) {
-	const tick, schedulerClock = 10 * time.Millisecond, 2
-	for _, pid := range pids {
-		var own unix.Timespec
-		// This is the clock that clock_getcpuclockid(3) names.
-		if err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &own); err != nil {
-			return 0, fmt.Errorf("read the CPU time of process %d: %w", pid, err)
-		}
-		total += time.Duration(own.Nano())
-		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-		if err != nil {
-			return 0, err
-		}
-		// Fields 16 and 17 are the children's; the name, field 2, may have spaces.
-		for _, field := range strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')'):]))[14:16] {
-			ticks, err := strconv.Atoi(field)
-			if err != nil {
-				return 0, err
-			}
-			total += time.Duration(ticks) * tick
-		}
-	}
-	return total, nil
 }
 
 // setting describes the hardware and the software that the figures belong to.

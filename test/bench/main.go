@@ -114,11 +114,8 @@ func run(ctx context.Context, o options) (err error) {
 	}
 
 	setting, err := order[0].setting(ctx)
-	if err != nil {
-		return err
-	}
 	fmt.Printf("\n%s\n\n", setting)
-	err = errors.Join(printFigures(os.Stdout, all), printFleet(os.Stdout, all, o.pods))
+	err = errors.Join(err, printFigures(os.Stdout, all), printFleet(os.Stdout, all, o.pods))
 	if o.chart != "" {
 		err = errors.Join(err, os.WriteFile(o.chart, chart(all), 0o644))
 	}

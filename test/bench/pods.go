@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"syscall"
 	"time"
@@ -56,62 +57,77 @@ func (c *contender) live(ctx context.Context, started, removed figure, pods ...*
 	return c.remove(ctx, removed, pods...)
 }
 
-// spread calls do n times, after pauses that divide a beat evenly. Stock polls, and without them each
-// sample would fall on the same point of its beat. The least pause lets the last pod's clean-up end.
-func spread(ctx context.Context, n int, beat time.Duration, do func(pause func() error) error) error {
-	for i := range n {
-		if err := do(func() error { return sleep(ctx, 200*time.Millisecond+beat*time.Duration(i)/time.Duration(n)) }); err != nil {
+// spread calls do for each pod, after pauses that divide a beat evenly. Stock polls, and without them each
+// sample would fall on the same point of its beat. The least pause lets the work on the last pod end.
+func spread(ctx context.Context, pods []*v1.Pod, beat time.Duration, do func(*v1.Pod) error) error {
+	for i, pod := range pods {
+		if err := sleep(ctx, 200*time.Millisecond+beat*time.Duration(i)/time.Duration(len(pods))); err != nil {
+			return err
+		}
+		if err := do(pod); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (c *contender) timeLives(ctx context.Context, n int, started, removed figure, describe func() *v1.Pod) error {
-	return spread(ctx, n, time.Second, func(pause func() error) error {
-		if err := pause(); err != nil {
-			return err
-		}
-		return c.live(ctx, started, removed, describe())
-	})
+func several(n int, describe func() *v1.Pod) []*v1.Pod {
+	pods := make([]*v1.Pod, n)
+	for i := range pods {
+		pods[i] = describe()
+	}
+	return pods
+}
+
+// timeLives starts pods one at a time, and then removes them one at a time. A pod that is deleted as soon
+// as it is Ready costs stock a further beat, which one that has run for a while does not.
+func (c *contender) timeLives(ctx context.Context, started, removed figure, pods []*v1.Pod) error {
+	if err := spread(ctx, pods, time.Second, func(pod *v1.Pod) error { return c.start(ctx, started, pod) }); err != nil {
+		return err
+	}
+	if removed == none {
+		return c.remove(ctx, none, pods...)
+	}
+	return spread(ctx, pods, time.Second, func(pod *v1.Pod) error { return c.remove(ctx, removed, pod) })
 }
 
 func (c *contender) timeStarts(ctx context.Context) error {
-	return c.timeLives(ctx, c.samples, start, deletion, c.plainPod)
+	return c.timeLives(ctx, start, deletion, several(c.samples, c.plainPod))
 }
 
 // fewer is the number of samples for figures that take stock long.
 func (c *contender) fewer() int { return max(c.samples/3, 1) }
 
 func (c *contender) timeSlowStarts(ctx context.Context) error {
-	return c.timeLives(ctx, c.fewer(), slowStart, none, c.slowPod)
+	return c.timeLives(ctx, slowStart, none, several(c.fewer(), c.slowPod))
 }
 
-// timeExits ends a container's process from outside, and times the news of it.
+// timeExits ends containers' processes from outside, and times the news of each.
 func (c *contender) timeExits(ctx context.Context) error {
-	return spread(ctx, c.fewer(), time.Second, func(pause func() error) error {
-		pod := c.plainPod()
+	pods, pids := several(c.fewer(), c.plainPod), map[*v1.Pod]int{}
+	for _, pod := range pods {
 		pod.Spec.RestartPolicy = v1.RestartPolicyNever
-		if err := c.start(ctx, none, pod); err != nil {
-			return err
-		}
-		pid, err := c.processOf(ctx, pod)
+	}
+	err := errors.Join(c.start(ctx, none, pods...), sleep(ctx, settle))
+	for _, pod := range pods {
 		if err == nil {
-			err = pause()
+			pids[pod], err = c.processOf(ctx, pod)
 		}
-		if err != nil {
-			return err
-		}
-		if err := c.time(ctx, exit, func(ctx context.Context) error {
-			if err := syscall.Kill(pid, syscall.SIGTERM); err != nil {
+	}
+	if err != nil {
+		return err
+	}
+	if err := spread(ctx, pods, time.Second, func(pod *v1.Pod) error {
+		return c.time(ctx, exit, func(ctx context.Context) error {
+			if err := syscall.Kill(pids[pod], syscall.SIGTERM); err != nil {
 				return err
 			}
 			return c.AwaitExit(ctx, pod)
-		}); err != nil {
-			return err
-		}
-		return c.remove(ctx, none, pod)
-	})
+		})
+	}); err != nil {
+		return err
+	}
+	return c.remove(ctx, none, pods...)
 }
 
 // processOf finds the one process of a plain pod's container.

@@ -44,6 +44,23 @@ func TestKeelsonIsJudgedAgainstTheBetterStock(t *testing.T) {
 	}
 }
 
+func TestNoiseMeetsNoTarget(t *testing.T) {
+	if verdict(measured(addedCPU, map[string][]float64{keelson: {-3}, oldStock: {-1}})) == nil {
+		t.Error("Keelson was found cheaper than a cost that could not be measured")
+	}
+}
+
+func TestAFleetRenewsItsTokens(t *testing.T) {
+	all := measured(idleRequests, map[string][]float64{keelson: {6}})
+	all[keelson].add(watches, 8)
+	all[keelson].add(podRequests, 10)
+	all[keelson].add(podWrites, 9)
+	var table bytes.Buffer
+	if err := printFleet(&table, all, 100); err != nil || !strings.Contains(table.String(), "| Keelson | 40000 | 690 | 1690 | 900 |") {
+		t.Errorf("error %v, and the table is\n%s", err, &table)
+	}
+}
+
 func TestBarsAreInProportion(t *testing.T) {
 	var svg struct {
 		Bars []struct {

@@ -68,6 +68,8 @@ func countRequests(requests []lab.Request, into *figures, pods int, resting span
 // printFleet scales the figures about the API server to the largest cluster that Kubernetes supports.
 func printFleet(out io.Writer, all results, pods int) error {
 	const nodes, churn = 5000, 100
+	// No span at rest is long enough to see these: each token is renewed after 48 minutes, and the Node reported after 5.
+	rarer := float64(pods)/(48*60) + 1.0/(5*60)
 	rows := []string{
 		fmt.Sprintf("\n| %d nodes of %d pods | Open watches | Requests a second, idle | With %d pods a second replaced | Writes among those added |", nodes, pods, churn),
 		"|---|---|---|---|---|",
@@ -78,7 +80,7 @@ func printFleet(out io.Writer, all results, pods int) error {
 				value, _ := all.value(name, f, median) // they are measured together
 				return value
 			}
-			idle *= nodes / 60.0
+			idle = nodes * (idle/60 + rarer)
 			rows = append(rows, fmt.Sprintf("| %s | %.0f | %.0f | %.0f | %.0f |", title(name), nodes*of(watches), idle, idle+churn*of(podRequests), churn*of(podWrites)))
 		}
 	}

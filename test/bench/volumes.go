@@ -24,12 +24,11 @@ func (c *contender) withVolumes(ctx context.Context) (err error) {
 	defer func() { err = errors.Join(err, driver.Stop(ctx)) }()
 	var detached errgroup.Group
 	// Stock mounts only after its next report of the node's status, which comes every ten seconds.
-	if err := spread(ctx, c.fewer(), 10*time.Second, func(pause func() error) error {
-		pod := c.plainPod()
+	if err := spread(ctx, several(c.fewer(), c.plainPod), 10*time.Second, func(pod *v1.Pod) error {
 		volume := rig.Volume{Namespace: namespace, Claim: pod.Name}
 		pod.Spec.Volumes = []v1.Volume{volume.Source()}
 		pod.Spec.Containers[0].VolumeMounts = []v1.VolumeMount{{Name: volume.Claim, MountPath: "/data"}}
-		if err := errors.Join(driver.Provision(ctx, volume), pause()); err != nil {
+		if err := driver.Provision(ctx, volume); err != nil {
 			return err
 		}
 		if err := c.live(ctx, volumeStart, none, pod); err != nil {

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 
+	"keelson/test/bench/cpu"
 	"keelson/test/bench/scale/simulated"
 	"keelson/test/lab"
 )
@@ -115,9 +116,9 @@ type usage struct {
 }
 
 func (b *bench) usage() (usage, error) {
-	cpu, cpuErr := b.agent.cpu()
+	used, cpuErr := cpu.Time(int(b.agent))
 	resident, err := b.agent.resident()
-	return usage{cpu, resident, b.runtime.Calls()}, errors.Join(cpuErr, err)
+	return usage{used, resident, b.runtime.Calls()}, errors.Join(cpuErr, err)
 }
 
 // inTurn lets the agent finish with each wave, events included, before the next.

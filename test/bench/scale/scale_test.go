@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"keelson/test/bench/cpu"
 )
 
 func TestVerdictComparesMedians(t *testing.T) {
@@ -34,8 +36,8 @@ func TestAProcessIsReadAsItReadsItself(t *testing.T) {
 		return time.Duration(now.Nano())
 	}
 	self, before := process(os.Getpid()), own()
-	if cpu, err := self.cpu(); err != nil || cpu < before || cpu > own() {
-		t.Errorf("got %v and %v, want about %v", cpu, err, before)
+	if used, err := cpu.Time(os.Getpid()); err != nil || used < before || used > own() {
+		t.Errorf("got %v and %v, want about %v", used, err, before)
 	}
 	if resident, err := self.resident(); err != nil || resident < 1<<20 {
 		t.Errorf("got %d bytes and %v", resident, err)
