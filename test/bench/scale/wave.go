@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"keelson/test/bench/scale/simulated"
 )
@@ -51,12 +53,24 @@ func (b *bench) remove(ctx context.Context, w wave) error {
 	}, func(event watch.EventType, _ *v1.Pod) bool { return event == watch.Deleted })
 }
 
+// watch follows a wave's pods from now on. The API server ends a watch that falls behind in a burst, so it resumes.
+func (b *bench) watch(ctx context.Context, w wave) (watch.Interface, error) {
+	pods := cache.NewFilteredListWatchFromClient(b.client.CoreV1().RESTClient(), "pods", namespace, func(o *metav1.ListOptions) {
+		o.LabelSelector = "wave=" + w.name
+	})
+	now, err := b.client.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{Limit: 1})
+	if err != nil {
+		return nil, err
+	}
+	return watchtools.NewRetryWatcherWithContext(ctx, now.ResourceVersion, pods)
+}
+
 // send makes a request for each pod of a wave, and waits until a watch has shown the outcome of each.
 func (b *bench) send(ctx context.Context, w wave, goal string, request func(ctx context.Context, name string) error, reached func(watch.EventType, *v1.Pod) bool) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	group, ctx := errgroup.WithContext(ctx)
-	changes, err := b.client.CoreV1().Pods(namespace).Watch(ctx, metav1.ListOptions{LabelSelector: "wave=" + w.name, ResourceVersion: "0"})
+	changes, err := b.watch(ctx, w)
 	if err != nil {
 		return err
 	}
@@ -72,6 +86,7 @@ func (b *bench) send(ctx context.Context, w wave, goal string, request func(ctx 
 	group.Go(func() error {
 		for event := range changes.ResultChan() {
 			switch pod, ok := event.Object.(*v1.Pod); {
+			case event.Type == watch.Bookmark:
 			case !ok:
 				return apierrors.FromObject(event.Object)
 			case reached(event.Type, pod):
