@@ -35,7 +35,9 @@ func (p *planner) live() {
 	if !p.cgroupFits() {
 		p.do(Action{Kind: SetCgroup})
 	}
-	if p.VolumesDue {
+	if p.VolumesDue && p.mountCanWait() {
+		p.wakeAt(p.MountAfter)
+	} else if p.VolumesDue {
 		p.do(Action{Kind: Mount})
 	}
 	if p.Assignable && !p.Assigned {
@@ -66,6 +68,20 @@ func (p *planner) live() {
 
 // prepared reports whether containers have what they need.
 func (s *State) prepared() bool { return s.Mounted && s.placed() }
+
+// mountCanWait reports whether a pod's turn is still to come, and no container needs its volumes before then.
+func (s *State) mountCanWait() bool {
+	_, begun := s.Running[Key{Kind: Mount}]
+	if begun || s.Mounted || !s.Now.Before(s.MountAfter) || s.Sandbox() == nil {
+		return false
+	}
+	for c, role := range podspec.Containers(s.Pod) {
+		if role != podspec.Init && !s.Latest(c.Name).Running() {
+			return false
+		}
+	}
+	return true
+}
 
 // placed reports whether a pod has its cgroup and devices. A resize that the cgroup refuses holds up nothing.
 func (s *State) placed() bool {

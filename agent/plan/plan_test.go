@@ -128,6 +128,39 @@ func TestOnlyAPIAccessIsMountedBesideTheSandboxsSetUp(t *testing.T) {
 	expect(t, s, "mount its volumes")
 }
 
+func TestAnAdoptedPodsVolumesWaitTheirTurnOnlyWhileNothingNeedsThem(t *testing.T) {
+	const mount = "mount its volumes"
+	adopted := func() *State {
+		s := scene(v1.RestartPolicyAlways, "init", "side", "app")
+		s.exit("init", 0)
+		s.run("side")
+		s.run("app")
+		s.Mounted, s.VolumesDue, s.MountAfter = false, true, epoch.Add(time.Second)
+		return s
+	}
+	s := adopted()
+	expect(t, s)
+	if at := s.settle().WakeAt; !at.Equal(s.MountAfter) {
+		t.Errorf("wakes at %v, want %v", at, s.MountAfter)
+	}
+	for name, change := range map[string]func(*State){
+		"its turn comes":   func(s *State) { s.Now = s.MountAfter },
+		"the app exits":    func(s *State) { s.exit("app", 1) },
+		"a sidecar exits":  func(s *State) { s.exit("side", 1) },
+		"its sandbox dies": func(s *State) { s.Runtime.Sandboxes[0].Ready = false },
+		"a file changes":   func(s *State) { s.Mounted = true },
+		"it is debugged": func(s *State) {
+			s.Pod.Spec.EphemeralContainers = []v1.EphemeralContainer{{EphemeralContainerCommon: v1.EphemeralContainerCommon{Name: "debug"}}}
+		},
+	} {
+		s := adopted()
+		change(s)
+		if !slices.ContainsFunc(s.settle().Actions, func(a Action) bool { return a.String() == mount }) {
+			t.Errorf("the volumes still wait when %s", name)
+		}
+	}
+}
+
 func TestInitContainersAndSidecarsRunInOrder(t *testing.T) {
 	s := scene(v1.RestartPolicyAlways, "init1", "side", "init2", "app")
 	expect(t, s, "start container init1")

@@ -28,6 +28,8 @@ type State struct {
 	Assignable bool
 	// MaxDelay caps the back-off between restarts.
 	MaxDelay time.Duration
+	// MountAfter is the turn of a pod that was found running to have its volumes refreshed.
+	MountAfter time.Time
 	Memory
 }
 

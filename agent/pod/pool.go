@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -13,6 +14,10 @@ import (
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
 )
+
+// adoptionPace spaces out the volumes of the pods that are found running. Each needs a new
+// token, and all at once they would keep the node and the API server from a new pod.
+const adoptionPace = 20 * time.Millisecond
 
 // Manifests is the static pods' side of the world.
 type Manifests interface {
@@ -93,7 +98,11 @@ func (p *Pool) change(edit func()) {
 			hired = append(hired, p.hire(spec, p.static[uid] != nil, p.residents[uid].Live))
 		}
 	}
+	turn := time.Now()
 	for _, w := range hired {
+		if w.adopted {
+			w.state.MountAfter, turn = turn, turn.Add(adoptionPace)
+		}
 		p.reconcile(w.uid)
 		p.launch(w)
 	}
