@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime/debug"
 	"syscall"
 
 	"keelson/agent/config"
@@ -42,10 +41,7 @@ func main() {
 	// After the first signal, a second one ends the process at once.
 	context.AfterFunc(ctx, stop)
 	setLogger("text", 0)
-	// The live heap is a few megabytes, so collecting twice as often costs little, and saves half of that again.
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50)
-	}
+	spareMemory()
 
 	err := run(ctx, filepath.Base(os.Args[0]), os.Args[1:])
 	switch {
