@@ -9,7 +9,7 @@ import (
 const (
 	maxPods = 100
 	// absence is how long the runtime is watched with no agent. The node would turn NotReady after 50 s.
-	absence = 30 * time.Second
+	absence = 40 * time.Second
 )
 
 // A span is a stretch of time.

@@ -53,7 +53,7 @@ func main() {
 	flag.IntVar(&o.samples, "samples", 12, "pods started and deleted one at a time, in each turn")
 	flag.IntVar(&o.pods, "pods", maxPods, "pods on the full node")
 	flag.IntVar(&o.qps, "qps", 50, "each agent's limit on API requests a second")
-	flag.DurationVar(&o.idle, "idle", 2*scrapeEvery, "how long the full node is watched at rest, in each turn")
+	flag.DurationVar(&o.idle, "idle", 4*scrapeEvery, "how long the full node is watched at rest, in each turn")
 	flag.StringVar(&o.version, "version", programs.NewestVersion, "the control plane's release")
 	flag.StringVar(&o.chart, "chart", "", "an SVG file to draw the figures in")
 	flag.StringVar(&o.profiles, "profiles", "", "a folder for Keelson's profiles, whose taking adds to its figures")
