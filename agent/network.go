@@ -4,6 +4,8 @@ import (
 	"context"
 
 	"keelson/agent/config"
+	"keelson/agent/diagnose"
+	"keelson/cri"
 	"keelson/network/bridge"
 	"keelson/network/cni"
 )
@@ -27,4 +29,12 @@ func (a *Agent) wireNetwork() error {
 	// A worker gives RunPodSandbox twice the time of other calls.
 	a.parts = append(a.parts, cni.NewReclaimer(a.runtime, 2*a.pods.machine.CallTimeout).Run)
 	return nil
+}
+
+func (a *Agent) podNetwork() diagnose.PodNetwork {
+	return diagnose.PodNetwork{
+		Namespace: func(ctx context.Context, sandbox string) (string, error) {
+			return cri.NetworkNamespace(ctx, a.runtime, sandbox)
+		},
+	}
 }

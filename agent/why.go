@@ -18,7 +18,7 @@ import (
 func (a *Agent) wireWhy() error {
 	handler := diagnose.Sources{
 		Dossiers: a.pods.pool.Dossiers, Node: a.node.Current, Standings: a.evictor.Explain,
-		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy,
+		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy, PodNetwork: a.podNetwork(),
 		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, a.runtime, sandbox) },
 	}.Handler()
 	a.ports.Explain(handler)
