@@ -21,6 +21,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/images"
 	"keelson/internal/kube"
+	"keelson/internal/writes"
 	"keelson/network/hostrules"
 	"keelson/volumes"
 )
@@ -48,6 +49,8 @@ type Agent struct {
 	images  *images.Puller
 	volumes *volumes.Volumes
 	pods    *pods
+	// failures is the list that the context of Run carries.
+	failures *writes.Failures
 	// tree is set when treeReady is closed.
 	tree      *cgroup.Tree
 	treeReady chan struct{}
@@ -63,8 +66,9 @@ type Agent struct {
 
 // New checks all that can be checked without the runtime and the API server.
 // proxy is nil unless the proxy half runs too.
-func New(cfg *config.Config, proxy Proxy) (*Agent, error) {
-	a := &Agent{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), treeReady: make(chan struct{})}
+func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, error) {
+	a := &Agent{cfg: cfg, proxy: proxy, failures: failures, metrics: prometheus.NewRegistry(), treeReady: make(chan struct{})}
+	a.metrics.MustRegister(failures)
 	var proxySynced <-chan struct{}
 	if proxy != nil {
 		proxySynced = proxy.Synced()

@@ -10,6 +10,7 @@ import (
 	"keelson/agent"
 	"keelson/agent/config"
 	"keelson/agent/node"
+	"keelson/internal/writes"
 	"keelson/network"
 	"keelson/systemd"
 )
@@ -17,6 +18,8 @@ import (
 // runNode runs the kubelet half, and the proxy half if it is asked for, until
 // ctx ends or one of them fails.
 func runNode(ctx context.Context, cfg *config.Config) error {
+	failures := writes.New()
+	ctx = writes.With(ctx, failures)
 	var halves []func(context.Context) error
 	var other agent.Proxy
 	var kubelet *agent.Agent
@@ -32,7 +35,7 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		}
 		halves, other, supervised = append(halves, proxy.Run), proxy, append(supervised, proxy)
 	}
-	kubelet, err := agent.New(cfg, other)
+	kubelet, err := agent.New(cfg, other, failures)
 	if err != nil {
 		return err
 	}

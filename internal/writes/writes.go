@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -30,8 +31,12 @@ func (t Target) String() string {
 	return "the kernel"
 }
 
-// persistent is how many failures in a row make a write one that keeps failing.
-const persistent = 2
+const (
+	// persistent is how many failures in a row make a write one that keeps failing.
+	persistent = 2
+	// abandoned is longer than any caller's pause between two tries.
+	abandoned = 10 * time.Minute
+)
 
 // A Write names something that Keelson keeps up to date, and retries when that fails.
 type Write struct {
@@ -57,7 +62,8 @@ type Failure struct {
 	Since time.Time
 	Tries int
 	// Err is that of the last try.
-	Err error
+	Err     error
+	lastTry time.Time
 	// logged is the cause under which the log has, or has been spared, this failure.
 	logged string
 }
@@ -78,11 +84,17 @@ type key struct{}
 // With returns a context under which Report adds to the list.
 func With(ctx context.Context, f *Failures) context.Context { return context.WithValue(ctx, key{}, f) }
 
+// From returns the context's list, or nil.
+func From(ctx context.Context) *Failures {
+	f, _ := ctx.Value(key{}).(*Failures)
+	return f
+}
+
 // Report takes the outcome of one try. A nil error says that the write has succeeded
 // or is no longer wanted, and so does the error of a cancelled context. A caller that
-// gives up must say so, or the write stays on the list.
+// gives up should say so, or the write stays on the list for ten more minutes.
 func Report(ctx context.Context, w Write, err error) {
-	f, _ := ctx.Value(key{}).(*Failures)
+	f := From(ctx)
 	if f == nil {
 		return
 	}
@@ -112,6 +124,7 @@ func (f *Failures) clear(w Write) (Failure, bool) {
 func (f *Failures) add(w Write, err error) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.dropAbandoned()
 	f.totals[Write{Target: w.Target, Kind: w.Kind}]++
 	failure := f.current[w]
 	if failure == nil {
@@ -119,7 +132,7 @@ func (f *Failures) add(w Write, err error) bool {
 		f.current[w] = failure
 	}
 	failure.Tries++
-	failure.Err = err
+	failure.Err, failure.lastTry = err, time.Now()
 	if failure.Tries != persistent {
 		return false
 	}
@@ -127,6 +140,10 @@ func (f *Failures) add(w Write, err error) bool {
 	news := !f.inLog(w.Kind, cause)
 	failure.logged = cause
 	return news
+}
+
+func (f *Failures) dropAbandoned() {
+	maps.DeleteFunc(f.current, func(_ Write, failure *Failure) bool { return time.Since(failure.lastTry) > abandoned })
 }
 
 func (f *Failures) inLog(kind, cause string) bool {
@@ -152,6 +169,7 @@ func (f *Failures) List() (all []Failure) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.dropAbandoned()
 	for _, failure := range f.current {
 		if failure.Tries >= persistent {
 			all = append(all, *failure)
