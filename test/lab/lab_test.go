@@ -83,6 +83,7 @@ func TestAClusterServesItsOwnerAndDiesWithIt(t *testing.T) {
 			t.Errorf("containerd was %d, and is %d (running: %t)", before, after, running)
 		}
 	})
+	t.Run("the API server can be far away", func(t *testing.T) { testDelay(t, c) })
 	t.Run("a missing program is named", func(t *testing.T) {
 		err := node.Start(t.Context(), lab.Agent{Kind: lab.Keelson, Program: "/nonesuch"})
 		if err == nil || !strings.Contains(err.Error(), "/nonesuch") {

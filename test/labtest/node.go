@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -90,6 +91,13 @@ func (f *Fixture) Reconfigure(node *lab.Node, fields string) {
 	f.Helper()
 	f.StopAgent(node, syscall.SIGTERM)
 	f.Must(node.Start(f.Ctx, lab.Agent{Kind: lab.Keelson, Config: fields}))
+}
+
+// Delay puts the API server a round trip away from a node until the test ends.
+func (f *Fixture) Delay(node *lab.Node, roundTrip time.Duration) {
+	f.Helper()
+	f.Must(node.Delay(f.Ctx, roundTrip))
+	f.Cleanup(func() { f.Must(node.Delay(f.Ctx, 0)) })
 }
 
 func (f *Fixture) NodeIsReady(node *lab.Node) error {

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"keelson/test/lab"
 )
@@ -25,6 +26,7 @@ const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] COMMAND
   keelson N [FLAG…]        start or restart Keelson on node N
   stock N [FLAG…]          start or restart stock kubelet and kube-proxy on node N
   stop N | kill N          end node N's agent with SIGTERM or SIGKILL; its pods keep running
+  delay N DURATION         add to each round trip from node N to the API server, such as 100ms; 0 removes it
   dns                      deploy CoreDNS
   kubectl ARG…             run kubectl as an administrator
   hub COMMAND…             run a command beside the control plane
@@ -67,7 +69,7 @@ func run(ctx context.Context, o lab.Options, verb string, args []string) error {
 		return lab.Down(o.Name)
 	case verb == "conformance":
 		return runConformance(ctx, o, args)
-	case !slices.Contains([]string{"keelson", "stock", "stop", "kill", "dns", "kubectl", "hub", "on"}, verb):
+	case !slices.Contains([]string{"keelson", "stock", "stop", "kill", "delay", "dns", "kubectl", "hub", "on"}, verb):
 		return fmt.Errorf("cannot run %q; see lab -h", strings.Join(append([]string{verb}, args...), " "))
 	}
 	c, err := lab.Attach(o.Name)
@@ -116,6 +118,12 @@ func onNode(ctx context.Context, c *lab.Cluster, verb string, args []string) err
 		return become(ctx, &node.Host, args[1:])
 	case "kill":
 		return node.Kill(ctx)
+	case "delay":
+		roundTrip, err := time.ParseDuration(strings.Join(args[1:], " "))
+		if err != nil {
+			return fmt.Errorf("delay needs a duration, such as 100ms: %w", err)
+		}
+		return node.Delay(ctx, roundTrip)
 	}
 	if err := node.Stop(ctx); err != nil || verb == "stop" {
 		return err

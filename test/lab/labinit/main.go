@@ -4,6 +4,7 @@
 //	labinit join HOME CHILD COMMAND…  join a member's cgroups, and become COMMAND
 //	labinit daemon COMMAND…           report the host's PID for this process, and become COMMAND
 //	labinit hub DIR STORE…            serve the registry, and give nodes their pod ranges
+//	labinit delay QUEUE               hold the packets of a netfilter queue for a while
 //	labinit node HOME KEEP…           be a node's first process
 package main
 
@@ -47,6 +48,8 @@ func run(args []string) error {
 		return daemon(args[1:])
 	case len(args) >= 2 && args[0] == "hub":
 		return hub(args[1], args[2:])
+	case len(args) == 2 && args[0] == "delay":
+		return delay(args[1])
 	case len(args) >= 2 && args[0] == "node":
 		return node(args[1], args[2:])
 	}
