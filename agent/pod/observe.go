@@ -108,14 +108,13 @@ func readEnd(path string, limit int64) (string, error) {
 // attend keeps each running container probed, rotated and watched, and notes what the probes say.
 func (w *worker) attend(ctx context.Context) {
 	s := &w.state
-	running := map[string]bool{}
+	w.watchRunning(ctx)
 	var targets []probes.Target
 	for c, role := range podspec.Containers(s.Pod) {
 		run := s.Latest(c.Name)
 		if !run.Running() {
 			continue
 		}
-		running[run.ID] = true
 		// What the API says of this very run outlives a restart of the agent.
 		last := s.LastStatus(c.Name)
 		if last == nil || plan.RuntimeID(last.ContainerID) != run.ID {
@@ -129,9 +128,6 @@ func (w *worker) attend(ctx context.Context) {
 			// The status may trail the runtime, unless the spec has never changed.
 			w.note(run.ID, func(n *plan.Note) { n.Resources, n.Unsure = resources, s.Pod.Generation > 1 })
 		}
-		if w.watched[run.ID] == nil {
-			w.watch(ctx, run)
-		}
 		if (role == podspec.App || role == podspec.Sidecar) && s.Notes[run.ID].HookError == "" {
 			targets = append(targets, probes.Target{
 				Pod: s.Pod, Container: c, ContainerID: run.ID, PodIP: w.podIP(), StartedAt: run.StartedAt,
@@ -139,14 +135,6 @@ func (w *worker) attend(ctx context.Context) {
 			})
 		}
 	}
-	for id, stop := range w.watched {
-		if !running[id] {
-			stop()
-			w.Logs.Forget(id)
-			delete(w.watched, id)
-		}
-	}
-	w.keepExempt(ctx, len(running) > 0)
 
 	w.Probes.Sync(w.uid, targets, s.Ending() != nil, w.wake.Send)
 	for _, target := range targets {
@@ -170,6 +158,24 @@ func (w *worker) podIP() string {
 		return ips[0]
 	}
 	return s.Last.PodIP
+}
+
+// watchRunning covers every process of the pod, also one that the status does not show.
+func (w *worker) watchRunning(ctx context.Context) {
+	running := map[string]bool{}
+	for _, run := range w.state.Runtime.Containers {
+		if running[run.ID] = run.Running(); run.Running() && w.watched[run.ID] == nil {
+			w.watch(ctx, run)
+		}
+	}
+	for id, stop := range w.watched {
+		if !running[id] {
+			stop()
+			w.Logs.Forget(id)
+			delete(w.watched, id)
+		}
+	}
+	w.keepExempt(ctx, len(w.watched) > 0)
 }
 
 func (w *worker) watch(ctx context.Context, run *cri.Container) {

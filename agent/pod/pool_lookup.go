@@ -6,6 +6,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/cri"
 )
 
 // Settled is closed once the runtime and both sources have been heard. From then
@@ -54,6 +56,15 @@ func (p *Pool) SandboxID(uid types.UID) (string, bool) {
 		return id, id != ""
 	}
 	return "", false
+}
+
+// Containers returns the runs that the runtime holds of a pod, newest first, whatever
+// its status says of them. They must not be changed.
+func (p *Pool) Containers(uid types.UID) []*cri.Container {
+	if w := p.worker(uid); w != nil {
+		return w.view.Load().held.Containers
+	}
+	return nil
 }
 
 func (p *Pool) worker(uid types.UID) *worker {

@@ -87,6 +87,8 @@ func (w *worker) start(j job) effect {
 		}
 
 		if c.Lifecycle != nil && c.Lifecycle.PostStart != nil {
+			// The hook may take minutes, in which the process must be watched like any other.
+			w.notify(runtimeChanged)
 			if err := probes.Hook(ctx, w.Runtime, j.pod, c, id, j.pod.Status.PodIP, c.Lifecycle.PostStart); err != nil {
 				note.HookError = err.Error()
 				if ctx.Err() == nil {

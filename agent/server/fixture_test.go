@@ -32,6 +32,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/config"
+	"keelson/cri"
 	"keelson/internal/atomicfile"
 )
 
@@ -89,6 +90,8 @@ func (n *fakeNode) Pod(namespace, name string) (*v1.Pod, bool) {
 }
 
 func (*fakeNode) SandboxID(uid types.UID) (string, bool) { return "s1", uid == "u1" }
+
+func (*fakeNode) Containers(types.UID) []*cri.Container { return nil }
 
 func (n *fakeNode) healthy() error {
 	if n.sick.Load() {

@@ -14,6 +14,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/internal/podspec"
 )
@@ -31,12 +32,11 @@ func (s *Server) containerLogs(w http.ResponseWriter, r *http.Request) error {
 	if c, _ := podspec.Container(pod, name); c == nil {
 		return refuse(http.StatusNotFound, "container %q not found in pod %q", name, pod.Name)
 	}
-	id, err := loggedContainer(pod, name, switchedOn(r.URL.Query(), "previous"))
+	id, err := loggedContainer(pod, s.pods.Containers(pod.UID), name, switchedOn(r.URL.Query(), "previous"))
 	if err != nil {
 		return refuse(http.StatusBadRequest, "%v", err)
 	}
-	_, bareID, _ := strings.Cut(id, "://")
-	log, err := s.logs.Open(r.Context(), bareID)
+	log, err := s.logs.Open(r.Context(), bareID(id))
 	if err != nil {
 		return refuse(http.StatusBadRequest, "unable to retrieve container logs for %s: %v", id, err)
 	}
@@ -67,14 +67,31 @@ func (f flushing) Write(p []byte) (int, error) {
 	return n, errors.Join(err, http.NewResponseController(f.w).Flush())
 }
 
+// bareID strips the runtime's name from a container's ID, if it has one.
+func bareID(id string) string {
+	if _, bare, found := strings.Cut(id, "://"); found {
+		return bare
+	}
+	return id
+}
+
 // loggedContainer returns the ID of the run of a container whose log a user
 // means. While a container waits to restart, that is its last run.
-func loggedContainer(pod *v1.Pod, name string, previous bool) (string, error) {
+func loggedContainer(pod *v1.Pod, held []*cri.Container, name string, previous bool) (string, error) {
 	subject := fmt.Sprintf("container %q in pod %q", name, pod.Name)
 	all := slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
 	i := slices.IndexFunc(all, func(s v1.ContainerStatus) bool { return s.Name == name })
 	if i < 0 {
 		return "", fmt.Errorf("%s is not available", subject)
+	}
+	// The status shows a run only once its postStart hook has succeeded.
+	if at := slices.IndexFunc(held, func(run *cri.Container) bool { return run.Name == name && !run.StartedAt.IsZero() }); at >= 0 {
+		switch run := held[at]; {
+		case !previous && run.RestartCount >= all[i].RestartCount:
+			return run.ID, nil
+		case previous && run.RestartCount > all[i].RestartCount && all[i].ContainerID != "":
+			return all[i].ContainerID, nil
+		}
 	}
 	state, last := all[i].State, all[i].LastTerminationState.Terminated
 	switch {

@@ -140,7 +140,7 @@ func TestWhichRunIsLogged(t *testing.T) {
 		pod := &v1.Pod{Status: v1.PodStatus{EphemeralContainerStatuses: []v1.ContainerStatus{
 			{Name: "app", ContainerID: "now", State: tc.state, LastTerminationState: tc.last},
 		}}}
-		if got, err := loggedContainer(pod, "app", tc.previous); got != tc.want && !strings.HasSuffix(fmt.Sprint(err), tc.want) {
+		if got, err := loggedContainer(pod, nil, "app", tc.previous); got != tc.want && !strings.HasSuffix(fmt.Sprint(err), tc.want) {
 			t.Errorf("got %q, %v; want %q", got, err, tc.want)
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/config"
+	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/internal/kube"
 )
@@ -31,6 +32,8 @@ type Pods interface {
 	Pods() []*v1.Pod
 	Pod(namespace, name string) (*v1.Pod, bool)
 	SandboxID(uid types.UID) (string, bool)
+	// Containers returns the runs that the runtime holds of a pod, newest first.
+	Containers(uid types.UID) []*cri.Container
 }
 
 // Runtime is the part of CRI that the routes use.
