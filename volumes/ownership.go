@@ -78,13 +78,13 @@ func giveToGroup(file *os.File, info fs.FileInfo, group int64, access fs.FileMod
 		return nil
 	}
 	if err := unix.Fchownat(int(file.Fd()), "", -1, int(group), unix.AT_EMPTY_PATH); err != nil {
-		return fmt.Errorf("change the group of %q: %w", file.Name(), err)
+		return fmt.Errorf("change the group of %q: %w", safepath.Path(file), err)
 	}
 	if info.Mode()&fs.ModeSymlink != 0 {
 		return nil
 	}
 	if err := os.Chmod(safepath.Alias(file), groupMode(info.Mode(), access)); err != nil {
-		return fmt.Errorf("change the mode of %q: %w", file.Name(), errors.Unwrap(err))
+		return fmt.Errorf("change the mode of %q: %w", safepath.Path(file), errors.Unwrap(err))
 	}
 	return nil
 }

@@ -23,9 +23,10 @@ var ErrEscapes = errors.New("a link leads outside the volume")
 func Open(root *os.File, path string) (*os.File, error) {
 	const beneath = unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS
 	// Without O_DIRECTORY, an automount point would be pinned, and not what it mounts.
-	file, err := openAt(root, path, unix.O_PATH|unix.O_DIRECTORY, beneath)
+	name := filepath.Join(root.Name(), path)
+	file, err := openAt(root, path, name, unix.O_PATH|unix.O_DIRECTORY, beneath)
 	if errors.Is(err, unix.ENOTDIR) {
-		file, err = openAt(root, path, unix.O_PATH, beneath)
+		file, err = openAt(root, path, name, unix.O_PATH, beneath)
 	}
 	if errors.Is(err, unix.EXDEV) {
 		return nil, fmt.Errorf("open %q: %w", path, ErrEscapes)
@@ -71,19 +72,28 @@ func mkdir(root *os.File, parent, name string, mode fs.FileMode) error {
 // for the system calls that take no descriptor.
 func Alias(file *os.File) string { return "/proc/self/fd/" + strconv.Itoa(fd(file)) }
 
-// openEntry opens a name in a folder. It follows no link, and fails with EXDEV on a mount point.
-func openEntry(dir *os.File, name string, flags uint64) (*os.File, error) {
-	return openAt(dir, name, flags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
+// Path returns where a file is now, for a message. Of a path that is too long for the kernel, it returns the end.
+func Path(file *os.File) string {
+	if path, err := os.Readlink(Alias(file)); err == nil {
+		return path
+	}
+	return ".../" + file.Name()
 }
 
-func openAt(dir *os.File, path string, flags, resolve uint64) (*os.File, error) {
+// openEntry opens a name in a folder. It follows no link, and fails with EXDEV on a mount point.
+// The file does not get its whole path as its Name, since a pod chooses how long that is.
+func openEntry(dir *os.File, name string, flags uint64) (*os.File, error) {
+	return openAt(dir, name, name, flags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
+}
+
+func openAt(dir *os.File, path, name string, flags, resolve uint64) (*os.File, error) {
 	// The kernel gives up on a lookup of ".." if anything was renamed or mounted meanwhile.
 	const tries = 128
 	for try := 1; ; try++ {
 		opened, err := unix.Openat2(fd(dir), path, &unix.OpenHow{Flags: flags | unix.O_CLOEXEC, Resolve: resolve})
 		switch {
 		case err == nil:
-			return os.NewFile(uintptr(opened), filepath.Join(dir.Name(), path)), nil
+			return os.NewFile(uintptr(opened), name), nil
 		case errors.Is(err, unix.ENOSYS):
 			return nil, errOldKernel
 		case try == tries || !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR):

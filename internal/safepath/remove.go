@@ -2,7 +2,6 @@ package safepath
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -11,13 +10,6 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
-)
-
-const (
-	// removalDepth bounds the descriptors that a removal holds open.
-	removalDepth = 64
-	// batch bounds the names held in memory for each open folder.
-	batch = 512
 )
 
 // ErrMounted means that a removal stopped at a mount point.
@@ -39,82 +31,88 @@ func removeTree(ctx context.Context, path string, unmount bool) error {
 		return err
 	}
 	defer discard(parent)
-	return removal{unmount: unmount}.remove(ctx, parent, filepath.Base(path))
-}
-
-// A removal is a position in a tree that is being removed.
-type removal struct {
-	unmount bool
-	top     *os.File
-	depth   int
-}
-
-func (r removal) remove(ctx context.Context, parent *os.File, name string) error {
-	path := filepath.Join(parent.Name(), name)
-	dir, err := unlinkOrOpen(parent, name)
-	if isMountError(err) && r.unmount {
-		if err = Unmount(Alias(parent) + "/" + name); err == nil {
-			dir, err = unlinkOrOpen(parent, name)
-		}
-	}
-	if isMountError(err) {
-		err = ErrMounted
-	}
-	if err != nil {
-		return fmt.Errorf("remove %q: %w", path, err)
-	} else if dir == nil {
-		return nil
-	}
-	defer discard(dir)
-
-	if r.depth == removalDepth {
-		// A pod can nest folders without end. The rest moves up, for a later pass.
-		err = unix.Renameat(fd(parent), name, fd(r.top), rand.Text())
-	} else if err = r.empty(ctx, dir); err != nil {
+	name := filepath.Base(path)
+	if gone, err := removeEntry(parent, name, unmount); gone || err != nil {
 		return err
-	} else {
+	}
+	root, err := openEntry(parent, name, unix.O_PATH|unix.O_DIRECTORY)
+	if err == nil {
+		defer discard(root)
+		if err := empty(ctx, root, unmount); err != nil {
+			return err
+		}
 		err = unix.Unlinkat(fd(parent), name, unix.AT_REMOVEDIR)
 	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("remove %q: %w", path, err)
-	}
-	return nil
+	return removalError(parent, name, err)
 }
 
-func (r removal) empty(ctx context.Context, dir *os.File) error {
-	if r.depth++; r.top == nil {
-		r.top = dir
+// empty removes all that is in a folder. Removing entries can reorder a listing, so each
+// folder is listed until nothing shows. The second listing removes the subfolders that the first emptied.
+func empty(ctx context.Context, root *os.File, unmount bool) error {
+	// Between two removals there are at most two new listings, unless a folder holds what it does not list.
+	const mostListings = 8
+	c, err := newCursor(root)
+	if err != nil {
+		return err
 	}
-	for ctx.Err() == nil {
-		// Removing entries can reorder a folder, so each batch is read from the start.
-		if _, err := dir.Seek(0, io.SeekStart); err != nil {
-			return err
-		}
-		names, err := dir.Readdirnames(batch)
-		if errors.Is(err, io.EOF) || errors.Is(err, fs.ErrNotExist) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		for _, name := range names {
-			if err := r.remove(ctx, dir, name); err != nil {
-				return err
+	defer c.close()
+	for listings, blank := 0, true; ctx.Err() == nil; {
+		name, err := c.next()
+		switch dir := c.current(); {
+		case err == nil:
+			var gone bool
+			if gone, err = removeEntry(dir.File, name, unmount); gone {
+				listings, blank = 0, false
+			} else if err == nil {
+				err = c.enter(dir.File, name)
+				blank = err == nil
+				err = removalError(dir.File, name, err)
 			}
+		case !errors.Is(err, io.EOF):
+		case blank && c.atRoot():
+			return nil
+		case blank:
+			blank, err = false, c.leave()
+		case listings == mostListings:
+			err = removalError(dir.File, "", unix.ENOTEMPTY)
+		default:
+			listings, blank = listings+1, true
+			err = c.rewind()
+			err = removalError(dir.File, "", err)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return ctx.Err()
 }
 
-// unlinkOrOpen removes an entry and returns nil, unless it is a folder.
-func unlinkOrOpen(parent *os.File, name string) (dir *os.File, err error) {
-	if err = unix.Unlinkat(fd(parent), name, 0); errors.Is(err, unix.EISDIR) {
-		dir, err = openEntry(parent, name, unix.O_RDONLY|unix.O_DIRECTORY)
+// removeEntry removes a file or an empty folder. A folder that is not empty is no error.
+func removeEntry(dir *os.File, name string, unmount bool) (gone bool, err error) {
+	if err = unix.Unlinkat(fd(dir), name, 0); errors.Is(err, unix.EISDIR) {
+		err = unix.Unlinkat(fd(dir), name, unix.AT_REMOVEDIR)
 	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+	switch {
+	case errors.Is(err, unix.ENOTEMPTY), errors.Is(err, unix.EEXIST):
+		return false, nil
+	case isMountError(err) && unmount:
+		if err = Unmount(Alias(dir) + "/" + name); err == nil {
+			return removeEntry(dir, name, false)
+		}
 	}
-	return dir, err
+	err = removalError(dir, name, err)
+	return err == nil, err
 }
 
-// isMountError recognises unlinkOrOpen's answers for a mounted folder and a mounted file.
+// removalError describes a failure to remove an entry. That it is gone already is none.
+func removalError(dir *os.File, name string, err error) error {
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if isMountError(err) {
+		err = ErrMounted
+	}
+	return fmt.Errorf("remove %q: %w", filepath.Join(Path(dir), name), err)
+}
+
+// isMountError recognises the kernel's answers to opening and to removing a mount point.
 func isMountError(err error) bool { return errors.Is(err, unix.EXDEV) || errors.Is(err, unix.EBUSY) }
