@@ -138,4 +138,7 @@ type Sentence struct {
 	Replace bool
 	// Kill is true if it gets neither its hook nor SIGTERM.
 	Kill bool
+	// Serving is true if the container stays as ready as its probe finds it. That holds only
+	// for a deletion, which Services see, and may drain connections through.
+	Serving bool
 }

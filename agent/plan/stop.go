@@ -91,7 +91,9 @@ func (p *planner) sentence(run *cri.Container, sentence Sentence) {
 	if sentence.Kill = p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; sentence.Kill {
 		sentence.By = p.Now
 	}
-	if earlier := p.Notes[run.ID].Sentence; earlier == nil || sentence.Kill && !earlier.Kill || sentence.Grace < earlier.Grace && sentence.By.Before(earlier.By) {
+	earlier := p.Notes[run.ID].Sentence
+	sentence.Serving = sentence.Serving && (earlier == nil || earlier.Serving)
+	if earlier == nil || sentence.Kill && !earlier.Kill || sentence.Grace < earlier.Grace && sentence.By.Before(earlier.By) {
 		p.plan.Sentences[run.ID] = sentence
 	}
 }
@@ -136,7 +138,7 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied,
 	}
 	doomed := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
 	for _, run := range doomed {
-		p.sentence(run, Sentence{Cause: "Stopping container " + run.Name, Grace: p.grace(), Replace: replace})
+		p.sentence(run, Sentence{Cause: "Stopping container " + run.Name, Grace: p.grace(), Replace: replace, Serving: p.Pod.DeletionTimestamp != nil})
 		p.stop(run, !p.awaitsOthers(run, doomed))
 	}
 	if len(doomed) > 0 || current == nil && p.busy(Start) {

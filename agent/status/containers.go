@@ -84,7 +84,7 @@ func describe(s *plan.State, context Context, c *v1.Container, role podspec.Role
 		status.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: stamp(run.StartedAt)}}
 		if role != podspec.Ephemeral {
 			status.Started = new(role == podspec.Init || note.Started)
-			status.Ready = role != podspec.Init && note.Started && note.Ready
+			status.Ready = role != podspec.Init && note.Started && note.Ready && (note.Sentence == nil || note.Sentence.Serving)
 		}
 	}
 

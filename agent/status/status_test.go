@@ -65,6 +65,39 @@ func TestAReadinessGateHoldsBackOnlyThePod(t *testing.T) {
 	}
 }
 
+func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing.T) {
+	liveness := func(s *plan.State) { s.Notes["run"] = plan.Note{Started: true, Ready: true, FailedProbe: "liveness"} }
+	deletion := func(s *plan.State) {
+		s.Pod.DeletionTimestamp, s.Pod.DeletionGracePeriodSeconds = new(stamp(s.Now)), new(int64(5))
+	}
+	for name, c := range map[string]struct {
+		causes []func(*plan.State)
+		ready  bool
+	}{
+		"a failed liveness probe":    {causes: []func(*plan.State){liveness}},
+		"a new image":                {causes: []func(*plan.State){func(s *plan.State) { s.Pod.Spec.Containers[0].Image = "other" }}},
+		"an eviction or a shutdown":  {causes: []func(*plan.State){func(s *plan.State) { s.Eviction = &plan.Eviction{Reason: "Evicted"} }}},
+		"a dead sandbox":             {causes: []func(*plan.State){func(s *plan.State) { s.Runtime.Sandboxes[0].Ready = false }}},
+		"a deletion":                 {causes: []func(*plan.State){deletion}, ready: true},
+		"a deletion after a failure": {causes: []func(*plan.State){liveness, deletion}},
+	} {
+		s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+		for _, cause := range c.causes {
+			cause(s)
+			note := s.Notes["run"]
+			sentence, ordered := plan.Make(s).Sentences["run"]
+			if !ordered {
+				t.Fatalf("%s does not stop the container", name)
+			}
+			note.Sentence = &sentence
+			s.Notes["run"] = note
+		}
+		if status := Compute(s, onNode); holds(status, v1.PodReady) != c.ready || status.ContainerStatuses[0].Ready != c.ready {
+			t.Errorf("after %s, ready is not %t: %+v", name, c.ready, status)
+		}
+	}
+}
+
 func TestACrashLoopShowsItsLastExit(t *testing.T) {
 	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_EXITED, 3)
 	s.Delays["app"] = 10 * time.Second
