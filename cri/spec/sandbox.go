@@ -98,26 +98,31 @@ func hasPrivileged(pod *v1.Pod) bool {
 	return false
 }
 
-// portMappings lists the ports of app containers, with or without a host port.
-// An unnamed port that a container repeats is listed once.
+// portMappings lists the ports of app containers, with or without a host port, and then
+// the host ports of sidecars. An unnamed port that a container repeats is listed once.
 func portMappings(pod *v1.Pod) []*rt.PortMapping {
-	var mappings []*rt.PortMapping
-	for i := range pod.Spec.Containers {
+	var apps, sidecars []*rt.PortMapping
+	for c, role := range podspec.Containers(pod) {
 		seen := map[v1.ContainerPort]bool{}
-		for _, port := range pod.Spec.Containers[i].Ports {
+		for _, port := range c.Ports {
 			if seen[port] {
 				continue
 			}
 			seen[port] = true
-			mappings = append(mappings, &rt.PortMapping{
+			mapping := &rt.PortMapping{
 				Protocol:      rt.Protocol(rt.Protocol_value[string(port.Protocol)]),
 				ContainerPort: port.ContainerPort,
 				HostPort:      port.HostPort,
 				HostIp:        port.HostIP,
-			})
+			}
+			if role == podspec.App {
+				apps = append(apps, mapping)
+			} else if role == podspec.Sidecar && port.HostPort != 0 {
+				sidecars = append(sidecars, mapping)
+			}
 		}
 	}
-	return mappings
+	return append(apps, sidecars...)
 }
 
 func sysctls(pod *v1.Pod) map[string]string {

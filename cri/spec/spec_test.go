@@ -204,3 +204,16 @@ func TestMounts(t *testing.T) {
 		{HostPath: "/log", ContainerPath: "/end", SelinuxRelabel: true, UidMappings: ids, GidMappings: ids},
 	})
 }
+
+func TestASidecarsHostPortIsMapped(t *testing.T) {
+	pod := podFrom(t, `
+initContainers:
+- {name: init, ports: [{containerPort: 1, hostPort: 1001}]}
+- {name: side, restartPolicy: Always, ports: [{containerPort: 2, hostPort: 1002}, {containerPort: 3}]}
+containers: [{name: app, ports: [{containerPort: 4, hostPort: 1004}]}]`)
+	var mapped []int32
+	for _, mapping := range portMappings(pod) {
+		mapped = append(mapped, mapping.GetHostPort())
+	}
+	same(t, mapped, []int32{1004, 1002})
+}
