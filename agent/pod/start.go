@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -134,6 +135,9 @@ func (w *worker) create(ctx context.Context, j job, c *v1.Container, image *rt.I
 		var reply *rt.CreateContainerResponse
 		if reply, err = w.Runtime.CreateContainer(call, request); err == nil {
 			w.tell(j.pod, c.Name, "Created", "Created container: %s", c.Name)
+			if names := spec.EmptyAddresses(j.pod, c); len(names) > 0 {
+				w.warn(j.pod, c.Name, "PodIPUnknown", "The Node has no address yet, so these variables of container %s are empty: %s", c.Name, strings.Join(names, ", "))
+			}
 			return reply.GetContainerId(), nil
 		}
 		reason = "CreateContainerError"

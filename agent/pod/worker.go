@@ -202,7 +202,7 @@ func (w *worker) absorb(in inbox) {
 	}
 	w.state.DiskWanted = w.state.DiskWanted || in.news&diskWanted != 0
 	if in.news&nodeChanged != 0 {
-		w.retryNow(plan.RunSandbox)
+		w.retryNow(plan.RunSandbox, plan.Start)
 	}
 }
 

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
+	"unicode/utf8"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -28,7 +30,7 @@ type Objects interface {
 func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, services []*v1.Service, objects Objects) ([]*rt.KeyValue, error) {
 	e := environment{
 		node: node, pod: pod, container: c, objects: objects,
-		vars: serviceVariables(pod, services), read: map[object]map[string]string{}, room: maxText,
+		vars: serviceVariables(pod, services), origins: map[string]origin{}, read: map[object]map[string]string{}, room: maxText,
 	}
 	for _, source := range c.EnvFrom {
 		if err := e.addAll(ctx, source); err != nil {
@@ -42,9 +44,24 @@ func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, s
 	}
 	result := make([]*rt.KeyValue, 0, len(e.vars))
 	for _, name := range slices.Sorted(maps.Keys(e.vars)) {
+		if err := e.check(name); err != nil {
+			return nil, err
+		}
 		result = append(result, &rt.KeyValue{Key: name, Value: []byte(e.vars[name])})
 	}
 	return result, nil
+}
+
+// EmptyAddresses names the variables that ask for the pod's address while it has none, as on
+// the host's network before the Node has one. That is no error, since the cloud controller
+// that gives the Node its addresses may be such a pod.
+func EmptyAddresses(pod *v1.Pod, c *v1.Container) (names []string) {
+	for _, variable := range c.Env {
+		if from := variable.ValueFrom; pod.Status.PodIP == "" && from != nil && from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP") {
+			names = append(names, variable.Name)
+		}
+	}
+	return names
 }
 
 // EnvMap indexes variables by name.
@@ -64,6 +81,12 @@ const (
 	kindSecret    = "Secret"
 )
 
+// An origin is the key that a variable's value was read from. It is zero for any other value.
+type origin struct {
+	object
+	key string
+}
+
 // An environment is one container's variables under construction.
 type environment struct {
 	node      Node
@@ -71,18 +94,38 @@ type environment struct {
 	container *v1.Container
 	objects   Objects
 
-	vars map[string]string
+	vars    map[string]string
+	origins map[string]origin
 	// read keeps each object as first seen, so that all its keys come from one version.
 	read map[object]map[string]string
 	room int
 }
 
-func (e *environment) set(name, value string) error {
+func (e *environment) set(name, value string, from origin) error {
 	if e.room -= len(name) + len(value); e.room < 0 {
 		return fmt.Errorf("the environment exceeds %d MiB at variable %q", maxText>>20, name)
 	}
-	e.vars[name] = value
+	e.vars[name], e.origins[name] = value, from
 	return nil
+}
+
+// check refuses a value that would not reach the process as it is. CRI carries any bytes, but
+// runtimes pass them on in JSON, which replaces what is not UTF-8, and a NUL ends a variable.
+func (e *environment) check(name string) error {
+	var problem string
+	switch value := e.vars[name]; {
+	case !utf8.ValidString(value):
+		problem = "is not valid UTF-8"
+	case strings.ContainsRune(value, 0):
+		problem = "has a NUL byte"
+	default:
+		return nil
+	}
+	if from := e.origins[name]; from.key != "" {
+		return fmt.Errorf("variable %q: key %s in %s %s/%s %s, which a variable cannot hold; mount it as a file",
+			name, from.key, from.kind, e.pod.Namespace, from.name, problem)
+	}
+	return fmt.Errorf("variable %q: its value %s", name, problem)
 }
 
 func (e *environment) lookup(name string) (string, bool) {
@@ -91,21 +134,22 @@ func (e *environment) lookup(name string) (string, bool) {
 }
 
 func (e *environment) addAll(ctx context.Context, source v1.EnvFromSource) error {
-	var data map[string]string
-	var err error
+	var from object
+	var optional *bool
 	switch {
 	case source.ConfigMapRef != nil:
-		data, err = e.data(ctx, object{kindConfigMap, source.ConfigMapRef.Name}, source.ConfigMapRef.Optional)
+		from, optional = object{kindConfigMap, source.ConfigMapRef.Name}, source.ConfigMapRef.Optional
 	case source.SecretRef != nil:
-		data, err = e.data(ctx, object{kindSecret, source.SecretRef.Name}, source.SecretRef.Optional)
+		from, optional = object{kindSecret, source.SecretRef.Name}, source.SecretRef.Optional
 	default:
-		err = errors.New("envFrom has a source that Keelson does not know")
+		return errors.New("envFrom has a source that Keelson does not know")
 	}
+	data, err := e.data(ctx, from, optional)
 	if err != nil {
 		return err
 	}
 	for key, value := range data {
-		if err := e.set(source.Prefix+key, value); err != nil {
+		if err := e.set(source.Prefix+key, value, origin{from, key}); err != nil {
 			return err
 		}
 	}
@@ -126,7 +170,10 @@ func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
 		ref := from.SecretKeyRef
 		return e.addKey(ctx, variable.Name, object{kindSecret, ref.Name}, ref.Key, ref.Optional)
 	case from.FieldRef != nil:
-		value, err = downward.Field(e.pod, from.FieldRef.FieldPath)
+		path := from.FieldRef.FieldPath
+		if value, err = downward.Field(e.pod, path); value == "" && (path == "status.hostIP" || path == "status.hostIPs") {
+			err = fmt.Errorf("host IP unknown: the Node has no address for %s yet", path)
+		}
 	case from.ResourceFieldRef != nil:
 		value, err = downward.Resource(e.pod, e.container.Name, from.ResourceFieldRef, e.node.Allocatable)
 	case from.FileKeyRef != nil:
@@ -137,7 +184,7 @@ func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
 	if err != nil {
 		return fmt.Errorf("variable %q: %w", variable.Name, err)
 	}
-	return e.set(variable.Name, value)
+	return e.set(variable.Name, value, origin{})
 }
 
 func (e *environment) addKey(ctx context.Context, name string, from object, key string, optional *bool) error {
@@ -146,7 +193,7 @@ func (e *environment) addKey(ctx context.Context, name string, from object, key 
 		return err
 	}
 	if value, ok := data[key]; ok {
-		return e.set(name, value)
+		return e.set(name, value, origin{from, key})
 	}
 	if ptr.Deref(optional, false) {
 		return nil

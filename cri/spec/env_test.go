@@ -10,7 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// objects has one ConfigMap, "config", and one Secret, "secret".
+// objects has one ConfigMap, "config", and the Secrets "secret" and "binary".
 type objects struct{}
 
 func (objects) ConfigMap(_ context.Context, _, name string) (*v1.ConfigMap, error) {
@@ -21,6 +21,9 @@ func (objects) ConfigMap(_ context.Context, _, name string) (*v1.ConfigMap, erro
 }
 
 func (objects) Secret(_ context.Context, _, name string) (*v1.Secret, error) {
+	if name == "binary" {
+		return &v1.Secret{Data: map[string][]byte{"latin": []byte("caf\xe9"), "nul": []byte("a\x00b"), "text": []byte("é\ufffd")}}, nil
+	}
 	if name != "secret" {
 		return nil, apierrors.NewNotFound(v1.Resource("secret"), name)
 	}
@@ -64,6 +67,38 @@ func TestEnvironmentErrors(t *testing.T) {
 		_, err := environmentOf(t, "containers: [{"+container+"}]")
 		fails(t, err, want)
 	}
+}
+
+func TestAValueThatWouldBeAlteredIsRefusedByName(t *testing.T) {
+	const all = `envFrom: [{secretRef: {name: binary}}]`
+	for container, want := range map[string]string{
+		`env: [{name: A, valueFrom: {secretKeyRef: {name: binary, key: latin}}}]`: `variable "A": key latin in Secret shop/binary is not valid UTF-8`,
+		`env: [{name: A, valueFrom: {secretKeyRef: {name: binary, key: nul}}}]`:   `variable "A": key nul in Secret shop/binary has a NUL byte`,
+		all: "key latin in Secret shop/binary",
+		all + `, env: [{name: A, value: $(latin)}, {name: latin}, {name: nul}]`: `variable "A": its value is not valid UTF-8`,
+	} {
+		_, err := environmentOf(t, "containers: [{"+container+"}]")
+		fails(t, err, want)
+	}
+	got, err := environmentOf(t, "containers: [{"+all+", env: [{name: latin}, {name: nul}]}]")
+	if err != nil {
+		t.Fatalf("values that never reach the container: %v", err)
+	}
+	same(t, got, map[string]string{"latin": "", "nul": "", "text": "é\ufffd"})
+}
+
+func TestAnAddressThatIsNotKnownYetIsNeverEmptyInSilence(t *testing.T) {
+	for _, path := range []string{"status.hostIP", "status.hostIPs"} {
+		pod := podFrom(t, `containers: [{env: [{name: A, valueFrom: {fieldRef: {fieldPath: `+path+`}}}]}]`)
+		pod.Status = v1.PodStatus{}
+		_, err := Environment(t.Context(), Node{}, pod, &pod.Spec.Containers[0], nil, objects{})
+		fails(t, err, `variable "A": host IP unknown`)
+	}
+	pod := podFrom(t, `containers: [{env: [{name: A, valueFrom: {fieldRef: {fieldPath: status.podIPs}}}, {name: B}]}]`)
+	pod.Status = v1.PodStatus{}
+	same(t, EmptyAddresses(pod, &pod.Spec.Containers[0]), []string{"A"})
+	pod.Status.PodIP = "10.0.0.2"
+	same(t, len(EmptyAddresses(pod, &pod.Spec.Containers[0])), 0)
 }
 
 func TestCommandLineIsBounded(t *testing.T) {
