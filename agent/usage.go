@@ -5,6 +5,7 @@ import (
 
 	"keelson/agent/server"
 	"keelson/agent/stats"
+	"keelson/cri/snapshot"
 	"keelson/probes"
 )
 
@@ -19,6 +20,9 @@ func (a *Agent) wireUsage() error {
 		NodeName: a.cfg.NodeName, RootDir: a.cfg.RootDir, PodLogsDir: a.cfg.PodLogsDir, HostRoot: "/",
 		RuntimeCgroup: a.cfg.RuntimeCgroup, SystemCgroup: a.cfg.SystemCgroups, VolumePeriod: a.cfg.VolumeStatsAggPeriod.Duration,
 		Pool: a.pods.pool, Runtime: a.runtime, Node: a.node.Current, Volumes: a.volumes.Usage,
+		UpperDir: func(ctx context.Context, snapshotter, key string) (string, error) {
+			return snapshot.UpperDir(ctx, a.runtime.ImageConnection(), snapshotter, key)
+		},
 		Tree: func(ctx context.Context) (stats.Tree, error) { return a.cgroups(ctx) },
 	})
 	a.metrics.MustRegister(a.stats.Collector())

@@ -40,6 +40,7 @@ type Stats interface {
 	Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *statsapi.FsStats, err error)
 	Rlimit() (*statsapi.RlimitStats, error)
 	// Pods returns an entry for each pod, in order. It is quick: its disk figures are as last measured.
+	// The files that belong to no running container are those of a last container, which has no name.
 	Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error)
 	// MeasureDisk waits even for a large volume. RefreshDisk does not, and walks one less often.
 	MeasureDisk(ctx context.Context, pods []*v1.Pod) error

@@ -68,7 +68,7 @@ const figuresLast = 2 * time.Minute
 func next(signal Signal, r reading, pods []*v1.Pod, stats []statsapi.PodStats) (name, why string) {
 	unmeasured := func(pod statsapi.PodStats) bool {
 		files := pod.EphemeralStorage
-		return len(pod.Containers) > 0 && (files == nil || files.UsedBytes == nil || time.Since(files.Time.Time) > figuresLast)
+		return len(pod.Containers) > 0 && pod.Containers[0].Name != "" && (files == nil || files.UsedBytes == nil || time.Since(files.Time.Time) > figuresLast)
 	}
 	switch resource := signal.resource(); {
 	case len(pods) == 0:

@@ -139,7 +139,7 @@ func (e *Evictor) measureFiles(ctx context.Context, c crossing, pods []*v1.Pod) 
 	stale := func(pod statsapi.PodStats) bool {
 		return slices.ContainsFunc(pod.Containers, func(s statsapi.ContainerStats) bool {
 			// A layer that has been measured at all has at least its folder's inode.
-			return s.Rootfs != nil && (s.Rootfs.Time.Time.Before(c.since) || number(s.Rootfs.InodesUsed) == 0)
+			return s.Name != "" && s.Rootfs != nil && (s.Rootfs.Time.Time.Before(c.since) || number(s.Rootfs.InodesUsed) == 0)
 		})
 	}
 	for {

@@ -34,7 +34,7 @@ func (s *Stats) Collector() prometheus.Collector {
 			"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
 		}),
 		pods:       describe("kubelet_running_pods", "Pods that have a sandbox and have not ended."),
-		containers: describe("kubelet_running_containers", "Containers in the pods' statuses.", "container_state"),
+		containers: describe("kubelet_running_containers", "Containers that run, and those whose last run has ended.", "container_state"),
 		logged:     describe("kubelet_container_log_filesystem_used_bytes", "Space that a container's logs take.", "uid", "namespace", "pod", "container"),
 	}
 	for i, figure := range []string{"capacity_bytes", "available_bytes", "used_bytes", "inodes", "inodes_free", "inodes_used"} {
@@ -63,11 +63,12 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		if _, has := s.options.Pool.SandboxID(pod.UID); has && !podspec.IsTerminal(pod.Status.Phase) {
 			pods++
 		}
+		held := s.options.Pool.Containers(pod.UID)
 		for _, status := range statuses(pod) {
 			if status.State.Terminated != nil || status.LastTerminationState.Terminated != nil {
 				exited++
 			}
-			if status.State.Running == nil {
+			if runningRun(held, status.Name) == nil {
 				continue
 			}
 			running++

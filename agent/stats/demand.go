@@ -57,7 +57,7 @@ func (s *Stats) Run(ctx context.Context) error {
 		d.kinds, d.served = 0, make(chan struct{})
 		d.mu.Unlock()
 		if m, err := s.cgroups(ctx); err == nil {
-			s.disk.refresh(ctx, s.targets(s.runningPods(m), kinds), func(k kind) time.Duration {
+			s.disk.refresh(ctx, s.targets(m, s.runningPods(m), kinds), func(k kind) time.Duration {
 				if k&anyVolume != 0 {
 					return s.options.VolumePeriod
 				}

@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -24,22 +25,25 @@ const (
 	walkPatience = time.Minute
 	// callTimeout bounds a question to the runtime or a volume's driver.
 	callTimeout = 30 * time.Second
-	// walkTimeout bounds the walk of a folder.
-	walkTimeout = 10 * time.Minute
 )
 
 // A kind is a set of the sorts of thing that take up disk.
-type kind uint8
+type kind uint16
 
 const (
 	layer kind = 1 << iota
 	logs
 	hostsFile
+	// messages are a container's termination messages, and runtimeFiles what the runtime mounts into it from the disk.
+	messages
+	runtimeFiles
 	// A localVolume counts toward ephemeral storage, and a claimedVolume has a PersistentVolumeClaim.
 	localVolume
 	claimedVolume
 	otherVolume
 	store
+	// deletedFiles are those that are still open. A search looks at each process, so no request starts one.
+	deletedFiles
 	everything = store<<1 - 1
 	anyVolume  = localVolume | claimedVolume | otherVolume
 )
@@ -54,6 +58,7 @@ type key struct {
 // A target is a thing and the way to measure it. With an error, it may still give a lower bound.
 type target struct {
 	key
+	// timeout is zero for a walk.
 	timeout time.Duration
 	measure func(context.Context) (statsapi.FsStats, error)
 }
@@ -85,6 +90,17 @@ func (d *disk) get(k key) *statsapi.FsStats {
 	return nil
 }
 
+// raise takes what a measurement has counted so far, if that is more than the last one found.
+func (d *disk) raise(k key, partial statsapi.FsStats) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if e := d.entries[k]; e != nil {
+		raised := *cmp.Or(e.stats, &partial)
+		raised.UsedBytes, raised.InodesUsed = new(max(value(raised.UsedBytes), *partial.UsedBytes)), new(max(value(raised.InodesUsed), *partial.InodesUsed))
+		e.stats = &raised
+	}
+}
+
 // keep forgets the things of all other pods.
 func (d *disk) keep(pods sets.Set[types.UID]) {
 	d.mu.Lock()
@@ -92,7 +108,7 @@ func (d *disk) keep(pods sets.Set[types.UID]) {
 	maps.DeleteFunc(d.entries, func(k key, e *entry) bool { return k.pod != "" && e.done == nil && !pods.Has(k.pod) })
 }
 
-// drop forgets the things of one kind in these pods that are not among targets.
+// drop forgets the things of some kinds in these pods that are not among targets.
 func (d *disk) drop(pods sets.Set[types.UID], k kind, targets []target) {
 	current := sets.New[key]()
 	for _, t := range targets {
@@ -101,7 +117,7 @@ func (d *disk) drop(pods sets.Set[types.UID], k kind, targets []target) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	maps.DeleteFunc(d.entries, func(known key, e *entry) bool {
-		return known.kind == k && e.done == nil && pods.Has(known.pod) && !current.Has(known)
+		return known.kind&k != 0 && e.done == nil && pods.Has(known.pod) && !current.Has(known)
 	})
 }
 
@@ -182,8 +198,11 @@ func (d *disk) start(ctx context.Context, t target) (done <-chan struct{}, until
 }
 
 func (d *disk) measure(ctx context.Context, t target, e *entry) {
-	ctx, cancel := context.WithTimeout(ctx, t.timeout)
-	defer cancel()
+	if t.timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, t.timeout)
+		defer cancel()
+	}
 	stats, err := t.measure(ctx)
 	absent := errors.Is(err, fs.ErrNotExist) || errors.Is(err, errors.ErrUnsupported)
 	failed := err != nil && !absent

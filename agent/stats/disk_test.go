@@ -26,17 +26,17 @@ func TestAWalkCountsHardLinksOnceAndFollowsNoSymlink(t *testing.T) {
 	big := strings.Repeat("x", 1<<16)
 	w.write("", map[string]string{"volume/deep/file": big, "outside/file": big})
 	dir := filepath.Join(w.root, "volume")
-	before, err := walk(t.Context(), dir, false)
+	before, err := walkFiles(t.Context(), dir)
 	must(t, err)
 	must(t, os.Link(dir+"/deep/file", dir+"/second"))
 	must(t, os.Link(dir+"/deep/file", dir+"/third"))
 	must(t, os.Symlink("../outside", dir+"/away"))
-	after, err := walk(t.Context(), dir, false)
+	after, err := walkFiles(t.Context(), dir)
 	must(t, err)
 	if *before.InodesUsed != 1 || *after.InodesUsed != 2 || *after.UsedBytes != *before.UsedBytes {
 		t.Errorf("%d bytes in %d inodes became %d in %d", *before.UsedBytes, *before.InodesUsed, *after.UsedBytes, *after.InodesUsed)
 	}
-	if _, err := walk(t.Context(), dir+"/away", false); err == nil {
+	if _, err := walkFiles(t.Context(), dir+"/away"); err == nil {
 		t.Error("a folder that was replaced by a link was walked")
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/cri"
 	"keelson/volumes"
 )
 
@@ -50,6 +51,9 @@ type world struct {
 	mu      sync.Mutex
 	running []*v1.Pod
 	volumes []volumes.Usage
+	unshown []*cri.Container
+	// info is the verbose status of every container.
+	info string
 }
 
 func newWorld(t *testing.T, l layout) *world {
@@ -71,7 +75,10 @@ func newWorld(t *testing.T, l layout) *world {
 		NodeName: "node", HostRoot: w.root, RootDir: filepath.Join(w.root, "kubelet"), PodLogsDir: filepath.Join(w.root, "logs"), VolumePeriod: time.Minute,
 		Pool: pool{w}, Runtime: w, Node: func() *v1.Node { return &v1.Node{} },
 		Volumes: func(types.UID) []volumes.Usage { return w.volumes },
-		Tree:    func(context.Context) (Tree, error) { return l, nil },
+		UpperDir: func(_ context.Context, snapshotter, key string) (string, error) {
+			return filepath.Join(w.root, snapshotter, key), nil
+		},
+		Tree: func(context.Context) (Tree, error) { return l, nil },
 	})
 	return w
 }
@@ -85,6 +92,7 @@ func (w *world) run() {
 func webPod(containerID string) *v1.Pod {
 	return &v1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web", UID: "u1"},
+		Spec:       v1.PodSpec{Containers: []v1.Container{{Name: "app"}, {Name: "done"}}},
 		Status: v1.PodStatus{Phase: v1.PodRunning, ContainerStatuses: []v1.ContainerStatus{
 			{Name: "app", Image: "web:1", ContainerID: "containerd://" + containerID, State: v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: metav1.Unix(2000, 0)}}},
 			{Name: "done", ContainerID: "containerd://c0", State: v1.ContainerState{Terminated: &v1.ContainerStateTerminated{}}},
@@ -148,6 +156,21 @@ func (p pool) Pods() []*v1.Pod {
 
 func (pool) SandboxID(types.UID) (string, bool) { return "s1", true }
 
+// Containers goes by the pod's status, and adds what a status does not show.
+func (p pool) Containers(uid types.UID) (held []*cri.Container) {
+	for _, pod := range p.Pods() {
+		for _, status := range statuses(pod) {
+			if running := status.State.Running; running != nil && pod.UID == uid {
+				held = append(held, &cri.Container{
+					ID: strings.TrimPrefix(status.ContainerID, "containerd://"), SandboxID: "s1", Name: status.Name, Image: status.Image,
+					State: rt.ContainerState_CONTAINER_RUNNING, StartedAt: running.StartedAt.Time,
+				})
+			}
+		}
+	}
+	return append(held, p.w.unshown...)
+}
+
 func (w *world) setPods(pods ...*v1.Pod) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -157,12 +180,24 @@ func (w *world) setPods(pods ...*v1.Pod) {
 // ContainerStats knows the usage of container "vm" alone, and the layer of any.
 func (w *world) ContainerStats(_ context.Context, in *rt.ContainerStatsRequest, _ ...grpc.CallOption) (*rt.ContainerStatsResponse, error) {
 	w.calls.Add(1)
-	stats := &rt.ContainerStats{WritableLayer: &rt.FilesystemUsage{UsedBytes: &rt.UInt64Value{Value: 700}}}
+	stats := &rt.ContainerStats{WritableLayer: &rt.FilesystemUsage{UsedBytes: &rt.UInt64Value{Value: 700}, InodesUsed: &rt.UInt64Value{Value: 1}}}
+	if in.GetContainerId() == "uncounted" {
+		stats.WritableLayer = &rt.FilesystemUsage{UsedBytes: &rt.UInt64Value{}}
+	}
 	if in.GetContainerId() == "vm" {
 		stats.Cpu = &rt.CpuUsage{Timestamp: 3000e9, UsageCoreNanoSeconds: &rt.UInt64Value{Value: 4e9}}
 		stats.Memory = &rt.MemoryUsage{WorkingSetBytes: &rt.UInt64Value{Value: 123}}
 	}
 	return &rt.ContainerStatsResponse{Stats: stats}, nil
+}
+
+func (w *world) ListContainerStats(ctx context.Context, in *rt.ListContainerStatsRequest, _ ...grpc.CallOption) (*rt.ListContainerStatsResponse, error) {
+	one, err := w.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: in.GetFilter().GetId()})
+	return &rt.ListContainerStatsResponse{Stats: []*rt.ContainerStats{one.GetStats()}}, err
+}
+
+func (w *world) ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error) {
+	return &rt.ContainerStatusResponse{Info: map[string]string{"info": w.info}}, nil
 }
 
 func (*world) PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {

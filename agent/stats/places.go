@@ -3,7 +3,6 @@ package stats
 import (
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"keelson/cri"
 	"keelson/internal/podspec"
 )
 
@@ -42,6 +42,18 @@ type podPlaces struct {
 	*place
 	sandbox    containerPlace
 	containers []containerPlace
+	// held also has the containers that do not run.
+	held  []*cri.Container
+	files *podFiles
+}
+
+// sandboxes returns, for each sandbox that has containers, the ID of one of them.
+func (p *podPlaces) sandboxes() map[string]string {
+	all := map[string]string{}
+	for _, c := range p.held {
+		all[c.SandboxID] = c.ID
+	}
+	return all
 }
 
 // running reports whether a pod has anything in the runtime that uses the node.
@@ -53,16 +65,32 @@ func statuses(pod *v1.Pod) []v1.ContainerStatus {
 	return slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
 }
 
+// runningRun returns the run of a container that has a process, or nil.
+func runningRun(held []*cri.Container, name string) *cri.Container {
+	if i := slices.IndexFunc(held, func(c *cri.Container) bool { return c.Name == name && c.Running() }); i >= 0 {
+		return held[i]
+	}
+	return nil
+}
+
 // findPod looks for a pod's cgroups. Those that before has too keep their rates.
-func (m *machine) findPod(pod *v1.Pod, sandboxID string, before *podPlaces) *podPlaces {
+func (m *machine) findPod(pod *v1.Pod, sandboxID string, held []*cri.Container, before *podPlaces) *podPlaces {
 	started := pod.CreationTimestamp.Time
 	if pod.Status.StartTime != nil {
 		started = pod.Status.StartTime.Time
 	}
-	found := &podPlaces{pod: pod, place: newPlace(m.tree.Parent(pod), started, true)}
+	found := &podPlaces{pod: pod, place: newPlace(m.tree.Parent(pod), started, true), held: held}
 	var known []containerPlace
 	if before != nil {
 		found.rate, known = before.rate, append(slices.Clip(before.containers), before.sandbox)
+		found.files = before.files
+	} else {
+		found.files = &podFiles{walks: make(chan struct{}, walksPerPod)}
+	}
+	for id := range found.files.infos.Range {
+		if !slices.ContainsFunc(held, func(c *cri.Container) bool { return c.ID == id }) {
+			found.files.infos.Delete(id)
+		}
 	}
 	find := func(name, id, image string, started time.Time) containerPlace {
 		c := containerPlace{name, id, image, newPlace(m.Container(found.path, id), started, true)}
@@ -72,9 +100,9 @@ func (m *machine) findPod(pod *v1.Pod, sandboxID string, before *podPlaces) *pod
 		return c
 	}
 	found.sandbox = find("", sandboxID, "", started)
-	for _, status := range statuses(pod) {
-		if _, id, _ := strings.Cut(status.ContainerID, "://"); id != "" && status.State.Running != nil {
-			found.containers = append(found.containers, find(status.Name, id, status.Image, status.State.Running.StartedAt.Time))
+	for c := range podspec.Containers(pod) {
+		if run := runningRun(held, c.Name); run != nil {
+			found.containers = append(found.containers, find(c.Name, run.ID, run.Image, run.StartedAt))
 		}
 	}
 	return found
@@ -97,7 +125,7 @@ func (s *Stats) locate(m *machine, pods []*v1.Pod) []*podPlaces {
 	for i, pod := range pods {
 		if all[i] == nil || all[i].pod != pod {
 			sandboxID, _ := s.options.Pool.SandboxID(pod.UID)
-			all[i] = m.findPod(pod, sandboxID, all[i])
+			all[i] = m.findPod(pod, sandboxID, s.options.Pool.Containers(pod.UID), all[i])
 			s.mu.Lock()
 			s.pods[pod.UID] = all[i]
 			s.mu.Unlock()

@@ -19,6 +19,7 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/agent/cgroup"
+	"keelson/cri"
 	"keelson/internal/kernelfile"
 	"keelson/internal/wake"
 	"keelson/volumes"
@@ -29,11 +30,15 @@ import (
 type Pool interface {
 	Pods() []*v1.Pod
 	SandboxID(uid types.UID) (string, bool)
+	// Containers returns all that the runtime holds of a pod, the newest first, whatever its status says.
+	Containers(uid types.UID) []*cri.Container
 }
 
 // Runtime is the part of CRI that knows what cgroups do not.
 type Runtime interface {
 	ContainerStats(context.Context, *rt.ContainerStatsRequest, ...grpc.CallOption) (*rt.ContainerStatsResponse, error)
+	ListContainerStats(context.Context, *rt.ListContainerStatsRequest, ...grpc.CallOption) (*rt.ListContainerStatsResponse, error)
+	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 	PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error)
 	ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error)
 }
@@ -58,6 +63,8 @@ type Options struct {
 	Runtime Runtime
 	Node    func() *v1.Node
 	Volumes func(types.UID) []volumes.Usage
+	// UpperDir returns the folder of one of containerd's snapshots, or "" if it has none.
+	UpperDir func(ctx context.Context, snapshotter, key string) (string, error)
 	// Tree waits until the cgroups are set up.
 	Tree func(context.Context) (Tree, error)
 }
@@ -184,7 +191,7 @@ func (s *Stats) MemoryCgroups(ctx context.Context) (node, pods string, err error
 
 // Pods returns an entry for each pod, in order: its cgroups' figures as they are now,
 // and its disks' as last measured. A figure that is unknown is nil. It waits for
-// neither the runtime nor a mount.
+// neither the runtime nor a mount. The disks' figures are split as addDisk says for eviction.
 func (s *Stats) Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error) {
 	m, err := s.cgroups(ctx)
 	if err != nil {
@@ -195,7 +202,7 @@ func (s *Stats) Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, 
 	all := make([]statsapi.PodStats, len(pods))
 	for i, pod := range s.locate(m, pods) {
 		all[i] = m.readPod(&r, pod, need{detail: cgroup.Processes}).summary()
-		s.addDisk(&all[i], pod, nil, nil)
+		s.addDisk(&all[i], pod, nil, nil, true)
 	}
 	return all, nil
 }

@@ -54,7 +54,7 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 		if !brief {
 			sandbox, _ := m.read(&r, pod.places.sandbox.place, need{detail: cgroup.Processes})
 			stats.Network = networkSummary(s.podLinks(&r, &sandbox, pod))
-			s.addDisk(&stats, pod.places, node.Fs, node.Runtime.ContainerFs)
+			s.addDisk(&stats, pod.places, node.Fs, node.Runtime.ContainerFs, false)
 		}
 		summary.Pods = append(summary.Pods, stats)
 	}
@@ -128,51 +128,4 @@ func (p *podReading) summary() statsapi.PodStats {
 		}
 	}
 	return stats
-}
-
-// addDisk adds what was last measured. As on stock, ephemeral storage is the running
-// containers' layers and logs, the node-local volumes and the hosts file.
-func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, containerfs *statsapi.FsStats) {
-	uid := pod.pod.UID
-	var sum *statsapi.FsStats
-	count := func(used *statsapi.FsStats) *statsapi.FsStats {
-		if used == nil {
-			return nil
-		}
-		if sum == nil {
-			sum = &statsapi.FsStats{UsedBytes: new(uint64), InodesUsed: new(uint64)}
-		}
-		*sum.UsedBytes += value(used.UsedBytes)
-		*sum.InodesUsed += value(used.InodesUsed)
-		if sum.Time.Before(&used.Time) {
-			sum.Time = used.Time
-		}
-		return used
-	}
-	count(s.disk.get(key{uid, hostsFile, "etc-hosts"}))
-	for i, c := range pod.containers {
-		stats.Containers[i].Rootfs = within(containerfs, count(s.disk.get(key{uid, layer, c.id})))
-		stats.Containers[i].Logs = within(nodefs, count(s.disk.get(key{uid, logs, c.name})))
-	}
-	for _, v := range s.options.Volumes(uid) {
-		used := s.disk.get(volumeKey(uid, v))
-		if used == nil {
-			continue
-		}
-		volume := statsapi.VolumeStats{Name: v.Name, FsStats: *used}
-		if v.Claim != "" {
-			volume.PVCRef = &statsapi.PVCReference{Name: v.Claim, Namespace: pod.pod.Namespace}
-		} else if v.Ephemeral {
-			count(used)
-		}
-		stats.VolumeStats = append(stats.VolumeStats, volume)
-	}
-	stats.EphemeralStorage = within(nodefs, sum)
-}
-
-func value(n *uint64) uint64 {
-	if n == nil {
-		return 0
-	}
-	return *n
 }

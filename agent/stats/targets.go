@@ -2,25 +2,22 @@ package stats
 
 import (
 	"context"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
-	"keelson/cri"
 	"keelson/cri/spec"
+	"keelson/internal/podspec"
 	"keelson/volumes"
 )
 
 // ephemeral is what counts toward a pod's ephemeral storage.
-const ephemeral = layer | logs | hostsFile | localVolume
+const ephemeral = layer | logs | hostsFile | messages | runtimeFiles | localVolume | deletedFiles
 
 // RefreshDisk measures these pods' ephemeral storage. A thing that hangs, or takes over five seconds,
 // keeps its last figures until it is done. One that is costly to measure is measured less often.
@@ -29,7 +26,7 @@ func (s *Stats) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
 	if err != nil {
 		return err
 	}
-	s.disk.refresh(ctx, slices.DeleteFunc(s.targets(s.locate(m, pods), ephemeral), s.disk.resting), func(kind) time.Duration { return 0 })
+	s.disk.refresh(ctx, slices.DeleteFunc(s.targets(m, s.locate(m, pods), ephemeral), s.disk.resting), func(kind) time.Duration { return 0 })
 	return ctx.Err()
 }
 
@@ -40,10 +37,10 @@ func (s *Stats) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
 	if err != nil {
 		return err
 	}
-	targets := s.targets(s.locate(m, pods), ephemeral)
+	targets := s.targets(m, s.locate(m, pods), ephemeral)
 	s.disk.refresh(ctx, targets, func(kind) time.Duration { return 0 })
 	for _, t := range targets {
-		if t.kind != layer {
+		if t.kind&(layer|runtimeFiles) == 0 { // Those may be waiting for the runtime.
 			s.disk.await(ctx, t.key)
 		}
 	}
@@ -61,8 +58,8 @@ func volumeKey(pod types.UID, v volumes.Usage) key {
 	}
 }
 
-// targets lists the things of some kinds in pods, and forgets the layers of containers that have ended.
-func (s *Stats) targets(pods []*podPlaces, kinds kind) []target {
+// targets lists the things of some kinds in pods, and forgets those of containers that have been removed.
+func (s *Stats) targets(m *machine, pods []*podPlaces, kinds kind) []target {
 	var all []target
 	add := func(k key, timeout time.Duration, measure func(context.Context) (statsapi.FsStats, error)) {
 		if k.kind&kinds != 0 {
@@ -80,51 +77,53 @@ func (s *Stats) targets(pods []*podPlaces, kinds kind) []target {
 	}
 	uids := sets.New[types.UID]()
 	for _, p := range pods {
-		pod := p.pod
-		uids.Insert(pod.UID)
-		add(key{pod.UID, hostsFile, "etc-hosts"}, callTimeout, func(context.Context) (statsapi.FsStats, error) {
-			var sum tally
-			info, err := os.Lstat(filepath.Join(s.options.RootDir, "pods", string(pod.UID), "etc-hosts"))
-			if err == nil {
-				sum.add(info)
-			}
-			return sum.stats(), err
+		pod, uid := p.pod, p.pod.UID
+		uids.Insert(uid)
+		home := filepath.Join(s.options.RootDir, "pods", string(uid))
+		hosts := key{uid, hostsFile, "etc-hosts"}
+		add(hosts, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+			return s.walkTrees(ctx, p.files, hosts, filepath.Join(home, hosts.name))
 		})
-		for _, c := range p.containers {
-			// The list of all containers' figures would wait for the slowest shim, and so for a frozen one.
-			add(key{pod.UID, layer, c.id}, callTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
-				reply, err := s.options.Runtime.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: c.id})
-				return fromRuntime(reply.GetStats().GetWritableLayer()), cri.IgnoreNotFound(err)
+		for c := range podspec.Containers(pod) {
+			add(key{uid, logs, c.Name}, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+				return walkFiles(ctx, filepath.Join(spec.PodLogDir(s.options.PodLogsDir, pod.Namespace, pod.Name, uid), c.Name))
 			})
-			add(key{pod.UID, logs, c.name}, walkTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
-				return walk(ctx, filepath.Join(spec.PodLogDir(s.options.PodLogsDir, pod.Namespace, pod.Name, pod.UID), c.name), false)
+			add(key{uid, messages, c.Name}, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+				return walkFiles(ctx, filepath.Join(home, "containers", c.Name))
 			})
 		}
-		for _, v := range s.options.Volumes(pod.UID) {
+		addRuntimeFiles := func(owner, containerID string) {
+			k := key{uid, runtimeFiles, owner}
+			add(k, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+				return s.measureRuntimeFiles(ctx, p.files, k, containerID)
+			})
+		}
+		for _, c := range p.held {
+			k := key{uid, layer, c.ID}
+			add(k, 0, func(ctx context.Context) (statsapi.FsStats, error) { return s.measureLayer(ctx, p.files, k, c) })
+			addRuntimeFiles(c.ID, c.ID)
+		}
+		for sandbox, containerID := range p.sandboxes() {
+			addRuntimeFiles(sandbox, containerID)
+		}
+		mounted := s.options.Volumes(uid)
+		for _, v := range mounted {
+			k := volumeKey(uid, v)
 			if v.Measure != nil {
-				add(volumeKey(pod.UID, v), callTimeout, v.Measure)
+				add(k, callTimeout, v.Measure)
 				continue
 			}
-			add(volumeKey(pod.UID, v), walkTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
-				used, err := walk(ctx, v.Dir, true)
+			add(k, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+				used, err := s.walkTrees(ctx, p.files, k, v.Dir)
 				room, _ := statFS(v.Dir) // Without it, only the capacity is missing.
 				return *within(room, &used), err
 			})
 		}
+		add(key{uid, deletedFiles, "deleted files"}, 0, func(context.Context) (statsapi.FsStats, error) {
+			p.files.deleted.Store(new(s.findDeleted(m, p, mounted)))
+			return statsapi.FsStats{}, nil
+		})
 	}
-	if kinds&layer != 0 {
-		s.disk.drop(uids, layer, all)
-	}
+	s.disk.drop(uids, kinds&(layer|runtimeFiles), all)
 	return all
-}
-
-func fromRuntime(usage *rt.FilesystemUsage) statsapi.FsStats {
-	if usage.GetUsedBytes() == nil {
-		return statsapi.FsStats{}
-	}
-	stats := statsapi.FsStats{Time: metav1.Now(), UsedBytes: new(usage.GetUsedBytes().GetValue()), InodesUsed: new(usage.GetInodesUsed().GetValue())}
-	if at := usage.GetTimestamp(); at > 0 {
-		stats.Time.Time = time.Unix(0, at)
-	}
-	return stats
 }
