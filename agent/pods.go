@@ -64,6 +64,7 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 		MaxParallel: int(*cmp.Or(cfg.MaxParallelImagePulls, new(int32))),
 		QPS:         float32(*cfg.RegistryPullQPS), Burst: int(cfg.RegistryBurst),
 		RootDir: cfg.RootDir, Accounts: a.objects,
+		Verification:   images.Verification{Policy: cfg.ImagePullCredentialsVerificationPolicy, Allowlist: cfg.PreloadedImagesVerificationAllowlist},
 		ProviderConfig: cfg.ImageCredentialProviderConfig, ProviderBinDir: cfg.ImageCredentialProviderBinDir,
 	})
 	if err != nil {

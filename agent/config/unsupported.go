@@ -28,7 +28,6 @@ const (
 
 // gaps is the whole list of such settings.
 func gaps(c *Config) []gap {
-	pullPolicy := c.ImagePullCredentialsVerificationPolicy
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
 
 	return []gap{
@@ -36,7 +35,6 @@ func gaps(c *Config) []gap {
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
 		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, refusal, "Go's default curves would be offered"},
-		{"imagePullCredentialsVerificationPolicy", pullPolicy != "" && pullPolicy != "NeverVerify", refusal, "any pod could use an image that is already on the node"},
 		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, refusal, "pods would run without these sysctls"},
 		{"runOnce", c.RunOnce, refusal, "stock 1.34 has no such mode either"},
 

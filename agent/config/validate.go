@@ -14,6 +14,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 	kubeletapis "k8s.io/kubelet/pkg/apis"
+
+	"keelson/cri/images"
 )
 
 // A checker collects every fault, so that one start shows them all.
@@ -99,6 +101,15 @@ func (k *checker) pods(c *Config) {
 	if limit := c.MaxParallelImagePulls; limit != nil {
 		atLeast(k, "maxParallelImagePulls", *limit, 1)
 		k.require(*limit <= 1 || !*c.SerializeImagePulls, "maxParallelImagePulls", "cannot exceed 1 while serializeImagePulls is true")
+	}
+	policy := string(c.ImagePullCredentialsVerificationPolicy)
+	if policy != "" {
+		k.oneOf("imagePullCredentialsVerificationPolicy", policy, "NeverVerify", "NeverVerifyPreloadedImages", "NeverVerifyAllowlistedImages", "AlwaysVerify")
+	}
+	for _, pattern := range c.PreloadedImagesVerificationAllowlist {
+		const field = "preloadedImagesVerificationAllowlist"
+		k.require(policy == "NeverVerifyAllowlistedImages", field, "%q needs imagePullCredentialsVerificationPolicy NeverVerifyAllowlistedImages", pattern)
+		k.require(images.IsAllowlistEntry(pattern), field, "got %q, want a repository with its registry and no tag, or a prefix that ends in /*", pattern)
 	}
 	within(k, "imageGCHighThresholdPercent", *c.ImageGCHighThresholdPercent, 0, 100)
 	within(k, "imageGCLowThresholdPercent", *c.ImageGCLowThresholdPercent, 0, 100)

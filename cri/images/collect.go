@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -14,7 +15,14 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-const collectInterval = 5 * time.Minute
+const (
+	collectInterval = 5 * time.Minute
+	// callPatience is how long a call about one image holds up the others.
+	callPatience = 5 * time.Second
+	// lastPatience is how long a pass that has nothing else to remove waits for the slow removals.
+	lastPatience   = 30 * time.Second
+	maxInspections = 16
+)
 
 // Store is the part of CRI that collecting needs.
 type Store interface {
@@ -47,7 +55,10 @@ type Collection struct {
 type Collector struct {
 	Collection
 	uses    *uses
-	removed *prometheus.CounterVec
+	records *records
+	// removing holds the IDs whose removal is under way, perhaps since an earlier pass.
+	removing sync.Map
+	removed  *prometheus.CounterVec
 	// turn admits one pass at a time.
 	turn chan struct{}
 }
@@ -55,7 +66,7 @@ type Collector struct {
 // NewCollector returns a Collector that knows when p last gave each image to a container.
 func NewCollector(p *Puller, collection Collection, metrics prometheus.Registerer) (*Collector, error) {
 	c := &Collector{
-		Collection: collection, uses: &p.uses, turn: make(chan struct{}, 1),
+		Collection: collection, uses: &p.uses, records: p.records, turn: make(chan struct{}, 1),
 		removed: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "kubelet_image_garbage_collected_total", Help: "Images removed, for their age or for space.",
 		}, []string{"reason"}),
@@ -124,6 +135,20 @@ func (c *Collector) sweep(ctx context.Context, bytes int64) (freed int64, wait t
 		return 0, wait, err
 	}
 	var named wanted
+	var slow []removal
+	// finish waits for a removal, and reports whether it has ended.
+	finish := func(r removal, limit <-chan time.Time) bool {
+		select {
+		case err := <-r.done:
+			if faults = errors.Join(faults, err); err == nil {
+				freed += int64(r.image.GetSize())
+			}
+			return true
+		case <-limit:
+		case <-ctx.Done():
+		}
+		return false
+	}
 	for _, image := range spares {
 		reason := "space"
 		if c.MaxAge > 0 && time.Since(image.idleSince()) >= c.MaxAge {
@@ -135,22 +160,46 @@ func (c *Collector) sweep(ctx context.Context, bytes int64) (freed int64, wait t
 			wait = min(wait, left)
 			continue
 		}
-		id := image.GetId()
-		if isWanted, err := c.isWanted(ctx, &named, id); err != nil {
+		if isWanted, err := c.isWanted(ctx, &named, image.Image); err != nil {
 			return freed, wait, errors.Join(faults, err)
 		} else if isWanted {
-			c.uses.note(id, true, time.Now())
+			c.uses.note(image.GetId(), true, time.Now())
 			continue
 		}
-		if _, err := c.Runtime.RemoveImage(ctx, &rt.RemoveImageRequest{Image: &rt.ImageSpec{Image: id}}); err != nil {
-			faults = errors.Join(faults, fmt.Errorf("remove image %s: %w", id, err))
+		if _, underWay := c.removing.LoadOrStore(image.GetId(), nil); underWay {
 			continue
 		}
-		slog.Info("Removed an unused image", "id", id, "tags", image.GetRepoTags(), "bytes", image.GetSize(), "reason", reason)
-		freed += int64(image.GetSize())
-		c.uses.forget(func(other string, _ use) bool { return other == id })
-		c.removed.WithLabelValues(reason).Inc()
-		c.Changed()
+		r := removal{image.Image, make(chan error, 1)}
+		go func() { r.done <- c.remove(context.WithoutCancel(ctx), r.image, reason) }()
+		if !finish(r, time.After(callPatience)) {
+			slow = append(slow, r)
+		}
+	}
+	end := time.Now().Add(lastPatience)
+	for _, r := range slow {
+		if freed < bytes && !finish(r, time.After(max(time.Until(end), time.Millisecond))) {
+			faults = errors.Join(faults, fmt.Errorf("remove image %s: the runtime has not answered yet", r.image.GetId()))
+		}
 	}
 	return freed, wait, faults
+}
+
+type removal struct {
+	image *rt.Image
+	done  chan error
+}
+
+// remove may outlast its pass. The runtime's client gives the call a deadline.
+func (c *Collector) remove(ctx context.Context, image *rt.Image, reason string) error {
+	id, began := image.GetId(), time.Now()
+	defer c.removing.Delete(id)
+	if _, err := c.Runtime.RemoveImage(ctx, &rt.RemoveImageRequest{Image: &rt.ImageSpec{Image: id}}); err != nil {
+		return fmt.Errorf("remove image %s: %w", id, err)
+	}
+	slog.Info("Removed an unused image", "id", id, "tags", image.GetRepoTags(), "bytes", image.GetSize(), "reason", reason)
+	c.uses.forget(func(other string, _ use) bool { return other == id })
+	c.records.remove(id, began)
+	c.removed.WithLabelValues(reason).Inc()
+	c.Changed()
+	return nil
 }

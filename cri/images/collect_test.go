@@ -2,6 +2,7 @@ package images
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -79,7 +80,7 @@ func TestCollection(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				s, puller := &shelf{ids: strings.Fields(needed + " a b c")}, &Puller{}
+				s, puller := &shelf{ids: strings.Fields(needed + " a b c")}, newNode(t, Options{}).Puller
 				test.MinAge, test.Runtime, test.Changed = 2*time.Minute, s, func() {}
 				test.Active = func() []*v1.Pod { return []*v1.Pod{pod} }
 				test.Warn = func(reason, _ string) { s.warnings = append(s.warnings, reason) }
@@ -104,4 +105,61 @@ func TestCollection(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A faultyShelf fails or hangs for each name or image that says so.
+type faultyShelf struct{ *shelf }
+
+func fault(ctx context.Context, image, call string) error {
+	if strings.Contains(image, call+"-hangs") {
+		select {
+		case <-ctx.Done():
+		case <-time.After(2 * time.Minute):
+		}
+	} else if !strings.Contains(image, call+"-fails") {
+		return nil
+	}
+	return errors.New("broken")
+}
+
+func (s faultyShelf) ListImages(ctx context.Context, r *rt.ListImagesRequest, _ ...grpc.CallOption) (*rt.ListImagesResponse, error) {
+	reply, err := s.shelf.ListImages(ctx, r)
+	for _, image := range reply.Images {
+		image.RepoTags = []string{"docker.io/library/" + image.Id + ":latest"}
+	}
+	return reply, err
+}
+
+func (s faultyShelf) ImageStatus(ctx context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
+	if err := fault(ctx, r.Image.Image, "status"); err != nil {
+		return nil, err
+	}
+	return s.shelf.ImageStatus(ctx, r)
+}
+
+func (s faultyShelf) RemoveImage(ctx context.Context, r *rt.RemoveImageRequest, _ ...grpc.CallOption) (*rt.RemoveImageResponse, error) {
+	if err := fault(ctx, r.Image.Image, "remove"); err != nil {
+		return nil, err
+	}
+	return s.shelf.RemoveImage(ctx, r)
+}
+
+func TestOneBadNameOrImageHoldsUpNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const stay = "remove-fails remove-hangs status-fails status-hangs"
+		s := faultyShelf{&shelf{ids: strings.Fields("a " + stay + " z")}}
+		pod := &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{Image: "status-fails"}, {Image: "status-hangs"}, {Image: "absent-status-fails"}, {Image: "not a name"}}}}
+		c, err := NewCollector(newNode(t, Options{}).Puller, Collection{Runtime: s, Changed: func() {}, Active: func() []*v1.Pod { return []*v1.Pod{pod} }}, prometheus.NewRegistry())
+		if err != nil {
+			t.Fatal(err)
+		}
+		done := make(chan error)
+		go func() { done <- c.RemoveUnused(t.Context()) }()
+		time.Sleep(3 * callPatience)
+		expect(t, "left", strings.Join(s.list(), " "), stay)
+		if err := <-done; err == nil || strings.Count(err.Error(), "remove image") != 2 {
+			t.Errorf("got %v, want both removals named", err)
+		}
+		time.Sleep(2 * time.Minute)
+	})
 }

@@ -1,6 +1,7 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -48,17 +48,14 @@ func (p *Puller) logins(ctx context.Context, pod *v1.Pod, repository string) (lo
 		}
 	}
 	for _, ring := range []keyring{own, nodeKeyring(p.nodeFiles), provided} {
-		for _, l := range ring.lookup(repository) {
-			if !slices.Contains(logins, l) {
-				logins = append(logins, l)
-			}
-		}
+		logins = append(logins, ring.lookup(repository)...)
 	}
 	return logins, failedProviders, nil
 }
 
-func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (keyring, error) {
-	ring := keyring{}
+// podKeyring returns the logins of the sound secrets, even if another is malformed.
+func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (ring keyring, malformed error) {
+	ring = keyring{}
 	for _, secret := range p.pullSecrets(ctx, pod, true) {
 		var data []byte
 		switch secret.Type {
@@ -70,11 +67,11 @@ func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (keyring, error) {
 		if len(data) == 0 {
 			continue
 		}
-		if err := ring.addDockerConfig(data, secret.Type == v1.SecretTypeDockercfg); err != nil {
-			return nil, fmt.Errorf("image pull secret %s/%s: %w", pod.Namespace, secret.Name, err)
+		if err := ring.addDockerConfig(data, secret.Type == v1.SecretTypeDockercfg, secret); err != nil {
+			malformed = cmp.Or(malformed, fmt.Errorf("image pull secret %s/%s: %w", pod.Namespace, secret.Name, err))
 		}
 	}
-	return ring, nil
+	return ring, malformed
 }
 
 // checkSecrets warns once of missing pull secrets when the image is there anyway:
@@ -135,7 +132,7 @@ func nodeKeyring(files []string) keyring {
 		ring := keyring{}
 		data, err := textfile.Read(file, maxFileSize)
 		if err == nil {
-			err = ring.addDockerConfig(data, filepath.Base(file) == legacyFile)
+			err = ring.addDockerConfig(data, filepath.Base(file) == legacyFile, nil)
 		}
 		if err == nil {
 			return ring

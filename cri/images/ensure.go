@@ -28,7 +28,8 @@ func (r *request) spec(image string) *rt.ImageSpec {
 	return &rt.ImageSpec{Image: image, Annotations: r.pod.Annotations}
 }
 
-// Ensure returns a container's image, and pulls it if the policy calls for that.
+// Ensure returns a container's image, and pulls it if the policy calls for that,
+// or if the pod has yet to show that it may use the one on the node.
 // It records events on ref, which may be nil. The error is an *Error, unless ctx
 // ended: then it is ctx's, and counts as no failure.
 func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *v1.ObjectReference, sandbox *rt.PodSandboxConfig, handler string) (image *rt.Image, pulled bool, err error) {
@@ -55,12 +56,15 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 			message := fmt.Sprintf("Failed to inspect image %q: %v", c.Image, err)
 			p.event(r, v1.EventTypeWarning, "InspectFailed", message)
 			return nil, false, &Error{ReasonInspect, message, time.Now().Add(firstBackOff)}
-		case image != nil:
+		case image != nil && p.mayUse(ctx, r, image):
 			p.checkSecrets(ctx, pod)
 			p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Container image %q already present on machine", c.Image))
 			return image, false, nil
 		case c.ImagePullPolicy == v1.PullNever:
 			message := fmt.Sprintf("Container image %q is not present with pull policy of Never", c.Image)
+			if image != nil {
+				message += ", or the pod lacks the credentials that it was pulled with"
+			}
 			p.event(r, v1.EventTypeWarning, ReasonNeverPull, message)
 			return nil, false, &Error{ReasonNeverPull, message, time.Now().Add(firstBackOff)}
 		}

@@ -112,14 +112,14 @@ func TestStalledPullBlocksNoOtherAndEndsWithItsLastPod(t *testing.T) {
 }
 
 func TestLimitsDelayPullsAndFailNone(t *testing.T) {
-	for options, want := range map[Options]time.Duration{
+	for options, want := range map[*Options]time.Duration{
 		{}:                   time.Second,
 		{Serialize: true}:    6 * time.Second,
 		{MaxParallel: 2}:     3 * time.Second,
 		{QPS: 0.5, Burst: 2}: 9 * time.Second,
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			n, start := newNode(t, options), time.Now()
+			n, start := newNode(t, *options), time.Now()
 			n.pullTime = time.Second
 			var pods sync.WaitGroup
 			for i := range 6 {

@@ -1,6 +1,7 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,6 +31,9 @@ type node struct {
 	recorder *record.FakeRecorder
 	stored   map[string]*v1.Secret
 	pullTime time.Duration
+	// ids gives several names one image. Any other name is its own ID.
+	ids        map[string]string
+	containers map[string][]*rt.Container // by pod
 
 	mu                  sync.Mutex
 	present             map[string]bool
@@ -41,7 +45,7 @@ type node struct {
 func newNode(t *testing.T, options Options) *node {
 	t.Helper()
 	n := &node{root: t.TempDir(), recorder: record.NewFakeRecorder(1000), stored: map[string]*v1.Secret{}, present: map[string]bool{}}
-	options.Accounts = n
+	options.Accounts, options.RootDir = n, n.root
 	var err error
 	if n.Puller, err = New(n, n, n.recorder, options); err != nil {
 		t.Fatal(err)
@@ -54,10 +58,16 @@ func (n *node) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grp
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.inspections++
-	if !n.present[r.Image.Image] {
+	image := &rt.Image{Id: cmp.Or(n.ids[r.Image.Image], r.Image.Image)}
+	for name := range n.present {
+		if cmp.Or(n.ids[name], name) == image.Id {
+			image.RepoTags = append(image.RepoTags, name)
+		}
+	}
+	if !n.present[r.Image.Image] && (image.Id != r.Image.Image || image.RepoTags == nil) {
 		return &rt.ImageStatusResponse{}, n.broken
 	}
-	return &rt.ImageStatusResponse{Image: &rt.Image{Id: r.Image.Image}}, nil
+	return &rt.ImageStatusResponse{Image: image}, nil
 }
 
 func (n *node) PullImage(ctx context.Context, r *rt.PullImageRequest, _ ...grpc.CallOption) (*rt.PullImageResponse, error) {
@@ -89,6 +99,15 @@ func (n *node) PullImage(ctx context.Context, r *rt.PullImageRequest, _ ...grpc.
 	return &rt.PullImageResponse{ImageRef: image}, nil
 }
 
+func (n *node) ListContainers(_ context.Context, r *rt.ListContainersRequest, _ ...grpc.CallOption) (*rt.ListContainersResponse, error) {
+	return &rt.ListContainersResponse{Containers: n.containers[r.Filter.LabelSelector["io.kubernetes.pod.uid"]]}, nil
+}
+
+// ContainerStatus has each container mount the image that it is named for.
+func (*node) ContainerStatus(_ context.Context, r *rt.ContainerStatusRequest, _ ...grpc.CallOption) (*rt.ContainerStatusResponse, error) {
+	return &rt.ContainerStatusResponse{Status: &rt.ContainerStatus{Mounts: []*rt.Mount{{Image: &rt.ImageSpec{Image: r.ContainerId}}}}}, nil
+}
+
 func (n *node) Secret(_ context.Context, _, name string) (*v1.Secret, error) {
 	if secret := n.stored[name]; secret != nil {
 		return secret, nil
@@ -112,7 +131,7 @@ func (n *node) ServiceAccount(_ context.Context, _, name string) (*v1.ServiceAcc
 // addSecret stores a pull secret for registry.test, named for its password.
 func (n *node) addSecret(password string) {
 	config := fmt.Appendf(nil, `{"auths": {"registry.test": {"username": "u", "password": %q}}}`, password)
-	n.stored[password] = &v1.Secret{Type: v1.SecretTypeDockerConfigJson, Data: map[string][]byte{v1.DockerConfigJsonKey: config}}
+	n.stored[password] = &v1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: password, UID: types.UID("id-" + password)}, Type: v1.SecretTypeDockerConfigJson, Data: map[string][]byte{v1.DockerConfigJsonKey: config}}
 }
 
 func (n *node) ensure(ctx context.Context, pod *v1.Pod, image string, policy v1.PullPolicy) *Error {

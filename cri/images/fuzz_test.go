@@ -25,14 +25,14 @@ func FuzzLoginsStayWithTheirRegistry(f *testing.F) {
 			t.Fatal(err)
 		}
 		k := keyring{}
-		if err := k.addDockerConfig(file, true); err != nil {
+		if err := k.addDockerConfig(file, true, nil); err != nil {
 			t.Fatal(err)
 		}
 		found := k.lookup(image)
 		if len(found) == 0 {
 			return
 		}
-		if !slices.Equal(found, []login{{"user", password}}) {
+		if !slices.Equal(found, []login{{Username: "user", Password: password}}) {
 			t.Fatalf("got %q", found)
 		}
 		hostOf := func(text string) string {
@@ -58,7 +58,7 @@ func FuzzDockerConfig(f *testing.F) {
 			return
 		}
 		for _, legacy := range []bool{false, true} {
-			if err := (keyring{}).addDockerConfig([]byte(before+`"`+secret+`"`+after), legacy); err != nil && strings.Contains(err.Error(), secret) {
+			if err := (keyring{}).addDockerConfig([]byte(before+`"`+secret+`"`+after), legacy, nil); err != nil && strings.Contains(err.Error(), secret) {
 				t.Fatal(err)
 			}
 		}

@@ -1,16 +1,14 @@
 // Package images makes sure that a container's image is on the node. It owns
-// pull policies, registry credentials, shared pulls, back-off, and the removal of unused images.
+// pull policies, registry credentials, who may use
+// a pulled image, shared pulls, back-off, and the removal of unused images.
 package images
 
 import (
 	"context"
-	_ "crypto/sha256" // A digest parses only if its hash is linked in.
-	_ "crypto/sha512"
 	"fmt"
 	"sync/atomic"
 	"time"
 
-	"github.com/distribution/reference"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
@@ -39,10 +37,12 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Reason + ": " + e.Message }
 
-// Runtime is the part of CRI's image service that pulling needs.
+// Runtime is the part of CRI that pulling needs.
 type Runtime interface {
 	ImageStatus(context.Context, *rt.ImageStatusRequest, ...grpc.CallOption) (*rt.ImageStatusResponse, error)
 	PullImage(context.Context, *rt.PullImageRequest, ...grpc.CallOption) (*rt.PullImageResponse, error)
+	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
+	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
 
 // Secrets gives the pull secrets that a pod names.
@@ -64,8 +64,9 @@ type Options struct {
 	// QPS and Burst limit how fast pulls start. A QPS of 0 is no limit.
 	QPS   float32
 	Burst int
-	// RootDir is the first place to look for the node's registry credentials.
-	RootDir string
+	// RootDir holds the records of pulls, and is the first place to look for the node's registry credentials.
+	RootDir      string
+	Verification Verification
 	// ProviderConfig is a file or folder of CredentialProviderConfig, or empty.
 	ProviderConfig, ProviderBinDir string
 	// Accounts may be nil.
@@ -79,6 +80,10 @@ type Puller struct {
 	events    record.EventRecorder
 	nodeFiles []string
 	providers []*provider
+	accounts  Accounts
+
+	verification Verification
+	records      *records
 
 	slots    chan struct{} // nil without a limit
 	starts   *rate.Limiter
@@ -88,15 +93,20 @@ type Puller struct {
 	uses     uses
 }
 
-// New returns a Puller, or says what is wrong with the credential providers.
+// New returns a Puller, or says what is wrong with the credential providers or the records of pulls.
 func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options Options) (*Puller, error) {
 	providers, err := loadProviders(options)
 	if err != nil {
 		return nil, fmt.Errorf("image credential providers: %w", err)
 	}
+	records, err := loadRecords(options.RootDir)
+	if err != nil {
+		return nil, fmt.Errorf("read the records of image pulls: %w", err)
+	}
 	p := &Puller{
 		runtime: runtime, secrets: secrets, events: events,
-		nodeFiles: nodeFiles(options.RootDir), providers: providers,
+		nodeFiles: nodeFiles(options.RootDir), providers: providers, accounts: options.Accounts,
+		verification: options.Verification, records: records,
 		starts: rate.NewLimiter(rate.Inf, 0),
 	}
 	if options.QPS > 0 {
@@ -113,24 +123,3 @@ func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options 
 
 // Forget drops a pod's back-offs.
 func (p *Puller) Forget(uid types.UID) { p.history.forget(uid) }
-
-// A name is an image reference in the forms that different parties want.
-type name struct {
-	// tagged is as the pod wrote it, plus the default tag: "nginx:latest".
-	tagged string
-	// repository is what credentials are matched against: "docker.io/library/nginx".
-	repository string
-	// canonical is the same for every spelling: "docker.io/library/nginx:latest".
-	canonical string
-}
-
-func parseName(image string) (name, error) {
-	named, err := reference.ParseNormalizedNamed(image)
-	if err != nil {
-		return name{}, fmt.Errorf("couldn't parse image name %q: %w", image, err)
-	}
-	if reference.IsNameOnly(named) {
-		image += ":latest"
-	}
-	return name{tagged: image, repository: named.Name(), canonical: reference.TagNameOnly(named).String()}, nil
-}

@@ -1,6 +1,7 @@
 package images
 
 import (
+	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -10,13 +11,22 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	configv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
 // A login is a user name and password for a registry.
 type login struct {
 	Username string `json:"username"`
 	Password string `json:"password"`
+	// These say whose it is. With neither, it is the node's.
+	secret  configv1beta1.ImagePullSecret
+	account configv1beta1.ImagePullServiceAccount
 }
+
+// bare returns what the registry sees of a login.
+func (l login) bare() login { return login{Username: l.Username, Password: l.Password} }
 
 // A keyring holds logins by the pattern of repositories that they are for.
 type keyring map[string][]login
@@ -72,11 +82,23 @@ func splitRepository(repository string) (labels []string, port, folder string) {
 type dockerEntry struct {
 	login
 	// Auth is "username:password" in base64, and wins over the two.
-	Auth string `json:"auth"`
+	Auth  string `json:"auth"`
+	Email string `json:"email"`
+}
+
+// hash is the one by which stock's records know a login.
+func (e dockerEntry) hash() string {
+	text, _ := json.Marshal(struct { // it holds only strings
+		Username string `json:"username,omitempty"`
+		Password string `json:"password,omitempty"`
+		Email    string `json:"email,omitempty"`
+	}{e.Username, e.Password, e.Email})
+	return fmt.Sprintf("%x", sha256.Sum256(text))
 }
 
 // addDockerConfig adds the logins of a config.json, or of a .dockercfg, which is its "auths" alone.
-func (k keyring) addDockerConfig(data []byte, legacy bool) error {
+// from is the Secret that holds it, or nil for a file of the node.
+func (k keyring) addDockerConfig(data []byte, legacy bool, from *v1.Secret) error {
 	var config struct {
 		Auths map[string]dockerEntry `json:"auths"`
 	}
@@ -96,6 +118,9 @@ func (k keyring) addDockerConfig(data []byte, legacy bool) error {
 				return fmt.Errorf("registry %q: %w", address, err)
 			}
 		}
+		if from != nil {
+			entry.secret = configv1beta1.ImagePullSecret{UID: string(from.UID), Namespace: from.Namespace, Name: from.Name, CredentialHash: entry.hash()}
+		}
 		k.add(address, entry.login)
 	}
 	return nil
@@ -107,5 +132,5 @@ func decodeAuth(auth string) (login, error) {
 	if err != nil || !ok {
 		return login{}, errors.New(`"auth" is not username:password in base64`)
 	}
-	return login{username, password}, nil
+	return login{Username: username, Password: password}, nil
 }

@@ -13,6 +13,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	configv1 "k8s.io/kubelet/config/v1"
+	configv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
 // tokenSeconds is the lifetime of a token for a provider: the API server's default.
@@ -31,6 +32,7 @@ type provider struct {
 
 // An identity is on whose behalf a provider is asked. The zero value is the node.
 type identity struct {
+	account     configv1beta1.ImagePullServiceAccount
 	token       string
 	annotations map[string]string
 	// digest is equal for identities that may share an answer.
@@ -66,7 +68,9 @@ func (p *provider) provide(ctx context.Context, pod *v1.Pod, repository string, 
 		return p.ask(ctx, who, repository)
 	})
 	for _, address := range slices.Sorted(maps.Keys(logins)) {
-		ring.add(address, logins[address])
+		l := logins[address]
+		l.account = who.account
+		ring.add(address, l)
 	}
 	return err
 }
@@ -86,6 +90,7 @@ func (p *provider) identify(ctx context.Context, pod *v1.Pod) (who identity, ser
 	if err != nil {
 		return identity{}, false, fmt.Errorf("get service account: %w", err)
 	}
+	who.account = configv1beta1.ImagePullServiceAccount{UID: string(account.UID), Namespace: pod.Namespace, Name: account.Name}
 	who.annotations = map[string]string{}
 	for _, key := range slices.Concat(wants.RequiredServiceAccountAnnotationKeys, wants.OptionalServiceAccountAnnotationKeys) {
 		if value, ok := account.Annotations[key]; ok {

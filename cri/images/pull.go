@@ -26,6 +26,8 @@ type pullKey struct {
 type download struct {
 	image *rt.Image
 	took  time.Duration
+	// accepted is the login that worked, with no owner.
+	accepted login
 }
 
 // pull joins the pull that serves a request, or starts it.
@@ -36,12 +38,16 @@ func (p *Puller) pull(ctx context.Context, r *request) (download, error) {
 	}
 	if !r.always && p.finished.Load() != r.finished {
 		// A pull ended since the image was found absent, and may have brought it.
-		if image, err := p.inspect(ctx, r.spec(r.name.tagged)); err == nil && image != nil {
+		if image, err := p.inspect(ctx, r.spec(r.name.tagged)); err == nil && image != nil && p.mayUse(ctx, r, image) {
 			return download{image: image}, nil
 		}
 	}
-	key := pullKey{r.name.canonical, r.handler, sha256.Sum256(fmt.Appendf(nil, "%q", logins))}
+	key := pullKey{r.name.canonical, r.handler, sha256.Sum256(fmt.Appendf(nil, "%q", distinct(logins)))}
 	got, err := p.pulls.do(ctx, key, func(ctx context.Context) (download, error) { return p.download(ctx, r, logins) })
+	if err == nil {
+		// The pull may have been another pod's, which has the same login from another Secret.
+		p.records.extend(got.image.GetId(), r.name.repository, grantOf(got.accepted, logins))
+	}
 	if err != nil && len(failedProviders) > 0 {
 		err = fmt.Errorf("%w (credential provider %s failed; the node's log has the cause)", err, strings.Join(failedProviders, ", "))
 	}
@@ -62,9 +68,24 @@ func (p *Puller) download(ctx context.Context, r *request, logins []login) (down
 	if err := p.starts.Wait(ctx); err != nil {
 		return download{}, err
 	}
+	// known is whether the disk tells the outcome. What any pod could pull needs no intent.
+	known, preloadedID := false, ""
+	if slices.ContainsFunc(logins, func(l login) bool { return l != l.bare() }) {
+		// Without an answer the image counts as new, which is the safe side.
+		if before, _ := p.inspect(ctx, r.spec(r.name.tagged)); before != nil {
+			if preloaded, _ := p.records.lookup(before, r.name); preloaded {
+				preloadedID = before.GetId()
+			}
+		}
+		if err := p.records.begin(r.name, preloadedID); err != nil {
+			return download{}, fmt.Errorf("record the pull: %w", err)
+		}
+		defer func() { p.records.end(r.name, known) }()
+	}
 	start := time.Now()
-	id, err := p.tryLogins(ctx, r, logins)
+	id, accepted, refused, err := p.tryLogins(ctx, r, distinct(logins))
 	if err != nil {
+		known = refused
 		return download{}, err
 	}
 	took := time.Since(start)
@@ -76,32 +97,48 @@ func (p *Puller) download(ctx context.Context, r *request, logins []login) (down
 	if image == nil {
 		return download{}, fmt.Errorf("the runtime does not have the image %q that it has just pulled", id)
 	}
+	known = p.records.add(image, r.name, preloadedID, grantOf(accepted, logins))
 	p.finished.Add(1)
-	return download{image, took}, nil
+	return download{image, took, accepted}, nil
+}
+
+// distinct returns each user name and password once, in order.
+func distinct(logins []login) (bare []login) {
+	for _, l := range logins {
+		if !slices.Contains(bare, l.bare()) {
+			bare = append(bare, l.bare())
+		}
+	}
+	return bare
 }
 
 // tryLogins pulls with each login in turn, or anonymously if there are none.
-func (p *Puller) tryLogins(ctx context.Context, r *request, logins []login) (id string, err error) {
-	auths := make([]*rt.AuthConfig, max(len(logins), 1))
-	for i, login := range logins {
-		auths[i] = &rt.AuthConfig{Username: login.Username, Password: login.Password}
+// refused is true if the runtime itself said of each try that it had failed.
+func (p *Puller) tryLogins(ctx context.Context, r *request, logins []login) (id string, accepted login, refused bool, _ error) {
+	if len(logins) == 0 {
+		logins = []login{{}}
 	}
 	var failures []string
-	for _, auth := range auths {
+	refused = true
+	for _, l := range logins {
+		auth := &rt.AuthConfig{Username: l.Username, Password: l.Password}
 		reply, err := p.runtime.PullImage(ctx, &rt.PullImageRequest{Image: r.spec(r.name.tagged), Auth: auth, SandboxConfig: r.sandbox})
 		if err == nil {
-			return reply.GetImageRef(), nil
+			return reply.GetImageRef(), l, false, nil
 		}
 		if ctx.Err() != nil {
-			return "", ctx.Err()
+			return "", login{}, false, ctx.Err()
 		}
 		failure := err.Error()
-		if s := status.Convert(err); s.Code() == codes.Unknown {
+		switch s := status.Convert(err); s.Code() {
+		case codes.Unknown:
 			failure = s.Message()
+		case codes.Unavailable, codes.Canceled, codes.Internal:
+			refused = false // the connection broke
 		}
 		if !slices.Contains(failures, failure) {
 			failures = append(failures, failure)
 		}
 	}
-	return "", errors.New(strings.Join(failures, "; "))
+	return "", login{}, refused, errors.New(strings.Join(failures, "; "))
 }

@@ -5,9 +5,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -34,10 +38,12 @@ func (c *Collector) spares(ctx context.Context) ([]spare, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list containers: %w", err)
 	}
-	// Runtimes differ in which of these holds the ID, and which a digest.
+	c.records.prune(images.GetImages(), now)
 	held := map[string]bool{}
 	for _, container := range containers.GetContainers() {
-		held[container.GetImageId()], held[container.GetImageRef()], held[container.GetImage().GetImage()] = true, true, true
+		for _, ref := range imageRefs(container) {
+			held[ref] = true
+		}
 	}
 	var spares []spare
 	present := map[string]bool{}
@@ -59,11 +65,13 @@ func (c *Collector) spares(ctx context.Context) ([]spare, error) {
 // wanted holds, for one pass, the IDs of the images that pods and sandboxes name.
 type wanted struct {
 	asked, ids map[string]bool
+	// unresolved are the names for which the runtime had an error, or no answer in time.
+	unresolved []name
 }
 
 // isWanted is asked just before each removal, so that it knows of a pod that has only now arrived.
 // The runtime resolves the names, since only it knows what a short one means.
-func (c *Collector) isWanted(ctx context.Context, w *wanted, id string) (bool, error) {
+func (c *Collector) isWanted(ctx context.Context, w *wanted, image *rt.Image) (bool, error) {
 	var names []string
 	if w.asked == nil {
 		status, err := c.Runtime.Status(ctx, &rt.StatusRequest{Verbose: true})
@@ -78,21 +86,44 @@ func (c *Collector) isWanted(ctx context.Context, w *wanted, id string) (bool, e
 	for _, pod := range c.Active() {
 		names = append(names, namedBy(pod)...)
 	}
+	slices.Sort(names)
+	names = slices.DeleteFunc(slices.Compact(names), func(text string) bool { return w.asked[text] })
+	c.resolve(ctx, w, names)
+	// An unresolved name keeps only the images that are listed under it.
+	return w.ids[image.GetId()] || slices.ContainsFunc(w.unresolved, func(n name) bool {
+		return slices.ContainsFunc(namesOf(image), n.mayBe) || n.isID() && strings.HasPrefix(image.GetId(), n.tagged)
+	}), ctx.Err()
+}
+
+// resolve asks for the names side by side and under one deadline, so that those which hang cost no more than one does.
+func (c *Collector) resolve(ctx context.Context, w *wanted, names []string) {
+	ctx, cancel := context.WithTimeout(ctx, callPatience)
+	defer cancel()
+	var mu sync.Mutex
+	var calls errgroup.Group
+	calls.SetLimit(maxInspections)
 	for _, text := range names {
 		name, invalid := parseName(text)
-		if invalid != nil || w.asked[text] {
+		if invalid != nil {
 			continue
 		}
-		reply, err := c.Runtime.ImageStatus(ctx, &rt.ImageStatusRequest{Image: &rt.ImageSpec{Image: name.tagged}})
-		if err != nil {
-			return false, fmt.Errorf("inspect image %q: %w", text, err)
-		}
-		// One that is absent is being pulled, and may yet turn out to be an image that is here under another name.
-		if image := reply.GetImage(); image != nil {
-			w.asked[text], w.ids[image.GetId()] = true, true
-		}
+		calls.Go(func() error {
+			reply, err := c.Runtime.ImageStatus(ctx, &rt.ImageStatusRequest{Image: &rt.ImageSpec{Image: name.tagged}})
+			mu.Lock()
+			defer mu.Unlock()
+			// One that is absent is being pulled, and may yet turn out to be an image that is here under another name.
+			if image := reply.GetImage(); image != nil {
+				w.asked[text], w.ids[image.GetId()] = true, true
+			} else if err != nil {
+				w.asked[text], w.unresolved = true, append(w.unresolved, name)
+				return fmt.Errorf("inspect image %q: %w", text, err)
+			}
+			return nil
+		})
 	}
-	return w.ids[id], nil
+	if err := calls.Wait(); err != nil {
+		slog.Warn("Image collection goes on without the runtime's word on some names", "err", err)
+	}
 }
 
 func namedBy(pod *v1.Pod) (names []string) {

@@ -1,0 +1,185 @@
+package images
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	configv1beta1 "k8s.io/kubelet/config/v1beta1"
+)
+
+const (
+	secretImage = "registry.test/private:1"
+	secretID    = "sha256:0123abcd"
+)
+
+func newPrivateNode(t *testing.T, v Verification) *node {
+	n := newNode(t, Options{Verification: v})
+	n.ids = map[string]string{secretImage: secretID, "registry.test/private:2": secretID, "mirror.test/app:1": secretID}
+	n.addSecret("right")
+	n.addSecret("wrong")
+	return n
+}
+
+// restart leaves the Puller only what is on disk.
+func (n *node) restart(t *testing.T) {
+	t.Helper()
+	var err error
+	if n.Puller, err = New(n, n, n.recorder, Options{RootDir: n.root, Accounts: n, Verification: n.verification}); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// lets reports whether a pod gets an image with no help from the registry.
+func (n *node) lets(pod *v1.Pod, image string) bool {
+	return n.ensure(context.Background(), pod, image, v1.PullNever).Reason == ""
+}
+
+func (n *node) files(kind string) int {
+	files, _ := filepath.Glob(filepath.Join(n.root, "image_manager", kind, "*"))
+	return len(files)
+}
+
+func TestAPrivateImageIsOnlyForThoseWithItsCredentials(t *testing.T) {
+	n := newPrivateNode(t, Verification{})
+	expect(t, "the owner", n.ensure(t.Context(), podWith("owner", "wrong", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
+	expect(t, "intents", n.files("pulling"), 0)
+	n.present["registry.test/private:2"] = true
+	n.stored["copy"] = n.stored["right"].DeepCopy()
+	n.stored["copy"].Name, n.stored["copy"].UID = "copy", "id-copy"
+	n.containers = map[string][]*rt.Container{"running": {{ImageId: secretID}}, "mounting": {{Id: secretID}}, "stranger": {{ImageId: "other"}}}
+	mounting := podWith("mounting")
+	mounting.Spec.Volumes = []v1.Volume{{VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{}}}}
+	for range 2 {
+		for _, image := range []string{secretImage, "registry.test/private:2", secretID} {
+			expect(t, image+" with no Secret", n.lets(podWith("stranger"), image), false)
+			expect(t, image+" with the Secret that failed", n.lets(podWith("mistaken", "wrong"), image), false)
+			expect(t, image+" with the login in another Secret", n.lets(podWith("peer", "copy"), image), true)
+			expect(t, image+" for a pod that runs it", n.lets(podWith("running", "deleted"), image), true)
+			expect(t, image+" for a pod that mounts it", n.lets(mounting, image), true)
+		}
+		n.restart(t)
+	}
+	expect(t, "a pull with no Secret", n.ensure(t.Context(), podWith("stranger"), secretImage, v1.PullIfNotPresent).Reason, ReasonPull)
+	n.addSecret("rotated")
+	n.stored["copy"].Data = n.stored["rotated"].Data
+	expect(t, "a known Secret with a new password", n.lets(podWith("peer", "copy"), secretImage), true)
+}
+
+func TestWhatTheNodeCanPullIsForEveryPod(t *testing.T) {
+	n := newPrivateNode(t, Verification{Policy: configv1beta1.AlwaysVerify})
+	if err := os.WriteFile(n.nodeFiles[0], n.stored["right"].Data[v1.DockerConfigJsonKey], 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for _, image := range []string{secretImage, "public"} {
+		expect(t, image, n.ensure(t.Context(), podWith("first", "right"), image, v1.PullIfNotPresent).Reason, "")
+		expect(t, image+" for another pod", n.lets(podWith("second"), image), true)
+	}
+}
+
+func TestEachVerificationPolicy(t *testing.T) {
+	images := []string{secretImage, "old.test/team/app:1", "old.test/exact:1", "old.test/exactly:1"}
+	for policy, want := range map[configv1beta1.ImagePullCredentialsVerificationPolicy]string{
+		"": "-+++", "NeverVerifyPreloadedImages": "-+++", "NeverVerify": "++++", "NeverVerifyAllowlistedImages": "-++-", "AlwaysVerify": "----",
+	} {
+		n := newPrivateNode(t, Verification{policy, []string{"registry.test/*", "old.test/team/*", "old.test/exact"}})
+		n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent)
+		got := ""
+		for _, image := range images {
+			n.present[image] = true
+			got += map[bool]string{true: "+", false: "-"}[n.lets(podWith("stranger"), image)]
+		}
+		expect(t, string(policy), got, want)
+	}
+}
+
+func TestAPullTakesNoPreloadedImageFromOtherPods(t *testing.T) {
+	for _, preloaded := range []string{secretImage, "registry.test/private:2", "mirror.test/app:1"} {
+		synctest.Test(t, func(t *testing.T) {
+			n := newPrivateNode(t, Verification{})
+			n.present[preloaded], n.pullTime = true, time.Minute
+			go n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways)
+			synctest.Wait()
+			expect(t, preloaded+" during the pull", n.lets(podWith("stranger"), preloaded), true)
+			time.Sleep(2 * time.Minute)
+			n.restart(t)
+			expect(t, preloaded+" after it", n.lets(podWith("stranger"), preloaded), true)
+			expect(t, "the pulled name", n.lets(podWith("stranger"), secretImage), strings.HasPrefix(preloaded, "registry.test"))
+			n.verification.Policy = configv1beta1.AlwaysVerify
+			expect(t, preloaded+" under AlwaysVerify", n.lets(podWith("stranger"), preloaded), false)
+		})
+	}
+}
+
+func TestAPullThatIsCutShortLeavesNoPreloadedImage(t *testing.T) {
+	for _, crash := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			n := newPrivateNode(t, Verification{})
+			n.pullTime = time.Hour
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			n.ensure(ctx, podWith("owner", "right"), secretImage, v1.PullIfNotPresent)
+			synctest.Wait()
+			n.present[secretImage] = true
+			if crash {
+				n.restart(t)
+			}
+			expect(t, "by name", n.lets(podWith("stranger"), secretImage), false)
+			expect(t, "by ID", n.lets(podWith("stranger"), secretID), false)
+			time.Sleep(settleTime)
+			n.records.prune([]*rt.Image{{Id: secretID, RepoTags: []string{secretImage}}}, time.Now())
+			expect(t, "intents", n.files("pulling"), 0)
+			n.restart(t)
+			expect(t, "once settled", n.lets(podWith("stranger"), secretImage), false)
+		})
+	}
+}
+
+func TestAnImageImportedAfterAFailedPullIsPreloaded(t *testing.T) {
+	n := newPrivateNode(t, Verification{})
+	expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "wrong"), secretImage, v1.PullIfNotPresent).Reason, ReasonPull)
+	n.present[secretImage] = true
+	expect(t, "the import", n.lets(podWith("stranger"), secretImage), true)
+}
+
+func TestRecordsGoWithTheirImagesAndNotBefore(t *testing.T) {
+	n := newPrivateNode(t, Verification{})
+	listed := time.Now().Add(-time.Second)
+	n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent)
+	if err := os.RemoveAll(filepath.Join(n.root, "image_manager")); err != nil {
+		t.Fatal(err)
+	}
+	n.records.prune(nil, listed)
+	n.records.remove(secretID, listed)
+	expect(t, "records, after a list from before the pull", n.files("pulled"), 1)
+	n.records.prune(nil, time.Now().Add(time.Second))
+	expect(t, "records, after a later one", n.files("pulled"), 0)
+}
+
+func TestStocksRecordsAreReadAndABrokenOneOpensNothing(t *testing.T) {
+	hash := sha256.Sum256([]byte(`{"username":"u","password":"right"}`))
+	stock := fmt.Sprintf(`{"kind":"ImagePulledRecord","apiVersion":"kubelet.config.k8s.io/v1beta1","imageRef":%q,"credentialMapping":{"registry.test/private":
+		{"kubernetesSecrets":[{"uid":"1","namespace":"a","name":"b","credentialHash":"%x"}],"kubernetesServiceAccounts":[{"uid":"","namespace":"shop","name":"puller"}]}}}`, secretID, hash)
+	for text, sound := range map[string]bool{stock: true, stock[:50]: false} {
+		n := newPrivateNode(t, Verification{})
+		n.present[secretImage], n.broken = true, errors.New("the registry is away")
+		if err := n.records.pulledDir.put(fmt.Sprintf("sha256-%x", sha256.Sum256([]byte(secretID))), []byte(text)); err != nil {
+			t.Fatal(err)
+		}
+		n.restart(t)
+		byAccount := podWith("account")
+		byAccount.Spec.ServiceAccountName = "puller"
+		expect(t, "by its account", n.lets(byAccount, secretImage), sound)
+		expect(t, "by its login", n.lets(podWith("peer", "right"), secretImage), sound)
+		expect(t, "a stranger", n.lets(podWith("stranger"), secretImage), false)
+	}
+}
