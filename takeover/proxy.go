@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -16,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
+	"keelson/internal/podspec"
 	proxyconfig "keelson/network/config"
 )
 
@@ -33,11 +33,10 @@ func kubeProxyPod(pods []v1.Pod, daemonSet string) *v1.Pod {
 // configOf returns the configuration that a kube-proxy pod runs with, from its flags and its volumes on disk.
 func configOf(pod *v1.Pod, rootDir string) (*proxyconfig.Config, error) {
 	for _, c := range pod.Spec.Containers {
-		line := slices.Concat(c.Command, c.Args)
-		if len(line) == 0 || filepath.Base(line[0]) != "kube-proxy" {
+		if !podspec.IsKubeProxy(c) {
 			continue
 		}
-		args := line[1:]
+		args := slices.Concat(c.Command, c.Args)[1:]
 		for i, arg := range args {
 			if path, joined := strings.CutPrefix(arg, "--config="); joined || i > 0 && args[i-1] == "--config" {
 				file, err := onHost(pod, c, rootDir, path)
@@ -109,32 +108,6 @@ func keelsonServes(ctx context.Context, cfg *proxyconfig.Config) error {
 	}
 	if report.LastUpdated.IsZero() {
 		return errors.New("the proxy half has written no rules yet")
-	}
-	return nil
-}
-
-// stockSynced reads kube-proxy's metrics, and passes once each address family has its
-// rules. Its health port cannot tell: that reports an update as soon as it starts.
-func stockSynced(metrics string) error {
-	families := func(name string) (labels []string) {
-		for line := range strings.Lines(metrics) {
-			if rest, ok := strings.CutPrefix(line, "kubeproxy_sync_proxy_rules_"+name); ok {
-				family, text, _ := strings.Cut(rest, " ")
-				if value, err := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && value > 0 {
-					labels = append(labels, family)
-				}
-			}
-		}
-		return labels
-	}
-	synced := families("last_timestamp_seconds")
-	for _, family := range families("last_queued_timestamp_seconds") {
-		if !slices.Contains(synced, family) {
-			return fmt.Errorf("kube-proxy has written no rules yet %s", family)
-		}
-	}
-	if len(synced) == 0 {
-		return errors.New("kube-proxy has written no rules yet")
 	}
 	return nil
 }

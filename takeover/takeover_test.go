@@ -111,21 +111,6 @@ func TestEveryTermOfAnAffinityComesToAvoidTheLabel(t *testing.T) {
 	}
 }
 
-func TestKubeProxyIsSyncedOnceEachFamilyIs(t *testing.T) {
-	const queued, synced = "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "kubeproxy_sync_proxy_rules_last_timestamp_seconds"
-	const four, six = "{ip_family=\"IPv4\"} 1.7e+09\n", "{ip_family=\"IPv6\"} 1.7e+09\n"
-	for metrics, want := range map[string]bool{
-		"":              false,
-		synced + " 0\n": false,
-		queued + four + queued + six + synced + six:                 false,
-		queued + four + queued + six + synced + six + synced + four: true,
-	} {
-		if err := stockSynced(metrics); (err == nil) != want {
-			t.Errorf("%q: got %v", metrics, err)
-		}
-	}
-}
-
 func TestKubeProxysConfigurationIsCopiedWithoutItsCredentials(t *testing.T) {
 	root := t.TempDir()
 	must(t, write(root+"/pods/id/volumes/kubernetes.io~configmap/settings/config.conf",

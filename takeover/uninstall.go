@@ -7,9 +7,11 @@ import (
 	"io"
 	"os/exec"
 	"path/filepath"
+	"time"
 
 	"keelson/agent/offline"
 	"keelson/internal/safepath"
+	"keelson/network"
 	proxyconfig "keelson/network/config"
 )
 
@@ -87,10 +89,6 @@ func (s *survey) awaitKubeProxy(ctx context.Context) error {
 		return err
 	}
 	return retry(ctx, s.timeout, func(ctx context.Context) error {
-		metrics, err := fetchFrom(ctx, cfg.MetricsAddress, "/metrics")
-		if err != nil {
-			return err
-		}
-		return stockSynced(metrics)
+		return network.KubeProxySynced(ctx, cfg.MetricsAddress, time.Time{})
 	})
 }
