@@ -9,9 +9,11 @@ import (
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/plan"
 	"keelson/agent/status"
+	"keelson/internal/kube/kubetest"
 	"keelson/internal/podspec"
 )
 
@@ -56,15 +58,33 @@ func (a fakeAPI) UpdateStatus(ctx context.Context, pod *v1.Pod, _ metav1.UpdateO
 		} else if before.ResourceVersion != pod.ResourceVersion {
 			return nil, apierrors.NewConflict(v1.Resource("pods"), pod.Name, errNotFound)
 		}
-		a.checkStatus(before, &pod.Status)
-		if name := revived(before, &pod.Status); name != "" {
-			return nil, apierrors.NewBadRequest(name + " may not be transitioned to non-terminated state")
-		}
-		after := *before
-		after.Status = *pod.Status.DeepCopy()
-		a.store(pod.Name, &after)
-		return &after, nil
+		return a.storeStatus(before, pod.Status.DeepCopy())
 	})
+}
+
+func (a fakeAPI) Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*v1.Pod, error) {
+	return call(ctx, a.process, request{what: "PatchStatus", subject: name}, func() (*v1.Pod, error) {
+		before := a.pods[name]
+		if before == nil {
+			return nil, apierrors.NewNotFound(v1.Resource("pods"), name)
+		}
+		patched, err := kubetest.Patched(before, kind, patch)
+		if err != nil {
+			return nil, err
+		}
+		return a.storeStatus(before, &patched.Status)
+	})
+}
+
+func (a fakeAPI) storeStatus(before *v1.Pod, status *v1.PodStatus) (*v1.Pod, error) {
+	a.checkStatus(before, status)
+	if name := revived(before, status); name != "" {
+		return nil, apierrors.NewBadRequest(name + " may not be transitioned to non-terminated state")
+	}
+	after := *before
+	after.Status = *status
+	a.store(before.Name, &after)
+	return &after, nil
 }
 
 // revived names a container whose end the API server holds to be final, and which a new status denies.

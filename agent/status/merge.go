@@ -41,6 +41,12 @@ func merge(stored, local *v1.PodStatus) v1.PodStatus {
 	return merged
 }
 
+// agrees reports whether the node's fields of stored are those of local.
+func agrees(stored, local *v1.PodStatus) bool {
+	merged := merge(stored, local)
+	return same(&merged, stored)
+}
+
 // same reports whether the API would store two statuses alike. It runs in each turn of
 // each pod, and encoding costs a fraction of a comparison by reflection.
 func same(a, b *v1.PodStatus) bool {

@@ -2,18 +2,20 @@ package status
 
 import (
 	"context"
-	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 const (
@@ -28,6 +30,7 @@ const (
 type API interface {
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1.Pod, error)
 	UpdateStatus(ctx context.Context, pod *v1.Pod, options metav1.UpdateOptions) (*v1.Pod, error)
+	Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, options metav1.PatchOptions, subresources ...string) (*v1.Pod, error)
 	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
 }
 
@@ -55,7 +58,13 @@ type Publisher struct {
 	writing chan struct{}
 	// fetched is the pod as of the last reply, which the watch may not have shown yet.
 	fetched *v1.Pod
+	// altered is nil unless the server stored something else than the last status sent.
+	altered *alteration
 }
+
+// An alteration is what the server made of a status. It drops the fields of a feature
+// that is off, and a webhook may change others. Sending them again would never end.
+type alteration struct{ sent, stored v1.PodStatus }
 
 // NewPublisher returns a publisher with nothing to say yet.
 func NewPublisher(api API) *Publisher { return &Publisher{api: api, wake: wake.New()} }
@@ -114,7 +123,11 @@ func (p *Publisher) next() (stored, update *v1.Pod, due bool) {
 		// Someone else ended the pod. The worker hears of it from the watch.
 		return nil, nil, false
 	}
-	if merged := merge(&stored.Status, &p.report.Status); !same(&merged, &stored.Status) {
+	wanted := &p.report.Status
+	if p.altered != nil && same(wanted, &p.altered.sent) {
+		wanted = &p.altered.stored
+	}
+	if merged := merge(&stored.Status, wanted); !same(&merged, &stored.Status) {
 		changed := *stored
 		changed.Status = merged
 		return stored, &changed, true
@@ -131,12 +144,15 @@ func asFresh(a, b *v1.Pod) bool {
 
 func (p *Publisher) write(ctx context.Context, done chan<- struct{}) {
 	defer close(done)
-	retry, lastProblem := firstRetry, ""
+	var subject writes.Write
+	defer func() { writes.Report(ctx, subject, nil) }()
+	retry, contended := firstRetry, false
 	var lingerUntil time.Time
 	for ctx.Err() == nil {
 		p.mu.Lock()
 		stored, update, due := p.next()
-		passing := p.report.Passing || p.report.Status.Phase == v1.PodPending
+		local := p.report.Status
+		passing := p.report.Passing || local.Phase == v1.PodPending
 		if !due {
 			p.writing = nil
 		}
@@ -154,17 +170,16 @@ func (p *Publisher) write(ctx context.Context, done chan<- struct{}) {
 				continue
 			}
 		}
-		lingerUntil = time.Time{}
 
-		err := p.send(ctx, stored, update)
+		conflict, err := p.send(ctx, stored, update, &local, contended)
+		if contended = err == nil && (contended || conflict); !conflict {
+			lingerUntil = time.Time{}
+		}
+		subject = writes.Write{Target: writes.API, Kind: "pod status", Object: stored.Namespace + "/" + stored.Name}
+		writes.Report(ctx, subject, err)
 		if err == nil {
 			retry = firstRetry
 			continue
-		}
-		// The Node's own loop reports an outage, once for all pods.
-		if reason := apierrors.ReasonForError(err); reason != metav1.StatusReasonUnknown && err.Error() != lastProblem {
-			lastProblem = err.Error()
-			slog.Warn("The API server refused a pod's status", "pod", stored.Namespace+"/"+stored.Name, "err", err)
 		}
 		p.pause(ctx, wait.Jitter(retry, 0.5))
 		retry = min(2*retry, lastRetry)
@@ -179,21 +194,35 @@ func (p *Publisher) pause(ctx context.Context, limit time.Duration) {
 	}
 }
 
-// send makes one write, and notes what the API then holds.
-func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod) error {
+// send makes one write, and notes what the API then holds. A status goes out whole, for the
+// version that was read. Once another writer has got in between, it is contended, and goes
+// out in patches that name no version.
+func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod, local *v1.PodStatus, contended bool) (conflict bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	var reply *v1.Pod
-	var err error
-	if update == nil {
+	switch {
+	case update == nil:
 		err = p.api.Delete(ctx, stored.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(stored.UID))})
-	} else if reply, err = p.api.UpdateStatus(ctx, update, metav1.UpdateOptions{}); apierrors.IsConflict(err) {
-		if reply, err = p.api.Get(ctx, stored.Name, metav1.GetOptions{}); err == nil {
-			update = nil
+		if apierrors.IsConflict(err) {
+			err = nil
 		}
+	case contended:
+		reply, err = p.patch(ctx, stored, update)
+	default:
+		reply, err = p.api.UpdateStatus(ctx, update, metav1.UpdateOptions{})
 	}
-	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
-		return err
+	// A patch is called invalid if the pod has been replaced, or its phase has changed.
+	if apierrors.IsConflict(err) || contended && apierrors.IsInvalid(err) {
+		refusal := err
+		reply, err = p.api.Get(ctx, stored.Name, metav1.GetOptions{})
+		if err == nil && contended && reply.UID == stored.UID && reply.Status.Phase == stored.Status.Phase {
+			return false, refusal
+		}
+		conflict = true
+	}
+	if err != nil && !apierrors.IsNotFound(err) {
+		return conflict, err
 	}
 
 	p.mu.Lock()
@@ -203,14 +232,25 @@ func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod) error {
 		if p.report.Stored != nil && p.report.Stored.UID == stored.UID {
 			p.report.Stored = nil
 		}
-		return nil
-	}
-	if update != nil {
-		// What was sent counts as stored. The server may have dropped the fields of
-		// a feature that is off, and sending them again would not help.
-		update.ResourceVersion = reply.ResourceVersion
-		reply = update
+		return false, nil
 	}
 	p.fetched = reply
-	return nil
+	// A patch holds only what differed, so it shows what the server alters only if it has no effect.
+	if !conflict && (!contended || agrees(&reply.Status, &stored.Status)) {
+		if p.altered = nil; !agrees(&reply.Status, local) {
+			p.altered = &alteration{*local, reply.Status}
+			p.altered.stored.Conditions = slices.DeleteFunc(slices.Clone(reply.Status.Conditions), func(c v1.PodCondition) bool {
+				return find(local.Conditions, c.Type) == nil
+			})
+		}
+	}
+	return conflict, nil
+}
+
+func (p *Publisher) patch(ctx context.Context, stored, update *v1.Pod) (reply *v1.Pod, _ error) {
+	all, err := patches(stored, update)
+	for i := 0; i < len(all) && err == nil; i++ {
+		reply, err = p.api.Patch(ctx, stored.Name, all[i].kind, all[i].data, metav1.PatchOptions{}, "status")
+	}
+	return reply, err
 }

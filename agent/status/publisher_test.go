@@ -3,6 +3,7 @@ package status
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"sync"
 	"testing"
@@ -12,6 +13,10 @@ import (
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/kube/kubetest"
+	"keelson/internal/writes"
 )
 
 // server stores one pod, with optimistic locking.
@@ -20,10 +25,14 @@ type server struct {
 	pod    *v1.Pod
 	down   bool
 	writes int
+	// delay is the time that a request takes to arrive.
+	delay time.Duration
+	// history has each status that was stored.
+	history []v1.PodStatus
 }
 
 func newServer() *server {
-	return &server{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "p", UID: "u", ResourceVersion: "1"}}}
+	return &server{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "p", UID: "u", ResourceVersion: "1"}, Status: v1.PodStatus{Phase: v1.PodPending}}}
 }
 
 func (s *server) edit(edit func(*v1.Pod)) *v1.Pod {
@@ -38,15 +47,18 @@ func (s *server) store(edit func(*v1.Pod)) {
 	version, _ := strconv.Atoi(s.pod.ResourceVersion)
 	s.pod.ResourceVersion = strconv.Itoa(version + 1)
 	edit(s.pod)
+	s.history = append(s.history, s.pod.Status)
 }
 
 func (s *server) Get(context.Context, string, metav1.GetOptions) (*v1.Pod, error) {
+	time.Sleep(s.delay)
 	s.Lock()
 	defer s.Unlock()
 	return s.pod, nil
 }
 
 func (s *server) UpdateStatus(_ context.Context, pod *v1.Pod, _ metav1.UpdateOptions) (*v1.Pod, error) {
+	time.Sleep(s.delay)
 	s.Lock()
 	defer s.Unlock()
 	if s.down {
@@ -57,6 +69,21 @@ func (s *server) UpdateStatus(_ context.Context, pod *v1.Pod, _ metav1.UpdateOpt
 	}
 	s.writes++
 	s.store(func(p *v1.Pod) { p.Status, p.Status.ObservedGeneration = *pod.Status.DeepCopy(), 0 })
+	return s.pod, nil
+}
+
+func (s *server) Patch(_ context.Context, _ string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*v1.Pod, error) {
+	time.Sleep(s.delay)
+	s.Lock()
+	defer s.Unlock()
+	patched, err := kubetest.Patched(s.pod, kind, patch)
+	if err != nil {
+		return nil, err
+	}
+	if patched.Status.ObservedGeneration = 0; !same(&patched.Status, &s.pod.Status) {
+		s.writes++
+		s.store(func(p *v1.Pod) { p.Status = patched.Status })
+	}
 	return s.pod, nil
 }
 
@@ -97,8 +124,8 @@ func TestOtherWritersKeepTheirConditionsAndMineAreRestored(t *testing.T) {
 
 		// The server dropped observedGeneration, which is no reason to write again.
 		publisher.Publish(t.Context(), Report{Stored: pod, Status: reported(v1.PodRunning, true)})
-		if _, writes := api.settled(time.Minute); writes != 1 {
-			t.Errorf("%d writes, want 1", writes)
+		if _, writes := api.settled(time.Minute); writes != 2 || publisher.Busy() {
+			t.Errorf("%d writes, want the phase and the rest; busy = %v", writes, publisher.Busy())
 		}
 
 		unready := api.edit(func(p *v1.Pod) { find(p.Status.Conditions, v1.PodReady).Status = v1.ConditionFalse })
@@ -152,6 +179,87 @@ func TestAPodLeavesTheAPIOnceReleasedAndAfterItsLastStatus(t *testing.T) {
 		publisher.Publish(t.Context(), report)
 		if pod, writes := api.settled(0); pod != nil || writes != 2 {
 			t.Errorf("pod = %v after %d writes", pod, writes)
+		}
+	})
+}
+
+// keepEditing adds and removes a condition, faster than any request arrives.
+func (s *server) keepEditing(ctx context.Context) {
+	for n := 0; ctx.Err() == nil; n++ {
+		s.edit(func(p *v1.Pod) {
+			p.Status.Conditions = slices.DeleteFunc(p.Status.Conditions, func(c v1.PodCondition) bool { return c.Type == "flapping" })
+			if n%2 == 0 {
+				p.Status.Conditions = slices.Insert(p.Status.Conditions, 0, condition("flapping", true, "", ""))
+			}
+		})
+		time.Sleep(s.delay / 3)
+	}
+}
+
+func TestABusyWriterStarvesNoStatus(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newServer()
+		api.delay = 100 * time.Millisecond
+		publisher, stale := NewPublisher(api), api.pod
+		api.edit(func(p *v1.Pod) { p.Status.Conditions = []v1.PodCondition{condition("gate", true, "", "")} })
+		editing, stop := context.WithCancel(t.Context())
+		go api.keepEditing(editing)
+
+		publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
+		if pod, _ := api.settled(time.Second); pod.Status.Phase != v1.PodRunning || find(pod.Status.Conditions, v1.PodReady) == nil {
+			t.Errorf("status = %v", pod.Status)
+		}
+		publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodFailed, false)})
+		if pod, _ := api.settled(time.Second); pod.Status.Phase != v1.PodFailed || publisher.Busy() {
+			t.Errorf("status = %v; busy = %v", pod.Status, publisher.Busy())
+		}
+		stop()
+		api.settled(time.Second)
+		for _, status := range api.history {
+			ready := find(status.Conditions, v1.PodReady)
+			if find(status.Conditions, "gate") == nil || ready != nil && ready.Status == v1.ConditionTrue && status.Phase != v1.PodRunning {
+				t.Fatalf("on the way, the status was %v", status)
+			}
+		}
+	})
+}
+
+func TestAPatchSparesAPodThatWasEndedOrReplacedJustBefore(t *testing.T) {
+	for name, change := range map[string]func(*v1.Pod){
+		"ended":    func(p *v1.Pod) { p.Status.Phase = v1.PodFailed },
+		"replaced": func(p *v1.Pod) { p.UID = "another" },
+	} {
+		for _, phase := range []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodSucceeded} {
+			synctest.Test(t, func(t *testing.T) {
+				api := newServer()
+				api.delay = 100 * time.Millisecond
+				publisher, stale := NewPublisher(api), api.pod
+				api.edit(func(*v1.Pod) {})
+				publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(phase, false)})
+				api.settled(api.delay * 5 / 2) // the write has lost, the pod has been read, and a patch is on its way
+				want := api.edit(change)
+				pod, writes := api.settled(time.Minute)
+				if pod.Status.Phase != want.Status.Phase || name == "replaced" && writes > 0 || publisher.Busy() {
+					t.Errorf("%s, reporting %s: %d writes left %v; busy = %v", name, phase, writes, pod.Status, publisher.Busy())
+				}
+			})
+		}
+	}
+}
+
+func TestAStatusThatCannotBeWrittenIsListed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api, failures := newServer(), writes.New()
+		api.down = true
+		NewPublisher(api).Publish(writes.With(t.Context(), failures), Report{Stored: api.pod, Status: reported(v1.PodRunning, true)})
+		if api.settled(time.Second); len(failures.List()) != 1 {
+			t.Errorf("list = %v", failures.List())
+		}
+		api.Lock()
+		api.down = false
+		api.Unlock()
+		if api.settled(time.Minute); len(failures.List()) != 0 {
+			t.Errorf("list = %v", failures.List())
 		}
 	})
 }
