@@ -5,7 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/kube"
+	"keelson/internal/writes"
 )
 
 const (
@@ -31,12 +32,11 @@ type nodeClient interface {
 }
 
 type leaseClient interface {
-	Get(ctx context.Context, name string, options metav1.GetOptions) (*coordinationv1.Lease, error)
 	Create(ctx context.Context, lease *coordinationv1.Lease, options metav1.CreateOptions) (*coordinationv1.Lease, error)
-	Update(ctx context.Context, lease *coordinationv1.Lease, options metav1.UpdateOptions) (*coordinationv1.Lease, error)
+	Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, options metav1.PatchOptions, subresources ...string) (*coordinationv1.Lease, error)
 }
 
-// api is the API server as this package uses it, and what was last logged about it.
+// api is the API server as this package uses it.
 type api struct {
 	host string
 	// reader shares the pods' rate limit. nodes and leases have one each, so
@@ -45,9 +45,7 @@ type api struct {
 	leases        leaseClient
 	shelf         kube.Shelf
 
-	mu       sync.Mutex
-	away     bool
-	refusals map[string]string
+	away atomic.Bool
 }
 
 func newAPI(client *kube.Client) (*api, error) {
@@ -62,34 +60,25 @@ func newAPI(client *kube.Client) (*api, error) {
 	return &api{host: client.Host(), reader: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), shelf: client.Shelf("node")}, nil
 }
 
-// report logs how a task went, if that is news: one line when the server goes
-// away, one when it is back, and one for each different refusal.
-func (a *api) report(task string, err error) {
+// reached logs one line when the server goes away and one when it is back. It reports whether err is a refusal.
+func (a *api) reached(err error) (refused bool) {
 	if errors.Is(err, context.Canceled) {
-		return
+		return false
 	}
 	var status apierrors.APIStatus
-	refused := errors.As(err, &status) && status.Status().Code < http.StatusBadGateway
-	away, refusal := err != nil && !refused, ""
-	if refused {
-		refusal = err.Error()
-	}
-
-	a.mu.Lock()
-	wasAway, lastRefusal := a.away, a.refusals[task]
-	if a.refusals == nil {
-		a.refusals = map[string]string{}
-	}
-	a.away, a.refusals[task] = away, refusal
-	a.mu.Unlock()
-
-	switch {
-	case away && !wasAway:
+	refused = errors.As(err, &status) && status.Status().Code < http.StatusBadGateway
+	switch away := err != nil && !refused; {
+	case a.away.Swap(away) == away:
+	case away:
 		slog.Warn("Waiting for the API server; pods keep running", "server", a.host, "err", err)
-	case wasAway && !away:
+	default:
 		slog.Info("The API server is reachable", "server", a.host)
 	}
-	if refused && refusal != lastRefusal {
-		slog.Error("The API server refuses a request; retrying", "task", task, "err", err)
-	}
+	return refused
+}
+
+// reportWrite takes the outcome of a write of the given kind.
+func (a *api) reportWrite(ctx context.Context, kind string, err error) {
+	a.reached(err)
+	writes.Report(ctx, writes.Write{Target: writes.API, Kind: kind}, err)
 }

@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"net"
@@ -13,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
-	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -21,6 +19,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/kube/kubetest"
 )
 
 var errAway = errors.New("connection refused")
@@ -34,6 +34,8 @@ type world struct {
 	lease                  *coordinationv1.Lease
 	version, patches       int
 	watcher                *watch.RaceFreeFakeWatcher
+	// interfere is another writer, which gets in just before each patch of the Node.
+	interfere func(*v1.Node)
 
 	runtimeAway, noNetwork bool
 	podCIDR                string
@@ -105,50 +107,44 @@ func (w fakeNodes) Create(_ context.Context, node *v1.Node, _ metav1.CreateOptio
 	return answer(w.world, &w.apiAway, func() (*v1.Node, error) { return w.store(node), nil })
 }
 
-func (w fakeNodes) Patch(_ context.Context, name string, _ types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*v1.Node, error) {
+func (w fakeNodes) Patch(_ context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*v1.Node, error) {
 	return answer(w.world, &w.apiAway, func() (*v1.Node, error) {
 		if w.node == nil {
 			return nil, apierrors.NewNotFound(v1.Resource("nodes"), name)
 		}
-		document, err := json.Marshal(w.node)
+		if w.interfere != nil {
+			w.interfere(w.node)
+			w.store(w.node)
+		}
+		node, err := kubetest.Patched(w.node, kind, patch)
 		if err != nil {
 			return nil, err
 		}
-		if document, err = jsonpatch.MergePatch(document, patch); err != nil {
-			return nil, err
-		}
-		var node v1.Node
-		if err := json.Unmarshal(document, &node); err != nil {
-			return nil, err
-		}
-		if node.ResourceVersion != w.node.ResourceVersion {
-			return nil, apierrors.NewConflict(v1.Resource("nodes"), name, errors.New("modified"))
-		}
 		w.patches++
-		return w.store(&node), nil
+		return w.store(node), nil
 	})
 }
 
 type fakeLeases struct{ *world }
 
-func (w fakeLeases) Get(_ context.Context, name string, _ metav1.GetOptions) (*coordinationv1.Lease, error) {
+func (w fakeLeases) Create(_ context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions) (*coordinationv1.Lease, error) {
+	return answer(w.world, &w.apiAway, func() (*coordinationv1.Lease, error) {
+		w.lease = lease.DeepCopy()
+		return lease, nil
+	})
+}
+
+func (w fakeLeases) Patch(_ context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*coordinationv1.Lease, error) {
 	return answer(w.world, &w.apiAway, func() (*coordinationv1.Lease, error) {
 		if w.lease == nil {
 			return nil, apierrors.NewNotFound(coordinationv1.Resource("leases"), name)
 		}
-		return w.lease.DeepCopy(), nil
-	})
-}
-
-func (w fakeLeases) Create(ctx context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions) (*coordinationv1.Lease, error) {
-	return w.Update(ctx, lease, metav1.UpdateOptions{})
-}
-
-func (w fakeLeases) Update(_ context.Context, lease *coordinationv1.Lease, _ metav1.UpdateOptions) (*coordinationv1.Lease, error) {
-	return answer(w.world, &w.apiAway, func() (*coordinationv1.Lease, error) {
-		w.lease = lease.DeepCopy()
-		w.lease.ResourceVersion = "1"
-		return w.lease.DeepCopy(), nil
+		w.lease.ResourceVersion += "1" // as if someone else had just written it
+		lease, err := kubetest.Patched(w.lease, kind, patch)
+		if err == nil {
+			w.lease = lease.DeepCopy()
+		}
+		return lease, err
 	})
 }
 

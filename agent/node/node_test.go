@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"fmt"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -179,6 +180,28 @@ func TestAStaleWatchDoesNotUndoAnothersWrite(t *testing.T) {
 		node := f.after(readyPoll)
 		f.wantReady(node, v1.ConditionFalse, "cni plugin not initialized")
 		equal(t, "another's condition", findCondition(node, "KernelDeadlock").Status, v1.ConditionTrue)
+	})
+}
+
+func TestABusyWriterDoesNotStarveTheStatus(t *testing.T) {
+	scenario(t, func(t *testing.T, f *fixture) {
+		f.cfg.NodeIPs = parseIPs("10.0.0.5", "fd00::5")
+		f.start()
+		addresses, edits := f.after(0).Status.Addresses, 0
+		f.do(func() {
+			f.noNetwork = true
+			f.interfere = func(node *v1.Node) {
+				edits++
+				node.Status.Conditions = append(node.Status.Conditions, v1.NodeCondition{Type: v1.NodeConditionType(fmt.Sprint("Theirs", edits))})
+			}
+		})
+		f.edit(func(node *v1.Node) {
+			node.Status.Addresses = []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: "192.0.2.9"}}
+		})
+		node := f.after(readyPoll)
+		f.wantReady(node, v1.ConditionFalse, "cni plugin not initialized")
+		equal(t, "addresses", node.Status.Addresses, addresses)
+		f.do(func() { equal(t, "conditions", len(node.Status.Conditions), len(ownConditions())+edits) })
 	})
 }
 

@@ -2,13 +2,11 @@ package node
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"log/slog"
 	"maps"
 	"time"
 
-	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -42,13 +40,13 @@ func (n *Node) publishStatus(ctx context.Context) {
 		if apierrors.IsConflict(err) {
 			err = p.sync(ctx, true)
 		}
+		if err != nil || retry > 0 {
+			n.api.reportWrite(ctx, "Node status", err)
+		}
 		delay, early := time.Until(p.due), n.publish
 		if err == nil {
 			retry = 0
 		} else {
-			if !apierrors.IsConflict(err) {
-				n.api.report("update the Node", err)
-			}
 			retry = longer(retry, maxRetryDelay)
 			delay, early = retry, nil
 		}
@@ -58,7 +56,8 @@ func (n *Node) publishStatus(ctx context.Context) {
 	}
 }
 
-// sync writes the Node if it needs it. reread distrusts the watch, after a failure.
+// sync writes the Node if it needs it. After a failure or a conflict, reread distrusts
+// the watch, and writes in a way that no other writer can make fail.
 func (p *publisher) sync(ctx context.Context, reread bool) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -85,23 +84,32 @@ func (p *publisher) sync(ctx context.Context, reread bool) error {
 		p.reconcile(after)
 	}
 	// A server may drop a field whose feature is off. Sending it again would never end.
-	repeat := p.stored != nil && p.stored.ResourceVersion == before.ResourceVersion && same(after, p.sent)
+	repeat := p.sent != nil && p.stored.ResourceVersion == before.ResourceVersion && same(after, p.sent)
 	if (repeat || same(before, after)) && now.Before(p.due) {
 		return nil
 	}
 	stampHeartbeat(after, now)
-	patch, err := statusPatch(before, after)
+	kind, patchOf := types.MergePatchType, versionedPatch
+	if reread {
+		kind, patchOf = types.StrategicMergePatchType, unversionedPatch
+	}
+	patch, err := patchOf(before, after)
 	if err != nil {
 		return err
 	}
-	stored, err := p.api.nodes.Patch(ctx, before.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+	stored, err := p.api.nodes.Patch(ctx, before.Name, kind, patch, metav1.PatchOptions{}, "status")
 	if err != nil {
 		return err
 	}
-	p.api.report("update the Node", nil)
+	p.api.reached(nil)
 	p.announce(before, after)
 	stored.ManagedFields = nil
 	p.sent, p.stored, p.outdated = after, stored, watched
+	if reread {
+		// Someone may have written in between, so the reply is judged afresh.
+		p.sent = nil
+		p.publish.Send()
+	}
 	// The jitter spreads out nodes that started together.
 	p.due = now.Add(wait.Jitter(p.cfg.NodeStatusReportFrequency.Duration*9/10, 0.1))
 	return nil
@@ -110,23 +118,6 @@ func (p *publisher) sync(ctx context.Context, reread bool) error {
 // same compares the parts of a Node that the node writes.
 func same(a, b *v1.Node) bool {
 	return maps.Equal(a.Labels, b.Labels) && maps.Equal(a.Annotations, b.Annotations) && equality.Semantic.DeepEqual(a.Status, b.Status)
-}
-
-// statusPatch returns a merge patch that holds only if the Node is still at the
-// version of before. A merge patch replaces lists whole, so without that it could
-// undo a condition that someone else has just written.
-func statusPatch(before, after *v1.Node) ([]byte, error) {
-	unversioned := *before
-	unversioned.ResourceVersion = ""
-	from, err := json.Marshal(&unversioned)
-	if err != nil {
-		return nil, err
-	}
-	to, err := json.Marshal(after)
-	if err != nil {
-		return nil, err
-	}
-	return jsonpatch.CreateMergePatch(from, to)
 }
 
 // announce records an event for each transition that a write has made.

@@ -25,7 +25,7 @@ func (n *Node) register(ctx context.Context) bool {
 	}
 	for delay := time.Duration(0); ; {
 		err := n.createIfAbsent(ctx)
-		n.api.report("register the Node", err)
+		n.api.reportWrite(ctx, "Node registration", err)
 		if err == nil {
 			return true
 		}
@@ -58,11 +58,17 @@ func (n *Node) createIfAbsent(ctx context.Context) error {
 
 // watch follows the Node, which is all of that kind that a node may read.
 func (n *Node) watch(ctx context.Context) {
+	var lastRefusal string
 	mirror := kube.NewMirror(n.api.nodes, kube.MirrorOptions[*v1.Node]{
 		FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, n.cfg.NodeName).String(),
 		OnChange:      n.observe,
 		Shelf:         n.api.shelf,
-		OnError:       func(err error) { n.api.report("watch the Node", err) },
+		OnError: func(err error) {
+			if n.api.reached(err) && err.Error() != lastRefusal {
+				lastRefusal = err.Error()
+				slog.Error("The API server refuses a request; retrying", "task", "watch the Node", "err", err)
+			}
+		},
 	})
 	// A mirror retries for ever, so it ends only with ctx.
 	_ = mirror.Run(ctx)

@@ -1,0 +1,48 @@
+package node
+
+import (
+	"encoding/json"
+	"slices"
+
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/kube"
+)
+
+// versionedPatch returns a merge patch that holds only if the Node is still at the
+// version of before. A merge patch replaces lists whole, so without that it could
+// undo a condition that someone else has just written.
+func versionedPatch(before, after *v1.Node) ([]byte, error) {
+	unversioned := *before
+	unversioned.ResourceVersion = ""
+	from, err := json.Marshal(&unversioned)
+	if err != nil {
+		return nil, err
+	}
+	to, err := json.Marshal(after)
+	if err != nil {
+		return nil, err
+	}
+	return jsonpatch.CreateMergePatch(from, to)
+}
+
+// unversionedPatch returns a strategic merge patch, which merges conditions by their type.
+// It would merge addresses so too, though two may have one type, so they are replaced whole.
+func unversionedPatch(before, after *v1.Node) ([]byte, error) {
+	readdressed := *before
+	readdressed.Status.Addresses = after.Status.Addresses
+	patch, err := kube.StrategicPatch(&readdressed, after)
+	if err != nil || slices.Equal(before.Status.Addresses, after.Status.Addresses) {
+		return patch, err
+	}
+	addresses := []any{map[string]string{"$patch": "replace"}}
+	for _, address := range after.Status.Addresses {
+		addresses = append(addresses, address)
+	}
+	replacement, err := json.Marshal(map[string]any{"status": map[string]any{"addresses": addresses}})
+	if err != nil {
+		return nil, err
+	}
+	return jsonpatch.MergeMergePatches(patch, replacement)
+}
