@@ -28,6 +28,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
 
+	"keelson/internal/kube/kubetest"
 	"keelson/internal/safepath"
 	"keelson/volumes/csi"
 	"keelson/volumes/internal/disk"
@@ -226,8 +227,12 @@ func (n csiNodes) Create(_ context.Context, node *storagev1.CSINode, _ metav1.Cr
 	return node, nil
 }
 
-func (n csiNodes) Update(_ context.Context, node *storagev1.CSINode, _ metav1.UpdateOptions) (_ *storagev1.CSINode, err error) {
+func (n csiNodes) Patch(_ context.Context, _ string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (node *storagev1.CSINode, err error) {
 	n.edit(func() {
+		n.csiNode.ResourceVersion += "1" // as if someone else had just written it
+		if node, err = kubetest.Patched(n.csiNode, kind, patch); err != nil {
+			return
+		}
 		if before, after := n.csiNode.Spec.Drivers, node.Spec.Drivers; len(before) > 0 && len(after) > 0 && !equality.Semantic.DeepEqual(before[0], after[0]) {
 			err = errors.New("field is immutable")
 		} else {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"maps"
 	"math"
 	"slices"
@@ -18,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 const (
@@ -35,7 +35,7 @@ type Nodes interface {
 type CSINodes interface {
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*storagev1.CSINode, error)
 	Create(ctx context.Context, node *storagev1.CSINode, options metav1.CreateOptions) (*storagev1.CSINode, error)
-	Update(ctx context.Context, node *storagev1.CSINode, options metav1.UpdateOptions) (*storagev1.CSINode, error)
+	Patch(ctx context.Context, name string, kind types.PatchType, data []byte, options metav1.PatchOptions, subresources ...string) (*storagev1.CSINode, error)
 	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
 }
 
@@ -55,7 +55,7 @@ func (v *Volumes) followNode(ctx context.Context) {
 }
 
 // persist does some work at each signal, and again after a failure.
-func persist(ctx context.Context, signal wake.Signal, complaint string, work func(context.Context) error) {
+func persist(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
 	var retry <-chan time.Time
 	for pause := time.Duration(0); ; {
 		select {
@@ -65,7 +65,6 @@ func persist(ctx context.Context, signal wake.Signal, complaint string, work fun
 			return
 		}
 		if err := work(ctx); err != nil && ctx.Err() == nil {
-			slog.Warn(complaint, "err", err)
 			pause = min(max(2*pause, time.Second), 2*time.Minute)
 			retry = time.After(pause)
 		} else {
@@ -76,7 +75,8 @@ func persist(ctx context.Context, signal wake.Signal, complaint string, work fun
 
 // announce makes the Node and the CSINode tell of the registered drivers. What they
 // say of a driver that has not been heard from since the agent started is left alone.
-func (v *Volumes) announce(ctx context.Context) error {
+func (v *Volumes) announce(ctx context.Context) (err error) {
+	defer func() { writes.Report(ctx, writes.Write{Target: writes.API, Kind: "CSINode"}, err) }()
 	ctx, cancel := context.WithTimeout(ctx, announceTimeout)
 	defer cancel()
 	done, err := v.turns.Take(ctx, "the CSINode")
@@ -175,7 +175,15 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 			return nil
 		}
 		removes := len(next.Spec.Drivers) < len(stored.Spec.Drivers)
-		if stored, err = client.Update(ctx, next, metav1.UpdateOptions{}); err != nil || !removes {
+		// Only the node writes these fields, so the patch need name no version, and cannot lose to another writer.
+		patch, err := json.Marshal(map[string]any{
+			"metadata": map[string]any{"uid": stored.UID, "annotations": map[string]string{v1.MigratedPluginsAnnotationKey: migratedPlugins}},
+			"spec":     next.Spec,
+		})
+		if err != nil {
+			return err
+		}
+		if stored, err = client.Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil || !removes {
 			return err
 		}
 	}

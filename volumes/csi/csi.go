@@ -18,6 +18,7 @@ import (
 
 	"keelson/internal/turns"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 // Plugin is the name by which Kubernetes knows volumes of this kind.
@@ -98,11 +99,15 @@ func Buckets() []float64 { return []float64{.1, .25, .5, 1, 2.5, 5, 10, 15, 25, 
 func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
 	var running sync.WaitGroup
 	running.Go(func() { v.followNode(ctx) })
-	running.Go(func() { persist(ctx, v.unannounced, "Cannot update the CSINode", v.announce) })
+	running.Go(func() { persist(ctx, v.unannounced, v.announce) })
 	select {
 	case <-settled:
 		v.unswept.Send()
-		persist(ctx, v.unswept, "Cannot unstage a volume that no pod uses", v.sweep)
+		persist(ctx, v.unswept, func(ctx context.Context) error {
+			err := v.sweep(ctx)
+			writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "unstaging of unused volumes"}, err)
+			return err
+		})
 	case <-ctx.Done():
 	}
 	running.Wait()
