@@ -104,7 +104,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 			return nil, err
 		}
 	}
-	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.runPods)
+	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.runPods, a.runCgroups)
 	if *cfg.MakeIPTablesUtilChains {
 		a.parts = append(a.parts, hostrules.Run)
 	}
@@ -114,6 +114,14 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 // Run works until ctx ends or a part fails. Pods keep running afterwards.
 func (a *Agent) Run(ctx context.Context) error {
 	return errors.Join(runAll(ctx, a.parts...), a.runtime.Close())
+}
+
+func (a *Agent) runCgroups(ctx context.Context) error {
+	tree, err := a.cgroups(ctx)
+	if err != nil {
+		return err
+	}
+	return tree.Run(ctx)
 }
 
 // runAll runs parts side by side, and stops them all when one fails.

@@ -53,7 +53,7 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 		t.applied[pod.UID] = want
 		t.mu.Unlock()
 	}
-	t.balance()
+	_ = t.balance()
 	return nil
 }
 

@@ -35,7 +35,7 @@ func (t *Tree) Remove(uid types.UID) error {
 	delete(t.applied, uid)
 	t.mu.Unlock()
 	if counted {
-		t.balance()
+		_ = t.balance()
 	}
 	for _, class := range classes() {
 		if err := t.remove(t.nameOf(class, uid)); err != nil {

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -32,8 +31,6 @@ func (t *Tree) enforce(r Reservation) error {
 		l.shares = shares(cpu.MilliValue())
 	}
 	switch err := t.update(n, l); {
-	case errors.Is(err, errInUse):
-		slog.Warn("Daemons use more than is reserved for them, so their limit stays until the next start", "field", r.Field, "err", err)
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%s: the cgroup must exist, with a controller for each reserved resource: %w", r.Field, err)
 	case err != nil:

@@ -1,12 +1,18 @@
 package cgroup
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"log/slog"
+	"math"
 	"path/filepath"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 // Setup makes kubepods and its tiers, or brings them up to date, and enforces the reservations.
@@ -19,10 +25,6 @@ func (t *Tree) Setup() error {
 			return err
 		}
 	}
-	node := nodeLimits(t.options)
-	if t.mounts.byController["pids"] == "" {
-		node.pids = 0
-	}
 	if err := t.delegate(); err != nil {
 		return err
 	}
@@ -32,15 +34,11 @@ func (t *Tree) Setup() error {
 			return fmt.Errorf("find the sizes of huge pages: %w", err)
 		}
 	}
-	if err := t.update(t.kubepods, node); errors.Is(err, errInUse) {
-		slog.Warn("Pods use more than the node now allows them, so the old limit stays until the next start", "err", err)
-	} else if err != nil {
+	inUse, err := t.limitNode()
+	if err != nil {
 		return err
-	}
-	for _, r := range t.options.Reservations {
-		if err := t.enforce(r); err != nil {
-			return err
-		}
+	} else if inUse != nil {
+		t.refused.Send()
 	}
 	bestEffort := limits{shares: minShares}
 	if t.options.QOSReservedPercent == nil { // an earlier start may have had it
@@ -50,6 +48,44 @@ func (t *Tree) Setup() error {
 		}
 	}
 	return t.update(t.tierOf(v1.PodQOSBestEffort), bestEffort)
+}
+
+// limitNode limits all pods together, and the machine's daemons. inUse has the
+// limits that cgroup v1 refuses for now, because more than that is in use.
+func (t *Tree) limitNode() (inUse, _ error) {
+	node := nodeLimits(t.options)
+	if t.mounts.byController["pids"] == "" {
+		node.pids = 0
+	}
+	outcomes := []error{t.update(t.kubepods, node)}
+	for _, r := range t.options.Reservations {
+		outcomes = append(outcomes, t.enforce(r))
+	}
+	for _, err := range outcomes {
+		if err != nil && !errors.Is(err, errInUse) {
+			return nil, err
+		}
+	}
+	return errors.Join(outcomes...), nil
+}
+
+// Run writes again, until the kernel takes them, the limits above the pods that it has refused.
+func (t *Tree) Run(ctx context.Context) error {
+	for {
+		select {
+		case <-t.refused:
+		case <-ctx.Done():
+			return nil
+		}
+		for pause := (wait.Backoff{Duration: time.Second, Factor: 2, Steps: math.MaxInt, Cap: time.Minute}); ; {
+			inUse, err := t.limitNode()
+			err = errors.Join(inUse, err, t.balance())
+			writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "node cgroups"}, err)
+			if err == nil || !wake.Sleep(ctx, pause.Step(), nil) {
+				break
+			}
+		}
+	}
 }
 
 // delegate hands the controllers down to the pods' cgroups, as cgroup v2 requires.

@@ -2,7 +2,6 @@ package cgroup
 
 import (
 	"errors"
-	"log/slog"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -64,29 +63,30 @@ func tiersFor(d demands, o Options) tiers {
 }
 
 // balance brings the tiers up to date. One caller at a time writes, and goes
-// on until it has caught up, so no pod waits for another.
-func (t *Tree) balance() {
+// on until it has caught up, so no pod waits for another. Run tries again after
+// a failure, for which no single pod should fail.
+func (t *Tree) balance() (err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for tried := t.tiers; !t.balancing; {
 		want := tiersFor(t.demands, t.options)
 		if want == tried {
-			return
+			return err
 		}
 		t.balancing = true
 		t.mu.Unlock()
-		err := t.setTier(v1.PodQOSBurstable, limits{shares: want.burstableShares, memory: want.burstableMemory})
+		err = t.setTier(v1.PodQOSBurstable, limits{shares: want.burstableShares, memory: want.burstableMemory})
 		if want.bestEffortMemory != 0 {
 			err = errors.Join(err, t.setTier(v1.PodQOSBestEffort, limits{memory: want.bestEffortMemory}))
 		}
 		t.mu.Lock()
 		t.balancing, t.tiers, tried = false, want, want
 		if err != nil {
-			// The next call tries again. No single pod should fail for it.
-			slog.Warn("Cannot set the limits of the Burstable and BestEffort pods", "err", err)
 			t.tiers = tiers{}
+			t.refused.Send()
 		}
 	}
+	return nil
 }
 
 // setTier at least stops a tier from growing if cgroup v1 refuses a memory limit below its usage.

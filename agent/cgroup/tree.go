@@ -22,6 +22,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/podspec"
+	"keelson/internal/wake"
 )
 
 // Options are the node's settings for cgroups.
@@ -55,6 +56,8 @@ type Tree struct {
 	systemd  slicer // nil under the cgroupfs driver
 	kubepods name
 	sizes    []pageSize
+	// refused wakes Run.
+	refused wake.Signal
 
 	mu        sync.Mutex
 	applied   map[types.UID]limits
@@ -70,7 +73,7 @@ func New(o Options) (*Tree, error) {
 
 func newTree(o Options, mount string, k kernel, systemd slicer) (*Tree, error) {
 	o.CPUCFSQuotaPeriod = cmp.Or(o.CPUCFSQuotaPeriod, defaultPeriod)
-	t := &Tree{options: o, mount: mount, kernel: k, applied: map[types.UID]limits{}, demands: newDemands()}
+	t := &Tree{options: o, mount: mount, kernel: k, refused: wake.New(), applied: map[types.UID]limits{}, demands: newDemands()}
 	switch o.Driver {
 	case "", "cgroupfs":
 	case "systemd":
