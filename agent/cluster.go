@@ -86,4 +86,7 @@ type manifests struct {
 	mirrors *source.Mirrors
 }
 
-func (m *manifests) Mirror(static, mirrors []*v1.Pod) { m.mirrors.Set(static, mirrors) }
+func (m *manifests) Mirror(static, mirrors []*v1.Pod) {
+	m.SetMirrors(mirrors)
+	m.mirrors.Set(static, mirrors)
+}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/podspec"
@@ -87,7 +88,9 @@ func (f *files) scan(w *watch) []reading {
 		if err != nil {
 			add(reading{err: err}, path)
 		} else {
-			add(f.parser.parse(path, data), path)
+			r := f.parser.parse(path, data)
+			r.changed = changedAt(path)
+			add(r, path)
 		}
 	}
 	if _, known := f.known[f.path]; listErr != nil && !known {
@@ -110,6 +113,15 @@ func (f *files) scan(w *watch) []reading {
 	f.parser.keep(present)
 	slices.SortFunc(readings, func(a, b reading) int { return strings.Compare(a.origin, b.origin) })
 	return readings
+}
+
+// changedAt goes by the inodes of a file and of a link to it, since a copy may keep an old time of modification.
+func changedAt(path string) time.Time {
+	var file, link unix.Stat_t
+	if unix.Stat(path, &file) != nil || unix.Lstat(path, &link) != nil {
+		return time.Time{}
+	}
+	return time.Unix(0, max(file.Ctim.Nano(), link.Ctim.Nano()))
 }
 
 // list returns the paths of the manifests. A path that does not exist has none.

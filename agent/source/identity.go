@@ -11,6 +11,8 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -52,10 +54,11 @@ func identify(m manifest, uid types.UID, now time.Time) *v1.Pod {
 
 // A sandbox is the runtime's trace of a static pod.
 type sandbox struct {
-	pod    types.NamespacedName
-	uid    types.UID
-	source string
-	ready  bool
+	pod     types.NamespacedName
+	uid     types.UID
+	source  string
+	ready   bool
+	created time.Time
 }
 
 // staticSandboxes picks the sandboxes of static pods, the newest first.
@@ -67,7 +70,7 @@ func staticSandboxes(all []*rt.PodSandbox) []sandbox {
 		if podspec.IsStaticSource(s.Annotations) && meta.GetUid() != "" {
 			found = append(found, sandbox{
 				pod: types.NamespacedName{Namespace: meta.GetNamespace(), Name: meta.GetName()},
-				uid: types.UID(meta.GetUid()), source: source, ready: s.State == rt.PodSandboxState_SANDBOX_READY,
+				uid: types.UID(meta.GetUid()), source: source, ready: s.State == rt.PodSandboxState_SANDBOX_READY, created: time.Unix(0, s.CreatedAt),
 			})
 		}
 	}
@@ -90,7 +93,10 @@ func (r *record) takeOver(sandboxes []sandbox, entries []entry, readings []readi
 		}
 		broken := func(rd reading) bool { return blind(rd) && rd.err != nil }
 		if i := slices.IndexFunc(entries, named); i >= 0 {
-			r.adopt(s.uid, entries[i].Digest)
+			older := func(rd reading) bool {
+				return rd.origin == entries[i].Origin && !rd.changed.IsZero() && rd.changed.Before(s.created)
+			}
+			r.adopt(adoption{s.uid, entries[i].Digest, !slices.ContainsFunc(readings, older)})
 		} else if !slices.ContainsFunc(r.Entries, named) && slices.ContainsFunc(readings, blind) {
 			unexplained = append(unexplained, s)
 			if slices.ContainsFunc(readings, broken) && s.source == podspec.SourceFile && !r.knows(s.uid) {
@@ -103,15 +109,41 @@ func (r *record) takeOver(sandboxes []sandbox, entries []entry, readings []readi
 }
 
 // adopt notes that a running sandbox stands for a digest, unless it is known to stand for another.
-func (r *record) adopt(uid types.UID, digest string) {
-	own := uid == ownUID(digest)
-	if !own && r.knows(uid) {
+func (r *record) adopt(found adoption) {
+	own := found.UID == ownUID(found.Digest)
+	if !own && r.knows(found.UID) {
 		return
 	}
-	r.Adopted = slices.DeleteFunc(r.Adopted, func(a adoption) bool { return a.Digest == digest })
+	r.Adopted = slices.DeleteFunc(r.Adopted, func(a adoption) bool { return a.Digest == found.Digest })
 	if !own {
-		r.Adopted = append(r.Adopted, adoption{uid, digest})
+		r.Adopted = append(r.Adopted, found)
 	}
+}
+
+// check ends each adoption whose manifest is not the one that the kubelet's mirror pod shows:
+// it was edited after the kubelet had stopped.
+func (r *record) check(entries []entry, mirrors []*v1.Pod) {
+	for i, a := range r.Adopted {
+		e := slices.IndexFunc(entries, func(e entry) bool { return e.Digest == a.Digest })
+		m := slices.IndexFunc(mirrors, func(m *v1.Pod) bool { return m.Annotations[podspec.MirrorAnnotation] == string(a.UID) })
+		if !a.Unchecked || e < 0 || m < 0 {
+			continue
+		}
+		if r.Adopted[i].Unchecked = false; !mirrorShows(mirrors[m], entries[e].Pod) {
+			r.Adopted[i].Digest = ""
+		}
+	}
+}
+
+// mirrorShows leaves out what the API server's admission and controllers add to a pod.
+func mirrorShows(mirror, pod *v1.Pod) bool {
+	spec := mirror.Spec
+	spec.Priority, spec.PreemptionPolicy = pod.Spec.Priority, pod.Spec.PreemptionPolicy
+	spec.Tolerations, spec.NodeSelector, spec.Overhead = pod.Spec.Tolerations, pod.Spec.NodeSelector, pod.Spec.Overhead
+	within := func(some, all map[string]string) bool {
+		return labels.SelectorFromValidatedSet(some).Matches(labels.Set(all))
+	}
+	return equality.Semantic.DeepEqual(spec, pod.Spec) && within(pod.Labels, mirror.Labels) && within(pod.Annotations, mirror.Annotations)
 }
 
 // knows reports whether it is settled which manifest a UID stands for.

@@ -3,6 +3,7 @@ package source
 import (
 	"fmt"
 	"log/slog"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -27,6 +28,8 @@ type reading struct {
 	manifests      []manifest
 	warnings       []string
 	err            error
+	// changed is when the file was last written or replaced, if that is known.
+	changed time.Time
 	// unsettled means that the file is being written, or may be about to come back.
 	unsettled bool
 }

@@ -30,6 +30,9 @@ type record struct {
 type adoption struct {
 	UID    types.UID `json:"uid"`
 	Digest string    `json:"digest"`
+	// Unchecked is true of a manifest that was written after the sandbox was made, and
+	// has yet to be compared with the kubelet's mirror pod.
+	Unchecked bool `json:"unchecked,omitempty"`
 }
 
 // loadRecord reads the record. One that is damaged is set aside.

@@ -41,6 +41,10 @@ type Static struct {
 	options  StaticOptions
 	onChange func(pods []*v1.Pod)
 	held     atomic.Pointer[sets.Set[types.NamespacedName]]
+	mirrors  atomic.Pointer[[]*v1.Pod]
+	// unchecked is true while an adoption waits for its mirror pod, and mirrored then wakes Run.
+	unchecked atomic.Bool
+	mirrored  wake.Signal
 
 	// The rest belongs to Run.
 	record    record
@@ -59,7 +63,7 @@ type batch struct {
 // which it must not modify, first when every source has been tried once, and
 // then whenever the set or an answer of Holds changes.
 func NewStatic(options StaticOptions, onChange func(pods []*v1.Pod)) *Static {
-	return &Static{options: options, onChange: onChange}
+	return &Static{options: options, onChange: onChange, mirrored: wake.New()}
 }
 
 // Holds reports whether a running static pod must be left alone because its
@@ -68,6 +72,13 @@ func NewStatic(options StaticOptions, onChange func(pods []*v1.Pod)) *Static {
 func (s *Static) Holds(namespace, name string) bool {
 	held := s.held.Load()
 	return held != nil && held.Has(types.NamespacedName{Namespace: namespace, Name: name})
+}
+
+// SetMirrors gives this node's mirror pods in the API. It never blocks.
+func (s *Static) SetMirrors(mirrors []*v1.Pod) {
+	if s.mirrors.Store(&mirrors); s.unchecked.Load() {
+		s.mirrored.Send()
+	}
 }
 
 // Run follows the sources until ctx ends.
@@ -104,6 +115,7 @@ func (s *Static) Run(ctx context.Context) error {
 		select {
 		case b := <-batches:
 			latest[b.source] = b.readings
+		case <-s.mirrored:
 		case <-ctx.Done():
 			return nil
 		}
@@ -133,6 +145,10 @@ func (s *Static) update(readings []reading) {
 	s.report(problems)
 	s.sandboxes = s.record.takeOver(s.sandboxes, entries, readings)
 	s.record.Entries = entries
+	s.unchecked.Store(slices.ContainsFunc(s.record.Adopted, func(a adoption) bool { return a.Unchecked }))
+	if mirrors := s.mirrors.Load(); mirrors != nil {
+		s.record.check(entries, *mirrors)
+	}
 	for _, sb := range s.sandboxes {
 		held.Insert(sb.pod)
 	}

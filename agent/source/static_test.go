@@ -230,6 +230,30 @@ func TestTakeoverKeepsTheKubeletsUIDUntilAnEdit(t *testing.T) {
 	}
 }
 
+func TestAnEditMadeAfterTheKubeletStoppedIsFoundByItsMirrorPod(t *testing.T) {
+	for _, edited := range []bool{false, true} {
+		r := newRig(t)
+		r.write("web.yaml", version("2"))
+		mirror := mirrorOf(r.start(kubeletUID)[0], &v1.Node{}).DeepCopy()
+		mirror.Spec.Priority, mirror.Annotations["admitted-by"] = new(int32(0)), "a webhook"
+		if edited {
+			mirror.Spec.Containers[0].Args = []string{"--removed-since"}
+		}
+		r.start(kubeletUID) // the doubt outlives a restart
+		r.SetMirrors([]*v1.Pod{mirror})
+		r.write("other.yaml", strings.Replace(web, "name: web", "name: other", 1))
+		pods := r.next()
+		for len(pods) < 2 {
+			pods = r.next()
+		}
+		for _, pods := range [][]*v1.Pod{pods, r.start(kubeletUID)} {
+			if replaced := pods[1].UID != kubeletUID; replaced != edited {
+				t.Errorf("edited = %v, and the UID is %s", edited, pods[1].UID)
+			}
+		}
+	}
+}
+
 func TestDamagedRecordHidesNoEdit(t *testing.T) {
 	r := newRig(t)
 	r.write("web.yaml", web)
