@@ -24,6 +24,7 @@ import (
 	"keelson/agent/resources/podresources"
 	"keelson/agent/resources/topology"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 type deviceParts struct {
@@ -76,6 +77,7 @@ func (a *Agent) overwriteResources(ctx context.Context, amounts v1.ResourceList)
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	_, err = a.client.Nodes().Patch(ctx, a.cfg.NodeName, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+	writes.Report(ctx, writes.Write{Target: writes.API, Kind: "Node resources"}, err)
 	return err
 }
 

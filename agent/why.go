@@ -17,7 +17,7 @@ import (
 // wireWhy builds what explains the node: the answers to `keelson why`, and traces.
 func (a *Agent) wireWhy() error {
 	handler := diagnose.Sources{
-		Dossiers: a.pods.pool.Dossiers, Node: a.node.Current, Standings: a.evictor.Explain,
+		Dossiers: a.pods.pool.Dossiers, Node: a.node.Current, Standings: a.evictor.Explain, Failures: a.failures,
 		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy, PodNetwork: a.podNetwork(),
 		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, a.runtime, sandbox) },
 	}.Handler()

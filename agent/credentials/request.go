@@ -1,6 +1,7 @@
 package credentials
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
@@ -20,6 +21,7 @@ import (
 
 	"keelson/internal/kube"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 type csr = certificatesv1.CertificateSigningRequest
@@ -58,7 +60,6 @@ type applicant struct {
 	pending *application
 	last    issue
 	pause   time.Duration
-	logged  string
 }
 
 type application struct {
@@ -139,15 +140,12 @@ func usable(certPEM, keyPEM []byte) (tls.Certificate, error) {
 
 // settle ends an attempt. After a failure it says why, and waits for the next.
 func (a *applicant) settle(ctx context.Context, err error) {
+	writes.Report(ctx, writes.Write{Target: writes.API, Kind: "certificate request", Object: a.role}, cmp.Or(ctx.Err(), err))
 	if err == nil || ctx.Err() != nil {
-		a.pause, a.logged = 0, ""
+		a.pause = 0
 		return
 	}
 	a.failures.Inc()
-	if err.Error() != a.logged {
-		a.logged = err.Error()
-		slog.Warn("Cannot obtain a "+a.role+" certificate; will retry", "err", err)
-	}
 	if errors.Is(err, errRefused) || errors.Is(err, errUnused) {
 		a.pause = min(max(2*a.pause, lastRetry), lastRefusedRetry)
 	} else {

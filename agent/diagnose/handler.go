@@ -16,6 +16,7 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri/logs"
 	"keelson/eviction"
+	"keelson/internal/writes"
 	"keelson/network/cni"
 	"keelson/why"
 )
@@ -31,6 +32,8 @@ type Sources struct {
 	Dossiers  func() []pod.Dossier
 	Node      func() *v1.Node
 	Standings func(context.Context) []eviction.Standing
+	// Failures lists the writes that keep failing.
+	Failures *writes.Failures
 	// Reach makes one short request to the API server.
 	Reach func(context.Context) error
 	// Secrets returns the values of the Secrets that a pod names, and whether those are all.
@@ -72,7 +75,8 @@ func (s Sources) Handler() http.Handler {
 func (s Sources) node(r *http.Request) ([]why.Report, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
 	defer cancel()
-	return []why.Report{explainNode(s.Node(), s.Standings(ctx), s.Reach(r.Context()), time.Now())}, nil
+	report := explainNode(s.Node(), s.Standings(ctx), s.Reach(r.Context()), time.Now())
+	return []why.Report{withFailingWrites(report, s.Failures.List(), time.Now())}, nil
 }
 
 func (s Sources) pods(r *http.Request) ([]why.Report, error) {
@@ -80,12 +84,14 @@ func (s Sources) pods(r *http.Request) ([]why.Report, error) {
 	ended, cancel := context.WithCancel(r.Context())
 	cancel()
 	var reports []why.Report
+	failing := s.Failures.List()
 	for _, d := range s.Dossiers() {
 		if namespace := r.PathValue("namespace"); namespace != "" && d.Pod.Namespace != namespace {
 			continue
 		}
 		secrets, whole := s.Secrets(ended, d.Pod)
 		report := explainPod(d, output{withheld: !whole}, time.Now())
+		report = withFailingWrites(report, writesOf(d.Pod, failing), time.Now())
 		report.Steps = nil
 		reports = append(reports, hidden(report, secrets))
 	}
@@ -108,6 +114,7 @@ func (s Sources) pod(r *http.Request) ([]why.Report, error) {
 		lines, _ := promptly(r.Context(), func(context.Context) []string { return lastLines(path) })
 		return lines
 	}}, time.Now())
+	report = withFailingWrites(report, writesOf(d.Pod, s.Failures.List()), time.Now())
 	if sandboxes := d.Held.Sandboxes; !d.Ending && !d.Pod.Spec.HostNetwork && len(sandboxes) > 0 && sandboxes[0].Ready {
 		err, answered := promptly(r.Context(), func(ctx context.Context) error { return s.CheckNetwork(ctx, sandboxes[0].ID) })
 		if answered && !errors.Is(err, cni.ErrUnchecked) {

@@ -3,7 +3,6 @@ package source
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"maps"
 	"slices"
 	"sync/atomic"
@@ -17,6 +16,7 @@ import (
 	"keelson/internal/kube"
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 const (
@@ -48,9 +48,9 @@ type mirrorChange struct {
 // An attempt is the history of one change. Success does not end it: only the
 // watch can say that the change took, and was not undone at once.
 type attempt struct {
-	next   time.Time
-	pause  time.Duration
-	logged string
+	next  time.Time
+	pause time.Duration
+	write writes.Write
 }
 
 // NewMirrors prepares to keep mirror pods. With a nil client it does nothing.
@@ -127,14 +127,18 @@ func (m *Mirrors) try(ctx context.Context, changes []mirrorChange, before map[ty
 			err := m.apply(ctx, change)
 			// The first refusals are usual: the Node is being registered, or the watch lags.
 			early := a.pause < lastRetry && (errors.Is(err, errNoNode) || apierrors.IsAlreadyExists(err))
-			if err != nil && !early && err.Error() != a.logged && ctx.Err() == nil {
-				a.logged = err.Error()
-				slog.Warn("Cannot update a mirror pod; its static pod is not affected", "pod", keyOf(change.pod).String(), "err", err)
+			if a.write = (writes.Write{Target: writes.API, Kind: "mirror pod", Object: keyOf(change.pod).String()}); !early {
+				writes.Report(ctx, a.write, err)
 			}
 			a.pause = min(max(2*a.pause, firstRetry), lastRetry)
 			a.next = time.Now().Add(a.pause)
 		}
 		after[change.pod.UID] = a
+	}
+	for uid, a := range before {
+		if _, wanted := after[uid]; !wanted {
+			writes.Report(ctx, a.write, nil)
+		}
 	}
 	return after
 }

@@ -34,8 +34,8 @@ func (t Target) String() string {
 const (
 	// persistent is how many failures in a row make a write one that keeps failing.
 	persistent = 2
-	// abandoned is longer than any caller's pause between two tries.
-	abandoned = 10 * time.Minute
+	// abandoned is longer than any caller's time between two outcomes.
+	abandoned = 20 * time.Minute
 )
 
 // A Write names something that Keelson keeps up to date, and retries when that fails.
@@ -92,7 +92,7 @@ func From(ctx context.Context) *Failures {
 
 // Report takes the outcome of one try. A nil error says that the write has succeeded
 // or is no longer wanted, and so does the error of a cancelled context. A caller that
-// gives up should say so, or the write stays on the list for ten more minutes.
+// gives up should say so, or the write stays on the list for twenty more minutes.
 func Report(ctx context.Context, w Write, err error) {
 	f := From(ctx)
 	if f == nil {

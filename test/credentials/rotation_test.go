@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -104,7 +105,13 @@ func TestANodeJoinsWithATokenAndRotatesWithNoFailedRequest(t *testing.T) {
 	f.Must(node.WaitReady(f.Ctx))
 	f.Eventually("a serving certificate", f.serves)
 	f.On(node, "rm "+f.dir+"/bootstrap.conf") // as kubeadm does
-	refused, joined, logged := f.refusals(), time.Now(), len(f.log())
+	scrape := func() []byte {
+		metrics, err := f.Client.CoreV1().RESTClient().Get().AbsPath("/api/v1/nodes", node.Name, "proxy/metrics").DoRaw(f.Ctx)
+		f.Must(err)
+		return metrics
+	}
+	renewErrors := regexp.MustCompile(`(?m)^\w+_renew_errors .*$`)
+	refused, joined, logged, failed := f.refusals(), time.Now(), len(f.log()), renewErrors.FindAllString(string(scrape()), -1)
 
 	served := map[string]bool{}
 	issued := func(signer string) (n int) {
@@ -136,12 +143,14 @@ func TestANodeJoinsWithATokenAndRotatesWithNoFailedRequest(t *testing.T) {
 	if now := f.refusals(); now != refused {
 		t.Errorf("the API server's refusals went from %q to %q", refused, now)
 	}
-	failure := regexp.MustCompile(`(?m)^.*(Unauthorized|Cannot obtain|x509|tls: |connection (lost|force closed)|use of closed network).*$`)
+	failure := regexp.MustCompile(`(?m)^.*(Unauthorized|keeps failing|x509|tls: |connection (lost|force closed)|use of closed network).*$`)
 	if lines := failure.FindAllString(f.log()[logged:], -1); len(lines) > 0 {
 		t.Errorf("requests failed:\n%s", strings.Join(lines, "\n"))
 	}
-	metrics, err := f.Client.CoreV1().RESTClient().Get().AbsPath("/api/v1/nodes", node.Name, "proxy/metrics").DoRaw(f.Ctx)
-	f.Must(err)
+	metrics := scrape()
+	if now := renewErrors.FindAllString(string(metrics), -1); len(now) != 2 || !slices.Equal(now, failed) {
+		t.Errorf("failed renewals went from %q to %q", failed, now)
+	}
 	for _, line := range []string{`client_ttl_seconds \d\d?`, `server_ttl_seconds \d\d?`, `client_expiration_renew_errors \d+`, `server_rotation_seconds_count [1-9]\d*`} {
 		if !regexp.MustCompile(`(?m)^kubelet_certificate_manager_` + line + `$`).Match(metrics) {
 			t.Errorf("/metrics has no line like kubelet_certificate_manager_%s", line)

@@ -1,9 +1,9 @@
 package cpus
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"log/slog"
 	"maps"
 	"sync"
 	"time"
@@ -16,6 +16,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/spec"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 const (
@@ -165,9 +166,10 @@ func (m *Mover) move(ctx context.Context, c *rt.Container, r *rt.LinuxContainerR
 	call, cancel := context.WithTimeout(ctx, moveTimeout)
 	defer cancel()
 	_, err := m.runtime.UpdateContainerResources(call, &rt.UpdateContainerResourcesRequest{ContainerId: c.GetId(), Linux: r})
-	if cri.IgnoreNotFound(err) != nil && ctx.Err() == nil {
-		slog.Warn("Cannot move a container to its CPUs, and will try again",
-			"pod", c.GetLabels()[spec.LabelPodName], "container", c.GetMetadata().GetName(), "cpus", r.GetCpusetCpus(), "err", cri.Message(err))
-	}
+	labels := c.GetLabels()
+	writes.Report(ctx, writes.Write{
+		Target: writes.Kernel, Kind: "container CPUs", Pod: types.UID(labels[spec.LabelPodUID]),
+		Object: labels[spec.LabelPodNamespace] + "/" + labels[spec.LabelPodName] + "/" + c.GetMetadata().GetName(),
+	}, cmp.Or(ctx.Err(), cri.IgnoreNotFound(err)))
 	return err == nil
 }

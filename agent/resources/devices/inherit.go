@@ -2,15 +2,19 @@ package devices
 
 import (
 	"context"
-	"log/slog"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	quantity "k8s.io/apimachinery/pkg/api/resource"
+
+	"keelson/internal/wake"
 )
 
-// watchLag is ample time for the agent's copy of the Node to show a change.
-const watchLag = 30 * time.Second
+const (
+	// watchLag is ample time for the agent's copy of the Node to show a change.
+	watchLag    = 30 * time.Second
+	disownRetry = 10 * time.Second
+)
 
 // disown zeroes the extended resources that a new machine finds on the Node of its predecessor.
 // Nothing here says that they are a plugin's, so pods would start without their devices.
@@ -20,6 +24,15 @@ func (d *Devices) disown(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+	for d.zeroUnknown(ctx) != nil {
+		if !wake.Sleep(ctx, disownRetry, nil) {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (d *Devices) zeroUnknown(ctx context.Context) error {
 	capacity, zeroes := d.Node.Current().Status.Capacity, v1.ResourceList{}
 	d.mu.Lock()
 	for _, listed := range requests(capacity) {
@@ -31,13 +44,9 @@ func (d *Devices) disown(ctx context.Context) error {
 	if len(zeroes) == 0 {
 		return nil
 	}
-	doubt := watchLag
-	if err := d.Overwrite(ctx, zeroes); err != nil {
-		slog.Warn("Cannot zero the extended resources that the Node had before this machine", "err", err)
-		doubt = grace
-	}
+	err := d.Overwrite(ctx, zeroes)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.doubt = time.Now().Add(doubt)
-	return nil
+	d.doubt = time.Now().Add(watchLag)
+	return err
 }

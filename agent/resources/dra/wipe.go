@@ -10,6 +10,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"keelson/internal/writes"
 )
 
 // wipeDelay lets a driver restart, or register after the agent's start, without losing its ResourceSlices.
@@ -31,10 +33,7 @@ func (d *Drivers) wipeAbsent(ctx context.Context) error {
 			if err != nil {
 				again = wipeDelay
 			}
-			// The Node's own loop reports an outage.
-			if apierrors.ReasonForError(err) != metav1.StatusReasonUnknown {
-				slog.Warn("Cannot remove the ResourceSlices of absent DRA drivers", "err", err)
-			}
+			writes.Report(ctx, writes.Write{Target: writes.API, Kind: "removal of ResourceSlices"}, err)
 			if again > 0 {
 				next = time.After(again)
 			}
