@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -23,6 +24,8 @@ const (
 	execAttempts = 3
 	// maxCommand bounds an expanded command. It is Linux's usual ARG_MAX.
 	maxCommand = 2 << 20
+	// usualReply is the most output that any number of a pod's probes may bring at once.
+	usualReply = 256 << 10
 )
 
 // A Runtime runs commands in containers.
@@ -39,7 +42,7 @@ func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAc
 	ctx, cancel := context.WithTimeout(ctx, timeout+execSlack)
 	defer cancel()
 	for attempt := 1; ; attempt++ {
-		reply, err := runtime.ExecSync(ctx, request)
+		reply, err := runProbeCommand(ctx, runtime, t, request)
 		switch {
 		case err == nil && reply.ExitCode == 0:
 			return finding{verdict: succeeded}, nil
@@ -51,6 +54,35 @@ func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAc
 			return finding{}, err
 		}
 	}
+}
+
+// runProbeCommand runs a probe's command. gRPC holds a reply whole, so the probes of one pod
+// that have been found to print much take turns.
+func runProbeCommand(ctx context.Context, runtime Runtime, t Target, request *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
+	if t.large == nil {
+		return runtime.ExecSync(ctx, request, clipReply())
+	}
+	if !t.large.seen.Load() {
+		reply, err := runtime.ExecSync(ctx, request, clipReply(), grpc.MaxCallRecvMsgSize(usualReply))
+		if status.Code(err) != codes.ResourceExhausted {
+			return reply, err
+		}
+		t.large.seen.Store(true)
+	}
+	select {
+	case t.large.turn <- struct{}{}:
+		defer func() { <-t.large.turn }()
+		return runtime.ExecSync(ctx, request, clipReply())
+	case <-ctx.Done():
+		return nil, fmt.Errorf("wait for the pod's other probes that print over %d KiB: %w", usualReply>>10, ctx.Err())
+	}
+}
+
+// largeReplies is what a container needs for probes that print more than usualReply.
+type largeReplies struct {
+	seen atomic.Bool
+	// turn has room for one, and is shared by the pod's containers.
+	turn chan struct{}
 }
 
 func output(reply *rt.ExecSyncResponse) string {

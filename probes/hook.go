@@ -40,7 +40,7 @@ func Hook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, co
 }
 
 func execHook(ctx context.Context, runtime Runtime, containerID string, command []string) error {
-	reply, err := runtime.ExecSync(ctx, &rt.ExecSyncRequest{ContainerId: containerID, Cmd: command})
+	reply, err := runtime.ExecSync(ctx, &rt.ExecSyncRequest{ContainerId: containerID, Cmd: command}, clipReply())
 	if err != nil {
 		return fmt.Errorf("run %q: %w", strings.Join(command, " "), err)
 	}

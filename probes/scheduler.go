@@ -46,6 +46,9 @@ type Target struct {
 	// Adopted is what the last published status said of a container that was
 	// found running. It holds until a probe fails its threshold.
 	Adopted Result
+
+	// large is set by the scheduler.
+	large *largeReplies
 }
 
 // A Result is what a container's probes have shown so far.
@@ -98,7 +101,9 @@ func (s *Scheduler) Run(ctx context.Context) error {
 func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	var turn chan struct{}
 	for _, c := range s.pods[uid] {
+		turn = c.target.large.turn
 		id := c.target.ContainerID
 		if !slices.ContainsFunc(targets, func(t Target) bool { return t.ContainerID == id }) {
 			c.stop(Startup, Readiness, Liveness)
@@ -111,8 +116,13 @@ func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake
 	}
 	for _, target := range targets {
 		c, known := s.containers[target.ContainerID]
-		if !known {
-			c = &container{result: initialResult(target)}
+		if turn == nil {
+			turn = make(chan struct{}, 1)
+		}
+		if known {
+			target.large = c.target.large
+		} else {
+			c, target.large = &container{result: initialResult(target)}, &largeReplies{turn: turn}
 			s.containers[target.ContainerID] = c
 		}
 		c.target, c.terminating, c.wake = target, terminating, wake
