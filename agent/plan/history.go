@@ -48,12 +48,15 @@ func (s *State) Runs(name string) []*cri.Container {
 func (s *State) Latest(name string) *cri.Container {
 	var held *cri.Container
 	for _, c := range s.Runtime.Containers {
-		if s.tried(c, name) && !s.interrupted(c) {
+		if c.Name == name && s.startLost(c) {
+			held = lostRun(c)
+			break
+		} else if s.tried(c, name) && !s.interrupted(c) {
 			held = c
 			break
 		}
 	}
-	if last := s.LastStatus(name); last != nil && last.ContainerID != "" && (held == nil || held.RestartCount < last.RestartCount) {
+	if last := s.LastStatus(name); last != nil && last.ContainerID != "" && (held == nil || held.RestartCount < last.RestartCount || reportedLost(last, held) && s.RunsOnce(name)) {
 		return s.remembered(last)
 	}
 	return held
@@ -75,17 +78,11 @@ func (s *State) interrupted(c *cri.Container) bool {
 	if !c.Exited() || c.Reason != "StartError" || s.Notes[c.ID].StartRefused {
 		return false
 	}
-	if s.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && mayHaveRun(c) {
+	if s.RunsOnce(c.Name) && mayHaveRun(c) {
 		return false
 	}
 	last := s.LastStatus(c.Name)
 	return last == nil || RuntimeID(last.ContainerID) != c.ID
-}
-
-// mayHaveRun reports whether containerd gave up a start at one of its last two steps,
-// by when the process may have begun. A pod that never restarts must not run it again.
-func mayHaveRun(c *cri.Container) bool {
-	return strings.HasPrefix(c.Message, "failed to start containerd task") || strings.HasPrefix(c.Message, "failed to update container")
 }
 
 // LastStatus returns what the last published status said of a container, or nil.

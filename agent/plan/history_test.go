@@ -19,6 +19,7 @@ func TestAnInterruptedStartIsARunIfItMayHaveBegunAndMustNotRepeat(t *testing.T) 
 		{v1.RestartPolicyNever, early, false},
 		{v1.RestartPolicyNever, late, true},
 		{v1.RestartPolicyNever, `failed to update container "c" state: failed to checkpoint status`, true},
+		{v1.RestartPolicyNever, "the words of another runtime", true},
 		{v1.RestartPolicyOnFailure, late, false},
 		{v1.RestartPolicyAlways, late, false},
 	} {

@@ -213,6 +213,10 @@ func (p *planner) start(sandbox *cri.Sandbox, c *v1.Container) bool {
 		if left.Name != c.Name || uint32(left.RestartCount) < action.Attempt {
 			continue
 		}
+		if until, inDoubt := p.startInDoubt(left); inDoubt {
+			p.wakeAt(until)
+			return true
+		}
 		if left.State != rt.ContainerState_CONTAINER_CREATED || left.SandboxID != sandbox.ID || left.Hash != spec.Hash(c) || p.Notes[left.ID].Unstartable {
 			return p.do(Action{Kind: RemoveContainer, Container: c.Name, ID: left.ID})
 		}

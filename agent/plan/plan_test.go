@@ -250,7 +250,7 @@ func TestBackOffDoublesToItsCapAndIsForgotten(t *testing.T) {
 func TestAStartThatWasCutShortIsNoRun(t *testing.T) {
 	s := scene(v1.RestartPolicyNever, "app")
 	run := s.exit("app", 128)
-	run.Reason = "StartError"
+	run.Reason, run.Message = "StartError", "failed to create containerd task: context canceled"
 	expect(t, s, "remove a dead run of container app")
 
 	s.edit(run.ID, func(n *Note) { n.StartRefused, n.Unstartable = true, true })

@@ -85,3 +85,23 @@ func (s *State) BackingOff(c *v1.Container, run *cri.Container) (time.Time, bool
 func RetryDelay(count int) time.Duration {
 	return min(250*time.Millisecond<<min(count-1, 8), 15*time.Second)
 }
+
+// RecalledDelay works out, for an agent that has just started, the back-off that follows a
+// container's newest run. The pause between its last two runs shows the back-off before.
+func (s *State) RecalledDelay(name string) time.Duration {
+	runs := s.Runs(name)
+	if len(runs) < 2 || !runs[1].Exited() {
+		return 0
+	}
+	run, before := runs[0], runs[1]
+	delay := NextDelay(0, s.MaxDelay)
+	if run.Hash != before.Hash || !before.StartedAt.IsZero() && before.FinishedAt.Sub(before.StartedAt) > stableRun {
+		return delay
+	}
+	// The pause may have had another cause too, but each restart doubles the back-off at most once.
+	pause := run.CreatedAt.Sub(before.FinishedAt)
+	for restarts := int32(1); restarts < run.RestartCount && delay <= pause && delay < s.MaxDelay; restarts++ {
+		delay = NextDelay(delay, s.MaxDelay)
+	}
+	return delay
+}

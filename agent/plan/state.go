@@ -57,6 +57,8 @@ type Memory struct {
 	Images map[string]string
 	// Delays holds, by container name, the back-off before its next restart.
 	Delays map[string]time.Duration
+	// Outdated holds, by container name, the latest request to replace the runs that had begun by then.
+	Outdated map[string]RestartRequest
 
 	// Cgroup is the pod whose resources the pod's cgroup was last set to.
 	Cgroup *v1.Pod
@@ -77,7 +79,14 @@ func NewMemory() Memory {
 		Notes:    map[string]Note{},
 		Images:   map[string]string{},
 		Delays:   map[string]time.Duration{},
+		Outdated: map[string]RestartRequest{},
 	}
+}
+
+// A RestartRequest says that the runs that began before a time cannot work any more.
+type RestartRequest struct {
+	Before time.Time
+	Cause  string
 }
 
 // A Step is an action that is under way.
@@ -113,6 +122,8 @@ type Note struct {
 	StartRefused bool
 	// Unstartable is true if no further start of it is worth trying.
 	Unstartable bool
+	// StartSeen is when a container that is listed as created was first found to show signs of a start.
+	StartSeen time.Time
 	// Resources are those that the container was last given.
 	Resources *v1.ResourceRequirements
 	// Unsure is true if it may have others: a call went unanswered, or was another process's.
@@ -123,6 +134,8 @@ type Note struct {
 	Sentence *Sentence
 	// PreStopDone is true once its preStop hook has ended.
 	PreStopDone bool
+	// Signalled is true once it is taken to have had its stop signal.
+	Signalled bool
 	// Stopped is true of a sandbox whose network has been torn down.
 	Stopped bool
 }

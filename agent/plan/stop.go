@@ -60,6 +60,8 @@ func (s *State) fault(run *cri.Container) (Sentence, bool) {
 		}
 	case s.resizeRestarts(c, run):
 		sentence.Cause, sentence.Replace = subject+" resize requires restart", true
+	case run.StartedAt.Before(s.Outdated[run.Name].Before) && (role == podspec.Sidecar || s.Pod.Spec.RestartPolicy == v1.RestartPolicyAlways):
+		sentence.Cause, sentence.Replace = subject+": "+s.Outdated[run.Name].Cause, true
 	default:
 		return Sentence{}, false
 	}
@@ -157,6 +159,9 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied,
 // awaitsOthers reports whether a run must outlast one of the doomed, or a container
 // that is still being started, and so may be running its postStart hook.
 func (s *State) awaitsOthers(run *cri.Container, doomed []*cri.Container) bool {
+	if _, role := podspec.Container(s.Pod, run.Name); role != podspec.Sidecar {
+		return false
+	}
 	for key := range s.Running {
 		if key.Kind == Start && s.stopsBefore(key.Subject, run.Name) {
 			return true

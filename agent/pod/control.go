@@ -67,6 +67,24 @@ func (p *Pool) Refresh(uid types.UID) {
 	}
 }
 
+// RestartContainers replaces the runs of the named containers that have begun by now, as after a
+// failed liveness probe. It leaves alone those that their restart policy may not start again.
+func (p *Pool) RestartContainers(uid types.UID, names []string, message string) {
+	w := p.worker(uid)
+	if w == nil {
+		return
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.inbox.restarts == nil {
+		w.inbox.restarts = map[string]plan.RestartRequest{}
+	}
+	for _, name := range names {
+		w.inbox.restarts[name] = plan.RestartRequest{Before: time.Now(), Cause: message}
+	}
+	w.wake.Send()
+}
+
 // Flush waits until the API has every pod's latest status.
 func (p *Pool) Flush(ctx context.Context) error {
 	for _, w := range p.crew() {

@@ -1,6 +1,10 @@
 package pod
 
-import v1 "k8s.io/api/core/v1"
+import (
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/plan"
+)
 
 // news is a set of things that have changed. It says where to look, not what is there.
 type news int
@@ -10,12 +14,15 @@ const (
 	objectsChanged
 	nodeChanged
 	diskWanted
+	filesMissing
 )
 
 // An inbox holds what has reached a worker since it last looked.
 type inbox struct {
 	news    news
 	results []result
+	// restarts are by container name.
+	restarts map[string]plan.RestartRequest
 	// stored is the API's pod, or the mirror of a static one.
 	stored *v1.Pod
 	gone   bool
@@ -54,6 +61,6 @@ func (w *worker) take() inbox {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	in := w.inbox
-	w.inbox.news, w.inbox.results = 0, nil
+	w.inbox.news, w.inbox.results, w.inbox.restarts = 0, nil, nil
 	return in
 }

@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -65,10 +66,12 @@ func (w *worker) observe(ctx context.Context) error {
 
 // terminationMessage returns a container's last words.
 func (w *worker) terminationMessage(run *cri.Container) string {
-	var message string
+	var message, lost string
 	if w.ownsTerminationLog(run) {
 		var err error
-		if message, err = readEnd(run.TerminationLog, maxMessageBytes); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if message, err = readEnd(run.TerminationLog, maxMessageBytes); errors.Is(err, fs.ErrNotExist) {
+			lost = "cannot read the termination message: its file was removed from the node"
+		} else if err != nil {
 			return fmt.Sprintf("cannot read the termination message: %v", err)
 		}
 	}
@@ -78,7 +81,7 @@ func (w *worker) terminationMessage(run *cri.Container) string {
 			return fmt.Sprintf("cannot read the end of the log: %v", err)
 		}
 	}
-	return message
+	return cmp.Or(message, lost)
 }
 
 // ownsTerminationLog tells the agent's own file from a volume that the pod mounted in its place.
@@ -184,7 +187,7 @@ func (w *worker) watch(ctx context.Context, run *cri.Container) {
 	w.Logs.Track(run.ID, run.LogPath)
 	// An agent that died just after the start made no link.
 	if !w.state.Notes[run.ID].Linked {
-		if err := logs.Link(w.LogLinksDir, pod, run.Name, run.ID, run.LogPath); err != nil {
+		if err := w.linkLog(pod, run); err != nil {
 			w.log.Warn("Cannot link a container's log", "container", run.Name, "err", err)
 		}
 	}

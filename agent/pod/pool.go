@@ -34,7 +34,9 @@ type Pool struct {
 	manifests Manifests
 	ledger    *ledger
 	// synced is sent when the runtime and both sources have all been heard.
-	synced  wake.Signal
+	synced wake.Signal
+	// listed is sent after each list of the runtime.
+	listed  wake.Signal
 	settled chan struct{}
 	running sync.WaitGroup
 
@@ -55,7 +57,7 @@ type Pool struct {
 // NewPool returns a pool that knows no pod yet. The machine must be complete when Run is called.
 func NewPool(machine *Machine, manifests Manifests) *Pool {
 	return &Pool{
-		machine: machine, manifests: manifests, synced: wake.New(), settled: make(chan struct{}),
+		machine: machine, manifests: manifests, synced: wake.New(), listed: wake.New(), settled: make(chan struct{}),
 		ledger:  newLedger(&machine.Settings, machine.Node.Current),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
@@ -66,6 +68,7 @@ func NewPool(machine *Machine, manifests Manifests) *Pool {
 // Run works until ctx ends, and then lets the calls in flight finish.
 func (p *Pool) Run(ctx context.Context) error {
 	p.change(func() { p.ctx = ctx })
+	p.running.Go(func() { p.check(ctx) })
 	select {
 	case <-p.synced:
 		p.sweep()

@@ -58,6 +58,7 @@ func (p *Pool) SetStatic(pods []*v1.Pod) {
 
 // Listed implements cri.Listener.
 func (p *Pool) Listed(residents map[types.UID]cri.Resident) {
+	defer p.listed.Send()
 	residents = maps.Clone(residents)
 	p.mu.Lock()
 	first := p.residents == nil

@@ -10,9 +10,11 @@ import (
 	resourcehelper "k8s.io/component-helpers/resource"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/agent/plan"
 	"keelson/cri/images"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
+	"keelson/internal/writes"
 	"keelson/volumes"
 )
 
@@ -21,7 +23,7 @@ const pullErrorShown = 2 * time.Second
 
 func (w *worker) setCgroup(j job) effect {
 	before, envelope := w.state.Cgroup, w.state.Envelope()
-	return func(context.Context) (func(), error) {
+	return func(ctx context.Context) (func(), error) {
 		if limit := memoryLimit(envelope); before != nil && shrinks(memoryLimit(before), limit) {
 			usage, err := w.Cgroups.MemoryUsage(envelope)
 			if err != nil {
@@ -31,11 +33,32 @@ func (w *worker) setCgroup(j job) effect {
 				return nil, belowUsage("pod", limit, usage)
 			}
 		}
-		if err := w.Cgroups.Ensure(envelope); err != nil {
-			w.warn(j.pod, "", "FailedToCreatePodContainer", "unable to ensure pod container exists: %v", err)
+		if err := w.writeCgroup(ctx, j, w.Cgroups.Ensure, envelope); err != nil {
 			return nil, err
 		}
 		return func() { w.state.Cgroup = envelope }, nil
+	}
+}
+
+func (w *worker) writeCgroup(ctx context.Context, j job, write func(*v1.Pod) error, sized *v1.Pod) error {
+	err := write(sized)
+	writes.Report(ctx, cgroupWrite(j.pod), err)
+	if err != nil {
+		w.warn(j.pod, "", "FailedToCreatePodContainer", "unable to ensure pod container exists: %v", err)
+	}
+	return err
+}
+
+func cgroupWrite(pod *v1.Pod) writes.Write {
+	return writes.Write{Target: writes.Kernel, Kind: "pod cgroup", Object: nameOf(pod).String(), Pod: pod.UID}
+}
+
+// dropCgroupWrite takes a failed write off the list once the pod has ended, or has its old size back.
+func (w *worker) dropCgroupWrite(ctx context.Context) {
+	s, key := &w.state, plan.Key{Kind: plan.SetCgroup}
+	_, failed := s.Failures[key]
+	if s.Ending() != nil || failed && s.Cgroup != nil && !s.Resizing() {
+		writes.Report(ctx, cgroupWrite(s.Pod), nil)
 	}
 }
 

@@ -1,7 +1,6 @@
 package pod
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -19,7 +18,6 @@ import (
 	"keelson/cri/logs"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
-	"keelson/network/dns"
 	"keelson/probes"
 )
 
@@ -36,9 +34,12 @@ func (w *worker) start(j job) effect {
 	}
 
 	// A container keeps the size that it was created with.
-	resources := &c.Resources
-	if j.ID != "" {
+	resources, terminationLog := &c.Resources, ""
+	if found := findRun(j.held, j.ID); found != nil {
 		resources = s.Notes[j.ID].Resources
+		if w.ownsTerminationLog(found) {
+			terminationLog = found.TerminationLog
+		}
 	}
 
 	return func(ctx context.Context) (func(), error) {
@@ -64,6 +65,9 @@ func (w *worker) start(j job) effect {
 			if id, err = w.create(ctx, j, c, image); err != nil {
 				return commit, err
 			}
+		} else if err = w.prepare(ctx, j, &spec.Instance{Container: c, TerminationLog: terminationLog}); err != nil {
+			// The container may have been created long ago, and its files removed since.
+			return commit, w.startFailure(j, "CreateContainerConfigError", err)
 		}
 		if ctx.Err() != nil {
 			return commit, ctx.Err()
@@ -156,24 +160,10 @@ func (w *worker) createRequest(ctx context.Context, j job, instance *spec.Instan
 	if err != nil {
 		return nil, err
 	}
-	// A static pod may be the API server, and cannot wait for it.
-	services, err := w.Cluster.Services(ctx, !w.static)
-	if err != nil {
-		return nil, err
-	}
-	if instance.Env, err = spec.Environment(ctx, node, j.pod, c, services, w.Objects); err != nil {
-		return nil, err
-	}
-	if instance.Mounts, instance.Devices, err = w.Volumes.Mounts(ctx, j.pod, c, spec.EnvMap(instance.Env)); err != nil {
+	if err := w.prepare(ctx, j, instance); err != nil {
 		return nil, err
 	}
 	if instance.TargetID, err = debugTarget(j); err != nil {
-		return nil, err
-	}
-	if err := errors.Join(os.MkdirAll(w.podPath("containers", c.Name), 0o750), os.MkdirAll(filepath.Dir(w.logPath(j)), 0o755)); err != nil {
-		return nil, err
-	}
-	if instance.HostsFile, err = w.writeHosts(j.pod); err != nil {
 		return nil, err
 	}
 	if c.TerminationMessagePath != "" {
@@ -192,6 +182,29 @@ func (w *worker) createRequest(ctx context.Context, j job, instance *spec.Instan
 	return request, w.equip(ctx, j.pod, c, request.Config)
 }
 
+// prepare gives an instance its variables and mounts, and makes sure of every file that it is started on.
+func (w *worker) prepare(ctx context.Context, j job, instance *spec.Instance) error {
+	c := instance.Container
+	// A static pod may be the API server, and cannot wait for it.
+	services, err := w.Cluster.Services(ctx, !w.static)
+	if err != nil {
+		return err
+	}
+	if instance.Env, err = spec.Environment(ctx, w.specNode(), j.pod, c, services, w.Objects); err != nil {
+		return err
+	}
+	if instance.Mounts, instance.Devices, err = w.Volumes.Mounts(ctx, j.pod, c, spec.EnvMap(instance.Env)); err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll(w.podPath("containers", c.Name), 0o750), os.MkdirAll(filepath.Dir(w.logPath(j)), 0o755)); err != nil {
+		return err
+	}
+	if instance.HostsFile, err = w.writeHosts(j.pod); err != nil || instance.TerminationLog == "" {
+		return err
+	}
+	return writeMounted(instance.TerminationLog, nil, 0o666)
+}
+
 // debugTarget returns the container whose processes an ephemeral container asks to see, or "".
 func debugTarget(j job) (string, error) {
 	for _, c := range j.pod.Spec.EphemeralContainers {
@@ -206,31 +219,4 @@ func debugTarget(j job) (string, error) {
 		return "", fmt.Errorf("target container %s has not been started", c.TargetContainerName)
 	}
 	return "", nil
-}
-
-func (w *worker) writeHosts(pod *v1.Pod) (string, error) {
-	var ips []string
-	for _, ip := range pod.Status.PodIPs {
-		ips = append(ips, ip.IP)
-	}
-	hosts, err := dns.Hosts(pod, ips, w.DNS.ClusterDomain)
-	if err != nil {
-		return "", err
-	}
-	// Running containers have this very file mounted. It is written in place, and
-	// only when it must be, since they see it empty for an instant.
-	path := w.podPath("etc-hosts")
-	if current, err := readEnd(path, int64(len(hosts))+1); err == nil && bytes.Equal([]byte(current), hosts) {
-		return path, nil
-	}
-	return path, errors.Join(os.WriteFile(path, hosts, 0o644), os.Chmod(path, 0o644))
-}
-
-// newTerminationLog makes an empty file that any user in a container may write.
-func newTerminationLog(dir string) (string, error) {
-	file, err := os.CreateTemp(dir, "")
-	if err != nil {
-		return "", err
-	}
-	return file.Name(), errors.Join(file.Chmod(0o666), file.Close())
 }

@@ -169,7 +169,8 @@ func (w *worker) finish(r result) {
 		}
 	}
 	s.Failures[key] = failure
-	if r.err != nil && failure.Message != before.Message {
+	// The list of failing writes logs those to the cgroup.
+	if r.err != nil && failure.Message != before.Message && key.Kind != plan.SetCgroup {
 		w.log.Warn("A step of a pod failed and will be retried", "step", r.action.String(), "err", failure.Message)
 	}
 }

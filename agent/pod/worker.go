@@ -49,6 +49,8 @@ type worker struct {
 	working sync.WaitGroup
 	// stale is true while the picture of the runtime needs reading again.
 	stale bool
+	// filesDue is true while the pod's own files on the node need checking.
+	filesDue bool
 	// adopted is true of a pod that was found running, until the API's status of it has been seen.
 	adopted bool
 	// images holds what state.Images names.
@@ -56,7 +58,9 @@ type worker struct {
 	// watched holds, for each running container, the way to stop watching it.
 	watched map[string]context.CancelFunc
 	volumes volumeClock
-	told    told
+	// stops is what stopsFile holds. It is nil until the first turn.
+	stops map[string]stopRecord
+	told  told
 	// history holds the last try of each action that has ended.
 	history    []try
 	admittedAt time.Time
@@ -140,6 +144,8 @@ func (w *worker) turn(ctx context.Context) time.Time {
 		}
 	}
 	granted := w.assemble(ctx, in)
+	w.recallOnce()
+	w.noteStarts()
 	w.attend(ctx)
 	w.readProgress()
 
@@ -149,6 +155,7 @@ func (w *worker) turn(ctx context.Context) time.Time {
 		next = plan.Make(s)
 	}
 	w.announce()
+	w.dropCgroupWrite(ctx)
 	if s.Admitted || s.Ending() != nil {
 		before := s.Last.Phase
 		s.Last = status.Compute(s, w.statusContext(granted))
@@ -161,14 +168,16 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	current.Status = s.Last
 	// The control plane writes these, and containers need them.
 	current.Status.ResourceClaimStatuses = s.Pod.Status.ResourceClaimStatuses
+	w.restoreFiles(&current)
 	w.dispatch(ctx, next.Actions, &current)
+	signalAt := w.recordStops()
 	if s.Last.StartTime != nil {
 		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Passing: s.Upgrading()})
 	}
 	w.show(&current)
 	w.recordSizes()
 
-	due := []time.Time{next.WakeAt, w.volumes.next}
+	due := []time.Time{next.WakeAt, w.volumes.next, signalAt}
 	if !s.Admitted {
 		due = append(due, w.seen.Add(plan.Patience))
 	}
@@ -196,6 +205,8 @@ func (w *worker) absorb(in inbox) {
 		w.finish(r)
 	}
 	w.stale = w.stale || in.news&runtimeChanged != 0
+	maps.Copy(w.state.Outdated, in.restarts)
+	w.filesDue = w.filesDue || in.news&(filesMissing|objectsChanged) != 0
 	if in.news&objectsChanged != 0 {
 		w.volumes.changes++
 		w.retryNow(plan.Mount, plan.Assign, plan.Start, plan.Release)

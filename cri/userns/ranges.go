@@ -94,9 +94,11 @@ func (r *Ranges) Get(pod *v1.Pod, handler *rt.RuntimeHandler) (*rt.UserNamespace
 	if err != nil {
 		return nil, err
 	}
-	if fresh {
+	if fresh || r.fileMissing(pod.UID) {
 		if err := writeFile(r.path(pod.UID), ids); err != nil {
-			r.Release(pod.UID)
+			if fresh {
+				r.Release(pod.UID)
+			}
 			return nil, err
 		}
 	}
@@ -117,7 +119,7 @@ func (r *Ranges) Adopt(uid types.UID, running *rt.UserNamespace) error {
 	known := r.held[uid] == ids
 	r.held[uid] = ids
 	r.mu.Unlock()
-	if known {
+	if known && !r.fileMissing(uid) {
 		return nil
 	}
 	return writeFile(r.path(uid), ids)
@@ -166,6 +168,11 @@ func (r *Ranges) taken(ids span) bool {
 		}
 	}
 	return false
+}
+
+func (r *Ranges) fileMissing(uid types.UID) bool {
+	_, err := os.Lstat(r.path(uid))
+	return errors.Is(err, fs.ErrNotExist)
 }
 
 func (r *Ranges) path(uid types.UID) string {

@@ -1,0 +1,100 @@
+package pod
+
+import (
+	"encoding/json"
+	"maps"
+	"os"
+	"time"
+
+	"keelson/agent/plan"
+	"keelson/internal/podspec"
+	"keelson/internal/textfile"
+)
+
+const (
+	// stopsFile, in a pod's folder, holds what nothing else can tell the next agent: that a container
+	// is being stopped, and by when. It is not synced, since no container outlives a power cut.
+	stopsFile    = "keelson_stops"
+	maxStopsSize = 1 << 20
+	// signalTime is how long a call to stop must have lasted for its signal to count as sent.
+	signalTime = time.Second
+)
+
+// A stopRecord is one container's entry in stopsFile.
+type stopRecord struct {
+	Cause   string        `json:"cause"`
+	Grace   time.Duration `json:"grace"`
+	Replace bool          `json:"replace,omitempty"`
+	Serving bool          `json:"serving,omitempty"`
+	// Deadline, in Unix nanoseconds, is set once the container has had its signal.
+	Deadline int64 `json:"deadline,omitempty"`
+}
+
+// recallOnce takes up the back-offs and grace periods of the agent before.
+func (w *worker) recallOnce() {
+	s := &w.state
+	if w.stops != nil {
+		return
+	}
+	w.stops = map[string]stopRecord{}
+	if len(s.Runtime.Containers) == 0 {
+		return
+	}
+	for c := range podspec.Containers(s.Pod) {
+		if delay := s.RecalledDelay(c.Name); delay > 0 {
+			s.Delays[c.Name] = delay
+		}
+	}
+	// Without the file a grace period starts anew.
+	var saved map[string]stopRecord
+	if data, err := textfile.Read(w.podPath(stopsFile), maxStopsSize); err != nil || json.Unmarshal(data, &saved) != nil {
+		return
+	}
+	for id, stop := range saved {
+		if findRun(s.Runtime, id) == nil {
+			continue
+		}
+		w.stops[id] = stop
+		sentence := plan.Sentence{Cause: stop.Cause, Grace: stop.Grace, By: s.Now.Add(stop.Grace), Replace: stop.Replace, Serving: stop.Serving}
+		signalled := stop.Deadline != 0
+		if deadline := time.Unix(0, stop.Deadline); signalled && deadline.Before(sentence.By) {
+			sentence.By = deadline
+		}
+		w.note(id, func(n *plan.Note) { n.Sentence, n.Signalled, n.PreStopDone = &sentence, signalled, signalled })
+	}
+}
+
+// recordStops brings stopsFile up to date, and returns when it may next have to.
+func (w *worker) recordStops() (next time.Time) {
+	s := &w.state
+	stops := map[string]stopRecord{}
+	for id, note := range s.Notes {
+		sentence := note.Sentence
+		if sentence == nil {
+			continue
+		}
+		if step, stopping := s.Running[plan.Key{Kind: plan.Stop, Subject: id}]; stopping && !note.Signalled {
+			at := step.Since.Add(signalTime)
+			next = firstAfter(s.Now, []time.Time{next, at})
+			note.Signalled = !at.After(s.Now)
+			s.Notes[id] = note
+		}
+		stop := stopRecord{Cause: sentence.Cause, Grace: sentence.Grace, Replace: sentence.Replace, Serving: sentence.Serving}
+		if note.Signalled {
+			stop.Deadline = sentence.By.UnixNano()
+		}
+		// Until the signal, the next agent would find any other cause again by itself.
+		if _, recorded := w.stops[id]; recorded || note.Signalled || note.FailedProbe != "" || note.HookError != "" {
+			stops[id] = stop
+		}
+	}
+	if maps.Equal(stops, w.stops) || s.Stopped() {
+		return next
+	}
+	w.stops = stops
+	data, _ := json.Marshal(stops) // strings and numbers always encode
+	if err := os.WriteFile(w.podPath(stopsFile), data, 0o600); err != nil {
+		w.log.Debug("Cannot record which containers are being stopped", "err", err)
+	}
+	return next
+}
