@@ -137,6 +137,13 @@ func (m *Mirror[T]) List() []T {
 	return slices.Collect(maps.Values(m.objects))
 }
 
+// keys names all objects, also under PassOn.
+func (m *Mirror[T]) keys() []types.NamespacedName {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return slices.AppendSeq(slices.Collect(maps.Keys(m.objects)), maps.Keys(m.versions))
+}
+
 func keyOf(object metav1.Object) types.NamespacedName {
 	return types.NamespacedName{Namespace: object.GetNamespace(), Name: object.GetName()}
 }
@@ -219,10 +226,7 @@ func (s mirrorStore[T]) Replace(objects []any, _ string) error {
 	for _, object := range objects {
 		listed[keyOf(object.(T))] = true
 	}
-	s.mu.RLock()
-	known := slices.AppendSeq(slices.Collect(maps.Keys(s.objects)), maps.Keys(s.versions))
-	s.mu.RUnlock()
-	for _, key := range known {
+	for _, key := range s.keys() {
 		if !listed[key] {
 			s.remove(key)
 		}

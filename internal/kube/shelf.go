@@ -116,8 +116,8 @@ func (m *Mirror[T]) beginList() (end func()) {
 		defer m.filling.Unlock()
 		if shelf != nil {
 			names := map[string]bool{}
-			for _, object := range m.List() {
-				names[keyOf(object).String()] = true
+			for _, key := range m.keys() {
+				names[key.String()] = true
 			}
 			shelf.Retain(names)
 		}
