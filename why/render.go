@@ -53,7 +53,10 @@ func (p *page) report(r Report) {
 		title = fmt.Sprintf("%s %s/%s on %s is %s", r.Kind, r.Namespace, r.Name, r.Node, r.Status)
 	}
 	blocking := ""
-	if problem := r.Problem; problem == nil {
+	if problem := r.Problem; problem == nil && len(r.Untried) > 0 {
+		p.line("", title+", as far as was tried.")
+		p.line("", "  Untried: "+strings.Join(r.Untried, "\n           "))
+	} else if problem == nil {
 		p.line(green, title+"; nothing is in its way.")
 	} else {
 		blocking = problem.Step

@@ -21,8 +21,10 @@ type Report struct {
 	Node      string `json:"node"`
 	// Status is one word, such as a pod's phase.
 	Status string `json:"status"`
-	// Problem is nil if nothing is in the way.
+	// Problem is nil if nothing was found in the way.
 	Problem *Problem `json:"problem,omitempty"`
+	// Untried names what could be in the way and was not tried. Without a Problem, only an empty list is an all-clear.
+	Untried []string `json:"untried,omitempty"`
 	Steps   []Step   `json:"steps,omitempty"`
 	// Signals are those of a node's eviction.
 	Signals []Signal `json:"signals,omitempty"`
@@ -83,6 +85,9 @@ func (r *Report) Edit(edit func(string) string) {
 		for i := range p.Log {
 			texts = append(texts, &p.Log[i])
 		}
+	}
+	for i := range r.Untried {
+		texts = append(texts, &r.Untried[i])
 	}
 	for i := range r.Signals {
 		texts = append(texts, &r.Signals[i].Name, &r.Signals[i].Next)
