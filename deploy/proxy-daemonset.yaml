@@ -21,6 +21,9 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -75,6 +78,7 @@ spec:
         - {name: config, mountPath: /var/lib/kube-proxy, readOnly: true}
         - {name: xtables-lock, mountPath: /run/xtables.lock}
         - {name: modules, mountPath: /lib/modules, readOnly: true}
+        - {name: state, mountPath: /run/keelson}
       volumes:
       - name: keelson
         hostPath: {path: /usr/bin/keelson, type: File}
@@ -84,3 +88,5 @@ spec:
         hostPath: {path: /run/xtables.lock, type: FileOrCreate}
       - name: modules
         hostPath: {path: /lib/modules}
+      - name: state
+        hostPath: {path: /run/keelson, type: DirectoryOrCreate}

@@ -56,6 +56,9 @@ func conditions(before *v1.Node, f facts, now time.Time) []v1.NodeCondition {
 			if status, words = own.say(len(obstacles) == 0); len(obstacles) > 0 {
 				words.message = strings.Join(obstacles, "; ")
 			}
+			if f.networkNote != "" {
+				words.message += "; " + f.networkNote
+			}
 		}
 		i := slices.IndexFunc(all, func(c v1.NodeCondition) bool { return c.Type == own.kind })
 		if i < 0 {

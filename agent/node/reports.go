@@ -16,6 +16,7 @@ type reports struct {
 	deviceCapacity, deviceAllocatable v1.ResourceList
 	volumesInUse                      []v1.UniqueVolumeName
 	shuttingDown                      bool
+	networkNote                       string
 }
 
 // SetPressure says which pressure conditions hold.
@@ -47,6 +48,9 @@ func (n *Node) SetVolumesInUse(names []v1.UniqueVolumeName) {
 
 // SetShuttingDown makes the node NotReady while the machine shuts down.
 func (n *Node) SetShuttingDown(down bool) { n.update(func(f *facts) { f.shuttingDown = down }) }
+
+// SetNetworkNote adds text to the message of the Ready condition, and leaves its status as it is.
+func (n *Node) SetNetworkNote(text string) { n.update(func(f *facts) { f.networkNote = text }) }
 
 func (r reports) describe(status *v1.NodeStatus) {
 	for name, amount := range r.deviceCapacity {
