@@ -28,6 +28,10 @@ type Config struct {
 	ExternalCloudProvider bool
 	// AllocatableIgnoresEviction keeps the hard thresholds out of allocatable.
 	AllocatableIgnoresEviction bool
+	// Version is the one that the Node reports.
+	Version string
+	// IgnoreExecProbeTimeouts and NoCheckpoints are the gates ExecProbeTimeout and ContainerCheckpoint, turned off.
+	IgnoreExecProbeTimeouts, NoCheckpoints bool
 
 	// Kubeconfig is empty on a node that runs static pods alone.
 	Kubeconfig, BootstrapKubeconfig string

@@ -11,12 +11,17 @@ type flag struct {
 	value       value
 }
 
-// ignored is the help of a flag that parses and draws a warning.
-const ignored = "accepted and ignored"
+// These are the help of flags that only parse. The first draws a warning. The second
+// is for those that tune how stock works inside, and so change nothing here.
+const (
+	ignored  = "accepted and ignored"
+	needless = "has no effect"
+)
 
 func sets(name, field string, v value) flag  { return flag{name: name, field: field, value: v} }
 func option(name, help string, v value) flag { return flag{name: name, help: help, value: v} }
 func ignore(name string, v value) flag       { return flag{name: name, help: ignored, value: v} }
+func accept(name string, v value) flag       { return flag{name: name, help: needless, value: v} }
 
 // flags returns Keelson's own flags and every flag of the stock 1.34 kubelet,
 // bound to c, which must be defaulted.
@@ -33,17 +38,18 @@ func (l *loader) flags(c *Config) []flag {
 		option("config", "a KubeletConfiguration, in YAML or JSON", text(&l.file)),
 		option("config-dir", "a folder of *.conf files to lay over --config, in name order", text(&l.dropInDir)),
 		option("experimental-allocatable-ignore-eviction", "leave evictionHard out of allocatable", toggle(&c.AllocatableIgnoresEviction)),
+		option("help", "print this text and exit", toggle(&l.help)),
 		option("hostname-override", "the Node's name, if not the host name", text(&c.Hostname)),
 		option("image-credential-provider-bin-dir", "the folder of credential provider plugins", text(&c.ImageCredentialProviderBinDir)),
 		option("image-credential-provider-config", "a CredentialProviderConfig", text(&c.ImageCredentialProviderConfig)),
 		option("kubeconfig", "how to reach the API server; without it, only static pods run", text(&c.Kubeconfig)),
-		option("node-ip", "the node's address, or one of each family; 0.0.0.0 or :: picks a family", addresses(&c.NodeIPs)),
-		option("node-labels", "labels to register the Node with", pairs(&c.NodeLabels, "=")),
+		option("node-ip", "the node's address, or one of each family; 0.0.0.0 or :: picks a family", l.nodeAddresses(&c.NodeIPs)),
+		option("node-labels", "labels to register the Node with", labels(&c.NodeLabels)),
 		option("root-dir", "the folder for pods' volumes and state", text(&c.RootDir)),
 		option("runtime-cgroups", "the cgroup of the container runtime, whose usage is reported", text(&c.RuntimeCgroup)),
-		option("version", "print the version and exit", versionRequest(&l.version)),
+		option("version", `print the version and exit, in full with "raw"; or the version to report, such as v1.34.3-1`, value{kind: boolKind, set: l.version.Set}),
 
-		sets("address", "address", text(&c.Address)),
+		sets("address", "address", address(&c.Address)),
 		sets("allowed-unsafe-sysctls", "allowedUnsafeSysctls", list(&c.AllowedUnsafeSysctls)),
 		sets("anonymous-auth", "authentication.anonymous.enabled", toggle(c.Authentication.Anonymous.Enabled)),
 		sets("authentication-token-webhook", "authentication.webhook.enabled", toggle(c.Authentication.Webhook.Enabled)),
@@ -80,10 +86,10 @@ func (l *loader) flags(c *Config) []flag {
 		sets("eviction-soft-grace-period", "evictionSoftGracePeriod", pairs(&c.EvictionSoftGracePeriod, "=")),
 		sets("fail-cgroupv1", "failCgroupV1", toggle(c.FailCgroupV1)),
 		sets("fail-swap-on", "failSwapOn", toggle(c.FailSwapOn)),
-		sets("feature-gates", "featureGates", gates(&c.FeatureGates)),
+		sets("feature-gates", "featureGates", featureGates(&c.FeatureGates)),
 		sets("file-check-frequency", "fileCheckFrequency", duration(&c.FileCheckFrequency)),
 		sets("hairpin-mode", "hairpinMode", text(&c.HairpinMode)),
-		sets("healthz-bind-address", "healthzBindAddress", text(&c.HealthzBindAddress)),
+		sets("healthz-bind-address", "healthzBindAddress", address(&c.HealthzBindAddress)),
 		sets("healthz-port", "healthzPort", number(c.HealthzPort)),
 		sets("http-check-frequency", "httpCheckFrequency", duration(&c.HTTPCheckFrequency)),
 		sets("image-gc-high-threshold", "imageGCHighThresholdPercent", number(c.ImageGCHighThresholdPercent)),
@@ -147,7 +153,7 @@ func (l *loader) flags(c *Config) []flag {
 		sets("topology-manager-policy", "topologyManagerPolicy", text(&c.TopologyManagerPolicy)),
 		sets("topology-manager-policy-options", "topologyManagerPolicyOptions", pairs(&c.TopologyManagerPolicyOptions, "=")),
 		sets("topology-manager-scope", "topologyManagerScope", text(&c.TopologyManagerScope)),
-		sets("v", "logging.verbosity", number(&c.Logging.Verbosity)),
+		sets("v", "logging.verbosity", scalar("int", &c.Logging.Verbosity, parseLevel)),
 		sets("vmodule", "logging.vmodule", modules(&c.Logging.VModule)),
 		sets("volume-plugin-dir", "volumePluginDir", text(&c.VolumePluginDir)),
 		sets("volume-stats-agg-period", "volumeStatsAggPeriod", duration(&c.VolumeStatsAggPeriod)),
@@ -159,27 +165,27 @@ func (l *loader) flags(c *Config) []flag {
 		ignore("maximum-dead-containers", number(new(int64))),
 		ignore("maximum-dead-containers-per-container", number(new(int64))),
 		ignore("minimum-container-ttl-duration", duration(new(metav1.Duration))),
-		ignore("pod-infra-container-image", text(new(string))),
+		accept("pod-infra-container-image", text(new(string))),
 
 		// cAdvisor's.
-		ignore("application-metrics-count-limit", number(new(int64))),
+		accept("application-metrics-count-limit", number(new(int64))),
 		ignore("boot-id-file", text(new(string))),
-		ignore("container-hints", text(new(string))),
-		ignore("containerd", text(new(string))),
-		ignore("containerd-namespace", text(new(string))),
+		accept("container-hints", text(new(string))),
+		accept("containerd", text(new(string))),
+		accept("containerd-namespace", text(new(string))),
 		ignore("enable-load-reader", toggle(new(bool))),
-		ignore("event-storage-age-limit", text(new(string))),
-		ignore("event-storage-event-limit", text(new(string))),
-		ignore("global-housekeeping-interval", duration(new(metav1.Duration))),
-		ignore("housekeeping-interval", duration(new(metav1.Duration))),
-		ignore("log-cadvisor-usage", toggle(new(bool))),
+		accept("event-storage-age-limit", text(new(string))),
+		accept("event-storage-event-limit", text(new(string))),
+		accept("global-housekeeping-interval", duration(new(metav1.Duration))),
+		accept("housekeeping-interval", duration(new(metav1.Duration))),
+		accept("log-cadvisor-usage", toggle(new(bool))),
 		ignore("machine-id-file", text(new(string))),
-		ignore("storage-driver-buffer-duration", duration(new(metav1.Duration))),
-		ignore("storage-driver-db", text(new(string))),
-		ignore("storage-driver-host", text(new(string))),
-		ignore("storage-driver-password", text(new(string))),
-		ignore("storage-driver-secure", toggle(new(bool))),
-		ignore("storage-driver-table", text(new(string))),
-		ignore("storage-driver-user", text(new(string))),
+		accept("storage-driver-buffer-duration", duration(new(metav1.Duration))),
+		accept("storage-driver-db", text(new(string))),
+		accept("storage-driver-host", text(new(string))),
+		accept("storage-driver-password", text(new(string))),
+		accept("storage-driver-secure", toggle(new(bool))),
+		accept("storage-driver-table", text(new(string))),
+		accept("storage-driver-user", text(new(string))),
 	}
 }

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -9,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"keelson/internal/version"
 )
 
 // Load returns these in place of a Config when the flags ask for something else.
@@ -17,10 +20,17 @@ var (
 	ErrVersion = errors.New("version requested")
 )
 
+// A VersionRequest is an ErrVersion with the line to print.
+type VersionRequest struct{ Line string }
+
+func (VersionRequest) Error() string { return ErrVersion.Error() }
+func (VersionRequest) Unwrap() error { return ErrVersion }
+
 // A loader holds what is needed only while the settings are read.
 type loader struct {
 	file, dropInDir string
-	version         bool
+	version         version.Flag
+	help            bool
 	// origins maps a field's dotted path to the file or flag that last set it.
 	origins  map[string]string
 	warnings []string
@@ -34,8 +44,11 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	if err := first.parseFlags(Default(), args); err != nil {
 		return nil, nil, err
 	}
-	if first.version {
-		return nil, nil, ErrVersion
+	if first.help {
+		return nil, nil, ErrHelp
+	}
+	if line := first.version.Output(); line != "" {
+		return nil, nil, VersionRequest{line}
 	}
 	l := &loader{origins: map[string]string{}}
 	c = Default()
@@ -48,8 +61,12 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	if err := c.complete(); err != nil {
 		return nil, nil, err
 	}
-	if err := errors.Join(l.validate(c), l.nameUnsupported(c)); err != nil {
+	if err := errors.Join(l.validate(c), l.nameUnsupported(c), l.applyGates(c)); err != nil {
 		return nil, nil, err
+	}
+	var warning string
+	if c.Version, warning = l.version.Reported(); warning != "" {
+		l.warn("%s", warning)
 	}
 	if l.file == "" {
 		l.warn("no --config: unlike stock, anonymous access, AlwaysAllow and the read-only port stay off unless they are set")
@@ -66,6 +83,8 @@ func (c *Config) complete() (err error) {
 	}
 	c.Hostname = strings.ToLower(strings.TrimSpace(c.Hostname))
 	c.NodeName = c.Hostname
+	// Only a flag can leave it empty, and that is the client's own default.
+	c.ContentType = cmp.Or(c.ContentType, "application/json")
 	if c.RootDir == "" {
 		return errors.New("--root-dir: must not be empty")
 	}
@@ -107,8 +126,8 @@ func (l *loader) flagSet(c *Config) *pflag.FlagSet {
 		if help == "" {
 			help = "sets " + f.field
 		}
-		if f.name == "v" {
-			short = "v"
+		if f.name == "v" || f.name == "help" {
+			short = f.name[:1]
 		}
 		if added := set.VarPF(v, f.name, short, help); v.kind == boolKind {
 			added.NoOptDefVal = "true"

@@ -145,7 +145,7 @@ func TestAFileWorksAsPeopleSaveIt(t *testing.T) {
 func TestWhatHasNoEffectIsNamed(t *testing.T) {
 	file := write(t, t.TempDir(), "c.yaml", header+"maxpods: 3\nauthorization: {mod: x}\nfeatureGates: {Odd: true}\nenableSystemLogQuery: true\n")
 	_, warnings := load(t, "--config", file, "--lock-file=/x")
-	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, "featureGates.Odd", "c.yaml: enableSystemLogQuery", "--lock-file"} {
+	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, `"Odd"`, "c.yaml: enableSystemLogQuery", "--lock-file"} {
 		if !strings.Contains(warnings, want) {
 			t.Errorf("no %s in:\n%s", want, warnings)
 		}
@@ -184,6 +184,33 @@ func TestBadInputNamesItsPlaceAndCause(t *testing.T) {
 		if _, _, err := Load(args); err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("got %v, want %q", err, test.want)
 		}
+	}
+}
+
+func TestEachFlagMeansWhatItDoesToStock(t *testing.T) {
+	file := write(t, t.TempDir(), "c.yaml", header+"address: 192.0.2.1\nreservedMemory: [{numaNode: 0, limits: {memory: 1Gi}}]\n")
+	c, warnings := load(t, "--config", file, "--node-labels=node.kubernetes.io/node, a = b", "--node_labels=c=", "--version=v1.34.1-gke.1",
+		"--address=", "--healthz-bind-address=127.0.0.010", `--cluster-dns="10.0.0.1",10.0.0.2`, `--enforce-node-allocatable=""`, "-v=010", "--help=false",
+		"--register-with-taints=a:NoSchedule", "--register-with-taints=b:NoExecute,c-", "--reserved-memory=", "--kube-api-content-type=", "--pod-infra-container-image=pause")
+	equal(t, "labels", c.NodeLabels, map[string]string{"node.kubernetes.io/node": "", "a": "b", "c": ""})
+	equal(t, "texts", []string{c.Version, c.Address, c.HealthzBindAddress, c.ContentType, warnings}, []string{"v1.34.1-gke.1", "192.0.2.1", "127.0.0.10", "application/json", ""})
+	equal(t, "a quoted item", c.ClusterDNS, []string{"10.0.0.1", "10.0.0.2"})
+	equal(t, "numbers", []int{int(c.Logging.Verbosity), len(c.EnforceNodeAllocatable), len(c.ReservedMemory), len(c.RegisterWithTaints)}, []int{10, 0, 1, 1})
+	equal(t, "the taint", c.RegisterWithTaints[0].Key, "b")
+
+	c, warnings = load(t, "--config", file, "--version=v1.33.0", "--node-ip=unset")
+	if c.Version != Default().Version || len(c.NodeIPs) > 0 || !strings.Contains(warnings, "--version=v1.33.0") || !strings.Contains(warnings, `"unset"`) {
+		t.Errorf("got %s and %v, with warnings %q", c.Version, c.NodeIPs, warnings)
+	}
+}
+
+func TestAGateThatChangesNothingDrawsNoWarningAndAnotherIsNamed(t *testing.T) {
+	file := write(t, t.TempDir(), "c.yaml", header+"featureGates: {RotateKubeletServerCertificate: true, KubeletEnsureSecretPulledImages: false}\nconfigMapAndSecretChangeDetectionStrategy: Cache\n")
+	c, warnings := load(t, "--config", file)
+	equal(t, "warnings", warnings, "")
+	equal(t, "the policy", c.ImagePullCredentialsVerificationPolicy, "NeverVerify")
+	if _, _, err := Load([]string{"--config", file, "--feature-gates=MemoryQoS=true"}); err == nil || !strings.Contains(err.Error(), "--feature-gates: featureGates.MemoryQoS=true") {
+		t.Errorf("got %v", err)
 	}
 }
 

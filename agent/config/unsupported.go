@@ -3,8 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 )
 
 // A gap is a setting that Keelson knows and does not honour.
@@ -21,8 +19,8 @@ type severity int
 
 const (
 	warning severity = iota
-	// refusal is for a setting that protects something: to run without it would
-	// be worse than not to start.
+	// refusal is for a setting that protects something or changes what pods get:
+	// to run without it would be worse than not to start.
 	refusal
 )
 
@@ -31,14 +29,13 @@ func gaps(c *Config) []gap {
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
 
 	return []gap{
-		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", warning, "memory requests are not protected from reclaim"},
+		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", refusal, "memory requests would not be protected from reclaim"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
 		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, refusal, "Go's default curves would be offered"},
 		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, refusal, "pods would run without these sysctls"},
 		{"runOnce", c.RunOnce, refusal, "stock 1.34 has no such mode either"},
 
-		{"configMapAndSecretChangeDetectionStrategy", c.ConfigMapAndSecretChangeDetectionStrategy != "Watch", warning, "ConfigMaps and Secrets are always watched"},
 		{"enableSystemLogQuery", c.EnableSystemLogQuery != nil && *c.EnableSystemLogQuery, warning, "the journal cannot be queried through /logs"},
 		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},
 		{"logging.options", text.SplitStream || json.SplitStream, warning, "every log line goes to standard error, unbuffered"},
@@ -56,9 +53,6 @@ func (l *loader) nameUnsupported(c *Config) error {
 		default:
 			l.warn("%s: not honoured: %s", l.locate(g.field), g.effect)
 		}
-	}
-	for _, gate := range slices.Sorted(maps.Keys(c.FeatureGates)) {
-		l.warn("%s is ignored: Keelson has no feature gates, and follows the defaults of 1.34", l.locate("featureGates."+gate))
 	}
 	return errors.Join(refusals...)
 }

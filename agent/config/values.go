@@ -1,6 +1,8 @@
 package config
 
 import (
+	"cmp"
+	"encoding/csv"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -13,6 +15,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+	netutils "k8s.io/utils/net"
+
+	"keelson/internal/gates"
 )
 
 // A value parses a flag's text into a setting. It is a pflag.Value.
@@ -71,12 +76,19 @@ func cloudProvider(external *bool) value {
 	})
 }
 
-func versionRequest(asked *bool) value {
-	return scalar(boolKind, asked, func(s string) (bool, error) {
-		if s == "raw" {
-			return true, nil
+// parseLevel reads a verbosity, which unlike the other numbers is always decimal.
+func parseLevel(s string) (logsapi.VerbosityLevel, error) {
+	level, err := strconv.ParseUint(s, 10, 31)
+	return logsapi.VerbosityLevel(level), err
+}
+
+// address leaves the setting as it is if the flag is empty, and takes leading zeros as decimal.
+func address(field *string) value {
+	return scalar("ip", field, func(s string) (string, error) {
+		if ip := netutils.ParseIPSloppy(s); ip != nil {
+			return ip.String(), nil
 		}
-		return strconv.ParseBool(s)
+		return cmp.Or(s, *field), nil // validation names a bad one
 	})
 }
 
@@ -122,22 +134,41 @@ func put[V any](m *map[string]V, key string, value V) {
 	(*m)[key] = value
 }
 
+// list reads one line of CSV, so an item may be in quotes.
 func list(field *[]string) value {
-	return collection("a,b", ",", field, func(item string) error {
-		*field = append(*field, item)
-		return nil
+	return collection("a,b", "\n", field, func(line string) error {
+		items, err := csv.NewReader(strings.NewReader(line)).Read()
+		for _, item := range items {
+			if item = strings.TrimSpace(item); item != "" {
+				*field = append(*field, item)
+			}
+		}
+		return err
 	})
 }
 
-func addresses(field *[]netip.Addr) value {
+// nodeAddresses passes over what is no address, as stock does: a template may have left a blank unfilled.
+func (l *loader) nodeAddresses(field *[]netip.Addr) value {
 	return value{kind: "ip,ip", set: func(text string) error {
 		*field = nil
 		return eachItem(text, ",", func(item string) error {
-			ip, err := netip.ParseAddr(item)
-			*field = append(*field, ip.Unmap())
-			return err
+			if ip, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(item)); ok {
+				*field = append(*field, ip.Unmap())
+			} else {
+				l.warn("--node-ip: %q is not an IP address, and is ignored", item)
+			}
+			return nil
 		})
 	}}
+}
+
+// labels takes a key with no "=" for one with an empty value.
+func labels(field *map[string]string) value {
+	return collection("key=value,...", ",", field, func(item string) error {
+		key, value, _ := strings.Cut(item, "=")
+		put(field, strings.TrimSpace(key), strings.TrimSpace(value))
+		return nil
+	})
 }
 
 func pairs(field *map[string]string, separator string) value {
@@ -154,40 +185,42 @@ func headers(field *map[string][]string) value {
 	}))
 }
 
-// gates add to those of the files, unlike the other maps.
-func gates(field *map[string]bool) value {
-	return value{kind: "gate=bool,...", set: func(text string) error {
-		return eachItem(text, ",", pair("=", func(gate, value string) error {
-			on, err := strconv.ParseBool(value)
-			put(field, gate, on)
-			return err
-		}))
-	}}
+// featureGates add to those of the files, unlike the other maps.
+func featureGates(field *map[string]bool) value {
+	return value{kind: "gate=bool,...", set: func(text string) error { return gates.Parse(text, field) }}
 }
 
 func modules(field *logsapi.VModuleConfiguration) value {
 	return collection("pattern=N,...", ",", field, pair("=", func(pattern, value string) error {
-		level, err := parseNumber[logsapi.VerbosityLevel](value)
+		level, err := parseLevel(value)
 		*field = append(*field, logsapi.VModuleItem{FilePattern: pattern, Verbosity: level})
 		return err
 	}))
 }
 
+// taints keeps only the flag's last use, unlike the other lists. An item that
+// ends in "-" is kubectl's way to remove a taint, which a new Node does not have.
 func taints(field *[]v1.Taint) value {
-	return collection("key=value:effect,...", ",", field, func(item string) error {
-		label, effect, ok := strings.Cut(item, ":")
-		if !ok {
-			return fmt.Errorf("%q is not of the form key=value:effect or key:effect", item)
-		}
-		key, value, _ := strings.Cut(label, "=")
-		*field = append(*field, v1.Taint{Key: key, Value: value, Effect: v1.TaintEffect(effect)})
-		return nil
-	})
+	return value{kind: "key=value:effect,...", set: func(text string) error {
+		*field = nil
+		return eachItem(text, ",", func(item string) error {
+			if strings.HasSuffix(item, "-") {
+				return nil
+			}
+			label, effect, ok := strings.Cut(item, ":")
+			if !ok {
+				return fmt.Errorf("%q is not of the form key=value:effect or key:effect", item)
+			}
+			key, value, _ := strings.Cut(label, "=")
+			*field = append(*field, v1.Taint{Key: key, Value: value, Effect: v1.TaintEffect(effect)})
+			return nil
+		})
+	}}
 }
 
-// numaMemory parses "0:memory=1Gi,hugepages-1Gi=2Gi;1:memory=2Gi".
+// numaMemory parses "0:memory=1Gi,hugepages-1Gi=2Gi;1:memory=2Gi". An empty flag leaves the setting as it is.
 func numaMemory(field *[]kubeletv1beta1.MemoryReservation) value {
-	return collection("node:type=size,...;...", ";", field, pair(":", func(node, limits string) error {
+	v := collection("node:type=size,...;...", ";", field, pair(":", func(node, limits string) error {
 		id, err := parseNumber[int32](node)
 		if err != nil {
 			return err
@@ -199,4 +232,10 @@ func numaMemory(field *[]kubeletv1beta1.MemoryReservation) value {
 			return err
 		}))
 	}))
+	return value{kind: v.kind, set: func(text string) error {
+		if text == "" {
+			return nil
+		}
+		return v.set(text)
+	}}
 }

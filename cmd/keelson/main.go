@@ -79,13 +79,12 @@ func run(ctx context.Context, program string, args []string) error {
 		}
 	}
 	cfg, warnings, err := config.Load(args)
-	switch {
+	switch asked, forVersion := errors.AsType[config.VersionRequest](err); {
 	case errors.Is(err, config.ErrHelp):
 		_, err = fmt.Print(usage, config.FlagUsage())
 		return err
-	case errors.Is(err, config.ErrVersion):
-		// kubeadm parses this line.
-		_, err = fmt.Println("Kubernetes", version.String())
+	case forVersion:
+		_, err = fmt.Println(asked.Line)
 		return err
 	case err != nil:
 		return err

@@ -3,6 +3,7 @@ package config
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	strictjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
 
+	"keelson/internal/gates"
 	"keelson/internal/textfile"
 )
 
@@ -37,7 +39,7 @@ func Load(path string) (*Config, error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	setDefaults(&source)
-	c, err := check(source)
+	c, err := checkWithGates(source)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
@@ -47,6 +49,18 @@ func Load(path string) (*Config, error) {
 	for _, field := range unknown {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %v is ignored", path, field))
 	}
+	return c, nil
+}
+
+func checkWithGates(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
+	set := source.FeatureGates
+	source.FeatureGates = nil
+	c, err := check(source)
+	warnings, refusals := gates.Judge(gates.Proxy, set, nil, func(field string) string { return field })
+	if err := errors.Join(err, refusals); err != nil {
+		return nil, err
+	}
+	c.source.FeatureGates, c.Warnings = set, append(c.Warnings, warnings...)
 	return c, nil
 }
 

@@ -4,12 +4,18 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/pflag"
 	"k8s.io/kube-proxy/config/v1alpha1"
+	netutils "k8s.io/utils/net"
 	"sigs.k8s.io/yaml"
+
+	"keelson/internal/gates"
+	"keelson/internal/version"
 )
 
 // A Command is kube-proxy's command line.
@@ -18,14 +24,16 @@ type Command struct {
 	// Each of these asks for one thing to be done in place of running.
 	Help, Version, Cleanup, InitOnly bool
 	WriteConfigTo                    string
+	// VersionLine is what Version asks for.
+	VersionLine string
 }
 
 // commandLine holds the flags that are no field of the configuration.
 type commandLine struct {
 	Command
-	file, master, hostname, version, logFormat string
-	verbosity                                  int
-	gates                                      map[string]string
+	file, master, hostname, logFormat string
+	verbosity                         int
+	version                           version.Flag
 }
 
 // Parse reads kube-proxy's flags. As there, --config replaces the flags that
@@ -37,10 +45,13 @@ func Parse(args []string) (*Command, error) {
 	if err := flags.Parse(args); err != nil {
 		return nil, err
 	}
-	if flags.NArg() > 0 {
-		return nil, fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	for _, arg := range flags.Args() {
+		if arg != "" { // which is what an unset variable in a manifest leaves
+			return nil, fmt.Errorf("unexpected argument %q", arg)
+		}
 	}
-	if line.Version = line.version != "false"; line.Help || line.Version {
+	line.VersionLine = line.version.Output()
+	if line.Version = line.VersionLine != ""; line.Help || line.Version {
 		return &line.Command, nil
 	}
 
@@ -62,7 +73,7 @@ func Parse(args []string) (*Command, error) {
 		line.Verbosity = line.verbosity
 	}
 	flags.Visit(func(flag *pflag.Flag) {
-		if idle.Lookup(flag.Name) != nil {
+		if idle.Lookup(flag.Name) != nil && flag.Annotations[needless] == nil {
 			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s has no effect", flag.Name))
 		} else if line.file != "" && fields.Lookup(flag.Name) != nil {
 			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s is ignored, since --config is given", flag.Name))
@@ -75,19 +86,24 @@ func (line *commandLine) fromFlags(source v1alpha1.KubeProxyConfiguration) (*Con
 	source.Mode = cmp.Or(source.Mode, "iptables")
 	source.DetectLocalMode = cmp.Or(source.DetectLocalMode, "ClusterCIDR")
 	source.NFTables.MasqueradeAll = source.IPTables.MasqueradeAll
-	source.FeatureGates = map[string]bool{}
-	for gate, text := range line.gates {
-		on, err := strconv.ParseBool(text)
-		if err != nil {
-			return nil, fmt.Errorf("--feature-gates: %s: got %q, want true or false", gate, text)
-		}
-		source.FeatureGates[gate] = on
-	}
-	c, err := check(source)
+	source.BindAddress = cmp.Or(plainIP(source.BindAddress), "0.0.0.0")
+	source.HealthzBindAddress, source.MetricsBindAddress = plainIP(source.HealthzBindAddress), plainIP(source.MetricsBindAddress)
+	c, err := checkWithGates(source)
 	if err != nil {
 		return nil, fmt.Errorf("the flags give a bad configuration: %w", err)
 	}
 	return c, nil
+}
+
+// plainIP drops the leading zeros of an address, which may have a port. Stock takes them as decimal.
+func plainIP(text string) string {
+	if ip := netutils.ParseIPSloppy(text); ip != nil {
+		return ip.String()
+	}
+	if host, port, err := net.SplitHostPort(text); err == nil {
+		return net.JoinHostPort(plainIP(host), port)
+	}
+	return text
 }
 
 // Usage lists the flags.
@@ -110,24 +126,33 @@ func (c *Config) Write(path string) error {
 func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fields, idle *pflag.FlagSet) {
 	all = pflag.NewFlagSet("proxy", pflag.ContinueOnError)
 	all.SetOutput(io.Discard)
+	all.SetNormalizeFunc(dashed)
 	all.StringVar(&line.file, "config", "", "the KubeProxyConfiguration, which replaces the flags that set its fields")
 	all.StringVar(&line.master, "master", "", "the API server's address, in place of the kubeconfig's")
 	all.StringVar(&line.hostname, "hostname-override", "", "the Node's name, if it is not the host's")
 	all.StringVar(&line.logFormat, "logging-format", "", "text or json")
-	all.IntVarP(&line.verbosity, "v", "v", 0, "how much to log; debug lines start at 4")
+	all.FuncP("v", "v", "how much to log, as a `level`; debug lines start at 4", func(text string) (err error) {
+		line.verbosity, err = strconv.Atoi(text)
+		return err
+	})
 	all.BoolVar(&line.Cleanup, "cleanup", false, "remove Keelson's rules and kube-proxy's, and exit")
 	all.BoolVar(&line.InitOnly, "init-only", false, "set the sysctls that need full privileges, and exit")
 	all.StringVar(&line.WriteConfigTo, "write-config-to", "", "write the configuration to this file, and exit")
 	all.BoolVarP(&line.Help, "help", "h", false, "print this text, and exit")
-	all.StringVar(&line.version, "version", "false", "print the version, and exit")
+	all.Var(&line.version, "version", `print the version and exit, in full with "raw"`)
 	all.Lookup("version").NoOptDefVal = "true"
 
 	fields = fieldFlags(source)
-	fields.StringToStringVar(&line.gates, "feature-gates", nil, "sets featureGates")
+	fields.Func("feature-gates", "sets featureGates", func(text string) error { return gates.Parse(text, &source.FeatureGates) })
 
 	idle = pflag.NewFlagSet("", pflag.ContinueOnError)
-	for _, name := range []string{"healthz-port", "metrics-port", "proxy-port-range", "show-hidden-metrics-for-version",
-		"vmodule", "log-flush-frequency", "log-json-info-buffer-size", "log-text-info-buffer-size",
+	idle.SetNormalizeFunc(dashed)
+	for _, name := range []string{"boot-id-file", "machine-id-file", "show-hidden-metrics-for-version", "log-flush-frequency"} {
+		idle.String(name, "", "has no effect")
+		idle.Lookup(name).Annotations = map[string][]string{needless: {}}
+	}
+	for _, name := range []string{"healthz-port", "metrics-port", "proxy-port-range",
+		"vmodule", "log-json-info-buffer-size", "log-text-info-buffer-size",
 		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold"} {
 		idle.String(name, "", "has no effect")
 	}
@@ -138,6 +163,13 @@ func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fi
 	all.AddFlagSet(fields)
 	all.AddFlagSet(idle)
 	return all, fields, idle
+}
+
+// needless marks a flag whose absence of effect changes nothing, so that it draws no warning.
+const needless = "needless"
+
+func dashed(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+	return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 }
 
 func fieldFlags(c *v1alpha1.KubeProxyConfiguration) *pflag.FlagSet {

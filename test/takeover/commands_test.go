@@ -45,7 +45,7 @@ func (f fixture) setExtraFlags(flags string) {
 func TestDoctorNamesEachObstacleWithARemedyAndInstallStopsAtThem(t *testing.T) {
 	f := begin(t)
 	f.kubectl("delete", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found")
-	f.setExtraFlags("--feature-gates=KubeletTracing=true")
+	f.setExtraFlags("--feature-gates=KubeletTracing=true,OfTheDistribution=true")
 	pod := labtest.NewPod("legacy", node, labtest.Shell("app", labtest.Idle))
 	pod.Spec.Volumes = []v1.Volume{{Name: "old", VolumeSource: v1.VolumeSource{FlexVolume: &v1.FlexVolumeSource{Driver: "example/none"}}}}
 	pod.Spec.Containers[0].VolumeMounts = []v1.VolumeMount{{Name: "old", MountPath: "/old"}}
@@ -69,7 +69,7 @@ func TestDoctorNamesEachObstacleWithARemedyAndInstallStopsAtThem(t *testing.T) {
 		{Level: "ok", Check: "version", Message: "the API server at v1."},
 		{Level: "ok", Check: "kernel", Message: "iptables"},
 		{"warn", "kubelet", "its next start", "restart the kubelet"},
-		{"warn", "config", "KubeletTracing", "remove the setting"},
+		{"warn", "config", "OfTheDistribution", "remove the setting"},
 		{"fail", "credentials", "endpointslices", "kubectl create clusterrole"},
 		{"fail", "pods", f.NS + "/legacy: volume old is of kind flexVolume", "CSI"},
 	} {

@@ -1,0 +1,48 @@
+package gates
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestEveryRowIsWhole(t *testing.T) {
+	for name, g := range known() {
+		judged := slices.Contains([]string{"kubelet", "proxy", "both"}, g.half) &&
+			(g.verdict == "honoured" || (g.verdict == "stops" || g.verdict == "warns") && g.effect != "")
+		if !slices.Contains([]string{"alpha", "beta", "stable", "deprecated"}, g.stage) || g.half != "" && !judged {
+			t.Errorf("%s: %+v", name, g)
+		}
+	}
+}
+
+func TestAGateIsJudgedByWhatItChanges(t *testing.T) {
+	for _, test := range []struct {
+		half                           Half
+		gates, inUse, warning, refusal string
+	}{
+		{Kubelet, "RotateKubeletServerCertificate=true, MemoryQoS=false,HPAScaleToZero=true,EventedPLEG=true,ImageVolume=true,AllAlpha=false", "", "", ""},
+		{Kubelet, "MemoryQoS=true", "", "", "featureGates.MemoryQoS=true is not supported"},
+		{Proxy, "MemoryQoS=true", "", "", ""},
+		{Kubelet, "PreferSameTrafficDistribution=false", "", "", ""},
+		{Proxy, "PreferSameTrafficDistribution=false", "", "", "PreferSameTrafficDistribution"},
+		{Kubelet, "DisableCPUQuotaWithExclusiveCPUs=false", "", "", ""},
+		{Kubelet, "DisableCPUQuotaWithExclusiveCPUs=false", "cpuManagerPolicy", "", "DisableCPUQuotaWithExclusiveCPUs"},
+		{Kubelet, "EnvFiles=true", "", "fileKeyRef is refused", ""},
+		{Kubelet, "Theirs=true,Other=false", "", `no such gate: "Other", "Theirs"`, ""},
+		{Kubelet, "AllBeta=false", "", "", "AllBeta=false sets UserNamespacesSupport"},
+		{Proxy, "AllAlpha=true", "", "", "AllAlpha=true sets ComponentFlagz"},
+		{Proxy, "AllAlpha=true,ComponentFlagz=false,ComponentStatusz=false", "", "", ""},
+	} {
+		var set map[string]bool
+		if err := Parse(test.gates, &set); err != nil {
+			t.Fatal(err)
+		}
+		warnings, err := Judge(test.half, set, map[string]bool{test.inUse: true}, func(field string) string { return field })
+		if (err == nil) != (test.refusal == "") || !strings.Contains(fmt.Sprint(err), test.refusal) ||
+			len(warnings) != min(len(test.warning), 1) || !strings.Contains(strings.Join(warnings, ""), test.warning) {
+			t.Errorf("%s with %s: got %q and %v", test.half, test.gates, warnings, err)
+		}
+	}
+}
