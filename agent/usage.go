@@ -5,6 +5,7 @@ import (
 
 	"keelson/agent/server"
 	"keelson/agent/stats"
+	"keelson/cri/logs"
 	"keelson/cri/snapshot"
 	"keelson/probes"
 )
@@ -34,6 +35,7 @@ func (a *Agent) wireUsage() error {
 	}
 	ports.Report(a.stats, a.pods.machine.Probes.(*probes.Scheduler).Collector())
 	a.ports = ports
-	a.parts = append(a.parts, ports.Run, a.stats.Run)
+	rotator := a.pods.machine.Logs.(*logs.Rotator)
+	a.parts = append(a.parts, ports.Run, a.stats.Run, func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) })
 	return nil
 }

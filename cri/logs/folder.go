@@ -8,6 +8,7 @@ package logs
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -52,6 +53,41 @@ func openFolder(logPath string) (folder, error) {
 		}
 	}
 	return folder{dir: dir, live: filepath.Base(logPath)}, nil
+}
+
+// makeFolders makes the missing folders of a log. undo removes those that it made, if they are still empty.
+func makeFolders(logPath string) (undo func(), err error) {
+	container := filepath.Dir(logPath)
+	pod := filepath.Dir(container)
+	var made []string
+	undo = func() {
+		for _, path := range slices.Backward(made) {
+			_ = unix.Rmdir(path)
+		}
+	}
+	if err := os.MkdirAll(filepath.Dir(pod), 0o755); err != nil {
+		return undo, err
+	}
+	dir, err := os.OpenFile(filepath.Dir(pod), os.O_RDONLY|unix.O_DIRECTORY, 0)
+	for _, path := range []string{pod, container} {
+		if err != nil {
+			return undo, err
+		}
+		parent := dir
+		if err = unix.Mkdirat(int(parent.Fd()), filepath.Base(path), 0o755); err == nil {
+			made = append(made, path)
+		}
+		if err == nil || errors.Is(err, fs.ErrExist) {
+			dir, err = openAt(parent, filepath.Base(path), os.O_RDONLY|unix.O_DIRECTORY, 0)
+		} else {
+			err = &fs.PathError{Op: "mkdir", Path: path, Err: err}
+		}
+		_ = parent.Close()
+	}
+	if err != nil {
+		return undo, err
+	}
+	return undo, dir.Close()
 }
 
 func openAt(dir *os.File, name string, flags int, mode fs.FileMode) (*os.File, error) {
@@ -108,19 +144,22 @@ func (f folder) rotated() ([]string, error) {
 		return nil, err
 	}
 	defer func() { _ = dir.Close() }()
-	names, err := dir.Readdirnames(0)
-	if err != nil {
-		return nil, err
-	}
 	var found []string
-	for _, name := range names {
-		name = strings.TrimSuffix(strings.TrimSuffix(name, gzipSuffix), tempSuffix)
-		if _, ok := f.stamp(name); ok {
-			found = append(found, name)
+	for {
+		names, err := dir.Readdirnames(256)
+		if errors.Is(err, io.EOF) {
+			slices.Sort(found)
+			return slices.Compact(found), nil
+		} else if err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			name = strings.TrimSuffix(strings.TrimSuffix(name, gzipSuffix), tempSuffix)
+			if _, ok := f.stamp(name); ok {
+				found = append(found, name)
+			}
 		}
 	}
-	slices.Sort(found)
-	return slices.Compact(found), nil
 }
 
 // stamp returns the time in the name of a rotated log.

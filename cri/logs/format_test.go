@@ -116,7 +116,7 @@ func FuzzDecoding(f *testing.F) {
 		if !bytes.Equal(whole.Bytes(), pieces.Bytes()) {
 			t.Fatalf("whole: %q\nin pieces: %q", &whole, &pieces)
 		}
-		start, err := tailOffset(bytes.NewReader(data), int64(len(data)), int64(size))
+		start, _, err := tailOffset(bytes.NewReader(data), int64(len(data)), int64(size))
 		must(t, err)
 		_, _ = io.Copy(&decoder{out: &end}, bytes.NewReader(data[start:]))
 		if !bytes.HasSuffix(whole.Bytes(), end.Bytes()) {

@@ -43,7 +43,11 @@ func Link(containersDir string, pod *v1.Pod, containerName, containerID, logPath
 	if err := ignoreMissing(os.Remove(link)); err != nil {
 		return err
 	}
-	return os.Symlink(logPath, link)
+	// KeepLinks may have been quicker.
+	if err := os.Symlink(logPath, link); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
 }
 
 // Remove deletes the link, the log and the rotated logs of a dead container.

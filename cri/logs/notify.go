@@ -67,15 +67,19 @@ func (n *notifier) fire(watch int) {
 // once calls changed at the next change beside logPath, unless cancel is called
 // first. It reports whether it could arrange that; cancel is never nil.
 func (n *notifier) once(logPath string, changed func()) (cancel func(), ok bool) {
-	const mask = unix.IN_MODIFY | unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_CLOSE_WRITE |
-		unix.IN_ONESHOT | unix.IN_ONLYDIR | unix.IN_DONT_FOLLOW
+	return n.watch(filepath.Dir(logPath), unix.IN_MODIFY|unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_CLOSE_WRITE, changed)
+}
+
+// watch is once for some events in any folder. It also fires when the folder itself goes.
+func (n *notifier) watch(dir string, events uint32, changed func()) (cancel func(), ok bool) {
+	const always = unix.IN_DELETE_SELF | unix.IN_MOVE_SELF | unix.IN_ONESHOT | unix.IN_ONLYDIR | unix.IN_DONT_FOLLOW
 	// The lock spans the system call, or the event could come before its waiter is known.
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.waiters == nil {
 		return func() {}, false
 	}
-	watch, err := unix.InotifyAddWatch(n.fd, filepath.Dir(logPath), mask)
+	watch, err := unix.InotifyAddWatch(n.fd, dir, events|always)
 	if err != nil {
 		return func() {}, false
 	}

@@ -3,8 +3,8 @@ package logs
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
+	"math"
 	"time"
 
 	"google.golang.org/grpc"
@@ -93,25 +93,21 @@ func (l *Log) Close() {
 
 // Copy writes what the container printed, on both streams, to out.
 func (l *Log) Copy(ctx context.Context, out io.Writer, options Options) error {
-	var start int64
-	size := l.current.info.Size()
-	if options.TailLines != nil {
-		var err error
-		if start, err = tailOffset(l.current.file, size, *options.TailLines); err == nil {
-			_, err = l.current.file.Seek(start, io.SeekStart)
-		}
-		if err != nil {
-			return fmt.Errorf("find the end of %s: %w", l.path, err)
-		}
-	}
 	if options.LimitBytes > 0 {
 		out = &limiter{out: out, left: options.LimitBytes}
 	}
 	d := &decoder{out: out, since: options.Since, timestamps: options.Timestamps}
+	var start int64
 	var err error
-	if options.Follow {
+	size := l.current.info.Size()
+	if options.TailLines != nil {
+		if start, err = l.folder.beginTail(l.current, d, *options.TailLines, math.MaxInt64); err == nil {
+			_, err = l.current.file.Seek(start, io.SeekStart)
+		}
+	}
+	if err == nil && options.Follow {
 		err = l.follow(ctx, d)
-	} else {
+	} else if err == nil {
 		// What is written meanwhile is left out, or a tail would have more lines than were asked for.
 		_, err = io.Copy(d, io.LimitReader(l.current.text, size-start))
 	}
@@ -172,6 +168,11 @@ func (l *Log) catchUp(ctx context.Context, d *decoder, buffer []byte) error {
 		}
 		if began := l.current.start(); !began.IsZero() {
 			l.began = began
+		}
+		// The folder may have been removed and made again.
+		if now, err := openFolder(l.path); err == nil {
+			l.folder.close()
+			l.folder = now
 		}
 		next, err := l.folder.successor(l.current, l.began)
 		if next == nil {

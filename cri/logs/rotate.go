@@ -36,7 +36,9 @@ func reopen(ctx context.Context, runtime Runtime, containerID string) error {
 // maxFiles files in all. If the log is missing, it only asks for a new one.
 func rotate(ctx context.Context, runtime Runtime, containerID, logPath string, maxFiles int) error {
 	f, err := openFolder(logPath)
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) {
+		return restore(ctx, runtime, containerID, logPath)
+	} else if err != nil {
 		return err
 	}
 	defer f.close()
@@ -59,6 +61,18 @@ func rotate(ctx context.Context, runtime Runtime, containerID, logPath string, m
 	}
 	keep := max(maxFiles-2, 0)
 	return f.removeRotated(names[:max(len(names)-keep, 0)])
+}
+
+// restore begins a log whose folder was removed. Until then the runtime writes to a file that nobody can read or rotate.
+func restore(ctx context.Context, runtime Runtime, containerID, logPath string) error {
+	undo, err := makeFolders(logPath)
+	if err == nil {
+		err = reopen(ctx, runtime, containerID)
+	}
+	if err != nil {
+		undo() // The folder may have gone with its pod, and nothing would remove it again.
+	}
+	return err
 }
 
 // nextName names a log that is rotated now. Names sort by age and never

@@ -6,10 +6,13 @@ import (
 	"io/fs"
 	"log/slog"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"sync"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/wake"
 )
@@ -31,7 +34,8 @@ const (
 //
 // One timer serves all logs. A log that grows is measured again before it can
 // fill at its present rate. One that has fallen quiet is left to inotify. One
-// that cannot be measured or rotated is tried again after the interval.
+// that cannot be measured is tried again after the interval, and one that cannot
+// be rotated after gaps that grow to that. A log that was removed is begun again.
 type Rotator struct {
 	runtime  Runtime
 	maxSize  int64
@@ -52,7 +56,10 @@ type tracked struct {
 	containerID, path string
 
 	// Only whoever has set busy uses these.
-	size               int64
+	size int64
+	// file is the one that the runtime was last seen to have, or nil after a rotation.
+	file               fs.FileInfo
+	retry              *wait.Backoff
 	measuredAt, grewAt time.Time
 	unwatch            func()
 
@@ -64,8 +71,11 @@ type tracked struct {
 }
 
 // NewRotator returns a rotator that keeps at most maxFiles files for each
-// container, of about maxSize bytes each. A maxSize below one turns it off.
+// container, of about maxSize bytes each. A maxSize below one is no limit.
 func NewRotator(runtime Runtime, maxSize int64, maxFiles int, interval time.Duration) *Rotator {
+	if maxSize < 1 {
+		maxSize = math.MaxInt64
+	}
 	return &Rotator{
 		runtime: runtime, maxSize: maxSize, maxFiles: maxFiles, interval: max(interval, pace),
 		wake: wake.New(), rotated: wake.New(), logs: map[string]*tracked{},
@@ -76,7 +86,7 @@ func NewRotator(runtime Runtime, maxSize int64, maxFiles int, interval time.Dura
 func (r *Rotator) Track(containerID, logPath string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.logs[containerID] != nil || r.maxSize < 1 || logPath == "" {
+	if r.logs[containerID] != nil || logPath == "" {
 		return
 	}
 	now := time.Now()
@@ -89,6 +99,12 @@ func (r *Rotator) Forget(containerID string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.logs, containerID)
+}
+
+func (r *Rotator) tracks(log *tracked) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.logs[log.containerID] == log
 }
 
 // Run rotates logs until ctx ends.
@@ -149,17 +165,22 @@ func (r *Rotator) nextDue() (next time.Time, ok bool) {
 func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
 	log.unwatch()
 	info, err := os.Lstat(log.path)
-	if err != nil || !info.Mode().IsRegular() {
-		return r.interval, errors.Is(err, fs.ErrNotExist)
-	}
 	now := time.Now()
+	switch {
+	case err != nil && !errors.Is(err, fs.ErrNotExist), err == nil && !info.Mode().IsRegular():
+		return r.interval, false
+	case err != nil, log.file != nil && !os.SameFile(log.file, info):
+		// It was removed or replaced, and the runtime still writes to it.
+		log.size, log.file, log.measuredAt = 0, nil, now
+		return pace, true
+	}
 	grown, elapsed := info.Size()-log.size, now.Sub(log.measuredAt)
-	log.size, log.measuredAt = info.Size(), now
+	log.size, log.file, log.measuredAt = info.Size(), info, now
 	if grown != 0 {
 		log.grewAt = now
 	}
 	if log.size >= r.maxSize {
-		log.size = 0
+		log.size, log.file = 0, nil
 		return gapBefore(r.maxSize, grown, elapsed), true
 	}
 	if now.Sub(log.grewAt) < lull {
@@ -168,7 +189,7 @@ func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
 	var watched bool
 	log.unwatch, watched = r.changes.once(log.path, func() { r.stir(log) })
 	// A write just before the watch began raised no event.
-	if info, err := os.Lstat(log.path); watched && err == nil && info.Size() == log.size {
+	if info, err := os.Lstat(log.path); watched && err == nil && info.Size() == log.size && os.SameFile(log.file, info) {
 		return max(r.interval, backstop), false
 	}
 	return pace, false
@@ -188,13 +209,17 @@ func (r *Rotator) rotate(ctx context.Context, log *tracked, gap time.Duration) {
 	err := rotate(ctx, r.runtime, log.containerID, log.path, r.maxFiles)
 	r.mu.Lock()
 	log.uncompressed = true
-	running := r.logs[log.containerID] == log
 	r.mu.Unlock()
-	if err != nil {
-		gap = r.interval
-		if running {
+	if err == nil {
+		log.retry = nil
+	} else if log.retry == nil {
+		log.retry = &wait.Backoff{Duration: pace, Factor: 2, Steps: math.MaxInt, Cap: r.interval}
+		if r.tracks(log) {
 			slog.Warn("Cannot rotate a container's log", "path", log.path, "err", err)
 		}
+	}
+	if log.retry != nil {
+		gap = log.retry.Step()
 	}
 	r.release(log, gap)
 	r.wake.Send()
@@ -246,10 +271,13 @@ func (r *Rotator) compress(ctx context.Context) {
 			log.uncompressed = false
 		}
 		r.mu.Unlock()
+		began := time.Now()
 		for _, log := range pending {
 			if err := compressOld(log.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				slog.Warn("Cannot compress a container's rotated log", "path", log.path, "err", err)
 			}
 		}
+		// A container that prints without pause would otherwise take a core, for files that soon go.
+		wake.Sleep(ctx, min(9*time.Since(began), r.interval), nil)
 	}
 }

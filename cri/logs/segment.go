@@ -74,6 +74,23 @@ func (f folder) openNewest() (*segment, error) {
 	return s, err
 }
 
+// predecessor opens the newest rotated file, which is never compressed, if it came before current.
+func (f folder) predecessor(current *segment) *segment {
+	names, _ := f.rotated()
+	if len(names) == 0 {
+		return nil
+	}
+	s, err := f.openPlain(names[len(names)-1])
+	if err != nil {
+		return nil
+	}
+	if began := current.start(); os.SameFile(s.info, current.info) || !began.IsZero() && s.start().After(began) {
+		s.close()
+		return nil
+	}
+	return s
+}
+
 // successor opens the segment that follows current, which began at the given
 // time, or returns nil if there is none yet.
 func (f folder) successor(current *segment, began time.Time) (*segment, error) {

@@ -13,20 +13,49 @@ func Tail(path string, lines int, maxBytes int) (string, error) {
 		return "", err
 	}
 	defer f.close()
-	file, info, err := f.open(f.live)
+	live, err := f.openPlain(f.live)
 	if err != nil {
 		return "", err
 	}
-	defer func() { _ = file.Close() }()
-	start, err := tailOffset(file, info.Size(), int64(lines))
+	defer live.close()
+	end := lastBytes{limit: max(maxBytes, 0)}
+	d := &decoder{out: &end}
+	// Even records of one byte each, and the longest that a runtime writes, leave maxBytes within this reach.
+	start, err := f.beginTail(live, d, int64(lines), int64(end.limit)*maxHeader+1<<20)
+	if err == nil {
+		_, err = io.Copy(d, io.NewSectionReader(live.file, start, live.info.Size()-start))
+	}
 	if err != nil {
 		return "", fmt.Errorf("read %s: %w", path, err)
 	}
-	end := lastBytes{limit: max(maxBytes, 0)}
-	if _, err := io.Copy(&decoder{out: &end}, io.NewSectionReader(file, start, info.Size()-start)); err != nil {
-		return "", fmt.Errorf("read %s: %w", path, err)
-	}
 	return string(end.kept), nil
+}
+
+// beginTail returns where the last lines begin in current. If that has too few, as just after
+// a rotation, it first gives d the others from the file before. It goes back at most reach bytes in each.
+func (f folder) beginTail(current *segment, d *decoder, lines, reach int64) (int64, error) {
+	find := func(s *segment) (start int64, err error) {
+		from := max(s.info.Size()-reach, 0)
+		size := s.info.Size() - from
+		if start, lines, err = tailOffset(io.NewSectionReader(s.file, from, size), size, lines); err != nil {
+			return 0, fmt.Errorf("find the end of %s: %w", s.file.Name(), err)
+		}
+		return from + start, nil
+	}
+	start, err := find(current)
+	if err != nil || start > 0 || lines == 0 {
+		return start, err
+	}
+	earlier := f.predecessor(current)
+	if earlier == nil {
+		return 0, nil
+	}
+	defer earlier.close()
+	if start, err = find(earlier); err == nil {
+		_, err = io.Copy(d, io.NewSectionReader(earlier.file, start, earlier.info.Size()-start))
+	}
+	d.nextFile()
+	return 0, err
 }
 
 // lastBytes keeps the end of what is written to it.
@@ -41,9 +70,9 @@ func (l *lastBytes) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// tailOffset returns where the last lines of a log begin. A line that was split
+// tailOffset returns where the last lines of a log begin, and how many it lacks. A line that was split
 // into several records counts once, and a record still being written not at all.
-func tailOffset(file io.ReaderAt, size, lines int64) (int64, error) {
+func tailOffset(file io.ReaderAt, size, lines int64) (offset, lacking int64, _ error) {
 	const block = 32 << 10
 	buffer := make([]byte, block+maxHeader)
 	// recordEnd is the end of the record being scanned, once a newline has been seen.
@@ -52,7 +81,7 @@ func tailOffset(file io.ReaderAt, size, lines int64) (int64, error) {
 		low := max(high-block, 0)
 		n, err := file.ReadAt(buffer, low)
 		if err != nil && (!errors.Is(err, io.EOF) || int64(n) < high-low) {
-			return 0, err
+			return 0, 0, err
 		}
 		for at := high; at > low || at == 0; at-- {
 			if at > 0 && buffer[at-low-1] != '\n' {
@@ -60,12 +89,12 @@ func tailOffset(file io.ReaderAt, size, lines int64) (int64, error) {
 			}
 			if h, ok := parseHeader(buffer[at-low : n]); ok && recordEnd >= 0 && (last || !h.partial) {
 				if lines <= 0 {
-					return recordEnd, nil
+					return recordEnd, 0, nil
 				}
 				lines, last = lines-1, false
 			}
 			recordEnd = at
 		}
 	}
-	return 0, nil
+	return 0, lines, nil
 }

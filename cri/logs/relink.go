@@ -1,0 +1,63 @@
+package logs
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"keelson/internal/wake"
+)
+
+// KeepLinks puts back the links in containersDir to the tracked logs whenever
+// one of them, or the folder, is removed. It does so until ctx ends.
+func (r *Rotator) KeepLinks(ctx context.Context, containersDir string) error {
+	removed := wake.New()
+	// The pause lets a script finish removing, and makes one look serve many removals.
+	for failing := false; wake.Sleep(ctx, pace, nil); {
+		err := os.MkdirAll(containersDir, 0o755)
+		cancel, _ := r.changes.watch(containersDir+"/.", unix.IN_DELETE|unix.IN_MOVED_FROM, removed.Send)
+		if err == nil {
+			err = r.relink(containersDir)
+		}
+		if err != nil && !failing {
+			slog.Warn("Cannot link the logs of running containers", "err", err)
+		}
+		failing = err != nil
+		wake.Sleep(ctx, backstop, removed)
+		cancel()
+	}
+	return nil
+}
+
+func (r *Rotator) relink(containersDir string) (failed error) {
+	r.mu.Lock()
+	all := slices.Collect(maps.Values(r.logs))
+	r.mu.Unlock()
+	for _, log := range all {
+		container := filepath.Dir(log.path)
+		// Neither a namespace nor a pod's name can hold an underscore.
+		pod := strings.Split(filepath.Base(filepath.Dir(container)), "_")
+		if len(pod) != 3 {
+			continue
+		}
+		link, err := linkPath(containersDir, pod[0], pod[1], filepath.Base(container), log.containerID)
+		if err == nil {
+			err = os.Symlink(log.path, link)
+		}
+		if err == nil && !r.tracks(log) {
+			// The container has ended meanwhile, and its files may have been cleared away already.
+			err = ignoreMissing(os.Remove(link))
+		}
+		if !errors.Is(err, os.ErrExist) {
+			failed = errors.Join(failed, err)
+		}
+	}
+	return failed
+}
