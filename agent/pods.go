@@ -171,7 +171,7 @@ func (a *Agent) followAPI(ctx context.Context) error {
 	shelf := a.client.Shelf("pods")
 	mirror := kube.NewMirror(a.client.Pods(""), kube.MirrorOptions[*v1.Pod]{
 		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", a.cfg.NodeName).String(),
-		OnChange:      pool.APIChanged,
+		OnChange:      a.noticeKubeProxy(pool.APIChanged),
 		Shelf:         shelf,
 	})
 	return runAll(ctx, mirror.Run, func(ctx context.Context) error {
