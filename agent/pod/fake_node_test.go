@@ -57,12 +57,9 @@ func (c fakeCgroups) Ensure(pod *v1.Pod) error {
 	return act(context.Background(), c.process, "SetCgroup", pod.UID, func() { c.cgroups[pod.UID] = pod })
 }
 
-func (c fakeCgroups) Restore(pod *v1.Pod) error {
-	var there bool
-	if c.do(func() { there = c.cgroups[pod.UID] != nil }); there {
-		return nil
-	}
-	return c.Ensure(pod)
+func (c fakeCgroups) Lost(pod *v1.Pod) (lost bool) {
+	c.do(func() { lost = c.cgroups[pod.UID] == nil })
+	return lost
 }
 
 func (c fakeCgroups) Remove(uid types.UID) error {

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/cri"
-	"keelson/cri/logs"
 	"keelson/internal/podspec"
 	"keelson/network/dns"
 )
@@ -57,13 +57,8 @@ func missing(path string) bool {
 
 // lacksFiles reports whether restoreFiles has work to do. Any goroutine may call it.
 func (w *worker) lacksFiles() bool {
-	v, running := w.view.Load(), false
-	for _, run := range v.held.Containers {
-		if run.Running() && !logs.HasLink(w.LogLinksDir, v.pod, run.Name, run.ID) {
-			return true
-		}
-		running = running || run.Running()
-	}
+	v := w.view.Load()
+	running := slices.ContainsFunc(v.held.Containers, (*cri.Container).Running)
 	return running && (missing(w.podPath(hostsFile)) || podspec.HasUserNamespace(v.pod) && missing(w.podPath("userns")))
 }
 
@@ -81,16 +76,7 @@ func (w *worker) restoreFiles(pod *v1.Pod) {
 		_, failed := w.writeHosts(pod)
 		err = errors.Join(err, failed)
 	}
-	for _, run := range s.Runtime.Containers {
-		if run.Running() {
-			err = errors.Join(err, w.linkLog(pod, run))
-		}
-	}
 	if err != nil {
 		w.log.Warn("Cannot put back a pod's files", "err", err)
 	}
-}
-
-func (w *worker) linkLog(pod *v1.Pod, run *cri.Container) error {
-	return logs.Link(w.LogLinksDir, pod, run.Name, run.ID, run.LogPath)
 }

@@ -98,7 +98,7 @@ type Volumes interface {
 type Cgroups interface {
 	Parent(pod *v1.Pod) string
 	Ensure(pod *v1.Pod) error
-	Restore(pod *v1.Pod) error
+	Lost(pod *v1.Pod) bool
 	MemoryUsage(pod *v1.Pod) (int64, error)
 	WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, killed func(count int64)) error
 	Remove(uid types.UID) error

@@ -187,7 +187,7 @@ func (w *worker) watch(ctx context.Context, run *cri.Container) {
 	w.Logs.Track(run.ID, run.LogPath)
 	// An agent that died just after the start made no link.
 	if !w.state.Notes[run.ID].Linked {
-		if err := w.linkLog(pod, run); err != nil {
+		if err := logs.Link(w.LogLinksDir, pod, run.Name, run.ID, run.LogPath); err != nil {
 			w.log.Warn("Cannot link a container's log", "container", run.Name, "err", err)
 		}
 	}

@@ -33,20 +33,14 @@ func (w *worker) setCgroup(j job) effect {
 				return nil, belowUsage("pod", limit, usage)
 			}
 		}
-		if err := w.writeCgroup(ctx, j, w.Cgroups.Ensure, envelope); err != nil {
+		err := w.Cgroups.Ensure(envelope)
+		writes.Report(ctx, cgroupWrite(j.pod), err)
+		if err != nil {
+			w.warn(j.pod, "", "FailedToCreatePodContainer", "unable to ensure pod container exists: %v", err)
 			return nil, err
 		}
 		return func() { w.state.Cgroup = envelope }, nil
 	}
-}
-
-func (w *worker) writeCgroup(ctx context.Context, j job, write func(*v1.Pod) error, sized *v1.Pod) error {
-	err := write(sized)
-	writes.Report(ctx, cgroupWrite(j.pod), err)
-	if err != nil {
-		w.warn(j.pod, "", "FailedToCreatePodContainer", "unable to ensure pod container exists: %v", err)
-	}
-	return err
 }
 
 func cgroupWrite(pod *v1.Pod) writes.Write {

@@ -2,6 +2,7 @@ package pod
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
@@ -17,14 +18,13 @@ func (w *worker) runSandbox(j job) effect {
 	if _, retry := w.state.FailureOf(j.Action); j.Attempt > 0 && !retry {
 		w.tell(j.pod, "", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.")
 	}
-	sized := w.state.Cgroup
 	return func(ctx context.Context) (func(), error) {
 		if err := w.Node.NetworkError(); err != nil && !j.pod.Spec.HostNetwork {
 			w.warn(j.pod, "", "NetworkNotReady", "network is not ready: %v", err)
 			return nil, fmt.Errorf("network is not ready: %w", err)
 		}
-		if err := w.writeCgroup(ctx, j, w.Cgroups.Restore, sized); err != nil {
-			return nil, err
+		if w.Cgroups.Lost(j.pod) {
+			return func() { w.state.Cgroup = nil }, errors.New("the pod's cgroup has been removed")
 		}
 		err := w.createSandbox(ctx, j)
 		w.Metrics.sandboxTried(j.pod, err)

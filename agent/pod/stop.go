@@ -62,6 +62,7 @@ func (w *worker) removeContainer(j job) effect {
 
 // removeRun deletes the files first: once the runtime forgets the run, nothing leads to them.
 func (w *worker) removeRun(ctx context.Context, j job, run *cri.Container) error {
+	w.Logs.Forget(run.ID) // the pool may have had it rotated before there was a worker
 	if err := logs.Remove(w.LogLinksDir, j.pod.Namespace, j.pod.Name, run.Name, run.ID, run.LogPath); err != nil {
 		return fmt.Errorf("remove the logs of container %s: %w", run.Name, err)
 	}
