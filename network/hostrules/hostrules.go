@@ -6,10 +6,13 @@ package hostrules
 import (
 	"context"
 	"errors"
-	"log/slog"
+	"math"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 	"keelson/network/iptables/xtables"
 	"keelson/network/service"
 )
@@ -22,18 +25,18 @@ const (
 )
 
 // Run keeps KUBE-IPTABLES-HINT, KUBE-KUBELET-CANARY and KUBE-FIREWALL in place
-// until ctx ends. A node works without them, so failures are logged and retried.
+// until ctx ends. A node works without them, so failures are reported and retried.
 func Run(ctx context.Context) error {
 	var k keeper
-	var reported string
-	for {
-		if err := k.ensure(ctx); err == nil {
-			reported = ""
-		} else if ctx.Err() == nil && err.Error() != reported {
-			reported = err.Error()
-			slog.Warn("Cannot keep the node's iptables chains in place; will retry", "err", err)
+	first := wait.Backoff{Duration: time.Second, Factor: 2, Steps: math.MaxInt, Cap: period}
+	for retry := first; ; {
+		err := k.ensure(ctx)
+		writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "the kubelet's iptables chains"}, err)
+		pause := retry.Step()
+		if err == nil {
+			pause, retry = period, first
 		}
-		if !wake.Sleep(ctx, period, nil) {
+		if !wake.Sleep(ctx, pause, nil) {
 			return nil
 		}
 	}
@@ -81,7 +84,7 @@ func (k *familyKeeper) ensure(ctx context.Context, family service.Family) (err e
 	})
 }
 
-// missing returns the transaction that adds what a table lacks.
+// missing returns the transaction that adds what a table lacks, and removes what it has twice.
 func missing(family service.Family, table string, kernel *xtables.Table) *xtables.Transaction {
 	tx := &xtables.Transaction{}
 	if kernel.Chains[canaryChain] == 0 {
@@ -92,6 +95,7 @@ func missing(family service.Family, table string, kernel *xtables.Table) *xtable
 	}
 	if table == "filter" && family == service.IPv4 {
 		xtables.GuardLoopback(kernel, tx)
+		xtables.DeleteRepeatedGuards(kernel, tx)
 	}
 	return tx
 }

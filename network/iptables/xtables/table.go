@@ -1,7 +1,6 @@
 package xtables
 
 import (
-	"context"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,6 +12,9 @@ type Table struct {
 	Chains map[string]Digest
 	// Jumps are the rules that lead to another chain.
 	Jumps []Jump
+	// Drops has the built-in chains whose policy is DROP, and Lengths counts each built-in chain's rules.
+	Drops   map[string]bool
+	Lengths map[string]int
 }
 
 // A Jump is a rule in chain From that leads to chain To.
@@ -20,47 +22,29 @@ type Jump struct {
 	From, To string
 	// Rule is its text, in a built-in chain only.
 	Rule string
+	// handle is set for a rule that was read through netlink, whose text iptables would not find.
+	handle uint64
 }
 
-// Read outlines some tables, by name. It has the program print them all in one
-// run, since the nft variant fetches every table from the kernel to print any.
-func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, error) {
-	tables := map[string]*Table{}
-	for _, name := range names {
-		tables[name] = newTable()
-	}
-	if t.save(ctx, func(name, chain, rule string) {
-		if table := tables[name]; table != nil {
-			table.add(chain, rule)
-		}
-	}) == nil {
-		return tables, nil
-	}
-	// A rule that the program cannot print must not matter if it is in another table.
-	for _, name := range names {
-		tables[name] = newTable()
-		if err := t.Scan(ctx, name, tables[name].add); err != nil {
-			return nil, err
-		}
-	}
-	return tables, nil
+func newTable() *Table {
+	return &Table{Chains: map[string]Digest{}, Drops: map[string]bool{}, Lengths: map[string]int{}}
 }
 
-func newTable() *Table { return &Table{Chains: map[string]Digest{}} }
-
-// add records a rule or, if that is empty, a chain.
-func (t *Table) add(chain, rule string) {
-	if rule == "" {
-		t.Chains[chain] = Empty
+func (t *Table) add(e entry) {
+	if e.rule == "" {
+		if t.Chains[e.chain] = Empty; e.drops {
+			t.Drops[e.chain] = true
+		}
 		return
 	}
-	t.Chains[chain] = t.Chains[chain].With(rule)
-	target, _ := Target(rule)
+	t.Chains[e.chain] = t.Chains[e.chain].With(e.rule)
+	target, _ := Target(e.rule)
+	jump := Jump{From: e.chain, To: target}
+	if IsBuiltIn(e.chain) {
+		jump.Rule, jump.handle = e.rule, e.handle
+		t.Lengths[e.chain]++
+	}
 	if _, isChain := t.Chains[target]; isChain {
-		jump := Jump{From: chain, To: target}
-		if IsBuiltIn(chain) {
-			jump.Rule = rule
-		}
 		t.Jumps = append(t.Jumps, jump)
 	}
 }
@@ -70,14 +54,12 @@ func (t *Table) Leads(from, to string) bool {
 	return slices.ContainsFunc(t.Jumps, func(j Jump) bool { return j.From == from && j.To == to })
 }
 
-// IsBuiltIn reports whether a chain is one of the kernel's own.
-func IsBuiltIn(chain string) bool {
-	switch chain {
-	case "PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING":
-		return true
-	}
-	return false
+func builtInChains() []string {
+	return []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 }
+
+// IsBuiltIn reports whether a chain is one of the kernel's own.
+func IsBuiltIn(chain string) bool { return slices.Contains(builtInChains(), chain) }
 
 // Target returns what a rule jumps or goes to and, for DNAT, the destination.
 func Target(rule string) (string, netip.AddrPort) {

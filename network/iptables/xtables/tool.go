@@ -3,7 +3,6 @@
 package xtables
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"errors"
@@ -11,11 +10,10 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"keelson/network/nftables/nfnl"
 	"keelson/network/service"
@@ -45,6 +43,7 @@ type Tool struct {
 	Family  service.Family
 	program string
 	nft     bool
+	version []int // major, minor and patch; nil if the program does not say
 }
 
 // Open checks that the programs are there, and learns their variant.
@@ -63,7 +62,27 @@ func Open(ctx context.Context, family service.Family, variant Variant) (*Tool, e
 		return nil, err
 	}
 	t.nft = strings.Contains(version, "nf_tables")
+	var major, minor, patch int
+	if _, number, ok := strings.Cut(version, "tables v"); ok {
+		if _, err := fmt.Sscanf(number, "%d.%d.%d", &major, &minor, &patch); err == nil {
+			t.version = []int{major, minor, patch}
+		}
+	}
 	return t, nil
+}
+
+// CheckVersion refuses programs that are too old to serve Services. Older legacy ones lack
+// --random-fully and restore's -w. Older nft ones lose or repeat rules under --noflush.
+func (t *Tool) CheckVersion() error {
+	oldest, variant := []int{1, 6, 2}, "legacy"
+	if t.nft {
+		oldest, variant = []int{1, 8, 4}, "nf_tables"
+	}
+	if t.version == nil || slices.Compare(t.version, oldest) >= 0 {
+		return nil
+	}
+	dotted := func(v []int) string { return fmt.Sprintf("%d.%d.%d", v[0], v[1], v[2]) }
+	return fmt.Errorf("%s %s (%s) is too old: install %s or later", t.program, dotted(t.version), variant, dotted(oldest))
 }
 
 // Find is Open for a caller that must tell a kernel without the family's nat table from a failure.
@@ -72,13 +91,18 @@ func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, e
 	if err != nil {
 		return nil, err
 	}
-	if _, err := run(ctx, nil, t.program, "-w", "5", "-t", "nat", "-S", "OUTPUT"); err != nil {
-		if strings.Contains(err.Error(), "Table does not exist") || strings.Contains(err.Error(), "not supported") {
-			return nil, fmt.Errorf("the nat table is %w: %w", ErrAbsent, err)
-		}
-		return nil, err
+	if t.nft {
+		_, err = generation() // the program would fail on a rule of someone else's that it cannot print
+	} else {
+		_, err = run(ctx, nil, t.program, "-w", "5", "-t", "nat", "-S", "OUTPUT")
 	}
-	return t, nil
+	switch {
+	case err == nil:
+		return t, nil
+	case errors.Is(err, nfnl.ErrAbsent), strings.Contains(err.Error(), "Table does not exist"), strings.Contains(err.Error(), "not supported"):
+		return nil, fmt.Errorf("the nat table is %w: %w", ErrAbsent, err)
+	}
+	return nil, err
 }
 
 // FindAll returns a tool for each family that the node has iptables for. One
@@ -96,10 +120,16 @@ func FindAll(ctx context.Context, variant Variant) (tools []*Tool, failure error
 
 // Restore applies a script, and leaves alone the chains that it does not name.
 func (t *Tool) Restore(ctx context.Context, script *Script) error {
-	if script.commits == 0 {
-		return nil
+	if err := t.deleteByHandle(ctx, script.stored); err != nil || script.commits == 0 {
+		return err
 	}
-	_, err := run(ctx, script.text.Bytes(), t.program+"-restore", "-w", "5", "--noflush")
+	text := script.text.Bytes()
+	if t.nft && slices.Equal(t.version, []int{1, 8, 4}) {
+		// This release reads each further word of a chain's line as a line of its own. It
+		// ignores the policy of a chain that is not built in, and this one reads as a comment.
+		text = bytes.ReplaceAll(text, []byte(chainSuffix+"\n"), []byte(" #\n"))
+	}
+	_, err := run(ctx, text, t.program+"-restore", "-w", "5", "--noflush")
 	return err
 }
 
@@ -107,11 +137,7 @@ func (t *Tool) Restore(ctx context.Context, script *Script) error {
 func (t *Tool) Packets(ctx context.Context, table, chain string) (uint64, error) {
 	if t.nft {
 		// Each scrape asks, and a program costs far more than a netlink request.
-		kernel := nfnl.Table{Family: unix.NFPROTO_IPV4, Name: table}
-		if t.Family == service.IPv6 {
-			kernel.Family = unix.NFPROTO_IPV6
-		}
-		return kernel.Packets(ctx, chain)
+		return t.netlinkTable(table).Packets(ctx, chain)
 	}
 	rule, err := run(ctx, nil, t.program, "-w", "5", "-t", table, "-v", "-S", chain, "1")
 	if err != nil {
@@ -124,47 +150,6 @@ func (t *Tool) Packets(ctx context.Context, table, chain string) (uint64, error)
 		return 0, fmt.Errorf("%s: chain %s has no counter in %q", t.program, chain, rule)
 	}
 	return packets, nil
-}
-
-// Scan streams a table: visit gets each chain with an empty rule, then each rule.
-func (t *Tool) Scan(ctx context.Context, table string, visit func(chain, rule string)) error {
-	return t.save(ctx, func(_, chain, rule string) { visit(chain, rule) }, "-t", table)
-}
-
-func (t *Tool) save(ctx context.Context, visit func(table, chain, rule string), args ...string) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, t.program+"-save", args...)
-	var stderr bytes.Buffer
-	cmd.Stderr = &stderr
-	stdout, err := cmd.StdoutPipe()
-	if err != nil {
-		return err
-	}
-	if err := cmd.Start(); err != nil {
-		return err
-	}
-	var table string
-	lines := bufio.NewScanner(stdout)
-	for lines.Scan() {
-		if line, ok := strings.CutPrefix(lines.Text(), "-A "); ok {
-			if chain, rule, _ := strings.Cut(line, " "); rule != "" {
-				visit(table, chain, rule)
-			}
-		} else if line, ok := strings.CutPrefix(line, ":"); ok {
-			chain, _, _ := strings.Cut(line, " ")
-			visit(table, chain, "")
-		} else if name, ok := strings.CutPrefix(line, "*"); ok {
-			table = name
-		}
-	}
-	if lines.Err() != nil {
-		cancel()
-	}
-	if err := errors.Join(lines.Err(), cmd.Wait()); err != nil {
-		return fmt.Errorf("%s: %w: %s", strings.Join(cmd.Args, " "), err, bytes.TrimSpace(stderr.Bytes()))
-	}
-	return nil
 }
 
 func run(ctx context.Context, input []byte, program string, args ...string) (string, error) {

@@ -64,3 +64,11 @@ func (a Attributes) Find(path ...uint16) Attributes {
 
 // String reads a value as a string.
 func (a Attributes) String() string { return strings.TrimSuffix(string(a), "\x00") }
+
+// Uint reads a value as a number in network byte order.
+func (a Attributes) Uint() (n uint64) {
+	for _, b := range a {
+		n = n<<8 | uint64(b)
+	}
+	return n
+}

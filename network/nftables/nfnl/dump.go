@@ -61,37 +61,6 @@ func (t Table) Sets(ctx context.Context) ([]string, error) {
 	return t.names(ctx, unix.NFT_MSG_GETSET, unix.NFTA_SET_NAME)
 }
 
-// A Digest is what one rule refers to.
-type Digest struct {
-	Chain string
-	// Next is the chain that it goes to, and Map the map that it takes a value from.
-	Next, Map string
-	// Constants are the values that it loads.
-	Constants []string
-}
-
-// Rules visits the table's rules.
-func (t Table) Rules(ctx context.Context, visit func(Digest)) error {
-	return t.dump(ctx, unix.NFT_MSG_GETRULE, nil, func(rule Attributes) bool {
-		digest := Digest{Chain: rule.Find(unix.NFTA_RULE_CHAIN).String()}
-		for _, expression := range rule.Find(unix.NFTA_RULE_EXPRESSIONS).All() {
-			switch data := expression.Find(unix.NFTA_EXPR_DATA); expression.Find(unix.NFTA_EXPR_NAME).String() {
-			case "lookup":
-				if data.Find(unix.NFTA_LOOKUP_DREG) != nil {
-					digest.Map = data.Find(unix.NFTA_LOOKUP_SET).String()
-				}
-			case "immediate":
-				digest.Next = data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).String()
-				if value := data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE); value != nil {
-					digest.Constants = append(digest.Constants, string([]byte(value)))
-				}
-			}
-		}
-		visit(digest)
-		return true
-	})
-}
-
 // Packets reads the counter of a chain's first rule.
 func (t Table) Packets(ctx context.Context, chain string) (uint64, error) {
 	var count Attributes

@@ -1,0 +1,109 @@
+package xtables
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os/exec"
+	"strings"
+)
+
+// An entry is a rule or, if rule is empty, a chain. A table's chains come before its rules.
+type entry struct {
+	chain, rule string
+	drops       bool   // of a chain: its policy
+	handle      uint64 // of a rule that was read through netlink
+}
+
+// Read outlines some tables, by name. It has the program print them all in one
+// run, since the nft variant fetches every table from the kernel to print any.
+func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, error) {
+	tables, printed := map[string]*Table{}, map[string]bool{}
+	for _, name := range names {
+		tables[name] = newTable()
+	}
+	failure := t.save(ctx, func(name string, e entry) {
+		if table := tables[name]; table != nil {
+			table.add(e)
+			printed[name] = true
+		}
+	})
+	for _, name := range names {
+		var err error
+		table := newTable()
+		switch {
+		case t.nft && (failure != nil || !printed[name]):
+			// The program passes over a table that holds a rule which it did not write, and still succeeds.
+			err = t.dump(ctx, name, nil, table.add)
+		case failure != nil:
+			// A rule that the program cannot print must not matter if it is in another table.
+			err = t.save(ctx, func(_ string, e entry) { table.add(e) }, "-t", name)
+		default:
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		tables[name] = table
+	}
+	return tables, nil
+}
+
+// ReadChains outlines a table, of which only these chains are sure to have their
+// rules. With the nft variant it runs no program, and its cost does not depend on other rules.
+func (t *Tool) ReadChains(ctx context.Context, name string, chains ...string) (*Table, error) {
+	table := newTable()
+	if t.nft {
+		return table, t.dump(ctx, name, chains, table.add)
+	}
+	return table, t.save(ctx, func(_ string, e entry) { table.add(e) }, "-t", name)
+}
+
+// Scan streams a table: visit gets each chain with an empty rule, then each rule. If
+// the program cannot print the table, it starts again with rules as describe words them.
+func (t *Tool) Scan(ctx context.Context, table string, visit func(chain, rule string)) error {
+	printed := false
+	err := t.save(ctx, func(_ string, e entry) { printed = true; visit(e.chain, e.rule) }, "-t", table)
+	if t.nft && (err != nil || !printed) {
+		return t.dump(ctx, table, nil, func(e entry) { visit(e.chain, e.rule) })
+	}
+	return err
+}
+
+func (t *Tool) save(ctx context.Context, visit func(table string, e entry), args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, t.program+"-save", args...)
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	stdout, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	var table string
+	lines := bufio.NewScanner(stdout)
+	for lines.Scan() {
+		if line, ok := strings.CutPrefix(lines.Text(), "-A "); ok {
+			if chain, rule, _ := strings.Cut(line, " "); rule != "" {
+				visit(table, entry{chain: chain, rule: rule})
+			}
+		} else if line, ok := strings.CutPrefix(line, ":"); ok {
+			chain, policy, _ := strings.Cut(line, " ")
+			visit(table, entry{chain: chain, drops: strings.HasPrefix(policy, "DROP")})
+		} else if name, ok := strings.CutPrefix(line, "*"); ok {
+			table = name
+		}
+	}
+	if lines.Err() != nil {
+		cancel()
+	}
+	if err := errors.Join(lines.Err(), cmd.Wait()); err != nil {
+		return fmt.Errorf("%s: %w: %s", strings.Join(cmd.Args, " "), err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return nil
+}
