@@ -253,8 +253,8 @@ func (r *trial) nodePortAddresses(t *testing.T) {
 	})
 }
 
-// invalidPackets has a backend send a segment that conntrack cannot place. If it
-// arrived, from an address that the client never called, the client would reset.
+// invalidPackets has the node forward a segment that conntrack cannot place, as it
+// cannot those of a connection whose other direction takes another route.
 func (r *trial) invalidPackets(t *testing.T) {
 	const synAndFin = 0x03
 	segment := []byte{0: Port >> 8, 1: Port & 0xff, 3: 9, 12: 5 << 4, 13: synAndFin, 19: 0}
@@ -274,7 +274,8 @@ func (r *trial) invalidPackets(t *testing.T) {
 				return socket
 			}
 			client, wait := open(r.Outside), silence
-			if liberal {
+			passes := liberal || !r.DropsInvalid
+			if passes {
 				wait = Patience
 			}
 			_, err := open(r.Remote).WriteTo(segment, client.LocalAddr())
@@ -286,7 +287,7 @@ func (r *trial) invalidPackets(t *testing.T) {
 				n, _, err = client.ReadFrom(buffer)
 				arrived = bytes.Equal(buffer[:n], segment)
 			}
-			if arrived != liberal {
+			if arrived != passes {
 				t.Errorf("%s with TCPBeLiberal %t: the invalid segment arrived: %t", family, liberal, arrived)
 			}
 		}

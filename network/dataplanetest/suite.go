@@ -20,6 +20,8 @@ type Suite struct {
 	Dump func(t *testing.T) string
 	// LocalhostNodePorts says that the back end honours the setting of that name.
 	LocalhostNodePorts bool
+	// DropsInvalid says that kube-proxy, in the same mode, drops forwarded packets that conntrack calls invalid.
+	DropsInvalid bool
 }
 
 // A lane is one family and one protocol.
@@ -113,13 +115,15 @@ func (s Suite) Behaviour(t *testing.T) {
 		{"a cluster IP spreads connections", (*trial).clusterIP},
 		{"a pod reaches itself", (*trial).hairpin},
 		{"external addresses masquerade", (*trial).external},
+		{"many addresses share many endpoints", (*trial).manyEndpoints},
 		{"a Local policy keeps the source", (*trial).localPolicy},
 		{"no endpoints means a refusal", (*trial).noEndpoints},
 		{"source ranges keep strangers out", (*trial).sourceRanges},
+		{"load balancers share source ranges", (*trial).sharedRanges},
 		{"affinity holds until it expires", (*trial).affinity},
 		{"masquerade follows the settings", (*trial).masquerade},
 		{"NodePorts are only on the chosen addresses", (*trial).nodePortAddresses},
-		{"invalid packets are dropped", (*trial).invalidPackets},
+		{"invalid packets are dropped only as by kube-proxy", (*trial).invalidPackets},
 		{"connections outlive changes and restarts", (*trial).established},
 		{"no request fails during changes and restarts", (*trial).steadyTraffic},
 		{"a UDP flow follows its endpoints", (*trial).udpFlows},

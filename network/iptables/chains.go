@@ -19,25 +19,34 @@ const (
 	postroutingChain = "KUBE-POSTROUTING"
 )
 
-// The roots of the dispatch trees, and the prefixes of a frontend's chains.
+// The roots of the dispatch trees, the prefix of their branches, and those of a Service port's chains.
 const (
 	addressTree     = "KEELSON-ADDR"
 	portTree        = "KEELSON-PORT"
 	healthTree      = "KEELSON-HEALTH"
 	hairpinTree     = "KEELSON-HAIRPIN"
+	branchPrefix    = "KEELSON-TO-"
 	frontendPrefix  = "KEELSON-SVC-"
 	inClusterPrefix = "KEELSON-ALL-"
+	externalPrefix  = "KEELSON-EXT-"
+	rangesPrefix    = "KEELSON-SRC-"
 	trialChain      = "KEELSON-TRIAL"
 )
 
-// localhostChain only counts the connections to NodePorts on localhost.
-const localhostChain = "KEELSON-LOCALHOST"
+// externalMasqChain leads to KUBE-MARK-MASQ. Its first rule counts the connections to NodePorts on localhost.
+const externalMasqChain = "KEELSON-MARK-MASQ"
 
-// toHairpins is the first rule of KUBE-POSTROUTING.
+// translatedChain accepts, in IPVS mode, the connections that go around IPVS. Its hook
+// comes last in FORWARD, so that it overrules the policy and no network policy's rule.
+const translatedChain = "KEELSON-TRANSLATED"
+
+// toHairpins is the first rule of KUBE-POSTROUTING, and the last of KUBE-FORWARD.
 const toHairpins = "-m conntrack --ctstate DNAT -j " + hairpinTree
 
 func isOwn(chain string) bool {
-	return hasPrefix(chain, addressTree, portTree, healthTree, hairpinTree, frontendPrefix, inClusterPrefix, trialChain, localhostChain)
+	const formerLocalhostChain = "KEELSON-LOCALHOST"
+	return hasPrefix(chain, addressTree, portTree, healthTree, hairpinTree, branchPrefix, frontendPrefix, inClusterPrefix,
+		externalPrefix, rangesPrefix, trialChain, externalMasqChain, translatedChain, formerLocalhostChain)
 }
 
 func isShared(chain string) bool {
@@ -85,14 +94,16 @@ func filterHooks() []hook {
 
 // newNAT returns the nat table without frontends.
 func newNAT(family service.Family, settings service.Settings) *table {
-	t := newTable("nat", natHooks(), addressTree, portTree, hairpinTree)
+	t := newTable("nat", natHooks())
 	mark := settings.MasqueradeMark
 	t.set(servicesChain, append([]string{"-j " + addressTree}, toNode(family, settings, nodePortsChain)...))
 	t.set(nodePortsChain, []string{"-j " + portTree})
 	if loopback := closedLoopback(family, settings); loopback != "" {
 		t.set(nodePortsChain, []string{"! -d " + loopback + " -j " + portTree})
-	} else {
-		t.set(localhostChain, []string{"-j RETURN"})
+	}
+	t.set(externalMasqChain, []string{markMasq})
+	if family == service.IPv4 {
+		t.set(externalMasqChain, []string{"-d 127.0.0.0/8 -g " + markMasqChain, markMasq})
 	}
 	t.set(markMasqChain, []string{fmt.Sprintf("-j MARK --or-mark %#x", mark)})
 	t.set(postroutingChain, []string{
@@ -107,7 +118,7 @@ func newNAT(family service.Family, settings service.Settings) *table {
 
 // newFilter returns the filter table without frontends.
 func newFilter(family service.Family, settings service.Settings) *table {
-	t := newTable("filter", filterHooks(), addressTree, portTree, healthTree)
+	t := newTable("filter", filterHooks())
 	t.set(servicesChain, []string{"-j " + addressTree})
 	external := []string{"-j " + addressTree}
 	if loopback := closedLoopback(family, settings); loopback != "" {
@@ -120,10 +131,16 @@ func newFilter(family service.Family, settings service.Settings) *table {
 		// Such a packet is not translated back, and its receiver would answer with a reset.
 		forward = append(forward, "-m conntrack --ctstate INVALID -j DROP")
 	}
-	t.set(forwardChain, append(forward,
-		fmt.Sprintf("-m mark --mark %#x/%#x -j ACCEPT", settings.MasqueradeMark, settings.MasqueradeMark),
-		"-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"))
+	t.set(forwardChain, slices.Concat(forward, acceptForwarded(settings), []string{toHairpins}))
 	return t
+}
+
+// acceptForwarded lets masqueraded connections through a FORWARD chain that drops by default.
+func acceptForwarded(settings service.Settings) []string {
+	return []string{
+		fmt.Sprintf("-m mark --mark %#x/%#x -j ACCEPT", settings.MasqueradeMark, settings.MasqueradeMark),
+		"-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
+	}
 }
 
 // toNode returns the rules that send traffic for the NodePort addresses to a chain.

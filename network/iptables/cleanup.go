@@ -3,43 +3,64 @@ package iptables
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"keelson/network/iptables/xtables"
 )
 
-// Cleanup removes this back end's chains. Those that it shares with kube-proxy
-// stay if kube-proxy has taken them over. KUBE-FIREWALL stays too: it is the
-// kubelet's as well, and route_localnet, which it guards, may have other users.
+// A selection looks at all the tables, and says which of their chains are to go.
+type selection func(kernel map[string]*xtables.Table) (doomed func(table, chain string) bool)
+
+// Cleanup removes this back end's chains, and those of WithFirewall. Those that it shares
+// with kube-proxy stay if kube-proxy has taken them over. KUBE-FIREWALL stays too: it is
+// the kubelet's as well, and route_localnet, which it guards, may have other users.
 func (d *Dataplane) Cleanup(ctx context.Context) error {
-	return d.remove(ctx, func(chain string, inCharge bool) bool { return isOwn(chain) || inCharge && isShared(chain) })
+	return remove(ctx, d.variant, func(kernel map[string]*xtables.Table) func(table, chain string) bool {
+		inCharge, stockRuns := isInCharge(kernel["nat"]), slices.ContainsFunc(slices.Collect(maps.Keys(kernel["filter"].Chains)), isStock)
+		return func(table, chain string) bool {
+			return isOwn(chain) || inCharge && isShared(chain) || !stockRuns && table == "filter" && isFirewall(chain)
+		}
+	})
 }
 
-// RemoveStock removes kube-proxy's chains, and the shared ones unless this back
-// end is using them. Other back ends therefore must not use the shared names.
+// RemoveStock removes kube-proxy's chains, and the shared ones unless this back end is using them.
 func (d *Dataplane) RemoveStock(ctx context.Context) error {
-	return d.remove(ctx, func(chain string, inCharge bool) bool { return isStock(chain) || !inCharge && isShared(chain) })
+	return remove(ctx, d.variant, func(kernel map[string]*xtables.Table) func(table, chain string) bool {
+		inCharge := isInCharge(kernel["nat"])
+		return func(_, chain string) bool { return isStock(chain) || !inCharge && isShared(chain) }
+	})
 }
 
-func (d *Dataplane) remove(ctx context.Context, doomed func(chain string, inCharge bool) bool) error {
-	tools, err := xtables.FindAll(ctx, d.variant)
+// RemoveServices is Cleanup and RemoveStock for a node that another back end
+// serves. It leaves to WithFirewall the chains that accept that one's traffic.
+func RemoveServices(ctx context.Context, variant xtables.Variant) error {
+	return remove(ctx, variant, func(map[string]*xtables.Table) func(table, chain string) bool {
+		return func(table, chain string) bool {
+			return (isOwn(chain) || isStock(chain) || isShared(chain)) && (table != "filter" || !isFirewall(chain))
+		}
+	})
+}
+
+func remove(ctx context.Context, variant xtables.Variant, choose selection) error {
+	tools, err := xtables.FindAll(ctx, variant)
 	for _, tool := range tools {
-		err = errors.Join(err, removeWith(ctx, tool, doomed))
+		err = errors.Join(err, removeWith(ctx, tool, choose))
 	}
 	return err
 }
 
-func removeWith(ctx context.Context, tool *xtables.Tool, doomed func(chain string, inCharge bool) bool) error {
+func removeWith(ctx context.Context, tool *xtables.Tool, choose selection) error {
 	// The nat table says who is in charge, so it goes last in case of a crash.
 	tables := []string{"mangle", "filter", "nat"}
 	kernel, err := tool.Read(ctx, tables...)
 	if err != nil {
 		return err
 	}
-	inCharge := isInCharge(kernel["nat"])
+	doomed := choose(kernel)
 	script := &xtables.Script{}
 	for _, name := range tables {
-		script.Add(name, removal(kernel[name], func(chain string) bool { return doomed(chain, inCharge) }))
+		script.Add(name, removal(kernel[name], func(chain string) bool { return doomed(name, chain) }))
 	}
 	return tool.Restore(ctx, script)
 }
@@ -73,7 +94,7 @@ func removeChains(tx *xtables.Transaction, kernel *xtables.Table, doomed, rewrit
 		switch {
 		case !doomed(jump.To):
 		case xtables.IsBuiltIn(jump.From):
-			tx.DeleteRule(jump.From, jump.Rule)
+			tx.DeleteJump(jump)
 		case !doomed(jump.From) && !rewritten(jump.From):
 			held[jump.To] = true
 		}

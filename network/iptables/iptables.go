@@ -1,13 +1,14 @@
 // Package iptables owns the iptables back end.
 //
-// Each frontend has one chain that picks a backend. A tree of chains, keyed on
-// bits of the destination, leads to it, so a connection passes a few dozen rules
-// and not one for each Service. An update rewrites only the chains that change.
+// The frontends of a Service port share the chain that picks a backend. A tree of
+// chains, keyed on prefixes of the destination, leads to it, so a connection passes a few
+// dozen rules and not one for each Service. An update rewrites only the chains that change.
 package iptables
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -30,6 +31,20 @@ func New(settings service.Settings, variant xtables.Variant) *Dataplane {
 	return &Dataplane{settings: settings, variant: variant}
 }
 
+// Supported says what the node lacks for this back end. One family is enough.
+func Supported(ctx context.Context, variant xtables.Variant) error {
+	tool, err := xtables.Find(ctx, service.IPv4, variant)
+	if errors.Is(err, xtables.ErrAbsent) {
+		if other, lack := xtables.Find(ctx, service.IPv6, variant); lack == nil {
+			tool, err = other, nil
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return tool.CheckVersion()
+}
+
 // Replace installs exactly these frontends. In the same transactions, it removes
 // the chains of a kube-proxy that ran before. Each family is written whatever
 // becomes of the other, and only the primary one can make it fail.
@@ -47,6 +62,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) (failur
 			d.outage.hold(all, nil, refused)
 		}
 	}
+	d.reportOutage(ctx)
 	return cmp.Or(failure, ctx.Err(), refused.OrNil())
 }
 

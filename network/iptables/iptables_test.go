@@ -75,7 +75,7 @@ func (n node) dump(t *testing.T) string {
 
 func (n node) suite() dataplanetest.Suite {
 	return dataplanetest.Suite{
-		Open: n.open, Dump: n.dump, LocalhostNodePorts: true,
+		Open: n.open, Dump: n.dump, LocalhostNodePorts: true, DropsInvalid: true,
 		Flush: func(t *testing.T) { n.restore(t, "*nat\n-F\nCOMMIT\n") },
 	}
 }
@@ -169,7 +169,7 @@ func TestCheckNoticesAnyLoss(t *testing.T) {
 		settings := dataplanetest.Settings()
 		settings.LocalhostNodePorts = true
 		dataplane := n.open(settings)
-		for _, damage := range []string{"*nat\n-D PREROUTING 1", "*nat\n-F KEELSON-ADDR-01", "*filter\n-F KUBE-FORWARD", "*filter\n-F KUBE-FIREWALL"} {
+		for _, damage := range []string{"*nat\n-D PREROUTING 1", "*nat\n-F KEELSON-ADDR", "*filter\n-F KUBE-FORWARD", "*filter\n-F KUBE-FIREWALL"} {
 			must(t, dataplane.Replace(t.Context(), []service.Frontend{web(1, 3)}))
 			n.restore(t, "*nat\n-A POSTROUTING -s 10.9.9.9 -j RETURN\nCOMMIT\n")
 			must(t, dataplane.Check(t.Context()))

@@ -19,38 +19,61 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 	}
 	var all []service.Listing
 	for _, tool := range tools {
-		names := map[service.Address]string{}
-		backends := map[string][]netip.AddrPort{} // by chain
-		reached := false
+		s := snapshot{
+			reached: map[string]bool{}, names: map[service.Address]string{},
+			entries: map[service.Address][]string{}, next: map[string][]string{}, backends: map[string][]netip.AddrPort{},
+		}
 		for _, table := range []string{"nat", "filter"} {
-			err := tool.Scan(ctx, table, func(chain, rule string) {
-				switch target, destination := xtables.Target(rule); {
-				case table == "nat" && chain == servicesChain && target == addressTree:
-					reached = true
-				case target == "DNAT" && isOwn(chain):
-					backends[chain] = append(backends[chain], destination)
-				case hasPrefix(chain, addressTree, portTree):
-					if address, name, ok := parseLeafRule(tool.Family, rule); ok {
-						names[address] = name
-					}
-				}
-			})
-			if err != nil {
+			if err := tool.Scan(ctx, table, func(chain, rule string) { s.add(tool.Family, table, chain, rule) }); err != nil {
 				return nil, err
 			}
 		}
-		if !reached {
+		if !s.reached["PREROUTING"] || !s.reached["OUTPUT"] || !s.reached[servicesChain] {
 			continue
 		}
-		for address, name := range names {
-			id := chainID(address)
-			found := slices.Concat(backends[frontendPrefix+id], backends[inClusterPrefix+id])
+		for address, name := range s.names {
+			found := s.reachable(s.entries[address])
 			slices.SortFunc(found, netip.AddrPort.Compare)
 			all = append(all, service.Listing{Address: address, Service: name, Backends: slices.Compact(found)})
 		}
 	}
 	slices.SortFunc(all, func(a, b service.Listing) int { return a.Compare(b.Address) })
 	return all, nil
+}
+
+// A snapshot is one family's frontends as the kernel has them.
+type snapshot struct {
+	// reached has the chains that still take packets a step toward them.
+	reached map[string]bool
+	names   map[service.Address]string
+	// entries are the chains that each address leads to, and next those that each of these does.
+	entries  map[service.Address][]string
+	next     map[string][]string
+	backends map[string][]netip.AddrPort // by chain
+}
+
+func (s *snapshot) add(family service.Family, table, chain, rule string) {
+	switch target, destination := xtables.Target(rule); {
+	case table == "nat" && (target == servicesChain || target == addressTree):
+		s.reached[chain] = true
+	case hasPrefix(chain, addressTree, portTree, branchPrefix):
+		// What is accepted is a health check port.
+		if address, name, ok := parseLeafRule(family, rule); ok && target != "ACCEPT" {
+			s.names[address], s.entries[address] = name, append(s.entries[address], target)
+		}
+	case isOwn(chain) && target == "DNAT":
+		s.backends[chain] = append(s.backends[chain], destination)
+	case isOwn(chain) && isOwn(target) && !slices.Contains(s.next[chain], target):
+		s.next[chain] = append(s.next[chain], target)
+	}
+}
+
+// reachable returns the backends that some chains lead to. The kernel allows no loop among them.
+func (s *snapshot) reachable(chains []string) (found []netip.AddrPort) {
+	for _, chain := range chains {
+		found = slices.Concat(found, s.backends[chain], s.reachable(s.next[chain]))
+	}
+	return found
 }
 
 // parseLeafRule reads a rule of a tree. Only those of frontends have a comment.

@@ -7,10 +7,13 @@ import (
 	"slices"
 	"time"
 
+	"keelson/internal/writes"
 	"keelson/network/service"
 )
 
 const firstPause, lastPause = 2 * time.Second, time.Minute
+
+func longer(pause time.Duration) time.Duration { return min(max(2*pause, firstPause), lastPause) }
 
 // An outage is the secondary family while its rules cannot be written. It is
 // retried by itself, so the primary family is not rewritten for each attempt.
@@ -46,11 +49,21 @@ func (d *Dataplane) retry(ctx context.Context) error {
 	if o == nil || !o.needed || time.Now().Before(o.due) {
 		return nil
 	}
+	defer d.reportOutage(ctx)
 	if _, o.cause.Err = d.write(ctx, o.cause.Family, slices.Collect(maps.Values(o.waiting)), service.Refused{}); o.cause.Err == nil {
 		d.outage = nil
 		return fmt.Errorf("%s rules, which failed before, can be written now", o.cause.Family)
 	}
-	o.pause = min(max(2*o.pause, firstPause), lastPause)
+	o.pause = longer(o.pause)
 	o.due = time.Now().Add(o.pause)
 	return o.cause
+}
+
+// reportOutage tells of an attempt on the secondary family. One that nothing needs has not failed.
+func (d *Dataplane) reportOutage(ctx context.Context) {
+	var err error
+	if o := d.outage; o != nil && o.needed {
+		err = fmt.Errorf("%s: %w", o.cause.Family, o.cause.Err)
+	}
+	writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "Service rules of the secondary IP family"}, err)
 }

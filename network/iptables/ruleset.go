@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 
@@ -16,31 +17,50 @@ type ruleset struct {
 	tool        *xtables.Tool
 	settings    service.Settings
 	nat, filter *table
-	// hairpins has the backends of each frontend that may call themselves, and
-	// hairpinUses counts the frontends that have each.
-	hairpins    map[service.Address][]netip.Addr
+	// translate and refuse lead from an address to its rules, in the nat and filter tables.
+	translate, refuse dispatch
+	health            *tree
+	// markHairpins and acceptHairpins have the backends that may call themselves.
+	markHairpins, acceptHairpins *tree
+
+	groups  map[groupID][]service.Frontend
+	groupOf map[service.Address]groupID
+	// hairpinUses counts the chains that pick each such backend, and picks the backends in all such chains.
 	hairpinUses map[netip.Addr]int
+	picks       int
 	// reopened are the addresses whose refusal ends once their translation is in place.
-	reopened []service.Address
+	reopened map[service.Address]bool
 	trials   map[string]error
 }
 
+// A dispatch has one tree for ports on the node, and one for all other addresses.
+type dispatch struct{ addresses, ports *tree }
+
+func (d dispatch) of(address service.Address) *tree {
+	if address.OnNode() {
+		return d.ports
+	}
+	return d.addresses
+}
+
 func newRuleset(tool *xtables.Tool, settings service.Settings) *ruleset {
+	family := tool.Family
 	return &ruleset{
-		tool: tool, settings: settings,
-		nat: newNAT(tool.Family, settings), filter: newFilter(tool.Family, settings),
-		hairpins: map[service.Address][]netip.Addr{}, hairpinUses: map[netip.Addr]int{}, trials: map[string]error{},
+		tool: tool, settings: settings, nat: newNAT(family, settings), filter: newFilter(family, settings),
+		translate:    dispatch{newTree(addressTree, family), newTree(portTree, family)},
+		refuse:       dispatch{newTree(addressTree, family), newTree(portTree, family)},
+		health:       newTree(healthTree, family),
+		markHairpins: newTree(hairpinTree, family), acceptHairpins: newTree(hairpinTree, family),
+		groups: map[groupID][]service.Frontend{}, groupOf: map[service.Address]groupID{},
+		hairpinUses: map[netip.Addr]int{}, reopened: map[service.Address]bool{}, trials: map[string]error{},
 	}
 }
 
 // accept stages the family's part of a change. A frontend that the kernel cannot
 // serve is staged for removal, and added to refused.
 func (r *ruleset) accept(ctx context.Context, changed []service.Frontend, removed []service.Address, refused service.Refused) error {
-	for _, address := range removed {
-		if address.Family() == r.tool.Family {
-			r.remove(address)
-		}
-	}
+	var served []service.Frontend
+	removed = slices.Clone(removed)
 	for _, f := range changed {
 		if f.Family() != r.tool.Family {
 			continue
@@ -49,72 +69,120 @@ func (r *ruleset) accept(ctx context.Context, changed []service.Frontend, remove
 		case err != nil:
 			return err
 		case lack != nil:
-			refused[f.Address] = lack
-			r.remove(f.Address)
+			refused[f.Address], removed = lack, append(removed, f.Address)
 		default:
-			r.set(f)
+			served = append(served, f)
 		}
 	}
+	r.stage(served, removed)
 	return nil
 }
 
-func (r *ruleset) set(f service.Frontend) {
-	r.stage(f.Address, rulesFor(f, r.settings))
-	var hairpins []netip.Addr
-	for _, backend := range slices.Concat(f.Backends, f.InCluster) {
-		if backend.Hairpin && f.Kind != service.HealthCheck {
-			hairpins = append(hairpins, backend.IP)
+// stage works out again the rules of each group that a change touches, and stages those that differ.
+func (r *ruleset) stage(changed []service.Frontend, removed []service.Address) {
+	next, leaving := map[groupID][]service.Frontend{}, map[service.Address]bool{}
+	leave := func(address service.Address) {
+		if id, known := r.groupOf[address]; known {
+			next[id], leaving[address] = nil, true
+			delete(r.groupOf, address)
 		}
 	}
-	r.stageHairpins(f.Address, hairpins)
-}
-
-func (r *ruleset) remove(address service.Address) {
-	r.stage(address, frontendRules{})
-	r.stageHairpins(address, nil)
-}
-
-func (r *ruleset) stage(address service.Address, rules frontendRules) {
-	key, id, leaf := address.String(), chainID(address), pathTo(address)
-	r.nat.put(leaf, key, rules.dispatch)
-	r.nat.set(frontendPrefix+id, rules.chain)
-	r.nat.set(inClusterPrefix+id, rules.inCluster)
-	if address.OnNode() {
-		r.filter.put(portPath(healthTree, address), key, rules.accept)
+	for _, address := range removed {
+		leave(address)
 	}
-	if rules.refuse != nil {
-		r.filter.put(leaf, key, rules.refuse)
-	} else if r.filter.branches[leaf.chains[2]][key] != nil {
-		r.reopened = append(r.reopened, address)
+	for _, f := range changed {
+		leave(f.Address)
+	}
+	for _, f := range changed {
+		id := groupID{f.Service, f.Protocol}
+		next[id], r.groupOf[f.Address] = append(next[id], f), id
+	}
+	// An address, and with it a chain's name, can pass from one group to another, so they are compared together.
+	before, after := groupRules{}, groupRules{}
+	for id, frontends := range next {
+		old := r.groups[id]
+		for _, f := range old {
+			if !leaving[f.Address] {
+				frontends = append(frontends, f)
+			}
+		}
+		before.add(old, r.settings)
+		after.add(frontends, r.settings)
+		if r.groups[id] = frontends; frontends == nil {
+			delete(r.groups, id)
+		}
+	}
+	r.exchange(before, after)
+}
+
+func (r *ruleset) exchange(before, after groupRules) {
+	for chain := range before.chains {
+		if after.chains[chain] == nil {
+			r.nat.unset(chain)
+		}
+	}
+	for chain, rules := range after.chains {
+		if !slices.Equal(before.chains[chain], rules) {
+			r.nat.set(chain, rules)
+		}
+	}
+	for address := range before.frontends {
+		if _, stays := after.frontends[address]; !stays {
+			r.put(address, frontendRules{})
+		}
+	}
+	for address, rules := range after.frontends {
+		r.put(address, rules)
+	}
+	r.countHairpins(after.hairpins, 1)
+	r.countHairpins(before.hairpins, -1)
+	r.picks += after.picks - before.picks
+}
+
+func (r *ruleset) put(address service.Address, rules frontendRules) {
+	r.translate.of(address).put(address, rules.dispatch)
+	r.health.put(address, rules.accept)
+	if delete(r.reopened, address); rules.refuse != nil {
+		r.refuse.of(address).put(address, rules.refuse)
+	} else if r.refuse.of(address).has(address) {
+		r.reopened[address] = true
 	}
 }
 
-func pathTo(address service.Address) path {
-	if address.OnNode() {
-		return portPath(portTree, address)
-	}
-	return addressPath(addressTree, address.IP)
-}
-
-// stageHairpins masquerades connections that, once translated, go from a backend
-// to itself. Matching them afterwards spares each backend a chain of its own.
-func (r *ruleset) stageHairpins(address service.Address, ips []netip.Addr) {
+// countHairpins masquerades connections that, once translated, go from a backend to itself.
+// Matching them afterwards spares each backend a chain of its own. They get their mark
+// too late for KUBE-FORWARD to accept them by it, so the filter table matches them too.
+func (r *ruleset) countHairpins(ips []netip.Addr, change int) {
 	for _, ip := range ips {
-		if r.hairpinUses[ip]++; r.hairpinUses[ip] == 1 {
-			r.nat.put(addressPath(hairpinTree, ip), ip.String(), []string{fmt.Sprintf("-s %s -d %[1]s %s", ip, markMasq)})
-		}
-	}
-	for _, ip := range r.hairpins[address] {
-		if r.hairpinUses[ip]--; r.hairpinUses[ip] == 0 {
+		address := service.Address{IP: ip}
+		switch r.hairpinUses[ip] += change; {
+		case r.hairpinUses[ip] == 0:
 			delete(r.hairpinUses, ip)
-			r.nat.put(addressPath(hairpinTree, ip), ip.String(), nil)
+			r.markHairpins.put(address, nil)
+			r.acceptHairpins.put(address, nil)
+		case !r.markHairpins.has(address):
+			match := fmt.Sprintf("-s %s -d %[1]s ", ip)
+			r.markHairpins.put(address, []string{match + markMasq})
+			r.acceptHairpins.put(address, []string{match + "-j ACCEPT"})
 		}
 	}
-	if len(ips) > 0 {
-		r.hairpins[address] = ips
-	} else {
-		delete(r.hairpins, address)
+}
+
+// stagedNAT returns the nat table with its trees staged. kube-proxy has at least one rule more
+// for each endpoint, so the trees may spend that many on branches and never exceed its count.
+func (r *ruleset) stagedNAT() *table {
+	spare := r.picks / 2 // under a Local policy, two chains pick one endpoint
+	r.translate.addresses.stage(spare/2, r.nat.set, r.nat.unset)
+	r.translate.ports.stage(spare/4, r.nat.set, r.nat.unset)
+	r.markHairpins.stage(spare/4, r.nat.set, r.nat.unset)
+	return r.nat
+}
+
+func (r *ruleset) stagedFilter() *table {
+	for _, t := range []*tree{r.refuse.addresses, r.refuse.ports, r.health, r.acceptHairpins} {
+		t.stage(math.MaxInt16, r.filter.set, r.filter.unset)
 	}
+	return r.filter
 }
 
 // changes returns the script for what is staged. Tables commit one by one, and a
@@ -123,13 +191,13 @@ func (r *ruleset) stageHairpins(address service.Address, ips []netip.Addr) {
 func (r *ruleset) changes() *xtables.Script {
 	r.nat.last, r.filter.last = 0, 0
 	script := &xtables.Script{}
-	script.Add("filter", r.filter.flush())
-	script.Add("nat", r.nat.flush())
-	for _, address := range r.reopened {
-		r.filter.put(pathTo(address), address.String(), nil)
+	script.Add("filter", r.stagedFilter().flush())
+	script.Add("nat", r.stagedNAT().flush())
+	for address := range r.reopened {
+		r.refuse.of(address).put(address, nil)
 	}
-	r.reopened = nil
-	script.Add("filter", r.filter.flush())
+	clear(r.reopened)
+	script.Add("filter", r.stagedFilter().flush())
 	return script
 }
 
@@ -139,9 +207,10 @@ func (r *ruleset) replace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	obsolete := func(chain string) bool { return isOwn(chain) || isStock(chain) }
 	script := &xtables.Script{}
-	script.Add("nat", r.nat.replace(kernel["nat"]))
-	filter := r.filter.replace(kernel["filter"])
+	script.Add("nat", r.stagedNAT().replace(kernel["nat"], obsolete))
+	filter := r.stagedFilter().replace(kernel["filter"], obsolete)
 	if r.routesLoopback() {
 		xtables.GuardLoopback(kernel["filter"], filter)
 	}
@@ -149,6 +218,7 @@ func (r *ruleset) replace(ctx context.Context) error {
 	return r.tool.Restore(ctx, script)
 }
 
+// verify says what the kernel lacks. It removes repeated jumps itself, since they call for no full sync.
 func (r *ruleset) verify(ctx context.Context) error {
 	kernel, err := r.tool.Read(ctx, "nat", "filter")
 	if err != nil {
@@ -157,10 +227,17 @@ func (r *ruleset) verify(ctx context.Context) error {
 	if err := cmp.Or(r.nat.verify(kernel["nat"]), r.filter.verify(kernel["filter"])); err != nil {
 		return fmt.Errorf("%s: %w", r.tool.Family, err)
 	}
-	if r.routesLoopback() && xtables.GuardLoopback(kernel["filter"], &xtables.Transaction{}) {
+	var nat, filter xtables.Transaction
+	if r.routesLoopback() && xtables.GuardLoopback(kernel["filter"], &filter) {
 		return fmt.Errorf("%s: KUBE-FIREWALL was removed", r.tool.Family)
 	}
-	return nil
+	xtables.DeleteRepeatedGuards(kernel["filter"], &filter)
+	r.nat.deleteRepeats(kernel["nat"], &nat)
+	r.filter.deleteRepeats(kernel["filter"], &filter)
+	script := &xtables.Script{}
+	script.Add("nat", &nat)
+	script.Add("filter", &filter)
+	return r.tool.Restore(ctx, script)
 }
 
 // routesLoopback reports whether some loopback address serves NodePorts.

@@ -49,7 +49,7 @@ func (s *Stats) InvalidDropped(ctx context.Context) (uint64, error) {
 // LocalhostAccepted reads how many connections to NodePorts on localhost were
 // accepted since the last Replace.
 func (s *Stats) LocalhostAccepted(ctx context.Context) (uint64, error) {
-	return packets(ctx, s.localhost, "nat", localhostChain)
+	return packets(ctx, s.localhost, "nat", externalMasqChain)
 }
 
 func packets(ctx context.Context, tools []*xtables.Tool, table, chain string) (sum uint64, err error) {

@@ -102,7 +102,7 @@ func (d *Dataplane) Cleanup(ctx context.Context) error {
 	} else if len(sets) > 0 {
 		return errors.Join(netlink.LinkSetAlias(link, ""), front.Cleanup(ctx))
 	}
-	listed, err := front.List(ctx)
+	listed, err := front.Stored(ctx)
 	if err != nil {
 		return err
 	}

@@ -11,14 +11,15 @@ import (
 )
 
 const (
-	servicesChain = "services"
-	rejectChain   = "no-endpoints"
-	dropChain     = "no-local-endpoints"
+	servicesChain  = "services"
+	rejectChain    = "no-endpoints"
+	dropChain      = "no-local-endpoints"
+	strangersChain = "not-in-ranges"
 	// balancerChain lets a connection go on to IPVS.
 	balancerChain = "to-ipvs"
 
-	dnatPriority, snatPriority = -100, 100
-	translated                 = 1 << 5 // IPS_DST_NAT
+	manglePriority, dnatPriority, snatPriority = -150, -100, 100
+	translated                                 = 1 << 5 // IPS_DST_NAT
 )
 
 func (f family) addressMap() string  { return f.name + "-addresses" }
@@ -39,7 +40,7 @@ type layout struct {
 // base returns the table without frontends. Refusals are in the nat chains too,
 // so that only a connection's first packet meets any rule about Services.
 func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
-	var services, postrouting []nfnl.Rule
+	var services, forward, postrouting []nfnl.Rule
 	for _, f := range families() {
 		sets = append(sets,
 			nfnl.Set{Name: f.addressMap(), Key: []nfnl.Field{f.field, nfnl.ProtocolField(), nfnl.PortField()}, Verdicts: true},
@@ -47,13 +48,14 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 			nfnl.Set{Name: f.serviceIPs(), Key: []nfnl.Field{f.field}},
 			nfnl.Set{Name: f.hairpins(), Key: []nfnl.Field{f.field, f.field}})
 		services = append(services, l.dispatch(f)...)
+		hairpin := rule(f.address(f.source, first), f.address(f.destination, f.second()), in(f.hairpins()))
 		redirected := conntrackHas(expr.CtKeySTATUS, translated)
+		forward = append(forward, f.rule(conntrackHas(expr.CtKeySTATE, expr.CtStateBitNEW), hairpin, redirected, l.mark()))
 		if l.forIPVS {
 			redirected = fromNode(expr.CmpOpNeq) // IPVS sets no such status
 			sets = append(sets, nfnl.Set{Name: f.healthPorts(), Key: []nfnl.Field{nfnl.ProtocolField(), nfnl.PortField()}})
 		}
-		postrouting = append(postrouting,
-			f.rule(f.address(f.source, first), f.address(f.destination, f.second()), in(f.hairpins()), redirected, l.mark()))
+		postrouting = append(postrouting, f.rule(hairpin, redirected, l.mark()))
 	}
 	// Left set, the mark would masquerade the packet again inside a tunnel's.
 	postrouting = append(postrouting,
@@ -67,18 +69,16 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 			{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}},
 		}},
 		{Name: dropChain, Rules: []nfnl.Rule{drop()}},
+		{Name: strangersChain, Rules: []nfnl.Rule{drop()}},
 		{Name: servicesChain, Rules: services},
 		{Name: "prerouting", Type: "nat", Hook: unix.NF_INET_PRE_ROUTING, Priority: dnatPriority, Rules: enter},
 		{Name: "output", Type: "nat", Hook: unix.NF_INET_LOCAL_OUT, Priority: dnatPriority, Rules: enter},
+		// A firewall that accepts what is marked for masquerade must find the mark on hairpins too.
+		{Name: "forward-hairpins", Type: "filter", Hook: unix.NF_INET_FORWARD, Priority: manglePriority, Rules: forward},
 		{Name: "postrouting", Type: "nat", Hook: unix.NF_INET_POST_ROUTING, Priority: snatPriority, Rules: postrouting},
 	}
 	if l.forIPVS {
 		chains = append(chains, nfnl.Chain{Name: balancerChain, Rules: []nfnl.Rule{accept()}})
-	}
-	if !l.TCPBeLiberal {
-		// Such a packet is not translated back, and its receiver would answer with a reset.
-		chains = append(chains, nfnl.Chain{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD,
-			Rules: []nfnl.Rule{rule(conntrackHas(expr.CtKeySTATE, expr.CtStateBitINVALID), drop())}})
 	}
 	return sets, chains
 }

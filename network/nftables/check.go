@@ -8,24 +8,34 @@ import (
 	"keelson/network/nftables/nfnl"
 )
 
-// countLimit is the largest set whose elements are all counted. Every pod with a
-// host port makes a transaction, so of larger sets Check only notices a flush.
-const countLimit = 2000
-
-// Check reads the table back if someone else has made any transaction.
-func (d *Dataplane) Check(ctx context.Context) error {
+// Check reads the table back if someone else has changed it. Others' transactions on other
+// tables are common, and reading a large set takes time in the square of its size.
+func (d *Dataplane) Check(ctx context.Context) (err error) {
 	if d.ledger == nil {
 		return errNotInstalled
 	}
-	before, err := d.conn.Generation()
-	if err != nil || before == d.verified {
+	if d.monitor != nil {
+		if heard, err := d.monitor.Transactions(); err == nil && heard == d.commits {
+			d.commits = 0
+			return nil
+		}
+	}
+	d.stopMonitor()
+	if d.monitor, err = d.table.Monitor(); err != nil {
 		return err
 	}
 	if err := d.verify(ctx); err != nil {
+		d.stopMonitor()
 		return fmt.Errorf("nftables table %s: %w", d.table.Name, err)
 	}
-	d.verified = before
 	return nil
+}
+
+func (d *Dataplane) stopMonitor() {
+	if d.monitor != nil {
+		d.monitor.Close()
+	}
+	d.monitor, d.commits = nil, 0
 }
 
 func (d *Dataplane) verify(ctx context.Context) error {
@@ -42,7 +52,7 @@ func (d *Dataplane) verify(ctx context.Context) error {
 		return err
 	}
 	for name, want := range d.ledger.chains {
-		if rules[name] < want.size {
+		if rules[name] != want.size {
 			return fmt.Errorf("chain %s has %d of its %d rules", name, rules[name], want.size)
 		}
 	}
@@ -50,14 +60,11 @@ func (d *Dataplane) verify(ctx context.Context) error {
 		if want.size == 0 {
 			continue
 		}
-		found, enough := 0, want.size
-		if enough > countLimit {
-			enough = 1
-		}
-		if err := d.table.Elements(ctx, name, func(nfnl.Element) bool { found++; return found < enough }); err != nil {
+		found := 0
+		if err := d.table.Elements(ctx, name, func(nfnl.Element) bool { found++; return true }); err != nil {
 			return err
 		}
-		if found < enough {
+		if found < want.size {
 			return fmt.Errorf("set %s has %d of its %d elements", name, found, want.size)
 		}
 	}

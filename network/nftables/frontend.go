@@ -3,6 +3,7 @@ package nftables
 import (
 	"crypto/sha256"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,15 +18,25 @@ import (
 // affinityPrefix starts the name of a set of the clients that stay with one backend.
 const affinityPrefix = "clients-"
 
+// copyLimit is the longest list of backends that each of a Service port's addresses has a
+// copy of. A longer one is shared, at the price of a chain and a map of its own.
+const copyLimit = 8
+
 // A share is what one frontend needs in the table. The name of a chain or a set
 // determines its definition, so frontends that are alike use the same ones, and
 // most add nothing but elements.
 type share struct {
-	sets []nfnl.Set
+	sets []set
 	// chains come after those that they lead to.
 	chains []chain
 	// own are elements that no other frontend has; common ones others may.
 	own, common []nfnl.Element
+}
+
+// A set's elements, if its name determines them, are built only when it is not in the table yet.
+type set struct {
+	nfnl.Set
+	elements func() []nfnl.Element
 }
 
 // A chain's rules are built only when it is not in the table yet.
@@ -84,12 +95,19 @@ func (p *planner) guard(next string) string {
 	if len(ranges) == 0 {
 		return next
 	}
-	return p.chain("ranges-"+digest(fmt.Sprint(ranges, next)), func() (rules []nfnl.Rule) {
-		for _, clients := range ranges {
-			rules = append(rules, f.rule(f.within(f.source, expr.CmpOpEq, clients), goTo(next)))
-		}
-		return append(rules, drop())
-	})
+	only := func(ranges []netip.Prefix, otherwise string) string {
+		return p.chain("ranges-"+digest(fmt.Sprint(ranges, next, otherwise)), func() (rules []nfnl.Rule) {
+			for _, clients := range ranges {
+				rules = append(rules, f.rule(f.within(f.source, expr.CmpOpEq, clients), goTo(next)))
+			}
+			return append(rules, goTo(otherwise))
+		})
+	}
+	// A Service's load balancers differ in their own address alone, and share the chain for the rest.
+	if at := slices.Index(ranges, netip.PrefixFrom(p.frontend.IP, p.frontend.IP.BitLen())); at >= 0 {
+		return only(ranges[at:at+1], only(slices.Delete(slices.Clone(ranges), at, at+1), strangersChain))
+	}
+	return only(ranges, strangersChain)
 }
 
 // bySource masquerades or diverts a connection by where it comes from.
@@ -131,6 +149,8 @@ func (p *planner) bySource() string {
 func (p *planner) pick(role string, backends []service.Backend) string {
 	if p.frontend.Affinity > 0 {
 		return p.pickWithAffinity(backends)
+	} else if p.frontend.Kind != service.ClusterIP && len(backends) > copyLimit {
+		return p.pickFromShared(backends)
 	}
 	f, address, n := p.family, p.frontend.Address, len(backends)
 	key, place := []nfnl.Field{f.field, nfnl.PortField(), nfnl.IndexField(n)}, "-"
@@ -138,7 +158,7 @@ func (p *planner) pick(role string, backends []service.Backend) string {
 		key, place = key[1:], "-node-port-"
 	}
 	name := f.name + "-" + address.Protocol.String() + place + role + "one-of-" + strconv.Itoa(n)
-	p.sets = append(p.sets, nfnl.Set{Name: name, Key: key, Value: []nfnl.Field{f.field, nfnl.PortField()}})
+	p.sets = append(p.sets, set{Set: nfnl.Set{Name: name, Key: key, Value: []nfnl.Field{f.field, nfnl.PortField()}}})
 	prefix := ipBytes(address.IP) + portBytes(address.Port)
 	p.own = slices.Grow(p.own, n+1)
 	for i, backend := range backends {
@@ -155,6 +175,28 @@ func (p *planner) pick(role string, backends []service.Backend) string {
 	})
 }
 
+// pickFromShared uses a map that is named for its backends, so all addresses that have those share it.
+func (p *planner) pickFromShared(backends []service.Backend) string {
+	f, protocol, n := p.family, p.frontend.Protocol, len(backends)
+	var list []byte
+	for _, backend := range backends {
+		list = backend.AddrPort().AppendTo(append(list, ' '))
+	}
+	name := f.name + "-" + protocol.String() + "-backends-" + digest(string(list))
+	p.sets = append(p.sets, set{
+		nfnl.Set{Name: name, Key: []nfnl.Field{nfnl.IndexField(n)}, Value: []nfnl.Field{f.field, nfnl.PortField()}},
+		func() (elements []nfnl.Element) {
+			for i, backend := range backends {
+				elements = append(elements, nfnl.Element{Set: name, Key: string(native(uint32(i))), Value: ipBytes(backend.IP) + portBytes(backend.Port)})
+			}
+			return elements
+		},
+	})
+	return p.chain(name, func() []nfnl.Rule {
+		return []nfnl.Rule{f.rule(protocolIs(protocol), random(n, first), lookUp(name, first), f.dnat()), drop()}
+	})
+}
+
 // pickWithAffinity keeps a set of clients for each backend, so that the kernel
 // forgets a backend's clients when it goes, and no others.
 func (p *planner) pickWithAffinity(backends []service.Backend) string {
@@ -163,7 +205,7 @@ func (p *planner) pickWithAffinity(backends []service.Backend) string {
 	for _, backend := range backends {
 		name := affinityPrefix + digest(fmt.Sprint(frontend.Service, frontend.Protocol, frontend.Affinity, backend.AddrPort()))
 		sets = append(sets, name)
-		p.sets = append(p.sets, nfnl.Set{Name: name, Key: []nfnl.Field{f.field}, Dynamic: true})
+		p.sets = append(p.sets, set{Set: nfnl.Set{Name: name, Key: []nfnl.Field{f.field}, Dynamic: true}})
 	}
 	return p.chain("affinity-"+digest(fmt.Sprint(sets)), func() []nfnl.Rule {
 		client, protocol := f.address(f.source, first), protocolIs(frontend.Protocol)

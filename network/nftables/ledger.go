@@ -82,7 +82,11 @@ func (e *edit) take(address service.Address) share {
 func (e *edit) exchange(old, next share) {
 	for _, set := range next.sets {
 		if count(e.sets, set.Name, 1, 0) == 1 {
-			e.tx.AddSet(set)
+			if e.tx.AddSet(set.Set); set.elements != nil {
+				for _, element := range set.elements() {
+					e.add(element)
+				}
+			}
 		}
 	}
 	for _, c := range next.chains {

@@ -11,8 +11,26 @@ import (
 	"keelson/network/service"
 )
 
-// List follows each entry of the verdict maps through the kernel's rules.
+// List returns the table's frontends, unless no packet reaches them.
 func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
+	all, err := d.Stored(ctx)
+	if err != nil || len(all) == 0 {
+		return nil, err
+	}
+	if _, dormant, err := d.table.State(ctx); err != nil || dormant {
+		return nil, err
+	}
+	for _, chain := range []string{"prerouting", "output", servicesChain} {
+		empty := true
+		if err := d.table.StoredRules(ctx, chain, func(nfnl.StoredRule) { empty = false }); err != nil || empty {
+			return nil, err
+		}
+	}
+	return all, nil
+}
+
+// Stored follows each entry of the verdict maps through the kernel's rules.
+func (d *Dataplane) Stored(ctx context.Context) ([]service.Listing, error) {
 	if _, err := d.conn.Generation(); errors.Is(err, nfnl.ErrAbsent) {
 		return nil, nil
 	}
@@ -26,7 +44,7 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 	})
 	for name := range maps {
 		err = errors.Join(err, d.table.Elements(ctx, name, func(e nfnl.Element) bool {
-			if len(e.Key) > 4 && len(e.Value) > 4 {
+			if len(e.Key) >= 4 && len(e.Value) > 4 {
 				frontend, cut := member{name, e.Key[:len(e.Key)-4]}, len(e.Value)-4
 				s.backends[frontend] = append(s.backends[frontend], parseAddrPort(e.Value[:cut], e.Value[cut:]))
 			}
@@ -64,7 +82,7 @@ func (s snapshot) listing(f family, entry nfnl.Element) service.Listing {
 	}
 	for chains := []string{entry.Chain}; len(chains) > 0; chains = chains[1:] {
 		for _, r := range s.rules[chains[0]] {
-			l.Backends = append(l.Backends, s.backends[member{r.Map, ip + port}]...)
+			l.Backends = slices.Concat(l.Backends, s.backends[member{r.Map, ip + port}], s.backends[member{r.Map, ""}])
 			if len(r.Constants) == 2 && len(r.Constants[1]) == 2 {
 				l.Backends = append(l.Backends, parseAddrPort(r.Constants[0], r.Constants[1]))
 			}

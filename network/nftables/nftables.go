@@ -27,8 +27,9 @@ type Dataplane struct {
 	layout layout
 	conn   nfnl.Conn
 	ledger *ledger
-	// verified is the generation at which the table is known to be whole, or zero.
-	verified uint32
+	// monitor has listened since the table was last found whole, and has yet to tell of so many commits of our own.
+	monitor *nfnl.Monitor
+	commits int
 }
 
 // New prepares the back end, and changes nothing.
@@ -72,7 +73,8 @@ func explain(err error) error {
 // Replace installs exactly these frontends, in one transaction. Clients keep
 // their affinity.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
-	d.ledger, d.verified = nil, 0
+	d.ledger = nil
+	d.stopMonitor()
 	if _, err := d.conn.Generation(); err != nil {
 		return err
 	}
@@ -145,15 +147,16 @@ func (d *Dataplane) commit(ctx context.Context, tx *nfnl.Transaction, book *ledg
 	if err := d.conn.Commit(ctx, tx); err != nil {
 		return err
 	}
-	if d.ledger = book; d.verified != 0 && !tx.Empty() {
-		d.verified++
+	if d.ledger = book; !tx.Empty() {
+		d.commits++
 	}
 	return nil
 }
 
 // Cleanup removes the table.
 func (d *Dataplane) Cleanup(ctx context.Context) error {
-	d.ledger, d.verified = nil, 0
+	d.ledger = nil
+	d.stopMonitor()
 	return deleteTables(ctx, d.table)
 }
 

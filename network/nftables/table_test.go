@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"os"
@@ -80,7 +81,9 @@ func varied() []service.Frontend {
 	balancer.IP, balancer.Kind, balancer.Protocol, balancer.LocalPolicy = netip.MustParseAddr("2001:db8::1"), service.LoadBalancer, service.UDP, true
 	balancer.Backends = []service.Backend{{IP: netip.MustParseAddr("fd00:244::5"), Port: 53, Hairpin: true}}
 	balancer.InCluster, balancer.SourceRanges = balancer.Backends, []netip.Prefix{netip.MustParsePrefix("2001:db8:1::/48")}
-	return []service.Frontend{numbered(0, 3), numbered(1, 0), sticky, nodePort, balancer}
+	large := numbered(5, 20)
+	large.Kind = service.ExternalIP
+	return []service.Frontend{numbered(0, 3), numbered(1, 0), sticky, nodePort, balancer, large}
 }
 
 func TestNftCanSaveAndRestoreTheTable(t *testing.T) {
@@ -159,5 +162,72 @@ func TestElementsThatNeedSeveralMessagesAllArrive(t *testing.T) {
 		if l.Address != all[i].Address || l.Service != all[i].Service || len(l.Backends) != 5 || l.Backends[4] != all[i].Backends[4].AddrPort() {
 			t.Fatalf("got %v, want %v", l, all[i])
 		}
+	}
+}
+
+func TestOneMissingElementAmongManyIsNoticed(t *testing.T) {
+	isolate(t)
+	d := New(settings())
+	must(t, d.Replace(t.Context(), many(3000)))
+	must(t, d.Check(t.Context()))
+	nft(t, "delete element inet keelson v4-addresses { 10.96.7.1 . tcp . 80 }")
+	if err := d.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "v4-addresses") {
+		t.Errorf("Check says %v, want it to name the map", err)
+	}
+}
+
+func TestTheTableGrowsWithAddressesPlusEndpoints(t *testing.T) {
+	isolate(t)
+	const addresses, endpoints, ranges = 20, 100, 50
+	all := []service.Frontend{numbered(0, endpoints)}
+	for i := range byte(addresses) {
+		f := all[0]
+		f.Kind, f.IP = service.LoadBalancer, netip.AddrFrom4([4]byte{192, 0, 2, i})
+		for j := range byte(ranges) {
+			f.SourceRanges = append(f.SourceRanges, netip.PrefixFrom(netip.AddrFrom4([4]byte{172, 16, j, 0}), 24))
+		}
+		f.SourceRanges = append(f.SourceRanges, netip.PrefixFrom(f.IP, 32))
+		all = append(all, f)
+	}
+	must(t, New(settings()).Replace(t.Context(), all))
+	table := nft(t, "list ruleset")
+	if got := strings.Count(table, " . 8080"); got != 2*endpoints {
+		t.Errorf("the table has %d backends, want one list for the cluster IP and one for all other addresses", got)
+	}
+	if got := strings.Count(table, "172.16."); got != ranges {
+		t.Errorf("the table has %d source ranges, want %d", got, ranges)
+	}
+}
+
+func TestOnlyOthersChangesToTheTableHaveItReadBack(t *testing.T) {
+	isolate(t)
+	d := New(settings())
+	must(t, d.Replace(t.Context(), varied()))
+	must(t, d.Check(t.Context()))
+	// Nothing can be read under this context.
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	must(t, d.Update(t.Context(), []service.Frontend{numbered(0, 4)}, nil))
+	nft(t, "add table ip keelson; add table inet bystander")
+	must(t, d.Update(t.Context(), []service.Frontend{numbered(0, 4)}, nil))
+	must(t, d.Check(ended))
+	must(t, d.Update(t.Context(), []service.Frontend{numbered(0, 2)}, nil))
+	nft(t, "insert rule inet keelson services accept")
+	if err := d.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "chain services") {
+		t.Errorf("Check says %v, want it to name the chain", err)
+	}
+}
+
+func TestATableThatNoPacketReachesListsNothing(t *testing.T) {
+	for _, damage := range []string{"add table inet keelson { flags dormant; }", "flush chain inet keelson prerouting"} {
+		t.Run(damage, func(t *testing.T) {
+			isolate(t)
+			d := New(settings())
+			must(t, d.Replace(t.Context(), varied()))
+			nft(t, damage)
+			if listed, err := d.List(t.Context()); len(listed) > 0 || err != nil {
+				t.Errorf("got %v, %v", listed, err)
+			}
+		})
 	}
 }

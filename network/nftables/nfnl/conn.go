@@ -31,19 +31,24 @@ func (c *Conn) Close() {
 	}
 }
 
+func (c *Conn) open() error {
+	if c.socket != nil {
+		return nil
+	}
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
+	if errors.Is(err, unix.EPROTONOSUPPORT) {
+		return ErrAbsent
+	} else if err != nil {
+		return fmt.Errorf("open a netlink socket: %w", err)
+	}
+	c.socket = os.NewFile(uintptr(fd), "netlink")
+	// Errors would otherwise quote the whole message.
+	return unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1)
+}
+
 func (c *Conn) send(request []byte) error {
-	if c.socket == nil {
-		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
-		if errors.Is(err, unix.EPROTONOSUPPORT) {
-			return ErrAbsent
-		} else if err != nil {
-			return fmt.Errorf("open a netlink socket: %w", err)
-		}
-		c.socket = os.NewFile(uintptr(fd), "netlink")
-		// Errors would otherwise quote the whole message.
-		if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1); err != nil {
-			return err
-		}
+	if err := c.open(); err != nil {
+		return err
 	}
 	defer runtime.KeepAlive(c.socket)
 	fd := int(c.socket.Fd())

@@ -102,6 +102,9 @@ func typeof(fields []Field) []byte {
 		for j, argument := range field.arguments {
 			arguments = note(arguments, j, number(argument))
 		}
+		if len(fields) == 1 {
+			return expression(field.expression, arguments)
+		}
 		parts = note(parts, i, expression(field.expression, arguments))
 	}
 	return expression(concatExpression, parts)
