@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"strconv"
@@ -122,6 +123,11 @@ func (r *run) measureStart(ctx context.Context, n *node) error {
 			return fmt.Errorf("no %s is found on %s, so a leak of one would not be", kind, n.Name)
 		}
 	}
+	rules, err := n.rules(ctx)
+	n.startJumps = jumps(rules)
+	if err := errors.Join(err, checkRules(rules, ""), labtest.Want(len(n.startJumps) > 0, "no jump is found on %s, so a second one would not be", n.Name)); err != nil {
+		return err
+	}
 	n.startLevel, err = r.level(ctx, n)
 	r.say("%s starts with %s", n.Name, n.startLevel)
 	return err
@@ -139,6 +145,8 @@ func (r *run) checkEnd(ctx context.Context, n *node) error {
 		}
 		leaked := slices.DeleteFunc(things, func(thing string) bool { return slices.Contains(n.startThings, thing) })
 		leaks = labtest.Want(len(leaked) == 0, "%d things leaked:\n  %s", len(leaked), strings.Join(leaked, "\n  "))
+		rules, err := n.rules(ctx)
+		leaks = errors.Join(leaks, err, labtest.Want(maps.Equal(jumps(rules), n.startJumps), "it has the jumps %v, and began with %v", jumps(rules), n.startJumps))
 		if last, err = r.level(ctx, n); err != nil {
 			return err
 		}

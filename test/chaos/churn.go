@@ -24,29 +24,38 @@ const (
 	journalDir = "/mnt/journal"
 	// crasher names the one container that has cause to run twice.
 	crasher = "crasher"
+	// once names the containers under restartPolicy: Never. Nothing excuses a second run of those.
+	once = "work"
 )
 
 // A life takes one workload from its creation to its deletion.
 type life func(r *run, ctx context.Context, n *node, name string, random *rand.Rand) error
 
-func lives() []life { return []life{(*run).web, (*run).job, (*run).crashing, (*run).hasty} }
+func lives() []life {
+	return []life{(*run).web, (*run).job, (*run).crashing, (*run).hasty, (*run).edited}
+}
 
 func (r *run) pods() corev1.PodInterface { return r.cluster.Client.CoreV1().Pods(namespace) }
 
+func (n *node) newName() string { return fmt.Sprintf("churn-%s-%d", n.Name, n.made.Add(1)) }
+
 func (r *run) live(ctx context.Context, n *node, l life, random *rand.Rand) error {
-	n.made++
-	name := fmt.Sprintf("churn-%s-%d", n.Name, n.made)
+	name := n.newName()
 	if err := l(r, ctx, n, name, random); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	r.book.count(churned, 1)
-	return eventually(ctx, "the pods of "+name+" to go", func() error {
-		left, err := r.pods().List(ctx, metav1.ListOptions{LabelSelector: "app=" + name})
+	return eventually(ctx, "the pods of "+name+" to go", r.areGone(ctx, name))
+}
+
+func (r *run) areGone(ctx context.Context, app string) func() error {
+	return func() error {
+		left, err := r.pods().List(ctx, metav1.ListOptions{LabelSelector: "app=" + app})
 		if err != nil {
 			return err
 		}
 		return labtest.Want(len(left.Items) == 0, "%d are left", len(left.Items))
-	})
+	}
 }
 
 func container(name, script string) v1.Container {
@@ -94,23 +103,32 @@ func (r *run) await(ctx context.Context, name, what string, met func(*v1.Pod) bo
 	return pod, err
 }
 
-// serve runs a pod until it is Ready and use has returned, and notes its restart counts before deleting it.
-func (r *run) serve(ctx context.Context, n *node, pod *v1.Pod, use func() error) error {
+func (r *run) startPod(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
 	if _, err := r.pods().Create(ctx, pod, metav1.CreateOptions{}); err != nil {
+		return nil, err
+	}
+	return r.await(ctx, pod.Name, "Ready", labtest.IsReady)
+}
+
+// deletePod notes a pod's restart counts first.
+func (r *run) deletePod(ctx context.Context, n *node, name string) error {
+	pod, err := r.pods().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
 		return err
 	}
-	if _, err := r.await(ctx, pod.Name, "Ready", labtest.IsReady); err != nil {
+	n.see(pod)
+	return r.pods().Delete(ctx, name, metav1.DeleteOptions{})
+}
+
+// serve runs a pod until it is Ready and use has returned.
+func (r *run) serve(ctx context.Context, n *node, pod *v1.Pod, use func() error) error {
+	if _, err := r.startPod(ctx, pod); err != nil {
 		return err
 	}
 	if err := use(); err != nil {
 		return err
 	}
-	pod, err := r.pods().Get(ctx, pod.Name, metav1.GetOptions{})
-	if err != nil {
-		return err
-	}
-	n.see(pod)
-	return r.pods().Delete(ctx, pod.Name, metav1.DeleteOptions{})
+	return r.deletePod(ctx, n, pod.Name)
 }
 
 func runsOf(container string) int {
@@ -122,35 +140,29 @@ func runsOf(container string) int {
 
 // web has an init container, probes, a ConfigMap, a Secret, a subPath and a Service that must come to answer on both nodes.
 func (r *run) web(ctx context.Context, n *node, name string, _ *rand.Rand) error {
-	core, meta := r.cluster.Client.CoreV1(), metav1.ObjectMeta{Name: name}
-	_, noMap := core.ConfigMaps(namespace).Create(ctx, &v1.ConfigMap{ObjectMeta: meta, Data: map[string]string{"key": name}}, metav1.CreateOptions{})
-	_, noSecret := core.Secrets(namespace).Create(ctx, &v1.Secret{ObjectMeta: meta, StringData: map[string]string{"key": name}}, metav1.CreateOptions{})
-	service, noService := core.Services(namespace).Create(ctx, newService(name), metav1.CreateOptions{})
-	if err := errors.Join(noMap, noSecret, noService); err != nil {
+	services, objects := r.cluster.Client.CoreV1().Services(namespace), pair{r, name}
+	service, noService := services.Create(ctx, newService(name), metav1.CreateOptions{})
+	if err := errors.Join(objects.create(ctx, name), noService); err != nil {
 		return err
 	}
 	app := server()
-	app.VolumeMounts = append(app.VolumeMounts, v1.VolumeMount{Name: "config", MountPath: "/config", SubPath: "key"}, v1.VolumeMount{Name: "secret", MountPath: "/secret"})
-	app.ReadinessProbe = labtest.ExecProbe(`[ "$(cat /config /secret/key /scratch/init)" = "$POD$POD$POD" ]`)
+	app.ReadinessProbe = labtest.ExecProbe(`[ "$(cat /config-a /secret/a /scratch/init)" = "$POD$POD$POD" ]`)
 	app.ReadinessProbe.PeriodSeconds = 5
 	pod := newPod(name, n, app)
 	pod.Spec.InitContainers = []v1.Container{container("init", `echo "$POD" >/scratch/init`)}
-	pod.Spec.Volumes = append(pod.Spec.Volumes,
-		v1.Volume{Name: "config", VolumeSource: v1.VolumeSource{ConfigMap: &v1.ConfigMapVolumeSource{LocalObjectReference: v1.LocalObjectReference{Name: name}}}},
-		v1.Volume{Name: "secret", VolumeSource: v1.VolumeSource{Secret: &v1.SecretVolumeSource{SecretName: name}}})
+	objects.mountIn(pod)
 	if err := r.serve(ctx, n, pod, func() error {
 		return r.eachNode(ctx, func(ctx context.Context, from *node) error { return awaitAnswer(ctx, from.Dial, addressOf(service)) })
 	}); err != nil {
 		return err
 	}
-	var now metav1.DeleteOptions
-	return errors.Join(core.Services(namespace).Delete(ctx, name, now), core.ConfigMaps(namespace).Delete(ctx, name, now), core.Secrets(namespace).Delete(ctx, name, now))
+	return errors.Join(services.Delete(ctx, name, metav1.DeleteOptions{}), objects.delete(ctx))
 }
 
 // job runs to its end. Its controller replaces a pod whose start a fault has spoilt.
 func (r *run) job(ctx context.Context, n *node, name string, _ *rand.Rand) error {
 	jobs := r.cluster.Client.BatchV1().Jobs(namespace)
-	pod := newPod(name, n, container("work", "sleep 1"))
+	pod := newPod(name, n, container(once, "sleep 1"))
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
 	job, err := jobs.Create(ctx, &batchv1.Job{
 		ObjectMeta: metav1.ObjectMeta{Name: name},

@@ -52,7 +52,18 @@ func (r *run) revive(ctx context.Context, n *node) error {
 	return n.start(ctx)
 }
 
-// upsets returns a step that makes one fault on one node. It deals them like cards, so that even a short run has many kinds.
+// spare keeps a node's agent running until release is called.
+func (r *run) spare(ctx context.Context, n *node) (release func(), err error) {
+	n.spared.Lock()
+	if err := r.revive(ctx, n); err != nil {
+		n.spared.Unlock()
+		return nil, err
+	}
+	return n.spared.Unlock, nil
+}
+
+// upsets returns a step that makes one fault on one node. It deals them like cards, so that even a short run has each kind.
+// They come one at a time, so those that check a time limit meet no other.
 func (r *run) upsets() func(context.Context, *rand.Rand) error {
 	faults := []struct {
 		name string
@@ -63,6 +74,8 @@ func (r *run) upsets() func(context.Context, *rand.Rand) error {
 		{"silent drops of the API connections", r.dropConnections},
 		{"flushes of the rules", r.flush},
 		{"full disks", r.fillDisk},
+		{"contests with other writers", r.contest},
+		{"removals of a running pod's files", r.removeFiles},
 	}
 	var deck []int
 	return func(ctx context.Context, random *rand.Rand) error {
@@ -76,7 +89,10 @@ func (r *run) upsets() func(context.Context, *rand.Rand) error {
 		if err := fault.make(ctx, n, random); err != nil {
 			return fmt.Errorf("%s, on %s: %w", fault.name, n.Name, err)
 		}
-		return pause(ctx, random, 5*time.Second, 20*time.Second)
+		if len(deck) == 0 {
+			r.dealt.Store(true)
+		}
+		return pause(ctx, random, 3*time.Second, 15*time.Second)
 	}
 }
 
@@ -113,7 +129,7 @@ head -c 64M /dev/zero >>crumbs || true
 	return err
 }
 
-// flush does what a firewall's reload does, and waits until every way through the node works again.
+// flush does what a firewall's reload does, which puts back only its own rules. It waits until every way through the node works again.
 func (r *run) flush(ctx context.Context, n *node, _ *rand.Rand) error {
 	var gaps []*gap
 	for _, s := range n.streams {
@@ -123,7 +139,10 @@ func (r *run) flush(ctx context.Context, n *node, _ *rand.Rand) error {
 	if n.mode == "iptables" {
 		script = "iptables -w -F; iptables -w -t nat -F"
 	}
-	if _, err := n.sh(ctx, script); err != nil {
+	if err := n.firewall(func(foreign *string) error {
+		_, err := n.sh(ctx, script+"\n"+*foreign)
+		return err
+	}); err != nil {
 		return err
 	}
 	for _, open := range gaps {
@@ -168,11 +187,11 @@ func (r *run) partition(ctx context.Context, n *node, random *rand.Rand) error {
 
 // dropConnections silences the connections that the agent has now, until it has given up each by itself.
 func (r *run) dropConnections(ctx context.Context, n *node, _ *rand.Rand) error {
-	n.spared.Lock() // a kill would mend them
-	defer n.spared.Unlock()
-	if err := r.revive(ctx, n); err != nil {
+	release, err := r.spare(ctx, n) // a kill would mend them
+	if err != nil {
 		return err
 	}
+	defer release()
 	connected := func() ([]string, error) {
 		out, err := n.sh(ctx, `ss -Htn state established 'dport = :6443' | awk '{ sub(/.*:/, "", $3); print $3 }'`)
 		return strings.Fields(out), err

@@ -1,6 +1,8 @@
 // Chaos churns pods and Services on two nodes under steady traffic, while it kills Keelson, restarts
-// containerd, cuts off the API server, flushes rules and fills the disk. Then it checks that no
-// container ran again without cause, that no request failed, and that nothing leaked.
+// containerd, cuts off and delays the API server, flushes rules and fills the disk. Others write to pods
+// and Nodes, edit the objects of starting pods, remove the files of running ones, and add rules of their own.
+// It checks that no container ran again without cause, that no request failed, that statuses arrived
+// and files came back, that what others wrote was kept, and that nothing leaked.
 //
 // The seed fixes the choice and the spacing of faults and pods. How they interleave is the machine's doing.
 package main
@@ -16,6 +18,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -44,11 +47,13 @@ type run struct {
 	nodes   []*node
 	began   time.Time
 	book    book
+	// dealt is set once each kind of fault has been made.
+	dealt atomic.Bool
 }
 
 func main() {
 	var o options
-	flag.DurationVar(&o.duration, "duration", 30*time.Minute, fmt.Sprintf("how long faults go on, and longer if %d kills for each minute have not been made by then", killsPerMinute))
+	flag.DurationVar(&o.duration, "duration", 30*time.Minute, fmt.Sprintf("how long faults go on, and longer if %d kills for each minute, or some kind of fault, have not been made by then", killsPerMinute))
 	flag.Uint64Var(&o.seed, "seed", rand.Uint64N(1e9), "the seed; the default is random")
 	flag.IntVar(&o.calm, "calm", 20, "pods for each node in the last stretch, which has no faults")
 	flag.Parse()
@@ -110,6 +115,9 @@ func (r *run) phases(ctx context.Context) error {
 	if err := r.storm(ctx); err != nil {
 		return err
 	}
+	if err := r.eachNode(ctx, func(ctx context.Context, n *node) error { return n.Delay(ctx, 0) }); err != nil {
+		return err
+	}
 	r.say("the last stretch: %d pods on each node, and no faults", r.calm)
 	if err := r.churnFor(ctx, r.calm, 2); err != nil {
 		return err
@@ -118,11 +126,11 @@ func (r *run) phases(ctx context.Context) error {
 	return r.eachNode(ctx, r.checkEnd)
 }
 
-// storm churns and makes faults until both the time and the kills are used up.
+// storm churns and makes faults until the time, the kills and the kinds of fault are used up.
 func (r *run) storm(ctx context.Context) error {
 	kills, end := int(math.Ceil(r.duration.Minutes()*killsPerMinute)), time.Now().Add(r.duration)
 	r.say("faults for %s, with at least %d kills", r.duration, kills)
-	goesOn := func() bool { return time.Now().Before(end) || r.book.total(killed) < kills }
+	goesOn := func() bool { return time.Now().Before(end) || r.book.total(killed) < kills || !r.dealt.Load() }
 	group, ctx := errgroup.WithContext(ctx)
 	repeat := func(stream uint64, step func(context.Context, *rand.Rand) error) {
 		random := rand.New(rand.NewPCG(r.seed, stream))
@@ -139,6 +147,9 @@ func (r *run) storm(ctx context.Context) error {
 			all := lives()
 			return errors.Join(r.live(ctx, n, all[random.IntN(len(all))], random), pause(ctx, random, 2*time.Second, 6*time.Second))
 		})
+		repeat(uint64(600+i), func(ctx context.Context, random *rand.Rand) error { return r.changeDelay(ctx, n, random) })
+		repeat(uint64(700+i), r.otherWriters(n))
+		repeat(uint64(800+i), func(ctx context.Context, random *rand.Rand) error { return r.foreignRules(ctx, n, random) })
 	}
 	repeat(300, r.upsets())
 	repeat(400, r.moveEndpoint)
@@ -181,13 +192,18 @@ func (r *run) say(format string, args ...any) {
 
 // eventually waits until check returns nil.
 func eventually(ctx context.Context, what string, check func() error) error {
-	for end := time.Now().Add(patience); ; {
+	return within(ctx, patience, what, check)
+}
+
+func within(ctx context.Context, limit time.Duration, what string, check func() error) error {
+	for end := time.Now().Add(limit); ; {
+		late := time.Now().After(end) // read first, so that the last look is taken after the limit
 		err := check()
 		if err == nil {
 			return nil
 		}
-		if time.Now().After(end) {
-			return fmt.Errorf("waited %s for %s: %w", patience, what, err)
+		if late {
+			return fmt.Errorf("waited %s for %s: %w", limit, what, err)
 		}
 		if err := sleep(ctx, 500*time.Millisecond); err != nil {
 			return err

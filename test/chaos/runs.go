@@ -32,6 +32,9 @@ func (n *node) see(pod *v1.Pod) {
 			if end != nil && (end.Reason == "Unknown" && end.ExitCode == 255 || end.Reason == "StartError") {
 				n.givenUp = append(n.givenUp, strings.TrimPrefix(end.ContainerID, "containerd://"))
 			}
+			if end != nil && end.Reason == "ContainerStatusUnknown" {
+				n.inDoubt = append(n.inDoubt, strings.TrimPrefix(end.ContainerID, "containerd://"))
+			}
 		}
 	}
 }
@@ -51,7 +54,11 @@ func (t tally) judge(b *book, histories map[string]*history) {
 		causes := slices.Concat(h.spoiled, slices.Repeat([]string{refusedStart}, h.refused))
 		// A run that was spoiled before it wrote to the journal must not cover for a sound one too many.
 		b.problem(labtest.Want(h.sound <= runsOf(container), "container %s of pod %s was started soundly %d times", container, pod, h.sound))
-		b.excuse(repeats, name, t.runs[name]-runsOf(container), h.spoiled)
+		if container == once {
+			b.excuse(repeats, name, t.runs[name]-1, nil)
+		} else {
+			b.excuse(repeats, name, t.runs[name]-runsOf(container), h.spoiled)
+		}
 		b.excuse(shownRestarts, name, t.restarts[name], causes)
 		job := pod[:max(strings.LastIndex(pod, "-"), 0)]
 		failures[job] = append(failures[job], causes...)

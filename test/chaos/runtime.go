@@ -28,6 +28,8 @@ type witness struct {
 	kills, restarts, fullDisks []span
 	// givenUp lists the containers of which containerd reported a failed start, or that it has no exit code.
 	givenUp []string
+	// inDoubt lists those that the agent reported as lost. Only a start that containerd never answered explains that.
+	inDoubt []string
 }
 
 // during notes that a fault has lasted from a moment until now.
@@ -112,6 +114,11 @@ func (w *witness) histories(log string) map[string]*history {
 	}
 	for _, id := range w.givenUp {
 		if c := instances[id]; c != nil {
+			c.lose()
+		}
+	}
+	for _, id := range w.inDoubt {
+		if c := instances[id]; c != nil && c.abandoned {
 			c.lose()
 		}
 	}

@@ -43,6 +43,9 @@ func TestOnlyRunsThatContainerdSpoiledAreExcused(t *testing.T) {
 			[]string{`cleaning leaked shim process" id=04e27c`, `Failed to load container status for \"04e27c\"" error="failed to create and open log file"`}, &witness{}, 2, nil},
 		{"the start was lost", "lost-start", "churn-node2-109 app", nil, &witness{}, 1, []string{lostStart}},
 		{"it was shown as never started", "started-again", "churn-node2-115 init", nil, &witness{}, 1, []string{lostStart}},
+		{"the agent gave up a start that had no answer", "job", "churn-node2-50-t8wjz work",
+			[]string{" returns successfully", "", "cleaning leaked", "other"}, &witness{inDoubt: []string{"07d68d"}}, 0, []string{lostStart}},
+		{"the agent gave up a sound start", "job", "churn-node2-50-t8wjz work", []string{"cleaning leaked", "other"}, &witness{inDoubt: []string{"07d68d"}}, 1, nil},
 		{"the agent had stopped it", "stopped", "churn-node2-29 crasher", nil, &witness{}, 2, nil},
 	} {
 		got := c.faults.histories(strings.NewReplacer(c.edit...).Replace(excerpt(t, c.file)))[c.container]
@@ -64,6 +67,7 @@ func TestEachRepeatRestartAndFailureNeedsACauseOfItsOwn(t *testing.T) {
 		{tally{runs: map[string]int{lost: 3}}, repeats, 1},
 		{tally{runs: map[string]int{other: 2}}, repeats, 1},
 		{tally{runs: map[string]int{"unheard of": 2}}, repeats, 1},
+		{tally{runs: map[string]int{"churn-node2-50-t8wjz " + once: 2}}, repeats, 1},
 		{tally{restarts: map[string]int{lost: 1}}, shownRestarts, 0},
 		{tally{restarts: map[string]int{other: 1}}, shownRestarts, 1},
 		{tally{failedPods: map[string]int{"churn-node2-50": 1}}, failedJobPods, 0},

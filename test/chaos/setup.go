@@ -5,10 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -19,7 +17,6 @@ import (
 	"keelson/test/lab"
 	"keelson/test/lab/registry"
 	"keelson/test/lab/sandbox"
-	"keelson/test/labtest"
 )
 
 const (
@@ -41,9 +38,16 @@ type node struct {
 	spared sync.Mutex
 	witness
 	tally tally
-	made  int
+	made  atomic.Int64
+	// contestant is the writer of the Node in each contest.
+	contestant *writer
+
+	// reloading guards foreign, the script that made the foreign rules which the node has now.
+	reloading sync.Mutex
+	foreign   string
 
 	startThings []string
+	startJumps  map[string]int
 	startLevel  level
 }
 
@@ -109,6 +113,10 @@ func (r *run) setUpNode(ctx context.Context, n *node) error {
 	if err := n.Confine(ctx, lab.Limits{Disk: 512 << 20, Inodes: 40000}); err != nil {
 		return err
 	}
+	// The tables and built-in chains that foreign rules bring stay behind, and must not count as leaks.
+	if err := errors.Join(n.addForeign(ctx, byIptables+inOwnChains+inSharedChains), n.removeForeign(ctx)); err != nil {
+		return err
+	}
 	if err := n.start(ctx); err != nil {
 		return err
 	}
@@ -119,10 +127,7 @@ func (r *run) setUpNode(ctx context.Context, n *node) error {
 		pod := newPod(role+"-"+n.Name, n, server())
 		pod.Labels["app"] = steadyApp
 		pod.Spec.Tolerations = []v1.Toleration{{Operator: v1.TolerationOpExists}}
-		if _, err := r.pods().Create(ctx, pod, metav1.CreateOptions{}); err != nil {
-			return err
-		}
-		ready, err := r.await(ctx, pod.Name, "Ready", labtest.IsReady)
+		ready, err := r.startPod(ctx, pod)
 		if err != nil {
 			return err
 		}
@@ -136,11 +141,9 @@ func (r *run) pushPeer(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	program := filepath.Join(r.cluster.Dir, "peer")
-	build := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", program, "./services/peer")
-	build.Dir, build.Env = filepath.Join(checkout, "test"), append(os.Environ(), "CGO_ENABLED=0")
-	if out, err := build.CombinedOutput(); err != nil {
-		return fmt.Errorf("build the pods' program: %w: %s", err, out)
+	program, err := r.cluster.Cache.LocalTool(ctx, checkout, "./services/peer")
+	if err != nil {
+		return err
 	}
 	_, err = r.cluster.PushImage(peerImage, registry.Config{}, registry.Layer{"peer": {Source: program, Mode: 0o755}})
 	return err
