@@ -17,8 +17,8 @@ export CGO_ENABLED := 0
 
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm
-.PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm test-old-iptables
+.PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -73,8 +73,11 @@ conformance: lab $(NEEDS_AGENT)
 		$(if $(MODE),-mode=$(MODE)) $(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
 
 # What takes minutes of waiting, or a long build of someone else's program.
-test-long: setup build
+test-long: setup build test-old-iptables
 	go -C test test -count=1 -timeout=40m -p=2 ./outages ./takeover ./storage/... ./usage ./why
+
+test-old-iptables:
+	go -C test test -count=1 -timeout=20m ./oldiptables
 
 HISTORIES ?= 100000
 simulate:
@@ -107,7 +110,7 @@ test-kubeadm: setup build
 	go -C test test -count=1 -timeout=25m -p=1 ./dist ./kubeadm
 	go -C test test -count=1 -timeout=2h -v ./vm/kubeadm
 
-bench: bench-services bench-eviction bench-scale bench-pods
+bench: bench-limits bench-services bench-eviction bench-scale bench-pods
 
 bench-pods: setup build
 	go -C test run ./bench -chart=../docs/performance.svg
@@ -120,3 +123,6 @@ bench-eviction: setup build
 
 bench-services: setup build
 	go -C test run ./bench/services
+
+bench-limits: setup build
+	go -C test run ./bench/limits

@@ -27,13 +27,14 @@ type Blob struct {
 
 // Config is how an image runs, as in the OCI image configuration.
 type Config struct {
-	Entrypoint []string          `json:",omitempty"`
-	Cmd        []string          `json:",omitempty"`
-	Env        []string          `json:",omitempty"`
-	User       string            `json:",omitempty"`
-	WorkingDir string            `json:",omitempty"`
-	StopSignal string            `json:",omitempty"`
-	Labels     map[string]string `json:",omitempty"`
+	Entrypoint []string            `json:",omitempty"`
+	Cmd        []string            `json:",omitempty"`
+	Env        []string            `json:",omitempty"`
+	User       string              `json:",omitempty"`
+	WorkingDir string              `json:",omitempty"`
+	StopSignal string              `json:",omitempty"`
+	Labels     map[string]string   `json:",omitempty"`
+	Volumes    map[string]struct{} `json:",omitempty"`
 }
 
 type manifest struct {
