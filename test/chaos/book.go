@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -30,13 +31,15 @@ const (
 	excusedByLog  = " that containerd's log shows to be its own doing (excused, and listed above)"
 )
 
-const shownProblems = 40
+// shownAlike limits the problems that are printed with the same beginning, so that a frequent one hides no other.
+const shownAlike = 5
 
 // A book holds the counts and the problems of a run. A problem fails the run, but does not end it.
 type book struct {
 	mu         sync.Mutex
 	counts     map[string]int
 	problems   []string
+	alike      map[string]int
 	longestGap time.Duration
 }
 
@@ -66,7 +69,11 @@ func (b *book) problem(err error) {
 	b.count(problems, 1)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.problems) < shownProblems {
+	if b.alike == nil {
+		b.alike = map[string]int{}
+	}
+	kind := fmt.Sprintf("%.40s", regexp.MustCompile(`\d`).ReplaceAllString(err.Error(), ""))
+	if b.alike[kind]++; b.alike[kind] <= shownAlike {
 		line := fmt.Sprintf("%s PROBLEM: %v", time.Now().Format("15:04:05.000"), err)
 		b.problems = append(b.problems, line)
 		fmt.Println(line)

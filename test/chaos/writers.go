@@ -177,7 +177,7 @@ func (r *run) contest(ctx context.Context, n *node, random *rand.Rand) error {
 		return err
 	}
 	defer release()
-	if err := n.Delay(ctx, time.Duration(150+random.IntN(100))*time.Millisecond); err != nil {
+	if err := n.Delay(ctx, time.Duration(400+random.IntN(100))*time.Millisecond); err != nil {
 		return err
 	}
 	name := n.newName()
