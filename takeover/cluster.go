@@ -71,22 +71,37 @@ func (a *api) podsOn(ctx context.Context, node string) ([]v1.Pod, error) {
 func (a *api) mayFollowServices(ctx context.Context) error {
 	for _, wanted := range [][2]string{{"", "services"}, {"discovery.k8s.io", "endpointslices"}} {
 		for _, verb := range []string{"list", "watch"} {
-			review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{
-				ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: verb, Group: wanted[0], Resource: wanted[1]},
-			}}
-			body, err := json.Marshal(review)
+			allowed, err := a.may(ctx, authorizationv1.ResourceAttributes{Verb: verb, Group: wanted[0], Resource: wanted[1]})
 			if err != nil {
-				return err
-			}
-			if err := a.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body).Do(ctx).Into(review); err != nil {
 				return fmt.Errorf("ask what the node may do: %w", err)
 			}
-			if !review.Status.Allowed {
+			if !allowed {
 				return fmt.Errorf("the node may not %s %s, as the proxy half must", verb, wanted[1])
 			}
 		}
 	}
 	return nil
+}
+
+// mayAdminister says what this identity lacks for the changes that install makes with it.
+func (a *api) mayAdminister(ctx context.Context, changes ...authorizationv1.ResourceAttributes) error {
+	for _, change := range changes {
+		if allowed, err := a.may(ctx, change); err != nil {
+			return fmt.Errorf("--admin-kubeconfig: %w", err)
+		} else if !allowed {
+			return fmt.Errorf("--admin-kubeconfig may not %s %s", change.Verb, change.Resource)
+		}
+	}
+	return nil
+}
+
+func (a *api) may(ctx context.Context, what authorizationv1.ResourceAttributes) (bool, error) {
+	review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &what}}
+	body, err := json.Marshal(review)
+	if err == nil {
+		err = a.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body).Do(ctx).Into(review)
+	}
+	return review.Status.Allowed, err
 }
 
 func (a *api) post(path string, body []byte) *rest.Request {
@@ -118,17 +133,17 @@ func daemonSetPath(name string) string {
 	return "/apis/apps/v1/namespaces/" + metav1.NamespaceSystem + "/daemonsets/" + name
 }
 
-func (a *api) affinity(ctx context.Context, daemonSet string) (*v1.Affinity, error) {
+func (a *api) template(ctx context.Context, daemonSet string) (v1.PodSpec, error) {
 	result := a.raw().Get().AbsPath(daemonSetPath(daemonSet)).Do(ctx)
 	if err := result.Error(); err != nil {
-		return nil, fmt.Errorf("read the DaemonSet %s: %w", daemonSet, err)
+		return v1.PodSpec{}, fmt.Errorf("read the DaemonSet %s: %w", daemonSet, err)
 	}
 	body, _ := result.Raw() // its error is the one above
 	var object struct {
 		Spec struct{ Template v1.PodTemplateSpec }
 	}
 	err := json.Unmarshal(body, &object)
-	return object.Spec.Template.Spec.Affinity, err
+	return object.Spec.Template.Spec, err
 }
 
 func (a *api) patchDaemonSet(ctx context.Context, name, patch string) error {

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"keelson/agent/config"
+	"keelson/cri/images"
 	proxyconfig "keelson/network/config"
 )
 
@@ -37,6 +38,11 @@ type survey struct {
 	pods []v1.Pod
 	// needsGrant is true if the proxy half lacks its permission.
 	needsGrant bool
+	// origin describes the configuration of kube-proxy that proxyConfig comes from, and
+	// servingMode is the mode in which Services are served now. Either may be unknown.
+	origin, servingMode string
+	copyIsStale         bool
+	cniFiles            []string
 }
 
 // examine runs every check. It changes nothing on the node or in the cluster.
@@ -45,13 +51,21 @@ func examine(ctx context.Context, h host, o options) *survey {
 	if !s.findKubelet(ctx) || !s.checkConfig() {
 		return s
 	}
+	s.checkParts()
 	features := s.checkRuntime(ctx)
 	s.checkCredentials(ctx)
 	s.checkProxy(ctx)
-	s.checkKernel(ctx)
+	if mode := s.checkKernel(ctx); mode != "" {
+		s.checkCalico(ctx, s.servingMode, mode)
+	}
 	if s.node != nil {
 		s.checkVersions(ctx)
 		s.checkPods(ctx, features)
+	}
+	if s.byHand = s.unit == nil; s.Safe && !s.byHand {
+		if _, err := s.makePlan(ctx); err != nil {
+			s.add(fail, "install", err.Error(), "correct that, or leave Services as they are with --no-proxy")
+		}
 	}
 	return s
 }
@@ -73,7 +87,11 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 			s.add(fail, "kubelet", "no kubelet runs, and "+err.Error(), "name its flags: keelson doctor -- --config=FILE --kubeconfig=FILE")
 			return false
 		}
-		s.add(warn, "kubelet", fmt.Sprintf("the flags are those of process %s, since %v", running.pid, err),
+		gravity := warn
+		if s.installing {
+			gravity = fail
+		}
+		s.add(gravity, "kubelet", fmt.Sprintf("the flags are those of process %s, since %v", running.pid, err),
 			`"keelson install" needs that unit; without it, start keelson in place of the kubelet, with the same flags`)
 		s.args = running.args
 		return s.enter(s.proc + "/" + running.pid + "/cwd")
@@ -122,6 +140,17 @@ func (s *survey) checkConfig() bool {
 	return true
 }
 
+// checkParts finds what stops the start though the kubelet's own files load.
+func (s *survey) checkParts() {
+	_, err := images.New(nil, nil, nil, images.Options{
+		RootDir: s.cfg.RootDir, ProviderConfig: s.cfg.ImageCredentialProviderConfig, ProviderBinDir: s.cfg.ImageCredentialProviderBinDir,
+	})
+	_, proxyErr := proxyconfig.Load(s.cfg.ProxyConfig)
+	if err := errors.Join(err, proxyErr); err != nil {
+		s.add(fail, "config", err.Error(), "correct or remove it; Keelson would not start")
+	}
+}
+
 func (s *survey) checkCredentials(ctx context.Context) {
 	var err error
 	if s.adminConfig != "" {
@@ -160,9 +189,14 @@ func (s *survey) checkProxy(ctx context.Context) {
 		s.pass("proxy", "Services stay with whatever serves them now")
 		return
 	case taken:
-		s.proxyConfig, err = proxyconfig.Load(s.proxyFile)
+		if s.proxyConfig, err = proxyconfig.Load(s.proxyFile); err == nil {
+			s.servingMode = s.proxyConfig.Mode
+			s.followKubeProxy(ctx)
+		}
 	case s.kubeProxy != nil:
-		s.proxyConfig, err = configOf(s.kubeProxy, s.cfg.RootDir)
+		if s.proxyConfig, err = configOf(s.kubeProxy, s.cfg.RootDir); err == nil {
+			s.servingMode, s.origin = s.proxyConfig.Mode, originOf(s.proxyConfig)
+		}
 	case s.proxyMode != "":
 		err = errors.New("--proxy-mode: this node has no pod of the DaemonSet kube-system/" + s.daemonSet + " to replace")
 	default:
@@ -186,7 +220,7 @@ func (s *survey) checkProxy(ctx context.Context) {
 		return
 	}
 	if _, labelled := s.node.Labels[proxyLabel]; labelled && s.kubeProxy != nil {
-		s.add(warn, "proxy", "kube-proxy runs here despite the label "+proxyLabel+`; "kubeadm upgrade" removes its affinity`,
+		s.add(warn, "proxy", "kube-proxy runs here despite the label "+proxyLabel+`, and serves Services while it does; "kubeadm upgrade" removes its affinity`,
 			`run "keelson install" with --admin-kubeconfig`)
 	}
 	err = s.asNode.mayFollowServices(ctx)

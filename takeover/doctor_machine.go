@@ -11,6 +11,7 @@ import (
 	"keelson/cri"
 	"keelson/network"
 	"keelson/network/cni"
+	proxyconfig "keelson/network/config"
 )
 
 // checkRuntime also checks what only the runtime can locate: the cgroups and CNI.
@@ -39,6 +40,9 @@ func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 	}
 	s.checkCgroups(cmp.Or(driver, s.cfg.CgroupDriver))
 
+	if layout, err := cni.Locate(ctx, runtime); err == nil {
+		s.cniFiles, _ = layout.Files() // the diagnosis names what cannot be read
+	}
 	faults, err := cni.Diagnose(ctx, runtime)
 	if err != nil {
 		s.add(warn, "cni", "not checked: "+err.Error(), "see that a new pod gets an address before you switch")
@@ -64,18 +68,28 @@ func (s *survey) checkCgroups(driver string) {
 	s.pass("cgroups", "v%d, with the %s driver", version, driver)
 }
 
-func (s *survey) checkKernel(ctx context.Context) {
+// checkKernel returns the mode that the proxy half would run in, or "" if it would not.
+func (s *survey) checkKernel(ctx context.Context) string {
 	if s.cfg.ProtectKernelDefaults {
 		if err := node.TuneKernel("/proc/sys", true); err != nil { // it only reads, when protecting
 			s.add(fail, "kernel", err.Error(), "set it in /etc/sysctl.d; Keelson would not start")
 		}
 	}
-	if s.proxyConfig == nil {
-		return
+	// The node's own flags may turn the proxy half on, in a switch by hand.
+	asked := s.cfg.ProxyMode
+	if s.proxyConfig != nil {
+		asked = cmp.Or(asked, s.proxyConfig.Mode)
+	} else if own, err := proxyconfig.Load(s.cfg.ProxyConfig); err == nil && s.cfg.ProxyConfig != "" {
+		asked = cmp.Or(asked, own.Mode)
 	}
-	if mode, err := network.SupportedMode(ctx, s.proxyConfig.Mode); err != nil {
+	if asked == "" {
+		return ""
+	}
+	mode, err := network.SupportedMode(ctx, asked)
+	if err != nil {
 		s.add(fail, "kernel", err.Error(), "add what is missing, or choose another mode: --proxy-mode=auto takes the best that works")
 	} else {
 		s.pass("kernel", "it has all that proxy mode %s needs", mode)
 	}
+	return mode
 }

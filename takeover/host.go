@@ -21,6 +21,8 @@ import (
 const (
 	// proxyFile holds the proxy half's configuration. While it exists, Keelson may have rules in the kernel.
 	proxyFile = "/etc/keelson/kube-proxy.yaml"
+	// spareFile is a copy of the program, for the way back if the program itself is removed.
+	spareFile = "/var/lib/keelson/keelson"
 	// callTimeout bounds one request, and unitTimeout a restart, for which systemd allows 90 s each way.
 	callTimeout = 10 * time.Second
 	unitTimeout = 4 * time.Minute
@@ -29,10 +31,10 @@ const (
 // A host is the machine, as far as the commands change it.
 type host struct {
 	// program is this binary.
-	program                 string
-	proc, dropIn, proxyFile string
-	systemctl               func(ctx context.Context, args ...string) (string, error)
-	removeRules             func(context.Context) error
+	program                        string
+	proc, dropIn, proxyFile, spare string
+	systemctl                      func(ctx context.Context, args ...string) (string, error)
+	removeRules                    func(context.Context) error
 	// steady is how long an agent must stay healthy to be believed.
 	steady time.Duration
 }
@@ -40,7 +42,7 @@ type host struct {
 func realHost() (host, error) {
 	program, err := os.Executable()
 	return host{
-		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, systemctl: systemctl, steady: 5 * time.Second,
+		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, spare: spareFile, systemctl: systemctl, steady: 5 * time.Second,
 		removeRules: func(ctx context.Context) error { return network.Cleanup(ctx, nil) },
 	}, err
 }

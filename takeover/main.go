@@ -20,7 +20,7 @@ const commandLock = "/run/keelson-install.lock"
 
 type options struct {
 	output, adminConfig, daemonSet, proxyMode string
-	noProxy, dryRun, force                    bool
+	installing, noProxy, dryRun, force        bool
 	timeout                                   time.Duration
 	// kubeletArgs, if not nil, stand in for those of the node's kubelet.
 	kubeletArgs []string
@@ -43,7 +43,7 @@ func parse(command string, args []string, out io.Writer) (o options, done bool, 
 		flags.StringVar(&o.proxyMode, "proxy-mode", "", "the proxy half's mode, if not kube-proxy's")
 		flags.BoolVar(&o.noProxy, "no-proxy", false, "replace the kubelet alone")
 	}
-	if command == "install" {
+	if o.installing = command == "install"; o.installing {
 		flags.BoolVar(&o.force, "force", false, "go on despite the doctor's failures")
 	}
 	switch err := flags.Parse(args); {

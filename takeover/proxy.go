@@ -13,7 +13,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"sigs.k8s.io/yaml"
 
 	"keelson/internal/podspec"
 	proxyconfig "keelson/network/config"
@@ -69,7 +68,7 @@ func onHost(pod *v1.Pod, c v1.Container, rootDir, path string) (found string, _ 
 		}
 		switch volume := pod.Spec.Volumes[i]; {
 		case volume.ConfigMap != nil:
-			found = filepath.Join(rootDir, "pods", string(pod.UID), "volumes/kubernetes.io~configmap", mount.Name, mount.SubPath, inside)
+			found = filepath.Join(configMapsDir(rootDir, pod), mount.Name, mount.SubPath, inside)
 		case volume.HostPath != nil:
 			found = filepath.Join(volume.HostPath.Path, mount.SubPath, inside)
 		}
@@ -81,12 +80,8 @@ func onHost(pod *v1.Pod, c v1.Container, rootDir, path string) (found string, _ 
 	return found, nil
 }
 
-// proxyText returns the proxy half's file. kube-proxy's credentials end with its pod, so the node's are used.
-func proxyText(cfg *proxyconfig.Config) (string, error) {
-	source := cfg.InEffect(cfg.Mode)
-	source.ClientConnection.Kubeconfig, source.HostnameOverride = "", ""
-	text, err := yaml.Marshal(source)
-	return "# Copied from kube-proxy by \"keelson install\". Later changes to its ConfigMap do not reach this file.\n" + string(text), err
+func configMapsDir(rootDir string, pod *v1.Pod) string {
+	return filepath.Join(rootDir, "pods", string(pod.UID), "volumes/kubernetes.io~configmap")
 }
 
 func fetchFrom(ctx context.Context, address netip.AddrPort, path string) (string, error) {

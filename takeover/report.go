@@ -29,6 +29,8 @@ type finding struct {
 type report struct {
 	Safe     bool      `json:"safe"`
 	Findings []finding `json:"findings"`
+	// byHand is true if the check was of a kubelet that "keelson install" cannot replace.
+	byHand bool
 }
 
 func (r *report) pass(check, format string, args ...any) {
@@ -57,7 +59,9 @@ func (r *report) write(out io.Writer, format string) error {
 			fmt.Fprintf(&text, "\t\tremedy: %s\n", printable(f.Remedy))
 		}
 	}
-	if r.Safe {
+	if r.Safe && r.byHand {
+		text.WriteString("\nIt is safe to start Keelson by hand with these flags. \"keelson install\" needs " + unitName + ", and takes its flags.\n")
+	} else if r.Safe {
 		text.WriteString("\nIt is safe to switch this node to Keelson.\n")
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)

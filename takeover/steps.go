@@ -60,6 +60,14 @@ func write(path, text string) error {
 	return atomicfile.Write(path, []byte(text), 0o644)
 }
 
+func (s *survey) keepSpare(context.Context) error {
+	program, err := os.ReadFile(filepath.Join(s.proc, "self/exe"))
+	if err := errors.Join(err, os.MkdirAll(filepath.Dir(s.spare), 0o755)); err != nil {
+		return err
+	}
+	return atomicfile.Write(s.spare, program, 0o755)
+}
+
 func remove(path string) error {
 	if err := os.Remove(path); !errors.Is(err, os.ErrNotExist) {
 		return err

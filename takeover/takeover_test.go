@@ -57,7 +57,7 @@ ExecStart=/usr/bin/keelson
 	if want := []string{"--config=/c", "--kubeconfig=/k", "--node-ip=192.0.2.1", "--v=2", "--name=a b", "--quoted=x $y"}; !slices.Equal(args, want) {
 		t.Errorf("got %q, want %q", args, want)
 	}
-	if text := u.dropIn("/usr/bin/keelson", "--more"); !strings.Contains(text, "ExecStart=/usr/bin/keelson $CONFIG  $KUBEADM $UNSET --name=${NAME} '--quoted=x $$y' --more\n") {
+	if text := u.dropIn("/usr/bin/keelson", "/spare", "--more"); !strings.Contains(text, "ExecStart=/usr/bin/keelson $CONFIG  $KUBEADM $UNSET --name=${NAME} '--quoted=x $$y' --more\n") {
 		t.Errorf("the variables are not kept:\n%s", text)
 	}
 	for _, start := range []string{"", "/bin/sh -c kubelet", "@/usr/bin/kubelet name"} {
@@ -126,7 +126,7 @@ func TestKubeProxysConfigurationIsCopiedWithoutItsCredentials(t *testing.T) {
 		pod.UID = "id"
 		cfg, err := configOf(pod, root)
 		must(t, err)
-		text, err := proxyText(cfg)
+		text, err := proxyText(cfg, originOf(cfg))
 		must(t, err)
 		must(t, write(root+"/copy", text))
 		copied, err := proxyconfig.Load(root + "/copy")
@@ -202,6 +202,27 @@ func TestVersionsThatMakeASwitchUnsafeAreNamed(t *testing.T) {
 		must(t, r.compareVersions(test.agent, test.server))
 		if len(r.Findings) != 1 || r.Findings[0].Level != test.want || r.Safe == (test.want == fail) {
 			t.Errorf("%s under %s: got %+v, want one finding of level %s", test.agent, test.server, r, test.want)
+		}
+	}
+}
+
+func TestASwitchThatWouldChangeCalicoIsStopped(t *testing.T) {
+	for _, test := range []struct {
+		calico
+		from, to, remedy string
+	}{
+		{calico{"", true}, "nftables", "nftables", `"nftablesMode":"Enabled"`},
+		{calico{"Auto", true}, "nftables", "iptables", `"nftablesMode":"Enabled"`},
+		{calico{"", false}, "nftables", "ebpf", `"nftablesMode":"Disabled"`},
+		{calico{"Enabled", true}, "nftables", "ebpf", ""},
+		{calico{"Auto", false}, "iptables", "nftables", ""},
+		{calico{}, "ipvs", "ipvs", ""},
+		{calico{}, "ipvs", "ebpf", "keep mode ipvs"},
+		{calico{"Disabled", false}, "iptables", "ipvs", "keep mode iptables"},
+	} {
+		r := report{Safe: true}
+		if r.judgeCalico(test.calico, test.from, test.to); r.Safe != (test.remedy == "") || !strings.Contains(r.Findings[0].Remedy, test.remedy) {
+			t.Errorf("%+v: got %+v", test, r)
 		}
 	}
 }

@@ -18,7 +18,7 @@ import (
 // uninstall gives the node back to stock. It is the way out of trouble, so the
 // unit is restored even if the configuration does not load or the API server is away.
 func uninstall(ctx context.Context, h host, o options, out io.Writer) error {
-	if !exists(h.dropIn) && !exists(h.proxyFile) {
+	if !exists(h.dropIn) && !exists(h.proxyFile) && !exists(h.spare) {
 		return perform(ctx, out, o.dryRun, []step{{say: "Keelson is not installed."}})
 	}
 	s := &survey{host: h, options: o}
@@ -73,6 +73,9 @@ func (s *survey) reversal() (steps []step) {
 				}
 				return remove(s.proxyFile)
 			}})
+	}
+	if exists(s.spare) {
+		steps = append(steps, step{"Remove " + s.spare, func(context.Context) error { return remove(s.spare) }})
 	}
 	if restoring {
 		steps = append(steps, step{"Wait for the kubelet to be healthy", func(ctx context.Context) error { return s.awaitHealthy(ctx, "kubelet") }})

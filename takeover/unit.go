@@ -148,14 +148,16 @@ func words(text string) (all []string) {
 	return all
 }
 
-// dropIn returns the text that runs Keelson with the unit's own arguments and environment.
-func (u *unit) dropIn(program string, more ...string) string {
+// dropIn returns the text that runs Keelson with the unit's own arguments and environment. If the program
+// has gone, the spare uninstalls. It does so from a unit of its own, since that restarts this one.
+func (u *unit) dropIn(program, spare string, more ...string) string {
 	return `# Written by "keelson install", and removed by "keelson uninstall".
 [Unit]
 After=containerd.service crio.service dbus.service systemd-logind.service
 
 [Service]
 Type=notify
+ExecStartPre=-/bin/sh -c 'test -x ` + program + ` || systemd-run --no-block --collect --unit=keelson-uninstall ` + spare + ` uninstall --timeout=1h'
 ExecStart=
 ExecStart=` + strings.Join(append([]string{program, u.arguments}, more...), " ") + `
 Restart=always
