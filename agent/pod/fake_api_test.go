@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,7 +23,7 @@ func (w *world) store(name string, pod *v1.Pod) {
 	if pod != nil {
 		pod.ResourceVersion = w.nextID()
 		if w.lives[pod.UID] == nil {
-			w.lives[pod.UID] = &life{latest: map[string]*fakeContainer{}, edited: map[string]bool{}}
+			w.lives[pod.UID] = &life{latest: map[string]*fakeContainer{}, edited: map[string]bool{}, processes: map[string]int{}, prepared: map[string]time.Time{}}
 		}
 		w.lives[pod.UID].pod = pod
 	}
@@ -34,6 +35,23 @@ func (w *world) store(name string, pod *v1.Pod) {
 	}
 }
 
+// remoteCall is a call that must travel to the API server and back.
+func remoteCall[R any](ctx context.Context, p *process, r request, effect func() (*R, error)) (*R, error) {
+	p.travel(ctx)
+	defer p.travel(ctx)
+	return call(ctx, p, r, effect)
+}
+
+// travel takes as long as one way between the node and the API server.
+func (p *process) travel(ctx context.Context) {
+	var way time.Duration
+	if p.do(func() { way = p.apiDelay / 2 }); way > 0 {
+		p.do(func() { p.pending++ })
+		p.sleep(ctx, way, nil)
+		p.do(func() { p.pending-- })
+	}
+}
+
 // fakeAPI is the world's API server.
 type fakeAPI struct{ *process }
 
@@ -42,7 +60,7 @@ func (a fakeAPI) Services(context.Context, bool) ([]*v1.Service, error)  { retur
 func (a fakeAPI) RuntimeHandler(context.Context, string) (string, error) { return "", nil }
 
 func (a fakeAPI) Get(ctx context.Context, name string, _ metav1.GetOptions) (*v1.Pod, error) {
-	return call(ctx, a.process, request{what: "GetPod", subject: name, reads: true}, func() (*v1.Pod, error) {
+	return remoteCall(ctx, a.process, request{what: "GetPod", subject: name, reads: true}, func() (*v1.Pod, error) {
 		if a.pods[name] == nil {
 			return nil, apierrors.NewNotFound(v1.Resource("pods"), name)
 		}
@@ -51,7 +69,7 @@ func (a fakeAPI) Get(ctx context.Context, name string, _ metav1.GetOptions) (*v1
 }
 
 func (a fakeAPI) UpdateStatus(ctx context.Context, pod *v1.Pod, _ metav1.UpdateOptions) (*v1.Pod, error) {
-	return call(ctx, a.process, request{what: "UpdateStatus", subject: string(pod.UID)}, func() (*v1.Pod, error) {
+	return remoteCall(ctx, a.process, request{what: "UpdateStatus", subject: string(pod.UID)}, func() (*v1.Pod, error) {
 		before := a.pods[pod.Name]
 		if before == nil {
 			return nil, apierrors.NewNotFound(v1.Resource("pods"), pod.Name)
@@ -63,7 +81,7 @@ func (a fakeAPI) UpdateStatus(ctx context.Context, pod *v1.Pod, _ metav1.UpdateO
 }
 
 func (a fakeAPI) Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*v1.Pod, error) {
-	return call(ctx, a.process, request{what: "PatchStatus", subject: name}, func() (*v1.Pod, error) {
+	return remoteCall(ctx, a.process, request{what: "PatchStatus", subject: name}, func() (*v1.Pod, error) {
 		before := a.pods[name]
 		if before == nil {
 			return nil, apierrors.NewNotFound(v1.Resource("pods"), name)
@@ -104,6 +122,8 @@ func revived(before *v1.Pod, status *v1.PodStatus) string {
 
 func (a fakeAPI) Delete(ctx context.Context, name string, options metav1.DeleteOptions) error {
 	uid := *options.Preconditions.UID
+	a.travel(ctx)
+	defer a.travel(ctx)
 	return act(ctx, a.process, "DeletePod", uid, func() {
 		if pod := a.pods[name]; pod != nil && pod.UID == uid {
 			if held := a.holdings(uid); held != "" {

@@ -2,17 +2,17 @@ package pod
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"os"
 	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
-
-	"keelson/cri/spec"
 )
 
 func keysOf[V any](w *world, held map[types.UID]V) (uids []types.UID) {
@@ -47,7 +47,10 @@ func (v fakeVolumes) RemovePodDir(uid types.UID) error {
 
 func (v fakeVolumes) PodDirs() ([]types.UID, error)    { return keysOf(v.world, v.folders), nil }
 func (fakeVolumes) SupplementalGroups(*v1.Pod) []int64 { return nil }
-func (fakeVolumes) Mounts(context.Context, *v1.Pod, *v1.Container, map[string]string) ([]*rt.Mount, []*rt.Device, error) {
+
+// Mounts puts back the files of a container's volumes, as the real one does.
+func (v fakeVolumes) Mounts(_ context.Context, pod *v1.Pod, c *v1.Container, _ map[string]string) ([]*rt.Mount, []*rt.Device, error) {
+	v.do(func() { v.lives[pod.UID].prepared[c.Name] = time.Now() })
 	return nil, nil, nil
 }
 
@@ -119,13 +122,51 @@ func (i fakeImages) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, _ 
 	return image, false, err
 }
 
-type fakeObjects struct {
-	spec.Objects
-	*process
+// fakeObjects has one ConfigMap and one Secret. The keys of each hold its version.
+type fakeObjects struct{ *process }
+
+func (o fakeObjects) Track(pod *v1.Pod, wake func()) {
+	o.do(func() { o.tracked[string(pod.UID)], o.followers[pod.UID] = true, wake })
 }
 
-func (o fakeObjects) Track(pod *v1.Pod, _ func()) { o.do(func() { o.tracked[string(pod.UID)] = true }) }
-func (o fakeObjects) Forget(uid types.UID)        { o.do(func() { delete(o.tracked, string(uid)) }) }
+func (o fakeObjects) Forget(uid types.UID) {
+	o.do(func() {
+		delete(o.tracked, string(uid))
+		delete(o.followers, uid)
+	})
+}
+
+func (o fakeObjects) ConfigMap(ctx context.Context, _, name string) (*v1.ConfigMap, error) {
+	return call(ctx, o.process, request{what: "GetConfigMap", subject: name, reads: true}, func() (*v1.ConfigMap, error) {
+		if o.configMapGone {
+			return nil, apierrors.NewNotFound(v1.Resource("configmaps"), name)
+		}
+		return &v1.ConfigMap{Data: map[string]string{"a": fmt.Sprint(o.version), "b": fmt.Sprint(o.version)}}, nil
+	})
+}
+
+func (o fakeObjects) Secret(ctx context.Context, _, name string) (*v1.Secret, error) {
+	return call(ctx, o.process, request{what: "GetSecret", subject: name, reads: true}, func() (*v1.Secret, error) {
+		value := fmt.Append(nil, o.version)
+		if o.secretBinary {
+			value = append(value, 0xff)
+		}
+		return &v1.Secret{Data: map[string][]byte{"a": value}}, nil
+	})
+}
+
+// fakeNode is a Node whose addresses belong to a cloud controller.
+type fakeNode struct {
+	idle
+	world *world
+}
+
+func (n fakeNode) IPs() []string {
+	if n.world.noAddresses.Load() {
+		return nil
+	}
+	return n.idle.IPs()
+}
 
 type fakeLogs struct{ *process }
 

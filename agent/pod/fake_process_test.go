@@ -2,6 +2,8 @@ package pod
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -24,13 +26,14 @@ var sharedMetrics = NewMetrics(prometheus.NewRegistry())
 // to the world. Once it has crashed, nothing that it asks for is done.
 type process struct {
 	*world
-	boot    int
-	workers *Pool
-	probes  *probes.Scheduler
-	ctx     context.Context
-	cancel  context.CancelFunc
-	parts   sync.WaitGroup
-	dead    chan struct{}
+	boot     int
+	launched time.Time
+	workers  *Pool
+	probes   *probes.Scheduler
+	ctx      context.Context
+	cancel   context.CancelFunc
+	parts    sync.WaitGroup
+	dead     chan struct{}
 
 	// The world's lock guards the rest.
 	crashed bool
@@ -42,10 +45,13 @@ type process struct {
 	knows map[types.UID]bool
 	// tracked holds the pods whose objects it follows, and the containers whose logs it rotates.
 	tracked map[string]bool
+	// followers are told of each change to the ConfigMap and the Secret.
+	followers map[types.UID]func()
 }
 
 func (w *world) launch(ctx context.Context) *process {
 	p := &process{world: w, dead: make(chan struct{}), apiNews: wake.New(), knows: map[types.UID]bool{}, tracked: map[string]bool{}}
+	p.launched, p.followers = time.Now(), map[types.UID]func(){}
 	runtime, events := fakeRuntime{process: p}, &record.FakeRecorder{}
 	p.ctx, p.cancel = context.WithCancel(ctx)
 	p.probes = probes.New(runtime, events)
@@ -55,8 +61,8 @@ func (w *world) launch(ctx context.Context) *process {
 			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"},
 		},
 		Runtime: runtime, Cluster: fakeAPI{p}, Volumes: fakeVolumes{p}, Cgroups: fakeCgroups{p}, Resources: fakeDevices{p},
-		Images: fakeImages{p}, Objects: fakeObjects{process: p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},
-		Probes: p.probes, Events: events, Metrics: sharedMetrics, Node: idle{}, UserNamespaces: idle{},
+		Images: fakeImages{p}, Objects: fakeObjects{p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},
+		Probes: p.probes, Events: events, Metrics: sharedMetrics, Node: fakeNode{world: w}, UserNamespaces: idle{},
 	}, idle{})
 	w.do(func() {
 		w.agent, w.pool, p.boot = p, p.workers, w.boots
@@ -111,15 +117,15 @@ func (p *process) watchAPI(pause time.Duration) {
 	p.parts.Go(func() {
 		p.sleep(p.ctx, pause, nil)
 		seen := map[string]*v1.Pod{}
-		tell := func(name string) {
-			if pod := p.pods[name]; pod != seen[name] {
+		tell := func(name string, pod *v1.Pod) {
+			if pod != seen[name] {
 				p.workers.APIChanged(seen[name], pod)
 				seen[name] = pod
 			}
 		}
 		p.do(func() {
-			for name := range p.pods {
-				tell(name)
+			for name, pod := range p.pods {
+				tell(name, pod)
 			}
 			p.workers.APISynced()
 		})
@@ -140,13 +146,22 @@ func (p *process) watchAPI(pause time.Duration) {
 				}
 			})
 			if lag > 0 {
+				p.do(func() { p.pending++ })
 				p.sleep(p.ctx, lag, nil)
+				p.do(func() { p.pending-- })
 			}
+			sent := map[string]*v1.Pod{}
 			p.do(func() {
 				for _, name := range p.changed {
-					tell(name)
+					sent[name] = p.pods[name]
 				}
 				p.changed = nil
+			})
+			p.travel(p.ctx)
+			p.do(func() {
+				for _, name := range slices.Sorted(maps.Keys(sent)) {
+					tell(name, sent[name])
+				}
 			})
 		}
 	})

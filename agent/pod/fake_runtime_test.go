@@ -3,6 +3,8 @@ package pod
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -59,6 +61,8 @@ type fakeContainer struct {
 	signalled     bool
 	// unforeseen is true if it was started by a call that had been given up on.
 	unforeseen bool
+	// shownStopping is true once the API has had it as not ready after its signal.
+	shownStopping bool
 }
 
 func (c *fakeContainer) uid() types.UID { return c.sandbox.uid() }
@@ -163,7 +167,7 @@ func (f fakeRuntime) ContainerStatus(ctx context.Context, r *rt.ContainerStatusR
 		}
 		return &rt.ContainerStatusResponse{Status: &rt.ContainerStatus{
 			Id: c.Id, Metadata: c.Metadata, Annotations: c.Annotations, Image: c.Image, LogPath: c.LogPath, State: c.State,
-			CreatedAt: c.CreatedAt, StartedAt: c.StartedAt, FinishedAt: c.FinishedAt, ExitCode: c.ExitCode, Reason: c.Reason,
+			CreatedAt: c.CreatedAt, StartedAt: c.StartedAt, FinishedAt: c.FinishedAt, ExitCode: c.ExitCode, Reason: c.Reason, Message: c.Message, Mounts: c.Mounts,
 		}}, nil
 	})
 }
@@ -193,6 +197,7 @@ func (f fakeRuntime) StopPodSandbox(ctx context.Context, r *rt.StopPodSandboxReq
 			f.kill(func(c *fakeContainer) bool { return c.sandbox == s })
 			f.halt(s)
 			s.Network = nil
+			f.removeEmptyCgroup(s.uid())
 		}
 		return &rt.StopPodSandboxResponse{}, nil
 	})
@@ -222,8 +227,11 @@ func (f fakeRuntime) CreateContainer(ctx context.Context, r *rt.CreateContainerR
 		}
 		c := &fakeContainer{sandbox: s, exited: make(chan struct{}), shares: r.Config.GetLinux().GetResources().GetCpuShares(), ContainerStatus: &rt.ContainerStatus{
 			Id: f.newID(s.uid(), meta.Name, meta.Attempt), Metadata: meta, Labels: r.Config.Labels, Annotations: r.Config.Annotations, Image: r.Config.Image,
-			CreatedAt: time.Now().UnixNano(), LogPath: r.SandboxConfig.LogDirectory + "/" + r.Config.LogPath,
+			CreatedAt: time.Now().UnixNano(), LogPath: r.SandboxConfig.LogDirectory + "/" + r.Config.LogPath, Mounts: r.Config.Mounts,
 		}}
+		f.checkValues(c, spec.EnvMap(r.Config.Envs))
+		// The disk's clock is not the simulated one. A folder that has just been removed stays so.
+		_ = os.Chtimes(filepath.Dir(c.LogPath), time.Time{}, time.Now())
 		if _, err := fmt.Sscan(r.Config.Command[0], &c.lasts, &c.code, &c.crashes, &c.lingers, &c.termCode); err != nil {
 			return nil, err
 		}
@@ -233,10 +241,28 @@ func (f fakeRuntime) CreateContainer(ctx context.Context, r *rt.CreateContainerR
 	})
 }
 
+func (c *fakeContainer) failToStart(message string) {
+	c.State, c.Reason, c.ExitCode, c.FinishedAt, c.Message = rt.ContainerState_CONTAINER_EXITED, "StartError", 128, time.Now().UnixNano(), message
+}
+
+// spoilStart fails a start before the process has run, or after. In the last
+// case containerd died meanwhile, and only the log is left to show the start.
+func (w *world) spoilStart(c *fakeContainer) {
+	how := pick(w.dice("spoil", c.Id), "failed to create containerd task", "failed to start containerd task", "")
+	if how == "failed to create containerd task" || os.WriteFile(c.LogPath, nil, 0o600) != nil {
+		c.failToStart("failed to create containerd task")
+		return
+	}
+	w.record(entry{what: "  the process of", subject: c.Id, outcome: "RUNS ALL THE SAME"})
+	if w.countProcess(c); how != "" {
+		c.failToStart(how)
+	}
+}
+
 func (f fakeRuntime) StartContainer(ctx context.Context, r *rt.StartContainerRequest, _ ...grpc.CallOption) (*rt.StartContainerResponse, error) {
 	spoil := func() {
 		if c := find(f.containers, r.ContainerId); c != nil && c.State == rt.ContainerState_CONTAINER_CREATED {
-			c.State, c.Reason, c.ExitCode, c.FinishedAt = rt.ContainerState_CONTAINER_EXITED, "StartError", 128, time.Now().UnixNano()
+			f.spoilStart(c)
 		}
 	}
 	return call(ctx, f.process, request{what: "StartContainer", subject: r.ContainerId, lingers: true, spoil: spoil}, func() (*rt.StartContainerResponse, error) {
@@ -244,10 +270,12 @@ func (f fakeRuntime) StartContainer(ctx context.Context, r *rt.StartContainerReq
 		if c == nil || c.State != rt.ContainerState_CONTAINER_CREATED {
 			return nil, grpcstatus.Error(codes.Unknown, "not in the created state")
 		} else if !c.sandbox.ready() {
-			spoil()
+			c.failToStart("sandbox container is not running")
 			return nil, grpcstatus.Error(codes.Unknown, "the sandbox is not running")
 		}
 		f.checkStart(c)
+		f.checkFiles(c)
+		f.countProcess(c)
 		f.starts = append(f.starts, c.Labels[spec.LabelPodName]+"/"+c.name())
 		c.State, c.StartedAt, c.unforeseen = rt.ContainerState_CONTAINER_RUNNING, time.Now().UnixNano(), f.late
 		if c.Metadata.Attempt < c.crashes {
@@ -271,6 +299,7 @@ func (f fakeRuntime) StopContainer(ctx context.Context, r *rt.StopContainerReque
 		if !c.signalled && r.Timeout > 0 {
 			f.exitAfter(c.lingers, c, c.termCode)
 		}
+		f.checkUnready(c)
 		f.checkStop(c, time.Duration(r.Timeout)*time.Second)
 		c.signalled = true
 		return c, nil

@@ -34,7 +34,9 @@ type world struct {
 	faultRate float64
 	// eventless is true of a runtime that has no stream of events.
 	eventless bool
-	throws    map[throw]uint64
+	// apiDelay is the round trip to the API server.
+	apiDelay time.Duration
+	throws   map[throw]uint64
 	// pending counts the calls that hang or have yet to take effect.
 	pending int
 	// late is true during the effect of a call whose caller has given up on it.
@@ -46,6 +48,7 @@ type world struct {
 	containers []*fakeContainer
 	pods       map[string]*v1.Pod
 	lives      map[types.UID]*life
+	others
 	// What pods hold on the node.
 	folders, mounted, devices map[types.UID]bool
 	cgroups                   map[types.UID]*v1.Pod

@@ -2,9 +2,11 @@ package pod
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -25,6 +27,12 @@ const (
 	justCause        = "just cause"
 	converges        = "convergence"
 	noLeak           = "no leak"
+	atMostOnce       = "at most once"
+	unreadyOnStop    = "not ready when stopped"
+	filesPresent     = "files present"
+	exactValues      = "exact values"
+	statusArrives    = "status arrives"
+	othersKept       = "other writers"
 )
 
 // A life is what the world knows of one pod, also after the API has lost it.
@@ -36,6 +44,13 @@ type life struct {
 	edited map[string]bool
 	// safe is true if the node has been given no cause to evict it.
 	safe bool
+	// processes counts those that each container has had, whatever the runtime says.
+	processes map[string]int
+	// prepared holds when each container's volumes were last asked for, and tidied when the pod's files were last removed.
+	prepared map[string]time.Time
+	tidied   time.Time
+	// losesCgroup is true if its cgroup is to be removed when it is next empty.
+	losesCgroup bool
 }
 
 func (w *world) running(uid types.UID) (runs []*fakeContainer) {
@@ -96,6 +111,63 @@ func (w *world) checkStart(c *fakeContainer) {
 	}
 }
 
+// countProcess judges, and then notes, that a container's process has begun.
+func (w *world) countProcess(c *fakeContainer) {
+	life := w.lives[c.uid()]
+	_, role := podspec.Container(life.pod, c.name())
+	once := role == podspec.Ephemeral || role != podspec.Sidecar && life.pod.Spec.RestartPolicy == v1.RestartPolicyNever
+	if life.processes[c.name()]++; once && life.processes[c.name()] > 1 && !life.edited[c.name()] {
+		w.violate(atMostOnce, "%s is a second run", c.Id)
+	}
+}
+
+// checkFiles judges what a container starts on. No agent can notice a removal in the course of one start.
+func (p *process) checkFiles(c *fakeContainer) {
+	life := p.lives[c.uid()]
+	prepared := life.prepared[c.name()]
+	if life.tidied.IsZero() || p.late || !life.tidied.Before(prepared) && !life.tidied.Before(p.launched) {
+		return
+	}
+	if prepared.Before(life.tidied) {
+		p.violate(filesPresent, "%s was started on volumes that had been emptied", c.Id)
+	}
+	for _, mount := range append(slices.Clip(c.Mounts), &rt.Mount{HostPath: filepath.Dir(c.LogPath)}) {
+		if missing(mount.HostPath) {
+			p.violate(filesPresent, "%s was started without %s", c.Id, mount.HostPath)
+		}
+	}
+}
+
+// checkValues judges the variables of a new container.
+func (w *world) checkValues(c *fakeContainer, env map[string]string) {
+	if hostIP, has := env["HOST_IP"]; has && (hostIP == "" || env["A"] != env["B"] || !utf8.ValidString(env["SECRET"])) {
+		w.violate(exactValues, "%s was given %q", c.Id, env)
+	}
+}
+
+// checkUnready judges what the agent says of a container that it signals.
+func (p *process) checkUnready(c *fakeContainer) {
+	pod := p.lives[c.uid()].pod
+	if w := p.workers.worker(pod.UID); w != nil && p.inAPI(pod) && pod.DeletionTimestamp == nil && !p.late && !p.crashed {
+		if shown := plan.ContainerStatus(&w.view.Load().pod.Status, c.name()); shown != nil && shown.Ready && plan.RuntimeID(shown.ContainerID) == c.Id {
+			p.violate(unreadyOnStop, "%s was signalled while its status said ready", c.Id)
+		}
+	}
+}
+
+// checkStaysUnready judges the status of a container that is being stopped for its liveness probe, which no crash excuses.
+func (w *world) checkStaysUnready(pod *v1.Pod, shown *v1.ContainerStatus) {
+	c, life := find(w.containers, plan.RuntimeID(shown.ContainerID)), w.lives[pod.UID]
+	if !c.running() || !c.sick || !c.signalled || !life.tidied.IsZero() ||
+		!life.safe || life.edited[c.name()] || !c.sandbox.ready() || pod.DeletionTimestamp != nil || pod.Spec.ActiveDeadlineSeconds != nil {
+		return
+	}
+	if c.shownStopping && shown.Ready {
+		w.violate(unreadyOnStop, "%s became ready again while it was being stopped", c.Id)
+	}
+	c.shownStopping = !shown.Ready
+}
+
 func runsAgain(pod *v1.Pod, role podspec.Role, run *fakeContainer) bool {
 	switch policy := pod.Spec.RestartPolicy; {
 	case role == podspec.Sidecar, role == podspec.App && policy == v1.RestartPolicyAlways:
@@ -146,6 +218,16 @@ func (w *world) checkFree(uid types.UID, what string) {
 func (w *world) checkStatus(pod *v1.Pod, status *v1.PodStatus) {
 	if podspec.IsTerminal(pod.Status.Phase) && status.Phase != pod.Status.Phase {
 		w.violate(endsAreFinal, "%s went from %s to %s", pod.UID, pod.Status.Phase, status.Phase)
+	}
+	if theirs := otherCondition(&pod.Status); theirs != otherCondition(status) {
+		w.violate(othersKept, "%s lost another writer's condition %q", pod.UID, theirs)
+	}
+	for i := range status.ContainerStatuses {
+		shown := &status.ContainerStatuses[i]
+		if id := plan.RuntimeID(shown.ContainerID); id != "" && !strings.HasPrefix(id, string(pod.UID)+".") {
+			w.violate(othersKept, "%s was given the status of %s", pod.UID, id)
+		}
+		w.checkStaysUnready(pod, shown)
 	}
 	for _, c := range w.running(pod.UID) {
 		if podspec.IsTerminal(status.Phase) && !c.unforeseen {
@@ -204,6 +286,9 @@ func (w *world) unsettled(pod *v1.Pod) string {
 	working := false
 	for c, role := range podspec.Containers(pod) {
 		shown := plan.ContainerStatus(status, c.Name)
+		if w.givenUp(shown) {
+			continue
+		}
 		var runs []*fakeContainer
 		for _, run := range w.containers {
 			if run.uid() == pod.UID && run.name() == c.Name && run.State != rt.ContainerState_CONTAINER_CREATED {
@@ -226,6 +311,15 @@ func (w *world) unsettled(pod *v1.Pod) string {
 		return "has run its course"
 	}
 	return ""
+}
+
+// givenUp reports whether a status shows, as failed, a container that the runtime still lists as created.
+func (w *world) givenUp(shown *v1.ContainerStatus) bool {
+	if shown == nil || shown.State.Terminated == nil || shown.State.Terminated.Reason != plan.LostReason {
+		return false
+	}
+	c := find(w.containers, plan.RuntimeID(shown.ContainerID))
+	return c != nil && c.State == rt.ContainerState_CONTAINER_CREATED
 }
 
 func unsettledRun(pod *v1.Pod, c *v1.Container, role podspec.Role, run *fakeContainer, shown *v1.ContainerStatus, deferred bool) string {

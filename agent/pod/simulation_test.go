@@ -59,7 +59,7 @@ func TestSimulation(t *testing.T) {
 		var w *world
 		synctest.Test(t, func(t *testing.T) {
 			w = newWorld(root, seed)
-			(&director{rig: &rig{world: w, t: t}, random: w.dice("director", "")}).play()
+			(&director{rig: &rig{world: w, t: t}, random: w.dice("director", ""), luck: w.dice("others", "")}).play()
 		})
 		if (done+1)%5000 == 0 {
 			t.Logf("%d histories so far", done+1)
@@ -80,6 +80,8 @@ type director struct {
 	// back is when the agent starts again, while it is down.
 	back time.Time
 	made int
+	// luck decides what others do. If it is nil, they do nothing.
+	luck *rand.Rand
 }
 
 func (d *director) oneIn(n int) bool { return d.random.IntN(n) == 0 }
@@ -92,15 +94,21 @@ func (d *director) play() {
 	atRest := runtime.NumGoroutine()
 
 	d.do(func() { d.faultRate = pick(d.random, 0.02, 0.05, 0.1, 0.2) })
+	if d.luck != nil {
+		d.do(func() { d.apiDelay = pick(d.luck, 0, 0, 100*time.Millisecond, 400*time.Millisecond) })
+	}
 	names := pick(d.random, []string{"a"}, []string{"a"}, []string{"a", "b"})
 	for range 3 + d.random.IntN(6) {
-		d.meddle(pick(d.random, names...))
+		name := pick(d.random, names...)
+		d.meddle(name)
+		d.interfere(name)
 		d.pass(upTo(d.random, pick(d.random, 50*time.Millisecond, 300*time.Millisecond, time.Second, 3*time.Second, 20*time.Second)))
 	}
 	d.do(func() {
 		d.faultRate = 0
 		d.record(entry{what: "FAULTS STOP"})
 	})
+	d.stopOthers()
 	d.settle(converges, func() string {
 		for _, pod := range d.pods {
 			if problem := d.unsettled(pod); problem != "" {
@@ -109,6 +117,9 @@ func (d *director) play() {
 		}
 		return ""
 	})
+	if d.luck != nil && d.luck.IntN(8) == 0 {
+		d.checkStatusArrives(names[0])
+	}
 	for _, name := range names {
 		d.edit(name, deleted)
 	}
@@ -257,6 +268,7 @@ func (d *director) invent(name string) *v1.Pod {
 			RestartPolicy: pick(d.random, v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever), DNSPolicy: v1.DNSNone,
 			TerminationGracePeriodSeconds: new(pick[int64](d.random, 1, 10, 30)),
 		},
+		Status: v1.PodStatus{Phase: v1.PodPending},
 	}
 	if d.oneIn(4) {
 		pod.Labels[deviceLabel] = pick(d.random, "one", "one", "one", "one", "none")
@@ -284,6 +296,9 @@ func (d *director) inventContainer(pod *v1.Pod, name string, role podspec.Role) 
 	}
 	c := v1.Container{Name: name, Image: "image", Command: acts.command()}
 	c.Resources.Requests = v1.ResourceList{v1.ResourceCPU: resource.MustParse(pick(d.random, "100m", "100m", "500m"))}
+	if d.luck != nil && d.luck.IntN(3) == 0 {
+		c.Env, c.TerminationMessagePath = variables(), v1.TerminationMessagePathDefault
+	}
 	if role == podspec.Init {
 		return c
 	}

@@ -43,6 +43,42 @@ func bugs() []bug {
 		"a forced deletion does not wait for the containers", "held while running", "agent/plan/end.go",
 		"!stopped || p.busy(",
 		"!stopped && !p.Gone || p.busy(",
+	}, {
+		"a status is only ever written for the version that was read", "status arrives", "agent/status/publisher.go",
+		"case contended:",
+		"case false:",
+	}, {
+		"another writer's condition is dropped", "other writers", "agent/status/merge.go",
+		"append(theirs, mine...)",
+		"append(theirs[:0], mine...)",
+	}, {
+		"a container stays ready until it has exited", "not ready when stopped", "agent/status/containers.go",
+		" && (note.Sentence == nil || note.Sentence.Serving)",
+		"",
+	}, {
+		"a container that is listed as created is taken never to have run", "at most once", "agent/pod/once.go",
+		"return err == nil &&",
+		"return true || err == nil &&",
+	}, {
+		"a start that fails is taken never to have run", "at most once", "agent/plan/history.go",
+		"if s.RunsOnce(c.Name) && mayHaveRun(c) {",
+		"if false {",
+	}, {
+		"a container that is found created starts on whatever is left", "files present", "agent/pod/start.go",
+		"} else if err = w.prepare(ctx, j, &spec.Instance{Container: c, TerminationLog: terminationLog}); err != nil {",
+		"} else if _ = terminationLog; false {",
+	}, {
+		"a removed cgroup goes unnoticed", "held while running", "agent/pod/sandbox.go",
+		"if w.Cgroups.Lost(j.pod) {",
+		"if false {",
+	}, {
+		"each key is read from the newest version of its object", "exact values", "cri/spec/env.go",
+		"e.read[from] = data",
+		"",
+	}, {
+		"a variable is empty while the Node has no address", "exact values", "cri/spec/env.go",
+		`value == "" && (path ==`,
+		`false && (path ==`,
 	}}
 }
 
