@@ -10,6 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/test/bench/apipods"
 )
 
 // editSamples is how many pods each have their ConfigMap edited.
@@ -28,7 +30,7 @@ func (c *contender) beginEdit(ctx context.Context) (func() error, error) {
 		pod.Spec.Volumes = []v1.Volume{{Name: "settings", VolumeSource: v1.VolumeSource{
 			ConfigMap: &v1.ConfigMapVolumeSource{LocalObjectReference: v1.LocalObjectReference{Name: pod.Name}},
 		}}}
-		if _, err := c.api.cluster.Client.CoreV1().ConfigMaps(namespace).Create(ctx, settingsOf(pod, "old"), metav1.CreateOptions{}); err != nil {
+		if _, err := c.api.Cluster.Client.CoreV1().ConfigMaps(apipods.Namespace).Create(ctx, settingsOf(pod, "old"), metav1.CreateOptions{}); err != nil {
 			return nil, err
 		}
 		readers = append(readers, pod)
@@ -54,8 +56,8 @@ func (c *contender) beginEdit(ctx context.Context) (func() error, error) {
 
 func (c *contender) edit(ctx context.Context, reader *v1.Pod) error {
 	began := time.Now()
-	file := c.node.Path(fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~configmap/settings/key", c.api.latest(reader).UID))
-	if _, err := c.api.cluster.Client.CoreV1().ConfigMaps(namespace).Update(ctx, settingsOf(reader, "new"), metav1.UpdateOptions{}); err != nil {
+	file := c.node.Path(fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~configmap/settings/key", c.api.Latest(reader).UID))
+	if _, err := c.api.Cluster.Client.CoreV1().ConfigMaps(apipods.Namespace).Update(ctx, settingsOf(reader, "new"), metav1.UpdateOptions{}); err != nil {
 		return err
 	}
 	for {

@@ -49,14 +49,14 @@ func (c *contender) fill(ctx context.Context) error {
 		},
 		func() (err error) { resting, err = c.watchIdle(ctx); return err },
 		func() error { return c.timeRestart(ctx) },
-		func() error { return c.api.undisturbed(pods) },
+		func() error { return c.api.Undisturbed(pods) },
 		during(&emptying, func() error { return c.remove(ctx, burstDeletion, pods...) }),
 	} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
-	requests, err := c.api.cluster.Requests()
+	requests, err := c.api.Cluster.Requests()
 	if err != nil {
 		return err
 	}

@@ -14,25 +14,9 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/bench/cpu"
+	"keelson/test/bench/proc"
 	"keelson/test/lab"
 )
-
-// procField returns the first value of a name in a file of "name: value" lines, or "".
-func procField(file, name string) (string, error) {
-	text, err := os.ReadFile(file)
-	for line := range strings.Lines(string(text)) {
-		if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == name {
-			return strings.TrimSpace(value), nil
-		}
-	}
-	return "", err
-}
-
-func procMiB(file, name string) (float64, error) {
-	field, readErr := procField(file, name)
-	kib, err := strconv.ParseFloat(strings.TrimSuffix(field, " kB"), 64)
-	return kib / 1024, cmp.Or(readErr, err)
-}
 
 func procHas(pid int, file, text string) bool {
 	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file)) // a process that has gone has nothing
@@ -65,7 +49,7 @@ func (c *contender) readMemory(into figure) error {
 	pids, err := c.agentProcesses()
 	var total float64
 	for _, pid := range pids {
-		mib, readErr := procMiB(fmt.Sprintf("/proc/%d/status", pid), "VmRSS")
+		mib, readErr := proc.MiB(fmt.Sprintf("/proc/%d/status", pid), "VmRSS")
 		total, err = total+mib, cmp.Or(err, readErr)
 	}
 	c.figures.add(into, total)
@@ -115,8 +99,8 @@ func (m *meter) read() (used time.Duration, millicores float64, err error) {
 
 // setting describes the hardware and the software that the figures belong to.
 func (c *contender) setting(ctx context.Context) (string, error) {
-	model, modelErr := procField("/proc/cpuinfo", "model name")
-	memory, memoryErr := procMiB("/proc/meminfo", "MemTotal")
+	model, modelErr := proc.Field("/proc/cpuinfo", "model name")
+	memory, memoryErr := proc.MiB("/proc/meminfo", "MemTotal")
 	kernel, kernelErr := os.ReadFile("/proc/sys/kernel/osrelease")
 	version, err := c.runtime.Version(ctx, &rt.VersionRequest{})
 	return fmt.Sprintf("Machine: %d cores of %s, %.1f GiB, Linux %s, shared with a %s control plane.\n"+

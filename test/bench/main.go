@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"keelson/test/bench/apipods"
 	"keelson/test/lab"
 	"keelson/test/lab/programs"
 )
@@ -88,7 +89,7 @@ func run(ctx context.Context, o options) (err error) {
 	defer func() { err = errors.Join(err, cluster.Down()) }()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	api, err := followPods(ctx, cluster)
+	api, err := apipods.Follow(ctx, cluster)
 	if err != nil {
 		return err
 	}

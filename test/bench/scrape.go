@@ -24,7 +24,7 @@ type scraper struct {
 }
 
 func (c *contender) newScraper() (scraper, error) {
-	admin := rest.CopyConfig(c.api.cluster.Config)
+	admin := rest.CopyConfig(c.api.Cluster.Config)
 	admin.Insecure, admin.CAData, admin.ServerName = true, nil, "" // the kubelet signs its own certificate
 	config, err := rest.TLSConfigFor(admin)
 	return scraper{&http.Client{Transport: &http.Transport{DialContext: c.node.Dial, TLSClientConfig: config}}, "https://" + c.node.IP + ":10250"}, err

@@ -12,6 +12,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/test/bench/apipods"
 	"keelson/test/bench/floor"
 	"keelson/test/lab"
 )
@@ -37,14 +38,14 @@ type contender struct {
 	runner
 	name    string
 	agent   lab.Agent // zero for the floor
-	api     *apiPods
+	api     *apipods.Runner
 	node    *lab.Node
 	runtime rt.RuntimeServiceClient
 	figures *figures
 	named   int
 }
 
-func newContender(ctx context.Context, o options, name string, api *apiPods, node *lab.Node) (*contender, error) {
+func newContender(ctx context.Context, o options, name string, api *apipods.Runner, node *lab.Node) (*contender, error) {
 	connection, err := grpc.NewClient("unix://"+node.Path(lab.RuntimeSocket), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return nil, err

@@ -1,4 +1,5 @@
-package main
+// Package apipods runs pods as a user does: it asks the API server, and learns the outcome from a watch.
+package apipods
 
 import (
 	"context"
@@ -16,11 +17,11 @@ import (
 	"keelson/test/lab"
 )
 
-const namespace = "default"
+const Namespace = "default"
 
-// apiPods runs pods as a user does: it asks the API server, and learns the outcome from a watch.
-type apiPods struct {
-	cluster *lab.Cluster
+// A Runner runs pods in Namespace.
+type Runner struct {
+	Cluster *lab.Cluster
 	seen    cache.Store
 
 	mu sync.Mutex
@@ -28,8 +29,9 @@ type apiPods struct {
 	news chan struct{}
 }
 
-func followPods(ctx context.Context, cluster *lab.Cluster) (*apiPods, error) {
-	a := &apiPods{cluster: cluster, news: make(chan struct{})}
+// Follow returns a Runner that works until ctx ends.
+func Follow(ctx context.Context, cluster *lab.Cluster) (*Runner, error) {
+	a := &Runner{Cluster: cluster, news: make(chan struct{})}
 	changed := func(any) {
 		a.mu.Lock()
 		defer a.mu.Unlock()
@@ -38,7 +40,7 @@ func followPods(ctx context.Context, cluster *lab.Cluster) (*apiPods, error) {
 	}
 	var informer cache.Controller
 	a.seen, informer = cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: cache.NewListWatchFromClient(cluster.Client.CoreV1().RESTClient(), "pods", namespace, fields.Everything()),
+		ListerWatcher: cache.NewListWatchFromClient(cluster.Client.CoreV1().RESTClient(), "pods", Namespace, fields.Everything()),
 		ObjectType:    &v1.Pod{},
 		Handler:       cache.ResourceEventHandlerFuncs{AddFunc: changed, DeleteFunc: changed, UpdateFunc: func(_, pod any) { changed(pod) }},
 	})
@@ -49,19 +51,20 @@ func followPods(ctx context.Context, cluster *lab.Cluster) (*apiPods, error) {
 	return a, nil
 }
 
-// latest returns a pod as the watch last showed it, or nil.
-func (a *apiPods) latest(pod *v1.Pod) *v1.Pod {
-	item, _, _ := a.seen.GetByKey(namespace + "/" + pod.Name) // a store in memory has no errors
+// Latest returns a pod as the watch last showed it, or nil.
+func (a *Runner) Latest(pod *v1.Pod) *v1.Pod {
+	item, _, _ := a.seen.GetByKey(Namespace + "/" + pod.Name) // a store in memory has no errors
 	latest, _ := item.(*v1.Pod)
 	return latest
 }
 
-func (a *apiPods) await(ctx context.Context, what string, pods []*v1.Pod, holds func(*v1.Pod) bool) error {
+// Await waits until something holds for each pod, which is nil if it does not exist.
+func (a *Runner) Await(ctx context.Context, what string, pods []*v1.Pod, holds func(*v1.Pod) bool) error {
 	for len(pods) > 0 {
 		a.mu.Lock()
 		news := a.news
 		a.mu.Unlock()
-		if holds(a.latest(pods[0])) {
+		if holds(a.Latest(pods[0])) {
 			pods = pods[1:]
 			continue
 		}
@@ -82,42 +85,42 @@ func request(pods []*v1.Pod, send func(*v1.Pod) error) error {
 	return group.Wait()
 }
 
-func (a *apiPods) Start(ctx context.Context, pods ...*v1.Pod) error {
+func (a *Runner) Start(ctx context.Context, pods ...*v1.Pod) error {
 	if err := request(pods, func(pod *v1.Pod) error {
-		_, err := a.cluster.Client.CoreV1().Pods(namespace).Create(ctx, pod, metav1.CreateOptions{})
+		_, err := a.Cluster.Client.CoreV1().Pods(Namespace).Create(ctx, pod, metav1.CreateOptions{})
 		return err
 	}); err != nil {
 		return err
 	}
-	return a.await(ctx, "Ready", pods, func(pod *v1.Pod) bool {
+	return a.Await(ctx, "Ready", pods, func(pod *v1.Pod) bool {
 		return pod != nil && slices.ContainsFunc(pod.Status.Conditions, func(c v1.PodCondition) bool {
 			return c.Type == v1.PodReady && c.Status == v1.ConditionTrue
 		})
 	})
 }
 
-func (a *apiPods) AwaitExit(ctx context.Context, pod *v1.Pod) error {
-	return a.await(ctx, "terminated", []*v1.Pod{pod}, func(pod *v1.Pod) bool {
+func (a *Runner) AwaitExit(ctx context.Context, pod *v1.Pod) error {
+	return a.Await(ctx, "terminated", []*v1.Pod{pod}, func(pod *v1.Pod) bool {
 		return pod != nil && pod.Status.ContainerStatuses[0].State.Terminated != nil
 	})
 }
 
-func (a *apiPods) Remove(ctx context.Context, pods ...*v1.Pod) error {
+func (a *Runner) Remove(ctx context.Context, pods ...*v1.Pod) error {
 	if err := request(pods, func(pod *v1.Pod) error {
-		return a.cluster.Client.CoreV1().Pods(namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{})
+		return a.Cluster.Client.CoreV1().Pods(Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{})
 	}); err != nil {
 		return err
 	}
-	return a.await(ctx, "gone", pods, func(pod *v1.Pod) bool { return pod == nil })
+	return a.Await(ctx, "gone", pods, func(pod *v1.Pod) bool { return pod == nil })
 }
 
 // Sweep has nothing to do: an agent clears up by itself.
-func (*apiPods) Sweep(context.Context, ...*v1.Pod) error { return nil }
+func (*Runner) Sweep(context.Context, ...*v1.Pod) error { return nil }
 
-// undisturbed fails unless each pod still runs its first container.
-func (a *apiPods) undisturbed(pods []*v1.Pod) (err error) {
+// Undisturbed fails unless each pod still runs its first container.
+func (a *Runner) Undisturbed(pods []*v1.Pod) (err error) {
 	for _, pod := range pods {
-		if now := a.latest(pod); now == nil || !now.Status.ContainerStatuses[0].Ready || now.Status.ContainerStatuses[0].RestartCount > 0 {
+		if now := a.Latest(pod); now == nil || !now.Status.ContainerStatuses[0].Ready || now.Status.ContainerStatuses[0].RestartCount > 0 {
 			err = errors.Join(err, fmt.Errorf("%s has not stayed Ready", pod.Name))
 		}
 	}
