@@ -108,7 +108,8 @@ func TestLinkInPlaceOfALogIsNeitherShownNorRemovedThrough(t *testing.T) {
 	folders := map[string]string{}
 	for name, link := range links {
 		folders[name] = fmt.Sprintf("%s_%s_%s", f.NS, name, f.Await(name, "is Ready", labtest.IsReady).UID)
-		f.On(node, fmt.Sprintf("rm -r %[1]s && ln -s %[2]s %[1]s", "/var/log/pods/"+folders[name]+link.at, link.to))
+		// The agent may put the log back between the two commands.
+		f.On(node, fmt.Sprintf("for try in 1 2 3 4 5; do rm -r %[1]s && ln -sT %[2]s %[1]s && exit; done; exit 1", "/var/log/pods/"+folders[name]+link.at, link.to))
 	}
 	f.cue()
 	for name, folder := range folders {
