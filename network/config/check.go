@@ -6,7 +6,6 @@ import (
 	"maps"
 	"net/netip"
 	"regexp"
-	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -129,7 +128,7 @@ func (f *faults) conntrack(c v1alpha1.KubeProxyConntrackConfiguration) conntrack
 	}
 	least := f.within("conntrack.min", *c.Min, 0, 1<<30)
 	if perCore := f.within("conntrack.maxPerCore", *c.MaxPerCore, 0, 1<<30); perCore > 0 {
-		s.Max = max(int(perCore)*runtime.NumCPU(), int(least))
+		s.Max = max(int(perCore)*machineCPUs(), int(least))
 	}
 	return s
 }
