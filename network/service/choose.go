@@ -111,7 +111,7 @@ func frontends(name string, s *spec, from []slice, node Node) []Frontend {
 			})
 		}
 	}
-	return slices.Clone(all)
+	return all
 }
 
 func portFrontends(name string, s *spec, p port, clusterIP netip.Addr, c choice, node Node) []Frontend {

@@ -85,8 +85,7 @@ func (a Address) String() string {
 	return netip.AddrPortFrom(a.IP, a.Port).String() + "/" + a.Protocol.String()
 }
 
-// A Kind says how a Service came by an address. When two Services claim the
-// same one, the lower kind has it, so an external IP cannot capture a cluster IP.
+// A Kind says how a Service came by an address.
 type Kind uint8
 
 // The kinds of frontend.

@@ -34,15 +34,13 @@ func (m *Model) Picture(namespace, name string) (Picture, bool) {
 			p.Endpoints = append(p.Endpoints, Endpoint{end.ip, end.ready, end.local})
 		}
 	}
-	for i, f := range e.frontends {
-		if m.holder(f.Address) == &e.frontends[i] {
-			p.Frontends = append(p.Frontends, f)
-			continue
+	for i := range e.claims {
+		c := &e.claims[i]
+		if m.holder(c.Address) == c {
+			p.Frontends = append(p.Frontends, c.Frontend)
 		}
-		for _, conflict := range m.conflicts(f.Address) {
-			if conflict.Service == f.Service {
-				p.Problems = append(p.Problems, conflict.Err)
-			}
+		if conflict, lost := m.conflict(c); lost {
+			p.Problems = append(p.Problems, conflict)
 		}
 	}
 	return p, true

@@ -2,7 +2,7 @@ package service
 
 import (
 	"cmp"
-	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -15,11 +15,13 @@ import (
 type Node struct {
 	Zone string
 	IPs  []netip.Addr
+	// NodePortIPs are those of its addresses that serve NodePorts.
+	NodePortIPs []netip.Addr
 }
 
 // A Model follows Services and their slices, and says which frontends changed.
-// It keeps no API object, and its result does not depend on the order in which
-// they arrive. It is not safe for concurrent use.
+// It keeps no API object, and the order in which they arrive decides only which
+// of two Services has an address that both claim. It is not safe for concurrent use.
 type Model struct {
 	nodeName string
 	node     Node
@@ -27,13 +29,18 @@ type Model struct {
 	owners   map[string]string // the Service of each slice, by "namespace/name"
 	dirty    map[string]*entry
 	// claims has every frontend that asks for an address, the one that has it first.
-	claims map[Address][]*Frontend
+	claims   map[Address][]*claim
+	lastRank int
+	// nodePortIPs are the node's as of the last Advance.
+	nodePortIPs []netip.Addr
+	// recalled has the Service that the kernel serves on each address, from Recall to the next Advance.
+	recalled map[Address]string
 }
 
 type entry struct {
-	spec      *spec // nil while only slices are known
-	slices    []slice
-	frontends []Frontend
+	spec   *spec // nil while only slices are known
+	slices []slice
+	claims []claim
 }
 
 // A Change is the difference between two states of the model, in address order.
@@ -42,6 +49,8 @@ type Change struct {
 	Removed []Address
 	// Problems are those of the Services that took part in the change.
 	Problems []Problem
+	// Conflicts are those that began with it.
+	Conflicts []Conflict
 }
 
 // A Problem is why some part of a Service is not served.
@@ -54,13 +63,13 @@ type Problem struct {
 func NewModel(nodeName string) *Model {
 	return &Model{
 		nodeName: nodeName, services: map[string]*entry{}, owners: map[string]string{},
-		dirty: map[string]*entry{}, claims: map[Address][]*Frontend{},
+		dirty: map[string]*entry{}, claims: map[Address][]*claim{},
 	}
 }
 
 // SetNode records the node's zone and addresses.
 func (m *Model) SetNode(node Node) {
-	if node.Zone == m.node.Zone && slices.Equal(node.IPs, m.node.IPs) {
+	if node.Zone == m.node.Zone && slices.Equal(node.IPs, m.node.IPs) && slices.Equal(node.NodePortIPs, m.node.NodePortIPs) {
 		return
 	}
 	m.node = node
@@ -114,91 +123,81 @@ func (m *Model) touch(namespace, name string) *entry {
 // and returns what that changed.
 func (m *Model) Advance() Change {
 	var change Change
-	before := map[Address]*Frontend{}
-	remember := func(address Address) {
-		if _, seen := before[address]; !seen {
-			before[address] = m.holder(address)
+	before := map[Address]*claim{}
+	remember := func(claimed Address) {
+		for _, address := range m.overlapping(claimed) {
+			if _, seen := before[address]; !seen {
+				before[address] = m.holder(address)
+			}
 		}
 	}
-	for name, e := range m.dirty {
-		for i := range e.frontends {
-			remember(e.frontends[i].Address)
-			m.release(&e.frontends[i])
+	for _, e := range m.dirty {
+		for i := range e.claims {
+			remember(e.claims[i].Address)
 		}
-		e.frontends = nil
+	}
+	m.nodePortIPs = m.node.NodePortIPs
+	for _, name := range m.dirtyByAge() {
+		e := m.dirty[name]
+		for i := range e.claims {
+			m.release(&e.claims[i])
+		}
 		if e.spec == nil {
-			if len(e.slices) == 0 {
+			if e.claims = nil; len(e.slices) == 0 {
 				delete(m.services, name)
 			}
 			continue
 		}
-		e.frontends = frontends(name, e.spec, e.slices, m.node)
-		for i := range e.frontends {
-			remember(e.frontends[i].Address)
-			m.claim(&e.frontends[i])
+		e.claims = m.renew(e.claims, e.spec, frontends(name, e.spec, e.slices, m.node))
+		for i := range e.claims {
+			c := &e.claims[i]
+			remember(c.Address)
+			m.claims[c.Address] = append(m.claims[c.Address], c)
 		}
 		for _, err := range e.spec.problems {
 			change.Problems = append(change.Problems, Problem{name, err})
 		}
 	}
-	m.dirty = map[string]*entry{} // clear would keep the room that the first list took
+	m.dirty, m.recalled = map[string]*entry{}, nil // clear would keep the room that the first list took
 
+	for address := range before {
+		slices.SortFunc(m.claims[address], compareClaims)
+	}
 	for address, was := range before {
 		switch now := m.holder(address); {
 		case now == nil && was != nil:
 			change.Removed = append(change.Removed, address)
-		case now != nil && (was == nil || !was.Equal(*now)):
-			change.Changed = append(change.Changed, *now)
+		case now != nil && (was == nil || !was.Equal(now.Frontend)):
+			change.Changed = append(change.Changed, now.Frontend)
 		}
-		change.Problems = append(change.Problems, m.conflicts(address)...)
+		change.Conflicts = append(change.Conflicts, m.newConflicts(address)...)
 	}
 	slices.SortFunc(change.Changed, byAddress)
 	slices.SortFunc(change.Removed, Address.Compare)
+	slices.SortFunc(change.Conflicts, func(a, b Conflict) int {
+		return cmp.Or(a.Address.Compare(b.Address), strings.Compare(a.Service, b.Service))
+	})
 	return change
+}
+
+// dirtyByAge returns the names of the touched Services, the oldest first.
+func (m *Model) dirtyByAge() []string {
+	gone := &spec{}
+	return slices.SortedFunc(maps.Keys(m.dirty), func(a, b string) int {
+		return cmp.Or(compareAge(cmp.Or(m.dirty[a].spec, gone), cmp.Or(m.dirty[b].spec, gone)), strings.Compare(a, b))
+	})
 }
 
 // All returns every frontend as of the last Advance, in address order.
 func (m *Model) All() []Frontend {
 	all := make([]Frontend, 0, len(m.claims))
-	for _, claims := range m.claims {
-		all = append(all, *claims[0])
+	for address := range m.claims {
+		if holder := m.holder(address); holder != nil {
+			all = append(all, holder.Frontend)
+		}
 	}
 	slices.SortFunc(all, byAddress)
 	return all
 }
 
 func byAddress(a, b Frontend) int { return a.Compare(b.Address) }
-
-func (m *Model) holder(address Address) *Frontend {
-	if claims := m.claims[address]; len(claims) > 0 {
-		return claims[0]
-	}
-	return nil
-}
-
-func (m *Model) claim(f *Frontend) {
-	claims := append(m.claims[f.Address], f)
-	slices.SortStableFunc(claims, func(a, b *Frontend) int {
-		return cmp.Or(cmp.Compare(a.Kind, b.Kind), strings.Compare(a.Service, b.Service))
-	})
-	m.claims[f.Address] = claims
-}
-
-func (m *Model) release(f *Frontend) {
-	claims := slices.DeleteFunc(m.claims[f.Address], func(g *Frontend) bool { return g == f })
-	if len(claims) == 0 {
-		delete(m.claims, f.Address)
-	} else {
-		m.claims[f.Address] = claims
-	}
-}
-
-func (m *Model) conflicts(address Address) []Problem {
-	var problems []Problem
-	for _, f := range m.claims[address] {
-		if holder := m.holder(address); f.Service != holder.Service {
-			problems = append(problems, Problem{f.Service, fmt.Errorf("%s %s is in use by %s", f.Kind, address, holder.Service)})
-		}
-	}
-	return problems
-}

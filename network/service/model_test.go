@@ -157,7 +157,7 @@ func TestAnExternalIPCannotCaptureAClusterIP(t *testing.T) {
 	if len(change.Changed) != 1 || change.Changed[0].Service != "ns/b" {
 		t.Errorf("got %v, want the address to go to ns/b", change.Changed)
 	}
-	if got := fmt.Sprint(change.Problems); !strings.Contains(got, "ns/a ExternalIP 10.96.0.1:80/tcp is in use by ns/b") {
+	if got := fmt.Sprint(change.Conflicts); !strings.Contains(got, "ExternalIP 10.96.0.1:80/tcp is in use by ns/b") || change.Conflicts[0].Service != "ns/a" {
 		t.Errorf("got problems %s", got)
 	}
 	model.RemoveService("ns", "b")
@@ -186,7 +186,7 @@ func TestChangesAddUpToTheWholeInAnyOrder(t *testing.T) {
 				sum[f.Address] = f
 			}
 			got := slices.SortedFunc(maps.Values(sum), func(a, b service.Frontend) int { return a.Compare(b.Address) })
-			if want := cluster.Model().All(); !slices.EqualFunc(got, want, service.Frontend.Equal) {
+			if want := cluster.Model(got).All(); !slices.EqualFunc(got, want, service.Frontend.Equal) {
 				t.Fatalf("seed %d, step %d: the changes add up to\n%v\nwant\n%v", seed, step, got, want)
 			}
 		}

@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
 	netutils "k8s.io/utils/net"
 	"k8s.io/utils/ptr"
 )
@@ -19,6 +21,10 @@ const LabelProxyName = "service.kubernetes.io/service-proxy-name"
 
 // A spec is what the model keeps of a Service.
 type spec struct {
+	uid types.UID
+	// created, in seconds, and version order Services whose history is not known.
+	created int64
+	version uint64
 	// selector is only for explaining.
 	selector                                 string
 	clusterIPs, externalIPs, loadBalancerIPs []netip.Addr
@@ -59,7 +65,9 @@ func parseService(svc *v1.Service) *spec {
 		svc.Spec.ClusterIP == "" || svc.Spec.ClusterIP == v1.ClusterIPNone {
 		return nil
 	}
+	version, _ := strconv.ParseUint(svc.ResourceVersion, 10, 64) // if it is no number, the name decides
 	s := &spec{
+		uid: svc.UID, created: svc.CreationTimestamp.Unix(), version: version,
 		selector:      labels.Set(svc.Spec.Selector).String(),
 		internalLocal: ptr.Deref(svc.Spec.InternalTrafficPolicy, "") == v1.ServiceInternalTrafficPolicyLocal,
 		externalLocal: svc.Spec.ExternalTrafficPolicy == v1.ServiceExternalTrafficPolicyLocal,

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -64,8 +65,9 @@ func (c *Cluster) Stir(model *service.Model) {
 	}
 }
 
-// Model returns a new model that has been told only the cluster's present state.
-func (c *Cluster) Model() *service.Model {
+// Model returns a new model that has been told only the cluster's present state,
+// and what a kernel with these frontends would list: all that a restart has.
+func (c *Cluster) Model(installed []service.Frontend) *service.Model {
 	model := service.NewModel(NodeName)
 	model.SetNode(c.node)
 	for _, slice := range c.slices {
@@ -74,6 +76,17 @@ func (c *Cluster) Model() *service.Model {
 	for _, svc := range c.services {
 		model.SetService(svc)
 	}
+	var kernel []service.Listing
+	for _, f := range installed {
+		l := service.Listing{Address: f.Address, Service: f.Service}
+		for _, backend := range slices.Concat(f.Backends, f.InCluster) {
+			l.Backends = append(l.Backends, backend.AddrPort())
+		}
+		if f.Kind != service.HealthCheck {
+			kernel = append(kernel, l)
+		}
+	}
+	model.Recall(kernel)
 	model.Advance()
 	return model
 }

@@ -1,0 +1,199 @@
+package service
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A claim is one Service's request for one address.
+type claim struct {
+	Frontend
+	spec *spec
+	// rank orders the claims by when they first had endpoints, and is zero until
+	// then. Those that the kernel served before this run have a negative one.
+	rank int
+	// lostTo is the Service that was last reported to have the address instead.
+	lostTo string
+}
+
+// A Conflict is an address that one Service asks for and another has.
+type Conflict struct {
+	// Service is "namespace/name" of the one that goes without, and Holder of the other.
+	Service, Holder string
+	UID             types.UID
+	Kind            Kind
+	Address         Address
+}
+
+func (c Conflict) Error() string {
+	return fmt.Sprintf("%s %s is in use by %s", c.Kind, c.Address, c.Holder)
+}
+
+// owner returns the Service's "namespace/name", without the port.
+func (c *claim) owner() string { return ownerOf(c.Service) }
+
+func ownerOf(port string) string {
+	name, _, _ := strings.Cut(port, ":")
+	return name
+}
+
+// precedence is lowest for what nobody can take: the API server hands out cluster IPs and
+// health check ports, while any user can name them as an external IP.
+func (c *claim) precedence() int {
+	switch {
+	case c.Kind == ClusterIP:
+		return 0
+	case c.Kind == HealthCheck:
+		return 1
+	case !c.Rejects():
+		return 2
+	}
+	return 3
+}
+
+// compareClaims puts first the claim that has the address. Among those with endpoints that is
+// the first to have had any: it keeps the address from a newcomer, and gets it back after an outage.
+func compareClaims(a, b *claim) int {
+	order := cmp.Compare(a.precedence(), b.precedence())
+	if order == 0 && a.precedence() == 2 {
+		order = cmp.Compare(a.rank, b.rank)
+	}
+	// A Service that names one address twice gets the load balancer's source ranges.
+	return cmp.Or(order, cmp.Compare(a.spec.created, b.spec.created), strings.Compare(a.Service, b.Service), cmp.Compare(a.Kind, b.Kind))
+}
+
+// compareAge orders Services that are first seen together, alike on every node. The time of
+// creation has whole seconds, so within one the earlier write stands for the older Service.
+func compareAge(a, b *spec) int {
+	return cmp.Or(cmp.Compare(a.created, b.created), cmp.Compare(a.version, b.version))
+}
+
+// Recall gives each address to the Service that the kernel serves on it, as an earlier
+// run left it. The API does not say which of two Services asked first.
+func (m *Model) Recall(kernel []Listing) {
+	m.recalled = map[Address]string{}
+	for _, l := range kernel {
+		if len(l.Backends) > 0 {
+			m.recalled[l.Address] = ownerOf(l.Service)
+		}
+	}
+	for name, e := range m.services {
+		m.dirty[name] = e
+	}
+}
+
+// renew returns the claims of a Service's frontends, with the history of those that it had.
+func (m *Model) renew(old []claim, s *spec, wanted []Frontend) []claim {
+	history := map[Address]*claim{}
+	for i := range old {
+		if c := &old[i]; c.spec.uid == s.uid {
+			history[c.Address] = c
+		}
+	}
+	m.lastRank++
+	claims := make([]claim, len(wanted))
+	for i, f := range wanted {
+		c := claim{Frontend: f, spec: s}
+		if was := history[f.Address]; was != nil {
+			c.rank, c.lostTo = was.rank, was.lostTo
+		}
+		switch recalled := m.recalled[f.Address] == c.owner(); {
+		case recalled && f.OnNode():
+			c.rank = -1
+		case recalled:
+			c.rank = -2 // it is in the kernel beside a NodePort only if it came first
+		case c.rank == 0 && !f.Rejects():
+			c.rank = m.lastRank
+		}
+		claims[i] = c
+	}
+	return claims
+}
+
+// holder returns the claim that is served on an address, or nil.
+func (m *Model) holder(address Address) *claim {
+	if winner := m.winner(address); winner != nil && winner.Address == address {
+		return winner
+	}
+	return nil
+}
+
+// winner returns the claim that gets the traffic to an address. For one of the
+// node's own addresses, that may be a port on the node.
+func (m *Model) winner(address Address) *claim {
+	claims := m.claims[address]
+	if len(claims) == 0 {
+		return nil
+	}
+	if port := m.portAt(address); port != nil && port.owner() != claims[0].owner() && compareClaims(port, claims[0]) < 0 {
+		return port
+	}
+	return claims[0]
+}
+
+// portAt returns the port on the node that is also reached at an address, or nil.
+func (m *Model) portAt(address Address) *claim {
+	if !slices.Contains(m.nodePortIPs, address.IP) {
+		return nil
+	}
+	if claims := m.claims[Address{address.Family().Any(), address.Port, address.Protocol}]; len(claims) > 0 {
+		return claims[0]
+	}
+	return nil
+}
+
+// overlapping returns an address and, for a port on the node, those claimed addresses at which it is reached.
+func (m *Model) overlapping(address Address) []Address {
+	all := []Address{address}
+	for _, ip := range m.nodePortIPs {
+		if at := (Address{ip, address.Port, address.Protocol}); address.OnNode() && at.Family() == address.Family() && m.claims[at] != nil {
+			all = append(all, at)
+		}
+	}
+	return all
+}
+
+func (m *Model) release(c *claim) {
+	claims := slices.DeleteFunc(m.claims[c.Address], func(d *claim) bool { return d == c })
+	if len(claims) == 0 {
+		delete(m.claims, c.Address)
+	} else {
+		m.claims[c.Address] = claims
+	}
+}
+
+// conflict returns how a claim goes without its address, or for a port on the node without one of them.
+func (m *Model) conflict(c *claim) (Conflict, bool) {
+	for _, address := range m.overlapping(c.Address) {
+		if winner := m.winner(address); winner.owner() != c.owner() && (winner.Address == address || address == c.Address) {
+			return Conflict{Service: c.owner(), Holder: winner.owner(), UID: c.spec.uid, Kind: c.Kind, Address: address}, true
+		}
+	}
+	return Conflict{}, false
+}
+
+// newConflicts returns those at an address that have not been reported.
+func (m *Model) newConflicts(address Address) (found []Conflict) {
+	claims := m.claims[address]
+	if port := m.portAt(address); port != nil {
+		claims = append(slices.Clone(claims), port)
+	}
+	for _, c := range claims {
+		conflict, lost := m.conflict(c)
+		if lost && conflict.Holder != c.lostTo {
+			found = append(found, conflict)
+		}
+		c.lostTo = conflict.Holder
+	}
+	return found
+}
+
+// Lasts reports whether a Service still goes without some address that the same other has.
+func (m *Model) Lasts(c Conflict) bool {
+	e := m.services[c.Service]
+	return e != nil && slices.ContainsFunc(e.claims, func(d claim) bool { return d.spec.uid == c.UID && d.lostTo == c.Holder })
+}
