@@ -10,6 +10,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"keelson/internal/wake"
+	"keelson/network/config"
 	"keelson/network/health"
 	"keelson/network/service"
 )
@@ -27,6 +28,8 @@ type cluster struct {
 	started  time.Time
 	synced   chan struct{} // closed once all kinds have been listed
 	changed  wake.Signal
+	// servesNodePorts tells which addresses do, on a node with these facts.
+	servesNodePorts func(nodeFacts, netip.Addr) bool
 
 	mu       sync.Mutex
 	model    *service.Model
@@ -38,6 +41,8 @@ type cluster struct {
 type nodeFacts struct {
 	ips      []netip.Addr
 	podCIDRs []netip.Prefix
+	// clusterCIDRs are kubeadm's, if it was asked and has them.
+	clusterCIDRs []netip.Prefix
 }
 
 // A trigger is when the pod or Service changed that led to a slice's change.
@@ -46,13 +51,17 @@ type trigger struct {
 	at     time.Time
 }
 
-func newCluster(options Options, bindAddress netip.Addr, status *health.Status, metrics *metrics) *cluster {
+func newCluster(options Options, cfg *config.Config, mode string, status *health.Status, metrics *metrics) *cluster {
 	c := &cluster{
-		nodeName: options.NodeName, givenIPs: append([]netip.Addr{bindAddress}, options.NodeIPs...),
+		nodeName: options.NodeName, givenIPs: append([]netip.Addr{cfg.BindAddress}, options.NodeIPs...),
 		status: status, metrics: metrics, started: time.Now(),
 		synced: make(chan struct{}), changed: wake.New(), model: service.NewModel(options.NodeName),
+		servesNodePorts: func(node nodeFacts, ip netip.Addr) bool {
+			settings, _ := cfg.Settings(mode, node.ips, node.podCIDRs) // after an error, no rule is written
+			return slices.ContainsFunc(settings.NodePortPrefixes(service.FamilyOf(ip)), func(p netip.Prefix) bool { return p.Contains(ip) })
+		},
 	}
-	c.onNode(nil, nil)
+	c.setNode(&v1.Node{})
 	return c
 }
 
@@ -72,6 +81,20 @@ func (c *cluster) all() []service.Frontend {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.model.All()
+}
+
+// recall gives contested addresses to the Services that the kernel serves on them, and returns what that changed.
+func (c *cluster) recall(kernel []service.Listing) service.Change {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.model.Recall(kernel)
+	return c.model.Advance()
+}
+
+func (c *cluster) conflictLasts(conflict service.Conflict) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.model.Lasts(conflict)
 }
 
 func (c *cluster) onService(before, after *v1.Service) {
@@ -107,25 +130,34 @@ func (c *cluster) onSlice(before, after *discoveryv1.EndpointSlice) {
 	c.changed.Send()
 }
 
-func (c *cluster) onNode(before, node *v1.Node) {
+func (c *cluster) onNode(_, node *v1.Node) {
 	c.status.SetEligible(node != nil && node.DeletionTimestamp == nil &&
 		!slices.ContainsFunc(node.Spec.Taints, func(t v1.Taint) bool { return t.Key == taintToBeDeleted }))
 	if node == nil {
-		if before != nil {
-			return // its pods may still run, so the rules stay as they are
-		}
-		node = &v1.Node{}
+		c.changed.Send()
+		return // its pods may still run, so the rules stay as they are
 	}
+	c.setNode(node)
+}
+
+func (c *cluster) setNode(node *v1.Node) {
 	facts := nodeFacts{ips: primaryIPs(c.givenIPs, node.Status.Addresses)}
 	for _, text := range node.Spec.PodCIDRs {
 		if cidr, err := netip.ParsePrefix(text); err == nil {
 			facts.podCIDRs = append(facts.podCIDRs, cidr)
 		}
 	}
+	nodePortIPs := slices.Clone(facts.ips)
+	for _, address := range node.Status.Addresses {
+		if ip, err := netip.ParseAddr(address.Address); err == nil && !slices.Contains(nodePortIPs, ip) {
+			nodePortIPs = append(nodePortIPs, ip)
+		}
+	}
+	nodePortIPs = slices.DeleteFunc(nodePortIPs, func(ip netip.Addr) bool { return !c.servesNodePorts(facts, ip) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.node = facts
-	c.model.SetNode(service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: facts.ips})
+	c.node.ips, c.node.podCIDRs = facts.ips, facts.podCIDRs
+	c.model.SetNode(service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: facts.ips, NodePortIPs: nodePortIPs})
 	c.changed.Send()
 }
 

@@ -4,14 +4,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
+	"keelson/internal/writes"
+	"keelson/network/health"
 	"keelson/network/service"
 )
 
 // working is what a proxy has once it runs.
 type working struct {
-	mode    mode
-	cluster *cluster
+	mode     mode
+	cluster  *cluster
+	failures *writes.Failures
 }
 
 func (p *Proxy) listed() (*working, error) {
@@ -46,6 +51,18 @@ func (p *Proxy) Service(namespace, name string) (service.Picture, bool, error) {
 	defer w.cluster.mu.Unlock()
 	picture, served := w.cluster.model.Picture(namespace, name)
 	return picture, served, nil
+}
+
+// FailingWrites returns those that keep failing and bear on a Service.
+func (p *Proxy) FailingWrites(namespace, name string) []writes.Failure {
+	w := p.working.Load()
+	if w == nil {
+		return nil
+	}
+	return slices.DeleteFunc(w.failures.List(), func(f writes.Failure) bool {
+		ownPort := f.Kind == health.WriteKind && strings.HasPrefix(f.Object, namespace+"/"+name+" ")
+		return !ownPort && f.Kind != rulesKind && f.Kind != repairKind && f.Kind != leftoversKind
+	})
 }
 
 // Kernel returns the mode, and every frontend that the kernel has in it.

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"keelson/internal/version"
+	"keelson/internal/writes"
 	"keelson/network/config"
 	"keelson/network/service"
 	"keelson/systemd"
@@ -42,16 +43,17 @@ func Main(ctx context.Context, args []string) error {
 		}
 	}
 	name = strings.ToLower(strings.TrimSpace(name))
-	proxy, err := newProxy(command.Config, Options{NodeName: name})
+	proxy, err := newProxy(command.Config, Options{NodeName: name, ConfigFile: command.File})
 	if err != nil {
 		return err
 	}
+	proxy.alone = true
 	slog.Info("Starting Keelson's proxy half", "version", version.String(), "node", name)
 	if err := os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.Itoa(command.OOMScoreAdj)), 0); err != nil {
 		slog.Warn("Cannot apply oomScoreAdj", "value", command.OOMScoreAdj, "err", err)
 	}
 	go systemd.Supervise(ctx, proxy)
-	return proxy.Run(ctx)
+	return proxy.Run(writes.With(ctx, writes.New()))
 }
 
 // Cleanup removes the rules of every mode, and leaves kube-proxy's alone.

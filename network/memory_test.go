@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"path/filepath"
 	"runtime"
 	"testing"
 	"time"
@@ -36,6 +37,7 @@ func TestAServiceKeepsAFewKilobytes(t *testing.T) {
 			go func() { _ = http.Serve(listener, api) }()
 			proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Mode: mode, Connection: connection(t, kubeconfig), NodeName: "here"})
 			must(t, err)
+			proxy.answersFile = filepath.Join(t.TempDir(), "answers")
 			before := keptBytes()
 			go func() { _ = proxy.Run(t.Context()) }()
 			select {

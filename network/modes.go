@@ -20,11 +20,15 @@ import (
 )
 
 const (
-	// autoMode asks for the best mode that the node supports.
+	// autoMode asks for the best of autoModes that the node supports.
 	autoMode = "auto"
 	// ebpfMode is the only one whose socket hook reaches beyond the node's network namespace.
 	ebpfMode = "ebpf"
 )
+
+// autoModes leave a connection as it is until its packets are sent. A socket hook would change
+// what the rules in a pod see, such as a mesh's, and even ebpf-host does so for pods on the host's network.
+func autoModes() []string { return []string{"nftables", "iptables"} }
 
 // A mode is one back end, under the name that the configuration gives it.
 type mode struct {
@@ -37,7 +41,7 @@ type mode struct {
 	builtOn []string
 }
 
-// modes returns the modes that are built, the best first.
+// modes returns the modes that are built.
 func modes() []mode {
 	return []mode{hookMode(ebpfMode, ebpf.Options{}), {
 		name:      "nftables",
@@ -100,6 +104,14 @@ func (t tableAlone) List(ctx context.Context) ([]service.Listing, error) {
 	return t.Dataplane.List(ctx)
 }
 
+// listRules lists what a mode does to packets, whether or not there is a socket hook besides.
+func (m mode) listRules(ctx context.Context) ([]service.Listing, error) {
+	if m.name == "nftables" || slices.Contains(m.builtOn, "nftables") {
+		return nftables.New(service.Settings{}).List(ctx)
+	}
+	return m.open(service.Settings{}).List(ctx)
+}
+
 // checkMode refuses a name that is not that of a mode. It does no I/O.
 func checkMode(name string) error {
 	var names []string
@@ -116,7 +128,7 @@ func checkMode(name string) error {
 func chooseMode(ctx context.Context, name string) (mode, error) {
 	var lacks []error
 	for _, m := range choices() {
-		if name != m.name && name != autoMode {
+		if name != m.name && (name != autoMode || !slices.Contains(autoModes(), m.name)) {
 			continue
 		}
 		if err := m.lacks(ctx); err != nil {

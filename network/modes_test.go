@@ -84,8 +84,8 @@ func TestAChangeOfModeFailsNoRequestAndLeavesNothing(t *testing.T) {
 	}
 	start("iptables", "iptables")
 	n.Client.Steadily(t, addresses, func() {
-		for _, name := range []string{"nftables", "ebpf", "iptables", "auto", "ebpf-host", "nftables", "iptables", "ebpf"} {
-			start(name, strings.NewReplacer("auto", "ebpf", "-host", "").Replace(name))
+		for _, name := range []string{"nftables", "ebpf", "iptables", "ebpf", "auto", "ebpf-host", "nftables", "iptables", "ebpf"} {
+			start(name, strings.NewReplacer("auto", "nftables", "-host", "").Replace(name))
 		}
 	})
 	must(t, Cleanup(t.Context(), nil))

@@ -19,6 +19,7 @@ import (
 	"k8s.io/kube-proxy/config/v1alpha1"
 
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 	"keelson/network/health"
 )
 
@@ -46,14 +47,14 @@ func (p *Proxy) serve(ctx context.Context, address netip.AddrPort, listener net.
 	if !address.IsValid() {
 		return nil
 	}
-	for logged := false; listener == nil; logged = true {
+	defer writes.Report(ctx, toKernel(portKind, address.String()), nil)
+	for listener == nil {
 		var err error
-		if listener, err = net.Listen("tcp", address.String()); err == nil {
+		listener, err = net.Listen("tcp", address.String())
+		if writes.Report(ctx, toKernel(portKind, address.String()), err); err == nil {
 			break
 		} else if p.config.BindHardFail {
 			return fmt.Errorf("proxy half: %w", err)
-		} else if !logged {
-			slog.Warn("The proxy half cannot open a port; will retry", "err", err)
 		}
 		if !wake.Sleep(ctx, 5*time.Second, nil) {
 			return ctx.Err()
@@ -85,12 +86,12 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 			_, _ = io.WriteString(w, body)
 		}
 	}
-	routes := http.NewServeMux()
+	routes, inEffect := http.NewServeMux(), p.config.InEffect(active.name)
 	// With legacy iptables a scrape runs programs, so their number has a limit.
 	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	routes.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(map[string]v1alpha1.KubeProxyConfiguration{v1alpha1.GroupName: p.config.InEffect(active.name)})
+		_ = json.NewEncoder(w).Encode(map[string]v1alpha1.KubeProxyConfiguration{v1alpha1.GroupName: inEffect})
 	})
 	routes.Handle("/proxyMode", text(active.name))
 	routes.Handle("/healthz", text("ok"))

@@ -5,16 +5,19 @@ package network
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
 	"runtime/debug"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
 
 	"keelson/internal/kube"
+	"keelson/internal/writes"
 	"keelson/network/config"
 	"keelson/network/conntrack"
 	"keelson/network/ebpf"
@@ -46,6 +49,14 @@ type Proxy struct {
 	exempt  ebpf.Exemptions
 	work    progress
 	keeping keeping
+	// alone is set if the half has the process to itself, and stands in for kube-proxy.
+	alone bool
+	// mayHook is as the kubelet half was told at the start.
+	mayHook         bool
+	yielder         *yielder
+	markSynced      func()
+	podsInNodeCIDRs atomic.Bool
+	answersFile     string
 }
 
 // New reads and checks the configuration. It makes no request and changes nothing.
@@ -58,27 +69,40 @@ func New(options Options) (*Proxy, error) {
 }
 
 func newProxy(cfg *config.Config, options Options) (*Proxy, error) {
-	cfg.Mode = cmp.Or(options.Mode, cfg.Mode)
-	if err := checkMode(cfg.Mode); err != nil {
+	p := &Proxy{options: options, synced: make(chan struct{}), yielder: newYielder(), answersFile: answersFile}
+	p.markSynced = sync.OnceFunc(func() { close(p.synced) })
+	if err := p.use(cfg); err != nil {
 		return nil, err
 	}
-	p := &Proxy{config: cfg, options: options, synced: make(chan struct{})}
-	if !p.sharesConnection() {
-		if err := p.connect(); err != nil {
-			return nil, err
-		}
+	p.mayHook = cfg.Mode == ebpfMode
+	return p, nil
+}
+
+// prepare completes and checks a configuration. It returns no client if the connection is shared.
+func (p *Proxy) prepare(cfg *config.Config) (*kube.Client, error) {
+	cfg.Mode = cmp.Or(p.options.Mode, cfg.Mode)
+	if err := checkMode(cfg.Mode); err != nil || p.sharesConnection(cfg) {
+		return nil, err
 	}
+	return p.connect(cfg)
+}
+
+func (p *Proxy) use(cfg *config.Config) (err error) {
+	if p.client, err = p.prepare(cfg); err != nil {
+		return err
+	}
+	p.config = cfg
 	for _, warning := range cfg.Warnings {
 		slog.Warn(warning)
 	}
-	return p, nil
+	return nil
 }
 
 // Synced is closed once the rules for all Services are first in place.
 func (p *Proxy) Synced() <-chan struct{} { return p.synced }
 
 // MayHookSockets reports whether the mode may put a socket hook on other network namespaces than the node's.
-func (p *Proxy) MayHookSockets() bool { return p.config.Mode == ebpfMode || p.config.Mode == autoMode }
+func (p *Proxy) MayHookSockets() bool { return p.mayHook }
 
 // Exempt keeps the socket hook from the network namespace at a path, whether the
 // hook is installed already or only later.
@@ -87,12 +111,29 @@ func (p *Proxy) Exempt(namespace string) error {
 	return err
 }
 
+// Yield has the proxy half leave Services to kube-proxy, or take them back. It does not block.
+func (p *Proxy) Yield(kubeProxyRuns bool) { p.yielder.set(kubeProxyRuns) }
+
 // Run serves Services until ctx ends, and then leaves the kernel as it is.
 func (p *Proxy) Run(ctx context.Context) error {
-	if err := p.run(ctx); err != nil && ctx.Err() == nil {
-		return err
+	for {
+		err := p.yielder.run(ctx, p.run, func(ctx context.Context) error {
+			p.working.Store(nil)
+			return standBy(ctx, p.config.MetricsAddress, p.markSynced)
+		})
+		if ctx.Err() != nil {
+			return nil
+		}
+		// Alone, it exits as kube-proxy does. The kubelet half must be there from the start to exempt pods from the hook.
+		change, changed := errors.AsType[configChange](err)
+		if !changed || p.alone || change.next.Mode == ebpfMode && !p.mayHook {
+			return err
+		}
+		slog.Info("The proxy half starts again, since its configuration file has changed")
+		if err := p.use(change.next); err != nil {
+			return err
+		}
 	}
-	return nil
 }
 
 func (p *Proxy) run(ctx context.Context) error {
@@ -103,8 +144,8 @@ func (p *Proxy) run(ctx context.Context) error {
 	if active.name == ebpfMode {
 		active = hookMode(ebpfMode, ebpf.Options{Exemptions: &p.exempt})
 	}
-	if p.sharesConnection() {
-		if err := p.connect(); err != nil {
+	if p.client == nil {
+		if p.client, err = p.connect(p.config); err != nil {
 			return err
 		}
 	}
@@ -119,58 +160,80 @@ func (p *Proxy) run(ctx context.Context) error {
 	status := health.NewStatus(2 * p.config.SyncPeriod(active.name))
 	metrics := newMetrics(active.name)
 	p.client.RegisterMetrics(metrics.registry)
-	cluster := newCluster(p.options, p.config.BindAddress, status, metrics)
+	failures := writes.From(ctx)
+	if failures != nil {
+		metrics.registry.MustRegister(failures)
+	}
+	cluster := newCluster(p.options, p.config, active.name, status, metrics)
 	p.client.KeepIn(p.keeping.shelves)
 	cluster.recalled.shelf = p.client.Shelf("endpointslices")
-	p.working.Store(&working{active, cluster})
+	p.working.Store(&working{active, cluster, failures})
 	flows := conntrack.NewCleaner(metrics.cleaned)
+	events, inPlace := newConflictEvents(p.options.NodeName, cluster.conflictLasts), make(chan struct{})
 	loop := &syncer{
 		mode: active, config: p.config, cluster: cluster, metrics: metrics,
 		status: status, nodePorts: health.NewNodePorts(status), flows: flows, work: &p.work,
-		onFirstSync:     func() { p.firstSync(active) },
+		onFirstSync:     func() { close(inPlace) },
 		removeLeftovers: func(ctx context.Context) error { return removeLeftovers(ctx, active) },
 		freeMemory:      func() { go debug.FreeOSMemory() },
+		onConflict:      events.add, serves: stillServes, installed: installed, answersFile: p.answersFile, restored: make(chan struct{}),
+	}
+	// A file, or kube-proxy's flags, mean what they mean to kube-proxy, also where they name no range.
+	unconfigured := p.options.ConfigFile == "" && !p.alone
+	if unconfigured {
+		loop.usualPodCIDRs = func(node nodeFacts) []netip.Prefix { return node.usualPodCIDRs(p.podsInNodeCIDRs.Load()) }
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return p.serve(ctx, p.config.HealthzAddress, healthz, healthRoutes(status, metrics)) })
+	group.Go(func() error {
+		<-loop.restored // a load balancer waits a moment, and gets no false answer
+		return p.serve(ctx, p.config.HealthzAddress, healthz, healthRoutes(status, metrics))
+	})
 	group.Go(func() error { return p.serve(ctx, p.config.MetricsAddress, nil, p.metricsRoutes(active, metrics)) })
-	group.Go(func() error { return cluster.follow(ctx, p.client) })
+	group.Go(func() error { return cluster.follow(ctx, p.client, unconfigured) })
 	group.Go(func() error { return cluster.announce(ctx, p.client) })
 	group.Go(func() error { return cluster.followLocalPods(ctx, p.keeping.pods) })
+	group.Go(func() error { return events.Run(ctx, p.client) })
+	group.Go(func() error { return p.afterFirstSync(ctx, active, inPlace) })
+	group.Go(func() error { return p.watchConfig(ctx, p.config) })
 	group.Go(func() error { return flows.Run(ctx) })
 	group.Go(func() error { return loop.Run(ctx) })
 	return group.Wait()
 }
 
-func (p *Proxy) firstSync(active mode) {
-	// Not before: the first rules are what loads the conntrack module.
-	if err := p.config.Conntrack.Apply("/"); err != nil {
-		slog.Warn("Cannot apply the conntrack settings", "err", err)
+// afterFirstSync applies the conntrack settings. Not sooner: the first rules are what loads the module.
+func (p *Proxy) afterFirstSync(ctx context.Context, active mode, inPlace <-chan struct{}) error {
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-inPlace:
 	}
 	slog.Info("Service rules are in place", "mode", active.name)
-	close(p.synced)
+	keepTrying(ctx, toKernel(sysctlsKind, ""), func() error {
+		defer p.markSynced()
+		return p.config.Conntrack.Apply("/")
+	})
+	return nil
 }
 
-func (p *Proxy) sharesConnection() bool {
-	return p.config.Kubeconfig == "" && p.options.Connection != nil
+func (p *Proxy) sharesConnection(cfg *config.Config) bool {
+	return cfg.Kubeconfig == "" && p.options.Connection != nil
 }
 
-func (p *Proxy) connect() (err error) {
+func (p *Proxy) connect(cfg *config.Config) (_ *kube.Client, err error) {
 	connection := &rest.Config{}
-	if p.sharesConnection() {
+	if p.sharesConnection(cfg) {
 		connection = p.options.Connection()
-	} else if p.config.Kubeconfig != "" {
-		if connection, err = kube.LoadConfig(p.config.Kubeconfig); err != nil {
-			return fmt.Errorf("proxy half: %w", err)
+	} else if cfg.Kubeconfig != "" {
+		if connection, err = kube.LoadConfig(cfg.Kubeconfig); err != nil {
+			return nil, fmt.Errorf("proxy half: %w", err)
 		}
-	} else if p.config.Master == "" {
+	} else if cfg.Master == "" {
 		if connection, err = rest.InClusterConfig(); err != nil {
-			return fmt.Errorf("the proxy half has no kubeconfig (clientConnection.kubeconfig or --kubeconfig): %w", err)
+			return nil, fmt.Errorf("the proxy half has no kubeconfig (clientConnection.kubeconfig or --kubeconfig): %w", err)
 		}
 	}
-	connection.Host = cmp.Or(p.config.Master, connection.Host)
-	connection.ContentType, connection.QPS, connection.Burst = p.config.ContentType, p.config.QPS, p.config.Burst
-	p.client, err = kube.New(connection)
-	return err
+	connection.Host = cmp.Or(cfg.Master, connection.Host)
+	connection.ContentType, connection.QPS, connection.Burst = cfg.ContentType, cfg.QPS, cfg.Burst
+	return kube.New(connection)
 }

@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net/netip"
 	"reflect"
+	"slices"
 	"time"
 
+	"keelson/internal/writes"
 	"keelson/network/config"
 	"keelson/network/health"
 	"keelson/network/service"
@@ -41,21 +44,30 @@ type syncer struct {
 	removeLeftovers func(context.Context) error
 	// freeMemory returns garbage to the system, and must not block.
 	freeMemory func()
+	onConflict func(service.Conflict)
+	// usualPodCIDRs is nil if the configuration says how pods are told.
+	usualPodCIDRs func(nodeFacts) []netip.Prefix
+	// serves and installed read what an earlier run left in the kernel.
+	serves      func(ctx context.Context, mode string) (bool, error)
+	installed   func(context.Context) []service.Listing
+	answersFile string
+	// restored is closed once the health ports have the last run's answers, or are known to have none.
+	restored chan struct{}
 
 	dataplane service.Dataplane
 	settings  service.Settings
 	inStep    bool   // the kernel has all that was taken from the cluster
 	littered  bool   // the garbage of a full sync has yet to be returned
-	outage    string // as last logged
+	written   bool   // the kernel has had this run's rules
+	repaired  bool   // the last check found damage
+	saved     []byte // the text of answersFile
 }
 
 // Run syncs until ctx ends. It touches nothing before the cluster is known.
 func (s *syncer) Run(ctx context.Context) error {
 	defer s.nodePorts.Close()
-	select {
-	case <-ctx.Done():
+	if s.awaitCluster(ctx); ctx.Err() != nil {
 		return nil
-	case <-s.cluster.synced:
 	}
 	if s.syncUntilDone(ctx); ctx.Err() != nil {
 		return nil
@@ -63,6 +75,7 @@ func (s *syncer) Run(ctx context.Context) error {
 	s.onFirstSync()
 
 	tidy, check := time.NewTimer(0), time.NewTimer(checkEvery)
+	tidyPauses := slowRetries()
 	for {
 		select {
 		case <-ctx.Done():
@@ -70,9 +83,9 @@ func (s *syncer) Run(ctx context.Context) error {
 		case <-s.cluster.changed:
 			s.syncUntilDone(ctx)
 		case <-tidy.C:
-			if err := s.tidy(ctx); err != nil && ctx.Err() == nil {
-				slog.Warn("Cannot remove the rules of another proxy mode or of kube-proxy; will retry", "err", err)
-				tidy.Reset(time.Minute)
+			err := s.tidy(ctx)
+			if writes.Report(ctx, toKernel(leftoversKind, ""), err); err != nil {
+				tidy.Reset(tidyPauses.Step())
 			}
 		case <-check.C:
 			check.Reset(s.check(ctx))
@@ -98,11 +111,16 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	err := s.dataplane.Check(ctx)
 	done()
 	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
-	if s.reportOutage(err) {
+	if s.reportOutage(ctx, err) {
 		err = nil
 	}
-	if err != nil && ctx.Err() == nil {
+	// Damage at one check after another means that the repair does not hold.
+	if err == nil || s.repaired {
+		writes.Report(ctx, toKernel(repairKind, ""), err)
+	} else if ctx.Err() == nil {
 		slog.Warn("Service rules are not as they were written; restoring them", "err", err)
+	}
+	if s.repaired = err != nil; s.repaired && ctx.Err() == nil {
 		s.inStep = false
 		s.syncUntilDone(ctx)
 	} else {
@@ -115,7 +133,7 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 			s.freeMemory()
 		}
 	}
-	s.nodePorts.Retry()
+	s.nodePorts.Retry(ctx)
 	return next
 }
 
@@ -124,17 +142,20 @@ func (s *syncer) syncUntilDone(ctx context.Context) {
 	var reported string
 	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
 		err := s.sync(ctx)
+		if s.dataplane != nil {
+			writes.Report(ctx, toKernel(rulesKind, ""), err)
+		} else if err.Error() != reported {
+			reported = err.Error()
+			slog.Info("The proxy half waits for the Node", "why", err)
+		}
 		if err == nil {
 			s.status.Updated()
-			return
 		}
-		if ctx.Err() == nil && err.Error() != reported {
-			reported = err.Error()
-			if s.dataplane == nil {
-				slog.Info("The proxy half waits for the Node", "why", err)
-			} else {
-				slog.Error("Cannot bring Service rules up to date; will retry", "mode", s.mode.name, "err", err)
-			}
+		if serving, _ := s.status.Now(); ctx.Err() == nil && (err == nil || !serving) {
+			writes.Report(ctx, toKernel("proxy's health record", ""), s.saveAnswers())
+		}
+		if err == nil {
+			return
 		}
 		changed, retry := s.cluster.changed, time.After(pause)
 		if s.dataplane == nil {
@@ -159,8 +180,13 @@ func (s *syncer) sync(ctx context.Context) error {
 		slog.Warn("Part of a Service is not served", "service", problem.Service, "err", problem.Err)
 	}
 	s.metrics.queued(change)
+	s.settleConflicts(ctx, change.Conflicts)
+	settings, err := s.config.Settings(s.mode.name, node.ips, node.podCIDRs)
+	if s.usualPodCIDRs != nil {
+		settings.Pods.CIDRs = s.usualPodCIDRs(node)
+	}
 	// Once there are rules, a Node that loses its addresses does not stop them.
-	if settings, err := s.config.Settings(s.mode.name, node.ips, node.podCIDRs); err != nil && s.dataplane == nil {
+	if err != nil && s.dataplane == nil {
 		return err
 	} else if err == nil && (s.dataplane == nil || !reflect.DeepEqual(settings, s.settings)) {
 		s.dataplane, s.settings, s.inStep = s.mode.open(settings), settings, false
@@ -170,9 +196,9 @@ func (s *syncer) sync(ctx context.Context) error {
 		return nil
 	}
 	if s.inStep {
-		err := s.reportRefused(s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
+		err := s.reportRefused(ctx, s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
 		if err == nil {
-			s.nodePorts.Update(change.Changed, change.Removed)
+			s.nodePorts.Update(ctx, change.Changed, change.Removed)
 			s.flows.Update(change.Changed, change.Removed)
 			s.metrics.iptables.observe(s.dataplane)
 			s.metrics.synced(change, false, start, triggers)
@@ -185,23 +211,39 @@ func (s *syncer) sync(ctx context.Context) error {
 		slog.Warn("Cannot apply a change to Service rules; writing them all", "err", err)
 	}
 
-	s.metrics.down, s.outage = 0, "" // until the back end says otherwise
+	if s.metrics.down != 0 {
+		writes.Report(ctx, toKernel(rulesKind, s.metrics.down.String()), nil)
+	}
+	s.metrics.down = 0 // until the back end says otherwise
 	whole := service.Change{Changed: s.cluster.all()}
-	if err := s.reportRefused(s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
+	if err := s.reportRefused(ctx, s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
 		s.metrics.failed(whole, true)
 		return err
 	}
-	s.inStep, s.littered = true, true
-	s.nodePorts.Replace(s.settings, whole.Changed)
+	s.inStep, s.littered, s.written = true, true, true
+	s.nodePorts.Replace(ctx, s.settings, whole.Changed)
 	s.flows.Replace(whole.Changed)
 	s.metrics.iptables.observe(s.dataplane)
 	s.metrics.synced(whole, true, start, triggers)
 	return nil
 }
 
+// settleConflicts reports new conflicts. Before the first rules are written, it lets those in the kernel decide them.
+func (s *syncer) settleConflicts(ctx context.Context, conflicts []service.Conflict) {
+	if len(conflicts) > 0 && !s.written {
+		change := s.cluster.recall(s.installed(ctx))
+		s.metrics.queued(change)
+		conflicts = slices.DeleteFunc(append(conflicts, change.Conflicts...), func(c service.Conflict) bool { return !s.cluster.conflictLasts(c) })
+	}
+	for _, conflict := range conflicts {
+		slog.Warn("Part of a Service is not served", "service", conflict.Service, "err", conflict.Error())
+		s.onConflict(conflict)
+	}
+}
+
 // reportRefused logs the frontends that a back end left out, which is no failure
 // of the rest. It returns any other error.
-func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
+func (s *syncer) reportRefused(ctx context.Context, err error, frontends []service.Frontend) error {
 	refused, ok := errors.AsType[service.Refused](err)
 	if !ok {
 		return err
@@ -209,7 +251,7 @@ func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 	counted := false
 	for _, f := range frontends {
 		if why := refused[f.Address]; why != nil {
-			counted = counted || s.reportOutage(why)
+			counted = counted || s.reportOutage(ctx, why)
 			slog.Warn("Part of a Service is not served", "service", f.Service, "address", f.String(), "err", why)
 		}
 	}
@@ -218,14 +260,12 @@ func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 
 // reportOutage counts an error as a family's failure if it is one. The node stays
 // healthy: it serves its primary family, and a restart would not cure the other.
-func (s *syncer) reportOutage(err error) bool {
+func (s *syncer) reportOutage(ctx context.Context, err error) bool {
 	outage, ok := errors.AsType[service.Outage](err)
 	if !ok {
 		return false
 	}
-	if s.metrics.outage(outage.Family); outage.Error() != s.outage {
-		s.outage = outage.Error()
-		slog.Error("Cannot bring one IP family's Service rules up to date; will retry", "err", outage)
-	}
+	s.metrics.outage(outage.Family)
+	writes.Report(ctx, toKernel(rulesKind, outage.Family.String()), outage)
 	return true
 }

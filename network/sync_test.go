@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -18,6 +19,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/internal/writes"
 	"keelson/network/config"
 	"keelson/network/health"
 	"keelson/network/iptables/xtables"
@@ -134,9 +136,9 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *f
 		command, err := config.Parse(flags)
 		must(t, err)
 		kernel, status, metrics := &fakeKernel{}, health.NewStatus(time.Minute), newMetrics("iptables")
-		c := newCluster(Options{NodeName: "here"}, command.BindAddress, status, metrics)
+		c := newCluster(Options{NodeName: "here"}, command.Config, "iptables", status, metrics)
 		s := &syncer{
-			work: &progress{},
+			work: &progress{}, answersFile: filepath.Join(t.TempDir(), "answers"), restored: make(chan struct{}),
 			mode: mode{name: "iptables", open: func(settings service.Settings) service.Dataplane {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
@@ -157,7 +159,7 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *f
 				return nil
 			},
 		}
-		go func() { _ = s.Run(t.Context()) }()
+		go func() { _ = s.Run(writes.With(t.Context(), writes.New())) }()
 		c.onService(nil, plainService("a", "10.96.0.1"))
 		test(t, c, kernel, log)
 	})
@@ -230,8 +232,8 @@ func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
 		kernel.with(func(s *kernelState) { s.broken = false })
 		livezAfter(lastRetry, http.StatusOK)
 		kernel.has(t, 2, "a", "b")
-		if lines := strings.Count(log.String(), "level=ERROR"); lines != 1 {
-			t.Errorf("%d error lines, want 1", lines)
+		if lines := strings.Count(log.String(), "keeps failing"); lines != 1 {
+			t.Errorf("%d lines about it, want 1", lines)
 		}
 	})
 }
@@ -303,8 +305,8 @@ func TestAnOutageOfOneFamilyIsReportedAndLeavesTheNodeHealthy(t *testing.T) {
 		if got := c.status.Healthz(httptest.NewRecorder()); got != http.StatusOK {
 			t.Errorf("/healthz gave %d", got)
 		}
-		if lines := strings.Count(log.String(), "level=ERROR"); lines != 1 {
-			t.Errorf("%d error lines, want 1", lines)
+		if lines := strings.Count(log.String(), "keeps failing"); lines != 1 {
+			t.Errorf("%d lines about it, want 1", lines)
 		}
 		if !c.metrics.failures.DeleteLabelValues("IPv6") || c.metrics.lastSync.DeleteLabelValues("IPv6") || !c.metrics.lastSync.DeleteLabelValues("IPv4") {
 			t.Error("the metrics do not show IPv6 as failing and IPv4 as up to date")

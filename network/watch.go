@@ -2,7 +2,6 @@ package network
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"sync"
 	"time"
@@ -11,15 +10,14 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
 	"keelson/internal/kube"
 	"keelson/network/service"
 )
 
-// follow keeps the cluster up to date until ctx ends.
-func (c *cluster) follow(ctx context.Context, client *kube.Client) error {
+// follow keeps the cluster up to date until ctx ends. unconfigured says that nobody has told it the pods' range.
+func (c *cluster) follow(ctx context.Context, client *kube.Client, unconfigured bool) error {
 	const proxied = "!" + service.LabelProxyName + ",!" + v1.IsHeadlessService
 	failures := &watchFailures{server: client.Host(), spells: map[string]spell{}}
 	mirrors := []interface {
@@ -51,31 +49,13 @@ func (c *cluster) follow(ctx context.Context, client *kube.Client) error {
 			return group.Wait()
 		}
 	}
-	close(c.synced)
+	// Before the first rules, or a restart would write them without the range for a moment.
+	if markSynced := sync.OnceFunc(func() { close(c.synced) }); unconfigured {
+		c.learnClusterCIDRs(ctx, client, markSynced)
+	} else {
+		markSynced()
+	}
 	return group.Wait()
-}
-
-// announce records kube-proxy's Starting event on the Node, once the API server
-// is known to answer. A recorder would cost a queue and caches for one event.
-func (c *cluster) announce(ctx context.Context, client *kube.Client) error {
-	select {
-	case <-ctx.Done():
-		return nil
-	case <-c.synced:
-	}
-	request, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	at := metav1.NewTime(c.started)
-	if _, err := client.Events(metav1.NamespaceDefault).Create(request, &v1.Event{
-		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%x", c.nodeName, c.started.UnixNano())},
-		InvolvedObject: *kube.NodeReference(c.nodeName),
-		Type:           v1.EventTypeNormal, Reason: "Starting", Action: "StartKubeProxy", Message: "Starting Keelson's proxy half.",
-		Source: v1.EventSource{Component: "kube-proxy", Host: c.nodeName}, ReportingController: "kube-proxy", ReportingInstance: "kube-proxy-" + c.nodeName,
-		FirstTimestamp: at, LastTimestamp: at, Count: 1,
-	}, metav1.CreateOptions{}); err != nil && ctx.Err() == nil {
-		slog.Warn("Cannot record the proxy half's Starting event", "err", err)
-	}
-	return nil
 }
 
 // watchFailures logs one line for each spell of a kind of failure.

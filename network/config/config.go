@@ -5,6 +5,7 @@ package config
 import (
 	"errors"
 	"net/netip"
+	"reflect"
 	"time"
 
 	"k8s.io/kube-proxy/config/v1alpha1"
@@ -15,6 +16,8 @@ import (
 
 // A Config is a configuration that has been defaulted and checked.
 type Config struct {
+	// File is the one that it was read from, if any.
+	File string
 	// Mode is as given, or "iptables". Its user knows which modes exist.
 	Mode string
 	// HostnameOverride is the node's name, if one was given.
@@ -50,6 +53,9 @@ func (c *Config) InEffect(mode string) v1alpha1.KubeProxyConfiguration {
 	source.Conntrack.TCPBeLiberal = c.Conntrack.TCPBeLiberal
 	return source
 }
+
+// SameAs reports whether two configurations were given alike.
+func (c *Config) SameAs(other *Config) bool { return reflect.DeepEqual(c.source, other.source) }
 
 // usesIPTablesSection reports whether a mode's common settings are under
 // "iptables", as kube-proxy has it for IPVS too, and not under "nftables".

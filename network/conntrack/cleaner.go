@@ -4,7 +4,6 @@ package conntrack
 
 import (
 	"context"
-	"log/slog"
 	"maps"
 	"net/netip"
 	"slices"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 	"keelson/network/service"
 )
 
@@ -86,8 +86,8 @@ func (c *Cleaner) Run(ctx context.Context) error {
 		c.mu.Unlock()
 
 		pause := rest
-		if err := c.clean(ctx, batch); err != nil && ctx.Err() == nil {
-			slog.Warn("Cannot remove stale UDP flows; will retry", "err", err)
+		err := c.clean(ctx, batch)
+		if writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "removal of stale UDP flows"}, err); err != nil {
 			c.mu.Lock()
 			maps.Copy(batch, c.pending)
 			c.pending = batch

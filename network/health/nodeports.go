@@ -1,8 +1,8 @@
 package health
 
 import (
+	"context"
 	"fmt"
-	"log/slog"
 	"maps"
 	"net"
 	"net/http"
@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"keelson/internal/writes"
 	"keelson/network/service"
 )
 
@@ -28,7 +29,38 @@ type nodePort struct {
 	frontend atomic.Pointer[service.Frontend]
 	server   *http.Server // nil while the port cannot be opened
 	listener net.Listener
-	reported bool
+}
+
+// WriteKind is that of the opening of a port. Its object is "namespace/name family".
+const WriteKind = "health check port"
+
+func (p *nodePort) write() writes.Write {
+	f := p.frontend.Load()
+	return writes.Write{Target: writes.Kernel, Kind: WriteKind, Object: f.Service + " " + f.Family().String()}
+}
+
+// A Check is all that one port's answer depends on.
+type Check struct {
+	Address        netip.AddrPort `json:"address"`
+	Service        string         `json:"service"`
+	LocalEndpoints uint16         `json:"localEndpoints"`
+}
+
+// Frontend returns one that is answered alike.
+func (c Check) Frontend() service.Frontend {
+	return service.Frontend{
+		Address: service.Address{IP: c.Address.Addr(), Port: c.Address.Port(), Protocol: service.TCP},
+		Kind:    service.HealthCheck, Service: c.Service, Backends: make([]service.Backend, c.LocalEndpoints),
+	}
+}
+
+// Checks returns what the ports answer now, in order.
+func (n *NodePorts) Checks() (all []Check) {
+	for _, address := range slices.SortedFunc(maps.Keys(n.ports), service.Address.Compare) {
+		f := n.ports[address].frontend.Load()
+		all = append(all, Check{netip.AddrPortFrom(f.IP, f.Port), f.Service, uint16(len(f.Backends))})
+	}
+	return all
 }
 
 type serviceReport struct {
@@ -46,43 +78,50 @@ func NewNodePorts(status *Status) *NodePorts {
 }
 
 // Replace serves exactly the health checks among these frontends.
-func (n *NodePorts) Replace(settings service.Settings, all []service.Frontend) {
+func (n *NodePorts) Replace(ctx context.Context, settings service.Settings, all []service.Frontend) {
 	n.settings.Store(&settings)
 	gone := maps.Clone(n.ports)
 	for _, f := range all {
 		delete(gone, f.Address)
 	}
-	n.Update(all, slices.Collect(maps.Keys(gone)))
+	n.Update(ctx, all, slices.Collect(maps.Keys(gone)))
 }
 
 // Update applies one change, after a first Replace.
-func (n *NodePorts) Update(changed []service.Frontend, removed []service.Address) {
+func (n *NodePorts) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) {
 	for _, address := range removed {
-		n.close(address)
+		n.remove(ctx, address)
 	}
 	for _, f := range changed {
 		if f.Kind != service.HealthCheck {
-			n.close(f.Address)
+			n.remove(ctx, f.Address)
 			continue
 		}
 		if n.ports[f.Address] == nil {
 			n.ports[f.Address] = &nodePort{}
 		}
 		n.ports[f.Address].frontend.Store(new(f))
-		n.open(f.Address)
+		n.open(ctx, f.Address)
 	}
 }
 
 // Retry opens the ports that could not be opened before.
-func (n *NodePorts) Retry() {
+func (n *NodePorts) Retry(ctx context.Context) {
 	for address := range n.ports {
-		n.open(address)
+		n.open(ctx, address)
 	}
 }
 
 // Close closes all ports.
 func (n *NodePorts) Close() {
 	for address := range n.ports {
+		n.close(address)
+	}
+}
+
+func (n *NodePorts) remove(ctx context.Context, address service.Address) {
+	if p := n.ports[address]; p != nil {
+		writes.Report(ctx, p.write(), nil)
 		n.close(address)
 	}
 }
@@ -95,17 +134,13 @@ func (n *NodePorts) close(address service.Address) {
 	delete(n.ports, address)
 }
 
-func (n *NodePorts) open(address service.Address) {
+func (n *NodePorts) open(ctx context.Context, address service.Address) {
 	p := n.ports[address]
 	if p.server != nil {
 		return
 	}
 	listener, err := net.Listen(fmt.Sprint("tcp", uint8(address.Family())), netip.AddrPortFrom(address.IP, address.Port).String())
-	if err != nil {
-		if !p.reported {
-			slog.Warn("Cannot open a healthCheckNodePort; will retry", "service", p.frontend.Load().Service, "err", err)
-		}
-		p.reported = true
+	if writes.Report(ctx, p.write(), err); err != nil {
 		return
 	}
 	server := &http.Server{

@@ -42,9 +42,9 @@ func TestAHealthCheckNodePortFollowsItsService(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	ports.Replace(service.Settings{NodePortAddresses: []netip.Prefix{netip.MustParsePrefix("127.0.0.1/32")}}, []service.Frontend{check})
+	ports.Replace(t.Context(), service.Settings{NodePortAddresses: []netip.Prefix{netip.MustParsePrefix("127.0.0.1/32")}}, []service.Frontend{check})
 	_ = held.Close()
-	ports.Retry()
+	ports.Retry(t.Context())
 	expect(t, "127.0.0.1", `200 2 {"service":{"namespace":"shop","name":"web"},"localEndpoints":2,"serviceProxyHealthy":true}`)
 	expect(t, "127.0.0.2", "no reply")
 
@@ -52,8 +52,8 @@ func TestAHealthCheckNodePortFollowsItsService(t *testing.T) {
 	expect(t, "127.0.0.1", "503 2")
 	status.Updated()
 	check.Backends = nil
-	ports.Update([]service.Frontend{check}, nil)
+	ports.Update(t.Context(), []service.Frontend{check}, nil)
 	expect(t, "127.0.0.1", "503 0")
-	ports.Replace(service.Settings{}, nil)
+	ports.Replace(t.Context(), service.Settings{}, nil)
 	expect(t, "127.0.0.1", "no reply")
 }

@@ -17,6 +17,9 @@ type Status struct {
 	updated      time.Time // zero before the first sync
 	waitingSince time.Time // zero while nothing waits
 	eligible     bool
+	nodeKnown    bool
+	// restored is set while the rules of an earlier run stand in for a first sync.
+	restored bool
 }
 
 // NewStatus returns a status that turns unhealthy when a change has waited for patience.
@@ -36,13 +39,29 @@ func (s *Status) Updated() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.updated, s.waitingSince = time.Now(), time.Time{}
+	s.eligible = s.eligible && s.nodeKnown // the Node has been listed by now, if there is one
+}
+
+// Restore says, before the first sync, whether an earlier run's rules serve, and what that run knew of the Node.
+func (s *Status) Restore(serving, eligible bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.restored = serving; !s.nodeKnown {
+		s.eligible = eligible
+	}
+}
+
+// Now returns the two things that /healthz depends on.
+func (s *Status) Now() (serving, eligible bool) {
+	r := s.report()
+	return r.Healthy && r.hasRules, *r.NodeEligible
 }
 
 // SetEligible records whether the Node should get load balancers' traffic.
 func (s *Status) SetEligible(eligible bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.eligible = eligible
+	s.eligible, s.nodeKnown = eligible, true
 }
 
 type report struct {
@@ -50,6 +69,7 @@ type report struct {
 	CurrentTime  time.Time `json:"currentTime"`
 	NodeEligible *bool     `json:"nodeEligible,omitempty"`
 	Healthy      bool      `json:"healthy"`
+	hasRules     bool
 }
 
 func (s *Status) report() report {
@@ -57,15 +77,16 @@ func (s *Status) report() report {
 	defer s.mu.Unlock()
 	return report{
 		LastUpdated: s.updated, CurrentTime: time.Now(), NodeEligible: new(s.eligible),
-		Healthy: s.waitingSince.IsZero() || time.Since(s.waitingSince) < s.patience,
+		Healthy:  s.waitingSince.IsZero() || time.Since(s.waitingSince) < s.patience,
+		hasRules: s.restored || !s.updated.IsZero(),
 	}
 }
 
-// Healthz answers a load balancer, and returns the status code. It fails before
-// the first sync and while the Node is on its way out, so that traffic drains.
+// Healthz answers a load balancer, and returns the status code. It fails until
+// there are rules and while the Node is on its way out, so that traffic drains.
 func (s *Status) Healthz(w http.ResponseWriter) int {
 	r := s.report()
-	return reply(w, r.Healthy && *r.NodeEligible && !r.LastUpdated.IsZero(), r)
+	return reply(w, r.Healthy && *r.NodeEligible && r.hasRules, r)
 }
 
 // Livez answers a liveness probe, and returns the status code. It fails only

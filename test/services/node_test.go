@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -90,8 +91,8 @@ func healthURL(node *lab.Node, route string) string {
 func (f *fixture) awaitMode(node *lab.Node, mode string) {
 	f.Helper()
 	f.eventually(node.Name+" to be healthy", func() error {
-		_, err := fetch(cluster.Hub, healthURL(node, "/healthz"), http.StatusOK)
-		return err
+		body, err := fetch(cluster.Hub, healthURL(node, "/healthz"), http.StatusOK)
+		return errors.Join(err, labtest.Want(!strings.Contains(body, `"lastUpdated": "0001-`), "it is so by the rules of its last run"))
 	})
 	f.eventually(node.Name+" to report its mode", func() error {
 		got, err := fetch(&node.Host, "http://127.0.0.1:10249/proxyMode", http.StatusOK)

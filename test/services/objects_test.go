@@ -92,7 +92,7 @@ func (f *fixture) create(s service, selector map[string]string) service {
 	f.Helper()
 	api, target := cluster.Client.CoreV1().Services(namespace), intstr.FromInt32(podPort)
 	made, err := api.Create(f.Ctx, &v1.Service{
-		ObjectMeta: metav1.ObjectMeta{GenerateName: "service-"},
+		ObjectMeta: metav1.ObjectMeta{Name: s.name, GenerateName: "service-"},
 		Spec: v1.ServiceSpec{Type: v1.ServiceTypeNodePort, ClusterIP: s.clusterIP, Selector: selector, Ports: []v1.ServicePort{
 			{Name: "tcp", Protocol: v1.ProtocolTCP, Port: servicePort, TargetPort: target, NodePort: s.nodePort},
 			{Name: "udp", Protocol: v1.ProtocolUDP, Port: servicePort, TargetPort: target, NodePort: s.nodePort},
