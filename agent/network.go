@@ -13,7 +13,15 @@ import (
 func (a *Agent) wireNetwork() error {
 	var builtIn *bridge.Network
 	if a.cfg.PodNetwork == config.BridgeNetwork {
-		builtIn = bridge.New(a.cfg.NodeName, a.node, a.runtime, a.client)
+		builtIn = bridge.New(a.cfg.NodeName, a.node, a.runtime, a.client, func(other error) {
+			note := ""
+			if other != nil {
+				note = "--pod-network=bridge: " + other.Error()
+			}
+			a.node.SetNetworkNote(note)
+			a.setPodsInNodeCIDRs(other == nil)
+		})
+		a.setPodsInNodeCIDRs(true)
 		a.node.AlsoOnChange(builtIn.NodeChanged)
 		a.parts = append(a.parts, builtIn.Run)
 	}
@@ -29,6 +37,13 @@ func (a *Agent) wireNetwork() error {
 	// A worker gives RunPodSandbox twice the time of other calls.
 	a.parts = append(a.parts, cni.NewReclaimer(a.runtime, 2*a.pods.machine.CallTimeout).Run)
 	return nil
+}
+
+// setPodsInNodeCIDRs tells the proxy half, if there is one, what only this half can know.
+func (a *Agent) setPodsInNodeCIDRs(known bool) {
+	if proxy, ok := a.proxy.(interface{ SetPodsInNodeCIDRs(bool) }); ok {
+		proxy.SetPodsInNodeCIDRs(known)
+	}
 }
 
 func (a *Agent) podNetwork() diagnose.PodNetwork {

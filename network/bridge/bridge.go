@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"slices"
 	"sync"
@@ -18,6 +17,7 @@ import (
 
 	"keelson/internal/kube"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 	"keelson/network/cni"
 )
 
@@ -47,16 +47,17 @@ type Network struct {
 	// obstacle is why there is no configuration.
 	obstacle atomic.Pointer[error]
 
+	onOther func(error)
+
 	layout cni.Layout
 	uplink uplink
 	table  table
-	// reported holds the last failure that was logged for each part.
-	reported map[string]string
 }
 
 // New prepares the network of the named node. client is nil without an API server.
-func New(name string, node Node, runtime cni.Runtime, client *kube.Client) *Network {
-	n := &Network{name: name, node: node, runtime: runtime, changed: wake.New(), reported: map[string]string{}}
+// onOther hears, at each look, of another CNI configuration that is in the way, or nil.
+func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOther func(error)) *Network {
+	n := &Network{name: name, node: node, runtime: runtime, changed: wake.New(), onOther: onOther}
 	if client != nil {
 		n.nodes = mirrorNodes(client.Nodes(), n.changed)
 	}
@@ -66,15 +67,15 @@ func New(name string, node Node, runtime cni.Runtime, client *kube.Client) *Netw
 // NodeChanged says that the node's pod CIDRs or addresses may be new.
 func (n *Network) NodeChanged() { n.changed.Send() }
 
-// Obstacle says why the CNI configuration cannot be written, or is nil.
+// Obstacle says why the CNI configuration cannot be written, or is nil. Another network is none.
 func (n *Network) Obstacle() error {
-	if err := n.obstacle.Load(); err != nil {
+	if err := n.obstacle.Load(); err != nil && !isOther(*err) {
 		return *err
 	}
 	return nil
 }
 
-// Run works until ctx ends. Failures are logged and retried.
+// Run works until ctx ends. Failures are reported and retried.
 func (n *Network) Run(ctx context.Context) error {
 	defer n.table.conn.Close()
 	var (
@@ -86,12 +87,15 @@ func (n *Network) Run(ctx context.Context) error {
 		synced = n.nodes.Synced()
 		group.Go(func() { _ = n.nodes.Run(ctx) }) // its failures go to OnError
 	}
-	for {
+	for wasOther := false; ; {
 		pause := repairPeriod
 		err := n.ensure(ctx, synced == nil)
-		if n.obstacle.Store(&err); err != nil {
+		// Beside another network no pod waits for the bridge, so only the second look is early: it is the one that logs.
+		other := isOther(err)
+		if n.obstacle.Store(&err); err != nil && (!other || !wasOther) {
 			pause = retryPeriod
 		}
+		wasOther = other
 		select {
 		case <-ctx.Done():
 			return nil
@@ -103,47 +107,72 @@ func (n *Network) Run(ctx context.Context) error {
 	}
 }
 
-// ensure makes the machine match, and returns what keeps pods from having a network at all.
-func (n *Network) ensure(ctx context.Context, nodesListed bool) error {
+// ensure makes the machine match, and returns what keeps the bridge from being the pods' network.
+func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
 	own, ips := parseAll(n.node.PodCIDRs(), parsePrefix), parseAll(n.node.IPs(), netip.ParseAddr)
+	defer func() {
+		if !errors.Is(err, errNoCIDR) { // that is a wait, and no failure
+			report(ctx, "CNI configuration", err)
+		}
+	}()
+	// The remedy for an obstacle may be another folder in the runtime's settings.
+	if n.layout.ConfDir == "" || n.Obstacle() != nil {
+		layout, err := cni.Locate(ctx, n.runtime)
+		if err != nil {
+			return err
+		}
+		n.layout = layout
+	}
+	other, err := n.findOther(ctx)
+	if err != nil {
+		return err
+	} else if other == nil {
+		n.onOther(nil)
+	} else if n.onOther(other); !other.hasPods {
+		return errors.Join(other, n.withdraw(ctx))
+	}
 	if len(own) == 0 {
 		return errNoCIDR
 	}
-	link, noUplink := n.uplink.find(ips)
-	n.report(ctx, "forwarding", forward(ctx, own, link.Name))
+	link, err := n.uplink.find(ips)
+	report(ctx, "forwarding", forward(ctx, own, link.Name))
+	n.route(ctx, own, ips, nodesListed)
+	if other != nil {
+		return other
+	} else if err != nil {
+		return err
+	}
+	// The configuration comes last, since it lets pods start.
+	return writeConfig(n.layout, own, link.MTU)
+}
 
+// route keeps the routes to other nodes' pods, and the masquerade of all else.
+func (n *Network) route(ctx context.Context, own []netip.Prefix, ips []netip.Addr, nodesListed bool) {
 	installed, err := installedRoutes()
 	// Until the Nodes are listed, the routes of the last run stand for them.
 	peers := installed
 	if err == nil && nodesListed && n.nodes != nil {
 		peers = peersOf(n.nodes.List(), n.name, own, ips)
-		n.report(ctx, "routes", setRoutes(installed, peers))
+		report(ctx, "routes", setRoutes(installed, peers))
 	} else {
-		n.report(ctx, "routes", err)
+		report(ctx, "routes", err)
 	}
 	if err == nil {
 		cluster := slices.Clone(own)
 		for _, p := range peers {
 			cluster = append(cluster, p.pods)
 		}
-		n.report(ctx, "masquerade", n.table.ensure(ctx, own, cluster))
+		report(ctx, "masquerade", n.table.ensure(ctx, own, cluster))
 	}
-
-	// The configuration comes last, since it lets pods start.
-	if err = noUplink; err == nil {
-		err = n.configure(ctx, own, link.MTU)
-	}
-	n.report(ctx, "CNI configuration", err)
-	return err
 }
 
-func (n *Network) report(ctx context.Context, part string, err error) {
-	if err == nil {
-		delete(n.reported, part)
-	} else if text := fmt.Sprintf("%.1000v", err); ctx.Err() == nil && text != n.reported[part] {
-		n.reported[part] = text
-		slog.Warn("A part of the pod network is not in place; will retry", "part", part, "err", text)
+func report(ctx context.Context, part string, err error) {
+	if err != nil && ctx.Err() != nil {
+		return
+	} else if err != nil {
+		err = fmt.Errorf("%.1000v", err) // each of thousands of routes may have failed
 	}
+	writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "pod network", Object: part}, err)
 }
 
 func parsePrefix(text string) (netip.Prefix, error) {

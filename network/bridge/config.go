@@ -2,7 +2,6 @@ package bridge
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -14,7 +13,7 @@ import (
 	"keelson/network/cni"
 )
 
-const configFile = "10-keelson.conflist"
+const configFile, networkName = "10-keelson.conflist", "keelson"
 
 type plugin struct {
 	Type             string          `json:"type"`
@@ -54,26 +53,8 @@ func config(own []netip.Prefix, mtu int, bandwidth bool) ([]byte, error) {
 		CNIVersion string   `json:"cniVersion"`
 		Name       string   `json:"name"`
 		Plugins    []plugin `json:"plugins"`
-	}{"1.0.0", "keelson", plugins}, "", "  ")
+	}{"1.0.0", networkName, plugins}, "", "  ")
 	return append(text, '\n'), err
-}
-
-func (n *Network) configure(ctx context.Context, own []netip.Prefix, mtu int) (err error) {
-	// The remedy for an obstacle may be another folder in the runtime's settings.
-	if n.layout.ConfDir == "" || n.Obstacle() != nil {
-		if n.layout, err = cni.Locate(ctx, n.runtime); err != nil {
-			return err
-		}
-	}
-	if err := writeConfig(n.layout, own, mtu); err != nil {
-		return err
-	}
-	files, err := n.layout.Files()
-	if len(files) > 0 && filepath.Base(files[0]) != configFile {
-		err = fmt.Errorf("the runtime prefers %s, which comes before %s: remove it", files[0], configFile)
-	}
-	n.report(ctx, "precedence", err)
-	return nil
 }
 
 func writeConfig(layout cni.Layout, own []netip.Prefix, mtu int) error {

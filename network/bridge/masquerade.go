@@ -110,6 +110,16 @@ func (t *table) ensure(ctx context.Context, own, cluster []netip.Prefix) error {
 	return nil
 }
 
+func (t *table) remove(ctx context.Context) error {
+	tx := &nfnl.Transaction{Table: nfnl.Table{Family: unix.NFPROTO_INET, Name: tableName}}
+	t.cluster = nil
+	if exists, _, err := tx.Table.State(ctx); err != nil || !exists {
+		return err
+	}
+	tx.DeleteTable()
+	return t.conn.Commit(ctx, tx)
+}
+
 // isIn reports whether the kernel's table is awake, and has as many rules and elements.
 func (m masquerade) isIn(ctx context.Context, table nfnl.Table) bool {
 	var rules, elements int
