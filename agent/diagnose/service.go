@@ -7,12 +7,12 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
 	"keelson/internal/podspec"
+	"keelson/internal/writes"
 	"keelson/network/service"
 	"keelson/why"
 )
@@ -26,8 +26,12 @@ type serviceFacts struct {
 	mode       string
 	kernel     []service.Listing
 	unreadable error
-	// knocks holds the outcome of a connection to each of some TCP backends.
+	failing    []writes.Failure
+	// knocks holds the outcome of a TCP connection from the node to each of some addresses.
 	knocks map[netip.AddrPort]error
+	client client
+	// drops are the node's settings that may drop forwarded packets.
+	drops []string
 }
 
 type serviceChain struct {
@@ -48,6 +52,8 @@ func explainService(f serviceFacts) why.Report {
 	}
 	c.rules()
 	c.listeners()
+	c.paths()
+	c.Untried = c.untried()
 	if c.Problem != nil {
 		c.Status = "Broken"
 	}
@@ -187,7 +193,13 @@ func (f serviceFacts) differences() (found []string) {
 
 func (c *serviceChain) rules() {
 	var problem *why.Problem
-	if c.unreadable != nil {
+	if len(c.failing) > 0 {
+		first := c.failing[0]
+		problem = &why.Problem{
+			Summary: fmt.Sprintf("a write to the kernel keeps failing: %s, %d times so far", first.Write, first.Tries),
+			Cause:   first.Err.Error(), Remedy: "remove that cause; Keelson keeps trying",
+		}
+	} else if c.unreadable != nil {
 		problem = &why.Problem{Summary: "the kernel's rules cannot be read", Cause: c.unreadable.Error()}
 	} else if found := c.differences(); len(found) > 0 {
 		problem = &why.Problem{
@@ -196,26 +208,4 @@ func (c *serviceChain) rules() {
 		}
 	}
 	c.link("kernel", "mode "+c.mode, problem)
-}
-
-func (c *serviceChain) listeners() {
-	var refused, silent []string
-	for backend, err := range c.knocks {
-		if errors.Is(err, syscall.ECONNREFUSED) {
-			refused = append(refused, fmt.Sprintf("%s refuses connections to port %d", c.nameOf(backend.Addr()), backend.Port()))
-		} else if err != nil {
-			silent = append(silent, fmt.Sprintf("%s does not answer on port %d", c.nameOf(backend.Addr()), backend.Port()))
-		}
-	}
-	slices.Sort(refused)
-	slices.Sort(silent)
-	var problem *why.Problem
-	if len(refused) > 0 {
-		problem = &why.Problem{Summary: "nothing listens on its target port", Cause: some(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
-	} else if len(silent) > 0 {
-		problem = &why.Problem{Summary: "an endpoint cannot be reached from this node", Cause: some(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
-	}
-	if len(c.knocks) > 0 {
-		c.link("target port", fmt.Sprintf("%d of %d tried take a TCP connection", len(c.knocks)-len(refused)-len(silent), len(c.knocks)), problem)
-	}
 }

@@ -1,22 +1,28 @@
 package diagnose
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
+	"keelson/agent/pod"
+	"keelson/internal/netns"
+	"keelson/internal/writes"
 	"keelson/network/service"
 	"keelson/why"
 )
 
 const (
-	// mostKnocks and knockTimeout bound the connections that show whether a Service's backends listen.
-	mostKnocks, knockTimeout = 8, 2 * time.Second
+	knockTimeout = 2 * time.Second
+	// mostClients is how many pods are asked for their network namespace, until one has it.
+	mostClients = 3
 	// kernelTimeout allows for the rules of a large cluster.
 	kernelTimeout = 15 * time.Second
 )
@@ -26,6 +32,8 @@ type Proxy interface {
 	ServiceNames(namespace string) ([]string, error)
 	Service(namespace, name string) (picture service.Picture, served bool, err error)
 	Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error)
+	FailingWrites(namespace, name string) []writes.Failure
+	ForwardingDrops(context.Context, service.Family) []string
 }
 
 // A PodNetwork is the way into the pods' network.
@@ -61,7 +69,8 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 		if err != nil {
 			return nil, err
 		} else if !served {
-			return nil, fmt.Errorf("the proxy has no Service %s/%s: it does not exist, has no cluster IP, or is labelled for another proxy", f.namespace, f.name)
+			return nil, fmt.Errorf("the proxy has no Service %s/%s: it does not exist, is labelled for another proxy, or has no cluster IP. "+
+				"A headless or ExternalName Service is only a name in DNS, which was not tried: look it up from a pod", f.namespace, f.name)
 		}
 		f.Picture = picture
 		if f.mode, f.kernel, f.unreadable = s.Proxy.Kernel(ctx); f.unreadable != nil || len(f.differences()) == 0 {
@@ -73,32 +82,106 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 			f.pods = append(f.pods, d.Pod)
 		}
 	}
-	f.knocks = knock(r.Context(), f.Frontends)
+	f.failing = s.Proxy.FailingWrites(f.namespace, f.name)
+	f.knocks = knock(r.Context(), f.fromNode(), func(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "tcp", to.String())
+	})
+	f.client = s.tryFromPod(r.Context(), f)
+	f.drops = s.forwardingDrops(r.Context(), f)
 	return []why.Report{explainService(f)}, nil
 }
 
-// knock opens and closes a connection to the first TCP backends of each port, and sends nothing.
-func knock(ctx context.Context, frontends []service.Frontend) map[netip.AddrPort]error {
-	var backends []netip.AddrPort
-	for _, f := range frontends {
-		if all := backendsOf(f); f.Protocol == service.TCP && f.Kind == service.ClusterIP {
-			backends = append(backends, all[:min(len(all), mostKnocks)]...)
+// forwardingDrops reads the node's firewall for each family in which no pod got through.
+func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []string) {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	for _, family := range []service.Family{service.IPv4, service.IPv6} {
+		if slices.ContainsFunc(f.toTry(), func(frontend service.Frontend) bool {
+			err, tried := f.client.knocks[addressOf(frontend)]
+			return frontend.Family() == family && (!tried || err != nil ||
+				slices.ContainsFunc(firstBackends(frontend), func(b netip.AddrPort) bool { return f.client.knocks[b] != nil }))
+		}) {
+			drops = append(drops, s.Proxy.ForwardingDrops(ctx, family)...)
 		}
 	}
-	outcomes := make([]error, len(backends))
+	return drops
+}
+
+// tryFromPod connects from the network of one of this node's pods. It runs nothing in the pod.
+func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
+	candidates := clientsFor(s.Dossiers(), f.Picture, f.namespace)
+	for _, d := range candidates[:min(len(candidates), mostClients)] {
+		c := client{name: "pod " + d.Pod.Namespace + "/" + d.Pod.Name}
+		addresses := f.fromPod(ipsOf(d))
+		if len(addresses) == 0 {
+			continue
+		}
+		asking, cancel := context.WithTimeout(ctx, checkTimeout)
+		path, err := s.PodNetwork.Namespace(asking, d.Held.Sandboxes[0].ID)
+		if cancel(); err != nil {
+			continue
+		}
+		c.knocks = knock(ctx, addresses, func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return netns.Dial(ctx, path, to) })
+		// A pod that has gone meanwhile says nothing of the Service.
+		if netns.Do(path, func() error { return nil }) == nil {
+			return c
+		}
+	}
+	return client{}
+}
+
+// clientsFor returns the pods that can stand for a Service's clients, the best first.
+func clientsFor(all []pod.Dossier, picture service.Picture, namespace string) []pod.Dossier {
+	all = slices.DeleteFunc(slices.Clone(all), func(d pod.Dossier) bool {
+		// A pod of another runtime class, such as gVisor, may have a network stack of its own.
+		return d.Ending || d.Gone || d.Pod.Spec.HostNetwork || d.Pod.Spec.RuntimeClassName != nil ||
+			len(d.Held.Sandboxes) == 0 || !d.Held.Sandboxes[0].Ready || len(d.Pod.Status.PodIPs) == 0
+	})
+	rank := func(d pod.Dossier) (rank int) {
+		own := ipsOf(d)
+		if slices.ContainsFunc(picture.Endpoints, func(e service.Endpoint) bool { return slices.Contains(own, e.IP) }) {
+			rank++
+		}
+		// A NetworkPolicy is more likely to keep out another namespace on purpose.
+		if d.Pod.Namespace != namespace {
+			rank += 2
+		}
+		return rank
+	}
+	slices.SortFunc(all, func(a, b pod.Dossier) int {
+		// A second container may be a mesh's, which takes every connection itself.
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(len(a.Pod.Spec.Containers), len(b.Pod.Spec.Containers)), cmp.Compare(a.Pod.Name, b.Pod.Name))
+	})
+	return all
+}
+
+func ipsOf(d pod.Dossier) (ips []netip.Addr) {
+	for _, text := range d.Pod.Status.PodIPs {
+		if ip, err := netip.ParseAddr(text.IP); err == nil {
+			ips = append(ips, ip)
+		}
+	}
+	return ips
+}
+
+// knock opens and closes a connection to each address, and sends nothing.
+func knock(ctx context.Context, addresses []netip.AddrPort, dial func(context.Context, netip.AddrPort) (net.Conn, error)) map[netip.AddrPort]error {
+	ctx, cancel := context.WithTimeout(ctx, knockTimeout)
+	defer cancel()
+	outcomes := make([]error, len(addresses))
 	var knocking sync.WaitGroup
-	for i, backend := range backends {
+	for i, address := range addresses {
 		knocking.Go(func() {
 			var conn net.Conn
-			if conn, outcomes[i] = (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", backend.String()); conn != nil {
+			if conn, outcomes[i] = dial(ctx, address); conn != nil {
 				_ = conn.Close()
 			}
 		})
 	}
 	knocking.Wait()
 	knocks := map[netip.AddrPort]error{}
-	for i, backend := range backends {
-		knocks[backend] = outcomes[i]
+	for i, address := range addresses {
+		knocks[address] = outcomes[i]
 	}
 	return knocks
 }

@@ -4,11 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"sync"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
+
+	"keelson/internal/netns"
 )
 
 // Exemptions remembers exempt network namespaces, for hooks that are installed
@@ -66,37 +67,12 @@ func Exempt(options Options, namespace string) (bool, error) {
 	return true, nil
 }
 
-// cookieOf visits a namespace on a thread that it then brings back. To let the
-// thread die there would not do: the main one cannot, and /proc/self follows it.
 func cookieOf(namespace string) (cookie uint64, err error) {
-	var visit sync.WaitGroup
-	visit.Go(func() {
-		runtime.LockOSThread()
-		var home *os.File
-		if home, err = os.Open("/proc/thread-self/ns/net"); err != nil {
-			runtime.UnlockOSThread()
-			return
-		}
-		defer func() { _ = home.Close() }()
-		if err = enter(namespace); err == nil {
-			cookie, err = namespaceCookie()
-		}
-		if lost := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); lost != nil {
-			err = errors.Join(err, lost)
-			return // still locked, so that no other goroutine runs there
-		}
-		runtime.UnlockOSThread()
-	})
-	visit.Wait()
-	return cookie, err
-}
-
-func enter(namespace string) error {
-	fd, err := unix.Open(namespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
+	err = netns.Do(namespace, func() (err error) {
+		cookie, err = namespaceCookie()
 		return err
-	}
-	return errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
+	})
+	return cookie, err
 }
 
 // namespaceCookie identifies the calling thread's network namespace.

@@ -1,0 +1,178 @@
+package diagnose
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"syscall"
+
+	"keelson/network/service"
+	"keelson/why"
+)
+
+// mostKnocks and mostPorts bound the backends of each port, and the ports, that are tried.
+const mostKnocks, mostPorts = 8, 8
+
+// A client is a pod of this node, with the outcome of a connection from its network to some addresses.
+type client struct {
+	name string
+	// knocks has no address that the pod would reach without leaving its own network.
+	knocks map[netip.AddrPort]error
+}
+
+// toTry returns the frontends that a connection can try: those that send TCP from a cluster IP to a backend.
+func (f serviceFacts) toTry() []service.Frontend {
+	all := slices.DeleteFunc(slices.Clone(f.Frontends), func(f service.Frontend) bool {
+		return f.Kind != service.ClusterIP || f.Protocol != service.TCP || len(f.Backends) == 0
+	})
+	return all[:min(len(all), mostPorts)]
+}
+
+func firstBackends(f service.Frontend) []netip.AddrPort {
+	all := backendsOf(f)
+	return all[:min(len(all), mostKnocks)]
+}
+
+func addressOf(f service.Frontend) netip.AddrPort { return netip.AddrPortFrom(f.IP, f.Port) }
+
+// fromNode returns the addresses to try from the node itself.
+func (f serviceFacts) fromNode() (all []netip.AddrPort) {
+	for _, frontend := range f.toTry() {
+		all = append(append(all, addressOf(frontend)), firstBackends(frontend)...)
+	}
+	return all
+}
+
+// fromPod returns the addresses to try from a pod. Its own prove nothing of the path, and
+// neither does a cluster IP that the socket hook can only turn into its own.
+func (f serviceFacts) fromPod(own []netip.Addr) (all []netip.AddrPort) {
+	for _, frontend := range f.toTry() {
+		if !slices.ContainsFunc(own, func(ip netip.Addr) bool { return service.FamilyOf(ip) == frontend.Family() }) {
+			continue
+		}
+		others := slices.DeleteFunc(firstBackends(frontend), func(b netip.AddrPort) bool { return slices.Contains(own, b.Addr()) })
+		if len(others) > 0 || f.mode != "ebpf" {
+			all = append(append(all, addressOf(frontend)), others...)
+		}
+	}
+	return all
+}
+
+func (f serviceFacts) isClusterIP(address netip.AddrPort) bool {
+	return slices.ContainsFunc(f.toTry(), func(f service.Frontend) bool { return addressOf(f) == address })
+}
+
+// listeners says whether the backends take a connection from the node.
+func (c *serviceChain) listeners() {
+	var refused, silent []string
+	tried := 0
+	for _, backend := range slices.SortedFunc(maps.Keys(c.knocks), netip.AddrPort.Compare) {
+		if c.isClusterIP(backend) {
+			continue
+		}
+		tried++
+		if err := c.knocks[backend]; errors.Is(err, syscall.ECONNREFUSED) {
+			refused = append(refused, fmt.Sprintf("%s refuses connections to port %d", c.nameOf(backend.Addr()), backend.Port()))
+		} else if err != nil {
+			silent = append(silent, fmt.Sprintf("%s does not answer on port %d", c.nameOf(backend.Addr()), backend.Port()))
+		}
+	}
+	var problem *why.Problem
+	if len(refused) > 0 {
+		problem = &why.Problem{Summary: "nothing listens on its target port", Cause: some(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
+	} else if len(silent) > 0 {
+		problem = &why.Problem{Summary: "an endpoint cannot be reached from this node", Cause: some(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
+	}
+	if tried > 0 {
+		c.link("target port", fmt.Sprintf("%d of %d tried take a TCP connection", tried-len(refused)-len(silent), tried), problem)
+	}
+}
+
+// failures words the connections that failed, the Service's own addresses first.
+func (c *serviceChain) failures(knocks map[netip.AddrPort]error) (found []string) {
+	for _, address := range slices.SortedFunc(maps.Keys(knocks), netip.AddrPort.Compare) {
+		if knocks[address] == nil {
+			continue
+		}
+		outcome := "no answer"
+		if errno, ok := errors.AsType[syscall.Errno](knocks[address]); ok {
+			outcome = errno.Error()
+		}
+		if text := fmt.Sprintf("%s: %s", address, outcome); c.isClusterIP(address) {
+			found = slices.Insert(found, 0, text)
+		} else {
+			found = append(found, text)
+		}
+	}
+	return found
+}
+
+// paths says whether the Service answers the node and a pod.
+func (c *serviceChain) paths() {
+	knocks := maps.Clone(c.knocks)
+	maps.DeleteFunc(knocks, func(address netip.AddrPort, _ error) bool { return !c.isClusterIP(address) })
+	if failed := c.failures(knocks); len(failed) > 0 {
+		c.link("from the node", some(failed), &why.Problem{
+			Summary: "its cluster IP does not answer this node", Cause: some(failed),
+			Remedy: "check that the node has a route that covers the cluster IP, and look at its firewall",
+		})
+	} else if len(knocks) > 0 {
+		c.link("from the node", "the cluster IP takes a TCP connection", nil)
+	}
+
+	if failed := c.failures(c.client.knocks); len(failed) > 0 {
+		problem := &why.Problem{
+			Summary: "a pod on this node cannot reach it", Cause: fmt.Sprintf("from %s, %s", c.client.name, some(failed)),
+			Remedy: "look for a NetworkPolicy that applies to that pod or to the Service's, and at the pod network",
+		}
+		if len(c.drops) > 0 {
+			problem.Cause += "; in the way of forwarded packets: " + some(c.drops)
+			problem.Remedy = "let the node forward the pods' traffic, as with `iptables -I FORWARD -s POD_CIDR -j ACCEPT`; if it does, " + problem.Remedy
+		}
+		c.link("from a pod", problem.Cause, problem)
+	} else if tried := len(c.client.knocks); tried > 0 {
+		c.link("from a pod", fmt.Sprintf("%s reaches %d of %[2]d addresses tried", c.client.name, tried), nil)
+	}
+}
+
+// untried lists what could be in a client's way, and that no connection has tested.
+func (c *serviceChain) untried() (all []string) {
+	var ports, outside []string
+	var podPath bool
+	unreached := map[netip.AddrPort]bool{}
+	for _, f := range c.Frontends {
+		_, tried := c.knocks[addressOf(f)]
+		switch {
+		case f.Kind != service.ClusterIP:
+			outside = append(outside, fmt.Sprint(f.Kind, " ", f.Address))
+		case f.Protocol != service.TCP || !tried:
+			ports = append(ports, fmt.Sprint(f.Port, "/", strings.ToUpper(f.Protocol.String())))
+		default:
+			_, tried := c.client.knocks[addressOf(f)]
+			podPath = podPath || !tried
+			for _, backend := range backendsOf(f)[len(firstBackends(f)):] {
+				unreached[backend] = true
+			}
+		}
+	}
+	if podPath {
+		text := "the path from a pod, since this node has no pod to try it from"
+		if len(c.drops) > 0 {
+			text += "; in the way of forwarded packets: " + some(c.drops)
+		}
+		all = append(all, text)
+	}
+	if slices.Sort(ports); len(ports) > 0 {
+		all = append(all, "port "+some(slices.Compact(ports)))
+	}
+	if len(unreached) > 0 {
+		all = append(all, fmt.Sprintf("%d more backends", len(unreached)))
+	}
+	if len(outside) > 0 {
+		all = append(all, "the path from outside to "+some(outside))
+	}
+	return all
+}
