@@ -18,7 +18,7 @@ const (
 	// stride is how many bits one chain decides, so it has at most sixteen branches.
 	stride = 4
 	// maxDepth keeps the longest path within the sixteen chains that nf_tables allows.
-	maxDepth = 6
+	maxDepth = 8
 )
 
 // A key orders addresses by their bits: the IP, the protocol and then the port.

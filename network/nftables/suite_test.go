@@ -61,3 +61,9 @@ func TestAffinityOutlivesARestartButNotItsBackend(t *testing.T) {
 		}
 	}
 }
+
+func TestTheFirstReleasesTableIsReplacedInPlace(t *testing.T) {
+	if dataplanetest.InNode(t) {
+		suite().Upgrade(t, func() { dataplanetest.Run(t, "", "nft", "-f", "testdata/first-release.nft") })
+	}
+}
