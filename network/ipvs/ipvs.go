@@ -42,6 +42,8 @@ type state struct {
 	users map[netip.Addr]int
 	// virtuals are the virtual servers in the kernel, and draining those with a server of weight 0.
 	virtuals, draining map[service.Address]bool
+	// unchecked are the virtual servers that Check has yet to come to in this round.
+	unchecked []service.Address
 }
 
 // New prepares the back end, and changes nothing.
@@ -168,8 +170,11 @@ func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, remo
 	return d.settle(d.state.update(ctx, changed, removed))
 }
 
-// Check looks at the table, the addresses and one virtual server. It also
-// deletes the real servers that have finished draining.
+// checkedAtOnce bounds the cost of a Check. IPVS tells of no change, so its servers are looked at in turn.
+const checkedAtOnce = 8
+
+// Check looks at the table, the addresses and the next few virtual servers, whose real
+// servers it puts back. It also deletes the real servers that have finished draining.
 func (d *Dataplane) Check(ctx context.Context) error {
 	s := d.state
 	if s == nil {
@@ -178,13 +183,18 @@ func (d *Dataplane) Check(ctx context.Context) error {
 	if err := errors.Join(s.front.Check(ctx), s.checkAddresses()); err != nil {
 		return d.settle(err)
 	}
-	for virtual := range s.virtuals {
+	if len(s.unchecked) == 0 {
+		s.unchecked = slices.Collect(maps.Keys(s.virtuals))
+	}
+	turn := s.unchecked[:min(len(s.unchecked), checkedAtOnce)]
+	s.unchecked = s.unchecked[len(turn):]
+	turn = slices.DeleteFunc(turn, func(virtual service.Address) bool { return !s.virtuals[virtual] })
+	for _, virtual := range turn {
 		if there, err := s.kernel.hasService(virtual); !there {
 			return d.settle(cmp.Or(err, fmt.Errorf("IPVS service %s was deleted", virtual)))
 		}
-		break
 	}
-	for _, virtual := range slices.Collect(maps.Keys(s.draining)) {
+	for _, virtual := range slices.Concat(turn, slices.Collect(maps.Keys(s.draining))) {
 		if err := s.sync(virtual, true); err != nil {
 			return d.settle(err)
 		}

@@ -2,6 +2,8 @@ package ipvs
 
 import (
 	"errors"
+	"fmt"
+	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -190,4 +192,23 @@ func TestRemovalSparesOthersServices(t *testing.T) {
 	stock()
 	must(t, d.Cleanup(t.Context()))
 	wantIn(t, run(t, "ipvsadm --save -n")+run(t, "ip link")+run(t, "nft list tables"), "10.96.0.9", linkName, "!keelson")
+}
+
+func TestCheckComesToEveryServer(t *testing.T) {
+	if !inNode(t) {
+		return
+	}
+	var all []service.Frontend
+	for i := range 2 * checkedAtOnce {
+		all = append(all, web(service.ClusterIP, fmt.Sprintf("10.96.0.%d:80", 1+i)))
+	}
+	d := New(dataplanetest.Settings())
+	must(t, d.Replace(t.Context(), all))
+	run(t, "ipvsadm -d -t 10.96.0.7:80 -r 10.1.0.3:8080")
+	must(t, errors.Join(d.Check(t.Context()), d.Check(t.Context())))
+	wantIn(t, run(t, "ipvsadm --save -n"), "-t 10.96.0.7:80 -r 10.1.0.3:8080")
+	run(t, "ipvsadm -D -t 10.96.0.9:80")
+	if d.Check(t.Context()) == nil && d.Check(t.Context()) == nil {
+		t.Error("a round of checks passed without a virtual server")
+	}
 }
