@@ -2,11 +2,13 @@ package cluster
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -203,4 +205,24 @@ func TestStaticPodGetsTheAPIServersDefaults(t *testing.T) {
 	if diff := cmp.Diff(byServer.Spec, byNode.Spec); diff != "" {
 		t.Errorf("the defaults differ (-server +node):\n%s", diff)
 	}
+}
+
+func TestATakeoverReplacesJustTheStaticPodWhoseManifestWasEditedInBetween(t *testing.T) {
+	f := serial(t)
+	f.StopAgent(node1, syscall.SIGTERM)
+	f.Must(node1.Start(f.Ctx, lab.Agent{Kind: lab.Stock, NoProxy: true}))
+	edited, rewritten := f.manifestFile(node1, "", ""), f.manifestFile(node1, "same-", "")
+	same := strings.Replace(f.manifest("1"), "name: web", "name: same", 1)
+	f.save(edited, f.manifest("1"))
+	f.save(rewritten, same)
+	f.awaitMirror(node1, "1")
+	before := f.Await("same-"+node1.Name, "is Ready", labtest.IsReady)
+	f.StopAgent(node1, syscall.SIGTERM)
+	f.save(edited, f.manifest("2"))
+	f.save(rewritten, same)
+	f.StartAgent(node1)
+	mirror := f.awaitMirror(node1, "2")
+	f.AssertUndisturbed(before)
+	f.Must(errors.Join(os.Remove(edited), os.Remove(rewritten)))
+	f.awaitMirrorGone(node1, mirror)
 }
