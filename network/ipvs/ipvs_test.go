@@ -3,7 +3,6 @@ package ipvs
 import (
 	"errors"
 	"fmt"
-	"errors"
 	"net"
 	"net/netip"
 	"os"
