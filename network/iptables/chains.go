@@ -36,8 +36,7 @@ const (
 // externalMasqChain leads to KUBE-MARK-MASQ. Its first rule counts the connections to NodePorts on localhost.
 const externalMasqChain = "KEELSON-MARK-MASQ"
 
-// translatedChain accepts, in IPVS mode, the connections that go around IPVS. Its hook
-// comes last in FORWARD, so that it overrules the policy and no network policy's rule.
+// translatedChain accepts, in IPVS mode, the connections that go around IPVS.
 const translatedChain = "KEELSON-TRANSLATED"
 
 // toHairpins is the first rule of KUBE-POSTROUTING, and the last of KUBE-FORWARD.

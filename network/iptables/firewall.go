@@ -125,8 +125,11 @@ func (f *firewall) write(ctx context.Context, tool *xtables.Tool) error {
 	if f.ipvs || canDrop(kernel, "INPUT") || canDrop(kernel, "FORWARD") {
 		chains = f.chains(tool.Family)
 	}
-	hooks := append(filterHooks(), hook{"FORWARD", "-m conntrack --ctstate DNAT ", "translated service traffic", translatedChain})
+	hooks := append([]hook{{"FORWARD", "-m conntrack --ctstate DNAT ", "translated service traffic", translatedChain}}, filterHooks()...)
 	t := newTable("filter", slices.DeleteFunc(hooks, func(h hook) bool { return chains[h.to] == nil }))
+	// What kube-proxy lacks in the same mode must overrule only the default, and no network
+	// policy's rule. A hook that is there from an earlier mode keeps its place.
+	t.comesLast = func(h hook) bool { return !f.ipvs || h.to == translatedChain }
 	for chain, rules := range chains {
 		t.set(chain, rules)
 	}

@@ -101,6 +101,17 @@ func TestAcceptRulesFollowTheFirewallAndThePorts(t *testing.T) {
 	})
 }
 
+func TestNewAcceptRulesOverruleOnlyTheDefault(t *testing.T) {
+	onEachVariant(t, func(t *testing.T, n node) {
+		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
+		_, nodePort, _ := exposed(t)
+		n.restore(t, "*filter\n-A FORWARD -s 10.100.0.3 -j DROP\n-A FORWARD -j REJECT\nCOMMIT\n")
+		must(t, iptables.WithFirewall(nftables.New(settings), settings, n.variant, false).Replace(t.Context(), []service.Frontend{nodePort}))
+		network.Outside.Reaches(t, nodePort.Address, network.A)
+		network.Stranger.IsIgnored(t, nodePort.Address)
+	})
+}
+
 // Under kube-proxy, IPVS serves these too, and their requests never meet the FORWARD chain.
 func TestWhatGoesAroundIPVSPassesAClosedFirewall(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {

@@ -9,10 +9,12 @@ import (
 // A table is what one kernel table should hold, and which of its chains have
 // yet to be written. A chain's text is not kept once it is written.
 type table struct {
-	name    string
-	hooks   []hook
-	written map[string]outline
-	staged  map[string][]string // whole chains; nil deletes one
+	name  string
+	hooks []hook
+	// comesLast, if set, says which hooks go after others' rules and not before.
+	comesLast func(hook) bool
+	written   map[string]outline
+	staged    map[string][]string // whole chains; nil deletes one
 	// total counts the rules in written, and last those that the last sync wrote.
 	total, last int
 }
@@ -68,8 +70,8 @@ func (t *table) replace(kernel *xtables.Table, obsolete func(chain string) bool)
 	for _, h := range t.hooks {
 		switch {
 		case kernel.Leads(h.from, h.to):
-		case h.to == translatedChain:
-			tx.Append(h.from, h.rule())
+		case t.comesLast != nil && t.comesLast(h):
+			tx.Append(kernel, h.from, h.rule())
 		default:
 			tx.Prepend(h.from, h.rule())
 		}

@@ -79,7 +79,7 @@ func (t *Tool) deleteByHandle(ctx context.Context, rules map[string][]Jump) erro
 func describe(family service.Family, rule nfnl.StoredRule) string {
 	var words, target string
 	var loaded func(value nfnl.Attributes) string // words a comparison with the field that was just loaded
-	sum := fnv.New64a()
+	sum, matches := fnv.New64a(), false
 	for name, data := range rule.Expressions() {
 		field := loaded
 		loaded = nil
@@ -108,7 +108,11 @@ func describe(family service.Family, rule nfnl.StoredRule) string {
 		case "target":
 			target = targetWords(family, data.Find(unix.NFTA_TARGET_NAME).String(), data.Find(unix.NFTA_TARGET_INFO))
 		}
+		matches = matches || name != "immediate" && name != "target"
 		_, _ = sum.Write(data) // it cannot fail
+	}
+	if !matches && target != "" {
+		return target[1:]
 	}
 	return fmt.Sprintf("%x%s%s", sum.Sum64(), words, target)
 }

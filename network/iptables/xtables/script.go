@@ -1,6 +1,9 @@
 package xtables
 
-import "bytes"
+import (
+	"bytes"
+	"strconv"
+)
 
 // A Script is input for iptables-restore: transactions that are applied in order.
 type Script struct {
@@ -35,8 +38,14 @@ func (t *Transaction) Delete(chain string) {
 // Prepend puts a rule first in a chain.
 func (t *Transaction) Prepend(chain, rule string) { line(&t.rules, "-I ", chain, " ", rule) }
 
-// Append puts a rule last in a chain.
-func (t *Transaction) Append(chain, rule string) { line(&t.rules, "-A ", chain, " ", rule) }
+// Append puts a rule last in a built-in chain, or just before one that lets no packet go further.
+func (t *Transaction) Append(kernel *Table, chain, rule string) {
+	if end := kernel.ends[chain]; end > 0 {
+		line(&t.rules, "-I ", chain, " ", strconv.Itoa(end), " ", rule)
+	} else {
+		line(&t.rules, "-A ", chain, " ", rule)
+	}
+}
 
 // DeleteJump removes a rule that was read from a built-in chain.
 func (t *Transaction) DeleteJump(j Jump) {

@@ -15,6 +15,8 @@ type Table struct {
 	// Drops has the built-in chains whose policy is DROP, and Lengths counts each built-in chain's rules.
 	Drops   map[string]bool
 	Lengths map[string]int
+	// ends has the number of the rule, if any, at which a built-in chain drops or rejects all that is left.
+	ends map[string]int
 }
 
 // A Jump is a rule in chain From that leads to chain To.
@@ -27,7 +29,7 @@ type Jump struct {
 }
 
 func newTable() *Table {
-	return &Table{Chains: map[string]Digest{}, Drops: map[string]bool{}, Lengths: map[string]int{}}
+	return &Table{Chains: map[string]Digest{}, Drops: map[string]bool{}, Lengths: map[string]int{}, ends: map[string]int{}}
 }
 
 func (t *Table) add(e entry) {
@@ -43,6 +45,9 @@ func (t *Table) add(e entry) {
 	if IsBuiltIn(e.chain) {
 		jump.Rule, jump.handle = e.rule, e.handle
 		t.Lengths[e.chain]++
+		if t.ends[e.chain] == 0 && strings.HasPrefix(e.rule, "-j ") && (target == "DROP" || target == "REJECT") {
+			t.ends[e.chain] = t.Lengths[e.chain]
+		}
 	}
 	if _, isChain := t.Chains[target]; isChain {
 		t.Jumps = append(t.Jumps, jump)
