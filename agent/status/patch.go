@@ -27,6 +27,10 @@ func patches(stored, update *v1.Pod) ([]patch, error) {
 	if from.Phase != to.Phase {
 		rest.Status.Phase, rest.Status.Reason, rest.Status.Message = from.Phase, from.Reason, from.Message
 	}
+	if len(to.Conditions) == 0 {
+		// A patch that empties the list would also drop what others have added since.
+		rest.Status.Conditions = from.Conditions
+	}
 	data, err := kube.StrategicPatch(stored, &rest)
 	all := []patch{{types.StrategicMergePatchType, data}}
 	if err != nil || from.Phase == to.Phase {
