@@ -10,8 +10,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletapis "k8s.io/kubelet/pkg/apis"
-
-	"keelson/internal/version"
 )
 
 const (
@@ -83,7 +81,7 @@ func (s settings) describe(before *v1.Node, f facts, now time.Time) *v1.Node {
 		MachineID: m.machineID, SystemUUID: m.systemUUID, BootID: m.bootID,
 		KernelVersion: m.kernel, OSImage: m.osImage,
 		OperatingSystem: runtime.GOOS, Architecture: runtime.GOARCH,
-		KubeletVersion:          version.String(),
+		KubeletVersion:          s.cfg.Version,
 		ContainerRuntimeVersion: status.NodeInfo.ContainerRuntimeVersion,
 	}
 	if m.swap > 0 {
