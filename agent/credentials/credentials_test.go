@@ -117,6 +117,19 @@ func TestAnEmbeddedCertificateIsStoredRotatedAndCanBeReplaced(t *testing.T) {
 	})
 }
 
+func TestExpiredCertificatesDoNotPileUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg, api := testConfig(t), newCluster(t)
+		saveKubeconfig(t, cfg.Kubeconfig, api.embedded(t, "n1", time.Now()))
+		c := start(t, cfg, api)
+		pass(5 * life)
+		dated, err := filepath.Glob(filepath.Join(cfg.CertDir, "kubelet-client-2*.pem"))
+		if err != nil || len(dated) != 2 || expired(presented(t, c)) {
+			t.Errorf("the files are %q (%v), want the one in use and the one before", dated, err)
+		}
+	})
+}
+
 func TestASharedCertificateIsExchangedOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		cfg, api := testConfig(t), newCluster(t)

@@ -50,7 +50,22 @@ func (s store) save(certPEM, keyPEM []byte) error {
 	if err := os.Symlink(dated, link); err != nil {
 		return err
 	}
-	return os.Rename(link, s.current())
+	if err := os.Rename(link, s.current()); err != nil {
+		return err
+	}
+	s.removeExpired(dated)
+	return nil
+}
+
+// removeExpired spares the certificates that still hold, since a kubeconfig may name one.
+// What cannot be removed now is tried again at the next renewal.
+func (s store) removeExpired(current string) {
+	paths, _ := filepath.Glob(filepath.Join(filepath.Dir(current), s.name+"-[0-9]*.pem"))
+	for _, path := range paths {
+		if pair, err := ReadPair(&reload.Files{}, path, path); err == nil && path != current && expired(pair.Leaf) {
+			_ = os.Remove(path)
+		}
+	}
 }
 
 // ReadPair loads a certificate and its key, which may be in one file.
