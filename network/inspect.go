@@ -61,7 +61,8 @@ func (p *Proxy) FailingWrites(namespace, name string) []writes.Failure {
 	}
 	return slices.DeleteFunc(w.failures.List(), func(f writes.Failure) bool {
 		ownPort := f.Kind == health.WriteKind && strings.HasPrefix(f.Object, namespace+"/"+name+" ")
-		return !ownPort && f.Kind != rulesKind && f.Kind != repairKind && f.Kind != leftoversKind
+		// The back ends have kinds of their own, and all such name Services.
+		return !ownPort && (f.Target != writes.Kernel || !strings.Contains(f.Kind, "Service"))
 	})
 }
 

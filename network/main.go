@@ -26,7 +26,7 @@ func Main(ctx context.Context, args []string) error {
 		_, err = fmt.Print("Usage: keelson proxy [flags]\n\nRun the proxy half alone, in place of kube-proxy.\n\n", config.Usage())
 		return err
 	case command.Version:
-		_, err = fmt.Println("Kubernetes", version.String())
+		_, err = fmt.Println(command.VersionLine)
 		return err
 	case command.WriteConfigTo != "":
 		return command.Write(command.WriteConfigTo)

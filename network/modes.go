@@ -48,17 +48,9 @@ func modes() []mode {
 		open:      func(s service.Settings) service.Dataplane { return tableAlone{nftables.New(s)} },
 		supported: nftables.Supported,
 	}, {
-		name: "iptables",
-		open: func(s service.Settings) service.Dataplane { return iptables.New(s, xtables.System) },
-		supported: func(ctx context.Context) error {
-			_, err := xtables.Find(ctx, service.IPv4, xtables.System)
-			if errors.Is(err, xtables.ErrAbsent) {
-				if _, lack := xtables.Find(ctx, service.IPv6, xtables.System); lack == nil {
-					return nil
-				}
-			}
-			return err
-		},
+		name:      "iptables",
+		open:      func(s service.Settings) service.Dataplane { return iptables.New(s, xtables.System) },
+		supported: func(ctx context.Context) error { return iptables.Supported(ctx, xtables.System) },
 	}, {
 		// Last, since kube-proxy's IP sets can go only after its iptables rules.
 		name:      "ipvs",
@@ -102,6 +94,16 @@ func (t tableAlone) List(ctx context.Context) ([]service.Listing, error) {
 		return nil, nil
 	}
 	return t.Dataplane.List(ctx)
+}
+
+// withFirewall returns the mode as it serves: its traffic is also let through iptables' filter table.
+func (m mode) withFirewall() mode {
+	if open := m.open; m.name != "iptables" {
+		m.open = func(s service.Settings) service.Dataplane {
+			return iptables.WithFirewall(open(s), s, xtables.System, m.name == "ipvs")
+		}
+	}
+	return m
 }
 
 // listRules lists what a mode does to packets, whether or not there is a socket hook besides.
@@ -178,6 +180,11 @@ func isPassing(err error) bool {
 func removeLeftovers(ctx context.Context, active mode) error {
 	var failures []error
 	for _, m := range modes() {
+		if m.name == "iptables" && active.name != "" && active.name != m.name {
+			// The active mode keeps rules of its own in the filter table.
+			failures = append(failures, iptables.RemoveServices(ctx, xtables.System))
+			continue
+		}
 		dataplane := m.open(service.Settings{})
 		if m.name != active.name && !slices.Contains(active.builtOn, m.name) {
 			failures = append(failures, dataplane.Cleanup(ctx))

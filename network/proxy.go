@@ -171,7 +171,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	flows := conntrack.NewCleaner(metrics.cleaned)
 	events, inPlace := newConflictEvents(p.options.NodeName, cluster.conflictLasts), make(chan struct{})
 	loop := &syncer{
-		mode: active, config: p.config, cluster: cluster, metrics: metrics,
+		mode: active.withFirewall(), config: p.config, cluster: cluster, metrics: metrics,
 		status: status, nodePorts: health.NewNodePorts(status), flows: flows, work: &p.work,
 		onFirstSync:     func() { close(inPlace) },
 		removeLeftovers: func(ctx context.Context) error { return removeLeftovers(ctx, active) },

@@ -111,7 +111,7 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	err := s.dataplane.Check(ctx)
 	done()
 	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
-	if s.reportOutage(ctx, err) {
+	if s.reportOutage(err) {
 		err = nil
 	}
 	// Damage at one check after another means that the repair does not hold.
@@ -196,7 +196,7 @@ func (s *syncer) sync(ctx context.Context) error {
 		return nil
 	}
 	if s.inStep {
-		err := s.reportRefused(ctx, s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
+		err := s.reportRefused(s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
 		if err == nil {
 			s.nodePorts.Update(ctx, change.Changed, change.Removed)
 			s.flows.Update(change.Changed, change.Removed)
@@ -211,12 +211,9 @@ func (s *syncer) sync(ctx context.Context) error {
 		slog.Warn("Cannot apply a change to Service rules; writing them all", "err", err)
 	}
 
-	if s.metrics.down != 0 {
-		writes.Report(ctx, toKernel(rulesKind, s.metrics.down.String()), nil)
-	}
 	s.metrics.down = 0 // until the back end says otherwise
 	whole := service.Change{Changed: s.cluster.all()}
-	if err := s.reportRefused(ctx, s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
+	if err := s.reportRefused(s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
 		s.metrics.failed(whole, true)
 		return err
 	}
@@ -243,7 +240,7 @@ func (s *syncer) settleConflicts(ctx context.Context, conflicts []service.Confli
 
 // reportRefused logs the frontends that a back end left out, which is no failure
 // of the rest. It returns any other error.
-func (s *syncer) reportRefused(ctx context.Context, err error, frontends []service.Frontend) error {
+func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 	refused, ok := errors.AsType[service.Refused](err)
 	if !ok {
 		return err
@@ -251,21 +248,20 @@ func (s *syncer) reportRefused(ctx context.Context, err error, frontends []servi
 	counted := false
 	for _, f := range frontends {
 		if why := refused[f.Address]; why != nil {
-			counted = counted || s.reportOutage(ctx, why)
+			counted = counted || s.reportOutage(why)
 			slog.Warn("Part of a Service is not served", "service", f.Service, "address", f.String(), "err", why)
 		}
 	}
 	return nil
 }
 
-// reportOutage counts an error as a family's failure if it is one. The node stays
-// healthy: it serves its primary family, and a restart would not cure the other.
-func (s *syncer) reportOutage(ctx context.Context, err error) bool {
+// reportOutage counts an error as a family's failure if it is one. The back end reports the write.
+// The node stays healthy: it serves its primary family, and a restart would not cure the other.
+func (s *syncer) reportOutage(err error) bool {
 	outage, ok := errors.AsType[service.Outage](err)
 	if !ok {
 		return false
 	}
 	s.metrics.outage(outage.Family)
-	writes.Report(ctx, toKernel(rulesKind, outage.Family.String()), outage)
 	return true
 }

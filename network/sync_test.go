@@ -293,8 +293,8 @@ func TestACheckThatHangsFailsLivez(t *testing.T) {
 	})
 }
 
-func TestAnOutageOfOneFamilyIsReportedAndLeavesTheNodeHealthy(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+func TestAnOutageOfOneFamilyIsCountedAndLeavesTheNodeHealthy(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
 		kernel.with(func(s *kernelState) { s.outage = service.Outage{Family: service.IPv6, Err: errors.New("broken")} })
 		c.onNode(nil, testNode())
 		c.onService(nil, plainService("six", "fd00::1"))
@@ -304,9 +304,6 @@ func TestAnOutageOfOneFamilyIsReportedAndLeavesTheNodeHealthy(t *testing.T) {
 		kernel.has(t, 1, "a", "b")
 		if got := c.status.Healthz(httptest.NewRecorder()); got != http.StatusOK {
 			t.Errorf("/healthz gave %d", got)
-		}
-		if lines := strings.Count(log.String(), "keeps failing"); lines != 1 {
-			t.Errorf("%d lines about it, want 1", lines)
 		}
 		if !c.metrics.failures.DeleteLabelValues("IPv6") || c.metrics.lastSync.DeleteLabelValues("IPv6") || !c.metrics.lastSync.DeleteLabelValues("IPv4") {
 			t.Error("the metrics do not show IPv6 as failing and IPv4 as up to date")
