@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -20,6 +21,7 @@ import (
 // serviceFacts are all the links of one Service's chain, as this node sees them.
 type serviceFacts struct {
 	namespace, name string
+	asked           time.Time
 	service.Picture
 	// pods are this node's, in the Service's namespace.
 	pods       []*v1.Pod
@@ -50,6 +52,7 @@ func explainService(f serviceFacts) why.Report {
 			c.frontend(frontend)
 		}
 	}
+	c.Report = withFailingWrites(c.Report, f.failing, f.asked)
 	c.rules()
 	c.listeners()
 	c.paths()
@@ -193,13 +196,7 @@ func (f serviceFacts) differences() (found []string) {
 
 func (c *serviceChain) rules() {
 	var problem *why.Problem
-	if len(c.failing) > 0 {
-		first := c.failing[0]
-		problem = &why.Problem{
-			Summary: fmt.Sprintf("a write to the kernel keeps failing: %s, %d times so far", first.Write, first.Tries),
-			Cause:   first.Err.Error(), Remedy: "remove that cause; Keelson keeps trying",
-		}
-	} else if c.unreadable != nil {
+	if c.unreadable != nil {
 		problem = &why.Problem{Summary: "the kernel's rules cannot be read", Cause: c.unreadable.Error()}
 	} else if found := c.differences(); len(found) > 0 {
 		problem = &why.Problem{

@@ -59,7 +59,7 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 	if s.Proxy == nil {
 		return nil, errNoProxy
 	}
-	f := serviceFacts{namespace: r.PathValue("namespace"), name: r.PathValue("name")}
+	f := serviceFacts{namespace: r.PathValue("namespace"), name: r.PathValue("name"), asked: time.Now()}
 	ctx, cancel := context.WithTimeout(r.Context(), kernelTimeout)
 	defer cancel()
 	// A change may be on its way to the kernel, so only a difference that lasts counts.
@@ -148,9 +148,10 @@ func clientsFor(all []pod.Dossier, picture service.Picture, namespace string) []
 		}
 		return rank
 	}
+	// A second container may be a mesh's, which takes every connection itself.
+	containers := func(d pod.Dossier) int { return len(d.Pod.Spec.Containers) + len(d.Pod.Spec.InitContainers) }
 	slices.SortFunc(all, func(a, b pod.Dossier) int {
-		// A second container may be a mesh's, which takes every connection itself.
-		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(len(a.Pod.Spec.Containers), len(b.Pod.Spec.Containers)), cmp.Compare(a.Pod.Name, b.Pod.Name))
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(containers(a), containers(b)), cmp.Compare(a.Pod.Name, b.Pod.Name))
 	})
 	return all
 }

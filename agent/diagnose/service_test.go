@@ -47,7 +47,7 @@ func TestAServiceGetsAnAllClearOnlyForWhatWasTried(t *testing.T) {
 		}, client: "10.244.1.9", untried: "3 more backends"},
 		"a failing write": {edit: func(f *serviceFacts) {
 			f.failing = []writes.Failure{{Write: writes.Write{Kind: "Service rules"}, Err: errors.New("no space left")}}
-		}, client: "10.244.1.9", step: "kernel", words: "no space left"},
+		}, client: "10.244.1.9", step: "write Service rules", words: "no space left"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := serviceFacts{

@@ -61,7 +61,7 @@ func TestARuleWriteThatKeepsFailingIsVisible(t *testing.T) {
 	f.eventually("a metric", metricsHave(`keelson_failing_writes{kind="Service rules",target="kernel"} 1`))
 	f.eventually("`why` to name the write, after several tries", func() error {
 		text := f.on(node, keelson, "why", "-n", namespace, "service/"+s.name)
-		_, rest, _ := strings.Cut(text, "keeps failing: Service rules, ")
+		_, rest, _ := strings.Cut(text, "a write to the kernel has failed ")
 		return labtest.Want(strings.Contains(text, cause) && rest != "" && !strings.HasPrefix(rest, "2 ") && !strings.HasPrefix(rest, "3 "), "it says %s", text)
 	})
 	lines := strings.Count(labtest.AgentLog(node)[before:], `write="Service rules"`)
