@@ -60,16 +60,13 @@ func visit(namespace string, call func(leave func() error) error) (err error) {
 	return err
 }
 
-// ErrNotEntered says that a namespace cannot be entered.
-var ErrNotEntered = errors.New("cannot enter the network namespace")
-
 func enter(namespace string) error {
 	fd, err := unix.Open(namespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err == nil {
 		err = errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
 	}
 	if err != nil {
-		return fmt.Errorf("%w: %w", ErrNotEntered, err)
+		return fmt.Errorf("enter the network namespace: %w", err)
 	}
 	return nil
 }

@@ -6,12 +6,12 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/netns"
 	"keelson/network/dataplanetest"
 	"keelson/network/service"
 )
@@ -73,19 +73,16 @@ func (d onOneMachine) Replace(ctx context.Context, all []service.Frontend) error
 func namespaceWith(t *testing.T, ip netip.Addr) string {
 	paths, err := filepath.Glob("/proc/self/fd/*")
 	must(t, err)
-	found := make(chan string)
-	go func() {
-		runtime.LockOSThread() // for good, so that the thread ends here
-		for _, path := range paths {
-			if target, _ := os.Readlink(path); strings.HasPrefix(target, "net:") && enter(path) == nil {
-				if socket, err := net.ListenUDP("udp", &net.UDPAddr{IP: ip.AsSlice()}); err == nil {
-					_ = socket.Close()
-					found <- path
-					return
-				}
+	for _, path := range paths {
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "net:") && netns.Do(path, func() error {
+			socket, err := net.ListenUDP("udp", &net.UDPAddr{IP: ip.AsSlice()})
+			if err != nil {
+				return err
 			}
+			return socket.Close()
+		}) == nil {
+			return path
 		}
-		found <- ""
-	}()
-	return <-found
+	}
+	return ""
 }
