@@ -28,7 +28,10 @@ func (a *Agent) handlePlugins(kind string, handler plugins.Handler) {
 
 // wireStorage follows wireDevices, whose plugins share its registry.
 func (a *Agent) wireStorage() error {
-	mounts := volumes.New(a.cfg.RootDir, a.objects, a.node.Current)
+	mounts := volumes.New(a.cfg.RootDir, a.objects, a.node.Current, a.pods.pool)
+	if a.pods.machine.Spec.Host.SELinux {
+		mounts.WithSELinux()
+	}
 	mounts.OnEvent(func(pod *v1.Pod, kind, reason, message string) {
 		a.events.Event(podspec.Reference(pod, ""), kind, reason, message)
 	})
@@ -46,7 +49,7 @@ func (a *Agent) wireStorage() error {
 		a.handlePlugins(registration.CSIPlugin, drivers)
 		a.parts = append(a.parts, func(ctx context.Context) error { return drivers.Run(ctx, a.pods.pool.Settled()) })
 	}
-	a.parts = append(a.parts, func(ctx context.Context) error {
+	a.parts = append(a.parts, mounts.Run, func(ctx context.Context) error {
 		return plugins.New(filepath.Join(a.cfg.RootDir, "plugins_registry"), a.pluginHandlers).Run(ctx)
 	})
 	return a.metrics.Register(mounts)

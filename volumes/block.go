@@ -30,8 +30,8 @@ func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*prepared, e
 	if err := os.Symlink(device, link); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
-	ready := &prepared{name: pv.Name, path: link, device: true}
-	return ready, disk.BindFile(device, v.layout.localDevice(uid, pv.Name))
+	bind := v.layout.localDevice(uid, pv.Name)
+	return &prepared{name: pv.Name, path: link, device: true, mounts: []string{bind}, entries: []string{link}}, disk.BindFile(device, bind)
 }
 
 // unmapLocal undoes mapLocal.

@@ -17,6 +17,7 @@ import (
 
 	"keelson/internal/safepath"
 	"keelson/volumes/csi"
+	"keelson/volumes/internal/disk"
 )
 
 const (
@@ -25,11 +26,38 @@ const (
 	claimProtection = "kubernetes.io/pvc-protection"
 )
 
+// A binding is a claim with its PersistentVolume.
+type binding struct {
+	claim *v1.PersistentVolumeClaim
+	pv    *v1.PersistentVolume
+}
+
+// setUpClaim needs the API only for a volume that the pod does not have yet.
 func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) {
-	claim, pv, err := v.boundVolume(ctx, r.pod, r.volume)
-	if err != nil {
-		return nil, err
+	if r.before != nil && r.before.binding != nil {
+		return v.setUpBinding(ctx, r, r.before.binding.claim, r.before.binding.pv)
 	}
+	path := v.layout.pod(r.pod.UID, claimsDir, r.volume.Name)
+	recorded := recordedClaim(path)
+	claim, pv, err := v.boundVolume(ctx, r.pod, r.volume)
+	switch {
+	case err != nil && (recorded == nil || ctx.Err() != nil):
+		return nil, err
+	case err != nil:
+		if r.before == nil {
+			v.warn(r.pod, "FailedMount", fmt.Sprintf("check volume %q, which stays mounted: %v", r.volume.Name, err))
+		}
+		return recorded, nil
+	case recorded == nil:
+		// A record from before a reboot must not vouch for a set-up that is cut short.
+		if err := disk.Remove(path); err != nil {
+			return nil, err
+		}
+	}
+	return v.setUpBinding(ctx, r, claim, pv)
+}
+
+func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*prepared, error) {
 	ready, err := v.setUpPersistent(ctx, r, claim, pv)
 	if err != nil {
 		return nil, fmt.Errorf("PersistentVolume %s: %w", pv.Name, err)
@@ -38,12 +66,15 @@ func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) 
 		v.event(r.pod, v1.EventTypeNormal, "SuccessfulMountVolume",
 			fmt.Sprintf("MapVolume.MapPodDevice succeeded for volume %q volumeMapPath %q", pv.Name, filepath.Dir(ready.path)))
 	}
-	ready.claim = claim.Name
+	ready.claim, ready.binding = claim.Name, &binding{claim, pv}
+	if pv.Spec.Local != nil {
+		ready.upkeep = v.expandLocal(ctx, r, ready.binding)
+	}
 	ready.readOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
 	if group, err := strconv.ParseInt(pv.Annotations[groupAnnotation], 10, 64); err == nil {
 		ready.group = &group
 	}
-	return ready, nil
+	return ready, recordClaim(v.layout.pod(r.pod.UID, claimsDir, r.volume.Name), ready)
 }
 
 // setUpPersistent does the work for one kind of PersistentVolume.
@@ -58,7 +89,7 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 	}
 	pv = cmp.Or(migrated, pv)
 	// A pod keeps a volume that it has, even if the node's labels have changed since.
-	if err := checkAffinity(pv, v.node()); err != nil && !v.has(r.pod.UID, pv.Name) {
+	if err := checkAffinity(pv, v.node()); err != nil && r.before == nil && !v.has(r.pod.UID, pv.Name) {
 		return nil, err
 	}
 	switch source := &pv.Spec.PersistentVolumeSource; {

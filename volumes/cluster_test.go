@@ -190,11 +190,6 @@ func (c *cluster) ExpiringToken(context.Context, *v1.Pod, []string, int64) (stri
 	return c.token, time.Time{}, time.Unix(0, 0), nil
 }
 
-func (c *cluster) UpdateClaimStatus(_ context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error) {
-	c.claim = claim
-	return claim, nil
-}
-
 type nodes struct{ *cluster }
 
 func (n nodes) Get(context.Context, string, metav1.GetOptions) (node *v1.Node, _ error) {

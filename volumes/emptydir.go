@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -21,35 +21,54 @@ import (
 )
 
 func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*prepared, error) {
-	dir := v.layout.volume(r.pod.UID, kindEmptyDir, r.volume.Name)
-	if err := v.makeScratch(ctx, r.pod, dir, r.volume.Name, r.volume.EmptyDir); err != nil {
-		return nil, err
-	}
-	return scratch(r.volume.Name, dir, r.volume.EmptyDir.Medium), nil
-}
-
-// scratch describes a folder that makeScratch made.
-func scratch(name, dir string, medium v1.StorageMedium) *prepared {
-	ready := &prepared{name: name, path: dir, relabel: true, ephemeral: medium == v1.StorageMediumDefault}
-	if !ready.ephemeral {
-		ready.measure = measureMount(dir)
-	}
-	return ready
+	defer r.slot.useDisk()()
+	return v.makeScratch(ctx, r, kindEmptyDir, r.volume.EmptyDir)
 }
 
 // makeScratch makes a folder that anyone can write, on the given medium. A marker
 // records that it is complete, after which its modes and owners are the pod's affair.
-func (v *Volumes) makeScratch(ctx context.Context, pod *v1.Pod, dir, markerName string, source *v1.EmptyDirVolumeSource) error {
-	marker := filepath.Join(v.layout.markers(pod.UID), markerName, "ready")
+func (v *Volumes) makeScratch(ctx context.Context, r request, k kind, source *v1.EmptyDirVolumeSource) (*prepared, error) {
+	name, onDisk := r.volume.Name, source.Medium == v1.StorageMediumDefault
+	dir, marker := v.layout.volume(r.pod.UID, k, name), v.layout.marker(r.pod.UID, k, name)
+	if r.before != nil && r.before.inPlace() {
+		return new(*r.before), nil
+	}
 	mounted, err := safepath.IsMountPoint(dir)
 	if err != nil {
+		return nil, err
+	}
+	present := mounted
+	if onDisk && !mounted {
+		info, err := os.Lstat(dir)
+		present = err == nil && info.IsDir()
+	}
+	replaced := !present || r.before != nil
+	if replaced || !exists(marker) {
+		if err := v.initScratch(ctx, r.pod, dir, marker, source, mounted); err != nil {
+			return nil, err
+		}
+	}
+	// Containers that hold an emptyDir's unmounted tmpfs still have all of it, and would lose that.
+	if replaced && (onDisk || k != kindEmptyDir) {
+		v.restartUsers(r, k)
+	}
+	ready := &prepared{name: name, path: dir, relabel: true, ephemeral: onDisk, records: []recordFile{{path: marker}}}
+	if !onDisk {
+		ready.measure, ready.mounts = measureMount(dir), []string{dir}
+		return ready, nil
+	}
+	if ready.entries = []string{dir}; !mounted {
+		ready.folder, err = os.Lstat(dir)
+	}
+	return ready, err
+}
+
+func (v *Volumes) initScratch(ctx context.Context, pod *v1.Pod, dir, marker string, source *v1.EmptyDirVolumeSource, mounted bool) error {
+	if err := disk.Remove(marker); err != nil {
 		return err
 	}
-	onDisk := source.Medium == v1.StorageMediumDefault
-	if (mounted || onDisk && exists(dir)) && exists(marker) {
-		return nil
-	}
 	if !mounted {
+		_ = unix.Unlink(dir) // a file or a link may stand in its place
 		if err := os.MkdirAll(dir, disk.Private); err != nil {
 			return err
 		}
@@ -64,6 +83,27 @@ func (v *Volumes) makeScratch(ctx context.Context, pod *v1.Pod, dir, markerName 
 		return err
 	}
 	return disk.Touch(marker)
+}
+
+// restartUsers follows the making of a volume's folder. A container that runs already has the
+// folder before it mounted, which can no longer be written, and only a new mount gives it this one.
+func (v *Volumes) restartUsers(r request, k kind) {
+	if r.before == nil && !slices.ContainsFunc(slices.Concat(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses),
+		func(c v1.ContainerStatus) bool { return c.State.Running != nil }) {
+		return
+	}
+	var names []string
+	for c := range podspec.Containers(r.pod) {
+		if slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool {
+			isCopy := k != kindEmptyDir && (m.SubPath != "" || m.SubPathExpr != "")
+			return m.Name == r.volume.Name && !isCopy
+		}) {
+			names = append(names, c.Name)
+		}
+	}
+	if len(names) > 0 {
+		v.workers.RestartContainers(r.pod.UID, names, fmt.Sprintf("the folder of volume %q was removed or unmounted on the node", r.volume.Name))
+	}
 }
 
 func exists(path string) bool {

@@ -55,6 +55,10 @@ type fixture struct {
 	pv       *v1.PersistentVolume
 	warnings chan string
 	news     chan string
+	// refreshes and restarts hear what the pods' workers are asked to do.
+	refreshes chan types.UID
+	restarts  []string
+	immutable bool
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -62,6 +66,7 @@ func newFixture(t *testing.T) *fixture {
 		t.Skip("needs root and a mount namespace")
 	}
 	f := &fixture{t: t, root: t.TempDir(), token: "one", config: map[string]string{"key": "one"}, warnings: make(chan string, 16), news: make(chan string, 16)}
+	f.refreshes = make(chan types.UID, 64)
 	t.Cleanup(func() { must(t, safepath.UnmountAndRemoveAll(context.Background(), f.root)) })
 	f.restart()
 	return f
@@ -70,10 +75,16 @@ func newFixture(t *testing.T) *fixture {
 func (f *fixture) restart() {
 	f.Volumes = New(f.root, f, func() *v1.Node {
 		return &v1.Node{Status: v1.NodeStatus{Allocatable: v1.ResourceList{"memory": resource.MustParse("1Gi")}}}
-	})
+	}, f)
 	f.OnEvent(func(_ *v1.Pod, kind, reason, _ string) {
 		map[string]chan string{v1.EventTypeWarning: f.warnings, v1.EventTypeNormal: f.news}[kind] <- reason
 	})
+}
+
+func (f *fixture) Refresh(uid types.UID) { f.refreshes <- uid }
+
+func (f *fixture) RestartContainers(_ types.UID, names []string, _ string) {
+	f.restarts = append(f.restarts, names...)
 }
 
 func (f *fixture) ConfigMap(ctx context.Context, _, name string) (*v1.ConfigMap, error) {
@@ -87,7 +98,7 @@ func (f *fixture) ConfigMap(ctx context.Context, _, name string) (*v1.ConfigMap,
 	if f.config == nil {
 		return nil, apierrors.NewNotFound(v1.Resource("configmap"), name)
 	}
-	return &v1.ConfigMap{Data: f.config}, f.outage
+	return &v1.ConfigMap{Data: f.config, Immutable: new(f.immutable)}, f.outage
 }
 
 func (f *fixture) Secret(context.Context, string, string) (*v1.Secret, error) {
@@ -104,6 +115,11 @@ func (f *fixture) PersistentVolumeClaim(context.Context, string, string) (*v1.Pe
 
 func (f *fixture) PersistentVolume(context.Context, string) (*v1.PersistentVolume, error) {
 	return f.pv, f.outage
+}
+
+func (f *fixture) UpdateClaimStatus(_ context.Context, _, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error) {
+	f.claim = claim
+	return claim, nil
 }
 
 // podWith returns a pod that mounts one volume, named data.

@@ -27,6 +27,7 @@ const (
 	volumesDir  = "volumes"
 	devicesDir  = "volumeDevices"
 	subPathsDir = "volume-subpaths"
+	claimsDir   = "keelson_claims"
 )
 
 // A layout is the agent's root folder, and knows the paths beneath it.
@@ -44,6 +45,13 @@ func (l layout) volume(uid types.UID, k kind, name string) string {
 
 // markers holds a folder for each scratch volume, with a file that says it is ready.
 func (l layout) markers(uid types.UID) string { return l.pod(uid, "plugins", string(kindEmptyDir)) }
+
+func (l layout) marker(uid types.UID, k kind, name string) string {
+	if k != kindEmptyDir {
+		name = "wrapped_" + name
+	}
+	return filepath.Join(l.markers(uid), name, "ready")
+}
 
 // localStage is where the file system on a local volume's device is mounted for all pods.
 func (l layout) localStage(name string) string {

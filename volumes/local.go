@@ -21,7 +21,7 @@ import (
 func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*prepared, error) {
 	readOnly := r.mountsReadOnly()
 	dir := v.layout.volume(r.pod.UID, kindLocal, pv.Name)
-	ready := &prepared{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir)}
+	ready := &prepared{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir), mounts: []string{dir}}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}

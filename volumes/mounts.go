@@ -6,15 +6,21 @@ import (
 	"path/filepath"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
 // Mounts returns what the runtime needs to give a container its volumes, which Sync
-// must have set up. It binds each subPath afresh, so call it for each new instance.
+// must have set up. It repairs them first, and binds each subPath afresh, so call it before
+// each instance starts.
 // env supplies the variables of subPathExpr. Whether a mount is recursively read-only
 // depends on the runtime, and is left to the caller.
 func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error) {
+	if err := v.verify(ctx, pod, c); err != nil {
+		return nil, nil, err
+	}
 	var mounts []*rt.Mount
+	copies := map[string][]part{}
 	for i, mount := range c.VolumeMounts {
 		s, ready := v.find(pod.UID, mount.Name)
 		if ready == nil || ready.device {
@@ -27,12 +33,15 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 		hostPath := ready.path
 		subPath, err := subPathOf(&mount, env)
 		if err == nil && subPath != "" && ready.image == nil {
-			if hostPath, err = v.layout.subPath(pod.UID, ready.name, c.Name, i); err == nil {
+			hostPath, err = v.layout.subPath(pod.UID, ready.name, c.Name, i)
+			if ready.contents != nil && filepath.Clean(subPath) != "." {
+				copies[mount.Name] = append(copies[mount.Name], part{subPath, hostPath})
+			} else if err == nil {
 				err = s.run(ctx, func() error { return bindSubPath(ready, subPath, hostPath) })
 			}
 		}
 		if err != nil {
-			return nil, nil, fmt.Errorf("failed to prepare subPath for volumeMount %q of container %q: %w", mount.Name, c.Name, err)
+			return nil, nil, subPathError(mount.Name, c, err)
 		}
 		containerPath := mount.MountPath
 		if !filepath.IsAbs(containerPath) {
@@ -52,8 +61,41 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 			}
 		}
 	}
+	for name, parts := range copies {
+		s, ready := v.find(pod.UID, name)
+		err := s.run(ctx, func() error {
+			defer s.useDisk()()
+			return v.bindCopies(s.life, pod, ready.contents, parts)
+		})
+		if err != nil {
+			return nil, nil, subPathError(name, c, err)
+		}
+	}
 	devices, err := v.devices(pod, c)
 	return mounts, devices, err
+}
+
+func subPathError(volume string, c *v1.Container, err error) error {
+	return fmt.Errorf("failed to prepare subPath for volumeMount %q of container %q: %w", volume, c.Name, err)
+}
+
+// verify gives a container's volumes their current files, and sets up again those that are no longer in place.
+func (v *Volumes) verify(ctx context.Context, pod *v1.Pod, c *v1.Container) error {
+	names := sets.New[string]()
+	for _, mount := range c.VolumeMounts {
+		names.Insert(mount.Name)
+	}
+	for _, device := range c.VolumeDevices {
+		names.Insert(device.Name)
+	}
+	for name := range names {
+		if s, ready := v.find(pod.UID, name); ready != nil && (ready.contents != nil || !ready.inPlace()) {
+			if err := v.update(ctx, s); err != nil {
+				return &Error{Volume: name, Device: ready.device, Err: err}
+			}
+		}
+	}
+	return nil
 }
 
 func (v *Volumes) devices(pod *v1.Pod, c *v1.Container) ([]*rt.Device, error) {

@@ -20,7 +20,7 @@ import (
 func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *v1.NFSVolumeSource, readOnly bool, options []string) (*prepared, error) {
 	r.slot.label("kubernetes.io/nfs", false)
 	dir := v.layout.volume(r.pod.UID, kindNFS, name)
-	ready := &prepared{name: name, path: dir, readOnly: readOnly, measure: measureMount(dir)}
+	ready := &prepared{name: name, path: dir, readOnly: readOnly, measure: measureMount(dir), mounts: []string{dir}}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}

@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/internal/podspec"
 	"keelson/internal/safepath"
 	"keelson/internal/steps"
 )
@@ -108,23 +107,4 @@ func fsGroup(pod *v1.Pod) *int64 {
 		return nil
 	}
 	return pod.Spec.SecurityContext.FSGroup
-}
-
-// soleUser returns the user that every container of a pod is set to run as, or nil.
-func soleUser(pod *v1.Pod) *int64 {
-	var sole *int64
-	for c := range podspec.Containers(pod) {
-		var user *int64
-		if pod.Spec.SecurityContext != nil {
-			user = pod.Spec.SecurityContext.RunAsUser
-		}
-		if c.SecurityContext != nil && c.SecurityContext.RunAsUser != nil {
-			user = c.SecurityContext.RunAsUser
-		}
-		if user == nil || sole != nil && *sole != *user {
-			return nil
-		}
-		sole = user
-	}
-	return sole
 }

@@ -4,17 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/internal/podspec"
-	"keelson/internal/safepath"
 )
 
 // A volume that already has files waits little for the API, since the pod is woken
@@ -29,12 +25,26 @@ const (
 
 // contents is what is known of the files in a projected volume.
 type contents struct {
-	// files were last written. They are nil if the files were only found on disk.
-	files       payload
+	// inputs is nil, and found is not, if the sources have not been read in this run.
+	inputs      *inputs
+	found       *found
 	mountPoints []string
+	group       *int64
 	refreshAt   time.Time
 	// trouble is the reason last reported for the files being out of date.
 	trouble string
+}
+
+func (c *contents) files() (payload, error) {
+	if c.inputs == nil {
+		return c.found.files, nil
+	}
+	return c.inputs.files()
+}
+
+func (c *contents) tree() (tree, error) {
+	files, err := c.files()
+	return tree{files, c.mountPoints, c.group}, err
 }
 
 // A projection is the common form of ConfigMap, Secret, downwardAPI and projected volumes.
@@ -63,8 +73,8 @@ func projectionOf(volume *v1.Volume) projection {
 	}
 }
 
-// setUpProjection fails only while a volume has no files. After that, a source that
-// is gone or out of reach leaves them as they are, and containers can still start.
+// setUpProjection fails only if a volume's files are not known, or cannot be written. A source
+// that is gone or out of reach leaves them as they were, and containers can still start.
 func (v *Volumes) setUpProjection(ctx context.Context, r request) (*prepared, error) {
 	p := projectionOf(r.volume)
 	dir := v.layout.volume(r.pod.UID, p.kind, r.volume.Name)
@@ -75,46 +85,59 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*prepared, er
 	} else if exists(filepath.Join(dir, dataLink)) {
 		wait = adoptionWait
 	}
-	hasFiles := wait > 0
-
-	after, err := v.refresh(ctx, r, p, dir, before, wait)
-	if err != nil && !hasFiles {
-		return nil, err
-	} else if err != nil {
-		after = before
-		after.refreshAt = time.Now().Add(staleRetry)
-		if !errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil && err.Error() != before.trouble {
-			after.trouble = err.Error()
-			v.warn(r.pod, "FailedMount", fmt.Sprintf("refresh volume %q, which keeps its files: %v", r.volume.Name, err))
-		}
-	}
-	ready := scratch(r.volume.Name, dir, p.medium)
-	ready.readOnly, ready.contents = true, &after
-	return ready, nil
-}
-
-func (v *Volumes) refresh(ctx context.Context, r request, p projection, dir string, before contents, wait time.Duration) (contents, error) {
 	reading := ctx
 	if wait > 0 {
 		var cancel context.CancelFunc
 		reading, cancel = context.WithTimeout(ctx, wait)
 		defer cancel()
 	}
-	files, refreshAt, err := v.collect(reading, r.pod, p)
+	in, refreshAt, err := v.fetch(reading, r.pod, p, before.inputs)
+	var ready *prepared
+	if err == nil {
+		ready, err = v.project(ctx, r, p, contents{inputs: in, refreshAt: refreshAt})
+	}
+	if err == nil || wait == 0 || ctx.Err() != nil {
+		return ready, err
+	}
+
+	kept := before
+	kept.refreshAt = time.Now().Add(staleRetry)
+	var unusable error
+	if r.before == nil {
+		kept.found, unusable = readFound(dir, p)
+	}
+	if unusable == nil {
+		ready, unusable = v.project(ctx, r, p, kept)
+	}
+	if unusable != nil {
+		return nil, fmt.Errorf("%w; and its earlier files cannot be used: %w", err, unusable)
+	}
+	if !errors.Is(err, context.DeadlineExceeded) && err.Error() != before.trouble {
+		ready.contents.trouble = err.Error()
+		v.warn(r.pod, "FailedMount", fmt.Sprintf("refresh volume %q, which keeps its files: %v", r.volume.Name, err))
+	}
+	return ready, nil
+}
+
+// project makes a volume hold these contents. It writes nothing if the volume does.
+func (v *Volumes) project(ctx context.Context, r request, p projection, c contents) (*prepared, error) {
+	defer r.slot.useDisk()()
+	c.mountPoints, c.group = nestedMountPoints(r.pod, r.volume.Name), fsGroup(r.pod)
+	t, err := c.tree()
 	if err != nil {
-		return contents{}, err
+		return nil, err
 	}
-	after := contents{files: files, mountPoints: nestedMountPoints(r.pod, r.volume.Name), refreshAt: refreshAt}
-	if before.files != nil && maps.EqualFunc(before.files, files, file.equal) && slices.Equal(before.mountPoints, after.mountPoints) {
-		return after, nil
+	ready, err := v.makeScratch(ctx, r, p.kind, &v1.EmptyDirVolumeSource{Medium: p.medium})
+	if err != nil {
+		return nil, err
 	}
-	if err := v.makeScratch(ctx, r.pod, dir, "wrapped_"+r.volume.Name, &v1.EmptyDirVolumeSource{Medium: p.medium}); err != nil {
-		return contents{}, err
+	ready.readOnly, ready.contents = true, &c
+	if t.isAt(ready.path, unwatched) {
+		return ready, nil
 	}
-	if err := makeMountPoints(dir, after.mountPoints); err != nil {
-		return contents{}, err
-	}
-	return after, publish(ctx, dir, files, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
+	// The new version has to be watched.
+	defer v.checkSoon(r.slot)
+	return ready, publish(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
 }
 
 // nestedMountPoints returns the paths in a volume at which containers mount other
@@ -135,20 +158,3 @@ func nestedMountPoints(pod *v1.Pod, name string) []string {
 	}
 	return nested
 }
-
-func makeMountPoints(dir string, paths []string) error {
-	root, err := safepath.Pin(dir)
-	if err != nil {
-		return err
-	}
-	defer discard(root)
-	for _, path := range paths {
-		if err := safepath.MkdirAll(root, path, 0o755); err != nil {
-			return fmt.Errorf("make the mount point of a nested volume: %w", err)
-		}
-	}
-	return nil
-}
-
-// discard closes a file that nothing was written to.
-func discard(file *os.File) { _ = file.Close() }

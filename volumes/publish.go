@@ -1,7 +1,6 @@
 package volumes
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -26,45 +25,64 @@ const (
 	versionPrefix = "..2006_01_02_15_04_05."
 )
 
-// publish makes files the contents of dir, and repairs whatever an interrupted call
-// left. finish is given the path of a new version before any reader can see it.
-func publish(ctx context.Context, dir string, files payload, finish func(version string) error) error {
+// A tree is what the folder of a projection should hold.
+type tree struct {
+	files payload
+	// mountPoints are folders at which containers mount other volumes.
+	mountPoints []string
+	// group is the pod's fsGroup, or nil.
+	group *int64
+}
+
+// links returns the top-level names that lead through dataLink.
+func (t tree) links() sets.Set[string] {
+	names := sets.New[string]()
+	for path := range t.files {
+		names.Insert(topOf(path))
+	}
+	return names
+}
+
+// keepsFolder reports whether a folder may stand in the place of a link. Removing it would detach a container's mount.
+func (t tree) keepsFolder(root *os.Root, name string) bool {
+	for _, path := range t.mountPoints {
+		if topOf(path) == name {
+			info, err := root.Lstat(name)
+			return err == nil && info.IsDir()
+		}
+	}
+	return false
+}
+
+func topOf(path string) string {
+	top, _, _ := strings.Cut(path, "/")
+	return top
+}
+
+// publish makes dir hold a tree, whatever it held before. finish is given the
+// path of a new version before any reader can see it.
+func publish(ctx context.Context, dir string, t tree, finish func(version string) error) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	version, err := root.Readlink(dataLink)
-	if err != nil || !holds(root, version, files) {
-		if version, err = writeVersion(ctx, root, files, finish); err != nil {
+	if info, err := os.Stat(dir); err == nil && !isOpenToAll(info) {
+		if err := os.Chmod(dir, info.Mode()|fs.ModePerm); err != nil {
 			return err
 		}
 	}
-	return relink(ctx, root, version, files)
-}
-
-// holds reports whether a version has exactly these files.
-func holds(root *os.Root, version string, files payload) bool {
-	found := 0
-	err := fs.WalkDir(root.FS(), version, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() {
+	if err := makeMountPoints(dir, t.mountPoints); err != nil {
+		return err
+	}
+	version, err := root.Readlink(dataLink)
+	if err != nil || !t.isVersion(root, version, unwatched) {
+		if version, err = writeVersion(ctx, root, t.files, finish); err != nil {
 			return err
 		}
-		want, ok := files[strings.TrimPrefix(path, version+"/")]
-		if !ok || !entry.Type().IsRegular() {
-			return fs.ErrInvalid
-		}
-		data := want.bytes()
-		if info, err := root.Lstat(path); err != nil || info.Size() != int64(len(data)) {
-			return fs.ErrInvalid
-		}
-		if got, err := root.ReadFile(path); err != nil || !bytes.Equal(got, data) {
-			return fs.ErrInvalid
-		}
-		found++
-		return nil
-	})
-	return err == nil && found == len(files)
+	}
+	// A new version may have taken away a mount point that lay behind a link.
+	return errors.Join(relink(ctx, root, version, t), makeMountPoints(dir, t.mountPoints))
 }
 
 func writeVersion(ctx context.Context, root *os.Root, files payload, finish func(string) error) (version string, err error) {
@@ -74,45 +92,75 @@ func writeVersion(ctx context.Context, root *os.Root, files payload, finish func
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, safepath.RemoveAll(ctx, path))
+			err = errors.Join(err, safepath.RemoveAll(context.WithoutCancel(ctx), path))
 		}
 	}()
 	version = filepath.Base(path)
-	for name, f := range files {
-		if err := writeFile(root, filepath.Join(version, name), f); err != nil {
-			return "", fmt.Errorf("write %q: %w", name, err)
-		}
-	}
-	if err := root.Chmod(version, 0o755); err != nil {
+	if err := writeFiles(ctx, path, files); err != nil {
 		return "", err
 	}
 	if err := finish(path); err != nil {
 		return "", err
 	}
-	if err := root.Remove(nextDataLink); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), nextDataLink)); err != nil {
 		return "", err
 	}
 	if err := root.Symlink(version, nextDataLink); err != nil {
 		return "", err
 	}
+	// A link cannot be renamed over a folder.
+	if info, err := root.Lstat(dataLink); err == nil && info.IsDir() {
+		if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), dataLink)); err != nil {
+			return "", err
+		}
+	}
 	return version, root.Rename(nextDataLink, dataLink)
 }
 
-// writeFile sets each mode after creating, since the umask must not narrow it.
-func writeFile(root *os.Root, path string, f file) error {
-	if err := root.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+// writeFiles fills an empty folder. It sets each mode after creating, since the umask must not narrow it.
+func writeFiles(ctx context.Context, dir string, files payload) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
 		return err
 	}
-	for dir := filepath.Dir(path); strings.Contains(dir, "/"); dir = filepath.Dir(dir) {
-		if err := root.Chmod(dir, 0o755); err != nil {
-			return err
+	defer func() { _ = root.Close() }()
+	made := sets.New(".")
+	for name, f := range files {
+		err := errors.Join(ctx.Err(), makeFolders(root, filepath.Dir(name), made))
+		if err == nil {
+			err = writeFile(root, name, f)
+		}
+		if err != nil {
+			return fmt.Errorf("write %q: %w", name, err)
 		}
 	}
+	return root.Chmod(".", 0o755)
+}
+
+func makeFolders(root *os.Root, dir string, made sets.Set[string]) error {
+	if made.Has(dir) {
+		return nil
+	}
+	made.Insert(dir)
+	if err := makeFolders(root, filepath.Dir(dir), made); err != nil {
+		return err
+	}
+	if err := root.Mkdir(dir, 0o755); err != nil {
+		return err
+	}
+	return root.Chmod(dir, 0o755)
+}
+
+func writeFile(root *os.Root, path string, f file) error {
 	out, err := root.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, f.mode)
 	if err != nil {
 		return err
 	}
-	_, err = out.Write(f.bytes())
+	if f.binary != nil {
+		_, err = out.Write(f.binary)
+	} else {
+		_, err = out.WriteString(f.text)
+	}
 	if f.owner != nil {
 		err = errors.Join(err, out.Chown(int(*f.owner), -1))
 	}
@@ -120,15 +168,17 @@ func writeFile(root *os.Root, path string, f file) error {
 }
 
 // relink gives each top-level name a link, and removes other links and versions.
-// Plain folders stay: they are mount points, or were made for a subPath.
-func relink(ctx context.Context, root *os.Root, version string, files payload) error {
-	visible := sets.New[string]()
-	for path := range files {
-		top, _, _ := strings.Cut(path, "/")
-		visible.Insert(top)
-	}
+// Other plain folders stay: they are mount points, or were made for a subPath.
+func relink(ctx context.Context, root *os.Root, version string, t tree) error {
+	visible := t.links()
 	for name := range visible {
-		if err := root.Symlink(dataLink+"/"+name, name); err != nil && !errors.Is(err, fs.ErrExist) {
+		err := root.Symlink(dataLink+"/"+name, name)
+		if errors.Is(err, fs.ErrExist) && !t.isLinked(root, name) {
+			if err = safepath.RemoveAll(ctx, filepath.Join(root.Name(), name)); err == nil {
+				err = root.Symlink(dataLink+"/"+name, name)
+			}
+		}
+		if err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
 	}
@@ -137,15 +187,37 @@ func relink(ctx context.Context, root *os.Root, version string, files payload) e
 		return err
 	}
 	for _, entry := range entries {
-		name := entry.Name()
-		if name == dataLink || name == version || visible.Has(name) {
-			continue
-		}
-		if strings.HasPrefix(name, "..") || entry.Type() == fs.ModeSymlink {
-			if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), name)); err != nil {
+		if isLeftOver(entry, version, visible) {
+			if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), entry.Name())); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
 }
+
+// isLeftOver reports whether an entry of a projection's folder belongs to another version.
+func isLeftOver(entry fs.DirEntry, version string, visible sets.Set[string]) bool {
+	name := entry.Name()
+	return name != dataLink && name != version && !visible.Has(name) && (strings.HasPrefix(name, "..") || entry.Type() == fs.ModeSymlink)
+}
+
+func makeMountPoints(dir string, paths []string) error {
+	if len(paths) == 0 {
+		return nil
+	}
+	root, err := safepath.Pin(dir)
+	if err != nil {
+		return err
+	}
+	defer discard(root)
+	for _, path := range paths {
+		if err := safepath.MkdirAll(root, path, 0o755); err != nil {
+			return fmt.Errorf("make the mount point of a nested volume: %w", err)
+		}
+	}
+	return nil
+}
+
+// discard closes a file that nothing was written to.
+func discard(file *os.File) { _ = file.Close() }

@@ -49,7 +49,8 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 		}
 	}
 	// Drivers come last, so that a slow one keeps no memory or disk from being freed.
-	err := errors.Join(safepath.RemoveAll(ctx, v.layout.markers(uid)), v.releaseAll(ctx, uid, volumesDir), v.releaseAll(ctx, uid, devicesDir))
+	err := errors.Join(safepath.RemoveAll(ctx, v.layout.markers(uid)), safepath.RemoveAll(ctx, v.layout.pod(uid, claimsDir)),
+		v.releaseAll(ctx, uid, volumesDir), v.releaseAll(ctx, uid, devicesDir))
 	if v.csi != nil {
 		err = errors.Join(err, v.csi.Release(ctx, uid))
 	}
@@ -109,14 +110,16 @@ func (v *Volumes) release(ctx context.Context, uid types.UID, area string, k kin
 			return v.unmapLocal(uid, name)
 		}
 		return v.unmountLocal(uid, name)
+	case kindCSI:
+		return checkAbandoned(dir)
 	default:
-		return checkAbandoned(k, dir)
+		return v.releaseUnsupported(ctx, uid, area, k, name)
 	}
 }
 
-// checkAbandoned passes a volume of a kind that only another agent can undo, if
-// nothing is left of it but its folder. Otherwise that agent needs the records there.
-func checkAbandoned(k kind, dir string) error {
+// checkAbandoned passes a CSI volume, on a node that runs no drivers, if nothing is left
+// of it but its folder. Otherwise its driver has to undo it, and needs the records there.
+func checkAbandoned(dir string) error {
 	parent, err := filepath.EvalSymlinks(filepath.Dir(dir))
 	if err != nil {
 		return err
@@ -130,5 +133,5 @@ func checkAbandoned(k kind, dir string) error {
 			return nil
 		}
 	}
-	return fmt.Errorf("%s is still in place, and Keelson cannot undo volumes of the kind %s", dir, k)
+	return fmt.Errorf("%s is still in place, and csi volumes need an API server", dir)
 }

@@ -4,11 +4,21 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
+	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/steps"
+)
+
+const (
+	// A pod's projections follow refreshBurst edits at once, and then one in each refreshInterval.
+	refreshBurst    = 5
+	refreshInterval = time.Second
+	// diskWorkers is how many volumes of one pod are written at a time. Each takes a thread and some descriptors.
+	diskWorkers = 4
 )
 
 // podVolumes is what is remembered of a pod between calls. It only saves work:
@@ -17,15 +27,25 @@ type podVolumes struct {
 	life  context.Context
 	end   context.CancelFunc
 	slots map[string]*slot
+	// disk has an entry for each volume that is being written.
+	disk      chan struct{}
+	refreshes *rate.Limiter
 }
 
-// A slot runs the operations on one volume of one pod, one at a time and apart
-// from the caller, who can then walk away from a system call that never returns.
+// A slot runs the operations on one volume of one pod, one at a time. They run in a
+// goroutine of their own, so the caller can give up on a system call that never returns.
 type slot struct {
 	// life ends when the pod is released.
 	life  context.Context
 	busy  chan struct{}
+	disk  chan struct{}
 	ready atomic.Pointer[prepared]
+	// request is that of the latest Sync.
+	request atomic.Pointer[request]
+	// unchecked means that Run should check the volume, and damaged that it has found it in need of repair.
+	unchecked, damaged atomic.Bool
+	// pollAt is when Run checks a volume that it could not watch or found busy, or zero. Only Run uses it.
+	pollAt time.Time
 	// onHost means that setting the volume up touches nothing in the pod's folder.
 	onHost bool
 	// device is set once the volume is known to be a raw one.
@@ -35,7 +55,8 @@ type slot struct {
 	plugin atomic.Pointer[plugin]
 }
 
-// attended is a slot's life, with the step of whoever now waits for its work.
+// attended is a context that ends with the slot's life. Its values are those of the latest
+// caller, so that progress is reported to whoever waits for the work now.
 type attended struct {
 	context.Context
 	slot *slot
@@ -43,17 +64,23 @@ type attended struct {
 
 func (a attended) Value(key any) any { return (*a.slot.caller.Load()).Value(key) }
 
-func (v *Volumes) slot(uid types.UID, volume *v1.Volume) *slot {
+func (v *Volumes) pod(uid types.UID) *podVolumes {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	p := v.pods[uid]
 	if p == nil {
-		p = &podVolumes{slots: map[string]*slot{}}
+		p = &podVolumes{slots: map[string]*slot{}, disk: make(chan struct{}, diskWorkers), refreshes: rate.NewLimiter(rate.Every(refreshInterval), refreshBurst)}
 		p.life, p.end = context.WithCancel(context.Background())
 		v.pods[uid] = p
 	}
+	return p
+}
+
+func (v *Volumes) slot(p *podVolumes, volume *v1.Volume) *slot {
+	v.mu.Lock()
+	defer v.mu.Unlock()
 	if p.slots[volume.Name] == nil {
-		p.slots[volume.Name] = &slot{life: p.life, busy: make(chan struct{}, 1), onHost: volume.HostPath != nil}
+		p.slots[volume.Name] = &slot{life: p.life, disk: p.disk, busy: make(chan struct{}, 1), onHost: volume.HostPath != nil}
 		p.slots[volume.Name].label(pluginOf(volume), false)
 	}
 	return p.slots[volume.Name]
@@ -96,25 +123,36 @@ func (v *Volumes) forget(ctx context.Context, uid types.UID) error {
 	return nil
 }
 
-// setUp runs under the pod's life and not the caller's context, so that long work,
-// such as a change of ownership, is not begun anew after each timeout.
-func (s *slot) setUp(ctx context.Context, r request, setUp func(context.Context, request) (*prepared, error)) (err error) {
-	if s.ready.Load() == nil {
+// update sets a volume up, refreshes or repairs it. The work runs under the pod's life and not the
+// caller's context, so that long work, such as a change of ownership, is not begun anew after each timeout.
+func (v *Volumes) update(ctx context.Context, s *slot) (err error) {
+	if ready := s.ready.Load(); ready == nil || ready.contents == nil {
 		var end func(error)
-		ctx, end = steps.Start(ctx, "volume", r.volume.Name)
+		ctx, end = steps.Start(ctx, "volume", s.request.Load().volume.Name)
 		defer func() { end(err) }()
 	}
 	s.caller.Store(new(context.WithoutCancel(ctx)))
 	return s.run(ctx, func() error {
-		if r.before = s.ready.Load(); r.before != nil && r.before.contents == nil {
+		r := *s.request.Load()
+		if r.before = s.ready.Load(); r.before != nil && r.before.isDone() {
 			return nil
 		}
-		ready, err := setUp(attended{s.life, s}, r)
-		if err == nil {
-			s.ready.Store(ready)
+		ready, err := v.timedSetUp(attended{s.life, s}, r)
+		if err != nil {
+			return err
 		}
-		return err
+		s.ready.Store(ready)
+		if s.damaged.Swap(false) || r.before == nil || ready.contents == nil {
+			v.checkSoon(s)
+		}
+		return nil
 	})
+}
+
+// useDisk waits for a turn among the pod's diskWorkers, and returns the function that ends it.
+func (s *slot) useDisk() (done func()) {
+	s.disk <- struct{}{}
+	return func() { <-s.disk }
 }
 
 func (s *slot) run(ctx context.Context, operation func() error) error {

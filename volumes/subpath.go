@@ -79,18 +79,21 @@ func bindSubPath(volume *prepared, subPath, target string) error {
 			return err
 		}
 	}
-	if err := disk.RemoveMountPoint(target); err != nil {
-		return err
-	}
-	if info.IsDir() {
+	return rebind(safepath.Alias(source), info, target)
+}
+
+// rebind mounts source at target, in place of what an earlier instance had there.
+func rebind(source string, info fs.FileInfo, target string) error {
+	err := disk.RemoveMountPoint(target)
+	if err == nil && info.IsDir() {
 		err = os.MkdirAll(target, disk.Private)
-	} else {
+	} else if err == nil {
 		err = disk.Touch(target)
 	}
 	if err != nil {
 		return err
 	}
-	return disk.Bind(safepath.Alias(source), target)
+	return disk.Bind(source, target)
 }
 
 // openSubPath pins part of a volume. What is missing is made, as folders with the volume's own mode.

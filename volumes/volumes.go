@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,6 +20,7 @@ import (
 
 	"keelson/internal/podspec"
 	"keelson/internal/turns"
+	"keelson/internal/wake"
 	"keelson/volumes/csi"
 )
 
@@ -33,6 +35,15 @@ type Objects interface {
 	Token(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (token string, refreshAt time.Time, err error)
 	PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error)
 	PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error)
+	UpdateClaimStatus(ctx context.Context, before, after *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
+}
+
+// Workers act on pods whose volumes were damaged on the node. Neither method may block.
+type Workers interface {
+	// Refresh has Sync called for a pod.
+	Refresh(uid types.UID)
+	// RestartContainers restarts those of the named containers that run now.
+	RestartContainers(uid types.UID, names []string, message string)
 }
 
 // An Error says why one volume of a pod is not ready.
@@ -55,6 +66,7 @@ type Volumes struct {
 	layout  layout
 	objects Objects
 	node    func() *v1.Node
+	workers Workers
 	event   func(pod *v1.Pod, kind, reason, message string)
 	// shared orders the work on each PersistentVolume, which several pods may use.
 	shared turns.Turns
@@ -64,16 +76,20 @@ type Volumes struct {
 	operations *prometheus.HistogramVec
 	// swappable is set once the kernel has refused to keep a tmpfs out of swap.
 	swappable atomic.Bool
+	// relabels means that the runtime changes the SELinux labels of the files that it mounts.
+	relabels bool
+	// unchecked wakes Run.
+	unchecked wake.Signal
 
 	mu   sync.Mutex
 	pods map[types.UID]*podVolumes
 }
 
 // New returns the volumes under the agent's root folder.
-func New(rootDir string, objects Objects, node func() *v1.Node) *Volumes {
+func New(rootDir string, objects Objects, node func() *v1.Node, workers Workers) *Volumes {
 	return &Volumes{
 		layout: layout(rootDir), objects: objects, node: node, pods: map[types.UID]*podVolumes{}, operations: newOperations(),
-		event: func(*v1.Pod, string, string, string) {},
+		workers: workers, unchecked: wake.New(), event: func(*v1.Pod, string, string, string) {},
 	}
 }
 
@@ -81,17 +97,23 @@ func New(rootDir string, objects Objects, node func() *v1.Node) *Volumes {
 // such as contents that cannot be refreshed. The kind and reason are an event's.
 func (v *Volumes) OnEvent(event func(pod *v1.Pod, kind, reason, message string)) { v.event = event }
 
+// WithSELinux says, before the first Sync, that the node has SELinux.
+func (v *Volumes) WithSELinux() { v.relabels = true }
+
 func (v *Volumes) warn(pod *v1.Pod, reason, message string) {
 	v.event(pod, v1.EventTypeWarning, reason, message)
 }
 
-// Sync sets up the volumes that the pod's containers use, side by side, and brings
-// their contents up to date. next is when to call again, or zero. err joins one
+// Sync sets up the volumes that the pod's containers use, side by side, repairs them, and
+// brings their contents up to date. next is when to call again, or zero. err joins one
 // *Error for each volume that containers cannot use yet.
 func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error) {
 	if err := checkName("pod UID", string(pod.UID)); err != nil {
 		return time.Time{}, err
 	}
+	p := v.pod(pod.UID)
+	// However fast a ConfigMap or the pod is edited, its files are rewritten and its claims read at a bounded rate.
+	paused, deferred := !p.refreshes.Allow(), false
 	mounted, mapped := usedVolumes(pod)
 	failures := make([]error, len(pod.Spec.Volumes))
 	var slots []*slot
@@ -102,26 +124,40 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 		if !r.asMount && !r.asDevice {
 			continue
 		}
-		s := v.slot(pod.UID, volume)
+		s := v.slot(p, volume)
 		r.slot, slots = s, append(slots, s)
-		if ready := s.ready.Load(); ready != nil && ready.contents == nil {
-			if ready.upkeep != nil {
-				working.Go(func() { ready.upkeep.keep(ctx, s.life, pod) })
-			}
+		s.request.Store(&r)
+		ready := s.ready.Load()
+		done := ready != nil && ready.isDone()
+		switch {
+		case paused && ready != nil && (ready.contents != nil || done && ready.upkeep != nil):
+			deferred = true
+			continue
+		case done && ready.upkeep != nil:
+			working.Go(func() { ready.upkeep.keep(ctx, attended{s.life, s}, pod) })
+			continue
+		case done:
 			continue
 		}
 		working.Go(func() {
-			if err := s.setUp(ctx, r, v.timedSetUp); err != nil {
+			if err := v.update(ctx, s); err != nil {
 				failures[i] = &Error{Volume: volume.Name, Device: s.device.Load(), Err: err}
 			}
 		})
 	}
 	working.Wait()
+	if deferred {
+		return time.Now().Add(refreshInterval), errors.Join(failures...)
+	}
 	for _, s := range slots {
-		if ready := s.ready.Load(); ready != nil && ready.contents != nil {
+		switch ready := s.ready.Load(); {
+		case ready == nil:
+		case ready.contents != nil:
 			next = earliest(next, ready.contents.refreshAt)
-		} else if ready != nil && ready.upkeep != nil {
+		case ready.upkeep != nil:
 			next = earliest(next, ready.upkeep.next())
+		case ready.unconfirmed:
+			next = earliest(next, time.Now().Add(staleRetry))
 		}
 	}
 	return next, errors.Join(failures...)
@@ -152,7 +188,7 @@ type prepared struct {
 	group *int64
 	// contents is set for the kinds whose files follow the API.
 	contents *contents
-	// upkeep is set for a CSI volume.
+	// upkeep is set for a CSI or local volume.
 	upkeep *upkeep
 	// image is set, and path is not, for a volume that the runtime mounts from an image.
 	image *v1.ImageVolumeSource
@@ -162,7 +198,19 @@ type prepared struct {
 	ephemeral bool
 	// measure is set if the volume is a file system or a device of its own.
 	measure func(context.Context) (statsapi.FsStats, error)
+	// binding is set for a claim that has been read. unconfirmed is set for one that is known only from its record.
+	binding     *binding
+	unconfirmed bool
+
+	// mounts must stay mounted, and entries must stay on disk.
+	mounts, entries []string
+	// folder identifies the folder of an emptyDir or a projection, which running containers have mounted.
+	folder  fs.FileInfo
+	records []recordFile
 }
+
+// isDone reports whether a volume needs no further set-up.
+func (p *prepared) isDone() bool { return p.contents == nil && !p.unconfirmed && p.inPlace() }
 
 // setUp does the work for one kind of volume. Each kind is idempotent, and takes
 // over what an earlier run, or a stock kubelet, left on disk.

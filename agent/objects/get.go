@@ -27,7 +27,11 @@ func (s *Store) ServiceAccount(ctx context.Context, namespace, name string) (*v1
 
 // PersistentVolumeClaim reads a claim from the server. A node may not watch one.
 func (s *Store) PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error) {
-	return getKept(ctx, s, "persistentvolumeclaim/"+namespace, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
+	claim, err := getKept(ctx, s, "persistentvolumeclaim/"+namespace, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
+	if err == nil {
+		s.noteClaim(ctx, claim)
+	}
+	return claim, err
 }
 
 // PersistentVolume reads a PersistentVolume from the server. A node may not watch one.

@@ -49,11 +49,12 @@ func recall[T kube.Object](shelf kube.Shelf, name string) (object T, found bool)
 // getKept is get, with the answer kept for the pod that asks. scope is the kind, and the namespace if it has one.
 func getKept[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, name string, resource func(*kube.Client) C) (T, error) {
 	s.mu.Lock()
-	shelf := s.pods[kube.PodOf(ctx)].shelf
+	shelf, limit := s.pods[kube.PodOf(ctx)].shelf, s.pods[kube.PodOf(ctx)].requests
 	s.mu.Unlock()
 	if object, found := recall[T](shelf, scope+"/"+name); found {
 		return object, nil
 	}
+	defer limit.take(ctx)()
 	object, err := get[T](ctx, s.client, name, resource)
 	if err == nil {
 		kube.Shelve(shelf, scope+"/"+name, object)

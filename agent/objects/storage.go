@@ -3,12 +3,9 @@ package objects
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
-	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/kube"
 )
@@ -47,18 +44,4 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 // It is never kept: by the next boot the volume may be attached elsewhere.
 func (s *Store) VolumeAttachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error) {
 	return get(ctx, s.client, name, func(c *kube.Client) getter[*storagev1.VolumeAttachment] { return c.VolumeAttachments() })
-}
-
-// UpdateClaimStatus writes a claim's status, unless the claim has changed since it was read.
-func (s *Store) UpdateClaimStatus(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error) {
-	if s.client == nil {
-		return nil, errNoServer
-	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	stored, err := s.client.PersistentVolumeClaims(claim.Namespace).UpdateStatus(ctx, claim, metav1.UpdateOptions{})
-	if err != nil {
-		return nil, fmt.Errorf("write the status of PVC %s/%s: %w", claim.Namespace, claim.Name, err)
-	}
-	return stored, nil
 }

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/kube"
+	"keelson/internal/writes"
 )
 
 var errNoServer = errors.New("this node has no API server")
@@ -40,6 +41,13 @@ type trackedPod struct {
 	references sets.Set[reference]
 	wake       func()
 	shelf      kube.Shelf
+	requests   requestLimit
+	// failing has, for each of the pod's writes that failed at the last try, the function that withdraws it.
+	failing map[writes.Write]func()
+	// firstSecrets has the immutable Secrets that the pod was given before they were read again. Its volumes keep them.
+	firstSecrets map[string]*v1.Secret
+	// unwritten has, by name, the claims whose status could not be written.
+	unwritten map[string]*v1.PersistentVolumeClaim
 }
 
 // New returns a store that is ready for use. With a nil client, every read fails.
@@ -73,13 +81,21 @@ func (s *Store) Track(pod *v1.Pod, wake func()) {
 	wanted := references(pod)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	tracked, known := s.pods[pod.UID]
+	if !known {
+		tracked = trackedPod{
+			requests: make(requestLimit, requestsPerPod), failing: map[writes.Write]func(){}, unwritten: map[string]*v1.PersistentVolumeClaim{},
+			firstSecrets: map[string]*v1.Secret{},
+		}
+	}
+	for ref := range tracked.references.Difference(wanted) {
+		s.leave(ref, pod.UID)
+	}
+	tracked.references, tracked.wake, tracked.shelf = wanted, wake, s.openShelf(pod.UID)
+	s.pods[pod.UID] = tracked
 	for ref := range wanted {
 		s.join(ref, pod.UID)
 	}
-	for ref := range s.pods[pod.UID].references.Difference(wanted) {
-		s.leave(ref, pod.UID)
-	}
-	s.pods[pod.UID] = trackedPod{references: wanted, wake: wake, shelf: s.openShelf(pod.UID)}
 }
 
 // Forget drops a pod's tokens and its share in the watches.
@@ -88,6 +104,9 @@ func (s *Store) Forget(uid types.UID) {
 	defer s.mu.Unlock()
 	for ref := range s.pods[uid].references {
 		s.leave(ref, uid)
+	}
+	for _, withdraw := range s.pods[uid].failing {
+		withdraw()
 	}
 	drop(s.pods[uid].shelf)
 	delete(s.pods, uid)
@@ -106,13 +125,10 @@ func (s *Store) Secret(ctx context.Context, namespace, name string) (*v1.Secret,
 
 // read serves an object from its watch, or from the server if no pod names it.
 func read[T kube.Object, C getter[T]](ctx context.Context, s *Store, ref reference, resource func(*kube.Client, string) C) (T, error) {
-	s.mu.Lock()
-	w := s.watches[ref]
-	s.mu.Unlock()
-	if w == nil {
+	object, named, err := s.current(ctx, ref)
+	if !named {
 		return getKept[T](ctx, s, string(ref.kind)+"/"+ref.namespace, ref.name, func(c *kube.Client) C { return resource(c, ref.namespace) })
 	}
-	object, err := w.read(ctx)
 	typed, _ := object.(T)
 	return typed, err
 }

@@ -4,12 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/writes"
 )
 
 const (
@@ -28,6 +29,14 @@ const (
 type tokenKey struct {
 	audiences string
 	seconds   int64
+}
+
+// audience tells a pod's tokens apart in messages.
+func (k tokenKey) audience() string {
+	if k.audiences == "[]" {
+		return ""
+	}
+	return " for " + k.audiences
 }
 
 // A token is guarded by the store's mutex.
@@ -70,7 +79,11 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 		s.tokens[pod.UID][key] = t
 	}
 	if t.pending == nil && !time.Now().Before(t.requestAt) {
-		if s.spawn(func() { s.refresh(t, key, pod, tokenRequest(pod, audiences, expirationSeconds)) }) {
+		limit := s.pods[pod.UID].requests
+		if s.spawn(func() {
+			defer limit.take(s.life)()
+			s.refresh(context.WithoutCancel(ctx), t, key, pod, tokenRequest(pod, audiences, expirationSeconds))
+		}) {
 			t.pending = make(chan struct{})
 		}
 	}
@@ -99,7 +112,8 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 	}
 }
 
-func (s *Store) refresh(t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
+// refresh uses only the values of ctx: the request outlasts its caller.
+func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
 	reply, err := outlastLag(s.life, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
 		if pod.Status.Phase == v1.PodRunning {
 			select {
@@ -113,11 +127,12 @@ func (s *Store) refresh(t *token, key tokenKey, pod *v1.Pod, request *authentica
 	})
 	// Tokens expire by the wall clock, which also runs while a machine is suspended.
 	now := time.Now().Round(0)
-	if err != nil && s.life.Err() == nil {
-		slog.Debug("Token request failed", "pod", pod.Namespace+"/"+pod.Name, "error", err)
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	// A pod that has yet to start shows the failure in its events.
+	if err == nil || pod.Status.Phase == v1.PodRunning {
+		s.report(ctx, pod.UID, writes.Write{Kind: "token request", Object: pod.Namespace + "/" + pod.Name + key.audience()}, err)
+	}
 	close(t.pending)
 	t.pending = nil
 	switch {

@@ -21,7 +21,10 @@ func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte,
 		if ref.kind != secret {
 			continue
 		}
-		found, tracked := s.secretAtHand(pod, ref)
+		found, first, tracked := s.secretAtHand(pod, ref)
+		if first != nil && (found == nil || found.UID != first.UID) {
+			values = slices.AppendSeq(values, maps.Values(first.Data))
+		}
 		if found == nil && given.Has(ref) {
 			err := ctx.Err()
 			if err == nil {
@@ -40,14 +43,15 @@ func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte,
 	return values, whole
 }
 
-func (s *Store) secretAtHand(pod *v1.Pod, ref reference) (found *v1.Secret, tracked bool) {
+// secretAtHand also returns the immutable Secret that the pod first had under that name, or nil.
+func (s *Store) secretAtHand(pod *v1.Pod, ref reference) (found, first *v1.Secret, tracked bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.pods[pod.UID].references.Has(ref) {
-		return nil, false
+		return nil, nil, false
 	}
 	if object, exists := s.watches[ref].get(); exists {
 		found, _ = object.(*v1.Secret)
 	}
-	return found, true
+	return found, s.pods[pod.UID].firstSecrets[ref.name], true
 }

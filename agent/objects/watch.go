@@ -13,7 +13,6 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/kube"
 )
@@ -31,42 +30,53 @@ type watch struct {
 	// overdue is closed when readers should no longer wait for the first list.
 	overdue   chan struct{}
 	lastError atomic.Pointer[error]
-	// frozen means that the object is immutable, and no longer watched.
-	frozen atomic.Bool
+	began     time.Time
+	// frozenAt is set once the object is immutable, and no longer watched. It is when the object was last known to exist.
+	frozenAt atomic.Pointer[time.Time]
 
-	// Guarded by the store's mutex.
-	pods   sets.Set[types.UID]
+	// Guarded by the store's mutex. pods has the time at which each joined.
+	pods   map[types.UID]time.Time
 	expiry *time.Timer
+	// renewed means that it has replaced another watch, of which earlier is left.
+	renewed bool
+	earlier *earlierCopy
 }
 
 // join adds a pod to an object's watch. The caller holds mu.
 func (s *Store) join(ref reference, uid types.UID) {
-	w := s.watches[ref]
-	if w != nil && w.expiry != nil {
+	now, w := time.Now(), s.watches[ref]
+	if w == nil {
+		w = s.start(ref, uid)
+	} else if _, joined := w.pods[uid]; joined {
+		return
+	}
+	lingered := w.expiry != nil
+	if lingered {
 		w.expiry.Stop()
 		w.expiry = nil
-		// A node loses its right to an object along with the last pod. A watch that
-		// has met an error or stopped may be behind, and a new pod must not see that.
-		if w.lastError.Load() != nil || w.frozen.Load() {
-			w.stop()
-			w = nil
-		}
 	}
-	if w == nil {
-		if ref.kind == configMap {
-			w = startWatch(s, ref, s.client.ConfigMaps(ref.namespace), func(c *v1.ConfigMap) *bool { return c.Immutable })
-		} else {
-			w = startWatch(s, ref, s.client.Secrets(ref.namespace), func(c *v1.Secret) *bool { return c.Immutable })
-		}
-		s.watches[ref] = w
+	// A new pod must not get what is out of date. A node also loses its right to
+	// an object along with the last pod, so a watch that lingered may have been refused.
+	if w.mayBeBehind() || lingered && w.lastError.Load() != nil {
+		w = s.renew(w, uid)
 	}
-	w.pods.Insert(uid)
+	w.pods[uid] = now
+}
+
+// start makes a new watch the one of its object. Its first list counts as a request of the pod. The caller holds mu.
+func (s *Store) start(ref reference, uid types.UID) *watch {
+	if limit := s.pods[uid].requests; ref.kind == configMap {
+		s.watches[ref] = startWatch(s, ref, limit, s.client.ConfigMaps(ref.namespace), func(c *v1.ConfigMap) *bool { return c.Immutable })
+	} else {
+		s.watches[ref] = startWatch(s, ref, limit, s.client.Secrets(ref.namespace), func(c *v1.Secret) *bool { return c.Immutable })
+	}
+	return s.watches[ref]
 }
 
 // leave takes a pod off an object's watch. The caller holds mu.
 func (s *Store) leave(ref reference, uid types.UID) {
 	w := s.watches[ref]
-	if w.pods.Delete(uid).Len() > 0 {
+	if delete(w.pods, uid); len(w.pods) > 0 {
 		return
 	}
 	var expiry *time.Timer
@@ -82,12 +92,12 @@ func (s *Store) leave(ref reference, uid types.UID) {
 	w.expiry = expiry
 }
 
-func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source kube.Source[L], immutable func(T) *bool) *watch {
+func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit requestLimit, source kube.Source[L], immutable func(T) *bool) *watch {
 	ctx, stop := context.WithCancel(s.life)
-	w := &watch{ref: ref, stop: stop, overdue: make(chan struct{}), pods: sets.New[types.UID]()}
+	w := &watch{ref: ref, stop: stop, overdue: make(chan struct{}), began: time.Now(), pods: map[types.UID]time.Time{}}
 	w.shelf = s.client.Shelf(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
 	giveUp := sync.OnceFunc(func() { close(w.overdue) })
-	began := time.Now()
+	var asked time.Time
 	mirror := kube.NewMirror(source, kube.MirrorOptions[T]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", ref.name).String(),
 		Shelf:         w.shelf,
@@ -95,7 +105,11 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source
 		Trim: func(object T) { object.SetAnnotations(nil) },
 		OnChange: func(_, after T) {
 			if _, exists := w.get(); exists && immutable(after) != nil && *immutable(after) {
-				w.frozen.Store(true)
+				if closed(w.synced) {
+					w.frozenAt.Store(new(time.Now()))
+				} else {
+					w.frozenAt.Store(&asked)
+				}
 				stop()
 			}
 			if closed(w.synced) {
@@ -103,7 +117,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source
 			}
 		},
 		OnError: func(err error) {
-			if !closed(w.synced) && mayBeLag(err) && time.Since(began) < lagLimit {
+			if !closed(w.synced) && mayBeLag(err) && time.Since(asked) < lagLimit {
 				return
 			}
 			w.lastError.Store(&err)
@@ -115,15 +129,18 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, source
 	})
 	w.synced = mirror.Synced()
 	w.get = func() (kube.Object, bool) { return mirror.Get(ref.namespace, ref.name) }
-	s.spawn(func() { _ = mirror.Run(ctx) })
 	s.spawn(func() {
+		done := limit.take(ctx)
+		asked = time.Now()
+		s.running.Go(func() { _ = mirror.Run(ctx) })
 		defer time.AfterFunc(requestTimeout, giveUp).Stop()
 		select {
 		case <-w.synced:
 		case <-ctx.Done():
 		}
+		done()
 		// Until then readers wait for the list, and need no telling.
-		if closed(w.overdue) {
+		if s.replacesEarlier(w) || closed(w.overdue) {
 			s.wakeAll(w)
 		}
 	})

@@ -33,7 +33,7 @@ type Objects interface {
 	ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []string, seconds int64) (token string, refreshAt, expiresAt time.Time, err error)
 	PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error)
 	PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error)
-	UpdateClaimStatus(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
+	UpdateClaimStatus(ctx context.Context, before, after *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
 }
 
 // Node is this node, as the attach controller sees it.

@@ -122,9 +122,9 @@ func (p *Publication) expandTo(ctx context.Context, d *driver, claim *v1.Persist
 		return err
 	}
 	if kind == tracked && claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] != v1.PersistentVolumeClaimNodeResizeInProgress {
-		claim = claim.DeepCopy()
-		claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInProgress
-		if claim, err = v.options.Objects.UpdateClaimStatus(ctx, claim); err != nil {
+		begun := claim.DeepCopy()
+		begun.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInProgress
+		if claim, err = v.options.Objects.UpdateClaimStatus(ctx, claim, begun); err != nil {
 			return err
 		}
 	}
@@ -135,7 +135,7 @@ func (p *Publication) expandTo(ctx context.Context, d *driver, claim *v1.Persist
 	if err != nil {
 		var unrecorded error
 		if kind == tracked && isFinal(err) {
-			_, unrecorded = v.options.Objects.UpdateClaimStatus(ctx, failedClaim(claim, size, err, metav1.Now()))
+			_, unrecorded = v.options.Objects.UpdateClaimStatus(ctx, claim, failedClaim(claim, size, err, metav1.Now()))
 		}
 		if p.expandsOffline = codeOf(err) == codes.FailedPrecondition; p.expandsOffline {
 			p.warn("VolumeResizeFailed", fmt.Sprintf("Volume %q cannot be expanded while it is in use : %v", r.name(), err))
@@ -144,12 +144,20 @@ func (p *Publication) expandTo(ctx context.Context, d *driver, claim *v1.Persist
 		return errors.Join(err, unrecorded)
 	}
 	if kind != following {
-		if _, err := v.options.Objects.UpdateClaimStatus(ctx, expandedClaim(claim, size)); err != nil {
+		if _, err := v.options.Objects.UpdateClaimStatus(ctx, claim, expandedClaim(claim, size)); err != nil {
 			return err
 		}
 	}
 	p.size = size
 	p.tell(claim, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", r.name(), v.options.NodeName))
+	return nil
+}
+
+// Expanded returns a claim as it is to be once the node has expanded its volume, or nil if it asks for no expansion.
+func Expanded(claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) *v1.PersistentVolumeClaim {
+	if kind, size := expansionOf(claim, *pv.Spec.Capacity.Storage(), *claim.Status.Capacity.Storage()); kind != noExpansion {
+		return expandedClaim(claim, size)
+	}
 	return nil
 }
 

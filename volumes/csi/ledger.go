@@ -22,7 +22,9 @@ type useState struct {
 // stageState is what is known of a stage that has a record.
 type stageState struct {
 	// certain means that the driver's last word on it, in this run, was that it is staged.
-	certain  bool
+	certain bool
+	// mounted means that the driver then had something mounted at the staging path.
+	mounted  bool
 	context  string
 	migrated bool
 }

@@ -43,7 +43,8 @@ func (p *Publication) stage(ctx context.Context, d *driver, label string) error 
 		}
 		state, recorded = stageState{}, false
 	}
-	if state.certain {
+	// Publishing from a stage that someone has unmounted would give the pod an empty folder.
+	if state.certain && (!state.mounted || mayBeMounted(path)) {
 		return nil
 	}
 	request := &spec.NodeStageVolumeRequest{
@@ -71,7 +72,7 @@ func (p *Publication) stage(ctx context.Context, d *driver, label string) error 
 		}
 	}
 	if err == nil {
-		state.certain = true
+		state.certain, state.mounted = true, path != "" && mayBeMounted(path)
 		v.ledger.setStage(s, state)
 	} else if !recorded && isFinal(err) && v.removeStage(ctx, s) == nil {
 		// A final error speaks only for this call, so a stage that an earlier one may have made is kept.

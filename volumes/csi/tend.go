@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
@@ -61,6 +62,21 @@ func (p *Publication) Tend(ctx context.Context) time.Time {
 		return time.Now().Add(restInterval / 3)
 	}
 	return p.Due()
+}
+
+// PublishAgain puts the volume back after it has been unmounted. It must not overlap Tend.
+func (p *Publication) PublishAgain(ctx context.Context) (needsGroup bool, err error) {
+	return p.publish(ctx)
+}
+
+// Paths returns the mounts and links through which the pod has the volume, and the records that its release needs.
+func (p *Publication) Paths() (places, records []string) {
+	l, u := p.volumes.layout, p.request.use()
+	staged := filepath.Join(l.stageRecord(u.stage(p.request.id())), recordName)
+	if u.block {
+		return []string{l.trail(u), l.target(u), l.deviceBind(u)}, []string{staged}
+	}
+	return []string{l.target(u)}, []string{staged, filepath.Join(l.trail(u), recordName)}
 }
 
 // Measure asks the driver what the volume holds. The error is errors.ErrUnsupported if it cannot say.

@@ -1,0 +1,54 @@
+package objects
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/writes"
+)
+
+const (
+	// requestsPerPod bounds one pod's requests in flight. All pods share the client's rate
+	// limit, and would otherwise queue behind one that names hundreds of objects.
+	requestsPerPod = 8
+	// slowRequest is when a request stops counting, so that a silent server is not waited for many times over.
+	slowRequest = time.Second
+)
+
+// A requestLimit has an entry for each request of a pod that counts. A nil one allows any number.
+type requestLimit chan struct{}
+
+// take waits until a request may be made or ctx ends, and returns the function to call after it.
+func (l requestLimit) take(ctx context.Context) (done func()) {
+	if l == nil {
+		return func() {}
+	}
+	select {
+	case l <- struct{}{}:
+	case <-ctx.Done():
+		return func() {}
+	}
+	release := sync.OnceFunc(func() { <-l })
+	timer := time.AfterFunc(slowRequest, release)
+	return func() {
+		timer.Stop()
+		release()
+	}
+}
+
+// report passes on the outcome of a write for a pod. A failure is withdrawn when the pod
+// is forgotten, since nothing tries the write after that. The caller holds mu.
+func (s *Store) report(ctx context.Context, uid types.UID, write writes.Write, err error) {
+	pod, tracked := s.pods[uid]
+	if !tracked {
+		return
+	}
+	write.Target, write.Pod = writes.API, uid
+	if delete(pod.failing, write); err != nil {
+		pod.failing[write] = func() { writes.Report(ctx, write, nil) }
+	}
+	writes.Report(ctx, write, err)
+}

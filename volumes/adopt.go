@@ -1,0 +1,88 @@
+package volumes
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"unique"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"keelson/volumes/internal/disk"
+)
+
+// found is the files that an earlier run left in a projection. They stand in for sources that cannot be read.
+type found struct {
+	files payload
+	// texts keeps equal files, of this pod and of others, at one copy in memory.
+	texts []unique.Handle[string]
+}
+
+// readFound fails if the volume lacks a file that its links or its spec name.
+func readFound(dir string, p projection) (*found, error) {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = root.Close() }()
+	f := &found{files: payload{}}
+	err = fs.WalkDir(root.FS(), dataLink, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		info, err := root.Lstat(path)
+		if err != nil {
+			return err
+		}
+		data, err := root.ReadFile(path)
+		text := unique.Make(string(data))
+		f.texts = append(f.texts, text)
+		f.files[strings.TrimPrefix(path, dataLink+"/")] = file{text: text.Value(), mode: info.Mode().Perm(), owner: new(ownerOf(info))}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range p.requiredPaths() {
+		if _, ok := f.files[filepath.Clean(path)]; !ok {
+			return nil, fmt.Errorf("%q is missing", path)
+		}
+	}
+	entries, err := disk.List(dir)
+	visible := tree{files: f.files}.links()
+	for _, entry := range entries {
+		if name := entry.Name(); entry.Type() == fs.ModeSymlink && !strings.HasPrefix(name, "..") && !visible.Has(name) {
+			return nil, fmt.Errorf("%q is missing", name)
+		}
+	}
+	return f, err
+}
+
+// requiredPaths returns the files that every version of a projection has.
+func (p projection) requiredPaths() (paths []string) {
+	addItems := func(items []v1.KeyToPath, optional *bool) {
+		for _, item := range items {
+			if !ptr.Deref(optional, false) {
+				paths = append(paths, item.Path)
+			}
+		}
+	}
+	for _, source := range p.sources {
+		switch {
+		case source.ConfigMap != nil:
+			addItems(source.ConfigMap.Items, source.ConfigMap.Optional)
+		case source.Secret != nil:
+			addItems(source.Secret.Items, source.Secret.Optional)
+		case source.ServiceAccountToken != nil:
+			paths = append(paths, source.ServiceAccountToken.Path)
+		case source.DownwardAPI != nil:
+			for _, item := range source.DownwardAPI.Items {
+				paths = append(paths, item.Path)
+			}
+		}
+	}
+	return paths
+}

@@ -1,0 +1,172 @@
+package volumes
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"keelson/internal/atomicfile"
+	"keelson/internal/safepath"
+	"keelson/internal/wake"
+	"keelson/volumes/internal/disk"
+	"keelson/volumes/internal/notify"
+)
+
+const (
+	// checkDelay lets whatever is removing files finish, and makes one check of many changes.
+	checkDelay = time.Second
+	// fullCheck is how often all volumes are checked, for what the kernel does not report.
+	fullCheck = 5 * time.Minute
+	// unwatchedCheck is how often a volume is checked for which the kernel has refused a watch.
+	unwatchedCheck = 10 * time.Second
+	// watchesPerVolume keeps one pod from using up the node's. Further folders are left to fullCheck.
+	watchesPerVolume = 32
+)
+
+// A recordFile is a small file beside a volume, which a later run needs in order to adopt or release it.
+type recordFile struct {
+	path string
+	data []byte
+}
+
+func (r recordFile) restore() error {
+	if data, err := os.ReadFile(r.path); err == nil && bytes.Equal(data, r.data) {
+		return nil
+	}
+	if err := os.MkdirAll(filepath.Dir(r.path), disk.Private); err != nil {
+		return err
+	}
+	return atomicfile.Write(r.path, r.data, 0o640)
+}
+
+// expect notes paths as they are now, so that inPlace can tell when one has been unmounted or removed.
+func (p *prepared) expect(paths ...string) {
+	for _, path := range paths {
+		if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
+			p.mounts = append(p.mounts, path)
+		} else if _, err := os.Lstat(path); err == nil {
+			p.entries = append(p.entries, path)
+		}
+	}
+}
+
+// inPlace reports whether a volume's mounts, links and folder are there. It never looks into a mount, which may be dead.
+func (p *prepared) inPlace() bool {
+	for _, path := range p.entries {
+		// A privileged container may mount over its emptyDir, as FUSE sidecars do.
+		if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
+			continue
+		}
+		if info, err := os.Lstat(path); err != nil || p.folder != nil && (!info.IsDir() || !os.SameFile(info, p.folder)) {
+			return false
+		}
+	}
+	return p.isMounted()
+}
+
+// isMounted leaves a mount that cannot be examined to whoever serves it.
+func (p *prepared) isMounted() bool {
+	return !slices.ContainsFunc(p.mounts, func(path string) bool {
+		mounted, err := safepath.IsMountPoint(path)
+		return err == nil && !mounted
+	})
+}
+
+// intact reports whether a volume is as it was set up.
+func (p *prepared) intact(watch watchFunc) bool {
+	for _, path := range p.entries {
+		watch(filepath.Dir(path))
+	}
+	if inPlace := p.inPlace(); !inPlace || p.contents == nil {
+		return inPlace
+	}
+	t, err := p.contents.tree()
+	return err == nil && t.isAt(p.path, watch)
+}
+
+// Run has volumes repaired when their files or mounts are removed or changed on the node, until ctx ends.
+// The kernel says when to look, so a node on which nothing changes does no more than the fullCheck.
+func (v *Volumes) Run(ctx context.Context) error {
+	watcher, err := notify.Open[*slot](func(s *slot) { v.checkSoon(s) }, v.unchecked.Send)
+	if err != nil {
+		slog.Warn("Cannot watch the volumes of pods, so they will be polled", "err", err)
+	}
+	defer watcher.Close()
+	pause, nextFull := fullCheck, time.Now().Add(fullCheck)
+	for wake.Sleep(ctx, pause, v.unchecked) && wake.Sleep(ctx, checkDelay, nil) {
+		full := !time.Now().Before(nextFull)
+		if full {
+			nextFull = time.Now().Add(fullCheck)
+		}
+		pause = time.Until(nextFull)
+		for _, s := range v.slots() {
+			ready := s.ready.Load()
+			if ready == nil || s.life.Err() != nil {
+				continue
+			}
+			pollDue := !s.pollAt.IsZero() && !time.Now().Before(s.pollAt)
+			if s.unchecked.Swap(false) || full || pollDue || !s.damaged.Load() && !ready.isMounted() {
+				v.check(s, watcher)
+			}
+			if !s.pollAt.IsZero() {
+				pause = min(pause, time.Until(s.pollAt))
+			}
+		}
+	}
+	return nil
+}
+
+func (v *Volumes) checkSoon(s *slot) {
+	s.unchecked.Store(true)
+	v.unchecked.Send()
+}
+
+func (v *Volumes) slots() (all []*slot) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for _, p := range v.pods {
+		all = slices.AppendSeq(all, maps.Values(p.slots))
+	}
+	return all
+}
+
+// check restores a volume's records. Any other repair may be slow, and is left to the pod's next Sync.
+func (v *Volumes) check(s *slot, watcher *notify.Watcher[*slot]) {
+	s.pollAt = time.Time{}
+	select {
+	case s.busy <- struct{}{}:
+		defer func() { <-s.busy }()
+	default:
+		s.pollAt = time.Now()
+		return
+	}
+	if s.life.Err() != nil {
+		return
+	}
+	watches, ready, r := 0, s.ready.Load(), s.request.Load()
+	watch := func(dir string) {
+		if watches++; watches <= watchesPerVolume && !watcher.Once(dir, s) {
+			s.pollAt = time.Now().Add(unwatchedCheck)
+		}
+	}
+	for _, record := range ready.records {
+		watch(filepath.Dir(record.path))
+		if err := record.restore(); err != nil {
+			slog.Warn("Cannot restore the record of a volume", "path", record.path, "err", err)
+			s.pollAt = time.Now().Add(unwatchedCheck)
+		}
+	}
+	damaged := !ready.intact(watch)
+	if told := s.damaged.Swap(damaged); damaged && !told {
+		v.warn(r.pod, "VolumeDamaged", fmt.Sprintf("Files or mounts of volume %q were removed or changed on the node. Setting it up again.", r.volume.Name))
+	}
+	if damaged || ready.upkeep != nil && ready.upkeep.noticeGrowth() {
+		v.workers.Refresh(r.pod.UID)
+	}
+}

@@ -1,0 +1,56 @@
+package volumes
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+
+	"keelson/volumes/internal/disk"
+)
+
+// A claimRecord says what a pod's claim led to. With it, containers can restart on
+// a volume that is still mounted, although its claim cannot be read after a restart.
+type claimRecord struct {
+	Claim    string   `json:"claim"`
+	Name     string   `json:"name"`
+	Path     string   `json:"path"`
+	Mounts   []string `json:"mounts,omitempty"`
+	Device   bool     `json:"device,omitempty"`
+	ReadOnly bool     `json:"readOnly,omitempty"`
+	Relabel  bool     `json:"relabel,omitempty"`
+	OnHost   bool     `json:"onHost,omitempty"`
+	Group    *int64   `json:"group,omitempty"`
+}
+
+// recordClaim does not wait for the disk: the record counts only as long as the mounts last.
+func recordClaim(path string, ready *prepared) error {
+	data, err := json.Marshal(claimRecord{
+		Claim: ready.claim, Name: ready.name, Path: ready.path, Mounts: ready.mounts,
+		Device: ready.device, ReadOnly: ready.readOnly, Relabel: ready.relabel, OnHost: ready.onHost, Group: ready.group,
+	})
+	if err != nil {
+		return err
+	}
+	ready.records = append(ready.records, recordFile{path, data})
+	if err := os.MkdirAll(filepath.Dir(path), disk.Private); err != nil {
+		return err
+	}
+	return os.WriteFile(path, data, 0o640)
+}
+
+// recordedClaim returns the volume that a record describes, or nil unless it is still mounted.
+func recordedClaim(path string) *prepared {
+	var c claimRecord
+	data, err := os.ReadFile(path)
+	if err != nil || json.Unmarshal(data, &c) != nil {
+		return nil
+	}
+	ready := &prepared{
+		claim: c.Claim, name: c.Name, path: c.Path, mounts: c.Mounts, unconfirmed: true, records: []recordFile{{path, data}},
+		device: c.Device, readOnly: c.ReadOnly, relabel: c.Relabel, onHost: c.OnHost, group: c.Group,
+	}
+	if len(c.Mounts) == 0 && !c.OnHost || !ready.isMounted() {
+		return nil
+	}
+	return ready
+}

@@ -1,0 +1,112 @@
+package volumes
+
+import (
+	"bytes"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"k8s.io/utils/ptr"
+
+	"keelson/volumes/internal/disk"
+)
+
+// A watchFunc is told of each folder before it is examined, so that no later change is missed.
+type watchFunc func(dir string)
+
+func unwatched(string) {}
+
+// isAt reports whether publish has nothing to do in dir.
+func (t tree) isAt(dir string, watch watchFunc) bool {
+	watch(dir)
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = root.Close() }()
+	if info, err := root.Stat("."); err != nil || !isOpenToAll(info) {
+		return false
+	}
+	version, err := root.Readlink(dataLink)
+	if err != nil || !t.isVersion(root, version, watch) {
+		return false
+	}
+	visible := t.links()
+	for name := range visible {
+		if !t.isLinked(root, name) {
+			return false
+		}
+	}
+	for _, path := range t.mountPoints {
+		if _, err := root.Lstat(path); err != nil {
+			return false
+		}
+	}
+	entries, err := disk.List(dir)
+	return err == nil && !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return isLeftOver(entry, version, visible) })
+}
+
+func (t tree) isLinked(root *os.Root, name string) bool {
+	target, _ := root.Readlink(name) // "" unless it is a link
+	return target == dataLink+"/"+name || t.keepsFolder(root, name)
+}
+
+func isOpenToAll(folder fs.FileInfo) bool { return folder.Mode()&0o555 == 0o555 }
+
+// isVersion reports whether a version has exactly the tree's files, with their modes and owners.
+func (t tree) isVersion(root *os.Root, version string, watch watchFunc) bool {
+	found, buffer := 0, make([]byte, 8<<10)
+	err := fs.WalkDir(root.FS(), version, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if entry.IsDir() {
+			watch(filepath.Join(root.Name(), path))
+			if info, err := root.Lstat(path); err != nil || !isOpenToAll(info) {
+				return fs.ErrInvalid
+			}
+			return nil
+		}
+		want, ok := t.files[strings.TrimPrefix(path, version+"/")]
+		if !ok || !entry.Type().IsRegular() || !want.isAt(root, path, t.group, buffer) {
+			return fs.ErrInvalid
+		}
+		found++
+		return nil
+	})
+	return err == nil && found == len(t.files)
+}
+
+func (f file) isAt(root *os.Root, path string, group *int64, buffer []byte) bool {
+	in, err := root.Open(path)
+	if err != nil {
+		return false
+	}
+	defer discard(in)
+	mode := f.mode
+	if group != nil {
+		mode |= readOnly
+	}
+	info, err := in.Stat()
+	if err != nil || info.Size() != int64(f.size()) || info.Mode() != mode ||
+		ownerOf(info) != ptr.Deref(f.owner, int64(os.Geteuid())) || group != nil && groupOf(info) != *group {
+		return false
+	}
+	for at := 0; at < f.size(); {
+		got := buffer[:min(len(buffer), f.size()-at)]
+		if _, err := io.ReadFull(in, got); err != nil {
+			return false
+		}
+		if f.binary != nil && !bytes.HasPrefix(f.binary[at:], got) || f.binary == nil && f.text[at:at+len(got)] != string(got) {
+			return false
+		}
+		at += len(got)
+	}
+	return true
+}
+
+func ownerOf(info fs.FileInfo) int64 { return int64(info.Sys().(*syscall.Stat_t).Uid) }

@@ -1,0 +1,106 @@
+package volumes
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	mountutils "k8s.io/mount-utils"
+	"k8s.io/utils/exec"
+
+	"keelson/internal/safepath"
+	"keelson/volumes/csi"
+)
+
+const (
+	// expansionRetry is how often a claim is read while its device has grown and it has not, or after a failure.
+	expansionRetry = time.Minute
+	// never is the wait of a local volume that has nothing to do.
+	never = 100 * 365 * 24 * time.Hour
+)
+
+// A localExpansion grows a local volume's file system when its PersistentVolume is made larger than its claim.
+// A node may not watch either. It reads them when the pod is edited, and after the device has grown.
+type localExpansion struct {
+	volumes *Volumes
+	request request
+	binding *binding
+	// sectors is the device's size when the volume was last set up or expanded. It is empty for a folder.
+	sectors string
+}
+
+// expandLocal does what the claim asks for now, and returns the upkeep that does so later. A failure leaves the volume usable.
+func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *upkeep {
+	if r.before != nil && r.before.upkeep != nil {
+		return r.before.upkeep
+	}
+	e := &localExpansion{volumes: v, request: r, binding: b}
+	u := &upkeep{tend: e.tend, busy: make(chan struct{}, 1), pod: r.pod}
+	// Only a device is staged. A folder is not looked at, since it may be on a dead server.
+	if staged, _ := safepath.IsMountPoint(v.layout.localStage(b.pv.Name)); staged || r.asDevice {
+		e.sectors = deviceSize(b.pv.Spec.Local.Path)
+		u.grown = func() bool { return e.sectors != deviceSize(b.pv.Spec.Local.Path) }
+	}
+	u.due.Store(new(e.expand(ctx, b.claim, b.pv)))
+	return u
+}
+
+func (e *localExpansion) tend(ctx context.Context) (next time.Time) {
+	claim, pv, err := e.volumes.boundVolume(ctx, e.request.pod, e.request.volume)
+	if err != nil || pv.UID != e.binding.pv.UID {
+		return time.Now().Add(expansionRetry)
+	}
+	return e.expand(ctx, claim, pv)
+}
+
+func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (next time.Time) {
+	v, r, device := e.volumes, e.request, e.binding.pv.Spec.Local.Path
+	expanded, sectors := csi.Expanded(claim, pv), e.sectors
+	if sectors != "" {
+		sectors = deviceSize(device)
+	}
+	if r.mountsReadOnly() || expanded == nil && sectors == e.sectors {
+		e.sectors = sectors
+		return time.Now().Add(never)
+	} else if expanded == nil {
+		return time.Now().Add(expansionRetry)
+	}
+	var err error
+	if sectors != "" && !r.asDevice {
+		err = e.resize(ctx, device)
+	}
+	if err == nil {
+		_, err = v.objects.UpdateClaimStatus(ctx, claim, expanded)
+	}
+	if err != nil {
+		v.warn(r.pod, "VolumeResizeFailed", fmt.Sprintf("NodeExpandVolume.NodeExpandVolume failed for volume %q : %v", pv.Name, err))
+		return time.Now().Add(expansionRetry)
+	}
+	e.sectors = sectors
+	v.event(r.pod, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", pv.Name, v.node().Name))
+	return time.Now().Add(never)
+}
+
+func (e *localExpansion) resize(ctx context.Context, device string) error {
+	name := e.binding.pv.Name
+	done, err := e.volumes.shared.Take(ctx, "PersistentVolume "+name)
+	if err != nil {
+		return err
+	}
+	defer done()
+	_, err = mountutils.NewResizeFs(exec.New()).Resize(device, e.volumes.layout.volume(e.request.pod.UID, kindLocal, name))
+	return err
+}
+
+// deviceSize returns the kernel's text for the size of a block device, or "" for anything else. It does not open the device.
+func deviceSize(path string) string {
+	var stat unix.Stat_t
+	if unix.Stat(path, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFBLK {
+		return ""
+	}
+	text, _ := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/size", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)))
+	return string(text)
+}
