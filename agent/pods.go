@@ -85,7 +85,7 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 
 	a.images = puller
 	rotator := logs.NewRotator(a.runtime, logSize.Value(), int(*cfg.ContainerLogMaxFiles), cfg.ContainerLogMonitorInterval.Duration)
-	scheduler, cluster := probes.New(a.runtime, a.events), newCluster(a.client, a.objects)
+	scheduler, cluster := probes.New(a.probeRuntime(), a.events), newCluster(a.client, a.objects)
 	p := &pods{
 		manifests: &manifests{mirrors: source.NewMirrors(a.client, a.node.Current)},
 		machine: &pod.Machine{

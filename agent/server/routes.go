@@ -47,7 +47,9 @@ func (s *Server) allRoutes() *http.ServeMux {
 	debug(route(s.configz), "GET /configz")
 	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
 	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
-	debug(route(s.checkpoint), "POST /checkpoint/{namespace}/{pod}/{container}")
+	if !s.cfg.NoCheckpoints {
+		debug(route(s.checkpoint), "POST /checkpoint/{namespace}/{pod}/{container}")
+	}
 	for _, pod := range []string{"/{namespace}/{pod}", "/{namespace}/{pod}/{uid}"} {
 		debug(route(s.run), "POST /run"+pod+"/{container}")
 		for _, method := range []string{"GET", "POST"} {
