@@ -62,7 +62,7 @@ func TestEnvironmentErrors(t *testing.T) {
 		`envFrom: [{configMapRef: {name: absent}}]`:                                            `configmap "absent" not found`,
 		`env: [{name: A, valueFrom: {secretKeyRef: {name: secret, key: k}}}]`:                  "couldn't find key k in Secret shop/secret",
 		`env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: p, key: k}}}]`:          "EnvFiles",
-		`env: [{name: A, value: x}` + strings.Repeat(`, {name: A, value: $(A)$(A)}`, 60) + `]`: "exceeds 16 MiB",
+		`env: [{name: A, value: x}` + strings.Repeat(`, {name: A, value: $(A)$(A)}`, 60) + `]`: "exceeds 6 MiB",
 	} {
 		_, err := environmentOf(t, "containers: [{"+container+"}]")
 		fails(t, err, want)
@@ -103,7 +103,7 @@ func TestAnAddressThatIsNotKnownYetIsNeverEmptyInSilence(t *testing.T) {
 
 func TestCommandLineIsBounded(t *testing.T) {
 	_, _, err := commandLine(&v1.Container{Args: []string{strings.Repeat("$(A)", 1<<16)}}, map[string]string{"A": strings.Repeat("x", 1<<20)})
-	fails(t, err, "more than 16 MiB")
+	fails(t, err, "more than 6 MiB")
 }
 
 func TestServiceVariables(t *testing.T) {

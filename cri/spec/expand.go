@@ -9,9 +9,9 @@ import (
 	"keelson/internal/expand"
 )
 
-// maxText bounds an environment, and a command line, after expansion. It is the
-// size of the largest CRI message.
-const maxText = 16 << 20
+// maxText bounds an environment, and a command line, after expansion. Linux
+// starts no program with more, so building it would only cost memory.
+const maxText = 6 << 20
 
 func commandLine(c *v1.Container, env map[string]string) (command, args []string, err error) {
 	words, fits := expand.Words(slices.Concat(c.Command, c.Args), env, maxText)
