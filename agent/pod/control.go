@@ -44,8 +44,8 @@ func (p *Pool) Evict(ctx context.Context, uid types.UID, e Eviction) error {
 
 // RemoveDead removes the containers of the pods that have ended, with their logs.
 func (p *Pool) RemoveDead(ctx context.Context) error {
-	// Only its containers say that a static pod has run.
-	ended := slices.DeleteFunc(p.crew(), func(w *worker) bool { return w.static || !w.view.Load().released })
+	// Only its containers say that a static pod has run, or one whose end the API has not heard of.
+	ended := slices.DeleteFunc(p.crew(), func(w *worker) bool { return w.static || !w.view.Load().released || w.publisher.Busy() })
 	for _, w := range ended {
 		w.notify(diskWanted)
 	}

@@ -56,6 +56,24 @@ func TestRemoveDeadSparesLivePodsAndRunsNothingAgain(t *testing.T) {
 	})
 }
 
+func TestRemoveDeadKeepsTheOnlyRecordThatAJobHasRun(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		r.create("job", v1.RestartPolicyNever, nil, program("task", time.Second, 0))
+		time.Sleep(time.Nanosecond)
+		r.do(func() { r.apiDelay = 24 * time.Hour })
+		time.Sleep(10 * time.Second)
+		if err := r.pool.RemoveDead(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		r.stop()
+		r.do(func() { r.apiDelay = 0 })
+		r.start(true)
+		if status := r.after(time.Minute, "job"); status.Phase != v1.PodSucceeded || len(r.starts) != 1 {
+			t.Errorf("the job is %s after the runs %q", status.Phase, r.starts)
+		}
+	})
+}
+
 func TestNoPodIsAdmittedWhileTheNodeRefuses(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		for _, c := range []struct {

@@ -56,7 +56,10 @@ func (v fakeVolumes) Mounts(_ context.Context, pod *v1.Pod, c *v1.Container, _ m
 
 type fakeCgroups struct{ *process }
 
-func (c fakeCgroups) Ensure(pod *v1.Pod) error {
+func (c fakeCgroups) Ensure(pod *v1.Pod) (err error) {
+	if c.do(func() { err = c.cgroupFault }); err != nil {
+		return err
+	}
 	return act(context.Background(), c.process, "SetCgroup", pod.UID, func() { c.cgroups[pod.UID] = pod })
 }
 

@@ -60,6 +60,8 @@ type world struct {
 	exempt       string
 	hookFault    error
 	verboseCalls int
+	// cgroupFault is the kernel's answer to each write to a pod's cgroup.
+	cgroupFault error
 	// agent and pool are nil while no agent runs.
 	agent *process
 	pool  *Pool
