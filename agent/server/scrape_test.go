@@ -25,6 +25,7 @@ import (
 
 	"keelson/agent/cgroup"
 	"keelson/agent/stats"
+	"keelson/cri"
 	"keelson/volumes"
 )
 
@@ -116,12 +117,13 @@ type busyNode struct {
 	root   string
 	mounts []string
 	pods   []*v1.Pod
+	runs   map[types.UID][]*cri.Container
 	// Each of containers makes one run for a moment.
 	containers []func()
 }
 
 func newBusyNode(b *testing.B, pods int) *busyNode {
-	n := &busyNode{b: b, root: b.TempDir()}
+	n := &busyNode{b: b, root: b.TempDir(), runs: map[types.UID][]*cri.Container{}}
 	must(b, os.Symlink("/proc", n.root+"/proc"))
 	own, err := os.ReadFile("/proc/self/cgroup")
 	must(b, err)
@@ -155,6 +157,10 @@ func newBusyNode(b *testing.B, pods int) *busyNode {
 		must(b, os.MkdirAll(logs, 0o755))
 		must(b, os.WriteFile(logs+"/0.log", nil, 0o600))
 		n.pods = append(n.pods, pod)
+		n.runs[pod.UID] = []*cri.Container{{
+			ID: digest(name), Name: "app", Image: pod.Status.ContainerStatuses[0].Image,
+			State: rt.ContainerState_CONTAINER_RUNNING, StartedAt: time.Now(), LogPath: logs + "/0.log",
+		}}
 	}
 	return n
 }
@@ -196,6 +202,12 @@ func (n *busyNode) run(b *testing.B, path string, namespaces uintptr, command st
 
 func (n *busyNode) Pods() []*v1.Pod { return n.pods }
 
+func (n *busyNode) Containers(uid types.UID) []*cri.Container { return n.runs[uid] }
+
+func (*busyNode) ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error) {
+	return &rt.ContainerStatusResponse{}, nil
+}
+
 func (*busyNode) SandboxID(uid types.UID) (string, bool) { return digest(string(uid)), true }
 
 func (*busyNode) Parent(pod *v1.Pod) string { return "/kubepods/besteffort/pod" + string(pod.UID) }
@@ -213,4 +225,8 @@ func (n *busyNode) ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.
 func (n *busyNode) ContainerStats(_ context.Context, in *rt.ContainerStatsRequest, _ ...grpc.CallOption) (*rt.ContainerStatsResponse, error) {
 	n.b.Errorf("the runtime was asked about container %s, which has a cgroup", in.GetContainerId())
 	return &rt.ContainerStatsResponse{}, nil
+}
+
+func (*busyNode) ListContainerStats(context.Context, *rt.ListContainerStatsRequest, ...grpc.CallOption) (*rt.ListContainerStatsResponse, error) {
+	return &rt.ListContainerStatsResponse{}, nil
 }
