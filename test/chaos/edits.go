@@ -85,7 +85,7 @@ func isWhole(seen string) bool {
 func lostMount(pod *v1.Pod) string {
 	for _, s := range pod.Status.ContainerStatuses {
 		for _, end := range []*v1.ContainerStateTerminated{s.State.Terminated, s.LastTerminationState.Terminated} {
-			if end != nil && end.Reason == "StartError" && regexp.MustCompile(`error mounting .*no such file`).MatchString(end.Message) {
+			if end != nil && end.Reason == "StartError" && regexp.MustCompile(`error mounting "/var/lib/kubelet/.*no such file`).MatchString(end.Message) {
 				return end.Message
 			}
 		}

@@ -122,17 +122,18 @@ func (r *run) foreignRules(ctx context.Context, n *node, random *rand.Rand) erro
 	r.book.count("sets of foreign rules", 1)
 	var wrong error
 	for looks := 10 + random.IntN(20); looks > 0 && wrong == nil; looks-- {
-		if err := errors.Join(sleep(ctx, 2*time.Second), n.firewall(func(script *string) error {
-			rules, err := n.rules(ctx)
-			wrong = checkRules(rules, *script)
-			return err
-		})); err != nil {
+		if err := sleep(ctx, 2*time.Second); err != nil {
 			return err
 		}
+		// Both halves may put a jump back at once after a flush, so a second one has the time of a repair to go.
+		wrong = within(ctx, repairLimit, "sound tables beside foreign rules on "+n.Name, func() error {
+			return n.firewall(func(script *string) error {
+				rules, err := n.rules(ctx)
+				return errors.Join(err, checkRules(rules, *script))
+			})
+		})
 	}
-	if wrong != nil {
-		r.book.problem(fmt.Errorf("beside foreign rules on %s: %w", n.Name, wrong))
-	}
+	r.book.problem(wrong)
 	return errors.Join(n.removeForeign(ctx), pause(ctx, random, 5*time.Second, 15*time.Second))
 }
 

@@ -195,7 +195,7 @@ func (r *run) contest(ctx context.Context, n *node, random *rand.Rand) error {
 		n.contestant = r.nodeWriter(n.Name, key)
 	}
 	ofPod := r.podWriter(name, key)
-	return whileRepeating(ctx, func() error { return r.writeAll(ctx, ofPod, n.contestant) }, func() error {
+	err = whileRepeating(ctx, func() error { return r.writeAll(ctx, ofPod, n.contestant) }, func() error {
 		if err := r.falsifyNode(ctx, n); err != nil {
 			return err
 		}
@@ -223,6 +223,7 @@ func (r *run) contest(ctx context.Context, n *node, random *rand.Rand) error {
 		})
 		return nil
 	})
+	return errors.Join(err, n.Delay(ctx, 0))
 }
 
 const falseMessage = "not the agent's words"
