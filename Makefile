@@ -59,8 +59,8 @@ unit:
 	CGO_ENABLED=1 go test -race ./...
 
 cluster: setup build
-	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./criproxy/... ./bench/...
-	go -C test test -count=1 -timeout=25m -p=1 ./cluster ./differential ./services
+	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./criproxy/... ./bench/... ./chaos
+	go -C test test -count=1 -timeout=25m -p=1 ./cluster ./differential ./services ./upgrade
 	go -C test test -count=1 -timeout=25m -p=3 -short ./storage/... ./why ./pressure ./devices ./policies ./usage ./credentials ./cni ./guards/...
 
 quick: lab $(NEEDS_AGENT)

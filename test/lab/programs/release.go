@@ -1,0 +1,30 @@
+package programs
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+)
+
+// Release returns the path of Keelson as it was at a commit of the checkout's history. It is built once.
+func (c Cache) Release(ctx context.Context, checkout, commit string) (string, error) {
+	path := filepath.Join(c.Dir, "releases", "keelson-"+commit)
+	return path, c.produce(ctx, path, func(output string) error {
+		if _, err := run(ctx, checkout, nil, "git", "cat-file", "-e", commit+"^{commit}"); err != nil {
+			return fmt.Errorf("this clone lacks the released commit %s; if it is shallow, run \"git fetch --unshallow\": %w", commit, err)
+		}
+		source, err := os.MkdirTemp(filepath.Dir(path), "source-")
+		if err != nil {
+			return err
+		}
+		defer func() { _ = os.RemoveAll(source) }()
+		archive := filepath.Join(source, "source.tar")
+		if _, err := run(ctx, checkout, nil, "git", "archive", "--output", archive, commit); err != nil {
+			return err
+		}
+		// Its own Makefile knows its build tags.
+		_, err = run(ctx, source, []string{"GOFLAGS=-buildvcs=false", "GOWORK=off"}, "sh", "-ec", `tar -xf source.tar; make build; mv bin/keelson "$1"`, "sh", output)
+		return err
+	})
+}
