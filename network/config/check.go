@@ -3,7 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -79,9 +78,6 @@ func check(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 
 func unhonoured(source v1alpha1.KubeProxyConfiguration) []string {
 	var warnings []string
-	for _, gate := range slices.Sorted(maps.Keys(source.FeatureGates)) {
-		warnings = append(warnings, fmt.Sprintf("Feature gate %q is ignored: the proxy half has no gates", gate))
-	}
 	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
 		warnings = append(warnings, "minSyncPeriod is ignored: a change is applied as soon as the last one is done")
 	}

@@ -50,7 +50,8 @@ oomScoreAdj: null
 		"from Windows": "\ufeff---\r\n# a comment\r\n" + strings.ReplaceAll(zeros, "\n", "\r\n"),
 		"JSON":         `{"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration"}`,
 	} {
-		if got := parse(t, "--config", write(t, text)).Config; !reflect.DeepEqual(got, defaults) {
+		defaults.File = write(t, text)
+		if got := parse(t, "--config", defaults.File).Config; !reflect.DeepEqual(got, defaults) {
 			t.Errorf("%s: got %+v, want %+v", name, got, defaults)
 		}
 	}

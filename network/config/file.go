@@ -43,6 +43,7 @@ func Load(path string) (*Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	c.File = path
 	if err := textfile.CheckOneDocument(text); err != nil {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: only its first document is read: %v", path, err))
 	}
@@ -53,14 +54,12 @@ func Load(path string) (*Config, error) {
 }
 
 func checkWithGates(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
-	set := source.FeatureGates
-	source.FeatureGates = nil
 	c, err := check(source)
-	warnings, refusals := gates.Judge(gates.Proxy, set, nil, func(field string) string { return field })
+	warnings, refusals := gates.Judge(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
 	if err := errors.Join(err, refusals); err != nil {
 		return nil, err
 	}
-	c.source.FeatureGates, c.Warnings = set, append(c.Warnings, warnings...)
+	c.Warnings = append(c.Warnings, warnings...)
 	return c, nil
 }
 
