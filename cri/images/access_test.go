@@ -92,7 +92,7 @@ func TestEachVerificationPolicy(t *testing.T) {
 		"": "-+++", "NeverVerifyPreloadedImages": "-+++", "NeverVerify": "++++", "NeverVerifyAllowlistedImages": "-++-", "AlwaysVerify": "----",
 	} {
 		n := newPrivateNode(t, Verification{policy, []string{"registry.test/*", "old.test/team/*", "old.test/exact"}})
-		n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent)
+		expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
 		got := ""
 		for _, image := range images {
 			n.present[image] = true
@@ -107,7 +107,7 @@ func TestAPullTakesNoPreloadedImageFromOtherPods(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			n := newPrivateNode(t, Verification{})
 			n.present[preloaded], n.pullTime = true, time.Minute
-			go n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways)
+			go func() { expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways).Reason, "") }()
 			synctest.Wait()
 			expect(t, preloaded+" during the pull", n.lets(podWith("stranger"), preloaded), true)
 			time.Sleep(2 * time.Minute)
@@ -127,7 +127,7 @@ func TestAPullThatIsCutShortLeavesNoPreloadedImage(t *testing.T) {
 			n.pullTime = time.Hour
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()
-			n.ensure(ctx, podWith("owner", "right"), secretImage, v1.PullIfNotPresent)
+			expect(t, "the pull", n.ensure(ctx, podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, context.DeadlineExceeded.Error())
 			synctest.Wait()
 			n.present[secretImage] = true
 			if crash {
@@ -154,7 +154,7 @@ func TestAnImageImportedAfterAFailedPullIsPreloaded(t *testing.T) {
 func TestRecordsGoWithTheirImagesAndNotBefore(t *testing.T) {
 	n := newPrivateNode(t, Verification{})
 	listed := time.Now().Add(-time.Second)
-	n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent)
+	expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
 	if err := os.RemoveAll(filepath.Join(n.root, "image_manager")); err != nil {
 		t.Fatal(err)
 	}
