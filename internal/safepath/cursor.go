@@ -1,123 +1,36 @@
 package safepath
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
-	"io"
 	"io/fs"
-	"math/bits"
 	"os"
 	"slices"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// openFolders is how many of the innermost folders a cursor keeps open.
-	openFolders = 4
-	// bufferSize is how much of a folder's listing is read at a time.
-	bufferSize = 4096
-)
+// openFolders is how many folders a cursor keeps open, the root and the current one among them.
+const openFolders = 7
 
 // A cursor is a position in a tree of folders that a pod may be changing. It holds
-// a fixed number of descriptors, and 16 bytes for each level, but no path. It
-// returns to a folder that it has closed through "..", and checks that this is
-// the folder that it came from.
+// a fixed number of descriptors and 16 bytes for each level, but no path.
+//
+// It returns to a folder that it has closed by going down again from one that is open, so
+// nothing that a pod moves can lead it above the root. ".." could, and on a bind mount
+// each lookup of it also takes the kernel as long as the folder is deep.
 type cursor struct {
-	root *os.File
-	// levels leads from the root to the current folder, and open are the last few of them.
-	levels []level
-	open   []*folder
+	// marks has, for each folder from the root to the current one, the entry that was taken last.
+	marks []mark
+	// open are some of those folders, in the same order.
+	open []*folder
+	// spare is the buffer of the folder that was closed last.
+	spare []byte
 }
 
-type level struct {
-	id uint64
-	// offset is where the folder's listing goes on, as the file system numbers it.
-	offset int64
-}
-
-// A folder is open for listing.
-type folder struct {
-	*os.File
-	device, id     uint64
-	buffer, unread []byte
-}
-
-// fileID tells the folders of one mount apart. Those of btrfs can differ in their device alone.
-func fileID(device, inode uint64) uint64 { return bits.Reverse64(device) ^ inode }
-
-func openFolder(dir *os.File, name string) (*folder, error) {
-	file, err := openEntry(dir, name, unix.O_RDONLY|unix.O_DIRECTORY)
-	if err != nil {
-		return nil, err
-	}
-	var stat unix.Stat_t
-	if err := unix.Fstat(fd(file), &stat); err != nil {
-		discard(file)
-		return nil, err
-	}
-	return &folder{File: file, device: stat.Dev, id: fileID(stat.Dev, stat.Ino)}, nil
-}
-
-// An entry is one record of getdents(2).
-type entry struct {
-	inode  uint64
-	offset int64
-	name   string
-}
-
-// read returns the folder's next entry, or io.EOF.
-func (f *folder) read() (entry, error) {
-	const nameAt = unsafe.Offsetof(unix.Dirent{}.Name)
-	for {
-		if len(f.unread) == 0 {
-			if f.buffer == nil {
-				f.buffer = make([]byte, bufferSize)
-			}
-			n, err := unix.Getdents(fd(f.File), f.buffer)
-			switch {
-			case errors.Is(err, unix.EINTR):
-				continue
-			case n == 0 || errors.Is(err, fs.ErrNotExist):
-				return entry{}, io.EOF
-			case err != nil:
-				return entry{}, &fs.PathError{Op: "list", Path: Path(f.File), Err: err}
-			}
-			f.unread = f.buffer[:n]
-		}
-		order := binary.NativeEndian
-		record := f.unread[:order.Uint16(f.unread[16:])]
-		f.unread = f.unread[len(record):]
-		if name, _, _ := bytes.Cut(record[nameAt:], []byte{0}); string(name) != "." && string(name) != ".." {
-			return entry{order.Uint64(record), int64(order.Uint64(record[8:])), string(name)}, nil
-		}
-	}
-}
-
-// find opens the subfolder that has an ID, or returns nil.
-func (f *folder) find(id uint64) *folder {
-	for {
-		e, err := f.read()
-		if err != nil {
-			return nil
-		}
-		if fileID(f.device, e.inode) != id {
-			continue
-		}
-		if found, err := openFolder(f.File, e.name); err == nil && found.id == id {
-			return found
-		} else if err == nil {
-			discard(found.File)
-		}
-	}
-}
-
-// newCursor begins in root, which must stay open until the cursor is closed.
-func newCursor(root *os.File) (*cursor, error) {
-	c := &cursor{root: root}
-	return c, c.enter(root, ".")
+// newCursor begins in a folder, which it opens as name in dir.
+func newCursor(dir *os.File, name string) (*cursor, error) {
+	c := &cursor{}
+	return c, c.enter(dir, name)
 }
 
 func (c *cursor) close() {
@@ -128,82 +41,80 @@ func (c *cursor) close() {
 
 func (c *cursor) current() *folder { return c.open[len(c.open)-1] }
 
-func (c *cursor) atRoot() bool { return len(c.levels) == 1 }
+func (c *cursor) atRoot() bool { return len(c.marks) == 1 }
 
 // next returns the next name in the current folder, or io.EOF.
-func (c *cursor) next() (string, error) {
-	e, err := c.current().read()
-	if err == nil {
-		c.levels[len(c.levels)-1].offset = e.offset
+func (c *cursor) next() (name string, err error) {
+	f := c.current()
+	if c.marks[f.depth], err = f.peek(); err != nil {
+		return "", err
 	}
-	return e.name, err
+	f.take()
+	return f.taken, nil
 }
 
-// enter goes down into a subfolder of the current one.
+// enter goes down into the folder that next returned, which it opens as name in dir.
 func (c *cursor) enter(dir *os.File, name string) error {
-	f, err := openFolder(dir, name)
-	if err != nil {
-		return err
+	file, err := openFolder(dir, name)
+	if err == nil {
+		c.marks = append(c.marks, mark{})
+		c.keep(file, len(c.marks)-1)
 	}
-	if len(c.open) == openFolders {
-		discard(c.open[0].File)
-		f.buffer = c.open[0].buffer
-		c.open = slices.Delete(c.open, 0, 1)
-	}
-	c.open, c.levels = append(c.open, f), append(c.levels, level{id: f.id})
-	return nil
+	return err
 }
 
-// leave goes back up, from any folder but the root.
+// leave goes back up, from any folder but the root. If a folder on
+// the way has been moved or removed, it goes back to the one that held it.
 func (c *cursor) leave() error {
-	child := c.current()
-	defer discard(child.File)
-	c.open, c.levels = c.open[:len(c.open)-1], c.levels[:len(c.levels)-1]
-	if len(c.open) > 0 {
-		return nil
-	}
-	parent, err := openFolder(child.File, "..")
-	if err == nil && parent.id != c.levels[len(c.levels)-1].id {
-		discard(parent.File)
-		parent = nil
-	}
-	if parent == nil {
-		if parent, err = c.descendAgain(); err != nil {
+	c.drop(len(c.open) - 1)
+	c.marks = c.marks[:len(c.marks)-1]
+	for f := c.current(); f.depth < len(c.marks)-1; {
+		file, err := openFolder(f.File, f.taken)
+		found := err == nil
+		if found {
+			f = c.keep(file, f.depth+1)
+			found, err = f.resume(c.marks[f.depth])
+		}
+		if !found {
+			c.marks = c.marks[:f.depth+1]
+		}
+		if err != nil && !isReplaced(err) {
 			return err
 		}
 	}
-	parent.buffer, parent.unread, c.open = child.buffer, nil, append(c.open, parent)
-	_, err = unix.Seek(fd(parent.File), c.levels[len(c.levels)-1].offset, io.SeekStart)
-	return err
+	return nil
 }
 
-// rewind lists the current folder from its start. It opens the folder anew:
-// on ext4, one that was first read at its end shows nothing after a seek to 0.
-func (c *cursor) rewind() error {
-	f := c.current()
-	file, err := openEntry(f.File, ".", unix.O_RDONLY|unix.O_DIRECTORY)
-	if err == nil {
-		discard(f.File)
-		f.File, f.unread = file, nil
-	}
-	return err
+// isReplaced recognises the errors for a folder that is gone, or has a file, a link or a mount in its place.
+func isReplaced(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.EXDEV)
 }
 
-// descendAgain is for when a folder was moved while the cursor was in it. It follows
-// the levels from the root for as far as they are still in place, and drops the rest.
-func (c *cursor) descendAgain() (*folder, error) {
-	f, err := openFolder(c.root, ".")
-	if err != nil {
-		return nil, err
-	}
-	for depth := 1; depth < len(c.levels); depth++ {
-		child := f.find(c.levels[depth].id)
-		if child == nil {
-			c.levels = c.levels[:depth]
-			break
+// keep adds an open folder. To make room it closes the one that leaves the smallest gap for its
+// distance from the deepest level. So the open ones are dense near that level and sparse far from
+// it, and a tree that is 10,000 deep has each folder opened about ten times.
+func (c *cursor) keep(file *os.File, depth int) *folder {
+	f := &folder{File: file, depth: depth}
+	if c.open = append(c.open, f); len(c.open) > openFolders {
+		cost := func(i int) float64 {
+			return float64(c.open[i+1].depth-c.open[i-1].depth) / float64(len(c.marks)-c.open[i].depth)
 		}
-		discard(f.File)
-		child.buffer, f = f.buffer, child
+		cheapest := 1
+		for i := 2; i < openFolders; i++ {
+			if cost(i) < cost(cheapest) {
+				cheapest = i
+			}
+		}
+		c.drop(cheapest)
 	}
-	return f, nil
+	if f.buffer, c.spare = c.spare, nil; f.buffer == nil {
+		f.buffer = make([]byte, bufferSize)
+	}
+	return f
+}
+
+func (c *cursor) drop(i int) {
+	discard(c.open[i].File)
+	c.spare = c.open[i].buffer
+	c.open = slices.Delete(c.open, i, i+1)
 }

@@ -35,27 +35,22 @@ func removeTree(ctx context.Context, path string, unmount bool) error {
 	if gone, err := removeEntry(parent, name, unmount); gone || err != nil {
 		return err
 	}
-	root, err := openEntry(parent, name, unix.O_PATH|unix.O_DIRECTORY)
-	if err == nil {
-		defer discard(root)
-		if err := empty(ctx, root, unmount); err != nil {
-			return err
-		}
-		err = unix.Unlinkat(fd(parent), name, unix.AT_REMOVEDIR)
-	}
-	return removalError(parent, name, err)
-}
-
-// empty removes all that is in a folder. Removing entries can reorder a listing, so each
-// folder is listed until nothing shows. The second listing removes the subfolders that the first emptied.
-func empty(ctx context.Context, root *os.File, unmount bool) error {
-	// Between two removals there are at most two new listings, unless a folder holds what it does not list.
-	const mostListings = 8
-	c, err := newCursor(root)
+	c, err := newCursor(parent, name)
 	if err != nil {
-		return err
+		return removalError(parent, name, err)
 	}
 	defer c.close()
+	if err := empty(ctx, c, unmount); err != nil {
+		return err
+	}
+	return removalError(parent, name, unix.Unlinkat(fd(parent), name, unix.AT_REMOVEDIR))
+}
+
+// empty removes all beneath a cursor's root. Removing entries can reorder a listing, so each
+// folder is listed until nothing shows. The second listing removes the subfolders that the first emptied.
+func empty(ctx context.Context, c *cursor, unmount bool) error {
+	// Between two removals there are at most two new listings, unless a folder holds what it does not list.
+	const mostListings = 8
 	for listings, blank := 0, true; ctx.Err() == nil; {
 		name, err := c.next()
 		switch dir := c.current(); {
@@ -77,7 +72,7 @@ func empty(ctx context.Context, root *os.File, unmount bool) error {
 			err = removalError(dir.File, "", unix.ENOTEMPTY)
 		default:
 			listings, blank = listings+1, true
-			err = c.rewind()
+			err = dir.rewind()
 			err = removalError(dir.File, "", err)
 		}
 		if err != nil {

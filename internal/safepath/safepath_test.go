@@ -50,7 +50,7 @@ func TestWalkFollowsNoLinkAndEndsAtTheRoot(t *testing.T) {
 	inside, _ := linkedOut(t)
 	var seen []string
 	must(t, Walk(t.Context(), inside, func(file *os.File, _ fs.FileInfo) error {
-		seen = append(seen, filepath.Base(file.Name()))
+		seen = append(seen, filepath.Base(Path(file)))
 		return nil
 	}))
 	slices.Sort(seen[:len(seen)-1])

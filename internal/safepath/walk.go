@@ -22,8 +22,8 @@ func Walk(ctx context.Context, path string, visit Visitor) error {
 	if err != nil {
 		return err
 	}
-	defer discard(root)
-	c, err := newCursor(root)
+	c, err := newCursor(root, ".")
+	discard(root)
 	if err != nil {
 		return err
 	}
@@ -36,6 +36,7 @@ func Walk(ctx context.Context, path string, visit Visitor) error {
 		case errors.Is(err, io.EOF) && !c.atRoot():
 			err = c.leave()
 		case errors.Is(err, io.EOF):
+			root := c.current().File
 			info, err := root.Stat()
 			if err != nil {
 				return err

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/test/lab/registry"
 	"keelson/test/labtest"
 )
 
@@ -83,12 +84,16 @@ func TestEveryByteOnTheNodesDiskCountsTowardTheLimit(t *testing.T) {
 		"resolv-conf":       write + " >>/etc/resolv.conf",
 		"deleted-in-layer":  "exec 3>/file; rm /file; " + write + " >&3",
 		"deleted-in-volume": "exec 3>/scratch/file; rm /scratch/file; " + write + " >&3",
+		"image-volume":      write + " >/data/file",
 		"deep-in-layer":     nested(2),
 		"earlier-run":       "[ -e /scratch/ran ] || { touch /scratch/ran; " + write + " >/file; exit 1; }",
 		"init-layer":        "", "init-log": "", "hook": "", "debugged": "",
 	} {
 		pods[name] = f.limited(name, limit, script)
 	}
+	_, err := cluster.PushImage("with-volume:1", registry.Config{Volumes: map[string]struct{}{"/data": {}}})
+	f.Must(err)
+	pods["image-volume"].Spec.Containers[0].Image = "registry.lab/with-volume:1"
 	pods["earlier-run"].Spec.RestartPolicy = v1.RestartPolicyOnFailure
 	pods["init-layer"].Spec.InitContainers = []v1.Container{labtest.Shell("init", write+" >/file")}
 	pods["init-log"].Spec.InitContainers = []v1.Container{labtest.Shell("init", write)}
@@ -104,7 +109,7 @@ rm /shared/file /dev/shm/file /scratch/file; %[1]s >&3; %[1]s >&4; head -c 31457
 	debugged := f.Await("debugged", "is Ready", labtest.IsReady)
 	debugged.ResourceVersion = ""
 	debugged.Spec.EphemeralContainers = []v1.EphemeralContainer{{EphemeralContainerCommon: v1.EphemeralContainerCommon(labtest.Shell("debug", write+" >/file"))}}
-	_, err := f.Pods.UpdateEphemeralContainers(f.Ctx, debugged.Name, debugged, metav1.UpdateOptions{})
+	_, err = f.Pods.UpdateEphemeralContainers(f.Ctx, debugged.Name, debugged, metav1.UpdateOptions{})
 	f.Must(err)
 
 	f.Eventually("the evictions", func() error {

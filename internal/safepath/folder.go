@@ -1,0 +1,104 @@
+package safepath
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// bufferSize is how much of a folder's listing is read at a time.
+const bufferSize = 4096
+
+// A folder is open for listing. Unlike os.File's, its listing can go on in another descriptor.
+type folder struct {
+	*os.File
+	depth          int
+	buffer, unread []byte
+	// offset is where unread begins, and taken is the name before it.
+	offset int64
+	taken  string
+}
+
+// A mark finds an entry of a folder again, without its name.
+type mark struct {
+	// offset is the entry's place in the listing, as the file system numbers it.
+	offset int64
+	inode  uint64
+}
+
+// The fields of a record of getdents(2).
+const (
+	inodeAt  = unsafe.Offsetof(unix.Dirent{}.Ino)
+	nextAt   = unsafe.Offsetof(unix.Dirent{}.Off)
+	lengthAt = unsafe.Offsetof(unix.Dirent{}.Reclen)
+	nameAt   = unsafe.Offsetof(unix.Dirent{}.Name)
+)
+
+// peek returns the mark of the next entry, or io.EOF.
+func (f *folder) peek() (mark, error) {
+	for {
+		if len(f.unread) == 0 {
+			n, err := unix.Getdents(fd(f.File), f.buffer)
+			switch {
+			case errors.Is(err, unix.EINTR):
+				continue
+			case n == 0 || errors.Is(err, fs.ErrNotExist):
+				return mark{}, io.EOF
+			case err != nil:
+				return mark{}, &fs.PathError{Op: "list", Path: Path(f.File), Err: err}
+			}
+			f.unread = f.buffer[:n]
+		}
+		if name := f.name(); string(name) != "." && string(name) != ".." {
+			return mark{f.offset, binary.NativeEndian.Uint64(f.unread[inodeAt:])}, nil
+		}
+		f.take()
+	}
+}
+
+func (f *folder) name() []byte {
+	name, _, _ := bytes.Cut(f.unread[nameAt:], []byte{0})
+	return name
+}
+
+// take moves past the entry that peek found.
+func (f *folder) take() {
+	f.taken, f.offset = string(f.name()), int64(binary.NativeEndian.Uint64(f.unread[nextAt:]))
+	f.unread = f.unread[binary.NativeEndian.Uint16(f.unread[lengthAt:]):]
+}
+
+// resume goes to a mark in a folder that was just opened, and takes the entry if it is still there.
+func (f *folder) resume(at mark) (found bool, _ error) {
+	if _, err := unix.Seek(fd(f.File), at.offset, io.SeekStart); err != nil {
+		return false, &fs.PathError{Op: "seek", Path: Path(f.File), Err: err}
+	}
+	f.offset = at.offset
+	next, err := f.peek()
+	if found = err == nil && next.inode == at.inode; found {
+		f.take()
+	} else if errors.Is(err, io.EOF) {
+		return false, nil
+	}
+	return found, err
+}
+
+// rewind lists the folder from its start. It opens the folder anew: on ext4,
+// one that was first read at its end shows nothing after a seek to 0.
+func (f *folder) rewind() error {
+	file, err := openFolder(f.File, ".")
+	if err == nil {
+		discard(f.File)
+		f.File, f.unread, f.offset = file, nil, 0
+	}
+	return err
+}
+
+func openFolder(dir *os.File, name string) (*os.File, error) {
+	return openEntry(dir, name, unix.O_RDONLY|unix.O_DIRECTORY)
+}
