@@ -69,8 +69,11 @@ func (s *State) tried(c *cri.Container, name string) bool {
 
 func (s *State) starting(c *cri.Container) bool {
 	step, running := s.Running[Key{Start, c.Name}]
-	return running && uint32(c.RestartCount) >= step.Attempt
+	return running && uint32(c.RestartCount) >= step.Attempt || s.hookDue(c)
 }
+
+// hookDue reports whether a container runs, and has yet to get through its postStart hook.
+func (s *State) hookDue(c *cri.Container) bool { return c.Running() && s.Notes[c.ID].HookDue }
 
 // interrupted reports whether a container failed to start with no verdict from
 // the runtime, as when the caller died mid-call. That counts as no run.

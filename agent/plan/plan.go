@@ -57,6 +57,7 @@ func (p *planner) live() {
 
 	p.supervise(sandbox)
 	p.resize()
+	p.resumeHooks()
 	if !emptied {
 		return
 	}
@@ -64,6 +65,15 @@ func (p *planner) live() {
 		p.startApps(sandbox)
 	}
 	p.startEphemeral(sandbox)
+}
+
+// resumeHooks runs the postStart hooks that were cut short, or never begun.
+func (p *planner) resumeHooks() {
+	for _, run := range p.Runtime.Containers {
+		if p.hookDue(run) && !p.keep(Key{Start, run.Name}) {
+			p.do(Action{Kind: Start, Container: run.Name, ID: run.ID, Attempt: uint32(run.RestartCount)})
+		}
+	}
 }
 
 // prepared reports whether containers have what they need.
@@ -192,7 +202,7 @@ func (p *planner) startEphemeral(sandbox *cri.Sandbox) {
 
 // start takes the next step toward a running container, and reports whether one is under way.
 func (p *planner) start(sandbox *cri.Sandbox, c *v1.Container) bool {
-	if p.keep(Key{Start, c.Name}) {
+	if slices.ContainsFunc(p.Runtime.Containers, func(run *cri.Container) bool { return run.Name == c.Name && p.hookDue(run) }) || p.keep(Key{Start, c.Name}) {
 		return true
 	}
 	run := p.Latest(c.Name)

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -37,6 +38,9 @@ func (s *State) Restarts(run *cri.Container, role podspec.Role) bool {
 // code: the node stopped it for that, or has already said that another is due.
 func (s *State) Replaced(run *cri.Container) bool {
 	if sentence := s.Notes[run.ID].Sentence; sentence != nil && sentence.Replace {
+		return true
+	}
+	if slices.ContainsFunc(s.Runtime.Containers, func(next *cri.Container) bool { return next.Name == run.Name && s.hookDue(next) }) {
 		return true
 	}
 	last := s.LastStatus(run.Name)

@@ -118,6 +118,8 @@ type Note struct {
 	ReadyAt time.Time
 	// HookError is set if the postStart hook did not succeed.
 	HookError string
+	// HookDue is true if its start was cut short before its postStart hook had ended.
+	HookDue bool
 	// StartRefused is true if the runtime gave a verdict against starting it.
 	StartRefused bool
 	// Unstartable is true if no further start of it is worth trying.

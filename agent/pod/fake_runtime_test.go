@@ -63,6 +63,8 @@ type fakeContainer struct {
 	unforeseen bool
 	// shownStopping is true once the API has had it as not ready after its signal.
 	shownStopping bool
+	// hooked is true once a postStart command has run in it.
+	hooked bool
 }
 
 func (c *fakeContainer) uid() types.UID { return c.sandbox.uid() }
@@ -273,6 +275,10 @@ func (f fakeRuntime) StartContainer(ctx context.Context, r *rt.StartContainerReq
 			c.failToStart("sandbox container is not running")
 			return nil, grpcstatus.Error(codes.Unknown, "the sandbox is not running")
 		}
+		if f.losesStarts && !f.late && f.dice("lose", c.Id).Float64() < f.faultRate {
+			f.spoilStart(c)
+			return nil, errInjected
+		}
 		f.checkStart(c)
 		f.checkFiles(c)
 		f.countProcess(c)
@@ -350,6 +356,8 @@ func (f fakeRuntime) ExecSync(ctx context.Context, r *rt.ExecSyncRequest, _ ...g
 			return nil, grpcstatus.Error(codes.Unknown, "the container is not running")
 		case kind == "livenessProbe" && c.sick, kind == "startupProbe" && time.Since(time.Unix(0, c.StartedAt)) < 150*time.Millisecond:
 			return &rt.ExecSyncResponse{ExitCode: 1}, nil
+		case kind == "postStart":
+			c.hooked = true
 		case kind == "startupProbe":
 			c.sandbox.passed[c.name()] = true
 		}

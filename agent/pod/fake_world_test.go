@@ -34,6 +34,8 @@ type world struct {
 	faultRate float64
 	// eventless is true of a runtime that has no stream of events.
 	eventless bool
+	// losesStarts is true of a runtime that often restarts in the course of a start.
+	losesStarts bool
 	// apiDelay is the round trip to the API server.
 	apiDelay time.Duration
 	throws   map[throw]uint64

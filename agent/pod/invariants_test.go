@@ -155,6 +155,15 @@ func (p *process) checkUnready(c *fakeContainer) {
 	}
 }
 
+// checkHooked judges a status that shows a container as ready. One whose hook has failed may be so again after a crash.
+func (w *world) checkHooked(pod *v1.Pod, shown *v1.ContainerStatus) {
+	c, life := find(w.containers, plan.RuntimeID(shown.ContainerID)), w.lives[pod.UID]
+	own, _ := podspec.Container(pod, shown.Name)
+	if shown.Ready && c != nil && hasPostStart(own) && own.Lifecycle.PostStart.Exec != nil && !c.hooked && !c.suspect && life.tidied.IsZero() {
+		w.violate(startOrder, "%s is ready, and has not had its postStart hook", c.Id)
+	}
+}
+
 // checkStaysUnready judges the status of a container that is being stopped for its liveness probe, which no crash excuses.
 func (w *world) checkStaysUnready(pod *v1.Pod, shown *v1.ContainerStatus) {
 	c, life := find(w.containers, plan.RuntimeID(shown.ContainerID)), w.lives[pod.UID]
@@ -228,6 +237,7 @@ func (w *world) checkStatus(pod *v1.Pod, status *v1.PodStatus) {
 			w.violate(othersKept, "%s was given the status of %s", pod.UID, id)
 		}
 		w.checkStaysUnready(pod, shown)
+		w.checkHooked(pod, shown)
 	}
 	for _, c := range w.running(pod.UID) {
 		if podspec.IsTerminal(status.Phase) && !c.unforeseen {

@@ -30,7 +30,7 @@ type stopRecord struct {
 	Deadline int64 `json:"deadline,omitempty"`
 }
 
-// recallOnce takes up the back-offs and grace periods of the agent before.
+// recallOnce takes up the back-offs, hooks and grace periods of the agent before.
 func (w *worker) recallOnce() {
 	s := &w.state
 	if w.stops != nil {
@@ -45,6 +45,7 @@ func (w *worker) recallOnce() {
 			s.Delays[c.Name] = delay
 		}
 	}
+	w.recallHooks()
 	// Without the file a grace period starts anew.
 	var saved map[string]stopRecord
 	if data, err := textfile.Read(w.podPath(stopsFile), maxStopsSize); err != nil || json.Unmarshal(data, &saved) != nil {

@@ -51,6 +51,25 @@ func TestAGracePeriodRunsFromTheSignalWhateverBecomesOfTheAgent(t *testing.T) {
 	}
 }
 
+func TestAPostStartHookThatTheAgentsEndCutsShortRunsAgain(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		app := program("app", 0, 0)
+		app.Lifecycle = &v1.Lifecycle{PostStart: &v1.LifecycleHandler{Sleep: &v1.SleepAction{Seconds: 60}}}
+		r.create("p", v1.RestartPolicyNever, nil, app)
+		for _, ready := range []bool{false, false, true} {
+			time.Sleep(45 * time.Second)
+			r.stop()
+			r.start(true)
+			if c := r.after(5*time.Second, "p").ContainerStatuses[0]; c.Ready != ready || len(r.starts) != 1 {
+				t.Fatalf("after the runs %q, want ready to be %t: %+v", r.starts, ready, c)
+			}
+			if !ready && time.Since(r.began) > time.Minute {
+				time.Sleep(time.Minute) // this time the hook ends
+			}
+		}
+	})
+}
+
 func TestEveryRunningProcessHasItsLogRotated(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		expect := func(when string, rotated bool) {

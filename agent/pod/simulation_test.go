@@ -95,7 +95,9 @@ func (d *director) play() {
 
 	d.do(func() { d.faultRate = pick(d.random, 0.02, 0.05, 0.1, 0.2) })
 	if d.luck != nil {
-		d.do(func() { d.apiDelay = pick(d.luck, 0, 0, 100*time.Millisecond, 400*time.Millisecond) })
+		d.do(func() {
+			d.apiDelay, d.losesStarts = pick(d.luck, 0, 0, 100*time.Millisecond, 400*time.Millisecond), d.luck.IntN(2) == 0
+		})
 	}
 	names := pick(d.random, []string{"a"}, []string{"a"}, []string{"a", "b"})
 	for range 3 + d.random.IntN(6) {

@@ -18,7 +18,6 @@ import (
 	"keelson/cri/logs"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
-	"keelson/probes"
 )
 
 // start creates a container, unless the job names one that only lacks its start,
@@ -26,6 +25,9 @@ import (
 func (w *worker) start(j job) effect {
 	s := &w.state
 	c, _ := podspec.Container(j.pod, j.Container)
+	if findRun(j.held, j.ID).Running() {
+		return w.resumePostStart(j, c)
+	}
 	image := w.images[c.Name]
 	_, retry := s.FailureOf(j.Action)
 	var nextDelay time.Duration
@@ -43,7 +45,7 @@ func (w *worker) start(j job) effect {
 	}
 
 	return func(ctx context.Context) (func(), error) {
-		id, note, ran := j.ID, plan.Note{Resources: resources}, false
+		id, note, ran := j.ID, plan.Note{Resources: resources, HookDue: j.ID != "" && hasPostStart(c)}, false
 		commit := func() {
 			delete(s.Images, c.Name)
 			delete(w.images, c.Name)
@@ -76,6 +78,9 @@ func (w *worker) start(j job) effect {
 			w.Resources.Started(ctx, j.pod, c, id)
 		}
 
+		if note.HookDue = hasPostStart(c); note.HookDue {
+			w.markHookDue(c.Name, id)
+		}
 		call, cancel := j.committed(w.CallTimeout)
 		defer cancel()
 		if _, err := w.Runtime.StartContainer(call, &rt.StartContainerRequest{ContainerId: id}); err != nil {
@@ -91,16 +96,10 @@ func (w *worker) start(j job) effect {
 			note.Linked = true
 		}
 
-		if c.Lifecycle != nil && c.Lifecycle.PostStart != nil {
+		if hasPostStart(c) {
 			// The hook may take minutes, in which the process must be watched like any other.
 			w.notify(runtimeChanged)
-			if err := probes.Hook(ctx, w.Runtime, j.pod, c, id, j.pod.Status.PodIP, c.Lifecycle.PostStart); err != nil {
-				note.HookError = err.Error()
-				if ctx.Err() == nil {
-					// The hook's output may hold secrets, and events are widely readable.
-					w.warn(j.pod, c.Name, "FailedPostStartHook", "PostStartHook failed")
-				}
-			}
+			note.HookDue, note.HookError = false, w.postStart(ctx, j, c, id)
 		}
 		return commit, nil
 	}

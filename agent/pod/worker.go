@@ -146,6 +146,7 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	granted := w.assemble(ctx, in)
 	w.recallOnce()
 	w.noteStarts()
+	w.dropHooks()
 	w.attend(ctx)
 	w.readProgress()
 

@@ -68,6 +68,10 @@ func bugs() []bug {
 		"} else if err = w.prepare(ctx, j, &spec.Instance{Container: c, TerminationLog: terminationLog}); err != nil {",
 		"} else if _ = terminationLog; false {",
 	}, {
+		"a postStart hook that a crash cuts short is forgotten", "start order", "agent/pod/recall.go",
+		"w.recallHooks()",
+		"",
+	}, {
 		"a removed cgroup goes unnoticed", "held while running", "agent/pod/sandbox.go",
 		"if w.Cgroups.Lost(j.pod) {",
 		"if false {",
