@@ -207,7 +207,7 @@ func TestCheckComesToEveryServer(t *testing.T) {
 	must(t, errors.Join(d.Check(t.Context()), d.Check(t.Context())))
 	wantIn(t, run(t, "ipvsadm --save -n"), "-t 10.96.0.7:80 -r 10.1.0.3:8080")
 	run(t, "ipvsadm -D -t 10.96.0.9:80")
-	if d.Check(t.Context()) == nil && d.Check(t.Context()) == nil {
+	if errors.Join(d.Check(t.Context()), d.Check(t.Context())) == nil {
 		t.Error("a round of checks passed without a virtual server")
 	}
 }
