@@ -84,16 +84,17 @@ func (t *trial) ownMeasureAndDelete(ctx context.Context) error {
 	err := t.during(ctx, pod, func(ctx context.Context) error {
 		scratch = fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~empty-dir/scratch", t.api.Latest(pod).UID)
 		var tree unix.Stat_t
+		var unowned error
 		if err := unix.Stat(t.node.Path(t.volumeDir()+"/tree"), &tree); err != nil || tree.Gid != group {
-			return errors.Join(err, errors.New("the tree was not given to fsGroup"))
+			unowned = errors.Join(err, errors.New("the tree was not given to fsGroup"))
 		}
 		if err := os.Rename(t.node.Path(t.volumeDir()+"/tree"), t.node.Path(scratch+"/tree")); err != nil {
 			return err
 		}
 		// Stock cannot count what lies below 4,096 bytes of path, and would use up all the patience that it is given.
-		counting, cancel := context.WithTimeout(ctx, patience/3)
+		counting, cancel := context.WithTimeout(ctx, patience/2)
 		defer cancel()
-		return poll(counting, "the files to be counted", func(ctx context.Context) bool { return t.counted(ctx) >= t.inodes })
+		return errors.Join(unowned, poll(counting, "the files to be counted", func(ctx context.Context) bool { return t.counted(ctx) >= t.inodes }))
 	})
 	return errors.Join(err, poll(ctx, "the files to be deleted", func(context.Context) bool {
 		_, err := os.Lstat(t.node.Path(scratch + "/tree"))
