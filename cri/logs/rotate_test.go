@@ -235,6 +235,21 @@ func TestFastLoggerStaysNearItsCap(t *testing.T) {
 	})
 }
 
+func TestABurstAfterASilenceIsNotTakenForATrickle(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newContainer(t)
+		r := NewRotator(c, 100<<10, 3, 10*time.Second)
+		r.Track("c1", c.path)
+		time.Sleep(backstop)
+		r.stir(r.logs["c1"])
+		c.print(t, 1500) // Two thirds of the file.
+		time.Sleep(pace)
+		if gap, full := r.measure(r.logs["c1"]); full || gap > pace/2 {
+			t.Errorf("the next look is in %s, when the log will be full (it is now: %t)", gap, full)
+		}
+	})
+}
+
 func TestQuietLogIsRotatedWithoutWaitingForTheInterval(t *testing.T) {
 	c := newContainer(t)
 	r := NewRotator(c, 100, 5, 1000*time.Hour)

@@ -55,7 +55,7 @@ type Rotator struct {
 type tracked struct {
 	containerID, path string
 
-	// Only whoever has set busy uses these.
+	// These belong to whoever has set busy, and otherwise to Rotator.mu.
 	size int64
 	// file is the one that the runtime was last seen to have, or nil after a rotation.
 	file               fs.FileInfo
@@ -240,6 +240,9 @@ func (r *Rotator) stir(log *tracked) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	log.stirred, log.due = true, after(pace)
+	if !log.busy {
+		log.measuredAt = time.Now() // Its rate is reckoned from now, without the silence before.
+	}
 	// Each wake-up looks through all logs, and the coming beat is usually set already.
 	if r.wakesAt.IsZero() || log.due.Before(r.wakesAt) {
 		r.wake.Send()
