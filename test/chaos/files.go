@@ -66,7 +66,7 @@ func (r *run) removeFiles(ctx context.Context, n *node, random *rand.Rand) error
 	if err := eventually(ctx, "pod "+name+" to have its files and its log", r.hasFiles(ctx, n, name, time.Now())); err != nil {
 		return err
 	}
-	if _, err := n.sh(ctx, "ls -d "+hostFiles(pod)+"\n"+removal(pod, random)); err != nil {
+	if _, err := n.sh(ctx, removal(pod, random)); err != nil {
 		return err
 	}
 	r.book.problem(within(ctx, restoreLimit, "pod "+name+" to get its files and its log back", r.hasFiles(ctx, n, name, time.Now())))
@@ -91,7 +91,7 @@ func (r *run) removeFiles(ctx context.Context, n *node, random *rand.Rand) error
 	return errors.Join(r.deletePod(ctx, n, name), objects.delete(ctx))
 }
 
-// hasFiles returns a check that the container sees its files, and that its log has a line from after a moment.
+// hasFiles returns a check that the container and the node have a pod's files, and that its log has a line from after a moment.
 func (r *run) hasFiles(ctx context.Context, n *node, name string, since time.Time) func() error {
 	return func() error {
 		pod, err := r.pods().Get(ctx, name, metav1.GetOptions{})
@@ -106,6 +106,7 @@ func (r *run) hasFiles(ctx context.Context, n *node, name string, since time.Tim
 		})
 		line, unread := r.pods().GetLogs(name, &v1.PodLogOptions{TailLines: new(int64(1))}).DoRaw(ctx)
 		logged, _ := strconv.ParseInt(strings.TrimSpace(string(line)), 10, 64) // anything else is too old
-		return errors.Join(lacking, unread, labtest.Want(logged > since.Unix(), "its log ends with %q", line))
+		_, gone := n.sh(ctx, "ls -d "+hostFiles(pod))
+		return errors.Join(lacking, gone, unread, labtest.Want(logged > since.Unix(), "its log ends with %q", line))
 	}
 }
