@@ -33,7 +33,8 @@ func (s *Store) updateClaimStatus(ctx context.Context, before, after *v1.Persist
 	defer cancel()
 	claims := s.client.PersistentVolumeClaims(before.Namespace)
 	stored, conflict := claims.UpdateStatus(ctx, after, metav1.UpdateOptions{})
-	if !apierrors.IsConflict(conflict) {
+	// Admission comes before the check of the version, and takes another writer's edit for one that a node may not make.
+	if !apierrors.IsConflict(conflict) && !apierrors.IsForbidden(conflict) {
 		return stored, conflict
 	}
 	stored, err := claims.Get(ctx, before.Name, metav1.GetOptions{})
