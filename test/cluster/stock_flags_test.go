@@ -27,6 +27,7 @@ func (f *fixture) stockHelp(name string) (program, help string) {
 func flagForms(stockVersion string) map[string][]string {
 	whole, toggle := []string{"7", "-1", "0x10", "010", "+3", "1_000"}, []string{"true", "False", "1", "0", "t", "F"}
 	thresholds := []string{"", "memory.available<1Gi", " memory.available < 5% ,,nodefs.available<1Gi,"}
+	options := []string{"a=b", " a = b ", "a=b,c=d"}
 	return map[string][]string{
 		"": toggle, "--seccomp-default": toggle, "int": whole, "int32": whole, "float32": {"1.5", "1e2", "7"},
 		"string": {"", "x", "a b,c=d"}, "LocalMode": {"NodeCIDR", "ClusterCIDR"}, "ProxyMode": {"ipvs", "nftables"},
@@ -34,8 +35,9 @@ func flagForms(stockVersion string) map[string][]string {
 		"ip": {"", "::", "010.0.0.1", "::ffff:10.0.0.1"}, "ipport": {"", "10.0.0.1", "[::]:1", "010.0.0.1:0"},
 		"mapStringString": {"", "a=b", " a = b ,,c=,", "a=b=c"}, "mapStringBool": {"", "MemoryQoS=0", " MemoryQoS = False ,,"},
 		"colonSeparatedMultimapStringString": {"", "a:b,a:c", " a : b:c ,"}, "Level": {"0", "08", "10"}, "pattern=N,...": {"", "a*=08,,b=1"},
-		"[]v1.Taint":      {"", "a:NoSchedule", "a=b:NoExecute,a=:PreferNoSchedule", "a-", "a:NoSchedule-"},
-		"reserved-memory": {"", "0:memory=1Gi", "0:memory=1Gi,hugepages-2Mi=2Mi;1:memory=1Gi"},
+		"[]v1.Taint":                   {"", "a:NoSchedule", "a=b:NoExecute,a=:PreferNoSchedule", "a-", "a:NoSchedule-"},
+		"reserved-memory":              {"", "0:memory=1Gi", "0:memory=1Gi,hugepages-2Mi=2Mi;1:memory=1Gi"},
+		"--cpu-manager-policy-options": options, "--topology-manager-policy-options": options,
 		"--eviction-hard": thresholds, "--eviction-soft": thresholds,
 		"--node-labels": {"", "node.kubernetes.io/node", "a, b = c ,,d="}, "--node-ip": {"", "010.0.0.1", "10.0.0.1, ::1", "unset"},
 		"--cloud-provider": {"", "external"}, "--config": {""}, "--config-dir": {""}, "--help": {"false", "0"},
@@ -60,7 +62,10 @@ func TestEachFlagTakesTheFormsThatStocksTakes(t *testing.T) {
 				}
 				f.Must(labtest.Want(known, "%s %s: no forms are listed for its type %q", name, flag[1], flag[2]))
 				value, underscored := values[round%len(values)], "--"+strings.ReplaceAll(flag[1][2:], "-", "_")
-				args = append(args, flag[1]+"="+value, underscored+"="+value)
+				// Stock takes no --reserved-memory after an empty one.
+				if args = append(args, flag[1]+"="+value); value != "" {
+					args = append(args, underscored+"="+value)
+				}
 				if slices.Contains([]string{"string", "strings", "int32", "duration", "mapStringString"}, flag[2]) {
 					args = append(args, flag[1], value)
 				}
@@ -100,7 +105,7 @@ func TestGatesAreHonouredOrStopTheStart(t *testing.T) {
 		t.Errorf("with MemoryQoS: got %v", err)
 	}
 
-	f.Reconfigure(node2, "featureGates: {ExecProbeTimeout: false, ContainerCheckpoint: false, RotateKubeletServerCertificate: true}")
+	f.Reconfigure(node2, "authorization: {mode: AlwaysAllow}\nfeatureGates: {ExecProbeTimeout: false, ContainerCheckpoint: false, RotateKubeletServerCertificate: true}")
 	app := labtest.Shell("app", labtest.Idle)
 	app.LivenessProbe = labtest.ExecProbe("sleep 30")
 	app.LivenessProbe.TimeoutSeconds = 1
