@@ -33,12 +33,13 @@ type load struct {
 
 func loads() []load {
 	return []load{
-		{"depth", (*trial).makeDeepTree, (*trial).ownMeasureAndDelete},
 		{"files", (*trial).makeManyFiles, (*trial).ownMeasureAndDelete},
 		{"logs", nil, (*trial).printFastAndLong},
 		{"restarts", nil, (*trial).restart},
 		{"edits", nil, (*trial).edit},
 		{"exec", nil, (*trial).probe},
+		// It comes last because an agent that cannot delete the tree would go on trying.
+		{"depth", (*trial).makeDeepTree, (*trial).ownMeasureAndDelete},
 	}
 }
 
@@ -53,8 +54,8 @@ func (t *trial) pod(containers ...v1.Container) *v1.Pod {
 	}
 }
 
-func limited(ctx context.Context, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (t *trial) limited(ctx context.Context, do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, t.patience)
 	defer cancel()
 	return do(ctx)
 }
@@ -64,13 +65,13 @@ func (t *trial) during(ctx context.Context, pod *v1.Pod, do func(context.Context
 	if _, err := t.api.Cluster.Client.CoreV1().Pods(apipods.Namespace).Create(ctx, pod, metav1.CreateOptions{}); err != nil {
 		return err
 	}
-	err := limited(ctx, func(ctx context.Context) error {
+	err := t.limited(ctx, func(ctx context.Context) error {
 		return t.api.Await(ctx, "Running", []*v1.Pod{pod}, func(now *v1.Pod) bool { return now != nil && now.Status.Phase == v1.PodRunning })
 	})
 	if err == nil {
-		err = limited(ctx, do)
+		err = t.limited(ctx, do)
 	}
-	return errors.Join(err, limited(ctx, func(ctx context.Context) error { return t.api.Remove(ctx, pod) }))
+	return errors.Join(err, t.limited(ctx, func(ctx context.Context) error { return t.api.Remove(ctx, pod) }))
 }
 
 // printFastAndLong prints 10 MiB a second in short lines, and then as much in lines of 10 MiB, under the
@@ -159,7 +160,7 @@ func (t *trial) edit(ctx context.Context) error {
 		}
 		// Stock looks at a ConfigMap when the pod changes, so the last edit is repeated.
 		var again int
-		return poll(ctx, "the pod to read the last edits", func(ctx context.Context) bool {
+		return t.poll(ctx, "the pod to read the last edits", func(ctx context.Context) bool {
 			again++
 			return write(ctx, fmt.Sprint("last-", again)) == nil && t.api.Latest(pod).Status.Phase == v1.PodSucceeded
 		})

@@ -19,7 +19,8 @@ import (
 )
 
 const (
-	depth = 20_000
+	// The lab itself removes a tree with a descriptor for each level, so this is within the usual limit on those.
+	depth = 10_000
 	// Half of the files are further names of others.
 	files, perFolder = 300_000, 100_000
 	group            = 2000
@@ -92,11 +93,11 @@ func (t *trial) ownMeasureAndDelete(ctx context.Context) error {
 			return err
 		}
 		// Stock cannot count what lies below 4,096 bytes of path, and would use up all the patience that it is given.
-		counting, cancel := context.WithTimeout(ctx, patience/2)
+		counting, cancel := context.WithTimeout(ctx, t.patience/2)
 		defer cancel()
-		return errors.Join(unowned, poll(counting, "the files to be counted", func(ctx context.Context) bool { return t.counted(ctx) >= t.inodes }))
+		return errors.Join(unowned, t.poll(counting, "the files to be counted", func(ctx context.Context) bool { return t.counted(ctx) >= t.inodes }))
 	})
-	return errors.Join(err, poll(ctx, "the files to be deleted", func(context.Context) bool {
+	return errors.Join(err, t.poll(ctx, "the files to be deleted", func(context.Context) bool {
 		_, err := os.Lstat(t.node.Path(scratch + "/tree"))
 		return errors.Is(err, os.ErrNotExist)
 	}))
@@ -119,7 +120,7 @@ func (t *trial) claimVolume(ctx context.Context) error {
 	}}, metav1.CreateOptions{}); err != nil {
 		return err
 	}
-	return poll(ctx, "the claim to be bound", func(ctx context.Context) bool {
+	return t.poll(ctx, "the claim to be bound", func(ctx context.Context) bool {
 		claim, err := claims.Get(ctx, t.name, metav1.GetOptions{})
 		return err == nil && claim.Status.Phase == v1.ClaimBound
 	})

@@ -19,8 +19,6 @@ import (
 )
 
 const (
-	// patience limits each wait for the agent.
-	patience = time.Minute
 	// restingStarts is how many starts are timed at rest.
 	restingStarts = 3
 	// Both agents measure volumes this often in place of once a minute, so that a case sees several walks.
@@ -33,6 +31,8 @@ type trial struct {
 	node *lab.Node
 	kind lab.Kind
 	name string
+	// patience limits each wait for the agent.
+	patience time.Duration
 	// others counts the pods that were started beside the load.
 	others int
 	// inodes is the size of the tree that was prepared.
@@ -103,7 +103,7 @@ func (t *trial) awaitAgent(ctx context.Context) error {
 	if err := t.node.WaitReady(ctx); err != nil {
 		return err
 	}
-	return poll(ctx, "the agent and the default account", func(ctx context.Context) bool {
+	return t.poll(ctx, "the agent and the default account", func(ctx context.Context) bool {
 		_, noAccount := t.api.Cluster.Client.CoreV1().ServiceAccounts(apipods.Namespace).Get(ctx, "default", metav1.GetOptions{})
 		_, silent := t.summary(ctx)
 		return noAccount == nil && silent == nil
@@ -115,7 +115,7 @@ func (t *trial) startOther(ctx context.Context) (time.Duration, error) {
 	t.others++
 	pod := t.pod(v1.Container{Name: "app", Image: lab.Pause})
 	pod.Name = fmt.Sprint(t.name, "-other-", t.others)
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, t.patience)
 	defer cancel()
 	began := time.Now()
 	if err := t.api.Start(ctx, pod); err != nil {
@@ -160,8 +160,8 @@ func pause(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-func poll(ctx context.Context, what string, met func(context.Context) bool) error {
-	err := wait.PollUntilContextTimeout(ctx, 500*time.Millisecond, patience, true, func(ctx context.Context) (bool, error) { return met(ctx), nil })
+func (t *trial) poll(ctx context.Context, what string, met func(context.Context) bool) error {
+	err := wait.PollUntilContextTimeout(ctx, 500*time.Millisecond, t.patience, true, func(ctx context.Context) (bool, error) { return met(ctx), nil })
 	if err != nil {
 		return fmt.Errorf("wait for %s: %w", what, err)
 	}
