@@ -55,7 +55,7 @@ type Network struct {
 }
 
 // New prepares the network of the named node. client is nil without an API server.
-// onOther hears, at each look, of another CNI configuration that is in the way, or nil.
+// onOther hears, at each look, of another CNI configuration, or nil.
 func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOther func(error)) *Network {
 	n := &Network{name: name, node: node, runtime: runtime, changed: wake.New(), onOther: onOther}
 	if client != nil {
@@ -107,7 +107,7 @@ func (n *Network) Run(ctx context.Context) error {
 	}
 }
 
-// ensure makes the machine match, and returns what keeps the bridge from being the pods' network.
+// ensure makes the machine match, and returns what keeps the bridge from being the pods' only network.
 func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
 	own, ips := parseAll(n.node.PodCIDRs(), parsePrefix), parseAll(n.node.IPs(), netip.ParseAddr)
 	defer func() {
@@ -128,7 +128,7 @@ func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
 		return err
 	} else if other == nil {
 		n.onOther(nil)
-	} else if n.onOther(other); !other.hasPods {
+	} else if n.onOther(other); !other.passedOver && !other.hasPods {
 		return errors.Join(other, n.withdraw(ctx))
 	}
 	if len(own) == 0 {
@@ -137,13 +137,16 @@ func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
 	link, err := n.uplink.find(ips)
 	report(ctx, "forwarding", forward(ctx, own, link.Name))
 	n.route(ctx, own, ips, nodesListed)
-	if other != nil {
+	if other != nil && !other.passedOver {
 		return other
 	} else if err != nil {
 		return err
 	}
 	// The configuration comes last, since it lets pods start.
-	return writeConfig(n.layout, own, link.MTU)
+	if err := writeConfig(n.layout, own, link.MTU); err != nil || other == nil {
+		return err
+	}
+	return other
 }
 
 // route keeps the routes to other nodes' pods, and the masquerade of all else.

@@ -2,6 +2,7 @@ package bridge
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -18,13 +19,18 @@ import (
 // only the first by name, so one of the two networks would be passed over in silence.
 type otherNetwork struct {
 	files []string
+	// passedOver is true if Keelson's file is there and comes first. The bridge is then the node's
+	// network, and to withdraw it would hand the pods to a file that has never been in use.
+	passedOver bool
 	// hasPods keeps the bridge in place, since those pods would lose their routes.
 	hasPods bool
 }
 
 func (o *otherNetwork) Error() string {
 	files := strings.Join(o.files, ", ")
-	if o.hasPods {
+	if o.passedOver {
+		return "the bridge keeps serving, and the runtime passes over another CNI configuration: remove " + files + ", or drop the flag and remove " + configFile
+	} else if o.hasPods {
 		return "the bridge stays only until its last pod has gone, since there is another CNI configuration: remove " + files + ", or drop the flag"
 	}
 	return "the bridge is not started, since there is another CNI configuration: remove " + files + ", or drop the flag"
@@ -35,20 +41,43 @@ func isOther(err error) bool {
 	return is
 }
 
-func otherFiles(layout cni.Layout) ([]string, error) {
-	files, err := layout.Files()
-	slices.Sort(files)
-	return slices.DeleteFunc(files, func(file string) bool { return filepath.Base(file) == configFile }), err
+// IsInUse reports whether new pods join the bridge, given what onOther has heard.
+func IsInUse(other error) bool {
+	o, is := errors.AsType[*otherNetwork](other)
+	return !is || o.passedOver
+}
+
+// onlyLoopback reports whether a file is no network, but only brings lo up.
+func onlyLoopback(file string) bool {
+	var parsed struct {
+		Type    string
+		Plugins []struct{ Type string }
+	}
+	text, err := os.ReadFile(file)
+	if err != nil || json.Unmarshal(text, &parsed) != nil {
+		return false
+	} else if len(parsed.Plugins) == 0 {
+		return parsed.Type == "loopback"
+	}
+	return !slices.ContainsFunc(parsed.Plugins, func(p struct{ Type string }) bool { return p.Type != "loopback" })
 }
 
 // findOther returns nil if the bridge is the node's only network.
 func (n *Network) findOther(ctx context.Context) (*otherNetwork, error) {
-	files, err := otherFiles(n.layout)
-	if err != nil || len(files) == 0 {
+	files, err := n.layout.Files()
+	if err != nil {
 		return nil, err
 	}
-	hasPods, err := cni.HasPods(ctx, n.runtime, networkName)
-	return &otherNetwork{files, hasPods}, err
+	slices.Sort(files)
+	isOwn := func(file string) bool { return filepath.Base(file) == configFile }
+	files = slices.DeleteFunc(files, func(file string) bool { return !isOwn(file) && onlyLoopback(file) })
+	other := &otherNetwork{passedOver: slices.IndexFunc(files, isOwn) == 0}
+	if other.files = slices.DeleteFunc(files, isOwn); len(other.files) == 0 {
+		return nil, nil
+	} else if !other.passedOver {
+		other.hasPods, err = cni.HasPods(ctx, n.runtime, networkName)
+	}
+	return other, err
 }
 
 // withdraw removes what would get in the other network's way. The link stays, since others use its name too.

@@ -57,7 +57,19 @@ func TestTheBridgeIsNotStartedBesideAnotherNetwork(t *testing.T) {
 
 	f.Must(node.WriteFile(f.Ctx, labConfig, other, 0o644))
 	f.Must(node.Restart(f.Ctx))
-	f.Eventually("the node to name the file again", says("until its last pod has gone"))
+	f.Eventually("the node to name the file that comes later", says("keeps serving"))
+	f.AssertUndisturbed(pod)
+
+	f.Delete(pod.Name, 1)
+	f.Must(node.Restart(f.Ctx))
+	pod = f.Start(labtest.NewPod("after-a-drain", node, v1.Container{Name: "app", Image: lab.Pause}))
+	f.On(node, "test -e /var/lib/cni/networks/keelson/"+pod.Status.PodIP)
+
+	const earlier = "/etc/cni/net.d/05-earlier.conflist"
+	f.Cleanup(func() { f.On(node, "rm -f "+earlier) })
+	f.Must(node.WriteFile(f.Ctx, earlier, other, 0o644))
+	f.Must(node.Restart(f.Ctx))
+	f.Eventually("the node to name the files again", says("until its last pod has gone"))
 	f.Must(hasBridge(true)())
 	f.AssertUndisturbed(pod)
 
