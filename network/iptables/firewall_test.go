@@ -150,3 +150,16 @@ func TestAFirewallThatCannotBeWrittenIsReportedAndFailsNoSync(t *testing.T) {
 		}
 	})
 }
+
+func TestAcceptRulesComeBeforeAFinalDropThatHasAComment(t *testing.T) {
+	onEachVariant(t, func(t *testing.T, n node) {
+		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
+		_, nodePort, _ := exposed(t)
+		for _, last := range []string{`"999 drop all" -j DROP`, `last -j REJECT`, `"it's \"all\" -j ACCEPT" -j DROP`} {
+			n.restore(t, "*filter\n-F\n-X\n-A FORWARD -m comment --comment one -m iprange --src-range 10.100.0.3-10.100.0.3 -j DROP\n-A FORWARD -m comment --comment "+last+"\nCOMMIT\n")
+			must(t, iptables.WithFirewall(nftables.New(settings), settings, n.variant, false).Replace(t.Context(), []service.Frontend{nodePort}))
+			network.Outside.Reaches(t, nodePort.Address, network.A)
+			network.Stranger.IsIgnored(t, nodePort.Address)
+		}
+	})
+}

@@ -75,7 +75,7 @@ func (t *Tool) deleteByHandle(ctx context.Context, rules map[string][]Jump) erro
 
 // describe words what Keelson reads of a rule as iptables-save would: an exact
 // destination, protocol and port, the comment and the target. A sum of all that
-// the rule matches comes first, so that only equal rules have the same text.
+// the rule matches, if anything, comes first, so that only equal rules have the same text.
 func describe(family service.Family, rule nfnl.StoredRule) string {
 	var words, target string
 	var loaded func(value nfnl.Attributes) string // words a comparison with the field that was just loaded
@@ -105,14 +105,17 @@ func describe(family service.Family, rule nfnl.StoredRule) string {
 			words += matchWords(data.Find(unix.NFTA_MATCH_NAME).String(), data.Find(unix.NFTA_MATCH_INFO))
 		case "immediate":
 			target = verdictWords(data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
+		case "reject":
+			target = " -j REJECT"
 		case "target":
 			target = targetWords(family, data.Find(unix.NFTA_TARGET_NAME).String(), data.Find(unix.NFTA_TARGET_INFO))
 		}
-		matches = matches || name != "immediate" && name != "target"
+		isComment := name == "match" && data.Find(unix.NFTA_MATCH_NAME).String() == "comment"
+		matches = matches || name != "immediate" && name != "target" && name != "reject" && !isComment
 		_, _ = sum.Write(data) // it cannot fail
 	}
 	if !matches && target != "" {
-		return target[1:]
+		return (words + target)[1:]
 	}
 	return fmt.Sprintf("%x%s%s", sum.Sum64(), words, target)
 }

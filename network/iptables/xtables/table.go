@@ -45,12 +45,33 @@ func (t *Table) add(e entry) {
 	if IsBuiltIn(e.chain) {
 		jump.Rule, jump.handle = e.rule, e.handle
 		t.Lengths[e.chain]++
-		if t.ends[e.chain] == 0 && strings.HasPrefix(e.rule, "-j ") && (target == "DROP" || target == "REJECT") {
+		if t.ends[e.chain] == 0 && (target == "DROP" || target == "REJECT") && matchesAll(e.rule) {
 			t.ends[e.chain] = t.Lengths[e.chain]
 		}
 	}
 	if _, isChain := t.Chains[target]; isChain {
 		t.Jumps = append(t.Jumps, jump)
+	}
+}
+
+// matchesAll reports whether a rule has nothing but comments before its target.
+func matchesAll(rule string) bool {
+	for {
+		comment, ok := strings.CutPrefix(rule, "-m comment --comment ")
+		if !ok {
+			return strings.HasPrefix(rule, "-j ")
+		}
+		// A comment ends at the first space outside quotes.
+		end := 0
+		for quoted := false; end < len(comment) && (quoted || comment[end] != ' '); end++ {
+			switch comment[end] {
+			case '\\':
+				end++
+			case '"':
+				quoted = !quoted
+			}
+		}
+		rule = comment[min(end+1, len(comment)):]
 	}
 }
 
