@@ -75,6 +75,8 @@ func (a *fakeAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case resource == forbidden:
 		w.WriteHeader(http.StatusForbidden)
+	case resource == "kubeadm-config":
+		w.WriteHeader(http.StatusNotFound)
 	case r.Method == http.MethodPost:
 		body, _ := io.ReadAll(r.Body)
 		a.mu.Lock()

@@ -10,6 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
 	"keelson/internal/kube"
@@ -38,6 +39,10 @@ func (c *cluster) follow(ctx context.Context, client *kube.Client, unconfigured 
 			OnChange:      c.onNode, OnError: failures.of("nodes"), Shelf: client.Shelf("proxy-node"),
 		}),
 	}
+	var subnets kube.Shelf
+	if unconfigured {
+		subnets = client.Shelf("pod-subnets") // now, since a shelf that nobody has opened is soon removed
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	for _, mirror := range mirrors {
 		group.Go(func() error { return mirror.Run(ctx) })
@@ -51,7 +56,10 @@ func (c *cluster) follow(ctx context.Context, client *kube.Client, unconfigured 
 	}
 	// Before the first rules, or a restart would write them without the range for a moment.
 	if markSynced := sync.OnceFunc(func() { close(c.synced) }); unconfigured {
-		c.learnClusterCIDRs(ctx, client, markSynced)
+		c.learnClusterCIDRs(ctx, func(ctx context.Context) (*v1.ConfigMap, error) {
+			// kubeadm lets every node read this one.
+			return client.ConfigMaps(metav1.NamespaceSystem).Get(ctx, "kubeadm-config", metav1.GetOptions{})
+		}, subnets, markSynced)
 	} else {
 		markSynced()
 	}
