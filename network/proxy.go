@@ -98,7 +98,7 @@ func (p *Proxy) use(cfg *config.Config) (err error) {
 	return nil
 }
 
-// Synced is closed once the rules for all Services are first in place.
+// Synced is closed once the rules for all Services are first in place, or are left to kube-proxy.
 func (p *Proxy) Synced() <-chan struct{} { return p.synced }
 
 // MayHookSockets reports whether the mode may put a socket hook on other network namespaces than the node's.
@@ -119,7 +119,8 @@ func (p *Proxy) Run(ctx context.Context) error {
 	for {
 		err := p.yielder.run(ctx, p.run, func(ctx context.Context) error {
 			p.working.Store(nil)
-			return standBy(ctx, p.config.MetricsAddress, p.markSynced)
+			p.markSynced() // the node's readiness does not depend on kube-proxy
+			return standBy(ctx, p.config.MetricsAddress)
 		})
 		if ctx.Err() != nil {
 			return nil

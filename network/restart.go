@@ -105,7 +105,7 @@ func installed(ctx context.Context) (all []service.Listing) {
 	for _, m := range modes() {
 		listings, err := m.open(service.Settings{}).List(ctx)
 		if err != nil {
-			slog.Warn("Cannot read which Services had the addresses that several claim", "mode", m.name, "err", err)
+			slog.Warn("Cannot read which Services the kernel serves", "mode", m.name, "err", err)
 		}
 		all = append(all, listings...)
 	}

@@ -14,10 +14,15 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/wake"
 	"keelson/internal/writes"
+	"keelson/network/iptables"
+	"keelson/network/iptables/xtables"
+	"keelson/network/nftables/nfnl"
+	"keelson/network/service"
 )
 
 // A yielder stops the proxy half while kube-proxy runs on the node, as it does again after
@@ -60,27 +65,49 @@ func (y *yielder) run(ctx context.Context, serve, standBy func(context.Context) 
 }
 
 // standBy leaves Services to kube-proxy until ctx ends. Keelson's rules serve until kube-proxy's
-// are in place, and must go then, since they follow no change. served is called at that point.
-func standBy(ctx context.Context, metrics netip.AddrPort, served func()) error {
+// are in place, and must go then, since they follow no change.
+func standBy(ctx context.Context, metrics netip.AddrPort) error {
 	slog.Warn(`kube-proxy runs on this node, so the proxy half leaves Services to it; "keelson install" moves it off`)
-	stopped := time.Now()
-	retry := func(try func() error) {
-		pauses := wait.Backoff{Duration: firstRetry, Factor: 2, Steps: 10, Cap: lastRetry}
-		for try() != nil && wake.Sleep(ctx, pauses.Step(), nil) {
+	stopped, write := time.Now(), toKernel("handover of Services to kube-proxy", "")
+	defer writes.Report(ctx, write, nil)
+	pauses := wait.Backoff{Duration: firstRetry, Factor: 2, Steps: 10, Cap: lastRetry}
+	for {
+		err := KubeProxySynced(ctx, metrics, stopped)
+		// Its configuration may have changed since it was copied, and its metrics be elsewhere.
+		if err != nil && !errors.Is(err, errNoRules) {
+			if lack := kubeProxyHasRules(ctx); lack == nil {
+				err = nil
+			} else {
+				err = fmt.Errorf("%w; %w", lack, err)
+			}
+		}
+		if err == nil {
+			err = Cleanup(ctx, nil)
+		}
+		if writes.Report(ctx, write, err); err == nil || !wake.Sleep(ctx, pauses.Step(), nil) {
+			break
 		}
 	}
-	if retry(func() error { return KubeProxySynced(ctx, metrics, stopped) }); ctx.Err() != nil {
-		return nil
-	}
-	served()
-	write := writes.Write{Target: writes.Kernel, Kind: "removal of Service rules"}
-	retry(func() error {
-		err := Cleanup(ctx, nil)
-		writes.Report(ctx, write, err)
-		return err
-	})
 	<-ctx.Done()
-	writes.Report(ctx, write, nil)
+	return nil
+}
+
+var errNoRules = errors.New("kube-proxy has written no rules yet")
+
+// kubeProxyHasRules passes if the kernel has kube-proxy's rules, in each family in which Keelson's lead to a backend.
+func kubeProxyHasRules(ctx context.Context) error {
+	families, err := iptables.StockFamilies(ctx, xtables.System)
+	for family, number := range map[service.Family]uint8{service.IPv4: unix.NFPROTO_IPV4, service.IPv6: unix.NFPROTO_IPV6} {
+		chains, _ := nfnl.Table{Family: number, Name: "kube-proxy"}.Chains(ctx) // a kernel without nftables has none
+		if slices.ContainsFunc(chains, func(chain string) bool { return strings.HasPrefix(chain, "service-") }) {
+			families = append(families, family)
+		}
+	}
+	if len(families) == 0 || slices.ContainsFunc(installed(ctx), func(l service.Listing) bool {
+		return len(l.Backends) > 0 && !slices.Contains(families, l.Family())
+	}) {
+		return errors.Join(errors.New("the kernel lacks kube-proxy's rules"), err)
+	}
 	return nil
 }
 
@@ -114,6 +141,9 @@ func KubeProxySynced(ctx context.Context, metrics netip.AddrPort, since time.Tim
 }
 
 func syncedSince(metrics string, seconds float64) error {
+	if !strings.Contains(metrics, "kubeproxy_") {
+		return errors.New("what answers on kube-proxy's metrics port has none of its metrics")
+	}
 	families := func(name string, after float64) (labels []string) {
 		for line := range strings.Lines(metrics) {
 			if rest, ok := strings.CutPrefix(line, "kubeproxy_sync_proxy_rules_"+name); ok {
@@ -128,11 +158,11 @@ func syncedSince(metrics string, seconds float64) error {
 	synced := families("last_timestamp_seconds", seconds)
 	for _, family := range families("last_queued_timestamp_seconds", 0) {
 		if !slices.Contains(synced, family) {
-			return fmt.Errorf("kube-proxy has written no rules yet %s", family)
+			return fmt.Errorf("%w %s", errNoRules, family)
 		}
 	}
 	if len(synced) == 0 {
-		return errors.New("kube-proxy has written no rules yet")
+		return errNoRules
 	}
 	return nil
 }

@@ -3,9 +3,16 @@ package network
 import (
 	"context"
 	"errors"
+	"fmt"
+	"os/exec"
 	"strings"
 	"testing"
 	"testing/synctest"
+
+	"keelson/internal/writes"
+	"keelson/network/dataplanetest"
+	"keelson/network/nftables"
+	"keelson/network/service"
 )
 
 func TestKubeProxyIsSyncedOnceEachFamilyIs(t *testing.T) {
@@ -52,4 +59,46 @@ func TestServingAndStandingByNeverOverlap(t *testing.T) {
 			t.Errorf("got %v after %q", err, got)
 		}
 	})
+}
+
+func TestStandingByHoldsNothingBackAndNeedsNoMetrics(t *testing.T) {
+	if !dataplanetest.InNode(t) {
+		return
+	}
+	captureLog(t)
+	n, own := dataplanetest.NewNetwork(t), nftables.New(dataplanetest.Settings())
+	ip := n.A.IP(service.IPv4)
+	shell := func(script string) string {
+		output, err := exec.CommandContext(t.Context(), "sh", "-ec", script).CombinedOutput()
+		if err != nil {
+			t.Fatalf("%s: %v: %s", script, err, output)
+		}
+		return string(output)
+	}
+	for _, kubeProxy := range []string{
+		"nft 'add table ip kube-proxy; add chain ip kube-proxy service-web'",
+		"nft delete table ip kube-proxy; iptables -t nat -N KUBE-SERVICES; iptables -t nat -N KUBE-SVC-WEB; iptables -t nat -A KUBE-SERVICES -j KUBE-SVC-WEB",
+	} {
+		must(t, own.Replace(t.Context(), []service.Frontend{{
+			Address: service.Address{IP: ip.Next(), Port: 80, Protocol: service.TCP}, Service: "shop/web", Backends: []service.Backend{{IP: ip, Port: 80}},
+		}}))
+		shell("nft 'add table ip kube-proxy; delete table ip kube-proxy; add table ip kube-proxy'")
+		proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here"})
+		must(t, err)
+		proxy.Yield(true)
+		failures, stopped := writes.New(), make(chan error)
+		ctx, cancel := context.WithCancel(writes.With(t.Context(), failures))
+		go func() { stopped <- proxy.Run(ctx) }()
+		state := func() string { return fmt.Sprint(len(installed(t.Context())), " served, failing: ", failures.List()) }
+		eventually(t, "1 served, failing: [handover", state)
+		select {
+		case <-proxy.Synced():
+		default:
+			t.Error("the node's readiness waits for kube-proxy")
+		}
+		shell(kubeProxy)
+		eventually(t, "0 served, failing: []", state)
+		cancel()
+		must(t, <-stopped)
+	}
 }

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 
 	"keelson/network/iptables/xtables"
+	"keelson/network/service"
 )
 
 // A selection looks at all the tables, and says which of their chains are to go.
@@ -40,6 +42,20 @@ func RemoveServices(ctx context.Context, variant xtables.Variant) error {
 			return (isOwn(chain) || isStock(chain) || isShared(chain)) && (table != "filter" || !isFirewall(chain))
 		}
 	})
+}
+
+// StockFamilies returns those in which kube-proxy's rules are in use, in its iptables or IPVS mode.
+func StockFamilies(ctx context.Context, variant xtables.Variant) (families []service.Family, _ error) {
+	tools, err := xtables.FindAll(ctx, variant)
+	for _, tool := range tools {
+		nat, failure := tool.ReadChains(ctx, "nat", servicesChain)
+		if err = errors.Join(err, failure); slices.ContainsFunc(nat.Jumps, func(j xtables.Jump) bool {
+			return j.From == servicesChain && (strings.HasPrefix(j.To, "KUBE-SVC-") || j.To == "KUBE-NODE-PORT")
+		}) {
+			families = append(families, tool.Family)
+		}
+	}
+	return families, err
 }
 
 func remove(ctx context.Context, variant xtables.Variant, choose selection) error {
