@@ -26,19 +26,28 @@ type calico struct {
 }
 
 // checkCalico stops a switch that would make Calico rebuild the node's rules in another way.
-// from is kube-proxy's mode, if that is known, and to is Keelson's.
+// from is the mode that serves now, if that is known, and to is the one that would.
 func (s *survey) checkCalico(ctx context.Context, from, to string) {
 	agent, c := calicoContainer(s.pods), calico{usesNFTables: hasTable(ctx, "calico")}
 	if agent == nil && !c.usesNFTables && !slices.ContainsFunc(s.cniFiles, namesCalico) {
 		return
 	}
-	if hasTable(ctx, "kube-proxy") && from != "ipvs" {
-		from = "nftables"
-	}
-	if from == "nftables" {
+	if from = modeForCalico(from, to, exists(s.proxyFile), hasTable(ctx, "kube-proxy")); from == "nftables" {
 		c.nftablesMode = s.nftablesMode(ctx, agent)
 	}
 	s.judgeCalico(c, from, to)
+}
+
+// modeForCalico returns the mode that Calico goes by now, or nothing if that cannot matter. On a node that
+// is taken, serving is Keelson's mode, and Calico does not take Keelson's nftables table for kube-proxy's.
+func modeForCalico(serving, to string, taken, kubeProxyHasTable bool) string {
+	switch {
+	case kubeProxyHasTable && serving != "ipvs":
+		return "nftables"
+	case taken && serving == "nftables" && to != "ipvs":
+		return ""
+	}
+	return serving
 }
 
 func (r *report) judgeCalico(c calico, from, to string) {
