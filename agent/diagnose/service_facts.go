@@ -21,8 +21,8 @@ import (
 
 const (
 	knockTimeout = 2 * time.Second
-	// mostClients is how many pods are asked for their network namespace, until one has it.
-	mostClients = 3
+	// mostClients is how many pods are asked for their network namespace, until one can be used.
+	mostClients = 32
 	// kernelTimeout allows for the rules of a large cluster.
 	kernelTimeout = 15 * time.Second
 )
@@ -110,24 +110,34 @@ func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []s
 // tryFromPod connects from the network of one of this node's pods. It runs nothing in the pod.
 func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 	candidates := clientsFor(s.Dossiers(), f.Picture, f.namespace)
+	asking, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	var none client
 	for _, d := range candidates[:min(len(candidates), mostClients)] {
 		c := client{name: "pod " + d.Pod.Namespace + "/" + d.Pod.Name}
 		addresses := f.fromPod(ipsOf(d))
 		if len(addresses) == 0 {
+			none.obstacle = cmp.Or(none.obstacle, c.name+unsuited)
 			continue
 		}
-		asking, cancel := context.WithTimeout(ctx, checkTimeout)
+		var redirects bool
 		path, err := s.PodNetwork.Namespace(asking, d.Held.Sandboxes[0].ID)
-		if cancel(); err != nil {
+		if err == nil {
+			redirects, err = mayRedirect(asking, path)
+		}
+		if redirects {
+			none.obstacle = cmp.Or(none.obstacle, c.name+" has nat rules of its own, which may hand every connection to a sidecar")
 			continue
+		} else if err == nil {
+			c.knocks = knock(ctx, addresses, func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return netns.Dial(ctx, path, to) })
+			// A pod that has gone meanwhile says nothing of the Service.
+			if err = netns.Do(path, func() error { return nil }); err == nil {
+				return c
+			}
 		}
-		c.knocks = knock(ctx, addresses, func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return netns.Dial(ctx, path, to) })
-		// A pod that has gone meanwhile says nothing of the Service.
-		if netns.Do(path, func() error { return nil }) == nil {
-			return c
-		}
+		none.obstacle = cmp.Or(none.obstacle, fmt.Sprintf("the network of %s cannot be examined (%v)", c.name, err))
 	}
-	return client{}
+	return none
 }
 
 // clientsFor returns the pods that can stand for a Service's clients, the best first.

@@ -21,6 +21,22 @@ type client struct {
 	name string
 	// knocks has no address that the pod would reach without leaving its own network.
 	knocks map[netip.AddrPort]error
+	// obstacle says, if no pod could be used, why the best could not.
+	obstacle string
+}
+
+// unsuited follows the name of a pod for which fromPod leaves out a port.
+const unsuited = " lacks an address in the Service's IP family, or is itself the only backend"
+
+// whyUntried says why some port was not tried from a pod.
+func (c client) whyUntried() string {
+	switch {
+	case c.name != "":
+		return c.name + unsuited
+	case c.obstacle != "":
+		return "no pod was found to try it from: " + c.obstacle
+	}
+	return "this node has no running pod on the pod network, of the default runtime class, to try it from"
 }
 
 // toTry returns the frontends that a connection can try: those that send TCP from a cluster IP to a backend.
@@ -159,7 +175,7 @@ func (c *serviceChain) untried() (all []string) {
 		}
 	}
 	if podPath {
-		text := "the path from a pod, since this node has no pod to try it from"
+		text := "the path from a pod, since " + c.client.whyUntried()
 		if len(c.drops) > 0 {
 			text += "; in the way of forwarded packets: " + some(c.drops)
 		}
