@@ -91,6 +91,18 @@ func (c *cluster) recall(kernel []service.Listing) service.Change {
 	return c.model.Advance()
 }
 
+func (c *cluster) order() []service.Claimant {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.model.Order()
+}
+
+func (c *cluster) resume(order []service.Claimant) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.model.Resume(order)
+}
+
 func (c *cluster) conflictLasts(conflict service.Conflict) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()

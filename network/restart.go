@@ -27,11 +27,13 @@ type answers struct {
 	NodeEligible      bool           `json:"nodeEligible"`
 	NodePortAddresses []netip.Prefix `json:"nodePortAddresses"`
 	Checks            []health.Check `json:"checks"`
+	// Claimants say which Service was first on an address, where the rules do not.
+	Claimants []service.Claimant `json:"claimants,omitempty"`
 }
 
 // saveAnswers writes the file if its text would change. A failure is made up for at the next call.
 func (s *syncer) saveAnswers() error {
-	a := answers{Mode: s.mode.name, NodePortAddresses: s.settings.NodePortAddresses, Checks: s.nodePorts.Checks()}
+	a := answers{Mode: s.mode.name, NodePortAddresses: s.settings.NodePortAddresses, Checks: s.nodePorts.Checks(), Claimants: s.cluster.order()}
 	a.Healthy, a.NodeEligible = s.status.Now()
 	text, err := json.Marshal(a)
 	if err != nil || bytes.Equal(text, s.saved) {
@@ -53,6 +55,7 @@ func (s *syncer) awaitCluster(ctx context.Context) {
 	var last answers
 	text, err := os.ReadFile(s.answersFile)
 	usable := err == nil && json.Unmarshal(text, &last) == nil && last.Healthy
+	s.cluster.resume(last.Claimants)
 	for first := true; ; first = false {
 		var again <-chan time.Time
 		if usable {

@@ -14,7 +14,7 @@ type claim struct {
 	Frontend
 	spec *spec
 	// rank orders the claims by when they first had endpoints, and is zero until
-	// then. Those that the kernel served before this run have a negative one.
+	// then. Those that had some before this run have a negative one.
 	rank int
 	// lostTo is the Service that was last reported to have the address instead.
 	lostTo string
@@ -100,12 +100,14 @@ func (m *Model) renew(old []claim, s *spec, wanted []Frontend) []claim {
 		c := claim{Frontend: f, spec: s}
 		if was := history[f.Address]; was != nil {
 			c.rank, c.lostTo = was.rank, was.lostTo
+		} else {
+			c.rank = m.resumed[Claimant{f.Address, s.uid}]
 		}
 		switch recalled := m.recalled[f.Address] == c.owner(); {
 		case recalled && f.OnNode():
-			c.rank = -1
+			c.rank = min(c.rank, -1)
 		case recalled:
-			c.rank = -2 // it is in the kernel beside a NodePort only if it came first
+			c.rank = min(c.rank, -2) // it is in the kernel beside a NodePort only if it came first
 		case c.rank == 0 && !f.Rejects():
 			c.rank = m.lastRank
 		}

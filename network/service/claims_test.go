@@ -1,6 +1,7 @@
 package service_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -124,4 +125,39 @@ func TestAnAddressThatServesNoNodePortsIsFreeToClaim(t *testing.T) {
 	c.goesTo("z", "a")
 	c.model.SetNode(service.Node{})
 	c.goesTo("a")
+}
+
+func TestTheFirstHolderGetsItsAddressBackAfterARestartWithoutEndpoints(t *testing.T) {
+	for _, first := range []string{external, onNodePort} {
+		for _, contested := range []bool{true, false} {
+			c := newContest(t)
+			c.set("z", 2021, first)
+			c.endpoints("z")
+			c.goesTo("z")
+			if c.model.RemoveSlice("ns", "z"); contested {
+				c.set("a", 2020, external)
+				c.endpoints("a")
+			}
+			for range 2 {
+				c.model.Advance()
+				var order []service.Claimant
+				if text, err := json.Marshal(c.model.Order()); err != nil || json.Unmarshal(text, &order) != nil {
+					t.Fatalf("%s: %v", text, err)
+				}
+				c = newContest(t)
+				c.model.Resume(order)
+				c.set("z", 2021, first)
+				c.set("a", 2020, external)
+				c.endpoints("a")
+				c.goesTo("a", "z")
+				c.model.Recall([]service.Listing{{
+					Address: service.Address{IP: netip.MustParseAddr("192.0.2.1"), Port: 30080, Protocol: service.TCP},
+					Service: "ns/a", Backends: make([]netip.AddrPort, 1),
+				}})
+			}
+			c.goesTo("a")
+			c.endpoints("z")
+			c.goesTo("z", "a")
+		}
+	}
 }

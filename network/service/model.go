@@ -35,6 +35,9 @@ type Model struct {
 	nodePortIPs []netip.Addr
 	// recalled has the Service that the kernel serves on each address, from Recall to the next Advance.
 	recalled map[Address]string
+	// resumed has the ranks of an earlier run, from Resume to the next Advance.
+	resumed   map[Claimant]int
+	unsettled map[Address]bool
 }
 
 type entry struct {
@@ -63,7 +66,7 @@ type Problem struct {
 func NewModel(nodeName string) *Model {
 	return &Model{
 		nodeName: nodeName, services: map[string]*entry{}, owners: map[string]string{},
-		dirty: map[string]*entry{}, claims: map[Address][]*claim{},
+		dirty: map[string]*entry{}, claims: map[Address][]*claim{}, unsettled: map[Address]bool{},
 	}
 }
 
@@ -158,7 +161,7 @@ func (m *Model) Advance() Change {
 			change.Problems = append(change.Problems, Problem{name, err})
 		}
 	}
-	m.dirty, m.recalled = map[string]*entry{}, nil // clear would keep the room that the first list took
+	m.dirty, m.recalled, m.resumed = map[string]*entry{}, nil, nil // clear would keep the room that the first list took
 
 	for address := range before {
 		slices.SortFunc(m.claims[address], compareClaims)
@@ -170,6 +173,7 @@ func (m *Model) Advance() Change {
 		case now != nil && (was == nil || !was.Equal(now.Frontend)):
 			change.Changed = append(change.Changed, now.Frontend)
 		}
+		m.noteUnsettled(address)
 		change.Conflicts = append(change.Conflicts, m.newConflicts(address)...)
 	}
 	slices.SortFunc(change.Changed, byAddress)
