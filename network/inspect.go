@@ -20,6 +20,9 @@ type working struct {
 }
 
 func (p *Proxy) listed() (*working, error) {
+	if p.yielder.yielding.Load() {
+		return nil, errors.New(`kube-proxy serves this node's Services, and the proxy half stands by; "keelson install" moves kube-proxy off`)
+	}
 	if w := p.working.Load(); w != nil {
 		select {
 		case <-w.cluster.synced:

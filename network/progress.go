@@ -30,6 +30,9 @@ func (p *Proxy) Healthy() error {
 
 // Status returns a few words for the service manager.
 func (p *Proxy) Status() string {
+	if p.yielder.yielding.Load() {
+		return "Services left to kube-proxy"
+	}
 	select {
 	case <-p.synced:
 		return "serving Services"

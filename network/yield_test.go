@@ -102,3 +102,11 @@ func TestStandingByHoldsNothingBackAndNeedsNoMetrics(t *testing.T) {
 		must(t, <-stopped)
 	}
 }
+
+func TestAProxyThatStandsBySaysSo(t *testing.T) {
+	p := &Proxy{yielder: newYielder()}
+	p.Yield(true)
+	if _, err := p.ServiceNames("shop"); !strings.Contains(fmt.Sprint(err), "kube-proxy serves") || !strings.Contains(p.Status(), "kube-proxy") {
+		t.Errorf("got %v, and the status %q", err, p.Status())
+	}
+}
