@@ -27,11 +27,14 @@ func patches(stored, update *v1.Pod) ([]patch, error) {
 	if from.Phase != to.Phase {
 		rest.Status.Phase, rest.Status.Reason, rest.Status.Message = from.Phase, from.Reason, from.Message
 	}
-	if len(to.Conditions) == 0 {
-		// A patch that empties the list would also drop what others have added since.
-		rest.Status.Conditions = from.Conditions
+	base := *stored
+	if len(to.Conditions) == 0 && len(from.Conditions) > 0 {
+		// A patch that empties the list would also drop what others have added since. With
+		// an entry on both sides, which is never stored, it deletes the conditions one by one.
+		rest.Status.Conditions = []v1.PodCondition{{Type: "unchanged"}}
+		base.Status.Conditions = slices.Concat(from.Conditions, rest.Status.Conditions)
 	}
-	data, err := kube.StrategicPatch(stored, &rest)
+	data, err := kube.StrategicPatch(&base, &rest)
 	all := []patch{{types.StrategicMergePatchType, data}}
 	if err != nil || from.Phase == to.Phase {
 		return all, err
