@@ -19,7 +19,7 @@ func (a *Agent) wireNetwork() error {
 				note = "--pod-network=bridge: " + other.Error()
 			}
 			a.node.SetNetworkNote(note)
-			a.setPodsInNodeCIDRs(other == nil)
+			a.setPodsInNodeCIDRs(bridge.IsInUse(other))
 		})
 		a.setPodsInNodeCIDRs(true)
 		a.node.AlsoOnChange(builtIn.NodeChanged)

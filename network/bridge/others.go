@@ -70,7 +70,7 @@ func (n *Network) findOther(ctx context.Context) (*otherNetwork, error) {
 	}
 	slices.Sort(files)
 	isOwn := func(file string) bool { return filepath.Base(file) == configFile }
-	files = slices.DeleteFunc(files, func(file string) bool { return !isOwn(file) && onlyLoopback(file) })
+	files = slices.DeleteFunc(files, func(file string) bool { return filepath.Base(file) > configFile && onlyLoopback(file) })
 	other := &otherNetwork{passedOver: slices.IndexFunc(files, isOwn) == 0}
 	if other.files = slices.DeleteFunc(files, isOwn); len(other.files) == 0 {
 		return nil, nil

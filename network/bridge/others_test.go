@@ -18,6 +18,7 @@ func TestOnlyANetworkThatTheRuntimeWouldUseDisplacesTheBridge(t *testing.T) {
 	isolate(t)
 	texts := map[string]string{
 		configFile:             `{"plugins": [{"type": "bridge"}]}`,
+		"00-loopback.conf":     `{"type": "loopback"}`,
 		"05-other.conflist":    `{"plugins": [{"type": "loopback"}, {"type": "ptp"}]}`,
 		"87-podman.conflist":   `{"plugins": [{"type": "bridge"}]}`,
 		"99-loopback.conf":     `{"type": "loopback"}`,
@@ -30,6 +31,7 @@ func TestOnlyANetworkThatTheRuntimeWouldUseDisplacesTheBridge(t *testing.T) {
 		{"99-loopback.conf 99-loopback.conflist", "", true},
 		{configFile + " 99-loopback.conf", "", true},
 		{configFile + " 87-podman.conflist", "87-podman.conflist", true},
+		{"00-loopback.conf", "00-loopback.conf", false},
 		{"87-podman.conflist", "87-podman.conflist", false},
 		{configFile + " 05-other.conflist", "05-other.conflist", false},
 	} {
