@@ -30,6 +30,9 @@ import (
 type Proxy interface {
 	Synced() <-chan struct{}
 	MayHookSockets() bool
+	// Yield leaves Services to kube-proxy while that runs on the node.
+	Yield(kubeProxyRuns bool)
+	SetPodsInNodeCIDRs(bool)
 	pod.SocketHook
 	diagnose.Proxy
 	KeepIn(shelves func(name string) kube.Shelf, pods func() []*v1.Pod)

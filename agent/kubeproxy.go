@@ -8,13 +8,9 @@ import (
 	"keelson/internal/podspec"
 )
 
-// A yieldingProxy leaves Services to kube-proxy while that runs on the node.
-type yieldingProxy interface{ Yield(kubeProxyRuns bool) }
-
 // noticeKubeProxy wraps the handler of changes to this node's pods, which is called in order.
 func (a *Agent) noticeKubeProxy(next func(before, after *v1.Pod)) func(before, after *v1.Pod) {
-	proxy, ok := a.proxy.(yieldingProxy)
-	if !ok {
+	if a.proxy == nil {
 		return next
 	}
 	running := sets.New[types.UID]()
@@ -25,7 +21,7 @@ func (a *Agent) noticeKubeProxy(next func(before, after *v1.Pod)) func(before, a
 		if after != nil && podspec.RunsKubeProxy(after) {
 			running.Insert(after.UID)
 		}
-		proxy.Yield(len(running) > 0)
+		a.proxy.Yield(len(running) > 0)
 		next(before, after)
 	}
 }

@@ -41,8 +41,8 @@ func (a *Agent) wireNetwork() error {
 
 // setPodsInNodeCIDRs tells the proxy half, if there is one, what only this half can know.
 func (a *Agent) setPodsInNodeCIDRs(known bool) {
-	if proxy, ok := a.proxy.(interface{ SetPodsInNodeCIDRs(bool) }); ok {
-		proxy.SetPodsInNodeCIDRs(known)
+	if a.proxy != nil {
+		a.proxy.SetPodsInNodeCIDRs(known)
 	}
 }
 
