@@ -7,11 +7,13 @@ package upgrade
 import (
 	"context"
 	"flag"
+	"errors"
 	"fmt"
 	"os"
 	"testing"
 
 	"keelson/test/lab"
+	"keelson/test/lab/programs"
 	"keelson/test/labtest"
 )
 
@@ -106,6 +108,9 @@ func startLab(t *testing.T, commit string) (nodes []node) {
 	cache, err := lab.Setup(ctx, options, false)
 	must(err)
 	released, err := cache.Release(ctx, checkout, commit)
+	if errors.Is(err, programs.ErrNoHistory) {
+		t.Skip("not run:", err)
+	}
 	must(err)
 	for _, mode := range modes() {
 		options.Nodes = append(options.Nodes, agent(released, mode))

@@ -2,17 +2,21 @@ package programs
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 )
+
+// ErrNoHistory is the error of a source archive or a shallow clone.
+var ErrNoHistory = errors.New("this checkout lacks the released commit")
 
 // Release returns the path of Keelson as it was at a commit of the checkout's history. It is built once.
 func (c Cache) Release(ctx context.Context, checkout, commit string) (string, error) {
 	path := filepath.Join(c.Dir, "releases", "keelson-"+commit)
 	return path, c.produce(ctx, path, func(output string) error {
 		if _, err := run(ctx, checkout, nil, "git", "cat-file", "-e", commit+"^{commit}"); err != nil {
-			return fmt.Errorf("this clone lacks the released commit %s; if it is shallow, run \"git fetch --unshallow\": %w", commit, err)
+			return fmt.Errorf("%w %s; in a shallow clone, run \"git fetch --unshallow\": %w", ErrNoHistory, commit, err)
 		}
 		source, err := os.MkdirTemp(filepath.Dir(path), "source-")
 		if err != nil {
