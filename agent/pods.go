@@ -95,7 +95,7 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 	}
 	p.pool = pod.NewPool(p.machine, p.manifests)
 	p.manifests.Static = source.NewStatic(source.StaticOptions{
-		NodeName: cfg.NodeName, RootDir: cfg.RootDir,
+		NodeName: cfg.NodeName, RootDir: cfg.RootDir, Admit: p.manifests.mirrors.Admit,
 		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
 		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
 		Running: func(ctx context.Context) ([]*rt.PodSandbox, error) {

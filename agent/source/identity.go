@@ -11,8 +11,6 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
-	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -118,32 +116,6 @@ func (r *record) adopt(found adoption) {
 	if !own {
 		r.Adopted = append(r.Adopted, found)
 	}
-}
-
-// check ends each adoption whose manifest is not the one that the kubelet's mirror pod shows:
-// it was edited after the kubelet had stopped.
-func (r *record) check(entries []entry, mirrors []*v1.Pod) {
-	for i, a := range r.Adopted {
-		e := slices.IndexFunc(entries, func(e entry) bool { return e.Digest == a.Digest })
-		m := slices.IndexFunc(mirrors, func(m *v1.Pod) bool { return m.Annotations[podspec.MirrorAnnotation] == string(a.UID) })
-		if !a.Unchecked || e < 0 || m < 0 {
-			continue
-		}
-		if r.Adopted[i].Unchecked = false; !mirrorShows(mirrors[m], entries[e].Pod) {
-			r.Adopted[i].Digest = ""
-		}
-	}
-}
-
-// mirrorShows leaves out what the API server's admission and controllers add to a pod.
-func mirrorShows(mirror, pod *v1.Pod) bool {
-	spec := mirror.Spec
-	spec.Priority, spec.PreemptionPolicy = pod.Spec.Priority, pod.Spec.PreemptionPolicy
-	spec.Tolerations, spec.NodeSelector, spec.Overhead = pod.Spec.Tolerations, pod.Spec.NodeSelector, pod.Spec.Overhead
-	within := func(some, all map[string]string) bool {
-		return labels.SelectorFromValidatedSet(some).Matches(labels.Set(all))
-	}
-	return equality.Semantic.DeepEqual(spec, pod.Spec) && within(pod.Labels, mirror.Labels) && within(pod.Annotations, mirror.Annotations)
 }
 
 // knows reports whether it is settled which manifest a UID stands for.

@@ -166,6 +166,15 @@ func (m *Mirrors) apply(ctx context.Context, change mirrorChange) error {
 	return err
 }
 
+// Admit has the API server admit a mirror of the pod, under another name, and store nothing.
+func (m *Mirrors) Admit(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	trial := mirrorOf(pod, m.node())
+	trial.Name, trial.GenerateName = "", pod.Name
+	return m.pods(pod.Namespace).Create(ctx, trial, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+}
+
 // mirrorOf returns a static pod's copy. The Node owns it, so it goes when the Node does.
 func mirrorOf(pod *v1.Pod, node *v1.Node) *v1.Pod {
 	mirror := &v1.Pod{Spec: pod.Spec, ObjectMeta: metav1.ObjectMeta{

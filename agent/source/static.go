@@ -32,6 +32,8 @@ type StaticOptions struct {
 	FileInterval, URLInterval time.Duration
 	// Running lists the runtime's sandboxes, and blocks until the runtime is up.
 	Running func(ctx context.Context) ([]*rt.PodSandbox, error)
+	// Admit returns what the API server would store as a pod's mirror.
+	Admit func(ctx context.Context, pod *v1.Pod) (*v1.Pod, error)
 	// RootDir holds the record of the last good manifests.
 	RootDir string
 }
@@ -51,6 +53,7 @@ type Static struct {
 	sandboxes []sandbox // found at start, and not yet accounted for
 	pods      map[types.UID]*v1.Pod
 	reported  sets.Set[problem]
+	checkAt   time.Time
 }
 
 // A batch is everything that one source, files or the URL, has at one moment.
@@ -110,7 +113,7 @@ func (s *Static) Run(ctx context.Context) error {
 	latest := map[string][]reading{}
 	for {
 		if len(latest) == waiting && ctx.Err() == nil {
-			s.update(slices.Concat(latest[podspec.SourceFile], latest[podspec.SourceHTTP]))
+			s.update(ctx, slices.Concat(latest[podspec.SourceFile], latest[podspec.SourceHTTP]))
 		}
 		select {
 		case b := <-batches:
@@ -140,15 +143,12 @@ func (s *Static) findSandboxes(ctx context.Context) bool {
 }
 
 // update publishes the pods that the readings call for.
-func (s *Static) update(readings []reading) {
+func (s *Static) update(ctx context.Context, readings []reading) {
 	entries, held, problems := merge(s.record.Entries, readings)
 	s.report(problems)
 	s.sandboxes = s.record.takeOver(s.sandboxes, entries, readings)
 	s.record.Entries = entries
-	s.unchecked.Store(slices.ContainsFunc(s.record.Adopted, func(a adoption) bool { return a.Unchecked }))
-	if mirrors := s.mirrors.Load(); mirrors != nil {
-		s.record.check(entries, *mirrors)
-	}
+	s.checkAdoptions(ctx, entries)
 	for _, sb := range s.sandboxes {
 		held.Insert(sb.pod)
 	}

@@ -234,8 +234,13 @@ func TestAnEditMadeAfterTheKubeletStoppedIsFoundByItsMirrorPod(t *testing.T) {
 	for _, edited := range []bool{false, true} {
 		r := newRig(t)
 		r.write("web.yaml", version("2"))
-		mirror := mirrorOf(r.start(kubeletUID)[0], &v1.Node{}).DeepCopy()
-		mirror.Spec.Priority, mirror.Annotations["admitted-by"] = new(int32(0)), "a webhook"
+		r.options.Admit = func(_ context.Context, pod *v1.Pod) (*v1.Pod, error) {
+			mirror := mirrorOf(pod, &v1.Node{}).DeepCopy()
+			mirror.Spec.Containers[0].ImagePullPolicy, mirror.Annotations["admitted-by"] = v1.PullAlways, "a webhook"
+			return mirror, nil
+		}
+		mirror, err := r.options.Admit(t.Context(), r.start(kubeletUID)[0])
+		must(t, err)
 		if edited {
 			mirror.Spec.Containers[0].Args = []string{"--removed-since"}
 		}
