@@ -2,6 +2,7 @@ package cgroup
 
 import (
 	"context"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,11 +14,23 @@ import (
 	"keelson/internal/writes"
 )
 
+// busyUntil is a kernel whose pods use more memory than any limit for a while.
+type busyUntil struct {
+	kernel
+	end time.Time
+}
+
+func (k busyUntil) Write(file, value string) error {
+	if strings.HasSuffix(file, "memory.limit_in_bytes") && time.Now().Before(k.end) {
+		return unix.EBUSY
+	}
+	return k.kernel.Write(file, value)
+}
+
 func TestANodeLimitBelowWhatIsInUseIsSetOnceItFits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m, failures := newMachine(t, false), writes.New()
-		m.refuse = map[string]error{"memory.limit_in_bytes": unix.EBUSY}
-		tree, err := newTree(Options{PerQOS: true, Enforce: true, QOSReservedPercent: new(int64(0)), Limit: v1.ResourceList{"memory": resource.MustParse("1Mi")}}, m.mount, m, m)
+		tree, err := newTree(Options{PerQOS: true, Enforce: true, QOSReservedPercent: new(int64(0)), Limit: v1.ResourceList{"memory": resource.MustParse("1Mi")}}, m.mount, busyUntil{m, time.Now().Add(2 * time.Hour)}, m)
 		must(t, err)
 		must(t, tree.Setup())
 		ctx, stop := context.WithCancel(writes.With(t.Context(), failures))
@@ -27,9 +40,7 @@ func TestANodeLimitBelowWhatIsInUseIsSetOnceItFits(t *testing.T) {
 		if list := failures.List(); len(list) != 1 {
 			t.Fatalf("failing writes: %v", list)
 		}
-		synctest.Wait()
-		clear(m.refuse)
-		time.Sleep(time.Minute)
+		time.Sleep(time.Hour + time.Minute)
 		if list := failures.List(); len(list) != 0 {
 			t.Errorf("failing writes: %v", list)
 		}
