@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -42,12 +43,26 @@ const (
 type draft struct {
 	files       payload
 	size, limit int
+	// shareOf names the whole of which limit is a share.
+	shareOf string
 	// fields has the pod's fields that were rendered, which many files may repeat.
 	fields map[string]string
 }
 
-func newDraft(limit int) *draft {
-	return &draft{files: payload{}, limit: limit, fields: map[string]string{}}
+func newDraft(limit int, shareOf string) *draft {
+	return &draft{files: payload{}, limit: limit, shareOf: shareOf, fields: map[string]string{}}
+}
+
+// count charges for a path and its contents. Even one byte takes a whole page.
+func (d *draft) count(path string, size int) error {
+	depth, page := 1+strings.Count(path, "/"), os.Getpagesize()
+	if depth > maxDepth {
+		return fmt.Errorf("invalid path %q: it has more than %d elements", path, maxDepth)
+	}
+	if d.size += (size+page-1)/page*page + depth*entryCost; d.size > d.limit {
+		return fmt.Errorf("file %q takes the volume past %d bytes, its share of %s", path, d.limit, d.shareOf)
+	}
+	return nil
 }
 
 func (d *draft) add(path string, f file) error {
@@ -56,12 +71,8 @@ func (d *draft) add(path string, f file) error {
 	if clean == "." || filepath.IsAbs(path) || hasBackstep(path) || strings.HasPrefix(clean, "..") {
 		return fmt.Errorf("invalid path %q: it must be relative, have no '..' element, and not start with '..'", path)
 	}
-	depth := 1 + strings.Count(clean, "/")
-	if depth > maxDepth {
-		return fmt.Errorf("invalid path %q: it has more than %d elements", path, maxDepth)
-	}
-	if d.size += f.size() + depth*entryCost; d.size > d.limit {
-		return fmt.Errorf("file %q takes the volume past %d bytes, its share of the %d MiB that a pod's projected files may hold", path, d.limit, podBudget>>20)
+	if err := d.count(clean, f.size()); err != nil {
+		return err
 	}
 	d.files[clean] = f
 	return nil
@@ -69,7 +80,8 @@ func (d *draft) add(path string, f file) error {
 
 // files gathers a volume's files. Where two sources name one path, the later wins.
 func (in *inputs) files() (_ payload, err error) {
-	d, namespace := newDraft(podBudget/len(in.pod.Spec.Volumes)), in.pod.Namespace
+	d := newDraft(podBudget/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", podBudget>>20))
+	namespace := in.pod.Namespace
 	mode := modeOr(in.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
 	for i, got := range in.values {
 		switch source := &in.sources[i]; {

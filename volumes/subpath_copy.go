@@ -18,6 +18,9 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
+// leastCopyLimit leaves room for a ConfigMap or Secret of the largest size, however small the pod is.
+const leastCopyLimit = 4 << 20
+
 // A part is one subPath of a container, and the place where the runtime looks for it.
 type part struct{ subPath, target string }
 
@@ -31,7 +34,8 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, p
 	if err != nil {
 		return err
 	}
-	files, err := selectParts(all, parts, podBudget/subPathUsers(pod))
+	limit := copyLimit(pod, v.node().Status.Allocatable)
+	files, err := selectParts(all, parts, limit)
 	if err != nil {
 		return err
 	}
@@ -41,7 +45,7 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, p
 		return err
 	}
 	defer func() { err = errors.Join(err, disk.RemoveMountPoint(dir)) }()
-	if err := v.mountTmpfs(dir, 0); err != nil {
+	if err := v.mountTmpfs(dir, int64(limit)); err != nil {
 		return err
 	}
 	if err := v.fillCopy(ctx, pod, dir, files, parts); err != nil {
@@ -95,10 +99,11 @@ func inVersion(subPath string) string {
 
 // selectParts returns the files that are, or are beneath, one of the parts.
 func selectParts(all payload, parts []part, limit int) (payload, error) {
-	wanted, d := sets.New[string](), newDraft(limit)
+	wanted, d := sets.New[string](), newDraft(limit, "the memory that a pod's copies for subPaths may take")
 	for _, p := range parts {
-		if strings.Count(inVersion(p.subPath), "/") >= maxDepth {
-			return nil, fmt.Errorf("%q has more than %d elements", p.subPath, maxDepth)
+		// A part that the volume lacks still takes its folders.
+		if err := d.count(inVersion(p.subPath), 0); err != nil {
+			return nil, err
 		}
 		wanted.Insert(inVersion(p.subPath))
 	}
@@ -116,7 +121,18 @@ func selectParts(all payload, parts []part, limit int) (payload, error) {
 	return d.files, nil
 }
 
-// subPathUsers counts, for each container, the volumes of which it mounts parts. Their copies share a podBudget.
+// copyLimit returns what one container's copy of one volume may take. The pod is not charged
+// for its copies, so they share the size that one of its Secrets may have, and a podBudget.
+func copyLimit(pod *v1.Pod, allocatable v1.ResourceList) int {
+	users := int64(subPathUsers(pod))
+	limit := podBudget / users
+	if size := tmpfsSize(pod, nil, allocatable); size > 0 {
+		limit = min(limit, max(size/users, leastCopyLimit))
+	}
+	return int(limit)
+}
+
+// subPathUsers counts, for each container, the volumes of which it mounts parts.
 func subPathUsers(pod *v1.Pod) int {
 	users := sets.New[[2]string]()
 	for c := range podspec.Containers(pod) {

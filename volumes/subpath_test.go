@@ -2,6 +2,7 @@ package volumes
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 )
 
 func withSubPath(pod *v1.Pod, path string) *v1.Pod {
@@ -96,5 +98,34 @@ func TestASubPathAtAnAutomountPointGetsWhatItMounts(t *testing.T) {
 	mounts, err := mountinfo.GetMounts(mountinfo.SingleEntryFilter(target))
 	if err != nil || len(mounts) != 1 || mounts[0].FSType != "tracefs" {
 		t.Errorf("%s is not a mount of tracefs (%v)", target, err)
+	}
+}
+
+func TestCopiesForSubPathsAreBoundedByThePodsMemoryLimit(t *testing.T) {
+	// It has 16 copies, so an equal share would be half of the largest key.
+	smallPod := func(items ...v1.KeyToPath) *v1.Pod {
+		pod := withSubPath(configMapPod(items...), dataLink)
+		pod.Spec.Resources = &v1.ResourceRequirements{Limits: v1.ResourceList{v1.ResourceMemory: resource.MustParse("8Mi")}}
+		for i := range 15 {
+			pod.Spec.Containers = append(pod.Spec.Containers, v1.Container{Name: fmt.Sprint(i), VolumeMounts: pod.Spec.Containers[0].VolumeMounts})
+		}
+		return pod
+	}
+	repeat := func(key string, n int) (items []v1.KeyToPath) {
+		for i := range n {
+			items = append(items, v1.KeyToPath{Key: key, Path: fmt.Sprint(i)})
+		}
+		return items
+	}
+	f := newFixture(t)
+	f.config = map[string]string{"big": strings.Repeat("x", 1<<20), "tiny": "x"}
+	var stat unix.Statfs_t
+	must(t, unix.Statfs(f.start(smallPod()), &stat))
+	if size := int64(stat.Blocks) * int64(stat.Bsize); size != leastCopyLimit {
+		t.Errorf("the copy is on a tmpfs of %d bytes, want %d", size, leastCopyLimit)
+	}
+	for _, items := range [][]v1.KeyToPath{repeat("big", 5), repeat("tiny", 1100)} {
+		f.remove("a")
+		f.wantFailure(smallPod(items...), "copies for subPaths")
 	}
 }
