@@ -27,6 +27,9 @@ const (
 	unwatchedCheck = 10 * time.Second
 	// watchesPerVolume keeps one pod from using up the node's. Further folders are left to fullCheck.
 	watchesPerVolume = 32
+	// maxFailedWrites is when the repair of a volume's files is left to the next fullCheck, since each
+	// write causes another check. One failure is not enough: the files may have been removed during it.
+	maxFailedWrites = 2
 )
 
 // A recordFile is a small file beside a volume, which a later run needs in order to adopt or release it.
@@ -110,6 +113,9 @@ func (v *Volumes) Run(ctx context.Context) error {
 			if ready == nil || s.life.Err() != nil {
 				continue
 			}
+			if full {
+				s.failedWrites.Store(0)
+			}
 			pollDue := !s.pollAt.IsZero() && !time.Now().Before(s.pollAt)
 			if s.unchecked.Swap(false) || full || pollDue || !s.damaged.Load() && !ready.isMounted() {
 				v.check(s, watcher)
@@ -163,6 +169,9 @@ func (v *Volumes) check(s *slot, watcher *notify.Watcher[*slot]) {
 		}
 	}
 	damaged := !ready.intact(watch)
+	if damaged && s.failedWrites.Load() >= maxFailedWrites && ready.inPlace() {
+		return
+	}
 	if told := s.damaged.Swap(damaged); damaged && !told {
 		v.warn(r.pod, "VolumeDamaged", fmt.Sprintf("Files or mounts of volume %q were removed or changed on the node. Setting it up again.", r.volume.Name))
 	}

@@ -47,7 +47,7 @@ func (t tree) isAt(dir string, watch watchFunc) bool {
 		}
 	}
 	entries, err := disk.List(dir)
-	return err == nil && !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return isLeftOver(entry, version, visible) })
+	return err == nil && !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return t.isLeftOver(root, entry, version, visible) })
 }
 
 func (t tree) isLinked(root *os.Root, name string) bool {

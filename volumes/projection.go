@@ -133,11 +133,18 @@ func (v *Volumes) project(ctx context.Context, r request, p projection, c conten
 	}
 	ready.readOnly, ready.contents = true, &c
 	if t.isAt(ready.path, unwatched) {
+		r.slot.failedWrites.Store(0)
 		return ready, nil
 	}
 	// The new version has to be watched.
 	defer v.checkSoon(r.slot)
-	return ready, publish(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
+	err = publish(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
+	if err == nil && t.isAt(ready.path, unwatched) {
+		r.slot.failedWrites.Store(0)
+	} else {
+		r.slot.failedWrites.Add(1)
+	}
+	return ready, err
 }
 
 // nestedMountPoints returns the paths in a volume at which containers mount other

@@ -43,7 +43,7 @@ func (t tree) links() sets.Set[string] {
 	return names
 }
 
-// keepsFolder reports whether a folder may stand in the place of a link. Removing it would detach a container's mount.
+// keepsFolder reports whether a name is a folder that holds a mount point. Removing it would detach a container's mount.
 func (t tree) keepsFolder(root *os.Root, name string) bool {
 	for _, path := range t.mountPoints {
 		if topOf(path) == name {
@@ -187,7 +187,7 @@ func relink(ctx context.Context, root *os.Root, version string, t tree) error {
 		return err
 	}
 	for _, entry := range entries {
-		if isLeftOver(entry, version, visible) {
+		if t.isLeftOver(root, entry, version, visible) {
 			if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), entry.Name())); err != nil {
 				return err
 			}
@@ -197,9 +197,10 @@ func relink(ctx context.Context, root *os.Root, version string, t tree) error {
 }
 
 // isLeftOver reports whether an entry of a projection's folder belongs to another version.
-func isLeftOver(entry fs.DirEntry, version string, visible sets.Set[string]) bool {
+func (t tree) isLeftOver(root *os.Root, entry fs.DirEntry, version string, visible sets.Set[string]) bool {
 	name := entry.Name()
-	return name != dataLink && name != version && !visible.Has(name) && (strings.HasPrefix(name, "..") || entry.Type() == fs.ModeSymlink)
+	return name != dataLink && name != version && !visible.Has(name) &&
+		(strings.HasPrefix(name, "..") || entry.Type() == fs.ModeSymlink) && !t.keepsFolder(root, name)
 }
 
 func makeMountPoints(dir string, paths []string) error {

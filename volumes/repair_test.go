@@ -3,6 +3,7 @@ package volumes
 import (
 	"context"
 	"errors"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -225,4 +226,40 @@ func TestACSIVolumesRecordsArePutBack(t *testing.T) {
 	c.register()
 	c.wantClean("a")
 	c.wantCalls("Stage", "Publish", "Unpublish", "Unstage")
+}
+
+func TestAMountPointNamedLikeAVersionIsKept(t *testing.T) {
+	f, pod := newFixture(t), configMapPod()
+	pod.Spec.Volumes = append(pod.Spec.Volumes, v1.Volume{Name: "cache", VolumeSource: v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}}})
+	pod.Spec.Containers[0].VolumeMounts = append(pod.Spec.Containers[0].VolumeMounts, v1.VolumeMount{Name: "cache", MountPath: "/data/..cache"})
+	dir := f.start(pod)
+	write(t, dir+"/..cache/mark", "kept")
+	f.config = map[string]string{"key": "two"}
+	wantText(t, f.start(pod)+"/key", "two")
+	wantText(t, dir+"/..cache/mark", "kept")
+	if _, ready := f.find("a", "data"); !ready.intact(unwatched) {
+		t.Error("the volume counts as damaged")
+	}
+}
+
+func TestARepairThatDoesNotHelpIsNotRepeatedUntilTheFullCheck(t *testing.T) {
+	f, pod := newFixture(t), configMapPod()
+	// To chown this group means "no change", so the files never get it, as on a file system without owners.
+	pod.Spec.SecurityContext.FSGroup = new(int64(math.MaxUint32))
+	_, err := f.Sync(t.Context(), pod)
+	must(t, err)
+	s, ready := f.find("a", "data")
+	for range 4 {
+		asked := len(f.refreshes)
+		if f.check(s, nil); len(f.refreshes) > asked {
+			must(t, f.update(t.Context(), s))
+		}
+	}
+	if len(f.refreshes) != 1 {
+		t.Fatalf("%d repairs were asked for, want one", len(f.refreshes))
+	}
+	must(t, os.RemoveAll(ready.path))
+	if f.check(s, nil); len(f.refreshes) != 2 {
+		t.Error("the loss of the whole folder was left to the full check")
+	}
 }

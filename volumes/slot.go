@@ -44,6 +44,8 @@ type slot struct {
 	request atomic.Pointer[request]
 	// unchecked means that Run should check the volume, and damaged that it has found it in need of repair.
 	unchecked, damaged atomic.Bool
+	// failedWrites counts the writes in a row that did not leave a projection as it should be.
+	failedWrites atomic.Int32
 	// pollAt is when Run checks a volume that it could not watch or found busy, or zero. Only Run uses it.
 	pollAt time.Time
 	// onHost means that setting the volume up touches nothing in the pod's folder.
