@@ -13,7 +13,6 @@ import (
 	"k8s.io/utils/ptr"
 
 	"keelson/internal/downward"
-	"keelson/internal/podspec"
 )
 
 // A payload is the files of a volume, by path.
@@ -97,7 +96,7 @@ func (in *inputs) files() (_ payload, err error) {
 		case source.DownwardAPI != nil:
 			err = d.addDownward(in, source.DownwardAPI, mode)
 		case source.ServiceAccountToken != nil:
-			err = d.add(source.ServiceAccountToken.Path, tokenFile(in.pod, got.token, mode))
+			err = d.add(source.ServiceAccountToken.Path, tokenFile(in.pod, in.name, got.token, mode))
 		}
 		if err != nil {
 			return nil, err
@@ -168,38 +167,6 @@ func (d *draft) addDownward(in *inputs, source *v1.DownwardAPIProjection, mode f
 		}
 	}
 	return nil
-}
-
-// tokenFile makes a token private when it is known who has to read it.
-func tokenFile(pod *v1.Pod, token string, mode fs.FileMode) file {
-	owner := tokenOwner(pod)
-	if owner != nil || fsGroup(pod) != nil {
-		mode = 0o600
-	}
-	return file{text: token, mode: mode, owner: owner}
-}
-
-// tokenOwner returns the user that every container of a pod is set to run as, or nil. Ephemeral
-// containers do not count: they come later, and must not take the token from those that run.
-func tokenOwner(pod *v1.Pod) *int64 {
-	var sole *int64
-	for c, role := range podspec.Containers(pod) {
-		if role == podspec.Ephemeral {
-			continue
-		}
-		var user *int64
-		if pod.Spec.SecurityContext != nil {
-			user = pod.Spec.SecurityContext.RunAsUser
-		}
-		if c.SecurityContext != nil && c.SecurityContext.RunAsUser != nil {
-			user = c.SecurityContext.RunAsUser
-		}
-		if user == nil || sole != nil && *sole != *user {
-			return nil
-		}
-		sole = user
-	}
-	return sole
 }
 
 func modeOr(mode *int32, fallback fs.FileMode) fs.FileMode {

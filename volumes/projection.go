@@ -49,6 +49,7 @@ func (c *contents) tree() (tree, error) {
 
 // A projection is the common form of ConfigMap, Secret, downwardAPI and projected volumes.
 type projection struct {
+	name        string
 	kind        kind
 	medium      v1.StorageMedium
 	sources     []v1.VolumeProjection
@@ -60,16 +61,16 @@ func projectionOf(volume *v1.Volume) projection {
 	case volume.ConfigMap != nil:
 		c := volume.ConfigMap
 		source := &v1.ConfigMapProjection{LocalObjectReference: c.LocalObjectReference, Items: c.Items, Optional: c.Optional}
-		return projection{kindConfigMap, v1.StorageMediumDefault, []v1.VolumeProjection{{ConfigMap: source}}, c.DefaultMode}
+		return projection{volume.Name, kindConfigMap, v1.StorageMediumDefault, []v1.VolumeProjection{{ConfigMap: source}}, c.DefaultMode}
 	case volume.Secret != nil:
 		s := volume.Secret
 		source := &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: s.SecretName}, Items: s.Items, Optional: s.Optional}
-		return projection{kindSecret, v1.StorageMediumMemory, []v1.VolumeProjection{{Secret: source}}, s.DefaultMode}
+		return projection{volume.Name, kindSecret, v1.StorageMediumMemory, []v1.VolumeProjection{{Secret: source}}, s.DefaultMode}
 	case volume.DownwardAPI != nil:
 		source := &v1.DownwardAPIProjection{Items: volume.DownwardAPI.Items}
-		return projection{kindDownwardAPI, v1.StorageMediumMemory, []v1.VolumeProjection{{DownwardAPI: source}}, volume.DownwardAPI.DefaultMode}
+		return projection{volume.Name, kindDownwardAPI, v1.StorageMediumMemory, []v1.VolumeProjection{{DownwardAPI: source}}, volume.DownwardAPI.DefaultMode}
 	default:
-		return projection{kindProjected, v1.StorageMediumMemory, volume.Projected.Sources, volume.Projected.DefaultMode}
+		return projection{volume.Name, kindProjected, v1.StorageMediumMemory, volume.Projected.Sources, volume.Projected.DefaultMode}
 	}
 }
 

@@ -1,0 +1,87 @@
+package volumes
+
+import (
+	"cmp"
+	"io/fs"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"keelson/internal/podspec"
+)
+
+// tokenFile makes a token private when it is known who has to read it.
+func tokenFile(pod *v1.Pod, volume, token string, mode fs.FileMode) file {
+	if owner := tokenOwner(pod); owner != nil || fsGroup(pod) != nil {
+		return file{text: token, mode: 0o600, owner: owner}
+	}
+	return file{text: token, mode: mode, owner: lockedOutUser(pod, volume, mode)}
+}
+
+// tokenOwner returns the user that every container of a pod is set to run as, or nil. Ephemeral
+// containers do not count: they come later, and must not take the token from those that run.
+func tokenOwner(pod *v1.Pod) *int64 {
+	var sole *int64
+	for c, role := range podspec.Containers(pod) {
+		if role == podspec.Ephemeral {
+			continue
+		}
+		user, _ := runAs(pod, c)
+		if user == nil || sole != nil && *sole != *user {
+			return nil
+		}
+		sole = user
+	}
+	return sole
+}
+
+// lockedOutUser returns the only user other than root who mounts a volume, if that user could
+// not read a file of root's with this mode. Root reads it whoever owns it. Otherwise it returns nil.
+func lockedOutUser(pod *v1.Pod, volume string, mode fs.FileMode) *int64 {
+	var sole *int64
+	lockedOut := false
+	for c, role := range podspec.Containers(pod) {
+		if role == podspec.Ephemeral || !slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.Name == volume }) {
+			continue
+		}
+		user, group := runAs(pod, c)
+		if ptr.Deref(user, 0) == 0 {
+			// An init container is soon gone, but any other would lose a token that it may be using.
+			if role != podspec.Init && obeysFileModes(c) {
+				return nil
+			}
+			continue
+		}
+		if sole != nil && *sole != *user {
+			return nil
+		}
+		// Without a runAsGroup, the group is root's unless the image names another.
+		inRootGroup := ptr.Deref(group, 0) == 0 || pod.Spec.SecurityContext != nil && slices.Contains(pod.Spec.SecurityContext.SupplementalGroups, 0)
+		reads := mode&0o004 != 0 || inRootGroup && mode&0o040 != 0
+		sole, lockedOut = user, lockedOut || !reads
+	}
+	if !lockedOut {
+		return nil
+	}
+	return sole
+}
+
+// obeysFileModes reports whether root in a container has given up the right to read the files of others.
+func obeysFileModes(c *v1.Container) bool {
+	security := c.SecurityContext
+	if security == nil || security.Capabilities == nil || ptr.Deref(security.Privileged, false) {
+		return false
+	}
+	overrides := func(name v1.Capability) bool {
+		return strings.EqualFold(string(name), "ALL") || strings.EqualFold(string(name), "DAC_OVERRIDE")
+	}
+	return slices.ContainsFunc(security.Capabilities.Drop, overrides) && !slices.ContainsFunc(security.Capabilities.Add, overrides)
+}
+
+// runAs returns the user and group that the spec gives a container. Each is nil if it is left to the image.
+func runAs(pod *v1.Pod, c *v1.Container) (user, group *int64) {
+	own, shared := ptr.Deref(c.SecurityContext, v1.SecurityContext{}), ptr.Deref(pod.Spec.SecurityContext, v1.PodSecurityContext{})
+	return cmp.Or(own.RunAsUser, shared.RunAsUser), cmp.Or(own.RunAsGroup, shared.RunAsGroup)
+}
