@@ -43,3 +43,22 @@ func TestALocalDevicesFileSystemFollowsItsPersistentVolume(t *testing.T) {
 	}
 	f.remove("a")
 }
+
+func TestACapacityRaisedAfterARestartIsRecordedWhenThePodIsAnnotated(t *testing.T) {
+	f, pod := newFixture(t), claimPod("a", 0)
+	f.bindLocal(t.TempDir())
+	f.pv.Spec.Capacity = v1.ResourceList{v1.ResourceStorage: resource.MustParse("1Gi")}
+	f.claim.Status.Capacity = f.pv.Spec.Capacity.DeepCopy()
+	f.start(pod)
+	f.restart()
+	f.start(pod)
+	f.pv.Spec.Capacity[v1.ResourceStorage] = resource.MustParse("2Gi")
+	pod = pod.DeepCopy()
+	pod.Annotations = map[string]string{"expand": "now"}
+	f.start(pod)
+	_, ready := f.find("a", "data")
+	must(t, ready.upkeep.wait(t.Context()))
+	if got := f.claim.Status.Capacity.Storage().String(); got != "2Gi" {
+		t.Errorf("the claim says %s, want 2Gi", got)
+	}
+}
