@@ -103,7 +103,8 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 			return reply.GetItems(), err
 		},
 	}, p.pool.SetStatic)
-	a.parts = append(a.parts, rotator.Run, scheduler.Run, cluster.Run, p.manifests.mirrors.Run, a.followAPI)
+	keepLinks := func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) }
+	a.parts = append(a.parts, rotator.Run, keepLinks, scheduler.Run, cluster.Run, p.manifests.mirrors.Run, a.followAPI)
 	return p, nil
 }
 

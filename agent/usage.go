@@ -5,7 +5,6 @@ import (
 
 	"keelson/agent/server"
 	"keelson/agent/stats"
-	"keelson/cri/logs"
 	"keelson/cri/snapshot"
 	"keelson/probes"
 )
@@ -35,7 +34,6 @@ func (a *Agent) wireUsage() error {
 	}
 	ports.Report(a.stats, a.pods.machine.Probes.(*probes.Scheduler).Collector())
 	a.ports = ports
-	rotator := a.pods.machine.Logs.(*logs.Rotator)
-	a.parts = append(a.parts, ports.Run, a.stats.Run, func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) })
+	a.parts = append(a.parts, ports.Run, a.stats.Run)
 	return nil
 }
