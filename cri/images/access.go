@@ -72,25 +72,27 @@ func IsAllowlistEntry(text string) bool {
 	return err == nil && n.repository == text
 }
 
-func (v Verification) exempts(repository string, preloaded bool) bool {
+func (v Verification) exempts(preloadedAs []string) bool {
 	switch v.Policy {
 	case configv1beta1.NeverVerify:
 		return true
 	case configv1beta1.AlwaysVerify:
 		return false
 	case configv1beta1.NeverVerifyAllowlistedImages:
-		return preloaded && slices.ContainsFunc(v.Allowlist, func(pattern string) bool {
+		return slices.ContainsFunc(v.Allowlist, func(pattern string) bool {
 			prefix, wild := strings.CutSuffix(pattern, "*")
-			return pattern == repository || wild && strings.HasPrefix(repository, prefix)
+			return slices.ContainsFunc(preloadedAs, func(repository string) bool {
+				return pattern == repository || wild && strings.HasPrefix(repository, prefix)
+			})
 		})
 	}
-	return preloaded
+	return len(preloadedAs) > 0
 }
 
 // mayUse reports whether a pod may have an image that is on the node. If not, only a pull can show that it may.
 func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
-	preloaded, granted := p.records.lookup(image, r.name)
-	if p.verification.exempts(r.name.repository, preloaded) {
+	preloadedAs, granted := p.records.lookup(image, r.name)
+	if p.verification.exempts(preloadedAs) {
 		return true
 	}
 	for _, g := range granted {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -113,11 +112,38 @@ func TestAPullTakesNoPreloadedImageFromOtherPods(t *testing.T) {
 			time.Sleep(2 * time.Minute)
 			n.restart(t)
 			expect(t, preloaded+" after it", n.lets(podWith("stranger"), preloaded), true)
-			expect(t, "the pulled name", n.lets(podWith("stranger"), secretImage), strings.HasPrefix(preloaded, "registry.test"))
+			expect(t, "the pulled name", n.lets(podWith("stranger"), secretImage), true)
 			n.verification.Policy = configv1beta1.AlwaysVerify
 			expect(t, preloaded+" under AlwaysVerify", n.lets(podWith("stranger"), preloaded), false)
 		})
 	}
+}
+
+func TestAnImageForEveryPodIsSoUnderAllItsNames(t *testing.T) {
+	n := newPrivateNode(t, Verification{})
+	expect(t, "the pull", n.ensure(t.Context(), podWith("first"), "mirror.test/app:1", v1.PullIfNotPresent).Reason, "")
+	n.present[secretImage] = true
+	expect(t, "a name that a public image got later", n.lets(podWith("stranger"), secretImage), true)
+
+	n = newPrivateNode(t, Verification{})
+	expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
+	n.present["mirror.test/app:1"] = true
+	expect(t, "a name that a private image got later", n.lets(podWith("stranger"), "mirror.test/app:1"), false)
+
+	for allowed, want := range map[string]bool{"mirror.test/app": true, "registry.test/private": false} {
+		n = newPrivateNode(t, Verification{configv1beta1.NeverVerifyAllowlistedImages, []string{allowed}})
+		n.present["mirror.test/app:1"] = true
+		expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
+		expect(t, "the pulled name, with "+allowed+" allowed", n.lets(podWith("stranger"), secretImage), want)
+	}
+}
+
+func TestAnImageThatIsListedByAnotherNameThanItsPullsStaysPrivate(t *testing.T) {
+	n := newPrivateNode(t, Verification{})
+	alias, _ := parseName("alias:1")
+	n.present[secretImage] = true
+	n.records.add(&rt.Image{Id: secretID, RepoTags: []string{secretImage}}, alias, "", grant{})
+	expect(t, "a stranger", n.lets(podWith("stranger"), secretImage), false)
 }
 
 func TestAPullThatIsCutShortLeavesNoPreloadedImage(t *testing.T) {

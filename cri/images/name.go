@@ -57,6 +57,11 @@ func (n name) mayBe(listed name) bool {
 	return n.sameAs(listed) || n.mayMean(listed) && n.version == listed.version
 }
 
+// mayBring reports whether a pull of the name could give an image a listed one. A pull by tag brings the repository's digest too.
+func (n name) mayBring(listed name) bool {
+	return n.mayBe(listed) || listed.digested() && (n.repository == listed.repository || n.mayMean(listed))
+}
+
 // namesOf returns an image's tags and digests.
 func namesOf(image *rt.Image) (names []name) {
 	for _, text := range slices.Concat(image.GetRepoTags(), image.GetRepoDigests()) {

@@ -73,7 +73,7 @@ func (p *Puller) download(ctx context.Context, r *request, logins []login) (down
 	if slices.ContainsFunc(logins, func(l login) bool { return l != l.bare() }) {
 		// Without an answer the image counts as new, which is the safe side.
 		if before, _ := p.inspect(ctx, r.spec(r.name.tagged)); before != nil {
-			if preloaded, _ := p.records.lookup(before, r.name); preloaded {
+			if preloadedAs, _ := p.records.lookup(before, r.name); len(preloadedAs) > 0 {
 				preloadedID = before.GetId()
 			}
 		}

@@ -72,23 +72,29 @@ func loadRecords(rootDir string) (*records, error) {
 	return r, errors.Join(pulledErr, intentsErr)
 }
 
-// lookup says whether an image is preloaded under a name, and who has pulled it, by repository.
-func (r *records) lookup(image *rt.Image, n name) (preloaded bool, granted map[string]grant) {
+// lookup returns the repositories under which an image is preloaded, and the grants that
+// count for a name. What every pod may have under one name it may have under all.
+func (r *records) lookup(image *rt.Image, n name) (preloadedAs []string, granted map[string]grant) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	stored := r.pulled[fileName(image.GetId())]
 	if stored == nil {
-		return !r.intended(image, n), nil
+		if !r.intended(image, n) {
+			for _, other := range append(namesOf(image), n) {
+				preloadedAs = append(preloadedAs, other.repository)
+			}
+		}
+		return preloadedAs, nil
 	}
 	granted = map[string]grant{}
 	for key, g := range stored.CredentialMapping {
 		if repository, marked := strings.CutSuffix(key, preloadedSuffix); marked {
-			preloaded = preloaded || repository == n.repository || n.isID()
-		} else if other, err := parseName(key); err == nil && (other.repository == n.repository || n.isID()) {
+			preloadedAs = append(preloadedAs, repository)
+		} else if other, err := parseName(key); err == nil && (other.repository == n.repository || n.isID() || g.NodePodsAccessible) {
 			granted[other.repository], _ = merge(granted[other.repository], g)
 		}
 	}
-	return preloaded, granted
+	return preloadedAs, granted
 }
 
 // intended reports whether a pull that is not recorded yet may have brought the image.
@@ -170,13 +176,12 @@ func (r *records) recordOf(image *rt.Image, pulledAs name, preloadedID string) *
 	if stored == nil {
 		stored = &pulledRecord{unsaved: true}
 		stored.CredentialMapping = map[string]grant{}
-		for _, n := range namesOf(image) {
-			// A pull by tag brings the repository's digest too.
-			brought := func(pull name) bool {
-				return pull.mayBe(n) || n.digested() && (pull.repository == n.repository || pull.mayMean(n))
-			}
-			intended := slices.ContainsFunc(slices.Collect(maps.Values(r.intents)), func(i *intent) bool { return brought(i.name) })
-			if image.GetId() == preloadedID || !brought(pulledAs) && !intended {
+		names := namesOf(image)
+		// If the runtime resolved an alias, any of the names may be the pull's.
+		recognized := slices.ContainsFunc(names, pulledAs.mayBring)
+		for _, n := range names {
+			intended := slices.ContainsFunc(slices.Collect(maps.Values(r.intents)), func(i *intent) bool { return i.name.mayBring(n) })
+			if image.GetId() == preloadedID || recognized && !pulledAs.mayBring(n) && !intended {
 				stored.CredentialMapping[n.repository+preloadedSuffix] = grant{}
 			}
 		}
