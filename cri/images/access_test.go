@@ -106,7 +106,9 @@ func TestAPullTakesNoPreloadedImageFromOtherPods(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			n := newPrivateNode(t, Verification{})
 			n.present[preloaded], n.pullTime = true, time.Minute
-			go func() { expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways).Reason, "") }()
+			go func() {
+				expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways).Reason, "")
+			}()
 			synctest.Wait()
 			expect(t, preloaded+" during the pull", n.lets(podWith("stranger"), preloaded), true)
 			time.Sleep(2 * time.Minute)
@@ -142,8 +144,25 @@ func TestAnImageThatIsListedByAnotherNameThanItsPullsStaysPrivate(t *testing.T) 
 	n := newPrivateNode(t, Verification{})
 	alias, _ := parseName("alias:1")
 	n.present[secretImage] = true
-	n.records.add(&rt.Image{Id: secretID, RepoTags: []string{secretImage}}, alias, "", grant{})
+	n.records.add(&rt.Image{Id: secretID, RepoTags: []string{secretImage}}, alias, grant{})
 	expect(t, "a stranger", n.lets(podWith("stranger"), secretImage), false)
+}
+
+func TestAPreloadedImageStaysSoWhenItsPullIsCutShort(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newPrivateNode(t, Verification{})
+		n.present[secretImage], n.pullTime = true, time.Hour
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		expect(t, "the pull", n.ensure(ctx, podWith("owner", "right"), secretImage, v1.PullAlways).Reason, context.DeadlineExceeded.Error())
+		synctest.Wait()
+		n.restart(t)
+		expect(t, "after a restart", n.lets(podWith("stranger"), secretImage), true)
+		time.Sleep(settleTime)
+		n.records.prune([]*rt.Image{{Id: secretID, RepoTags: []string{secretImage}}}, time.Now())
+		expect(t, "intents", n.files("pulling"), 0)
+		expect(t, "once settled", n.lets(podWith("stranger"), secretImage), true)
+	})
 }
 
 func TestAPullThatIsCutShortLeavesNoPreloadedImage(t *testing.T) {

@@ -69,15 +69,9 @@ func (p *Puller) download(ctx context.Context, r *request, logins []login) (down
 		return download{}, err
 	}
 	// known is whether the disk tells the outcome. What any pod could pull needs no intent.
-	known, preloadedID := false, ""
+	known := false
 	if slices.ContainsFunc(logins, func(l login) bool { return l != l.bare() }) {
-		// Without an answer the image counts as new, which is the safe side.
-		if before, _ := p.inspect(ctx, r.spec(r.name.tagged)); before != nil {
-			if preloadedAs, _ := p.records.lookup(before, r.name); len(preloadedAs) > 0 {
-				preloadedID = before.GetId()
-			}
-		}
-		if err := p.records.begin(r.name, preloadedID); err != nil {
+		if err := p.recordIntent(ctx, r); err != nil {
 			return download{}, fmt.Errorf("record the pull: %w", err)
 		}
 		defer func() { p.records.end(r.name, known) }()
@@ -97,9 +91,20 @@ func (p *Puller) download(ctx context.Context, r *request, logins []login) (down
 	if image == nil {
 		return download{}, fmt.Errorf("the runtime does not have the image %q that it has just pulled", id)
 	}
-	known = p.records.add(image, r.name, preloadedID, grantOf(accepted, logins))
+	known = p.records.add(image, r.name, grantOf(accepted, logins))
 	p.finished.Add(1)
 	return download{image, took, accepted}, nil
+}
+
+// recordIntent saves what the node had before a pull, and then that the pull begins.
+func (p *Puller) recordIntent(ctx context.Context, r *request) error {
+	// Without an answer the image counts as new, which is the safe side.
+	if before, _ := p.inspect(ctx, r.spec(r.name.tagged)); before != nil {
+		if err := p.records.markPreloaded(before, r.name); err != nil {
+			return err
+		}
+	}
+	return p.records.begin(r.name)
 }
 
 // distinct returns each user name and password once, in order.

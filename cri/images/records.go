@@ -48,8 +48,6 @@ type pulledRecord struct {
 type intent struct {
 	name  name
 	pulls int
-	// preloadedID is the preloaded image that had the name before, if any.
-	preloadedID string
 	// abandoned is when a pull ended with no answer from the runtime, if one did.
 	abandoned time.Time
 }
@@ -102,19 +100,38 @@ func (r *records) intended(image *rt.Image, n name) bool {
 	names := namesOf(image)
 	for _, i := range r.intents {
 		// The runtime may show an image before it gives it a name.
-		if i.preloadedID != image.GetId() && (i.name.sameAs(n) || len(names) == 0 || slices.ContainsFunc(names, i.name.mayBe)) {
+		if i.name.sameAs(n) || len(names) == 0 || slices.ContainsFunc(names, i.name.mayBe) {
 			return true
 		}
 	}
 	return false
 }
 
+// markPreloaded notes on disk that an image is preloaded, if it is. It comes
+// before begin, whose intent would make the image look like the pull's.
+func (r *records) markPreloaded(image *rt.Image, n name) error {
+	file := fileName(image.GetId())
+	r.mu.Lock()
+	if r.pulled[file] == nil && !r.intended(image, n) {
+		stored := r.recordOf(image, n)
+		for _, had := range namesOf(image) {
+			stored.CredentialMapping[had.repository+preloadedSuffix] = grant{}
+		}
+	}
+	unsaved := r.pulled[file] != nil && r.pulled[file].unsaved
+	r.mu.Unlock()
+	if !unsaved {
+		return nil
+	}
+	return r.savePulled(file)
+}
+
 // begin notes a pull on disk, so that after a crash its image is not taken for a preloaded one.
-func (r *records) begin(n name, preloadedID string) error {
+func (r *records) begin(n name) error {
 	file := fileName(n.tagged)
 	r.mu.Lock()
 	if r.intents[file] == nil {
-		r.intents[file] = &intent{name: n, preloadedID: preloadedID}
+		r.intents[file] = &intent{name: n}
 	}
 	r.intents[file].pulls++
 	r.mu.Unlock()
@@ -144,10 +161,9 @@ func (r *records) end(n name, known bool) {
 }
 
 // add records who may use an image under a name, and reports whether that is on disk.
-// preloadedID is the preloaded image that had the name before the pull, if any.
-func (r *records) add(image *rt.Image, n name, preloadedID string, g grant) bool {
+func (r *records) add(image *rt.Image, n name, g grant) bool {
 	r.mu.Lock()
-	r.recordOf(image, n, preloadedID)
+	r.recordOf(image, n)
 	r.mu.Unlock()
 	return r.extend(image.GetId(), n.repository, g)
 }
@@ -170,7 +186,7 @@ func (r *records) extend(id, repository string, g grant) bool {
 }
 
 // recordOf returns an image's record, or starts one that keeps the image usable under the names that it had.
-func (r *records) recordOf(image *rt.Image, pulledAs name, preloadedID string) *pulledRecord {
+func (r *records) recordOf(image *rt.Image, pulledAs name) *pulledRecord {
 	file := fileName(image.GetId())
 	stored := r.pulled[file]
 	if stored == nil {
@@ -181,7 +197,7 @@ func (r *records) recordOf(image *rt.Image, pulledAs name, preloadedID string) *
 		recognized := slices.ContainsFunc(names, pulledAs.mayBring)
 		for _, n := range names {
 			intended := slices.ContainsFunc(slices.Collect(maps.Values(r.intents)), func(i *intent) bool { return i.name.mayBring(n) })
-			if image.GetId() == preloadedID || recognized && !pulledAs.mayBring(n) && !intended {
+			if recognized && !pulledAs.mayBring(n) && !intended {
 				stored.CredentialMapping[n.repository+preloadedSuffix] = grant{}
 			}
 		}
@@ -211,7 +227,7 @@ func (r *records) prune(images []*rt.Image, listed time.Time) {
 		}
 		for _, image := range images {
 			if slices.ContainsFunc(namesOf(image), i.name.mayBe) {
-				r.recordOf(image, i.name, i.preloadedID)
+				r.recordOf(image, i.name)
 			}
 		}
 		settled = append(settled, file)
