@@ -165,6 +165,30 @@ func TestAPreloadedImageStaysSoWhenItsPullIsCutShort(t *testing.T) {
 	})
 }
 
+func TestAPullByTagTakesNoUntaggedImageFromOtherPods(t *testing.T) {
+	digest := fmt.Sprintf("registry.test/private@sha256:%x", sha256.Sum256(nil))
+	for _, c := range []struct{ had, id string }{{digest, secretID}, {secretID, secretID}, {digest, "sha256:4567"}} {
+		n := newPrivateNode(t, Verification{})
+		n.ids[c.had], n.present[c.had] = c.id, true
+		expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
+		n.restart(t)
+		expect(t, c.had, n.lets(podWith("stranger"), c.had), true)
+		expect(t, "the pulled name, beside "+c.id, n.lets(podWith("stranger"), secretImage), c.id == secretID)
+	}
+}
+
+func TestWhatAnUnfinishedPullBroughtIsNotMarkedPreloaded(t *testing.T) {
+	digest := fmt.Sprintf("registry.test/private@sha256:%x", sha256.Sum256(nil))
+	for _, brought := range []string{secretImage, digest, secretID} {
+		n := newPrivateNode(t, Verification{})
+		unfinished, _ := parseName(secretImage)
+		expect(t, "the intent", n.records.begin(unfinished), nil)
+		n.ids[brought], n.present[brought] = secretID, true
+		expect(t, "the next pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways).Reason, "")
+		expect(t, brought, n.lets(podWith("stranger"), brought), false)
+	}
+}
+
 func TestAPullThatIsCutShortLeavesNoPreloadedImage(t *testing.T) {
 	for _, crash := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {

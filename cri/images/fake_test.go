@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -31,7 +32,7 @@ type node struct {
 	recorder *record.FakeRecorder
 	stored   map[string]*v1.Secret
 	pullTime time.Duration
-	// ids gives several names one image. Any other name is its own ID.
+	// ids gives several names one image. Any other name is its own ID. An ID that maps to itself is no tag.
 	ids        map[string]string
 	containers map[string][]*rt.Container // by pod
 
@@ -60,7 +61,7 @@ func (n *node) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grp
 	n.inspections++
 	image := &rt.Image{Id: cmp.Or(n.ids[r.Image.Image], r.Image.Image)}
 	for name := range n.present {
-		if cmp.Or(n.ids[name], name) == image.Id {
+		if cmp.Or(n.ids[name], name) == image.Id && n.ids[name] != name {
 			image.RepoTags = append(image.RepoTags, name)
 		}
 	}
@@ -68,6 +69,21 @@ func (n *node) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grp
 		return &rt.ImageStatusResponse{}, n.broken
 	}
 	return &rt.ImageStatusResponse{Image: image}, nil
+}
+
+func (n *node) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	names := map[string][]string{}
+	for name := range n.present {
+		id := cmp.Or(n.ids[name], name)
+		names[id] = append(names[id], name)
+	}
+	reply := &rt.ListImagesResponse{}
+	for id, tags := range names {
+		reply.Images = append(reply.Images, &rt.Image{Id: id, RepoTags: slices.DeleteFunc(tags, func(tag string) bool { return n.ids[tag] == tag })})
+	}
+	return reply, nil
 }
 
 func (n *node) PullImage(ctx context.Context, r *rt.PullImageRequest, _ ...grpc.CallOption) (*rt.PullImageResponse, error) {

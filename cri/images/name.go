@@ -62,6 +62,14 @@ func (n name) mayBring(listed name) bool {
 	return n.mayBe(listed) || listed.digested() && (n.repository == listed.repository || n.mayMean(listed))
 }
 
+// mayHaveBrought reports whether an image looks as if a pull of the name had brought it.
+// The runtime may show an image before it gives it a tag, or any name.
+func (n name) mayHaveBrought(image *rt.Image) bool {
+	names := namesOf(image)
+	tagged := slices.ContainsFunc(names, func(listed name) bool { return !listed.digested() })
+	return len(names) == 0 || slices.ContainsFunc(names, n.mayBe) || !tagged && slices.ContainsFunc(names, n.mayBring)
+}
+
 // namesOf returns an image's tags and digests.
 func namesOf(image *rt.Image) (names []name) {
 	for _, text := range slices.Concat(image.GetRepoTags(), image.GetRepoDigests()) {

@@ -98,8 +98,14 @@ func (p *Puller) download(ctx context.Context, r *request, logins []login) (down
 
 // recordIntent saves what the node had before a pull, and then that the pull begins.
 func (p *Puller) recordIntent(ctx context.Context, r *request) error {
-	// Without an answer the image counts as new, which is the safe side.
-	if before, _ := p.inspect(ctx, r.spec(r.name.tagged)); before != nil {
+	// Without an answer an image counts as new, which is the safe side. The list
+	// has those that the name does not find yet, such as one with only a digest.
+	list, _ := p.runtime.ListImages(ctx, &rt.ListImagesRequest{})
+	named, _ := p.inspect(ctx, r.spec(r.name.tagged))
+	for _, before := range append(list.GetImages(), named) {
+		if before == nil || before != named && !r.name.mayHaveBrought(before) {
+			continue
+		}
 		if err := p.records.markPreloaded(before, r.name); err != nil {
 			return err
 		}

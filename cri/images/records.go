@@ -97,10 +97,8 @@ func (r *records) lookup(image *rt.Image, n name) (preloadedAs []string, granted
 
 // intended reports whether a pull that is not recorded yet may have brought the image.
 func (r *records) intended(image *rt.Image, n name) bool {
-	names := namesOf(image)
 	for _, i := range r.intents {
-		// The runtime may show an image before it gives it a name.
-		if i.name.sameAs(n) || len(names) == 0 || slices.ContainsFunc(names, i.name.mayBe) {
+		if i.name.sameAs(n) || i.name.mayHaveBrought(image) {
 			return true
 		}
 	}
@@ -114,7 +112,11 @@ func (r *records) markPreloaded(image *rt.Image, n name) error {
 	r.mu.Lock()
 	if r.pulled[file] == nil && !r.intended(image, n) {
 		stored := r.recordOf(image, n)
-		for _, had := range namesOf(image) {
+		names := namesOf(image)
+		if len(names) == 0 {
+			names = []name{{repository: image.GetId()}}
+		}
+		for _, had := range names {
 			stored.CredentialMapping[had.repository+preloadedSuffix] = grant{}
 		}
 	}
