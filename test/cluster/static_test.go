@@ -210,7 +210,7 @@ func TestStaticPodGetsTheAPIServersDefaults(t *testing.T) {
 func TestATakeoverReplacesJustTheStaticPodWhoseManifestWasEditedInBetween(t *testing.T) {
 	f := serial(t)
 	// Admission then makes each mirror pod differ from its manifest.
-	f.Must(cluster.Apply(f.Ctx, "{apiVersion: v1, kind: LimitRange, metadata: {name: usual}, spec: {limits: [{type: Container, default: {memory: 64Mi}}]}}", "-n", f.NS))
+	f.Must(cluster.Apply(f.Ctx, "{apiVersion: v1, kind: LimitRange, metadata: {name: usual}, spec: {limits: [{type: Container, default: {ephemeral-storage: 1Gi}}]}}", "-n", f.NS))
 	f.StopAgent(node1, syscall.SIGTERM)
 	f.Must(node1.Start(f.Ctx, lab.Agent{Kind: lab.Stock, NoProxy: true}))
 	edited, rewritten := f.manifestFile(node1, "", ""), f.manifestFile(node1, "same-", "")

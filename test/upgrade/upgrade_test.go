@@ -6,8 +6,8 @@ package upgrade
 
 import (
 	"context"
-	"flag"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"testing"
