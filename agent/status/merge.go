@@ -2,6 +2,7 @@ package status
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
@@ -14,7 +15,8 @@ import (
 func merge(stored, local *v1.PodStatus) v1.PodStatus {
 	merged := *stored
 	merged.ObservedGeneration = local.ObservedGeneration
-	merged.QOSClass, merged.StartTime = local.QOSClass, local.StartTime
+	// The class cannot be changed, and a mirror pod's differs if admission has given it resources.
+	merged.QOSClass, merged.StartTime = cmp.Or(stored.QOSClass, local.QOSClass), local.StartTime
 	merged.HostIP, merged.HostIPs = local.HostIP, local.HostIPs
 	merged.PodIP, merged.PodIPs = local.PodIP, local.PodIPs
 	merged.InitContainerStatuses = local.InitContainerStatuses

@@ -263,3 +263,10 @@ func TestAStatusThatCannotBeWrittenIsListed(t *testing.T) {
 		}
 	})
 }
+
+func TestAStatusKeepsTheClassThatTheAPIServerGave(t *testing.T) {
+	stored, local := v1.PodStatus{QOSClass: v1.PodQOSBurstable}, v1.PodStatus{QOSClass: v1.PodQOSBestEffort}
+	if got := merge(&stored, &local).QOSClass; got != v1.PodQOSBurstable {
+		t.Errorf("class = %s, which the API server would refuse", got)
+	}
+}
