@@ -8,10 +8,12 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/util/retry"
 
 	"keelson/test/lab"
@@ -98,10 +100,14 @@ func TestCleanupRemovesKeelsonsRulesAndNoOthers(t *testing.T) {
 		s := f.expose(backends...)
 		f.awaitServed(s, node, backends...)
 		f.on(node, "sh", "-ec", add)
-		f.Cleanup(func() { f.on(node, "sh", "-ec", remove) })
+		removeForeign := sync.OnceFunc(func() { f.on(node, "sh", "-ec", remove) })
+		f.Cleanup(removeForeign)
 		foreign := f.on(node, "sh", "-ec", show)
+		// Now that FORWARD can drop, every mode has accept rules there.
+		footprint := f.hasOnly(node, sets.New(footprintOf(mode)...).Insert(sharedChains).UnsortedList()...)
+		f.eventually("the accept rules", footprint)
 		f.Must(node.Stop(f.Ctx))
-		f.Must(f.hasOnly(node, footprintOf(mode)...)())
+		f.Must(footprint())
 
 		for range 2 { // the second finds nothing to do
 			f.on(node, keelson, "cleanup")
@@ -111,6 +117,7 @@ func TestCleanupRemovesKeelsonsRulesAndNoOthers(t *testing.T) {
 		}
 		f.Must(labtest.Want(f.answers(s, node, backends...)() != nil, "the Service is still served"))
 
+		removeForeign()
 		f.restartIn(node, mode)
 		f.awaitServed(s, node, backends...)
 	})
