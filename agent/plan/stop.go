@@ -45,6 +45,9 @@ func (s *State) fault(run *cri.Container) (Sentence, bool) {
 		sentence.Cause, sentence.Replace = subject+" is in an unknown state", mayRestart
 	case note.HookError != "":
 		sentence.Cause = "FailedPostStartHook"
+	case role == podspec.Init && s.IsOutdated(run):
+		// One that answered SIGTERM with exit code 0 would pass for having done its work.
+		sentence.Cause, sentence.Kill = subject+": "+s.Outdated[run.Name].Cause+", will be restarted", true
 	case role == podspec.Init || role == podspec.Ephemeral:
 		return Sentence{}, false
 	case run.Hash != spec.Hash(c):
@@ -60,7 +63,7 @@ func (s *State) fault(run *cri.Container) (Sentence, bool) {
 		}
 	case s.resizeRestarts(c, run):
 		sentence.Cause, sentence.Replace = subject+" resize requires restart", true
-	case run.StartedAt.Before(s.Outdated[run.Name].Before) && (role == podspec.Sidecar || s.Pod.Spec.RestartPolicy == v1.RestartPolicyAlways):
+	case s.IsOutdated(run):
 		sentence.Cause, sentence.Replace = subject+": "+s.Outdated[run.Name].Cause, true
 	default:
 		return Sentence{}, false
@@ -69,6 +72,11 @@ func (s *State) fault(run *cri.Container) (Sentence, bool) {
 		sentence.Cause += ", will be restarted"
 	}
 	return sentence, true
+}
+
+// IsOutdated reports whether a run cannot work any more, and another may take its place.
+func (s *State) IsOutdated(run *cri.Container) bool {
+	return run.StartedAt.Before(s.Outdated[run.Name].Before) && !s.RunsOnce(run.Name)
 }
 
 // grace returns the time that the pod's containers get to stop in.
@@ -90,7 +98,7 @@ func seconds(count int64) time.Duration {
 func (p *planner) sentence(run *cri.Container, sentence Sentence) {
 	// Even a forced deletion leaves a preStop hook a moment to run in.
 	sentence.By = p.Now.Add(max(sentence.Grace, time.Second))
-	if sentence.Kill = p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; sentence.Kill {
+	if sentence.Kill = sentence.Kill || p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; sentence.Kill {
 		sentence.By = p.Now
 	}
 	earlier := p.Notes[run.ID].Sentence
