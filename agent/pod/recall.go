@@ -26,6 +26,7 @@ type stopRecord struct {
 	Grace   time.Duration `json:"grace"`
 	Replace bool          `json:"replace,omitempty"`
 	Serving bool          `json:"serving,omitempty"`
+	Kill    bool          `json:"kill,omitempty"`
 	// Deadline, in Unix nanoseconds, is set once the container has had its signal.
 	Deadline int64 `json:"deadline,omitempty"`
 }
@@ -56,7 +57,10 @@ func (w *worker) recallOnce() {
 			continue
 		}
 		w.stops[id] = stop
-		sentence := plan.Sentence{Cause: stop.Cause, Grace: stop.Grace, By: s.Now.Add(stop.Grace), Replace: stop.Replace, Serving: stop.Serving}
+		sentence := plan.Sentence{Cause: stop.Cause, Grace: stop.Grace, By: s.Now.Add(stop.Grace), Replace: stop.Replace, Serving: stop.Serving, Kill: stop.Kill}
+		if stop.Kill {
+			sentence.By = s.Now
+		}
 		signalled := stop.Deadline != 0
 		if deadline := time.Unix(0, stop.Deadline); signalled && deadline.Before(sentence.By) {
 			sentence.By = deadline
@@ -80,12 +84,14 @@ func (w *worker) recordStops() (next time.Time) {
 			note.Signalled = !at.After(s.Now)
 			s.Notes[id] = note
 		}
-		stop := stopRecord{Cause: sentence.Cause, Grace: sentence.Grace, Replace: sentence.Replace, Serving: sentence.Serving}
+		stop := stopRecord{Cause: sentence.Cause, Grace: sentence.Grace, Replace: sentence.Replace, Serving: sentence.Serving, Kill: sentence.Kill}
 		if note.Signalled {
 			stop.Deadline = sentence.By.UnixNano()
 		}
+		run := findRun(s.Runtime, id)
+		outdated := run != nil && s.IsOutdated(run)
 		// Until the signal, the next agent would find any other cause again by itself.
-		if _, recorded := w.stops[id]; recorded || note.Signalled || note.FailedProbe != "" || note.HookError != "" {
+		if _, recorded := w.stops[id]; recorded || note.Signalled || note.FailedProbe != "" || note.HookError != "" || outdated {
 			stops[id] = stop
 		}
 	}
