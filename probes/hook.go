@@ -7,9 +7,14 @@ import (
 	"log/slog"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/internal/wake"
@@ -19,16 +24,37 @@ import (
 // deadline here the runtime client's short default would apply.
 const hookLimit = 365 * 24 * time.Hour
 
-// Hook runs a postStart or preStop handler until it finishes or ctx ends. The
+// uncapped holds the UIDs of the pods that have a postStart hook under way whose reply may be of any size.
+var uncapped sync.Map
+
+// Hook runs a postStart handler until it finishes or ctx ends. The
 // error can hold the command's output, so it is not fit for an event.
 func Hook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
+	return runHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h, func(ctx context.Context) error {
+		return execPostStart(ctx, runtime, pod.UID, containerID, h.Exec.Command)
+	})
+}
+
+// PreStopHook is Hook for a preStop handler. A pod's run side by side and gRPC holds each
+// reply whole, so a large reply is dropped: it shows that the hook has ended, which is enough.
+func PreStopHook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
+	return runHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h, func(ctx context.Context) error {
+		err := execHook(ctx, runtime, containerID, h.Exec.Command, grpc.MaxCallRecvMsgSize(usualReply))
+		if status.Code(err) == codes.ResourceExhausted {
+			return nil
+		}
+		return err
+	})
+}
+
+func runHook(ctx context.Context, t Target, h *v1.LifecycleHandler, exec func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, hookLimit)
 	defer cancel()
 	switch {
 	case h.Exec != nil:
-		return execHook(ctx, runtime, containerID, h.Exec.Command)
+		return exec(ctx)
 	case h.HTTPGet != nil:
-		return httpHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h.HTTPGet)
+		return httpHook(ctx, t, h.HTTPGet)
 	case h.Sleep != nil:
 		if !wake.Sleep(ctx, time.Duration(min(h.Sleep.Seconds, int64(hookLimit/time.Second)))*time.Second, nil) {
 			return fmt.Errorf("sleep of %d s was cut short: %w", h.Sleep.Seconds, ctx.Err())
@@ -39,8 +65,26 @@ func Hook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, co
 	}
 }
 
-func execHook(ctx context.Context, runtime Runtime, containerID string, command []string) error {
-	reply, err := runtime.ExecSync(ctx, &rt.ExecSyncRequest{ContainerId: containerID, Cmd: command}, clipReply())
+// execPostStart lets one of a pod's hooks at a time bring a large reply. The others, as when containers restart
+// together, do not wait for it. If one of them prints much its exit code is lost, and it runs again in its turn.
+func execPostStart(ctx context.Context, runtime Runtime, pod types.UID, containerID string, command []string) error {
+	_, taken := uncapped.LoadOrStore(pod, nil)
+	if taken {
+		if err := execHook(ctx, runtime, containerID, command, grpc.MaxCallRecvMsgSize(usualReply)); status.Code(err) != codes.ResourceExhausted {
+			return err
+		}
+	}
+	for ; taken; _, taken = uncapped.LoadOrStore(pod, nil) {
+		if !wake.Sleep(ctx, time.Second, nil) {
+			return fmt.Errorf("wait for the pod's other postStart hooks: %w", ctx.Err())
+		}
+	}
+	defer uncapped.Delete(pod)
+	return execHook(ctx, runtime, containerID, command)
+}
+
+func execHook(ctx context.Context, runtime Runtime, containerID string, command []string, options ...grpc.CallOption) error {
+	reply, err := runtime.ExecSync(ctx, &rt.ExecSyncRequest{ContainerId: containerID, Cmd: command}, append(options, clipReply())...)
 	if err != nil {
 		return fmt.Errorf("run %q: %w", strings.Join(command, " "), err)
 	}

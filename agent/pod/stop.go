@@ -30,7 +30,7 @@ func (w *worker) preStop(j job) effect {
 	c, _ := podspec.Container(j.pod, j.Container)
 	podIP := w.podIP()
 	return func(ctx context.Context) (func(), error) {
-		if err := probes.Hook(ctx, w.Runtime, j.pod, c, j.ID, podIP, c.Lifecycle.PreStop); err != nil && ctx.Err() == nil {
+		if err := probes.PreStopHook(ctx, w.Runtime, j.pod, c, j.ID, podIP, c.Lifecycle.PreStop); err != nil && ctx.Err() == nil {
 			w.log.Warn("A preStop hook failed", "container", c.Name, "err", err)
 			w.warn(j.pod, c.Name, "FailedPreStopHook", "PreStopHook failed")
 		}
