@@ -18,12 +18,14 @@ import (
 const (
 	// expansionRetry is how often a claim is read while its device has grown and it has not, or after a failure.
 	expansionRetry = time.Minute
-	// never is the wait of a local volume that has nothing to do.
+	// expansionCheck is how often a claim and its PersistentVolume are read otherwise.
+	expansionCheck = 5 * time.Minute
+	// never is the wait of a read-only volume, which cannot be expanded.
 	never = 100 * 365 * 24 * time.Hour
 )
 
 // A localExpansion grows a local volume's file system when its PersistentVolume is made larger than its claim.
-// A node may not watch either. It reads them when the pod is edited, and after the device has grown.
+// A node may not watch either. It reads them at intervals, when the pod is edited, and after the device has grown.
 type localExpansion struct {
 	volumes *Volumes
 	request request
@@ -62,10 +64,13 @@ func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeC
 	if sectors != "" {
 		sectors = deviceSize(device)
 	}
-	if r.mountsReadOnly() || expanded == nil && sectors == e.sectors {
+	switch {
+	case r.mountsReadOnly():
 		e.sectors = sectors
 		return time.Now().Add(never)
-	} else if expanded == nil {
+	case expanded == nil && sectors == e.sectors:
+		return time.Now().Add(expansionCheck)
+	case expanded == nil:
 		return time.Now().Add(expansionRetry)
 	}
 	var err error
@@ -81,7 +86,7 @@ func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeC
 	}
 	e.sectors = sectors
 	v.event(r.pod, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", pv.Name, v.node().Name))
-	return time.Now().Add(never)
+	return time.Now().Add(expansionCheck)
 }
 
 func (e *localExpansion) resize(ctx context.Context, device string) error {

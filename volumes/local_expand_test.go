@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -60,5 +61,28 @@ func TestACapacityRaisedAfterARestartIsRecordedWhenThePodIsAnnotated(t *testing.
 	must(t, ready.upkeep.wait(t.Context()))
 	if got := f.claim.Status.Capacity.Storage().String(); got != "2Gi" {
 		t.Errorf("the claim says %s, want 2Gi", got)
+	}
+}
+
+func TestALocalVolumeIsReadAgainEveryFiveMinutes(t *testing.T) {
+	f, pod := newFixture(t), claimPod("a", 0)
+	f.bindLocal(t.TempDir())
+	f.pv.Spec.Capacity = v1.ResourceList{v1.ResourceStorage: resource.MustParse("1Gi")}
+	f.claim.Status.Capacity = f.pv.Spec.Capacity.DeepCopy()
+	f.start(pod)
+	f.restart()
+	f.start(pod)
+	_, ready := f.find("a", "data")
+	for _, size := range []string{"2Gi", "3Gi"} {
+		if wait := time.Until(ready.upkeep.next()); wait > 5*time.Minute {
+			t.Fatalf("it is next read in %s", wait)
+		}
+		f.pv.Spec.Capacity[v1.ResourceStorage] = resource.MustParse(size)
+		ready.upkeep.due.Store(new(time.Now()))
+		f.start(pod)
+		must(t, ready.upkeep.wait(t.Context()))
+		if got := f.claim.Status.Capacity.Storage().String(); got != size {
+			t.Errorf("the claim says %s, want %s", got, size)
+		}
 	}
 }
