@@ -45,6 +45,8 @@ type Stats interface {
 	// MeasureDisk waits even for a large volume. RefreshDisk does not, and walks one less often.
 	MeasureDisk(ctx context.Context, pods []*v1.Pod) error
 	RefreshDisk(ctx context.Context, pods []*v1.Pod) error
+	// Recount returns a pod's disk figures without what its ended runs hold.
+	Recount(ctx context.Context, pod *v1.Pod) (statsapi.PodStats, error)
 }
 
 // Pods are the node's pods.
@@ -55,6 +57,8 @@ type Pods interface {
 	Settled() <-chan struct{}
 	// RemoveDead removes the dead containers that no status needs.
 	RemoveDead(ctx context.Context) error
+	// RemoveEnded removes those of a live pod's ended runs that can safely go.
+	RemoveEnded(ctx context.Context, uid types.UID) error
 }
 
 // An Order says how to evict a pod.

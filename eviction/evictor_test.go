@@ -24,8 +24,10 @@ import (
 // A machine has 1000 MiB of memory, as much disk, and 1000 PIDs.
 type machine struct {
 	sync.Mutex
-	pods     []*v1.Pod
-	uses     map[types.UID]use
+	pods []*v1.Pod
+	uses map[types.UID]use
+	// ended is what a pod's ended runs hold. Those of the pod "unreported" cannot be removed.
+	ended    map[types.UID]int64
 	images   int64
 	pressure map[v1.NodeConditionType]bool
 	evicted  []string
@@ -84,7 +86,10 @@ func (m *machine) Rlimit() (*statsapi.RlimitStats, error) {
 
 func (m *machine) Pods(_ context.Context, pods []*v1.Pod) (stats []statsapi.PodStats, _ error) {
 	for _, pod := range pods {
-		m.with(func() { stats = append(stats, m.uses[pod.UID].stats(pod.UID)) })
+		m.with(func() {
+			stats = append(stats, m.uses[pod.UID].stats(pod.UID))
+			*stats[len(stats)-1].EphemeralStorage.UsedBytes += uint64(m.ended[pod.UID])
+		})
 		if pod.Name == "unsynced" && time.Now().Before(m.synced) {
 			stats[len(stats)-1].Containers[0].Rootfs = &statsapi.FsStats{}
 		}
@@ -101,6 +106,18 @@ func (m *machine) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
 
 func (m *machine) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
 	return m.MeasureDisk(ctx, pods)
+}
+
+func (m *machine) Recount(_ context.Context, pod *v1.Pod) (stats statsapi.PodStats, _ error) {
+	m.with(func() { stats = m.uses[pod.UID].stats(pod.UID) })
+	return stats, nil
+}
+
+func (m *machine) RemoveEnded(_ context.Context, uid types.UID) error {
+	if uid != "unreported" {
+		m.with(func() { delete(m.ended, uid) })
+	}
+	return nil
 }
 
 func (m *machine) Active() (pods []*v1.Pod) {
@@ -376,5 +393,24 @@ func TestOnlyPodsWithALimitAreMeasured(t *testing.T) {
 		if got := e.Explain(t.Context())[1].String(); !strings.HasPrefix(got, want) {
 			t.Errorf("got  %s\nwant %s", got, want)
 		}
+	})
+}
+
+func TestEndedRunsGoInPlaceOfTheirPod(t *testing.T) {
+	onMachine(t, func(t *testing.T, m *machine) {
+		m.ended = map[types.UID]int64{}
+		for name, layer := range map[string]int64{"within": 3, "restarted": 6, "unreported": 6, "over": 11} {
+			pod := newPod(name, 0, 0)
+			pod.Spec.Containers[0].Resources.Limits = v1.ResourceList{v1.ResourceEphemeralStorage: resource.MustParse("10Mi")}
+			m.add(pod, use{layer: layer * mi})
+			m.ended[pod.UID] = 6 * mi
+		}
+		m.start(t, Settings{StorageLimits: true})
+		m.after(t, time.Minute, "over")
+		m.with(func() {
+			if m.ended["restarted"] != 0 || m.ended["within"] == 0 {
+				t.Errorf("ended runs hold %v, want those of restarted gone and those of within kept", m.ended)
+			}
+		})
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	podresource "k8s.io/component-helpers/resource"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
@@ -15,7 +16,11 @@ import (
 	"keelson/internal/wake"
 )
 
-const limitsInterval = 10 * time.Second
+const (
+	limitsInterval = 10 * time.Second
+	recountTimeout = 30 * time.Second
+	volumeLimit    = "emptydirfs.limit"
+)
 
 // enforceLimits evicts the pods that store more than they said they would.
 func (e *Evictor) enforceLimits(ctx context.Context) {
@@ -39,12 +44,30 @@ func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
 	unmeasured := e.node.Stats.RefreshDisk(measuring, pods)
 	stats, err := e.measure(ctx, NodeFS, reading{}, pods)
 	index := byUID(stats)
+	var checks errgroup.Group
 	for _, pod := range pods {
-		if limit, message := overLimit(pod, index[pod.UID], nodefs == imagefs); limit != "" {
-			e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace})
+		if limit, _ := overLimit(pod, index[pod.UID], nodefs == imagefs); limit != "" {
+			checks.Go(func() error { return e.enforceLimit(ctx, pod, limit, nodefs == imagefs) })
 		}
 	}
-	return errors.Join(unmeasured, err)
+	return errors.Join(unmeasured, err, checks.Wait())
+}
+
+// enforceLimit frees what only the node can free of a pod that seems to be over a limit, and evicts it if it is over without that.
+func (e *Evictor) enforceLimit(ctx context.Context, pod *v1.Pod, limit string, oneDisk bool) error {
+	var kept error
+	if limit != volumeLimit {
+		removing, cancel := context.WithTimeout(ctx, limitsInterval)
+		defer cancel()
+		kept = e.node.Pods.RemoveEnded(removing, pod.UID)
+	}
+	counting, cancel := context.WithTimeout(ctx, recountTimeout)
+	defer cancel()
+	stats, err := e.node.Stats.Recount(counting, pod)
+	if limit, message := overLimit(pod, stats, oneDisk); err == nil && limit != "" {
+		e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace})
+	}
+	return errors.Join(kept, err)
 }
 
 // hasSizeLimit leaves out volumes in memory, which the kernel holds to their size.
@@ -70,7 +93,7 @@ func overLimit(pod *v1.Pod, stats statsapi.PodStats, oneDisk bool) (limit, messa
 	usage := func(used int64) string { return fmt.Sprintf("It used %s.", NodeFS.Format(used)) }
 	for _, volume := range pod.Spec.Volumes {
 		if used := fileUse(storage, volumeStats(stats, volume.Name)); hasSizeLimit(volume) && used > volume.EmptyDir.SizeLimit.Value() {
-			return "emptydirfs.limit", fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. %s", volume.Name, volume.EmptyDir.SizeLimit, usage(used))
+			return volumeLimit, fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. %s", volume.Name, volume.EmptyDir.SizeLimit, usage(used))
 		}
 	}
 	used := fileUse(storage, stats.EphemeralStorage)

@@ -2,6 +2,7 @@ package pod
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/plan"
+	"keelson/internal/podspec"
 )
 
 // An Eviction is an order from another part of the agent to end a pod.
@@ -55,6 +57,28 @@ func (p *Pool) RemoveDead(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// RemoveEnded removes those of a live pod's ended runs that the API's status can stand for, with their logs.
+func (p *Pool) RemoveEnded(ctx context.Context, uid types.UID) error {
+	w := p.worker(uid)
+	if w == nil || w.static {
+		return nil
+	}
+	w.mu.Lock()
+	stored, v := w.inbox.stored, w.view.Load()
+	w.mu.Unlock()
+	if stored == nil || podspec.IsTerminal(v.pod.Status.Phase) {
+		return nil
+	}
+	// Neither an ended run nor the API's word on it changes, so this need not wait for the worker's turn.
+	s := plan.State{Now: time.Now(), Pod: v.pod, Last: v.pod.Status, Runtime: v.held}
+	var failed error
+	for _, run := range s.Removable(&stored.Status) {
+		failed = errors.Join(failed, w.removeRun(ctx, job{pod: v.pod}, run))
+		w.notify(runtimeChanged)
+	}
+	return failed
 }
 
 // Refuse has every new pod rejected, until it is called with no reason.

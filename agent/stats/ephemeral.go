@@ -25,15 +25,18 @@ type podFiles struct {
 // layer, and its Logs the termination messages; deleted files count where they were; and a last container,
 // with no name, has all that belongs to none that runs. Otherwise the parts mean what they do on stock.
 func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, containerfs *statsapi.FsStats, forEviction bool) {
-	uid := pod.pod.UID
 	// Only eviction keeps these up to date.
 	var deleted map[key]*statsapi.FsStats
 	if known := pod.files.deleted.Load(); known != nil && forEviction {
 		deleted = *known
 	}
-	get := func(k kind, name string) *statsapi.FsStats {
-		return plus(s.disk.get(key{uid, k, name}), deleted[key{uid, k, name}])
-	}
+	s.sumDisk(stats, pod, nodefs, containerfs, forEviction, func(k key) *statsapi.FsStats { return plus(s.disk.get(k), deleted[k]) })
+}
+
+// sumDisk is addDisk with the figures of the caller's choice.
+func (s *Stats) sumDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, containerfs *statsapi.FsStats, forEviction bool, figures func(key) *statsapi.FsStats) {
+	uid := pod.pod.UID
+	get := func(k kind, name string) *statsapi.FsStats { return figures(key{uid, k, name}) }
 	var total *statsapi.FsStats
 	count := func(used *statsapi.FsStats) *statsapi.FsStats {
 		if total = plus(total, used); used != nil && total.Time.Before(&used.Time) {

@@ -3,6 +3,7 @@ package guards
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -39,6 +40,26 @@ func (f *fixture) awaitEviction(name string) {
 	if pod.Status.Reason != "Evicted" || !strings.Contains(pod.Status.Message, "ephemeral local storage") {
 		f.Errorf("pod %s ended with %q %q, want an eviction for its storage", name, pod.Status.Reason, pod.Status.Message)
 	}
+}
+
+// awaitRemovalOfFirstRun waits until a container's first run has ended, and neither it nor its log is on the node.
+func (f *fixture) awaitRemovalOfFirstRun(name, container string) {
+	f.Helper()
+	pod := f.Await(name, "has a run that has ended", func(p *v1.Pod) bool {
+		return slices.ContainsFunc(slices.Concat(p.Status.InitContainerStatuses, p.Status.ContainerStatuses, p.Status.EphemeralContainerStatuses), func(c v1.ContainerStatus) bool {
+			return c.Name == container && (c.State.Terminated != nil || c.RestartCount > 0)
+		})
+	})
+	f.Eventually("the ended run of pod "+name+" to go", func() error {
+		_, held := f.InRuntime(node, pod)
+		for _, c := range held {
+			if c.GetMetadata().GetName() == container && c.GetMetadata().GetAttempt() == 0 {
+				return fmt.Errorf("the runtime has %s", c.GetId())
+			}
+		}
+		left := f.On(node, fmt.Sprintf("ls /var/log/pods/*_%s/%s", pod.UID, container))
+		return labtest.Want(!strings.Contains(left, "0.log"), "its logs are %s", left)
+	})
 }
 
 // peakMiB returns the most memory that the agent has had resident.
@@ -86,17 +107,23 @@ func TestEveryByteOnTheNodesDiskCountsTowardTheLimit(t *testing.T) {
 		"deleted-in-volume": "exec 3>/scratch/file; rm /scratch/file; " + write + " >&3",
 		"image-volume":      write + " >/data/file",
 		"deep-in-layer":     nested(2),
-		"earlier-run":       "[ -e /scratch/ran ] || { touch /scratch/ran; " + write + " >/file; exit 1; }",
-		"init-layer":        "", "init-log": "", "hook": "", "debugged": "",
+		"hook":              "",
 	} {
 		pods[name] = f.limited(name, limit, script)
 	}
+	// Each run stays within the limit, since a check may come while it runs. Two together do not.
+	const part = "head -c 3145728 /dev/zero"
+	for _, name := range []string{"init-layer", "init-log"} {
+		pods[name] = f.limited(name, limit, part+" >/file")
+	}
+	pods["debugged"] = f.limited("debugged", limit, "")
+	pods["earlier-run"] = f.limited("earlier-run", limit, part+" >/file; [ -e /scratch/ran ] || { touch /scratch/ran; exit 1; }")
 	_, err := cluster.PushImage("with-volume:1", registry.Config{Volumes: map[string]struct{}{"/data": {}}})
 	f.Must(err)
 	pods["image-volume"].Spec.Containers[0].Image = "registry.lab/with-volume:1"
 	pods["earlier-run"].Spec.RestartPolicy = v1.RestartPolicyOnFailure
-	pods["init-layer"].Spec.InitContainers = []v1.Container{labtest.Shell("init", write+" >/file")}
-	pods["init-log"].Spec.InitContainers = []v1.Container{labtest.Shell("init", write)}
+	pods["init-layer"].Spec.InitContainers = []v1.Container{labtest.Shell("init", part+" >/file")}
+	pods["init-log"].Spec.InitContainers = []v1.Container{labtest.Shell("init", part)}
 	pods["hook"].Spec.Containers[0].Lifecycle = &v1.Lifecycle{PostStart: &v1.LifecycleHandler{
 		Exec: &v1.ExecAction{Command: []string{"sh", "-c", write + " >/file; sleep 3600"}},
 	}}
@@ -108,10 +135,21 @@ rm /shared/file /dev/shm/file /scratch/file; %[1]s >&3; %[1]s >&4; head -c 31457
 	}
 	debugged := f.Await("debugged", "is Ready", labtest.IsReady)
 	debugged.ResourceVersion = ""
-	debugged.Spec.EphemeralContainers = []v1.EphemeralContainer{{EphemeralContainerCommon: v1.EphemeralContainerCommon(labtest.Shell("debug", write+" >/file"))}}
+	debugged.Spec.EphemeralContainers = []v1.EphemeralContainer{{EphemeralContainerCommon: v1.EphemeralContainerCommon(labtest.Shell("debug", part+" >/file"))}}
 	_, err = f.Pods.UpdateEphemeralContainers(f.Ctx, debugged.Name, debugged, metav1.UpdateOptions{})
 	f.Must(err)
 
+	debugged = f.Await("debugged", "has been debugged", func(p *v1.Pod) bool {
+		return len(p.Status.EphemeralContainerStatuses) > 0 && p.Status.EphemeralContainerStatuses[0].State.Terminated != nil
+	})
+	_, err = f.Exec(debugged, part+" >/file")
+	f.Must(err)
+
+	// A pod cannot free what its ended containers hold, so those go in its place.
+	for name, container := range map[string]string{"earlier-run": pods["earlier-run"].Spec.Containers[0].Name, "init-layer": "init", "init-log": "init", "debugged": "debug"} {
+		f.awaitRemovalOfFirstRun(name, container)
+		delete(pods, name)
+	}
 	f.Eventually("the evictions", func() error {
 		var spared []string
 		for _, pod := range f.List() {
@@ -125,4 +163,18 @@ rm /shared/file /dev/shm/file /scratch/file; %[1]s >&3; %[1]s >&4; head -c 31457
 		f.awaitEviction(name)
 	}
 	f.AssertUndisturbed(within)
+	for name, restarts := range map[string]int32{"earlier-run": 1, "init-layer": 0, "init-log": 0, "debugged": 0} {
+		pod := f.Get(name)
+		if !labtest.IsReady(pod) || pod.Status.ContainerStatuses[0].RestartCount != restarts {
+			t.Errorf("pod %s should run on after %d restarts: %+v", name, restarts, pod.Status)
+		}
+		if end := pod.Status.ContainerStatuses[0].LastTerminationState.Terminated; restarts > 0 && (end == nil || end.ExitCode != 1) {
+			t.Errorf("pod %s has lost the end of its first run: %+v", name, end)
+		}
+		for _, c := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.EphemeralContainerStatuses) {
+			if end := c.State.Terminated; c.RestartCount != 0 || end == nil || end.ExitCode != 0 {
+				t.Errorf("container %s of pod %s should have run once, and well: %+v", c.Name, name, c)
+			}
+		}
+	}
 }
