@@ -45,8 +45,9 @@ type Stats interface {
 	// MeasureDisk waits even for a large volume. RefreshDisk does not, and walks one less often.
 	MeasureDisk(ctx context.Context, pods []*v1.Pod) error
 	RefreshDisk(ctx context.Context, pods []*v1.Pod) error
-	// Recount returns a pod's disk figures without what its ended runs hold.
-	Recount(ctx context.Context, pod *v1.Pod) (statsapi.PodStats, error)
+	// Recount returns a pod's disk figures without what its ended runs hold. If over holds
+	// only with its deleted files, they are measured again, so that no file counts twice.
+	Recount(ctx context.Context, pod *v1.Pod, over func(statsapi.PodStats) bool) (statsapi.PodStats, error)
 }
 
 // Pods are the node's pods.

@@ -108,7 +108,7 @@ func (m *machine) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
 	return m.MeasureDisk(ctx, pods)
 }
 
-func (m *machine) Recount(_ context.Context, pod *v1.Pod) (stats statsapi.PodStats, _ error) {
+func (m *machine) Recount(_ context.Context, pod *v1.Pod, _ func(statsapi.PodStats) bool) (stats statsapi.PodStats, _ error) {
 	m.with(func() { stats = m.uses[pod.UID].stats(pod.UID) })
 	return stats, nil
 }

@@ -63,7 +63,10 @@ func (e *Evictor) enforceLimit(ctx context.Context, pod *v1.Pod, limit string, o
 	}
 	counting, cancel := context.WithTimeout(ctx, recountTimeout)
 	defer cancel()
-	stats, err := e.node.Stats.Recount(counting, pod)
+	stats, err := e.node.Stats.Recount(counting, pod, func(stats statsapi.PodStats) bool {
+		limit, _ := overLimit(pod, stats, oneDisk)
+		return limit != ""
+	})
 	if limit, message := overLimit(pod, stats, oneDisk); err == nil && limit != "" {
 		e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace})
 	}
