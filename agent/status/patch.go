@@ -2,10 +2,14 @@ package status
 
 import (
 	"encoding/json"
+	"errors"
+	"reflect"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/kube"
 	"keelson/internal/podspec"
@@ -18,14 +22,15 @@ type patch struct {
 
 // patches lead from stored to update, whatever others write meanwhile.
 //
-// The phase has a patch of its own, which holds only while the phase is as it was read: someone
-// else may have ended the pod, and a strategic merge patch cannot test for that. A terminal
-// phase comes last, so that whoever sees it finds the exit codes. Any other comes first, so
-// that no Pending pod is Ready.
+// A new phase holds only while the phase is as it was read: someone else may have ended the pod.
+// A strategic merge patch cannot test for that, and a JSON patch cannot merge conditions, so those
+// then go out on their own: before a terminal phase, so that whoever sees it finds them, and after
+// any other, so that no Pending pod is Ready.
 func patches(stored, update *v1.Pod) ([]patch, error) {
 	from, to, rest := &stored.Status, &update.Status, *update
 	if from.Phase != to.Phase {
-		rest.Status.Phase, rest.Status.Reason, rest.Status.Message = from.Phase, from.Reason, from.Message
+		rest.Status = *from
+		rest.Status.Conditions = to.Conditions
 	}
 	base := *stored
 	if len(to.Conditions) == 0 && len(from.Conditions) > 0 {
@@ -46,17 +51,27 @@ func patches(stored, update *v1.Pod) ([]patch, error) {
 	return all, err
 }
 
+// phasePatch sets all that differs but the conditions. The containers' statuses must come with the
+// phase: the next agent could not take back the end of a container in a pod that has not ended.
 func phasePatch(stored *v1.Pod, to *v1.PodStatus) ([]byte, error) {
 	type operation struct {
 		Op    string `json:"op"`
 		Path  string `json:"path"`
-		Value string `json:"value"`
+		Value any    `json:"value,omitempty"`
 	}
-	return json.Marshal([]operation{
-		{"test", "/metadata/uid", string(stored.UID)},
-		{"test", "/status/phase", string(stored.Status.Phase)},
-		{"add", "/status/phase", string(to.Phase)},
-		{"add", "/status/reason", to.Reason},
-		{"add", "/status/message", to.Message},
-	})
+	before, unreadable := runtime.DefaultUnstructuredConverter.ToUnstructured(&stored.Status)
+	after, err := runtime.DefaultUnstructuredConverter.ToUnstructured(to)
+	if err := errors.Join(unreadable, err); err != nil {
+		return nil, err
+	}
+	operations := []operation{{"test", "/metadata/uid", stored.UID}, {"test", "/status/phase", stored.Status.Phase}}
+	for _, field := range sets.List(sets.KeySet(before).Union(sets.KeySet(after)).Delete("conditions")) {
+		if value, set := after[field]; !set {
+			operations = append(operations, operation{Op: "remove", Path: "/status/" + field})
+		} else if !reflect.DeepEqual(value, before[field]) {
+			// The pointer keeps a null from being left out.
+			operations = append(operations, operation{"add", "/status/" + field, &value})
+		}
+	}
+	return json.Marshal(operations)
 }

@@ -270,3 +270,23 @@ func TestAStatusKeepsTheClassThatTheAPIServerGave(t *testing.T) {
 		t.Errorf("class = %s, which the API server would refuse", got)
 	}
 }
+
+func TestNoPatchEndsAContainerWithoutEndingItsPod(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newServer()
+		stale := api.edit(func(p *v1.Pod) { p.Status.PodIP = "10.0.0.1" })
+		api.edit(func(*v1.Pod) {})
+		ended := reported(v1.PodFailed, false)
+		ended.Reason = "Evicted"
+		ended.ContainerStatuses = []v1.ContainerStatus{{Name: "app", State: v1.ContainerState{Terminated: &v1.ContainerStateTerminated{ExitCode: 137}}}}
+		NewPublisher(api).Publish(t.Context(), Report{Stored: stale, Status: ended})
+		if pod, _ := api.settled(time.Minute); pod.Status.Reason != "Evicted" || pod.Status.PodIP != "" || len(pod.Status.Conditions) != 1 {
+			t.Errorf("status = %v", pod.Status)
+		}
+		for _, status := range api.history {
+			if (status.Phase == v1.PodFailed) != (len(status.ContainerStatuses) == 1) {
+				t.Errorf("on the way, the status was %v", status)
+			}
+		}
+	})
+}
