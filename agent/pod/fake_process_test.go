@@ -115,7 +115,9 @@ func (p *process) sleep(ctx context.Context, pause time.Duration, until <-chan s
 // lags skips versions, as one does that has had to list again.
 func (p *process) watchAPI(pause time.Duration) {
 	p.parts.Go(func() {
+		p.do(func() { p.pending++ })
 		p.sleep(p.ctx, pause, nil)
+		p.do(func() { p.pending-- })
 		seen := map[string]*v1.Pod{}
 		tell := func(name string, pod *v1.Pod) {
 			if pod != seen[name] {
