@@ -51,6 +51,8 @@ func (c conduct) command() []string {
 }
 
 type fakeContainer struct {
+	// runtimeDied is when containerd died in the middle of its start.
+	runtimeDied time.Time
 	*rt.ContainerStatus
 	conduct
 	sandbox *fakeSandbox
@@ -258,12 +260,16 @@ func (w *world) spoilStart(c *fakeContainer) {
 	w.record(entry{what: "  the process of", subject: c.Id, outcome: "RUNS ALL THE SAME"})
 	if w.countProcess(c); how != "" {
 		c.failToStart(how)
+	} else {
+		c.runtimeDied = time.Now()
 	}
 }
 
 func (f fakeRuntime) StartContainer(ctx context.Context, r *rt.StartContainerRequest, _ ...grpc.CallOption) (*rt.StartContainerResponse, error) {
+	// A call that containerd had received dies with it.
+	received := time.Now()
 	spoil := func() {
-		if c := find(f.containers, r.ContainerId); c != nil && c.State == rt.ContainerState_CONTAINER_CREATED {
+		if c := find(f.containers, r.ContainerId); c != nil && c.State == rt.ContainerState_CONTAINER_CREATED && !c.runtimeDied.After(received) {
 			f.spoilStart(c)
 		}
 	}
@@ -271,6 +277,8 @@ func (f fakeRuntime) StartContainer(ctx context.Context, r *rt.StartContainerReq
 		c := find(f.containers, r.ContainerId)
 		if c == nil || c.State != rt.ContainerState_CONTAINER_CREATED {
 			return nil, grpcstatus.Error(codes.Unknown, "not in the created state")
+		} else if c.runtimeDied.After(received) {
+			return nil, errInjected
 		} else if !c.sandbox.ready() {
 			c.failToStart("sandbox container is not running")
 			return nil, grpcstatus.Error(codes.Unknown, "the sandbox is not running")
