@@ -82,7 +82,7 @@ test-old-iptables:
 HISTORIES ?= 100000
 simulate:
 	go test -count=1 -timeout=0 -v -run '^TestSimulation$$' ./agent/pod -histories $(HISTORIES)
-	go -C test run ./planted
+	go -C test run ./suites/planted
 
 # A count, since Go's fuzzer can take the end of a time limit for a failure.
 FUZZTIME ?= 20000x
@@ -97,7 +97,7 @@ test-vm-node: setup build
 	go -C test test -count=1 -v -timeout=90m ./vm/node
 
 test-vm:
-	go -C test run ./vm -C .. ./network/ipvs ./network/nftables ./network/ebpf ./network/iptables ./network/conntrack
+	go -C test run ./vm -C .. ./network/proxy/ipvs ./network/proxy/nftables ./network/proxy/ebpf ./network/proxy/iptables ./network/proxy/conntrack
 
 # ARCHS=amd64 narrows it.
 dist:

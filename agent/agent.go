@@ -22,7 +22,7 @@ import (
 	"keelson/cri/images"
 	"keelson/internal/kube"
 	"keelson/internal/writes"
-	"keelson/network/hostrules"
+	"keelson/network/pod/hostrules"
 	"keelson/volumes"
 )
 
@@ -35,7 +35,7 @@ type Proxy interface {
 	SetPodsInNodeCIDRs(bool)
 	pod.SocketHook
 	diagnose.Proxy
-	KeepIn(shelves func(name string) kube.Shelf, pods func() []*v1.Pod)
+	UseOfflineStores(shelves func(name string) kube.OfflineStore, pods func() []*v1.Pod)
 }
 
 // An Agent registers the node and runs its pods.

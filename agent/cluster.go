@@ -9,8 +9,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/objects"
-	"keelson/agent/source"
-	"keelson/agent/status"
+	"keelson/agent/pod/status"
+	"keelson/agent/staticpod"
 	"keelson/internal/kube"
 )
 
@@ -20,16 +20,16 @@ const apiTimeout = 30 * time.Second
 type cluster struct {
 	client   *kube.Client
 	objects  *objects.Store
-	services *kube.Mirror[*v1.Service]
+	services *kube.Cache[*v1.Service]
 }
 
 func newCluster(client *kube.Client, store *objects.Store) *cluster {
 	if client == nil {
 		return &cluster{}
 	}
-	return &cluster{client, store, kube.NewMirror(client.Services(""), kube.MirrorOptions[*v1.Service]{
+	return &cluster{client, store, kube.NewCache(client.Services(""), kube.CacheOptions[*v1.Service]{
 		FieldSelector: "spec.clusterIP!=" + v1.ClusterIPNone,
-		Shelf:         client.Shelf("service-links"),
+		OfflineStore:  client.OfflineStore("service-links"),
 		// Only what a container's environment shows is kept.
 		Trim: func(service *v1.Service) {
 			service.Labels, service.Annotations, service.OwnerReferences = nil, nil, nil
@@ -82,8 +82,8 @@ func (c *cluster) RuntimeHandler(ctx context.Context, name string) (string, erro
 
 // manifests joins the two halves of static pods for the pool.
 type manifests struct {
-	*source.Static
-	mirrors *source.Mirrors
+	*staticpod.Static
+	mirrors *staticpod.Mirrors
 }
 
 func (m *manifests) Mirror(static, mirrors []*v1.Pod) {

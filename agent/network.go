@@ -6,8 +6,8 @@ import (
 	"keelson/agent/config"
 	"keelson/agent/diagnose"
 	"keelson/cri"
-	"keelson/network/bridge"
-	"keelson/network/cni"
+	"keelson/network/pod/bridge"
+	"keelson/network/pod/cni"
 )
 
 func (a *Agent) wireNetwork() error {

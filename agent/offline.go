@@ -35,9 +35,9 @@ func (a *Agent) wireOffline() error {
 	if err != nil {
 		return fmt.Errorf("--offline-restart: %w", err)
 	}
-	a.client.KeepIn(store.Open)
+	a.client.UseOfflineStores(store.Open)
 	if a.proxy != nil {
-		a.proxy.KeepIn(store.Open, func() []*v1.Pod { return a.pods.pool.Pods() })
+		a.proxy.UseOfflineStores(store.Open, func() []*v1.Pod { return a.pods.pool.Pods() })
 	}
 	a.parts = append(a.parts, func(ctx context.Context) error { return store.Run(ctx, a.pods.pool.Settled()) })
 	return nil

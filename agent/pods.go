@@ -17,7 +17,7 @@ import (
 	"keelson/agent/admission"
 	"keelson/agent/cgroup"
 	"keelson/agent/pod"
-	"keelson/agent/source"
+	"keelson/agent/staticpod"
 	"keelson/cri"
 	"keelson/cri/images"
 	"keelson/cri/logs"
@@ -25,7 +25,7 @@ import (
 	"keelson/cri/spec"
 	"keelson/cri/userns"
 	"keelson/internal/kube"
-	"keelson/network/dns"
+	"keelson/network/pod/dns"
 	"keelson/probes"
 )
 
@@ -87,14 +87,14 @@ func (a *Agent) newPods(timeout time.Duration) (*pods, error) {
 	rotator := logs.NewRotator(a.runtime, logSize.Value(), int(*cfg.ContainerLogMaxFiles), cfg.ContainerLogMonitorInterval.Duration)
 	scheduler, cluster := probes.New(a.probeRuntime(), a.events), newCluster(a.client, a.objects)
 	p := &pods{
-		manifests: &manifests{mirrors: source.NewMirrors(a.client, a.node.Current)},
+		manifests: &manifests{mirrors: staticpod.NewMirrors(a.client, a.node.Current)},
 		machine: &pod.Machine{
 			Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects,
 			Images: puller, UserNamespaces: ranges, Probes: scheduler, Logs: rotator, Events: a.events, Metrics: pod.NewMetrics(a.metrics),
 		},
 	}
 	p.pool = pod.NewPool(p.machine, p.manifests)
-	p.manifests.Static = source.NewStatic(source.StaticOptions{
+	p.manifests.Static = staticpod.NewStatic(staticpod.StaticOptions{
 		NodeName: cfg.NodeName, RootDir: cfg.RootDir, Admit: p.manifests.mirrors.Admit,
 		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
 		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
@@ -169,11 +169,11 @@ func (a *Agent) followAPI(ctx context.Context) error {
 		pool.APISynced()
 		return nil
 	}
-	shelf := a.client.Shelf("pods")
-	mirror := kube.NewMirror(a.client.Pods(""), kube.MirrorOptions[*v1.Pod]{
+	shelf := a.client.OfflineStore("pods")
+	mirror := kube.NewCache(a.client.Pods(""), kube.CacheOptions[*v1.Pod]{
 		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", a.cfg.NodeName).String(),
 		OnChange:      a.noticeKubeProxy(pool.APIChanged),
-		Shelf:         shelf,
+		OfflineStore:  shelf,
 	})
 	return runAll(ctx, mirror.Run, func(ctx context.Context) error {
 		// Admission needs the Node's labels and taints.

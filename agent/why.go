@@ -10,20 +10,20 @@ import (
 
 	"keelson/agent/diagnose"
 	"keelson/agent/tracing"
-	"keelson/network/cni"
-	"keelson/why"
+	"keelson/internal/diagnosis"
+	"keelson/network/pod/cni"
 )
 
 // wireWhy builds what explains the node: the answers to `keelson why`, and traces.
 func (a *Agent) wireWhy() error {
 	handler := diagnose.Sources{
-		Dossiers: a.pods.pool.Dossiers, Node: a.node.Current, Standings: a.evictor.Explain, Failures: a.failures,
+		Diagnostics: a.pods.pool.Diagnostics, Node: a.node.Current, Standings: a.evictor.Explain, Failures: a.failures,
 		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy, PodNetwork: a.podNetwork(),
 		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, a.runtime, sandbox) },
 	}.Handler()
 	a.ports.Explain(handler)
 	a.parts = append(a.parts, func(ctx context.Context) error {
-		if err := diagnose.Serve(ctx, why.Socket, handler); err != nil {
+		if err := diagnose.Serve(ctx, diagnosis.Socket, handler); err != nil {
 			slog.Warn("`keelson why` will not work on the node itself", "err", err)
 		}
 		return nil

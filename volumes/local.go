@@ -12,8 +12,8 @@ import (
 	"k8s.io/utils/exec"
 
 	"keelson/internal/safepath"
+	"keelson/internal/secret"
 	"keelson/volumes/internal/disk"
-	"keelson/volumes/internal/secret"
 )
 
 // mountLocal binds a folder of the node, or the file system on one of its devices,

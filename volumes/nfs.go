@@ -11,9 +11,9 @@ import (
 	mountutils "k8s.io/mount-utils"
 
 	"keelson/internal/safepath"
+	"keelson/internal/secret"
 	"keelson/internal/steps"
 	"keelson/volumes/internal/disk"
-	"keelson/volumes/internal/secret"
 )
 
 // mountNFS mounts an export with the node's mount.nfs. Its owners are the server's affair, so fsGroup is not applied.

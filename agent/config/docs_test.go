@@ -16,7 +16,7 @@ import (
 	proxyv1alpha1 "k8s.io/kube-proxy/config/v1alpha1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 
-	proxyconfig "keelson/network/config"
+	proxyconfig "keelson/network/proxy/config"
 )
 
 // listed returns the code spans of the manual's section on one half: those of

@@ -160,7 +160,7 @@ func awaitCertificate(ctx context.Context, api requests, name string) ([]byte, e
 	defer cancel()
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
-	mirror := kube.NewMirror(api, kube.MirrorOptions[*csr]{
+	mirror := kube.NewCache(api, kube.CacheOptions[*csr]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", name).String(),
 		OnChange: func(_, request *csr) {
 			if err := refusal(request); err != nil || len(request.Status.Certificate) > 0 {

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
+	"keelson/internal/diagnosis"
 	"keelson/internal/podspec"
-	"keelson/why"
 )
 
 // container adds how a container's latest run has gone, and its probes.
@@ -27,16 +27,16 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	}
 	news := c.Containers[spec.Name]
 	if news.Hook != "" && !c.leaving() {
-		c.link("poststart "+spec.Name, c.quote(news.Hook), &why.Problem{
+		c.link("poststart "+spec.Name, c.quote(news.Hook), &diagnosis.Problem{
 			Summary: "the postStart hook of " + subject + " failed", Cause: c.quote(news.Hook),
 			Remedy: "correct the hook; it may run before the program is up", RetryAt: news.RestartAt,
 		})
 	}
 	if running := status.State.Running; running != nil {
-		var problem *why.Problem
+		var problem *diagnosis.Problem
 		if role == podspec.Init && !c.Ending {
-			problem = &why.Problem{
-				Summary: fmt.Sprintf("%s has run for %s and not finished", subject, why.Span(c.now.Sub(running.StartedAt.Time))),
+			problem = &diagnosis.Problem{
+				Summary: fmt.Sprintf("%s has run for %s and not finished", subject, diagnosis.Span(c.now.Sub(running.StartedAt.Time))),
 				Remedy:  "its log may say what it waits for", Log: c.log(status.ContainerID),
 			}
 		}
@@ -44,7 +44,7 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 		if last := status.LastTerminationState.Terminated; last != nil {
 			note = fmt.Sprintf("restart %d; the run before %s", status.RestartCount, end(last))
 		}
-		c.add(c.span(name, why.Running, running.StartedAt.Time, time.Time{}, note), problem)
+		c.add(c.span(name, diagnosis.Running, running.StartedAt.Time, time.Time{}, note), problem)
 		if role == podspec.App || role == podspec.Sidecar {
 			c.probes(spec, status, subject)
 		}
@@ -56,19 +56,19 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 		return
 	}
 	again := status.State.Terminated == nil
-	step := c.span(name, why.Done, last.StartedAt.Time, last.FinishedAt.Time, end(last))
+	step := c.span(name, diagnosis.Done, last.StartedAt.Time, last.FinishedAt.Time, end(last))
 	if last.ExitCode != 0 {
-		step.State = why.Failed
+		step.State = diagnosis.Failed
 	}
 	// A sidecar is stopped when the rest have ended, however they did.
 	if c.Ending && role == podspec.Sidecar {
-		step.State = why.Done
+		step.State = diagnosis.Done
 	}
 	if last.ExitCode == 0 && (!again || role == podspec.Init) || c.Ending && role == podspec.Sidecar || role == podspec.Ephemeral || c.leaving() {
 		c.add(step, nil)
 		return
 	}
-	problem := &why.Problem{
+	problem := &diagnosis.Problem{
 		Summary: subject + " " + end(last), Cause: c.quote(last.Message), Remedy: exitRemedy(spec, last),
 		RetryAt: news.RestartAt, Log: c.log(last.ContainerID),
 	}
@@ -96,18 +96,18 @@ func (c *podChain) probes(spec *v1.Container, status *v1.ContainerStatus, subjec
 		kind           string
 		applies, holds bool
 	}{{"startup", spec.StartupProbe != nil, started}, {"readiness", spec.ReadinessProbe != nil && started, status.Ready}} {
-		step := why.Step{Name: probe.kind + " probe " + spec.Name, State: why.Done}
+		step := diagnosis.Step{Name: probe.kind + " probe " + spec.Name, State: diagnosis.Done}
 		finding := c.Containers[spec.Name].Probe
 		switch {
 		case !probe.applies || c.Ending:
 		case probe.holds:
 			c.add(step, nil)
 		case finding == "":
-			step.State = why.Running
-			c.add(step, &why.Problem{Summary: fmt.Sprintf("the %s probe of %s has not passed yet", probe.kind, subject), Cause: "it waits for its initial delay, or for its first answers"})
+			step.State = diagnosis.Running
+			c.add(step, &diagnosis.Problem{Summary: fmt.Sprintf("the %s probe of %s has not passed yet", probe.kind, subject), Cause: "it waits for its initial delay, or for its first answers"})
 		default:
-			step.State, step.Note = why.Failed, finding
-			c.add(step, &why.Problem{Summary: fmt.Sprintf("%s fails its %s probe", subject, probe.kind), Cause: finding, Remedy: probeRemedy(spec, finding)})
+			step.State, step.Note = diagnosis.Failed, finding
+			c.add(step, &diagnosis.Problem{Summary: fmt.Sprintf("%s fails its %s probe", subject, probe.kind), Cause: finding, Remedy: probeRemedy(spec, finding)})
 		}
 	}
 }

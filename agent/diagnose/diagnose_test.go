@@ -11,19 +11,19 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"keelson/agent/plan"
 	"keelson/agent/pod"
+	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/eviction"
+	"keelson/internal/diagnosis"
 	"keelson/internal/steps"
-	"keelson/network/service"
-	"keelson/why"
+	"keelson/network/proxy/service"
 )
 
 var now = time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
 
 // expect checks the blocking step, which must be among the steps, and some of the problem's words.
-func expect(t *testing.T, r why.Report, step, words string) {
+func expect(t *testing.T, r diagnosis.Report, step, words string) {
 	t.Helper()
 	switch text := fmt.Sprint(r.Problem); {
 	case (r.Problem == nil) != (step == ""):
@@ -50,72 +50,75 @@ func crashed(name string, code int32, reason string) []v1.ContainerStatus {
 }
 
 func TestTheFirstBrokenLinkOfAPod(t *testing.T) {
-	ready := func(d *pod.Dossier) {
+	ready := func(d *pod.Diagnostics) {
 		d.Pod.Status.Phase, d.Pod.Status.Conditions = v1.PodRunning, []v1.PodCondition{{Type: v1.PodReady, Status: v1.ConditionTrue}}
 	}
-	deleted := func(d *pod.Dossier) { d.Pod.DeletionTimestamp, d.Ending = &metav1.Time{Time: now}, true }
+	deleted := func(d *pod.Diagnostics) { d.Pod.DeletionTimestamp, d.Ending = &metav1.Time{Time: now}, true }
 	for name, c := range map[string]struct {
-		edit        func(*pod.Dossier)
+		edit        func(*pod.Diagnostics)
 		step, words string
 	}{
-		"a routine refresh is no problem": {func(d *pod.Dossier) { ready(d); d.Work = []pod.Work{running(plan.Mount, "", 0)} }, "", ""},
-		"a refresh that hangs is":         {func(d *pod.Dossier) { ready(d); d.Work = []pod.Work{running(plan.Mount, "", time.Minute)} }, "volumes", "waited 1m0s"},
-		"a silent runtime comes before all": {func(d *pod.Dossier) {
+		"a routine refresh is no problem": {func(d *pod.Diagnostics) { ready(d); d.Work = []pod.Work{running(plan.Mount, "", 0)} }, "", ""},
+		"a refresh that hangs is":         {func(d *pod.Diagnostics) { ready(d); d.Work = []pod.Work{running(plan.Mount, "", time.Minute)} }, "volumes", "waited 1m0s"},
+		"a silent runtime comes before all": {func(d *pod.Diagnostics) {
 			d.Reading, d.Work = steps.Step{Start: now.Add(-time.Minute)}, []pod.Work{failed(plan.Mount, "", "x")}
 		}, "runtime", "not answered"},
-		"waiting for room": {func(d *pod.Dossier) { d.Admitted, d.Lingering = time.Time{}, []string{"shop/old"} }, "admission", "shop/old"},
-		"the volume, not the step": {func(d *pod.Dossier) {
+		"waiting for room": {func(d *pod.Diagnostics) { d.Admitted, d.Lingering = time.Time{}, []string{"shop/old"} }, "admission", "shop/old"},
+		"the volume, not the step": {func(d *pod.Diagnostics) {
 			w := failed(plan.Mount, "", `secret "db" not found`)
 			w.Parts = []steps.Step{{Kind: "volume", Subject: "ok", End: now}, {Kind: "volume", Subject: "db", End: now, Error: "x"}}
 			d.Work = []pod.Work{w}
 		}, "volume db", "create it"},
-		"an init container before a later pull": {func(d *pod.Dossier) {
+		"an init container before a later pull": {func(d *pod.Diagnostics) {
 			d.Work, d.Pod.Status.InitContainerStatuses = []pod.Work{failed(plan.Pull, "app", "not found")}, crashed("init", 3, "Error")
 		}, "run init", "last words"},
-		"a signal":         {func(d *pod.Dossier) { d.Pod.Status.ContainerStatuses = crashed("app", 139, "Error") }, "run app", "SIGSEGV"},
-		"a kill by memory": {func(d *pod.Dossier) { d.Pod.Status.ContainerStatuses = crashed("app", 137, "OOMKilled") }, "run app", "killed for lack of memory"},
-		"a kill by a probe": {func(d *pod.Dossier) {
+		"a signal":         {func(d *pod.Diagnostics) { d.Pod.Status.ContainerStatuses = crashed("app", 139, "Error") }, "run app", "SIGSEGV"},
+		"a kill by memory": {func(d *pod.Diagnostics) { d.Pod.Status.ContainerStatuses = crashed("app", 137, "OOMKilled") }, "run app", "killed for lack of memory"},
+		"a kill by a probe": {func(d *pod.Diagnostics) {
 			d.Pod.Status.ContainerStatuses = crashed("app", 137, "Error")
 			d.Containers = map[string]pod.ContainerNews{"app": {Stopped: "failed liveness probe", Probe: "connection refused"}}
 		}, "run app", "nothing listens"},
-		"old failures do not hold up a deletion": {func(d *pod.Dossier) {
+		"old failures do not hold up a deletion": {func(d *pod.Diagnostics) {
 			deleted(d)
 			d.Work = []pod.Work{failed(plan.Pull, "app", "not found"), running(plan.PreStop, "app", time.Minute)}
 		}, "prestop app", "preStop hook"},
-		"a sandbox that came after its call timed out": {func(d *pod.Dossier) {
+		"a sandbox that came after its call timed out": {func(d *pod.Diagnostics) {
 			ready(d)
 			d.Work, d.Held.Sandboxes = []pod.Work{failed(plan.RunSandbox, "", "deadline exceeded")}, []*cri.Sandbox{{Ready: true}}
 		}, "", ""},
-		"a failure that nobody retries": {func(d *pod.Dossier) {
+		"a failure that nobody retries": {func(d *pod.Diagnostics) {
 			ready(d)
 			d.Work = []pod.Work{failed(plan.Resize, "app", "too small")}
 			d.Work[0].Failure.RetryAt = now.Add(-time.Minute)
 		}, "", ""},
-		"a refresh does not hide a crash": {func(d *pod.Dossier) {
+		"a refresh does not hide a crash": {func(d *pod.Diagnostics) {
 			d.Work, d.Pod.Status.ContainerStatuses = []pod.Work{running(plan.Mount, "", 0)}, crashed("app", 1, "Error")
 		}, "run app", "code 1"},
-		"a failed Job is not its sidecar's fault": {func(d *pod.Dossier) {
+		"a failed Job is not its sidecar's fault": {func(d *pod.Diagnostics) {
 			d.Ending, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
 			d.Pod.Status = v1.PodStatus{Phase: v1.PodFailed, InitContainerStatuses: crashed("init", 143, "Error"), ContainerStatuses: crashed("app", 2, "Error")}
 		}, "run app", "code 2"},
-		"nor is a finished one unwell": {func(d *pod.Dossier) {
+		"nor is a finished one unwell": {func(d *pod.Diagnostics) {
 			d.Ending, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
 			d.Pod.Status = v1.PodStatus{Phase: v1.PodSucceeded, InitContainerStatuses: crashed("init", 143, "Error")}
 		}, "", ""},
-		"a postStart hook": {func(d *pod.Dossier) {
+		"a postStart hook": {func(d *pod.Diagnostics) {
 			d.Pod.Status.ContainerStatuses = crashed("app", 137, "Error")
 			d.Containers = map[string]pod.ContainerNews{"app": {Stopped: "FailedPostStartHook", Hook: "no such table"}}
 		}, "poststart app", "no such table"},
-		"a sandbox that died": {func(d *pod.Dossier) {
+		"a sandbox that died": {func(d *pod.Diagnostics) {
 			d.Held.Sandboxes, d.Work = []*cri.Sandbox{{}}, []pod.Work{running(plan.Stop, "app", time.Second)}
 		}, "old sandbox", "has died"},
-		"no spec since a restart": {func(d *pod.Dossier) { d.Unheard = pod.TheAPI }, "admission", "API server"},
-		"not yet admitted":        {func(d *pod.Dossier) { d.Admitted = time.Time{} }, "admission", "not admitted"},
-		"pending for no reason":   {func(*pod.Dossier) {}, "status", "no step"},
-		"finalizers":              {func(d *pod.Dossier) { deleted(d); d.Released, d.Pod.Finalizers = true, []string{"example.com/keep"} }, "finalizers", "example.com/keep"},
+		"no spec since a restart": {func(d *pod.Diagnostics) { d.Unheard = pod.TheAPI }, "admission", "API server"},
+		"not yet admitted":        {func(d *pod.Diagnostics) { d.Admitted = time.Time{} }, "admission", "not admitted"},
+		"pending for no reason":   {func(*pod.Diagnostics) {}, "status", "no step"},
+		"finalizers": {func(d *pod.Diagnostics) {
+			deleted(d)
+			d.Released, d.Pod.Finalizers = true, []string{"example.com/keep"}
+		}, "finalizers", "example.com/keep"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			d := pod.Dossier{
+			d := pod.Diagnostics{
 				Pod:  &v1.Pod{Spec: v1.PodSpec{InitContainers: []v1.Container{{Name: "init"}}, Containers: []v1.Container{{Name: "app"}}}},
 				Seen: now, Admitted: now, Held: cri.Pod{Containers: []*cri.Container{{ID: "1"}}},
 			}

@@ -16,9 +16,9 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri/logs"
 	"keelson/eviction"
+	"keelson/internal/diagnosis"
 	"keelson/internal/writes"
-	"keelson/network/cni"
-	"keelson/why"
+	"keelson/network/pod/cni"
 )
 
 const (
@@ -29,9 +29,9 @@ const (
 
 // Sources are where the facts come from. None may wait for the API server, except Reach and Secrets.
 type Sources struct {
-	Dossiers  func() []pod.Dossier
-	Node      func() *v1.Node
-	Standings func(context.Context) []eviction.Standing
+	Diagnostics func() []pod.Diagnostics
+	Node        func() *v1.Node
+	Standings   func(context.Context) []eviction.Standing
 	// Failures lists the writes that keep failing.
 	Failures *writes.Failures
 	// Reach makes one short request to the API server.
@@ -50,7 +50,7 @@ type Sources struct {
 // Handler serves the routes under /why/. Each answers with a list of reports.
 func (s Sources) Handler() http.Handler {
 	mux := http.NewServeMux()
-	for pattern, answer := range map[string]func(*http.Request) ([]why.Report, error){
+	for pattern, answer := range map[string]func(*http.Request) ([]diagnosis.Report, error){
 		"node": s.node, "pods": s.pods, "pods/{namespace}": s.pods, "pods/{namespace}/{name}": s.pod,
 		"services/{namespace}": s.services, "services/{namespace}/{name}": s.service,
 	} {
@@ -72,20 +72,20 @@ func (s Sources) Handler() http.Handler {
 	return mux
 }
 
-func (s Sources) node(r *http.Request) ([]why.Report, error) {
+func (s Sources) node(r *http.Request) ([]diagnosis.Report, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
 	defer cancel()
 	report := explainNode(s.Node(), s.Standings(ctx), s.Reach(r.Context()), time.Now())
-	return []why.Report{withFailingWrites(report, s.Failures.List(), time.Now())}, nil
+	return []diagnosis.Report{withFailingWrites(report, s.Failures.List(), time.Now())}, nil
 }
 
-func (s Sources) pods(r *http.Request) ([]why.Report, error) {
+func (s Sources) pods(r *http.Request) ([]diagnosis.Report, error) {
 	// A list makes no request, and reads no log.
 	ended, cancel := context.WithCancel(r.Context())
 	cancel()
-	var reports []why.Report
+	var reports []diagnosis.Report
 	failing := s.Failures.List()
-	for _, d := range s.Dossiers() {
+	for _, d := range s.Diagnostics() {
 		if namespace := r.PathValue("namespace"); namespace != "" && d.Pod.Namespace != namespace {
 			continue
 		}
@@ -95,15 +95,15 @@ func (s Sources) pods(r *http.Request) ([]why.Report, error) {
 		report.Steps = nil
 		reports = append(reports, hidden(report, secrets))
 	}
-	slices.SortFunc(reports, func(a, b why.Report) int {
+	slices.SortFunc(reports, func(a, b diagnosis.Report) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	})
 	return reports, nil
 }
 
-func (s Sources) pod(r *http.Request) ([]why.Report, error) {
+func (s Sources) pod(r *http.Request) ([]diagnosis.Report, error) {
 	namespace, name := r.PathValue("namespace"), r.PathValue("name")
-	d, found := meant(s.Dossiers(), namespace, name)
+	d, found := meant(s.Diagnostics(), namespace, name)
 	if !found {
 		return nil, fmt.Errorf("node %s knows of no pod %s/%s; if it should, `why node` says whether it can reach the API server", s.Node().Name, namespace, name)
 	}
@@ -121,7 +121,7 @@ func (s Sources) pod(r *http.Request) ([]why.Report, error) {
 			report = withNetworkCheck(report, err)
 		}
 	}
-	return []why.Report{hidden(report, secrets)}, nil
+	return []diagnosis.Report{hidden(report, secrets)}, nil
 }
 
 // promptly gives up on a call after checkTimeout, even on one that is stuck in the kernel.
@@ -138,8 +138,8 @@ func promptly[T any](ctx context.Context, call func(context.Context) T) (result 
 }
 
 // meant chooses among the pods of one name: the newest that a source has, unless that waits for another to go.
-func meant(all []pod.Dossier, namespace, name string) (chosen pod.Dossier, found bool) {
-	rank := func(d pod.Dossier) int {
+func meant(all []pod.Diagnostics, namespace, name string) (chosen pod.Diagnostics, found bool) {
+	rank := func(d pod.Diagnostics) int {
 		switch {
 		case slices.Contains(d.Lingering, namespace+"/"+name):
 			return 0

@@ -16,12 +16,12 @@ import (
 	"keelson/cri"
 )
 
-func web() pod.Dossier {
-	return pod.Dossier{Admitted: now, Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web"}, Spec: v1.PodSpec{Containers: []v1.Container{{Name: "app"}}}}}
+func web() pod.Diagnostics {
+	return pod.Diagnostics{Admitted: now, Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web"}, Spec: v1.PodSpec{Containers: []v1.Container{{Name: "app"}}}}}
 }
 
-func answer(s Sources, d pod.Dossier, path string) string {
-	s.Dossiers, s.Node = func() []pod.Dossier { return []pod.Dossier{d} }, func() *v1.Node { return &v1.Node{} }
+func answer(s Sources, d pod.Diagnostics, path string) string {
+	s.Diagnostics, s.Node = func() []pod.Diagnostics { return []pod.Diagnostics{d} }, func() *v1.Node { return &v1.Node{} }
 	reply := httptest.NewRecorder()
 	s.Handler().ServeHTTP(reply, httptest.NewRequest("GET", path, nil))
 	return reply.Body.String()
@@ -69,11 +69,11 @@ func TestAPluginThatHangsHoldsUpNoAnswer(t *testing.T) {
 func TestOfTwoPodsOfOneNameTheOldIsMeantOnlyWhileItHoldsUpTheNew(t *testing.T) {
 	old, successor := web(), web()
 	old.Gone = true
-	if d, _ := meant([]pod.Dossier{successor, old}, "shop", "web"); d.Gone {
+	if d, _ := meant([]pod.Diagnostics{successor, old}, "shop", "web"); d.Gone {
 		t.Error("the old pod hides the new")
 	}
 	successor.Lingering = []string{"shop/web"}
-	if d, _ := meant([]pod.Dossier{old, successor}, "shop", "web"); !d.Gone {
+	if d, _ := meant([]pod.Diagnostics{old, successor}, "shop", "web"); !d.Gone {
 		t.Error("the pod that is waited for cannot be asked about")
 	}
 }

@@ -9,15 +9,15 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/eviction"
-	"keelson/why"
+	"keelson/internal/diagnosis"
 )
 
 // explainNode takes the Node as it is known locally, and the outcome of a request to the API server.
-func explainNode(node *v1.Node, standings []eviction.Standing, unreachable error, now time.Time) why.Report {
-	c := &chain{why.Report{Kind: "Node", Name: node.Name, Status: "NotReady"}, now}
+func explainNode(node *v1.Node, standings []eviction.Standing, unreachable error, now time.Time) diagnosis.Report {
+	c := &chain{diagnosis.Report{Kind: "Node", Name: node.Name, Status: "NotReady"}, now}
 	for _, s := range standings {
 		for _, margin := range s.Thresholds {
-			c.Signals = append(c.Signals, why.Signal{
+			c.Signals = append(c.Signals, diagnosis.Signal{
 				Name: string(s.Signal), Unit: unitOf(s.Signal), Available: s.Available, Capacity: s.Capacity,
 				Threshold: margin.Level, Soft: margin.GraceSeconds > 0, Headroom: margin.Headroom, Next: s.Next,
 			})
@@ -28,23 +28,23 @@ func explainNode(node *v1.Node, standings []eviction.Standing, unreachable error
 	conditions := slices.Clone(node.Status.Conditions)
 	slices.SortStableFunc(conditions, func(a, b v1.NodeCondition) int { return slices.Index(order, b.Type) - slices.Index(order, a.Type) })
 	for _, condition := range conditions {
-		step := c.span(string(condition.Type), why.Done, condition.LastTransitionTime.Time, time.Time{}, fmt.Sprintf("%s: %s", condition.Status, condition.Message))
+		step := c.span(string(condition.Type), diagnosis.Done, condition.LastTransitionTime.Time, time.Time{}, fmt.Sprintf("%s: %s", condition.Status, condition.Message))
 		problem := conditionProblem(condition, standings)
 		if problem != nil {
-			step.State = why.Failed
+			step.State = diagnosis.Failed
 		} else if condition.Type == v1.NodeReady {
 			c.Status = "Ready"
 		}
 		c.add(step, problem)
 	}
 	if unreachable != nil {
-		c.link("API server", unreachable.Error(), &why.Problem{
+		c.link("API server", unreachable.Error(), &diagnosis.Problem{
 			Summary: "it cannot read its Node from the API server", Cause: unreachable.Error(),
 			Remedy: "pods and Services stay as they are meanwhile; look at the control plane, the route to it, and this node's credentials",
 		})
 	}
 	if node.Spec.Unschedulable {
-		c.link("cordon", "", &why.Problem{Summary: "it is cordoned, so no new pod is scheduled here", Remedy: "kubectl uncordon " + node.Name})
+		c.link("cordon", "", &diagnosis.Problem{Summary: "it is cordoned, so no new pod is scheduled here", Remedy: "kubectl uncordon " + node.Name})
 	}
 	return c.Report
 }
@@ -60,10 +60,10 @@ func unitOf(signal eviction.Signal) string {
 	}
 }
 
-func conditionProblem(condition v1.NodeCondition, standings []eviction.Standing) *why.Problem {
+func conditionProblem(condition v1.NodeCondition, standings []eviction.Standing) *diagnosis.Problem {
 	holds := condition.Status == v1.ConditionTrue
-	pressure := func(of, remedy string, signals ...string) *why.Problem {
-		problem := &why.Problem{
+	pressure := func(of, remedy string, signals ...string) *diagnosis.Problem {
+		problem := &diagnosis.Problem{
 			Summary: "it is short of " + of, Remedy: remedy,
 			Cause: "no threshold is crossed now; the condition lasts for evictionPressureTransitionPeriod",
 		}
@@ -78,7 +78,7 @@ func conditionProblem(condition v1.NodeCondition, standings []eviction.Standing)
 	}
 	switch {
 	case condition.Type == v1.NodeReady && !holds:
-		return &why.Problem{Summary: "it takes no new pods", Cause: condition.Message, Remedy: firstHint(condition.Message,
+		return &diagnosis.Problem{Summary: "it takes no new pods", Cause: condition.Message, Remedy: firstHint(condition.Message,
 			hint{`runtime is down`, "start the container runtime, or correct containerRuntimeEndpoint"},
 			hint{`network`, "install a network add-on, or mend its file in /etc/cni/net.d"},
 			hint{`proxy`, "Keelson's log says what the proxy half waits for"})}
@@ -91,7 +91,7 @@ func conditionProblem(condition v1.NodeCondition, standings []eviction.Standing)
 	case condition.Type == v1.NodePIDPressure:
 		return pressure("process IDs", "set podPidsLimit, and look for a pod that leaks processes", "pid")
 	case condition.Type == v1.NodeNetworkUnavailable:
-		return &why.Problem{Summary: "its pod network is not set up", Cause: condition.Message, Remedy: "look at the network add-on, or the cloud's route controller"}
+		return &diagnosis.Problem{Summary: "its pod network is not set up", Cause: condition.Message, Remedy: "look at the network add-on, or the cloud's route controller"}
 	}
 	return nil
 }

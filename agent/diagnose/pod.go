@@ -9,16 +9,16 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/agent/plan"
 	"keelson/agent/pod"
+	"keelson/agent/pod/plan"
 	"keelson/cri"
+	"keelson/internal/diagnosis"
 	"keelson/internal/podspec"
-	"keelson/why"
 )
 
 type podChain struct {
 	chain
-	pod.Dossier
+	pod.Diagnostics
 	output
 }
 
@@ -30,8 +30,8 @@ type output struct {
 	lastLines func(path string) []string
 }
 
-func explainPod(d pod.Dossier, printed output, now time.Time) why.Report {
-	c := &podChain{chain{why.Report{Kind: "Pod", Namespace: d.Pod.Namespace, Name: podName(d), Status: podStatus(d)}, now}, d, printed}
+func explainPod(d pod.Diagnostics, printed output, now time.Time) diagnosis.Report {
+	c := &podChain{chain{diagnosis.Report{Kind: "Pod", Namespace: d.Pod.Namespace, Name: podName(d), Status: podStatus(d)}, now}, d, printed}
 	if d.Unheard != "" {
 		c.unheard()
 		return c.Report
@@ -43,7 +43,7 @@ func explainPod(d pod.Dossier, printed output, now time.Time) why.Report {
 	if !c.Ending && len(c.Held.Sandboxes) > 0 && !c.hasSandbox() {
 		c.work("", plan.StopSandbox)
 		teardown = teardown[1:]
-		c.link("old sandbox", "", &why.Problem{Summary: "its sandbox has died; its containers must stop before it gets another", Remedy: sandboxRemedy})
+		c.link("old sandbox", "", &diagnosis.Problem{Summary: "its sandbox has died; its containers must stop before it gets another", Remedy: sandboxRemedy})
 	}
 	for container, role := range podspec.Containers(d.Pod) {
 		c.work(container.Name, plan.Pull, plan.Start, plan.Resize)
@@ -62,12 +62,12 @@ func explainPod(d pod.Dossier, printed output, now time.Time) why.Report {
 }
 
 // withNetworkCheck adds the outcome of CNI's CHECK. It comes last, since some plugins find fault with sound networks.
-func withNetworkCheck(report why.Report, failure error) why.Report {
+func withNetworkCheck(report diagnosis.Report, failure error) diagnosis.Report {
 	c := chain{Report: report}
 	if failure == nil {
 		c.link("network check", "", nil)
 	} else {
-		c.link("network check", failure.Error(), &why.Problem{
+		c.link("network check", failure.Error(), &diagnosis.Problem{
 			Summary: "its network is not as the CNI plugins made it", Cause: failure.Error(), Remedy: "delete the pod, so that its replacement gets a new network",
 		})
 	}
@@ -75,9 +75,9 @@ func withNetworkCheck(report why.Report, failure error) why.Report {
 }
 
 // podName falls back on the UID, which is all that is known of a pod that left only files behind.
-func podName(d pod.Dossier) string { return cmp.Or(d.Pod.Name, string(d.Pod.UID)) }
+func podName(d pod.Diagnostics) string { return cmp.Or(d.Pod.Name, string(d.Pod.UID)) }
 
-func podStatus(d pod.Dossier) string {
+func podStatus(d pod.Diagnostics) string {
 	status := d.Pod.Status
 	switch {
 	case d.Unheard != "":
@@ -109,7 +109,7 @@ func (c *podChain) hasSandbox() bool {
 }
 
 func (c *podChain) unheard() {
-	problem := &why.Problem{
+	problem := &diagnosis.Problem{
 		Summary: fmt.Sprintf("Keelson has had no answer from %s since it started, and leaves the pod as it is", c.Unheard),
 		Remedy:  "run `keelson why node`",
 	}
@@ -123,31 +123,31 @@ func (c *podChain) runtime() {
 	r := c.Reading
 	const remedy = "look at the container runtime and its log; all that follows may be out of date"
 	if r.Error != "" {
-		c.add(c.span("runtime", why.Failed, r.Start, r.End, r.Error), &why.Problem{Summary: "the container runtime cannot be read", Cause: r.Error, Remedy: remedy})
+		c.add(c.span("runtime", diagnosis.Failed, r.Start, r.End, r.Error), &diagnosis.Problem{Summary: "the container runtime cannot be read", Cause: r.Error, Remedy: remedy})
 	} else if waited := c.now.Sub(r.Start); !r.Start.IsZero() && r.End.IsZero() && waited > moment {
-		c.add(c.span("runtime", why.Running, r.Start, r.End, ""), &why.Problem{Summary: "the container runtime has not answered for " + why.Span(waited), Remedy: remedy})
+		c.add(c.span("runtime", diagnosis.Running, r.Start, r.End, ""), &diagnosis.Problem{Summary: "the container runtime has not answered for " + diagnosis.Span(waited), Remedy: remedy})
 	}
 }
 
 // admission covers all of the node's verdicts on the pod as a whole.
 func (c *podChain) admission() {
 	status := c.Pod.Status
-	var verdict *why.Problem
+	var verdict *diagnosis.Problem
 	if status.Phase == v1.PodFailed && status.Reason != "" && !c.leaving() {
-		verdict = &why.Problem{Summary: "the node ended it", Cause: status.Message, Remedy: verdictRemedy(status.Reason, status.Message)}
+		verdict = &diagnosis.Problem{Summary: "the node ended it", Cause: status.Message, Remedy: verdictRemedy(status.Reason, status.Message)}
 	}
 	switch {
 	case verdict != nil && len(status.ContainerStatuses) == 0:
 		verdict.Summary = "the node refused it"
-		c.add(why.Step{Name: "admission", State: why.Failed, Note: status.Reason}, verdict)
+		c.add(diagnosis.Step{Name: "admission", State: diagnosis.Failed, Note: status.Reason}, verdict)
 	case verdict != nil:
-		c.add(why.Step{Name: "eviction", State: why.Failed, Note: status.Reason}, verdict)
+		c.add(diagnosis.Step{Name: "eviction", State: diagnosis.Failed, Note: status.Reason}, verdict)
 	case !c.Admitted.IsZero():
-		c.add(c.span("admission", why.Done, c.Seen, c.Admitted, ""), nil)
+		c.add(c.span("admission", diagnosis.Done, c.Seen, c.Admitted, ""), nil)
 	case !c.Ending && !c.leaving() && len(c.Lingering) == 0:
-		c.add(c.span("admission", why.Running, c.Seen, time.Time{}, ""), &why.Problem{Summary: "the node has not admitted it yet", Remedy: "if this lasts, run `keelson why node`"})
+		c.add(c.span("admission", diagnosis.Running, c.Seen, time.Time{}, ""), &diagnosis.Problem{Summary: "the node has not admitted it yet", Remedy: "if this lasts, run `keelson why node`"})
 	case !c.Ending && !c.leaving():
-		c.add(c.span("admission", why.Running, c.Seen, time.Time{}, ""), &why.Problem{
+		c.add(c.span("admission", diagnosis.Running, c.Seen, time.Time{}, ""), &diagnosis.Problem{
 			Summary: "it waits for pods that are stopping to give back their room", Cause: strings.Join(c.Lingering, ", "),
 			Remedy: "ask why those pods take long to stop",
 		})
@@ -159,11 +159,11 @@ func (c *podChain) departure() {
 	switch finalizers := c.Pod.Finalizers; {
 	case !c.Released || c.Gone:
 	case c.Unpublished:
-		c.add(why.Step{Name: "report", State: why.Running}, &why.Problem{
+		c.add(diagnosis.Step{Name: "report", State: diagnosis.Running}, &diagnosis.Problem{
 			Summary: "it has stopped, and the API server has not yet accepted that", Remedy: "run `keelson why node`, and look at the API server",
 		})
 	case len(finalizers) > 0:
-		c.add(why.Step{Name: "finalizers", State: why.Running, Note: strings.Join(finalizers, ", ")}, &why.Problem{
+		c.add(diagnosis.Step{Name: "finalizers", State: diagnosis.Running, Note: strings.Join(finalizers, ", ")}, &diagnosis.Problem{
 			Summary: "it has stopped, and only its finalizers keep it", Cause: strings.Join(finalizers, ", "),
 			Remedy: "look at the controller that owns each finalizer; remove one by hand only if its controller is gone",
 		})
@@ -173,12 +173,12 @@ func (c *podChain) departure() {
 // conditions adds what is wrong with a pod whose containers are all well.
 func (c *podChain) conditions() {
 	if ready := condition(c.Pod.Status, v1.PodReady); ready.Reason == "ReadinessGatesNotReady" {
-		c.add(why.Step{Name: "readiness gates", State: why.Running}, &why.Problem{
+		c.add(diagnosis.Step{Name: "readiness gates", State: diagnosis.Running}, &diagnosis.Problem{
 			Summary: "a readiness gate is closed", Cause: ready.Message, Remedy: "look at the controller that sets that condition",
 		})
 	}
 	if resize := condition(c.Pod.Status, v1.PodResizePending); resize.Reason != "" {
-		c.add(why.Step{Name: "resize", State: why.Running, Note: resize.Reason}, &why.Problem{
+		c.add(diagnosis.Step{Name: "resize", State: diagnosis.Running, Note: resize.Reason}, &diagnosis.Problem{
 			Summary: "the node has not granted its new size", Cause: resize.Message, Remedy: "ask for less, or free room on the node",
 		})
 	}
@@ -186,6 +186,6 @@ func (c *podChain) conditions() {
 	if c.Problem == nil && c.Status != "Ready" && c.Status != string(v1.PodSucceeded) {
 		status := c.Pod.Status
 		cause := cmp.Or(status.Message, condition(status, v1.PodReady).Message)
-		c.link("status", cause, &why.Problem{Summary: "no step has failed or is under way", Cause: cause, Remedy: "ask again; if this lasts, read the pod's events"})
+		c.link("status", cause, &diagnosis.Problem{Summary: "no step has failed or is under way", Cause: cause, Remedy: "ask again; if this lasts, read the pod's events"})
 	}
 }

@@ -5,13 +5,13 @@ import (
 	"slices"
 	"strings"
 
-	"keelson/why"
+	"keelson/internal/diagnosis"
 )
 
 // shortestSecret keeps values such as "1" or "true" from blanking out whole reports.
 const shortestSecret = 6
 
-func hidden(report why.Report, secrets [][]byte) why.Report {
+func hidden(report diagnosis.Report, secrets [][]byte) diagnosis.Report {
 	identity := report
 	report.Edit(hider(secrets))
 	report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status

@@ -12,10 +12,10 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"keelson/internal/diagnosis"
 	"keelson/internal/podspec"
 	"keelson/internal/writes"
-	"keelson/network/service"
-	"keelson/why"
+	"keelson/network/proxy/service"
 )
 
 // serviceFacts are all the links of one Service's chain, as this node sees them.
@@ -41,11 +41,11 @@ type serviceChain struct {
 	serviceFacts
 }
 
-func explainService(f serviceFacts) why.Report {
-	c := &serviceChain{chain{Report: why.Report{Kind: "Service", Namespace: f.namespace, Name: f.name, Status: "Serving"}}, f}
+func explainService(f serviceFacts) diagnosis.Report {
+	c := &serviceChain{chain{Report: diagnosis.Report{Kind: "Service", Namespace: f.namespace, Name: f.name, Status: "Serving"}}, f}
 	c.endpoints()
 	if err := errors.Join(f.Problems...); err != nil {
-		c.link("addresses", "", &why.Problem{Summary: "part of it cannot be served", Cause: err.Error(), Remedy: "correct the Service"})
+		c.link("addresses", "", &diagnosis.Problem{Summary: "part of it cannot be served", Cause: err.Error(), Remedy: "correct the Service"})
 	}
 	for _, frontend := range f.Frontends {
 		if frontend.Kind != service.HealthCheck {
@@ -88,22 +88,22 @@ func (c *serviceChain) endpoints() {
 		}
 	}
 
-	var unselected, unserved *why.Problem
+	var unselected, unserved *diagnosis.Problem
 	switch {
 	case len(c.Endpoints) == 0 && c.Selector == "":
-		unserved = &why.Problem{Summary: "it has no selector, and no EndpointSlice gives it an endpoint", Remedy: "add a selector, or an EndpointSlice labelled kubernetes.io/service-name=" + c.name}
+		unserved = &diagnosis.Problem{Summary: "it has no selector, and no EndpointSlice gives it an endpoint", Remedy: "add a selector, or an EndpointSlice labelled kubernetes.io/service-name=" + c.name}
 	case len(c.Endpoints) == 0 && len(matched) == 0:
-		unselected = &why.Problem{
+		unselected = &diagnosis.Problem{
 			Summary: fmt.Sprintf("its selector %s matches no pod on this node, and it has no endpoint elsewhere", c.Selector),
 			Cause:   some(near), Remedy: "compare the selector with `kubectl get pods --show-labels`",
 		}
 	case len(c.Endpoints) == 0:
-		unserved = &why.Problem{
+		unserved = &diagnosis.Problem{
 			Summary: "its pods are in no EndpointSlice", Cause: "the selector matches " + some(matched),
 			Remedy: "ask why those pods have no address; if they have one, check that they have the named targetPort and that kube-controller-manager runs",
 		}
 	case ready == 0:
-		unserved = &why.Problem{Summary: "no endpoint is ready", Cause: "not ready: " + some(unready), Remedy: "ask why those pods are not ready"}
+		unserved = &diagnosis.Problem{Summary: "no endpoint is ready", Cause: "not ready: " + some(unready), Remedy: "ask why those pods are not ready"}
 	}
 	if c.Selector != "" {
 		c.link("selector", fmt.Sprintf("%s matches %d on this node", c.Selector, len(matched)), unselected)
@@ -141,20 +141,20 @@ func some(items []string) string {
 }
 
 func (c *serviceChain) frontend(f service.Frontend) {
-	var problem *why.Problem
+	var problem *diagnosis.Problem
 	policy := "external"
 	if f.Kind == service.ClusterIP {
 		policy = "internal"
 	}
 	switch {
 	case f.Drop:
-		problem = &why.Problem{
+		problem = &diagnosis.Problem{
 			Summary: fmt.Sprintf("its %sTrafficPolicy is Local, and this node has no ready endpoint", policy),
 			Cause:   fmt.Sprintf("traffic to %s is dropped here, as the policy asks", f.Address),
 			Remedy:  "run one of its pods on this node, send the traffic to a node that has one, or set the policy to Cluster",
 		}
 	case f.Rejects():
-		problem = &why.Problem{Summary: "no endpoint offers the port of " + f.Service, Remedy: "give the pods a container port of the name that targetPort has"}
+		problem = &diagnosis.Problem{Summary: "no endpoint offers the port of " + f.Service, Remedy: "give the pods a container port of the name that targetPort has"}
 	}
 	c.link(fmt.Sprint(f.Kind, " ", f.Address), "to "+list(backendsOf(f)), problem)
 }
@@ -195,11 +195,11 @@ func (f serviceFacts) differences() (found []string) {
 }
 
 func (c *serviceChain) rules() {
-	var problem *why.Problem
+	var problem *diagnosis.Problem
 	if c.unreadable != nil {
-		problem = &why.Problem{Summary: "the kernel's rules cannot be read", Cause: c.unreadable.Error()}
+		problem = &diagnosis.Problem{Summary: "the kernel's rules cannot be read", Cause: c.unreadable.Error()}
 	} else if found := c.differences(); len(found) > 0 {
-		problem = &why.Problem{
+		problem = &diagnosis.Problem{
 			Summary: "the kernel's rules differ from what they should be", Cause: some(found),
 			Remedy: "look in Keelson's log for a rule that was refused, and for another program that edits the firewall; a restart of Keelson writes them all",
 		}

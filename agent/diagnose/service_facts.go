@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"keelson/agent/pod"
+	"keelson/internal/diagnosis"
 	"keelson/internal/netns"
 	"keelson/internal/writes"
-	"keelson/network/service"
-	"keelson/why"
+	"keelson/network/proxy/service"
 )
 
 const (
@@ -44,18 +44,18 @@ type PodNetwork struct {
 
 var errNoProxy = errors.New("this node's Services are left to another program: Keelson runs without --proxy-config or --proxy-mode")
 
-func (s Sources) services(r *http.Request) (reports []why.Report, _ error) {
+func (s Sources) services(r *http.Request) (reports []diagnosis.Report, _ error) {
 	if s.Proxy == nil {
 		return nil, errNoProxy
 	}
 	names, err := s.Proxy.ServiceNames(r.PathValue("namespace"))
 	for _, name := range names {
-		reports = append(reports, why.Report{Kind: "Service", Namespace: r.PathValue("namespace"), Name: name})
+		reports = append(reports, diagnosis.Report{Kind: "Service", Namespace: r.PathValue("namespace"), Name: name})
 	}
 	return reports, err
 }
 
-func (s Sources) service(r *http.Request) ([]why.Report, error) {
+func (s Sources) service(r *http.Request) ([]diagnosis.Report, error) {
 	if s.Proxy == nil {
 		return nil, errNoProxy
 	}
@@ -77,7 +77,7 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 			break
 		}
 	}
-	for _, d := range s.Dossiers() {
+	for _, d := range s.Diagnostics() {
 		if d.Pod.Namespace == f.namespace && !d.Gone {
 			f.pods = append(f.pods, d.Pod)
 		}
@@ -88,7 +88,7 @@ func (s Sources) service(r *http.Request) ([]why.Report, error) {
 	})
 	f.client = s.tryFromPod(r.Context(), f)
 	f.drops = s.forwardingDrops(r.Context(), f)
-	return []why.Report{explainService(f)}, nil
+	return []diagnosis.Report{explainService(f)}, nil
 }
 
 // forwardingDrops reads the node's firewall for each family in which no pod got through.
@@ -109,7 +109,7 @@ func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []s
 
 // tryFromPod connects from the network of one of this node's pods. It runs nothing in the pod.
 func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
-	candidates := clientsFor(s.Dossiers(), f.Picture, f.namespace)
+	candidates := clientsFor(s.Diagnostics(), f.Picture, f.namespace)
 	asking, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	var none client
@@ -141,13 +141,13 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 }
 
 // clientsFor returns the pods that can stand for a Service's clients, the best first.
-func clientsFor(all []pod.Dossier, picture service.Picture, namespace string) []pod.Dossier {
-	all = slices.DeleteFunc(slices.Clone(all), func(d pod.Dossier) bool {
+func clientsFor(all []pod.Diagnostics, picture service.Picture, namespace string) []pod.Diagnostics {
+	all = slices.DeleteFunc(slices.Clone(all), func(d pod.Diagnostics) bool {
 		// A pod of another runtime class, such as gVisor, may have a network stack of its own.
 		return d.Ending || d.Gone || d.Pod.Spec.HostNetwork || d.Pod.Spec.RuntimeClassName != nil ||
 			len(d.Held.Sandboxes) == 0 || !d.Held.Sandboxes[0].Ready || len(d.Pod.Status.PodIPs) == 0
 	})
-	rank := func(d pod.Dossier) (rank int) {
+	rank := func(d pod.Diagnostics) (rank int) {
 		own := ipsOf(d)
 		if slices.ContainsFunc(picture.Endpoints, func(e service.Endpoint) bool { return slices.Contains(own, e.IP) }) {
 			rank++
@@ -159,14 +159,14 @@ func clientsFor(all []pod.Dossier, picture service.Picture, namespace string) []
 		return rank
 	}
 	// A second container may be a mesh's, which takes every connection itself.
-	containers := func(d pod.Dossier) int { return len(d.Pod.Spec.Containers) + len(d.Pod.Spec.InitContainers) }
-	slices.SortFunc(all, func(a, b pod.Dossier) int {
+	containers := func(d pod.Diagnostics) int { return len(d.Pod.Spec.Containers) + len(d.Pod.Spec.InitContainers) }
+	slices.SortFunc(all, func(a, b pod.Diagnostics) int {
 		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(containers(a), containers(b)), cmp.Compare(a.Pod.Name, b.Pod.Name))
 	})
 	return all
 }
 
-func ipsOf(d pod.Dossier) (ips []netip.Addr) {
+func ipsOf(d pod.Diagnostics) (ips []netip.Addr) {
 	for _, text := range d.Pod.Status.PodIPs {
 		if ip, err := netip.ParseAddr(text.IP); err == nil {
 			ips = append(ips, ip)

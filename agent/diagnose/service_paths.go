@@ -9,8 +9,8 @@ import (
 	"strings"
 	"syscall"
 
-	"keelson/network/service"
-	"keelson/why"
+	"keelson/internal/diagnosis"
+	"keelson/network/proxy/service"
 )
 
 // mostKnocks and mostPorts bound the backends of each port, and the ports, that are tried.
@@ -96,11 +96,11 @@ func (c *serviceChain) listeners() {
 			silent = append(silent, fmt.Sprintf("%s does not answer on port %d", c.nameOf(backend.Addr()), backend.Port()))
 		}
 	}
-	var problem *why.Problem
+	var problem *diagnosis.Problem
 	if len(refused) > 0 {
-		problem = &why.Problem{Summary: "nothing listens on its target port", Cause: some(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
+		problem = &diagnosis.Problem{Summary: "nothing listens on its target port", Cause: some(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
 	} else if len(silent) > 0 {
-		problem = &why.Problem{Summary: "an endpoint cannot be reached from this node", Cause: some(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
+		problem = &diagnosis.Problem{Summary: "an endpoint cannot be reached from this node", Cause: some(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
 	}
 	if tried > 0 {
 		c.link("target port", fmt.Sprintf("%d of %d tried take a TCP connection", tried-len(refused)-len(silent), tried), problem)
@@ -131,7 +131,7 @@ func (c *serviceChain) paths() {
 	knocks := maps.Clone(c.knocks)
 	maps.DeleteFunc(knocks, func(address netip.AddrPort, _ error) bool { return !c.isClusterIP(address) })
 	if failed := c.failures(knocks); len(failed) > 0 {
-		c.link("from the node", some(failed), &why.Problem{
+		c.link("from the node", some(failed), &diagnosis.Problem{
 			Summary: "its cluster IP does not answer this node", Cause: some(failed),
 			Remedy: "check that the node has a route that covers the cluster IP, and look at its firewall",
 		})
@@ -140,7 +140,7 @@ func (c *serviceChain) paths() {
 	}
 
 	if failed := c.failures(c.client.knocks); len(failed) > 0 {
-		problem := &why.Problem{
+		problem := &diagnosis.Problem{
 			Summary: "a pod on this node cannot reach it", Cause: fmt.Sprintf("from %s, %s", c.client.name, some(failed)),
 			Remedy: "look for a NetworkPolicy that applies to that pod or to the Service's, and at the pod network",
 		}

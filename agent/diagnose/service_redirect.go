@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keelson/internal/netns"
-	"keelson/network/nftables/nfnl"
+	"keelson/internal/nfnl"
 )
 
 // mayRedirect reports whether a network namespace has nat rules of its own for what it sends. Those of

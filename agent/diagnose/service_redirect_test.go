@@ -16,7 +16,7 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri"
 	"keelson/internal/netns"
-	"keelson/network/service"
+	"keelson/network/proxy/service"
 )
 
 // newNamespace returns the path of a network namespace without links, in which a script has run.
@@ -56,15 +56,15 @@ func TestAPodThatRedirectsItsConnectionsIsNoClient(t *testing.T) {
 				"lost":         "0 tried, no pod was found to try it from: the network of pod /lost cannot be examined",
 				"":             "0 tried, this node has no running pod",
 			} {
-				var pods []pod.Dossier
+				var pods []pod.Diagnostics
 				for name := range strings.FieldsSeq(names) {
-					d := pod.Dossier{Pod: &v1.Pod{Status: v1.PodStatus{PodIPs: []v1.PodIP{{IP: "10.244.1.9"}}}}}
+					d := pod.Diagnostics{Pod: &v1.Pod{Status: v1.PodStatus{PodIPs: []v1.PodIP{{IP: "10.244.1.9"}}}}}
 					d.Pod.Name, d.Held.Sandboxes = name, []*cri.Sandbox{{ID: name, Ready: true}}
 					pods = append(pods, d)
 				}
 				c := Sources{
-					Dossiers:   func() []pod.Dossier { return pods },
-					PodNetwork: PodNetwork{Namespace: func(_ context.Context, id string) (string, error) { return paths[id], nil }},
+					Diagnostics: func() []pod.Diagnostics { return pods },
+					PodNetwork:  PodNetwork{Namespace: func(_ context.Context, id string) (string, error) { return paths[id], nil }},
 				}.tryFromPod(t.Context(), f)
 				if got := fmt.Sprintf("%s, %d tried, %s", c.name, len(c.knocks), c.whyUntried()); !strings.Contains(got, want) {
 					t.Errorf("with pods %q: got %q, want %q", names, got, want)

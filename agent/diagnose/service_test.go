@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"keelson/internal/writes"
-	"keelson/network/service"
+	"keelson/network/proxy/service"
 )
 
 func TestAServiceGetsAnAllClearOnlyForWhatWasTried(t *testing.T) {

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"time"
 
-	"keelson/agent/plan"
 	"keelson/agent/pod"
+	"keelson/agent/pod/plan"
+	"keelson/internal/diagnosis"
 	"keelson/internal/steps"
-	"keelson/why"
 )
 
 // moment is how long routine work may take before it counts as being in the way.
@@ -31,7 +31,7 @@ func (c *podChain) work(container string, kinds ...plan.Kind) {
 }
 
 // obstacle returns nil unless an action is in the pod's way.
-func (c *podChain) obstacle(w pod.Work) *why.Problem {
+func (c *podChain) obstacle(w pod.Work) *diagnosis.Problem {
 	waited, running := c.now.Sub(w.Start), w.End.IsZero()
 	switch {
 	case c.Ending && w.Action.Kind < plan.PreStop && !running:
@@ -39,7 +39,7 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 	case !running && w.Failure != nil && c.overtaken(w):
 		return nil
 	case w.Failure != nil && (!running || waited < moment):
-		problem := &why.Problem{Summary: "it cannot " + w.Action.String(), Cause: unwrapped(w.Failure.Message), RetryAt: w.Failure.RetryAt}
+		problem := &diagnosis.Problem{Summary: "it cannot " + w.Action.String(), Cause: unwrapped(w.Failure.Message), RetryAt: w.Failure.RetryAt}
 		problem.Remedy, problem.Step = failureRemedy(w.Action.Kind, problem.Cause), failedPart(w.Step)
 		if restart := c.Containers[w.Action.Container].RestartAt; w.Action.Kind == plan.Start && restart.After(problem.RetryAt) {
 			problem.RetryAt = restart
@@ -48,8 +48,8 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 	case !running || waited < moment && c.routine(w.Action.Kind):
 		return nil
 	}
-	problem := &why.Problem{
-		Summary: fmt.Sprintf("it has waited %s to %s", why.Span(waited), w.Action), Cause: w.Doing(), Step: failedPart(w.Step),
+	problem := &diagnosis.Problem{
+		Summary: fmt.Sprintf("it has waited %s to %s", diagnosis.Span(waited), w.Action), Cause: w.Doing(), Step: failedPart(w.Step),
 	}
 	if w.Failure != nil {
 		problem.Cause = strings.TrimPrefix(problem.Cause+"; the last try: "+unwrapped(w.Failure.Message), "; ")
@@ -58,7 +58,7 @@ func (c *podChain) obstacle(w pod.Work) *why.Problem {
 		problem.Remedy = cmp.Or(failureRemedy(w.Action.Kind, problem.Cause), slownessRemedy(w.Action.Kind))
 	}
 	if left := w.Action.By.Sub(c.now); left > 0 {
-		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", why.Span(left))
+		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", diagnosis.Span(left))
 	}
 	if news := c.Containers[w.Action.Container]; !c.Ending && news.Stopped != "" && (w.Action.Kind == plan.PreStop || w.Action.Kind == plan.Stop) {
 		problem.Cause = strings.TrimSuffix(news.Stopped+"; "+problem.Cause, "; ")

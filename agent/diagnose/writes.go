@@ -7,8 +7,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/internal/diagnosis"
 	"keelson/internal/writes"
-	"keelson/why"
 )
 
 // writesOf picks a pod's failures. The API knows a static pod by its name, under another UID.
@@ -19,7 +19,7 @@ func writesOf(pod *v1.Pod, all []writes.Failure) []writes.Failure {
 }
 
 // withFailingWrites adds a step for the oldest failure of each kind.
-func withFailingWrites(report why.Report, failures []writes.Failure, now time.Time) why.Report {
+func withFailingWrites(report diagnosis.Report, failures []writes.Failure, now time.Time) diagnosis.Report {
 	c, count := chain{report, now}, map[string]int{}
 	for _, f := range failures {
 		count[f.Kind]++
@@ -33,14 +33,14 @@ func withFailingWrites(report why.Report, failures []writes.Failure, now time.Ti
 			subject += fmt.Sprintf(" and %d more", others)
 		}
 		delete(count, f.Kind)
-		problem := &why.Problem{
-			Summary: fmt.Sprintf("a write to %s has failed %d times in %s: %s", f.Target, f.Tries, why.Span(now.Sub(f.Since)), subject),
+		problem := &diagnosis.Problem{
+			Summary: fmt.Sprintf("a write to %s has failed %d times in %s: %s", f.Target, f.Tries, diagnosis.Span(now.Sub(f.Since)), subject),
 			Cause:   f.Err.Error(), Remedy: "Keelson keeps trying; remove the cause on the node",
 		}
 		if f.Target == writes.API {
 			problem.Remedy = "Keelson keeps trying; look at the API server, its admission policies and webhooks, and this node's rights"
 		}
-		c.add(c.span("write "+f.Kind, why.Failed, f.Since, time.Time{}, f.Err.Error()), problem)
+		c.add(c.span("write "+f.Kind, diagnosis.Failed, f.Since, time.Time{}, f.Err.Error()), problem)
 	}
 	return c.Report
 }

@@ -43,7 +43,7 @@ type api struct {
 	// that no burst of pods can make the node look dead.
 	reader, nodes nodeClient
 	leases        leaseClient
-	shelf         kube.Shelf
+	shelf         kube.OfflineStore
 
 	away atomic.Bool
 }
@@ -57,7 +57,7 @@ func newAPI(client *kube.Client) (*api, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &api{host: client.Host(), reader: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), shelf: client.Shelf("node")}, nil
+	return &api{host: client.Host(), reader: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), shelf: client.OfflineStore("node")}, nil
 }
 
 // reached logs one line when the server goes away and one when it is back. It reports whether err is a refusal.

@@ -59,10 +59,10 @@ func (n *Node) createIfAbsent(ctx context.Context) error {
 // watch follows the Node, which is all of that kind that a node may read.
 func (n *Node) watch(ctx context.Context) {
 	var lastRefusal string
-	mirror := kube.NewMirror(n.api.nodes, kube.MirrorOptions[*v1.Node]{
+	mirror := kube.NewCache(n.api.nodes, kube.CacheOptions[*v1.Node]{
 		FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, n.cfg.NodeName).String(),
 		OnChange:      n.observe,
-		Shelf:         n.api.shelf,
+		OfflineStore:  n.api.shelf,
 		OnError: func(err error) {
 			if n.api.reached(err) && err.Error() != lastRefusal {
 				lastRefusal = err.Error()

@@ -19,8 +19,8 @@ func (s *Store) RuntimeClass(ctx context.Context, name string) (*nodev1.RuntimeC
 }
 
 // openShelf returns the shelf of a pod's tokens and of the objects that are read for it, or nil.
-func (s *Store) openShelf(uid types.UID) kube.Shelf {
-	shelf := s.client.Shelf("pod/" + string(uid))
+func (s *Store) openShelf(uid types.UID) kube.OfflineStore {
+	shelf := s.client.OfflineStore("pod/" + string(uid))
 	if shelf != nil {
 		// Each item stands for itself, so there is no list to wait for.
 		if _, complete := shelf.Items(); !complete {
@@ -30,19 +30,19 @@ func (s *Store) openShelf(uid types.UID) kube.Shelf {
 	return shelf
 }
 
-func drop(shelf kube.Shelf) {
+func drop(shelf kube.OfflineStore) {
 	if shelf != nil {
 		shelf.Drop()
 	}
 }
 
 // recall returns an object from a shelf, which may be nil, if the node is offline.
-func recall[T kube.Object](shelf kube.Shelf, name string) (object T, found bool) {
+func recall[T kube.Object](shelf kube.OfflineStore, name string) (object T, found bool) {
 	if shelf == nil || !shelf.Offline() {
 		return object, false
 	}
 	items, _ := shelf.Items()
-	object, err := kube.Unshelve[T](items[name])
+	object, err := kube.DecodeOffline[T](items[name])
 	return object, err == nil && items[name] != nil
 }
 
@@ -57,22 +57,22 @@ func getKept[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, n
 	defer limit.take(ctx)()
 	object, err := get[T](ctx, s.client, name, resource)
 	if err == nil {
-		kube.Shelve(shelf, scope+"/"+name, object)
+		kube.SaveOffline(shelf, scope+"/"+name, object)
 	}
 	return object, err
 }
 
 func (k tokenKey) String() string { return fmt.Sprintf("token/%s/%d", k.audiences, k.seconds) }
 
-func (t *token) shelve(shelf kube.Shelf, key tokenKey) {
-	kube.Shelve(shelf, key.String(), &authenticationv1.TokenRequest{
+func (t *token) shelve(shelf kube.OfflineStore, key tokenKey) {
+	kube.SaveOffline(shelf, key.String(), &authenticationv1.TokenRequest{
 		Status: authenticationv1.TokenRequestStatus{Token: t.value, ExpirationTimestamp: metav1.NewTime(t.expiresAt)},
 	})
 }
 
 // recall takes the kept token, even one that has expired: most pods mount a token that
 // they never use, and none could use it on an API server that is away.
-func (t *token) recall(shelf kube.Shelf, key tokenKey) {
+func (t *token) recall(shelf kube.OfflineStore, key tokenKey) {
 	if kept, found := recall[*authenticationv1.TokenRequest](shelf, key.String()); found {
 		t.value, t.expiresAt, t.recalled = kept.Status.Token, kept.Status.ExpirationTimestamp.Time, true
 	}

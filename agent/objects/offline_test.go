@@ -12,7 +12,7 @@ import (
 )
 
 type fakeShelf struct {
-	kube.Shelf
+	kube.OfflineStore
 	items   map[string][]byte
 	offline bool
 }
@@ -40,7 +40,7 @@ func TestAnExpiredTokenServesOnlyOfflineAndForItsOwnAudience(t *testing.T) {
 
 func TestAKeptClaimServesOnlyItsPodAndOnlyOffline(t *testing.T) {
 	shelf := &fakeShelf{items: map[string][]byte{}, offline: true}
-	kube.Shelve(shelf, "persistentvolumeclaim/shop/data", &v1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: "data"}})
+	kube.SaveOffline(shelf, "persistentvolumeclaim/shop/data", &v1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: "data"}})
 	store := New(nil) // so that any read which is not served from the shelf fails
 	store.pods["owner"] = trackedPod{shelf: shelf}
 	served := func(ctx context.Context) bool {

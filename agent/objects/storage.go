@@ -19,9 +19,9 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 	s.mu.Lock()
 	drivers := s.drivers
 	if drivers == nil {
-		drivers = kube.NewMirror(s.client.CSIDrivers(), kube.MirrorOptions[*storagev1.CSIDriver]{
-			Trim:  func(driver *storagev1.CSIDriver) { driver.Annotations = nil },
-			Shelf: s.driverShelf,
+		drivers = kube.NewCache(s.client.CSIDrivers(), kube.CacheOptions[*storagev1.CSIDriver]{
+			Trim:         func(driver *storagev1.CSIDriver) { driver.Annotations = nil },
+			OfflineStore: s.driverShelf,
 		})
 		s.drivers = drivers
 		s.spawn(func() { _ = drivers.Run(s.life) }) // it retries until the store stops

@@ -33,14 +33,14 @@ type Store struct {
 	watches map[reference]*watch
 	tokens  map[types.UID]map[tokenKey]*token
 	// drivers is nil until a CSIDriver is first asked for.
-	drivers     *kube.Mirror[*storagev1.CSIDriver]
-	driverShelf kube.Shelf
+	drivers     *kube.Cache[*storagev1.CSIDriver]
+	driverShelf kube.OfflineStore
 }
 
 type trackedPod struct {
 	references sets.Set[reference]
 	wake       func()
-	shelf      kube.Shelf
+	shelf      kube.OfflineStore
 	requests   requestLimit
 	// failing has, for each of the pod's writes that failed at the last try, the function that withdraws it.
 	failing map[writes.Write]func()
@@ -54,7 +54,7 @@ type trackedPod struct {
 func New(client *kube.Client) *Store {
 	life, end := context.WithCancel(context.Background())
 	return &Store{
-		client: client, life: life, end: end, driverShelf: client.Shelf("csidrivers"),
+		client: client, life: life, end: end, driverShelf: client.OfflineStore("csidrivers"),
 		renewals: make(chan struct{}, renewalsAtOnce),
 		pods:     map[types.UID]trackedPod{},
 		watches:  map[reference]*watch{},

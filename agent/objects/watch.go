@@ -26,7 +26,7 @@ type watch struct {
 	stop   context.CancelFunc
 	get    func() (kube.Object, bool)
 	synced <-chan struct{}
-	shelf  kube.Shelf
+	shelf  kube.OfflineStore
 	// overdue is closed when readers should no longer wait for the first list.
 	overdue   chan struct{}
 	lastError atomic.Pointer[error]
@@ -95,12 +95,12 @@ func (s *Store) leave(ref reference, uid types.UID) {
 func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit requestLimit, source kube.Source[L], immutable func(T) *bool) *watch {
 	ctx, stop := context.WithCancel(s.life)
 	w := &watch{ref: ref, stop: stop, overdue: make(chan struct{}), began: time.Now(), pods: map[types.UID]time.Time{}}
-	w.shelf = s.client.Shelf(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
+	w.shelf = s.client.OfflineStore(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
 	giveUp := sync.OnceFunc(func() { close(w.overdue) })
 	var asked time.Time
-	mirror := kube.NewMirror(source, kube.MirrorOptions[T]{
+	mirror := kube.NewCache(source, kube.CacheOptions[T]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", ref.name).String(),
-		Shelf:         w.shelf,
+		OfflineStore:  w.shelf,
 		// kubectl apply keeps a second copy of the data in an annotation.
 		Trim: func(object T) { object.SetAnnotations(nil) },
 		OnChange: func(_, after T) {

@@ -5,7 +5,7 @@ import (
 	"maps"
 )
 
-// A shelf implements kube.Shelf. The store's lock guards it.
+// A shelf implements kube.OfflineStore. The store's lock guards it.
 type shelf struct {
 	*Store
 	file  string

@@ -52,7 +52,7 @@ func New(dir, marker string) (*Store, error) {
 }
 
 // Open returns the shelf of a name such as "pods" or "secret/shop/db".
-func (s *Store) Open(name string) kube.Shelf {
+func (s *Store) Open(name string) kube.OfflineStore {
 	file := fileOf(name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -102,7 +102,7 @@ func (s *Store) giveUpWaiting() {
 	close(s.waited)
 }
 
-// Heard implements kube.Shelf.
+// Heard implements kube.OfflineStore.
 func (s *Store) Heard() {
 	if s.heard.Swap(true) {
 		return
@@ -112,7 +112,7 @@ func (s *Store) Heard() {
 	}
 }
 
-// Offline implements kube.Shelf.
+// Offline implements kube.OfflineStore.
 func (s *Store) Offline() bool {
 	select {
 	case <-s.waited:
@@ -122,7 +122,7 @@ func (s *Store) Offline() bool {
 	}
 }
 
-// AwaitOffline implements kube.Shelf.
+// AwaitOffline implements kube.OfflineStore.
 func (s *Store) AwaitOffline(ctx context.Context) bool {
 	select {
 	case <-s.waited:

@@ -59,10 +59,10 @@ func (m *machine) must(err error) {
 }
 
 // run is one life of the agent. It calls during once the grace has passed.
-func (m *machine) run(settled chan struct{}, during func(*Store, *kube.Mirror[*v1.Pod])) {
+func (m *machine) run(settled chan struct{}, during func(*Store, *kube.Cache[*v1.Pod])) {
 	store, err := New(m.dir, m.marker)
 	m.must(err)
-	mirror := kube.NewMirror(m, kube.MirrorOptions[*v1.Pod]{Shelf: store.Open("pods")})
+	mirror := kube.NewCache(m, kube.CacheOptions[*v1.Pod]{OfflineStore: store.Open("pods")})
 	ctx, stop := context.WithCancel(m.Context())
 	var parts sync.WaitGroup
 	defer parts.Wait()
@@ -73,7 +73,7 @@ func (m *machine) run(settled chan struct{}, during func(*Store, *kube.Mirror[*v
 	during(store, mirror)
 }
 
-func (m *machine) wantPods(mirror *kube.Mirror[*v1.Pod], want string) {
+func (m *machine) wantPods(mirror *kube.Cache[*v1.Pod], want string) {
 	m.Helper()
 	var names []string
 	for _, pod := range mirror.List() {
@@ -109,7 +109,7 @@ func afterFirstLife(t *testing.T, test func(*machine)) {
 	synctest.Test(t, func(t *testing.T) {
 		m := &machine{T: t, dir: filepath.Join(t.TempDir(), "kept"), marker: filepath.Join(t.TempDir(), "heard")}
 		m.serve("a", "b")
-		m.run(nil, func(store *Store, _ *kube.Mirror[*v1.Pod]) { store.Open("secret/shop/db").Retain(nil) })
+		m.run(nil, func(store *Store, _ *kube.Cache[*v1.Pod]) { store.Open("secret/shop/db").Retain(nil) })
 		m.serve()
 		test(m)
 	})
@@ -118,7 +118,7 @@ func afterFirstLife(t *testing.T, test func(*machine)) {
 func TestARebootGoesByTheCopyUntilTheServerAnswers(t *testing.T) {
 	afterFirstLife(t, func(m *machine) {
 		m.must(os.Remove(m.marker))
-		m.run(nil, func(store *Store, mirror *kube.Mirror[*v1.Pod]) {
+		m.run(nil, func(store *Store, mirror *kube.Cache[*v1.Pod]) {
 			m.wantPods(mirror, "a b")
 			m.serve("b", "c")
 			<-mirror.Listed()
@@ -129,20 +129,20 @@ func TestARebootGoesByTheCopyUntilTheServerAnswers(t *testing.T) {
 		})
 		m.serve()
 		m.must(os.Remove(m.marker))
-		m.run(nil, func(_ *Store, mirror *kube.Mirror[*v1.Pod]) { m.wantPods(mirror, "b c") })
+		m.run(nil, func(_ *Store, mirror *kube.Cache[*v1.Pod]) { m.wantPods(mirror, "b c") })
 	})
 }
 
 func TestARestartInTheSameBootDoesNotGoByTheCopy(t *testing.T) {
 	afterFirstLife(t, func(m *machine) {
-		m.run(nil, func(_ *Store, mirror *kube.Mirror[*v1.Pod]) { m.wantPods(mirror, "unknown") })
+		m.run(nil, func(_ *Store, mirror *kube.Cache[*v1.Pod]) { m.wantPods(mirror, "unknown") })
 	})
 }
 
 func TestADamagedFileIsSetAsideAndIsNotAnEmptyList(t *testing.T) {
 	afterFirstLife(t, func(m *machine) {
 		m.must(errors.Join(os.Remove(m.marker), os.Truncate(filepath.Join(m.dir, "pods"), 100)))
-		m.run(nil, func(_ *Store, mirror *kube.Mirror[*v1.Pod]) { m.wantPods(mirror, "unknown") })
+		m.run(nil, func(_ *Store, mirror *kube.Cache[*v1.Pod]) { m.wantPods(mirror, "unknown") })
 		m.wantFiles("pods.corrupt", fileOf("secret/shop/db"))
 	})
 }
@@ -153,7 +153,7 @@ func TestWhatNoPodClaimsIsRemovedAndTheRestIsNotRewritten(t *testing.T) {
 		m.must(err)
 		m.serve("a", "b")
 		settled := make(chan struct{})
-		m.run(settled, func(*Store, *kube.Mirror[*v1.Pod]) {
+		m.run(settled, func(*Store, *kube.Cache[*v1.Pod]) {
 			time.Sleep(2 * claimTime)
 			m.wantFiles("pods", fileOf("secret/shop/db"))
 			close(settled)

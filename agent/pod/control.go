@@ -9,7 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 )
 

@@ -8,7 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 )
 
 func TestAnEvictedPodFailsAndLeavesNothingOnDisk(t *testing.T) {

@@ -8,14 +8,14 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/internal/podspec"
 	"keelson/internal/steps"
 )
 
-// A Dossier is all that a worker can tell of its pod.
-type Dossier struct {
+// A Diagnostics is all that a worker can tell of its pod.
+type Diagnostics struct {
 	// Pod has its current status.
 	Pod *v1.Pod
 	// Unheard names what must answer before the pod gets a worker. If it is set, only Pod is.
@@ -114,8 +114,8 @@ func (w *worker) trail() trail {
 		if until, waiting := s.BackingOff(c, run); waiting {
 			news.RestartAt = until
 		}
-		if note := s.Notes[run.ID]; note.Sentence != nil {
-			news.Stopped, news.Probe = note.Sentence.Cause, note.Finding
+		if note := s.Notes[run.ID]; note.KillOrder != nil {
+			news.Stopped, news.Probe = note.KillOrder.Cause, note.Finding
 		}
 		if news != (ContainerNews{}) {
 			if t.containers == nil {
@@ -127,29 +127,29 @@ func (w *worker) trail() trail {
 	return t
 }
 
-// Dossiers returns one for each pod, those that are only being removed included.
+// Diagnostics returns one for each pod, those that are only being removed included.
 // It waits for no worker, so it answers whatever hangs.
-func (p *Pool) Dossiers() []Dossier {
+func (p *Pool) Diagnostics() []Diagnostics {
 	all := p.unattended()
 	for _, w := range p.crew() {
 		all = append(all, w.dossier())
 	}
-	slices.SortFunc(all, func(a, b Dossier) int { return a.Seen.Compare(b.Seen) })
+	slices.SortFunc(all, func(a, b Diagnostics) int { return a.Seen.Compare(b.Seen) })
 	return all
 }
 
 // unattended covers the pods that are known and have no worker, as after a start during an outage.
-func (p *Pool) unattended() (all []Dossier) {
+func (p *Pool) unattended() (all []Diagnostics) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.residents == nil {
 		for _, pod := range slices.AppendSeq(slices.Collect(maps.Values(p.static)), maps.Values(p.api)) {
-			all = append(all, Dossier{Pod: pod, Unheard: TheRuntime})
+			all = append(all, Diagnostics{Pod: pod, Unheard: TheRuntime})
 		}
 	}
 	for uid, resident := range p.residents {
 		if p.workers[uid] == nil {
-			d := Dossier{Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: resident.Namespace, Name: resident.Name, UID: uid}}, Unheard: TheAPI}
+			d := Diagnostics{Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: resident.Namespace, Name: resident.Name, UID: uid}}, Unheard: TheAPI}
 			if resident.Static {
 				d.Unheard = ItsManifest
 			}
@@ -159,9 +159,9 @@ func (p *Pool) unattended() (all []Dossier) {
 	return all
 }
 
-func (w *worker) dossier() Dossier {
+func (w *worker) dossier() Diagnostics {
 	v := w.view.Load()
-	d := Dossier{
+	d := Diagnostics{
 		Pod: v.pod, Seen: w.seen, Admitted: v.admittedAt, Ending: v.ending, Gone: v.gone, Released: v.released,
 		Held: v.held, Containers: map[string]ContainerNews{}, Unpublished: w.publisher.Busy(),
 	}

@@ -7,7 +7,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 )
 
@@ -27,13 +27,13 @@ func (w *worker) warn(pod *v1.Pod, container, reason, format string, args ...any
 }
 
 // pronounce notes new orders to stop.
-func (w *worker) pronounce(sentences map[string]plan.Sentence) {
+func (w *worker) pronounce(sentences map[string]plan.KillOrder) {
 	s := &w.state
 	for id, sentence := range sentences {
-		if s.Notes[id].Sentence == nil {
+		if s.Notes[id].KillOrder == nil {
 			w.tell(s.Pod, findRun(s.Runtime, id).Name, "Killing", "%s", sentence.Cause)
 		}
-		w.note(id, func(n *plan.Note) { n.Sentence = &sentence })
+		w.note(id, func(n *plan.Note) { n.KillOrder = &sentence })
 	}
 }
 

@@ -12,8 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"keelson/agent/plan"
-	"keelson/agent/status"
+	"keelson/agent/pod/plan"
+	"keelson/agent/pod/status"
 	"keelson/internal/kube/kubetest"
 	"keelson/internal/podspec"
 )

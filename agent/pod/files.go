@@ -12,7 +12,7 @@ import (
 
 	"keelson/cri"
 	"keelson/internal/podspec"
-	"keelson/network/dns"
+	"keelson/network/pod/dns"
 )
 
 const hostsFile = "etc-hosts"

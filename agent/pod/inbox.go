@@ -3,7 +3,7 @@ package pod
 import (
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 )
 
 // news is a set of things that have changed. It says where to look, not what is there.

@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/admission"
-	"keelson/agent/plan"
-	"keelson/agent/status"
+	"keelson/agent/pod/plan"
+	"keelson/agent/pod/status"
 	"keelson/internal/podspec"
 )
 

@@ -5,7 +5,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/admission"
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 )
 

@@ -8,7 +8,7 @@ import (
 	resourcehelper "k8s.io/component-helpers/resource"
 
 	"keelson/agent/admission"
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )

@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/admission"
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 )
 
 func TestTheLedgersTotalsFollowItsAccounts(t *testing.T) {

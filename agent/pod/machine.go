@@ -12,9 +12,9 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/admission"
-	"keelson/agent/status"
+	"keelson/agent/pod/status"
 	"keelson/cri/spec"
-	"keelson/network/dns"
+	"keelson/network/pod/dns"
 	"keelson/probes"
 )
 

@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/agent/plan"
-	"keelson/agent/status"
+	"keelson/agent/pod/plan"
+	"keelson/agent/pod/status"
 	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/internal/podspec"

@@ -10,7 +10,7 @@ import (
 	resourcehelper "k8s.io/component-helpers/resource"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/cri/images"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"

@@ -67,7 +67,7 @@ func TestPodsWithoutAWorkerSayWhatIsUnheard(t *testing.T) {
 		TheAPI:      {residents: map[types.UID]cri.Resident{"1": {}}},
 		ItsManifest: {residents: map[types.UID]cri.Resident{"1": {Static: true}}},
 	} {
-		if got := pool.Dossiers(); len(got) != 1 || got[0].Unheard != want {
+		if got := pool.Diagnostics(); len(got) != 1 || got[0].Unheard != want {
 			t.Errorf("got %+v, want one that waits for %s", got, want)
 		}
 	}

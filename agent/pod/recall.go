@@ -6,7 +6,7 @@ import (
 	"os"
 	"time"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 	"keelson/internal/textfile"
 )
@@ -57,7 +57,7 @@ func (w *worker) recallOnce() {
 			continue
 		}
 		w.stops[id] = stop
-		sentence := plan.Sentence{Cause: stop.Cause, Grace: stop.Grace, By: s.Now.Add(stop.Grace), Replace: stop.Replace, Serving: stop.Serving, Kill: stop.Kill}
+		sentence := plan.KillOrder{Cause: stop.Cause, Grace: stop.Grace, By: s.Now.Add(stop.Grace), Replace: stop.Replace, Serving: stop.Serving, Kill: stop.Kill}
 		if stop.Kill {
 			sentence.By = s.Now
 		}
@@ -65,7 +65,7 @@ func (w *worker) recallOnce() {
 		if deadline := time.Unix(0, stop.Deadline); signalled && deadline.Before(sentence.By) {
 			sentence.By = deadline
 		}
-		w.note(id, func(n *plan.Note) { n.Sentence, n.Signalled, n.PreStopDone = &sentence, signalled, signalled })
+		w.note(id, func(n *plan.Note) { n.KillOrder, n.Signalled, n.PreStopDone = &sentence, signalled, signalled })
 	}
 }
 
@@ -74,7 +74,7 @@ func (w *worker) recordStops() (next time.Time) {
 	s := &w.state
 	stops := map[string]stopRecord{}
 	for id, note := range s.Notes {
-		sentence := note.Sentence
+		sentence := note.KillOrder
 		if sentence == nil {
 			continue
 		}

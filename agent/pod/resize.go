@@ -6,7 +6,7 @@ import (
 
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )

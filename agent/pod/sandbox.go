@@ -8,10 +8,10 @@ import (
 
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/plan"
+	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/cri/spec"
-	"keelson/network/dns"
+	"keelson/network/pod/dns"
 )
 
 func (w *worker) runSandbox(j job) effect {

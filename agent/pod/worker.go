@@ -13,8 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/plan"
-	"keelson/agent/status"
+	"keelson/agent/pod/plan"
+	"keelson/agent/pod/status"
 	"keelson/cri/spec"
 	"keelson/internal/kube"
 	"keelson/internal/podspec"

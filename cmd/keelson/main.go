@@ -12,10 +12,10 @@ import (
 	"syscall"
 
 	"keelson/agent/config"
+	"keelson/cmd/keelson/takeover"
+	"keelson/cmd/keelson/why"
 	"keelson/internal/version"
-	"keelson/network"
-	"keelson/takeover"
-	"keelson/why"
+	"keelson/network/proxy"
 )
 
 const usage = `Usage:
@@ -55,7 +55,7 @@ func main() {
 
 func run(ctx context.Context, program string, args []string) error {
 	if program == "kube-proxy" {
-		return network.Main(ctx, args)
+		return proxy.Main(ctx, args)
 	}
 	if program == "kubectl-keelson" {
 		return why.Main(ctx, args, true, os.Stdout)
@@ -69,13 +69,13 @@ func run(ctx context.Context, program string, args []string) error {
 		}
 		switch args[0] {
 		case "proxy":
-			return network.Main(ctx, args[1:])
+			return proxy.Main(ctx, args[1:])
 		case "cleanup":
-			return network.Cleanup(ctx, args[1:])
+			return proxy.Cleanup(ctx, args[1:])
 		case "doctor", "install", "uninstall":
 			return takeover.Main(ctx, args[0], args[1:], os.Stdout)
 		case "services":
-			return network.Services(ctx, args[1:], os.Stdout)
+			return proxy.Services(ctx, args[1:], os.Stdout)
 		}
 	}
 	cfg, warnings, err := config.Load(args)

@@ -11,7 +11,7 @@ import (
 	"keelson/agent/config"
 	"keelson/agent/node"
 	"keelson/internal/writes"
-	"keelson/network"
+	"keelson/network/proxy"
 	"keelson/systemd"
 )
 
@@ -25,15 +25,15 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	var kubelet *agent.Agent
 	var supervised []systemd.Half
 	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
-		options := network.Options{ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode, NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs}
+		options := proxy.Options{ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode, NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs}
 		if cfg.Kubeconfig != "" {
 			options.Connection = func() *rest.Config { return kubelet.Connection() }
 		}
-		proxy, err := network.New(options)
+		half, err := proxy.New(options)
 		if err != nil {
 			return err
 		}
-		halves, other, supervised = append(halves, proxy.Run), proxy, append(supervised, proxy)
+		halves, other, supervised = append(halves, half.Run), half, append(supervised, half)
 	}
 	kubelet, err := agent.New(cfg, other, failures)
 	if err != nil {

@@ -34,7 +34,7 @@ type Client struct {
 	http       *http.Client
 	metrics    *metrics
 	groups     map[schema.GroupVersion]rest.Interface
-	shelves    func(name string) Shelf
+	shelves    func(name string) OfflineStore
 }
 
 // New prepares a client. It makes no request.

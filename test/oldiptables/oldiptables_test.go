@@ -95,7 +95,7 @@ func TestTheBackEndOnDebian11(t *testing.T) {
 			t.Fatalf("%s is %s, want %s", program, version, release)
 		}
 	}
-	output := run(t, checkout, "go", "test", "-count=1", "-timeout=15m", "-v", "./network/iptables", "./network/hostrules")
+	output := run(t, checkout, "go", "test", "-count=1", "-timeout=15m", "-v", "./network/proxy/iptables", "./network/pod/hostrules")
 	for _, variant := range []string{"nft", "legacy"} {
 		if !strings.Contains(output, "--- PASS: TestBehaviour/"+variant) {
 			t.Errorf("no packet was sent with the %s variant:\n%s", variant, output)

@@ -14,8 +14,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/utils/ptr"
 
+	"keelson/internal/secret"
 	"keelson/internal/steps"
-	"keelson/volumes/internal/secret"
 )
 
 const (

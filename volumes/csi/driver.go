@@ -19,8 +19,8 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"keelson/internal/secret"
 	"keelson/internal/steps"
-	"keelson/volumes/internal/secret"
 )
 
 const callTimeout = 2 * time.Minute

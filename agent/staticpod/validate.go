@@ -1,0 +1,150 @@
+package staticpod
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	metavalidation "k8s.io/apimachinery/pkg/api/validation"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	podresource "k8s.io/component-helpers/resource"
+
+	"keelson/internal/podspec"
+)
+
+// validate applies the API server's rules for all that a node acts on: every
+// name and path that reaches the disk or the runtime, and every choice that the
+// rest of the agent takes for granted. The pod has its defaults.
+func validate(pod *v1.Pod) field.ErrorList {
+	f, spec, at := &faults{}, &pod.Spec, field.NewPath("spec")
+	f.add(metavalidation.ValidateObjectMeta(&pod.ObjectMeta, true, metavalidation.NameIsDNSSubdomain, field.NewPath("metadata"))...)
+	f.reference(spec.ServiceAccountName != "", at.Child("serviceAccountName"), "serviceaccounts")
+	f.reference(len(spec.ImagePullSecrets) > 0, at.Child("imagePullSecrets"), "secrets")
+	f.reference(len(spec.ResourceClaims) > 0, at.Child("resourceClaims"), "resourceclaims")
+	oneOf(f, at.Child("restartPolicy"), spec.RestartPolicy, v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever)
+	if d := spec.ActiveDeadlineSeconds; d != nil {
+		require(f, *d >= 1 && *d < 1<<31, at.Child("activeDeadlineSeconds"), *d, validation.InclusiveRangeError(1, 1<<31-1))
+	}
+	if spec.RuntimeClassName != nil {
+		check(f, at.Child("runtimeClassName"), *spec.RuntimeClassName, validation.IsDNS1123Subdomain)
+	}
+	if len(spec.Containers) == 0 {
+		f.add(field.Required(at.Child("containers"), ""))
+	}
+	if len(spec.EphemeralContainers) > 0 {
+		f.add(field.Forbidden(at.Child("ephemeralContainers"), "cannot be set on create"))
+	}
+	if len(spec.SchedulingGates) > 0 {
+		f.add(field.Forbidden(at.Child("schedulingGates"), "a static pod is never scheduled"))
+	}
+	volumes, names, hostPorts := sets.New[string](), sets.New[string](), sets.New[string]()
+	for i := range spec.Volumes {
+		f.name(at.Child("volumes").Index(i).Child("name"), spec.Volumes[i].Name, volumes)
+		f.volume(at.Child("volumes").Index(i), &spec.Volumes[i].VolumeSource)
+	}
+	for i := range spec.InitContainers {
+		c, at := &spec.InitContainers[i], at.Child("initContainers").Index(i)
+		f.container(at, c, names, volumes)
+		f.ports(at.Child("ports"), c.Ports, spec.HostNetwork, sets.New[string]())
+		if c.RestartPolicy == nil && (c.Lifecycle != nil || c.StartupProbe != nil || c.LivenessProbe != nil || c.ReadinessProbe != nil) {
+			f.add(field.Forbidden(at, "an init container may have probes and hooks only with restartPolicy: Always"))
+		}
+	}
+	for i := range spec.Containers {
+		c, at := &spec.Containers[i], at.Child("containers").Index(i)
+		f.container(at, c, names, volumes)
+		f.ports(at.Child("ports"), c.Ports, spec.HostNetwork, hostPorts)
+	}
+	f.naming(at, spec)
+	f.podSecurity(at, spec)
+	f.profileAnnotations(pod)
+	f.podResources(at.Child("resources"), pod)
+	f.amounts(at.Child("overhead"), spec.Overhead)
+	return f.list
+}
+
+// naming checks what goes into the pod's host name, hosts file and resolv.conf.
+func (f *faults) naming(at *field.Path, spec *v1.PodSpec) {
+	if spec.Hostname != "" {
+		check(f, at.Child("hostname"), spec.Hostname, validation.IsDNS1123Label)
+	}
+	if spec.Subdomain != "" {
+		check(f, at.Child("subdomain"), spec.Subdomain, validation.IsDNS1123Label)
+	}
+	for i, alias := range spec.HostAliases {
+		at := at.Child("hostAliases").Index(i)
+		f.add(validation.IsValidIPForLegacyField(at.Child("ip"), alias.IP, false, nil)...)
+		for j, name := range alias.Hostnames {
+			check(f, at.Child("hostnames").Index(j), name, validation.IsDNS1123Subdomain)
+		}
+	}
+	oneOf(f, at.Child("dnsPolicy"), spec.DNSPolicy, v1.DNSClusterFirst, v1.DNSClusterFirstWithHostNet, v1.DNSDefault, v1.DNSNone)
+	dns, at := spec.DNSConfig, at.Child("dnsConfig")
+	if spec.DNSPolicy == v1.DNSNone && (dns == nil || len(dns.Nameservers) == 0) {
+		f.add(field.Required(at.Child("nameservers"), "dnsPolicy is None"))
+	}
+	if dns == nil {
+		return
+	}
+	require(f, len(dns.Nameservers) <= 3, at.Child("nameservers"), dns.Nameservers, "must not have more than 3 nameservers")
+	for i, server := range dns.Nameservers {
+		f.add(validation.IsValidIPForLegacyField(at.Child("nameservers").Index(i), server, false, nil)...)
+	}
+	for i, search := range dns.Searches {
+		if search != "." {
+			check(f, at.Child("searches").Index(i), strings.TrimSuffix(search, "."), validation.IsDNS1123SubdomainWithUnderscore)
+		}
+	}
+	for i, option := range dns.Options {
+		f.present(at.Child("options").Index(i).Child("name"), option.Name)
+	}
+}
+
+func (f *faults) amounts(at *field.Path, list v1.ResourceList) {
+	for _, name := range slices.Sorted(maps.Keys(list)) {
+		at, amount := at.Key(string(name)), list[name]
+		standard := name == v1.ResourceCPU || name == v1.ResourceMemory || name == v1.ResourceEphemeralStorage || isHugePages(name)
+		prefixed := podspec.IsExtended(name) || strings.Contains(string(name), v1.ResourceDefaultNamespacePrefix)
+		require(f, standard || prefixed, at, name, "must be a standard resource or have a domain prefix, as example.com/gpu has")
+		require(f, amount.Sign() >= 0, at, amount.String(), "must be greater than or equal to 0")
+	}
+}
+
+func (f *faults) resources(at *field.Path, r *v1.ResourceRequirements) {
+	f.amounts(at.Child("limits"), r.Limits)
+	f.amounts(at.Child("requests"), r.Requests)
+	f.reference(len(r.Claims) > 0, at.Child("claims"), "resourceclaims")
+	for _, name := range slices.Sorted(maps.Keys(r.Requests)) {
+		at, request := at.Child("requests").Key(string(name)), r.Requests[name]
+		limit, limited := r.Limits[name]
+		if isHugePages(name) || podspec.IsExtended(name) {
+			require(f, limited && request.Equal(limit), at, request.String(), "must be equal to the limit")
+		} else if limited {
+			require(f, request.Cmp(limit) <= 0, at, request.String(), "must be less than or equal to the limit of "+limit.String())
+		}
+	}
+}
+
+func (f *faults) podResources(at *field.Path, pod *v1.Pod) {
+	r := pod.Spec.Resources
+	if r == nil {
+		return
+	}
+	f.resources(at, r)
+	sums := podresource.AggregateContainerRequests(pod, podresource.PodResourcesOptions{})
+	for _, name := range slices.Sorted(maps.Keys(r.Requests)) {
+		at, request, sum := at.Child("requests").Key(string(name)), r.Requests[name], sums[name]
+		require(f, podresource.IsSupportedPodLevelResource(name), at, name, "a pod as a whole may ask only for cpu, memory and huge pages")
+		require(f, request.Cmp(sum) >= 0, at, request.String(), "must be at least the containers' total of "+sum.String())
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.Limits)) {
+		at, limit := at.Child("limits").Key(string(name)), r.Limits[name]
+		require(f, podresource.IsSupportedPodLevelResource(name), at, name, "a pod as a whole may limit only cpu, memory and huge pages")
+		for _, c := range pod.Spec.Containers {
+			require(f, limit.Cmp(c.Resources.Limits[name]) >= 0, at, limit.String(), "must be at least the limit of container "+c.Name)
+		}
+	}
+}

@@ -1,0 +1,113 @@
+package takeover
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/nfnl"
+)
+
+// calico is what decides how Calico's agent, Felix, reacts to a change of proxy. With nftablesMode
+// Auto it uses nftables while a table named kube-proxy has chains, and iptables otherwise. It
+// also switches its support for IPVS with the link kube-ipvs0, and has no setting for that.
+type calico struct {
+	// nftablesMode is empty if it is not set, or could not be read.
+	nftablesMode string
+	// usesNFTables is true if its own table is there.
+	usesNFTables bool
+}
+
+// checkCalico stops a switch that would make Calico rebuild the node's rules in another way.
+// from is the mode that serves now, if that is known, and to is the one that would.
+func (s *survey) checkCalico(ctx context.Context, from, to string) {
+	agent, c := calicoContainer(s.pods), calico{usesNFTables: hasTable(ctx, "calico")}
+	if agent == nil && !c.usesNFTables && !slices.ContainsFunc(s.cniFiles, namesCalico) {
+		return
+	}
+	if from = modeForCalico(from, to, exists(s.proxyFile), hasTable(ctx, "kube-proxy")); from == "nftables" {
+		c.nftablesMode = s.nftablesMode(ctx, agent)
+	}
+	s.judgeCalico(c, from, to)
+}
+
+// modeForCalico returns the mode that Calico goes by now, or nothing if that cannot matter. On a node that
+// is taken, serving is Keelson's mode, and Calico does not take Keelson's nftables table for kube-proxy's.
+func modeForCalico(serving, to string, taken, kubeProxyHasTable bool) string {
+	switch {
+	case kubeProxyHasTable && serving != "ipvs":
+		return "nftables"
+	case taken && serving == "nftables" && to != "ipvs":
+		return ""
+	}
+	return serving
+}
+
+func (r *report) judgeCalico(c calico, from, to string) {
+	pinned := strings.EqualFold(c.nftablesMode, "Enabled") || strings.EqualFold(c.nftablesMode, "Disabled")
+	switch {
+	case from != "" && (from == "ipvs") != (to == "ipvs"):
+		r.add(fail, "cni", "Calico adapts its rules to IPVS by the link kube-ipvs0, so going from mode "+from+" to "+to+" would change them",
+			"keep mode "+from+", or change kube-proxy's mode first")
+	case from == "nftables" && !pinned:
+		now := "Disabled"
+		if c.usesNFTables {
+			now = "Enabled"
+		}
+		r.add(fail, "cni", "Calico picks its dataplane by kube-proxy's nftables tables, which the switch removes, and its nftablesMode is not known to be pinned",
+			`pin what it uses now, and give --admin-kubeconfig so that this can be read: kubectl patch felixconfiguration default --type=merge -p '{"spec":{"nftablesMode":"`+now+`"}}'`)
+	default:
+		r.pass("cni", "Calico keeps its dataplane")
+	}
+}
+
+func calicoContainer(pods []v1.Pod) *v1.Container {
+	for _, pod := range pods {
+		if i := slices.IndexFunc(pod.Spec.Containers, func(c v1.Container) bool { return c.Name == "calico-node" }); i >= 0 && pod.Spec.HostNetwork {
+			return &pod.Spec.Containers[i]
+		}
+	}
+	return nil
+}
+
+func namesCalico(cniFile string) bool {
+	text, _ := os.ReadFile(cniFile) // a file that cannot be read is a finding of its own
+	return regexp.MustCompile(`"type"\s*:\s*"calico"`).Match(text)
+}
+
+func hasTable(ctx context.Context, name string) bool {
+	return slices.ContainsFunc([]nfnl.Table{{Family: unix.NFPROTO_IPV4, Name: name}, {Family: unix.NFPROTO_IPV6, Name: name}}, func(t nfnl.Table) bool {
+		chains, _ := t.Chains(ctx) // a kernel without nftables has none
+		return len(chains) > 0
+	})
+}
+
+// nftablesMode follows Felix's precedence: its variables, the node's FelixConfiguration, the cluster's.
+func (s *survey) nftablesMode(ctx context.Context, agent *v1.Container) string {
+	if agent != nil {
+		if i := slices.IndexFunc(agent.Env, func(e v1.EnvVar) bool { return strings.EqualFold(e.Name, "FELIX_NFTABLESMODE") }); i >= 0 {
+			return agent.Env[i].Value
+		}
+	}
+	reader := cmp.Or(s.asAdmin, s.asNode)
+	if reader == nil {
+		return ""
+	}
+	for _, name := range []string{"node." + s.cfg.NodeName, "default"} {
+		for _, group := range []string{"crd.projectcalico.org/v1", "projectcalico.org/v3"} {
+			var object struct{ Spec struct{ NFTablesMode string } }
+			body, err := reader.raw().Get().AbsPath("/apis", group, "felixconfigurations", name).DoRaw(ctx)
+			if err == nil && json.Unmarshal(body, &object) == nil && object.Spec.NFTablesMode != "" {
+				return object.Spec.NFTablesMode
+			}
+		}
+	}
+	return ""
+}

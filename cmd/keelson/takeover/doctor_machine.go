@@ -1,0 +1,95 @@
+package takeover
+
+import (
+	"cmp"
+	"context"
+
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/cgroup"
+	"keelson/agent/node"
+	"keelson/cri"
+	"keelson/network/pod/cni"
+	"keelson/network/proxy"
+	proxyconfig "keelson/network/proxy/config"
+)
+
+// checkRuntime also checks what only the runtime can locate: the cgroups and CNI.
+func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
+	const remedy = "start the runtime with its CRI service on, or correct containerRuntimeEndpoint"
+	runtime, err := cri.Dial(s.cfg.ContainerRuntimeEndpoint, s.cfg.ImageServiceEndpoint, callTimeout)
+	if err != nil {
+		s.add(fail, "runtime", err.Error(), remedy)
+		return nil
+	}
+	defer func() { _ = runtime.Close() }()
+	version, versionErr := runtime.Version(ctx, &rt.VersionRequest{})
+	status, statusErr := runtime.Status(ctx, &rt.StatusRequest{})
+	driver, driverErr := runtime.CgroupDriver(ctx)
+	if err := cmp.Or(versionErr, statusErr, driverErr); err != nil {
+		s.add(fail, "runtime", s.cfg.ContainerRuntimeEndpoint+": "+cri.Message(err), remedy)
+		return nil
+	}
+	s.pass("runtime", "%s %s answers", version.GetRuntimeName(), version.GetRuntimeVersion())
+	for _, c := range status.GetStatus().GetConditions() {
+		if c.GetType() == rt.RuntimeReady && !c.GetStatus() {
+			s.add(fail, "runtime", "it is not ready: "+c.GetReason()+" "+c.GetMessage(), "see the runtime's log")
+		} else if c.GetType() == rt.NetworkReady && !c.GetStatus() {
+			s.add(warn, "cni", "the runtime has no pod network: "+c.GetMessage(), "install a network add-on")
+		}
+	}
+	s.checkCgroups(cmp.Or(driver, s.cfg.CgroupDriver))
+
+	if layout, err := cni.Locate(ctx, runtime); err == nil {
+		s.cniFiles, _ = layout.Files() // the diagnosis names what cannot be read
+	}
+	faults, err := cni.Diagnose(ctx, runtime)
+	if err != nil {
+		s.add(warn, "cni", "not checked: "+err.Error(), "see that a new pod gets an address before you switch")
+	} else if len(faults) == 0 {
+		s.pass("cni", "its configuration and plugins are sound")
+	}
+	for _, fault := range faults {
+		s.add(warn, "cni", fault, "repair or reinstall the network add-on; new pods need it under either agent")
+	}
+	return status.GetFeatures()
+}
+
+func (s *survey) checkCgroups(driver string) {
+	cfg := s.cfg
+	if _, err := cgroup.New(cgroup.Options{Driver: driver, Root: cfg.CgroupRoot, PerQOS: *cfg.CgroupsPerQOS, PodPIDsLimit: *cfg.PodPidsLimit}); err != nil {
+		s.add(fail, "cgroups", err.Error(), "mount the controller, or correct cgroupDriver and cgroupRoot")
+		return
+	}
+	version := 1
+	if cgroup.IsV2() {
+		version = 2
+	}
+	s.pass("cgroups", "v%d, with the %s driver", version, driver)
+}
+
+// checkKernel returns the mode that the proxy half would run in, or "" if it would not.
+func (s *survey) checkKernel(ctx context.Context) string {
+	if s.cfg.ProtectKernelDefaults {
+		if err := node.TuneKernel("/proc/sys", true); err != nil { // it only reads, when protecting
+			s.add(fail, "kernel", err.Error(), "set it in /etc/sysctl.d; Keelson would not start")
+		}
+	}
+	// The node's own flags may turn the proxy half on, in a switch by hand.
+	asked := s.cfg.ProxyMode
+	if s.proxyConfig != nil {
+		asked = cmp.Or(asked, s.proxyConfig.Mode)
+	} else if own, err := proxyconfig.Load(s.cfg.ProxyConfig); err == nil && s.cfg.ProxyConfig != "" {
+		asked = cmp.Or(asked, own.Mode)
+	}
+	if asked == "" {
+		return ""
+	}
+	mode, err := proxy.SupportedMode(ctx, asked)
+	if err != nil {
+		s.add(fail, "kernel", err.Error(), "add what is missing, or choose another mode: --proxy-mode=auto takes the best that works")
+	} else {
+		s.pass("kernel", "it has all that proxy mode %s needs", mode)
+	}
+	return mode
+}

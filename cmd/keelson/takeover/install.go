@@ -1,0 +1,164 @@
+package takeover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	proxyconfig "keelson/network/proxy/config"
+)
+
+const rollingNote = "Changing its template restarts kube-proxy on every node, one by one; their rules stay in place meanwhile"
+
+// A plan is the steps of an installation. If one fails from switching on, the node goes back.
+type plan struct{ before, switching, after []step }
+
+// makePlan is one of the doctor's checks, so that nothing stops an installation that the doctor has called safe.
+func (s *survey) makePlan(ctx context.Context) (p plan, err error) {
+	if s.unit == nil || s.cfg == nil {
+		return p, errors.New(unitName + " and its configuration must be known")
+	}
+	if p.before, err = s.permit(ctx); err != nil {
+		return p, err
+	}
+	if p.switching, err = s.switchUnit(ctx); err != nil {
+		return p, err
+	}
+	p.after, err = s.displaceKubeProxy(ctx, len(p.switching) > 0)
+	return p, err
+}
+
+// install switches the node to Keelson, and back again if that does not work.
+func (s *survey) install(ctx context.Context, out io.Writer) error {
+	p, err := s.makePlan(ctx)
+	if err != nil {
+		return fmt.Errorf("nothing was changed: %w", err)
+	}
+	before, switching, after := p.before, p.switching, p.after
+	if len(before)+len(switching)+len(after) == 0 {
+		return perform(ctx, out, s.dryRun, []step{{say: "Keelson is installed and running already."}})
+	}
+	if err := perform(ctx, out, s.dryRun, before); err != nil {
+		return err
+	}
+	err = perform(ctx, out, s.dryRun, slices.Concat(switching, after))
+	if err == nil || len(switching) == 0 {
+		return err
+	}
+	back := append([]step{{say: "Going back to stock, since this failed: " + printable(err.Error())}}, s.reversal()...)
+	if failure := perform(context.WithoutCancel(ctx), out, false, back); failure != nil {
+		return fmt.Errorf("%w\ngoing back is unfinished, so run \"keelson uninstall\": %w", err, failure)
+	}
+	return fmt.Errorf("%w\nthe node is back on stock; Keelson's log is in: journalctl -u kubelet", err)
+}
+
+// permit lets the proxy half use the node's identity.
+func (s *survey) permit(ctx context.Context) ([]step, error) {
+	switch {
+	case s.proxyConfig == nil:
+		return nil, nil
+	case s.node == nil:
+		return nil, errors.New("taking over Services needs the API server")
+	case !s.needsGrant:
+		return nil, nil
+	case s.asAdmin == nil:
+		return nil, errors.New("give --admin-kubeconfig, or first run: " + grantLine)
+	}
+	const rbac = "rbac.authorization.k8s.io"
+	err := s.asAdmin.mayAdminister(ctx,
+		authorizationv1.ResourceAttributes{Verb: "create", Group: rbac, Resource: "clusterroles"},
+		authorizationv1.ResourceAttributes{Verb: "create", Group: rbac, Resource: "clusterrolebindings"})
+	if err != nil {
+		return nil, err
+	}
+	return []step{{"Let all nodes list and watch EndpointSlices, by the ClusterRole and binding " + roleName, func(ctx context.Context) error {
+		if err := s.asAdmin.grant(ctx); err != nil {
+			return err
+		}
+		return retry(ctx, s.timeout, s.asNode.mayFollowServices)
+	}}}, nil
+}
+
+// switchUnit returns no steps if Keelson runs just as it should.
+func (s *survey) switchUnit(ctx context.Context) (steps []step, _ error) {
+	var more []string
+	if s.proxyConfig != nil {
+		more = []string{s.proxyFlag()}
+		text, err := proxyText(s.proxyConfig, s.origin)
+		if err != nil {
+			return nil, err
+		}
+		// The operator may have edited it since.
+		if have, err := proxyconfig.Load(s.proxyFile); err != nil || have.Mode != s.proxyConfig.Mode || s.copyIsStale {
+			steps = append(steps, step{"Write kube-proxy's configuration to " + s.proxyFile, func(context.Context) error { return write(s.proxyFile, text) }})
+		}
+	}
+	if text := s.unit.dropIn(s.program, s.spare, more...); !holds(s.dropIn, text) || !exists(s.spare) {
+		steps = append(steps, step{"Copy this program to " + s.spare + ", which gives the node back to stock if " + s.program + " is removed", s.keepSpare})
+		steps = append(steps, step{"Write " + s.dropIn + ":\n" + text, func(context.Context) error { return write(s.dropIn, text) }})
+	}
+	if running := s.mainProcess(ctx); len(steps) == 0 && running.program == s.program && slices.Equal(running.args, slices.Concat(s.args, more)) {
+		return nil, nil
+	}
+	return append(steps,
+		step{"Restart " + unitName + " as Keelson; pods keep running", s.restart},
+		step{"Wait for Keelson to be healthy", func(ctx context.Context) error { return s.awaitHealthy(ctx, s.program) }},
+	), nil
+}
+
+// displaceKubeProxy comes last. The proxy half waits for kube-proxy's port, so it takes over the moment that is free.
+func (s *survey) displaceKubeProxy(ctx context.Context, restarts bool) (steps []step, _ error) {
+	if s.proxyConfig == nil {
+		return nil, nil
+	}
+	if _, labelled := s.node.Labels[proxyLabel]; !labelled {
+		steps = append(steps, step{fmt.Sprintf("Label the node: kubectl label node %s %s=agent", s.node.Name, proxyLabel), func(ctx context.Context) error {
+			return s.asNode.label(ctx, s.node.Name, `"agent"`)
+		}})
+	}
+	if s.kubeProxy == nil && len(steps) == 0 && !restarts {
+		return nil, nil
+	}
+	if s.kubeProxy != nil {
+		var template v1.PodSpec
+		if s.asAdmin != nil {
+			var err error
+			if template, err = s.asAdmin.template(ctx, s.daemonSet); err != nil {
+				return nil, err
+			}
+		}
+		patch := avoidancePatch(template.Affinity)
+		line := fmt.Sprintf("kubectl -n kube-system patch daemonset %s --type=merge -p '%s'", s.daemonSet, patch)
+		if s.asAdmin == nil {
+			return append(steps, step{say: "kube-proxy serves this node until its DaemonSet avoids that label, and then Keelson takes over by itself. " +
+				"Unless it has been done for another node, run this, keeping any node affinity that it has:\n" + line + "\n" + rollingNote}), nil
+		}
+		if patch != "" {
+			change := authorizationv1.ResourceAttributes{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: metav1.NamespaceSystem, Name: s.daemonSet}
+			if err := s.asAdmin.mayAdminister(ctx, change); err != nil {
+				return nil, err
+			}
+			steps = append(steps, step{"Keep kube-proxy off nodes with that label:\n" + line + "\n" + rollingNote, func(ctx context.Context) error {
+				return s.asAdmin.patchDaemonSet(ctx, s.daemonSet, patch)
+			}})
+		}
+	}
+	return append(steps, step{"Wait until kube-proxy has left, and Keelson serves Services", func(ctx context.Context) error {
+		return retry(ctx, s.timeout, func(ctx context.Context) error {
+			pods, err := s.asNode.podsOn(ctx, s.node.Name)
+			if err != nil {
+				return err
+			}
+			if pod := kubeProxyPod(pods, s.daemonSet); pod != nil {
+				return fmt.Errorf("pod %s is still there", pod.Name)
+			}
+			return keelsonServes(ctx, s.proxyConfig)
+		})
+	}}), nil
+}

@@ -1,0 +1,109 @@
+package why
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"keelson/internal/diagnosis"
+)
+
+// CompleteCommand is the hidden subcommand that shells, and kubectl, call with the words typed so far.
+const CompleteCommand = "__complete"
+
+const completeTimeout = 2 * time.Second
+
+func printCompletion(shell string, out io.Writer) error {
+	script := map[string]string{
+		"bash": `_keelson() { mapfile -t COMPREPLY < <(keelson __complete "${COMP_WORDS[@]:1:COMP_CWORD}"); }
+complete -F _keelson keelson`,
+		"zsh": `_keelson() { compadd -- ${(f)"$(keelson __complete "${(@)words[2,CURRENT]}")"}; }
+compdef _keelson keelson`,
+		"fish": `complete -c keelson -f -a '(set -l word (commandline -ct); keelson __complete (commandline -opc)[2..] "$word")'`,
+	}[shell]
+	if script == "" {
+		return fmt.Errorf("completion: got %q, want bash, zsh or fish", shell)
+	}
+	_, err := fmt.Fprintln(out, script)
+	return err
+}
+
+// complete prints what the last of the words may become. It offers nothing on any error.
+func (c *command) complete(ctx context.Context, words []string, out io.Writer) error {
+	if len(words) == 0 {
+		words = []string{""}
+	}
+	typed, last := words[:len(words)-1], words[len(words)-1]
+	// A flag that still lacks its value is an error here, and those before it are set.
+	_ = c.flags.Parse(typed)
+	var offers []string
+	if from, err := c.source(); err == nil {
+		ctx, cancel := context.WithTimeout(ctx, completeTimeout)
+		defer cancel()
+		offers = c.offers(ctx, from, typed, last)
+	}
+	slices.Sort(offers)
+	var text string
+	for _, offer := range slices.Compact(offers) {
+		if offer != "" && strings.HasPrefix(offer, last) {
+			text += offer + "\n"
+		}
+	}
+	if c.plugin {
+		text += ":4\n" // kubectl's sign that file names are not wanted
+	}
+	_, err := io.WriteString(out, text)
+	return err
+}
+
+func (c *command) offers(ctx context.Context, from source, typed []string, last string) (offers []string) {
+	list := func(t target, word func(diagnosis.Report) string) {
+		reports, _ := ask(ctx, from, t)
+		for _, r := range reports {
+			offers = append(offers, word(r))
+		}
+	}
+	nodes := func(prefix string) {
+		names, _ := from.nodes(ctx, target{resource: "pods"})
+		for _, name := range names {
+			offers = append(offers, prefix+printable(name))
+		}
+	}
+	previous, args := "", c.flags.Args()
+	if len(typed) > 0 {
+		previous = typed[len(typed)-1]
+	}
+	switch {
+	case previous == "-o" || previous == "--output":
+		return []string{"text", "json"}
+	case previous == "-n" || previous == "--namespace":
+		list(target{resource: "pods"}, func(r diagnosis.Report) string { return r.Namespace })
+	case previous == "--node":
+		nodes("")
+	case strings.HasPrefix(last, "-"):
+		c.flags.VisitAll(func(flag *pflag.Flag) { offers = append(offers, "--"+flag.Name) })
+	case len(args) == 0 && c.plugin:
+		return []string{"why", "pods"}
+	case len(args) == 0:
+		return []string{"why", "pods", "services", "proxy", "cleanup", "doctor", "install", "uninstall", "completion"}
+	case slices.Equal(args, []string{"completion"}):
+		return []string{"bash", "zsh", "fish"}
+	case slices.Equal(args, []string{"why"}):
+		namespace := cmp.Or(c.namespace, from.namespace())
+		if c.plugin && c.node == "" {
+			nodes("node/")
+		} else {
+			offers = []string{"node"}
+		}
+		// Pods come last, since one node that hangs takes all the time that is left.
+		list(target{"services", namespace, ""}, func(r diagnosis.Report) string { return "service/" + r.Name })
+		list(target{"pods", namespace, ""}, func(r diagnosis.Report) string { return r.Name })
+	}
+	return offers
+}

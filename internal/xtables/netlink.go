@@ -1,0 +1,187 @@
+package xtables
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"hash/fnv"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"keelson/internal/nfnl"
+	"keelson/network/proxy/service"
+)
+
+// netlinkTable returns the table in which the nft variant keeps its rules.
+func (t *Tool) netlinkTable(name string) nfnl.Table {
+	if t.Family == service.IPv6 {
+		return nfnl.Table{Family: unix.NFPROTO_IPV6, Name: name}
+	}
+	return nfnl.Table{Family: unix.NFPROTO_IPV4, Name: name}
+}
+
+// dump reads a table of the nft variant from the kernel: all its chains, and
+// the rules of those named or, with none, of all.
+func (t *Tool) dump(ctx context.Context, name string, chains []string, visit func(entry)) error {
+	table, all := t.netlinkTable(name), chains == nil
+	if err := table.Policies(ctx, func(chain string, drops bool) { visit(entry{chain: chain, drops: drops}) }); err != nil {
+		return err
+	}
+	add := func(r nfnl.StoredRule) { visit(entry{chain: r.Chain, rule: describe(t.Family, r), handle: r.Handle}) }
+	if all {
+		// A long dump skips or repeats rules when others change the table meanwhile,
+		// so the chains that say whether a jump is missing or repeated are read apart.
+		chains = builtInChains()
+		if err := table.StoredRules(ctx, "", func(r nfnl.StoredRule) {
+			if !IsBuiltIn(r.Chain) {
+				add(r)
+			}
+		}); err != nil {
+			return err
+		}
+	}
+	for _, chain := range chains {
+		seen := map[uint64]bool{}
+		if err := table.StoredRules(ctx, chain, func(r nfnl.StoredRule) {
+			if !seen[r.Handle] {
+				seen[r.Handle] = true
+				add(r)
+			}
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *Tool) deleteByHandle(ctx context.Context, rules map[string][]Jump) error {
+	var conn nfnl.Conn
+	defer conn.Close()
+	for name, jumps := range rules {
+		tx := &nfnl.Transaction{Table: t.netlinkTable(name)}
+		for _, j := range jumps {
+			tx.DeleteRule(j.From, j.handle)
+		}
+		if err := conn.Commit(ctx, tx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// describe words what Keelson reads of a rule as iptables-save would: an exact
+// destination, protocol and port, the comment and the target. A sum of all that
+// the rule matches, if anything, comes first, so that only equal rules have the same text.
+func describe(family service.Family, rule nfnl.StoredRule) string {
+	var words, target string
+	var loaded func(value nfnl.Attributes) string // words a comparison with the field that was just loaded
+	sum, matches := fnv.New64a(), false
+	for name, data := range rule.Expressions() {
+		field := loaded
+		loaded = nil
+		switch name {
+		case "counter":
+			continue
+		case "payload":
+			loaded = payloadField(family, data)
+		case "meta":
+			if data.Find(unix.NFTA_META_KEY).Uint() == unix.NFT_META_L4PROTO {
+				loaded = protocolWords
+			}
+		case "bitwise":
+			// Before 1.8.6, even a whole address is masked.
+			if mask := data.Find(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE); !slices.ContainsFunc(mask, func(b byte) bool { return b != 0xff }) {
+				loaded = field
+			}
+		case "cmp":
+			if field != nil && data.Find(unix.NFTA_CMP_OP).Uint() == unix.NFT_CMP_EQ {
+				words += field(data.Find(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
+			}
+		case "match":
+			words += matchWords(data.Find(unix.NFTA_MATCH_NAME).String(), data.Find(unix.NFTA_MATCH_INFO))
+		case "immediate":
+			target = verdictWords(data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
+		case "reject":
+			target = " -j REJECT"
+		case "target":
+			target = targetWords(family, data.Find(unix.NFTA_TARGET_NAME).String(), data.Find(unix.NFTA_TARGET_INFO))
+		}
+		isComment := name == "match" && data.Find(unix.NFTA_MATCH_NAME).String() == "comment"
+		matches = matches || name != "immediate" && name != "target" && name != "reject" && !isComment
+		_, _ = sum.Write(data) // it cannot fail
+	}
+	if !matches && target != "" {
+		return (words + target)[1:]
+	}
+	return fmt.Sprintf("%x%s%s", sum.Sum64(), words, target)
+}
+
+func payloadField(family service.Family, load nfnl.Attributes) func(nfnl.Attributes) string {
+	destination, protocol := uint64(16), uint64(9)
+	if family == service.IPv6 {
+		destination, protocol = 24, 6
+	}
+	switch base, offset := load.Find(unix.NFTA_PAYLOAD_BASE).Uint(), load.Find(unix.NFTA_PAYLOAD_OFFSET).Uint(); {
+	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 2:
+		return func(value nfnl.Attributes) string { return fmt.Sprint(" --dport ", value.Uint()) }
+	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && offset == protocol:
+		return protocolWords
+	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && offset == destination:
+		return func(value nfnl.Attributes) string {
+			if ip, ok := netip.AddrFromSlice(value); ok && service.FamilyOf(ip) == family {
+				return " -d " + netip.PrefixFrom(ip, ip.BitLen()).String()
+			}
+			return ""
+		}
+	}
+	return nil
+}
+
+func protocolWords(value nfnl.Attributes) string {
+	return " -m " + service.Protocol(value.Uint()).String()
+}
+
+func matchWords(name string, info []byte) string {
+	switch {
+	case name == "comment":
+		text, _, _ := strings.Cut(string(info), "\x00")
+		return fmt.Sprintf(" -m comment --comment %q", strings.ReplaceAll(text, " -", " _")) // lest it be read as a target
+	case name == "sctp" && len(info) >= 2: // struct xt_sctp_info
+		return fmt.Sprint(" --dport ", binary.NativeEndian.Uint16(info))
+	case (name == "tcp" || name == "udp") && len(info) >= 6: // struct xt_tcp and struct xt_udp
+		return fmt.Sprint(" --dport ", binary.NativeEndian.Uint16(info[4:]))
+	}
+	return ""
+}
+
+func verdictWords(verdict nfnl.Attributes) string {
+	if verdict == nil {
+		return ""
+	}
+	switch expr.VerdictKind(int32(verdict.Find(unix.NFTA_VERDICT_CODE).Uint())) {
+	case expr.VerdictJump, expr.VerdictGoto:
+		return " -j " + verdict.Find(unix.NFTA_VERDICT_CHAIN).String()
+	case expr.VerdictAccept:
+		return " -j ACCEPT"
+	case expr.VerdictDrop:
+		return " -j DROP"
+	case expr.VerdictReturn:
+		return " -j RETURN"
+	default:
+		return ""
+	}
+}
+
+func targetWords(family service.Family, name string, info []byte) string {
+	// From revision 1 on, DNAT has a struct nf_nat_range: flags, two addresses and two ports.
+	const addressAt, portAt = 4, 36
+	if name != "DNAT" || len(info) < portAt+2 {
+		return " -j " + name
+	}
+	ip, _ := netip.AddrFromSlice(info[addressAt:][:family.Any().BitLen()/8])
+	return " -j DNAT --to-destination " + netip.AddrPortFrom(ip, binary.BigEndian.Uint16(info[portAt:])).String()
+}

@@ -1,0 +1,194 @@
+// Package bridge owns the built-in pod network: a CNI configuration made from the
+// node's pod CIDRs, masquerade of what leaves the cluster, and a route to each
+// other node's pods. Stopping leaves all of it in place.
+package bridge
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/kube"
+	"keelson/internal/wake"
+	"keelson/internal/writes"
+	"keelson/network/pod/cni"
+)
+
+const (
+	// repairPeriod is how long damage by others may last. The kernel announces no
+	// IPv4 route that goes with its link, so events would not do.
+	repairPeriod = 10 * time.Second
+	retryPeriod  = time.Second
+)
+
+var errNoCIDR = errors.New("the Node has no pod CIDR yet: the controller manager gives one with --allocate-node-cidrs (kubeadm init --pod-network-cidr)")
+
+// Node is what is known of this machine.
+type Node interface {
+	PodCIDRs() []string
+	IPs() []string
+}
+
+// A Network keeps the pod network in place.
+type Network struct {
+	name    string
+	node    Node
+	runtime cni.Runtime
+	// nodes is nil without an API server.
+	nodes   *kube.Cache[*v1.Node]
+	changed wake.Signal
+	// obstacle is why there is no configuration.
+	obstacle atomic.Pointer[error]
+
+	onOther func(error)
+
+	layout cni.Layout
+	uplink uplink
+	table  table
+}
+
+// New prepares the network of the named node. client is nil without an API server.
+// onOther hears, at each look, of another CNI configuration, or nil.
+func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOther func(error)) *Network {
+	n := &Network{name: name, node: node, runtime: runtime, changed: wake.New(), onOther: onOther}
+	if client != nil {
+		n.nodes = mirrorNodes(client.Nodes(), n.changed)
+	}
+	return n
+}
+
+// NodeChanged says that the node's pod CIDRs or addresses may be new.
+func (n *Network) NodeChanged() { n.changed.Send() }
+
+// Obstacle says why the CNI configuration cannot be written, or is nil. Another network is none.
+func (n *Network) Obstacle() error {
+	if err := n.obstacle.Load(); err != nil && !isOther(*err) {
+		return *err
+	}
+	return nil
+}
+
+// Run works until ctx ends. Failures are reported and retried.
+func (n *Network) Run(ctx context.Context) error {
+	defer n.table.conn.Close()
+	var (
+		group  sync.WaitGroup
+		synced <-chan struct{}
+	)
+	defer group.Wait()
+	if n.nodes != nil {
+		synced = n.nodes.Synced()
+		group.Go(func() { _ = n.nodes.Run(ctx) }) // its failures go to OnError
+	}
+	for wasOther := false; ; {
+		pause := repairPeriod
+		err := n.ensure(ctx, synced == nil)
+		// Beside another network no pod waits for the bridge, so only the second look is early: it is the one that logs.
+		other := isOther(err)
+		if n.obstacle.Store(&err); err != nil && (!other || !wasOther) {
+			pause = retryPeriod
+		}
+		wasOther = other
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-synced:
+			synced = nil
+		case <-n.changed:
+		case <-time.After(pause):
+		}
+	}
+}
+
+// ensure makes the machine match, and returns what keeps the bridge from being the pods' only network.
+func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
+	own, ips := parseAll(n.node.PodCIDRs(), parsePrefix), parseAll(n.node.IPs(), netip.ParseAddr)
+	defer func() {
+		if !errors.Is(err, errNoCIDR) { // that is a wait, and no failure
+			report(ctx, "CNI configuration", err)
+		}
+	}()
+	// The remedy for an obstacle may be another folder in the runtime's settings.
+	if n.layout.ConfDir == "" || n.Obstacle() != nil {
+		layout, err := cni.Locate(ctx, n.runtime)
+		if err != nil {
+			return err
+		}
+		n.layout = layout
+	}
+	other, err := n.findOther(ctx)
+	if err != nil {
+		return err
+	} else if other == nil {
+		n.onOther(nil)
+	} else if n.onOther(other); !other.passedOver && !other.hasPods {
+		return errors.Join(other, n.withdraw(ctx))
+	}
+	if len(own) == 0 {
+		return errNoCIDR
+	}
+	link, err := n.uplink.find(ips)
+	report(ctx, "forwarding", forward(ctx, own, link.Name))
+	n.route(ctx, own, ips, nodesListed)
+	if other != nil && !other.passedOver {
+		return other
+	} else if err != nil {
+		return err
+	}
+	// The configuration comes last, since it lets pods start.
+	if err := writeConfig(n.layout, own, link.MTU); err != nil || other == nil {
+		return err
+	}
+	return other
+}
+
+// route keeps the routes to other nodes' pods, and the masquerade of all else.
+func (n *Network) route(ctx context.Context, own []netip.Prefix, ips []netip.Addr, nodesListed bool) {
+	installed, err := installedRoutes()
+	// Until the Nodes are listed, the routes of the last run stand for them.
+	peers := installed
+	if err == nil && nodesListed && n.nodes != nil {
+		peers = peersOf(n.nodes.List(), n.name, own, ips)
+		report(ctx, "routes", setRoutes(installed, peers))
+	} else {
+		report(ctx, "routes", err)
+	}
+	if err == nil {
+		cluster := slices.Clone(own)
+		for _, p := range peers {
+			cluster = append(cluster, p.pods)
+		}
+		report(ctx, "masquerade", n.table.ensure(ctx, own, cluster))
+	}
+}
+
+func report(ctx context.Context, part string, err error) {
+	if err != nil && ctx.Err() != nil {
+		return
+	} else if err != nil {
+		err = fmt.Errorf("%.1000v", err) // each of thousands of routes may have failed
+	}
+	writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "pod network", Object: part}, err)
+}
+
+func parsePrefix(text string) (netip.Prefix, error) {
+	prefix, err := netip.ParsePrefix(text)
+	return prefix.Masked(), err
+}
+
+// parseAll leaves out what does not parse.
+func parseAll[T any](texts []string, parse func(string) (T, error)) (values []T) {
+	for _, text := range texts {
+		if value, err := parse(text); err == nil {
+			values = append(values, value)
+		}
+	}
+	return values
+}

@@ -1,0 +1,167 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/kube-proxy/config/v1alpha1"
+
+	"keelson/network/proxy/conntrack"
+	"keelson/network/proxy/service"
+)
+
+// faults collects what is wrong with a configuration, so that one run names it all.
+type faults []error
+
+func (f *faults) add(field, format string, args ...any) {
+	*f = append(*f, fmt.Errorf("%s: %s", field, fmt.Sprintf(format, args...)))
+}
+
+// check turns a defaulted source into a Config.
+func check(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
+	var f faults
+	c := &Config{
+		Mode:             string(source.Mode),
+		HostnameOverride: source.HostnameOverride,
+		Kubeconfig:       source.ClientConnection.Kubeconfig,
+		ContentType:      source.ClientConnection.ContentType,
+		QPS:              source.ClientConnection.QPS,
+		Burst:            int(f.within("clientConnection.burst", source.ClientConnection.Burst, 0, 1<<30)),
+		HealthzAddress:   f.listenAddress("healthzBindAddress", source.HealthzBindAddress, 10256),
+		MetricsAddress:   f.listenAddress("metricsBindAddress", source.MetricsBindAddress, 10249),
+		BindHardFail:     source.BindAddressHardFail,
+		Profiling:        source.EnableProfiling,
+		OOMScoreAdj:      int(f.within("oomScoreAdj", *source.OOMScoreAdj, -1000, 1000)),
+		Conntrack:        f.conntrack(source.Conntrack),
+		LogFormat:        source.Logging.Format,
+		Verbosity:        int(source.Logging.Verbosity),
+		Warnings:         unhonoured(source),
+		source:           source,
+		pods:             f.podTraffic(source),
+		nodePortsPrimary: slices.Equal(source.NodePortAddresses, []string{"primary"}),
+		ipvs: service.IPVSSettings{
+			Scheduler:     source.IPVS.Scheduler,
+			StrictARP:     source.IPVS.StrictARP,
+			ExcludeCIDRs:  f.prefixes("ipvs.excludeCIDRs", source.IPVS.ExcludeCIDRs),
+			TCPTimeout:    f.duration("ipvs.tcpTimeout", source.IPVS.TCPTimeout.Duration),
+			TCPFinTimeout: f.duration("ipvs.tcpFinTimeout", source.IPVS.TCPFinTimeout.Duration),
+			UDPTimeout:    f.duration("ipvs.udpTimeout", source.IPVS.UDPTimeout.Duration),
+		},
+	}
+	var err error
+	if c.BindAddress, err = netip.ParseAddr(source.BindAddress); err != nil {
+		f.add("bindAddress", "%q is not an IP address", source.BindAddress)
+	}
+	if !c.nodePortsPrimary {
+		c.nodePortAddresses = f.prefixes("nodePortAddresses", source.NodePortAddresses)
+	}
+	if c.LogFormat != "text" && c.LogFormat != "json" {
+		f.add("logging.format", "got %q, want text or json", c.LogFormat)
+	}
+	f.within("iptables.masqueradeBit", *source.IPTables.MasqueradeBit, 0, 31)
+	f.within("nftables.masqueradeBit", *source.NFTables.MasqueradeBit, 0, 31)
+	for _, mode := range []string{"iptables", "ipvs", "nftables"} {
+		if period := c.SyncPeriod(mode); period <= 0 {
+			f.add(mode+".syncPeriod", "%v is not positive", period)
+		}
+	}
+	if len(f) > 0 {
+		return nil, errors.Join(f...)
+	}
+	return c, nil
+}
+
+func unhonoured(source v1alpha1.KubeProxyConfiguration) []string {
+	var warnings []string
+	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
+		warnings = append(warnings, "minSyncPeriod is ignored: a change is applied as soon as the last one is done")
+	}
+	return warnings
+}
+
+func (f *faults) podTraffic(source v1alpha1.KubeProxyConfiguration) service.PodTraffic {
+	var cidrs []netip.Prefix
+	if source.ClusterCIDR != "" {
+		cidrs = f.prefixes("clusterCIDR", strings.Split(source.ClusterCIDR, ","))
+	}
+	if len(cidrs) > 2 || len(cidrs) == 2 && cidrs[0].Addr().Is4() == cidrs[1].Addr().Is4() {
+		f.add("clusterCIDR", "%q has more than one CIDR of a family", source.ClusterCIDR)
+	}
+	switch source.DetectLocalMode {
+	case "ClusterCIDR":
+		return service.PodTraffic{CIDRs: cidrs}
+	case "BridgeInterface":
+		return service.PodTraffic{Interface: f.linkName("detectLocal.bridgeInterface", source.DetectLocal.BridgeInterface, 15)}
+	case "InterfaceNamePrefix":
+		return service.PodTraffic{InterfacePrefix: f.linkName("detectLocal.interfaceNamePrefix", source.DetectLocal.InterfaceNamePrefix, 14)}
+	case "NodeCIDR":
+	default:
+		f.add("detectLocalMode", "got %q, want ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix", source.DetectLocalMode)
+	}
+	return service.PodTraffic{}
+}
+
+// linkName allows only what can stand in a rule without quoting.
+func (f *faults) linkName(field, name string, limit int) string {
+	if len(name) > limit || !regexp.MustCompile(`^\w[\w.@-]*$`).MatchString(name) {
+		f.add(field, "got %q, want 1 to %d letters, digits or any of _.@-", name, limit)
+	}
+	return name
+}
+
+func (f *faults) conntrack(c v1alpha1.KubeProxyConntrackConfiguration) conntrack.Settings {
+	s := conntrack.Settings{
+		TCPEstablished: f.duration("conntrack.tcpEstablishedTimeout", c.TCPEstablishedTimeout.Duration),
+		TCPCloseWait:   f.duration("conntrack.tcpCloseWaitTimeout", c.TCPCloseWaitTimeout.Duration),
+		UDP:            f.duration("conntrack.udpTimeout", c.UDPTimeout.Duration),
+		UDPStream:      f.duration("conntrack.udpStreamTimeout", c.UDPStreamTimeout.Duration),
+		TCPBeLiberal:   c.TCPBeLiberal,
+	}
+	least := f.within("conntrack.min", *c.Min, 0, 1<<30)
+	if perCore := f.within("conntrack.maxPerCore", *c.MaxPerCore, 0, 1<<30); perCore > 0 {
+		s.Max = max(int(perCore)*machineCPUs(), int(least))
+	}
+	return s
+}
+
+func (f *faults) prefixes(field string, texts []string) []netip.Prefix {
+	var prefixes []netip.Prefix
+	for _, text := range texts {
+		if prefix, err := netip.ParsePrefix(strings.TrimSpace(text)); err == nil {
+			prefixes = append(prefixes, prefix.Masked())
+		} else {
+			f.add(field, "%q is not a CIDR", text)
+		}
+	}
+	return prefixes
+}
+
+func (f *faults) listenAddress(field, text string, usualPort uint16) netip.AddrPort {
+	if ip, err := netip.ParseAddr(text); err == nil {
+		return netip.AddrPortFrom(ip, usualPort)
+	}
+	address, err := netip.ParseAddrPort(text)
+	if err != nil && text != "" {
+		f.add(field, "%q is not an IP address, with or without a port", text)
+	}
+	return address
+}
+
+func (f *faults) within(field string, value, least, most int32) int32 {
+	if value < least || value > most {
+		f.add(field, "%d is not between %d and %d", value, least, most)
+	}
+	return value
+}
+
+func (f *faults) duration(field string, value time.Duration) time.Duration {
+	if value < 0 {
+		f.add(field, "%v is negative", value)
+	}
+	return value
+}

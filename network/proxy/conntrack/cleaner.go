@@ -1,0 +1,154 @@
+// Package conntrack owns the kernel's connection table: its settings, and the
+// removal of UDP flows that a change to a Service has made wrong.
+package conntrack
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"keelson/internal/wake"
+	"keelson/internal/writes"
+	"keelson/network/proxy/service"
+)
+
+const (
+	// rest keeps steady changes to a UDP Service from keeping a dump always running.
+	rest       = 200 * time.Millisecond
+	retryAfter = 5 * time.Second
+)
+
+// A Cleaner deletes UDP flows that lead to no endpoint. UDP has no close, so a
+// client that keeps sending would keep such a flow, and its black hole, forever.
+type Cleaner struct {
+	observe func(family service.Family, deleted int, took time.Duration)
+	wake    wake.Signal
+
+	mu      sync.Mutex
+	serving targets // of every UDP frontend
+	pending targets // of those whose flows may be stale
+}
+
+// targets has the backends that flows to each address may lead to.
+type targets map[service.Address][]service.Backend
+
+// NewCleaner prepares a cleaner, which tells observe of each pass over the table.
+func NewCleaner(observe func(family service.Family, deleted int, took time.Duration)) *Cleaner {
+	return &Cleaner{observe: observe, wake: wake.New(), serving: targets{}, pending: targets{}}
+}
+
+// Replace tells of all frontends once their rules have been written afresh.
+// Any may have been without rules for a while, so all are looked at.
+func (c *Cleaner) Replace(all []service.Frontend) {
+	c.mu.Lock()
+	for address := range c.serving {
+		c.pending[address] = nil
+	}
+	c.serving = targets{}
+	c.mu.Unlock()
+	c.Update(all, nil)
+}
+
+// Update tells of a change once its rules are in place. It does not block.
+func (c *Cleaner) Update(changed []service.Frontend, removed []service.Address) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, address := range removed {
+		if address.Protocol == service.UDP {
+			delete(c.serving, address)
+			c.pending[address] = nil
+		}
+	}
+	for _, f := range changed {
+		if f.Protocol == service.UDP {
+			c.serving[f.Address], c.pending[f.Address] = f.Serving, f.Serving
+		}
+	}
+	if len(c.pending) > 0 {
+		c.wake.Send()
+	}
+}
+
+// Run cleans until ctx ends: one pass over the table for all changes since the last.
+func (c *Cleaner) Run(ctx context.Context) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-c.wake:
+		}
+		c.mu.Lock()
+		batch := c.pending
+		c.pending = targets{}
+		c.mu.Unlock()
+
+		pause := rest
+		err := c.clean(ctx, batch)
+		if writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "removal of stale UDP flows"}, err); err != nil {
+			c.mu.Lock()
+			maps.Copy(batch, c.pending)
+			c.pending = batch
+			c.mu.Unlock()
+			c.wake.Send()
+			pause = retryAfter
+		}
+		if !wake.Sleep(ctx, pause, nil) {
+			return nil
+		}
+	}
+}
+
+func (c *Cleaner) clean(ctx context.Context, batch targets) error {
+	families := map[service.Family]bool{}
+	for address := range batch {
+		families[address.Family()] = true
+	}
+	for family := range families {
+		start := time.Now()
+		onNode, err := nodeAddresses(batch)
+		if err != nil {
+			return err
+		}
+		deleted, err := deleteUDP(ctx, family, func(f flow) bool { return batch.stale(f, onNode) && c.stillStale(f, onNode) })
+		c.observe(family, deleted, time.Since(start))
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// stillStale spares a flow to a backend that was added while the dump was running.
+func (c *Cleaner) stillStale(f flow, onNode map[netip.Addr]bool) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	backends, _ := c.serving.of(f.destination, onNode)
+	return !leadsTo(backends, f.replier)
+}
+
+// A flow is an entry of the table: where the client sent it, and where it went.
+type flow struct{ destination, replier netip.AddrPort }
+
+// stale reports whether a flow is for one of the addresses, and went to none of
+// its backends: to one that has left, or nowhere since there were no rules yet.
+func (t targets) stale(f flow, onNode map[netip.Addr]bool) bool {
+	backends, found := t.of(f.destination, onNode)
+	return found && !leadsTo(backends, f.replier)
+}
+
+func (t targets) of(destination netip.AddrPort, onNode map[netip.Addr]bool) ([]service.Backend, bool) {
+	ip := destination.Addr()
+	backends, found := t[service.Address{IP: ip, Port: destination.Port(), Protocol: service.UDP}]
+	if !found && (onNode[ip] || ip.IsLoopback()) {
+		backends, found = t[service.Address{IP: service.FamilyOf(ip).Any(), Port: destination.Port(), Protocol: service.UDP}]
+	}
+	return backends, found
+}
+
+func leadsTo(backends []service.Backend, replier netip.AddrPort) bool {
+	_, found := slices.BinarySearchFunc(backends, replier, func(b service.Backend, to netip.AddrPort) int { return b.AddrPort().Compare(to) })
+	return found
+}

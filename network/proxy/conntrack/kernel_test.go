@@ -1,0 +1,34 @@
+package conntrack_test
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"keelson/network/proxy/conntrack"
+	"keelson/network/proxy/dataplanetest"
+	"keelson/network/proxy/service"
+)
+
+func TestOnlyStaleFlowsGo(t *testing.T) {
+	if dataplanetest.InNode(t) {
+		conntrack.CleanTableOf(t, service.IPv4, 10_000)
+		conntrack.CleanTableOf(t, service.IPv6, 1000)
+	}
+}
+
+func TestHalfAMillionFlowsTakeNoMoreMemory(t *testing.T) {
+	boot, err := os.ReadFile("/proc/cmdline")
+	if err != nil || !slices.Contains(strings.Fields(string(boot)), "systemd.unit=tests.service") {
+		t.Skip("raises the whole machine's nf_conntrack_max, so it runs only under make test-vm")
+	}
+	if err := errors.Join(exec.Command("modprobe", "nf_conntrack_netlink").Run(), conntrack.Settings{Max: 1 << 20}.Apply("/")); err != nil {
+		t.Fatal(err)
+	}
+	if dataplanetest.InNode(t) {
+		conntrack.CleanTableOf(t, service.IPv4, 500_000)
+	}
+}

@@ -1,0 +1,107 @@
+package conntrack
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"keelson/internal/nfnl"
+	"keelson/network/proxy/service"
+)
+
+// From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c. Kernels
+// before 5.8 ignore the filter, and send the other protocols' entries too.
+const (
+	ctaFilter          = 25
+	ctaFilterOrigFlags = 1
+	filterByProtocol   = 1 << 3
+)
+
+// deleteUDP deletes the UDP flows that doomed picks. What it allocates does not
+// depend on the size of the table, or on how much of it goes.
+func deleteUDP(ctx context.Context, family service.Family, doomed func(flow) bool) (deleted int, err error) {
+	var dump, deletions socket
+	defer dump.close()
+	defer deletions.close()
+	if err := errors.Join(dump.open(), deletions.open()); err != nil {
+		return 0, fmt.Errorf("open a conntrack socket: %w", err)
+	}
+	var none, identity nfnl.Attributes
+	filter := none.Nested(nl.CTA_TUPLE_ORIG, none.Nested(nl.CTA_TUPLE_PROTO, none.Bytes(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP}))).
+		Nested(ctaFilter, none.Bytes(ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol)))
+	err = dump.ask(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry nfnl.Attributes) error {
+		f, isUDP := parseFlow(entry)
+		if !isUDP || !doomed(f) {
+			return ctx.Err()
+		}
+		// Without the tuple, the request would empty the whole table.
+		identity = identity[:0].Nested(nl.CTA_TUPLE_ORIG, entry.Find(nl.CTA_TUPLE_ORIG))
+		for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
+			if value := entry.Find(kind); value != nil {
+				identity = identity.Bytes(kind, value)
+			}
+		}
+		if err := deletions.ask(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, identity, nil); err == nil {
+			deleted++
+		} else if !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("delete the flow to %s: %w", f.destination, err)
+		}
+		return ctx.Err()
+	})
+	if err != nil {
+		return deleted, fmt.Errorf("go through the %s conntrack table: %w", family, err)
+	}
+	return deleted, nil
+}
+
+// parseFlow allocates nothing, unlike the netlink library's parsers: a dump can have a million entries.
+func parseFlow(entry nfnl.Attributes) (f flow, isUDP bool) {
+	original, reply := entry.Find(nl.CTA_TUPLE_ORIG), entry.Find(nl.CTA_TUPLE_REPLY)
+	protocol := original.Find(nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM)
+	if len(protocol) != 1 || protocol[0] != unix.IPPROTO_UDP {
+		return flow{}, false
+	}
+	f.destination = tupleEnd(original, nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+	f.replier = tupleEnd(reply, nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	return f, f.destination.IsValid() && f.replier.IsValid()
+}
+
+func tupleEnd(tuple nfnl.Attributes, v4, v6, port uint16) netip.AddrPort {
+	addresses := tuple.Find(nl.CTA_TUPLE_IP)
+	ip, ok := netip.AddrFromSlice(addresses.Find(v4))
+	if !ok {
+		ip, _ = netip.AddrFromSlice(addresses.Find(v6))
+	}
+	number := tuple.Find(nl.CTA_TUPLE_PROTO, port)
+	if len(number) != 2 {
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(ip, binary.BigEndian.Uint16(number))
+}
+
+// nodeAddresses returns the node's addresses if the batch has a NodePort, so
+// that a flow to the same port on another host is left alone.
+func nodeAddresses(batch targets) (map[netip.Addr]bool, error) {
+	found := map[netip.Addr]bool{}
+	if !slices.ContainsFunc(slices.Collect(maps.Keys(batch)), service.Address.OnNode) {
+		return found, nil
+	}
+	addresses, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("list the node's addresses: %w", err)
+	}
+	for _, address := range addresses {
+		if prefix, err := netip.ParsePrefix(address.String()); err == nil {
+			found[prefix.Addr()] = true
+		}
+	}
+	return found, nil
+}

@@ -1,0 +1,191 @@
+// Package ebpf owns the eBPF back end.
+//
+// A TCP connection to a cluster IP that starts on this node gets its backend in
+// connect(), from a cgroup hook, and its packets need no translation. The whole
+// nftables back end lies underneath and serves all other traffic, so the hook is
+// always free to leave a connection alone.
+package ebpf
+
+// Generating needs Debian's clang-14, llvm and libbpf-dev. Building does not.
+//go:generate go run github.com/cilium/ebpf/cmd/bpf2go -cc clang-14 -target bpfel,bpfeb hooks hooks.c -- -Wall -Werror -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"keelson/network/proxy/nftables"
+	"keelson/network/proxy/service"
+)
+
+// Options say where the hooks go. The zero value suits a node.
+type Options struct {
+	// Cgroup is the cgroup v2 folder whose processes are served. The default is
+	// the root of the cgroup namespace, which in a container is the node's subtree.
+	Cgroup string
+	// Pins is the folder that keeps the hooks alive while no process does. Its parent
+	// is a BPF file system, or becomes one. The default is in /sys/fs/bpf, and is
+	// named for the network namespace's cookie, since nodes may share a kernel.
+	Pins string
+	// HostNamespaceOnly leaves pods to nftables, so that the rules of a service
+	// mesh in the pod see the Service's address.
+	HostNamespaceOnly bool
+	// Exemptions, if set, are in force before any hook is attached.
+	Exemptions *Exemptions
+}
+
+// A Dataplane programs frontends with socket hooks over nftables. It implements
+// service.Dataplane.
+type Dataplane struct {
+	settings service.Settings
+	options  Options
+	packets  *nftables.Dataplane
+	// table and programs are set by a Replace that succeeds.
+	table    *table
+	programs programIDs
+}
+
+// New prepares the back end, and changes nothing.
+func New(settings service.Settings, options Options) *Dataplane {
+	return &Dataplane{settings: settings, options: options, packets: nftables.New(settings)}
+}
+
+// atSocket reports whether choosing a backend in connect() does all that a
+// frontend asks for. Only cluster IPs qualify: the API server hands those out,
+// while any user can name another's address as an external IP.
+func atSocket(f service.Frontend, settings service.Settings) bool {
+	return f.Kind == service.ClusterIP && f.Protocol == service.TCP && f.Affinity == 0 &&
+		len(f.Backends) > 0 && !settings.MasqueradeAll
+}
+
+// Replace installs exactly these frontends. It fills the maps, then puts this
+// version's programs in the place of any that are attached.
+func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
+	d.forget()
+	if err := d.packets.Replace(ctx, all); err != nil {
+		return err
+	}
+	pins := d.options.pins()
+	objects, err := pins.load(d.options)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		_ = errors.Join(objects.hooksPrograms.Close(), objects.Dialled.Close(), objects.Exempt.Close())
+	}()
+	d.table = &table{frontends: objects.Frontends, backends: objects.Backends}
+	if err = errors.Join(d.options.Exemptions.writeTo(objects.Exempt), d.fill(all)); err == nil {
+		d.programs, err = pins.attach(d.options, &objects.hooksPrograms)
+	}
+	if err != nil {
+		d.forget()
+		return err
+	}
+	return pins.removeOtherVersions()
+}
+
+func (d *Dataplane) fill(all []service.Frontend) error {
+	if err := d.table.adopt(); err != nil {
+		return err
+	}
+	wanted := make(map[hooksEndpoint]bool, len(all))
+	for _, f := range all {
+		if atSocket(f, d.settings) {
+			wanted[endpoint(f.IP, f.Port)] = true
+		}
+	}
+	for key := range d.table.lists {
+		if !wanted[key] {
+			if err := d.table.remove(key); err != nil {
+				return err
+			}
+		}
+	}
+	return d.apply(all, nil)
+}
+
+func (d *Dataplane) forget() {
+	if d.table != nil {
+		d.table.close()
+		d.table = nil
+	}
+}
+
+var errNotInstalled = errors.New("the socket hooks have not been installed")
+
+// Update applies one change, to nftables and then to the maps.
+func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
+	if d.table == nil {
+		return errNotInstalled
+	}
+	if err := d.packets.Update(ctx, changed, removed); err != nil {
+		return err
+	}
+	return d.apply(changed, removed)
+}
+
+func (d *Dataplane) apply(changed []service.Frontend, removed []service.Address) (err error) {
+	for _, address := range removed {
+		if address.Protocol == service.TCP {
+			err = errors.Join(err, d.table.remove(endpoint(address.IP, address.Port)))
+		}
+	}
+	for _, f := range changed {
+		if err != nil {
+			break
+		} else if atSocket(f, d.settings) {
+			err = d.table.set(endpoint(f.IP, f.Port), f.Backends)
+		} else if f.Protocol == service.TCP {
+			err = d.table.remove(endpoint(f.IP, f.Port))
+		}
+	}
+	return err
+}
+
+// Check looks at the nftables table, the pins, the links and one frontend.
+func (d *Dataplane) Check(ctx context.Context) error {
+	if d.table == nil {
+		return errNotInstalled
+	}
+	return errors.Join(d.packets.Check(ctx), d.options.pins().verify(d.programs), d.table.sample())
+}
+
+// List returns what nftables has, with the backends that the hook has added in.
+func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
+	all, err := d.packets.List(ctx)
+	if err != nil {
+		return nil, err
+	}
+	hooked, err := d.options.pins().list()
+	if err != nil {
+		return nil, fmt.Errorf("read the socket hooks' maps: %w", err)
+	}
+	for i := range all {
+		l := &all[i]
+		l.Backends = append(l.Backends, hooked[l.Address]...)
+		slices.SortFunc(l.Backends, netip.AddrPort.Compare)
+		l.Backends = slices.Compact(l.Backends)
+		delete(hooked, l.Address)
+	}
+	for address, backends := range hooked {
+		all = append(all, service.Listing{Address: address, Backends: backends})
+	}
+	slices.SortFunc(all, func(a, b service.Listing) int { return a.Compare(b.Address) })
+	return all, nil
+}
+
+// Cleanup removes the hooks, their maps and the nftables table.
+func (d *Dataplane) Cleanup(ctx context.Context) error {
+	return errors.Join(d.RemoveHooks(), d.packets.Cleanup(ctx))
+}
+
+// RemoveHooks removes the hooks and their maps, and leaves nftables to serve all.
+func (d *Dataplane) RemoveHooks() error {
+	d.forget()
+	return d.options.pins().remove()
+}
+
+// RemoveStock removes the tables of kube-proxy's nftables mode.
+func (d *Dataplane) RemoveStock(ctx context.Context) error { return d.packets.RemoveStock(ctx) }

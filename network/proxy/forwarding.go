@@ -1,0 +1,45 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"keelson/internal/nfnl"
+	"keelson/internal/xtables"
+	"keelson/network/proxy/service"
+)
+
+// ForwardingDrops returns the node's settings that may drop what it forwards for pods. It is for
+// explaining: whether one does depends on the rules around it, and what cannot be read is left out.
+func (p *Proxy) ForwardingDrops(ctx context.Context, family service.Family) (found []string) {
+	sysctl, table := "net/ipv4/ip_forward", byte(unix.NFPROTO_IPV4)
+	if family == service.IPv6 {
+		sysctl, table = "net/ipv6/conf/all/forwarding", unix.NFPROTO_IPV6
+	}
+	if text, err := os.ReadFile("/proc/sys/" + sysctl); err == nil && strings.TrimSpace(string(text)) == "0" {
+		found = append(found, "the sysctl "+strings.ReplaceAll(sysctl, "/", ".")+" is 0")
+	}
+	var commands []string
+	if tool, err := xtables.Open(ctx, family, xtables.System); err == nil {
+		commands, _ = tool.Chain(ctx, "filter", "FORWARD")
+	}
+	for _, command := range commands {
+		if strings.HasSuffix(command, " DROP") || strings.Contains(command, " -j REJECT") {
+			found = append(found, "`"+command+"`")
+		}
+	}
+	chains, _ := nfnl.DroppingChains(ctx, unix.NF_INET_FORWARD)
+	for _, c := range chains {
+		named := c.Table == nfnl.Table{Family: table, Name: "filter"} && c.Name == "FORWARD" &&
+			slices.ContainsFunc(commands, func(command string) bool { return strings.HasSuffix(command, "-P FORWARD DROP") })
+		if !named && (c.Table.Family == table || c.Table.Family == unix.NFPROTO_INET) {
+			found = append(found, fmt.Sprintf("chain %s of nftables table %s has the policy drop", c.Name, c.Table.Name))
+		}
+	}
+	return found
+}

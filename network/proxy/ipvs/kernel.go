@@ -1,0 +1,203 @@
+package ipvs
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"time"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"keelson/internal/nfnl"
+	"keelson/network/proxy/service"
+)
+
+// Commands and attributes, from linux/ip_vs.h.
+const (
+	newService, setService, deleteService, getService = 1, 2, 3, 4
+	newServer, setServer, deleteServer, getServer     = 5, 6, 7, 8
+	setTimeouts                                       = 12
+
+	serviceAttribute, serverAttribute        = 1, 2
+	tcpTimeout, tcpFinTimeout, udpTimeout    = 4, 5, 6
+	serviceFamily, serviceProtocol           = 1, 2
+	serviceIP, servicePort                   = 3, 4
+	serviceScheduler, serviceFlags           = 6, 7
+	servicePersistence, serviceNetmask       = 8, 9
+	serverIP, serverPort                     = 1, 2
+	serverMethod, serverWeight               = 3, 4
+	serverUpperLimit, serverLowerLimit       = 5, 6
+	serverActiveConns, serverInactiveConns   = 7, 8
+	hashFallsBack, hashIncludesPort, natMode = 0x8, 0x10, 0
+)
+
+var errAbsent = errors.New("the kernel has no IPVS (CONFIG_IP_VS, module ip_vs; its netlink interface is in Linux 2.6.28)")
+
+// A kernel is IPVS's generic netlink family, in the caller's network namespace.
+type kernel struct{ family uint16 }
+
+// A server is one real server of a virtual one.
+type server struct {
+	address             netip.AddrPort
+	weight, connections uint32
+}
+
+// findKernel returns errAbsent unless the module is loaded.
+func findKernel() (kernel, error) {
+	replies, err := kernel{unix.GENL_ID_CTRL}.call(unix.CTRL_CMD_GETFAMILY, 0, nfnl.Attributes{}.Text(unix.CTRL_ATTR_FAMILY_NAME, "IPVS"))
+	if errors.Is(err, unix.ENOENT) {
+		return kernel{}, errAbsent
+	} else if err != nil {
+		return kernel{}, fmt.Errorf("look for IPVS: %w", err)
+	}
+	return kernel{binary.NativeEndian.Uint16(replies[0].Find(unix.CTRL_ATTR_FAMILY_ID))}, nil
+}
+
+// loadKernel loads the module, which the kernel does not do on demand.
+func loadKernel(ctx context.Context) (kernel, error) {
+	if k, err := findKernel(); !errors.Is(err, errAbsent) {
+		return k, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	if out, err := exec.CommandContext(ctx, "modprobe", "ip_vs").CombinedOutput(); err != nil {
+		return kernel{}, fmt.Errorf("%w: modprobe: %w: %q", errAbsent, err, out)
+	}
+	return findKernel()
+}
+
+func (k kernel) call(command uint8, flags int, attributes nfnl.Attributes) ([]nfnl.Attributes, error) {
+	request := nl.NewNetlinkRequest(int(k.family), flags)
+	request.AddRawData(append([]byte{command, 1, 0, 0}, attributes...))
+	messages, err := request.Execute(unix.NETLINK_GENERIC, 0)
+	var replies []nfnl.Attributes
+	for _, m := range messages {
+		replies = append(replies, m[unix.GENL_HDRLEN:])
+	}
+	return replies, err
+}
+
+func (k kernel) do(command uint8, attributes nfnl.Attributes) error {
+	_, err := k.call(command, unix.NLM_F_ACK, attributes)
+	return err
+}
+
+// services returns the virtual servers, but for those that are chosen by mark.
+func (k kernel) services() ([]service.Address, error) {
+	replies, err := k.call(getService, unix.NLM_F_DUMP, nil)
+	if err != nil {
+		return nil, fmt.Errorf("list IPVS services: %w", err)
+	}
+	var all []service.Address
+	for _, reply := range replies {
+		if s := reply.Find(serviceAttribute); s.Find(serviceIP) != nil {
+			at := parseAddrPort(s.Find(serviceIP), s.Find(servicePort), binary.NativeEndian.Uint16(s.Find(serviceFamily)) == unix.AF_INET)
+			all = append(all, service.Address{IP: at.Addr(), Port: at.Port(), Protocol: service.Protocol(binary.NativeEndian.Uint16(s.Find(serviceProtocol)))})
+		}
+	}
+	return all, nil
+}
+
+func (k kernel) hasService(virtual service.Address) (bool, error) {
+	_, err := k.call(getService, 0, about(virtual))
+	if errors.Is(err, unix.ESRCH) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+var errScheduler = errors.New("the kernel lacks the IPVS scheduler")
+
+// putService adds a virtual server, or with setService brings one up to date.
+func (k kernel) putService(command uint8, virtual service.Address, scheduler string) error {
+	// Without falling back, a hash that lands on a draining server refuses the client.
+	flags := map[string]uint32{"sh": hashFallsBack, "mh": hashFallsBack | hashIncludesPort}[scheduler]
+	netmask := ^uint32(0)
+	if virtual.Family() == service.IPv6 {
+		netmask = 128
+	}
+	err := k.do(command, nfnl.Attributes{}.Nested(serviceAttribute, identify(virtual).Text(serviceScheduler, scheduler).
+		Bytes(serviceFlags, append(u32(flags), u32(^uint32(0))...)).Bytes(servicePersistence, u32(0)).Bytes(serviceNetmask, u32(netmask))))
+	if errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("ipvs.scheduler: %w %q", errScheduler, scheduler)
+	}
+	return err
+}
+
+func (k kernel) deleteService(virtual service.Address) error {
+	if err := k.do(deleteService, about(virtual)); err != nil && !errors.Is(err, unix.ESRCH) {
+		return fmt.Errorf("delete IPVS service %s: %w", virtual, err)
+	}
+	return nil
+}
+
+// servers returns none for a virtual server that is not there.
+func (k kernel) servers(virtual service.Address) ([]server, error) {
+	replies, err := k.call(getServer, unix.NLM_F_DUMP, about(virtual))
+	if err != nil {
+		return nil, fmt.Errorf("list the servers of %s: %w", virtual, err)
+	}
+	var all []server
+	for _, reply := range replies {
+		s := reply.Find(serverAttribute)
+		number := func(kind uint16) uint32 { return binary.NativeEndian.Uint32(s.Find(kind)) }
+		all = append(all, server{
+			parseAddrPort(s.Find(serverIP), s.Find(serverPort), virtual.IP.Is4()),
+			number(serverWeight), number(serverActiveConns) + number(serverInactiveConns),
+		})
+	}
+	return all, nil
+}
+
+func (k kernel) apply(virtual service.Address, s step) error {
+	attributes := nfnl.Attributes{}.Bytes(serverIP, ipBytes(s.address.Addr())).Bytes(serverPort, portBytes(s.address.Port())).
+		Bytes(serverMethod, u32(natMode)).Bytes(serverWeight, u32(s.weight)).Bytes(serverUpperLimit, u32(0)).Bytes(serverLowerLimit, u32(0))
+	if err := k.do(s.command, about(virtual).Nested(serverAttribute, attributes)); err != nil {
+		return fmt.Errorf("change server %s of %s: %w", s.address, virtual, err)
+	}
+	return nil
+}
+
+// setTimeouts leaves alone those that are zero.
+func (k kernel) setTimeouts(s service.IPVSSettings) error {
+	seconds := func(d time.Duration) []byte { return u32(uint32(d / time.Second)) }
+	err := k.do(setTimeouts, nfnl.Attributes{}.Bytes(tcpTimeout, seconds(s.TCPTimeout)).
+		Bytes(tcpFinTimeout, seconds(s.TCPFinTimeout)).Bytes(udpTimeout, seconds(s.UDPTimeout)))
+	if err != nil {
+		return fmt.Errorf("set the IPVS timeouts: %w", err)
+	}
+	return nil
+}
+
+func identify(virtual service.Address) nfnl.Attributes {
+	family := uint16(unix.AF_INET6)
+	if virtual.IP.Is4() {
+		family = unix.AF_INET
+	}
+	return nfnl.Attributes{}.Bytes(serviceFamily, binary.NativeEndian.AppendUint16(nil, family)).
+		Bytes(serviceProtocol, binary.NativeEndian.AppendUint16(nil, uint16(virtual.Protocol))).
+		Bytes(serviceIP, ipBytes(virtual.IP)).Bytes(servicePort, portBytes(virtual.Port))
+}
+
+func about(virtual service.Address) nfnl.Attributes {
+	return nfnl.Attributes{}.Nested(serviceAttribute, identify(virtual))
+}
+
+func u32(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
+
+func portBytes(port uint16) []byte { return binary.BigEndian.AppendUint16(nil, port) }
+
+// ipBytes returns a union nf_inet_addr.
+func ipBytes(ip netip.Addr) []byte { return append(ip.AsSlice(), make([]byte, 16-ip.BitLen()/8)...) }
+
+func parseAddrPort(union, port []byte, is4 bool) netip.AddrPort {
+	if is4 {
+		union = union[:4]
+	}
+	ip, _ := netip.AddrFromSlice(union)
+	return netip.AddrPortFrom(ip, binary.BigEndian.Uint16(port))
+}

@@ -1,0 +1,70 @@
+package ipvs
+
+import (
+	"net/netip"
+	"slices"
+
+	"keelson/network/proxy/service"
+)
+
+// A step adds, reweighs or deletes one real server.
+type step struct {
+	command uint8
+	address netip.AddrPort
+	weight  uint32
+}
+
+// A plan turns the real servers that one virtual server has into those it should have.
+type plan struct {
+	// grow comes before shrink, so that there is always a server to choose.
+	grow, shrink []step
+	// serving and draining count the servers afterwards, with weight 1 and 0.
+	serving, draining int
+}
+
+// planFor gives a server that has left weight 0, and deletes it once it has had
+// that weight and has no connections. UDP flows never end by themselves, so they
+// are cut as soon as their endpoint stops serving.
+func planFor(f *service.Frontend, have []server) plan {
+	wanted := f.Backends
+	if f.Affinity > 0 {
+		wanted = nil // nftables serves it
+	}
+	p := plan{serving: len(wanted)}
+	weights := make(map[netip.AddrPort]uint32, len(have))
+	for _, s := range have {
+		weights[s.address] = s.weight
+		switch {
+		case contains(wanted, s.address):
+		case f.Protocol == service.UDP && !contains(f.Serving, s.address), s.weight == 0 && s.connections == 0:
+			p.shrink = append(p.shrink, step{deleteServer, s.address, 0})
+		default:
+			if p.draining++; s.weight != 0 {
+				p.shrink = append(p.shrink, step{setServer, s.address, 0})
+			}
+		}
+	}
+	for _, backend := range wanted {
+		if weight, there := weights[backend.AddrPort()]; !there {
+			p.grow = append(p.grow, step{newServer, backend.AddrPort(), 1})
+		} else if weight != 1 {
+			p.grow = append(p.grow, step{setServer, backend.AddrPort(), 1})
+		}
+	}
+	return p
+}
+
+func contains(sorted []service.Backend, address netip.AddrPort) bool {
+	_, found := slices.BinarySearchFunc(sorted, address, func(b service.Backend, a netip.AddrPort) int { return b.AddrPort().Compare(a) })
+	return found
+}
+
+func within(prefixes []netip.Prefix, ip netip.Addr) bool {
+	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(ip) })
+}
+
+// onNode returns the NodePort that has the same number as a virtual server.
+func onNode(virtual service.Address) service.Address {
+	virtual.IP = virtual.Family().Any()
+	return virtual
+}

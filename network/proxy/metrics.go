@@ -1,0 +1,186 @@
+package proxy
+
+import (
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"keelson/internal/version"
+	"keelson/network/proxy/service"
+)
+
+// metrics are kube-proxy's, under its names, so that dashboards carry over.
+type metrics struct {
+	registry *prometheus.Registry
+	iptables *iptablesMetrics
+
+	syncTime, fullSyncTime, partialSyncTime, programmingTime, cleanTime *prometheus.HistogramVec
+	lastSync, lastQueued, noLocalEndpoints                              *prometheus.GaugeVec
+	failures, partialFailures, deletedFlows, healthz, livez             *prometheus.CounterVec
+	serviceChanges, endpointChanges                                     prometheus.Counter
+	servicesPending, endpointsPending                                   prometheus.Gauge
+
+	// These belong to the sync loop.
+	families []service.Family              // that have ever had a frontend
+	down     service.Family                // whose rules cannot be written, or zero
+	dropping map[service.Address]localMiss // frontends under a Local policy with no endpoint here
+}
+
+// A localMiss is one Service port's policy, which several frontends can share.
+type localMiss struct {
+	service, policy string
+	family          service.Family
+}
+
+func newMetrics(mode string) *metrics {
+	const prefix, family = "kubeproxy_", "ip_family"
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), buildInfo())
+	histogram := func(name, help string, buckets []float64) *prometheus.HistogramVec {
+		v := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: buckets}, []string{family})
+		registry.MustRegister(v)
+		return v
+	}
+	gauge := func(name, help string, labels ...string) *prometheus.GaugeVec {
+		v := prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: prefix + name, Help: help}, labels)
+		registry.MustRegister(v)
+		return v
+	}
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		v := prometheus.NewCounterVec(prometheus.CounterOpts{Name: prefix + name, Help: help}, labels)
+		registry.MustRegister(v)
+		return v
+	}
+	short := prometheus.ExponentialBuckets(0.001, 2, 15)
+	long := slices.Concat([]float64{0.25, 0.5}, prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7))
+	m := &metrics{
+		registry:         registry,
+		iptables:         newIPTablesMetrics(),
+		syncTime:         histogram("sync_proxy_rules_duration_seconds", "Time to write rules.", short),
+		fullSyncTime:     histogram("sync_full_proxy_rules_duration_seconds", "Time to write all rules.", short),
+		partialSyncTime:  histogram("sync_partial_proxy_rules_duration_seconds", "Time to write the rules of one change.", short),
+		programmingTime:  histogram("network_programming_duration_seconds", "Time from a change of a pod or Service to its rules.", long),
+		cleanTime:        histogram("conntrack_reconciler_sync_duration_seconds", "Time to look for stale UDP flows.", short),
+		lastSync:         gauge("sync_proxy_rules_last_timestamp_seconds", "When the rules were last known to be up to date.", family),
+		lastQueued:       gauge("sync_proxy_rules_last_queued_timestamp_seconds", "When the rules last needed a change.", family),
+		noLocalEndpoints: gauge("sync_proxy_rules_no_local_endpoints_total", "Service ports with a Local policy and endpoints only elsewhere.", "traffic_policy", family),
+		deletedFlows:     counter("conntrack_reconciler_deleted_entries_total", "Stale UDP flows deleted.", family),
+		healthz:          counter("proxy_healthz_total", "Replies to /healthz.", "code"),
+		livez:            counter("proxy_livez_total", "Replies to /livez.", "code"),
+		serviceChanges:   counter("sync_proxy_rules_service_changes_total", "Changes of Services seen.").WithLabelValues(),
+		endpointChanges:  counter("sync_proxy_rules_endpoint_changes_total", "Changes of EndpointSlices seen.").WithLabelValues(),
+		servicesPending:  gauge("sync_proxy_rules_service_changes_pending", "Changes of Services that wait.").WithLabelValues(),
+		endpointsPending: gauge("sync_proxy_rules_endpoint_changes_pending", "Changes of EndpointSlices that wait.").WithLabelValues(),
+		dropping:         map[service.Address]localMiss{},
+	}
+	if mode == "iptables" {
+		registry.MustRegister(m.iptables)
+		m.failures = counter("sync_proxy_rules_iptables_restore_failures_total", "Failures to write rules.", family)
+		m.partialFailures = counter("sync_proxy_rules_iptables_partial_restore_failures_total", "Failures to write the rules of one change.", family)
+	} else {
+		m.failures = counter("sync_proxy_rules_"+strings.TrimSuffix(mode, "-host")+"_sync_failures_total", "Failures to write rules.", family)
+	}
+	return m
+}
+
+func buildInfo() prometheus.Gauge {
+	major, rest, _ := strings.Cut(strings.TrimPrefix(version.String(), "v"), ".")
+	minor, _, _ := strings.Cut(rest, ".")
+	info := prometheus.NewGauge(prometheus.GaugeOpts{Name: "kubernetes_build_info", Help: "Always 1, with the proxy's version.", ConstLabels: prometheus.Labels{
+		"major": major, "minor": minor, "git_version": version.String(), "git_commit": "", "git_tree_state": "", "build_date": "",
+		"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
+	}})
+	info.Set(1)
+	return info
+}
+
+// familiesOf returns the families that a change touches.
+func familiesOf(change service.Change) []service.Family {
+	var found []service.Family
+	for _, family := range []service.Family{service.IPv4, service.IPv6} {
+		if slices.ContainsFunc(change.Changed, func(f service.Frontend) bool { return f.Family() == family }) ||
+			slices.ContainsFunc(change.Removed, func(a service.Address) bool { return a.Family() == family }) {
+			found = append(found, family)
+		}
+	}
+	return found
+}
+
+// queued hears of every change that is taken from the cluster.
+func (m *metrics) queued(change service.Change) {
+	for _, family := range familiesOf(change) {
+		if !slices.Contains(m.families, family) {
+			m.families = append(m.families, family)
+		}
+		m.lastQueued.WithLabelValues(family.String()).SetToCurrentTime()
+	}
+	for _, address := range change.Removed {
+		delete(m.dropping, address)
+	}
+	for _, f := range change.Changed {
+		delete(m.dropping, f.Address)
+		if f.Drop && f.Kind == service.ClusterIP {
+			m.dropping[f.Address] = localMiss{f.Service, "internal", f.Family()}
+		} else if f.Drop {
+			m.dropping[f.Address] = localMiss{f.Service, "external", f.Family()}
+		}
+	}
+}
+
+func (m *metrics) synced(change service.Change, full bool, start time.Time, triggers []trigger) {
+	took, byKind := time.Since(start).Seconds(), m.partialSyncTime
+	if full {
+		byKind = m.fullSyncTime
+	}
+	for _, family := range familiesOf(change) {
+		m.syncTime.WithLabelValues(family.String()).Observe(took)
+		byKind.WithLabelValues(family.String()).Observe(took)
+	}
+	for _, t := range triggers {
+		m.programmingTime.WithLabelValues(t.family.String()).Observe(time.Since(t.at).Seconds())
+	}
+	seen, counts := map[localMiss]bool{}, map[localMiss]float64{}
+	for _, miss := range m.dropping {
+		if !seen[miss] {
+			seen[miss] = true
+			counts[localMiss{policy: miss.policy, family: miss.family}]++
+		}
+	}
+	for _, family := range m.families {
+		for _, policy := range []string{"internal", "external"} {
+			m.noLocalEndpoints.WithLabelValues(policy, family.String()).Set(counts[localMiss{policy: policy, family: family}])
+		}
+	}
+	m.upToDate()
+}
+
+func (m *metrics) upToDate() {
+	for _, family := range m.families {
+		if family != m.down {
+			m.lastSync.WithLabelValues(family.String()).SetToCurrentTime()
+		}
+	}
+}
+
+func (m *metrics) outage(family service.Family) {
+	m.down = family
+	m.failures.WithLabelValues(family.String()).Inc()
+}
+
+func (m *metrics) failed(change service.Change, full bool) {
+	for _, family := range familiesOf(change) {
+		m.failures.WithLabelValues(family.String()).Inc()
+		if !full && m.partialFailures != nil {
+			m.partialFailures.WithLabelValues(family.String()).Inc()
+		}
+	}
+}
+
+func (m *metrics) cleaned(family service.Family, deleted int, took time.Duration) {
+	m.cleanTime.WithLabelValues(family.String()).Observe(took.Seconds())
+	m.deletedFlows.WithLabelValues(family.String()).Add(float64(deleted))
+}

@@ -1,0 +1,22 @@
+package proxy
+
+import (
+	"regexp"
+	"testing"
+)
+
+func TestMetricNamesNeedNoQuotingInAnyMode(t *testing.T) {
+	plain := regexp.MustCompile(`^\w+$`)
+	for _, choice := range choices() {
+		m := newMetrics(choice.name)
+		m.failures.WithLabelValues("IPv4").Inc()
+		m.registry.Unregister(m.iptables) // it would run programs
+		families, err := m.registry.Gather()
+		must(t, err)
+		for _, family := range families {
+			if !plain.MatchString(family.GetName()) {
+				t.Errorf("mode %s has the metric %q", choice.name, family.GetName())
+			}
+		}
+	}
+}

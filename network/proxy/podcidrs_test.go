@@ -1,0 +1,72 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"keelson/internal/kube"
+	"keelson/internal/wake"
+)
+
+func TestWhatTellsPodsWithoutAConfiguration(t *testing.T) {
+	for _, c := range []struct {
+		kubeadm         string
+		podsInNodeCIDRs bool
+		want            string
+	}{
+		{"networking: {podSubnet: '10.244.0.0/16,fd00::/56', serviceSubnet: 10.96.0.0/12}", true, "[10.244.0.0/16 fd00::/56]"},
+		{"networking: {podSubnet: 192.168.0.0/16}", false, "[192.168.0.0/16]"},
+		{"networking: {serviceSubnet: 10.96.0.0/12}", true, "[10.244.1.0/24]"},
+		{"", false, "[]"},
+		{"{", false, "[]"},
+	} {
+		node := nodeFacts{podCIDRs: []netip.Prefix{netip.MustParsePrefix("10.244.1.0/24")}, clusterCIDRs: parseSubnets(podSubnets(c.kubeadm))}
+		if got := fmt.Sprint(node.usualPodCIDRs(c.podsInNodeCIDRs)); got != c.want {
+			t.Errorf("%+v: got %s", c, got)
+		}
+	}
+}
+
+type fakeShelf struct {
+	kube.OfflineStore
+	items             map[string][]byte
+	complete, offline bool
+}
+
+func (s *fakeShelf) Put(name string, data []byte)     { s.items = map[string][]byte{name: data} }
+func (s *fakeShelf) Retain(map[string]bool)           { s.complete = true }
+func (s *fakeShelf) Items() (map[string][]byte, bool) { return s.items, s.complete }
+func (s *fakeShelf) Offline() bool                    { return s.offline }
+
+func TestARequestThatFailsDoesNotMeanThatThereIsNoPodSubnet(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const subnet = "[10.244.0.0/16]"
+		timeout, refusal := context.DeadlineExceeded, apierrors.NewForbidden(v1.Resource("configmaps"), "", nil)
+		check := func(name string, shelf kube.OfflineStore, want string, outcomes ...error) {
+			c, got := &cluster{changed: wake.New()}, ""
+			c.learnClusterCIDRs(t.Context(), func(context.Context) (*v1.ConfigMap, error) {
+				err := outcomes[0]
+				outcomes = outcomes[1:]
+				return &v1.ConfigMap{Data: map[string]string{"ClusterConfiguration": "networking: {podSubnet: 10.244.0.0/16}"}}, err
+			}, shelf, sync.OnceFunc(func() { got = fmt.Sprint(c.node.clusterCIDRs, len(outcomes)) }))
+			if got != want || len(outcomes) > 0 {
+				t.Errorf("%s: the first rules have the subnet, and requests to come, %q; want %q", name, got, want)
+			}
+		}
+		shelf := &fakeShelf{}
+		check("no copy", nil, subnet+" 0", timeout, nil)
+		check("not kubeadm's cluster", nil, "[] 0", refusal)
+		check("offline with nothing kept", &fakeShelf{offline: true}, "[] 2", timeout, nil)
+		check("nothing kept", shelf, subnet+" 0", timeout, nil)
+		check("kept", shelf, subnet+" 1", timeout, nil)
+		shelf.offline = true
+		check("offline", shelf, subnet+" 3", timeout, refusal, nil)
+	})
+}
