@@ -12,33 +12,6 @@ import (
 	"time"
 )
 
-// A Family is an IP version.
-type Family uint8
-
-// The IP versions.
-const (
-	IPv4 Family = 4
-	IPv6 Family = 6
-)
-
-// FamilyOf returns the family of an address.
-func FamilyOf(ip netip.Addr) Family {
-	if ip.Is4() {
-		return IPv4
-	}
-	return IPv6
-}
-
-// Any returns the family's unspecified address, which stands for the node's own.
-func (f Family) Any() netip.Addr {
-	if f == IPv4 {
-		return netip.IPv4Unspecified()
-	}
-	return netip.IPv6Unspecified()
-}
-
-func (f Family) String() string { return fmt.Sprintf("IPv%d", uint8(f)) }
-
 // A Protocol is a transport, by its IP protocol number.
 type Protocol uint8
 
