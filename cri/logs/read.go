@@ -54,7 +54,6 @@ func NewReader(runtime Containers) *Reader { return &Reader{runtime: runtime} }
 // Run wakes followers when their logs change, until ctx ends.
 func (r *Reader) Run(ctx context.Context) error {
 	r.changes.run(ctx)
-	<-ctx.Done()
 	return nil
 }
 
@@ -124,7 +123,7 @@ func (l *Log) follow(ctx context.Context, d *decoder) error {
 	silent := time.NewTimer(silence)
 	for ended := false; ; {
 		// Watching begins before reading, so that no write falls between the two.
-		cancel, _ := l.reader.changes.once(l.path, changed.Send)
+		cancel, _ := l.reader.changes.onLogChange(l.path, changed.Send)
 		before := d.taken
 		if err := l.catchUp(ctx, d, buffer); err != nil || ended {
 			cancel()

@@ -22,7 +22,7 @@ func (r *Rotator) KeepLinks(ctx context.Context, containersDir string) error {
 	// The pause lets a script finish removing, and makes one look serve many removals.
 	for failing := false; wake.Sleep(ctx, pace, nil); {
 		err := os.MkdirAll(containersDir, 0o755)
-		cancel, _ := r.changes.watch(containersDir+"/.", unix.IN_DELETE|unix.IN_MOVED_FROM, removed.Send)
+		cancel, _ := r.changes.Once(containersDir+"/.", unix.IN_DELETE|unix.IN_MOVED_FROM, new(removed.Send))
 		if err == nil {
 			err = r.relink(containersDir)
 		}

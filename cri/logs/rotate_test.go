@@ -14,7 +14,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
@@ -165,7 +164,7 @@ func TestNotifierFiresOnceForAWrite(t *testing.T) {
 	go n.run(t.Context())
 	fired := make(chan struct{})
 	for armed := false; !armed; time.Sleep(time.Millisecond) {
-		_, armed = n.once(c.path, func() { close(fired) })
+		_, armed = n.onLogChange(c.path, func() { close(fired) })
 	}
 	c.print(t, 1)
 	c.print(t, 1)
@@ -269,13 +268,14 @@ func TestQuietLogIsRotatedWithoutWaitingForTheInterval(t *testing.T) {
 }
 
 func TestOnlyALogThatHasFallenQuietIsLeftToInotify(t *testing.T) {
-	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC)
-	must(t, err)
-	defer func() { _ = unix.Close(fd) }()
+	// The notifier is opened outside the bubble, where its read does not hold the fake clock.
+	changes := &notifier{}
+	must(t, changes.Open(func(*func()) {}))
+	defer changes.Close()
 	synctest.Test(t, func(t *testing.T) {
 		c := newContainer(t)
 		r := NewRotator(c, 1<<20, 5, 10*time.Second)
-		r.changes.fd, r.changes.waiters = fd, map[int]map[*func()]struct{}{}
+		r.changes = changes
 		r.Track("c1", c.path)
 		c.print(t, 1)
 		for i, want := range []time.Duration{pace, pace, backstop} {

@@ -42,7 +42,7 @@ type Rotator struct {
 	maxFiles int
 	interval time.Duration
 
-	changes       notifier
+	changes       *notifier
 	wake, rotated wake.Signal
 
 	mu   sync.Mutex
@@ -78,7 +78,7 @@ func NewRotator(runtime Runtime, maxSize int64, maxFiles int, interval time.Dura
 	}
 	return &Rotator{
 		runtime: runtime, maxSize: maxSize, maxFiles: maxFiles, interval: max(interval, pace),
-		wake: wake.New(), rotated: wake.New(), logs: map[string]*tracked{},
+		changes: &notifier{}, wake: wake.New(), rotated: wake.New(), logs: map[string]*tracked{},
 	}
 }
 
@@ -187,7 +187,7 @@ func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
 		return gapBefore(r.maxSize-log.size, grown, elapsed), false
 	}
 	var watched bool
-	log.unwatch, watched = r.changes.once(log.path, func() { r.stir(log) })
+	log.unwatch, watched = r.changes.onLogChange(log.path, func() { r.stir(log) })
 	// A write just before the watch began raised no event.
 	if info, err := os.Lstat(log.path); watched && err == nil && info.Size() == log.size && os.SameFile(log.file, info) {
 		return max(r.interval, backstop), false
