@@ -16,6 +16,7 @@ export FOCUS SKIP
 export CGO_ENABLED := 0
 
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
+suites = $(addprefix ./suites/,$(1))
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm test-old-iptables
 .PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
@@ -28,7 +29,7 @@ build:
 	go build -tags=$(TAGS) -o bin/keelson ./cmd/keelson
 
 lab:
-	go -C test build -o ../bin/lab ./cmd/lab
+	go -C test build -o ../bin/lab ./harness/cmd/lab
 
 setup: lab
 	bin/lab setup
@@ -59,9 +60,9 @@ unit:
 	CGO_ENABLED=1 go test -race ./...
 
 cluster: setup build
-	go -C test test -count=1 -timeout=25m ./lab/... ./conformance/... ./criproxy/... ./bench/... ./chaos
-	go -C test test -count=1 -timeout=25m -p=1 ./cluster ./differential ./services ./upgrade
-	go -C test test -count=1 -timeout=25m -p=3 -short ./storage/... ./why ./pressure ./devices ./policies ./usage ./credentials ./cni ./guards/...
+	go -C test test -count=1 -timeout=25m ./harness/lab/... ./harness/criproxy ./bench/... $(call suites,conformance chaos)
+	go -C test test -count=1 -timeout=25m -p=1 $(call suites,cluster differential services upgrade)
+	go -C test test -count=1 -timeout=25m -p=3 -short ./harness/csi/... $(call suites,storage why pressure devices policies usage credentials cni guards/...)
 
 quick: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
@@ -74,10 +75,10 @@ conformance: lab $(NEEDS_AGENT)
 
 # What takes minutes of waiting, or a long build of someone else's program.
 test-long: setup build test-old-iptables
-	go -C test test -count=1 -timeout=40m -p=2 ./outages ./takeover ./storage/... ./usage ./why
+	go -C test test -count=1 -timeout=40m -p=2 $(call suites,outages takeover storage usage why) ./harness/csi/...
 
 test-old-iptables:
-	go -C test test -count=1 -timeout=20m ./oldiptables
+	go -C test test -count=1 -timeout=20m ./suites/oldiptables
 
 HISTORIES ?= 100000
 simulate:
@@ -91,13 +92,13 @@ fuzz:
 		go test -run='^$$' -fuzz="^$$name\$$" -fuzztime=$(FUZZTIME) "$${file%/*}" || exit 1; done
 
 chaos: setup build
-	go -C test run ./chaos $(if $(DURATION),-duration=$(DURATION)) $(if $(SEED),-seed=$(SEED))
+	go -C test run ./suites/chaos $(if $(DURATION),-duration=$(DURATION)) $(if $(SEED),-seed=$(SEED))
 
 test-vm-node: setup build
-	go -C test test -count=1 -v -timeout=90m ./vm/node
+	go -C test test -count=1 -v -timeout=90m ./suites/vm/node
 
 test-vm:
-	go -C test run ./vm -C .. ./network/proxy/ipvs ./network/proxy/nftables ./network/proxy/ebpf ./network/proxy/iptables ./network/proxy/conntrack
+	go -C test run ./harness/vm -C .. ./network/proxy/ipvs ./network/proxy/nftables ./network/proxy/ebpf ./network/proxy/iptables ./network/proxy/conntrack
 
 # ARCHS=amd64 narrows it.
 dist:
@@ -107,8 +108,8 @@ kind-conformance: build
 	test/kind/conformance.sh
 
 test-kubeadm: setup build
-	go -C test test -count=1 -timeout=25m -p=1 ./dist ./kubeadm
-	go -C test test -count=1 -timeout=2h -v ./vm/kubeadm
+	go -C test test -count=1 -timeout=25m -p=1 $(call suites,dist kubeadm)
+	go -C test test -count=1 -timeout=2h -v ./suites/vm/kubeadm
 
 bench: bench-limits bench-services bench-eviction bench-scale bench-pods
 

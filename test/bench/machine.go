@@ -15,7 +15,7 @@ import (
 
 	"keelson/test/bench/cpu"
 	"keelson/test/bench/proc"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 func procHas(pid int, file, text string) bool {

@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"keelson/test/bench/apipods"
-	"keelson/test/lab"
-	"keelson/test/lab/programs"
+	"keelson/test/harness/lab"
+	"keelson/test/harness/lab/programs"
 )
 
 // The contenders.

@@ -13,7 +13,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/bench/floor"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 // plainPod describes an ordinary pod, with its network and its token, that is bound to the node.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 func measured(of figure, samples map[string][]float64) results {

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 func isLease(r lab.Request) bool { return r.Resource == "leases" }

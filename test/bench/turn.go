@@ -14,7 +14,7 @@ import (
 
 	"keelson/test/bench/apipods"
 	"keelson/test/bench/floor"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const (

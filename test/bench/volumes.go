@@ -9,8 +9,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/test/bench/apipods"
-	"keelson/test/lab"
-	"keelson/test/storage/rig"
+	"keelson/test/harness/csi/rig"
+	"keelson/test/harness/lab"
 )
 
 // withVolumes times pods whose bound claim must be attached, staged and published. The driver runs

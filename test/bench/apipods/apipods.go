@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/tools/cache"
 
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const Namespace = "default"

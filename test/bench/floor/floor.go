@@ -18,7 +18,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 // A Floor runs pods on a node that has no agent.

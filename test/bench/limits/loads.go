@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/test/bench/apipods"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const (

@@ -18,7 +18,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"keelson/test/bench/apipods"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 func main() {

@@ -15,7 +15,7 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/test/bench/apipods"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const (

@@ -15,7 +15,7 @@ import (
 
 	"keelson/test/bench/apipods"
 	"keelson/test/bench/proc"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const (

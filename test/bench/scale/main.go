@@ -17,7 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"keelson/test/bench/scale/simulated"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 
 	"keelson/test/bench/cpu"
 	"keelson/test/bench/scale/simulated"
-	"keelson/test/lab"
+	"keelson/test/harness/lab"
 )
 
 const (

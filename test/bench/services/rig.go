@@ -19,8 +19,9 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"keelson/test/lab"
-	"keelson/test/lab/sandbox"
+	"keelson/test/harness/lab"
+	"keelson/test/harness/lab/sandbox"
+	"keelson/test/harness/labtest"
 )
 
 // A rig is a lab without kubelets: the proxy and the client on one node, and the backends on another.
@@ -36,14 +37,11 @@ type rig struct {
 }
 
 func newRig(ctx context.Context, limit time.Duration) (*rig, error) {
-	checkout, err := lab.Checkout()
+	keelson, err := labtest.Program()
 	if err != nil {
 		return nil, err
 	}
-	r := &rig{keelson: filepath.Join(checkout, "bin/keelson"), limit: limit}
-	if _, err := os.Stat(r.keelson); err != nil {
-		return nil, fmt.Errorf("run \"make build\" first: %w", err)
-	}
+	r := &rig{keelson: keelson, limit: limit}
 	if r.cluster, err = lab.Up(ctx, lab.Options{Name: fmt.Sprint("bench-services-", os.Getpid()), Nodes: make([]lab.Agent, 2)}); err != nil {
 		return nil, err
 	}

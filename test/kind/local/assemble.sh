@@ -72,7 +72,7 @@ stand_in() {
 		install -D "$library" "$dir/layer$(realpath -s "$library")"
 	done
 	cp /bin/busybox "$dir/layer/bin/sh"
-	cp "$checkout/test/kubeadm/files/Corefile" "$dir/layer/"
+	cp "$checkout/test/suites/kubeadm/files/Corefile" "$dir/layer/"
 	tar -cf "$dir/layer.tar" -C "$dir/layer" .
 	printf '{"os":"linux","architecture":"%s","config":{"Env":["PATH=/bin"],"Entrypoint":%s},"rootfs":{"type":"layers","diff_ids":["sha256:%s"]}}' \
 		"$(dpkg --print-architecture)" "$3" "$(sha256sum <"$dir/layer.tar" | cut -d' ' -f1)" >"$dir/config.json"

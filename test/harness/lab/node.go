@@ -1,0 +1,154 @@
+package lab
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"keelson/test/harness/lab/sandbox"
+)
+
+// RuntimeSocket is where containerd listens on a node. From the host, dial Node.Path(RuntimeSocket).
+const RuntimeSocket = "/run/containerd/containerd.sock"
+
+var (
+	//go:embed files/containerd.toml
+	containerdConfig string
+	//go:embed files/cni.conflist
+	cniConfig string
+	//go:embed files/kubelet.yaml
+	kubeletConfig string
+	//go:embed files/kube-proxy.yaml
+	proxyConfig string
+)
+
+// A Node is a machine of the cluster. It sees the host's files, but has its own /etc, /run, /tmp,
+// /var/lib, /var/log, /mnt and /opt.
+type Node struct {
+	Host
+	PodCIDR string
+}
+
+func (n *Node) boot(ctx context.Context) error {
+	c := n.cluster
+	if err := n.writeFiles(); err != nil {
+		return err
+	}
+	const namespaces = syscall.CLONE_NEWNET | syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC
+	if err := n.create(namespaces, "unshare", "--cgroup", c.helper(), "node", n.home, c.Cache.Dir, c.checkout); err != nil {
+		return err
+	}
+	pid, err := n.first()
+	if err != nil {
+		return err
+	}
+	if err := c.Hub.ip(ctx, fmt.Sprintf("link add %s up master br0 type veth peer name eth0 netns %d", n.Name, pid)); err != nil {
+		return err
+	}
+	commands := []string{"link set lo up", "link set eth0 up", "addr add " + n.IP + "/24 dev eth0", "route add default via " + c.Hub.IP}
+	for _, peer := range c.Nodes {
+		if peer != n {
+			commands = append(commands, "route add "+peer.PodCIDR+" via "+peer.IP)
+		}
+	}
+	if err := n.ip(ctx, commands...); err != nil {
+		return err
+	}
+	return n.StartContainerd(ctx)
+}
+
+// PowerOff ends all that runs on the node at once. Its mounts, its network and its /run go too; its disk stays.
+func (n *Node) PowerOff(ctx context.Context) error {
+	// The kernel would remove the link only some time after the namespace's last process.
+	if err := n.cluster.Hub.ip(ctx, "link delete "+n.Name); err != nil {
+		return err
+	}
+	if err := sandbox.Halt(n.home); err != nil {
+		return err
+	}
+	return sandbox.DetachLoops(n.home)
+}
+
+// PowerOn boots the node after PowerOff, with containerd and no agent. The kernel's boot ID stays the same.
+func (n *Node) PowerOn(ctx context.Context) error { return n.boot(ctx) }
+
+// writeFiles fills the folders that become the node's /etc and /var/lib.
+func (n *Node) writeFiles() error {
+	ca, caErr := n.cluster.CA()
+	kubelet, kubeletErr := n.cluster.Kubeconfig("system:node:"+n.Name, "system:nodes")
+	proxy, proxyErr := n.cluster.Kubeconfig("system:kube-proxy")
+	err := errors.Join(caErr, kubeletErr, proxyErr, os.MkdirAll(n.home+"/etc/kubernetes/manifests", 0o755))
+	for path, text := range map[string]string{
+		"/etc/hosts":                     "127.0.0.1 localhost " + n.Name + "\n::1 localhost\n",
+		"/etc/resolv.conf":               "nameserver 127.0.0.1\n",
+		"/etc/cni/net.d/10-lab.conflist": strings.ReplaceAll(cniConfig, "POD_CIDR", n.PodCIDR),
+		"/etc/containerd/config.toml":    containerdConfig,
+		// Every registry name resolves to the lab's own registry, and nothing else is tried.
+		"/etc/containerd/certs.d/_default/hosts.toml": fmt.Sprintf("server = \"http://%s:%d\"\n", sandbox.HubIP, sandbox.RegistryPort),
+		"/etc/kubernetes/pki/ca.crt":                  string(ca),
+		KubeletKubeconfig:                             string(kubelet),
+		KubeletConfigFile:                             kubeletConfig,
+		"/var/lib/kube-proxy/kubeconfig.conf":         string(proxy),
+		ProxyConfigFile:                               proxyConfig,
+	} {
+		mode := fs.FileMode(0o644)
+		if text == string(kubelet) || text == string(proxy) {
+			mode = 0o600
+		}
+		err = errors.Join(err, os.MkdirAll(filepath.Dir(n.home+path), 0o755), os.WriteFile(n.home+path, []byte(text), mode))
+	}
+	return err
+}
+
+// StartContainerd starts the node's runtime, after StopContainerd, and waits until it listens.
+func (n *Node) StartContainerd(ctx context.Context) error {
+	if err := n.StartDaemon(ctx, "containerd", "containerd"); err != nil {
+		return err
+	}
+	return n.await(ctx, "containerd", []string{"containerd"}, func(ctx context.Context) error {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", n.Path(RuntimeSocket))
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+}
+
+// StopContainerd stops the node's runtime. Containers keep running.
+func (n *Node) StopContainerd(ctx context.Context) error {
+	return n.StopDaemon(ctx, "containerd", syscall.SIGTERM)
+}
+
+// RestartContainerd stops and starts the node's runtime.
+func (n *Node) RestartContainerd(ctx context.Context) error {
+	if err := n.StopContainerd(ctx); err != nil {
+		return err
+	}
+	return n.StartContainerd(ctx)
+}
+
+// Path returns a path by which the caller reaches one of the node's files. An absolute symbolic link
+// on the way leads back to the host, so use it to look, and WriteFile or Run to change things.
+func (n *Node) Path(path string) string {
+	pid, _ := n.first() // there is no process 0, so nothing is found on a node that is down
+	return filepath.Join(fmt.Sprintf("/proc/%d/root", pid), filepath.Clean("/"+path))
+}
+
+// ReadFile returns the text of a file on the node.
+func (n *Node) ReadFile(ctx context.Context, path string) (string, error) {
+	return n.Run(ctx, "cat", "--", path)
+}
+
+// WriteFile replaces a file on the node in one step, and makes its folder if need be.
+func (n *Node) WriteFile(ctx context.Context, path, text string, mode fs.FileMode) error {
+	const script = `mkdir -p "$1" && new=$(mktemp "$1/.XXXXXX") && cat >"$new" && chmod "$3" "$new" && mv -T "$new" "$2"`
+	_, err := n.RunWithInput(ctx, text, "sh", "-c", script, "sh", filepath.Dir(path), path, fmt.Sprintf("%o", mode.Perm()))
+	return err
+}
