@@ -1,6 +1,7 @@
 package xtables
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -12,13 +13,13 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
-	"keelson/network/proxy/service"
 )
 
 // netlinkTable returns the table in which the nft variant keeps its rules.
 func (t *Tool) netlinkTable(name string) nfnl.Table {
-	if t.Family == service.IPv6 {
+	if t.Family == ipfamily.IPv6 {
 		return nfnl.Table{Family: unix.NFPROTO_IPV6, Name: name}
 	}
 	return nfnl.Table{Family: unix.NFPROTO_IPV4, Name: name}
@@ -76,7 +77,7 @@ func (t *Tool) deleteByHandle(ctx context.Context, rules map[string][]Jump) erro
 // describe words what Keelson reads of a rule as iptables-save would: an exact
 // destination, protocol and port, the comment and the target. A sum of all that
 // the rule matches, if anything, comes first, so that only equal rules have the same text.
-func describe(family service.Family, rule nfnl.StoredRule) string {
+func describe(family ipfamily.Family, rule nfnl.StoredRule) string {
 	var words, target string
 	var loaded func(value nfnl.Attributes) string // words a comparison with the field that was just loaded
 	sum, matches := fnv.New64a(), false
@@ -120,9 +121,9 @@ func describe(family service.Family, rule nfnl.StoredRule) string {
 	return fmt.Sprintf("%x%s%s", sum.Sum64(), words, target)
 }
 
-func payloadField(family service.Family, load nfnl.Attributes) func(nfnl.Attributes) string {
+func payloadField(family ipfamily.Family, load nfnl.Attributes) func(nfnl.Attributes) string {
 	destination, protocol := uint64(16), uint64(9)
-	if family == service.IPv6 {
+	if family == ipfamily.IPv6 {
 		destination, protocol = 24, 6
 	}
 	switch base, offset := load.Find(unix.NFTA_PAYLOAD_BASE).Uint(), load.Find(unix.NFTA_PAYLOAD_OFFSET).Uint(); {
@@ -132,7 +133,7 @@ func payloadField(family service.Family, load nfnl.Attributes) func(nfnl.Attribu
 		return protocolWords
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && offset == destination:
 		return func(value nfnl.Attributes) string {
-			if ip, ok := netip.AddrFromSlice(value); ok && service.FamilyOf(ip) == family {
+			if ip, ok := netip.AddrFromSlice(value); ok && ipfamily.Of(ip) == family {
 				return " -d " + netip.PrefixFrom(ip, ip.BitLen()).String()
 			}
 			return ""
@@ -142,7 +143,8 @@ func payloadField(family service.Family, load nfnl.Attributes) func(nfnl.Attribu
 }
 
 func protocolWords(value nfnl.Attributes) string {
-	return " -m " + service.Protocol(value.Uint()).String()
+	names := map[uint64]string{unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_SCTP: "sctp"}
+	return " -m " + cmp.Or(names[value.Uint()], fmt.Sprint(value.Uint()))
 }
 
 func matchWords(name string, info []byte) string {
@@ -176,7 +178,7 @@ func verdictWords(verdict nfnl.Attributes) string {
 	}
 }
 
-func targetWords(family service.Family, name string, info []byte) string {
+func targetWords(family ipfamily.Family, name string, info []byte) string {
 	// From revision 1 on, DNAT has a struct nf_nat_range: flags, two addresses and two ports.
 	const addressAt, portAt = 4, 36
 	if name != "DNAT" || len(info) < portAt+2 {

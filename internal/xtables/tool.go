@@ -15,8 +15,8 @@ import (
 	"strings"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
-	"keelson/network/proxy/service"
 )
 
 // timeout bounds one run of a program. Tens of thousands of rules take minutes.
@@ -40,16 +40,16 @@ var ErrBusy = errors.New("it may work later")
 
 // A Tool runs the iptables programs of one family.
 type Tool struct {
-	Family  service.Family
+	Family  ipfamily.Family
 	program string
 	nft     bool
 	version []int // major, minor and patch; nil if the program does not say
 }
 
 // Open checks that the programs are there, and learns their variant.
-func Open(ctx context.Context, family service.Family, variant Variant) (*Tool, error) {
+func Open(ctx context.Context, family ipfamily.Family, variant Variant) (*Tool, error) {
 	t := &Tool{Family: family, program: "iptables" + string(variant)}
-	if family == service.IPv6 {
+	if family == ipfamily.IPv6 {
 		t.program = "ip6tables" + string(variant)
 		if _, err := os.Stat("/proc/sys/net/ipv6"); errors.Is(err, fs.ErrNotExist) {
 			return nil, fmt.Errorf("IPv6 is %w", ErrAbsent)
@@ -86,7 +86,7 @@ func (t *Tool) CheckVersion() error {
 }
 
 // Find is Open for a caller that must tell a kernel without the family's nat table from a failure.
-func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, error) {
+func Find(ctx context.Context, family ipfamily.Family, variant Variant) (*Tool, error) {
 	t, err := Open(ctx, family, variant)
 	if err != nil {
 		return nil, err
@@ -108,7 +108,7 @@ func Find(ctx context.Context, family service.Family, variant Variant) (*Tool, e
 // FindAll returns a tool for each family that the node has iptables for. One
 // family's error does not keep the other's tool from being returned.
 func FindAll(ctx context.Context, variant Variant) (tools []*Tool, failure error) {
-	for _, family := range []service.Family{service.IPv4, service.IPv6} {
+	for _, family := range []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6} {
 		if tool, err := Find(ctx, family, variant); err == nil {
 			tools = append(tools, tool)
 		} else if !errors.Is(err, ErrAbsent) {

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
-	"keelson/network/proxy/service"
 )
 
 // layoutTrust is how long an unchanged legacy layout stands for unchanged rules.
@@ -85,10 +85,10 @@ func generation() (uint32, error) {
 
 // legacyLayout returns a table's struct ipt_getinfo: the offsets of its hooks,
 // its number of rules and its size.
-func legacyLayout(family service.Family, table string) (string, error) {
+func legacyLayout(family ipfamily.Family, table string) (string, error) {
 	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
 	domain, level := unix.AF_INET, unix.SOL_IP
-	if family == service.IPv6 {
+	if family == ipfamily.IPv6 {
 		domain, level = unix.AF_INET6, unix.SOL_IPV6
 	}
 	fd, err := unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)

@@ -11,10 +11,10 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
 	"keelson/internal/xtables"
-	"keelson/network/proxy/service"
 )
 
 const (
@@ -53,14 +53,14 @@ type familyKeeper struct {
 }
 
 func (k *keeper) ensure(ctx context.Context) error {
-	err := errors.Join(k.v4.ensure(ctx, service.IPv4), k.v6.ensure(ctx, service.IPv6))
+	err := errors.Join(k.v4.ensure(ctx, ipfamily.IPv4), k.v6.ensure(ctx, ipfamily.IPv6))
 	if k.v4.absent && k.v6.absent {
 		*k = keeper{} // iptables may be installed later
 	}
 	return err
 }
 
-func (k *familyKeeper) ensure(ctx context.Context, family service.Family) (err error) {
+func (k *familyKeeper) ensure(ctx context.Context, family ipfamily.Family) (err error) {
 	if k.tool == nil && !k.absent {
 		k.tool, err = xtables.Find(ctx, family, xtables.System)
 		k.absent = errors.Is(err, xtables.ErrAbsent)
@@ -85,7 +85,7 @@ func (k *familyKeeper) ensure(ctx context.Context, family service.Family) (err e
 }
 
 // missing returns the transaction that adds what a table lacks, and removes what it has twice.
-func missing(family service.Family, table string, kernel *xtables.Table) *xtables.Transaction {
+func missing(family ipfamily.Family, table string, kernel *xtables.Table) *xtables.Transaction {
 	tx := &xtables.Transaction{}
 	if kernel.Chains[canaryChain] == 0 {
 		tx.Write(canaryChain)
@@ -93,7 +93,7 @@ func missing(family service.Family, table string, kernel *xtables.Table) *xtable
 	if table == "mangle" && kernel.Chains[hintChain] == 0 {
 		tx.Write(hintChain)
 	}
-	if table == "filter" && family == service.IPv4 {
+	if table == "filter" && family == ipfamily.IPv4 {
 		xtables.GuardLoopback(kernel, tx)
 		xtables.DeleteRepeatedGuards(kernel, tx)
 	}

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/conntrack"
 	"keelson/network/proxy/service"
 )
@@ -97,8 +98,8 @@ func (r *trial) steadyTraffic(t *testing.T) {
 }
 
 func (r *trial) udpFlows(t *testing.T) {
-	passes := make(chan service.Family, 100)
-	cleaner := conntrack.NewCleaner(func(family service.Family, _ int, _ time.Duration) { passes <- family })
+	passes := make(chan ipfamily.Family, 100)
+	cleaner := conntrack.NewCleaner(func(family ipfamily.Family, _ int, _ time.Duration) { passes <- family })
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
 	running.Go(func() { _ = cleaner.Run(t.Context()) }) // it only ever returns nil

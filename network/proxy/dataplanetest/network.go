@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -26,8 +27,8 @@ const (
 )
 
 // IP returns an address of the test network. The node is host 1 of each subnet.
-func IP(family service.Family, subnet, host byte) netip.Addr {
-	if family == service.IPv4 {
+func IP(family ipfamily.Family, subnet, host byte) netip.Addr {
+	if family == ipfamily.IPv4 {
 		return netip.AddrFrom4([4]byte{10, subnet, 0, host})
 	}
 	return netip.AddrFrom16([16]byte{0: 0xfd, 1: subnet, 15: host})
@@ -42,7 +43,7 @@ type Network struct {
 	// Outside and Stranger are two addresses of a machine that is no part of the cluster.
 	Outside, Stranger *Host
 	// Families and Protocols are those that the kernel has.
-	Families  []service.Family
+	Families  []ipfamily.Family
 	Protocols []service.Protocol
 
 	ports atomic.Uint32
@@ -57,10 +58,10 @@ type Host struct {
 }
 
 // IP returns the host's address.
-func (h *Host) IP(family service.Family) netip.Addr { return IP(family, h.subnet, h.number) }
+func (h *Host) IP(family ipfamily.Family) netip.Addr { return IP(family, h.subnet, h.number) }
 
 // Backend returns the host's server as an endpoint.
-func (h *Host) Backend(family service.Family) service.Backend {
+func (h *Host) Backend(family ipfamily.Family) service.Backend {
 	return service.Backend{IP: h.IP(family), Port: Port, Hairpin: h.subnet != RemoteSubnet}
 }
 
@@ -79,9 +80,9 @@ func NewNetwork(t *testing.T) *Network {
 	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
 		t.Skip("needs the br_netfilter module")
 	}
-	n := &Network{Families: []service.Family{service.IPv4}, Protocols: []service.Protocol{service.TCP, service.UDP}}
+	n := &Network{Families: []ipfamily.Family{ipfamily.IPv4}, Protocols: []service.Protocol{service.TCP, service.UDP}}
 	if _, err := os.Stat("/proc/sys/net/ipv6"); err == nil {
-		n.Families = append(n.Families, service.IPv6)
+		n.Families = append(n.Families, ipfamily.IPv6)
 	}
 	if fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM, unix.IPPROTO_SCTP); err == nil {
 		must(t, unix.Close(fd))

@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 	"keelson/network/proxy/service/servicetest"
 )
@@ -18,9 +19,9 @@ import (
 // Replace on an empty kernel does.
 func (s Suite) Property(t *testing.T) {
 	requireNode(t)
-	families := []service.Family{service.IPv4}
+	families := []ipfamily.Family{ipfamily.IPv4}
 	if _, err := os.Stat("/proc/sys/net/ipv6"); err == nil {
-		families = append(families, service.IPv6)
+		families = append(families, ipfamily.IPv6)
 	}
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -228,13 +229,13 @@ func (r *trial) nodePortAddresses(t *testing.T) {
 	at := func(l lane, ip netip.Addr) service.Address {
 		return service.Address{IP: ip, Port: l.nodePort(1).Port, Protocol: l.protocol}
 	}
-	loopback := map[service.Family]netip.Addr{service.IPv4: netip.MustParseAddr("127.0.0.1"), service.IPv6: netip.IPv6Loopback()}
+	loopback := map[ipfamily.Family]netip.Addr{ipfamily.IPv4: netip.MustParseAddr("127.0.0.1"), ipfamily.IPv6: netip.IPv6Loopback()}
 	for _, localhost := range []bool{r.LocalhostNodePorts, false} {
 		r.settings.LocalhostNodePorts = localhost
 		r.start(t, build)
 		r.each(t, func(t *testing.T, l lane) {
 			l.Client.Reaches(t, at(l, IP(l.family, PodSubnet, 1)), l.A)
-			if localhost && l.family == service.IPv4 {
+			if localhost && l.family == ipfamily.IPv4 {
 				l.Node.Reaches(t, at(l, loopback[l.family]), l.A)
 			} else {
 				l.Node.IsRefused(t, at(l, loopback[l.family]))

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -27,7 +28,7 @@ type Suite struct {
 // A lane is one family and one protocol.
 type lane struct {
 	*Network
-	family   service.Family
+	family   ipfamily.Family
 	protocol service.Protocol
 }
 

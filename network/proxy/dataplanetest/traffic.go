@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -33,7 +34,7 @@ type Reply struct {
 	Source netip.Addr
 }
 
-func (h *Host) serve(t *testing.T, family service.Family) {
+func (h *Host) serve(t *testing.T, family ipfamily.Family) {
 	reply := func(client net.Addr) []byte {
 		return fmt.Appendf(nil, "%s %s", h.Name, netip.MustParseAddrPort(client.String()).Addr())
 	}
@@ -85,13 +86,13 @@ func answerStreams(listener net.Listener, reply func(net.Addr) []byte) {
 
 // control swaps an SCTP socket for the TCP one that package net has opened. One
 // to one, the two are used alike.
-func control(family service.Family, protocol service.Protocol) func(_, _ string, raw syscall.RawConn) error {
+func control(family ipfamily.Family, protocol service.Protocol) func(_, _ string, raw syscall.RawConn) error {
 	if protocol != service.SCTP {
 		return nil
 	}
 	// SCTP ignores "port unreachable" unless it is asked to report errors.
 	domain, level, reportErrors := unix.AF_INET, unix.SOL_IP, unix.IP_RECVERR
-	if family == service.IPv6 {
+	if family == ipfamily.IPv6 {
 		domain, level, reportErrors = unix.AF_INET6, unix.SOL_IPV6, unix.IPV6_RECVERR
 	}
 	return func(_, _ string, raw syscall.RawConn) error {

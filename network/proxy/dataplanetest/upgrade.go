@@ -8,12 +8,13 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
 // Released returns the frontends whose rules, as the first release wrote them, are in the back ends' testdata.
 func Released(n *Network) []service.Frontend {
-	l := lane{n, service.IPv4, service.TCP}
+	l := lane{n, ipfamily.IPv4, service.TCP}
 	sticky := l.frontend(service.ClusterIP, l.vip(5), n.A, n.B, n.Remote)
 	sticky.Affinity = time.Hour
 	all := append([]service.Frontend{sticky, l.frontend(service.ClusterIP, l.vip(6), n.A, n.Remote)}, l.externals(1, nil, n.A, n.Remote)...)

@@ -16,6 +16,7 @@ import (
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/nftables"
 	"keelson/network/proxy/service"
@@ -69,7 +70,7 @@ type rig struct {
 	dataplane *Dataplane
 }
 
-func vip(family service.Family, number byte) service.Address {
+func vip(family ipfamily.Family, number byte) service.Address {
 	return service.Address{IP: dataplanetest.IP(family, dataplanetest.ServiceSubnet, number), Port: 80, Protocol: service.TCP}
 }
 
@@ -150,10 +151,10 @@ func (r *rig) peerName(t *testing.T) {
 		v4 := name.(*unix.SockaddrInet4)
 		return netip.AddrPortFrom(netip.AddrFrom4(v4.Addr), uint16(v4.Port)).String()
 	}
-	v4, v6 := vip(service.IPv4, 1).IP, vip(service.IPv6, 1).IP
-	direct := map[netip.Addr]netip.Addr{v4: r.B.IP(service.IPv4)}
+	v4, v6 := vip(ipfamily.IPv4, 1).IP, vip(ipfamily.IPv6, 1).IP
+	direct := map[netip.Addr]netip.Addr{v4: r.B.IP(ipfamily.IPv4)}
 	if len(r.Families) > 1 {
-		direct[v6], direct[netip.AddrFrom16(v4.As16())] = r.B.IP(service.IPv6), netip.AddrFrom16(r.B.IP(service.IPv4).As16())
+		direct[v6], direct[netip.AddrFrom16(v4.As16())] = r.B.IP(ipfamily.IPv6), netip.AddrFrom16(r.B.IP(ipfamily.IPv4).As16())
 	}
 	for frontend, pod := range direct {
 		domain := map[bool]int{true: unix.AF_INET, false: unix.AF_INET6}[frontend.Is4()]
@@ -226,7 +227,7 @@ func (r *rig) hostOnly(t *testing.T) {
 
 func (r *rig) exempt(t *testing.T) {
 	r.options.Exemptions = &Exemptions{}
-	pod := namespaceWith(t, r.B.IP(service.IPv4))
+	pod := namespaceWith(t, r.B.IP(ipfamily.IPv4))
 	if done, err := Exempt(r.options, pod); done || err != nil {
 		t.Errorf("without hooks, Exempt says %t, %v", done, err)
 	}
@@ -266,7 +267,7 @@ func (r *rig) atomic(t *testing.T) {
 	// With nftables there, since a connection that crosses a change is left to it.
 	r.dataplane = New(dataplanetest.Settings(), r.options)
 	must(t, r.dataplane.Replace(t.Context(), r.frontends(1, r.A)))
-	r.Client.Steadily(t, []service.Address{vip(service.IPv4, 1)}, func() {
+	r.Client.Steadily(t, []service.Address{vip(ipfamily.IPv4, 1)}, func() {
 		for range 500 {
 			must(t, r.dataplane.apply(r.frontends(1, r.A, r.B, r.Remote), nil))
 			must(t, r.dataplane.apply(r.frontends(1, r.B), nil))
@@ -291,7 +292,7 @@ func (r *rig) upgrade(t *testing.T) {
 	must(t, pinned(t, r.options, "backends").Put(&hooksSlot{List: 999}, &hooksEndpoint{}))
 	r.start(t, r.frontends(1, r.Remote))
 	r.serves(t, r.Client, r.Remote)
-	r.Client.IsNotServed(t, vip(service.IPv4, 2))
+	r.Client.IsNotServed(t, vip(ipfamily.IPv4, 2))
 	if got := countSlots(t, r.options); got != len(r.Families) {
 		t.Errorf("%d backends are in the map, want %d", got, len(r.Families))
 	}

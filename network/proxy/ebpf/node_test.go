@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/netns"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/service"
@@ -62,7 +63,7 @@ type onOneMachine struct {
 func (d onOneMachine) Replace(ctx context.Context, all []service.Frontend) error {
 	err := d.Dataplane.Replace(ctx, all)
 	for _, subnet := range []byte{dataplanetest.LinkSubnet, dataplanetest.RemoteSubnet} {
-		if path := namespaceWith(d.t, dataplanetest.IP(service.IPv4, subnet, 2)); path != "" && err == nil {
+		if path := namespaceWith(d.t, dataplanetest.IP(ipfamily.IPv4, subnet, 2)); path != "" && err == nil {
 			_, err = Exempt(d.options, path)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -92,7 +93,7 @@ func filterHooks() []hook {
 }
 
 // newNAT returns the nat table without frontends.
-func newNAT(family service.Family, settings service.Settings) *table {
+func newNAT(family ipfamily.Family, settings service.Settings) *table {
 	t := newTable("nat", natHooks())
 	mark := settings.MasqueradeMark
 	t.set(servicesChain, append([]string{"-j " + addressTree}, toNode(family, settings, nodePortsChain)...))
@@ -101,7 +102,7 @@ func newNAT(family service.Family, settings service.Settings) *table {
 		t.set(nodePortsChain, []string{"! -d " + loopback + " -j " + portTree})
 	}
 	t.set(externalMasqChain, []string{markMasq})
-	if family == service.IPv4 {
+	if family == ipfamily.IPv4 {
 		t.set(externalMasqChain, []string{"-d 127.0.0.0/8 -g " + markMasqChain, markMasq})
 	}
 	t.set(markMasqChain, []string{fmt.Sprintf("-j MARK --or-mark %#x", mark)})
@@ -116,7 +117,7 @@ func newNAT(family service.Family, settings service.Settings) *table {
 }
 
 // newFilter returns the filter table without frontends.
-func newFilter(family service.Family, settings service.Settings) *table {
+func newFilter(family ipfamily.Family, settings service.Settings) *table {
 	t := newTable("filter", filterHooks())
 	t.set(servicesChain, []string{"-j " + addressTree})
 	external := []string{"-j " + addressTree}
@@ -143,7 +144,7 @@ func acceptForwarded(settings service.Settings) []string {
 }
 
 // toNode returns the rules that send traffic for the NodePort addresses to a chain.
-func toNode(family service.Family, settings service.Settings, chain string) []string {
+func toNode(family ipfamily.Family, settings service.Settings, chain string) []string {
 	var rules []string
 	for _, prefix := range settings.NodePortPrefixes(family) {
 		rules = append(rules, fmt.Sprintf("-d %s -m addrtype --dst-type LOCAL -j %s", prefix, chain))
@@ -152,9 +153,9 @@ func toNode(family service.Family, settings service.Settings, chain string) []st
 }
 
 // closedLoopback returns the family's loopback range if it serves no NodePorts.
-func closedLoopback(family service.Family, settings service.Settings) string {
+func closedLoopback(family ipfamily.Family, settings service.Settings) string {
 	switch {
-	case family == service.IPv6:
+	case family == ipfamily.IPv6:
 		return "::1/128"
 	case !settings.LocalhostNodePorts:
 		return "127.0.0.0/8"

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
-	"keelson/network/proxy/service"
 )
 
 // A selection looks at all the tables, and says which of their chains are to go.
@@ -45,7 +45,7 @@ func RemoveServices(ctx context.Context, variant xtables.Variant) error {
 }
 
 // StockFamilies returns those in which kube-proxy's rules are in use, in its iptables or IPVS mode.
-func StockFamilies(ctx context.Context, variant xtables.Variant) (families []service.Family, _ error) {
+func StockFamilies(ctx context.Context, variant xtables.Variant) (families []ipfamily.Family, _ error) {
 	tools, err := xtables.FindAll(ctx, variant)
 	for _, tool := range tools {
 		nat, failure := tool.ReadChains(ctx, "nat", servicesChain)

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
@@ -27,7 +28,7 @@ type firewall struct {
 	watch xtables.Watch
 	// frontends are those that need a rule, and written the chains that each family has.
 	frontends map[service.Address]service.Frontend
-	written   map[service.Family]map[string][]string
+	written   map[ipfamily.Family]map[string][]string
 	pause     time.Duration
 	due       time.Time // of the next attempt
 }
@@ -42,7 +43,7 @@ func WithFirewall(d service.Dataplane, settings service.Settings, variant xtable
 func (f *firewall) Replace(ctx context.Context, all []service.Frontend) error {
 	err := f.Dataplane.Replace(ctx, all)
 	if _, partial := errors.AsType[service.Refused](err); err == nil || partial {
-		f.frontends, f.written = map[service.Address]service.Frontend{}, map[service.Family]map[string][]string{}
+		f.frontends, f.written = map[service.Address]service.Frontend{}, map[ipfamily.Family]map[string][]string{}
 		f.record(all, nil)
 		f.watch, f.due = xtables.Watch{}, time.Time{}
 		f.keep(ctx)
@@ -164,7 +165,7 @@ func canDrop(kernel *xtables.Table, chain string) bool {
 }
 
 // chains returns one family's accept rules.
-func (f *firewall) chains(family service.Family) map[string][]string {
+func (f *firewall) chains(family ipfamily.Family) map[string][]string {
 	var ports []string
 	health, translated := []string{}, []string{}
 	for _, address := range slices.SortedFunc(maps.Keys(f.frontends), service.Address.Compare) {

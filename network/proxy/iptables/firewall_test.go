@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
@@ -22,8 +23,8 @@ func exposed(t *testing.T) (clusterIP, nodePort, health service.Frontend) {
 	clusterIP = web(1, 3)
 	clusterIP.Backends[0].Hairpin = true
 	nodePort = clusterIP
-	nodePort.Kind, nodePort.IP, nodePort.Port = service.NodePort, service.IPv4.Any(), 30080
-	health = service.Frontend{Address: service.Address{IP: service.IPv4.Any(), Port: 30081, Protocol: service.TCP}, Kind: service.HealthCheck, Service: "shop/web"}
+	nodePort.Kind, nodePort.IP, nodePort.Port = service.NodePort, ipfamily.IPv4.Any(), 30080
+	health = service.Frontend{Address: service.Address{IP: ipfamily.IPv4.Any(), Port: 30081, Protocol: service.TCP}, Kind: service.HealthCheck, Service: "shop/web"}
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp4", ":30081")
 	must(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
@@ -52,7 +53,7 @@ func TestWhatPassedAClosedFirewallPassesInEveryMode(t *testing.T) {
 			network.A.Reaches(t, clusterIP.Address, network.A)
 			must(t, connects(network.Outside, health.Address, dataplanetest.Patience))
 			network.Client.IsIgnored(t, clusterIP.Address)
-			network.Outside.IsIgnored(t, service.Address{IP: network.A.IP(service.IPv4), Port: dataplanetest.Port, Protocol: service.TCP})
+			network.Outside.IsIgnored(t, service.Address{IP: network.A.IP(ipfamily.IPv4), Port: dataplanetest.Port, Protocol: service.TCP})
 		}
 		table := nftables.New(settings)
 		toNFTables := func() {
@@ -118,9 +119,9 @@ func TestWhatGoesAroundIPVSPassesAClosedFirewall(t *testing.T) {
 		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
 		sticky, local := web(1, 3), web(2, 4)
 		sticky.Affinity = time.Hour
-		local.Kind, local.IP, local.Port, local.LocalPolicy, local.InCluster = service.NodePort, service.IPv4.Any(), 30080, true, local.Backends
+		local.Kind, local.IP, local.Port, local.LocalPolicy, local.InCluster = service.NodePort, ipfamily.IPv4.Any(), 30080, true, local.Backends
 		n.restore(t, dropByDefault)
-		front := nftables.NewForIPVS(settings, []netip.Addr{network.Node.IP(service.IPv4)})
+		front := nftables.NewForIPVS(settings, []netip.Addr{network.Node.IP(ipfamily.IPv4)})
 		must(t, iptables.WithFirewall(front, settings, n.variant, true).Replace(t.Context(), []service.Frontend{sticky, local}))
 		must(t, iptables.RemoveServices(t.Context(), n.variant))
 		network.Client.ReachesAsItself(t, sticky.Address, network.A)

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
 )
@@ -15,7 +16,7 @@ func FuzzSavedRules(f *testing.F) {
 	f.Add("--dport")
 	f.Fuzz(func(t *testing.T, name string) {
 		// Others' rules are any text.
-		parseLeafRule(service.IPv4, name)
+		parseLeafRule(ipfamily.IPv4, name)
 		if target, _ := xtables.Target(name); !strings.Contains(name, target) {
 			t.Fatalf("the target is %q", target)
 		}
@@ -28,7 +29,7 @@ func FuzzSavedRules(f *testing.F) {
 		if target, to := xtables.Target(rule); target != "DNAT" || to.String() != "192.0.2.3:8080" {
 			t.Fatalf("%s leads to %s %s", rule, target, to)
 		}
-		if at, read, ok := parseLeafRule(service.IPv4, rule); !ok || read != comment || at.IP.String() != "192.0.2.1" || at.Port != 80 || at.Protocol != service.TCP {
+		if at, read, ok := parseLeafRule(ipfamily.IPv4, rule); !ok || read != comment || at.IP.String() != "192.0.2.1" || at.Port != 80 || at.Protocol != service.TCP {
 			t.Fatalf("%s is read as %v of %q", rule, at, read)
 		}
 	})

@@ -13,6 +13,7 @@ import (
 	"os"
 	"strings"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
 )
@@ -33,9 +34,9 @@ func New(settings service.Settings, variant xtables.Variant) *Dataplane {
 
 // Supported says what the node lacks for this back end. One family is enough.
 func Supported(ctx context.Context, variant xtables.Variant) error {
-	tool, err := xtables.Find(ctx, service.IPv4, variant)
+	tool, err := xtables.Find(ctx, ipfamily.IPv4, variant)
 	if errors.Is(err, xtables.ErrAbsent) {
-		if other, lack := xtables.Find(ctx, service.IPv6, variant); lack == nil {
+		if other, lack := xtables.Find(ctx, ipfamily.IPv6, variant); lack == nil {
 			tool, err = other, nil
 		}
 	}
@@ -67,7 +68,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) (failur
 }
 
 // write installs exactly those of the frontends that are in one family.
-func (d *Dataplane) write(ctx context.Context, family service.Family, all []service.Frontend, refused service.Refused) (*ruleset, error) {
+func (d *Dataplane) write(ctx context.Context, family ipfamily.Family, all []service.Frontend, refused service.Refused) (*ruleset, error) {
 	tool, err := xtables.Open(ctx, family, d.variant)
 	if err != nil {
 		return nil, err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
@@ -27,7 +28,7 @@ func onEachVariant(t *testing.T, test func(*testing.T, node)) {
 			if !dataplanetest.InNode(t) {
 				return
 			}
-			if _, err := xtables.Find(t.Context(), service.IPv4, variant); errors.Is(err, xtables.ErrAbsent) {
+			if _, err := xtables.Find(t.Context(), ipfamily.IPv4, variant); errors.Is(err, xtables.ErrAbsent) {
 				t.Skip(err)
 			}
 			test(t, node{variant})
@@ -91,8 +92,8 @@ func TestUpdatesEqualOneReplace(t *testing.T) {
 // web returns the frontend of a numbered Service with one backend on the bridge.
 func web(number int, backend byte) service.Frontend {
 	return service.Frontend{
-		Address: service.Address{IP: dataplanetest.IP(service.IPv4, dataplanetest.ServiceSubnet+byte(number>>8), byte(number)), Port: 80, Protocol: service.TCP},
-		Service: "shop/web", Backends: []service.Backend{{IP: dataplanetest.IP(service.IPv4, dataplanetest.PodSubnet, backend), Port: dataplanetest.Port}},
+		Address: service.Address{IP: dataplanetest.IP(ipfamily.IPv4, dataplanetest.ServiceSubnet+byte(number>>8), byte(number)), Port: 80, Protocol: service.TCP},
+		Service: "shop/web", Backends: []service.Backend{{IP: dataplanetest.IP(ipfamily.IPv4, dataplanetest.PodSubnet, backend), Port: dataplanetest.Port}},
 	}
 }
 
@@ -260,11 +261,11 @@ func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
 }
 
 // breakProgram makes one of a family's programs fail until mend is called.
-func (n node) breakProgram(t *testing.T, family service.Family, suffix string) (mend func()) {
-	if _, err := xtables.Find(t.Context(), service.IPv6, n.variant); err != nil {
+func (n node) breakProgram(t *testing.T, family ipfamily.Family, suffix string) (mend func()) {
+	if _, err := xtables.Find(t.Context(), ipfamily.IPv6, n.variant); err != nil {
 		t.Skip(err)
 	}
-	name := map[service.Family]string{service.IPv4: "iptables", service.IPv6: "ip6tables"}[family]
+	name := map[ipfamily.Family]string{ipfamily.IPv4: "iptables", ipfamily.IPv6: "ip6tables"}[family]
 	broken := filepath.Join(t.TempDir(), name+string(n.variant)+suffix)
 	must(t, os.WriteFile(broken, []byte("#!/bin/sh\nexit 1\n"), 0o755))
 	must(t, os.Setenv("PATH", filepath.Dir(broken)+":"+os.Getenv("PATH")))
@@ -272,7 +273,7 @@ func (n node) breakProgram(t *testing.T, family service.Family, suffix string) (
 }
 
 // inBoth returns a frontend in each of two families, with one backend.
-func inBoth(families [2]service.Family, backend byte) (all []service.Frontend) {
+func inBoth(families [2]ipfamily.Family, backend byte) (all []service.Frontend) {
 	for _, family := range families {
 		all = append(all, service.Frontend{
 			Address:  service.Address{IP: dataplanetest.IP(family, dataplanetest.ServiceSubnet, 1), Port: 80, Protocol: service.TCP},
@@ -324,7 +325,7 @@ func TestTheSecondaryFamilyFailsAndRecoversByItself(t *testing.T) {
 func TestThePrimaryFamilysFailureIsAnErrorButHoldsUpNoOther(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		dataplane, all := n.open(dataplanetest.Settings()), inBoth(service.Settings{}.Families(), 3)
-		mend := n.breakProgram(t, service.IPv4, "")
+		mend := n.breakProgram(t, ipfamily.IPv4, "")
 		err := dataplane.Replace(t.Context(), all)
 		if _, refused := errors.AsType[service.Refused](err); err == nil || refused {
 			t.Errorf("got %v, want a failure that the caller retries", err)
@@ -332,7 +333,7 @@ func TestThePrimaryFamilysFailureIsAnErrorButHoldsUpNoOther(t *testing.T) {
 		mend()
 		n.mustLeadTo(t, all[1])
 
-		mend = n.breakProgram(t, service.IPv4, "")
+		mend = n.breakProgram(t, ipfamily.IPv4, "")
 		if dataplane.Cleanup(t.Context()) == nil {
 			t.Error("Cleanup did not report the failure")
 		}

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
 )
@@ -52,7 +53,7 @@ type snapshot struct {
 	backends map[string][]netip.AddrPort // by chain
 }
 
-func (s *snapshot) add(family service.Family, table, chain, rule string) {
+func (s *snapshot) add(family ipfamily.Family, table, chain, rule string) {
 	switch target, destination := xtables.Target(rule); {
 	case table == "nat" && (target == servicesChain || target == addressTree):
 		s.reached[chain] = true
@@ -77,7 +78,7 @@ func (s *snapshot) reachable(chains []string) (found []netip.AddrPort) {
 }
 
 // parseLeafRule reads a rule of a tree. Only those of frontends have a comment.
-func parseLeafRule(family service.Family, rule string) (address service.Address, name string, ok bool) {
+func parseLeafRule(family ipfamily.Family, rule string) (address service.Address, name string, ok bool) {
 	address.IP = family.Any()
 	words := strings.Fields(rule)
 	for i := 1; i < len(words); i++ {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
 )
@@ -26,7 +27,7 @@ type outage struct {
 	due    time.Time
 }
 
-func newOutage(family service.Family, err error) *outage {
+func newOutage(family ipfamily.Family, err error) *outage {
 	return &outage{cause: service.Outage{Family: family, Err: err}, waiting: map[service.Address]service.Frontend{}}
 }
 

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -190,7 +191,7 @@ func (g *group) addPicker(prefix string, f service.Frontend, first []string, bac
 	return chain
 }
 
-func podMatch(family service.Family, pods service.PodTraffic) string {
+func podMatch(family ipfamily.Family, pods service.PodTraffic) string {
 	switch cidr, ok := pods.CIDR(family); {
 	case ok:
 		return "-s " + cidr.String() + " "

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
 )
@@ -242,6 +243,6 @@ func (r *ruleset) verify(ctx context.Context) error {
 
 // routesLoopback reports whether some loopback address serves NodePorts.
 func (r *ruleset) routesLoopback() bool {
-	return r.tool.Family == service.IPv4 && r.settings.LocalhostNodePorts &&
-		slices.ContainsFunc(r.settings.NodePortPrefixes(service.IPv4), netip.MustParsePrefix("127.0.0.0/8").Overlaps)
+	return r.tool.Family == ipfamily.IPv4 && r.settings.LocalhostNodePorts &&
+		slices.ContainsFunc(r.settings.NodePortPrefixes(ipfamily.IPv4), netip.MustParsePrefix("127.0.0.0/8").Overlaps)
 }

@@ -15,6 +15,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
@@ -77,7 +78,7 @@ func TestTheFormulaGivesWhatKubeProxyWrites(t *testing.T) {
 }
 
 // frontends gives each Service addresses of its own, scattered as an allocator scatters them.
-func frontends(random *rand.Rand, family service.Family, shapes ...shape) []service.Frontend {
+func frontends(random *rand.Rand, family ipfamily.Family, shapes ...shape) []service.Frontend {
 	taken, nodePort := map[netip.Addr]bool{}, int32(1000)
 	fresh := func(subnet byte) string {
 		for {
@@ -139,27 +140,27 @@ func frontends(random *rand.Rand, family service.Family, shapes ...shape) []serv
 
 // fakePrograms stands in for a release of iptables on an empty kernel. It
 // returns a function that takes what a family's restore program has been given.
-func fakePrograms(t *testing.T, version string) (take func(service.Family) string) {
+func fakePrograms(t *testing.T, version string) (take func(ipfamily.Family) string) {
 	folder := t.TempDir()
-	names := map[service.Family]string{service.IPv4: "iptables", service.IPv6: "ip6tables"}
+	names := map[ipfamily.Family]string{ipfamily.IPv4: "iptables", ipfamily.IPv6: "ip6tables"}
 	for _, name := range names {
 		for suffix, script := range map[string]string{"": "echo " + name + " '" + version + "'", "-save": "", "-restore": `cat >>"$0.input"`} {
 			must(t, os.WriteFile(filepath.Join(folder, name+suffix), []byte("#!/bin/sh\n"+script+"\n"), 0o755))
 		}
 	}
 	t.Setenv("PATH", folder+":"+os.Getenv("PATH"))
-	return func(family service.Family) string {
+	return func(family ipfamily.Family) string {
 		path := filepath.Join(folder, names[family]+"-restore.input")
 		defer func() { must(t, os.WriteFile(path, nil, 0o600)) }()
 		return readFile(t, path)
 	}
 }
 
-func families() []service.Family {
+func families() []ipfamily.Family {
 	if _, err := os.Stat("/proc/sys/net/ipv6"); err != nil {
-		return []service.Family{service.IPv4}
+		return []ipfamily.Family{ipfamily.IPv4}
 	}
-	return []service.Family{service.IPv4, service.IPv6}
+	return []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6}
 }
 
 // natChains returns the rules of the last transaction on the nat table, by chain.

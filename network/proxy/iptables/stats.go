@@ -3,8 +3,8 @@ package iptables
 import (
 	"context"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
-	"keelson/network/proxy/service"
 )
 
 // Stats describe the rules as of one Replace or Update. Unlike the back end,
@@ -17,7 +17,7 @@ type Stats struct {
 
 // TableStats count the rules in the back end's chains of one table.
 type TableStats struct {
-	Family service.Family
+	Family ipfamily.Family
 	Name   string
 	// Last is how many of them the last sync wrote.
 	Total, Last int

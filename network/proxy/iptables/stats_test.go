@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
@@ -17,7 +18,7 @@ func TestStatsCountWhatTheKernelHas(t *testing.T) {
 		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
 		settings.LocalhostNodePorts = true
 		nodePort := web(1, 3)
-		nodePort.Kind, nodePort.IP, nodePort.Port = service.NodePort, service.IPv4.Any(), 30080
+		nodePort.Kind, nodePort.IP, nodePort.Port = service.NodePort, ipfamily.IPv4.Any(), 30080
 		dataplane := iptables.New(settings, n.variant)
 		must(t, dataplane.Replace(t.Context(), []service.Frontend{nodePort, web(1, 3), web(2, 3)}))
 		must(t, dataplane.Update(t.Context(), nil, []service.Address{web(2, 3).Address}))
@@ -31,7 +32,7 @@ func TestStatsCountWhatTheKernelHas(t *testing.T) {
 			must(t, err)
 			defer func() { _ = unix.Close(socket) }()
 			noFlags := [20]byte{1: 1, 3: 1, 12: 5 << 4}
-			must(t, unix.Sendto(socket, noFlags[:], 0, &unix.SockaddrInet4{Addr: network.Remote.IP(service.IPv4).As4()}))
+			must(t, unix.Sendto(socket, noFlags[:], 0, &unix.SockaddrInet4{Addr: network.Remote.IP(ipfamily.IPv4).As4()}))
 		})
 		must(t, dataplane.Update(t.Context(), []service.Frontend{web(1, 4)}, nil))
 

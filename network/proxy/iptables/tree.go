@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sort"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -61,9 +62,9 @@ func prefixOf(k key, length int) prefix {
 
 // match selects the packets of a prefix, and more if that ends within the protocol.
 // It has only CIDRs and ranges of ports: iptables-nft 1.8.7 cannot write other masks.
-func (p prefix) match(family service.Family) (text string) {
+func (p prefix) match(family ipfamily.Family) (text string) {
 	ip, length := netip.AddrFrom16([16]byte(p.key[:])), min(p.bits, protocolBit)
-	if family == service.IPv4 {
+	if family == ipfamily.IPv4 {
 		ip, length = ip.Unmap(), length-96
 	}
 	if !ip.IsUnspecified() || p.bits < protocolBit {
@@ -80,7 +81,7 @@ func (p prefix) match(family service.Family) (text string) {
 // its keys and its budget, and a new key changes only the chains on the way to it.
 type tree struct {
 	root   string
-	family service.Family
+	family ipfamily.Family
 	rules  map[key][]string
 	keys   []key        // sorted, as of the last stage
 	dirty  map[key]bool // put since then
@@ -94,7 +95,7 @@ type part = prefix
 
 func (p prefix) isWhole() bool { return p.bits == 8*len(p.key) }
 
-func newTree(root string, family service.Family) *tree {
+func newTree(root string, family ipfamily.Family) *tree {
 	return &tree{root: root, family: family, rules: map[key][]string{}, dirty: map[key]bool{}}
 }
 

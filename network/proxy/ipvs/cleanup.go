@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/nftables"
 	"keelson/network/proxy/service"
 )
@@ -170,9 +171,9 @@ func stockFrontends(sets []netlink.IPSetResult) map[service.Address]bool {
 			continue
 		}
 		// Sets of NodePorts hold bare numbers, and have the rest in their names.
-		family, protocol := service.IPv4, service.TCP
+		family, protocol := ipfamily.IPv4, service.TCP
 		if strings.HasPrefix(set.SetName, "KUBE-6-") {
-			family = service.IPv6
+			family = ipfamily.IPv6
 		}
 		if strings.HasSuffix(set.SetName, "UDP") {
 			protocol = service.UDP

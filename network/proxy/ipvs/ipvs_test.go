@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/service"
 )
@@ -95,7 +96,7 @@ func TestIPVSChoosesTheBackend(t *testing.T) {
 	}
 	n := dataplanetest.NewNetwork(t)
 	f := web(service.ClusterIP, "10.200.0.1:80")
-	f.Backends = []service.Backend{n.A.Backend(service.IPv4), n.B.Backend(service.IPv4)}
+	f.Backends = []service.Backend{n.A.Backend(ipfamily.IPv4), n.B.Backend(ipfamily.IPv4)}
 	balancer := web(service.LoadBalancer, "10.200.0.2:80")
 	must(t, New(dataplanetest.Settings()).Replace(t.Context(), []service.Frontend{f, balancer}))
 	var last string

@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/service"
 )
@@ -117,7 +118,7 @@ func (k kernel) putService(command uint8, virtual service.Address, scheduler str
 	// Without falling back, a hash that lands on a draining server refuses the client.
 	flags := map[string]uint32{"sh": hashFallsBack, "mh": hashFallsBack | hashIncludesPort}[scheduler]
 	netmask := ^uint32(0)
-	if virtual.Family() == service.IPv6 {
+	if virtual.Family() == ipfamily.IPv6 {
 		netmask = 128
 	}
 	err := k.do(command, nfnl.Attributes{}.Nested(serviceAttribute, identify(virtual).Text(serviceScheduler, scheduler).

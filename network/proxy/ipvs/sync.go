@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -14,7 +15,7 @@ func (s *state) needsLink(address service.Address) bool {
 }
 
 func (s *state) servesNodePorts(ip netip.Addr) bool {
-	return has(s.nodeIPs, ip) && within(s.settings.NodePortPrefixes(service.FamilyOf(ip)), ip)
+	return has(s.nodeIPs, ip) && within(s.settings.NodePortPrefixes(ipfamily.Of(ip)), ip)
 }
 
 // virtualsOf returns the virtual servers that a frontend can have.
@@ -23,7 +24,7 @@ func (s *state) virtualsOf(address service.Address) (all []service.Address) {
 		return []service.Address{address}
 	}
 	for _, ip := range s.nodeIPs {
-		if service.FamilyOf(ip) == address.Family() && s.servesNodePorts(ip) {
+		if ipfamily.Of(ip) == address.Family() && s.servesNodePorts(ip) {
 			all = append(all, service.Address{IP: ip, Port: address.Port, Protocol: address.Protocol})
 		}
 	}

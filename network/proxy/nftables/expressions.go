@@ -9,6 +9,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/service"
 )
@@ -23,7 +24,7 @@ func rule(clauses ...clause) nfnl.Rule { return slices.Concat(clauses...) }
 
 // A family knows where one IP version keeps things.
 type family struct {
-	service.Family
+	ipfamily.Family
 	name                      string
 	nfproto                   uint8
 	source, destination, size uint32 // offsets in the header, and an address's length
@@ -31,14 +32,14 @@ type family struct {
 	loopback                  netip.Prefix
 }
 
-func familyOf(f service.Family) family {
-	if f == service.IPv4 {
+func familyOf(f ipfamily.Family) family {
+	if f == ipfamily.IPv4 {
 		return family{f, "v4", unix.NFPROTO_IPV4, 12, 16, 4, nfnl.IPv4Field(), netip.PrefixFrom(netip.AddrFrom4([4]byte{127}), 8)}
 	}
 	return family{f, "v6", unix.NFPROTO_IPV6, 8, 24, 16, nfnl.IPv6Field(), netip.PrefixFrom(netip.IPv6Loopback(), 128)}
 }
 
-func families() []family { return []family{familyOf(service.IPv4), familyOf(service.IPv6)} }
+func families() []family { return []family{familyOf(ipfamily.IPv4), familyOf(ipfamily.IPv6)} }
 
 // rule returns a rule for this family alone. nft needs the test to print addresses.
 func (f family) rule(clauses ...clause) nfnl.Rule {

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/service"
 )
@@ -54,9 +55,9 @@ func Supported(ctx context.Context) error {
 	tx := &nfnl.Transaction{Table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson-trial"}}
 	tx.AddTable()
 	newLedger(d.layout, tx).apply(tx, []service.Frontend{{
-		Address:  service.Address{IP: service.IPv4.Any(), Port: 1, Protocol: service.TCP},
+		Address:  service.Address{IP: ipfamily.IPv4.Any(), Port: 1, Protocol: service.TCP},
 		Kind:     service.NodePort,
-		Backends: []service.Backend{{IP: familyOf(service.IPv4).loopback.Addr(), Port: 1}},
+		Backends: []service.Backend{{IP: familyOf(ipfamily.IPv4).loopback.Addr(), Port: 1}},
 	}}, nil)
 	return explain(d.conn.Try(ctx, tx))
 }

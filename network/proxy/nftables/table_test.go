@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -77,7 +78,7 @@ func many(n int) []service.Frontend {
 func varied() []service.Frontend {
 	sticky, nodePort, balancer := numbered(2, 2), numbered(3, 2), numbered(4, 0)
 	sticky.Affinity = time.Hour
-	nodePort.IP, nodePort.Kind, nodePort.Backends[0].Hairpin = service.IPv4.Any(), service.NodePort, true
+	nodePort.IP, nodePort.Kind, nodePort.Backends[0].Hairpin = ipfamily.IPv4.Any(), service.NodePort, true
 	balancer.IP, balancer.Kind, balancer.Protocol, balancer.LocalPolicy = netip.MustParseAddr("2001:db8::1"), service.LoadBalancer, service.UDP, true
 	balancer.Backends = []service.Backend{{IP: netip.MustParseAddr("fd00:244::5"), Port: 53, Hairpin: true}}
 	balancer.InCluster, balancer.SourceRanges = balancer.Backends, []netip.Prefix{netip.MustParsePrefix("2001:db8:1::/48")}
