@@ -1,4 +1,5 @@
-// Package agent is the kubelet half of Keelson. It only wires its parts together.
+// Package agent is the kubelet half of Keelson. It builds that half's parts, in the order that New
+// shows, and holds the adapters between them. It decides nothing about a pod.
 package agent
 
 import (
@@ -9,132 +10,189 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
-	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
 
-	"keelson/agent/cgroup"
 	"keelson/agent/config"
-	"keelson/agent/diagnose"
+	"keelson/agent/credentials"
 	"keelson/agent/node"
 	"keelson/agent/objects"
 	"keelson/agent/pod"
 	"keelson/cri"
-	"keelson/cri/images"
 	"keelson/internal/kube"
 	"keelson/internal/writes"
-	"keelson/network/pod/hostrules"
-	"keelson/volumes"
 )
-
-// A Proxy is the other half, as far as this one knows it.
-type Proxy interface {
-	Synced() <-chan struct{}
-	MayHookSockets() bool
-	// Yield leaves Services to kube-proxy while that runs on the node.
-	Yield(kubeProxyRuns bool)
-	SetPodsInNodeCIDRs(bool)
-	pod.SocketHook
-	diagnose.Proxy
-	UseOfflineStores(shelves func(name string) kube.OfflineStore, pods func() []*v1.Pod)
-}
 
 // An Agent registers the node and runs its pods.
 type Agent struct {
-	cfg *config.Config
-	// client is nil on a node that runs static pods alone.
-	client  *kube.Client
-	proxy   Proxy
-	runtime *cri.Client
-	events  record.EventRecorder
-	metrics *prometheus.Registry
-	node    *node.Node
-	objects *objects.Store
-	images  *images.Puller
-	volumes *volumes.Volumes
-	pods    *pods
-	// failures is the list that the context of Run carries.
-	failures *writes.Failures
-	// tree is set when treeReady is closed.
-	tree      *cgroup.Tree
-	treeReady chan struct{}
-	storageParts
-	usageParts
-	pressureParts
-	deviceParts
-	policyParts
-	credentialParts
-	// parts run for as long as the agent does.
-	parts []func(context.Context) error
+	// identity is nil without a kubeconfig.
+	identity *credentials.Client
+	runtime  *cri.Client
+	node     *node.Node
+	pods     *podLoop
+	loops    []loop
 }
 
-// New checks all that can be checked without the runtime and the API server.
-// proxy is nil unless the proxy half runs too.
+// A loop works until its context ends, or until it fails.
+type loop = func(context.Context) error
+
+// A builder holds what most parts need. Each of its methods returns one part, complete,
+// and lists that part's loops.
+type builder struct {
+	cfg *config.Config
+	// proxy is nil unless the proxy half runs too.
+	proxy   Proxy
+	metrics *prometheus.Registry
+	// client is nil on a node that runs static pods alone.
+	client      *kube.Client
+	runtime     *cri.Client
+	callTimeout time.Duration
+	events      record.EventRecorder
+	objects     *objects.Store
+	// pool can exist before the parts that its workers use, since it is given those when it runs.
+	pool    *pod.Pool
+	cgroups *pendingCgroups
+	loops   []loop
+}
+
+// New builds every part, and so checks all that can be checked without the runtime and the API server.
+// proxy is nil unless the proxy half runs too. failures is the list that the context of Run carries.
 func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, error) {
-	a := &Agent{cfg: cfg, proxy: proxy, failures: failures, metrics: prometheus.NewRegistry(), treeReady: make(chan struct{})}
-	a.metrics.MustRegister(failures)
-	var proxySynced <-chan struct{}
-	if proxy != nil {
-		proxySynced = proxy.Synced()
-	}
-	var err error
-	if a.client, err = a.connect(); err != nil {
-		return nil, err
-	}
-	if err := a.wireOffline(); err != nil {
-		return nil, err
-	}
-	timeout := cmp.Or(cfg.RuntimeRequestTimeout.Duration, 2*time.Minute)
-	if a.runtime, err = cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, timeout); err != nil {
-		return nil, err
-	}
-	events, err := kube.NewEvents(a.client, "kubelet", cfg.NodeName, float32(*cfg.EventRecordQPS), int(cfg.EventBurst))
+	b, identity, err := newBuilder(cfg, proxy)
 	if err != nil {
 		return nil, err
 	}
-	a.events, a.objects = events, objects.New(a.client)
-	if a.node, err = node.New(cfg, a.client, a.runtime, a.events, proxySynced); err != nil {
+	b.metrics.MustRegister(failures)
+	n, err := b.nodeAndNetwork()
+	if err != nil {
 		return nil, err
 	}
-	if a.pods, err = a.newPods(timeout); err != nil {
+
+	// What pods are made of.
+	settings, err := b.podSettings(n)
+	if err != nil {
 		return nil, err
 	}
-	if proxy != nil && proxy.MayHookSockets() {
-		a.pods.machine.SocketHook = proxy
+	puller, err := b.imagePuller()
+	if err != nil {
+		return nil, err
 	}
-	a.node.OnChange(a.pods.pool.NodeChanged)
-	for _, wire := range []func() error{a.wireDevices, a.wirePolicies, a.wireSizes, a.wireStorage, a.wireNetwork, a.wireUsage, a.wirePressure, a.wireServingCertificate, a.wireShutdown, a.wireWhy} {
-		if err := wire(); err != nil {
-			return nil, err
-		}
+	userNamespaces, err := b.userNamespaces()
+	if err != nil {
+		return nil, err
 	}
-	a.parts = append(a.parts, events.Run, a.objects.Run, a.node.Run, a.runPods, a.runCgroups)
-	if *cfg.MakeIPTablesUtilChains {
-		a.parts = append(a.parts, hostrules.Run)
+	rotator, err := b.logRotator()
+	if err != nil {
+		return nil, err
 	}
-	return a, nil
+	devices, err := b.devicePlugins(n)
+	if err != nil {
+		return nil, err
+	}
+	claims, err := b.resourceClaims()
+	if err != nil {
+		return nil, err
+	}
+	resources, err := b.resourcePolicies(n, settings.Spec, devices)
+	if err != nil {
+		return nil, err
+	}
+	tracer, err := b.tracer()
+	if err != nil {
+		return nil, err
+	}
+	cluster, prober := b.cluster(), b.prober()
+	volumes := b.volumes(n, volumeImages{puller, cluster, n}, settings.Spec.Host.SELinux)
+	b.registerPlugins(devices, claims, volumes.CSI())
+	b.servePodResources(devices, claims, resources)
+
+	// The pods.
+	static := b.staticPods(n)
+	pods := b.podLoop(n, resources, static, pod.Dependencies{
+		Settings: settings, Runtime: b.runtime, Node: n, Cluster: cluster, Objects: b.objects, Manifests: static,
+		Volumes: volumes, Images: puller, UserNamespaces: userNamespaces, Probes: prober, Logs: rotator,
+		Resources: resources, Claims: podClaims(claims), SocketHook: b.socketHook(),
+		Events: b.events, Metrics: pod.NewMetrics(b.metrics), Tracer: tracer,
+	})
+	b.watchAPIPods(n)
+
+	// What watches the pods and the node.
+	usage := b.stats(n, volumes)
+	evictor, err := b.evictor(n, puller, usage)
+	if err != nil {
+		return nil, err
+	}
+	if err := b.serve(n, pods, usage, prober, b.diagnosis(n, evictor, failures)); err != nil {
+		return nil, err
+	}
+	if err := b.gracefulShutdown(n); err != nil {
+		return nil, err
+	}
+	return &Agent{identity: identity, runtime: b.runtime, node: n, pods: pods, loops: b.loops}, nil
 }
+
+func newBuilder(cfg *config.Config, proxy Proxy) (*builder, *credentials.Client, error) {
+	metrics, pool := prometheus.NewRegistry(), pod.NewPool()
+	identity, client, err := connect(cfg, metrics)
+	if err != nil {
+		return nil, nil, err
+	}
+	keepOffline, err := offlineCopy(cfg, client, proxy, pool)
+	if err != nil {
+		return nil, nil, err
+	}
+	timeout := cmp.Or(cfg.RuntimeRequestTimeout.Duration, 2*time.Minute)
+	runtime, err := cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, timeout)
+	if err != nil {
+		return nil, nil, err
+	}
+	events, err := kube.NewEvents(client, "kubelet", cfg.NodeName, float32(*cfg.EventRecordQPS), int(cfg.EventBurst))
+	if err != nil {
+		return nil, nil, err
+	}
+	runtime.RegisterMetrics(metrics)
+	client.RegisterMetrics(metrics)
+	store := objects.New(client)
+	loops := []loop{keepOffline, events.Run, store.Run}
+	if identity != nil {
+		loops = append(loops, identity.Run)
+	}
+	return &builder{
+		cfg: cfg, proxy: proxy, metrics: metrics, client: client, runtime: runtime, callTimeout: timeout,
+		events: events, objects: store, pool: pool, cgroups: &pendingCgroups{ready: make(chan struct{})}, loops: loops,
+	}, identity, nil
+}
+
+// run lists loops for Run to start.
+func (b *builder) run(loops ...loop) { b.loops = append(b.loops, loops...) }
+
+// Connection returns the way to the API server as this node, for the proxy half
+// to share. It may be called only on a node that has a kubeconfig.
+func (a *Agent) Connection() *rest.Config { return a.identity.Connection() }
 
 // Run works until ctx ends or a part fails. Pods keep running afterwards.
 func (a *Agent) Run(ctx context.Context) error {
-	return errors.Join(runAll(ctx, a.parts...), a.runtime.Close())
+	return errors.Join(runAll(ctx, a.loops...), a.runtime.Close())
 }
 
-func (a *Agent) runCgroups(ctx context.Context) error {
-	tree, err := a.cgroups(ctx)
-	if err != nil {
-		return err
-	}
-	return tree.Run(ctx)
-}
-
-// runAll runs parts side by side, and stops them all when one fails.
-func runAll(ctx context.Context, parts ...func(context.Context) error) error {
+// runAll runs loops side by side, and stops them all when one fails.
+func runAll(ctx context.Context, loops ...loop) error {
 	group, running := errgroup.WithContext(ctx)
-	for _, part := range parts {
-		group.Go(func() error { return part(running) })
+	for _, run := range loops {
+		group.Go(func() error { return run(running) })
 	}
 	if err := group.Wait(); ctx.Err() == nil || !errors.Is(err, context.Canceled) {
 		return err
 	}
 	return nil
+}
+
+// closed waits for a channel to close, and reports false if ctx ends first.
+func closed(ctx context.Context, done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }

@@ -10,7 +10,6 @@ import (
 
 	"keelson/agent/objects"
 	"keelson/agent/pod/status"
-	"keelson/agent/staticpod"
 	"keelson/internal/kube"
 )
 
@@ -23,27 +22,22 @@ type cluster struct {
 	services *kube.Cache[*v1.Service]
 }
 
-func newCluster(client *kube.Client, store *objects.Store) *cluster {
-	if client == nil {
+func (b *builder) cluster() *cluster {
+	if b.client == nil {
 		return &cluster{}
 	}
-	return &cluster{client, store, kube.NewCache(client.Services(""), kube.CacheOptions[*v1.Service]{
+	services := kube.NewCache(b.client.Services(""), kube.CacheOptions[*v1.Service]{
 		FieldSelector: "spec.clusterIP!=" + v1.ClusterIPNone,
-		OfflineStore:  client.OfflineStore("service-links"),
+		OfflineStore:  b.client.OfflineStore("service-links"),
 		// Only what a container's environment shows is kept.
 		Trim: func(service *v1.Service) {
 			service.Labels, service.Annotations, service.OwnerReferences = nil, nil, nil
 			service.Spec = v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP, Ports: service.Spec.Ports}
 			service.Status = v1.ServiceStatus{}
 		},
-	})}
-}
-
-func (c *cluster) Run(ctx context.Context) error {
-	if c.client == nil {
-		return nil
-	}
-	return c.services.Run(ctx)
+	})
+	b.run(services.Run)
+	return &cluster{b.client, b.objects, services}
 }
 
 func (c *cluster) Pods(namespace string) status.API {
@@ -78,15 +72,4 @@ func (c *cluster) RuntimeHandler(ctx context.Context, name string) (string, erro
 		return "", err
 	}
 	return class.Handler, nil
-}
-
-// manifests joins the two halves of static pods for the pool.
-type manifests struct {
-	*staticpod.Static
-	mirrors *staticpod.Mirrors
-}
-
-func (m *manifests) Mirror(static, mirrors []*v1.Pod) {
-	m.SetMirrors(mirrors)
-	m.mirrors.Set(static, mirrors)
 }

@@ -3,82 +3,86 @@ package agent
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
-	v1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 	"k8s.io/utils/cpuset"
 
+	"keelson/agent/node"
+	"keelson/agent/plugins"
+	"keelson/agent/pod"
+	"keelson/agent/resources"
 	"keelson/agent/resources/devices"
 	"keelson/agent/resources/dra"
 	"keelson/agent/resources/podresources"
 	"keelson/agent/resources/topology"
 	"keelson/internal/wake"
-	"keelson/internal/writes"
+	"keelson/volumes/csi"
 )
 
-type deviceParts struct {
-	devices *devices.Devices
-}
-
-// wireDevices precedes wirePolicies, which aligns the devices with CPUs and memory.
-func (a *Agent) wireDevices() (err error) {
-	pool := a.pods.pool
+func (b *builder) devicePlugins(n *node.Node) (*devices.Devices, error) {
 	// Plugins have this folder compiled in, so it does not move with the root folder.
-	a.devices, err = devices.New(devices.Options{
-		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: pool,
-		Containers: a.allContainers, Node: a.node, Overwrite: a.overwriteResources, Metrics: a.metrics,
+	d, err := devices.New(devices.Options{
+		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: b.pool,
+		Containers: b.allContainers, Node: n, Overwrite: n.OverwriteResources, Metrics: b.metrics,
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	a.handlePlugins(registration.DevicePlugin, a.devices)
-	sources := podresources.Sources{Pods: pool, Devices: a.devices}
-
-	if a.client != nil {
-		claims, err := dra.New(dra.Options{
-			Dir: a.cfg.RootDir, NodeName: a.cfg.NodeName, Slices: a.client.ResourceSlices(),
-			Claim: func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
-				return a.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
-			},
-			Containers: a.allContainers, Refresh: pool.Refresh, Metrics: a.metrics,
-		})
-		if err != nil {
-			return err
-		}
-		a.handlePlugins(registration.DRAPlugin, claims.Drivers)
-		a.pods.machine.Claims, sources.Claims = claims, claims
-		a.parts = append(a.parts, claims.Run)
-	}
-
-	a.parts = append(a.parts, a.devices.Run, func(ctx context.Context) error {
-		sources.Pinned = a.resources
-		return podresources.New(filepath.Join(a.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, a.metrics).Run(ctx)
-	})
-	return nil
+	b.run(d.Run)
+	return d, nil
 }
 
-// overwriteResources changes resources of the Node that the agent otherwise leaves to others.
-func (a *Agent) overwriteResources(ctx context.Context, amounts v1.ResourceList) error {
-	patch, err := json.Marshal(map[string]map[string]v1.ResourceList{"status": {"capacity": amounts, "allocatable": amounts}})
-	if err != nil || a.client == nil {
-		return err
+// resourceClaims returns nil on a node without an API server.
+func (b *builder) resourceClaims() (*dra.Claims, error) {
+	if b.client == nil {
+		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	_, err = a.client.Nodes().Patch(ctx, a.cfg.NodeName, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
-	writes.Report(ctx, writes.Write{Target: writes.API, Kind: "Node resources"}, err)
-	return err
+	claims, err := dra.New(dra.Options{
+		Dir: b.cfg.RootDir, NodeName: b.cfg.NodeName, Slices: b.client.ResourceSlices(),
+		Claim: func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
+			return b.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+		},
+		Containers: b.allContainers, Refresh: b.pool.Refresh, Metrics: b.metrics,
+	})
+	if err != nil {
+		return nil, err
+	}
+	b.run(claims.Run)
+	return claims, nil
+}
+
+// podClaims keeps a nil pointer from becoming an interface that is not nil.
+func podClaims(claims *dra.Claims) pod.Claims {
+	if claims == nil {
+		return nil
+	}
+	return claims
+}
+
+// registerPlugins watches the folder where plugins register. claims and drivers are nil without an API server.
+func (b *builder) registerPlugins(d *devices.Devices, claims *dra.Claims, drivers *csi.Volumes) {
+	handlers := map[string]plugins.Handler{registration.DevicePlugin: d}
+	if b.client != nil {
+		handlers[registration.DRAPlugin], handlers[registration.CSIPlugin] = claims.Drivers, drivers
+	}
+	b.run(plugins.New(filepath.Join(b.cfg.RootDir, "plugins_registry"), handlers).Run)
+}
+
+func (b *builder) servePodResources(d *devices.Devices, claims *dra.Claims, pinned *resources.Resources) {
+	sources := podresources.Sources{Pods: b.pool, Devices: d, Pinned: pinned}
+	if claims != nil {
+		sources.Claims = claims
+	}
+	b.run(podresources.New(filepath.Join(b.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, b.metrics).Run)
 }
 
 // numaNodes returns the machine's NUMA nodes. A kernel built without NUMA lists none, and has one.
@@ -89,14 +93,14 @@ func numaNodes() topology.Mask {
 }
 
 // allContainers asks the runtime until it answers.
-func (a *Agent) allContainers(ctx context.Context) ([]*rt.Container, error) {
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, time.Second) {
-		reply, err := a.runtime.ListContainers(ctx, &rt.ListContainersRequest{})
+func (b *builder) allContainers(ctx context.Context) ([]*rt.Container, error) {
+	for backoff := wake.Backoff(50*time.Millisecond, time.Second); ; {
+		reply, err := b.runtime.ListContainers(ctx, &rt.ListContainersRequest{})
 		if err == nil {
 			return reply.Containers, nil
 		}
 		slog.Debug("Cannot ask the runtime which containers have devices", "err", err)
-		if !wake.Sleep(ctx, pause, nil) {
+		if !wake.Sleep(ctx, backoff.Step(), nil) {
 			return nil, ctx.Err()
 		}
 	}

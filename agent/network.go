@@ -4,52 +4,62 @@ import (
 	"context"
 
 	"keelson/agent/config"
-	"keelson/agent/diagnose"
-	"keelson/cri"
+	"keelson/agent/node"
 	"keelson/network/pod/bridge"
 	"keelson/network/pod/cni"
+	"keelson/network/pod/hostrules"
 )
 
-func (a *Agent) wireNetwork() error {
+// nodeAndNetwork builds the node and the built-in pod network together, since each refers to the other:
+// the network takes its ranges from the node, whose Ready condition says what is wrong with the network.
+func (b *builder) nodeAndNetwork() (*node.Node, error) {
 	var builtIn *bridge.Network
-	if a.cfg.PodNetwork == config.BridgeNetwork {
-		builtIn = bridge.New(a.cfg.NodeName, a.node, a.runtime, a.client, func(other error) {
-			note := ""
-			if other != nil {
-				note = "--pod-network=bridge: " + other.Error()
+	explainer := &cni.Explainer{Runtime: b.runtime}
+	options := node.Options{
+		Config: b.cfg, Client: b.client, Runtime: b.runtime, Events: b.events,
+		OnChange: func() {
+			b.pool.NodeChanged()
+			if builtIn != nil {
+				builtIn.NodeChanged()
 			}
-			a.node.SetNetworkNote(note)
-			a.setPodsInNodeCIDRs(bridge.IsInUse(other))
-		})
-		a.setPodsInNodeCIDRs(true)
-		a.node.AlsoOnChange(builtIn.NodeChanged)
-		a.parts = append(a.parts, builtIn.Run)
-	}
-	explainer := &cni.Explainer{Runtime: a.runtime}
-	a.node.ExplainNetwork(func(ctx context.Context, message string) []string {
-		if builtIn != nil {
-			if err := builtIn.Obstacle(); err != nil {
-				return []string{"--pod-network=bridge: " + err.Error()}
+		},
+		ExplainNetwork: func(ctx context.Context, message string) []string {
+			if builtIn != nil {
+				if err := builtIn.Obstacle(); err != nil {
+					return []string{"--pod-network=bridge: " + err.Error()}
+				}
 			}
-		}
-		return explainer.Explain(ctx, message)
-	})
-	// A worker gives RunPodSandbox twice the time of other calls.
-	a.parts = append(a.parts, cni.NewReclaimer(a.runtime, 2*a.pods.machine.CallTimeout).Run)
-	return nil
-}
-
-// setPodsInNodeCIDRs tells the proxy half, if there is one, what only this half can know.
-func (a *Agent) setPodsInNodeCIDRs(known bool) {
-	if a.proxy != nil {
-		a.proxy.SetPodsInNodeCIDRs(known)
-	}
-}
-
-func (a *Agent) podNetwork() diagnose.PodNetwork {
-	return diagnose.PodNetwork{
-		Namespace: func(ctx context.Context, sandbox string) (string, error) {
-			return cri.NetworkNamespace(ctx, a.runtime, sandbox)
+			return explainer.Explain(ctx, message)
 		},
 	}
+	if b.proxy != nil {
+		options.ProxySynced = b.proxy.Synced()
+	}
+	n, err := node.New(options)
+	if err != nil {
+		return nil, err
+	}
+	if b.cfg.PodNetwork == config.BridgeNetwork {
+		builtIn = b.bridge(n)
+	}
+	// A worker gives RunPodSandbox twice the time of other calls.
+	b.run(n.Run, cni.NewReclaimer(b.runtime, 2*b.callTimeout).Run)
+	if *b.cfg.MakeIPTablesUtilChains {
+		b.run(hostrules.Run)
+	}
+	return n, nil
+}
+
+func (b *builder) bridge(n *node.Node) *bridge.Network {
+	network := bridge.New(b.cfg.NodeName, n, b.runtime, b.client, func(other error) {
+		note := ""
+		if other != nil {
+			note = "--pod-network=bridge: " + other.Error()
+		}
+		n.SetNetworkNote(note)
+		b.setPodsInNodeCIDRs(bridge.IsInUse(other))
+	})
+	b.setPodsInNodeCIDRs(true)
+	b.run(network.Run)
+	return network
 }

@@ -95,11 +95,11 @@ func newCluster(f *fixture) *cluster {
 // boot starts a new agent, which knows only what is on disk.
 func (c *cluster) boot() {
 	c.stop()
-	c.restart()
 	c.settled = make(chan struct{})
-	c.drivers = c.WithCSI(csi.Options{
+	c.restartWith(&csi.Options{
 		NodeName: "node", Objects: c, Node: c, Nodes: nodes{c}, CSINodes: csiNodes{c}, Events: c.events, Metrics: prometheus.NewRegistry(),
 	})
+	c.drivers = c.CSI()
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { _ = c.drivers.Run(ctx, c.settled) })

@@ -10,14 +10,6 @@ import (
 	"keelson/volumes/csi"
 )
 
-// WithCSI turns CSI volumes on, before the first Sync or Release. The caller runs the
-// result, and passes it the drivers' registrations.
-func (v *Volumes) WithCSI(options csi.Options) *csi.Volumes {
-	options.RootDir, options.Observe = string(v.layout), v.observe
-	v.csi = csi.New(options)
-	return v.csi
-}
-
 func (v *Volumes) setUpCSI(ctx context.Context, r request, asked csi.Request) (*prepared, error) {
 	if v.csi == nil {
 		return nil, errors.New("csi volumes need an API server, and this node has none")

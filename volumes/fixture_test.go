@@ -22,6 +22,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/safepath"
+	"keelson/volumes/csi"
 )
 
 const isolated = "KEELSON_TEST_MOUNT_NAMESPACE"
@@ -72,12 +73,17 @@ func newFixture(t *testing.T) *fixture {
 	return f
 }
 
-func (f *fixture) restart() {
-	f.Volumes = New(f.root, f, func() *v1.Node {
-		return &v1.Node{Status: v1.NodeStatus{Allocatable: v1.ResourceList{"memory": resource.MustParse("1Gi")}}}
-	}, f)
-	f.OnEvent(func(_ *v1.Pod, kind, reason, _ string) {
-		map[string]chan string{v1.EventTypeWarning: f.warnings, v1.EventTypeNormal: f.news}[kind] <- reason
+func (f *fixture) restart() { f.restartWith(nil) }
+
+func (f *fixture) restartWith(drivers *csi.Options) {
+	f.Volumes = New(Options{
+		RootDir: f.root, Objects: f, Workers: f, CSI: drivers,
+		Node: func() *v1.Node {
+			return &v1.Node{Status: v1.NodeStatus{Allocatable: v1.ResourceList{"memory": resource.MustParse("1Gi")}}}
+		},
+		Event: func(_ *v1.Pod, kind, reason, _ string) {
+			map[string]chan string{v1.EventTypeWarning: f.warnings, v1.EventTypeNormal: f.news}[kind] <- reason
+		},
 	})
 }
 

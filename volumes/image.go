@@ -9,7 +9,5 @@ import (
 
 // A FindImage returns the runtime's name for the image of a volume, which is pulled with
 // the images of the containers that mount it. It is asked at each start of one.
+// Image volumes leave nothing on disk: the runtime mounts them.
 type FindImage func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error)
-
-// WithImages turns image volumes on, before the first Sync. They leave nothing on disk: the runtime mounts them.
-func (v *Volumes) WithImages(find FindImage) { v.findImage = find }

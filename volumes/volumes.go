@@ -85,20 +85,36 @@ type Volumes struct {
 	pods map[types.UID]*podVolumes
 }
 
-// New returns the volumes under the agent's root folder.
-func New(rootDir string, objects Objects, node func() *v1.Node, workers Workers) *Volumes {
-	return &Volumes{
-		layout: layout(rootDir), objects: objects, node: node, pods: map[types.UID]*podVolumes{}, operations: newOperations(),
-		workers: workers, unchecked: wake.New(), event: func(*v1.Pod, string, string, string) {},
-	}
+// Options are what Volumes need.
+type Options struct {
+	RootDir string
+	Objects Objects
+	Node    func() *v1.Node
+	Workers Workers
+	// Event reports what does not stop a pod, such as contents that cannot be refreshed.
+	Event     func(pod *v1.Pod, kind, reason, message string)
+	FindImage FindImage
+	SELinux   bool
+	// CSI is nil on a node without an API server.
+	CSI *csi.Options
 }
 
-// OnEvent chooses, before the first Sync, who hears of what does not stop a pod,
-// such as contents that cannot be refreshed. The kind and reason are an event's.
-func (v *Volumes) OnEvent(event func(pod *v1.Pod, kind, reason, message string)) { v.event = event }
+// New returns the volumes under the agent's root folder.
+func New(o Options) *Volumes {
+	v := &Volumes{
+		layout: layout(o.RootDir), objects: o.Objects, node: o.Node, workers: o.Workers, event: o.Event, findImage: o.FindImage,
+		relabels: o.SELinux, pods: map[types.UID]*podVolumes{}, operations: newOperations(), unchecked: wake.New(),
+	}
+	if o.CSI != nil {
+		options := *o.CSI
+		options.RootDir, options.Observe = o.RootDir, v.observe
+		v.csi = csi.New(options)
+	}
+	return v
+}
 
-// WithSELinux says, before the first Sync, that the node has SELinux.
-func (v *Volumes) WithSELinux() { v.relabels = true }
+// CSI returns the CSI volumes, or nil without an API server. The caller runs them, and passes them the drivers' registrations.
+func (v *Volumes) CSI() *csi.Volumes { return v.csi }
 
 func (v *Volumes) warn(pod *v1.Pod, reason, message string) {
 	v.event(pod, v1.EventTypeWarning, reason, message)

@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"log/slog"
 	"net/http"
@@ -81,4 +82,17 @@ func (a *api) reached(err error) (refused bool) {
 func (a *api) reportWrite(ctx context.Context, kind string, err error) {
 	a.reached(err)
 	writes.Report(ctx, writes.Write{Target: writes.API, Kind: kind}, err)
+}
+
+// OverwriteResources changes extended resources of the Node, which status updates leave to other writers.
+func (n *Node) OverwriteResources(ctx context.Context, amounts v1.ResourceList) error {
+	patch, err := json.Marshal(map[string]map[string]v1.ResourceList{"status": {"capacity": amounts, "allocatable": amounts}})
+	if err != nil || n.api == nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	_, err = n.api.reader.Patch(ctx, n.cfg.NodeName, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+	writes.Report(ctx, writes.Write{Target: writes.API, Kind: "Node resources"}, err)
+	return err
 }

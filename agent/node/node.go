@@ -74,23 +74,39 @@ type facts struct {
 	awaitProxy bool
 }
 
+// Options are what a Node needs.
+type Options struct {
+	Config *config.Config
+	// Client is nil without an API server.
+	Client  *kube.Client
+	Runtime Runtime
+	Events  record.EventRecorder
+	// ProxySynced is closed after the proxy half's first sync, and nil without that half.
+	ProxySynced <-chan struct{}
+	// OnChange is called when NetworkError, IPs or PodCIDRs change.
+	OnChange func()
+	// ExplainNetwork finds the faults behind the runtime's message, at each poll while the network is not ready.
+	ExplainNetwork func(ctx context.Context, message string) []string
+}
+
 // New measures the machine, and fails if it cannot run with this configuration.
-// client is nil without an API server, and proxySynced without the proxy half.
-func New(cfg *config.Config, client *kube.Client, runtime Runtime, events record.EventRecorder, proxySynced <-chan struct{}) (*Node, error) {
-	if err := os.MkdirAll(cfg.RootDir, 0o750); err != nil {
+func New(o Options) (*Node, error) {
+	if err := os.MkdirAll(o.Config.RootDir, 0o750); err != nil {
 		return nil, fmt.Errorf("--root-dir: %w", err)
 	}
 	var server *api
-	if client != nil {
+	if o.Client != nil {
 		var err error
-		if server, err = newAPI(client); err != nil {
+		if server, err = newAPI(o.Client); err != nil {
 			return nil, err
 		}
 	}
-	return assemble(cfg, realHost(), server, runtime, events, proxySynced)
+	o.Runtime = explained{o.Runtime, o.ExplainNetwork}
+	return assemble(o, realHost(), server)
 }
 
-func assemble(cfg *config.Config, h host, server *api, runtime Runtime, events record.EventRecorder, proxySynced <-chan struct{}) (*Node, error) {
+func assemble(o Options, h host, server *api) (*Node, error) {
+	cfg := o.Config
 	reserved, badReserved := cfg.Reserved()
 	thresholds, badThreshold := cfg.HardThresholds()
 	m, unreadable := h.readMachine(cfg.RootDir)
@@ -99,8 +115,8 @@ func assemble(cfg *config.Config, h host, server *api, runtime Runtime, events r
 	}
 	n := &Node{
 		settings: settings{cfg, reserved, thresholds},
-		host:     h, api: server, runtime: runtime, events: events,
-		proxySynced: proxySynced, onChange: func() {},
+		host:     h, api: server, runtime: o.Runtime, events: o.Events,
+		proxySynced: o.ProxySynced, onChange: o.OnChange,
 		synced: newLatch(), runtimeTried: newLatch(), runtimeSeen: newLatch(),
 		publish: wake.New(), askRuntime: wake.New(), listImages: wake.New(),
 		storedChanged: make(chan struct{}),
@@ -111,7 +127,7 @@ func assemble(cfg *config.Config, h host, server *api, runtime Runtime, events r
 	// measureHost tries again, and says why if it fails too.
 	ips, _ := h.findIPs(context.Background(), cfg, nil)
 	n.facts = facts{
-		machine: m, ips: ips, awaitProxy: proxySynced != nil,
+		machine: m, ips: ips, awaitProxy: o.ProxySynced != nil,
 		runtime: runtimeState{network: errNotAsked},
 	}
 	n.current = n.describe(n.newNode(), n.facts, time.Now())
@@ -136,10 +152,6 @@ func (n *Node) Run(ctx context.Context) error {
 	group.Wait()
 	return nil
 }
-
-// OnChange sets the function that hears when NetworkError, IPs or PodCIDRs
-// change. Call it before Run.
-func (n *Node) OnChange(changed func()) { n.onChange = changed }
 
 // Current returns the watched Node with its status as computed here or, before
 // the first sync, the Node as it would be registered. Callers must not change it.

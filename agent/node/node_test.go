@@ -44,7 +44,7 @@ func scenario(t *testing.T, run func(t *testing.T, f *fixture)) {
 func (f *fixture) start() {
 	server := &api{reader: fakeNodes{&f.world}, nodes: fakeNodes{&f.world}, leases: fakeLeases{&f.world}}
 	var err error
-	if f.agent, err = assemble(f.cfg, f.host(), server, &f.world, f.events, f.proxy); err != nil {
+	if f.agent, err = assemble(Options{Config: f.cfg, Runtime: &f.world, Events: f.events, ProxySynced: f.proxy, OnChange: func() {}}, f.host(), server); err != nil {
 		f.t.Fatal(err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -289,7 +289,10 @@ func TestWhatOthersReportIsKeptUntilTheyHaveSpoken(t *testing.T) {
 		equal(t, "pressure from an earlier run", findCondition(node, v1.NodeDiskPressure).Status, v1.ConditionTrue)
 		equal(t, "volumes from an earlier run", len(node.Status.VolumesInUse), 1)
 
-		f.agent.SetPressure(nil)
+		f.agent.SetPressure(map[v1.NodeConditionType]bool{v1.NodeMemoryPressure: false})
+		equal(t, "pressure that is not measured yet", findCondition(f.after(0), v1.NodeDiskPressure).Status, v1.ConditionTrue)
+
+		f.agent.SetPressure(map[v1.NodeConditionType]bool{v1.NodeDiskPressure: false})
 		f.agent.SetVolumesInUse(nil)
 		node = f.after(0)
 		equal(t, "pressure", findCondition(node, v1.NodeDiskPressure).Status, v1.ConditionFalse)
@@ -365,7 +368,7 @@ func TestAddressesComeFromTheFlagTheNameOrTheRoute(t *testing.T) {
 func TestReservingMoreThanTheMachineHasIsRefused(t *testing.T) {
 	cfg, w := config.Default(), &world{}
 	cfg.SystemReserved, cfg.ReservedSystemCPUs = map[string]string{"memory": "8Gi"}, "3-4"
-	_, err := assemble(cfg, w.host(), nil, w, nil, nil)
+	_, err := assemble(Options{Config: cfg, Runtime: w}, w.host(), nil)
 	for _, want := range []string{"8292Mi of memory", "reservedSystemCPUs"} {
 		if !strings.Contains(message(err), want) {
 			t.Errorf("got %v, want %q", err, want)

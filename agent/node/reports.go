@@ -19,9 +19,14 @@ type reports struct {
 	networkNote                       string
 }
 
-// SetPressure says which pressure conditions hold.
+// SetPressure says which pressure conditions hold. One that is left out has not been measured yet, and stays as the Node has it.
 func (n *Node) SetPressure(pressure map[v1.NodeConditionType]bool) {
 	known := map[v1.NodeConditionType]bool{}
+	for _, c := range n.Current().Status.Conditions {
+		if c.Type == v1.NodeMemoryPressure || c.Type == v1.NodeDiskPressure || c.Type == v1.NodePIDPressure {
+			known[c.Type] = c.Status == v1.ConditionTrue
+		}
+	}
 	maps.Copy(known, pressure)
 	n.update(func(f *facts) { f.pressure = known })
 }

@@ -74,18 +74,6 @@ func (r runtimeState) describe(node *v1.NodeStatus) {
 	}
 }
 
-// AlsoOnChange adds to the function that OnChange has set. Call it before Run.
-func (n *Node) AlsoOnChange(changed func()) {
-	first := n.onChange
-	n.onChange = func() { first(); changed() }
-}
-
-// ExplainNetwork sets the function that finds the faults behind the runtime's message, at
-// each poll while the network is not ready. Call it before Run.
-func (n *Node) ExplainNetwork(explain func(ctx context.Context, message string) []string) {
-	n.runtime = explained{n.runtime, explain}
-}
-
 // explained is a runtime that says more of why its network is not ready.
 type explained struct {
 	Runtime

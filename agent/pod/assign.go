@@ -40,7 +40,7 @@ type refusal interface {
 	Refusal() (reason, message string)
 }
 
-func (m *Machine) needsResources(pod *v1.Pod) bool {
+func (m *Dependencies) needsResources(pod *v1.Pod) bool {
 	return m.Resources != nil && m.Resources.Needs(pod)
 }
 
@@ -74,7 +74,7 @@ func (w *worker) assign(j job) effect {
 }
 
 // equip adds to a container's configuration what was assigned to it.
-func (m *Machine) equip(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
+func (m *Dependencies) equip(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
 	if m.Resources != nil {
 		if err := m.Resources.Apply(ctx, pod, c, config); err != nil {
 			return err
@@ -87,7 +87,7 @@ func (m *Machine) equip(ctx context.Context, pod *v1.Pod, c *v1.Container, confi
 }
 
 // assignees returns the pods that hold devices, CPUs or claims.
-func (m *Machine) assignees() (uids []types.UID) {
+func (m *Dependencies) assignees() (uids []types.UID) {
 	if m.Resources != nil {
 		uids = m.Resources.Pods()
 	}

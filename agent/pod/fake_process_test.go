@@ -55,7 +55,9 @@ func (w *world) launch(ctx context.Context) *process {
 	runtime, events := fakeRuntime{process: p}, &record.FakeRecorder{}
 	p.ctx, p.cancel = context.WithCancel(ctx)
 	p.probes = probes.New(runtime, events)
-	p.workers = NewPool(&Machine{
+	p.workers = NewPool()
+	deps := Dependencies{
+		Manifests: idle{},
 		Settings: Settings{
 			RuntimeName: "fake", CallTimeout: callTimeout, MaxRestartDelay: 5 * time.Minute, LogLinksDir: w.root + "/links",
 			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"},
@@ -63,12 +65,12 @@ func (w *world) launch(ctx context.Context) *process {
 		Runtime: runtime, Cluster: fakeAPI{p}, Volumes: fakeVolumes{p}, Cgroups: fakeCgroups{p}, Resources: fakeDevices{p},
 		Images: fakeImages{p}, Objects: fakeObjects{p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},
 		Probes: p.probes, Events: events, Metrics: sharedMetrics, Node: fakeNode{world: w}, UserNamespaces: idle{},
-	}, idle{})
+	}
 	w.do(func() {
 		w.agent, w.pool, p.boot = p, p.workers, w.boots
 		w.record(entry{what: "THE AGENT STARTS"})
 	})
-	p.parts.Go(func() { _ = p.workers.Run(p.ctx) })
+	p.parts.Go(func() { _ = p.workers.Run(p.ctx, deps) })
 	p.parts.Go(func() { _ = p.probes.Run(p.ctx) })
 	p.parts.Go(func() { _ = cri.NewWatcher(runtime, nil, p.workers).Run(p.ctx) })
 	p.workers.SetStatic(nil)

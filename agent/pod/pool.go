@@ -30,7 +30,7 @@ type Manifests interface {
 // A Pool keeps one worker for each pod that a source asks for, and for each that
 // no source wants but that left something on the node.
 type Pool struct {
-	machine   *Machine
+	machine   *Dependencies
 	manifests Manifests
 	ledger    *ledger
 	// synced is sent when the runtime and both sources have all been heard.
@@ -54,11 +54,11 @@ type Pool struct {
 	residents map[types.UID]cri.Resident
 }
 
-// NewPool returns a pool that knows no pod yet. The machine must be complete when Run is called.
-func NewPool(machine *Machine, manifests Manifests) *Pool {
+// NewPool returns a pool that knows no pod yet. It takes changes from its sources, and answers lookups, before it runs.
+func NewPool() *Pool {
 	return &Pool{
-		machine: machine, manifests: manifests, synced: wake.New(), listed: wake.New(), settled: make(chan struct{}),
-		ledger:  newLedger(&machine.Settings, machine.Node.Current),
+		synced: wake.New(), listed: wake.New(), settled: make(chan struct{}),
+		ledger:  newLedger(nil, nil),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
 		mirrors: map[types.NamespacedName]*v1.Pod{},
@@ -66,8 +66,11 @@ func NewPool(machine *Machine, manifests Manifests) *Pool {
 }
 
 // Run works until ctx ends, and then lets the calls in flight finish.
-func (p *Pool) Run(ctx context.Context) error {
-	p.change(func() { p.ctx = ctx })
+func (p *Pool) Run(ctx context.Context, deps Dependencies) error {
+	p.change(func() {
+		p.ctx, p.machine, p.manifests = ctx, &deps, deps.Manifests
+		p.ledger.settings, p.ledger.node = &deps.Settings, deps.Node.Current
+	})
 	p.running.Go(func() { p.check(ctx) })
 	select {
 	case <-p.synced:

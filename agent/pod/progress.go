@@ -29,7 +29,7 @@ func (w *worker) followPull(ctx context.Context, j job) {
 }
 
 // followImages reports on a long pull for a container, until ctx ends. That takes in the images of its volumes.
-func (m *Machine) followImages(ctx context.Context, pod *v1.Pod, c *v1.Container) {
+func (m *Dependencies) followImages(ctx context.Context, pod *v1.Pod, c *v1.Container) {
 	wanted, image := append(volumeImages(pod, c), c), c.Image
 	began := time.Now()
 	moved, pause := began, firstProgressEvent
@@ -72,7 +72,7 @@ func (m *Machine) followImages(ctx context.Context, pod *v1.Pod, c *v1.Container
 }
 
 // measurePull finds the first image that is being downloaded. The total is zero if none is.
-func (m *Machine) measurePull(ctx context.Context, wanted []*v1.Container) (image string, have, total int64, err error) {
+func (m *Dependencies) measurePull(ctx context.Context, wanted []*v1.Container) (image string, have, total int64, err error) {
 	if m.PullMeter == nil {
 		return "", 0, 0, nil
 	}

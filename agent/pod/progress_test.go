@@ -42,7 +42,7 @@ func TestALongPullIsToldEverMoreRarely(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 16*time.Minute)
 			defer cancel()
 			ctx, step := steps.Record(ctx, "pull", "app")
-			(&Machine{Events: events, PullMeter: c.meter}).followImages(ctx, pod, &pod.Spec.Containers[0])
+			(&Dependencies{Events: events, PullMeter: c.meter}).followImages(ctx, pod, &pod.Spec.Containers[0])
 			close(events.Events)
 			var got []string
 			for event := range events.Events {

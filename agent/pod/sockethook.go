@@ -24,11 +24,11 @@ type SocketHook interface {
 }
 
 // optsOut is false of a pod on the host's network, whose exemption would be the whole node's.
-func (m *Machine) optsOut(pod *v1.Pod) bool {
+func (m *Dependencies) optsOut(pod *v1.Pod) bool {
 	return m.SocketHook != nil && !pod.Spec.HostNetwork && pod.Annotations[socketHookAnnotation] == "false"
 }
 
-func (m *Machine) exempt(ctx context.Context, sandbox *cri.Sandbox) error {
+func (m *Dependencies) exempt(ctx context.Context, sandbox *cri.Sandbox) error {
 	ctx, cancel := context.WithTimeout(ctx, m.CallTimeout)
 	defer cancel()
 	namespace, err := cri.NetworkNamespace(ctx, m.Runtime, sandbox.ID)

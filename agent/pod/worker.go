@@ -28,7 +28,7 @@ const observeRetry = time.Second
 // A worker drives one pod. Its loop never waits for an action: those run beside
 // it, so that the status stays true and a deletion is heard whatever hangs.
 type worker struct {
-	*Machine
+	*Dependencies
 	ledger *ledger
 	uid    types.UID
 	static bool
@@ -77,9 +77,9 @@ type volumeClock struct {
 	next            time.Time
 }
 
-func newWorker(machine *Machine, ledger *ledger, pod *v1.Pod, static, live bool) *worker {
+func newWorker(machine *Dependencies, ledger *ledger, pod *v1.Pod, static, live bool) *worker {
 	w := &worker{
-		Machine: machine, ledger: ledger, uid: pod.UID, static: static, seen: time.Now(),
+		Dependencies: machine, ledger: ledger, uid: pod.UID, static: static, seen: time.Now(),
 		log:       slog.With("pod", nameOf(pod).String()),
 		wake:      wake.New(),
 		publisher: status.NewPublisher(machine.Cluster.Pods(pod.Namespace)),

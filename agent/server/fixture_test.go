@@ -197,9 +197,8 @@ func start(t *testing.T, change func(*config.Config)) *fixture {
 	if change != nil {
 		change(cfg)
 	}
-	s, err := New(cfg, nil, &f.node, &f.node, f.node.healthy, prometheus.NewRegistry())
+	s, err := New(testOptions(cfg, &f.node))
 	must(t, err)
-	s.Report(fakeUsage{}, prometheus.NewCounter(prometheus.CounterOpts{Name: "prober_probe_total"}))
 	s.guard.reviews, s.nodeLogs = &f.api, filepath.Join(f.dir, "log")
 	var addresses []string
 	for _, p := range s.ports() {
@@ -252,5 +251,12 @@ func (c caller) want(t *testing.T, base, line string, code int, fragment string)
 	must(t, err)
 	if reply.StatusCode != code || !strings.Contains(string(body), fragment) {
 		t.Errorf("%s as %q: %d %.300q; want %d with %q", line, c.token, reply.StatusCode, body, code, fragment)
+	}
+}
+
+func testOptions(cfg *config.Config, node *fakeNode) Options {
+	return Options{
+		Config: cfg, Runtime: node, Pods: node, Healthy: node.healthy, Metrics: prometheus.NewRegistry(), Usage: fakeUsage{},
+		ProbeMetrics: prometheus.NewCounter(prometheus.CounterOpts{Name: "prober_probe_total"}), Why: http.NotFoundHandler(),
 	}
 }

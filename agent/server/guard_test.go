@@ -7,8 +7,6 @@ import (
 	"testing"
 
 	"keelson/agent/config"
-
-	"github.com/prometheus/client_golang/prometheus"
 )
 
 func TestEveryRouteNeedsItsOwnRight(t *testing.T) {
@@ -152,7 +150,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	} {
 		cfg := testConfig(t.TempDir())
 		change(cfg)
-		if _, err := New(cfg, nil, nil, nil, nil, prometheus.NewRegistry()); err == nil || !strings.Contains(err.Error(), fragment) {
+		if _, err := New(testOptions(cfg, &fakeNode{})); err == nil || !strings.Contains(err.Error(), fragment) {
 			t.Errorf("got %v, want an error with %q", err, fragment)
 		}
 	}

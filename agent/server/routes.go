@@ -76,9 +76,6 @@ func (s *Server) allRoutes() *http.ServeMux {
 	return mux
 }
 
-// Explain sets, before Run, what serves `kubectl keelson`. Its answers quote logs, so it is guarded as they are.
-func (s *Server) Explain(why http.Handler) { s.why = why }
-
 func profileRoutes() *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("/debug/pprof/", pprof.Index)

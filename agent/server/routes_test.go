@@ -13,7 +13,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/config"
@@ -38,7 +37,7 @@ func TestPortInUseEndsRun(t *testing.T) {
 	defer func() { _ = taken.Close() }()
 	cfg := &config.Config{}
 	cfg.HealthzBindAddress, cfg.HealthzPort = "127.0.0.1", new(int32(taken.Addr().(*net.TCPAddr).Port))
-	s, err := New(cfg, nil, nil, nil, nil, prometheus.NewRegistry())
+	s, err := New(testOptions(cfg, &fakeNode{}))
 	must(t, err)
 	if err := s.Run(t.Context()); err == nil || !strings.Contains(err.Error(), "already in use") {
 		t.Errorf("got %v", err)

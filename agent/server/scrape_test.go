@@ -52,9 +52,10 @@ func BenchmarkScrape(b *testing.B) {
 		others.WithLabelValues(fmt.Sprint("operation_", i)).Observe(0.1)
 	}
 	registry.MustRegister(others)
-	s, err := New(testConfig(b.TempDir()), nil, &fakeNode{}, &fakeNode{}, nil, registry)
+	options := testOptions(testConfig(b.TempDir()), &fakeNode{})
+	options.Metrics, options.Usage = registry, usage
+	s, err := New(options)
 	must(b, err)
-	s.Report(usage, prometheus.NewCounter(prometheus.CounterOpts{Name: "prober_probe_total"}))
 	s.guard.reviews = &fakeAPI{}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(b, err)

@@ -62,7 +62,7 @@ type Server struct {
 	metrics prometheus.Gatherer
 	packer  packer
 	checks  *checks
-	// reports are the routes that Report adds, by pattern.
+	// reports are the routes that tell of usage and probes, by pattern.
 	reports map[string]http.Handler
 	// why serves the routes under /why/.
 	why http.Handler
@@ -70,19 +70,34 @@ type Server struct {
 	nodeLogs string
 }
 
-// New checks the settings and loads or makes the serving certificate. It opens
-// no port. client is nil on a node without an API server.
-func New(cfg *config.Config, client *kube.Client, runtime Runtime, pods Pods, healthy func() error, metrics *prometheus.Registry) (*Server, error) {
-	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+// Options are what a Server needs.
+type Options struct {
+	Config *config.Config
+	// Client is nil on a node without an API server.
+	Client       *kube.Client
+	Runtime      Runtime
+	Pods         Pods
+	Healthy      func() error
+	Metrics      *prometheus.Registry
+	Usage        Usage
+	ProbeMetrics prometheus.Collector
+	// Why serves `kubectl keelson`. Its answers quote logs, so it is guarded as they are.
+	Why http.Handler
+}
+
+// New checks the settings and loads or makes the serving certificate. It opens no port.
+func New(o Options) (*Server, error) {
+	cfg := o.Config
+	o.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	s := &Server{
-		cfg: cfg, runtime: runtime, pods: pods, healthy: healthy,
-		logs: logs.NewReader(runtime), streams: streamTransport(), metrics: metrics, checks: newChecks(), nodeLogs: "/var/log",
-		why: http.NotFoundHandler(),
+		cfg: cfg, runtime: o.Runtime, pods: o.Pods, healthy: o.Healthy, why: o.Why,
+		logs: logs.NewReader(o.Runtime), streams: streamTransport(), metrics: o.Metrics, checks: newChecks(), nodeLogs: "/var/log",
 	}
+	s.reports = s.usageRoutes(o.Usage, o.ProbeMetrics)
 	if !isSet(cfg.EnableServer) {
 		return s, nil
 	}
-	reviews, err := limitReviews(client)
+	reviews, err := limitReviews(o.Client)
 	if err != nil {
 		return nil, err
 	}

@@ -21,11 +21,10 @@ type Usage interface {
 	WriteCAdvisor(ctx context.Context, w io.Writer) error
 }
 
-// Report adds the routes that tell of usage and probes. It must be called before Run.
-func (s *Server) Report(usage Usage, probes prometheus.Collector) {
+func (s *Server) usageRoutes(usage Usage, probes prometheus.Collector) map[string]http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(probes, startTime())
-	s.reports = map[string]http.Handler{
+	return map[string]http.Handler{
 		"GET /stats/summary":    summary(usage),
 		"GET /metrics/resource": s.packer.wrap(scrape(usage.WriteResource)),
 		"GET /metrics/cadvisor": s.packer.wrap(scrape(usage.WriteCAdvisor)),

@@ -176,7 +176,7 @@ func TestEachKindThatTheDoctorCallsLackingIsOneThatCannotBeMounted(t *testing.T)
 		lacking++
 		pod := &v1.Pod{Spec: v1.PodSpec{Volumes: []v1.Volume{volume}, Containers: []v1.Container{{VolumeMounts: []v1.VolumeMount{{Name: "v"}}}}}}
 		pod.UID = "id"
-		if _, err := volumes.New(t.TempDir(), nil, nil, nil).Sync(t.Context(), pod); err == nil || !strings.Contains(err.Error(), "does not support "+kind) {
+		if _, err := volumes.New(volumes.Options{RootDir: t.TempDir()}).Sync(t.Context(), pod); err == nil || !strings.Contains(err.Error(), "does not support "+kind) {
 			t.Errorf("mounting %s gave %v", kind, err)
 		}
 	}

@@ -18,8 +18,8 @@ import (
 	"keelson/probes"
 )
 
-// A Machine is everything outside the process that workers read and change.
-type Machine struct {
+// Dependencies are everything that workers read and change.
+type Dependencies struct {
 	Settings
 	Runtime        rt.RuntimeServiceClient
 	Node           Node
@@ -33,6 +33,7 @@ type Machine struct {
 	Logs           Logs
 	Events         record.EventRecorder
 	Metrics        *Metrics
+	Manifests      Manifests
 	// These are nil on a node that has none.
 	Resources  Resources
 	Claims     Claims
@@ -132,7 +133,7 @@ type Logs interface {
 }
 
 // specNode returns the node's part of a runtime configuration.
-func (m *Machine) specNode() spec.Node {
+func (m *Dependencies) specNode() spec.Node {
 	node, current := m.Spec, m.Node.Current()
 	node.Capacity, node.Allocatable = current.Status.Capacity, current.Status.Allocatable
 	node.Handlers = m.Node.RuntimeHandlers()

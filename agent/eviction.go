@@ -1,0 +1,85 @@
+package agent
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/node"
+	"keelson/agent/pod"
+	"keelson/agent/stats"
+	"keelson/cri/images"
+	"keelson/eviction"
+	"keelson/internal/kube"
+)
+
+// evictor builds eviction, and the image collection that it calls on.
+func (b *builder) evictor(n *node.Node, puller *images.Puller, usage *stats.Stats) (*eviction.Evictor, error) {
+	imageDisk := func(ctx context.Context) (available, capacity int64, err error) {
+		_, fs, _, err := usage.Filesystems(ctx)
+		if err != nil || fs == nil || fs.AvailableBytes == nil || fs.CapacityBytes == nil {
+			return 0, 0, err
+		}
+		return int64(*fs.AvailableBytes), int64(*fs.CapacityBytes), nil
+	}
+	storedNode := func(ctx context.Context) *v1.Node {
+		if !closed(ctx, n.Synced()) {
+			return nil
+		}
+		return n.Current()
+	}
+	cfg := b.cfg
+	collector, err := images.NewCollector(puller, images.Collection{
+		HighPercent: int64(*cfg.ImageGCHighThresholdPercent), LowPercent: int64(*cfg.ImageGCLowThresholdPercent),
+		MinAge: cfg.ImageMinimumGCAge.Duration, MaxAge: cfg.ImageMaximumGCAge.Duration,
+		Runtime: b.runtime, Disk: imageDisk, Active: b.pool.Active, Changed: n.ImagesChanged, Warn: b.warnOfPressure,
+	}, b.metrics)
+	if err != nil {
+		return nil, err
+	}
+	evictor, err := eviction.New(eviction.Settings{
+		Hard: cfg.EvictionHard, Soft: cfg.EvictionSoft, SoftGracePeriod: cfg.EvictionSoftGracePeriod, MinimumReclaim: cfg.EvictionMinimumReclaim,
+		MaxPodGracePeriod: time.Duration(cfg.EvictionMaxPodGracePeriod) * time.Second, TransitionPeriod: cfg.EvictionPressureTransitionPeriod.Duration,
+		EnforcePods: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), StorageLimits: *cfg.LocalStorageCapacityIsolation,
+	}, eviction.Node{
+		Stats: usage, Pods: b.pool, PodCgroup: b.podCgroup, Evict: b.evictPod, RemoveImages: collector.RemoveUnused,
+		PingRuntime: b.pingRuntime, Stored: storedNode, SetPressure: n.SetPressure, Warn: b.warnOfPressure,
+	}, b.metrics)
+	if err != nil {
+		return nil, err
+	}
+	b.run(collector.Run, evictor.Run)
+	return evictor, nil
+}
+
+func (b *builder) podCgroup(ctx context.Context, p *v1.Pod) string {
+	tree, err := b.cgroups.await(ctx)
+	if err != nil {
+		return ""
+	}
+	return tree.Parent(p)
+}
+
+func (b *builder) evictPod(ctx context.Context, uid types.UID, order eviction.Order) error {
+	e := pod.Eviction{Reason: eviction.Reason, Message: order.Message, Grace: order.Grace, Annotations: order.Annotations}
+	if order.Disruption {
+		e.Disruption = order.Message
+	}
+	if tree, err := b.cgroups.await(ctx); err == nil && order.Grace == 0 {
+		e.Kill = tree.Kill
+	}
+	return b.pool.Evict(ctx, uid, e)
+}
+
+func (b *builder) pingRuntime(ctx context.Context) error {
+	_, err := b.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+	return err
+}
+
+func (b *builder) warnOfPressure(reason, message string) {
+	b.events.Event(kube.NodeReference(b.cfg.NodeName), v1.EventTypeWarning, reason, message)
+}

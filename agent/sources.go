@@ -1,0 +1,67 @@
+package agent
+
+import (
+	"context"
+	"net/http"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/node"
+	"keelson/agent/staticpod"
+	"keelson/internal/kube"
+)
+
+// staticPods joins the manifests and their mirror pods, for the pool.
+type staticPods struct {
+	*staticpod.Static
+	mirrors *staticpod.Mirrors
+}
+
+func (s staticPods) Mirror(static, mirrors []*v1.Pod) {
+	s.SetMirrors(mirrors)
+	s.mirrors.Set(static, mirrors)
+}
+
+// staticPods does not list the loop that reads the manifests: that needs the runtime, so podLoop runs it.
+func (b *builder) staticPods(n *node.Node) staticPods {
+	cfg, mirrors := b.cfg, staticpod.NewMirrors(b.client, n.Current)
+	b.run(mirrors.Run)
+	return staticPods{staticpod.NewStatic(staticpod.StaticOptions{
+		NodeName: cfg.NodeName, RootDir: cfg.RootDir, Admit: mirrors.Admit,
+		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
+		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
+		Running: func(ctx context.Context) ([]*rt.PodSandbox, error) {
+			reply, err := b.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+			return reply.GetItems(), err
+		},
+	}, b.pool.SetStatic), mirrors}
+}
+
+// watchAPIPods feeds the pool the pods that are bound to this node.
+func (b *builder) watchAPIPods(n *node.Node) {
+	if b.client == nil {
+		b.pool.APISynced()
+		return
+	}
+	store := b.client.OfflineStore("pods")
+	pods := kube.NewCache(b.client.Pods(""), kube.CacheOptions[*v1.Pod]{
+		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", b.cfg.NodeName).String(),
+		OnChange:      b.detectKubeProxy(b.pool.APIChanged),
+		OfflineStore:  store,
+	})
+	b.run(pods.Run, func(ctx context.Context) error {
+		// Admission needs the Node's labels and taints.
+		if !closed(ctx, pods.Synced()) || !closed(ctx, n.Synced()) {
+			return nil
+		}
+		if store != nil && store.Offline() {
+			b.pool.APIRecalled()
+		}
+		if closed(ctx, pods.Listed()) {
+			b.pool.APISynced()
+		}
+		return nil
+	})
+}

@@ -1,0 +1,72 @@
+package agent
+
+import (
+	"context"
+
+	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/node"
+	"keelson/cri/images"
+	"keelson/internal/podspec"
+	"keelson/volumes"
+	"keelson/volumes/csi"
+)
+
+func (b *builder) volumes(n *node.Node, images volumeImages, selinux bool) *volumes.Volumes {
+	options := volumes.Options{
+		RootDir: b.cfg.RootDir, Objects: b.objects, Node: n.Current, Workers: b.pool, FindImage: images.find, SELinux: selinux,
+		Event: func(pod *v1.Pod, kind, reason, message string) {
+			b.events.Event(podspec.Reference(pod, ""), kind, reason, message)
+		},
+	}
+	if b.client != nil {
+		options.CSI = &csi.Options{
+			NodeName: b.cfg.NodeName, Objects: b.objects, Node: n,
+			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics,
+		}
+		if selinux {
+			options.CSI.FileContext = csi.FileContext("/etc/selinux")
+		}
+	}
+	v := volumes.New(options)
+	b.metrics.MustRegister(v)
+	b.run(v.Run)
+	if drivers := v.CSI(); drivers != nil {
+		b.run(func(ctx context.Context) error { return drivers.Run(ctx, b.pool.Settled()) })
+	}
+	return v
+}
+
+// volumeImages is the image puller as image volumes need it.
+type volumeImages struct {
+	puller  *images.Puller
+	cluster *cluster
+	node    *node.Node
+}
+
+// find pulls only an image that has been collected since the pod's worker pulled it.
+func (v volumeImages) find(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
+	var handler string
+	if class := pod.Spec.RuntimeClassName; class != nil && *class != "" {
+		var err error
+		if handler, err = v.cluster.RuntimeHandler(ctx, *class); err != nil {
+			return nil, err
+		}
+	}
+	sandbox := &rt.PodSandboxConfig{
+		Metadata: &rt.PodSandboxMetadata{Namespace: pod.Namespace, Name: pod.Name, Uid: string(pod.UID)}, Labels: pod.Labels, Annotations: pod.Annotations,
+	}
+	wanted := &v1.Container{Image: source.Reference, ImagePullPolicy: source.PullPolicy}
+	if source.PullPolicy == v1.PullAlways {
+		wanted.ImagePullPolicy = v1.PullIfNotPresent
+	}
+	image, pulled, err := v.puller.Ensure(ctx, pod, wanted, podspec.Reference(pod, ""), sandbox, handler)
+	if err != nil {
+		return nil, err
+	}
+	if pulled {
+		v.node.ImagesChanged()
+	}
+	return &rt.ImageSpec{Image: image.GetId(), UserSpecifiedImage: source.Reference, RuntimeHandler: handler, Annotations: pod.Annotations}, nil
+}
