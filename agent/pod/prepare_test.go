@@ -3,6 +3,7 @@ package pod
 import (
 	"context"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -26,6 +27,7 @@ func (l lateModel) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref
 
 func TestAVolumesImageIsWaitedForAsTheContainersOwnIs(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
+		synctest.Wait()
 		r.pool.change(func() { r.pool.machine.Images = lateModel{fakeImages{r.agent}, time.Now().Add(time.Minute)} })
 		r.create("web", v1.RestartPolicyAlways, func(s *v1.PodSpec) {
 			s.Volumes = []v1.Volume{{Name: "weights", VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "model"}}}}
