@@ -5,17 +5,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"syscall"
 
-	"keelson/agent/config"
+	"keelson/cmd/keelson/internal/process"
+	"keelson/cmd/keelson/proxy"
+	"keelson/cmd/keelson/run"
+	"keelson/cmd/keelson/services"
 	"keelson/cmd/keelson/takeover"
 	"keelson/cmd/keelson/why"
-	"keelson/internal/version"
-	"keelson/network/proxy"
 )
 
 const usage = `Usage:
@@ -40,64 +40,39 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	// After the first signal, a second one ends the process at once.
 	context.AfterFunc(ctx, stop)
-	setLogger("text", 0)
-	spareMemory()
+	process.SetLogger("text", 0)
+	process.TuneMemory()
 
-	err := run(ctx, filepath.Base(os.Args[0]), os.Args[1:])
-	switch {
-	case err == nil, errors.Is(err, config.ErrHelp):
-	case ctx.Err() != nil && errors.Is(err, context.Canceled):
-	default:
+	err := dispatch(ctx, filepath.Base(os.Args[0]), os.Args[1:])
+	if interrupted := ctx.Err() != nil && errors.Is(err, context.Canceled); err != nil && !interrupted {
 		fmt.Fprintln(os.Stderr, "keelson:", err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, program string, args []string) error {
-	if program == "kube-proxy" {
-		return proxy.Main(ctx, args)
-	}
-	if program == "kubectl-keelson" {
+// dispatch picks the command by the name under which the program was started, and then by its first argument.
+func dispatch(ctx context.Context, program string, args []string) error {
+	switch {
+	case program == "kube-proxy":
+		return proxy.Main(ctx, args, os.Stdout)
+	case program == "kubectl-keelson":
 		return why.Main(ctx, args, true, os.Stdout)
-	}
-	if program == "kubectl_complete-keelson" {
+	case program == "kubectl_complete-keelson":
 		return why.Main(ctx, append([]string{why.CompleteCommand}, args...), true, os.Stdout)
+	case program == "kubelet" || len(args) == 0:
+		return run.Main(ctx, args, usage, os.Stdout)
 	}
-	if program != "kubelet" && len(args) > 0 {
-		if why.Handles(args[0]) {
-			return why.Main(ctx, args, false, os.Stdout)
-		}
-		switch args[0] {
-		case "proxy":
-			return proxy.Main(ctx, args[1:])
-		case "cleanup":
-			return proxy.Cleanup(ctx, args[1:])
-		case "doctor", "install", "uninstall":
-			return takeover.Main(ctx, args[0], args[1:], os.Stdout)
-		case "services":
-			return proxy.Services(ctx, args[1:], os.Stdout)
-		}
+	switch args[0] {
+	case "why", "pods", "completion", why.CompleteCommand:
+		return why.Main(ctx, args, false, os.Stdout)
+	case "proxy":
+		return proxy.Main(ctx, args[1:], os.Stdout)
+	case "cleanup":
+		return proxy.Cleanup(ctx, args[1:], os.Stdout)
+	case "services":
+		return services.Main(ctx, args[1:], os.Stdout)
+	case "doctor", "install", "uninstall":
+		return takeover.Main(ctx, args[0], args[1:], os.Stdout)
 	}
-	cfg, warnings, err := config.Load(args)
-	switch asked, forVersion := errors.AsType[config.VersionRequest](err); {
-	case errors.Is(err, config.ErrHelp):
-		_, err = fmt.Print(usage, config.FlagUsage())
-		return err
-	case forVersion:
-		_, err = fmt.Println(asked.Line)
-		return err
-	case err != nil:
-		return err
-	}
-	setLogger(cfg.Logging.Format, int(cfg.Logging.Verbosity))
-	slog.Info("Starting Keelson", "version", version.String(), "node", cfg.NodeName)
-	for _, warning := range warnings {
-		slog.Warn(warning)
-	}
-	release, err := takeover.Claim(ctx, cfg.RootDir)
-	if err != nil {
-		return err
-	}
-	defer release()
-	return runNode(ctx, cfg)
+	return run.Main(ctx, args, usage, os.Stdout)
 }

@@ -17,7 +17,7 @@ func TestABadCommandLineFailsWithItsCause(t *testing.T) {
 		{"keelson", "--config=" + malformed, malformed + ": yaml: line 1"},
 		{"kubelet", "services", `unknown command or argument "services"`},
 	} {
-		if err := run(t.Context(), test.program, []string{test.arg}); err == nil || !strings.Contains(err.Error(), test.want) {
+		if err := dispatch(t.Context(), test.program, []string{test.arg}); err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("%s %s: got %v, want %q", test.program, test.arg, err, test.want)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/wake"
 	"keelson/network/proxy/config"
 	"keelson/network/proxy/health"
@@ -47,7 +48,7 @@ type nodeFacts struct {
 
 // A trigger is when the pod or Service changed that led to a slice's change.
 type trigger struct {
-	family service.Family
+	family ipfamily.Family
 	at     time.Time
 }
 
@@ -58,7 +59,7 @@ func newCluster(options Options, cfg *config.Config, mode string, status *health
 		synced: make(chan struct{}), changed: wake.New(), model: service.NewModel(options.NodeName),
 		servesNodePorts: func(node nodeFacts, ip netip.Addr) bool {
 			settings, _ := cfg.Settings(mode, node.ips, node.podCIDRs) // after an error, no rule is written
-			return slices.ContainsFunc(settings.NodePortPrefixes(service.FamilyOf(ip)), func(p netip.Prefix) bool { return p.Contains(ip) })
+			return slices.ContainsFunc(settings.NodePortPrefixes(ipfamily.Of(ip)), func(p netip.Prefix) bool { return p.Contains(ip) })
 		},
 	}
 	c.setNode(&v1.Node{})
@@ -130,9 +131,9 @@ func (c *cluster) onSlice(before, after *discoveryv1.EndpointSlice) {
 	} else {
 		c.model.SetSlice(current)
 		if at, err := time.Parse(time.RFC3339Nano, after.Annotations[v1.EndpointsLastChangeTriggerTime]); err == nil && at.After(c.started) {
-			family := service.IPv4
+			family := ipfamily.IPv4
 			if after.AddressType == discoveryv1.AddressTypeIPv6 {
-				family = service.IPv6
+				family = ipfamily.IPv6
 			}
 			c.triggers = append(c.triggers, trigger{family, at})
 		}

@@ -9,16 +9,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/internal/xtables"
-	"keelson/network/proxy/service"
 )
 
 // ForwardingDrops returns the node's settings that may drop what it forwards for pods. It is for
 // explaining: whether one does depends on the rules around it, and what cannot be read is left out.
-func (p *Proxy) ForwardingDrops(ctx context.Context, family service.Family) (found []string) {
+func (p *Proxy) ForwardingDrops(ctx context.Context, family ipfamily.Family) (found []string) {
 	sysctl, table := "net/ipv4/ip_forward", byte(unix.NFPROTO_IPV4)
-	if family == service.IPv6 {
+	if family == ipfamily.IPv6 {
 		sysctl, table = "net/ipv6/conf/all/forwarding", unix.NFPROTO_IPV6
 	}
 	if text, err := os.ReadFile("/proc/sys/" + sysctl); err == nil && strings.TrimSpace(string(text)) == "0" {

@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/version"
 	"keelson/network/proxy/service"
 )
@@ -25,15 +26,15 @@ type metrics struct {
 	servicesPending, endpointsPending                                   prometheus.Gauge
 
 	// These belong to the sync loop.
-	families []service.Family              // that have ever had a frontend
-	down     service.Family                // whose rules cannot be written, or zero
+	families []ipfamily.Family             // that have ever had a frontend
+	down     ipfamily.Family               // whose rules cannot be written, or zero
 	dropping map[service.Address]localMiss // frontends under a Local policy with no endpoint here
 }
 
 // A localMiss is one Service port's policy, which several frontends can share.
 type localMiss struct {
 	service, policy string
-	family          service.Family
+	family          ipfamily.Family
 }
 
 func newMetrics(mode string) *metrics {
@@ -99,9 +100,9 @@ func buildInfo() prometheus.Gauge {
 }
 
 // familiesOf returns the families that a change touches.
-func familiesOf(change service.Change) []service.Family {
-	var found []service.Family
-	for _, family := range []service.Family{service.IPv4, service.IPv6} {
+func familiesOf(change service.Change) []ipfamily.Family {
+	var found []ipfamily.Family
+	for _, family := range []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6} {
 		if slices.ContainsFunc(change.Changed, func(f service.Frontend) bool { return f.Family() == family }) ||
 			slices.ContainsFunc(change.Removed, func(a service.Address) bool { return a.Family() == family }) {
 			found = append(found, family)
@@ -166,7 +167,7 @@ func (m *metrics) upToDate() {
 	}
 }
 
-func (m *metrics) outage(family service.Family) {
+func (m *metrics) outage(family ipfamily.Family) {
 	m.down = family
 	m.failures.WithLabelValues(family.String()).Inc()
 }
@@ -180,7 +181,7 @@ func (m *metrics) failed(change service.Change, full bool) {
 	}
 }
 
-func (m *metrics) cleaned(family service.Family, deleted int, took time.Duration) {
+func (m *metrics) cleaned(family ipfamily.Family, deleted int, took time.Duration) {
 	m.cleanTime.WithLabelValues(family.String()).Observe(took.Seconds())
 	m.deletedFlows.WithLabelValues(family.String()).Add(float64(deleted))
 }

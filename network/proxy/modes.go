@@ -106,14 +106,6 @@ func (m mode) withFirewall() mode {
 	return m
 }
 
-// listRules lists what a mode does to packets, whether or not there is a socket hook besides.
-func (m mode) listRules(ctx context.Context) ([]service.Listing, error) {
-	if m.name == "nftables" || slices.Contains(m.builtOn, "nftables") {
-		return nftables.New(service.Settings{}).List(ctx)
-	}
-	return m.open(service.Settings{}).List(ctx)
-}
-
 // checkMode refuses a name that is not that of a mode. It does no I/O.
 func checkMode(name string) error {
 	var names []string
@@ -173,23 +165,4 @@ func isPassing(err error) bool {
 		xtables.ErrBusy, context.DeadlineExceeded,
 		unix.EAGAIN, unix.EBUSY, unix.EINTR, unix.EMFILE, unix.ENFILE, unix.ENOBUFS, unix.ENOMEM, unix.ETXTBSY,
 	}, func(passing error) bool { return errors.Is(err, passing) })
-}
-
-// removeLeftovers removes what kube-proxy and the other modes have installed.
-// The active mode's rules must be in place, so that no request fails.
-func removeLeftovers(ctx context.Context, active mode) error {
-	var failures []error
-	for _, m := range modes() {
-		if m.name == "iptables" && active.name != "" && active.name != m.name {
-			// The active mode keeps rules of its own in the filter table.
-			failures = append(failures, iptables.RemoveServices(ctx, xtables.System))
-			continue
-		}
-		dataplane := m.open(service.Settings{})
-		if m.name != active.name && !slices.Contains(active.builtOn, m.name) {
-			failures = append(failures, dataplane.Cleanup(ctx))
-		}
-		failures = append(failures, dataplane.RemoveStock(ctx))
-	}
-	return errors.Join(failures...)
 }

@@ -66,10 +66,9 @@ func TestAChangeOfModeFailsNoRequestAndLeavesNothing(t *testing.T) {
 		must(t, dataplane.Replace(t.Context(), all))
 		must(t, removeLeftovers(t.Context(), m))
 		must(t, dataplane.Check(t.Context()))
-		var out strings.Builder
-		must(t, Services(t.Context(), nil, &out))
-		if strings.Count(out.String(), "shop/web") != len(all) || strings.Count(out.String(), " "+listedAs+" ") != len(all) {
-			t.Errorf("in mode %s, the kernel has\n%s", name, &out)
+		out := listRules(t)
+		if strings.Count(out, "shop/web") != len(all) || strings.Count(out, " "+listedAs+" ") != len(all) {
+			t.Errorf("in mode %s, the kernel has\n%s", name, out)
 		}
 		for _, address := range addresses {
 			conn, err := n.Client.Dial(address, dataplanetest.Patience)
@@ -88,7 +87,7 @@ func TestAChangeOfModeFailsNoRequestAndLeavesNothing(t *testing.T) {
 			start(name, strings.NewReplacer("auto", "nftables", "-host", "").Replace(name))
 		}
 	})
-	must(t, Cleanup(t.Context(), nil))
+	must(t, RemoveRules(t.Context()))
 	for _, address := range addresses {
 		n.Client.IsNotServed(t, address)
 	}

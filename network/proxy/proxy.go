@@ -49,8 +49,8 @@ type Proxy struct {
 	exempt  ebpf.Exemptions
 	work    progress
 	keeping keeping
-	// alone is set if the half has the process to itself, and stands in for kube-proxy.
-	alone bool
+	// standalone is set if the half has the process to itself, and stands in for kube-proxy.
+	standalone bool
 	// mayHook is as the kubelet half was told at the start.
 	mayHook         bool
 	yielder         *yielder
@@ -65,16 +65,23 @@ func New(options Options) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newProxy(cfg, options)
+	return newProxy(cfg, options, false)
 }
 
-func newProxy(cfg *config.Config, options Options) (*Proxy, error) {
-	p := &Proxy{options: options, synced: make(chan struct{}), yielder: newYielder(), answersFile: answersFile}
-	p.markSynced = sync.OnceFunc(func() { close(p.synced) })
+// NewStandalone is New for a process that runs only the proxy half, in place of kube-proxy.
+func NewStandalone(cfg *config.Config, nodeName string) (*Proxy, error) {
+	return newProxy(cfg, Options{NodeName: nodeName, ConfigFile: cfg.File}, true)
+}
+
+func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, error) {
+	synced := make(chan struct{})
+	p := &Proxy{
+		options: options, standalone: standalone, mayHook: cmp.Or(options.Mode, cfg.Mode) == ebpfMode, answersFile: answersFile,
+		synced: synced, markSynced: sync.OnceFunc(func() { close(synced) }), yielder: newYielder(),
+	}
 	if err := p.use(cfg); err != nil {
 		return nil, err
 	}
-	p.mayHook = cfg.Mode == ebpfMode
 	return p, nil
 }
 
@@ -127,7 +134,7 @@ func (p *Proxy) Run(ctx context.Context) error {
 		}
 		// Alone, it exits as kube-proxy does. The kubelet half must be there from the start to exempt pods from the hook.
 		change, changed := errors.AsType[configChange](err)
-		if !changed || p.alone || change.next.Mode == ebpfMode && !p.mayHook {
+		if !changed || p.standalone || change.next.Mode == ebpfMode && !p.mayHook {
 			return err
 		}
 		slog.Info("The proxy half starts again, since its configuration file has changed")
@@ -180,7 +187,7 @@ func (p *Proxy) run(ctx context.Context) error {
 		onConflict:      events.add, serves: stillServes, installed: installed, answersFile: p.answersFile, restored: make(chan struct{}),
 	}
 	// A file, or kube-proxy's flags, mean what they mean to kube-proxy, also where they name no range.
-	unconfigured := p.options.ConfigFile == "" && !p.alone
+	unconfigured := p.options.ConfigFile == "" && !p.standalone
 	if unconfigured {
 		loop.usualPodCIDRs = func(node nodeFacts) []netip.Prefix { return node.usualPodCIDRs(p.podsInNodeCIDRs.Load()) }
 	}

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -21,6 +22,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/kube"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/service"
@@ -100,6 +102,17 @@ func get(url string) func() string {
 	}
 }
 
+// listRules returns a line for each frontend in the kernel.
+func listRules(t *testing.T) string {
+	listings, err := List(t.Context())
+	must(t, err)
+	var text strings.Builder
+	for _, l := range listings {
+		fmt.Fprintln(&text, l.Service, l.Address, l.Mode, l.Backends)
+	}
+	return cmp.Or(text.String(), "no frontends")
+}
+
 func webService() *v1.Service {
 	return &v1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web"}, Spec: v1.ServiceSpec{
 		Type: v1.ServiceTypeLoadBalancer, ClusterIP: "10.200.0.1",
@@ -132,16 +145,10 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	dataplanetest.Run(t, "", "iptables", "--version")
 	n, log, api := dataplanetest.NewNetwork(t), captureLog(t), &fakeAPI{changed: make(chan struct{})}
 	web := service.Address{IP: netip.MustParseAddr("10.200.0.1"), Port: 80, Protocol: service.TCP}
-	listed := func(args ...string) func() string {
-		return func() string {
-			var out strings.Builder
-			must(t, Services(t.Context(), args, &out))
-			return strings.Join(strings.Fields(out.String()), " ")
-		}
-	}
+	listed := func() string { return listRules(t) }
 	api.send("ADDED", "nodes", testNode())
 	api.send("ADDED", "services", webService())
-	api.send("ADDED", "endpointslices", webSlice("here", n.A.IP(service.IPv4)))
+	api.send("ADDED", "endpointslices", webSlice("here", n.A.IP(ipfamily.IPv4)))
 
 	t.Log("It waits for its port, the API server and its rights, and says so")
 	held, err := net.Listen("tcp", ":10256")
@@ -177,7 +184,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 
 	t.Log("It serves")
 	n.Client.Reaches(t, web, n.A)
-	n.Outside.ReachesAsItself(t, service.Address{IP: service.IPv4.Any(), Port: 30080, Protocol: service.TCP}, n.A)
+	n.Outside.ReachesAsItself(t, service.Address{IP: ipfamily.IPv4.Any(), Port: 30080, Protocol: service.TCP}, n.A)
 	eventually(t, "200 OK", get("127.0.0.1:10256/healthz"))
 	eventually(t, "200 OK", get("10.100.0.1:31000/healthz"))
 	eventually(t, "200 OK iptables", get("127.0.0.1:10249/proxyMode"))
@@ -194,8 +201,8 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	} {
 		eventually(t, "\nkubeproxy_"+metric, get("127.0.0.1:10249/metrics"))
 	}
-	eventually(t, "shop/web:http node(IPv4):30080/TCP iptables 10.1.0.3:8080", listed())
-	eventually(t, `"address": "10.200.0.1:53", "protocol": "UDP", "mode": "iptables", "backends": [ "10.1.0.3:8080" ]`, listed("-o", "json"))
+	eventually(t, "shop/web:http 0.0.0.0:30080/tcp iptables [10.1.0.3:8080]", listed)
+	eventually(t, "10.200.0.1:53/udp iptables [10.1.0.3:8080]", listed)
 	eventually(t, "3600", func() string {
 		return dataplanetest.Run(t, "", "cat", "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait")
 	})
@@ -205,7 +212,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	must(t, err)
 	answer := func() string { return fmt.Sprint(dataplanetest.Exchange(flow, time.Second)) }
 	eventually(t, "{a ", answer)
-	api.send("MODIFIED", "endpointslices", webSlice("there", n.Remote.IP(service.IPv4)))
+	api.send("MODIFIED", "endpointslices", webSlice("there", n.Remote.IP(ipfamily.IPv4)))
 	eventually(t, "{remote ", answer)
 	n.Client.Reaches(t, web, n.Remote)
 	eventually(t, `"localEndpoints": 0`, get("10.100.0.1:31000/healthz"))
@@ -213,7 +220,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 
 	t.Log("It restores flushed rules")
 	dataplanetest.Run(t, "", "iptables", "-w", "-t", "nat", "-F")
-	eventually(t, "10.200.0.1:80/TCP iptables 10.2.0.2:8080", listed())
+	eventually(t, "10.200.0.1:80/tcp iptables [10.2.0.2:8080]", listed)
 	n.Client.Reaches(t, web, n.Remote)
 
 	t.Log("It drains a node that is going, and stays alive")
@@ -222,19 +229,19 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	eventually(t, "200 OK", get("127.0.0.1:10256/livez"))
 
 	t.Log("It rejects once the slice is gone")
-	api.send("DELETED", "endpointslices", webSlice("there", n.Remote.IP(service.IPv4)))
-	eventually(t, "10.200.0.1:80/TCP iptables <none>", listed())
+	api.send("DELETED", "endpointslices", webSlice("there", n.Remote.IP(ipfamily.IPv4)))
+	eventually(t, "10.200.0.1:80/tcp iptables []", listed)
 	n.Client.IsRefused(t, web)
-	api.send("ADDED", "endpointslices", webSlice("here", n.B.IP(service.IPv4)))
+	api.send("ADDED", "endpointslices", webSlice("here", n.B.IP(ipfamily.IPv4)))
 	eventually(t, "{b ", answer)
 
 	t.Log("Its rules outlive it, until they are cleaned up")
 	stop()
 	must(t, <-stopped)
 	n.Client.Reaches(t, web, n.B)
-	must(t, Cleanup(t.Context(), nil))
+	must(t, RemoveRules(t.Context()))
 	n.Client.IsNotServed(t, web)
-	eventually(t, "[]", listed("-o", "json"))
+	eventually(t, "no frontends", listed)
 }
 
 func TestInvalidPacketsPassOnANodeThatWasMadeLiberalByHand(t *testing.T) {

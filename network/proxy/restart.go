@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"keelson/internal/atomicfile"
@@ -91,26 +90,4 @@ func (s *syncer) answerAs(ctx context.Context, last answers, serving bool) {
 		frontends = append(frontends, check.Frontend())
 	}
 	s.nodePorts.Replace(ctx, service.Settings{NodePortAddresses: last.NodePortAddresses}, frontends)
-}
-
-// stillServes reports whether a mode's rules send some address to a backend.
-func stillServes(ctx context.Context, name string) (bool, error) {
-	at := slices.IndexFunc(choices(), func(m mode) bool { return m.name == name })
-	if at < 0 {
-		return false, nil
-	}
-	listings, err := choices()[at].listRules(ctx)
-	return slices.ContainsFunc(listings, func(l service.Listing) bool { return len(l.Backends) > 0 }), err
-}
-
-// installed returns what the kernel serves in any mode, since the mode may have changed too.
-func installed(ctx context.Context) (all []service.Listing) {
-	for _, m := range modes() {
-		listings, err := m.open(service.Settings{}).List(ctx)
-		if err != nil {
-			slog.Warn("Cannot read which Services the kernel serves", "mode", m.name, "err", err)
-		}
-		all = append(all, listings...)
-	}
-	return all
 }

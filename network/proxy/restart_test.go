@@ -11,8 +11,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/dataplanetest"
-	"keelson/network/proxy/service"
 )
 
 // startProxy runs a proxy on a fake API server's port, until stop is called.
@@ -45,7 +45,7 @@ func TestHealthPortsAnswerAsBeforeARestartWhileTheRulesLast(t *testing.T) {
 	n, api := dataplanetest.NewNetwork(t), &fakeAPI{changed: make(chan struct{})}
 	api.send("ADDED", "nodes", testNode())
 	api.send("ADDED", "services", webService())
-	api.send("ADDED", "endpointslices", webSlice("here", n.A.IP(service.IPv4)))
+	api.send("ADDED", "endpointslices", webSlice("here", n.A.IP(ipfamily.IPv4)))
 	file, answers := writeFile(t, strings.Replace(proxyConfig, "clusterCIDR", "mode: nftables, clusterCIDR", 1)), filepath.Join(t.TempDir(), "answers")
 	healthz, check := get("127.0.0.1:10256/healthz"), get("10.100.0.1:31000/healthz")
 	saved := func() string { text, _ := os.ReadFile(answers); return string(text) }
@@ -72,7 +72,7 @@ func TestHealthPortsAnswerAsBeforeARestartWhileTheRulesLast(t *testing.T) {
 	eventually(t, `"localEndpoints": 1`, check)
 	eventually(t, "200 OK", check)
 
-	must(t, Cleanup(t.Context(), nil))
+	must(t, RemoveRules(t.Context()))
 	eventually(t, "503", healthz)
 	eventually(t, "connection refused", check)
 }

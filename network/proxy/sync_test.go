@@ -19,6 +19,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/config"
@@ -82,7 +83,7 @@ func (k *fakeKernel) install(frontends []service.Frontend) (err error) {
 	for _, f := range frontends {
 		if f.Service == k.refuses {
 			err = service.Refused{f.Address: errors.New("no such module")}
-		} else if k.outage != nil && f.Family() == service.IPv6 {
+		} else if k.outage != nil && f.Family() == ipfamily.IPv6 {
 			err = service.Refused{f.Address: k.outage}
 		} else {
 			k.frontends[f.Address] = f.Service
@@ -295,7 +296,7 @@ func TestACheckThatHangsFailsLivez(t *testing.T) {
 
 func TestAnOutageOfOneFamilyIsCountedAndLeavesTheNodeHealthy(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
-		kernel.with(func(s *kernelState) { s.outage = service.Outage{Family: service.IPv6, Err: errors.New("broken")} })
+		kernel.with(func(s *kernelState) { s.outage = service.Outage{Family: ipfamily.IPv6, Err: errors.New("broken")} })
 		c.onNode(nil, testNode())
 		c.onService(nil, plainService("six", "fd00::1"))
 		close(c.synced)

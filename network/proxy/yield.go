@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
@@ -82,7 +83,7 @@ func standBy(ctx context.Context, metrics netip.AddrPort) error {
 			}
 		}
 		if err == nil {
-			err = Cleanup(ctx, nil)
+			err = RemoveRules(ctx)
 		}
 		if writes.Report(ctx, write, err); err == nil || !wake.Sleep(ctx, pauses.Step(), nil) {
 			break
@@ -97,7 +98,7 @@ var errNoRules = errors.New("kube-proxy has written no rules yet")
 // kubeProxyHasRules passes if the kernel has kube-proxy's rules, in each family in which Keelson's lead to a backend.
 func kubeProxyHasRules(ctx context.Context) error {
 	families, err := iptables.StockFamilies(ctx, xtables.System)
-	for family, number := range map[service.Family]uint8{service.IPv4: unix.NFPROTO_IPV4, service.IPv6: unix.NFPROTO_IPV6} {
+	for family, number := range map[ipfamily.Family]uint8{ipfamily.IPv4: unix.NFPROTO_IPV4, ipfamily.IPv6: unix.NFPROTO_IPV6} {
 		chains, _ := nfnl.Table{Family: number, Name: "kube-proxy"}.Chains(ctx) // a kernel without nftables has none
 		if slices.ContainsFunc(chains, func(chain string) bool { return strings.HasPrefix(chain, "service-") }) {
 			families = append(families, family)

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/nftables"
@@ -67,7 +68,7 @@ func TestStandingByHoldsNothingBackAndNeedsNoMetrics(t *testing.T) {
 	}
 	captureLog(t)
 	n, own := dataplanetest.NewNetwork(t), nftables.New(dataplanetest.Settings())
-	ip := n.A.IP(service.IPv4)
+	ip := n.A.IP(ipfamily.IPv4)
 	shell := func(script string) string {
 		output, err := exec.CommandContext(t.Context(), "sh", "-ec", script).CombinedOutput()
 		if err != nil {

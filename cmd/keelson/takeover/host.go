@@ -42,8 +42,8 @@ type host struct {
 func realHost() (host, error) {
 	program, err := os.Executable()
 	return host{
-		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, spare: spareFile, systemctl: systemctl, steady: 5 * time.Second,
-		removeRules: func(ctx context.Context) error { return proxy.Cleanup(ctx, nil) },
+		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, spare: spareFile, systemctl: systemctl,
+		removeRules: proxy.RemoveRules, steady: 5 * time.Second,
 	}, err
 }
 

@@ -11,6 +11,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/cmd/keelson/internal/poll"
 	proxyconfig "keelson/network/proxy/config"
 )
 
@@ -81,7 +82,7 @@ func (s *survey) permit(ctx context.Context) ([]step, error) {
 		if err := s.asAdmin.grant(ctx); err != nil {
 			return err
 		}
-		return retry(ctx, s.timeout, s.asNode.mayFollowServices)
+		return poll.Until(ctx, s.timeout, s.asNode.mayFollowServices)
 	}}}, nil
 }
 
@@ -150,7 +151,7 @@ func (s *survey) displaceKubeProxy(ctx context.Context, restarts bool) (steps []
 		}
 	}
 	return append(steps, step{"Wait until kube-proxy has left, and Keelson serves Services", func(ctx context.Context) error {
-		return retry(ctx, s.timeout, func(ctx context.Context) error {
+		return poll.Until(ctx, s.timeout, func(ctx context.Context) error {
 			pods, err := s.asNode.podsOn(ctx, s.node.Name)
 			if err != nil {
 				return err

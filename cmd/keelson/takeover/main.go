@@ -14,6 +14,9 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+
+	"keelson/cmd/keelson/internal/lock"
+	"keelson/cmd/keelson/internal/subcommand"
 )
 
 const commandLock = "/run/keelson-install.lock"
@@ -28,9 +31,7 @@ type options struct {
 
 // parse reports done if there is nothing more to do.
 func parse(command string, args []string, out io.Writer) (o options, done bool, err error) {
-	flags := pflag.NewFlagSet(command, pflag.ContinueOnError)
-	flags.SetOutput(io.Discard)
-	flags.Usage = func() {}
+	flags := subcommand.NewFlagSet(command)
 	if command == "doctor" {
 		flags.StringVarP(&o.output, "output", "o", "text", "text or json")
 	} else {
@@ -90,7 +91,7 @@ func Main(ctx context.Context, command string, args []string, out io.Writer) err
 	if command != "doctor" && !o.dryRun {
 		// A lost SSH connection must not leave the node half switched.
 		signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
-		release, err := lock(commandLock)
+		release, err := lock.File(commandLock)
 		if err != nil {
 			return fmt.Errorf("is another install or uninstall under way? %w", err)
 		}

@@ -14,6 +14,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/cmd/keelson/internal/poll"
 	"keelson/internal/atomicfile"
 )
 
@@ -97,7 +98,7 @@ func (s *survey) awaitHealthy(ctx context.Context, program string) error {
 	var since time.Time
 	var ended error
 	lastSeen := began
-	err := retry(ctx, s.timeout, func(ctx context.Context) error {
+	err := poll.Until(ctx, s.timeout, func(ctx context.Context) error {
 		running := s.mainProcess(ctx)
 		err := fmt.Errorf("%s does not run %s", unitName, program)
 		if filepath.Base(running.program) == filepath.Base(program) {

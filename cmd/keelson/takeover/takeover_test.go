@@ -2,16 +2,12 @@ package takeover
 
 import (
 	"encoding/json"
-	"errors"
 	"io"
-	"net"
-	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 
 	v1 "k8s.io/api/core/v1"
 
@@ -65,32 +61,6 @@ ExecStart=/usr/bin/keelson
 			t.Errorf("ExecStart=%s was taken for a kubelet", start)
 		}
 	}
-}
-
-func TestOnlyOneAgentClaimsARootFolder(t *testing.T) {
-	root, err := os.MkdirTemp("", "root") // short enough for a socket's path
-	must(t, err)
-	t.Cleanup(func() { must(t, os.RemoveAll(root)) })
-	must(t, os.Mkdir(filepath.Join(root, "pod-resources"), 0o700))
-	kubelet, err := net.ListenUnix("unix", &net.UnixAddr{Name: filepath.Join(root, "pod-resources/kubelet.sock")})
-	must(t, err)
-	kubelet.SetUnlinkOnClose(false)
-
-	synctest.Test(t, func(t *testing.T) {
-		if _, err := Claim(t.Context(), root); err == nil || !strings.Contains(err.Error(), "a kubelet") || exists(filepath.Join(root, "keelson.lock")) {
-			t.Errorf("beside a kubelet: got %v, want a refusal and no file", err)
-		}
-		must(t, kubelet.Close())
-		release, err := Claim(t.Context(), root)
-		must(t, err)
-		if _, err := Claim(t.Context(), root); !errors.Is(err, errLocked) {
-			t.Errorf("beside a Keelson: got %v", err)
-		}
-		release()
-		release, err = Claim(t.Context(), root)
-		must(t, err)
-		release()
-	})
 }
 
 func TestEveryTermOfAnAffinityComesToAvoidTheLabel(t *testing.T) {

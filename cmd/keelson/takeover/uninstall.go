@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"keelson/agent/offline"
+	"keelson/cmd/keelson/internal/poll"
 	"keelson/internal/safepath"
 	"keelson/network/proxy"
 	proxyconfig "keelson/network/proxy/config"
@@ -65,7 +66,7 @@ func (s *survey) reversal() (steps []step) {
 			if s.asNode == nil {
 				return errors.New("the node's configuration or credentials do not load; see \"keelson doctor\"")
 			}
-			return retry(ctx, s.timeout, func(ctx context.Context) error { return s.asNode.label(ctx, s.cfg.NodeName, "null") })
+			return poll.Until(ctx, s.timeout, func(ctx context.Context) error { return s.asNode.label(ctx, s.cfg.NodeName, "null") })
 		}}, step{"Wait until kube-proxy's rules are in place", s.awaitKubeProxy},
 			step{"Remove Keelson's hooks and tables, and " + s.proxyFile, func(ctx context.Context) error {
 				if err := s.removeRules(context.WithoutCancel(ctx)); err != nil {
@@ -91,7 +92,7 @@ func (s *survey) awaitKubeProxy(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return retry(ctx, s.timeout, func(ctx context.Context) error {
+	return poll.Until(ctx, s.timeout, func(ctx context.Context) error {
 		return proxy.KubeProxySynced(ctx, cfg.MetricsAddress, time.Time{})
 	})
 }

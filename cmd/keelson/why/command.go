@@ -19,6 +19,7 @@ import (
 	"golang.org/x/term"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"keelson/cmd/keelson/internal/subcommand"
 	"keelson/internal/diagnosis"
 )
 
@@ -64,8 +65,7 @@ type command struct {
 }
 
 func newCommand(plugin bool) *command {
-	c := &command{flags: pflag.NewFlagSet("", pflag.ContinueOnError), plugin: plugin}
-	c.flags.SetOutput(io.Discard)
+	c := &command{flags: subcommand.NewFlagSet(""), plugin: plugin}
 	c.flags.StringVarP(&c.namespace, "namespace", "n", "", "the namespace; pods lists all if there is none")
 	c.flags.StringVarP(&c.output, "output", "o", "text", "text or json")
 	c.flags.BoolVarP(&c.help, "help", "h", false, "print this text, and exit")
@@ -75,11 +75,6 @@ func newCommand(plugin bool) *command {
 		c.flags.StringVar(&c.context, "context", "", "as for kubectl")
 	}
 	return c
-}
-
-// Handles reports whether a subcommand is one of Main's.
-func Handles(subcommand string) bool {
-	return subcommand == "why" || subcommand == "pods" || subcommand == "completion" || subcommand == CompleteCommand
 }
 
 // Main runs a subcommand, which is among args. As a plugin of kubectl it goes through the API server.

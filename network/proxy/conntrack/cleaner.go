@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
@@ -24,7 +25,7 @@ const (
 // A Cleaner deletes UDP flows that lead to no endpoint. UDP has no close, so a
 // client that keeps sending would keep such a flow, and its black hole, forever.
 type Cleaner struct {
-	observe func(family service.Family, deleted int, took time.Duration)
+	observe func(family ipfamily.Family, deleted int, took time.Duration)
 	wake    wake.Signal
 
 	mu      sync.Mutex
@@ -36,7 +37,7 @@ type Cleaner struct {
 type targets map[service.Address][]service.Backend
 
 // NewCleaner prepares a cleaner, which tells observe of each pass over the table.
-func NewCleaner(observe func(family service.Family, deleted int, took time.Duration)) *Cleaner {
+func NewCleaner(observe func(family ipfamily.Family, deleted int, took time.Duration)) *Cleaner {
 	return &Cleaner{observe: observe, wake: wake.New(), serving: targets{}, pending: targets{}}
 }
 
@@ -102,7 +103,7 @@ func (c *Cleaner) Run(ctx context.Context) error {
 }
 
 func (c *Cleaner) clean(ctx context.Context, batch targets) error {
-	families := map[service.Family]bool{}
+	families := map[ipfamily.Family]bool{}
 	for address := range batch {
 		families[address.Family()] = true
 	}
@@ -143,7 +144,7 @@ func (t targets) of(destination netip.AddrPort, onNode map[netip.Addr]bool) ([]s
 	ip := destination.Addr()
 	backends, found := t[service.Address{IP: ip, Port: destination.Port(), Protocol: service.UDP}]
 	if !found && (onNode[ip] || ip.IsLoopback()) {
-		backends, found = t[service.Address{IP: service.FamilyOf(ip).Any(), Port: destination.Port(), Protocol: service.UDP}]
+		backends, found = t[service.Address{IP: ipfamily.Of(ip).Any(), Port: destination.Port(), Protocol: service.UDP}]
 	}
 	return backends, found
 }

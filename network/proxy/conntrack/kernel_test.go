@@ -8,15 +8,15 @@ import (
 	"strings"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/conntrack"
 	"keelson/network/proxy/dataplanetest"
-	"keelson/network/proxy/service"
 )
 
 func TestOnlyStaleFlowsGo(t *testing.T) {
 	if dataplanetest.InNode(t) {
-		conntrack.CleanTableOf(t, service.IPv4, 10_000)
-		conntrack.CleanTableOf(t, service.IPv6, 1000)
+		conntrack.CleanTableOf(t, ipfamily.IPv4, 10_000)
+		conntrack.CleanTableOf(t, ipfamily.IPv6, 1000)
 	}
 }
 
@@ -29,6 +29,6 @@ func TestHalfAMillionFlowsTakeNoMoreMemory(t *testing.T) {
 		t.Fatal(err)
 	}
 	if dataplanetest.InNode(t) {
-		conntrack.CleanTableOf(t, service.IPv4, 500_000)
+		conntrack.CleanTableOf(t, ipfamily.IPv4, 500_000)
 	}
 }

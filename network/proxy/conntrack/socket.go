@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
-	"keelson/network/proxy/service"
 )
 
 const (
@@ -39,12 +39,12 @@ func (s *socket) close() {
 
 // ask sends a request for a dump or an acknowledgement, and visits the attributes
 // of each entry in the reply. They are valid only during the visit.
-func (s *socket) ask(family service.Family, kind, flags uint16, attributes []byte, visit func(nfnl.Attributes) error) error {
+func (s *socket) ask(family ipfamily.Family, kind, flags uint16, attributes []byte, visit func(nfnl.Attributes) error) error {
 	var header [headerSize]byte
 	binary.NativeEndian.PutUint32(header[:], uint32(headerSize+len(attributes)))
 	binary.NativeEndian.PutUint16(header[4:], unix.NFNL_SUBSYS_CTNETLINK<<8|kind)
 	binary.NativeEndian.PutUint16(header[6:], unix.NLM_F_REQUEST|flags)
-	if header[unix.NLMSG_HDRLEN] = unix.AF_INET; family == service.IPv6 {
+	if header[unix.NLMSG_HDRLEN] = unix.AF_INET; family == ipfamily.IPv6 {
 		header[unix.NLMSG_HDRLEN] = unix.AF_INET6
 	}
 	s.request = append(append(s.request[:0], header[:]...), attributes...)

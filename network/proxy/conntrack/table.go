@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/service"
 )
@@ -27,7 +28,7 @@ const (
 
 // deleteUDP deletes the UDP flows that doomed picks. What it allocates does not
 // depend on the size of the table, or on how much of it goes.
-func deleteUDP(ctx context.Context, family service.Family, doomed func(flow) bool) (deleted int, err error) {
+func deleteUDP(ctx context.Context, family ipfamily.Family, doomed func(flow) bool) (deleted int, err error) {
 	var dump, deletions socket
 	defer dump.close()
 	defer deletions.close()

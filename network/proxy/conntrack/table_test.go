@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/service"
 )
@@ -27,7 +28,7 @@ func must(t *testing.T, err error) {
 
 // CleanTableOf adds so many entries, takes one endpoint from a Service, and looks at what is left.
 // Its callers are in another package, since dataplanetest imports this one.
-func CleanTableOf(t *testing.T, family service.Family, total int) {
+func CleanTableOf(t *testing.T, family ipfamily.Family, total int) {
 	// Two buffers, and small change.
 	const allowed = 128 << 10
 	at := func(subnet, host byte) netip.AddrPort {
@@ -66,7 +67,7 @@ func CleanTableOf(t *testing.T, family service.Family, total int) {
 	}
 
 	deleted := 0
-	cleaner := NewCleaner(func(_ service.Family, count int, _ time.Duration) { deleted += count })
+	cleaner := NewCleaner(func(_ ipfamily.Family, count int, _ time.Duration) { deleted += count })
 	cleaner.Update([]service.Frontend{{
 		Address: service.Address{IP: changing.Addr(), Port: changing.Port(), Protocol: service.UDP},
 		Serving: []service.Backend{{IP: stays.Addr(), Port: stays.Port()}},
@@ -113,8 +114,8 @@ func entries(t *testing.T) int {
 	return count
 }
 
-func ip(family service.Family, subnet, host byte) netip.Addr {
-	if family == service.IPv4 {
+func ip(family ipfamily.Family, subnet, host byte) netip.Addr {
+	if family == ipfamily.IPv4 {
 		return netip.AddrFrom4([4]byte{10, subnet, 0, host})
 	}
 	return netip.AddrFrom16([16]byte{0: 0xfd, 7: subnet, 15: host})

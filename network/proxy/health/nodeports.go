@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
 )
@@ -172,7 +173,7 @@ func (l nodePortListener) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		ip := conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().WithZone("")
-		if slices.ContainsFunc(l.settings.Load().NodePortPrefixes(service.FamilyOf(ip)), func(p netip.Prefix) bool { return p.Contains(ip) }) {
+		if slices.ContainsFunc(l.settings.Load().NodePortPrefixes(ipfamily.Of(ip)), func(p netip.Prefix) bool { return p.Contains(ip) }) {
 			return conn, nil
 		}
 		_ = conn.Close()

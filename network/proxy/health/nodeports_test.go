@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/service"
 )
@@ -35,7 +36,7 @@ func TestAHealthCheckNodePortFollowsItsService(t *testing.T) {
 	ports := NewNodePorts(status)
 	defer ports.Close()
 	check := service.Frontend{
-		Address: service.Address{IP: service.IPv4.Any(), Port: 31000, Protocol: service.TCP},
+		Address: service.Address{IP: ipfamily.IPv4.Any(), Port: 31000, Protocol: service.TCP},
 		Kind:    service.HealthCheck, Service: "shop/web", Backends: make([]service.Backend, 2),
 	}
 	held, err := net.Listen("tcp4", ":31000")

@@ -3,6 +3,8 @@ package service
 import (
 	"net/netip"
 	"slices"
+
+	"keelson/internal/ipfamily"
 )
 
 // A candidate is an endpoint with the number that it gives one Service port.
@@ -16,7 +18,7 @@ type choice struct {
 	cluster, local, serving []Backend
 }
 
-func candidatesFor(p port, family Family, from []slice) []candidate {
+func candidatesFor(p port, family ipfamily.Family, from []slice) []candidate {
 	var found []candidate
 	for _, s := range from {
 		at := slices.IndexFunc(s.ports, func(q port) bool { return q.name == p.name && q.protocol == p.protocol })
@@ -93,7 +95,7 @@ func backends(all []candidate, wanted func(candidate) bool) []Backend {
 func frontends(name string, s *spec, from []slice, node Node) []Frontend {
 	var all []Frontend
 	for _, clusterIP := range s.clusterIPs {
-		family := FamilyOf(clusterIP)
+		family := ipfamily.Of(clusterIP)
 		var readyHere []candidate
 		for _, p := range s.ports {
 			candidates := candidatesFor(p, family, from)
@@ -131,20 +133,20 @@ func portFrontends(name string, s *spec, p port, clusterIP netip.Addr, c choice,
 		}
 		return f
 	}
-	family := FamilyOf(clusterIP)
+	family := ipfamily.Of(clusterIP)
 	all := []Frontend{frontend(ClusterIP, clusterIP, p.number, s.internalLocal)}
 	if p.nodePort != 0 {
 		all = append(all, frontend(NodePort, family.Any(), p.nodePort, s.externalLocal))
 	}
 	for _, ip := range s.loadBalancerIPs {
-		if FamilyOf(ip) == family {
+		if ipfamily.Of(ip) == family {
 			f := frontend(LoadBalancer, ip, p.number, s.externalLocal)
 			f.SourceRanges = sourceRanges(s.sourceRanges, ip, node.IPs)
 			all = append(all, f)
 		}
 	}
 	for _, ip := range s.externalIPs {
-		if FamilyOf(ip) == family {
+		if ipfamily.Of(ip) == family {
 			all = append(all, frontend(ExternalIP, ip, p.number, s.externalLocal))
 		}
 	}
@@ -154,7 +156,7 @@ func portFrontends(name string, s *spec, p port, clusterIP netip.Addr, c choice,
 // sourceRanges returns the clients that may use a load balancer's address. A node
 // that holds the address uses it as its source, so it is allowed if the node is.
 func sourceRanges(configured []netip.Prefix, vip netip.Addr, nodeIPs []netip.Addr) []netip.Prefix {
-	ranges := prefixesOf(FamilyOf(vip), configured)
+	ranges := prefixesOf(ipfamily.Of(vip), configured)
 	if slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return slices.ContainsFunc(nodeIPs, p.Contains) }) {
 		ranges = append(ranges, netip.PrefixFrom(vip, vip.BitLen()))
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -52,7 +53,7 @@ func (c *contest) goesTo(want string, told ...string) {
 	}
 	f, ok := c.kernel[service.Address{IP: netip.MustParseAddr("192.0.2.1"), Port: 30080, Protocol: service.TCP}]
 	if !ok {
-		f = c.kernel[service.Address{IP: service.IPv4.Any(), Port: 30080, Protocol: service.TCP}]
+		f = c.kernel[service.Address{IP: ipfamily.IPv4.Any(), Port: 30080, Protocol: service.TCP}]
 	}
 	var losers []string
 	for _, conflict := range change.Conflicts {

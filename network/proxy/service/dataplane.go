@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"keelson/internal/ipfamily"
 )
 
 // A Dataplane makes the kernel match the frontends it is given, in both
@@ -69,7 +71,7 @@ func (r Refused) OrNil() error {
 // that family's frontends are Refused, although their older rules may remain.
 // The back end tries again in Check.
 type Outage struct {
-	Family Family
+	Family ipfamily.Family
 	Err    error
 }
 
@@ -110,7 +112,7 @@ type PodTraffic struct {
 }
 
 // CIDR returns the pods' range in one family.
-func (p PodTraffic) CIDR(family Family) (netip.Prefix, bool) {
+func (p PodTraffic) CIDR(family ipfamily.Family) (netip.Prefix, bool) {
 	if found := prefixesOf(family, p.CIDRs); len(found) > 0 {
 		return found[0], true
 	}
@@ -127,27 +129,27 @@ type IPVSSettings struct {
 }
 
 // Families returns the node's primary family, and then the secondary one.
-func (s Settings) Families() [2]Family {
+func (s Settings) Families() [2]ipfamily.Family {
 	if s.IPv6First {
-		return [2]Family{IPv6, IPv4}
+		return [2]ipfamily.Family{ipfamily.IPv6, ipfamily.IPv4}
 	}
-	return [2]Family{IPv4, IPv6}
+	return [2]ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6}
 }
 
 // NodePortPrefixes returns the ranges in which the node's addresses of one
 // family serve NodePorts: at least one, and none within another. Loopback
 // addresses are subject to LocalhostNodePorts besides.
-func (s Settings) NodePortPrefixes(family Family) []netip.Prefix {
+func (s Settings) NodePortPrefixes(family ipfamily.Family) []netip.Prefix {
 	if found := outermost(prefixesOf(family, s.NodePortAddresses)); len(found) > 0 {
 		return found
 	}
 	return []netip.Prefix{netip.PrefixFrom(family.Any(), 0)}
 }
 
-func prefixesOf(family Family, prefixes []netip.Prefix) []netip.Prefix {
+func prefixesOf(family ipfamily.Family, prefixes []netip.Prefix) []netip.Prefix {
 	var found []netip.Prefix
 	for _, prefix := range prefixes {
-		if FamilyOf(prefix.Addr()) == family {
+		if ipfamily.Of(prefix.Addr()) == family {
 			found = append(found, prefix.Masked())
 		}
 	}

@@ -10,6 +10,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"keelson/internal/ipfamily"
 )
 
 // A Protocol is a transport, by its IP protocol number.
@@ -44,7 +46,7 @@ type Address struct {
 }
 
 // Family returns the address's IP version.
-func (a Address) Family() Family { return FamilyOf(a.IP) }
+func (a Address) Family() ipfamily.Family { return ipfamily.Of(a.IP) }
 
 // OnNode reports whether the address is a port on the node's own addresses.
 func (a Address) OnNode() bool { return a.IP.IsUnspecified() }

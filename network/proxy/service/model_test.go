@@ -13,6 +13,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"sigs.k8s.io/yaml"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 	"keelson/network/proxy/service/servicetest"
 )
@@ -168,7 +169,7 @@ func TestAnExternalIPCannotCaptureAClusterIP(t *testing.T) {
 
 func TestChangesAddUpToTheWholeInAnyOrder(t *testing.T) {
 	for seed := range uint64(30) {
-		cluster, model := servicetest.NewCluster(seed, []service.Family{service.IPv4, service.IPv6}), service.NewModel(servicetest.NodeName)
+		cluster, model := servicetest.NewCluster(seed, []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6}), service.NewModel(servicetest.NodeName)
 		sum := map[service.Address]service.Frontend{}
 		for step := range 50 {
 			cluster.Stir(model)

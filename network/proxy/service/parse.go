@@ -14,6 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	netutils "k8s.io/utils/net"
 	"k8s.io/utils/ptr"
+
+	"keelson/internal/ipfamily"
 )
 
 // LabelProxyName marks a Service that another proxy implements.
@@ -46,7 +48,7 @@ type port struct {
 // A slice is what the model keeps of an EndpointSlice.
 type slice struct {
 	name      string
-	family    Family
+	family    ipfamily.Family
 	ports     []port
 	endpoints []endpoint
 }
@@ -146,9 +148,9 @@ func parseSlice(object *discoveryv1.EndpointSlice, nodeName string) slice {
 	s := slice{name: object.Name}
 	switch object.AddressType {
 	case discoveryv1.AddressTypeIPv4:
-		s.family = IPv4
+		s.family = ipfamily.IPv4
 	case discoveryv1.AddressTypeIPv6:
-		s.family = IPv6
+		s.family = ipfamily.IPv6
 	default:
 		return s
 	}
@@ -163,7 +165,7 @@ func parseSlice(object *discoveryv1.EndpointSlice, nodeName string) slice {
 			continue
 		}
 		// The API gives no meaning to addresses after the first.
-		if ip, ok := parseIP(e.Addresses[0]); ok && FamilyOf(ip) == s.family {
+		if ip, ok := parseIP(e.Addresses[0]); ok && ipfamily.Of(ip) == s.family {
 			s.endpoints = append(s.endpoints, parseEndpoint(ip, e, nodeName))
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -26,14 +27,14 @@ const (
 // Services often share endpoints and claim each other's addresses.
 type Cluster struct {
 	random   *rand.Rand
-	families []service.Family
+	families []ipfamily.Family
 	node     service.Node
 	services map[string]*v1.Service
 	slices   map[string]*discoveryv1.EndpointSlice
 }
 
 // NewCluster returns an empty cluster.
-func NewCluster(seed uint64, families []service.Family) *Cluster {
+func NewCluster(seed uint64, families []ipfamily.Family) *Cluster {
 	return &Cluster{
 		random: rand.New(rand.NewPCG(seed, 0)), families: families,
 		services: map[string]*v1.Service{}, slices: map[string]*discoveryv1.EndpointSlice{},
@@ -95,9 +96,9 @@ func pick[T any](c *Cluster, from ...T) T { return from[c.random.IntN(len(from))
 
 func (c *Cluster) oneIn(n int) bool { return c.random.IntN(n) == 0 }
 
-func address(family service.Family, subnet, host int) string {
+func address(family ipfamily.Family, subnet, host int) string {
 	// Steps of eight make addresses share branches in any tree keyed on their bits.
-	if family == service.IPv4 {
+	if family == ipfamily.IPv4 {
 		return fmt.Sprintf("10.%d.0.%d", subnet, 1+8*host)
 	}
 	return fmt.Sprintf("fd%02x::%x", subnet, 1+8*host)

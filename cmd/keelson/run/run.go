@@ -1,7 +1,12 @@
-package main
+// Package run owns the daemon: `keelson` without a subcommand, or through a link named kubelet. It loads
+// the configuration, sets up the process, and runs the kubelet half and the proxy half.
+package run
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io"
 	"log/slog"
 
 	"golang.org/x/sync/errgroup"
@@ -10,10 +15,39 @@ import (
 	"keelson/agent"
 	"keelson/agent/config"
 	"keelson/agent/node"
+	"keelson/cmd/keelson/internal/lock"
+	"keelson/cmd/keelson/internal/process"
+	"keelson/internal/version"
 	"keelson/internal/writes"
 	"keelson/network/proxy"
 	"keelson/systemd"
 )
+
+// Main runs the daemon with the kubelet's flags. For --help, it prints usage and then the flags.
+func Main(ctx context.Context, args []string, usage string, out io.Writer) error {
+	cfg, warnings, err := config.Load(args)
+	switch request, wantsVersion := errors.AsType[config.VersionRequest](err); {
+	case errors.Is(err, config.ErrHelp):
+		_, err = fmt.Fprint(out, usage, config.FlagUsage())
+		return err
+	case wantsVersion:
+		_, err = fmt.Fprintln(out, request.Line)
+		return err
+	case err != nil:
+		return err
+	}
+	process.SetLogger(cfg.Logging.Format, int(cfg.Logging.Verbosity))
+	slog.Info("Starting Keelson", "version", version.String(), "node", cfg.NodeName)
+	for _, warning := range warnings {
+		slog.Warn(warning)
+	}
+	release, err := lock.RootDir(ctx, cfg.RootDir)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return runNode(ctx, cfg)
+}
 
 // runNode runs the kubelet half, and the proxy half if it is asked for, until
 // ctx ends or one of them fails.
@@ -21,7 +55,7 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	failures := writes.New()
 	ctx = writes.With(ctx, failures)
 	var halves []func(context.Context) error
-	var other agent.Proxy
+	var agentProxy agent.Proxy
 	var kubelet *agent.Agent
 	var supervised []systemd.Half
 	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
@@ -33,9 +67,9 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		if err != nil {
 			return err
 		}
-		halves, other, supervised = append(halves, half.Run), half, append(supervised, half)
+		halves, agentProxy, supervised = append(halves, half.Run), half, append(supervised, half)
 	}
-	kubelet, err := agent.New(cfg, other, failures)
+	kubelet, err := agent.New(cfg, agentProxy, failures)
 	if err != nil {
 		return err
 	}
@@ -44,7 +78,8 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	if err := node.TuneKernel("/proc/sys", cfg.ProtectKernelDefaults); err != nil {
 		return err
 	}
-	setProcessLimits(*cfg.OOMScoreAdj, cfg.MaxOpenFiles)
+	process.SetOOMScoreAdj(int(*cfg.OOMScoreAdj))
+	process.SetMaxOpenFiles(cfg.MaxOpenFiles)
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, half := range halves {

@@ -1,4 +1,5 @@
-package proxy
+// Package services owns `keelson services`, which prints the Service rules that it reads from the kernel.
+package services
 
 import (
 	"cmp"
@@ -11,7 +12,9 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"keelson/network/proxy/service"
+	"keelson/cmd/keelson/internal/subcommand"
+	"keelson/internal/ipfamily"
+	"keelson/network/proxy"
 )
 
 // A row is one frontend in the output of `keelson services`.
@@ -23,42 +26,44 @@ type row struct {
 	Backends []netip.AddrPort `json:"backends"`
 }
 
-// Services lists the frontends and backends that the kernel has, in any mode.
-func Services(ctx context.Context, args []string, out io.Writer) error {
-	flags := newFlags("services", "List each Service address and its backends, as the kernel has them.")
+// Main lists the frontends and backends that the kernel has, in any mode.
+func Main(ctx context.Context, args []string, out io.Writer) error {
+	flags := subcommand.NewFlagSet("services")
 	format := flags.StringP("output", "o", "table", "table or json")
-	if done, err := flags.parse(args, out); done {
+	if done, err := subcommand.Parse(flags, "List each Service address and its backends, as the kernel has them.", args, out); done {
 		return err
 	}
 	if *format != "table" && *format != "json" {
 		return fmt.Errorf("services: --output: got %q, want table or json", *format)
 	}
+	listings, err := proxy.List(ctx)
+	if err != nil {
+		return err
+	}
+	return write(out, *format, listings)
+}
+
+func write(out io.Writer, format string, listings []proxy.Listing) error {
 	rows := []row{}
-	for _, m := range modes() {
-		listings, err := m.open(service.Settings{}).List(ctx)
-		if err != nil {
-			return fmt.Errorf("read the rules of mode %s: %w", m.name, err)
-		}
-		for _, l := range listings {
-			rows = append(rows, row{l.Service, netip.AddrPortFrom(l.IP, l.Port), strings.ToUpper(l.Protocol.String()), m.name, append([]netip.AddrPort{}, l.Backends...)})
-		}
+	for _, l := range listings {
+		rows = append(rows, row{l.Service, netip.AddrPortFrom(l.IP, l.Port), strings.ToUpper(l.Protocol.String()), l.Mode, append([]netip.AddrPort{}, l.Backends...)})
 	}
 	slices.SortStableFunc(rows, func(a, b row) int { return strings.Compare(a.Service, b.Service) })
-	if *format == "json" {
+	if format == "json" {
 		encoder := json.NewEncoder(out)
 		encoder.SetIndent("", "  ")
 		return encoder.Encode(rows)
 	}
-	return printTable(out, rows)
+	return writeTable(out, rows)
 }
 
-func printTable(out io.Writer, rows []row) error {
+func writeTable(out io.Writer, rows []row) error {
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	_, _ = fmt.Fprintln(table, "SERVICE\tADDRESS\tMODE\tBACKENDS") // Flush reports any failure
 	for _, r := range rows {
 		address := r.Address.String()
 		if r.Address.Addr().IsUnspecified() {
-			address = fmt.Sprintf("node(%s):%d", service.FamilyOf(r.Address.Addr()), r.Address.Port())
+			address = fmt.Sprintf("node(%s):%d", ipfamily.Of(r.Address.Addr()), r.Address.Port())
 		}
 		var backends []string
 		for _, backend := range r.Backends {

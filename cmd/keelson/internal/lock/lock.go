@@ -1,4 +1,5 @@
-package takeover
+// Package lock owns the file locks that allow one agent, and one install or uninstall, on a node.
+package lock
 
 import (
 	"context"
@@ -11,25 +12,25 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"keelson/internal/wake"
+	"keelson/cmd/keelson/internal/poll"
 )
 
-// exitPatience lets an agent that was just killed finish closing its files.
-const exitPatience = 2 * time.Second
+// exitTimeout lets an agent that was just killed finish closing its files.
+const exitTimeout = 2 * time.Second
 
 var errLocked = errors.New("the lock is held")
 
-// Claim makes this process the only agent of a root folder until release is called.
+// RootDir makes this process the only agent of a root folder until release is called.
 // It changes nothing if a kubelet or another Keelson runs there.
-func Claim(ctx context.Context, rootDir string) (release func(), err error) {
-	err = retry(ctx, exitPatience, func(ctx context.Context) (err error) {
+func RootDir(ctx context.Context, rootDir string) (release func(), err error) {
+	err = poll.Until(ctx, exitTimeout, func(ctx context.Context) (err error) {
 		// Stock holds no lock, but always listens here. A socket that is only left over refuses.
 		for _, dir := range []string{"pod-resources", "device-plugins"} {
-			if path := filepath.Join(rootDir, dir, "kubelet.sock"); listens(ctx, path) {
+			if path := filepath.Join(rootDir, dir, "kubelet.sock"); isListening(ctx, path) {
 				return fmt.Errorf("a kubelet or another Keelson is running on %s (%s answers): stop it first, or use \"keelson install\"", rootDir, path)
 			}
 		}
-		if release, err = lock(filepath.Join(rootDir, "keelson.lock")); errors.Is(err, errLocked) {
+		if release, err = File(filepath.Join(rootDir, "keelson.lock")); errors.Is(err, errLocked) {
 			return fmt.Errorf("another Keelson is running on %s: %w", rootDir, err)
 		}
 		return err
@@ -37,7 +38,7 @@ func Claim(ctx context.Context, rootDir string) (release func(), err error) {
 	return release, err
 }
 
-func listens(ctx context.Context, socket string) bool {
+func isListening(ctx context.Context, socket string) bool {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
 		return errors.Is(err, unix.EAGAIN) // a frozen listener's queue is full
@@ -47,7 +48,7 @@ func listens(ctx context.Context, socket string) bool {
 }
 
 // lock takes a lock that ends with the process, however that ends.
-func lock(path string) (release func(), err error) {
+func File(path string) (release func(), err error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return nil, err
 	}
@@ -64,17 +65,4 @@ func lock(path string) (release func(), err error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return release, nil
-}
-
-// retry returns nil once check does, and its last error when the time is up.
-func retry(ctx context.Context, patience time.Duration, check func(context.Context) error) error {
-	for end := time.Now().Add(patience); ; {
-		err := check(ctx)
-		if err == nil || time.Now().After(end) {
-			return err
-		}
-		if !wake.Sleep(ctx, 200*time.Millisecond, nil) {
-			return errors.New("interrupted")
-		}
-	}
 }
