@@ -37,7 +37,7 @@ func TestMain(m *testing.M) {
 
 func TestAClusterServesItsOwnerAndDiesWithIt(t *testing.T) {
 	if err := sandbox.Check(); err != nil {
-		t.Skip(err)
+		t.Fatal(err)
 	}
 	name := fmt.Sprint("self", os.Getpid())
 	owner := exec.CommandContext(t.Context(), os.Args[0])

@@ -74,12 +74,12 @@ func TestSidecarsStopLastAndInReverseOrder(t *testing.T) {
 func TestJobWithASidecarCompletes(t *testing.T) {
 	f := parallel(t)
 	// The sidecar's own exit code has no say in the pod's phase.
-	f.runJob(1, v1.PodSpec{
+	pods := f.runJob(1, v1.PodSpec{
 		TerminationGracePeriodSeconds: new(int64(5)),
 		InitContainers:                []v1.Container{sidecar("proxy", "trap 'exit 1' TERM; sleep 3600 & wait")},
 		Containers:                    []v1.Container{labtest.Shell("app", "true")},
 	})
-	for _, pod := range f.List() {
+	for _, pod := range pods {
 		if state := labtest.StatusOf(&pod, "proxy").State; state.Terminated == nil {
 			t.Errorf("the pod is %s while its sidecar is %v", pod.Status.Phase, state)
 		}

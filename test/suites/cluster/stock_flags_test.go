@@ -9,6 +9,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/test/harness/lab/programs"
 	"keelson/test/harness/labtest"
 	"keelson/test/harness/repo"
 )
@@ -18,6 +19,9 @@ func (f *fixture) stockHelp(name string) (program, help string) {
 	f.Helper()
 	program = cluster.Cache.Find(name)
 	if own, stock := f.On(node1, keelson+" --version"), f.On(node1, program+" --version"); own[:len("Kubernetes v1.00")] != stock[:len("Kubernetes v1.00")] {
+		if cluster.Cache.Version == programs.DefaultVersion {
+			f.Fatalf("Keelson reports %s, but stock's default release reports %s", own, stock)
+		}
 		f.Skipf("the lab has %s, and Keelson follows %s", stock, own)
 	}
 	return program, f.On(node1, program+" --help")

@@ -49,8 +49,8 @@ func TestRollingUpdateReplacesEveryPod(t *testing.T) {
 	f.Eventually("the second version alone", allRun(after))
 }
 
-// runJob waits until so many pods of this spec have succeeded, wherever the scheduler put them.
-func (f *fixture) runJob(completions int32, spec v1.PodSpec) {
+// runJob waits until so many pods of this spec have succeeded, wherever the scheduler put them, and returns them.
+func (f *fixture) runJob(completions int32, spec v1.PodSpec) []v1.Pod {
 	f.Helper()
 	spec.RestartPolicy = v1.RestartPolicyNever
 	jobs := client.BatchV1().Jobs(f.NS)
@@ -64,12 +64,15 @@ func (f *fixture) runJob(completions int32, spec v1.PodSpec) {
 		f.Must(err)
 		return labtest.Want(job.Status.CompletionTime != nil && job.Status.Succeeded == completions, "its status is %+v", job.Status)
 	})
+	pods := f.List()
+	f.Must(labtest.Want(len(pods) == int(completions), "the Job has %d pods, want %d", len(pods), completions))
+	return pods
 }
 
 func TestJobRunsToCompletion(t *testing.T) {
 	f := parallel(t)
-	f.runJob(3, v1.PodSpec{Containers: []v1.Container{labtest.Shell("app", "echo result >/dev/termination-log; hostname")}})
-	for _, pod := range f.List() {
+	pods := f.runJob(3, v1.PodSpec{Containers: []v1.Container{labtest.Shell("app", "echo result >/dev/termination-log; hostname")}})
+	for _, pod := range pods {
 		if end := labtest.StatusOf(&pod, "app").State.Terminated; end == nil || end.Reason != "Completed" || end.Message != "result\n" {
 			t.Errorf("pod %s ended with %v, want Completed and its message", pod.Name, end)
 		}

@@ -34,17 +34,23 @@ func TestBadSelectionsAreRefused(t *testing.T) {
 	}
 }
 
-func TestAtMostFiveConformanceSpecsAreExcused(t *testing.T) {
+func TestNoConformanceSpecIsExcused(t *testing.T) {
 	reasons, err := stockFailures()
 	if err != nil {
 		t.Fatal(err)
 	}
-	excused := 0
 	for name := range reasons {
-		excused += strings.Count(name, "[Conformance]")
+		if isConformance(name) {
+			t.Errorf("stock-failures.txt excuses %q", name)
+		}
 	}
-	if excused > 5 {
-		t.Errorf("stock-failures.txt excuses %d [Conformance] specs", excused)
+}
+
+func TestAConformanceSpecThatSkipsItselfHasFailed(t *testing.T) {
+	report := specReport{LeafNodeText: "declined [Conformance]", State: "skipped"}
+	report.Failure.Message = "needs three nodes"
+	if results := judge(lane{specs: []string{report.LeafNodeText}}, []specReport{report}); len(names(results, failed)) != 1 {
+		t.Errorf("results = %+v, want one failure", results)
 	}
 }
 

@@ -76,7 +76,8 @@ func collect(dir string, l lane) ([]result, error) {
 	return results, err
 }
 
-// judge gives each of the lane's specs a result. One that never ran has failed, unless it skipped itself.
+// judge gives each of the lane's specs a result. One that never ran has failed, unless it skipped itself,
+// which a [Conformance] spec may not do.
 func judge(l lane, reports []specReport) []result {
 	byName := map[string][]specReport{} // upstream gives a few specs the same name
 	for _, report := range reports {
@@ -90,10 +91,10 @@ func judge(l lane, reports []specReport) []result {
 		}
 		for i, s := range ran {
 			r := result{name: name, outcome: failed, message: s.Failure.Message}
-			switch s.State {
-			case "passed":
+			switch {
+			case s.State == "passed":
 				r.outcome = passed
-			case "skipped":
+			case s.State == "skipped" && !isConformance(name):
 				r.outcome = skipped
 			}
 			slug := strings.Trim(regexp.MustCompile(`\W+`).ReplaceAllString(name, "-"), "-")

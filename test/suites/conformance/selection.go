@@ -112,6 +112,8 @@ func needsZones(spec string) bool {
 	return regexp.MustCompile(`Traffic Distribution|Topology Hints|HealthCheckNodePort correctly when`).MatchString(spec)
 }
 
+func isConformance(spec string) bool { return strings.Contains(spec, "[Conformance]") }
+
 func needsMockDriver(spec string) bool { return strings.Contains(spec, "CSI Mock") }
 
 // plan spreads specs over the given number of clusters, and one more for those that need zones. Serial

@@ -49,7 +49,7 @@ func must(t *testing.T, err error) {
 
 func startLab(t *testing.T) (stock, keelson *side) {
 	if err := sandbox.Check(); err != nil {
-		t.Skip(err)
+		t.Fatal(err)
 	}
 	cluster, err := lab.Up(t.Context(), lab.Options{Name: fmt.Sprint("differential-", os.Getpid()), Nodes: make([]lab.Agent, 2)})
 	must(t, err)

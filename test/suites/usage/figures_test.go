@@ -3,16 +3,12 @@ package usage
 import (
 	"errors"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/sets"
-
 	"keelson/test/harness/labtest"
-	"keelson/test/harness/repo"
 )
 
 // known is what the steady workload is built to use.
@@ -75,44 +71,5 @@ func TestStockAndKeelsonAgree(t *testing.T) {
 		t.Logf("%-45s Keelson %-12.6g stock %.6g", name, ours[name], theirs[name])
 	}
 
-	list, err := os.ReadFile("testdata/kube-prometheus.txt")
-	f.Must(err)
-	excused, err := repo.ReadFile("docs/compatibility.md")
-	f.Must(err)
-	scrapes, compared := map[string][2]scrape{}, 0
-	// metrics-server's names, and the probes', are checked along with them.
-	for line := range strings.Lines(string(list) + "metrics/probes prober_probe_total\nmetrics/resource pod_cpu_usage_seconds_total\nmetrics/resource container_start_time_seconds") {
-		route, name, _ := strings.Cut(strings.TrimSpace(line), " ")
-		if route == "#" {
-			continue
-		}
-		if _, have := scrapes[route]; !have {
-			scrapes[route] = [2]scrape{f.scrape(keelson, route), f.scrape(stock, route)}
-		}
-		got, want := scrapes[route][0][name], scrapes[route][1][name]
-		family := strings.TrimSuffix(strings.TrimSuffix(name, "_bucket"), "_count")
-		switch {
-		case len(want) == 0:
-			t.Logf("Stock has no %s on %s here", name, route)
-		case len(got) == 0 && strings.Contains(string(excused), "`"+family+"`"):
-			t.Logf("docs/compatibility.md explains the lack of %s", name)
-		case len(got) == 0:
-			t.Errorf("Keelson has no %s on %s, and docs/compatibility.md does not name it", name, route)
-		case !slices.Equal(labelNames(got), labelNames(want)):
-			t.Errorf("%s on %s has the labels %v, but on stock %v", name, route, labelNames(got), labelNames(want))
-		default:
-			compared++
-		}
-	}
-	if compared < 40 {
-		t.Errorf("only %d metrics were found on both nodes", compared)
-	}
-}
-
-func labelNames(samples []sample) []string {
-	names := sets.New[string]()
-	for _, s := range samples {
-		names = names.Union(sets.KeySet(s.labels))
-	}
-	return sets.List(names)
+	f.compareMetrics(keelson, stock)
 }

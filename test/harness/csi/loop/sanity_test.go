@@ -12,8 +12,11 @@ import (
 )
 
 func TestDriverPassesCSISanity(t *testing.T) {
-	if testing.Short() || os.Geteuid() != 0 {
-		t.Skip("this builds csi-sanity, and needs root for loop devices")
+	if testing.Short() {
+		t.Skip("this builds csi-sanity")
+	}
+	if os.Geteuid() != 0 {
+		t.Fatal("needs root, for loop devices")
 	}
 	must := func(err error) {
 		t.Helper()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 )
 
@@ -15,8 +16,12 @@ var ErrNoHistory = errors.New("this checkout lacks the released commit")
 func (c Cache) Release(ctx context.Context, checkout, commit string) (string, error) {
 	path := filepath.Join(c.Dir, "releases", "keelson-"+commit)
 	return path, c.produce(ctx, path, func(output string) error {
-		if _, err := run(ctx, checkout, nil, "git", "cat-file", "-e", commit+"^{commit}"); err != nil {
-			return fmt.Errorf("%w %s; in a shallow clone, run \"git fetch --unshallow\": %w", ErrNoHistory, commit, err)
+		// Git exits with 1 if the commit is missing, and with 128 if it cannot read the repository.
+		_, err := run(ctx, checkout, nil, "git", "rev-parse", "--verify", "--quiet", commit+"^{commit}")
+		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == 1 || !exists(filepath.Join(checkout, ".git")) {
+			return fmt.Errorf("%w %s; in a shallow clone, run \"git fetch --unshallow\"", ErrNoHistory, commit)
+		} else if err != nil {
+			return err
 		}
 		source, err := os.MkdirTemp(filepath.Dir(path), "source-")
 		if err != nil {
