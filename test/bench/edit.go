@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/test/bench/apipods"
+	"keelson/test/harness/labtest"
 )
 
 // editSamples is how many pods each have their ConfigMap edited.
@@ -38,13 +39,13 @@ func (c *contender) beginEdit(ctx context.Context) (func() error, error) {
 	if err := c.start(ctx, none, readers...); err != nil {
 		return nil, err
 	}
-	err := sleep(ctx, settle)
+	err := labtest.Sleep(ctx, settle)
 	var edits errgroup.Group
 	for _, reader := range readers {
 		edits.Go(func() error {
 			return c.time(ctx, edit, func(ctx context.Context) error { return c.edit(ctx, reader) })
 		})
-		err = errors.Join(err, sleep(ctx, 200*time.Millisecond))
+		err = errors.Join(err, labtest.Sleep(ctx, 200*time.Millisecond))
 	}
 	return func() error {
 		if err := edits.Wait(); err != nil {
@@ -67,7 +68,7 @@ func (c *contender) edit(ctx context.Context, reader *v1.Pod) error {
 			return nil
 		}
 		// This errs by a hundredth, and does not weigh on what is timed meanwhile.
-		if err := sleep(ctx, max(time.Since(began)/100, time.Millisecond)); err != nil {
+		if err := labtest.Sleep(ctx, max(time.Since(began)/100, time.Millisecond)); err != nil {
 			return fmt.Errorf("wait for a ConfigMap edit: %w", errors.Join(err, readErr))
 		}
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"keelson/test/harness/labtest"
 )
 
 const (
@@ -29,14 +31,14 @@ func (c *contender) fill(ctx context.Context) error {
 	during := func(s *span, do func() error) func() error {
 		return func() error {
 			s.from = time.Now()
-			err := errors.Join(do(), sleep(ctx, settle))
+			err := errors.Join(do(), labtest.Sleep(ctx, settle))
 			s.to = time.Now()
 			return err
 		}
 	}
 	var cpu meter
 	for _, step := range []func() error{
-		func() error { return sleep(ctx, settle) },
+		func() error { return labtest.Sleep(ctx, settle) },
 		func() error { return c.readMemory(emptyMemory) },
 		func() (err error) { cpu, err = c.meterAgent(); return err },
 		during(&filling, func() error {
@@ -71,7 +73,7 @@ func (c *contender) watchIdle(ctx context.Context) (resting span, err error) {
 	}
 	defer scraper.client.CloseIdleConnections()
 	// A first scrape is not counted: it opens the connections, and finds no cache warm.
-	if err := errors.Join(scraper.scrape(ctx, 0), sleep(ctx, settle)); err != nil {
+	if err := errors.Join(scraper.scrape(ctx, 0), labtest.Sleep(ctx, settle)); err != nil {
 		return resting, err
 	}
 	agent, agentErr := c.meterAgent()
@@ -87,7 +89,7 @@ func (c *contender) watchIdle(ctx context.Context) (resting span, err error) {
 					return err
 				}
 			}
-			if err := errors.Join(c.readMemory(fullMemory), sleep(ctx, time.Until(resting.from.Add(since+time.Second)))); err != nil {
+			if err := errors.Join(c.readMemory(fullMemory), labtest.Sleep(ctx, time.Until(resting.from.Add(since+time.Second)))); err != nil {
 				return err
 			}
 		}
@@ -98,14 +100,14 @@ func (c *contender) watchIdle(ctx context.Context) (resting span, err error) {
 	resting.to = time.Now()
 	_, own, agentErr := agent.read()
 	_, with, runtimeErr := runtime.read()
-	if err := errors.Join(agentErr, runtimeErr, c.node.Stop(ctx), runtime.reset(), sleep(ctx, absence)); err != nil {
+	if err := errors.Join(agentErr, runtimeErr, c.node.Stop(ctx), runtime.reset(), labtest.Sleep(ctx, absence)); err != nil {
 		return resting, err
 	}
 	_, without, err := runtime.read()
 	c.figures.add(idleCPU, own)
 	c.figures.add(runtimeCPU, without)
 	c.figures.add(addedCPU, with-without)
-	return resting, errors.Join(err, c.node.Start(ctx, c.agent), c.live(ctx, none, none, c.plainPod()), sleep(ctx, settle))
+	return resting, errors.Join(err, c.node.Start(ctx, c.agent), c.live(ctx, none, none, c.plainPod()), labtest.Sleep(ctx, settle))
 }
 
 // timeRestart times from SIGTERM until the next agent has made a new pod Ready.
@@ -119,5 +121,5 @@ func (c *contender) timeRestart(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	return errors.Join(c.remove(ctx, none, pod), sleep(ctx, settle))
+	return errors.Join(c.remove(ctx, none, pod), labtest.Sleep(ctx, settle))
 }

@@ -14,6 +14,7 @@ import (
 
 	"keelson/test/bench/floor"
 	"keelson/test/harness/lab"
+	"keelson/test/harness/labtest"
 )
 
 // plainPod describes an ordinary pod, with its network and its token, that is bound to the node.
@@ -61,7 +62,7 @@ func (c *contender) live(ctx context.Context, started, removed figure, pods ...*
 // sample would fall on the same point of its beat. The least pause lets the work on the last pod end.
 func spread(ctx context.Context, pods []*v1.Pod, beat time.Duration, do func(*v1.Pod) error) error {
 	for i, pod := range pods {
-		if err := sleep(ctx, 200*time.Millisecond+beat*time.Duration(i)/time.Duration(len(pods))); err != nil {
+		if err := labtest.Sleep(ctx, 200*time.Millisecond+beat*time.Duration(i)/time.Duration(len(pods))); err != nil {
 			return err
 		}
 		if err := do(pod); err != nil {
@@ -108,7 +109,7 @@ func (c *contender) timeExits(ctx context.Context) error {
 	for _, pod := range pods {
 		pod.Spec.RestartPolicy = v1.RestartPolicyNever
 	}
-	err := errors.Join(c.start(ctx, none, pods...), sleep(ctx, settle))
+	err := errors.Join(c.start(ctx, none, pods...), labtest.Sleep(ctx, settle))
 	for _, pod := range pods {
 		if err == nil {
 			pids[pod], err = c.processOf(ctx, pod)

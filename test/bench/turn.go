@@ -134,12 +134,3 @@ func (c *contender) logTail() string {
 	lines := strings.Split(text, "\n")
 	return "its log ends:\n" + strings.Join(lines[max(len(lines)-20, 0):], "\n")
 }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}

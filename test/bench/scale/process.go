@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"keelson/test/bench/cpu"
+	"keelson/test/harness/labtest"
 )
 
 // A process is read from outside, by its ID.
@@ -33,7 +34,7 @@ func (p process) settle(ctx context.Context) error {
 			return err
 		}
 		last = used
-		if err := sleep(ctx, window); err != nil {
+		if err := labtest.Sleep(ctx, window); err != nil {
 			return err
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"keelson/test/bench/cpu"
 	"keelson/test/bench/scale/simulated"
 	"keelson/test/harness/lab"
+	"keelson/test/harness/labtest"
 )
 
 const (
@@ -79,7 +80,7 @@ func (b *bench) measure(ctx context.Context, r round, into samples) error {
 		if !r.idle {
 			return nil
 		}
-		return sleep(ctx, idleWindow)
+		return labtest.Sleep(ctx, idleWindow)
 	}
 	steps := []func() error{
 		rest,
@@ -166,13 +167,4 @@ func (b *bench) saveProfile(ctx context.Context, dir, file, kind, param, value s
 		return fmt.Errorf("fetch %s: %w", file, err)
 	}
 	return errors.Join(os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, file), data, 0o644))
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

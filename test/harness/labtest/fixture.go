@@ -107,6 +107,16 @@ func Want(ok bool, format string, args ...any) error {
 	return fmt.Errorf(format, args...)
 }
 
+// Sleep waits for d, or returns the error of ctx if that ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
 // Eventually waits until check returns nil.
 func (f *Fixture) Eventually(what string, check func() error) {
 	f.Helper()

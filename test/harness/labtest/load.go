@@ -19,6 +19,7 @@ const (
 	PeerPort  = 8080
 )
 
+// PushPeer builds PeerImage, and adds it to the cluster's registry.
 func PushPeer(ctx context.Context, cluster *lab.Cluster) error {
 	program, err := cluster.Cache.LocalTool(ctx, "peer")
 	if err != nil {
@@ -34,15 +35,17 @@ type Load struct {
 	Outside traffic.Load
 }
 
-// Tallies returns what has become of each stream's requests so far.
+// Tallies returns the replies and failures of each stream so far.
 func (f *Fixture) Tallies(l *Load) map[string]traffic.Tally {
 	f.Helper()
 	all := map[string]traffic.Tally{}
 	for stream, tally := range l.Outside.Tallies() {
 		all[stream+" from outside"] = tally
 	}
+	client := f.Cluster.Hub.HTTP(nil)
+	client.Timeout = f.Patience
 	for _, pod := range l.Pods {
-		reply, err := f.Cluster.Hub.HTTP(nil).Get(fmt.Sprint("http://", pod.Status.PodIP, ":", PeerPort))
+		reply, err := client.Get(fmt.Sprint("http://", pod.Status.PodIP, ":", PeerPort))
 		f.Must(err)
 		var tallies map[string]traffic.Tally
 		f.Must(errors.Join(json.NewDecoder(reply.Body).Decode(&tallies), reply.Body.Close()))
@@ -50,10 +53,12 @@ func (f *Fixture) Tallies(l *Load) map[string]traffic.Tally {
 			all[stream+" from "+pod.Name] = tally
 		}
 	}
+	f.Must(Want(len(all) > 0, "the load has no streams"))
 	return all
 }
 
-// AssertUnbroken ends the test if a request has failed. It waits for more replies on each stream, so that one that hangs is not overlooked.
+// AssertUnbroken ends the test if a request has failed. It waits for more replies on each stream,
+// so that one that hangs is not overlooked.
 func (f *Fixture) AssertUnbroken(l *Load, when string) {
 	f.Helper()
 	before := f.Tallies(l)

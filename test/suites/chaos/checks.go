@@ -104,7 +104,7 @@ func (r *run) level(ctx context.Context, n *node) (l level, err error) {
 
 // measureStart notes what a node holds with its steady pods alone.
 func (r *run) measureStart(ctx context.Context, n *node) error {
-	if err := sleep(ctx, lingering); err != nil {
+	if err := labtest.Sleep(ctx, lingering); err != nil {
 		return err
 	}
 	err := eventually(ctx, "the first pods to leave "+n.Name, func() (err error) {
@@ -154,7 +154,7 @@ func (r *run) checkEnd(ctx context.Context, n *node) error {
 		if leaks == nil && excess == nil {
 			return nil
 		}
-		return errors.Join(leaks, excess, sleep(ctx, 5*time.Second))
+		return errors.Join(leaks, excess, labtest.Sleep(ctx, 5*time.Second))
 	}))
 	r.say("%s ends with %s", n.Name, last)
 	return ctx.Err()

@@ -60,7 +60,7 @@ func (r *run) areGone(ctx context.Context, app string) func() error {
 
 func container(name, script string) v1.Container {
 	c := labtest.Shell(name, fmt.Sprintf(`echo "$POD %s" >>/journal/runs; %s`, name, script))
-	c.Image = peerImage
+	c.Image = labtest.PeerImage
 	c.Env = []v1.EnvVar{{Name: "POD", ValueFrom: &v1.EnvVarSource{FieldRef: &v1.ObjectFieldSelector{FieldPath: "metadata.name"}}}}
 	c.VolumeMounts = []v1.VolumeMount{{Name: "journal", MountPath: "/journal"}, {Name: "scratch", MountPath: "/scratch"}}
 	return c
@@ -69,7 +69,7 @@ func container(name, script string) v1.Container {
 // server has probes whose timeouts a loaded machine meets.
 func server() v1.Container {
 	c := container("app", "exec /peer serve")
-	listens := v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{Port: intstr.FromInt(peerPort)}}
+	listens := v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{Port: intstr.FromInt(labtest.PeerPort)}}
 	c.StartupProbe = &v1.Probe{ProbeHandler: listens, PeriodSeconds: 1, TimeoutSeconds: 60, FailureThreshold: 1000}
 	c.LivenessProbe = &v1.Probe{ProbeHandler: listens, PeriodSeconds: 2, TimeoutSeconds: 60}
 	c.ReadinessProbe = &v1.Probe{ProbeHandler: listens, PeriodSeconds: 2, TimeoutSeconds: 60}
@@ -89,7 +89,7 @@ func newPod(name string, n *node, containers ...v1.Container) *v1.Pod {
 func newService(app string) *v1.Service {
 	return &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Name: app},
-		Spec:       v1.ServiceSpec{Selector: map[string]string{"app": app}, Ports: []v1.ServicePort{{Port: peerPort}}},
+		Spec:       v1.ServiceSpec{Selector: map[string]string{"app": app}, Ports: []v1.ServicePort{{Port: labtest.PeerPort}}},
 	}
 }
 

@@ -207,7 +207,7 @@ func (r *run) dropConnections(ctx context.Context, n *node, _ *rand.Rand) error 
 		return eventually(ctx, "the agent to give up its dead connections", func() error {
 			ports, err := connected()
 			kept := slices.ContainsFunc(ports, func(port string) bool { return slices.Contains(silenced, port) })
-			return errors.Join(err, labtest.Want(!kept, "it has %s, and %s are dead", ports, silenced), sleep(ctx, time.Second))
+			return errors.Join(err, labtest.Want(!kept, "it has %s, and %s are dead", ports, silenced), labtest.Sleep(ctx, time.Second))
 		})
 	})
 }

@@ -159,7 +159,7 @@ func (r *run) storm(ctx context.Context) error {
 			reported = time.Now()
 			r.say("%d kills, %d pods, %d requests answered, %d problems", r.book.total(killed), r.book.total(churned), r.book.total(answered), r.book.total(problems))
 		}
-		return sleep(ctx, time.Second)
+		return labtest.Sleep(ctx, time.Second)
 	})
 	return group.Wait()
 }
@@ -205,21 +205,12 @@ func within(ctx context.Context, limit time.Duration, what string, check func() 
 		if late {
 			return fmt.Errorf("waited %s for %s: %w", limit, what, err)
 		}
-		if err := sleep(ctx, 500*time.Millisecond); err != nil {
+		if err := labtest.Sleep(ctx, 500*time.Millisecond); err != nil {
 			return err
 		}
 	}
 }
 
 func pause(ctx context.Context, random *rand.Rand, least, most time.Duration) error {
-	return sleep(ctx, least+time.Duration(random.Int64N(int64(most-least))))
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return labtest.Sleep(ctx, least+time.Duration(random.Int64N(int64(most-least))))
 }

@@ -122,7 +122,7 @@ func (r *run) foreignRules(ctx context.Context, n *node, random *rand.Rand) erro
 	r.book.count("sets of foreign rules", 1)
 	var wrong error
 	for looks := 10 + random.IntN(20); looks > 0 && wrong == nil; looks-- {
-		if err := sleep(ctx, 2*time.Second); err != nil {
+		if err := labtest.Sleep(ctx, 2*time.Second); err != nil {
 			return err
 		}
 		// Both halves may put a jump back at once after a flush, so a second one has the time of a repair to go.

@@ -15,14 +15,12 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/harness/lab"
-	"keelson/test/harness/lab/registry"
 	"keelson/test/harness/lab/sandbox"
+	"keelson/test/harness/labtest"
 )
 
 const (
 	namespace = metav1.NamespaceDefault
-	peerImage = "chaos/peer:test"
-	peerPort  = 8080
 	// steadyApp names the Service that takes the traffic, and labels its pods.
 	steadyApp = "steady"
 )
@@ -93,7 +91,7 @@ func (r *run) setUp(ctx context.Context) error {
 	if _, err := r.cluster.Hub.Run(ctx, "ip", "route", "replace", "blackhole", sandbox.ServiceCIDR); err != nil {
 		return err
 	}
-	if err := r.pushPeer(ctx); err != nil {
+	if err := labtest.PushPeer(ctx, r.cluster); err != nil {
 		return err
 	}
 	spec := newService(steadyApp)
@@ -134,13 +132,4 @@ func (r *run) setUpNode(ctx context.Context, n *node) error {
 		n.steady = append(n.steady, ready)
 	}
 	return nil
-}
-
-func (r *run) pushPeer(ctx context.Context) error {
-	program, err := r.cluster.Cache.LocalTool(ctx, "peer")
-	if err != nil {
-		return err
-	}
-	_, err = r.cluster.PushImage(peerImage, registry.Config{}, registry.Layer{"peer": {Source: program, Mode: 0o755}})
-	return err
 }

@@ -14,6 +14,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/test/harness/lab"
+	"keelson/test/harness/labtest"
 	"keelson/test/harness/traffic"
 )
 
@@ -66,7 +67,7 @@ func (r *run) addStreams(ctx context.Context, n *node, service *v1.Service, port
 }
 
 func addressOf(service *v1.Service) string {
-	return net.JoinHostPort(service.Spec.ClusterIP, fmt.Sprint(peerPort))
+	return net.JoinHostPort(service.Spec.ClusterIP, fmt.Sprint(labtest.PeerPort))
 }
 
 func awaitAnswer(ctx context.Context, dial traffic.Dial, address string) error {
@@ -102,7 +103,7 @@ type gap struct {
 func (s *stream) send(ctx context.Context, b *book) {
 	var requests sync.WaitGroup
 	defer requests.Wait()
-	for sleep(ctx, requestInterval) == nil {
+	for labtest.Sleep(ctx, requestInterval) == nil {
 		requests.Go(func() { s.request(context.WithoutCancel(ctx), b) })
 	}
 }

@@ -2,22 +2,20 @@ package services
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"net/http"
 
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/test/harness/lab"
+	"keelson/test/harness/labtest"
 	"keelson/test/harness/traffic"
 )
 
 // A load is steady traffic to one Service through some nodes: from a pod on each to the cluster IP,
 // and from outside to the node port. Only a process in a real pod meets the eBPF mode's hooks.
 type load struct {
-	f       *fixture
-	pods    []*v1.Pod
-	outside *traffic.Load
+	f *fixture
+	*labtest.Load
 }
 
 func (f *fixture) startLoad(s service, nodes []*lab.Node, kinds ...traffic.Kind) load {
@@ -26,12 +24,12 @@ func (f *fixture) startLoad(s service, nodes []*lab.Node, kinds ...traffic.Kind)
 	for _, kind := range kinds {
 		args = append(args, string(kind))
 	}
-	l := load{f, f.startPeers(nodes, args...), &traffic.Load{}}
+	l := load{f, &labtest.Load{Pods: f.startPeers(nodes, args...)}}
 	ctx, stop := context.WithCancel(f.Ctx)
 	f.Cleanup(stop)
 	for _, node := range nodes {
 		for _, kind := range kinds {
-			l.outside.Start(ctx, cluster.Hub.Dial, kind, s.outside(node))
+			l.Outside.Start(ctx, cluster.Hub.Dial, kind, s.outside(node))
 		}
 	}
 	return l
@@ -47,20 +45,7 @@ func (f *fixture) startSteadyLoad(s service, node *lab.Node) load {
 
 func (l load) tallies() map[string]traffic.Tally {
 	l.f.Helper()
-	all := map[string]traffic.Tally{}
-	for stream, tally := range l.outside.Tallies() {
-		all[stream+" from outside"] = tally
-	}
-	for _, pod := range l.pods {
-		body, err := fetch(cluster.Hub, fmt.Sprint("http://", pod.Status.PodIP, ":", podPort), http.StatusOK)
-		l.f.Must(err)
-		var tallies map[string]traffic.Tally
-		l.f.Must(json.Unmarshal([]byte(body), &tallies))
-		for stream, tally := range tallies {
-			all[stream+" from "+pod.Name] = tally
-		}
-	}
-	return all
+	return l.f.Tallies(l.Load)
 }
 
 // each returns a check that every stream passes.
@@ -80,26 +65,12 @@ func (l load) reaches(backends ...*v1.Pod) func() error {
 	return l.each(func(_ string, tally traffic.Tally) bool { return isAmong(tally.Last, backends) })
 }
 
-// assertUnbroken ends the test if any request has failed. It waits for more replies on each stream
-// first, so that a request that hangs is not overlooked.
+// assertUnbroken ends the test if any request has failed or hangs.
 func (l load) assertUnbroken(when string) {
 	l.f.Helper()
-	before := l.tallies()
-	l.f.eventually("more replies "+when, l.each(func(stream string, tally traffic.Tally) bool {
-		return tally.Failures > 0 || tally.Replies >= before[stream].Replies+20
-	}))
-	broken := false
-	for stream, tally := range l.tallies() {
-		if tally.Failures > 0 {
-			broken = true
-			l.f.Errorf("%s: %s: %d of %d requests failed, the first %s", when, stream, tally.Failures, tally.Failures+tally.Replies, tally.FirstFailure)
-		}
-	}
-	if broken {
-		l.f.FailNow()
-	}
+	l.f.AssertUnbroken(l.Load, when)
 	// A restarted client would have forgotten its failures.
-	for _, pod := range l.pods {
+	for _, pod := range l.Pods {
 		l.f.assertNeverRestarted(pod)
 	}
 }

@@ -12,11 +12,8 @@ import (
 	"testing"
 
 	"keelson/test/harness/lab"
-	"keelson/test/harness/lab/registry"
 	"keelson/test/harness/labtest"
 )
-
-const peerImage = "services/peer:test"
 
 // Set once, before any test runs.
 var (
@@ -44,15 +41,6 @@ func TestMain(m *testing.M) {
 	labtest.Main(m, lab.Options{Name: "services", Nodes: agents}, func(c *lab.Cluster) (err error) {
 		cluster, stockNode, spareNode = c, c.Nodes[len(agents)-2], c.Nodes[len(agents)-1]
 		keelson, err = labtest.Program()
-		return errors.Join(err, pushPeer())
+		return errors.Join(err, labtest.PushPeer(context.Background(), c))
 	})
-}
-
-func pushPeer() error {
-	program, err := cluster.Cache.LocalTool(context.Background(), "peer")
-	if err != nil {
-		return err
-	}
-	_, err = cluster.PushImage(peerImage, registry.Config{Entrypoint: []string{"/peer"}}, registry.Layer{"peer": {Source: program, Mode: 0o755}})
-	return err
 }

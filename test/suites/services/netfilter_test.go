@@ -51,11 +51,11 @@ func TestTakeoverBehindAClosedFirewallFailsNoRequest(t *testing.T) {
 		open := func() { f.on(node, "iptables", "-P", "FORWARD", "ACCEPT") }
 		f.Cleanup(open)
 		f.awaitServed(s, node, backends...)
-		outside := load{f: f, outside: &traffic.Load{}}
+		outside := load{f, &labtest.Load{}}
 		ctx, stop := context.WithCancel(f.Ctx)
 		defer stop()
 		for _, kind := range []traffic.Kind{traffic.Fresh, traffic.Held} {
-			outside.outside.Start(ctx, cluster.Hub.Dial, kind, s.outside(node))
+			outside.Outside.Start(ctx, cluster.Hub.Dial, kind, s.outside(node))
 		}
 		outside.assertUnbroken("under kube-proxy")
 

@@ -21,14 +21,14 @@ import (
 const (
 	namespace = metav1.NamespaceDefault
 	// A Service has the same ports for TCP and UDP.
-	servicePort, podPort = 80, 8080
+	servicePort, podPort = 80, labtest.PeerPort
 )
 
 func peerSpec(node *lab.Node, args ...string) v1.PodSpec {
 	return v1.PodSpec{
 		NodeName: node.Name, AutomountServiceAccountToken: new(false),
 		Containers: []v1.Container{{
-			Name: "peer", Image: "registry.lab/" + peerImage, Args: args,
+			Name: "peer", Image: "registry.lab/" + labtest.PeerImage, Args: args,
 			ReadinessProbe: &v1.Probe{PeriodSeconds: 1, TimeoutSeconds: 10, ProbeHandler: v1.ProbeHandler{
 				TCPSocket: &v1.TCPSocketAction{Port: intstr.FromInt32(podPort)},
 			}},

@@ -18,10 +18,10 @@ func TestAnnotatedPodIsLeftToNftables(t *testing.T) {
 	backend := f.startBackends(stockNode)[0]
 	s := f.expose(backend)
 	f.awaitServed(s, node, backend)
-	clients := load{f: f, outside: &traffic.Load{}}
+	clients := load{f, &labtest.Load{}}
 	start := func(annotations map[string]string) *v1.Pod {
 		pod := f.startAnnotatedPeers([]*lab.Node{node}, annotations, "load", s.inside(), string(traffic.Fresh))[0]
-		clients.pods = append(clients.pods, pod)
+		clients.Pods = append(clients.Pods, pod)
 		return pod
 	}
 	// The hook has changed the destination before the first packet; nftables has not.

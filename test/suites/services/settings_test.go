@@ -22,7 +22,7 @@ func TestAutoLeavesAPodsConnectionsAsTheyAre(t *testing.T) {
 	f.awaitMode(node, "nftables")
 	load.assertUnbroken("after the hooks have gone")
 	f.eventually("packets to leave the pod for the cluster IP", func() error {
-		return labtest.Want(f.flows(node, load.pods[0], s.clusterIP) > 0, "it has no such flow")
+		return labtest.Want(f.flows(node, load.Pods[0], s.clusterIP) > 0, "it has no such flow")
 	})
 }
 

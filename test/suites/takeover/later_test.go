@@ -28,12 +28,12 @@ func TestServicesFollowChangesWhenKubeProxyReturns(t *testing.T) {
 		f.kubectl("patch", "daemonset", "kube-proxy", "--namespace=kube-system", "--type=merge", `--patch={"spec":{"template":{"spec":{"affinity":null}}}}`)
 		f.servedBy(false)
 		load.moveTo("returned-" + mode)
-		load.assertUnbroken("beside kube-proxy, in mode " + mode)
+		f.AssertUnbroken(&load.Load, "beside kube-proxy, in mode "+mode)
 	}
 	agent := f.agent()
 	f.succeed("install", asAdmin)
 	f.servedBy(true)
-	load.assertUnbroken("once kube-proxy has left again")
+	f.AssertUnbroken(&load.Load, "once kube-proxy has left again")
 	f.contains(f.agent(), agent)
 }
 

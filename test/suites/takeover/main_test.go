@@ -20,7 +20,6 @@ import (
 )
 
 const (
-	peerImage   = "takeover/peer:test"
 	keelson     = "/opt/bin/keelson"
 	systemctl   = "/opt/bin/systemctl"
 	adminConfig = "/etc/kubernetes/admin.conf"
@@ -66,7 +65,7 @@ func TestMain(m *testing.M) {
 		if devicePlugin, err = c.Cache.KubernetesTool(ctx, "sample-device-plugin", "k8s.io/kubernetes/test/images/sample-device-plugin"); err != nil {
 			return err
 		}
-		if err := errors.Join(startUnit(ctx), pushPeer(ctx), deployKubeProxy(ctx)); err != nil {
+		if err := errors.Join(startUnit(ctx), labtest.PushPeer(ctx, c), deployKubeProxy(ctx)); err != nil {
 			return err
 		}
 		storage, err = rig.Start(ctx, c)
@@ -97,15 +96,6 @@ ExecStart=` + program + " $KUBELET_KUBECONFIG_ARGS $KUBELET_CONFIG_ARGS $KUBELET
 		return err
 	}
 	_, err = node.Run(ctx, "sh", "-c", systemctl+" daemon-reload && "+systemctl+" restart kubelet")
-	return err
-}
-
-func pushPeer(ctx context.Context) error {
-	program, err := cluster.Cache.LocalTool(ctx, "peer")
-	if err != nil {
-		return err
-	}
-	_, err = cluster.PushImage(peerImage, registry.Config{Entrypoint: []string{"/peer"}}, registry.Layer{"peer": {Source: program}})
 	return err
 }
 

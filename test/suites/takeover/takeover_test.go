@@ -24,7 +24,7 @@ func TestABusyNodeGoesToKeelsonAndBackUndisturbed(t *testing.T) {
 	check := func(when string) {
 		t.Helper()
 		f.Settle(node)
-		load.assertUnbroken(when)
+		f.AssertUnbroken(&load.Load, when)
 		w.assertCalm(when)
 		if now := f.inside(); now != inside {
 			t.Fatalf("%s, pods see\n%s\nin place of\n%s", when, now, inside)

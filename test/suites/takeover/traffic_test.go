@@ -2,9 +2,7 @@ package takeover
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"net/http"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -17,25 +15,22 @@ import (
 	"keelson/test/harness/traffic"
 )
 
-const peerPort = 8080
-
 // A load is steady traffic to two Services with a backend on each node: to the cluster IP
 // of one from a pod on each node, and to the node port of the other from outside.
 type load struct {
-	f       fixture
-	clients []*v1.Pod
-	outside *traffic.Load
+	labtest.Load
+	f fixture
 }
 
 // startPeers starts a pod on each node. They have no probes, so stock has no cause to call them unready.
 func (f fixture) startPeers(group string, args ...string) (pods []*v1.Pod) {
 	f.Helper()
 	for _, on := range cluster.Nodes {
-		pod := labtest.NewPod(group+"-"+on.Name, on, v1.Container{Name: "app", Image: "registry.lab/" + peerImage, Args: args})
+		pod := labtest.NewPod(group+"-"+on.Name, on, v1.Container{Name: "app", Image: "registry.lab/" + labtest.PeerImage, Args: args})
 		pod.Labels = map[string]string{"group": group}
 		pod = f.Start(pod)
 		f.Eventually("pod "+pod.Name+" to listen", func() error {
-			conn, err := cluster.Hub.Dial(f.Ctx, "tcp", fmt.Sprint(pod.Status.PodIP, ":", peerPort))
+			conn, err := cluster.Hub.Dial(f.Ctx, "tcp", fmt.Sprint(pod.Status.PodIP, ":", labtest.PeerPort))
 			if err != nil {
 				return err
 			}
@@ -50,7 +45,7 @@ func (f fixture) expose(name string, kind v1.ServiceType) *v1.Service {
 	f.Helper()
 	service, err := f.Client.CoreV1().Services(f.NS).Create(f.Ctx, &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Name: name},
-		Spec:       v1.ServiceSpec{Type: kind, Selector: map[string]string{"group": "first"}, Ports: []v1.ServicePort{{Port: 80, TargetPort: intstr.FromInt32(peerPort)}}},
+		Spec:       v1.ServiceSpec{Type: kind, Selector: map[string]string{"group": "first"}, Ports: []v1.ServicePort{{Port: 80, TargetPort: intstr.FromInt32(labtest.PeerPort)}}},
 	}, metav1.CreateOptions{})
 	f.Must(err)
 	return service
@@ -66,12 +61,13 @@ func (f fixture) startLoad() *load {
 		f.awaitBothBackends(on.Dial, inner)
 		f.awaitBothBackends(cluster.Hub.Dial, outer(on))
 	}
-	l := &load{f, f.startPeers("client", "load", inner, string(traffic.Fresh), string(traffic.Held)), &traffic.Load{}}
+	l := &load{f: f}
+	l.Pods = f.startPeers("client", "load", inner, string(traffic.Fresh), string(traffic.Held))
 	ctx, stop := context.WithCancel(f.Ctx)
 	f.Cleanup(stop)
 	for _, on := range cluster.Nodes {
-		l.outside.Start(ctx, cluster.Hub.Dial, traffic.Fresh, outer(on))
-		l.outside.Start(ctx, cluster.Hub.Dial, traffic.Held, outer(on))
+		l.Outside.Start(ctx, cluster.Hub.Dial, traffic.Fresh, outer(on))
+		l.Outside.Start(ctx, cluster.Hub.Dial, traffic.Held, outer(on))
 	}
 	return l
 }
@@ -88,43 +84,6 @@ func (f fixture) awaitBothBackends(dial traffic.Dial, address string) {
 	})
 }
 
-func (l *load) tallies() map[string]traffic.Tally {
-	f := l.f
-	f.Helper()
-	all := l.outside.Tallies()
-	for _, pod := range l.clients {
-		request, err := http.NewRequestWithContext(f.Ctx, http.MethodGet, fmt.Sprint("http://", pod.Status.PodIP, ":", peerPort), nil)
-		f.Must(err)
-		reply, err := cluster.Hub.HTTP(nil).Do(request)
-		f.Must(err)
-		var tallies map[string]traffic.Tally
-		err = json.NewDecoder(reply.Body).Decode(&tallies)
-		_ = reply.Body.Close()
-		f.Must(err)
-		for stream, tally := range tallies {
-			all[stream+" from "+pod.Name] = tally
-		}
-	}
-	return all
-}
-
-// assertUnbroken waits for more replies on each stream, so that a request that hangs is not overlooked.
-func (l *load) assertUnbroken(when string) {
-	l.f.Helper()
-	before := l.tallies()
-	l.f.Eventually("more replies "+when, func() (lagging error) {
-		for stream, tally := range l.tallies() {
-			if tally.Failures > 0 {
-				l.f.Fatalf("%s: %s: %+v", when, stream, tally)
-			}
-			if tally.Replies < before[stream].Replies+20 {
-				lagging = fmt.Errorf("%s: %+v", stream, tally)
-			}
-		}
-		return lagging
-	})
-}
-
 // moveTo gives both Services new backends, and waits until every new connection reaches those.
 func (l *load) moveTo(group string) []*v1.Pod {
 	f := l.f
@@ -136,7 +95,7 @@ func (l *load) moveTo(group string) []*v1.Pod {
 		f.Must(err)
 	}
 	f.Eventually("traffic to reach the backends "+group, func() error {
-		for stream, tally := range l.tallies() {
+		for stream, tally := range f.Tallies(&l.Load) {
 			if strings.HasPrefix(stream, string(traffic.Fresh)) && !strings.HasPrefix(tally.Last, group) {
 				return fmt.Errorf("%s: %+v", stream, tally)
 			}

@@ -14,16 +14,12 @@ func (c Cache) Addon(ctx context.Context, name, pkg, version string) (string, er
 	dir := c.kubernetesDir(name + "-" + version)
 	path := filepath.Join(dir, "bin", name)
 	return path, c.produce(ctx, path, func(output string) error {
-		source, err := c.KubernetesSource(ctx)
+		upstream, err := c.upstreamModule(ctx)
 		if err != nil {
 			return err
 		}
-		upstream, err := os.ReadFile(filepath.Join(source, "go.mod"))
-		if err != nil {
-			return err
-		}
-		module := kubernetesModule(string(upstream), c.Version)
-		for _, required := range regexp.MustCompile(`(?m)^\t(\S+) (v\S+)`).FindAllStringSubmatch(string(upstream), -1) {
+		module := kubernetesModule(upstream, c.Version)
+		for _, required := range regexp.MustCompile(`(?m)^\t(\S+) (v\S+)`).FindAllStringSubmatch(upstream, -1) {
 			if required[2] != "v0.0.0" {
 				module += fmt.Sprintf("replace %[1]s => %[1]s %[2]s\n", required[1], required[2])
 			}

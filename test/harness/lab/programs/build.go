@@ -109,15 +109,11 @@ func (c Cache) installKubernetes(ctx context.Context) error {
 func (c Cache) buildKubernetes(ctx context.Context, name, verb string, args ...string) error {
 	return c.produce(ctx, c.kubernetesDir("bin/"+name), func(output string) error {
 		err := c.produce(ctx, c.kubernetesDir("go.mod"), func(output string) error {
-			source, err := c.KubernetesSource(ctx)
+			upstream, err := c.upstreamModule(ctx)
 			if err != nil {
 				return err
 			}
-			upstream, err := os.ReadFile(filepath.Join(source, "go.mod"))
-			if err != nil {
-				return err
-			}
-			return os.WriteFile(output, []byte(kubernetesModule(string(upstream), c.Version)), 0o644)
+			return os.WriteFile(output, []byte(kubernetesModule(upstream, c.Version)), 0o644)
 		})
 		if err != nil {
 			return err
@@ -125,6 +121,16 @@ func (c Cache) buildKubernetes(ctx context.Context, name, verb string, args ...s
 		_, err = run(ctx, c.kubernetesDir(""), goEnv(false), append([]string{"go", verb, "-o", output}, args...)...)
 		return err
 	})
+}
+
+// upstreamModule returns the text of Kubernetes's own go.mod.
+func (c Cache) upstreamModule(ctx context.Context) (string, error) {
+	source, err := c.KubernetesSource(ctx)
+	if err != nil {
+		return "", err
+	}
+	text, err := os.ReadFile(filepath.Join(source, "go.mod"))
+	return string(text), err
 }
 
 // kubernetesModule returns a go.mod that can build k8s.io/kubernetes, which requires its staging
