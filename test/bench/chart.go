@@ -17,7 +17,7 @@ func chart(all results) []byte {
 			continue
 		}
 		longest := 0.0
-		for _, name := range contenders() {
+		for _, name := range candidates() {
 			value, _ := all.value(name, line.figure, line.q) // zero if it was not measured
 			longest = max(longest, value)
 		}
@@ -27,7 +27,7 @@ func chart(all results) []byte {
 		}
 		x, y := margin+panels%columns*panelWidth, margin+12+panels/columns*panelHeight
 		fmt.Fprintf(&body, "<text x=\"%d\" y=\"%d\" font-weight=\"bold\">%s</text>\n", x, y, html.EscapeString(heading))
-		for _, name := range contenders() {
+		for _, name := range candidates() {
 			if value, measured := all.value(name, line.figure, line.q); measured {
 				y += barHeight
 				length := 1

@@ -23,7 +23,7 @@ func settingsOf(pod *v1.Pod, value string) *v1.ConfigMap {
 }
 
 // beginEdit starts pods that each mount a ConfigMap, and edits those. It returns the wait for the last file.
-func (c *contender) beginEdit(ctx context.Context) (func() error, error) {
+func (c *candidate) beginEdit(ctx context.Context) (func() error, error) {
 	var readers []*v1.Pod
 	for range editSamples {
 		pod := c.plainPod()
@@ -55,7 +55,7 @@ func (c *contender) beginEdit(ctx context.Context) (func() error, error) {
 	}, err
 }
 
-func (c *contender) edit(ctx context.Context, reader *v1.Pod) error {
+func (c *candidate) edit(ctx context.Context, reader *v1.Pod) error {
 	began := time.Now()
 	file := c.node.Path(fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~configmap/settings/key", c.api.Latest(reader).UID))
 	if _, err := c.api.Cluster.Client.CoreV1().ConfigMaps(apipods.Namespace).Update(ctx, settingsOf(reader, "new"), metav1.UpdateOptions{}); err != nil {

@@ -35,7 +35,7 @@ const (
 	figureCount
 )
 
-// figures are one contender's samples.
+// figures are one candidate's samples.
 type figures struct {
 	mu      sync.Mutex
 	samples [figureCount][]float64
@@ -47,7 +47,7 @@ func (f *figures) add(to figure, sample float64) {
 	f.samples[to] = append(f.samples[to], sample)
 }
 
-// results hold each contender's figures, by its name.
+// results hold each candidate's figures, by its name.
 type results map[string]*figures
 
 // bestStock stands for whichever release of stock does better on a figure.
@@ -62,7 +62,7 @@ func (r results) samples(name string, of figure) []float64 {
 	return slices.Clone(r[name].samples[of])
 }
 
-// value returns a quantile of a contender's samples, if it has any.
+// value returns a quantile of a candidate's samples, if it has any.
 func (r results) value(name string, of figure, q float64) (value float64, measured bool) {
 	if name == bestStock {
 		value = math.Inf(1)
@@ -91,7 +91,7 @@ func quantile(samples []float64, q float64) float64 {
 	return sorted[below] + (sorted[above]-sorted[below])*(position-float64(below))
 }
 
-// A target is the most that Keelson's figure may be, as a multiple of another contender's.
+// A target is the most that Keelson's figure may be, as a multiple of another candidate's.
 type target struct {
 	against string
 	limit   float64
@@ -132,18 +132,18 @@ func rows() []row {
 	}
 }
 
-// judge compares Keelson with a target. It cannot if either was not measured, and a target that is lost in the noise is not met.
-func (r results) judge(line row, t target) (ratio float64, met, judged bool) {
+// compare returns the ratio of Keelson to a target. It cannot if either was not measured, and a target that is lost in the noise is not met.
+func (r results) compare(line row, t target) (ratio float64, met, compared bool) {
 	ours, weRan := r.value(keelson, line.figure, line.q)
 	theirs, theyRan := r.value(t.against, line.figure, line.q)
 	return ours / theirs, theirs > 0 && ours <= t.limit*theirs, weRan && theyRan
 }
 
-// verdict fails a run in which Keelson misses a target.
-func verdict(all results) (err error) {
+// missedTargets fails a run in which Keelson misses a target.
+func missedTargets(all results) (err error) {
 	for _, line := range rows() {
 		for _, t := range line.targets {
-			if ratio, met, judged := all.judge(line, t); judged && !met {
+			if ratio, met, compared := all.compare(line, t); compared && !met {
 				err = errors.Join(err, fmt.Errorf("%s: %.3g× %s, where the target is %g×", line.name, ratio, t.against, t.limit))
 			}
 		}

@@ -20,10 +20,10 @@ type span struct{ from, to time.Time }
 func (s span) has(t time.Time) bool { return !t.Before(s.from) && t.Before(s.to) }
 
 // fill starts all pods at once, and measures the agent on the full node.
-func (c *contender) fill(ctx context.Context) error {
+func (c *candidate) fill(ctx context.Context) error {
 	pods := several(c.pods, c.plainPod)
 	if !c.isAgent() {
-		return c.live(ctx, burst, burstDeletion, pods...)
+		return c.startAndRemove(ctx, burst, burstDeletion, pods...)
 	}
 
 	var filling, resting, emptying span
@@ -66,7 +66,7 @@ func (c *contender) fill(ctx context.Context) error {
 }
 
 // watchIdle measures the agent and the runtime at rest, and then the runtime alone with the same pods.
-func (c *contender) watchIdle(ctx context.Context) (resting span, err error) {
+func (c *candidate) watchIdle(ctx context.Context) (resting span, err error) {
 	scraper, err := c.newScraper()
 	if err != nil {
 		return resting, err
@@ -107,11 +107,11 @@ func (c *contender) watchIdle(ctx context.Context) (resting span, err error) {
 	c.figures.add(idleCPU, own)
 	c.figures.add(runtimeCPU, without)
 	c.figures.add(addedCPU, with-without)
-	return resting, errors.Join(err, c.node.Start(ctx, c.agent), c.live(ctx, none, none, c.plainPod()), labtest.Sleep(ctx, settle))
+	return resting, errors.Join(err, c.node.Start(ctx, c.agent), c.startAndRemove(ctx, none, none, c.plainPod()), labtest.Sleep(ctx, settle))
 }
 
 // timeRestart times from SIGTERM until the next agent has made a new pod Ready.
-func (c *contender) timeRestart(ctx context.Context) error {
+func (c *candidate) timeRestart(ctx context.Context) error {
 	pod := c.plainPod()
 	if err := c.time(ctx, restart, func(ctx context.Context) error {
 		if err := c.node.Restart(ctx); err != nil {

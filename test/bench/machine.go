@@ -33,7 +33,7 @@ func processes(wanted func(pid int) bool) (pids []int) {
 	return pids
 }
 
-func (c *contender) agentProcesses() ([]int, error) {
+func (c *candidate) agentProcesses() ([]int, error) {
 	pids, expected := c.node.PIDs(), 1
 	if c.agent.Kind == lab.Stock {
 		expected = 2
@@ -45,7 +45,7 @@ func (c *contender) agentProcesses() ([]int, error) {
 }
 
 // readMemory adds a sample of the resident memory of all the agent's processes.
-func (c *contender) readMemory(into figure) error {
+func (c *candidate) readMemory(into figure) error {
 	pids, err := c.agentProcesses()
 	var total float64
 	for _, pid := range pids {
@@ -63,7 +63,7 @@ type meter struct {
 	base  time.Duration
 }
 
-func (c *contender) meterAgent() (meter, error) {
+func (c *candidate) meterAgent() (meter, error) {
 	pids, err := c.agentProcesses()
 	m := meter{pids: pids}
 	err = cmp.Or(err, m.reset())
@@ -71,7 +71,7 @@ func (c *contender) meterAgent() (meter, error) {
 }
 
 // meterRuntime covers the node's containerd and its shims.
-func (c *contender) meterRuntime() (meter, error) {
+func (c *candidate) meterRuntime() (meter, error) {
 	spaceOf := func(pid int) string {
 		space, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", pid)) // a process that has gone has none
 		return space
@@ -98,7 +98,7 @@ func (m *meter) read() (used time.Duration, millicores float64, err error) {
 }
 
 // setting describes the hardware and the software that the figures belong to.
-func (c *contender) setting(ctx context.Context) (string, error) {
+func (c *candidate) setting(ctx context.Context) (string, error) {
 	model, modelErr := proc.Field("/proc/cpuinfo", "model name")
 	memory, memoryErr := proc.MiB("/proc/meminfo", "MemTotal")
 	kernel, kernelErr := os.ReadFile("/proc/sys/kernel/osrelease")

@@ -18,7 +18,7 @@ import (
 	"keelson/test/harness/lab/programs"
 )
 
-// The contenders.
+// The candidates.
 const (
 	keelson  = "keelson"
 	oldStock = "stock-" + programs.DefaultVersion
@@ -26,7 +26,7 @@ const (
 	theFloor = "floor"
 )
 
-func contenders() []string { return []string{keelson, theFloor, oldStock, newStock} }
+func candidates() []string { return []string{keelson, theFloor, oldStock, newStock} }
 
 // options say what is measured, and how much.
 type options struct {
@@ -37,7 +37,7 @@ type options struct {
 }
 
 func main() {
-	o := options{who: contenders(), parts: partNames()}
+	o := options{who: candidates(), parts: partNames()}
 	subset := func(name, usage string, into *[]string) {
 		all := *into
 		flag.Func(name, usage+": some of "+strings.Join(all, ","), func(text string) error {
@@ -48,13 +48,13 @@ func main() {
 			return nil
 		})
 	}
-	subset("who", "the contenders", &o.who)
-	subset("parts", "what each turn measures", &o.parts)
-	flag.IntVar(&o.rounds, "rounds", 3, "how many turns each contender gets")
-	flag.IntVar(&o.samples, "samples", 12, "pods started and deleted one at a time, in each turn")
+	subset("who", "what is measured", &o.who)
+	subset("parts", "what each round measures", &o.parts)
+	flag.IntVar(&o.rounds, "rounds", 3, "how many times each is measured")
+	flag.IntVar(&o.samples, "samples", 12, "pods started and deleted one at a time, in each round")
 	flag.IntVar(&o.pods, "pods", maxPods, "pods on the full node")
 	flag.IntVar(&o.qps, "qps", 50, "each agent's limit on API requests a second")
-	flag.DurationVar(&o.idle, "idle", 4*scrapeEvery, "how long the full node is watched at rest, in each turn")
+	flag.DurationVar(&o.idle, "idle", 4*scrapeEvery, "how long the full node is watched at rest, in each round")
 	flag.StringVar(&o.version, "version", programs.NewestVersion, "the control plane's release")
 	flag.StringVar(&o.chart, "chart", "", "an SVG file to draw the figures in")
 	flag.StringVar(&o.profiles, "profiles", "", "a folder for Keelson's profiles, whose taking adds to its figures")
@@ -95,9 +95,9 @@ func run(ctx context.Context, o options) (err error) {
 	}
 
 	all := results{}
-	var order []*contender
+	var order []*candidate
 	for i, name := range o.who {
-		c, err := newContender(ctx, o, name, api, cluster.Nodes[i])
+		c, err := newCandidate(ctx, o, name, api, cluster.Nodes[i])
 		if err != nil {
 			return err
 		}
@@ -106,7 +106,7 @@ func run(ctx context.Context, o options) (err error) {
 	for round := range o.rounds {
 		for _, c := range order {
 			fmt.Fprintf(os.Stderr, "%s Round %d of %d: %s\n", time.Now().Format(time.TimeOnly), round+1, o.rounds, c.name)
-			if err := c.turn(ctx, round); err != nil {
+			if err := c.runRound(ctx, round); err != nil {
 				// What has been measured took long.
 				return errors.Join(fmt.Errorf("%s: %w\n%s", c.name, err, c.logTail()), printFigures(os.Stdout, all))
 			}
@@ -116,9 +116,9 @@ func run(ctx context.Context, o options) (err error) {
 
 	setting, err := order[0].setting(ctx)
 	fmt.Printf("\n%s\n\n", setting)
-	err = errors.Join(err, printFigures(os.Stdout, all), printFleet(os.Stdout, all, o.pods))
+	err = errors.Join(err, printFigures(os.Stdout, all), printClusterLoad(os.Stdout, all, o.pods))
 	if o.chart != "" {
 		err = errors.Join(err, os.WriteFile(o.chart, chart(all), 0o644))
 	}
-	return errors.Join(err, verdict(all))
+	return errors.Join(err, missedTargets(all))
 }

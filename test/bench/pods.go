@@ -18,7 +18,7 @@ import (
 )
 
 // plainPod describes an ordinary pod, with its network and its token, that is bound to the node.
-func (c *contender) plainPod() *v1.Pod {
+func (c *candidate) plainPod() *v1.Pod {
 	c.named++
 	return &v1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("%s-pod-%d", c.node.Name, c.named)},
@@ -27,7 +27,7 @@ func (c *contender) plainPod() *v1.Pod {
 }
 
 // slowPod has three init containers, and a web server that is probed as often as the API allows.
-func (c *contender) slowPod() *v1.Pod {
+func (c *candidate) slowPod() *v1.Pod {
 	pod := c.plainPod()
 	for _, name := range []string{"first", "second", "third"} {
 		pod.Spec.InitContainers = append(pod.Spec.InitContainers, v1.Container{Name: name, Image: lab.Busybox, Command: []string{"true"}})
@@ -39,19 +39,19 @@ func (c *contender) slowPod() *v1.Pod {
 	return pod
 }
 
-func (c *contender) start(ctx context.Context, figure figure, pods ...*v1.Pod) error {
+func (c *candidate) start(ctx context.Context, figure figure, pods ...*v1.Pod) error {
 	return c.time(ctx, figure, func(ctx context.Context) error { return c.Start(ctx, pods...) })
 }
 
-func (c *contender) remove(ctx context.Context, figure figure, pods ...*v1.Pod) error {
+func (c *candidate) remove(ctx context.Context, figure figure, pods ...*v1.Pod) error {
 	if err := c.time(ctx, figure, func(ctx context.Context) error { return c.Remove(ctx, pods...) }); err != nil {
 		return err
 	}
 	return c.Sweep(ctx, pods...)
 }
 
-// live starts pods, and removes them.
-func (c *contender) live(ctx context.Context, started, removed figure, pods ...*v1.Pod) error {
+// startAndRemove starts pods, and removes them.
+func (c *candidate) startAndRemove(ctx context.Context, started, removed figure, pods ...*v1.Pod) error {
 	if err := c.start(ctx, started, pods...); err != nil {
 		return err
 	}
@@ -80,9 +80,9 @@ func several(n int, describe func() *v1.Pod) []*v1.Pod {
 	return pods
 }
 
-// timeLives starts pods one at a time, and then removes them one at a time. A pod that is deleted as soon
+// timeStartsAndRemovals starts pods one at a time, and then removes them one at a time. A pod that is deleted as soon
 // as it is Ready costs stock a further beat, which one that has run for a while does not.
-func (c *contender) timeLives(ctx context.Context, started, removed figure, pods []*v1.Pod) error {
+func (c *candidate) timeStartsAndRemovals(ctx context.Context, started, removed figure, pods []*v1.Pod) error {
 	if err := spread(ctx, pods, time.Second, func(pod *v1.Pod) error { return c.start(ctx, started, pod) }); err != nil {
 		return err
 	}
@@ -92,19 +92,19 @@ func (c *contender) timeLives(ctx context.Context, started, removed figure, pods
 	return spread(ctx, pods, time.Second, func(pod *v1.Pod) error { return c.remove(ctx, removed, pod) })
 }
 
-func (c *contender) timeStarts(ctx context.Context) error {
-	return c.timeLives(ctx, start, deletion, several(c.samples, c.plainPod))
+func (c *candidate) timeStarts(ctx context.Context) error {
+	return c.timeStartsAndRemovals(ctx, start, deletion, several(c.samples, c.plainPod))
 }
 
 // fewer is the number of samples for figures that take stock long.
-func (c *contender) fewer() int { return max(c.samples/3, 1) }
+func (c *candidate) fewer() int { return max(c.samples/3, 1) }
 
-func (c *contender) timeSlowStarts(ctx context.Context) error {
-	return c.timeLives(ctx, slowStart, none, several(c.fewer(), c.slowPod))
+func (c *candidate) timeSlowStarts(ctx context.Context) error {
+	return c.timeStartsAndRemovals(ctx, slowStart, none, several(c.fewer(), c.slowPod))
 }
 
 // timeExits ends containers' processes from outside, and times the news of each.
-func (c *contender) timeExits(ctx context.Context) error {
+func (c *candidate) timeExits(ctx context.Context) error {
 	pods, pids := several(c.fewer(), c.plainPod), map[*v1.Pod]int{}
 	for _, pod := range pods {
 		pod.Spec.RestartPolicy = v1.RestartPolicyNever
@@ -132,7 +132,7 @@ func (c *contender) timeExits(ctx context.Context) error {
 }
 
 // processOf finds the one process of a plain pod's container.
-func (c *contender) processOf(ctx context.Context, pod *v1.Pod) (int, error) {
+func (c *candidate) processOf(ctx context.Context, pod *v1.Pod) (int, error) {
 	listed, err := c.runtime.ListContainers(ctx, &rt.ListContainersRequest{Filter: &rt.ContainerFilter{LabelSelector: map[string]string{floor.PodNameLabel: pod.Name}}})
 	if err != nil {
 		return 0, err

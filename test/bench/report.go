@@ -28,17 +28,17 @@ func digits(n int, value float64) string {
 // printFigures writes a Markdown table.
 func printFigures(out io.Writer, all results) error {
 	head := "| Figure | n |"
-	for _, name := range contenders() {
+	for _, name := range candidates() {
 		head += " " + title(name) + " |"
 	}
-	lines := []string{head + " Keelson's ratio (target) |", "|" + strings.Repeat("---|", len(contenders())+3)}
+	lines := []string{head + " Keelson's ratio (target) |", "|" + strings.Repeat("---|", len(candidates())+3)}
 	for _, line := range rows() {
 		name := line.name
 		if line.unit != "" {
 			name += " (" + line.unit + ")"
 		}
 		cells := []string{name, strconv.Itoa(len(all.samples(keelson, line.figure)))}
-		for _, name := range contenders() {
+		for _, name := range candidates() {
 			cells = append(cells, cell(all.samples(name, line.figure), line.q))
 		}
 		lines = append(lines, "| "+strings.Join(append(cells, ratios(all, line)), " | ")+" |")
@@ -61,7 +61,7 @@ func cell(samples []float64, q float64) string {
 func ratios(all results, line row) string {
 	var parts []string
 	for _, t := range line.targets {
-		if ratio, met, judged := all.judge(line, t); judged {
+		if ratio, met, compared := all.compare(line, t); compared {
 			text := fmt.Sprintf("%s× %s (%g)", digits(3, ratio), strings.ToLower(title(t.against)), t.limit)
 			if !met {
 				text += " **missed**"

@@ -30,7 +30,7 @@ func TestQuantilesInterpolate(t *testing.T) {
 
 func TestKeelsonIsJudgedAgainstTheBetterStock(t *testing.T) {
 	all := measured(deletion, map[string][]float64{keelson: {0.2, 0.3, 0.4}, oldStock: {2}, newStock: {1}})
-	if err := verdict(all); err == nil || err.Error() != "Pod deletion: 0.3× stock, where the target is 0.25×" {
+	if err := missedTargets(all); err == nil || err.Error() != "Pod deletion: 0.3× stock, where the target is 0.25×" {
 		t.Errorf("got %v", err)
 	}
 	var table bytes.Buffer
@@ -39,13 +39,13 @@ func TestKeelsonIsJudgedAgainstTheBetterStock(t *testing.T) {
 		t.Errorf("error %v, and the table is\n%s", err, &table)
 	}
 	delete(all, newStock)
-	if err := verdict(all); err != nil {
+	if err := missedTargets(all); err != nil {
 		t.Errorf("against the slower release alone: %v", err)
 	}
 }
 
 func TestNoiseMeetsNoTarget(t *testing.T) {
-	if verdict(measured(addedCPU, map[string][]float64{keelson: {-3}, oldStock: {-1}})) == nil {
+	if missedTargets(measured(addedCPU, map[string][]float64{keelson: {-3}, oldStock: {-1}})) == nil {
 		t.Error("Keelson was found cheaper than a cost that could not be measured")
 	}
 }
@@ -56,7 +56,7 @@ func TestAFleetRenewsItsTokens(t *testing.T) {
 	all[keelson].add(podRequests, 10)
 	all[keelson].add(podWrites, 9)
 	var table bytes.Buffer
-	if err := printFleet(&table, all, 100); err != nil || !strings.Contains(table.String(), "| Keelson | 40000 | 690 | 1690 | 900 |") {
+	if err := printClusterLoad(&table, all, 100); err != nil || !strings.Contains(table.String(), "| Keelson | 40000 | 690 | 1690 | 900 |") {
 		t.Errorf("error %v, and the table is\n%s", err, &table)
 	}
 }

@@ -17,7 +17,7 @@ func isLease(r lab.Request) bool { return r.Resource == "leases" }
 
 func isWrite(r lab.Request) bool { return !slices.Contains([]string{"get", "list", "watch"}, r.Verb) }
 
-// countRequests works out the figures about the API server from its record of a turn.
+// countRequests works out the figures about the API server from its record of a round.
 func countRequests(requests []lab.Request, into *figures, pods int, resting span, lives ...span) error {
 	var perPod, writesPerPod float64
 	for _, r := range requests {
@@ -65,8 +65,8 @@ func countRequests(requests []lab.Request, into *figures, pods int, resting span
 	return nil
 }
 
-// printFleet scales the figures about the API server to the largest cluster that Kubernetes supports.
-func printFleet(out io.Writer, all results, pods int) error {
+// printClusterLoad scales the figures about the API server to the largest cluster that Kubernetes supports.
+func printClusterLoad(out io.Writer, all results, pods int) error {
 	const nodes, churn = 5000, 100
 	// No span at rest is long enough to see these: each token is renewed after 48 minutes, and the Node reported after 5.
 	rarer := float64(pods)/(48*60) + 1.0/(5*60)
@@ -74,7 +74,7 @@ func printFleet(out io.Writer, all results, pods int) error {
 		fmt.Sprintf("\n| %d nodes of %d pods | Open watches | Requests a second, idle | With %d pods a second replaced | Writes among those added |", nodes, pods, churn),
 		"|---|---|---|---|---|",
 	}
-	for _, name := range contenders() {
+	for _, name := range candidates() {
 		if idle, measured := all.value(name, idleRequests, median); measured {
 			of := func(f figure) float64 {
 				value, _ := all.value(name, f, median) // they are measured together

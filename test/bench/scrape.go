@@ -23,7 +23,7 @@ type scraper struct {
 	kubelet string
 }
 
-func (c *contender) newScraper() (scraper, error) {
+func (c *candidate) newScraper() (scraper, error) {
 	admin := rest.CopyConfig(c.api.Cluster.Config)
 	admin.Insecure, admin.CAData, admin.ServerName = true, nil, "" // the kubelet signs its own certificate
 	config, err := rest.TLSConfigFor(admin)
@@ -73,7 +73,7 @@ func (s scraper) scrape(ctx context.Context, pods int) error {
 }
 
 // profiled calls do. With -profiles, it saves Keelson's use of the CPU from then on, and of the heap after that.
-func (c *contender) profiled(ctx context.Context, name string, length time.Duration, do func() error) error {
+func (c *candidate) profiled(ctx context.Context, name string, length time.Duration, do func() error) error {
 	if c.name != keelson || c.profiles == "" {
 		return do()
 	}
@@ -92,7 +92,7 @@ func (c *contender) profiled(ctx context.Context, name string, length time.Durat
 }
 
 // saveLog keeps the agent's log beside the profiles.
-func (c *contender) saveLog() error {
+func (c *candidate) saveLog() error {
 	if c.profiles == "" {
 		return nil
 	}
@@ -100,6 +100,6 @@ func (c *contender) saveLog() error {
 	return errors.Join(err, c.keep(c.name+".log", []byte(text)))
 }
 
-func (c *contender) keep(name string, content []byte) error {
+func (c *candidate) keep(name string, content []byte) error {
 	return errors.Join(os.MkdirAll(c.profiles, 0o755), os.WriteFile(filepath.Join(c.profiles, name), content, 0o644))
 }

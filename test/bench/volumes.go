@@ -15,7 +15,7 @@ import (
 
 // withVolumes times pods whose bound claim must be attached, staged and published. The driver runs
 // only meanwhile, so that it weighs on no other figure.
-func (c *contender) withVolumes(ctx context.Context) (err error) {
+func (c *candidate) withVolumes(ctx context.Context) (err error) {
 	alone := *c.api.Cluster
 	alone.Nodes = []*lab.Node{c.node}
 	driver, err := rig.Start(ctx, &alone)
@@ -32,7 +32,7 @@ func (c *contender) withVolumes(ctx context.Context) (err error) {
 		if err := driver.Provision(ctx, volume); err != nil {
 			return err
 		}
-		if err := c.live(ctx, volumeStart, none, pod); err != nil {
+		if err := c.startAndRemove(ctx, volumeStart, none, pod); err != nil {
 			return err
 		}
 		detached.Go(func() error { return driver.AwaitDetached(ctx, volume) })

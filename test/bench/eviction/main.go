@@ -29,8 +29,8 @@ const (
 	// The pod stays well below the node's limit, and obeys SIGTERM at once.
 	hog = "trap 'exit 0' TERM; dd if=/dev/zero bs=1000M count=1 | sleep 3600 & wait"
 	// beat is the period of stock's eviction loop.
-	beat     = 10 * time.Second
-	patience = 2 * time.Minute
+	beat        = 10 * time.Second
+	waitTimeout = 2 * time.Minute
 )
 
 func main() {
@@ -63,7 +63,7 @@ func run(ctx context.Context, samples int, notify bool) (err error) {
 	config := fmt.Sprintf(`{evictionHard: {memory.available: "%d"}, evictionPressureTransitionPeriod: 1s, kernelMemcgNotification: %t}`, threshold, notify)
 	medians := map[lab.Kind]float64{}
 	for _, kind := range []lab.Kind{lab.Keelson, lab.Stock} {
-		times, err := turn(ctx, cluster, lab.Agent{Kind: kind, Config: config, NoProxy: true}, samples)
+		times, err := measureAgent(ctx, cluster, lab.Agent{Kind: kind, Config: config, NoProxy: true}, samples)
 		if err != nil {
 			log, _ := node.Log() // Without one, the error has to do.
 			return fmt.Errorf("%s: %w\nits log ends:\n%s", kind, err, log[max(0, len(log)-4000):])
@@ -80,8 +80,8 @@ func run(ctx context.Context, samples int, notify bool) (err error) {
 	return nil
 }
 
-// turn returns one agent's samples, in seconds.
-func turn(ctx context.Context, cluster *lab.Cluster, agent lab.Agent, samples int) (times []float64, err error) {
+// measureAgent returns one agent's samples, in seconds.
+func measureAgent(ctx context.Context, cluster *lab.Cluster, agent lab.Agent, samples int) (times []float64, err error) {
 	node := cluster.Nodes[0]
 	if err := node.Start(ctx, agent); err != nil {
 		return nil, err
@@ -144,7 +144,7 @@ func sample(ctx context.Context, cluster *lab.Cluster, name string) (took time.D
 		{"to be deleted", slow, func(ctx context.Context) (bool, error) { return true, pods.Delete(ctx, name, metav1.DeleteOptions{}) }},
 		{"to leave no pressure", slow, noPressure(cluster)},
 	} {
-		if err := wait.PollUntilContextTimeout(ctx, step.every, patience, true, step.done); err != nil {
+		if err := wait.PollUntilContextTimeout(ctx, step.every, waitTimeout, true, step.done); err != nil {
 			return 0, fmt.Errorf("wait for pod %s %s: %w", name, step.what, err)
 		}
 	}

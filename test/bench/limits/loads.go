@@ -55,7 +55,7 @@ func (t *trial) pod(containers ...v1.Container) *v1.Pod {
 }
 
 func (t *trial) limited(ctx context.Context, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, t.patience)
+	ctx, cancel := context.WithTimeout(ctx, t.waitTimeout)
 	defer cancel()
 	return do(ctx)
 }
@@ -96,7 +96,7 @@ for i in $(seq %[1]d); do (head -c %[2]d /dev/zero; echo) & sleep 1; wait; done`
 				_, _ = read(ctx, v1.PodLogOptions{TailLines: new(int64(1))}) // The follower shows that logs can be read.
 			}
 		}()
-		// What was printed and rotated before the follower came is not its due.
+		// What was printed and rotated before the follower came cannot reach it.
 		const printed = 2 * (span * 3 / 4) * 10 * mebi
 		got, err := read(ctx, v1.PodLogOptions{Follow: true})
 		if err == nil && got < printed*3/4 {
@@ -106,7 +106,7 @@ for i in $(seq %[1]d); do (head -c %[2]d /dev/zero; echo) & sleep 1; wait; done`
 	})
 }
 
-// restart has ten containers fail as soon as they start, each with 10 MiB of last words, half of them in their logs.
+// restart has ten containers fail as soon as they start, each with a termination message of 10 MiB, half of them in their logs.
 func (t *trial) restart(ctx context.Context) error {
 	pod := t.pod()
 	for i := range 10 {

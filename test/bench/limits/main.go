@@ -39,14 +39,14 @@ func main() {
 	}
 	subset("who", "the agents", &who)
 	subset("cases", "what is tried", &names)
-	patience := flag.Duration("patience", time.Minute, "how long each step is awaited; a busy machine needs more")
+	waitTimeout := flag.Duration("patience", time.Minute, "how long each step is awaited; a busy machine needs more")
 	flag.Parse()
 	if flag.NArg() > 0 {
 		fmt.Fprintln(os.Stderr, "limits: takes only flags")
 		os.Exit(2)
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	err := run(ctx, *patience, who, slices.DeleteFunc(loads(), func(l load) bool { return !slices.Contains(names, l.name) }))
+	err := run(ctx, *waitTimeout, who, slices.DeleteFunc(loads(), func(l load) bool { return !slices.Contains(names, l.name) }))
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "limits:", err)
@@ -54,7 +54,7 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, patience time.Duration, who []string, loads []load) (err error) {
+func run(ctx context.Context, waitTimeout time.Duration, who []string, loads []load) (err error) {
 	rest.SetDefaultWarningHandler(rest.NoWarnings{}) // Long names draw warnings, which would break up the table.
 	cluster, err := lab.Up(ctx, lab.Options{Name: fmt.Sprint("bench-", os.Getpid()), Nodes: make([]lab.Agent, len(who))})
 	if err != nil {
@@ -70,7 +70,7 @@ func run(ctx context.Context, patience time.Duration, who []string, loads []load
 	fmt.Printf("Stock is %s.\n\n%s", cluster.Cache.Version, header)
 	for _, l := range loads {
 		for i, kind := range who {
-			t := &trial{api: api, node: cluster.Nodes[i], kind: lab.Kind(kind), name: l.name + "-" + kind, patience: patience}
+			t := &trial{api: api, node: cluster.Nodes[i], kind: lab.Kind(kind), name: l.name + "-" + kind, waitTimeout: waitTimeout}
 			r, failed := t.run(ctx, l)
 			if failed != nil {
 				log, _ := t.node.Log() // Without one, the error has to do.

@@ -92,8 +92,8 @@ func (t *trial) ownMeasureAndDelete(ctx context.Context) error {
 		if err := os.Rename(t.node.Path(t.volumeDir()+"/tree"), t.node.Path(scratch+"/tree")); err != nil {
 			return err
 		}
-		// Stock cannot count what lies below 4,096 bytes of path, and would use up all the patience that it is given.
-		counting, cancel := context.WithTimeout(ctx, t.patience/2)
+		// Stock cannot count what lies below 4,096 bytes of path, and would only run into the timeout.
+		counting, cancel := context.WithTimeout(ctx, t.waitTimeout/2)
 		defer cancel()
 		return errors.Join(unowned, t.poll(counting, "the files to be counted", func(ctx context.Context) bool { return t.counted(ctx) >= t.inodes }))
 	})

@@ -31,8 +31,8 @@ type trial struct {
 	node *lab.Node
 	kind lab.Kind
 	name string
-	// patience limits each wait for the agent.
-	patience time.Duration
+	// waitTimeout limits each wait for the agent.
+	waitTimeout time.Duration
 	// others counts the pods that were started beside the load.
 	others int
 	// inodes is the size of the tree that was prepared.
@@ -115,7 +115,7 @@ func (t *trial) startOther(ctx context.Context) (time.Duration, error) {
 	t.others++
 	pod := t.pod(v1.Container{Name: "app", Image: lab.Pause})
 	pod.Name = fmt.Sprint(t.name, "-other-", t.others)
-	ctx, cancel := context.WithTimeout(ctx, t.patience)
+	ctx, cancel := context.WithTimeout(ctx, t.waitTimeout)
 	defer cancel()
 	began := time.Now()
 	if err := t.api.Start(ctx, pod); err != nil {
@@ -161,7 +161,7 @@ func pause(ctx context.Context, d time.Duration) bool {
 }
 
 func (t *trial) poll(ctx context.Context, what string, met func(context.Context) bool) error {
-	err := wait.PollUntilContextTimeout(ctx, 500*time.Millisecond, t.patience, true, func(ctx context.Context) (bool, error) { return met(ctx), nil })
+	err := wait.PollUntilContextTimeout(ctx, 500*time.Millisecond, t.waitTimeout, true, func(ctx context.Context) (bool, error) { return met(ctx), nil })
 	if err != nil {
 		return fmt.Errorf("wait for %s: %w", what, err)
 	}

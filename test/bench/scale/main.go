@@ -84,7 +84,7 @@ func run(ctx context.Context, plan []round) (err error) {
 			return fmt.Errorf("%d pods: %w\nthe agent's log ends:\n%s", r.pods, err, log[max(0, len(log)-4000):])
 		}
 	}
-	table, verdict := compare(costs[few], costs[many])
+	table, overBudget := compare(costs[few], costs[many])
 	fmt.Print(table)
-	return verdict
+	return overBudget
 }

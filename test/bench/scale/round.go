@@ -23,8 +23,8 @@ const (
 	agentConfig = `{containerRuntimeEndpoint: "unix://` + socket + `", maxPods: 1100, ` +
 		`kubeAPIQPS: 2000, kubeAPIBurst: 4000, eventRecordQPS: 2000, eventBurst: 4000}`
 	// idleWindow holds one of the agent's relists.
-	idleWindow = 30 * time.Second
-	patience   = 3 * time.Minute
+	idleWindow  = 30 * time.Second
+	waitTimeout = 3 * time.Minute
 )
 
 // A round is the life of one agent.
@@ -84,10 +84,10 @@ func (b *bench) measure(ctx context.Context, r round, into samples) error {
 	}
 	steps := []func() error{
 		rest,
-		func() error { return b.inTurn(ctx, waves, b.create) },
+		func() error { return b.eachWave(ctx, waves, b.create) },
 		rest,
 		func() error { return b.saveProfile(ctx, r.profile, "heap.pprof", "heap", "gc", "1") },
-		func() error { return errors.Join(b.inTurn(ctx, waves, b.remove), b.awaitEmpty(ctx)) },
+		func() error { return errors.Join(b.eachWave(ctx, waves, b.remove), b.awaitEmpty(ctx)) },
 	}
 	var spent []usage
 	for _, step := range steps {
@@ -122,8 +122,8 @@ func (b *bench) usage() (usage, error) {
 	return usage{used, resident, b.runtime.Calls()}, errors.Join(cpuErr, err)
 }
 
-// inTurn lets the agent finish with each wave, events included, before the next.
-func (b *bench) inTurn(ctx context.Context, waves []wave, do func(context.Context, wave) error) error {
+// eachWave lets the agent finish with each wave, events included, before the next.
+func (b *bench) eachWave(ctx context.Context, waves []wave, do func(context.Context, wave) error) error {
 	for _, w := range waves {
 		if err := do(ctx, w); err != nil {
 			return err

@@ -67,7 +67,7 @@ func (b *bench) watch(ctx context.Context, w wave) (watch.Interface, error) {
 
 // send makes a request for each pod of a wave, and waits until a watch has shown the outcome of each.
 func (b *bench) send(ctx context.Context, w wave, goal string, request func(ctx context.Context, name string) error, reached func(watch.EventType, *v1.Pod) bool) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	group, ctx := errgroup.WithContext(ctx)
 	changes, err := b.watch(ctx, w)

@@ -66,8 +66,8 @@ func bestStock(all map[proxy]result, of func(result) figure) (best figure, whose
 	return best, whose
 }
 
-// judge states a ratio, its target and the verdict.
-func judge(ours, base figure, target float64) (ratio, bar, verdict string) {
+// rate states a ratio, its target and whether it is met.
+func rate(ours, base figure, target float64) (ratio, bar, mark string) {
 	bar = "no bar"
 	if target > 0 {
 		bar = fmt.Sprintf("≤ %g×", target)
@@ -83,13 +83,13 @@ func judge(ours, base figure, target float64) (ratio, bar, verdict string) {
 	switch {
 	case target == 0:
 	case quotient <= target:
-		verdict = "met"
+		mark = "met"
 	case base.atLeast:
-		verdict = "unknown"
+		mark = "unknown"
 	default:
-		verdict = "MISSED"
+		mark = "MISSED"
 	}
-	return ratio, bar, verdict
+	return ratio, bar, mark
 }
 
 // comparison returns the ratios of each of Keelson's modes at one size.
@@ -102,8 +102,8 @@ func (all results) comparison(size int) string {
 			continue
 		}
 		line := func(name string, ours, base figure, target float64) {
-			ratio, bar, verdict := judge(ours, base, target)
-			text.WriteString(strings.TrimRight(fmt.Sprintf("%-9s %-34s %10s   %-8s %s", p, name, ratio, bar, verdict), " ") + "\n")
+			ratio, bar, mark := rate(ours, base, target)
+			text.WriteString(strings.TrimRight(fmt.Sprintf("%-9s %-34s %10s   %-8s %s", p, name, ratio, bar, mark), " ") + "\n")
 		}
 		againstStock := func(name string, target float64, of func(result) figure) {
 			base, whose := bestStock(all[size], of)

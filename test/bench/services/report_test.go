@@ -9,8 +9,8 @@ import (
 
 func TestVerdictClaimsNoMoreThanWasMeasured(t *testing.T) {
 	for _, c := range []struct {
-		ours, base     figure
-		ratio, verdict string
+		ours, base  figure
+		ratio, mark string
 	}{
 		{figure{value: 1}, figure{value: 2}, "0.500×", "met"},
 		{figure{value: 3}, figure{value: 4}, "0.750×", "MISSED"},
@@ -20,8 +20,8 @@ func TestVerdictClaimsNoMoreThanWasMeasured(t *testing.T) {
 		{figure{}, figure{value: 4}, "-", "not measured"},
 		{figure{value: 1}, figure{}, "-", "not measured"},
 	} {
-		if ratio, _, verdict := judge(c.ours, c.base, 0.5); ratio != c.ratio || verdict != c.verdict {
-			t.Errorf("%v against %v gives %q, %q; want %q, %q", c.ours, c.base, ratio, verdict, c.ratio, c.verdict)
+		if ratio, _, mark := rate(c.ours, c.base, 0.5); ratio != c.ratio || mark != c.mark {
+			t.Errorf("%v against %v gives %q, %q; want %q, %q", c.ours, c.base, ratio, mark, c.ratio, c.mark)
 		}
 	}
 }

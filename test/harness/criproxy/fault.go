@@ -53,7 +53,7 @@ func (f *Fault) Cancelled() <-chan struct{} { return f.cancelled }
 // Calls returns how many calls have matched.
 func (f *Fault) Calls() int { return int(f.calls.Load()) }
 
-// Release lets the waiting calls go on, and spares later ones. It may be called again.
+// Release lets the waiting calls go on, and no longer applies to later ones. It may be called again.
 func (f *Fault) Release() { f.release() }
 
 func add[R proto.Message](p *Proxy, k kind, match func(R) bool) *Fault {

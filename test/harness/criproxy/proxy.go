@@ -42,7 +42,7 @@ type Proxy struct {
 	runtime *grpc.ClientConn
 	served  chan error
 
-	// life ends with Close, and events with DisableEvents.
+	// life is cancelled by Close, and events by DisableEvents.
 	life, events       context.Context
 	endLife, endEvents context.CancelFunc
 
@@ -104,7 +104,7 @@ func (p *Proxy) Close() error {
 // end with Unimplemented, and so do all later ones.
 func (p *Proxy) DisableEvents() { p.endEvents() }
 
-// Requests returns the requests of one method so far, oldest first, whatever became of them.
+// Requests returns the requests of one method so far, oldest first, whether or not they succeeded.
 // The caller may change them.
 func Requests[R proto.Message](p *Proxy) []R {
 	p.mu.Lock()

@@ -66,7 +66,7 @@ func (c *Cluster) DeployDNS(ctx context.Context) error {
 	if err := c.Apply(ctx, coreDNSManifest); err != nil {
 		return err
 	}
-	_, err := c.Kubectl(ctx, "rollout", "status", "--namespace=kube-system", "--timeout="+patience.String(), "deployment/coredns")
+	_, err := c.Kubectl(ctx, "rollout", "status", "--namespace=kube-system", "--timeout="+waitTimeout.String(), "deployment/coredns")
 	return err
 }
 

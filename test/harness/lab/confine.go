@@ -21,7 +21,7 @@ type Limits struct {
 }
 
 // The kernel holds the node to its limits through its cgroups. These scripts make /proc agree, since
-// that is where an agent learns of the machine.
+// an agent reads the machine's capacity there.
 const (
 	showMemory = `
 awk -v total="$1" '/^Mem(Total|Free|Available):/ { printf "%s %d kB\n", $1, total; next } 1' /proc/meminfo >/run/meminfo

@@ -14,7 +14,7 @@ import (
 )
 
 func (c *Cluster) startHub(ctx context.Context) error {
-	if err := c.Hub.create(syscall.CLONE_NEWNET, c.helper(), "hub", c.Dir, string(c.store()), string(images.Store(c.Cache))); err != nil {
+	if err := c.Hub.create(syscall.CLONE_NEWNET, c.labinit(), "hub", c.Dir, string(c.store()), string(images.Store(c.Cache))); err != nil {
 		return err
 	}
 	commands := []string{"link set lo up", "link add br0 up type bridge", "addr add " + c.Hub.IP + "/24 dev br0"}

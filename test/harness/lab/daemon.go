@@ -16,8 +16,8 @@ import (
 	"keelson/test/harness/lab/sandbox"
 )
 
-// patience bounds each wait. It is long because the machine may be busy.
-const patience = 4 * time.Minute
+// waitTimeout bounds each wait. It is long because the machine may be busy.
+const waitTimeout = 4 * time.Minute
 
 // create makes the host's cgroups and namespaces, and starts the process that holds them.
 func (h *Host) create(namespaces uintptr, command ...string) error {
@@ -31,7 +31,7 @@ func (h *Host) create(namespaces uintptr, command ...string) error {
 	if h.isHub() {
 		child = sandbox.Leaf
 	}
-	cmd := h.joined(context.Background(), child, command)
+	cmd := h.commandInCgroups(context.Background(), child, command)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: namespaces}
 	said, err := h.launch("init", cmd)
 	if errors.Is(err, syscall.EPERM) {
@@ -53,17 +53,17 @@ func (h *Host) launch(daemon string, cmd *exec.Cmd) (string, error) {
 		return "", err
 	}
 	defer func() { _ = log.Close() }()
-	listen, tell, err := os.Pipe()
+	readEnd, writeEnd, err := os.Pipe()
 	if err != nil {
 		return "", err
 	}
-	defer func() { _ = listen.Close() }()
-	cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = "/", log, log, append(cmd.ExtraFiles, tell)
-	if err := errors.Join(cmd.Start(), tell.Close(), listen.SetDeadline(time.Now().Add(patience))); err != nil {
+	defer func() { _ = readEnd.Close() }()
+	cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = "/", log, log, append(cmd.ExtraFiles, writeEnd)
+	if err := errors.Join(cmd.Start(), writeEnd.Close(), readEnd.SetDeadline(time.Now().Add(waitTimeout))); err != nil {
 		return "", err
 	}
 	go func() { _ = cmd.Wait() }()
-	said, err := io.ReadAll(listen)
+	said, err := io.ReadAll(readEnd)
 	return string(said), err
 }
 
@@ -85,7 +85,7 @@ func (h *Host) StartDaemon(ctx context.Context, daemon string, command ...string
 		return err
 	}
 	defer func() { _ = proc.Close() }()
-	cmd := h.Command(context.WithoutCancel(ctx), append([]string{"setsid", "--fork", h.cluster.helper(), "daemon"}, command...)...)
+	cmd := h.Command(context.WithoutCancel(ctx), append([]string{"setsid", "--fork", h.cluster.labinit(), "daemon"}, command...)...)
 	cmd.ExtraFiles = []*os.File{proc}
 	said, err := h.launch(daemon, cmd)
 	if err != nil {
@@ -123,7 +123,7 @@ func (h *Host) StopDaemon(ctx context.Context, daemon string, signal syscall.Sig
 
 // await retries check until it passes. It gives up at once if one of the daemons exits.
 func (h *Host) await(ctx context.Context, what string, daemons []string, check func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	for pause := 10 * time.Millisecond; ; pause = min(pause*5/4, 200*time.Millisecond) {
 		err := check(ctx)

@@ -23,7 +23,7 @@ func (n *Node) Delay(ctx context.Context, roundTrip time.Duration) error {
 		if roundTrip == 0 {
 			return nil
 		}
-		if err := hub.StartDaemon(ctx, name, n.cluster.helper(), "delay", queue); err != nil {
+		if err := hub.StartDaemon(ctx, name, n.cluster.labinit(), "delay", queue); err != nil {
 			return err
 		}
 		if err := hub.await(ctx, "the packet queue", []string{name}, func(context.Context) error {

@@ -23,7 +23,7 @@ import (
 	"keelson/test/harness/lab/sandbox"
 )
 
-// A Host is a place in the lab's network: the hub, or a node.
+// A Host is the hub or a node: a network namespace of the lab that runs commands.
 type Host struct {
 	Name string
 	IP   string
@@ -34,8 +34,8 @@ type Host struct {
 
 func (h *Host) isHub() bool { return h == h.cluster.Hub }
 
-// first returns the process that holds the host's namespaces.
-func (h *Host) first() (int, error) {
+// initPID returns the process that holds the host's namespaces.
+func (h *Host) initPID() (int, error) {
 	process, alive := sandbox.Load(h.pidFile("init"))
 	if !alive {
 		return 0, fmt.Errorf("%s of lab %q is not running", h.Name, h.cluster.Name)
@@ -46,12 +46,12 @@ func (h *Host) first() (int, error) {
 // Command prepares a command that runs on the host, with the lab's programs on its PATH. On the hub it
 // sees the caller's files, and KUBECONFIG is an administrator's. Cancelling ctx kills its process group.
 func (h *Host) Command(ctx context.Context, command ...string) *exec.Cmd {
-	pid, err := h.first()
+	pid, err := h.initPID()
 	namespaces := "--all"
 	if h.isHub() {
 		namespaces = "--net"
 	}
-	cmd := h.joined(ctx, sandbox.Leaf, append([]string{"nsenter", namespaces, "--target", strconv.Itoa(pid), "--"}, command...))
+	cmd := h.commandInCgroups(ctx, sandbox.Leaf, append([]string{"nsenter", namespaces, "--target", strconv.Itoa(pid), "--"}, command...))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = 5 * time.Second
@@ -61,10 +61,10 @@ func (h *Host) Command(ctx context.Context, command ...string) *exec.Cmd {
 	return cmd
 }
 
-// joined prepares a command that runs in the host's cgroups. Little of the caller's environment is
+// commandInCgroups prepares a command that runs in the host's cgroups. Little of the caller's environment is
 // passed on, since a proxy that it names cannot be reached from the lab.
-func (h *Host) joined(ctx context.Context, child string, command []string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, h.cluster.helper(), append([]string{"join", h.home, child}, command...)...)
+func (h *Host) commandInCgroups(ctx context.Context, child string, command []string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, h.cluster.labinit(), append([]string{"join", h.home, child}, command...)...)
 	cmd.Env = []string{
 		"PATH=" + strings.Join(h.cluster.Cache.Path(), ":") + ":" + strings.TrimPrefix(images.SearchPath, "PATH="),
 		"TERM=" + os.Getenv("TERM"),
@@ -96,7 +96,7 @@ func (h *Host) RunWithInput(ctx context.Context, input string, command ...string
 
 // InNetwork calls f on a thread in the host's network namespace. Sockets that f itself opens stay there.
 func (h *Host) InNetwork(f func() error) error {
-	pid, err := h.first()
+	pid, err := h.initPID()
 	if err != nil {
 		return err
 	}
@@ -107,7 +107,7 @@ func (h *Host) InNetwork(f func() error) error {
 	defer func() { _ = there.Close() }()
 	result := make(chan error)
 	go func() {
-		runtime.LockOSThread() // if the way back fails, the thread ends with this goroutine
+		runtime.LockOSThread() // if the thread cannot return to its namespace, it ends with this goroutine
 		here, err := os.Open("/proc/thread-self/ns/net")
 		if err != nil {
 			result <- err

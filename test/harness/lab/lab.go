@@ -56,7 +56,7 @@ type Cluster struct {
 
 	checkout string
 	keepLogs string
-	guard    *os.File // closing it without a word destroys the instance
+	guard    *os.File // a pipe to "labinit guard", which destroys the instance if it closes with nothing written
 }
 
 // record is what Attach needs to know of an instance.
@@ -77,7 +77,7 @@ func Setup(ctx context.Context, o Options, suite bool) (programs.Cache, error) {
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		_, err := cache.BuildHelper(ctx, checkout)
+		_, err := cache.BuildLabinit(ctx, checkout)
 		return err
 	})
 	group.Go(func() error {
@@ -211,14 +211,14 @@ func newCluster(name, dir string, r record) *Cluster {
 }
 
 func (c *Cluster) startGuard() error {
-	listen, tell, err := os.Pipe()
+	readEnd, writeEnd, err := os.Pipe()
 	if err != nil {
 		return err
 	}
-	defer func() { _ = listen.Close() }()
-	guard := exec.Command(c.helper(), "guard", c.Dir)
-	guard.Stdin, guard.Dir, guard.SysProcAttr = listen, "/", &syscall.SysProcAttr{Setsid: true}
-	c.guard = tell
+	defer func() { _ = readEnd.Close() }()
+	guard := exec.Command(c.labinit(), "guard", c.Dir)
+	guard.Stdin, guard.Dir, guard.SysProcAttr = readEnd, "/", &syscall.SysProcAttr{Setsid: true}
+	c.guard = writeEnd
 	if err := guard.Start(); err != nil {
 		return err
 	}
@@ -253,7 +253,7 @@ func Down(name string) error {
 	return sandbox.Destroy(dir)
 }
 
-func (c *Cluster) helper() string { return c.Cache.Find("labinit") }
+func (c *Cluster) labinit() string { return c.Cache.Find("labinit") }
 
 func (c *Cluster) report(format string, args ...any) {
 	_, _ = fmt.Fprintf(c.Cache.Progress, "Lab %s: %s\n", c.Name, fmt.Sprintf(format, args...))

@@ -42,10 +42,10 @@ func (n *Node) boot(ctx context.Context) error {
 		return err
 	}
 	const namespaces = syscall.CLONE_NEWNET | syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC
-	if err := n.create(namespaces, "unshare", "--cgroup", c.helper(), "node", n.home, c.Cache.Dir, c.checkout); err != nil {
+	if err := n.create(namespaces, "unshare", "--cgroup", c.labinit(), "node", n.home, c.Cache.Dir, c.checkout); err != nil {
 		return err
 	}
-	pid, err := n.first()
+	pid, err := n.initPID()
 	if err != nil {
 		return err
 	}
@@ -137,7 +137,7 @@ func (n *Node) RestartContainerd(ctx context.Context) error {
 // Path returns a path by which the caller reaches one of the node's files. An absolute symbolic link
 // on the way leads back to the host, so use it to look, and WriteFile or Run to change things.
 func (n *Node) Path(path string) string {
-	pid, _ := n.first() // there is no process 0, so nothing is found on a node that is down
+	pid, _ := n.initPID() // there is no process 0, so nothing is found on a node that is down
 	return filepath.Join(fmt.Sprintf("/proc/%d/root", pid), filepath.Clean("/"+path))
 }
 

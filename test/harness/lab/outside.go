@@ -10,7 +10,7 @@ import (
 )
 
 // WriteNodeFiles prepares the /etc and /var/lib of a node that the lab does not run itself, such as a
-// virtual machine, and returns the folder that holds the two. Of the agent, only the configurations count.
+// virtual machine, and returns the folder that holds the two. Only the agent's Config and ProxyConfig are used.
 func (c *Cluster) WriteNodeFiles(number int, a Agent) (string, error) {
 	if number <= len(c.Nodes) || number > sandbox.MaxNodes {
 		return "", fmt.Errorf("node %d: the numbers from %d to %d are free", number, len(c.Nodes)+1, sandbox.MaxNodes)

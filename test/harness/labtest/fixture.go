@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// Patience is the usual limit of a wait. Only a failing test uses it up.
-	Patience = 90 * time.Second
-	Poll     = 200 * time.Millisecond
+	// WaitTimeout is the usual limit of a wait. Only a failing test uses it up.
+	WaitTimeout = 90 * time.Second
+	Poll        = 200 * time.Millisecond
 )
 
 // A Fixture is one test's namespace in a cluster. Its methods end the test on any error.
@@ -30,10 +30,10 @@ type Fixture struct {
 	Client  *kubernetes.Clientset
 	NS      string
 	Pods    corev1.PodInterface
-	// Patience limits each wait of this test.
-	Patience time.Duration
-	// usual holds the agent that each node had before the test stopped it.
-	usual map[*lab.Node]lab.Agent
+	// WaitTimeout limits each wait of this test.
+	WaitTimeout time.Duration
+	// originalAgents holds the agent that each node had before the test stopped it.
+	originalAgents map[*lab.Node]lab.Agent
 	// explained is set once a failure has been described.
 	explained bool
 }
@@ -47,7 +47,7 @@ func Begin(t *testing.T, cluster *lab.Cluster) *Fixture {
 		time.AfterFunc(time.Until(end)-10*time.Second, cancel)
 	}
 	t.Cleanup(cancel)
-	f := &Fixture{T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, Patience: Patience, usual: map[*lab.Node]lab.Agent{}}
+	f := &Fixture{T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, WaitTimeout: WaitTimeout, originalAgents: map[*lab.Node]lab.Agent{}}
 	core := f.Client.CoreV1()
 	ns, err := core.Namespaces().Create(ctx, &v1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: "test-"}}, metav1.CreateOptions{})
 	f.Must(err)
@@ -120,13 +120,13 @@ func Sleep(ctx context.Context, d time.Duration) error {
 // Eventually waits until check returns nil.
 func (f *Fixture) Eventually(what string, check func() error) {
 	f.Helper()
-	for end := time.Now().Add(f.Patience); ; time.Sleep(Poll) {
+	for end := time.Now().Add(f.WaitTimeout); ; time.Sleep(Poll) {
 		err := check()
 		if err == nil {
 			return
 		}
 		if time.Now().After(end) {
-			f.Fatalf("waited %v for %s: %v", f.Patience, what, err)
+			f.Fatalf("waited %v for %s: %v", f.WaitTimeout, what, err)
 		}
 	}
 }

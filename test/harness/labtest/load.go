@@ -43,7 +43,7 @@ func (f *Fixture) Tallies(l *Load) map[string]traffic.Tally {
 		all[stream+" from outside"] = tally
 	}
 	client := f.Cluster.Hub.HTTP(nil)
-	client.Timeout = f.Patience
+	client.Timeout = f.WaitTimeout
 	for _, pod := range l.Pods {
 		reply, err := client.Get(fmt.Sprint("http://", pod.Status.PodIP, ":", PeerPort))
 		f.Must(err)

@@ -57,13 +57,13 @@ func AgentLog(node *lab.Node) string {
 // the node gets back the agent that it had. Only a serial test may call it.
 func (f *Fixture) StopAgent(node *lab.Node, signal syscall.Signal) {
 	f.Helper()
-	if _, known := f.usual[node]; !known {
-		f.usual[node] = node.Agent()
+	if _, known := f.originalAgents[node]; !known {
+		f.originalAgents[node] = node.Agent()
 	}
 	f.Cleanup(func() {
-		if usual := f.usual[node]; len(node.PIDs()) == 0 || !reflect.DeepEqual(node.Agent(), usual) {
+		if original := f.originalAgents[node]; len(node.PIDs()) == 0 || !reflect.DeepEqual(node.Agent(), original) {
 			f.Must(node.Kill(f.Ctx)) // SIGTERM would wait for calls that the test has stalled
-			f.Must(node.Start(f.Ctx, usual))
+			f.Must(node.Start(f.Ctx, original))
 		}
 	})
 	if signal == syscall.SIGKILL {
@@ -120,7 +120,7 @@ func (f *Fixture) ProxyRuntime(node *lab.Node, flags ...string) *criproxy.Proxy 
 	return proxy
 }
 
-// Settle takes a new pod through its whole life. An agent that has done that
+// Settle starts a new pod and deletes it. An agent that has done that
 // has seen all its pods, and had the time to act on them.
 func (f *Fixture) Settle(node *lab.Node) {
 	f.Helper()

@@ -70,7 +70,7 @@ func (f *Fixture) Delete(name string, graceSeconds int64) {
 // Await returns the first version of a pod, from now on, that meets a condition.
 func (f *Fixture) Await(name, what string, met func(*v1.Pod) bool) *v1.Pod {
 	f.Helper()
-	ctx, cancel := context.WithTimeout(f.Ctx, f.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, f.WaitTimeout)
 	defer cancel()
 	for ctx.Err() == nil { // the server may end a watch
 		w, err := f.Pods.Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name})
@@ -82,7 +82,7 @@ func (f *Fixture) Await(name, what string, met func(*v1.Pod) bool) *v1.Pod {
 			}
 		}
 	}
-	f.Fatalf("waited %v until pod %s %s", f.Patience, name, what)
+	f.Fatalf("waited %v until pod %s %s", f.WaitTimeout, name, what)
 	return nil
 }
 
@@ -147,7 +147,7 @@ func Restarted(container string, times int32) func(*v1.Pod) bool {
 func (f *Fixture) AssertUndisturbed(before *v1.Pod) {
 	f.Helper()
 	last := f.Get(before.Name)
-	ctx, cancel := context.WithTimeout(f.Ctx, f.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, f.WaitTimeout)
 	defer cancel()
 	w, err := f.Pods.Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + before.Name, ResourceVersion: before.ResourceVersion})
 	f.Must(err)

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// A refused connection fails at once, and a swallowed one never completes, so the limit can be long.
+	// A refused connection fails at once, and a dropped one never completes, so the limit can be long.
 	tcpLimit = 15 * time.Second
 	udpLimit = 200 * time.Millisecond
 	interval = 10 * time.Millisecond
@@ -57,7 +57,7 @@ func exchange(conn net.Conn, limit time.Duration) (string, error) {
 	return string(name[:n]), err
 }
 
-// A Tally is what has become of a stream's requests so far.
+// A Tally counts the replies and failures of a stream so far.
 type Tally struct {
 	Replies      int
 	Last         string // who gave the latest reply

@@ -33,11 +33,11 @@ TasksMax=infinity
 Delegate=yes
 `
 
-// boot runs the machine until it powers off, and returns the tests' verdict.
+// boot runs the machine until it powers off, and returns an error unless the tests passed.
 func boot(ctx context.Context, o options, image, tests, scratch string) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, o.timeout, fmt.Errorf("the machine ran for more than %s", o.timeout))
 	defer cancel()
-	console, verdict := filepath.Join(scratch, "console"), filepath.Join(scratch, "verdict")
+	console, resultFile := filepath.Join(scratch, "console"), filepath.Join(scratch, "verdict")
 	drive := func(path string) string {
 		return "if=virtio,format=raw,snapshot=on,file=" + strings.ReplaceAll(path, ",", ",,")
 	}
@@ -47,12 +47,12 @@ func boot(ctx context.Context, o options, image, tests, scratch string) error {
 		"-append", "root=/dev/vda rw console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check "+
 			"systemd.unit=tests.service systemd.show_status=error systemd.default_timeout_start_sec=600",
 		"-drive", drive(filepath.Join(image, "root")), "-drive", drive(tests),
-		"-serial", "file:"+console, "-serial", "stdio", "-serial", "file:"+verdict)
+		"-serial", "file:"+console, "-serial", "stdio", "-serial", "file:"+resultFile)
 	qemu.Stdout, qemu.Stderr = os.Stdout, os.Stderr
 	qemu.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	err := qemu.Run()
 
-	written, _ := os.ReadFile(verdict) // if it is not there, there is no verdict
+	written, _ := os.ReadFile(resultFile) // if it is not there, the tests did not finish
 	switch strings.TrimSpace(string(written)) {
 	case "pass":
 		return nil

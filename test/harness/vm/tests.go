@@ -32,7 +32,7 @@ run() {
 const epilogue = "echo $verdict >/dev/ttyS2; stty -F /dev/ttyS1 sane; stty -F /dev/ttyS2 sane\n"
 
 // packTests returns a disk with each package's test program and test data, and
-// a script that runs them and writes the verdict to the third serial port.
+// a script that runs them and writes "pass" or "fail" to the third serial port.
 func packTests(ctx context.Context, o options, scratch string) (string, error) {
 	goTool := func(args ...string) (string, error) {
 		cmd := exec.CommandContext(ctx, "go", args...)

@@ -28,8 +28,8 @@ const (
 // lingering is longer than the agent keeps a watch for a pod that has gone.
 const lingering = 35 * time.Second
 
-// listThings prints all that a pod or a Service may leave on a node, a line for each.
-const listThings = `
+// listLeftovers prints all that a pod or a Service may leave on a node, a line for each.
+const listLeftovers = `
 findmnt -rno TARGET | sed 's/^/mount /'
 find /sys/fs/cgroup -type d -path '*kubepods*' | sed 's/^/cgroup /'
 ls /var/lib/cni/networks/lab | sed 's/^/address /'
@@ -44,25 +44,25 @@ nft list table inet keelson >/run/chaos-table
 grep -Eo 'chain [^ ]+|([0-9]+\.){3}[0-9]+' /run/chaos-table | sed 's/^/rule /'
 `
 
-func (n *node) things(ctx context.Context) ([]string, error) {
-	script := listThings
+func (n *node) leftovers(ctx context.Context) ([]string, error) {
+	script := listLeftovers
 	if n.mode == "nftables" {
 		script += listTable
 	}
 	out, err := n.sh(ctx, script)
-	things := labtest.Lines(out)
+	leftovers := labtest.Lines(out)
 	err = errors.Join(err, n.withRuntime(func(runtime rt.RuntimeServiceClient) error {
 		sandboxes, noSandboxes := runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 		for _, s := range sandboxes.GetItems() {
-			things = append(things, fmt.Sprint("sandbox ", s.GetId(), " of ", s.GetMetadata().GetName(), " ", s.GetState()))
+			leftovers = append(leftovers, fmt.Sprint("sandbox ", s.GetId(), " of ", s.GetMetadata().GetName(), " ", s.GetState()))
 		}
 		containers, noContainers := runtime.ListContainers(ctx, &rt.ListContainersRequest{})
 		for _, c := range containers.GetContainers() {
-			things = append(things, fmt.Sprint("container ", c.GetId(), " of ", c.GetLabels()["io.kubernetes.pod.name"], " ", c.GetState()))
+			leftovers = append(leftovers, fmt.Sprint("container ", c.GetId(), " of ", c.GetLabels()["io.kubernetes.pod.name"], " ", c.GetState()))
 		}
 		return errors.Join(noSandboxes, noContainers)
 	}))
-	return things, err
+	return leftovers, err
 }
 
 // A level is what an agent's process holds.
@@ -108,7 +108,7 @@ func (r *run) measureStart(ctx context.Context, n *node) error {
 		return err
 	}
 	err := eventually(ctx, "the first pods to leave "+n.Name, func() (err error) {
-		n.startThings, err = n.things(ctx)
+		n.startThings, err = n.leftovers(ctx)
 		i := slices.IndexFunc(n.startThings, func(thing string) bool { return strings.Contains(thing, "churn-") })
 		if i >= 0 {
 			return fmt.Errorf("it has %s", n.startThings[i])
@@ -135,15 +135,15 @@ func (r *run) measureStart(ctx context.Context, n *node) error {
 
 // checkEnd records all that is wrong with a node once the churn has ended.
 func (r *run) checkEnd(ctx context.Context, n *node) error {
-	r.book.problem(r.checkRuns(ctx, n))
+	r.results.problem(r.checkRuns(ctx, n))
 	var last level
 	var leaks, excess error
-	r.book.problem(eventually(ctx, n.Name+" to be as it was at the start", func() error {
-		things, err := n.things(ctx)
+	r.results.problem(eventually(ctx, n.Name+" to be as it was at the start", func() error {
+		leftovers, err := n.leftovers(ctx)
 		if err != nil {
 			return err
 		}
-		leaked := slices.DeleteFunc(things, func(thing string) bool { return slices.Contains(n.startThings, thing) })
+		leaked := slices.DeleteFunc(leftovers, func(thing string) bool { return slices.Contains(n.startThings, thing) })
 		leaks = labtest.Want(len(leaked) == 0, "%d things leaked:\n  %s", len(leaked), strings.Join(leaked, "\n  "))
 		rules, err := n.rules(ctx)
 		leaks = errors.Join(leaks, err, labtest.Want(maps.Equal(jumps(rules), n.startJumps), "it has the jumps %v, and began with %v", jumps(rules), n.startJumps))
@@ -171,17 +171,17 @@ func (r *run) checkRuns(ctx context.Context, n *node) error {
 		n.tally.runs[line]++
 	}
 	histories := n.histories(string(log))
-	n.tally.judge(&r.book, histories)
+	n.tally.checkRepeats(&r.results, histories)
 	for _, before := range n.steady {
-		r.book.problem(labtest.Want(n.tally.runs[before.Name+" app"] > 0, "the journal of %s lacks pod %s", n.Name, before.Name))
+		r.results.problem(labtest.Want(n.tally.runs[before.Name+" app"] > 0, "the journal of %s lacks pod %s", n.Name, before.Name))
 		h := histories[before.Name+" app"]
-		r.book.problem(labtest.Want(h != nil && h.sound > 0, "containerd's log on %s shows no start of pod %s", n.Name, before.Name))
+		r.results.problem(labtest.Want(h != nil && h.sound > 0, "containerd's log on %s shows no start of pod %s", n.Name, before.Name))
 		after, err := r.pods().Get(ctx, before.Name, metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
 		was, is := labtest.StatusOf(before, "app"), labtest.StatusOf(after, "app")
-		r.book.problem(labtest.Want(labtest.IsReady(after) && is.ContainerID == was.ContainerID && is.RestartCount == 0,
+		r.results.problem(labtest.Want(labtest.IsReady(after) && is.ContainerID == was.ContainerID && is.RestartCount == 0,
 			"pod %s did not last: %s", after.Name, after.Status.String()))
 	}
 	return nil

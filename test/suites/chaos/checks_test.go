@@ -41,7 +41,7 @@ func TestASecondJumpAndALostForeignRuleAreProblems(t *testing.T) {
 }
 
 func TestALostOrOutdatedForeignFieldIsAProblem(t *testing.T) {
-	var b book
+	var b results
 	replies := []foreignFields{{condition: "1"}, {annotation: "2", condition: "1"}, {annotation: "3"}, {annotation: "3"}}
 	w := writer{patch: func(context.Context, []byte, ...string) (has foreignFields, _ error) {
 		has, replies = replies[0], replies[1:]

@@ -28,23 +28,23 @@ const (
 	once = "work"
 )
 
-// A life takes one workload from its creation to its deletion.
-type life func(r *run, ctx context.Context, n *node, name string, random *rand.Rand) error
+// A workload creates its pod or Job, checks it and deletes it.
+type workload func(r *run, ctx context.Context, n *node, name string, random *rand.Rand) error
 
-func lives() []life {
-	return []life{(*run).web, (*run).job, (*run).crashing, (*run).hasty, (*run).edited}
+func workloads() []workload {
+	return []workload{(*run).web, (*run).job, (*run).crashing, (*run).deletedEarly, (*run).edited}
 }
 
 func (r *run) pods() corev1.PodInterface { return r.cluster.Client.CoreV1().Pods(namespace) }
 
 func (n *node) newName() string { return fmt.Sprintf("churn-%s-%d", n.Name, n.made.Add(1)) }
 
-func (r *run) live(ctx context.Context, n *node, l life, random *rand.Rand) error {
+func (r *run) runWorkload(ctx context.Context, n *node, l workload, random *rand.Rand) error {
 	name := n.newName()
 	if err := l(r, ctx, n, name, random); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
-	r.book.count(churned, 1)
+	r.results.count(churned, 1)
 	return eventually(ctx, "the pods of "+name+" to go", r.areGone(ctx, name))
 }
 
@@ -201,8 +201,8 @@ func (r *run) crashing(ctx context.Context, n *node, name string, random *rand.R
 	return r.serve(ctx, n, pod, func() error { return pause(ctx, random, 0, 2*time.Second) })
 }
 
-// hasty is deleted at some point of its start, and half the time by force.
-func (r *run) hasty(ctx context.Context, n *node, name string, random *rand.Rand) error {
+// deletedEarly is deleted at some point of its start, and half the time by force.
+func (r *run) deletedEarly(ctx context.Context, n *node, name string, random *rand.Rand) error {
 	if _, err := r.pods().Create(ctx, newPod(name, n, container("app", labtest.Idle)), metav1.CreateOptions{}); err != nil {
 		return err
 	}
@@ -226,7 +226,7 @@ func (r *run) moveEndpoint(ctx context.Context, random *rand.Rand) error {
 		if _, err := r.pods().Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
 			return err
 		}
-		r.book.count("changes to the endpoints under load", 1)
+		r.results.count("changes to the endpoints under load", 1)
 	}
 	return nil
 }

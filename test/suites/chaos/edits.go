@@ -108,7 +108,7 @@ func (r *run) edited(ctx context.Context, n *node, name string, _ *rand.Rand) er
 	objects.mountIn(pod)
 	edit := func() error {
 		version++
-		r.book.count("edits of a starting pod's ConfigMap and Secret", 1)
+		r.results.count("edits of a starting pod's ConfigMap and Secret", 1)
 		return objects.update(ctx, fmt.Sprintf("<%d>", version))
 	}
 	if err := whileRepeating(ctx, edit, func() (err error) {
@@ -119,13 +119,13 @@ func (r *run) edited(ctx context.Context, n *node, name string, _ *rand.Rand) er
 			return err
 		}
 		if complaint := lostMount(pod); complaint != "" {
-			r.book.problem(fmt.Errorf("pod %s had a StartError while its objects were edited: %s", name, complaint))
+			r.results.problem(fmt.Errorf("pod %s had a StartError while its objects were edited: %s", name, complaint))
 			return nil
 		}
 		return eventually(ctx, "its container to read its volumes", func() error {
 			seen, err := n.seenAtStart(ctx, name)
 			for _, line := range seen {
-				r.book.problem(labtest.Want(isWhole(line), "pod %s saw no whole version in its variables, subPaths or volumes: %q", name, line))
+				r.results.problem(labtest.Want(isWhole(line), "pod %s saw no whole version in its variables, subPaths or volumes: %q", name, line))
 			}
 			return errors.Join(err, labtest.Want(len(seen) > 0, "it has not"))
 		})

@@ -25,46 +25,46 @@ func (r *run) kill(ctx context.Context, n *node, random *rand.Rand) error {
 	if err := pause(ctx, random, least, most); err != nil {
 		return err
 	}
-	n.spared.Lock()
-	defer n.spared.Unlock()
+	n.killLock.Lock()
+	defer n.killLock.Unlock()
 	if len(n.PIDs()) == 0 {
-		return r.revive(ctx, n)
+		return r.restartIfExited(ctx, n)
 	}
 	began := time.Now()
 	if err := n.Kill(ctx); err != nil {
 		return err
 	}
 	n.during(&n.kills, began)
-	r.book.count(killed, 1)
+	r.results.count(killed, 1)
 	if err := pause(ctx, random, 0, time.Second); err != nil {
 		return err
 	}
 	return n.start(ctx)
 }
 
-// revive starts an agent that has exited, which none should.
-func (r *run) revive(ctx context.Context, n *node) error {
+// restartIfExited starts an agent that has exited, which none should.
+func (r *run) restartIfExited(ctx context.Context, n *node) error {
 	if len(n.PIDs()) > 0 {
 		return nil
 	}
 	lines := labtest.Lines(labtest.AgentLog(n.Node))
-	r.book.problem(fmt.Errorf("the agent on %s exited by itself: %s", n.Name, strings.Join(lines[max(len(lines)-3, 0):], "\n")))
+	r.results.problem(fmt.Errorf("the agent on %s exited by itself: %s", n.Name, strings.Join(lines[max(len(lines)-3, 0):], "\n")))
 	return n.start(ctx)
 }
 
-// spare keeps a node's agent running until release is called.
-func (r *run) spare(ctx context.Context, n *node) (release func(), err error) {
-	n.spared.Lock()
-	if err := r.revive(ctx, n); err != nil {
-		n.spared.Unlock()
+// suspendKills keeps a node's agent running until release is called.
+func (r *run) suspendKills(ctx context.Context, n *node) (release func(), err error) {
+	n.killLock.Lock()
+	if err := r.restartIfExited(ctx, n); err != nil {
+		n.killLock.Unlock()
 		return nil, err
 	}
-	return n.spared.Unlock, nil
+	return n.killLock.Unlock, nil
 }
 
-// upsets returns a step that makes one fault on one node. It deals them like cards, so that even a short run has each kind.
-// They come one at a time, so those that check a time limit meet no other.
-func (r *run) upsets() func(context.Context, *rand.Rand) error {
+// faultStep returns a step that makes one fault on one node. It makes each kind once, in random order, before it
+// repeats any, so that even a short run has them all. They come one at a time, so none disturbs another's time limit.
+func (r *run) faultStep() func(context.Context, *rand.Rand) error {
 	faults := []struct {
 		name string
 		make func(context.Context, *node, *rand.Rand) error
@@ -74,23 +74,23 @@ func (r *run) upsets() func(context.Context, *rand.Rand) error {
 		{"silent drops of the API connections", r.dropConnections},
 		{"flushes of the rules", r.flush},
 		{"full disks", r.fillDisk},
-		{"contests with other writers", r.contest},
+		{"contests with other writers", r.competeForWrites},
 		{"removals of a running pod's files", r.removeFiles},
 	}
-	var deck []int
+	var remaining []int
 	return func(ctx context.Context, random *rand.Rand) error {
-		if len(deck) == 0 {
-			deck = random.Perm(len(faults))
+		if len(remaining) == 0 {
+			remaining = random.Perm(len(faults))
 		}
-		fault, n := faults[deck[0]], r.nodes[random.IntN(len(r.nodes))]
-		deck = deck[1:]
-		r.book.count(fault.name, 1)
-		r.say("%s: number %d, on %s", fault.name, r.book.total(fault.name), n.Name)
+		fault, n := faults[remaining[0]], r.nodes[random.IntN(len(r.nodes))]
+		remaining = remaining[1:]
+		r.results.count(fault.name, 1)
+		r.say("%s: number %d, on %s", fault.name, r.results.total(fault.name), n.Name)
 		if err := fault.make(ctx, n, random); err != nil {
 			return fmt.Errorf("%s, on %s: %w", fault.name, n.Name, err)
 		}
-		if len(deck) == 0 {
-			r.dealt.Store(true)
+		if len(remaining) == 0 {
+			r.madeEachFault.Store(true)
 		}
 		return pause(ctx, random, 3*time.Second, 15*time.Second)
 	}
@@ -187,7 +187,7 @@ func (r *run) partition(ctx context.Context, n *node, random *rand.Rand) error {
 
 // dropConnections silences the connections that the agent has now, until it has given up each by itself.
 func (r *run) dropConnections(ctx context.Context, n *node, _ *rand.Rand) error {
-	release, err := r.spare(ctx, n) // a kill would mend them
+	release, err := r.suspendKills(ctx, n) // a new agent would open new connections
 	if err != nil {
 		return err
 	}

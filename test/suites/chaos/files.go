@@ -55,7 +55,7 @@ func (r *run) removeFiles(ctx context.Context, n *node, random *rand.Rand) error
 	}
 	pod := newPod(name, n, container(crasher, lookAtFiles+` >>"/journal/$POD.seen"; `+tick))
 	objects.mountIn(pod)
-	release, err := r.spare(ctx, n) // a new agent writes every volume anyway
+	release, err := r.suspendKills(ctx, n) // a new agent writes every volume anyway
 	if err != nil {
 		return err
 	}
@@ -69,7 +69,7 @@ func (r *run) removeFiles(ctx context.Context, n *node, random *rand.Rand) error
 	if _, err := n.sh(ctx, removal(pod, random)); err != nil {
 		return err
 	}
-	r.book.problem(within(ctx, restoreLimit, "pod "+name+" to get its files and its log back", r.hasFiles(ctx, n, name, time.Now())))
+	r.results.problem(within(ctx, restoreLimit, "pod "+name+" to get its files and its log back", r.hasFiles(ctx, n, name, time.Now())))
 
 	before, err := n.seenAtStart(ctx, name)
 	if err != nil {
@@ -78,13 +78,13 @@ func (r *run) removeFiles(ctx context.Context, n *node, random *rand.Rand) error
 	if _, err := n.sh(ctx, removal(pod, random)+"\ntouch "+journalDir+"/"+name+".exit"); err != nil {
 		return err
 	}
-	r.book.problem(within(ctx, restoreLimit, "pod "+name+" to run again after its files were removed", func() error {
+	r.results.problem(within(ctx, restoreLimit, "pod "+name+" to run again after its files were removed", func() error {
 		seen, err := n.seenAtStart(ctx, name)
 		if len(seen) <= len(before) {
 			return errors.Join(err, errors.New("it has not"))
 		}
 		for _, line := range seen {
-			r.book.problem(labtest.Want(line == allFiles, "a container of pod %s started with %q, want %q", name, line, allFiles))
+			r.results.problem(labtest.Want(line == allFiles, "a container of pod %s started with %q, want %q", name, line, allFiles))
 		}
 		return nil
 	}))

@@ -29,8 +29,8 @@ import (
 )
 
 const (
-	// patience limits every wait. Only a failing run uses it up.
-	patience       = 5 * time.Minute
+	// waitTimeout limits every wait. Only a failing run uses it up.
+	waitTimeout    = 5 * time.Minute
 	killsPerMinute = 7
 )
 
@@ -46,9 +46,9 @@ type run struct {
 	cluster *lab.Cluster
 	nodes   []*node
 	began   time.Time
-	book    book
-	// dealt is set once each kind of fault has been made.
-	dealt atomic.Bool
+	results results
+	// madeEachFault is set once each kind of fault has been made.
+	madeEachFault atomic.Bool
 }
 
 func main() {
@@ -84,7 +84,7 @@ func (r *run) whole(ctx context.Context) (err error) {
 
 	err = r.phases(ctx)
 	r.report()
-	if err = errors.Join(err, r.book.verdict()); err != nil {
+	if err = errors.Join(err, r.results.failure()); err != nil {
 		logs := filepath.Join(r.cluster.Cache.Dir, "results", name)
 		return errors.Join(err, fmt.Errorf("the logs are in %s", logs), r.cluster.SaveLogs(logs), r.saveObjects(logs))
 	}
@@ -101,18 +101,18 @@ func (r *run) phases(ctx context.Context) error {
 	defer stop()
 	for _, n := range r.nodes {
 		for _, s := range n.streams {
-			senders.Go(func() { s.send(loaded, &r.book) })
+			senders.Go(func() { s.send(loaded, &r.results) })
 		}
 	}
 
 	r.say("warming up, then measuring the starting level")
-	if err := r.churnFor(ctx, 2*len(lives()), 1); err != nil {
+	if err := r.churnFor(ctx, 2*len(workloads()), 1); err != nil {
 		return err
 	}
 	if err := r.eachNode(ctx, r.measureStart); err != nil {
 		return err
 	}
-	if err := r.storm(ctx); err != nil {
+	if err := r.churnWithFaults(ctx); err != nil {
 		return err
 	}
 	if err := r.eachNode(ctx, func(ctx context.Context, n *node) error { return n.Delay(ctx, 0) }); err != nil {
@@ -126,11 +126,13 @@ func (r *run) phases(ctx context.Context) error {
 	return r.eachNode(ctx, r.checkEnd)
 }
 
-// storm churns and makes faults until the time, the kills and the kinds of fault are used up.
-func (r *run) storm(ctx context.Context) error {
+// churnWithFaults churns and makes faults until the time, the kills and the kinds of fault are used up.
+func (r *run) churnWithFaults(ctx context.Context) error {
 	kills, end := int(math.Ceil(r.duration.Minutes()*killsPerMinute)), time.Now().Add(r.duration)
 	r.say("faults for %s, with at least %d kills", r.duration, kills)
-	goesOn := func() bool { return time.Now().Before(end) || r.book.total(killed) < kills || !r.dealt.Load() }
+	goesOn := func() bool {
+		return time.Now().Before(end) || r.results.total(killed) < kills || !r.madeEachFault.Load()
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	repeat := func(stream uint64, step func(context.Context, *rand.Rand) error) {
 		random := rand.New(rand.NewPCG(r.seed, stream))
@@ -144,20 +146,20 @@ func (r *run) storm(ctx context.Context) error {
 	for i, n := range r.nodes {
 		repeat(uint64(100+i), func(ctx context.Context, random *rand.Rand) error { return r.kill(ctx, n, random) })
 		repeat(uint64(200+i), func(ctx context.Context, random *rand.Rand) error {
-			all := lives()
-			return errors.Join(r.live(ctx, n, all[random.IntN(len(all))], random), pause(ctx, random, 2*time.Second, 6*time.Second))
+			all := workloads()
+			return errors.Join(r.runWorkload(ctx, n, all[random.IntN(len(all))], random), pause(ctx, random, 2*time.Second, 6*time.Second))
 		})
 		repeat(uint64(600+i), func(ctx context.Context, random *rand.Rand) error { return r.changeDelay(ctx, n, random) })
 		repeat(uint64(700+i), r.otherWriters(n))
 		repeat(uint64(800+i), func(ctx context.Context, random *rand.Rand) error { return r.foreignRules(ctx, n, random) })
 	}
-	repeat(300, r.upsets())
+	repeat(300, r.faultStep())
 	repeat(400, r.moveEndpoint)
 	reported := time.Now()
 	repeat(500, func(ctx context.Context, _ *rand.Rand) error {
 		if time.Since(reported) >= time.Minute {
 			reported = time.Now()
-			r.say("%d kills, %d pods, %d requests answered, %d problems", r.book.total(killed), r.book.total(churned), r.book.total(answered), r.book.total(problems))
+			r.say("%d kills, %d pods, %d requests answered, %d problems", r.results.total(killed), r.results.total(churned), r.results.total(answered), r.results.total(problems))
 		}
 		return labtest.Sleep(ctx, time.Second)
 	})
@@ -167,12 +169,12 @@ func (r *run) storm(ctx context.Context) error {
 // churnFor takes each node through so many pods, of each kind in turn.
 func (r *run) churnFor(ctx context.Context, pods int, stream uint64) error {
 	return r.eachNode(ctx, func(ctx context.Context, n *node) (err error) {
-		if err := r.revive(ctx, n); err != nil {
+		if err := r.restartIfExited(ctx, n); err != nil {
 			return err
 		}
-		random, all := rand.New(rand.NewPCG(r.seed, stream)), lives()
+		random, all := rand.New(rand.NewPCG(r.seed, stream)), workloads()
 		for i := 0; i < pods && err == nil; i++ {
-			err = r.live(ctx, n, all[i%len(all)], random)
+			err = r.runWorkload(ctx, n, all[i%len(all)], random)
 		}
 		return err
 	})
@@ -192,7 +194,7 @@ func (r *run) say(format string, args ...any) {
 
 // eventually waits until check returns nil.
 func eventually(ctx context.Context, what string, check func() error) error {
-	return within(ctx, patience, what, check)
+	return within(ctx, waitTimeout, what, check)
 }
 
 func within(ctx context.Context, limit time.Duration, what string, check func() error) error {

@@ -119,7 +119,7 @@ func (r *run) foreignRules(ctx context.Context, n *node, random *rand.Rand) erro
 	if err := n.addForeign(ctx, kinds[random.IntN(len(kinds))]); err != nil {
 		return err
 	}
-	r.book.count("sets of foreign rules", 1)
+	r.results.count("sets of foreign rules", 1)
 	var wrong error
 	for looks := 10 + random.IntN(20); looks > 0 && wrong == nil; looks-- {
 		if err := labtest.Sleep(ctx, 2*time.Second); err != nil {
@@ -133,7 +133,7 @@ func (r *run) foreignRules(ctx context.Context, n *node, random *rand.Rand) erro
 			})
 		})
 	}
-	r.book.problem(wrong)
+	r.results.problem(wrong)
 	return errors.Join(n.removeForeign(ctx), pause(ctx, random, 5*time.Second, 15*time.Second))
 }
 

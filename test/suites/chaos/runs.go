@@ -39,8 +39,8 @@ func (n *node) see(pod *v1.Pod) {
 	}
 }
 
-// judge records a problem for each repeat, restart and failure that the history of that very container does not explain.
-func (t tally) judge(b *book, histories map[string]*history) {
+// checkRepeats records a problem for each repeat, restart and failure that the history of that very container does not explain.
+func (t tally) checkRepeats(b *results, histories map[string]*history) {
 	b.count("containers that ran", len(t.runs))
 	for name := range t.runs {
 		if histories[name] == nil { // containerd stopped before it had logged a reply
@@ -71,7 +71,7 @@ func (t tally) judge(b *book, histories map[string]*history) {
 const refusedStart = "containerd could not start it, with a full disk or as containerd stopped"
 
 // excuse counts and prints n cases if each has a cause. Otherwise they are a problem.
-func (b *book) excuse(what, whose string, n int, causes []string) {
+func (b *results) excuse(what, whose string, n int, causes []string) {
 	switch {
 	case n > len(causes):
 		b.problem(fmt.Errorf("%s: %d of %s, with these causes only: %q", what, n, whose, causes))

@@ -22,8 +22,8 @@ func (s span) meets(others []span) bool {
 	return slices.ContainsFunc(others, func(o span) bool { return !o.to.Before(s.from) && !o.from.After(s.to) })
 }
 
-// A witness holds what was done to a node and seen of it, against which containerd's log is read.
-type witness struct {
+// A faultLog holds a node's faults and reported failures, by which containerd's log is interpreted.
+type faultLog struct {
 	mu                         sync.Mutex
 	kills, restarts, fullDisks []span
 	// givenUp lists the containers of which containerd reported a failed start, or that it has no exit code.
@@ -33,7 +33,7 @@ type witness struct {
 }
 
 // during notes that a fault has lasted from a moment until now.
-func (w *witness) during(faults *[]span, from time.Time) {
+func (w *faultLog) during(faults *[]span, from time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	*faults = append(*faults, span{from, time.Now()})
@@ -71,7 +71,7 @@ func (c *instance) lose() {
 	c.abandoned, c.started = false, false
 }
 
-func (w *witness) judgeFailure(c *instance, line string, call span) {
+func (w *faultLog) classifyFailure(c *instance, line string, call span) {
 	switch {
 	case strings.Contains(line, "failed to set starting state"): // the answer to a second call
 		return
@@ -86,7 +86,7 @@ func (w *witness) judgeFailure(c *instance, line string, call span) {
 }
 
 // histories reads containerd's log, and returns the history of each "pod container".
-func (w *witness) histories(log string) map[string]*history {
+func (w *faultLog) histories(log string) map[string]*history {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	sandbox := regexp.MustCompile(`RunPodSandbox for name:"([^"]+)".* returns sandbox id "(\w+)"`)
@@ -126,7 +126,7 @@ func (w *witness) histories(log string) map[string]*history {
 }
 
 // follow takes in one line of the log: what it begins with, and what comes after the container's ID.
-func (w *witness) follow(c *instance, at time.Time, what, rest string) {
+func (w *faultLog) follow(c *instance, at time.Time, what, rest string) {
 	switch what {
 	case "StopContainer for", "Kill container":
 		c.stopped = true
@@ -142,7 +142,7 @@ func (w *witness) follow(c *instance, at time.Time, what, rest string) {
 		case strings.HasPrefix(rest, `" returns successfully`):
 			c.starting, c.started, c.sound = false, true, c.sound+1
 		case strings.HasPrefix(rest, `" failed`):
-			w.judgeFailure(c, rest, span{c.asked, at})
+			w.classifyFailure(c, rest, span{c.asked, at})
 		case !c.starting:
 			if c.abandoned { // containerd shows it as never started, whether it ran or not
 				c.lose()

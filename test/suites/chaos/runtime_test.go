@@ -28,25 +28,25 @@ func TestOnlyRunsThatContainerdSpoiledAreExcused(t *testing.T) {
 	for _, c := range []struct {
 		name, file, container string
 		edit                  []string
-		faults                *witness
+		faults                *faultLog
 		sound                 int
 		spoiled               []string
 	}{
-		{"the caller was killed", "cut-off", "churn-node2-51 init", nil, &witness{kills: secondAt("20:18:31")}, 1, []string{cutOff}},
-		{"a living agent cancelled its call", "cut-off", "churn-node2-51 init", nil, &witness{kills: secondAt("20:18:40")}, 1, nil},
-		{"the disk was full", "unsaved", "churn-node2-148 app", nil, &witness{fullDisks: secondAt("21:12:16")}, 1, []string{unsaved}},
-		{"the disk had room", "unsaved", "churn-node2-148 app", nil, &witness{}, 1, nil},
-		{"the exit code was lost", "lost-exit", "churn-node1-65 init", nil, &witness{}, 1, []string{lostExit}},
-		{"the exit code was kept", "lost-exit", "churn-node1-65 init", []string{"cleaning leaked", "other"}, &witness{}, 2, nil},
-		{"only the status shows the loss", "lost-exit", "churn-node1-65 init", []string{"cleaning leaked", "other"}, &witness{givenUp: []string{"04e27c"}}, 1, []string{lostExit}},
+		{"the caller was killed", "cut-off", "churn-node2-51 init", nil, &faultLog{kills: secondAt("20:18:31")}, 1, []string{cutOff}},
+		{"a living agent cancelled its call", "cut-off", "churn-node2-51 init", nil, &faultLog{kills: secondAt("20:18:40")}, 1, nil},
+		{"the disk was full", "unsaved", "churn-node2-148 app", nil, &faultLog{fullDisks: secondAt("21:12:16")}, 1, []string{unsaved}},
+		{"the disk had room", "unsaved", "churn-node2-148 app", nil, &faultLog{}, 1, nil},
+		{"the exit code was lost", "lost-exit", "churn-node1-65 init", nil, &faultLog{}, 1, []string{lostExit}},
+		{"the exit code was kept", "lost-exit", "churn-node1-65 init", []string{"cleaning leaked", "other"}, &faultLog{}, 2, nil},
+		{"only the status shows the loss", "lost-exit", "churn-node1-65 init", []string{"cleaning leaked", "other"}, &faultLog{givenUp: []string{"04e27c"}}, 1, []string{lostExit}},
 		{"the agent broke what containerd loads", "lost-exit", "churn-node1-65 init",
-			[]string{`cleaning leaked shim process" id=04e27c`, `Failed to load container status for \"04e27c\"" error="failed to create and open log file"`}, &witness{}, 2, nil},
-		{"the start was lost", "lost-start", "churn-node2-109 app", nil, &witness{}, 1, []string{lostStart}},
-		{"it was shown as never started", "started-again", "churn-node2-115 init", nil, &witness{}, 1, []string{lostStart}},
+			[]string{`cleaning leaked shim process" id=04e27c`, `Failed to load container status for \"04e27c\"" error="failed to create and open log file"`}, &faultLog{}, 2, nil},
+		{"the start was lost", "lost-start", "churn-node2-109 app", nil, &faultLog{}, 1, []string{lostStart}},
+		{"it was shown as never started", "started-again", "churn-node2-115 init", nil, &faultLog{}, 1, []string{lostStart}},
 		{"the agent gave up a start that had no answer", "job", "churn-node2-50-t8wjz work",
-			[]string{" returns successfully", "", "cleaning leaked", "other"}, &witness{inDoubt: []string{"07d68d"}}, 0, []string{lostStart}},
-		{"the agent gave up a sound start", "job", "churn-node2-50-t8wjz work", []string{"cleaning leaked", "other"}, &witness{inDoubt: []string{"07d68d"}}, 1, nil},
-		{"the agent had stopped it", "stopped", "churn-node2-29 crasher", nil, &witness{}, 2, nil},
+			[]string{" returns successfully", "", "cleaning leaked", "other"}, &faultLog{inDoubt: []string{"07d68d"}}, 0, []string{lostStart}},
+		{"the agent gave up a sound start", "job", "churn-node2-50-t8wjz work", []string{"cleaning leaked", "other"}, &faultLog{inDoubt: []string{"07d68d"}}, 1, nil},
+		{"the agent had stopped it", "stopped", "churn-node2-29 crasher", nil, &faultLog{}, 2, nil},
 	} {
 		got := c.faults.histories(strings.NewReplacer(c.edit...).Replace(excerpt(t, c.file)))[c.container]
 		if got == nil || got.sound != c.sound || !slices.Equal(got.spoiled, c.spoiled) {
@@ -57,7 +57,7 @@ func TestOnlyRunsThatContainerdSpoiledAreExcused(t *testing.T) {
 
 func TestEachRepeatRestartAndFailureNeedsACauseOfItsOwn(t *testing.T) {
 	const lost, other = "churn-node1-65 init", "churn-node2-51 init"
-	histories := new(witness).histories(excerpt(t, "lost-exit") + excerpt(t, "cut-off") + excerpt(t, "job"))
+	histories := new(faultLog).histories(excerpt(t, "lost-exit") + excerpt(t, "cut-off") + excerpt(t, "job"))
 	for _, c := range []struct {
 		tally    tally
 		kind     string
@@ -73,16 +73,16 @@ func TestEachRepeatRestartAndFailureNeedsACauseOfItsOwn(t *testing.T) {
 		{tally{failedPods: map[string]int{"churn-node2-50": 1}}, failedJobPods, 0},
 		{tally{failedPods: map[string]int{"churn-node2-5": 1}}, failedJobPods, 1},
 	} {
-		var b book
-		c.tally.judge(&b, histories)
+		var b results
+		c.tally.checkRepeats(&b, histories)
 		if b.total(problems) != c.problems || b.total(c.kind+excusedByLog) != 1-c.problems {
 			t.Errorf("%+v: got %v", c.tally, b.counts)
 		}
 	}
 
-	var b book
-	tally{}.judge(&b, map[string]*history{"web app": {sound: 2, spoiled: []string{cutOff}}})
-	if b.verdict() == nil {
+	var b results
+	tally{}.checkRepeats(&b, map[string]*history{"web app": {sound: 2, spoiled: []string{cutOff}}})
+	if b.failure() == nil {
 		t.Error("a spoiled run covers for a second sound one")
 	}
 }

@@ -32,13 +32,13 @@ type node struct {
 	// steady holds the pods that last for the whole run, as they were when first Ready.
 	steady  []*v1.Pod
 	streams []*stream
-	// spared is held to kill the agent, and to keep it from being killed.
-	spared sync.Mutex
-	witness
+	// killLock is held to kill the agent, and to keep it from being killed.
+	killLock sync.Mutex
+	faultLog
 	tally tally
 	made  atomic.Int64
-	// contestant is the writer of the Node in each contest.
-	contestant *writer
+	// competingWriter is the writer of the Node in each contest.
+	competingWriter *writer
 
 	// reloading guards foreign, the script that made the foreign rules which the node has now.
 	reloading sync.Mutex

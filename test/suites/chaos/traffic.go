@@ -100,7 +100,7 @@ type gap struct {
 	flushed atomic.Bool
 }
 
-func (s *stream) send(ctx context.Context, b *book) {
+func (s *stream) send(ctx context.Context, b *results) {
 	var requests sync.WaitGroup
 	defer requests.Wait()
 	for labtest.Sleep(ctx, requestInterval) == nil {
@@ -108,7 +108,7 @@ func (s *stream) send(ctx context.Context, b *book) {
 	}
 }
 
-func (s *stream) request(ctx context.Context, b *book) {
+func (s *stream) request(ctx context.Context, b *results) {
 	s.inFlight.RLock()
 	open := s.gap.Load()
 	if open == nil {

@@ -8,7 +8,7 @@ import (
 )
 
 func TestOnlyFailuresBetweenAFlushAndItsRepairAreExcused(t *testing.T) {
-	var b book
+	var b results
 	works := false
 	s := &stream{dial: func(context.Context, string, string) (net.Conn, error) {
 		if !works {
@@ -36,7 +36,7 @@ func TestOnlyFailuresBetweenAFlushAndItsRepairAreExcused(t *testing.T) {
 	request(false, 1, 1)
 	request(true, 1, 1)
 	request(false, 2, 1)
-	if b.verdict() == nil {
+	if b.failure() == nil {
 		t.Error("the run passes with failed requests")
 	}
 }

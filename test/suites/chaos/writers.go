@@ -32,7 +32,7 @@ type writer struct {
 	object  string
 	key     string
 	patch   func(ctx context.Context, patch []byte, subresource ...string) (foreignFields, error)
-	turns   int
+	edits   int
 	written foreignFields
 }
 
@@ -72,12 +72,12 @@ func conditionMessage(object *v1.Node, kind v1.NodeConditionType) (message strin
 }
 
 // write makes the next edit: of eight, one is of the condition, one of the label, and the rest of the annotation.
-func (w *writer) write(ctx context.Context, b *book) error {
-	w.turns++
-	value := fmt.Sprint(w.turns)
+func (w *writer) write(ctx context.Context, b *results) error {
+	w.edits++
+	value := fmt.Sprint(w.edits)
 	var patch string
 	var subresource []string
-	switch w.turns % 8 {
+	switch w.edits % 8 {
 	case 1:
 		w.written.condition, subresource = value, []string{"status"}
 		patch = `{"status":{"conditions":[{"type":%q,"status":"True","message":%q}]}}`
@@ -121,7 +121,7 @@ func whileRepeating(ctx context.Context, step, work func() error) error {
 func (r *run) writeAll(ctx context.Context, writers ...*writer) error {
 	failures := make(chan error)
 	for _, w := range writers {
-		go func() { failures <- w.write(ctx, &r.book) }()
+		go func() { failures <- w.write(ctx, &r.results) }()
 	}
 	var err error
 	for range writers {
@@ -130,14 +130,14 @@ func (r *run) writeAll(ctx context.Context, writers ...*writer) error {
 	return err
 }
 
-// otherWriters returns a step that edits a Node and its pods for a while, whatever else befalls them.
+// otherWriters returns a step that edits a Node and its pods for a while, during the other faults too.
 func (r *run) otherWriters(n *node) func(context.Context, *rand.Rand) error {
 	const key = "chaos.example/background"
 	ofNode, ofPods := r.nodeWriter(n.Name, key), map[string]*writer{}
 	// The pod that moveEndpoint edits is left out, to spare a small machine.
 	selector := metav1.ListOptions{FieldSelector: "spec.nodeName=" + n.Name + ",metadata.name!=" + n.steady[1].Name}
 	step := func(ctx context.Context) error {
-		if ofNode.turns%4 == 0 {
+		if ofNode.edits%4 == 0 {
 			list, err := r.pods().List(ctx, selector)
 			if err != nil {
 				return err
@@ -161,18 +161,18 @@ func (r *run) otherWriters(n *node) func(context.Context, *rand.Rand) error {
 // changeDelay gives a node another distance from the API server, which it keeps through the other faults.
 func (r *run) changeDelay(ctx context.Context, n *node, random *rand.Rand) error {
 	choices := []time.Duration{0, 20 * time.Millisecond, 100 * time.Millisecond, 250 * time.Millisecond}
-	n.spared.Lock() // contest sets a delay of its own
+	n.killLock.Lock() // competeForWrites sets a delay of its own
 	err := n.Delay(ctx, choices[random.IntN(len(choices))])
-	n.spared.Unlock()
-	r.book.count("changes of the delay to the API server", 1)
+	n.killLock.Unlock()
+	r.results.count("changes of the delay to the API server", 1)
 	return errors.Join(err, pause(ctx, random, 10*time.Second, 40*time.Second))
 }
 
-// contest has writers edit a pod and the Node more often than the agent can reach the API server.
+// competeForWrites has writers edit a pod and the Node more often than the agent can reach the API server.
 // Each change of their statuses must arrive all the same.
-func (r *run) contest(ctx context.Context, n *node, random *rand.Rand) error {
+func (r *run) competeForWrites(ctx context.Context, n *node, random *rand.Rand) error {
 	const key = "chaos.example/contest"
-	release, err := r.spare(ctx, n) // a new agent's first write may win by luck
+	release, err := r.suspendKills(ctx, n) // a new agent's first write may win by luck
 	if err != nil {
 		return err
 	}
@@ -189,14 +189,14 @@ func (r *run) contest(ctx context.Context, n *node, random *rand.Rand) error {
 		return err
 	}
 	arrives := func(what string, check func() error) {
-		r.book.problem(within(ctx, statusLimit, what+", while others write to it", check))
+		r.results.problem(within(ctx, statusLimit, what+", while others write to it", check))
 	}
-	if n.contestant == nil {
-		n.contestant = r.nodeWriter(n.Name, key)
+	if n.competingWriter == nil {
+		n.competingWriter = r.nodeWriter(n.Name, key)
 	}
 	ofPod := r.podWriter(name, key)
-	err = whileRepeating(ctx, func() error { return r.writeAll(ctx, ofPod, n.contestant) }, func() error {
-		if err := r.falsifyNode(ctx, n); err != nil {
+	err = whileRepeating(ctx, func() error { return r.writeAll(ctx, ofPod, n.competingWriter) }, func() error {
+		if err := r.overwriteNodeCondition(ctx, n); err != nil {
 			return err
 		}
 		if _, err := n.Run(ctx, "touch", cue); err != nil {
@@ -228,8 +228,8 @@ func (r *run) contest(ctx context.Context, n *node, random *rand.Rand) error {
 
 const falseMessage = "not the agent's words"
 
-// falsifyNode changes a condition that is the agent's own, so that the agent has a status to write.
-func (r *run) falsifyNode(ctx context.Context, n *node) error {
+// overwriteNodeCondition changes a condition that is the agent's own, so that the agent has a status to write.
+func (r *run) overwriteNodeCondition(ctx context.Context, n *node) error {
 	patch := fmt.Appendf(nil, `{"status":{"conditions":[{"type":%q,"message":%q}]}}`, v1.NodeMemoryPressure, falseMessage)
 	_, err := r.cluster.Client.CoreV1().Nodes().PatchStatus(ctx, n.Name, patch)
 	return err

@@ -11,7 +11,7 @@ import (
 
 func TestLogsAreReadAndRotatedDuringAPostStartHook(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	app := labtest.Shell("app", "echo early; "+onCue("print")+"yes $(printf %01000d 0) | head -c 12000000; "+labtest.Idle)
 	app.Lifecycle = &v1.Lifecycle{PostStart: &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"sh", "-c", note("hook") + onCue("end")}}}}
 	pod := f.Create(b.pod("hooked", app))

@@ -86,7 +86,7 @@ func TestPullSecretOpensAPrivateRegistry(t *testing.T) {
 
 func TestCredentialProviderOpensAPrivateRegistry(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	plugin := b.put("provider", fmt.Sprintf(`#!/bin/sh
 cat >%s/request
 echo '{"apiVersion": "credentialprovider.kubelet.k8s.io/v1", "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",

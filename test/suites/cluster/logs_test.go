@@ -21,7 +21,7 @@ import (
 // follow is "kubectl logs -f". The function that it returns takes the next line, or "" at the end.
 func (f *fixture) follow(pod *v1.Pod) (next func() string) {
 	f.Helper()
-	ctx, cancel := context.WithTimeout(f.Ctx, 2*labtest.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, 2*labtest.WaitTimeout)
 	f.Cleanup(cancel)
 	stream, err := f.Pods.GetLogs(pod.Name, &v1.PodLogOptions{Follow: true}).Stream(ctx)
 	f.Must(err)
@@ -50,7 +50,7 @@ func (f *fixture) logFiles(node *lab.Node, pod *v1.Pod) (count int, bytes int64)
 
 func TestLogsAreFollowedTailedAndKeptForThePreviousRun(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	pod := f.Start(b.pod("talker", labtest.Shell("app", "if [ -e /board/leave ]; then echo again; "+labtest.Idle+"; fi; "+
 		"echo one; "+onCue("speak")+"echo two >&2; "+onCue("leave")+"echo three")))
 	next := f.follow(pod)
@@ -94,7 +94,7 @@ func TestLogsAreFollowedTailedAndKeptForThePreviousRun(t *testing.T) {
 
 func TestFollowerMissesNoLineWhileTheLogRotates(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	f.RestartAgent(node2, "--container-log-max-size=32Ki", "--container-log-max-files=1000")
 	pod := b.pod("counter", labtest.Shell("app", "echo ready; "+onCue("go")+
 		"n=0; until [ -e /board/stop ]; do seq $((n+1)) $((n+200)); n=$((n+200)); sleep 0.02; done; echo end $n"))
@@ -127,7 +127,7 @@ func TestFollowerMissesNoLineWhileTheLogRotates(t *testing.T) {
 
 func TestLogsAtFullSpeedStayNearTheirCap(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	// The default is five files of 10 MiB. The container writes six times that.
 	const limit, line, written = 50 << 20, 4096, 300 << 20
 	flood := fmt.Sprintf("yes %s | head -c %d; ", strings.Repeat("x", line-1), written)

@@ -32,12 +32,12 @@ func (f *fixture) unsaveStart(node *lab.Node, id string) {
 
 func TestContainerThatNeverRestartsRunsAtMostOnce(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	proxy := f.ProxyRuntime(node2)
 	create := func(name string, init bool) *v1.Pod {
 		pod := b.pod(name, labtest.Shell("app", note(name)))
 		if pod.Spec.RestartPolicy = v1.RestartPolicyNever; init {
-			pod.Spec.InitContainers = withBoard(labtest.Shell("init", note(name)))
+			pod.Spec.InitContainers = withSharedDir(labtest.Shell("init", note(name)))
 		}
 		return f.Create(pod)
 	}

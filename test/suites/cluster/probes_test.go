@@ -70,7 +70,7 @@ func TestPodIsReadySoonAfterItListens(t *testing.T) {
 
 func TestNoProbeRunsBeforeItsInitialDelay(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	const delay = 4
 	app := labtest.Shell("app", labtest.Idle)
 	app.ReadinessProbe = labtest.ExecProbe(note("$(date +%s)"))

@@ -14,9 +14,9 @@ import (
 	"keelson/test/harness/labtest"
 )
 
-// startVeteran starts a pod with much to lose in a restart: a finished init
+// startPodWithHistory starts a pod with much to lose in a restart: a finished init
 // container, a restart count, and startup and readiness probes that have passed.
-func (b board) startVeteran() *v1.Pod {
+func (b sharedDir) startPodWithHistory() *v1.Pod {
 	b.f.Helper()
 	app := labtest.Shell("app", "[ -e /board/crashed ] || { touch /board/crashed; exit 1; }; touch /tmp/up; "+labtest.Idle)
 	app.StartupProbe = labtest.ExecProbe("[ -e /tmp/up -a ! -e /board/past-startup ]")
@@ -24,14 +24,14 @@ func (b board) startVeteran() *v1.Pod {
 	app.ReadinessProbe = labtest.ExecProbe("echo >>/board/probes probed")
 	app.ReadinessProbe.FailureThreshold = 3
 	pod := b.pod("veteran", app)
-	pod.Spec.InitContainers = withBoard(labtest.Shell("init", note("init")))
+	pod.Spec.InitContainers = withSharedDir(labtest.Shell("init", note("init")))
 	pod = b.f.Await(b.f.Create(pod).Name, "is Ready after one restart", labtest.Restarted("app", 1))
 	b.cue("past-startup") // so an agent that forgot the startup probe would never find it passed
 	return pod
 }
 
-// assertVeteranServesOn waits until the agent is at work again, and checks that the pod has lost nothing.
-func (b board) assertVeteranServesOn(pod *v1.Pod) {
+// assertHistoryKept waits until the agent is at work again, and checks that the pod has lost nothing.
+func (b sharedDir) assertHistoryKept(pod *v1.Pod) {
 	b.f.Helper()
 	b.f.Settle(b.node)
 	before := len(b.read("probes"))
@@ -43,21 +43,21 @@ func (b board) assertVeteranServesOn(pod *v1.Pod) {
 
 func TestAgentRestartDisturbsNoPod(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
-	pod := b.startVeteran()
+	b := f.sharedDir(node2)
+	pod := b.startPodWithHistory()
 
 	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
 		f.StopAgent(node2, signal)
 		f.Must(f.RunsOnly(node2, pod))
 		f.StartAgent(node2)
-		b.assertVeteranServesOn(pod)
+		b.assertHistoryKept(pod)
 	}
 }
 
 func TestRuntimeRestartDisturbsNoPod(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
-	pod := b.startVeteran()
+	b := f.sharedDir(node2)
+	pod := b.startPodWithHistory()
 	mortal := f.Start(b.pod("mortal", labtest.Shell("app", "trap 'exit 0' TERM; "+onCue("exit")+"rm /board/exit")))
 
 	f.Cleanup(func() {
@@ -66,7 +66,7 @@ func TestRuntimeRestartDisturbsNoPod(t *testing.T) {
 		}
 	})
 	f.Must(node2.RestartContainerd(f.Ctx))
-	b.assertVeteranServesOn(pod)
+	b.assertHistoryKept(pod)
 	b.cue("exit")
 	f.Await(mortal.Name, "has been seen to exit, and restarted", labtest.Restarted("app", 1))
 	f.Eventually("the node to be Ready", func() error { return f.NodeIsReady(node2) })
@@ -74,9 +74,9 @@ func TestRuntimeRestartDisturbsNoPod(t *testing.T) {
 
 func TestKilledSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	pod := b.pod("phoenix", labtest.Shell("app", note("app")+labtest.Idle))
-	pod.Spec.InitContainers = withBoard(labtest.Shell("init", note("init")))
+	pod.Spec.InitContainers = withSharedDir(labtest.Shell("init", note("init")))
 	pod = f.Start(pod)
 	b.awaitNotes("app")
 
@@ -91,7 +91,7 @@ func TestKilledSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
 
 func TestFinishedPodsStayFinishedWhenTheRuntimeForgetsThem(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	var finished []*v1.Pod
 	for code, phase := range []v1.PodPhase{v1.PodSucceeded, v1.PodFailed} {
 		pod := b.pod(fmt.Sprint("exit-", code), labtest.Shell("app", note(string(phase))+fmt.Sprint("exit ", code)))
@@ -147,18 +147,18 @@ func TestRunningPodOutlivesTheLabelThatAdmittedIt(t *testing.T) {
 
 func TestTakeoverFromStockRestartsNothing(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	f.StopAgent(node2, syscall.SIGTERM)
 	f.Must(node2.Start(f.Ctx, lab.Agent{Kind: lab.Stock}))
 	f.save(f.manifestFile(node2, "", ""), f.manifest("1"))
 	configured := f.Create(f.configuredPod(node2, labtest.Shell("app", labtest.Idle)))
-	veteran := b.startVeteran()
+	survivor := b.startPodWithHistory()
 	configured = f.Await(configured.Name, "is Ready", labtest.IsReady)
 	static := f.awaitMirror(node2, "1")
 
 	f.StopAgent(node2, syscall.SIGTERM)
 	f.StartAgent(node2)
-	b.assertVeteranServesOn(veteran)
+	b.assertHistoryKept(survivor)
 	f.editSettings(configured, "green")
 	for _, pod := range []*v1.Pod{configured, static} {
 		f.AssertUndisturbed(pod)

@@ -20,8 +20,8 @@ func (f *fixture) awaitClosed(what string, done <-chan struct{}) {
 	f.Helper()
 	select {
 	case <-done:
-	case <-time.After(labtest.Patience):
-		f.Fatalf("waited %v for %s", labtest.Patience, what)
+	case <-time.After(labtest.WaitTimeout):
+		f.Fatalf("waited %v for %s", labtest.WaitTimeout, what)
 	}
 }
 
@@ -32,13 +32,13 @@ func (f *fixture) isPod(config *rt.PodSandboxConfig, name string) bool {
 
 func TestPodLivesAndEndsWithoutRuntimeEvents(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	proxy := f.ProxyRuntime(node2)
 	proxy.DisableEvents()
 	// The container fails on the first cue and succeeds on the second. No call of the agent's tells it so.
 	pod := b.pod("unannounced", labtest.Shell("app", "if [ -e /board/fail ]; then "+onCue("finish")+"exit 0; fi; "+onCue("fail")+"exit 1"))
 	pod.Spec.RestartPolicy = v1.RestartPolicyOnFailure
-	pod.Spec.InitContainers = withBoard(labtest.Shell("init", note("init")+onCue("initialized")))
+	pod.Spec.InitContainers = withSharedDir(labtest.Shell("init", note("init")+onCue("initialized")))
 	f.Create(pod)
 
 	b.awaitNotes("init")
@@ -153,7 +153,7 @@ func TestFrozenShimHoldsUpOnlyItsOwnPod(t *testing.T) {
 
 func TestOOMKillOfAChildDrawsAnEvent(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	f.Reconfigure(node2, "singleProcessOOMKill: true") // how cgroup v1 always behaves
 	hungry := labtest.Shell("hungry", onCue("eat")+"dd if=/dev/zero of=/dev/null bs=512M count=1; "+note("child-ended-with-$?")+labtest.Idle)
 	hungry.Resources.Limits = v1.ResourceList{v1.ResourceMemory: resource.MustParse("64Mi")}

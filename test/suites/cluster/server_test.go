@@ -43,7 +43,7 @@ func TestAttachReachesTheContainersOwnProcess(t *testing.T) {
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
 	f.Start(pod)
 
-	ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout)
 	defer cancel()
 	_, err := cluster.Hub.RunWithInput(ctx, "world\n", "kubectl", "attach", "-i", "-n", f.NS, pod.Name)
 	f.Must(err)
@@ -56,7 +56,7 @@ func TestAttachReachesTheContainersOwnProcess(t *testing.T) {
 // fetch returns the status and the body of a GET. token may be empty.
 func (f *fixture) fetch(from *http.Client, url, token string) (int, string) {
 	f.Helper()
-	ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	f.Must(err)
@@ -74,7 +74,7 @@ func TestPortForwardReachesThePod(t *testing.T) {
 	f := parallel(t)
 	pod := f.Start(labtest.NewPod("server", node2, echoServer()))
 
-	ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout)
 	defer cancel()
 	forward := cluster.Hub.Command(ctx, "kubectl", "port-forward", "-n", f.NS, "--address=127.0.0.1", pod.Name, fmt.Sprint(":", httpPort))
 	out, err := forward.StdoutPipe()

@@ -104,7 +104,7 @@ func TestServiceIsFoundByName(t *testing.T) {
 
 func TestFailingReadinessProbeTakesAPodOutOfItsService(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	fickle := echoServer()
 	fickle.ReadinessProbe = labtest.ExecProbe("[ ! -e /board/sick ]")
 	ip := f.serve(v1.ServiceTypeClusterIP, labtest.NewPod("steady", node1, echoServer()), b.pod("fickle", fickle)).Spec.ClusterIP

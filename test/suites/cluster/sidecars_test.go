@@ -19,12 +19,12 @@ func sidecar(name, script string) v1.Container {
 
 func TestSidecarsStartupProbeGatesWhatFollows(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	first := sidecar("first", note("first")+labtest.Idle)
 	first.StartupProbe = labtest.ExecProbe("[ -e /board/started ]")
 	first.StartupProbe.FailureThreshold = 1000
 	pod := b.pod("ordered", labtest.Shell("app", note("app")+labtest.Idle))
-	pod.Spec.InitContainers = withBoard(first, labtest.Shell("init", note("init")))
+	pod.Spec.InitContainers = withSharedDir(first, labtest.Shell("init", note("init")))
 	f.Create(pod)
 
 	b.awaitNotes("first")
@@ -41,7 +41,7 @@ func TestSidecarsStartupProbeGatesWhatFollows(t *testing.T) {
 
 func TestSidecarsStopLastAndInReverseOrder(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	// Each container notes the signal, and then holds on until its cue.
 	lingering := func(name string) string {
 		return "trap '" + note(name+"-signalled") + onCue(name) + "exit 0' TERM; touch /board/" + name + "-up; sleep 3600 & wait"
@@ -52,7 +52,7 @@ func TestSidecarsStopLastAndInReverseOrder(t *testing.T) {
 	for _, name := range []string{"first", "second"} {
 		c := sidecar(name, lingering(name))
 		c.Lifecycle = &v1.Lifecycle{PreStop: &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"sh", "-c", note(name + "-hook")}}}}
-		pod.Spec.InitContainers = append(pod.Spec.InitContainers, withBoard(c)...)
+		pod.Spec.InitContainers = append(pod.Spec.InitContainers, withSharedDir(c)...)
 	}
 	f.Start(pod)
 
@@ -88,10 +88,10 @@ func TestJobWithASidecarCompletes(t *testing.T) {
 
 func TestCrashedSidecarRestartsEvenIfThePodNeverDoes(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	pod := b.pod("crashing", labtest.Shell("app", labtest.Idle))
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
-	pod.Spec.InitContainers = withBoard(labtest.Shell("init", note("init")), sidecar("proxy", "trap 'exit 0' TERM; "+onCue("crash")+"rm /board/crash; exit 2"))
+	pod.Spec.InitContainers = withSharedDir(labtest.Shell("init", note("init")), sidecar("proxy", "trap 'exit 0' TERM; "+onCue("crash")+"rm /board/crash; exit 2"))
 	before := f.Start(pod)
 
 	b.cue("crash")

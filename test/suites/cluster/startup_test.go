@@ -15,7 +15,7 @@ import (
 
 func TestBadInputEndsTheProgramAndNamesTheCause(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	const header = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n"
 	for name, c := range map[string]struct {
 		flag  string
@@ -29,7 +29,7 @@ func TestBadInputEndsTheProgramAndNamesTheCause(t *testing.T) {
 		"a malformed kubeconfig":   {"--kubeconfig=" + b.put("broken.conf", "kind: Config\nclusters: @\n"), []string{"broken.conf", "line 2"}},
 	} {
 		// With no runtime, a program that wrongly carried on would wait, and leave the node's pods alone.
-		ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
+		ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout)
 		out, err := node1.Command(ctx, keelson, "--container-runtime-endpoint=unix://"+b.dir+"/none.sock",
 			"--root-dir="+b.dir+"/root", "--cert-dir="+b.dir+"/pki", c.flag).CombinedOutput()
 		cancel()

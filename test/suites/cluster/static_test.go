@@ -132,7 +132,7 @@ func TestLastWholeManifestRuns(t *testing.T) {
 
 func TestStaticPodComesFromAURL(t *testing.T) {
 	f := serial(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	b.put("pod.yaml", f.manifest("1"))
 	web := labtest.Shell("app", "trap 'exit 0' TERM; httpd -f -p 8080 -h /board & wait")
 	web.ReadinessProbe = tcpProbe(8080)

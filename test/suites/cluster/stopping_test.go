@@ -16,7 +16,7 @@ import (
 )
 
 // stubborn is a pod that notes SIGTERM, and then runs on until the cue "exit".
-func (b board) stubborn(name string) *v1.Pod {
+func (b sharedDir) stubborn(name string) *v1.Pod {
 	app := labtest.Shell("app", "trap '"+note(name)+"' TERM; "+onCue("exit"))
 	app.LivenessProbe = labtest.ExecProbe("[ ! -e /board/sicken-" + name + " ]")
 	pod := b.pod(name, app)
@@ -31,7 +31,7 @@ func runsUnready(p *v1.Pod) bool {
 
 func TestContainerIsNotReadyOnceItIsToBeStopped(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
+	b := f.sharedDir(node1)
 	f.Cleanup(func() { b.cue("exit") })
 	names := []string{"sick", "upgraded", "late", "deleted"}
 	for _, name := range names {
@@ -61,7 +61,7 @@ func TestContainerIsNotReadyOnceItIsToBeStopped(t *testing.T) {
 
 func TestStopAndBackOffOutliveTheAgent(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	f.Cleanup(func() { b.cue("exit") })
 	f.Create(labtest.NewPod("crashing", node2, labtest.Shell("app", "exit 1")))
 	sick := b.stubborn("sick")

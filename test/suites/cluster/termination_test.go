@@ -13,7 +13,7 @@ import (
 )
 
 // traces returns what a node holds for a pod, by kind. Kinds of which it has nothing are empty.
-func (b board) traces(pod *v1.Pod) map[string]string {
+func (b sharedDir) traces(pod *v1.Pod) map[string]string {
 	b.f.Helper()
 	found := map[string]string{}
 	for kind, script := range map[string]string{
@@ -36,8 +36,8 @@ func (b board) traces(pod *v1.Pod) map[string]string {
 	return found
 }
 
-// startLitterer starts a pod that leaves traces of every kind, one of them a mount of the board.
-func (b board) startLitterer() *v1.Pod {
+// startPodWithTraces starts a pod that leaves traces of every kind, one of them a mount of the shared folder.
+func (b sharedDir) startPodWithTraces() *v1.Pod {
 	b.f.Helper()
 	app := labtest.Shell("app", "set -e; echo precious >/data/file; touch /memory/file; "+note("written")+labtest.Idle)
 	app.VolumeMounts = []v1.VolumeMount{{Name: "memory", MountPath: "/memory"}, {Name: "board", MountPath: "/data", SubPath: "data"}}
@@ -58,7 +58,7 @@ func (b board) startLitterer() *v1.Pod {
 	return pod
 }
 
-func (b board) awaitNoLitter(pod *v1.Pod) {
+func (b sharedDir) awaitNoTraces(pod *v1.Pod) {
 	b.f.Helper()
 	b.f.Eventually("the pod's traces to go", func() error {
 		for kind, found := range b.traces(pod) {
@@ -75,28 +75,28 @@ func (b board) awaitNoLitter(pod *v1.Pod) {
 
 func TestDeletedPodLeavesNothing(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node1)
-	pod := b.startLitterer()
+	b := f.sharedDir(node1)
+	pod := b.startPodWithTraces()
 
 	f.Delete(pod.Name, 30)
 	f.AwaitGone(pod.Name)
-	b.awaitNoLitter(pod)
+	b.awaitNoTraces(pod)
 }
 
 func TestPodDeletedWhileTheAgentIsDownLeavesNothing(t *testing.T) {
 	f := serial(t)
-	b := f.board(node2)
-	pod := b.startLitterer()
+	b := f.sharedDir(node2)
+	pod := b.startPodWithTraces()
 
 	f.StopAgent(node2, syscall.SIGKILL)
 	f.Delete(pod.Name, 0)
 	f.StartAgent(node2)
-	b.awaitNoLitter(pod)
+	b.awaitNoTraces(pod)
 }
 
 func TestSecondDeletionShortensTheGracePeriod(t *testing.T) {
 	f := parallel(t)
-	b := f.board(node2)
+	b := f.sharedDir(node2)
 	pod := f.Start(b.pod("stubborn", labtest.Shell("app", "trap '"+note("signalled")+"' TERM; "+note("up")+"while :; do sleep 3600 & wait; done")))
 	b.awaitNotes("up")
 

@@ -49,7 +49,7 @@ func TestNoConformanceSpecIsExcused(t *testing.T) {
 func TestAConformanceSpecThatSkipsItselfHasFailed(t *testing.T) {
 	report := specReport{LeafNodeText: "declined [Conformance]", State: "skipped"}
 	report.Failure.Message = "needs three nodes"
-	if results := judge(lane{specs: []string{report.LeafNodeText}}, []specReport{report}); len(names(results, failed)) != 1 {
+	if results := resultsOf(lane{specs: []string{report.LeafNodeText}}, []specReport{report}); len(names(results, failed)) != 1 {
 		t.Errorf("results = %+v, want one failure", results)
 	}
 }
@@ -78,7 +78,7 @@ func TestALaneFocusesOnItsSpecsAlone(t *testing.T) {
 func TestASpecThatNeverRanHasFailed(t *testing.T) {
 	declined := specReport{LeafNodeText: "declined", State: "skipped"}
 	declined.Failure.Message = "needs three nodes"
-	results := judge(lane{specs: []string{"good", "late", "declined", "unreached", "absent"}}, []specReport{
+	results := resultsOf(lane{specs: []string{"good", "late", "declined", "unreached", "absent"}}, []specReport{
 		{LeafNodeText: "good", State: "passed"},
 		{LeafNodeText: "late", State: "timedout"},
 		declined,
@@ -90,7 +90,7 @@ func TestASpecThatNeverRanHasFailed(t *testing.T) {
 	if summary := summarize(results); !regexp.MustCompile(`total +1 +3 +1\n$`).MatchString(summary) {
 		t.Errorf("summary:\n%s", summary)
 	}
-	if verdict(results) == nil || verdict(results[2:3]) == nil || verdict(results[:1]) != nil {
+	if failure(results) == nil || failure(results[2:3]) == nil || failure(results[:1]) != nil {
 		t.Error("a run must pass only if a spec passed and none failed")
 	}
 }

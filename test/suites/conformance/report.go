@@ -67,7 +67,7 @@ func collect(dir string, l lane) ([]result, error) {
 	for _, suite := range suites {
 		reports = append(reports, suite.SpecReports...)
 	}
-	results := judge(l, reports)
+	results := resultsOf(l, reports)
 	for _, r := range results {
 		if r.output != "" {
 			err = errors.Join(err, os.WriteFile(filepath.Join(dir, r.file), []byte(r.output), 0o644))
@@ -76,9 +76,9 @@ func collect(dir string, l lane) ([]result, error) {
 	return results, err
 }
 
-// judge gives each of the lane's specs a result. One that never ran has failed, unless it skipped itself,
+// resultsOf gives each of the lane's specs a result. One that never ran has failed, unless it skipped itself,
 // which a [Conformance] spec may not do.
-func judge(l lane, reports []specReport) []result {
+func resultsOf(l lane, reports []specReport) []result {
 	byName := map[string][]specReport{} // upstream gives a few specs the same name
 	for _, report := range reports {
 		byName[report.name()] = append(byName[report.name()], report)
@@ -120,7 +120,7 @@ func names(results []result, o outcome) []string {
 	return all
 }
 
-func verdict(results []result) error {
+func failure(results []result) error {
 	if failures := len(names(results, failed)); failures > 0 {
 		return fmt.Errorf("%d of %d specs failed", failures, len(results))
 	}

@@ -94,7 +94,7 @@ func Run(ctx context.Context, o Options) error {
 		time.Since(start).Round(time.Second), o.Agent, r.dir)
 	r.printf("\n%s", summary)
 	_ = os.Remove(last) // there is none before the first run
-	return errors.Join(runErr, verdict(results),
+	return errors.Join(runErr, failure(results),
 		os.WriteFile(filepath.Join(r.dir, "summary.txt"), []byte(summary), 0o644),
 		os.WriteFile(filepath.Join(r.dir, failuresFile), []byte(strings.Join(names(results, failed), "\n")+"\n"), 0o644),
 		os.Symlink(r.dir, last))

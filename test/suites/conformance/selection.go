@@ -102,9 +102,9 @@ type track [][]lane
 // zonesLane runs on a cluster of its own, with two nodes in each of three zones.
 const zonesLane = "zones"
 
-// needsQuiet includes the spec that times the deletion of a namespace: beside the other specs, on
+// runsAlone includes the spec that times the deletion of a namespace: beside the other specs, on
 // a small machine, it waits in the controller's queue behind all of theirs.
-func needsQuiet(spec string) bool {
+func runsAlone(spec string) bool {
 	return regexp.MustCompile(`\[Serial\]|\[Disruptive\]|OrderedNamespaceDeletion`).MatchString(spec)
 }
 
@@ -124,7 +124,7 @@ func plan(specs []string, jobs, clusters int) []track {
 		switch {
 		case clusters > 1 && needsZones(spec):
 			zoned = append(zoned, spec)
-		case needsQuiet(spec):
+		case runsAlone(spec):
 			serial = append(serial, spec)
 		case strings.Contains(spec, "[Slow]"):
 			slow = append(slow, spec)

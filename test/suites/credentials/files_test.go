@@ -38,7 +38,7 @@ func TestEitherAgentCarriesOnFromTheOthersCredentials(t *testing.T) {
 		t.Run(string(order[0]+" then "+order[1]), func(t *testing.T) {
 			f := begin(t)
 			// The cluster's own approver and signer judge these requests.
-			f.invite("system:certificates.k8s.io:certificatesigningrequests:nodeclient")
+			f.giveBootstrapToken("system:certificates.k8s.io:certificatesigningrequests:nodeclient")
 			f.run(lab.Agent{Kind: order[0], Config: rotating, NoProxy: true})
 			f.Eventually("a serving certificate from the cluster", func() error {
 				for _, request := range f.requests() {

@@ -81,8 +81,8 @@ func kubeconfig(authority, user string) string {
   clusters: [{name: c, cluster: {server: %q, %s}}], users: [{name: u, user: {%s}}]}`, sandbox.APIServer, authority, user)
 }
 
-// invite gives the node a bootstrap token whose holder may ask for a certificate, and has any further roles.
-func (f *fixture) invite(roles ...string) {
+// giveBootstrapToken gives the node a bootstrap token whose holder may ask for a certificate, and has any further roles.
+func (f *fixture) giveBootstrapToken(roles ...string) {
 	f.Helper()
 	id, secret, group := rand.String(6), rand.String(16), "system:bootstrappers:"+f.NS
 	_, err := f.Client.CoreV1().Secrets(metav1.NamespaceSystem).Create(f.Ctx, &v1.Secret{

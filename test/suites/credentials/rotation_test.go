@@ -88,7 +88,7 @@ func (f *fixture) refusals() string {
 func TestANodeJoinsWithATokenAndRotatesWithNoFailedRequest(t *testing.T) {
 	f := begin(t)
 	f.Must(f.Client.CoreV1().Nodes().Delete(f.Ctx, node.Name, metav1.DeleteOptions{}))
-	f.invite()
+	f.giveBootstrapToken()
 	f.grantProxy()
 	f.write("manifests/early.yaml", fmt.Sprintf("---\n{apiVersion: v1, kind: Pod, metadata: {name: early, namespace: %s}, "+
 		"spec: {hostNetwork: true, containers: [{name: app, image: %q}]}}", f.NS, lab.Pause))
@@ -125,7 +125,7 @@ func TestANodeJoinsWithATokenAndRotatesWithNoFailedRequest(t *testing.T) {
 	for i, over := 0, false; !over; i++ {
 		// The last round begins when both have rotated twice, and the first two have expired.
 		over = len(served) >= 3 && issued(certificatesv1.KubeAPIServerClientKubeletSignerName) >= 3 && time.Since(joined) > life
-		if time.Since(joined) > f.Patience {
+		if time.Since(joined) > f.WaitTimeout {
 			t.Fatalf("too few rotations: %d serving certificates seen, %d requests made", len(served), len(f.requests()))
 		}
 		pod := f.Start(labtest.NewPod(fmt.Sprint("p", i), node, labtest.Shell("app", labtest.Idle)))

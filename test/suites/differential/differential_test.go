@@ -20,13 +20,13 @@ import (
 
 const (
 	// window is how many pods start at a time on each node. One that has not settled after
-	// its turn is taken to be waiting for a timer, and makes room.
-	window = 6
-	turn   = 8 * time.Second
-	// patience covers stock's first three back-offs.
-	patience = 90 * time.Second
-	// afterglow lets the last events and conditions of settled pods arrive.
-	afterglow = 5 * time.Second
+	// slotTimeout is taken to be waiting for a timer, and lets another start.
+	window      = 6
+	slotTimeout = 8 * time.Second
+	// waitTimeout covers stock's first three back-offs.
+	waitTimeout = 90 * time.Second
+	// finalWait lets the last events and conditions of settled pods arrive.
+	finalWait = 5 * time.Second
 	// widespread is the number of pods from which a difference is printed once for all.
 	widespread = 4
 )
@@ -42,7 +42,7 @@ func TestKeelsonTreatsPodsAsStockDoes(t *testing.T) {
 	stock, keelson := startLab(t)
 
 	run := func(i int) {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
 		defer cancel()
 		var both sync.WaitGroup
 		for _, s := range []*side{stock, keelson} {
@@ -61,22 +61,22 @@ func TestKeelsonTreatsPodsAsStockDoes(t *testing.T) {
 	_, _, stockWorks := stock.final(stock.cases[0])
 	_, _, keelsonWorks := keelson.final(keelson.cases[0])
 	var all sync.WaitGroup
-	room := make(chan struct{}, window)
+	slots := make(chan struct{}, window)
 	for i := 1; i < len(stock.cases) && stockWorks && keelsonWorks; i++ {
 		if !wanted.MatchString(stock.cases[i].Name) {
 			continue
 		}
 		sent = append(sent, i)
-		room <- struct{}{}
+		slots <- struct{}{}
 		all.Go(func() {
-			leave := sync.OnceFunc(func() { <-room })
+			leave := sync.OnceFunc(func() { <-slots })
 			defer leave()
-			defer time.AfterFunc(turn, leave).Stop()
+			defer time.AfterFunc(slotTimeout, leave).Stop()
 			run(i)
 		})
 	}
 	all.Wait()
-	time.Sleep(afterglow)
+	time.Sleep(finalWait)
 
 	faults, excused := map[string][]string{}, map[string]int{}
 	for _, i := range sent {

@@ -121,7 +121,7 @@ func TestOversizedFilesAreRefusedByTheirLimit(t *testing.T) {
 	refusal := func(limit int) string { return fmt.Sprintf("larger than the limit of %d bytes", limit) }
 	for flag, limit := range map[string]int{"--config": 1 << 20, "--proxy-config": 1 << 20, "--kubeconfig": 4 << 20} {
 		// With no runtime, a program that wrongly carried on would wait, and leave the node's pods alone.
-		ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
+		ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout)
 		out, err := node.Command(ctx, keelson, "--container-runtime-endpoint=unix://"+f.dir+"/none.sock",
 			"--root-dir="+f.dir+"/root", "--cert-dir="+f.dir+"/pki", flag+"="+huge).CombinedOutput()
 		cancel()

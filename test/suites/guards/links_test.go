@@ -62,7 +62,7 @@ func TestSubPathSwappedAfterItsCheckIsStillTheOneMounted(t *testing.T) {
 	c.assertUntouched()
 }
 
-func (f *fixture) lastWords(pod string) string {
+func (f *fixture) terminationMessage(pod string) string {
 	f.Helper()
 	return labtest.StatusOf(f.AwaitEnd(pod, v1.PodFailed), "app").State.Terminated.Message
 }
@@ -86,11 +86,11 @@ func TestTerminationMessageIsTheEndOfThePodsOwnFile(t *testing.T) {
 	}
 	f.cue()
 
-	if message := f.lastWords("huge"); len(message) != 4096 || !strings.HasSuffix(message, "last words\n") {
+	if message := f.terminationMessage("huge"); len(message) != 4096 || !strings.HasSuffix(message, "last words\n") {
 		t.Errorf("the message has %d bytes, want the file's last 4096: %q", len(message), message)
 	}
 	for _, name := range []string{"covered", "link", "pipe"} {
-		c.assertNotIn("the message of pod "+name, f.lastWords(name))
+		c.assertNotIn("the message of pod "+name, f.terminationMessage(name))
 	}
 	c.assertUntouched()
 }
@@ -113,7 +113,7 @@ func TestLinkInPlaceOfALogIsNeitherShownNorRemovedThrough(t *testing.T) {
 	}
 	f.cue()
 	for name, folder := range folders {
-		c.assertNotIn("the message of pod "+name, f.lastWords(name))
+		c.assertNotIn("the message of pod "+name, f.terminationMessage(name))
 		for path, answers := range map[string]bool{
 			"containerLogs/" + f.NS + "/" + name + "/app": false, "logs/pods/" + folder + "/app/0.log": false, "why/pods/" + f.NS + "/" + name: true,
 		} {

@@ -109,7 +109,7 @@ func (f *fixture) proxied(path string) (string, error) {
 
 // ask makes a request from the node itself. token may be empty.
 func (f *fixture) ask(method, url, token string) (status int, body string, err error) {
-	ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, method, url, nil)
 	if err != nil {

@@ -38,10 +38,10 @@ type Machine struct {
 // A Cluster is what kubeadm makes. Its methods end the test on any error.
 type Cluster struct {
 	*testing.T
-	Lab      *lab.Cluster // lends its network and registry
-	First    Machine      // runs the control plane
-	Settings Settings
-	Patience time.Duration // limits each wait
+	Lab         *lab.Cluster // lends its network and registry
+	First       Machine      // runs the control plane
+	Settings    Settings
+	WaitTimeout time.Duration // limits each wait
 
 	machines []Machine
 	client   *kubernetes.Clientset
@@ -74,10 +74,10 @@ func (c *Cluster) Must(err error) {
 func (c *Cluster) Eventually(what string, check func(context.Context) error) {
 	c.Helper()
 	c.Logf("%s waiting for %s", time.Now().Format(time.TimeOnly), what)
-	ctx, cancel := context.WithTimeout(c.Context(), c.Patience)
+	ctx, cancel := context.WithTimeout(c.Context(), c.WaitTimeout)
 	defer cancel()
 	var last error
-	for ; ctx.Err() == nil; time.Sleep(c.Patience / 300) {
+	for ; ctx.Err() == nil; time.Sleep(c.WaitTimeout / 300) {
 		err := check(ctx)
 		if err == nil {
 			return
@@ -85,13 +85,13 @@ func (c *Cluster) Eventually(what string, check func(context.Context) error) {
 			last = err
 		}
 	}
-	c.Must(fmt.Errorf("waited %v for %s: %w", c.Patience, what, last))
+	c.Must(fmt.Errorf("waited %v for %s: %w", c.WaitTimeout, what, last))
 }
 
 // On runs a script that ends at its first error, and returns what it prints.
 func (c *Cluster) On(m Machine, script string) string {
 	c.Helper()
-	ctx, cancel := context.WithTimeout(c.Context(), 2*c.Patience)
+	ctx, cancel := context.WithTimeout(c.Context(), 2*c.WaitTimeout)
 	defer cancel()
 	out, err := shell(ctx, m, script)
 	c.Must(err)

@@ -49,7 +49,7 @@ scheduler: {extraArgs: [%[11]s]}
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 %[8]s
-`, c.First.IP, patchFolder, fmt.Sprintf(timeouts, c.Patience), c.Settings.Init, c.Lab.Cache.Version, PodSubnet,
+`, c.First.IP, patchFolder, fmt.Sprintf(timeouts, c.WaitTimeout), c.Settings.Init, c.Lab.Cache.Version, PodSubnet,
 		c.Settings.Controllers, c.Settings.Kubelet, c.Settings.Etcd, c.Settings.APIServer, c.Settings.Scheduler)
 }
 
@@ -58,7 +58,7 @@ func (c *Cluster) upgradeConfig() string {
 kind: UpgradeConfiguration
 apply: {kubernetesVersion: v%s, forceUpgrade: true, etcdUpgrade: false, certificateRenewal: false, patches: {directory: %s}, %s}
 %s
-`, c.Lab.Cache.Version, patchFolder, c.Settings.Upgrade, fmt.Sprintf(timeouts, c.Patience))
+`, c.Lab.Cache.Version, patchFolder, c.Settings.Upgrade, fmt.Sprintf(timeouts, c.WaitTimeout))
 }
 
 func controlPlane() []string {

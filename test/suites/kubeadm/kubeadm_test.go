@@ -62,7 +62,7 @@ func bare(c *Cluster, node *lab.Node, debs dist.Debs) Machine {
 }
 
 func TestInitJoinUpgradeAndReset(t *testing.T) {
-	c := &Cluster{T: t, Lab: cluster, Patience: 4 * time.Minute, Settings: Settings{
+	c := &Cluster{T: t, Lab: cluster, WaitTimeout: 4 * time.Minute, Settings: Settings{
 		Init:    "skipPhases: [addon/kube-proxy]\nnodeRegistration: {imagePullPolicy: Never, ignorePreflightErrors: [" + ignored + "]}",
 		Upgrade: "ignorePreflightErrors: [" + ignored + "], imagePullPolicy: Never",
 		Kubelet: kubeletFields,

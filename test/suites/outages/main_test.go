@@ -44,7 +44,7 @@ type fixture struct {
 
 func begin(t *testing.T) *fixture {
 	f := &fixture{Fixture: labtest.Begin(t, cluster)}
-	f.Patience, f.board = 3*time.Minute, "/mnt/"+f.NS
+	f.WaitTimeout, f.board = 3*time.Minute, "/mnt/"+f.NS
 	f.On(node, "mkdir "+f.board)
 	f.Must(node.WaitReady(f.Ctx))
 	return f
@@ -149,9 +149,9 @@ func (f *fixture) cutOff(ports ...string) (heal func()) {
 // soon runs waits that must each end promptly, and logs how long they took.
 func (f *fixture) soon(what string, waits func()) {
 	f.Helper()
-	usual, began := f.Patience, time.Now()
-	defer func() { f.Patience = usual }()
-	f.Patience = promptly
+	usual, began := f.WaitTimeout, time.Now()
+	defer func() { f.WaitTimeout = usual }()
+	f.WaitTimeout = promptly
 	waits()
 	f.Logf("%s after %v", what, time.Since(began).Round(100*time.Millisecond))
 }

@@ -51,7 +51,7 @@ func TestFullConntrackTableCausesNoSpikeAndNoStall(t *testing.T) {
 			return labtest.Want(now < filled-stale/50, "%d of %d entries are left", now, filled)
 		})
 		f.point(other, to)
-		took := f.within(patience, "the other Service's change", func() error {
+		took := f.within(waitTimeout, "the other Service's change", func() error {
 			name, err := traffic.Ask(f.Ctx, cluster.Hub.Dial, other.outside(node))
 			return labtest.Want(name == to.Name, "%q answered; error: %v", name, err)
 		})

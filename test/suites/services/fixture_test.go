@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// patience limits every wait. Only a failing test uses it up.
-	patience = 60 * time.Second
-	poll     = 50 * time.Millisecond
+	// waitTimeout limits every wait. Only a failing test uses it up.
+	waitTimeout = 60 * time.Second
+	poll        = 50 * time.Millisecond
 )
 
 // A fixture is one test. Its methods end the test on any error.
@@ -22,10 +22,10 @@ type fixture struct{ *labtest.Fixture }
 
 // begin uses the default namespace, which spares each test the wait for one of its own.
 func begin(t *testing.T) *fixture {
-	ctx, cancel := context.WithTimeout(context.Background(), 5*patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 5*waitTimeout)
 	t.Cleanup(cancel)
 	f := &fixture{&labtest.Fixture{
-		T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, NS: namespace, Pods: cluster.Client.CoreV1().Pods(namespace), Patience: patience,
+		T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, NS: namespace, Pods: cluster.Client.CoreV1().Pods(namespace), WaitTimeout: waitTimeout,
 	}}
 	f.Cleanup(func() {}) // describes a failure, even if there is nothing to undo
 	return f
@@ -44,7 +44,7 @@ func inEachMode(t *testing.T, test func(f *fixture, node *lab.Node, mode string)
 // eventually looks more often than Eventually does, since rules change in milliseconds.
 func (f *fixture) eventually(what string, check func() error) {
 	f.Helper()
-	f.within(patience, what, check)
+	f.within(waitTimeout, what, check)
 }
 
 // within waits until check returns nil, and returns how long that took.

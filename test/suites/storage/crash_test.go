@@ -50,7 +50,7 @@ func (f fixture) killAt(node *lab.Node, method string, at loop.Moment) {
 			f.awaitMounted(v)
 		}
 		if stopping {
-			f.dismiss(v, 5)
+			f.deleteUsers(v, 5)
 		} else if method == expand {
 			f.expand(v)
 		}
@@ -64,7 +64,7 @@ func (f fixture) killAt(node *lab.Node, method string, at loop.Moment) {
 		f.Must(h.Release())
 	}
 	for _, v := range deleted {
-		f.dismiss(v, 0)
+		f.deleteUsers(v, 0)
 	}
 	if stopping {
 		for _, v := range wanted {

@@ -122,7 +122,7 @@ func (d *database) call(method string, request map[string][]byte) (values []stri
 	body, err := json.Marshal(request)
 	d.Must(err)
 	client := cluster.Hub.HTTP(nil)
-	client.Timeout = d.Patience
+	client.Timeout = d.WaitTimeout
 	response, err := client.Post("http://"+d.pod.Status.PodIP+":2379/v3/kv/"+method, "application/json", bytes.NewReader(body))
 	d.Must(err)
 	defer func() { _ = response.Body.Close() }()

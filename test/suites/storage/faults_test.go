@@ -107,7 +107,7 @@ func TestPodDeletedWhileTheAgentWasDownIsCleanedUpAroundItsData(t *testing.T) {
 	f.StopAgent(node1, syscall.SIGKILL)
 	f.Delete(host.Name, 0)
 	for _, v := range volumes {
-		f.dismiss(v, 0)
+		f.deleteUsers(v, 0)
 	}
 	f.StartAgent(node1)
 	for _, v := range volumes {
@@ -140,7 +140,7 @@ func TestAfterARebootVolumesAreMountedAgainOrReleased(t *testing.T) {
 	for _, v := range volumes {
 		f.Eventually("the loop device of "+v.Claim+" to go with the node", func() error { return noDevice(v) })
 	}
-	f.dismiss(deleted, 0)
+	f.deleteUsers(deleted, 0)
 
 	// A driver is a pod, so it comes after the agent.
 	f.StartAgent(node2)
@@ -170,7 +170,7 @@ func TestFSGroupOnAHugeVolumeShowsProgressAndHoldsUpNobody(t *testing.T) {
 
 	if !testing.Short() { // five thousand files are done before anyone could look
 		f.Must(labtest.Want(!labtest.IsReady(f.Get(pod.Name)), "pod %s started only after a million files had changed hands", bystander.Name))
-		f.Patience *= 4
+		f.WaitTimeout *= 4
 		progress := regexp.MustCompile(`\d+ (files|done)`).MatchString
 		f.Eventually("an event or the waiting message to count files", func() error {
 			now := f.Get(pod.Name)

@@ -122,8 +122,8 @@ func (f fixture) awaitMounted(v *volume) *v1.Pod {
 	return pod
 }
 
-// dismiss deletes those of a volume's users that are still there.
-func (f fixture) dismiss(v *volume, graceSeconds int64) {
+// deleteUsers deletes those of a volume's users that are still there.
+func (f fixture) deleteUsers(v *volume, graceSeconds int64) {
 	f.Helper()
 	for _, pod := range v.users {
 		if err := f.Pods.Delete(f.Ctx, pod.Name, *metav1.NewDeleteOptions(graceSeconds)); !apierrors.IsNotFound(err) {
@@ -136,7 +136,7 @@ func (f fixture) dismiss(v *volume, graceSeconds int64) {
 func (f fixture) release(volumes ...*volume) {
 	f.Helper()
 	for _, v := range volumes {
-		f.dismiss(v, 5)
+		f.deleteUsers(v, 5)
 	}
 	for _, v := range volumes {
 		f.awaitReleased(v)
@@ -267,7 +267,7 @@ func (f fixture) stopDriver(node *lab.Node, signal syscall.Signal) {
 func (f fixture) awaitStats(node *lab.Node, claim string) (found statsapi.VolumeStats) {
 	f.Helper()
 	f.Eventually("/stats/summary to measure claim "+claim, func() error {
-		ctx, cancel := context.WithTimeout(f.Ctx, labtest.Patience/3)
+		ctx, cancel := context.WithTimeout(f.Ctx, labtest.WaitTimeout/3)
 		defer cancel()
 		body, err := f.Client.CoreV1().RESTClient().Get().AbsPath("/api/v1/nodes", node.Name, "proxy/stats/summary").DoRaw(ctx)
 		f.Must(err)

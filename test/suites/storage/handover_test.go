@@ -67,7 +67,7 @@ func TestDriverWorksOnStock(t *testing.T) {
 		t.Skip("this tests the driver, and stock makes it wait")
 	}
 	f := serial(t)
-	f.Patience *= 2
+	f.WaitTimeout *= 2
 	f.handToStock(node2)
 	volumes, pods := f.mount(node2, growable("files"), device("device"))
 	for _, v := range volumes {

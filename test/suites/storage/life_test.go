@@ -30,7 +30,7 @@ func TestVolumeIsInUseFromBeforeItsStageUntilAfterItsUnstage(t *testing.T) {
 	f.Must(staging.Release())
 	f.awaitMounted(v)
 
-	f.dismiss(v, 5)
+	f.deleteUsers(v, 5)
 	f.awaitReached(unstaging)
 	f.Throughout(time.Second, func() error {
 		return labtest.Want(f.inUse(node1, v), "the Node gave it up before NodeUnstageVolume returned")

@@ -145,7 +145,7 @@ type fixture struct{ *labtest.Fixture }
 // begin starts a test on a stock node, and leaves it one.
 func begin(t *testing.T) fixture {
 	f := fixture{labtest.Begin(t, cluster)}
-	f.Patience = 2 * labtest.Patience
+	f.WaitTimeout = 2 * labtest.WaitTimeout
 	f.Cleanup(func() { f.succeed("uninstall") })
 	return f
 }

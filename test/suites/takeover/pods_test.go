@@ -169,8 +169,8 @@ func (f fixture) inside() string {
 	return strings.Join(seen, "\n")
 }
 
-// A witness sees every version of the test's pods, and notes each restart and each loss of readiness.
-type witness struct {
+// A podWatch sees every version of the test's pods, and notes each restart and each loss of readiness.
+type podWatch struct {
 	f fixture
 
 	mu     sync.Mutex
@@ -180,9 +180,9 @@ type witness struct {
 	stockStarts bool
 }
 
-func (f fixture) witness() *witness {
+func (f fixture) watchPods() *podWatch {
 	f.Helper()
-	w := &witness{f: f, known: map[string]*v1.Pod{}}
+	w := &podWatch{f: f, known: map[string]*v1.Pod{}}
 	list, err := f.Pods.List(f.Ctx, metav1.ListOptions{})
 	f.Must(err)
 	for i := range list.Items {
@@ -203,13 +203,13 @@ func (f fixture) witness() *witness {
 	return w
 }
 
-func (w *witness) do(work func()) {
+func (w *podWatch) do(work func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	work()
 }
 
-func (w *witness) add(pod *v1.Pod) { w.do(func() { w.known[pod.Name] = pod }) }
+func (w *podWatch) add(pod *v1.Pod) { w.do(func() { w.known[pod.Name] = pod }) }
 
 func version(pod *v1.Pod) int {
 	number, _ := strconv.Atoi(pod.ResourceVersion) // etcd's are numbers
@@ -224,7 +224,7 @@ func runs(pod *v1.Pod) string {
 	return text
 }
 
-func (w *witness) see(pod *v1.Pod) {
+func (w *podWatch) see(pod *v1.Pod) {
 	w.do(func() {
 		switch before := w.known[pod.Name]; {
 		case before == nil || version(pod) < version(before):
@@ -236,8 +236,8 @@ func (w *witness) see(pod *v1.Pod) {
 	})
 }
 
-// assertCalm also asks the runtime, since a status may lag.
-func (w *witness) assertCalm(when string) {
+// assertUndisturbed also asks the runtime, since a status may lag.
+func (w *podWatch) assertUndisturbed(when string) {
 	f := w.f
 	f.Helper()
 	pods := f.List()

@@ -20,12 +20,12 @@ func TestABusyNodeGoesToKeelsonAndBackUndisturbed(t *testing.T) {
 	f := begin(t)
 	f.startPods()
 	load, inside := f.startLoad(), f.inside()
-	w := f.witness()
+	w := f.watchPods()
 	check := func(when string) {
 		t.Helper()
 		f.Settle(node)
 		f.AssertUnbroken(&load.Load, when)
-		w.assertCalm(when)
+		w.assertUndisturbed(when)
 		if now := f.inside(); now != inside {
 			t.Fatalf("%s, pods see\n%s\nin place of\n%s", when, now, inside)
 		}

@@ -123,7 +123,7 @@ func startLab(t *testing.T, commit string) (nodes []node) {
 	must(prepareHub(ctx, cluster))
 	for i, mode := range modes() {
 		// The lab goes as a whole, so no namespace needs to be removed.
-		f := &labtest.Fixture{T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, NS: mode, Pods: cluster.Client.CoreV1().Pods(mode), Patience: labtest.Patience}
+		f := &labtest.Fixture{T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, NS: mode, Pods: cluster.Client.CoreV1().Pods(mode), WaitTimeout: labtest.WaitTimeout}
 		nodes = append(nodes, node{f, cluster.Nodes[i], mode, externalIP(i), &podsBefore{}, &services{}})
 	}
 	return nodes

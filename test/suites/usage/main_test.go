@@ -43,7 +43,7 @@ type fixture struct{ *labtest.Fixture }
 
 func begin(t *testing.T) fixture {
 	f := fixture{labtest.Begin(t, cluster)}
-	f.Patience = 3 * time.Minute
+	f.WaitTimeout = 3 * time.Minute
 	return f
 }
 
@@ -126,7 +126,7 @@ func (f fixture) fetch(from *lab.Node, url string) ([]byte, error) {
 		return nil, err
 	}
 	client := from.HTTP(nil)
-	client.Timeout = f.Patience
+	client.Timeout = f.WaitTimeout
 	reply, err := client.Do(request)
 	if err != nil {
 		return nil, err

@@ -80,9 +80,9 @@ func run(ctx context.Context, o lab.Options, verb string, args []string) error {
 	case "dns":
 		return c.DeployDNS(ctx)
 	case "kubectl":
-		return become(ctx, c.Hub, append([]string{"kubectl"}, args...))
+		return execOn(ctx, c.Hub, append([]string{"kubectl"}, args...))
 	case "hub":
-		return become(ctx, c.Hub, args)
+		return execOn(ctx, c.Hub, args)
 	}
 	return onNode(ctx, c, verb, args)
 }
@@ -115,7 +115,7 @@ func onNode(ctx context.Context, c *lab.Cluster, verb string, args []string) err
 	node := c.Nodes[number-1]
 	switch verb {
 	case "on":
-		return become(ctx, &node.Host, args[1:])
+		return execOn(ctx, &node.Host, args[1:])
 	case "kill":
 		return node.Kill(ctx)
 	case "delay":
@@ -134,8 +134,8 @@ func onNode(ctx context.Context, c *lab.Cluster, verb string, args []string) err
 	return node.WaitReady(ctx)
 }
 
-// become replaces this process, so that the command has the terminal, the signals and the exit code.
-func become(ctx context.Context, host *lab.Host, command []string) error {
+// execOn replaces this process, so that the command has the terminal, the signals and the exit code.
+func execOn(ctx context.Context, host *lab.Host, command []string) error {
 	if len(command) == 0 {
 		return errors.New("no command given")
 	}

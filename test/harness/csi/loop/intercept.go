@@ -50,7 +50,7 @@ func (h Hold) wait(ctx context.Context) error {
 		return err
 	}
 	for released := false; !released; {
-		// The last pause lets the death of a caller that was killed before the release be noticed.
+		// The last pause gives gRPC time to cancel the call of a client that was killed before the release.
 		released = !exists(string(h))
 		select {
 		case <-ctx.Done():

@@ -38,18 +38,18 @@ func (*Driver) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequ
 	return reply, nil
 }
 
-// A use is what the node has of a volume.
-type use struct {
+// A volumeState is a volume's loop device and mounts on this node.
+type volumeState struct {
 	device string // "" if it is not staged
 	mounts []*mountinfo.Info
 }
 
-func (u use) at(path string) bool {
+func (u volumeState) at(path string) bool {
 	return slices.ContainsFunc(u.mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == path })
 }
 
-// use asks the kernel, so that the driver has nothing to remember across a restart.
-func (d *Driver) use(id string) (u use, err error) {
+// volumeState reads from the kernel, so that the driver keeps no state across a restart.
+func (d *Driver) volumeState(id string) (u volumeState, err error) {
 	if _, err := d.size(id); err != nil {
 		return u, err
 	}
@@ -67,7 +67,7 @@ func (d *Driver) NodeStageVolume(_ context.Context, r *csi.NodeStageVolumeReques
 	if r.StagingTargetPath == "" || r.VolumeCapability == nil {
 		return nil, missing("staging_target_path and volume_capability")
 	}
-	u, err := d.use(r.VolumeId)
+	u, err := d.volumeState(r.VolumeId)
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +94,7 @@ func (d *Driver) NodeUnstageVolume(ctx context.Context, r *csi.NodeUnstageVolume
 	if r.StagingTargetPath == "" {
 		return nil, missing("staging_target_path")
 	}
-	u, err := d.use(r.VolumeId)
+	u, err := d.volumeState(r.VolumeId)
 	if err != nil || u.device == "" {
 		return &csi.NodeUnstageVolumeResponse{}, err
 	}
@@ -130,7 +130,7 @@ func (d *Driver) NodePublishVolume(_ context.Context, r *csi.NodePublishVolumeRe
 	if r.TargetPath == "" || r.VolumeCapability == nil {
 		return nil, missing("target_path and volume_capability")
 	}
-	u, err := d.use(r.VolumeId)
+	u, err := d.volumeState(r.VolumeId)
 	block := r.VolumeCapability.GetBlock() != nil
 	switch {
 	case err != nil || u.at(r.TargetPath):
@@ -160,7 +160,7 @@ func (d *Driver) NodeUnpublishVolume(_ context.Context, r *csi.NodeUnpublishVolu
 	if r.TargetPath == "" {
 		return nil, missing("target_path")
 	}
-	u, err := d.use(r.VolumeId)
+	u, err := d.volumeState(r.VolumeId)
 	if err == nil && u.at(r.TargetPath) {
 		err = unmount(r.TargetPath)
 	}
@@ -182,7 +182,7 @@ func (d *Driver) mounted(id, path string) (device string, fs unix.Statfs_t, bloc
 	if path == "" {
 		return "", fs, false, missing("volume_path")
 	}
-	u, err := d.use(id)
+	u, err := d.volumeState(id)
 	if err != nil {
 		return "", fs, false, err
 	}

@@ -26,8 +26,8 @@ const (
 	// Daemon is the name under which a host runs the driver.
 	Daemon = "loopcsi"
 	// Class is the StorageClass of the rig's claims.
-	Class    = "loop"
-	patience = 2 * time.Minute
+	Class       = "loop"
+	waitTimeout = 2 * time.Minute
 )
 
 const manifest = `
@@ -114,7 +114,7 @@ func (r *Rig) AwaitRegistered(ctx context.Context, node *lab.Node, wanted bool) 
 }
 
 func await(ctx context.Context, what string, met func(context.Context) bool) error {
-	err := wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, patience, true, func(ctx context.Context) (bool, error) { return met(ctx), nil })
+	err := wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, waitTimeout, true, func(ctx context.Context) (bool, error) { return met(ctx), nil })
 	if err != nil {
 		return fmt.Errorf("wait for %s: %w", what, err)
 	}

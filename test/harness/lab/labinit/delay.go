@@ -95,7 +95,7 @@ func (q *packetQueue) send(kind, flags int, attributes ...*nl.RtAttr) error {
 	return unix.Sendto(q.socket, request.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})
 }
 
-// receive reads what the kernel has to say next.
+// receive reads the next netlink messages from the kernel.
 func (q *packetQueue) receive(held chan<- heldPacket) error {
 	buffer := make([]byte, 4096)
 	n, err := unix.Read(q.socket, buffer)
@@ -106,7 +106,7 @@ func (q *packetQueue) receive(held chan<- heldPacket) error {
 	for _, m := range messages {
 		switch m.Header.Type {
 		case unix.NLMSG_ERROR:
-			// The kernel forgets the packets of a link that is removed.
+			// The kernel drops the packets of a link that is removed.
 			if code := unix.Errno(-int32(binary.NativeEndian.Uint32(m.Data))); code != 0 && code != unix.ENOENT {
 				return code
 			}

@@ -17,7 +17,7 @@ import (
 	"keelson/test/harness/lab/sandbox"
 )
 
-// hub holds the hub's network namespace. It says on file 3 when the registry listens.
+// hub holds the hub's network namespace. It reports on descriptor 3 when the registry listens.
 func hub(dir string, stores []string) error {
 	if err := os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("0"), 0); err != nil {
 		return err

@@ -1,8 +1,8 @@
 // Labinit is the part of the lab that runs as processes of its own. Package lab builds and starts it.
 //
 //	labinit guard DIR                 destroy the instance if standard input ends without a byte
-//	labinit join HOME CHILD COMMAND…  join a member's cgroups, and become COMMAND
-//	labinit daemon COMMAND…           report the host's PID for this process, and become COMMAND
+//	labinit join HOME CHILD COMMAND…  join the cgroups of the hub or a node, and exec COMMAND
+//	labinit daemon COMMAND…           report the host's PID for this process, and exec COMMAND
 //	labinit hub DIR STORE…            serve the registry, and give nodes their pod ranges
 //	labinit delay QUEUE               hold the packets of a netfilter queue for a while
 //	labinit node HOME KEEP…           be a node's first process
@@ -43,7 +43,7 @@ func run(args []string) error {
 		if err := sandbox.Join(cgroups, args[2]); err != nil {
 			return err
 		}
-		return become(args[3:])
+		return execCommand(args[3:])
 	case len(args) >= 2 && args[0] == "daemon":
 		return daemon(args[1:])
 	case len(args) >= 2 && args[0] == "hub":
@@ -56,7 +56,7 @@ func run(args []string) error {
 	return fmt.Errorf("bad arguments %q", args)
 }
 
-func become(command []string) error {
+func execCommand(command []string) error {
 	path, err := exec.LookPath(command[0])
 	if err != nil {
 		return err
@@ -77,7 +77,7 @@ func daemon(command []string) error {
 	if _, err := unix.Write(report, pid[:n]); err != nil {
 		return err
 	}
-	err = become(command)
+	err = execCommand(command)
 	_, _ = unix.Write(report, []byte(" "+err.Error()))
 	return err
 }

@@ -12,7 +12,7 @@ import (
 	"keelson/test/harness/lab/sandbox"
 )
 
-// node gives a node its own standard paths, says so on file 3, then reaps orphans for good.
+// node gives a node its own standard paths, reports readiness on descriptor 3, and then reaps orphans.
 // The host folders in keep stay visible, even if they lie below one of those paths.
 func node(home string, keep []string) error {
 	if os.Getpid() != 1 {

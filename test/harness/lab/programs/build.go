@@ -154,8 +154,8 @@ func (c Cache) KubernetesSource(ctx context.Context) (string, error) {
 	return module.Dir, err
 }
 
-// BuildHelper builds labinit from the checkout, which is quick if it is up to date, and returns its path.
-func (c Cache) BuildHelper(ctx context.Context, checkout string) (string, error) {
+// BuildLabinit builds labinit from the checkout, which is quick if it is up to date, and returns its path.
+func (c Cache) BuildLabinit(ctx context.Context, checkout string) (string, error) {
 	path := filepath.Join(c.Dir, "bin", "labinit")
 	quiet := c
 	quiet.Progress = io.Discard

@@ -64,7 +64,7 @@ func record(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle
 	return reply, err
 }
 
-// relay pairs each client with one of the connections that the driver opens ahead of need.
+// relay pairs each client with one of the connections that the driver opens in advance.
 func relay(clients net.Listener, address string) error {
 	drivers, err := net.Listen("tcp", address)
 	if err != nil {
@@ -87,7 +87,7 @@ func relay(clients net.Listener, address string) error {
 	}
 }
 
-// abandoned reports whether the driver has tired of waiting for a client on this connection.
+// abandoned reports whether the driver has stopped waiting for a client on this connection.
 func abandoned(conn *net.TCPConn) bool {
 	raw, err := conn.SyscallConn()
 	if err != nil {

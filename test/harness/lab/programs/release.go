@@ -32,7 +32,7 @@ func (c Cache) Release(ctx context.Context, checkout, commit string) (string, er
 		if _, err := run(ctx, checkout, nil, "git", "archive", "--output", archive, commit); err != nil {
 			return err
 		}
-		// Its own Makefile knows its build tags.
+		// The release's own Makefile has its build tags and its layout.
 		_, err = run(ctx, source, []string{"GOFLAGS=-buildvcs=false", "GOWORK=off"}, "sh", "-ec", `tar -xf source.tar; make build; mv bin/keelson "$1"`, "sh", output)
 		return err
 	})

@@ -62,7 +62,7 @@ func Handler(stores ...string) http.Handler {
 	})
 }
 
-// stallAfter is how much of a blob the repositories under "stalled/" send, before they fall silent.
+// stallAfter is how much of a blob the repositories under "stalled/" send, before they stop sending.
 const stallAfter = 3 << 20
 
 type stalling struct {

@@ -17,7 +17,7 @@ const (
 	cgroupRecord = "cgroups"
 	cgroupMount  = "/sys/fs/cgroup"
 
-	// Leaf is the child cgroup that holds a member's own processes, since cgroup v2 allows none in a
+	// Leaf is the child cgroup that holds the processes of the hub or of a node, since cgroup v2 allows none in a
 	// cgroup that delegates controllers.
 	Leaf = "system"
 )
@@ -55,7 +55,7 @@ func parseHierarchies(table string) []Hierarchy {
 	return all
 }
 
-// CreateCgroups makes the cgroups of the member (the hub or a node) whose folder is home.
+// CreateCgroups makes the cgroups of the hub or node whose folder is home.
 func CreateCgroups(home string) error {
 	hierarchies, err := Hierarchies()
 	if err != nil {
@@ -103,7 +103,7 @@ func createCgroup(dir string) error {
 	return nil
 }
 
-// Cgroups returns the cgroup folders of the member in home, one for each hierarchy.
+// Cgroups returns the cgroup folders of the hub or node in home, one for each hierarchy.
 func Cgroups(home string) ([]string, error) {
 	record, err := os.ReadFile(filepath.Join(home, cgroupRecord))
 	if err != nil || len(record) == 0 {

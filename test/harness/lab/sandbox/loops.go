@@ -20,7 +20,7 @@ type loop struct {
 
 // DetachLoops detaches the loop devices that are backed by a file below dir, and those stacked on them.
 // Loop devices belong to no namespace, and the path that one reports is that of the namespace in which
-// it was made, so files are told by their inodes. A device that is in use goes with its last user.
+// it was made, so files are matched by inode. A device in use is detached at its last close.
 func DetachLoops(dir string) error {
 	loops := openLoops()
 	if len(loops) == 0 {

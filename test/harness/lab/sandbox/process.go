@@ -9,7 +9,7 @@ import (
 	"syscall"
 )
 
-// A Process names one process for good: its start time tells it from a later one with the same PID.
+// A Process identifies one process: its start time distinguishes it from a later one with the same PID.
 type Process struct {
 	PID     int
 	Started string

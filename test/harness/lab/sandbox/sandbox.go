@@ -69,7 +69,7 @@ func Destroy(dir string) error {
 	return nil
 }
 
-// Halt ends every process of the member in home, and removes its cgroups. Its files stay.
+// Halt ends every process of the hub or node in home, and removes its cgroups. Its files stay.
 func Halt(home string) error {
 	cgroups, err := Cgroups(home)
 	if err != nil {

@@ -13,7 +13,7 @@ import (
 	"syscall"
 )
 
-// What every image has, unless a caller knows better.
+// The defaults of a Recipe.
 const (
 	Kernel   = "linux-image-cloud-amd64"
 	Packages = "systemd,systemd-sysv,dbus,udev,kmod,mount,procps,iproute2,iptables,nftables,ipset,ipvsadm,conntrack"

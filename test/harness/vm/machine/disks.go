@@ -79,7 +79,7 @@ func (m *Machine) addProgram(ctx context.Context, tree, name string) error {
 	return err
 }
 
-// copyFile keeps a sparse file so.
+// copyFile copies a file, and keeps it sparse.
 func copyFile(ctx context.Context, from, to string) error {
 	if err := os.MkdirAll(filepath.Dir(to), 0o755); err != nil {
 		return err

@@ -100,7 +100,7 @@ func (m *Machine) SaveJournal(ctx context.Context) error {
 	return os.WriteFile(m.cluster.Hub.LogFile(m.Name+"-journal"), []byte(text), 0o644)
 }
 
-// Explain describes the machine, and what it has logged of late. What cannot be read is replaced by the reason.
+// Explain describes the machine, and what it has logged recently. What cannot be read is replaced by the reason.
 func (m *Machine) Explain(ctx context.Context) string {
 	if !m.On() {
 		return m.Name + " is off. Its console ends:\n" + m.Console()

@@ -24,8 +24,8 @@ import (
 	"keelson/test/harness/vm/debian"
 )
 
-// patience bounds each wait. The processor is emulated, on a host that may be busy.
-const patience = 8 * time.Minute
+// waitTimeout bounds each wait. The processor is emulated, on a host that may be busy.
+const waitTimeout = 8 * time.Minute
 
 // Options describe a machine.
 type Options struct {
@@ -82,7 +82,7 @@ func (m *Machine) powerOn(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(m.makeDisks(ctx, image), m.plugIn(ctx)); err != nil {
+	if err := errors.Join(m.makeDisks(ctx, image), m.addTap(ctx)); err != nil {
 		return err
 	}
 	m.report("booting")
@@ -103,8 +103,8 @@ func (m *Machine) powerOn(ctx context.Context) error {
 		"-qmp", "unix:"+m.path("qmp")+",server=on,wait=off")
 }
 
-// plugIn gives the hub the machine's tap device, which outlives QEMU, and a route to its pods.
-func (m *Machine) plugIn(ctx context.Context) error {
+// addTap gives the hub the machine's tap device, which outlives QEMU, and a route to its pods.
+func (m *Machine) addTap(ctx context.Context) error {
 	const script = `set -e
 ip link show "$1" >/dev/null 2>&1 || ip tuntap add dev "$1" mode tap
 ip link set "$1" up master br0
@@ -120,7 +120,7 @@ func (m *Machine) PressPowerButton(ctx context.Context) error {
 		return fmt.Errorf("reach the QEMU of %s: %w", m.Name, err)
 	}
 	defer func() { _ = conn.Close() }()
-	if err := conn.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := conn.SetDeadline(time.Now().Add(waitTimeout)); err != nil {
 		return err
 	}
 	replies := json.NewDecoder(conn)
@@ -158,7 +158,7 @@ func (m *Machine) CutPower(ctx context.Context) error {
 
 // await retries check until it passes. It gives up at once if the machine is off.
 func (m *Machine) await(ctx context.Context, what string, check func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	var last error
 	for reported := time.Now(); ctx.Err() == nil; time.Sleep(time.Second) {

@@ -107,7 +107,7 @@ func install(c *kubeadm.Cluster, vm *machine.Machine) {
 func TestInitRebootUpgradeAndReset(t *testing.T) {
 	vm := machine.New(cluster, machine.Options{Memory: 4096, Programs: []string{"kubeadm"}})
 	c := &kubeadm.Cluster{
-		T: t, Lab: cluster, Patience: 15 * time.Minute,
+		T: t, Lab: cluster, WaitTimeout: 15 * time.Minute,
 		First: kubeadm.Machine{Host: vm, Name: vm.Name, IP: vm.IP, Explain: func(ctx context.Context) string {
 			return fmt.Sprintf("%s\n(saving the journal: error %v)", vm.Explain(ctx), vm.SaveJournal(ctx))
 		}},

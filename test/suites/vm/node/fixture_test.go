@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// patience is long because the processor is emulated.
-	patience = 3 * time.Minute
-	mebibyte = 1 << 20
-	kubepods = "/sys/fs/cgroup/kubepods.slice"
+	// waitTimeout is long because the processor is emulated.
+	waitTimeout = 3 * time.Minute
+	mebibyte    = 1 << 20
+	kubepods    = "/sys/fs/cgroup/kubepods.slice"
 )
 
 // A fixture is one test's namespace, and its way into the machine.
@@ -41,7 +41,7 @@ func begin(t *testing.T) *fixture {
 	}
 	t.Cleanup(explain) // for a failure while the pods are removed
 	f := &fixture{Fixture: labtest.Begin(t, cluster)}
-	f.Patience = patience
+	f.WaitTimeout = waitTimeout
 	f.Must(errors.Join(vm.Start(f.Ctx), vm.WaitReady(f.Ctx))) // whatever the test before left behind
 	f.keelson = f.unit("InvocationID")
 	f.Cleanup(func() {
@@ -57,7 +57,7 @@ func begin(t *testing.T) *fixture {
 // shell runs a script in the machine, and returns what it prints.
 func (f *fixture) shell(script string, args ...string) string {
 	f.Helper()
-	ctx, cancel := context.WithTimeout(f.Ctx, patience)
+	ctx, cancel := context.WithTimeout(f.Ctx, waitTimeout)
 	defer cancel()
 	out, err := vm.Shell(ctx, script, args...)
 	f.Must(err)

@@ -60,7 +60,7 @@ func TestTheWatchdogRestartsAFrozenKeelson(t *testing.T) {
 	if err != nil || limit == 0 {
 		t.Fatalf("the unit's WatchdogSec is %q, want a limit", setting)
 	}
-	f.Patience += limit
+	f.WaitTimeout += limit
 	pod := newPod("steady", labtest.Idle, bestEffort())
 	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
 	pod = f.start(pod)[0]

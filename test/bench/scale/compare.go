@@ -25,7 +25,7 @@ const (
 type samples map[figure][]float64
 
 // compare returns a table of medians and ranges, and an error for each figure that is past the budget.
-func compare(amongFew, amongMany samples) (table string, verdict error) {
+func compare(amongFew, amongMany samples) (table string, overBudget error) {
 	var out strings.Builder
 	fmt.Fprintf(&out, "| For each pod | At %d pods | At %d pods | Ratio |\n|---|---|---|---|\n", few, many)
 	for _, f := range []figure{startCPU, deleteCPU, idleCPU, memory, calls} {
@@ -36,12 +36,12 @@ func compare(amongFew, amongMany samples) (table string, verdict error) {
 		large, largeText := summarize(amongMany[f])
 		fmt.Fprintf(&out, "| %s | %s | %s | %.2f |\n", f, smallText, largeText, large/small)
 		if small <= 0 || large <= 0 {
-			verdict = errors.Join(verdict, fmt.Errorf("%s: the cost is lost in the noise, so there is no ratio", f))
+			overBudget = errors.Join(overBudget, fmt.Errorf("%s: the cost is lost in the noise, so there is no ratio", f))
 		} else if large/small > budget {
-			verdict = errors.Join(verdict, fmt.Errorf("%s: the ratio is %.2f, and may be at most %g", f, large/small, budget))
+			overBudget = errors.Join(overBudget, fmt.Errorf("%s: the ratio is %.2f, and may be at most %g", f, large/small, budget))
 		}
 	}
-	return out.String(), verdict
+	return out.String(), overBudget
 }
 
 func summarize(values []float64) (median float64, text string) {

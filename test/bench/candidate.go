@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// patience limits each wait.
-	patience = 4 * time.Minute
+	// waitTimeout limits each wait.
+	waitTimeout = 4 * time.Minute
 	// settle is how long an agent is given to finish what it does after a pod is Ready or gone.
 	settle = 3 * time.Second
 )
@@ -32,8 +32,8 @@ type runner interface {
 	Sweep(ctx context.Context, pods ...*v1.Pod) error
 }
 
-// A contender is an agent, or the floor, on its node.
-type contender struct {
+// A candidate is an agent, or the floor, on its node.
+type candidate struct {
 	options
 	runner
 	name    string
@@ -45,12 +45,12 @@ type contender struct {
 	named   int
 }
 
-func newContender(ctx context.Context, o options, name string, api *apipods.Runner, node *lab.Node) (*contender, error) {
+func newCandidate(ctx context.Context, o options, name string, api *apipods.Runner, node *lab.Node) (*candidate, error) {
 	connection, err := grpc.NewClient("unix://"+node.Path(lab.RuntimeSocket), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return nil, err
 	}
-	c := &contender{options: o, runner: api, name: name, api: api, node: node, runtime: rt.NewRuntimeServiceClient(connection), figures: &figures{}}
+	c := &candidate{options: o, runner: api, name: name, api: api, node: node, runtime: rt.NewRuntimeServiceClient(connection), figures: &figures{}}
 	if name == theFloor {
 		c.runner, err = floor.New(ctx, node, connection)
 		return c, err
@@ -60,13 +60,13 @@ func newContender(ctx context.Context, o options, name string, api *apipods.Runn
 	return c, nil
 }
 
-func (c *contender) isAgent() bool { return c.agent.Kind != lab.None }
+func (c *candidate) isAgent() bool { return c.agent.Kind != lab.None }
 
-// partNames lists the parts of a turn.
+// partNames lists the parts of a round.
 func partNames() []string { return []string{"start", "init", "exit", "edit", "full", "csi"} }
 
-// turn starts the agent on its empty node, measures it, and leaves the node empty.
-func (c *contender) turn(ctx context.Context, round int) error {
+// runRound starts the agent on its empty node, measures it, and leaves the node empty.
+func (c *candidate) runRound(ctx context.Context, round int) error {
 	if c.isAgent() {
 		if err := c.node.Start(ctx, c.agent); err != nil {
 			return err
@@ -76,7 +76,7 @@ func (c *contender) turn(ctx context.Context, round int) error {
 		}
 	}
 	// The first pods are not counted: they wait for the agent's start, and for the images.
-	if err := c.live(ctx, none, none, c.plainPod(), c.slowPod()); err != nil {
+	if err := c.startAndRemove(ctx, none, none, c.plainPod(), c.slowPod()); err != nil {
 		return err
 	}
 	awaitEdit := func() error { return nil }
@@ -112,8 +112,8 @@ func (c *contender) turn(ctx context.Context, round int) error {
 }
 
 // time adds a sample of how long something takes.
-func (c *contender) time(ctx context.Context, figure figure, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (c *candidate) time(ctx context.Context, figure figure, do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	began := time.Now()
 	err := do(ctx)
@@ -123,7 +123,7 @@ func (c *contender) time(ctx context.Context, figure figure, do func(context.Con
 	return err
 }
 
-func (c *contender) logTail() string {
+func (c *candidate) logTail() string {
 	if !c.isAgent() {
 		return ""
 	}

@@ -34,8 +34,8 @@ const (
 // shownAlike limits the problems that are printed with the same beginning, so that a frequent one hides no other.
 const shownAlike = 5
 
-// A book holds the counts and the problems of a run. A problem fails the run, but does not end it.
-type book struct {
+// results hold the counts and the problems of a run. A problem fails the run, but does not end it.
+type results struct {
 	mu         sync.Mutex
 	counts     map[string]int
 	problems   []string
@@ -43,7 +43,7 @@ type book struct {
 	longestGap time.Duration
 }
 
-func (b *book) count(what string, n int) {
+func (b *results) count(what string, n int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.counts == nil {
@@ -55,14 +55,14 @@ func (b *book) count(what string, n int) {
 	b.counts[what] += n
 }
 
-func (b *book) total(what string) int {
+func (b *results) total(what string) int {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.counts[what]
 }
 
 // problem records err, if there is one.
-func (b *book) problem(err error) {
+func (b *results) problem(err error) {
 	if err == nil {
 		return
 	}
@@ -83,7 +83,7 @@ func (b *book) problem(err error) {
 // repairLimit bounds the time for which a flush excuses requests. Kills of the agent may fall into it.
 const repairLimit = 30 * time.Second
 
-func (b *book) gap(length time.Duration) {
+func (b *results) gap(length time.Duration) {
 	if length > repairLimit {
 		b.problem(fmt.Errorf("flushed rules took %s to work again", length))
 	}
@@ -92,7 +92,7 @@ func (b *book) gap(length time.Duration) {
 	b.longestGap = max(b.longestGap, length)
 }
 
-func (b *book) verdict() error {
+func (b *results) failure() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.problems) == 0 {
@@ -102,7 +102,7 @@ func (b *book) verdict() error {
 }
 
 func (r *run) report() {
-	b := &r.book
+	b := &r.results
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	fmt.Println()
