@@ -1,5 +1,6 @@
-// Package cri owns the connection to the container runtime: calls with
-// deadlines, the picture of one pod, and the news that a pod has changed.
+// Package cri owns the connection to the container runtime. It makes CRI calls with deadlines, reads one pod's
+// sandboxes and containers, and reports which pods have changed. Stock's counterparts are the CRI client and
+// the PLEG.
 package cri
 
 import (
@@ -15,14 +16,15 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/util/wait"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
 // maxReply is the largest reply that containerd and CRI-O send.
 const maxReply = 16 << 20
 
-// A Client is the runtime's two services. Each call has a deadline: the
-// caller's, or else the default one. Pulls take as long as they need.
+// A Client calls the CRI runtime and image services. A call without a deadline gets the default timeout,
+// except PullImage, which gets none.
 type Client struct {
 	rt.RuntimeServiceClient
 	rt.ImageServiceClient
@@ -32,8 +34,7 @@ type Client struct {
 	connections []*grpc.ClientConn
 }
 
-// Dial prepares a client, which connects, and reconnects, when it is used.
-// An empty imageEndpoint means the runtime's own.
+// Dial returns a client that connects, and reconnects, on use. An empty imageEndpoint means endpoint.
 func Dial(endpoint, imageEndpoint string, timeout time.Duration) (*Client, error) {
 	c := &Client{endpoint: endpoint, metrics: newMetrics()}
 	connection, err := c.connect(endpoint, timeout)
@@ -95,25 +96,21 @@ func (c *Client) Close() error {
 	return errors.Join(errs...)
 }
 
-// Await blocks until the runtime answers, and returns what it is.
-func (c *Client) Await(ctx context.Context) (*rt.VersionResponse, error) {
-	for said := false; ; said = true {
-		version, err := c.Version(ctx, &rt.VersionRequest{})
-		if err == nil {
-			return version, nil
-		}
-		if !said && ctx.Err() == nil {
+// Await blocks until the runtime answers a Version call, and returns the answer.
+func (c *Client) Await(ctx context.Context) (version *rt.VersionResponse, err error) {
+	logged := false
+	err = wait.PollUntilContextCancel(ctx, 100*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+		version, err = c.Version(ctx, &rt.VersionRequest{})
+		if err != nil && !logged && ctx.Err() == nil {
+			logged = true
 			slog.Warn("Waiting for the container runtime", "endpoint", c.endpoint, "cause", Message(err))
 		}
-		select {
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-time.After(100 * time.Millisecond):
-		}
-	}
+		return err == nil, nil
+	})
+	return version, err
 }
 
-// CgroupDriver returns the driver that the runtime uses, or "" if it does not say.
+// CgroupDriver returns the runtime's cgroup driver, or "" if the runtime does not report one.
 func (c *Client) CgroupDriver(ctx context.Context) (string, error) {
 	reply, err := c.RuntimeConfig(ctx, &rt.RuntimeConfigRequest{})
 	switch {
@@ -127,7 +124,7 @@ func (c *Client) CgroupDriver(ctx context.Context) (string, error) {
 	return strings.ToLower(reply.GetLinux().GetCgroupDriver().String()), nil
 }
 
-// Message returns the runtime's own words in an error, without gRPC's wrapping.
+// Message returns the text of a runtime's error without gRPC's prefix.
 func Message(err error) string { return status.Convert(err).Message() }
 
 // IgnoreNotFound drops the error of a call on something that is already gone.
@@ -138,8 +135,8 @@ func IgnoreNotFound(err error) error {
 	return err
 }
 
-// Interrupted reports whether a call was cut short, and so has no verdict: it
-// may yet succeed, or may have failed only because it was cut.
+// Interrupted reports whether a call was cancelled, timed out or lost its connection. Its outcome is then
+// unknown: it may still succeed, or may have failed only because of the interruption.
 func Interrupted(err error) bool {
 	code := status.Code(err)
 	return code == codes.Canceled || code == codes.DeadlineExceeded || code == codes.Unavailable
@@ -153,6 +150,5 @@ func StartUnderWay(err error) bool {
 // NameReserved reports whether a create call failed because an earlier one for
 // the same name has not finished. containerd and CRI-O give this no code of its own.
 func NameReserved(err error) bool {
-	message := Message(err)
-	return strings.Contains(message, "is reserved")
+	return strings.Contains(Message(err), "is reserved")
 }

@@ -52,7 +52,7 @@ func newMetrics() *metrics {
 	}
 }
 
-// RegisterMetrics adds the series of the client's calls, and of its Watcher's lists, to a registry.
+// RegisterMetrics registers the metrics of the client's calls and of its Watcher's relists.
 func (c *Client) RegisterMetrics(registry prometheus.Registerer) {
 	m := c.metrics
 	registry.MustRegister(m.calls, m.errors, m.sandboxErrors, m.durations, m.sandboxDurations, m.listDurations, m.listIntervals, m.lastList)
@@ -63,7 +63,7 @@ func (m *metrics) intercept(ctx context.Context, method string, request, reply a
 	err := invoke(ctx, method, request, reply, connection, options...)
 	record := func(label string, durations *prometheus.HistogramVec, errors *prometheus.CounterVec) {
 		durations.WithLabelValues(label).Observe(time.Since(began).Seconds())
-		// The series exists from the first call on, so that its first failure shows as a rise.
+		// The series is created at the first call, so that the first failure shows as an increase.
 		if failures := errors.WithLabelValues(label); err != nil {
 			failures.Inc()
 		}
@@ -78,12 +78,12 @@ func (m *metrics) intercept(ctx context.Context, method string, request, reply a
 	return err
 }
 
-// A listTimer is an EventSource that keeps the times of a Watcher's lists.
-type listTimer interface {
-	listed(previous *time.Time, began time.Time, err error)
+// A relistObserver is an EventSource that records the PLEG metrics of a Watcher's relists.
+type relistObserver interface {
+	observeRelist(previous *time.Time, began time.Time, err error)
 }
 
-func (c *Client) listed(previous *time.Time, began time.Time, err error) {
+func (c *Client) observeRelist(previous *time.Time, began time.Time, err error) {
 	c.metrics.listDurations.Observe(time.Since(began).Seconds())
 	if previous != nil {
 		c.metrics.listIntervals.Observe(began.Sub(*previous).Seconds())

@@ -14,13 +14,13 @@ import (
 	"keelson/cri/spec"
 )
 
-// A Pod is what the runtime holds for one pod. Each list has its newest entry first.
+// A Pod is the sandboxes and containers that the runtime has for one pod, each newest first.
 type Pod struct {
 	Sandboxes  []*Sandbox
 	Containers []*Container
 }
 
-// A Sandbox is one attempt at a pod's shared environment.
+// A Sandbox is the status of one pod sandbox.
 type Sandbox struct {
 	ID        string
 	Attempt   uint32
@@ -28,11 +28,11 @@ type Sandbox struct {
 	CreatedAt time.Time
 	Handler   string
 	IPs       []string
-	// UserNamespace is nil if the runtime does not say.
+	// UserNamespace is nil if the runtime does not report it.
 	UserNamespace *rt.UserNamespace
 }
 
-// A Container is one run of one of a pod's containers.
+// A Container is the status of one container instance. Each restart creates another instance.
 type Container struct {
 	ID        string
 	SandboxID string
@@ -44,7 +44,7 @@ type Container struct {
 	ImageRef string
 	User     *rt.LinuxContainerUser
 	LogPath  string
-	// TerminationLog is the host's file behind the termination message path.
+	// TerminationLog is the host path that is mounted at the termination message path.
 	TerminationLog string
 
 	CreatedAt  time.Time
@@ -60,32 +60,32 @@ func (c *Container) Running() bool {
 	return c != nil && c.State == rt.ContainerState_CONTAINER_RUNNING
 }
 
-// Exited reports whether the container is known to have ended. A nil one has not.
+// Exited reports whether the container is known to have exited. A nil one has not.
 func (c *Container) Exited() bool {
 	return c != nil && c.State == rt.ContainerState_CONTAINER_EXITED
 }
 
-// Alive reports whether the container may have a process.
+// Alive reports whether the container may have a process: its state is running or unknown.
 func (c *Container) Alive() bool {
 	return c.Running() || c != nil && c.State == rt.ContainerState_CONTAINER_UNKNOWN
 }
 
-// A Lister lists what the runtime holds.
+// A Lister is the part of CRI that lists sandboxes and containers.
 type Lister interface {
 	ListPodSandbox(context.Context, *rt.ListPodSandboxRequest, ...grpc.CallOption) (*rt.ListPodSandboxResponse, error)
 	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
 }
 
-// A Reader also gives the details.
+// A Reader is a Lister that also reads their statuses.
 type Reader interface {
 	Lister
 	PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error)
 	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
 
-// Observe reads one pod from the runtime. An entry of prior whose state has not
-// changed is returned as it is, which saves the call for its details.
-func Observe(ctx context.Context, runtime Reader, uid types.UID, prior Pod) (Pod, error) {
+// Observe reads one pod from the runtime. It reuses each entry of cached whose state has not changed, which
+// saves a status call.
+func Observe(ctx context.Context, runtime Reader, uid types.UID, cached Pod) (Pod, error) {
 	selector := map[string]string{spec.LabelPodUID: string(uid)}
 	sandboxes, err := runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{Filter: &rt.PodSandboxFilter{LabelSelector: selector}})
 	if err != nil {
@@ -97,33 +97,33 @@ func Observe(ctx context.Context, runtime Reader, uid types.UID, prior Pod) (Pod
 	}
 
 	var pod Pod
-	for _, listed := range sandboxes.GetItems() {
-		ready := listed.GetState() == rt.PodSandboxState_SANDBOX_READY
-		if i := slices.IndexFunc(prior.Sandboxes, func(s *Sandbox) bool { return s.ID == listed.GetId() && s.Ready == ready }); i >= 0 {
-			pod.Sandboxes = append(pod.Sandboxes, prior.Sandboxes[i])
+	for _, item := range sandboxes.GetItems() {
+		ready := item.GetState() == rt.PodSandboxState_SANDBOX_READY
+		if i := slices.IndexFunc(cached.Sandboxes, func(s *Sandbox) bool { return s.ID == item.GetId() && s.Ready == ready }); i >= 0 {
+			pod.Sandboxes = append(pod.Sandboxes, cached.Sandboxes[i])
 			continue
 		}
-		reply, err := runtime.PodSandboxStatus(ctx, &rt.PodSandboxStatusRequest{PodSandboxId: listed.GetId()})
+		reply, err := runtime.PodSandboxStatus(ctx, &rt.PodSandboxStatusRequest{PodSandboxId: item.GetId()})
 		if IgnoreNotFound(err) != nil {
-			return Pod{}, fmt.Errorf("read sandbox %s: %w", listed.GetId(), err)
+			return Pod{}, fmt.Errorf("read sandbox %s: %w", item.GetId(), err)
 		} else if err == nil {
 			pod.Sandboxes = append(pod.Sandboxes, sandboxOf(reply.GetStatus()))
 		}
 	}
-	for _, listed := range containers.GetContainers() {
-		if i := slices.IndexFunc(prior.Containers, func(c *Container) bool { return c.ID == listed.GetId() && c.State == listed.GetState() }); i >= 0 {
-			pod.Containers = append(pod.Containers, prior.Containers[i])
+	for _, item := range containers.GetContainers() {
+		if i := slices.IndexFunc(cached.Containers, func(c *Container) bool { return c.ID == item.GetId() && c.State == item.GetState() }); i >= 0 {
+			pod.Containers = append(pod.Containers, cached.Containers[i])
 			continue
 		}
-		reply, err := containerStatus(ctx, runtime, listed.GetId())
+		reply, err := containerStatus(ctx, runtime, item.GetId())
 		if IgnoreNotFound(err) != nil {
-			return Pod{}, fmt.Errorf("read container %s: %w", listed.GetId(), err)
+			return Pod{}, fmt.Errorf("read container %s: %w", item.GetId(), err)
 		} else if err == nil {
-			pod.Containers = append(pod.Containers, containerOf(listed.GetPodSandboxId(), reply.GetStatus()))
+			pod.Containers = append(pod.Containers, containerOf(item.GetPodSandboxId(), reply.GetStatus()))
 		}
 	}
 
-	// Attempts order the runs even when the clock has stepped back.
+	// Sorting by attempt first keeps the order right when the clock has stepped back.
 	slices.SortFunc(pod.Sandboxes, func(a, b *Sandbox) int {
 		return cmp.Or(cmp.Compare(b.Attempt, a.Attempt), b.CreatedAt.Compare(a.CreatedAt))
 	})
@@ -133,14 +133,14 @@ func Observe(ctx context.Context, runtime Reader, uid types.UID, prior Pod) (Pod
 	return pod, nil
 }
 
-// containerStatus reads a container, and does so twice if it has only just been
-// killed: containerd may learn that memory was the cause after it learns of the exit.
+// containerStatus reads a container's status, and reads it again shortly after a SIGKILL: containerd may set
+// the reason OOMKilled only after it has reported the exit.
 func containerStatus(ctx context.Context, runtime Reader, id string) (*rt.ContainerStatusResponse, error) {
 	const killed, lag = 137, 100 * time.Millisecond
 	request := &rt.ContainerStatusRequest{ContainerId: id}
 	reply, err := runtime.ContainerStatus(ctx, request)
 	status := reply.GetStatus()
-	if age := time.Since(instant(status.GetFinishedAt())); status.GetExitCode() == killed && status.GetReason() == "Error" && age < lag {
+	if age := time.Since(unixTime(status.GetFinishedAt())); status.GetExitCode() == killed && status.GetReason() == "Error" && age < lag {
 		time.Sleep(min(lag-age, lag))
 		return runtime.ContainerStatus(ctx, request)
 	}
@@ -152,7 +152,7 @@ func sandboxOf(status *rt.PodSandboxStatus) *Sandbox {
 		ID:        status.GetId(),
 		Attempt:   status.GetMetadata().GetAttempt(),
 		Ready:     status.GetState() == rt.PodSandboxState_SANDBOX_READY,
-		CreatedAt: instant(status.GetCreatedAt()),
+		CreatedAt: unixTime(status.GetCreatedAt()),
 		Handler:   status.GetRuntimeHandler(),
 
 		UserNamespace: status.GetLinux().GetNamespaces().GetOptions().GetUsernsOptions(),
@@ -177,9 +177,9 @@ func containerOf(sandboxID string, status *rt.ContainerStatus) *Container {
 		ImageRef:   status.GetImageRef(),
 		User:       status.GetUser().GetLinux(),
 		LogPath:    status.GetLogPath(),
-		CreatedAt:  instant(status.GetCreatedAt()),
-		StartedAt:  instant(status.GetStartedAt()),
-		FinishedAt: instant(status.GetFinishedAt()),
+		CreatedAt:  unixTime(status.GetCreatedAt()),
+		StartedAt:  unixTime(status.GetStartedAt()),
+		FinishedAt: unixTime(status.GetFinishedAt()),
 		ExitCode:   status.GetExitCode(),
 		Reason:     status.GetReason(),
 		Message:    status.GetMessage(),
@@ -192,8 +192,8 @@ func containerOf(sandboxID string, status *rt.ContainerStatus) *Container {
 	return c
 }
 
-// instant converts CRI's nanoseconds, in which zero means never.
-func instant(nanoseconds int64) time.Time {
+// unixTime converts CRI's nanoseconds, in which zero means never.
+func unixTime(nanoseconds int64) time.Time {
 	if nanoseconds == 0 {
 		return time.Time{}
 	}

@@ -24,9 +24,9 @@ import (
 )
 
 const (
-	// repairInterval is the pace of the lists that make up for lost events.
-	repairInterval = 30 * time.Second
-	// pollInterval is their pace when there are no events to rely on.
+	// relistInterval is the time between the relists that make up for lost events.
+	relistInterval = 30 * time.Second
+	// pollInterval is the time between relists when there are no reliable events.
 	pollInterval = time.Second
 )
 
@@ -36,49 +36,49 @@ type EventSource interface {
 	GetContainerEvents(context.Context, *rt.GetEventsRequest, ...grpc.CallOption) (grpc.ServerStreamingClient[rt.ContainerEventResponse], error)
 }
 
-// A Resident is a pod of which the runtime holds something.
+// A Resident is a pod that has a sandbox or a container in the runtime, as a relist found it.
 type Resident struct {
 	Namespace, Name string
-	// Static is true if the pod came from a manifest.
+	// Static is true if the sandbox is annotated as a static pod's.
 	Static bool
 	// Live is true if the pod has a ready sandbox.
 	Live bool
 
-	// fingerprint changes when any sandbox or container comes, goes or changes state.
+	// fingerprint changes when any sandbox or container is added, is removed or changes state.
 	fingerprint uint64
 }
 
-// A Listener hears from a Watcher. Neither method may block: containerd stalls
-// while an event waits to be read.
+// A Listener receives a Watcher's notifications. Neither method may block: containerd stalls while an event
+// waits to be read.
 type Listener interface {
-	// Changed says that a pod should be read again.
+	// Changed is called when a pod should be read from the runtime again.
 	Changed(uid types.UID)
-	// Listed gives all that the runtime held a moment ago. The map is read-only.
-	Listed(residents map[types.UID]Resident)
+	// Listed is called with the result of each relist. The map is read-only.
+	Listed(pods map[types.UID]Resident)
 }
 
-// A Watcher tells which pods have changed in the runtime. It passes on no state,
-// so an event that is late, lost or repeated can do no harm.
+// A Watcher reports which pods have changed in the runtime, from CRI events and periodic relists. It passes on
+// only a UID and never an event's status, so a late, lost or repeated event does no harm.
 type Watcher struct {
-	runtime    EventSource
-	listener   Listener
-	unreliable bool
-	seed       maphash.Seed
-	relist     wake.Signal
-	streaming  atomic.Bool
-	// turned is when the loop last began a turn.
-	turned atomic.Pointer[time.Time]
+	runtime          EventSource
+	listener         Listener
+	eventsUnreliable bool
+	seed             maphash.Seed
+	relist           wake.Signal
+	streaming        atomic.Bool
+	// lastRelist is when the latest relist began.
+	lastRelist atomic.Pointer[time.Time]
 }
 
-// NewWatcher prepares a watcher of the runtime that gave version.
+// NewWatcher returns a Watcher. version is the runtime's answer to the Version call.
 func NewWatcher(runtime EventSource, version *rt.VersionResponse, listener Listener) *Watcher {
 	return &Watcher{
 		runtime:  runtime,
 		listener: listener,
 		// containerd 1.x hands each event to only one of its subscribers.
-		unreliable: version.GetRuntimeName() == "containerd" && strings.HasPrefix(strings.TrimPrefix(version.GetRuntimeVersion(), "v"), "1."),
-		seed:       maphash.MakeSeed(),
-		relist:     wake.New(),
+		eventsUnreliable: version.GetRuntimeName() == "containerd" && strings.HasPrefix(strings.TrimPrefix(version.GetRuntimeVersion(), "v"), "1."),
+		seed:             maphash.MakeSeed(),
+		relist:           wake.New(),
 	}
 }
 
@@ -92,10 +92,10 @@ func (w *Watcher) Run(ctx context.Context) error {
 	failing := false
 	for {
 		began := time.Now()
-		previous := w.turned.Swap(&began)
-		residents, err := w.list(ctx)
-		if timer, ok := w.runtime.(listTimer); ok {
-			timer.listed(previous, began, err)
+		previous := w.lastRelist.Swap(&began)
+		pods, err := w.list(ctx)
+		if observer, ok := w.runtime.(relistObserver); ok {
+			observer.observeRelist(previous, began, err)
 		}
 		switch {
 		case ctx.Err() != nil:
@@ -106,37 +106,34 @@ func (w *Watcher) Run(ctx context.Context) error {
 			if failing {
 				slog.Info("The container runtime is back")
 			}
-			w.report(known, residents)
-			known = residents
+			w.notifyChanges(known, pods)
+			known = pods
 		}
 		failing = err != nil
 
-		interval := repairInterval
-		if failing || w.unreliable || !w.streaming.Load() {
+		interval := relistInterval
+		if failing || w.eventsUnreliable || !w.streaming.Load() {
 			interval = pollInterval
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, interval, w.relist) {
 			return nil
-		case <-w.relist:
-		case <-time.After(interval):
 		}
 	}
 }
 
-// Idle returns how long ago the watcher last came round. A runtime that is down
-// does not hold it up, but a listener that is stuck does.
+// Idle returns how long ago the latest relist began. Relists go on while the runtime is down, but not while
+// the listener is blocked.
 func (w *Watcher) Idle() time.Duration {
-	if turned := w.turned.Load(); turned != nil {
-		return time.Since(*turned)
+	if lastRelist := w.lastRelist.Load(); lastRelist != nil {
+		return time.Since(*lastRelist)
 	}
 	return 0
 }
 
-func (w *Watcher) report(before, after map[types.UID]Resident) {
+func (w *Watcher) notifyChanges(before, after map[types.UID]Resident) {
 	w.listener.Listed(after)
-	for uid, resident := range after {
-		if before[uid] != resident {
+	for uid, pod := range after {
+		if before[uid] != pod {
 			w.listener.Changed(uid)
 		}
 	}
@@ -160,19 +157,19 @@ func (w *Watcher) list(ctx context.Context) (map[types.UID]Resident, error) {
 		id    string
 		state int32
 	}
-	residents := map[types.UID]Resident{}
+	pods := map[types.UID]Resident{}
 	for _, sandbox := range sandboxes.GetItems() {
-		// What lacks the label was made by hand, and is not a pod's.
+		// A sandbox without the label was not created by a kubelet.
 		uid := types.UID(sandbox.GetLabels()[spec.LabelPodUID])
 		if uid == "" {
 			continue
 		}
-		resident := residents[uid]
-		resident.Namespace, resident.Name = sandbox.GetMetadata().GetNamespace(), sandbox.GetMetadata().GetName()
-		resident.Static = podspec.IsStaticSource(sandbox.GetAnnotations())
-		resident.Live = resident.Live || sandbox.GetState() == rt.PodSandboxState_SANDBOX_READY
-		resident.fingerprint += maphash.Comparable(w.seed, entry{sandbox.GetId(), int32(sandbox.GetState())})
-		residents[uid] = resident
+		pod := pods[uid]
+		pod.Namespace, pod.Name = sandbox.GetMetadata().GetNamespace(), sandbox.GetMetadata().GetName()
+		pod.Static = podspec.IsStaticSource(sandbox.GetAnnotations())
+		pod.Live = pod.Live || sandbox.GetState() == rt.PodSandboxState_SANDBOX_READY
+		pod.fingerprint += maphash.Comparable(w.seed, entry{sandbox.GetId(), int32(sandbox.GetState())})
+		pods[uid] = pod
 	}
 	for _, container := range containers.GetContainers() {
 		labels := container.GetLabels()
@@ -180,17 +177,17 @@ func (w *Watcher) list(ctx context.Context) (map[types.UID]Resident, error) {
 		if uid == "" {
 			continue
 		}
-		resident := residents[uid]
-		resident.Namespace, resident.Name = labels[spec.LabelPodNamespace], labels[spec.LabelPodName]
-		resident.fingerprint += maphash.Comparable(w.seed, entry{container.GetId(), int32(container.GetState())})
-		residents[uid] = resident
+		pod := pods[uid]
+		pod.Namespace, pod.Name = labels[spec.LabelPodNamespace], labels[spec.LabelPodName]
+		pod.fingerprint += maphash.Comparable(w.seed, entry{container.GetId(), int32(container.GetState())})
+		pods[uid] = pod
 	}
-	return residents, nil
+	return pods, nil
 }
 
-// subscribe keeps a stream of events open, for as long as the runtime has one.
+// subscribe keeps the CRI event stream open, and reopens it whenever it ends.
 func (w *Watcher) subscribe(ctx context.Context) {
-	said := false
+	logged := false
 	for {
 		err := w.stream(ctx)
 		w.streaming.Store(false)
@@ -199,15 +196,13 @@ func (w *Watcher) subscribe(ctx context.Context) {
 		pause := pollInterval
 		// CRI-O with its events turned off ends the stream cleanly.
 		if status.Code(err) == codes.Unimplemented || errors.Is(err, io.EOF) {
-			if !said {
+			if !logged {
 				slog.Info("The container runtime sends no events, so it is listed once a second")
 			}
-			said, pause = true, repairInterval
+			logged, pause = true, relistInterval
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, pause, nil) {
 			return
-		case <-time.After(pause):
 		}
 	}
 }
@@ -217,17 +212,17 @@ func (w *Watcher) stream(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// The runtime does not confirm a subscription. Lists go on at the quick pace
-	// for a moment, so that one of them follows it for certain.
-	trust := time.AfterFunc(pollInterval, func() { w.streaming.Store(true) })
-	defer trust.Stop()
+	// The runtime does not confirm a subscription. Relists stay at pollInterval for one more interval, so that at
+	// least one comes after the subscription has taken effect.
+	established := time.AfterFunc(pollInterval, func() { w.streaming.Store(true) })
+	defer established.Stop()
 	for {
 		event, err := events.Recv()
 		if err != nil {
 			return err
 		}
 		uid := types.UID(event.GetPodSandboxStatus().GetMetadata().GetUid())
-		// Only a pod's worker creates and starts, and it looks again after each call.
+		// Only a pod's worker creates and starts containers, and it reads the pod again after each call.
 		switch kind := event.GetContainerEventType(); {
 		case kind == rt.ContainerEventType_CONTAINER_CREATED_EVENT, kind == rt.ContainerEventType_CONTAINER_STARTED_EVENT:
 		case uid != "":

@@ -67,7 +67,7 @@ func (p *onePod) Changed(uid types.UID) {
 	p.changed = append(p.changed, uid)
 }
 
-func TestAnExitIsNoticedWhateverBecomesOfItsEvent(t *testing.T) {
+func TestExitIsNoticedWithOrWithoutItsEvent(t *testing.T) {
 	stopped := rt.ContainerEventType_CONTAINER_STOPPED_EVENT
 	named := &rt.PodSandboxStatus{Metadata: &rt.PodSandboxMetadata{Uid: "pod"}}
 	for name, test := range map[string]struct {
@@ -79,7 +79,7 @@ func TestAnExitIsNoticedWhateverBecomesOfItsEvent(t *testing.T) {
 	}{
 		"delivered":            {event: &rt.ContainerEventResponse{ContainerEventType: stopped, PodSandboxStatus: named}, idleLists: 25},
 		"without its sandbox":  {event: &rt.ContainerEventResponse{ContainerEventType: stopped}, idleLists: 25},
-		"lost":                 {within: repairInterval, idleLists: 25},
+		"lost":                 {within: relistInterval, idleLists: 25},
 		"not implemented":      {streamEnd: status.Error(codes.Unimplemented, ""), within: pollInterval, idleLists: 650},
 		"turned off":           {streamEnd: io.EOF, within: pollInterval, idleLists: 650},
 		"given to another one": {version: "v1.7.27", within: pollInterval, idleLists: 650},

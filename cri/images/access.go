@@ -8,16 +8,18 @@ import (
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	configv1beta1 "k8s.io/kubelet/config/v1beta1"
+
+	"keelson/cri/spec"
 )
 
-// maxGranted bounds the Secrets, and the accounts, that are kept for an image
-// and repository. The oldest goes, and has to ask the registry again.
+// maxGranted bounds the Secrets, and the service accounts, that are recorded for an image and repository. The
+// oldest is dropped, and its pods must pull again.
 const maxGranted = 100
 
-// A grant says who may use an image without asking the registry.
+// A grant lists the credentials whose pods may use a present image without a pull.
 type grant = configv1beta1.ImagePullCredentials
 
-// merge changes neither argument.
+// merge returns the union of two grants, and changes neither argument.
 func merge(have, more grant) (_ grant, changed bool) {
 	if have.NodePodsAccessible || more.NodePodsAccessible {
 		return grant{NodePodsAccessible: true}, !have.NodePodsAccessible
@@ -37,17 +39,17 @@ func union[T comparable](have, more []T) (all []T, changed bool) {
 	return all[max(0, len(all)-maxGranted):], changed
 }
 
-// grantOf says who has the login that a registry has accepted. Everyone has
-// the node's logins, and everyone may pull with none.
-func grantOf(accepted login, logins []login) (g grant) {
-	g.NodePodsAccessible = len(logins) == 0
-	for _, l := range logins {
+// grantOf returns the sources of the credential that a registry has accepted. An anonymous pull, or one with
+// the node's credentials, grants the image to every pod.
+func grantOf(accepted credential, credentials []credential) (g grant) {
+	g.NodePodsAccessible = len(credentials) == 0
+	for _, c := range credentials {
 		switch {
-		case l.bare() != accepted:
-		case l.secret.Name != "":
-			g.KubernetesSecrets = append(g.KubernetesSecrets, l.secret)
-		case l.account.Name != "":
-			g.KubernetesServiceAccounts = append(g.KubernetesServiceAccounts, l.account)
+		case c.withoutSource() != accepted:
+		case c.secret.Name != "":
+			g.KubernetesSecrets = append(g.KubernetesSecrets, c.secret)
+		case c.account.Name != "":
+			g.KubernetesServiceAccounts = append(g.KubernetesServiceAccounts, c.account)
 		default:
 			return grant{NodePodsAccessible: true}
 		}
@@ -72,6 +74,7 @@ func IsAllowlistEntry(text string) bool {
 	return err == nil && n.repository == text
 }
 
+// exempts reports whether the policy skips verification for an image that is preloaded under these repositories.
 func (v Verification) exempts(preloadedAs []string) bool {
 	switch v.Policy {
 	case configv1beta1.NeverVerify:
@@ -89,7 +92,7 @@ func (v Verification) exempts(preloadedAs []string) bool {
 	return len(preloadedAs) > 0
 }
 
-// mayUse reports whether a pod may have an image that is on the node. If not, only a pull can show that it may.
+// mayUse reports whether a pod may use an image that is present. If not, it must verify its credentials by a pull.
 func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 	preloadedAs, granted := p.records.lookup(image, r.name)
 	if p.verification.exempts(preloadedAs) {
@@ -105,7 +108,7 @@ func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 	}
 	for repository, g := range granted {
 		if secret, ok := p.grantedSecret(ctx, r.pod, repository, g); ok {
-			// So that this Secret is still known after its password changes.
+			// Record this Secret too, so that it still matches after its password changes.
 			p.records.extend(image.GetId(), repository, grant{KubernetesSecrets: []configv1beta1.ImagePullSecret{secret}})
 			return true
 		}
@@ -116,14 +119,14 @@ func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 	return false
 }
 
-// alreadyUses lets a pod's containers restart after its Secret has gone. It asks
-// the runtime, since others than the node can write a pod's status.
+// alreadyUses reports whether the pod has a container that uses the image, so that it can restart after its
+// Secret is deleted. It asks the runtime, because clients other than the node can write a pod's status.
 func (p *Puller) alreadyUses(ctx context.Context, pod *v1.Pod, image *rt.Image) bool {
 	is := func(ref string) bool { return ref == image.GetId() || slices.Contains(image.GetRepoDigests(), ref) }
 	mountsImages := slices.ContainsFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Image != nil })
-	// An error leaves the pod to its credentials.
+	// After an error, the pod's credentials are checked as usual.
 	list, _ := p.runtime.ListContainers(ctx, &rt.ListContainersRequest{
-		Filter: &rt.ContainerFilter{LabelSelector: map[string]string{"io.kubernetes.pod.uid": string(pod.UID)}},
+		Filter: &rt.ContainerFilter{LabelSelector: map[string]string{spec.LabelPodUID: string(pod.UID)}},
 	})
 	return slices.ContainsFunc(list.GetContainers(), func(c *rt.Container) bool {
 		if slices.ContainsFunc(imageRefs(c), is) {
@@ -137,15 +140,16 @@ func (p *Puller) alreadyUses(ctx context.Context, pod *v1.Pod, image *rt.Image) 
 	})
 }
 
-// grantedSecret finds a Secret of the pod's that has pulled the image, or that holds the login of one that has.
+// grantedSecret finds a pull secret of the pod that has pulled the image, or that holds the same credential as
+// one that has.
 func (p *Puller) grantedSecret(ctx context.Context, pod *v1.Pod, repository string, g grant) (configv1beta1.ImagePullSecret, bool) {
 	if len(g.KubernetesSecrets) > 0 {
-		ring, _ := p.podKeyring(ctx, pod) // the pull that follows names a malformed Secret
-		for _, l := range ring.lookup(repository) {
+		keys, _ := p.podKeyring(ctx, pod) // A malformed Secret is reported by the pull that follows.
+		for _, c := range keys.lookup(repository) {
 			if slices.ContainsFunc(g.KubernetesSecrets, func(s configv1beta1.ImagePullSecret) bool {
-				return s.CredentialHash == l.secret.CredentialHash || s.UID == l.secret.UID && s.Namespace == l.secret.Namespace && s.Name == l.secret.Name
+				return s.CredentialHash == c.secret.CredentialHash || s.UID == c.secret.UID && s.Namespace == c.secret.Namespace && s.Name == c.secret.Name
 			}) {
-				return l.secret, true
+				return c.secret, true
 			}
 		}
 	}

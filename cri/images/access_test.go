@@ -38,8 +38,8 @@ func (n *node) restart(t *testing.T) {
 	}
 }
 
-// lets reports whether a pod gets an image with no help from the registry.
-func (n *node) lets(pod *v1.Pod, image string) bool {
+// allows reports whether a pod gets an image with no help from the registry.
+func (n *node) allows(pod *v1.Pod, image string) bool {
 	return n.ensure(context.Background(), pod, image, v1.PullNever).Reason == ""
 }
 
@@ -60,18 +60,18 @@ func TestAPrivateImageIsOnlyForThoseWithItsCredentials(t *testing.T) {
 	mounting.Spec.Volumes = []v1.Volume{{VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{}}}}
 	for range 2 {
 		for _, image := range []string{secretImage, "registry.test/private:2", secretID} {
-			expect(t, image+" with no Secret", n.lets(podWith("stranger"), image), false)
-			expect(t, image+" with the Secret that failed", n.lets(podWith("mistaken", "wrong"), image), false)
-			expect(t, image+" with the login in another Secret", n.lets(podWith("peer", "copy"), image), true)
-			expect(t, image+" for a pod that runs it", n.lets(podWith("running", "deleted"), image), true)
-			expect(t, image+" for a pod that mounts it", n.lets(mounting, image), true)
+			expect(t, image+" with no Secret", n.allows(podWith("stranger"), image), false)
+			expect(t, image+" with the Secret that failed", n.allows(podWith("mistaken", "wrong"), image), false)
+			expect(t, image+" with the login in another Secret", n.allows(podWith("peer", "copy"), image), true)
+			expect(t, image+" for a pod that runs it", n.allows(podWith("running", "deleted"), image), true)
+			expect(t, image+" for a pod that mounts it", n.allows(mounting, image), true)
 		}
 		n.restart(t)
 	}
 	expect(t, "a pull with no Secret", n.ensure(t.Context(), podWith("stranger"), secretImage, v1.PullIfNotPresent).Reason, ReasonPull)
 	n.addSecret("rotated")
 	n.stored["copy"].Data = n.stored["rotated"].Data
-	expect(t, "a known Secret with a new password", n.lets(podWith("peer", "copy"), secretImage), true)
+	expect(t, "a known Secret with a new password", n.allows(podWith("peer", "copy"), secretImage), true)
 }
 
 func TestWhatTheNodeCanPullIsForEveryPod(t *testing.T) {
@@ -81,7 +81,7 @@ func TestWhatTheNodeCanPullIsForEveryPod(t *testing.T) {
 	}
 	for _, image := range []string{secretImage, "public"} {
 		expect(t, image, n.ensure(t.Context(), podWith("first", "right"), image, v1.PullIfNotPresent).Reason, "")
-		expect(t, image+" for another pod", n.lets(podWith("second"), image), true)
+		expect(t, image+" for another pod", n.allows(podWith("second"), image), true)
 	}
 }
 
@@ -95,7 +95,7 @@ func TestEachVerificationPolicy(t *testing.T) {
 		got := ""
 		for _, image := range images {
 			n.present[image] = true
-			got += map[bool]string{true: "+", false: "-"}[n.lets(podWith("stranger"), image)]
+			got += map[bool]string{true: "+", false: "-"}[n.allows(podWith("stranger"), image)]
 		}
 		expect(t, string(policy), got, want)
 	}
@@ -110,33 +110,33 @@ func TestAPullTakesNoPreloadedImageFromOtherPods(t *testing.T) {
 				expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways).Reason, "")
 			}()
 			synctest.Wait()
-			expect(t, preloaded+" during the pull", n.lets(podWith("stranger"), preloaded), true)
+			expect(t, preloaded+" during the pull", n.allows(podWith("stranger"), preloaded), true)
 			time.Sleep(2 * time.Minute)
 			n.restart(t)
-			expect(t, preloaded+" after it", n.lets(podWith("stranger"), preloaded), true)
-			expect(t, "the pulled name", n.lets(podWith("stranger"), secretImage), true)
+			expect(t, preloaded+" after it", n.allows(podWith("stranger"), preloaded), true)
+			expect(t, "the pulled name", n.allows(podWith("stranger"), secretImage), true)
 			n.verification.Policy = configv1beta1.AlwaysVerify
-			expect(t, preloaded+" under AlwaysVerify", n.lets(podWith("stranger"), preloaded), false)
+			expect(t, preloaded+" under AlwaysVerify", n.allows(podWith("stranger"), preloaded), false)
 		})
 	}
 }
 
-func TestAnImageForEveryPodIsSoUnderAllItsNames(t *testing.T) {
+func TestNodeAccessibleImageIsAccessibleUnderAllItsNames(t *testing.T) {
 	n := newPrivateNode(t, Verification{})
 	expect(t, "the pull", n.ensure(t.Context(), podWith("first"), "mirror.test/app:1", v1.PullIfNotPresent).Reason, "")
 	n.present[secretImage] = true
-	expect(t, "a name that a public image got later", n.lets(podWith("stranger"), secretImage), true)
+	expect(t, "a name that a public image got later", n.allows(podWith("stranger"), secretImage), true)
 
 	n = newPrivateNode(t, Verification{})
 	expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
 	n.present["mirror.test/app:1"] = true
-	expect(t, "a name that a private image got later", n.lets(podWith("stranger"), "mirror.test/app:1"), false)
+	expect(t, "a name that a private image got later", n.allows(podWith("stranger"), "mirror.test/app:1"), false)
 
 	for allowed, want := range map[string]bool{"mirror.test/app": true, "registry.test/private": false} {
 		n = newPrivateNode(t, Verification{configv1beta1.NeverVerifyAllowlistedImages, []string{allowed}})
 		n.present["mirror.test/app:1"] = true
 		expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
-		expect(t, "the pulled name, with "+allowed+" allowed", n.lets(podWith("stranger"), secretImage), want)
+		expect(t, "the pulled name, with "+allowed+" allowed", n.allows(podWith("stranger"), secretImage), want)
 	}
 }
 
@@ -145,7 +145,7 @@ func TestAnImageThatIsListedByAnotherNameThanItsPullsStaysPrivate(t *testing.T) 
 	alias, _ := parseName("alias:1")
 	n.present[secretImage] = true
 	n.records.add(&rt.Image{Id: secretID, RepoTags: []string{secretImage}}, alias, grant{})
-	expect(t, "a stranger", n.lets(podWith("stranger"), secretImage), false)
+	expect(t, "a stranger", n.allows(podWith("stranger"), secretImage), false)
 }
 
 func TestAPreloadedImageStaysSoWhenItsPullIsCutShort(t *testing.T) {
@@ -157,11 +157,11 @@ func TestAPreloadedImageStaysSoWhenItsPullIsCutShort(t *testing.T) {
 		expect(t, "the pull", n.ensure(ctx, podWith("owner", "right"), secretImage, v1.PullAlways).Reason, context.DeadlineExceeded.Error())
 		synctest.Wait()
 		n.restart(t)
-		expect(t, "after a restart", n.lets(podWith("stranger"), secretImage), true)
-		time.Sleep(settleTime)
+		expect(t, "after a restart", n.allows(podWith("stranger"), secretImage), true)
+		time.Sleep(abandonedPullTimeout)
 		n.records.prune([]*rt.Image{{Id: secretID, RepoTags: []string{secretImage}}}, time.Now())
 		expect(t, "intents", n.files("pulling"), 0)
-		expect(t, "once settled", n.lets(podWith("stranger"), secretImage), true)
+		expect(t, "once settled", n.allows(podWith("stranger"), secretImage), true)
 	})
 }
 
@@ -172,12 +172,12 @@ func TestAPullByTagTakesNoUntaggedImageFromOtherPods(t *testing.T) {
 		n.ids[c.had], n.present[c.had] = c.id, true
 		expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullIfNotPresent).Reason, "")
 		n.restart(t)
-		expect(t, c.had, n.lets(podWith("stranger"), c.had), true)
-		expect(t, "the pulled name, beside "+c.id, n.lets(podWith("stranger"), secretImage), c.id == secretID)
+		expect(t, c.had, n.allows(podWith("stranger"), c.had), true)
+		expect(t, "the pulled name, beside "+c.id, n.allows(podWith("stranger"), secretImage), c.id == secretID)
 	}
 }
 
-func TestWhatAnUnfinishedPullBroughtIsNotMarkedPreloaded(t *testing.T) {
+func TestImageFromAnUnfinishedPullIsNotMarkedPreloaded(t *testing.T) {
 	digest := fmt.Sprintf("registry.test/private@sha256:%x", sha256.Sum256(nil))
 	for _, brought := range []string{secretImage, digest, secretID} {
 		n := newPrivateNode(t, Verification{})
@@ -185,7 +185,7 @@ func TestWhatAnUnfinishedPullBroughtIsNotMarkedPreloaded(t *testing.T) {
 		expect(t, "the intent", n.records.begin(unfinished), nil)
 		n.ids[brought], n.present[brought] = secretID, true
 		expect(t, "the next pull", n.ensure(t.Context(), podWith("owner", "right"), secretImage, v1.PullAlways).Reason, "")
-		expect(t, brought, n.lets(podWith("stranger"), brought), false)
+		expect(t, brought, n.allows(podWith("stranger"), brought), false)
 	}
 }
 
@@ -202,13 +202,13 @@ func TestAPullThatIsCutShortLeavesNoPreloadedImage(t *testing.T) {
 			if crash {
 				n.restart(t)
 			}
-			expect(t, "by name", n.lets(podWith("stranger"), secretImage), false)
-			expect(t, "by ID", n.lets(podWith("stranger"), secretID), false)
-			time.Sleep(settleTime)
+			expect(t, "by name", n.allows(podWith("stranger"), secretImage), false)
+			expect(t, "by ID", n.allows(podWith("stranger"), secretID), false)
+			time.Sleep(abandonedPullTimeout)
 			n.records.prune([]*rt.Image{{Id: secretID, RepoTags: []string{secretImage}}}, time.Now())
 			expect(t, "intents", n.files("pulling"), 0)
 			n.restart(t)
-			expect(t, "once settled", n.lets(podWith("stranger"), secretImage), false)
+			expect(t, "once settled", n.allows(podWith("stranger"), secretImage), false)
 		})
 	}
 }
@@ -217,7 +217,7 @@ func TestAnImageImportedAfterAFailedPullIsPreloaded(t *testing.T) {
 	n := newPrivateNode(t, Verification{})
 	expect(t, "the pull", n.ensure(t.Context(), podWith("owner", "wrong"), secretImage, v1.PullIfNotPresent).Reason, ReasonPull)
 	n.present[secretImage] = true
-	expect(t, "the import", n.lets(podWith("stranger"), secretImage), true)
+	expect(t, "the import", n.allows(podWith("stranger"), secretImage), true)
 }
 
 func TestRecordsGoWithTheirImagesAndNotBefore(t *testing.T) {
@@ -234,7 +234,7 @@ func TestRecordsGoWithTheirImagesAndNotBefore(t *testing.T) {
 	expect(t, "records, after a later one", n.files("pulled"), 0)
 }
 
-func TestStocksRecordsAreReadAndABrokenOneOpensNothing(t *testing.T) {
+func TestStocksRecordsAreReadAndABrokenOneGrantsNothing(t *testing.T) {
 	hash := sha256.Sum256([]byte(`{"username":"u","password":"right"}`))
 	stock := fmt.Sprintf(`{"kind":"ImagePulledRecord","apiVersion":"kubelet.config.k8s.io/v1beta1","imageRef":%q,"credentialMapping":{"registry.test/private":
 		{"kubernetesSecrets":[{"uid":"1","namespace":"a","name":"b","credentialHash":"%x"}],"kubernetesServiceAccounts":[{"uid":"","namespace":"shop","name":"puller"}]}}}`, secretID, hash)
@@ -247,8 +247,8 @@ func TestStocksRecordsAreReadAndABrokenOneOpensNothing(t *testing.T) {
 		n.restart(t)
 		byAccount := podWith("account")
 		byAccount.Spec.ServiceAccountName = "puller"
-		expect(t, "by its account", n.lets(byAccount, secretImage), sound)
-		expect(t, "by its login", n.lets(podWith("peer", "right"), secretImage), sound)
-		expect(t, "a stranger", n.lets(podWith("stranger"), secretImage), false)
+		expect(t, "by its account", n.allows(byAccount, secretImage), sound)
+		expect(t, "by its login", n.allows(podWith("peer", "right"), secretImage), sound)
+		expect(t, "a stranger", n.allows(podWith("stranger"), secretImage), false)
 	}
 }

@@ -10,22 +10,25 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
 )
 
 const (
 	collectInterval = 5 * time.Minute
-	// callPatience is how long a call about one image holds up the others.
-	callPatience = 5 * time.Second
-	// lastPatience is how long a pass that has nothing else to remove waits for the slow removals.
-	lastPatience   = 30 * time.Second
-	maxInspections = 16
+	// imageCallTimeout is how long a pass waits for a call about one image before it goes on to the others.
+	imageCallTimeout = 5 * time.Second
+	// slowRemovalTimeout is how long a pass that has nothing else to remove waits for unfinished removals.
+	slowRemovalTimeout = 30 * time.Second
+	maxInspections     = 16
 )
 
-// Store is the part of CRI that collecting needs.
-type Store interface {
+// GCRuntime is the part of CRI that garbage collection needs.
+type GCRuntime interface {
 	ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error)
 	ImageStatus(context.Context, *rt.ImageStatusRequest, ...grpc.CallOption) (*rt.ImageStatusResponse, error)
 	RemoveImage(context.Context, *rt.RemoveImageRequest, ...grpc.CallOption) (*rt.RemoveImageResponse, error)
@@ -33,17 +36,18 @@ type Store interface {
 	Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error)
 }
 
-// Collection says when unused images are removed, and from what.
+// Collection holds the policy and the dependencies of image garbage collection.
 type Collection struct {
 	// A disk that is HighPercent full is brought down to LowPercent. A HighPercent of 100 turns that off.
 	HighPercent, LowPercent int64
-	// No image goes within MinAge of being first seen. One that is unused for MaxAge does, unless that is zero.
+	// No image is removed within MinAge of being first seen. One that is unused for MaxAge is removed, unless
+	// MaxAge is zero.
 	MinAge, MaxAge time.Duration
 
-	Runtime Store
+	Runtime GCRuntime
 	// Disk measures the images' file system. It waits until the runtime has answered.
 	Disk func(context.Context) (available, capacity int64, err error)
-	// Active returns the pods whose images must stay.
+	// Active returns the pods whose images must be kept.
 	Active func() []*v1.Pod
 	// Changed is called after a removal.
 	Changed func()
@@ -51,22 +55,22 @@ type Collection struct {
 	Warn func(reason, message string)
 }
 
-// A Collector removes the images that nothing needs.
+// A Collector garbage-collects unused images.
 type Collector struct {
 	Collection
-	uses    *uses
+	usage   *usageTracker
 	records *records
-	// removing holds the IDs whose removal is under way, perhaps since an earlier pass.
+	// removing holds the IDs whose removal is in progress, perhaps since an earlier pass.
 	removing sync.Map
 	removed  *prometheus.CounterVec
-	// turn admits one pass at a time.
-	turn chan struct{}
+	// pass allows one pass at a time.
+	pass *semaphore.Weighted
 }
 
-// NewCollector returns a Collector that knows when p last gave each image to a container.
-func NewCollector(p *Puller, collection Collection, metrics prometheus.Registerer) (*Collector, error) {
+// NewCollector returns a Collector that shares p's usage and pull records.
+func NewCollector(p *Puller, options Collection, metrics prometheus.Registerer) (*Collector, error) {
 	c := &Collector{
-		Collection: collection, uses: &p.uses, records: p.records, turn: make(chan struct{}, 1),
+		Collection: options, usage: &p.usage, records: p.records, pass: semaphore.NewWeighted(1),
 		removed: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "kubelet_image_garbage_collected_total", Help: "Images removed, for their age or for space.",
 		}, []string{"reason"}),
@@ -85,62 +89,58 @@ func (c *Collector) Run(ctx context.Context) error {
 			}
 		}
 		failed = err != nil
-		select {
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, wait, nil) {
 			return nil
-		case <-time.After(wait):
 		}
 	}
 }
 
-// RemoveUnused removes every image that can go, for a node under disk pressure.
+// RemoveUnused removes every unused image that is older than MinAge. Eviction calls it under disk pressure.
 func (c *Collector) RemoveUnused(ctx context.Context) error {
-	_, _, err := c.sweep(ctx, math.MaxInt64)
+	_, _, err := c.freeSpace(ctx, math.MaxInt64)
 	return err
 }
 
 // collect makes one pass, and returns the time until the next.
 func (c *Collector) collect(ctx context.Context) (time.Duration, error) {
-	available, capacity, unmeasured := c.Disk(ctx)
+	available, capacity, diskErr := c.Disk(ctx)
 	var excess int64
 	switch {
-	case unmeasured != nil || c.HighPercent >= 100:
+	case diskErr != nil || c.HighPercent >= 100:
 	case capacity == 0:
-		unmeasured = errors.New("invalid capacity 0 on image filesystem")
-		c.Warn("InvalidDiskCapacity", unmeasured.Error())
+		diskErr = errors.New("invalid capacity 0 on image filesystem")
+		c.Warn("InvalidDiskCapacity", diskErr.Error())
 	case 100-available*100/capacity >= c.HighPercent:
 		excess = capacity*(100-c.LowPercent)/100 - available
 	}
-	freed, wait, err := c.sweep(ctx, excess)
+	freed, wait, err := c.freeSpace(ctx, excess)
 	if err == nil && freed < excess && wait == collectInterval {
 		text := fmt.Sprintf("Failed to garbage collect required amount of images. Attempted to free %d bytes, but only found %d bytes eligible to free.", excess, freed)
 		c.Warn("FreeDiskSpaceFailed", text)
 		err = errors.New(text)
 	}
-	return wait, errors.Join(unmeasured, err)
+	return wait, errors.Join(diskErr, err)
 }
 
-// sweep removes the images that are too old, and others until bytes are freed. wait is
-// short if an image that it had to leave will soon be old enough.
-func (c *Collector) sweep(ctx context.Context, bytes int64) (freed int64, wait time.Duration, faults error) {
+// freeSpace removes the images that exceed MaxAge, and others until bytes are freed. wait is the time until
+// the next pass, which is shortened if a skipped image will reach MinAge sooner.
+func (c *Collector) freeSpace(ctx context.Context, bytes int64) (freed int64, wait time.Duration, errs error) {
 	wait = collectInterval
-	select {
-	case c.turn <- struct{}{}:
-		defer func() { <-c.turn }()
-	case <-ctx.Done():
-		return 0, wait, ctx.Err()
+	if err := c.pass.Acquire(ctx, 1); err != nil {
+		return 0, wait, err
 	}
-	spares, err := c.spares(ctx)
+	defer c.pass.Release(1)
+	unused, err := c.unusedImages(ctx)
 	if err != nil {
 		return 0, wait, err
 	}
-	var named wanted
+	var required requiredImages
 	var slow []removal
-	// finish waits for a removal, and reports whether it has ended.
-	finish := func(r removal, limit <-chan time.Time) bool {
+	// await waits for a removal, and reports whether it has ended.
+	await := func(r removal, limit <-chan time.Time) bool {
 		select {
 		case err := <-r.done:
-			if faults = errors.Join(faults, err); err == nil {
+			if errs = errors.Join(errs, err); err == nil {
 				freed += int64(r.image.GetSize())
 			}
 			return true
@@ -149,7 +149,7 @@ func (c *Collector) sweep(ctx context.Context, bytes int64) (freed int64, wait t
 		}
 		return false
 	}
-	for _, image := range spares {
+	for _, image := range unused {
 		reason := "space"
 		if c.MaxAge > 0 && time.Since(image.idleSince()) >= c.MaxAge {
 			reason = "age"
@@ -160,28 +160,28 @@ func (c *Collector) sweep(ctx context.Context, bytes int64) (freed int64, wait t
 			wait = min(wait, left)
 			continue
 		}
-		if isWanted, err := c.isWanted(ctx, &named, image.Image); err != nil {
-			return freed, wait, errors.Join(faults, err)
-		} else if isWanted {
-			c.uses.note(image.GetId(), true, time.Now())
+		if isRequired, err := c.isRequired(ctx, &required, image.Image); err != nil {
+			return freed, wait, errors.Join(errs, err)
+		} else if isRequired {
+			c.usage.observe(image.GetId(), true, time.Now())
 			continue
 		}
-		if _, underWay := c.removing.LoadOrStore(image.GetId(), nil); underWay {
+		if _, inProgress := c.removing.LoadOrStore(image.GetId(), nil); inProgress {
 			continue
 		}
 		r := removal{image.Image, make(chan error, 1)}
 		go func() { r.done <- c.remove(context.WithoutCancel(ctx), r.image, reason) }()
-		if !finish(r, time.After(callPatience)) {
+		if !await(r, time.After(imageCallTimeout)) {
 			slow = append(slow, r)
 		}
 	}
-	end := time.Now().Add(lastPatience)
+	end := time.Now().Add(slowRemovalTimeout)
 	for _, r := range slow {
-		if freed < bytes && !finish(r, time.After(max(time.Until(end), time.Millisecond))) {
-			faults = errors.Join(faults, fmt.Errorf("remove image %s: the runtime has not answered yet", r.image.GetId()))
+		if freed < bytes && !await(r, time.After(max(time.Until(end), time.Millisecond))) {
+			errs = errors.Join(errs, fmt.Errorf("remove image %s: the runtime has not answered yet", r.image.GetId()))
 		}
 	}
-	return freed, wait, faults
+	return freed, wait, errs
 }
 
 type removal struct {
@@ -189,7 +189,7 @@ type removal struct {
 	done  chan error
 }
 
-// remove may outlast its pass. The runtime's client gives the call a deadline.
+// remove may outlast its pass. The CRI client sets the call's deadline.
 func (c *Collector) remove(ctx context.Context, image *rt.Image, reason string) error {
 	id, began := image.GetId(), time.Now()
 	defer c.removing.Delete(id)
@@ -197,7 +197,7 @@ func (c *Collector) remove(ctx context.Context, image *rt.Image, reason string) 
 		return fmt.Errorf("remove image %s: %w", id, err)
 	}
 	slog.Info("Removed an unused image", "id", id, "tags", image.GetRepoTags(), "bytes", image.GetSize(), "reason", reason)
-	c.uses.forget(func(other string, _ use) bool { return other == id })
+	c.usage.forget(func(other string, _ imageUsage) bool { return other == id })
 	c.records.remove(id, began)
 	c.removed.WithLabelValues(reason).Inc()
 	c.Changed()

@@ -16,20 +16,20 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// A shelf is a disk of 100 bytes, with images of 10 whose tag is their ID.
-type shelf struct {
+// A fakeImageStore is a disk of 100 bytes, with images of 10 whose tag is their ID.
+type fakeImageStore struct {
 	mu       sync.Mutex
 	ids      []string
 	warnings []string
 }
 
-func (s *shelf) list() []string {
+func (s *fakeImageStore) list() []string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Clone(s.ids)
 }
 
-func (s *shelf) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error) {
+func (s *fakeImageStore) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error) {
 	reply := &rt.ListImagesResponse{}
 	for _, id := range s.list() {
 		reply.Images = append(reply.Images, &rt.Image{Id: id, Size: 10, Pinned: id == "pinned", RepoDigests: []string{id + "@digest"}})
@@ -37,25 +37,25 @@ func (s *shelf) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallO
 	return reply, nil
 }
 
-func (s *shelf) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
+func (s *fakeImageStore) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
 	if id := strings.TrimSuffix(r.Image.Image, ":latest"); slices.Contains(s.list(), id) {
 		return &rt.ImageStatusResponse{Image: &rt.Image{Id: id}}, nil
 	}
 	return &rt.ImageStatusResponse{}, nil
 }
 
-func (s *shelf) RemoveImage(_ context.Context, r *rt.RemoveImageRequest, _ ...grpc.CallOption) (*rt.RemoveImageResponse, error) {
+func (s *fakeImageStore) RemoveImage(_ context.Context, r *rt.RemoveImageRequest, _ ...grpc.CallOption) (*rt.RemoveImageResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.ids = slices.DeleteFunc(s.ids, func(id string) bool { return id == r.Image.Image })
 	return &rt.RemoveImageResponse{}, nil
 }
 
-func (*shelf) ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error) {
+func (*fakeImageStore) ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error) {
 	return &rt.ListContainersResponse{Containers: []*rt.Container{{ImageRef: "held@digest"}}}, nil
 }
 
-func (*shelf) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
+func (*fakeImageStore) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
 	return &rt.StatusResponse{Info: map[string]string{"config": `{"sandboxImage": "pause"}`}}, nil
 }
 
@@ -80,7 +80,7 @@ func TestCollection(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				s, puller := &shelf{ids: strings.Fields(needed + " a b c")}, newNode(t, Options{}).Puller
+				s, puller := &fakeImageStore{ids: strings.Fields(needed + " a b c")}, newNode(t, Options{}).Puller
 				test.MinAge, test.Runtime, test.Changed = 2*time.Minute, s, func() {}
 				test.Active = func() []*v1.Pod { return []*v1.Pod{pod} }
 				test.Warn = func(reason, _ string) { s.warnings = append(s.warnings, reason) }
@@ -91,7 +91,7 @@ func TestCollection(t *testing.T) {
 				}
 				go func() { _ = c.Run(t.Context()) }()
 				time.Sleep(time.Second)
-				puller.uses.note("a", true, time.Now())
+				puller.usage.observe("a", true, time.Now())
 				time.Sleep(test.after)
 				synctest.Wait()
 				if test.pressure {
@@ -107,8 +107,8 @@ func TestCollection(t *testing.T) {
 	}
 }
 
-// A faultyShelf fails or hangs for each name or image that says so.
-type faultyShelf struct{ *shelf }
+// A faultyImageStore fails or hangs for each name or image that says so.
+type faultyImageStore struct{ *fakeImageStore }
 
 func fault(ctx context.Context, image, call string) error {
 	if strings.Contains(image, call+"-hangs") {
@@ -122,32 +122,32 @@ func fault(ctx context.Context, image, call string) error {
 	return errors.New("broken")
 }
 
-func (s faultyShelf) ListImages(ctx context.Context, r *rt.ListImagesRequest, _ ...grpc.CallOption) (*rt.ListImagesResponse, error) {
-	reply, err := s.shelf.ListImages(ctx, r)
+func (s faultyImageStore) ListImages(ctx context.Context, r *rt.ListImagesRequest, _ ...grpc.CallOption) (*rt.ListImagesResponse, error) {
+	reply, err := s.fakeImageStore.ListImages(ctx, r)
 	for _, image := range reply.Images {
 		image.RepoTags = []string{"docker.io/library/" + image.Id + ":latest"}
 	}
 	return reply, err
 }
 
-func (s faultyShelf) ImageStatus(ctx context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
+func (s faultyImageStore) ImageStatus(ctx context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
 	if err := fault(ctx, r.Image.Image, "status"); err != nil {
 		return nil, err
 	}
-	return s.shelf.ImageStatus(ctx, r)
+	return s.fakeImageStore.ImageStatus(ctx, r)
 }
 
-func (s faultyShelf) RemoveImage(ctx context.Context, r *rt.RemoveImageRequest, _ ...grpc.CallOption) (*rt.RemoveImageResponse, error) {
+func (s faultyImageStore) RemoveImage(ctx context.Context, r *rt.RemoveImageRequest, _ ...grpc.CallOption) (*rt.RemoveImageResponse, error) {
 	if err := fault(ctx, r.Image.Image, "remove"); err != nil {
 		return nil, err
 	}
-	return s.shelf.RemoveImage(ctx, r)
+	return s.fakeImageStore.RemoveImage(ctx, r)
 }
 
-func TestOneBadNameOrImageHoldsUpNoOther(t *testing.T) {
+func TestOneBadNameOrImageDoesNotBlockCollection(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const stay = "remove-fails remove-hangs status-fails status-hangs"
-		s := faultyShelf{&shelf{ids: strings.Fields("a " + stay + " z")}}
+		s := faultyImageStore{&fakeImageStore{ids: strings.Fields("a " + stay + " z")}}
 		pod := &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{Image: "status-fails"}, {Image: "status-hangs"}, {Image: "absent-status-fails"}, {Image: "not a name"}}}}
 		c, err := NewCollector(newNode(t, Options{}).Puller, Collection{Runtime: s, Changed: func() {}, Active: func() []*v1.Pod { return []*v1.Pod{pod} }}, prometheus.NewRegistry())
 		if err != nil {
@@ -155,7 +155,7 @@ func TestOneBadNameOrImageHoldsUpNoOther(t *testing.T) {
 		}
 		done := make(chan error)
 		go func() { done <- c.RemoveUnused(t.Context()) }()
-		time.Sleep(3 * callPatience)
+		time.Sleep(3 * imageCallTimeout)
 		expect(t, "left", strings.Join(s.list(), " "), stay)
 		if err := <-done; err == nil || strings.Count(err.Error(), "remove image") != 2 {
 			t.Errorf("got %v, want both removals named", err)

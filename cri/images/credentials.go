@@ -29,10 +29,10 @@ const (
 	legacyFile = ".dockercfg"
 )
 
-// logins returns what a pod may use for a repository, in the order to try: its
-// own secrets, the node's file, the credential providers. A provider that fails
-// does not stop the pull, since the image may not need it.
-func (p *Puller) logins(ctx context.Context, pod *v1.Pod, repository string) (logins []login, failedProviders []string, err error) {
+// credentials returns a pod's credentials for a repository in the order to try: its pull secrets, the node's
+// Docker config, the credential providers. A provider that fails does not stop the pull, since the image may
+// not need it.
+func (p *Puller) credentials(ctx context.Context, pod *v1.Pod, repository string) (credentials []credential, failedProviders []string, err error) {
 	own, err := p.podKeyring(ctx, pod)
 	if err != nil {
 		return nil, nil, err
@@ -47,15 +47,15 @@ func (p *Puller) logins(ctx context.Context, pod *v1.Pod, repository string) (lo
 			failedProviders = append(failedProviders, provider.Name)
 		}
 	}
-	for _, ring := range []keyring{own, nodeKeyring(p.nodeFiles), provided} {
-		logins = append(logins, ring.lookup(repository)...)
+	for _, keys := range []keyring{own, nodeKeyring(p.nodeFiles), provided} {
+		credentials = append(credentials, keys.lookup(repository)...)
 	}
-	return logins, failedProviders, nil
+	return credentials, failedProviders, nil
 }
 
-// podKeyring returns the logins of the sound secrets, even if another is malformed.
-func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (ring keyring, malformed error) {
-	ring = keyring{}
+// podKeyring returns the credentials of a pod's valid pull secrets, even if another is malformed.
+func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (keys keyring, malformed error) {
+	keys = keyring{}
 	for _, secret := range p.pullSecrets(ctx, pod, true) {
 		var data []byte
 		switch secret.Type {
@@ -67,23 +67,26 @@ func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (ring keyring, mal
 		if len(data) == 0 {
 			continue
 		}
-		if err := ring.addDockerConfig(data, secret.Type == v1.SecretTypeDockercfg, secret); err != nil {
+		if err := keys.addDockerConfig(data, secret.Type == v1.SecretTypeDockercfg, secret); err != nil {
 			malformed = cmp.Or(malformed, fmt.Errorf("image pull secret %s/%s: %w", pod.Namespace, secret.Name, err))
 		}
 	}
-	return ring, malformed
+	return keys, malformed
 }
 
-// checkSecrets warns once of missing pull secrets when the image is there anyway:
-// the pod will fail on a node that lacks it.
+// checkSecrets warns once per pod of missing pull secrets although the image is present, because the pod would
+// fail on a node without it.
 func (p *Puller) checkSecrets(ctx context.Context, pod *v1.Pod) {
-	if len(pod.Spec.ImagePullSecrets) > 0 && p.history.markSecretsChecked(pod.UID) {
+	if len(pod.Spec.ImagePullSecrets) == 0 {
+		return
+	}
+	if _, checked := p.secretsChecked.LoadOrStore(pod.UID, nil); !checked {
 		p.pullSecrets(ctx, pod, false)
 	}
 }
 
-// pullSecrets returns those of a pod's pull secrets that can be had, and warns of
-// the others. Unless they are needed, it waits briefly, and warns only of absent ones.
+// pullSecrets returns the pod's pull secrets that it can get, and records an event for the others. Unless they
+// are needed, it waits only briefly, and reports only those that are NotFound.
 func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, needed bool) []*v1.Secret {
 	timeout := checkTimeout
 	if needed {
@@ -105,7 +108,7 @@ func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, needed bool) []*v
 		}
 	}
 	if len(missing) > 0 && ctx.Err() == nil {
-		// A reference, because a pod from a watch has no kind to make one from.
+		// The recorder cannot make this reference itself: a pod from a watch has no kind.
 		ref := &v1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}
 		p.events.Eventf(ref, v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
 			"Unable to retrieve some image pull secrets (%s); attempting to pull the image may not succeed.", strings.Join(missing, ", "))
@@ -113,15 +116,15 @@ func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, needed bool) []*v
 	return secrets
 }
 
-// nodeFiles lists where the node's own logins may be, in order.
+// nodeFiles lists the paths of the node's Docker config files, in order of precedence.
 func nodeFiles(rootDir string) []string {
 	home := filepath.Join("/", os.Getenv("HOME"))
 	var files []string
-	for _, folder := range []string{rootDir, ".", filepath.Join(home, ".docker"), "/.docker"} {
-		files = append(files, filepath.Join(folder, "config.json"))
+	for _, dir := range []string{rootDir, ".", filepath.Join(home, ".docker"), "/.docker"} {
+		files = append(files, filepath.Join(dir, "config.json"))
 	}
-	for _, folder := range []string{rootDir, ".", home, "/"} {
-		files = append(files, filepath.Join(folder, legacyFile))
+	for _, dir := range []string{rootDir, ".", home, "/"} {
+		files = append(files, filepath.Join(dir, legacyFile))
 	}
 	return files
 }
@@ -129,13 +132,13 @@ func nodeFiles(rootDir string) []string {
 // nodeKeyring reads the first usable file. It does so for each pull, so an edit needs no restart.
 func nodeKeyring(files []string) keyring {
 	for _, file := range files {
-		ring := keyring{}
+		keys := keyring{}
 		data, err := textfile.Read(file, maxFileSize)
 		if err == nil {
-			err = ring.addDockerConfig(data, filepath.Base(file) == legacyFile, nil)
+			err = keys.addDockerConfig(data, filepath.Base(file) == legacyFile, nil)
 		}
 		if err == nil {
-			return ring
+			return keys
 		}
 		if !errors.Is(err, fs.ErrNotExist) {
 			slog.Warn("Skipping a file of registry credentials", "file", file, "err", err)

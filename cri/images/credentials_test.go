@@ -20,7 +20,7 @@ func write(t *testing.T, dir, name, text string) {
 func TestKeyringMatching(t *testing.T) {
 	ring := keyring{}
 	for _, address := range []string{"https://index.docker.io/v1/", "a.test", "http://a.test/v2/team", "*.test", "a.test:5000", "[fd00::1]:5000"} {
-		ring.add(address, login{Username: address})
+		ring.add(address, credential{Username: address})
 	}
 	for repository, want := range map[string]string{
 		"docker.io/library/nginx": "https://index.docker.io/v1/",

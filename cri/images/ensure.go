@@ -10,7 +10,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// A request is one container's need for its image.
+// A request holds the arguments of one call to Ensure.
 type request struct {
 	pod *v1.Pod
 	// image is as the container's spec has it.
@@ -20,7 +20,7 @@ type request struct {
 	ref     *v1.ObjectReference
 	sandbox *rt.PodSandboxConfig
 	handler string
-	// finished is the Puller's count from before the image was looked for.
+	// finished is the value of Puller.finished before the image was first inspected.
 	finished uint64
 }
 
@@ -28,10 +28,9 @@ func (r *request) spec(image string) *rt.ImageSpec {
 	return &rt.ImageSpec{Image: image, Annotations: r.pod.Annotations}
 }
 
-// Ensure returns a container's image, and pulls it if the policy calls for that,
-// or if the pod has yet to show that it may use the one on the node.
-// It records events on ref, which may be nil. The error is an *Error, unless ctx
-// ended: then it is ctx's, and counts as no failure.
+// Ensure returns a container's image. It pulls if the pull policy requires that, or if the pod's credentials
+// have not been verified for the image that is present. It records events on ref, which may be nil. The error
+// is an *Error, or ctx's own if ctx ended, which does not advance the back-off.
 func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *v1.ObjectReference, sandbox *rt.PodSandboxConfig, handler string) (image *rt.Image, pulled bool, err error) {
 	r := &request{
 		pod: pod, image: c.Image, always: c.ImagePullPolicy == v1.PullAlways,
@@ -39,7 +38,7 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 	}
 	defer func() {
 		if image != nil {
-			p.uses.note(image.GetId(), true, time.Now())
+			p.usage.observe(image.GetId(), true, time.Now())
 		}
 	}()
 	if r.name, err = parseName(c.Image); err != nil {
@@ -55,7 +54,7 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 		case err != nil:
 			message := fmt.Sprintf("Failed to inspect image %q: %v", c.Image, err)
 			p.event(r, v1.EventTypeWarning, "InspectFailed", message)
-			return nil, false, &Error{ReasonInspect, message, time.Now().Add(firstBackOff)}
+			return nil, false, &Error{ReasonInspect, message, time.Now().Add(initialBackOff)}
 		case image != nil && p.mayUse(ctx, r, image):
 			p.checkSecrets(ctx, pod)
 			p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Container image %q already present on machine", c.Image))
@@ -66,17 +65,17 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 				message += ", or the pod lacks the credentials that it was pulled with"
 			}
 			p.event(r, v1.EventTypeWarning, ReasonNeverPull, message)
-			return nil, false, &Error{ReasonNeverPull, message, time.Now().Add(firstBackOff)}
+			return nil, false, &Error{ReasonNeverPull, message, time.Now().Add(initialBackOff)}
 		}
 	}
-	image, err = p.try(ctx, r)
+	image, err = p.pullWithBackOff(ctx, r)
 	return image, err == nil, err
 }
 
-// try pulls unless the pod is backing off, and keeps account of the outcome.
-func (p *Puller) try(ctx context.Context, r *request) (*rt.Image, error) {
-	start := time.Now()
-	if last := p.history.lastFailure(r.pod.UID, r.image); start.Before(last.RetryAt) {
+// pullWithBackOff pulls unless the pod is in back-off for the image, and updates the back-off.
+func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, error) {
+	start, key := time.Now(), podImage{r.pod.UID, r.image}
+	if last := p.backoffs.lastFailure(key); start.Before(last.RetryAt) {
 		message := fmt.Sprintf("Back-off pulling image %q", r.image)
 		p.event(r, v1.EventTypeNormal, "BackOff", message)
 		return nil, &Error{ReasonBackOff, message + ": " + last.Error(), last.RetryAt}
@@ -88,9 +87,9 @@ func (p *Puller) try(ctx context.Context, r *request) (*rt.Image, error) {
 	}
 	if err != nil {
 		p.event(r, v1.EventTypeWarning, "Failed", fmt.Sprintf("Failed to pull image %q: %v", r.image, err))
-		return nil, p.history.fail(r.pod.UID, r.image, classify(r.image, err), time.Now())
+		return nil, p.backoffs.fail(key, classify(r.image, err))
 	}
-	p.history.succeed(r.pod.UID, r.image)
+	p.backoffs.reset(key)
 	waited := time.Since(start).Truncate(time.Millisecond)
 	p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Successfully pulled image %q in %v (%v including waiting). Image size: %d bytes.",
 		r.image, min(got.took.Truncate(time.Millisecond), waited), waited, got.image.GetSize()))

@@ -59,7 +59,7 @@ func TestBackOffDoublesForOnePodAndImage(t *testing.T) {
 		expect(t, "another pod", try("b").Reason, ReasonPull)
 		expect(t, "another image", n.ensure(t.Context(), podWith("a"), "public", v1.PullAlways).Reason, "")
 		n.Forget("a")
-		expect(t, "after Forget", time.Until(try("a").RetryAt), firstBackOff)
+		expect(t, "after Forget", time.Until(try("a").RetryAt), initialBackOff)
 	})
 }
 

@@ -9,7 +9,7 @@ import (
 	"unicode/utf8"
 )
 
-// FuzzLoginsStayWithTheirRegistry checks that a login is read back whole, and that no
+// FuzzLoginsStayWithTheirRegistry checks that a credential is read back whole, and that no
 // other host gets it unless its address has a wildcard.
 func FuzzLoginsStayWithTheirRegistry(f *testing.F) {
 	f.Add("https://registry.test/v2/", "registry.test/shop/web", "pass:word")
@@ -32,7 +32,7 @@ func FuzzLoginsStayWithTheirRegistry(f *testing.F) {
 		if len(found) == 0 {
 			return
 		}
-		if !slices.Equal(found, []login{{Username: "user", Password: password}}) {
+		if !slices.Equal(found, []credential{{Username: "user", Password: password}}) {
 			t.Fatalf("got %q", found)
 		}
 		hostOf := func(text string) string {

@@ -1,14 +1,17 @@
-// Package images makes sure that a container's image is on the node. It owns
-// pull policies, registry credentials, who may use
-// a pulled image, shared pulls, back-off, and the removal of unused images.
+// Package images makes sure that a container's image is on the node. It owns pull policies, registry
+// credentials and their verification for images that are present, shared pulls, pull back-off, and image
+// garbage collection. Stock's counterparts are the image manager and the image GC manager.
 package images
 
 import (
 	"context"
 	"fmt"
+	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
@@ -31,7 +34,7 @@ const (
 // An Error says why a container has no image yet.
 type Error struct {
 	Reason, Message string
-	// RetryAt is when another try makes sense. It is zero if only a change of the spec helps.
+	// RetryAt is the time of the next attempt. It is zero if only a change of the pod's spec can help.
 	RetryAt time.Time
 }
 
@@ -46,12 +49,12 @@ type Runtime interface {
 	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
 
-// Secrets gives the pull secrets that a pod names.
+// Secrets gets a pod's image pull secrets.
 type Secrets interface {
 	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
 }
 
-// Accounts gives credential providers a pod's identity.
+// Accounts gets the service accounts and tokens that credential providers are sent.
 type Accounts interface {
 	Token(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (string, time.Time, error)
 	ServiceAccount(ctx context.Context, namespace, name string) (*v1.ServiceAccount, error)
@@ -68,7 +71,7 @@ type Options struct {
 	// RootDir holds the records of pulls, and is the first place to look for the node's registry credentials.
 	RootDir      string
 	Verification Verification
-	// ProviderConfig is a file or folder of CredentialProviderConfig, or empty.
+	// ProviderConfig is a file or directory of CredentialProviderConfig, or empty.
 	ProviderConfig, ProviderBinDir string
 	// Accounts may be nil.
 	Accounts Accounts
@@ -86,12 +89,13 @@ type Puller struct {
 	verification Verification
 	records      *records
 
-	slots    chan struct{} // nil without a limit
-	starts   *rate.Limiter
-	pulls    shared[pullKey, download]
-	finished atomic.Uint64 // counts successful pulls
-	history  history
-	uses     uses
+	parallel       *semaphore.Weighted
+	rateLimit      *rate.Limiter
+	pulls          singleflight[pullKey, pullResult]
+	finished       atomic.Uint64 // counts successful pulls
+	backoffs       backoffs
+	usage          usageTracker
+	secretsChecked sync.Map // the UIDs of the pods for which checkSecrets has run
 }
 
 // New returns a Puller, or says what is wrong with the credential providers or the records of pulls.
@@ -104,23 +108,27 @@ func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options 
 	if err != nil {
 		return nil, fmt.Errorf("read the records of image pulls: %w", err)
 	}
-	p := &Puller{
+	parallel := int64(math.MaxInt64)
+	if options.Serialize {
+		parallel = 1
+	} else if options.MaxParallel > 0 {
+		parallel = int64(options.MaxParallel)
+	}
+	qps := rate.Inf
+	if options.QPS > 0 {
+		qps = rate.Limit(options.QPS)
+	}
+	return &Puller{
 		runtime: runtime, secrets: secrets, events: events,
 		nodeFiles: nodeFiles(options.RootDir), providers: providers, accounts: options.Accounts,
 		verification: options.Verification, records: records,
-		starts: rate.NewLimiter(rate.Inf, 0),
-	}
-	if options.QPS > 0 {
-		p.starts = rate.NewLimiter(rate.Limit(options.QPS), max(options.Burst, 1))
-	}
-	switch {
-	case options.Serialize:
-		p.slots = make(chan struct{}, 1)
-	case options.MaxParallel > 0:
-		p.slots = make(chan struct{}, options.MaxParallel)
-	}
-	return p, nil
+		parallel: semaphore.NewWeighted(parallel), rateLimit: rate.NewLimiter(qps, max(options.Burst, 1)),
+		backoffs: backoffs{failures: map[podImage]failure{}}, usage: usageTracker{images: map[string]imageUsage{}},
+	}, nil
 }
 
-// Forget drops a pod's back-offs.
-func (p *Puller) Forget(uid types.UID) { p.history.forget(uid) }
+// Forget drops all that is kept for a pod.
+func (p *Puller) Forget(uid types.UID) {
+	p.backoffs.forget(uid)
+	p.secretsChecked.Delete(uid)
+}

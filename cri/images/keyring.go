@@ -16,37 +16,39 @@ import (
 	configv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
-// A login is a user name and password for a registry.
-type login struct {
+// A credential is a user name and password for a registry.
+type credential struct {
 	Username string `json:"username"`
 	Password string `json:"password"`
-	// These say whose it is. With neither, it is the node's.
+	// These are the credential's source. With neither, it is the node's.
 	secret  configv1beta1.ImagePullSecret
 	account configv1beta1.ImagePullServiceAccount
 }
 
-// bare returns what the registry sees of a login.
-func (l login) bare() login { return login{Username: l.Username, Password: l.Password} }
-
-// A keyring holds logins by the pattern of repositories that they are for.
-type keyring map[string][]login
-
-// add files a login under an address as people write it, such as "https://index.docker.io/v1/".
-func (k keyring) add(address string, l login) {
-	host, folder, _ := strings.Cut(strings.TrimPrefix(strings.TrimPrefix(address, "https://"), "http://"), "/")
-	if strings.HasPrefix(folder, "v1/") || strings.HasPrefix(folder, "v2/") {
-		folder = folder[len("v1/"):]
-	}
-	pattern := host
-	if folder != "" {
-		pattern += "/" + folder
-	}
-	k[pattern] = append(k[pattern], l)
+// withoutSource returns only the user name and password.
+func (c credential) withoutSource() credential {
+	return credential{Username: c.Username, Password: c.Password}
 }
 
-// lookup returns the logins for a repository, the most specific first.
-func (k keyring) lookup(repository string) []login {
-	var found []login
+// A keyring holds credentials by repository pattern.
+type keyring map[string][]credential
+
+// add stores a credential under a Docker config's key, such as "https://index.docker.io/v1/".
+func (k keyring) add(address string, c credential) {
+	host, repoPath, _ := strings.Cut(strings.TrimPrefix(strings.TrimPrefix(address, "https://"), "http://"), "/")
+	if strings.HasPrefix(repoPath, "v1/") || strings.HasPrefix(repoPath, "v2/") {
+		repoPath = repoPath[len("v1/"):]
+	}
+	pattern := host
+	if repoPath != "" {
+		pattern += "/" + repoPath
+	}
+	k[pattern] = append(k[pattern], c)
+}
+
+// lookup returns the credentials for a repository, the most specific first.
+func (k keyring) lookup(repository string) []credential {
+	var found []credential
 	// In reverse order a path comes before its prefixes, and a name before a wildcard.
 	for _, pattern := range slices.Backward(slices.Sorted(maps.Keys(k))) {
 		if matches(pattern, repository) {
@@ -63,30 +65,30 @@ func (k keyring) lookup(repository string) []login {
 // wildcards; the port exactly; and the path by prefix.
 func matches(pattern, repository string) bool {
 	wantLabels, wantPort, wantPath := splitRepository(pattern)
-	labels, port, folder := splitRepository(repository)
-	return port == wantPort && strings.HasPrefix(folder, wantPath) &&
+	labels, port, repoPath := splitRepository(repository)
+	return port == wantPort && strings.HasPrefix(repoPath, wantPath) &&
 		slices.EqualFunc(wantLabels, labels, func(glob, label string) bool {
 			matched, err := path.Match(glob, label)
 			return glob == label || matched && err == nil
 		})
 }
 
-func splitRepository(repository string) (labels []string, port, folder string) {
-	host, folder, _ := strings.Cut(repository, "/")
+func splitRepository(repository string) (labels []string, port, repoPath string) {
+	host, repoPath, _ := strings.Cut(repository, "/")
 	if name, number, err := net.SplitHostPort(host); err == nil {
 		host, port = name, number
 	}
-	return strings.Split(host, "."), port, folder
+	return strings.Split(host, "."), port, repoPath
 }
 
 type dockerEntry struct {
-	login
+	credential
 	// Auth is "username:password" in base64, and wins over the two.
 	Auth  string `json:"auth"`
 	Email string `json:"email"`
 }
 
-// hash is the one by which stock's records know a login.
+// hash returns the credentialHash of stock's pull records.
 func (e dockerEntry) hash() string {
 	text, _ := json.Marshal(struct { // it holds only strings
 		Username string `json:"username,omitempty"`
@@ -96,8 +98,8 @@ func (e dockerEntry) hash() string {
 	return fmt.Sprintf("%x", sha256.Sum256(text))
 }
 
-// addDockerConfig adds the logins of a config.json, or of a .dockercfg, which is its "auths" alone.
-// from is the Secret that holds it, or nil for a file of the node.
+// addDockerConfig adds the credentials of a config.json, or of a legacy .dockercfg, which is the "auths"
+// object alone. from is the Secret that holds it, or nil for a file on the node.
 func (k keyring) addDockerConfig(data []byte, legacy bool, from *v1.Secret) error {
 	var config struct {
 		Auths map[string]dockerEntry `json:"auths"`
@@ -114,23 +116,23 @@ func (k keyring) addDockerConfig(data []byte, legacy bool, from *v1.Secret) erro
 	for _, address := range slices.Sorted(maps.Keys(config.Auths)) {
 		entry := config.Auths[address]
 		if entry.Auth != "" {
-			if entry.login, err = decodeAuth(entry.Auth); err != nil {
+			if entry.credential, err = decodeAuth(entry.Auth); err != nil {
 				return fmt.Errorf("registry %q: %w", address, err)
 			}
 		}
 		if from != nil {
 			entry.secret = configv1beta1.ImagePullSecret{UID: string(from.UID), Namespace: from.Namespace, Name: from.Name, CredentialHash: entry.hash()}
 		}
-		k.add(address, entry.login)
+		k.add(address, entry.credential)
 	}
 	return nil
 }
 
-func decodeAuth(auth string) (login, error) {
+func decodeAuth(auth string) (credential, error) {
 	text, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(auth), "="))
 	username, password, ok := strings.Cut(string(text), ":")
 	if err != nil || !ok {
-		return login{}, errors.New(`"auth" is not username:password in base64`)
+		return credential{}, errors.New(`"auth" is not username:password in base64`)
 	}
-	return login{Username: username, Password: password}, nil
+	return credential{Username: username, Password: password}, nil
 }

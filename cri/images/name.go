@@ -11,13 +11,13 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// A name is an image reference in the forms that different parties want.
+// A name is a parsed image reference.
 type name struct {
 	// tagged is as the pod wrote it, plus the default tag: "nginx:latest".
 	tagged string
 	// repository is what credentials are matched against: "docker.io/library/nginx".
 	repository string
-	// canonical is the same for every spelling: "docker.io/library/nginx:latest".
+	// canonical is fully qualified: "docker.io/library/nginx:latest".
 	canonical string
 	// version is "@" and the digest, or if there is none ":" and the tag.
 	version string
@@ -36,7 +36,7 @@ func parseName(image string) (name, error) {
 	return n, nil
 }
 
-func (n name) digested() bool { return strings.HasPrefix(n.version, "@") }
+func (n name) hasDigest() bool { return strings.HasPrefix(n.version, "@") }
 
 // isID reports whether the name is "sha256:" and an ID, which parses as a repository and a tag.
 func (n name) isID() bool { return strings.HasPrefix(n.tagged, "sha256:") }
@@ -45,29 +45,30 @@ func (n name) sameAs(other name) bool {
 	return n.repository == other.repository && n.version == other.version
 }
 
-// mayMean reports whether a name with no registry could stand for the repository of
-// another, outside Docker Hub. CRI-O looks for such names in a list of registries.
-func (n name) mayMean(other name) bool {
+// mayExpandTo reports whether n is a short name that could stand for other's repository outside Docker Hub.
+// CRI-O searches a list of registries for short names.
+func (n name) mayExpandTo(other name) bool {
 	short, _, _ := strings.Cut(strings.TrimSuffix(n.tagged, n.version), ":")
 	return n.repository != other.repository && !strings.HasPrefix(n.tagged, n.repository) && strings.HasSuffix(other.repository, "/"+short)
 }
 
-// mayBe reports whether the runtime could resolve the name to one that it lists.
-func (n name) mayBe(listed name) bool {
-	return n.sameAs(listed) || n.mayMean(listed) && n.version == listed.version
+// mayResolveTo reports whether the runtime could resolve n to a name that it lists.
+func (n name) mayResolveTo(listed name) bool {
+	return n.sameAs(listed) || n.mayExpandTo(listed) && n.version == listed.version
 }
 
-// mayBring reports whether a pull of the name could give an image a listed one. A pull by tag brings the repository's digest too.
-func (n name) mayBring(listed name) bool {
-	return n.mayBe(listed) || listed.digested() && (n.repository == listed.repository || n.mayMean(listed))
+// mayAddName reports whether a pull of n could add a listed name to an image. A pull by tag adds the
+// repository's digest too.
+func (n name) mayAddName(listed name) bool {
+	return n.mayResolveTo(listed) || listed.hasDigest() && (n.repository == listed.repository || n.mayExpandTo(listed))
 }
 
-// mayHaveBrought reports whether an image looks as if a pull of the name had brought it.
-// The runtime may show an image before it gives it a tag, or any name.
-func (n name) mayHaveBrought(image *rt.Image) bool {
+// mayHavePulled reports whether an image could be the result of a pull of n. The runtime may list an image
+// before it has a tag, or any name.
+func (n name) mayHavePulled(image *rt.Image) bool {
 	names := namesOf(image)
-	tagged := slices.ContainsFunc(names, func(listed name) bool { return !listed.digested() })
-	return len(names) == 0 || slices.ContainsFunc(names, n.mayBe) || !tagged && slices.ContainsFunc(names, n.mayBring)
+	tagged := slices.ContainsFunc(names, func(listed name) bool { return !listed.hasDigest() })
+	return len(names) == 0 || slices.ContainsFunc(names, n.mayResolveTo) || !tagged && slices.ContainsFunc(names, n.mayAddName)
 }
 
 // namesOf returns an image's tags and digests.
@@ -80,7 +81,7 @@ func namesOf(image *rt.Image) (names []name) {
 	return names
 }
 
-// imageRefs returns what a container says of its image. Runtimes differ in which holds the ID, and which a digest.
+// imageRefs returns a container's references to its image. Runtimes differ in which is the ID and which a digest.
 func imageRefs(c *rt.Container) []string {
 	return []string{c.GetImageId(), c.GetImageRef(), c.GetImage().GetImage()}
 }

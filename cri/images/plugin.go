@@ -25,24 +25,24 @@ type pluginRequest struct {
 
 type pluginReply struct {
 	metav1.TypeMeta
-	CacheKeyType  string           `json:"cacheKeyType"`
-	CacheDuration *metav1.Duration `json:"cacheDuration"`
-	Auth          map[string]login `json:"auth"`
+	CacheKeyType  string                `json:"cacheKeyType"`
+	CacheDuration *metav1.Duration      `json:"cacheDuration"`
+	Auth          map[string]credential `json:"auth"`
 }
 
-// run has one exchange with the provider's program: a request on its input, a reply on its output.
-func (p *provider) run(ctx context.Context, who identity, repository string) (*pluginReply, error) {
+// run executes the provider's program, with a request on its stdin and a response on its stdout.
+func (p *provider) run(ctx context.Context, id identity, repository string) (*pluginReply, error) {
 	request, err := json.Marshal(pluginRequest{
 		TypeMeta: metav1.TypeMeta{APIVersion: p.APIVersion, Kind: "CredentialProviderRequest"},
-		Image:    repository, Token: who.token, Annotations: who.annotations,
+		Image:    repository, Token: id.token, Annotations: id.annotations,
 	})
 	if err != nil {
 		return nil, err
 	}
-	// Waiters come and go, so the run needs a deadline of its own.
+	// The run is shared and outlives the caller that began it, so it needs a deadline of its own.
 	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
-	stdout, stderr := &head{limit: maxFileSize}, &head{limit: 4 << 10}
+	stdout, stderr := &limitedBuffer{limit: maxFileSize}, &limitedBuffer{limit: 4 << 10}
 	cmd := exec.CommandContext(ctx, p.program, p.Args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(append(request, '\n')), stdout, stderr
 	cmd.WaitDelay = time.Second // a child that it leaves behind may hold the pipes
@@ -53,7 +53,7 @@ func (p *provider) run(ctx context.Context, who identity, repository string) (*p
 	if err := cmd.Run(); err != nil && !errors.Is(err, exec.ErrWaitDelay) {
 		return nil, fmt.Errorf("run %s: %w: %s", p.program, err, bytes.TrimSpace(stderr.data))
 	}
-	if stdout.cut {
+	if stdout.truncated {
 		return nil, fmt.Errorf("its output exceeds %d bytes", maxFileSize)
 	}
 	var reply pluginReply
@@ -67,15 +67,15 @@ func (p *provider) run(ctx context.Context, who identity, repository string) (*p
 	return &reply, nil
 }
 
-// A head keeps the start of what is written to it.
-type head struct {
-	limit int
-	data  []byte
-	cut   bool
+// A limitedBuffer keeps the first limit bytes that are written to it, and discards the rest.
+type limitedBuffer struct {
+	limit     int
+	data      []byte
+	truncated bool
 }
 
-func (h *head) Write(data []byte) (int, error) {
-	n := min(len(data), h.limit-len(h.data))
-	h.data, h.cut = append(h.data, data[:n]...), h.cut || n < len(data)
+func (b *limitedBuffer) Write(data []byte) (int, error) {
+	n := min(len(data), b.limit-len(b.data))
+	b.data, b.truncated = append(b.data, data[:n]...), b.truncated || n < len(data)
 	return len(data), nil
 }

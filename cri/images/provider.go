@@ -19,23 +19,23 @@ import (
 // tokenSeconds is the lifetime of a token for a provider: the API server's default.
 const tokenSeconds = 3600
 
-// A provider is a program that gives logins for some registries, and its cached answers.
+// A provider is a credential provider plugin and its cached responses.
 type provider struct {
 	configv1.CredentialProvider
 	program  string
 	accounts Accounts
 
-	runs  shared[cacheKey, map[string]login]
+	runs  singleflight[cacheKey, map[string]credential]
 	mu    sync.Mutex
-	cache map[cacheKey]cached
+	cache map[cacheKey]cacheEntry
 }
 
-// An identity is on whose behalf a provider is asked. The zero value is the node.
+// An identity is the service account on whose behalf a provider is run. The zero value is the node.
 type identity struct {
 	account     configv1beta1.ImagePullServiceAccount
 	token       string
 	annotations map[string]string
-	// digest is equal for identities that may share an answer.
+	// digest is equal for identities that may share a cached response.
 	digest [sha256.Size]byte
 }
 
@@ -45,44 +45,45 @@ type cacheKey struct {
 	scope string
 }
 
-type cached struct {
-	logins  map[string]login
-	expires time.Time
+type cacheEntry struct {
+	credentials map[string]credential
+	expires     time.Time
 }
 
-// provide adds the provider's logins to ring, if it serves this repository and this pod.
-func (p *provider) provide(ctx context.Context, pod *v1.Pod, repository string, ring keyring) error {
+// provide adds the provider's credentials to keys, if it applies to this repository and pod.
+func (p *provider) provide(ctx context.Context, pod *v1.Pod, repository string, keys keyring) error {
 	if !slices.ContainsFunc(p.MatchImages, func(pattern string) bool { return matches(pattern, repository) }) {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
-	who, served, err := p.identify(ctx, pod)
-	if err != nil || !served {
+	id, applies, err := p.identify(ctx, pod)
+	if err != nil || !applies {
 		return err
 	}
-	logins, err := p.runs.do(ctx, cacheKey{who.digest, repository}, func(ctx context.Context) (map[string]login, error) {
-		if logins, ok := p.recall(who, repository); ok {
-			return logins, nil
+	credentials, err := p.runs.do(ctx, cacheKey{id.digest, repository}, func(ctx context.Context) (map[string]credential, error) {
+		if credentials, ok := p.lookupCache(id, repository); ok {
+			return credentials, nil
 		}
-		return p.ask(ctx, who, repository)
+		return p.runAndCache(ctx, id, repository)
 	})
-	for _, address := range slices.Sorted(maps.Keys(logins)) {
-		l := logins[address]
-		l.account = who.account
-		ring.add(address, l)
+	for _, address := range slices.Sorted(maps.Keys(credentials)) {
+		c := credentials[address]
+		c.account = id.account
+		keys.add(address, c)
 	}
 	return err
 }
 
-// identify reports, with served, whether the pod has the account that the provider requires.
-func (p *provider) identify(ctx context.Context, pod *v1.Pod) (who identity, served bool, err error) {
-	wants := p.TokenAttributes
+// identify returns the identity to send for a pod. applies is false if the pod lacks the service account or
+// the annotations that the provider requires.
+func (p *provider) identify(ctx context.Context, pod *v1.Pod) (id identity, applies bool, err error) {
+	attributes := p.TokenAttributes
 	switch {
-	case wants == nil:
+	case attributes == nil:
 		return identity{}, true, nil
 	case pod.Spec.ServiceAccountName == "":
-		return identity{}, !*wants.RequireServiceAccount, nil
+		return identity{}, !*attributes.RequireServiceAccount, nil
 	case p.accounts == nil:
 		return identity{}, false, errors.New("a service account token needs an API server")
 	}
@@ -90,51 +91,51 @@ func (p *provider) identify(ctx context.Context, pod *v1.Pod) (who identity, ser
 	if err != nil {
 		return identity{}, false, fmt.Errorf("get service account: %w", err)
 	}
-	who.account = configv1beta1.ImagePullServiceAccount{UID: string(account.UID), Namespace: pod.Namespace, Name: account.Name}
-	who.annotations = map[string]string{}
-	for _, key := range slices.Concat(wants.RequiredServiceAccountAnnotationKeys, wants.OptionalServiceAccountAnnotationKeys) {
+	id.account = configv1beta1.ImagePullServiceAccount{UID: string(account.UID), Namespace: pod.Namespace, Name: account.Name}
+	id.annotations = map[string]string{}
+	for _, key := range slices.Concat(attributes.RequiredServiceAccountAnnotationKeys, attributes.OptionalServiceAccountAnnotationKeys) {
 		if value, ok := account.Annotations[key]; ok {
-			who.annotations[key] = value
-		} else if slices.Contains(wants.RequiredServiceAccountAnnotationKeys, key) {
+			id.annotations[key] = value
+		} else if slices.Contains(attributes.RequiredServiceAccountAnnotationKeys, key) {
 			return identity{}, false, nil
 		}
 	}
-	if who.token, _, err = p.accounts.Token(ctx, pod, []string{wants.ServiceAccountTokenAudience}, tokenSeconds); err != nil {
+	if id.token, _, err = p.accounts.Token(ctx, pod, []string{attributes.ServiceAccountTokenAudience}, tokenSeconds); err != nil {
 		return identity{}, false, fmt.Errorf("get service account token: %w", err)
 	}
-	text := fmt.Appendf(nil, "%q %q %q %q", pod.Namespace, account.Name, account.UID, who.annotations)
+	text := fmt.Appendf(nil, "%q %q %q %q", pod.Namespace, account.Name, account.UID, id.annotations)
 	if p.cachesByToken() {
-		text = append(text, who.token...)
+		text = append(text, id.token...)
 	}
-	who.digest = sha256.Sum256(text)
-	return who, true, nil
+	id.digest = sha256.Sum256(text)
+	return id, true, nil
 }
 
 func (p *provider) cachesByToken() bool {
 	return p.TokenAttributes != nil && p.TokenAttributes.CacheType == configv1.TokenServiceAccountTokenCacheType
 }
 
-func (p *provider) recall(who identity, repository string) (map[string]login, bool) {
+func (p *provider) lookupCache(id identity, repository string) (map[string]credential, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := time.Now()
-	maps.DeleteFunc(p.cache, func(_ cacheKey, entry cached) bool { return !now.Before(entry.expires) })
+	maps.DeleteFunc(p.cache, func(_ cacheKey, entry cacheEntry) bool { return !now.Before(entry.expires) })
 	for _, scope := range []string{repository, registry(repository), ""} {
-		if entry, ok := p.cache[cacheKey{who.digest, scope}]; ok {
-			return entry.logins, true
+		if entry, ok := p.cache[cacheKey{id.digest, scope}]; ok {
+			return entry.credentials, true
 		}
 	}
 	return nil, false
 }
 
-// ask runs the program, and keeps its answer as widely and as long as that says.
-func (p *provider) ask(ctx context.Context, who identity, repository string) (map[string]login, error) {
-	reply, err := p.run(ctx, who, repository)
+// runAndCache runs the program, and caches its response by its cacheKeyType and cacheDuration.
+func (p *provider) runAndCache(ctx context.Context, id identity, repository string) (map[string]credential, error) {
+	reply, err := p.run(ctx, id, repository)
 	if err != nil {
 		return nil, err
 	}
-	for _, l := range reply.Auth {
-		if who.token != "" && l.Password == who.token && !p.cachesByToken() {
+	for _, c := range reply.Auth {
+		if id.token != "" && c.Password == id.token && !p.cachesByToken() {
 			return nil, errors.New("it returned one pod's token as a password, which needs tokenAttributes.cacheType: Token")
 		}
 	}
@@ -142,14 +143,14 @@ func (p *provider) ask(ctx context.Context, who identity, repository string) (ma
 	if !ok {
 		return nil, fmt.Errorf("its cacheKeyType is %q; want Image, Registry or Global", reply.CacheKeyType)
 	}
-	keep := p.DefaultCacheDuration.Duration
+	ttl := p.DefaultCacheDuration.Duration
 	if reply.CacheDuration != nil {
-		keep = reply.CacheDuration.Duration
+		ttl = reply.CacheDuration.Duration
 	}
-	if keep > 0 {
+	if ttl > 0 {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.cache[cacheKey{who.digest, scope}] = cached{reply.Auth, time.Now().Add(keep)}
+		p.cache[cacheKey{id.digest, scope}] = cacheEntry{reply.Auth, time.Now().Add(ttl)}
 	}
 	return reply.Auth, nil
 }

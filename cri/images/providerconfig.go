@@ -44,7 +44,7 @@ func loadProviders(options Options) ([]*provider, error) {
 			return nil, err
 		}
 		for i, config := range configs {
-			p := &provider{CredentialProvider: config, accounts: options.Accounts, cache: map[cacheKey]cached{}}
+			p := &provider{CredentialProvider: config, accounts: options.Accounts, cache: map[cacheKey]cacheEntry{}}
 			err := checkProvider(config)
 			if err == nil && slices.ContainsFunc(providers, func(other *provider) bool { return other.Name == p.Name }) {
 				err = fmt.Errorf("name %q is used twice", p.Name)
@@ -64,7 +64,7 @@ func loadProviders(options Options) ([]*provider, error) {
 	return providers, nil
 }
 
-// configFiles returns a file itself, or a folder's JSON and YAML files in name order.
+// configFiles returns a file itself, or a directory's JSON and YAML files in name order.
 func configFiles(path string) ([]string, error) {
 	info, err := os.Stat(path)
 	if err != nil {

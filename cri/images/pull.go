@@ -14,39 +14,39 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// A pullKey is what requests must agree on to share a pull. With the logins in
-// it, a pod gains nothing from another's, and does not suffer from its bad ones.
+// A pullKey is what requests must agree on to share a pull. It includes the credentials, so that a pod neither
+// gets an image through another pod's credentials nor fails because of them.
 type pullKey struct {
 	image string
 	// handler can choose the snapshotter that the image is unpacked for.
-	handler string
-	logins  [sha256.Size]byte
+	handler     string
+	credentials [sha256.Size]byte
 }
 
-type download struct {
+type pullResult struct {
 	image *rt.Image
 	took  time.Duration
-	// accepted is the login that worked, with no owner.
-	accepted login
+	// accepted is the credential that the registry accepted, without its source.
+	accepted credential
 }
 
 // pull joins the pull that serves a request, or starts it.
-func (p *Puller) pull(ctx context.Context, r *request) (download, error) {
-	logins, failedProviders, err := p.logins(ctx, r.pod, r.name.repository)
+func (p *Puller) pull(ctx context.Context, r *request) (pullResult, error) {
+	credentials, failedProviders, err := p.credentials(ctx, r.pod, r.name.repository)
 	if err != nil {
-		return download{}, err
+		return pullResult{}, err
 	}
 	if !r.always && p.finished.Load() != r.finished {
-		// A pull ended since the image was found absent, and may have brought it.
+		// A pull has finished since the image was found absent, and may have been of this image.
 		if image, err := p.inspect(ctx, r.spec(r.name.tagged)); err == nil && image != nil && p.mayUse(ctx, r, image) {
-			return download{image: image}, nil
+			return pullResult{image: image}, nil
 		}
 	}
-	key := pullKey{r.name.canonical, r.handler, sha256.Sum256(fmt.Appendf(nil, "%q", distinct(logins)))}
-	got, err := p.pulls.do(ctx, key, func(ctx context.Context) (download, error) { return p.download(ctx, r, logins) })
+	key := pullKey{r.name.canonical, r.handler, sha256.Sum256(fmt.Appendf(nil, "%q", distinctCredentials(credentials)))}
+	got, err := p.pulls.do(ctx, key, func(ctx context.Context) (pullResult, error) { return p.runPull(ctx, r, credentials) })
 	if err == nil {
-		// The pull may have been another pod's, which has the same login from another Secret.
-		p.records.extend(got.image.GetId(), r.name.repository, grantOf(got.accepted, logins))
+		// Another pod may have started the pull, with the same credential from a different Secret.
+		p.records.extend(got.image.GetId(), r.name.repository, grantOf(got.accepted, credentials))
 	}
 	if err != nil && len(failedProviders) > 0 {
 		err = fmt.Errorf("%w (credential provider %s failed; the node's log has the cause)", err, strings.Join(failedProviders, ", "))
@@ -54,56 +54,53 @@ func (p *Puller) pull(ctx context.Context, r *request) (download, error) {
 	return got, err
 }
 
-// download waits for its turn and pulls. It has no deadline: a large image on a
-// slow link takes as long as it takes, and the runtime gives up on a stalled one.
-func (p *Puller) download(ctx context.Context, r *request, logins []login) (download, error) {
-	if p.slots != nil {
-		select {
-		case p.slots <- struct{}{}:
-			defer func() { <-p.slots }()
-		case <-ctx.Done():
-			return download{}, ctx.Err()
-		}
+// runPull waits for the concurrency and rate limits, and pulls. It sets no deadline: a large image on a slow
+// link can take any time, and the runtime itself aborts a stalled pull.
+func (p *Puller) runPull(ctx context.Context, r *request, credentials []credential) (pullResult, error) {
+	if err := p.parallel.Acquire(ctx, 1); err != nil {
+		return pullResult{}, err
 	}
-	if err := p.starts.Wait(ctx); err != nil {
-		return download{}, err
+	defer p.parallel.Release(1)
+	if err := p.rateLimit.Wait(ctx); err != nil {
+		return pullResult{}, err
 	}
-	// known is whether the disk tells the outcome. What any pod could pull needs no intent.
-	known := false
-	if slices.ContainsFunc(logins, func(l login) bool { return l != l.bare() }) {
+	// recorded is whether the records on disk reflect the pull's outcome. A pull with only the node's credentials
+	// needs no intent, since every pod may use its image.
+	recorded := false
+	if slices.ContainsFunc(credentials, func(c credential) bool { return c != c.withoutSource() }) {
 		if err := p.recordIntent(ctx, r); err != nil {
-			return download{}, fmt.Errorf("record the pull: %w", err)
+			return pullResult{}, fmt.Errorf("record the pull: %w", err)
 		}
-		defer func() { p.records.end(r.name, known) }()
+		defer func() { p.records.end(r.name, recorded) }()
 	}
 	start := time.Now()
-	id, accepted, refused, err := p.tryLogins(ctx, r, distinct(logins))
+	id, accepted, refused, err := p.tryCredentials(ctx, r, distinctCredentials(credentials))
 	if err != nil {
-		known = refused
-		return download{}, err
+		recorded = refused
+		return pullResult{}, err
 	}
 	took := time.Since(start)
 	// Ask by ID: another pull may have moved the tag.
 	image, err := p.inspect(ctx, r.spec(id))
 	if err != nil {
-		return download{}, fmt.Errorf("inspect the pulled image %q: %w", id, err)
+		return pullResult{}, fmt.Errorf("inspect the pulled image %q: %w", id, err)
 	}
 	if image == nil {
-		return download{}, fmt.Errorf("the runtime does not have the image %q that it has just pulled", id)
+		return pullResult{}, fmt.Errorf("the runtime does not have the image %q that it has just pulled", id)
 	}
-	known = p.records.add(image, r.name, grantOf(accepted, logins))
+	recorded = p.records.add(image, r.name, grantOf(accepted, credentials))
 	p.finished.Add(1)
-	return download{image, took, accepted}, nil
+	return pullResult{image, took, accepted}, nil
 }
 
-// recordIntent saves what the node had before a pull, and then that the pull begins.
+// recordIntent marks the matching images that are already present as preloaded, and then saves the pull's intent.
 func (p *Puller) recordIntent(ctx context.Context, r *request) error {
-	// Without an answer an image counts as new, which is the safe side. The list
-	// has those that the name does not find yet, such as one with only a digest.
+	// If a call fails, the image is not marked as preloaded, which is the safe side. The list includes images that
+	// the name does not resolve to yet, such as one with only a digest.
 	list, _ := p.runtime.ListImages(ctx, &rt.ListImagesRequest{})
 	named, _ := p.inspect(ctx, r.spec(r.name.tagged))
 	for _, before := range append(list.GetImages(), named) {
-		if before == nil || before != named && !r.name.mayHaveBrought(before) {
+		if before == nil || before != named && !r.name.mayHavePulled(before) {
 			continue
 		}
 		if err := p.records.markPreloaded(before, r.name); err != nil {
@@ -113,32 +110,32 @@ func (p *Puller) recordIntent(ctx context.Context, r *request) error {
 	return p.records.begin(r.name)
 }
 
-// distinct returns each user name and password once, in order.
-func distinct(logins []login) (bare []login) {
-	for _, l := range logins {
-		if !slices.Contains(bare, l.bare()) {
-			bare = append(bare, l.bare())
+// distinctCredentials returns each user name and password once, in order.
+func distinctCredentials(credentials []credential) (distinct []credential) {
+	for _, c := range credentials {
+		if !slices.Contains(distinct, c.withoutSource()) {
+			distinct = append(distinct, c.withoutSource())
 		}
 	}
-	return bare
+	return distinct
 }
 
-// tryLogins pulls with each login in turn, or anonymously if there are none.
-// refused is true if the runtime itself said of each try that it had failed.
-func (p *Puller) tryLogins(ctx context.Context, r *request, logins []login) (id string, accepted login, refused bool, _ error) {
-	if len(logins) == 0 {
-		logins = []login{{}}
+// tryCredentials pulls with each credential in order, or anonymously if there are none. refused is true if
+// every attempt failed with the runtime's own error, and none with a broken connection.
+func (p *Puller) tryCredentials(ctx context.Context, r *request, credentials []credential) (id string, accepted credential, refused bool, _ error) {
+	if len(credentials) == 0 {
+		credentials = []credential{{}}
 	}
 	var failures []string
 	refused = true
-	for _, l := range logins {
-		auth := &rt.AuthConfig{Username: l.Username, Password: l.Password}
+	for _, c := range credentials {
+		auth := &rt.AuthConfig{Username: c.Username, Password: c.Password}
 		reply, err := p.runtime.PullImage(ctx, &rt.PullImageRequest{Image: r.spec(r.name.tagged), Auth: auth, SandboxConfig: r.sandbox})
 		if err == nil {
-			return reply.GetImageRef(), l, false, nil
+			return reply.GetImageRef(), c, false, nil
 		}
 		if ctx.Err() != nil {
-			return "", login{}, false, ctx.Err()
+			return "", credential{}, false, ctx.Err()
 		}
 		failure := err.Error()
 		switch s := status.Convert(err); s.Code() {
@@ -151,5 +148,5 @@ func (p *Puller) tryLogins(ctx context.Context, r *request, logins []login) (id 
 			failures = append(failures, failure)
 		}
 	}
-	return "", login{}, refused, errors.New(strings.Join(failures, "; "))
+	return "", credential{}, refused, errors.New(strings.Join(failures, "; "))
 }

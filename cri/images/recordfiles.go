@@ -17,20 +17,20 @@ import (
 	"keelson/internal/textfile"
 )
 
-// A folder holds JSON files, each named for the hash of its key, as the stock kubelet names them.
-type folder string
+// A recordDir is a directory of JSON files, each named for the hash of its key, as stock names them.
+type recordDir string
 
 const filePrefix = "sha256-"
 
 func fileName(key string) string { return fmt.Sprintf("%s%x", filePrefix, sha256.Sum256([]byte(key))) }
 
-// header gives a file the version that every stock release reads. The later one has the same fields.
-func header(kind string) metav1.TypeMeta {
+// typeMeta uses v1alpha1, which every stock release reads. v1beta1 has the same fields.
+func typeMeta(kind string) metav1.TypeMeta {
 	return metav1.TypeMeta{Kind: kind, APIVersion: "kubelet.config.k8s.io/v1alpha1"}
 }
 
-func (f folder) names() (names []string, _ error) {
-	entries, err := os.ReadDir(string(f))
+func (d recordDir) names() (names []string, _ error) {
+	entries, err := os.ReadDir(string(d))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -43,12 +43,12 @@ func (f folder) names() (names []string, _ error) {
 }
 
 // readAll returns the files by name. One that cannot be read has the zero value.
-func readAll[T any](f folder) (map[string]T, error) {
-	names, err := f.names()
+func readAll[T any](d recordDir) (map[string]T, error) {
+	names, err := d.names()
 	all := map[string]T{}
 	for _, name := range names {
 		var value, zero T
-		path := filepath.Join(string(f), name)
+		path := filepath.Join(string(d), name)
 		text, err := textfile.Read(path, maxFileSize)
 		if err == nil {
 			err = json.Unmarshal(text, &value)
@@ -62,16 +62,16 @@ func readAll[T any](f folder) (map[string]T, error) {
 	return all, err
 }
 
-// put writes a file, or removes it if there is no text.
-func (f folder) put(name string, text []byte) error {
-	path := filepath.Join(string(f), name)
+// put writes a file, or removes it if text is nil.
+func (d recordDir) put(name string, text []byte) error {
+	path := filepath.Join(string(d), name)
 	if text == nil {
 		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 		return nil
 	}
-	if err := os.MkdirAll(string(f), 0o700); err != nil {
+	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return err
 	}
 	return atomicfile.Write(path, text, 0o600)

@@ -17,17 +17,17 @@ import (
 )
 
 const (
-	// preloadedSuffix marks, among a record's repositories, one under which the image was
-	// on the node before its first pull. Stock never looks such a key up.
+	// preloadedSuffix marks a repository in a record under which the image was present before its first pull.
+	// Stock never looks up such a key.
 	preloadedSuffix = " (preloaded)"
-	// settleTime is how long the runtime may still finish a pull that its caller has left.
-	settleTime = time.Minute
+	// abandonedPullTimeout is how long the runtime may still finish a pull after the call was cancelled.
+	abandonedPullTimeout = time.Minute
 )
 
-// records remembers with which credentials each image was pulled. An image that has
-// no record, and that no intent names, is preloaded. Readers never wait for the disk.
+// records holds the credentials with which each image was pulled, in stock's files. An image that has no
+// record and matches no intent is preloaded. Reads are served from memory.
 type records struct {
-	pulledDir, pullingDir folder
+	pulledDir, pullingDir recordDir
 	// saving keeps an older version of a file from overwriting a newer one.
 	saving sync.Mutex
 
@@ -39,23 +39,23 @@ type records struct {
 
 type pulledRecord struct {
 	configv1beta1.ImagePulledRecord
-	// confirmed is the end of the last pull, even one that changed nothing.
-	confirmed time.Time
-	unsaved   bool
+	// lastPulled is the end of the last pull, even one that changed nothing.
+	lastPulled time.Time
+	unsaved    bool
 }
 
 // An intent is a pull with a pod's own credentials whose outcome is not recorded yet.
 type intent struct {
 	name  name
 	pulls int
-	// abandoned is when a pull ended with no answer from the runtime, if one did.
+	// abandoned is when a pull last ended without its outcome being recorded, or zero.
 	abandoned time.Time
 }
 
 func loadRecords(rootDir string) (*records, error) {
 	dir := filepath.Join(rootDir, "image_manager")
 	r := &records{
-		pulledDir: folder(filepath.Join(dir, "pulled")), pullingDir: folder(filepath.Join(dir, "pulling")),
+		pulledDir: recordDir(filepath.Join(dir, "pulled")), pullingDir: recordDir(filepath.Join(dir, "pulling")),
 		pulled: map[string]*pulledRecord{}, intents: map[string]*intent{},
 	}
 	pulled, pulledErr := readAll[configv1beta1.ImagePulledRecord](r.pulledDir)
@@ -70,14 +70,14 @@ func loadRecords(rootDir string) (*records, error) {
 	return r, errors.Join(pulledErr, intentsErr)
 }
 
-// lookup returns the repositories under which an image is preloaded, and the grants that
-// count for a name. What every pod may have under one name it may have under all.
+// lookup returns the repositories under which an image is preloaded, and the grants that apply to a name. An
+// image that every pod may use under one name is open to them under all its names.
 func (r *records) lookup(image *rt.Image, n name) (preloadedAs []string, granted map[string]grant) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	stored := r.pulled[fileName(image.GetId())]
 	if stored == nil {
-		if !r.intended(image, n) {
+		if !r.matchesIntent(image, n) {
 			for _, other := range append(namesOf(image), n) {
 				preloadedAs = append(preloadedAs, other.repository)
 			}
@@ -95,29 +95,28 @@ func (r *records) lookup(image *rt.Image, n name) (preloadedAs []string, granted
 	return preloadedAs, granted
 }
 
-// intended reports whether a pull that is not recorded yet may have brought the image.
-func (r *records) intended(image *rt.Image, n name) bool {
+// matchesIntent reports whether the image could be from a pull that is not recorded yet. The caller holds mu.
+func (r *records) matchesIntent(image *rt.Image, n name) bool {
 	for _, i := range r.intents {
-		if i.name.sameAs(n) || i.name.mayHaveBrought(image) {
+		if i.name.sameAs(n) || i.name.mayHavePulled(image) {
 			return true
 		}
 	}
 	return false
 }
 
-// markPreloaded notes on disk that an image is preloaded, if it is. It comes
-// before begin, whose intent would make the image look like the pull's.
+// markPreloaded saves that an image is preloaded, if it is. Call it before begin, whose intent would match the image.
 func (r *records) markPreloaded(image *rt.Image, n name) error {
 	file := fileName(image.GetId())
 	r.mu.Lock()
-	if r.pulled[file] == nil && !r.intended(image, n) {
+	if r.pulled[file] == nil && !r.matchesIntent(image, n) {
 		stored := r.recordOf(image, n)
 		names := namesOf(image)
 		if len(names) == 0 {
 			names = []name{{repository: image.GetId()}}
 		}
-		for _, had := range names {
-			stored.CredentialMapping[had.repository+preloadedSuffix] = grant{}
+		for _, existing := range names {
+			stored.CredentialMapping[existing.repository+preloadedSuffix] = grant{}
 		}
 	}
 	unsaved := r.pulled[file] != nil && r.pulled[file].unsaved
@@ -128,7 +127,7 @@ func (r *records) markPreloaded(image *rt.Image, n name) error {
 	return r.savePulled(file)
 }
 
-// begin notes a pull on disk, so that after a crash its image is not taken for a preloaded one.
+// begin saves a pull's intent, so that after a crash its image is not taken for a preloaded one.
 func (r *records) begin(n name) error {
 	file := fileName(n.tagged)
 	r.mu.Lock()
@@ -144,21 +143,21 @@ func (r *records) begin(n name) error {
 	return err
 }
 
-// end follows begin. Unless the outcome is known and on disk, the intent stays until prune settles it.
-func (r *records) end(n name, known bool) {
+// end follows begin. Unless the outcome is recorded on disk, the intent stays until prune expires it.
+func (r *records) end(n name, recorded bool) {
 	file := fileName(n.tagged)
 	r.mu.Lock()
 	i := r.intents[file]
-	if i.pulls--; !known {
+	if i.pulls--; !recorded {
 		i.abandoned = time.Now()
 	}
-	over := i.pulls == 0 && i.abandoned.IsZero()
-	if over {
+	finished := i.pulls == 0 && i.abandoned.IsZero()
+	if finished {
 		delete(r.intents, file)
 	}
 	r.mu.Unlock()
-	if over {
-		logUnsaved(r.saveIntent(file))
+	if finished {
+		logSaveError(r.saveIntent(file))
 	}
 }
 
@@ -184,10 +183,11 @@ func (r *records) extend(id, repository string, g grant) bool {
 	}
 	unsaved := stored.unsaved
 	r.mu.Unlock()
-	return !unsaved || logUnsaved(r.savePulled(file))
+	return !unsaved || logSaveError(r.savePulled(file))
 }
 
-// recordOf returns an image's record, or starts one that keeps the image usable under the names that it had.
+// recordOf returns an image's record. A new record marks the image's earlier names as preloaded, so that they
+// stay usable. The caller holds mu.
 func (r *records) recordOf(image *rt.Image, pulledAs name) *pulledRecord {
 	file := fileName(image.GetId())
 	stored := r.pulled[file]
@@ -196,10 +196,10 @@ func (r *records) recordOf(image *rt.Image, pulledAs name) *pulledRecord {
 		stored.CredentialMapping = map[string]grant{}
 		names := namesOf(image)
 		// If the runtime resolved an alias, any of the names may be the pull's.
-		recognized := slices.ContainsFunc(names, pulledAs.mayBring)
+		recognized := slices.ContainsFunc(names, pulledAs.mayAddName)
 		for _, n := range names {
-			intended := slices.ContainsFunc(slices.Collect(maps.Values(r.intents)), func(i *intent) bool { return i.name.mayBring(n) })
-			if recognized && !pulledAs.mayBring(n) && !intended {
+			matchesIntent := slices.ContainsFunc(slices.Collect(maps.Values(r.intents)), func(i *intent) bool { return i.name.mayAddName(n) })
+			if recognized && !pulledAs.mayAddName(n) && !matchesIntent {
 				stored.CredentialMapping[n.repository+preloadedSuffix] = grant{}
 			}
 		}
@@ -208,34 +208,34 @@ func (r *records) recordOf(image *rt.Image, pulledAs name) *pulledRecord {
 	if stored.CredentialMapping == nil {
 		stored.CredentialMapping = map[string]grant{}
 	}
-	stored.ImageRef, stored.confirmed = image.GetId(), time.Now()
+	stored.ImageRef, stored.lastPulled = image.GetId(), time.Now()
 	return stored
 }
 
-// prune takes all the images that the runtime had at a time. It settles the abandoned
-// intents, drops the records of other images, and writes those that the disk lacks.
+// prune takes all the images that the runtime had at the time listed. It expires abandoned intents, drops the
+// records of absent images, and rewrites the records that are missing on disk.
 func (r *records) prune(images []*rt.Image, listed time.Time) {
 	onDisk, err := r.pulledDir.names()
-	logUnsaved(err)
+	logSaveError(err)
 	present := map[string]bool{}
-	var changed, settled []string
+	var changed, expired []string
 	r.mu.Lock()
 	for _, image := range images {
 		present[fileName(image.GetId())] = true
 	}
 	for file, i := range r.intents {
-		if i.pulls > 0 || listed.Sub(i.abandoned) < settleTime {
+		if i.pulls > 0 || listed.Sub(i.abandoned) < abandonedPullTimeout {
 			continue
 		}
 		for _, image := range images {
-			if slices.ContainsFunc(namesOf(image), i.name.mayBe) {
+			if slices.ContainsFunc(namesOf(image), i.name.mayResolveTo) {
 				r.recordOf(image, i.name)
 			}
 		}
-		settled = append(settled, file)
+		expired = append(expired, file)
 	}
 	for file, stored := range r.pulled {
-		if !present[file] && stored.confirmed.Before(listed) {
+		if !present[file] && stored.lastPulled.Before(listed) {
 			delete(r.pulled, file)
 			changed = append(changed, file)
 		} else if stored.unsaved || !slices.Contains(onDisk, file) {
@@ -245,15 +245,15 @@ func (r *records) prune(images []*rt.Image, listed time.Time) {
 	r.mu.Unlock()
 	saved := true
 	for _, file := range changed {
-		saved = logUnsaved(r.savePulled(file)) && saved
+		saved = logSaveError(r.savePulled(file)) && saved
 	}
-	for _, file := range settled {
+	for _, file := range expired {
 		r.mu.Lock()
 		if i := r.intents[file]; saved && i != nil && i.pulls == 0 && i.abandoned.Before(listed) {
 			delete(r.intents, file)
 		}
 		r.mu.Unlock()
-		logUnsaved(r.saveIntent(file))
+		logSaveError(r.saveIntent(file))
 	}
 }
 
@@ -261,14 +261,14 @@ func (r *records) prune(images []*rt.Image, listed time.Time) {
 func (r *records) remove(id string, removed time.Time) {
 	file := fileName(id)
 	r.mu.Lock()
-	if stored := r.pulled[file]; stored != nil && stored.confirmed.Before(removed) {
+	if stored := r.pulled[file]; stored != nil && stored.lastPulled.Before(removed) {
 		delete(r.pulled, file)
 	}
 	r.mu.Unlock()
-	logUnsaved(r.savePulled(file))
+	logSaveError(r.savePulled(file))
 }
 
-// savePulled makes a file say what the memory does.
+// savePulled writes a record's file, or removes the file if the record is gone.
 func (r *records) savePulled(file string) (err error) {
 	r.saving.Lock()
 	defer r.saving.Unlock()
@@ -276,7 +276,7 @@ func (r *records) savePulled(file string) (err error) {
 	r.mu.Lock()
 	stored := r.pulled[file]
 	if stored != nil {
-		stored.TypeMeta, stored.LastUpdatedTime = header("ImagePulledRecord"), metav1.Now()
+		stored.TypeMeta, stored.LastUpdatedTime = typeMeta("ImagePulledRecord"), metav1.Now()
 		text, _ = json.Marshal(stored.ImagePulledRecord) // it holds only strings and a time
 	}
 	r.mu.Unlock()
@@ -295,14 +295,14 @@ func (r *records) saveIntent(file string) error {
 	var text []byte
 	r.mu.Lock()
 	if i := r.intents[file]; i != nil {
-		text, _ = json.Marshal(configv1beta1.ImagePullIntent{TypeMeta: header("ImagePullIntent"), Image: i.name.tagged}) // it holds only strings
+		text, _ = json.Marshal(configv1beta1.ImagePullIntent{TypeMeta: typeMeta("ImagePullIntent"), Image: i.name.tagged}) // it holds only strings
 	}
 	r.mu.Unlock()
 	return r.pullingDir.put(file, text)
 }
 
-// logUnsaved reports whether all went well.
-func logUnsaved(err error) bool {
+// logSaveError logs err, and reports whether it is nil.
+func logSaveError(err error) bool {
 	if err != nil {
 		slog.Warn("Cannot update the records of image pulls on disk", "err", err)
 	}

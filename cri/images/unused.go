@@ -18,17 +18,17 @@ import (
 	"keelson/internal/podspec"
 )
 
-// A spare is an image that is not pinned, and that no container has.
-type spare struct {
+// An unusedImage is neither pinned nor referenced by a container.
+type unusedImage struct {
 	*rt.Image
-	use
+	imageUsage
 }
 
-// idleSince is when the image was last needed, or else first seen.
-func (s spare) idleSince() time.Time { return cmp.Or(s.lastUsed, s.firstSeen) }
+// idleSince is when the image was last used, or else first seen.
+func (s unusedImage) idleSince() time.Time { return cmp.Or(s.lastUsed, s.firstSeen) }
 
-// spares returns those images, the least recently used first.
-func (c *Collector) spares(ctx context.Context) ([]spare, error) {
+// unusedImages lists the unused images, least recently used first. It also updates the usage and pull records.
+func (c *Collector) unusedImages(ctx context.Context) ([]unusedImage, error) {
 	now := time.Now()
 	images, err := c.Runtime.ListImages(ctx, &rt.ListImagesRequest{})
 	if err != nil {
@@ -39,65 +39,66 @@ func (c *Collector) spares(ctx context.Context) ([]spare, error) {
 		return nil, fmt.Errorf("list containers: %w", err)
 	}
 	c.records.prune(images.GetImages(), now)
-	held := map[string]bool{}
+	referenced := map[string]bool{}
 	for _, container := range containers.GetContainers() {
 		for _, ref := range imageRefs(container) {
-			held[ref] = true
+			referenced[ref] = true
 		}
 	}
-	var spares []spare
+	var unused []unusedImage
 	present := map[string]bool{}
 	for _, image := range images.GetImages() {
 		id := image.GetId()
 		present[id] = true
-		needed := held[id] || slices.ContainsFunc(image.GetRepoDigests(), func(digest string) bool { return held[digest] })
-		if record := c.uses.note(id, needed, now); !needed && !image.GetPinned() {
-			spares = append(spares, spare{image, record})
+		inUse := referenced[id] || slices.ContainsFunc(image.GetRepoDigests(), func(digest string) bool { return referenced[digest] })
+		if record := c.usage.observe(id, inUse, now); !inUse && !image.GetPinned() {
+			unused = append(unused, unusedImage{image, record})
 		}
 	}
-	c.uses.forget(func(id string, record use) bool { return !present[id] && record.firstSeen.Before(now) })
-	slices.SortFunc(spares, func(a, b spare) int {
+	c.usage.forget(func(id string, record imageUsage) bool { return !present[id] && record.firstSeen.Before(now) })
+	slices.SortFunc(unused, func(a, b unusedImage) int {
 		return cmp.Or(a.lastUsed.Compare(b.lastUsed), a.firstSeen.Compare(b.firstSeen), cmp.Compare(a.GetId(), b.GetId()))
 	})
-	return spares, nil
+	return unused, nil
 }
 
-// wanted holds, for one pass, the IDs of the images that pods and sandboxes name.
-type wanted struct {
-	asked, ids map[string]bool
-	// unresolved are the names for which the runtime had an error, or no answer in time.
+// requiredImages caches, for one pass, the IDs of the sandbox image and of the images in active pods' specs.
+type requiredImages struct {
+	resolved, ids map[string]bool
+	// unresolved are the names for which ImageStatus failed or timed out.
 	unresolved []name
 }
 
-// isWanted is asked just before each removal, so that it knows of a pod that has only now arrived.
-// The runtime resolves the names, since only it knows what a short one means.
-func (c *Collector) isWanted(ctx context.Context, w *wanted, image *rt.Image) (bool, error) {
+// isRequired reports whether an active pod or the sandbox needs an image. It is called just before each
+// removal, to see pods that have only just arrived. The runtime resolves the names, since only it knows the
+// registry of a short name.
+func (c *Collector) isRequired(ctx context.Context, required *requiredImages, image *rt.Image) (bool, error) {
 	var names []string
-	if w.asked == nil {
+	if required.resolved == nil {
 		status, err := c.Runtime.Status(ctx, &rt.StatusRequest{Verbose: true})
 		if err != nil {
 			return false, fmt.Errorf("ask the runtime for its sandbox image: %w", err)
 		}
-		// A runtime that does not say so here pins the image.
+		// A runtime that does not report its sandbox image here pins it instead.
 		var config struct{ SandboxImage string }
 		_ = json.Unmarshal([]byte(status.GetInfo()["config"]), &config)
-		w.asked, w.ids, names = map[string]bool{}, map[string]bool{}, []string{config.SandboxImage}
+		required.resolved, required.ids, names = map[string]bool{}, map[string]bool{}, []string{config.SandboxImage}
 	}
 	for _, pod := range c.Active() {
-		names = append(names, namedBy(pod)...)
+		names = append(names, podImages(pod)...)
 	}
 	slices.Sort(names)
-	names = slices.DeleteFunc(slices.Compact(names), func(text string) bool { return w.asked[text] })
-	c.resolve(ctx, w, names)
+	names = slices.DeleteFunc(slices.Compact(names), func(text string) bool { return required.resolved[text] })
+	c.resolve(ctx, required, names)
 	// An unresolved name keeps only the images that are listed under it.
-	return w.ids[image.GetId()] || slices.ContainsFunc(w.unresolved, func(n name) bool {
-		return slices.ContainsFunc(namesOf(image), n.mayBe) || n.isID() && strings.HasPrefix(image.GetId(), n.tagged)
+	return required.ids[image.GetId()] || slices.ContainsFunc(required.unresolved, func(n name) bool {
+		return slices.ContainsFunc(namesOf(image), n.mayResolveTo) || n.isID() && strings.HasPrefix(image.GetId(), n.tagged)
 	}), ctx.Err()
 }
 
-// resolve asks for the names side by side and under one deadline, so that those which hang cost no more than one does.
-func (c *Collector) resolve(ctx context.Context, w *wanted, names []string) {
-	ctx, cancel := context.WithTimeout(ctx, callPatience)
+// resolve inspects the names concurrently under one deadline, so that many hung calls cost no more time than one.
+func (c *Collector) resolve(ctx context.Context, required *requiredImages, names []string) {
+	ctx, cancel := context.WithTimeout(ctx, imageCallTimeout)
 	defer cancel()
 	var mu sync.Mutex
 	var calls errgroup.Group
@@ -111,11 +112,11 @@ func (c *Collector) resolve(ctx context.Context, w *wanted, names []string) {
 			reply, err := c.Runtime.ImageStatus(ctx, &rt.ImageStatusRequest{Image: &rt.ImageSpec{Image: name.tagged}})
 			mu.Lock()
 			defer mu.Unlock()
-			// One that is absent is being pulled, and may yet turn out to be an image that is here under another name.
+			// An absent image is inspected again next time: its pull may resolve to an image that is present under another name.
 			if image := reply.GetImage(); image != nil {
-				w.asked[text], w.ids[image.GetId()] = true, true
+				required.resolved[text], required.ids[image.GetId()] = true, true
 			} else if err != nil {
-				w.asked[text], w.unresolved = true, append(w.unresolved, name)
+				required.resolved[text], required.unresolved = true, append(required.unresolved, name)
 				return fmt.Errorf("inspect image %q: %w", text, err)
 			}
 			return nil
@@ -126,7 +127,7 @@ func (c *Collector) resolve(ctx context.Context, w *wanted, names []string) {
 	}
 }
 
-func namedBy(pod *v1.Pod) (names []string) {
+func podImages(pod *v1.Pod) (names []string) {
 	for container := range podspec.Containers(pod) {
 		names = append(names, container.Image)
 	}

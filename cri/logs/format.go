@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// A record is one line of a log file: "<time> <stream> <tags> <text>\n". The
-// tag P marks a part of a line that the next record goes on with.
+// A record is one line of a log file: "<time> <stream> <tags> <text>\n". The tag P marks a partial line, which
+// the next record continues.
 const (
 	// maxHeader bounds all that comes before a record's text.
 	maxHeader = 128
@@ -45,16 +45,15 @@ func parseHeader(b []byte) (header, bool) {
 	return h, true
 }
 
-// A decoder takes a log file's bytes, cut anywhere, and writes what the
-// container printed. It holds no more than a header, however long a line is,
-// and skips what is not a record.
+// A decoder takes a log file's bytes in chunks of any size, and writes what the container printed. It buffers
+// at most one header between writes, however long a line is, and skips malformed records.
 type decoder struct {
 	out        io.Writer
 	since      time.Time
 	timestamps bool
 
-	// taken counts the bytes decoded.
-	taken int64
+	// consumed counts the bytes decoded.
+	consumed int64
 	// pending is the start of a record whose header is not whole yet.
 	pending []byte
 	// inText is true between a header and its newline.
@@ -65,7 +64,7 @@ type decoder struct {
 }
 
 func (d *decoder) Write(p []byte) (int, error) {
-	d.taken += int64(len(p))
+	d.consumed += int64(len(p))
 	d.buffer = d.buffer[:0]
 	for rest := p; len(rest) > 0; {
 		if d.inText {
@@ -82,8 +81,8 @@ func (d *decoder) Write(p []byte) (int, error) {
 }
 
 func (d *decoder) header(p []byte) (rest []byte) {
-	held := len(d.pending)
-	d.pending = append(d.pending, p[:min(len(p), maxHeader-held)]...)
+	buffered := len(d.pending)
+	d.pending = append(d.pending, p[:min(len(p), maxHeader-buffered)]...)
 	h, ok := parseHeader(d.pending)
 	if !ok && len(d.pending) < maxHeader && bytes.IndexByte(d.pending, '\n') < 0 {
 		return nil
@@ -99,7 +98,7 @@ func (d *decoder) header(p []byte) (rest []byte) {
 		}
 		d.midLine = h.partial
 	}
-	return p[h.size-held:]
+	return p[h.size-buffered:]
 }
 
 func (d *decoder) text(p []byte) (rest []byte) {
@@ -114,16 +113,16 @@ func (d *decoder) text(p []byte) (rest []byte) {
 	return rest
 }
 
-// nextFile drops what is left of a record that its file cut short.
+// nextFile discards the state of a record that the end of its file truncated.
 func (d *decoder) nextFile() { d.pending, d.inText = d.pending[:0], false }
 
-// A limiter passes on a number of bytes, and returns errLimit with the last of them.
-type limiter struct {
+// A limitWriter writes at most left bytes, and returns errLimit with the last of them.
+type limitWriter struct {
 	out  io.Writer
 	left int64
 }
 
-func (l *limiter) Write(p []byte) (int, error) {
+func (l *limitWriter) Write(p []byte) (int, error) {
 	n, err := l.out.Write(p[:min(int64(len(p)), l.left)])
 	if l.left -= int64(n); err == nil && l.left == 0 {
 		err = errLimit

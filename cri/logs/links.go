@@ -18,7 +18,7 @@ const (
 	maxName = 255
 )
 
-// linkPath returns the name from which log shippers learn a log's pod and container.
+// linkPath returns the path of a log's symlink. Log shippers parse the pod and container out of its name.
 func linkPath(containersDir, namespace, pod, container, containerID string) (string, error) {
 	name := fmt.Sprintf("%s_%s_%s-%s", pod, namespace, container, containerID)
 	if strings.Contains(name, "/") {
@@ -27,7 +27,7 @@ func linkPath(containersDir, namespace, pod, container, containerID string) (str
 	return filepath.Join(containersDir, name[:min(len(name), maxName-len(linkSuffix))]+linkSuffix), nil
 }
 
-// Link makes the link in containersDir to a container's log, unless it is there.
+// Link creates the symlink in containersDir to a container's log, unless it exists.
 func Link(containersDir string, pod *v1.Pod, containerName, containerID, logPath string) error {
 	link, err := linkPath(containersDir, pod.Namespace, pod.Name, containerName, containerID)
 	if err != nil {
@@ -39,11 +39,11 @@ func Link(containersDir string, pod *v1.Pod, containerName, containerID, logPath
 	if err := os.MkdirAll(containersDir, 0o755); err != nil {
 		return err
 	}
-	// A name that was cut short can be taken by the container's earlier run.
+	// A truncated name may be in use by an earlier instance of the container.
 	if err := ignoreMissing(os.Remove(link)); err != nil {
 		return err
 	}
-	// KeepLinks may have been quicker.
+	// KeepLinks may have created it meanwhile.
 	if err := os.Symlink(logPath, link); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
@@ -64,16 +64,16 @@ func Remove(containersDir, podNamespace, podName, containerName, containerID, lo
 	if logPath == "" {
 		return nil
 	}
-	f, err := openFolder(logPath)
+	d, err := openLogDir(logPath)
 	if errors.Is(err, syscall.ENOTDIR) {
-		// A link stands where a folder was. No log is left, and an error would keep the pod for ever.
+		// A symlink has replaced the directory. No log is left, and an error would block the pod's removal for ever.
 		return nil
 	} else if err != nil {
 		return ignoreMissing(err)
 	}
-	defer f.close()
-	names, err := f.rotated()
-	return errors.Join(ignoreMissing(err), f.remove(f.live), f.removeRotated(names))
+	defer d.close()
+	names, err := d.rotated()
+	return errors.Join(ignoreMissing(err), d.remove(d.live), d.removeRotated(names))
 }
 
 // RemoveDanglingLinks deletes the links in containersDir whose logs are gone.
@@ -99,13 +99,13 @@ func dangles(link string) bool {
 	if err != nil {
 		return false
 	}
-	f, err := openFolder(target)
+	d, err := openLogDir(target)
 	if err != nil {
 		return true
 	}
-	defer f.close()
+	defer d.close()
 	// A log is missing for a moment during each rotation.
-	names, _ := f.rotated()
+	names, _ := d.rotated()
 	return len(names) == 0
 }
 

@@ -28,7 +28,7 @@ func wantNames(t *testing.T, dir, want string) {
 	}
 }
 
-func TestRemoveTakesOneRunsLinkAndFiles(t *testing.T) {
+func TestRemoveDeletesOneInstancesLinkAndFiles(t *testing.T) {
 	c, links := newContainer(t), filepath.Join(t.TempDir(), "containers")
 	for range 2 {
 		must(t, rotate(t.Context(), c, "c1", c.path, 5))
@@ -44,7 +44,7 @@ func TestRemoveTakesOneRunsLinkAndFiles(t *testing.T) {
 	wantNames(t, filepath.Dir(c.path), "1.log")
 }
 
-func TestLinkNameThatIsCutShortBelongsToTheLatestRun(t *testing.T) {
+func TestTruncatedLinkNameBelongsToTheLatestInstance(t *testing.T) {
 	links, first, second, pod := t.TempDir(), newLog(t, ""), newLog(t, ""), podNamed(strings.Repeat("p", 253))
 	must(t, Link(links, pod, "app", "c1", first))
 	must(t, Link(links, pod, "app", "c2", second))
@@ -54,7 +54,7 @@ func TestLinkNameThatIsCutShortBelongsToTheLatestRun(t *testing.T) {
 	}
 }
 
-func TestOnlyLinksWithoutALogAreSwept(t *testing.T) {
+func TestOnlyDanglingLinksAreRemoved(t *testing.T) {
 	links, live, gone, rotating := t.TempDir(), newLog(t, ""), newLog(t, ""), newLog(t, "")
 	for id, path := range map[string]string{"live": live, "gone": gone, "rotating": rotating} {
 		must(t, Link(links, podNamed("web"), "app", id, path))

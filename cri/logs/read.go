@@ -16,23 +16,22 @@ import (
 )
 
 const (
-	// A follower asks whether a silent container still runs after minSilence,
-	// and then at growing gaps.
-	minSilence = 50 * time.Millisecond
-	maxSilence = time.Second
+	// While a followed log does not grow, the container's status is checked with a back-off between these two.
+	minStatusInterval = 50 * time.Millisecond
+	maxStatusInterval = time.Second
 	// flushTime is how long a rotated file must go unwritten to count as
 	// complete. The runtime opens the new file before it has flushed the old.
 	flushTime = 200 * time.Millisecond
 )
 
-// Containers tells where a container's log is and whether it still runs.
+// Containers is the part of CRI that reading logs needs.
 type Containers interface {
 	ContainerStatus(ctx context.Context, in *rt.ContainerStatusRequest, opts ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
 
 // Options choose what of a log is read.
 type Options struct {
-	// Follow goes on until the container ends.
+	// Follow keeps reading until the container exits.
 	Follow     bool
 	Timestamps bool
 	Since      time.Time
@@ -57,11 +56,11 @@ func (r *Reader) Run(ctx context.Context) error {
 	return nil
 }
 
-// A Log is one reading of a container's log.
+// A Log is a container's log, opened for one request.
 type Log struct {
 	reader            *Reader
 	containerID, path string
-	folder            folder
+	dir               logDir
 	current           *segment
 	// began is when the latest segment with any record began, or else when the log was opened.
 	began time.Time
@@ -74,11 +73,11 @@ func (r *Reader) Open(ctx context.Context, containerID string) (*Log, error) {
 		return nil, err
 	}
 	l := &Log{reader: r, containerID: containerID, path: reply.GetStatus().GetLogPath(), began: time.Now()}
-	if l.folder, err = openFolder(l.path); err != nil {
+	if l.dir, err = openLogDir(l.path); err != nil {
 		return nil, err
 	}
-	if l.current, err = l.folder.openNewest(); err != nil {
-		l.folder.close()
+	if l.current, err = l.dir.openNewest(); err != nil {
+		l.dir.close()
 		return nil, err
 	}
 	return l, nil
@@ -87,20 +86,20 @@ func (r *Reader) Open(ctx context.Context, containerID string) (*Log, error) {
 // Close releases the log's files.
 func (l *Log) Close() {
 	l.current.close()
-	l.folder.close()
+	l.dir.close()
 }
 
 // Copy writes what the container printed, on both streams, to out.
 func (l *Log) Copy(ctx context.Context, out io.Writer, options Options) error {
 	if options.LimitBytes > 0 {
-		out = &limiter{out: out, left: options.LimitBytes}
+		out = &limitWriter{out: out, left: options.LimitBytes}
 	}
 	d := &decoder{out: out, since: options.Since, timestamps: options.Timestamps}
 	var start int64
 	var err error
 	size := l.current.info.Size()
 	if options.TailLines != nil {
-		if start, err = l.folder.beginTail(l.current, d, *options.TailLines, math.MaxInt64); err == nil {
+		if start, err = l.dir.seekTail(l.current, d, *options.TailLines, math.MaxInt64); err == nil {
 			_, err = l.current.file.Seek(start, io.SeekStart)
 		}
 	}
@@ -119,28 +118,29 @@ func (l *Log) Copy(ctx context.Context, out io.Writer, options Options) error {
 func (l *Log) follow(ctx context.Context, d *decoder) error {
 	changed := wake.New()
 	buffer := make([]byte, 32<<10)
-	silence := minSilence
-	silent := time.NewTimer(silence)
-	for ended := false; ; {
+	initial := wake.Backoff(minStatusInterval, maxStatusInterval)
+	backoff := initial
+	statusCheck := time.NewTimer(backoff.Step())
+	for exited := false; ; {
 		// Watching begins before reading, so that no write falls between the two.
 		cancel, _ := l.reader.changes.onLogChange(l.path, changed.Send)
-		before := d.taken
-		if err := l.catchUp(ctx, d, buffer); err != nil || ended {
+		before := d.consumed
+		if err := l.readToEnd(ctx, d, buffer); err != nil || exited {
 			cancel()
 			return err
 		}
-		// A change alone is no sign of life: the container's next run shares the folder.
-		if d.taken != before {
-			silence = minSilence
-			silent.Reset(silence)
+		// Only new bytes show that the container runs: an inotify event may be about its next instance, which shares
+		// the directory.
+		if d.consumed != before {
+			backoff = initial
+			statusCheck.Reset(backoff.Step())
 		}
 		select {
 		case <-ctx.Done():
 		case <-changed:
-		case <-silent.C:
-			ended = l.ended(ctx)
-			silence = min(2*silence, maxSilence)
-			silent.Reset(silence)
+		case <-statusCheck.C:
+			exited = l.exited(ctx)
+			statusCheck.Reset(backoff.Step())
 		}
 		cancel()
 		if ctx.Err() != nil {
@@ -149,9 +149,9 @@ func (l *Log) follow(ctx context.Context, d *decoder) error {
 	}
 }
 
-// ended reports whether the container is known not to run. A runtime that
-// cannot answer may be restarting, and its containers live on.
-func (l *Log) ended(ctx context.Context) bool {
+// exited reports whether the container is known not to run. A runtime that cannot answer may be restarting,
+// while its containers keep running.
+func (l *Log) exited(ctx context.Context) bool {
 	reply, err := l.reader.runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: l.containerID})
 	if err != nil {
 		return status.Code(err) == codes.NotFound
@@ -159,8 +159,8 @@ func (l *Log) ended(ctx context.Context) bool {
 	return reply.GetStatus().GetState() != rt.ContainerState_CONTAINER_RUNNING
 }
 
-// catchUp decodes all that has been written so far, through any number of rotations.
-func (l *Log) catchUp(ctx context.Context, d *decoder, buffer []byte) error {
+// readToEnd decodes all that has been written so far, through any number of rotations.
+func (l *Log) readToEnd(ctx context.Context, d *decoder, buffer []byte) error {
 	for {
 		if _, err := l.drain(d, buffer); err != nil {
 			return err
@@ -168,16 +168,16 @@ func (l *Log) catchUp(ctx context.Context, d *decoder, buffer []byte) error {
 		if began := l.current.start(); !began.IsZero() {
 			l.began = began
 		}
-		// The folder may have been removed and made again.
-		if now, err := openFolder(l.path); err == nil {
-			l.folder.close()
-			l.folder = now
+		// The directory may have been removed and recreated.
+		if now, err := openLogDir(l.path); err == nil {
+			l.dir.close()
+			l.dir = now
 		}
-		next, err := l.folder.successor(l.current, l.began)
+		next, err := l.dir.successor(l.current, l.began)
 		if next == nil {
 			return err
 		}
-		if err := l.finish(ctx, d, buffer); err != nil {
+		if err := l.drainRotated(ctx, d, buffer); err != nil {
 			next.close()
 			return err
 		}
@@ -187,8 +187,8 @@ func (l *Log) catchUp(ctx context.Context, d *decoder, buffer []byte) error {
 	}
 }
 
-// finish reads a rotated segment until the runtime has stopped writing it.
-func (l *Log) finish(ctx context.Context, d *decoder, buffer []byte) error {
+// drainRotated reads a rotated segment until the runtime has stopped writing it.
+func (l *Log) drainRotated(ctx context.Context, d *decoder, buffer []byte) error {
 	info, err := l.current.file.Stat()
 	if err != nil {
 		return err

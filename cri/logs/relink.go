@@ -15,12 +15,12 @@ import (
 	"keelson/internal/wake"
 )
 
-// KeepLinks puts back the links in containersDir to the tracked logs whenever
-// one of them, or the folder, is removed. It does so until ctx ends.
+// KeepLinks recreates the symlinks in containersDir to the tracked logs whenever one of them, or the
+// directory, is removed. It runs until ctx ends.
 func (r *Rotator) KeepLinks(ctx context.Context, containersDir string) error {
 	removed := wake.New()
-	// The pause lets a script finish removing, and makes one look serve many removals.
-	for failing := false; wake.Sleep(ctx, pace, nil); {
+	// The pause lets a bulk removal finish, so that one pass repairs all of it.
+	for failing := false; wake.Sleep(ctx, pollInterval, nil); {
 		err := os.MkdirAll(containersDir, 0o755)
 		cancel, _ := r.changes.Once(containersDir+"/.", unix.IN_DELETE|unix.IN_MOVED_FROM, new(removed.Send))
 		if err == nil {
@@ -30,7 +30,7 @@ func (r *Rotator) KeepLinks(ctx context.Context, containersDir string) error {
 			slog.Warn("Cannot link the logs of running containers", "err", err)
 		}
 		failing = err != nil
-		wake.Sleep(ctx, backstop, removed)
+		wake.Sleep(ctx, resyncInterval, removed)
 		cancel()
 	}
 	return nil
@@ -38,9 +38,9 @@ func (r *Rotator) KeepLinks(ctx context.Context, containersDir string) error {
 
 func (r *Rotator) relink(containersDir string) (failed error) {
 	r.mu.Lock()
-	all := slices.Collect(maps.Values(r.logs))
+	logs := slices.Collect(maps.Values(r.logs))
 	r.mu.Unlock()
-	for _, log := range all {
+	for _, log := range logs {
 		container := filepath.Dir(log.path)
 		// Neither a namespace nor a pod's name can hold an underscore.
 		pod := strings.Split(filepath.Base(filepath.Dir(container)), "_")
@@ -51,8 +51,8 @@ func (r *Rotator) relink(containersDir string) (failed error) {
 		if err == nil {
 			err = os.Symlink(log.path, link)
 		}
-		if err == nil && !r.tracks(log) {
-			// The container has ended meanwhile, and its files may have been cleared away already.
+		if err == nil && !r.isTracked(log) {
+			// The container has exited meanwhile, and its files may have been removed already.
 			err = ignoreMissing(os.Remove(link))
 		}
 		if !errors.Is(err, os.ErrExist) {

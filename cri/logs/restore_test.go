@@ -25,7 +25,7 @@ func keep(t *testing.T, c *container, maxSize int64, links string) {
 // await gives up well before the rotator's slow timer would hide a missed event.
 func await(t *testing.T, what string, met func() bool) {
 	t.Helper()
-	for end := time.Now().Add(backstop * 3 / 4); !met(); time.Sleep(5 * time.Millisecond) {
+	for end := time.Now().Add(resyncInterval * 3 / 4); !met(); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(end) {
 			t.Fatalf("waited in vain for %s", what)
 		}
@@ -40,7 +40,7 @@ func (c *container) writesToItsPath() bool {
 	return err == nil && os.SameFile(open, named)
 }
 
-func TestALogThatIsTakenAwayIsBegunAgainAndFollowed(t *testing.T) {
+func TestRemovedLogIsRecreatedAndFollowed(t *testing.T) {
 	up := filepath.Dir
 	for name, take := range map[string]func(log string) error{
 		"the file":               os.Remove,
@@ -77,7 +77,7 @@ func TestNoFolderIsMadeForAContainerThatHasEnded(t *testing.T) {
 	}
 }
 
-func TestLinksThatAreRemovedComeBack(t *testing.T) {
+func TestRemovedLinksAreRecreated(t *testing.T) {
 	t.Parallel()
 	c, links := &container{path: t.TempDir() + "/shop_web_u1/app/0.log"}, t.TempDir()+"/containers"
 	link := links + "/web_shop_app-c1.log"

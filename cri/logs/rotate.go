@@ -8,6 +8,8 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"slices"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc"
@@ -17,7 +19,7 @@ import (
 // reopenTimeout bounds the runtime's answer to ReopenContainerLog.
 const reopenTimeout = 30 * time.Second
 
-// A Runtime moves a running container's output to a new file at its log path.
+// A Runtime is the part of CRI that rotation needs.
 type Runtime interface {
 	ReopenContainerLog(ctx context.Context, in *rt.ReopenContainerLogRequest, opts ...grpc.CallOption) (*rt.ReopenContainerLogResponse, error)
 }
@@ -32,95 +34,98 @@ func reopen(ctx context.Context, runtime Runtime, containerID string) error {
 	return nil
 }
 
-// rotate sets a log aside and has the runtime begin a new one, leaving at most
-// maxFiles files in all. If the log is missing, it only asks for a new one.
+// rotate renames a log and has the runtime open a new one, leaving at most maxFiles files in all. If the log
+// is missing, it only asks for a new one.
 func rotate(ctx context.Context, runtime Runtime, containerID, logPath string, maxFiles int) error {
-	f, err := openFolder(logPath)
+	d, err := openLogDir(logPath)
 	if errors.Is(err, fs.ErrNotExist) {
 		return restore(ctx, runtime, containerID, logPath)
 	} else if err != nil {
 		return err
 	}
-	defer f.close()
-	names, err := f.rotated()
+	defer d.close()
+	names, err := d.rotated()
 	if err != nil {
 		return err
 	}
-	name := f.nextName(names, time.Now())
-	if err := f.rename(f.live, name); errors.Is(err, fs.ErrNotExist) {
+	name := d.rotatedName(names, time.Now())
+	if err := d.rename(d.live, name); errors.Is(err, fs.ErrNotExist) {
 		return reopen(ctx, runtime, containerID)
 	} else if err != nil {
 		return err
 	}
 	if err := reopen(ctx, runtime, containerID); err != nil {
-		// The container may have just ended; its last lines belong at the log
-		// path. But a new file there means that only the reply was lost.
+		// The container may have just exited, and then its log must go back to the log path. But a new file there
+		// means that the call succeeded and only its reply was lost.
 		if _, statErr := os.Lstat(logPath); errors.Is(statErr, fs.ErrNotExist) {
-			return errors.Join(err, f.rename(name, f.live))
+			return errors.Join(err, d.rename(name, d.live))
 		}
 	}
 	keep := max(maxFiles-2, 0)
-	return f.removeRotated(names[:max(len(names)-keep, 0)])
+	return d.removeRotated(names[:max(len(names)-keep, 0)])
 }
 
-// restore begins a log whose folder was removed. Until then the runtime writes to a file that nobody can read or rotate.
+// restore recreates a log whose directory was removed. Until then the runtime writes to an unlinked file.
 func restore(ctx context.Context, runtime Runtime, containerID, logPath string) error {
-	undo, err := makeFolders(logPath)
+	created, err := makeLogDir(logPath)
 	if err == nil {
 		err = reopen(ctx, runtime, containerID)
 	}
 	if err != nil {
-		undo() // The folder may have gone with its pod, and nothing would remove it again.
+		// The directories may have been removed with their pod, and nothing would remove them again.
+		for _, path := range slices.Backward(created) {
+			_ = syscall.Rmdir(path) // It fails unless the directory is empty.
+		}
 	}
 	return err
 }
 
-// nextName names a log that is rotated now. Names sort by age and never
+// rotatedName names a log that is rotated now. Names sort by age and never
 // repeat, even with several rotations in one second.
-func (f folder) nextName(rotated []string, now time.Time) string {
-	name := f.live + "." + now.Format(stampLayout)
+func (d logDir) rotatedName(rotated []string, now time.Time) string {
+	name := d.live + "." + now.Format(stampLayout)
 	if len(rotated) == 0 || name > rotated[len(rotated)-1] {
 		return name
 	}
-	newest, _ := f.stamp(rotated[len(rotated)-1])
-	return f.live + "." + newest.Add(time.Second).Format(stampLayout)
+	newest, _ := d.stamp(rotated[len(rotated)-1])
+	return d.live + "." + newest.Add(time.Second).Format(stampLayout)
 }
 
 // compressOld compresses all rotated logs but the newest, which log shippers may still be reading.
 func compressOld(logPath string) error {
-	f, err := openFolder(logPath)
+	d, err := openLogDir(logPath)
 	if err != nil {
 		return err
 	}
-	defer f.close()
-	names, err := f.rotated()
+	defer d.close()
+	names, err := d.rotated()
 	if err != nil {
 		return err
 	}
 	for _, name := range names[:max(len(names)-1, 0)] {
 		// A file that is missing is already compressed, or was removed meanwhile.
-		if err := f.compress(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := d.compress(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
 	return nil
 }
 
-func (f folder) compress(name string) error {
-	plain, info, err := f.open(name)
+func (d logDir) compress(name string) error {
+	plain, info, err := d.open(name)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = plain.Close() }()
 	temp := name + tempSuffix
-	if err := f.remove(temp); err != nil {
+	if err := d.remove(temp); err != nil {
 		return err
 	}
-	file, err := openAt(f.dir, temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, info.Mode())
+	file, err := openAt(d.dir, temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, info.Mode())
 	if err != nil {
 		return err
 	}
-	defer func() { _ = f.remove(temp) }()
+	defer func() { _ = d.remove(temp) }()
 	zipped, _ := gzip.NewWriterLevel(file, gzip.BestSpeed) // Only an invalid level fails.
 	_, err = io.Copy(zipped, plain)
 	if err := errors.Join(err, zipped.Close(), file.Close()); err != nil {
@@ -129,8 +134,8 @@ func (f folder) compress(name string) error {
 	if _, err := os.Lstat(plain.Name()); err != nil {
 		return err
 	}
-	if err := f.rename(temp, name+gzipSuffix); err != nil {
+	if err := d.rename(temp, name+gzipSuffix); err != nil {
 		return err
 	}
-	return f.remove(name)
+	return d.remove(name)
 }

@@ -149,7 +149,7 @@ func TestFollowerWaitsForTheRuntimeToFlushTheOldFile(t *testing.T) {
 		late := c.record()
 		must(t, rotate(t.Context(), c, "c1", c.path, 5))
 		c.print(t, 1)
-		time.Sleep(minSilence + flushTime/2)
+		time.Sleep(minStatusInterval + flushTime/2)
 		_, err = old.WriteString(late)
 		must(t, err)
 		upTo(3)
@@ -216,10 +216,10 @@ func TestFastLoggerStaysNearItsCap(t *testing.T) {
 			c.print(t, 20) // About nine full files a second.
 			time.Sleep(time.Millisecond)
 			for _, log := range r.takeDue() {
-				if gap, full := r.measure(log); full {
-					r.rotate(t.Context(), log, gap)
+				if delay, full := r.measure(log); full {
+					r.rotate(t.Context(), log, delay)
 				} else {
-					r.release(log, gap)
+					r.release(log, delay)
 				}
 			}
 			info, err := os.Stat(c.path)
@@ -234,17 +234,17 @@ func TestFastLoggerStaysNearItsCap(t *testing.T) {
 	})
 }
 
-func TestABurstAfterASilenceIsNotTakenForATrickle(t *testing.T) {
+func TestIdleTimeDoesNotLowerTheRateOfABurst(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newContainer(t)
 		r := NewRotator(c, 100<<10, 3, 10*time.Second)
 		r.Track("c1", c.path)
-		time.Sleep(backstop)
-		r.stir(r.logs["c1"])
+		time.Sleep(resyncInterval)
+		r.markChanged(r.logs["c1"])
 		c.print(t, 1500) // Two thirds of the file.
-		time.Sleep(pace)
-		if gap, full := r.measure(r.logs["c1"]); full || gap > pace/2 {
-			t.Errorf("the next look is in %s, when the log will be full (it is now: %t)", gap, full)
+		time.Sleep(pollInterval)
+		if delay, full := r.measure(r.logs["c1"]); full || delay > pollInterval/2 {
+			t.Errorf("the next look is in %s, when the log will be full (it is now: %t)", delay, full)
 		}
 	})
 }
@@ -256,7 +256,7 @@ func TestQuietLogIsRotatedWithoutWaitingForTheInterval(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	go func() { done <- r.Run(ctx) }()
 	r.Track("c1", c.path)
-	for next := time.Now(); time.Until(next) <= pace; next, _ = r.nextDue() {
+	for next := time.Now(); time.Until(next) <= pollInterval; next, _ = r.nextDue() {
 		time.Sleep(time.Millisecond)
 	}
 	c.print(t, 10)
@@ -267,7 +267,7 @@ func TestQuietLogIsRotatedWithoutWaitingForTheInterval(t *testing.T) {
 	must(t, <-done)
 }
 
-func TestOnlyALogThatHasFallenQuietIsLeftToInotify(t *testing.T) {
+func TestOnlyAnIdleLogIsWatchedWithInotify(t *testing.T) {
 	// The notifier is opened outside the bubble, where its read does not hold the fake clock.
 	changes := &notifier{}
 	must(t, changes.Open(func(*func()) {}))
@@ -278,25 +278,25 @@ func TestOnlyALogThatHasFallenQuietIsLeftToInotify(t *testing.T) {
 		r.changes = changes
 		r.Track("c1", c.path)
 		c.print(t, 1)
-		for i, want := range []time.Duration{pace, pace, backstop} {
-			time.Sleep(lull / 2)
-			if gap, _ := r.measure(r.logs["c1"]); gap != want {
-				t.Errorf("look %d: the next is in %s, want %s", i, gap, want)
+		for i, want := range []time.Duration{pollInterval, pollInterval, resyncInterval} {
+			time.Sleep(idleAfter / 2)
+			if delay, _ := r.measure(r.logs["c1"]); delay != want {
+				t.Errorf("look %d: the next is in %s, want %s", i, delay, want)
 			}
 		}
 	})
 }
 
-func TestDeletedLogIsBegunAgain(t *testing.T) {
+func TestDeletedLogIsRecreated(t *testing.T) {
 	c := newContainer(t)
 	must(t, os.Remove(c.path))
 	r := NewRotator(c, 100, 5, time.Second)
 	r.Track("c1", c.path)
-	gap, full := r.measure(r.logs["c1"])
+	delay, full := r.measure(r.logs["c1"])
 	if !full {
 		t.Fatal("the missing log went unnoticed")
 	}
-	r.rotate(t.Context(), r.logs["c1"], gap)
+	r.rotate(t.Context(), r.logs["c1"], delay)
 	if files := c.files(t); len(files) != 1 || files[0] != c.path {
 		t.Errorf("files = %q", files)
 	}

@@ -18,24 +18,21 @@ import (
 )
 
 const (
-	// pace is the longest that a growing log goes unmeasured. Logs that grow
-	// slowly are all measured on the same beat.
-	pace = 250 * time.Millisecond
-	// minGap is the shortest.
-	minGap = 10 * time.Millisecond
-	// lull is how long a log stays on the beat after it last grew. For one that is
-	// written every second, that is far cheaper than a wake-up for each line.
-	lull = 2 * time.Second
-	// backstop is how often a log that inotify watches is measured all the same.
-	backstop = time.Minute
+	// pollInterval is the longest time between two size checks of a growing log, and minInterval the shortest.
+	pollInterval = 250 * time.Millisecond
+	minInterval  = 10 * time.Millisecond
+	// idleAfter is how long a log is polled after it last grew. For one that is written every second, polling is
+	// far cheaper than an inotify event for each line.
+	idleAfter = 2 * time.Second
+	// resyncInterval is the time between size checks of a log that inotify watches.
+	resyncInterval = time.Minute
 )
 
 // A Rotator keeps the logs of running containers within their size.
 //
-// One timer serves all logs. A log that grows is measured again before it can
-// fill at its present rate. One that has fallen quiet is left to inotify. One
-// that cannot be measured is tried again after the interval, and one that cannot
-// be rotated after gaps that grow to that. A log that was removed is begun again.
+// One timer serves all logs. A growing log is checked again before it can fill at its current rate, and an
+// idle one is watched with inotify. A failed check is retried after interval, and a failed rotation with a
+// back-off up to interval. A log that was removed is recreated.
 type Rotator struct {
 	runtime  Runtime
 	maxSize  int64
@@ -46,18 +43,18 @@ type Rotator struct {
 	wake, rotated wake.Signal
 
 	mu   sync.Mutex
-	logs map[string]*tracked
+	logs map[string]*trackedLog
 	// wakesAt is what the timer is set for, or zero.
 	wakesAt time.Time
 }
 
-// tracked is the log of one running container.
-type tracked struct {
+// trackedLog is the log of one running container.
+type trackedLog struct {
 	containerID, path string
 
-	// These belong to whoever has set busy, and otherwise to Rotator.mu.
+	// The goroutine that has set busy owns these. Otherwise Rotator.mu guards them.
 	size int64
-	// file is the one that the runtime was last seen to have, or nil after a rotation.
+	// file is the file that was last seen at path, or nil after a rotation.
 	file               fs.FileInfo
 	retry              *wait.Backoff
 	measuredAt, grewAt time.Time
@@ -65,8 +62,8 @@ type tracked struct {
 
 	// Rotator.mu guards these.
 	due time.Time
-	// busy is set while the log is measured or rotated, and stirred if it changed meanwhile.
-	busy, stirred bool
+	// busy is set while the log is measured or rotated. changed is set if inotify fired meanwhile.
+	busy, changed bool
 	uncompressed  bool
 }
 
@@ -77,8 +74,8 @@ func NewRotator(runtime Runtime, maxSize int64, maxFiles int, interval time.Dura
 		maxSize = math.MaxInt64
 	}
 	return &Rotator{
-		runtime: runtime, maxSize: maxSize, maxFiles: maxFiles, interval: max(interval, pace),
-		changes: &notifier{}, wake: wake.New(), rotated: wake.New(), logs: map[string]*tracked{},
+		runtime: runtime, maxSize: maxSize, maxFiles: maxFiles, interval: max(interval, pollInterval),
+		changes: &notifier{}, wake: wake.New(), rotated: wake.New(), logs: map[string]*trackedLog{},
 	}
 }
 
@@ -90,7 +87,7 @@ func (r *Rotator) Track(containerID, logPath string) {
 		return
 	}
 	now := time.Now()
-	r.logs[containerID] = &tracked{containerID: containerID, path: logPath, measuredAt: now, due: now.Add(minGap), unwatch: func() {}}
+	r.logs[containerID] = &trackedLog{containerID: containerID, path: logPath, measuredAt: now, due: now.Add(minInterval), unwatch: func() {}}
 	r.wake.Send()
 }
 
@@ -101,7 +98,7 @@ func (r *Rotator) Forget(containerID string) {
 	delete(r.logs, containerID)
 }
 
-func (r *Rotator) tracks(log *tracked) bool {
+func (r *Rotator) isTracked(log *trackedLog) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.logs[log.containerID] == log
@@ -122,11 +119,11 @@ func (r *Rotator) Run(ctx context.Context) error {
 		case <-timer.C:
 		}
 		for _, log := range r.takeDue() {
-			if gap, full := r.measure(log); full {
-				// A container whose runtime call hangs holds up no other.
-				work.Go(func() { r.rotate(ctx, log, gap) })
+			if delay, full := r.measure(log); full {
+				// In a goroutine, so that a hung CRI call delays no other container's log.
+				work.Go(func() { r.rotate(ctx, log, delay) })
 			} else {
-				r.release(log, gap)
+				r.release(log, delay)
 			}
 		}
 		timer.Stop()
@@ -136,13 +133,13 @@ func (r *Rotator) Run(ctx context.Context) error {
 	}
 }
 
-func (r *Rotator) takeDue() (due []*tracked) {
+func (r *Rotator) takeDue() (due []*trackedLog) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := time.Now()
 	for _, log := range r.logs {
 		if !log.busy && !log.due.After(now) {
-			log.busy, log.stirred = true, false
+			log.busy, log.changed = true, false
 			due = append(due, log)
 		}
 	}
@@ -161,8 +158,9 @@ func (r *Rotator) nextDue() (next time.Time, ok bool) {
 	return next, ok
 }
 
-// measure returns how soon to look at a log again, and whether it needs a new file first.
-func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
+// measure checks a log's size. It returns the delay until the next check, and whether the log must be rotated
+// or recreated first.
+func (r *Rotator) measure(log *trackedLog) (delay time.Duration, full bool) {
 	log.unwatch()
 	info, err := os.Lstat(log.path)
 	now := time.Now()
@@ -172,7 +170,7 @@ func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
 	case err != nil, log.file != nil && !os.SameFile(log.file, info):
 		// It was removed or replaced, and the runtime still writes to it.
 		log.size, log.file, log.measuredAt = 0, nil, now
-		return pace, true
+		return pollInterval, true
 	}
 	grown, elapsed := info.Size()-log.size, now.Sub(log.measuredAt)
 	log.size, log.file, log.measuredAt = info.Size(), info, now
@@ -181,31 +179,30 @@ func (r *Rotator) measure(log *tracked) (gap time.Duration, full bool) {
 	}
 	if log.size >= r.maxSize {
 		log.size, log.file = 0, nil
-		return gapBefore(r.maxSize, grown, elapsed), true
+		return checkInterval(r.maxSize, grown, elapsed), true
 	}
-	if now.Sub(log.grewAt) < lull {
-		return gapBefore(r.maxSize-log.size, grown, elapsed), false
+	if now.Sub(log.grewAt) < idleAfter {
+		return checkInterval(r.maxSize-log.size, grown, elapsed), false
 	}
 	var watched bool
-	log.unwatch, watched = r.changes.onLogChange(log.path, func() { r.stir(log) })
+	log.unwatch, watched = r.changes.onLogChange(log.path, func() { r.markChanged(log) })
 	// A write just before the watch began raised no event.
 	if info, err := os.Lstat(log.path); watched && err == nil && info.Size() == log.size && os.SameFile(log.file, info) {
-		return max(r.interval, backstop), false
+		return max(r.interval, resyncInterval), false
 	}
-	return pace, false
+	return pollInterval, false
 }
 
-// gapBefore returns half the time in which a log would use up its room, if it
-// went on growing as it just has.
-func gapBefore(room, grown int64, elapsed time.Duration) time.Duration {
+// checkInterval returns half the time in which a log would grow by remaining bytes at its latest rate.
+func checkInterval(remaining, grown int64, elapsed time.Duration) time.Duration {
 	if grown <= 0 {
-		return pace
+		return pollInterval
 	}
-	half := float64(elapsed) * float64(room) / float64(grown) / 2
-	return max(time.Duration(min(half, float64(pace))), minGap)
+	half := float64(elapsed) * float64(remaining) / float64(grown) / 2
+	return max(time.Duration(min(half, float64(pollInterval))), minInterval)
 }
 
-func (r *Rotator) rotate(ctx context.Context, log *tracked, gap time.Duration) {
+func (r *Rotator) rotate(ctx context.Context, log *trackedLog, delay time.Duration) {
 	err := rotate(ctx, r.runtime, log.containerID, log.path, r.maxFiles)
 	r.mu.Lock()
 	log.uncompressed = true
@@ -213,54 +210,53 @@ func (r *Rotator) rotate(ctx context.Context, log *tracked, gap time.Duration) {
 	if err == nil {
 		log.retry = nil
 	} else if log.retry == nil {
-		log.retry = &wait.Backoff{Duration: pace, Factor: 2, Steps: math.MaxInt, Cap: r.interval}
-		if r.tracks(log) {
+		log.retry = new(wake.Backoff(pollInterval, r.interval))
+		if r.isTracked(log) {
 			slog.Warn("Cannot rotate a container's log", "path", log.path, "err", err)
 		}
 	}
 	if log.retry != nil {
-		gap = log.retry.Step()
+		delay = log.retry.Step()
 	}
-	r.release(log, gap)
+	r.release(log, delay)
 	r.wake.Send()
 	r.rotated.Send()
 }
 
-func (r *Rotator) release(log *tracked, gap time.Duration) {
+func (r *Rotator) release(log *trackedLog, delay time.Duration) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if log.stirred {
-		gap = min(gap, pace)
+	if log.changed {
+		delay = min(delay, pollInterval)
 	}
-	log.busy, log.due = false, after(gap)
+	log.busy, log.due = false, alignedTime(delay)
 }
 
-// stir notes that a quiet log has changed.
-func (r *Rotator) stir(log *tracked) {
+// markChanged schedules a check of an idle log for which inotify has fired.
+func (r *Rotator) markChanged(log *trackedLog) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	log.stirred, log.due = true, after(pace)
+	log.changed, log.due = true, alignedTime(pollInterval)
 	if !log.busy {
-		log.measuredAt = time.Now() // Its rate is reckoned from now, without the silence before.
+		log.measuredAt = time.Now() // The idle time must not lower its measured rate.
 	}
-	// Each wake-up looks through all logs, and the coming beat is usually set already.
+	// Each wake-up scans all logs, so skip it if the timer already fires in time.
 	if r.wakesAt.IsZero() || log.due.Before(r.wakesAt) {
 		r.wake.Send()
 	}
 }
 
-// after returns a time at most gap from now. Gaps of pace or more end on a
-// multiple of their length, so that the logs that have them share a wake-up.
-func after(gap time.Duration) time.Time {
+// alignedTime returns a time at most delay from now. A delay of pollInterval or more ends on a multiple of its
+// length, so that logs with the same delay share a wake-up.
+func alignedTime(delay time.Duration) time.Time {
 	now := time.Now()
-	if gap >= pace {
-		gap -= time.Duration(now.UnixNano()) % gap
+	if delay >= pollInterval {
+		delay -= time.Duration(now.UnixNano()) % delay
 	}
-	return now.Add(gap)
+	return now.Add(delay)
 }
 
-// compress works through the rotated logs one at a time and apart from
-// rotation, which must not wait for it.
+// compress compresses rotated logs one at a time, in its own goroutine so that rotation does not wait for it.
 func (r *Rotator) compress(ctx context.Context) {
 	for {
 		select {
@@ -269,7 +265,7 @@ func (r *Rotator) compress(ctx context.Context) {
 		case <-r.rotated:
 		}
 		r.mu.Lock()
-		pending := slices.DeleteFunc(slices.Collect(maps.Values(r.logs)), func(log *tracked) bool { return !log.uncompressed })
+		pending := slices.DeleteFunc(slices.Collect(maps.Values(r.logs)), func(log *trackedLog) bool { return !log.uncompressed })
 		for _, log := range pending {
 			log.uncompressed = false
 		}
@@ -280,7 +276,8 @@ func (r *Rotator) compress(ctx context.Context) {
 				slog.Warn("Cannot compress a container's rotated log", "path", log.path, "err", err)
 			}
 		}
-		// A container that prints without pause would otherwise take a core, for files that soon go.
+		// Compression gets a tenth of a core. A container that logs constantly would otherwise use a whole one, on
+		// files that are soon removed.
 		wake.Sleep(ctx, min(9*time.Since(began), r.interval), nil)
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// A segment is one open file of a container's log, live or rotated. Rotation
-// renames and compresses it, so it is known by the time of its first record.
+// A segment is one open file of a container's log, live or rotated. Rotation renames and compresses it, so it
+// is identified by the time of its first record.
 type segment struct {
 	file *os.File
 	info fs.FileInfo
@@ -34,8 +34,8 @@ func (s *segment) start() time.Time {
 	return s.began
 }
 
-func (f folder) openPlain(name string) (*segment, error) {
-	file, info, err := f.open(name)
+func (d logDir) openPlain(name string) (*segment, error) {
+	file, info, err := d.open(name)
 	if err != nil {
 		return nil, err
 	}
@@ -43,12 +43,12 @@ func (f folder) openPlain(name string) (*segment, error) {
 }
 
 // openRotated opens a rotated log in whichever form it has now.
-func (f folder) openRotated(name string) (*segment, error) {
-	s, err := f.openPlain(name)
+func (d logDir) openRotated(name string) (*segment, error) {
+	s, err := d.openPlain(name)
 	if !errors.Is(err, fs.ErrNotExist) {
 		return s, err
 	}
-	if s, err = f.openPlain(name + gzipSuffix); err != nil {
+	if s, err = d.openPlain(name + gzipSuffix); err != nil {
 		return nil, err
 	}
 	unzipped, err := gzip.NewReader(s.file)
@@ -64,23 +64,23 @@ func (f folder) openRotated(name string) (*segment, error) {
 }
 
 // openNewest opens the live file or, in the midst of a rotation, the file that was live.
-func (f folder) openNewest() (*segment, error) {
-	s, err := f.openPlain(f.live)
+func (d logDir) openNewest() (*segment, error) {
+	s, err := d.openPlain(d.live)
 	if errors.Is(err, fs.ErrNotExist) {
-		if names, _ := f.rotated(); len(names) > 0 {
-			return f.openPlain(names[len(names)-1])
+		if names, _ := d.rotated(); len(names) > 0 {
+			return d.openPlain(names[len(names)-1])
 		}
 	}
 	return s, err
 }
 
 // predecessor opens the newest rotated file, which is never compressed, if it came before current.
-func (f folder) predecessor(current *segment) *segment {
-	names, _ := f.rotated()
+func (d logDir) predecessor(current *segment) *segment {
+	names, _ := d.rotated()
 	if len(names) == 0 {
 		return nil
 	}
-	s, err := f.openPlain(names[len(names)-1])
+	s, err := d.openPlain(names[len(names)-1])
 	if err != nil {
 		return nil
 	}
@@ -93,9 +93,9 @@ func (f folder) predecessor(current *segment) *segment {
 
 // successor opens the segment that follows current, which began at the given
 // time, or returns nil if there is none yet.
-func (f folder) successor(current *segment, began time.Time) (*segment, error) {
+func (d logDir) successor(current *segment, began time.Time) (*segment, error) {
 	// The live file is opened before the others are listed, so that a rotation in between hides nothing.
-	next, err := f.openPlain(f.live)
+	next, err := d.openPlain(d.live)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -104,9 +104,9 @@ func (f folder) successor(current *segment, began time.Time) (*segment, error) {
 		return nil, nil
 	}
 	// Rotated files that cannot be listed or opened have been removed since.
-	names, _ := f.rotated()
+	names, _ := d.rotated()
 	for _, name := range names {
-		s, err := f.openRotated(name)
+		s, err := d.openRotated(name)
 		if err != nil {
 			continue
 		}

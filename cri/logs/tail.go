@@ -8,20 +8,21 @@ import (
 
 // Tail returns the last lines that a container printed, cut to their last maxBytes.
 func Tail(path string, lines int, maxBytes int) (string, error) {
-	f, err := openFolder(path)
+	dir, err := openLogDir(path)
 	if err != nil {
 		return "", err
 	}
-	defer f.close()
-	live, err := f.openPlain(f.live)
+	defer dir.close()
+	live, err := dir.openPlain(dir.live)
 	if err != nil {
 		return "", err
 	}
 	defer live.close()
 	end := lastBytes{limit: max(maxBytes, 0)}
 	d := &decoder{out: &end}
-	// Even records of one byte each, and the longest that a runtime writes, leave maxBytes within this reach.
-	start, err := f.beginTail(live, d, int64(lines), int64(end.limit)*maxHeader+1<<20)
+	// This scan limit covers maxBytes of output even in records of one byte each, plus the longest record that a
+	// runtime writes.
+	start, err := dir.seekTail(live, d, int64(lines), int64(end.limit)*maxHeader+1<<20)
 	if err == nil {
 		_, err = io.Copy(d, io.NewSectionReader(live.file, start, live.info.Size()-start))
 	}
@@ -31,11 +32,11 @@ func Tail(path string, lines int, maxBytes int) (string, error) {
 	return string(end.kept), nil
 }
 
-// beginTail returns where the last lines begin in current. If that has too few, as just after
-// a rotation, it first gives d the others from the file before. It goes back at most reach bytes in each.
-func (f folder) beginTail(current *segment, d *decoder, lines, reach int64) (int64, error) {
+// seekTail returns the offset of the last lines in current. If that has too few, as just after a rotation, it
+// first writes the rest to dec from the previous file. It scans at most maxScan bytes of each file.
+func (d logDir) seekTail(current *segment, dec *decoder, lines, maxScan int64) (int64, error) {
 	find := func(s *segment) (start int64, err error) {
-		from := max(s.info.Size()-reach, 0)
+		from := max(s.info.Size()-maxScan, 0)
 		size := s.info.Size() - from
 		if start, lines, err = tailOffset(io.NewSectionReader(s.file, from, size), size, lines); err != nil {
 			return 0, fmt.Errorf("find the end of %s: %w", s.file.Name(), err)
@@ -46,15 +47,15 @@ func (f folder) beginTail(current *segment, d *decoder, lines, reach int64) (int
 	if err != nil || start > 0 || lines == 0 {
 		return start, err
 	}
-	earlier := f.predecessor(current)
+	earlier := d.predecessor(current)
 	if earlier == nil {
 		return 0, nil
 	}
 	defer earlier.close()
 	if start, err = find(earlier); err == nil {
-		_, err = io.Copy(d, io.NewSectionReader(earlier.file, start, earlier.info.Size()-start))
+		_, err = io.Copy(dec, io.NewSectionReader(earlier.file, start, earlier.info.Size()-start))
 	}
-	d.nextFile()
+	dec.nextFile()
 	return 0, err
 }
 
@@ -70,9 +71,9 @@ func (l *lastBytes) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// tailOffset returns where the last lines of a log begin, and how many it lacks. A line that was split
-// into several records counts once, and a record still being written not at all.
-func tailOffset(file io.ReaderAt, size, lines int64) (offset, lacking int64, _ error) {
+// tailOffset returns the offset of a log's last lines, and how many of them are missing. A line that was split
+// into several records counts once, and a record that is still being written not at all.
+func tailOffset(file io.ReaderAt, size, lines int64) (offset, missing int64, _ error) {
 	const block = 32 << 10
 	buffer := make([]byte, block+maxHeader)
 	// recordEnd is the end of the record being scanned, once a newline has been seen.

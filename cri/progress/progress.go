@@ -1,4 +1,5 @@
-// Package progress tells how far a pull has come. CRI cannot say, so it asks containerd's content store.
+// Package progress measures the progress of an image pull. CRI has no call for that, so it uses containerd's
+// content API.
 package progress
 
 import (
@@ -16,13 +17,13 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// maxManifest is what registries must accept, by the distribution spec.
+// maxManifest is the manifest size that the OCI distribution spec expects registries to accept.
 const maxManifest = 4 << 20
 
-// A Meter reads one containerd.
+// A Meter reads pull progress from containerd's content store.
 type Meter struct{ store content.ContentClient }
 
-// New returns a meter on the connection to the runtime's image service.
+// New takes the connection to the runtime's image service.
 func New(connection grpc.ClientConnInterface) *Meter {
 	return &Meter{content.NewContentClient(connection)}
 }
@@ -77,7 +78,7 @@ func (m *Meter) Measure(ctx context.Context, image string) (have, total int64, _
 	return have, total, nil
 }
 
-// manifests returns those that came from an image's repository, the newest first.
+// manifests returns the stored manifests that came from an image's repository, newest first.
 func (m *Meter) manifests(ctx context.Context, name reference.Named) ([]*content.Info, error) {
 	host, _, _ := strings.Cut(reference.Domain(name), ":")
 	source := "containerd.io/distribution.source." + host

@@ -1,4 +1,4 @@
-// Package snapshot tells where a container's writable layer is. CRI cannot say, so it asks containerd's snapshotter.
+// Package snapshot finds a container's writable layer. CRI has no call for that, so it uses containerd's snapshot API.
 package snapshot
 
 import (
@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// UpperDir returns the folder that holds what was written to a snapshot, or "" if it is not an overlay.
+// UpperDir returns the overlayfs upper directory of a snapshot, or "" if the snapshot is not an overlay.
 func UpperDir(ctx context.Context, containerd grpc.ClientConnInterface, snapshotter, key string) (string, error) {
 	ctx = metadata.AppendToOutgoingContext(ctx, "containerd-namespace", "k8s.io")
 	reply, err := snapshots.NewSnapshotsClient(containerd).Mounts(ctx, &snapshots.MountsRequest{Snapshotter: snapshotter, Key: key})

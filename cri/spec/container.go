@@ -7,8 +7,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// Container returns the configuration of one run of a container. An error
-// means that the spec cannot be honoured: a CreateContainerConfigError.
+// Container returns the config of one container instance. The caller reports an error as CreateContainerConfigError.
 func Container(node Node, p Pod, in Instance) (*rt.ContainerConfig, error) {
 	c := in.Container
 	if c.Lifecycle != nil && c.Lifecycle.StopSignal != nil {
@@ -22,7 +21,7 @@ func Container(node Node, p Pod, in Instance) (*rt.ContainerConfig, error) {
 	if err != nil {
 		return nil, err
 	}
-	command, args, err := commandLine(c, EnvMap(in.Env))
+	command, args, err := expandCommand(c, EnvMap(in.Env))
 	if err != nil {
 		return nil, err
 	}

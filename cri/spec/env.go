@@ -18,7 +18,7 @@ import (
 	"keelson/internal/expand"
 )
 
-// Objects gives the ConfigMaps and Secrets that a pod names, or a NotFound error.
+// Objects gets the ConfigMaps and Secrets that a pod refers to, or returns a NotFound error.
 type Objects interface {
 	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
 	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
@@ -30,7 +30,7 @@ type Objects interface {
 func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, services []*v1.Service, objects Objects) ([]*rt.KeyValue, error) {
 	e := environment{
 		node: node, pod: pod, container: c, objects: objects,
-		vars: serviceVariables(pod, services), origins: map[string]origin{}, read: map[object]map[string]string{}, room: maxText,
+		vars: serviceVariables(pod, services), origins: map[string]origin{}, read: map[object]map[string]string{}, bytesLeft: maxText,
 	}
 	for _, source := range c.EnvFrom {
 		if err := e.addAll(ctx, source); err != nil {
@@ -52,9 +52,9 @@ func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, s
 	return result, nil
 }
 
-// EmptyAddresses names the variables that ask for the pod's address while it has none, as on
-// the host's network before the Node has one. That is no error, since the cloud controller
-// that gives the Node its addresses may be such a pod.
+// EmptyAddresses returns the variables that refer to status.podIP or podIPs while the pod has no IP, as on the
+// host network before the Node has an address. That is no error, since the cloud controller that sets the
+// Node's addresses may be such a pod.
 func EmptyAddresses(pod *v1.Pod, c *v1.Container) (names []string) {
 	for _, variable := range c.Env {
 		if from := variable.ValueFrom; pod.Status.PodIP == "" && from != nil && from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP") {
@@ -97,20 +97,20 @@ type environment struct {
 	vars    map[string]string
 	origins map[string]origin
 	// read keeps each object as first seen, so that all its keys come from one version.
-	read map[object]map[string]string
-	room int
+	read      map[object]map[string]string
+	bytesLeft int
 }
 
 func (e *environment) set(name, value string, from origin) error {
-	if e.room -= len(name) + len(value); e.room < 0 {
+	if e.bytesLeft -= len(name) + len(value); e.bytesLeft < 0 {
 		return fmt.Errorf("the environment exceeds %d MiB at variable %q", maxText>>20, name)
 	}
 	e.vars[name], e.origins[name] = value, from
 	return nil
 }
 
-// check refuses a value that would not reach the process as it is. CRI carries any bytes, but
-// runtimes pass them on in JSON, which replaces what is not UTF-8, and a NUL ends a variable.
+// check rejects a value that would not reach the process unchanged. CRI carries any bytes, but runtimes pass
+// them on in JSON, which replaces invalid UTF-8, and a NUL ends a variable.
 func (e *environment) check(name string) error {
 	var problem string
 	switch value := e.vars[name]; {
@@ -161,8 +161,8 @@ func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
 	var err error
 	switch from := variable.ValueFrom; {
 	case variable.Value != "" || from == nil:
-		// A value that expand gave up on is too long for set as well.
-		value, _ = expand.Text(variable.Value, e.lookup, e.room)
+		// If the expansion exceeds the limit, set returns the error.
+		value, _ = expand.Text(variable.Value, e.lookup, e.bytesLeft)
 	case from.ConfigMapKeyRef != nil:
 		ref := from.ConfigMapKeyRef
 		return e.addKey(ctx, variable.Name, object{kindConfigMap, ref.Name}, ref.Key, ref.Optional)

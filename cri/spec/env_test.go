@@ -102,7 +102,7 @@ func TestAnAddressThatIsNotKnownYetIsNeverEmptyInSilence(t *testing.T) {
 }
 
 func TestCommandLineIsBounded(t *testing.T) {
-	_, _, err := commandLine(&v1.Container{Args: []string{strings.Repeat("$(A)", 1<<16)}}, map[string]string{"A": strings.Repeat("x", 1<<20)})
+	_, _, err := expandCommand(&v1.Container{Args: []string{strings.Repeat("$(A)", 1<<16)}}, map[string]string{"A": strings.Repeat("x", 1<<20)})
 	fails(t, err, "more than 6 MiB")
 }
 

@@ -8,7 +8,7 @@ import (
 	"github.com/opencontainers/cgroups"
 )
 
-// Host holds the facts about the kernel that shape a configuration.
+// Host holds the kernel features that a config depends on.
 type Host struct {
 	// HugePageSizes are in the cgroup's notation, such as "2MB".
 	HugePageSizes []string
@@ -21,7 +21,7 @@ type Host struct {
 
 // ReadHost inspects the running kernel. Call it once.
 func ReadHost() Host {
-	// The pattern is well formed, which is all that Glob can complain of.
+	// Glob fails only on a malformed pattern.
 	thermal, _ := filepath.Glob("/sys/devices/system/cpu/cpu[0-9]*/thermal_throttle")
 	return Host{
 		HugePageSizes: cgroups.HugePageSizes(),

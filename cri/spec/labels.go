@@ -28,8 +28,8 @@ const (
 	annotationDeletionGrace    = "io.kubernetes.pod.deletionGracePeriod"
 )
 
-// Recorded is what a container's annotations say about it: enough to stop it
-// properly when its pod's spec is gone.
+// Recorded is the part of a container's spec that is stored in its CRI annotations: enough to terminate it
+// gracefully when its pod's spec is gone.
 type Recorded struct {
 	Hash                     string
 	RestartCount             int32

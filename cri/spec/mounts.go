@@ -13,8 +13,8 @@ import (
 
 const etcHosts = "/etc/hosts"
 
-// RecursiveReadOnly decides whether a mount is read-only all the way down under
-// a runtime handler: IfPossible follows the handler, and Enabled insists.
+// RecursiveReadOnly resolves a mount's recursiveReadOnly mode for a runtime handler. Without the handler's
+// support, IfPossible is false and Enabled is an error.
 func RecursiveReadOnly(node Node, handler string, m *v1.VolumeMount) (bool, error) {
 	mode := ptr.Deref(m.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled)
 	if mode == v1.RecursiveReadOnlyDisabled {
@@ -23,18 +23,18 @@ func RecursiveReadOnly(node Node, handler string, m *v1.VolumeMount) (bool, erro
 	supported := slices.ContainsFunc(node.Handlers, func(h *rt.RuntimeHandler) bool {
 		return h.GetName() == handler && h.GetFeatures().GetRecursiveReadOnlyMounts()
 	})
-	var obstacle string
+	var reason string
 	switch propagation := ptr.Deref(m.MountPropagation, v1.MountPropagationNone); {
 	case !m.ReadOnly:
-		obstacle = "not read-only"
+		reason = "not read-only"
 	case propagation != v1.MountPropagationNone:
-		obstacle = fmt.Sprintf("not compatible with propagation %q", propagation)
+		reason = fmt.Sprintf("not compatible with propagation %q", propagation)
 	case supported || mode == v1.RecursiveReadOnlyIfPossible:
 		return supported, nil
 	default:
-		obstacle = "not supported by the runtime"
+		reason = "not supported by the runtime"
 	}
-	return false, fmt.Errorf("volume %q requested recursive read-only mode, but it is %s", m.Name, obstacle)
+	return false, fmt.Errorf("volume %q requested recursive read-only mode, but it is %s", m.Name, reason)
 }
 
 // containerMounts returns the volume mounts, then the hosts file, then the termination log.

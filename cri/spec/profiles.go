@@ -19,11 +19,11 @@ const (
 	appArmorLocalhost      = "localhost/"
 )
 
-func seccompProfile(node Node, asked *v1.SeccompProfile) (*rt.SecurityProfile, error) {
+func seccompProfile(node Node, profile *v1.SeccompProfile) (*rt.SecurityProfile, error) {
 	kind := v1.SeccompProfileTypeUnconfined
 	switch {
-	case asked != nil:
-		kind = asked.Type
+	case profile != nil:
+		kind = profile.Type
 	case node.SeccompDefault:
 		kind = v1.SeccompProfileTypeRuntimeDefault
 	}
@@ -33,34 +33,34 @@ func seccompProfile(node Node, asked *v1.SeccompProfile) (*rt.SecurityProfile, e
 	case v1.SeccompProfileTypeRuntimeDefault:
 		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault}, nil
 	case v1.SeccompProfileTypeLocalhost:
-		folder, name := filepath.Join(node.RootDir, "seccomp"), ptr.Deref(asked.LocalhostProfile, "")
+		dir, name := filepath.Join(node.RootDir, "seccomp"), ptr.Deref(profile.LocalhostProfile, "")
 		if !filepath.IsLocal(name) {
-			return nil, fmt.Errorf("seccompProfile.localhostProfile %q must name a file under %s", name, folder)
+			return nil, fmt.Errorf("seccompProfile.localhostProfile %q must name a file under %s", name, dir)
 		}
-		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Localhost, LocalhostRef: filepath.Join(folder, name)}, nil
+		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Localhost, LocalhostRef: filepath.Join(dir, name)}, nil
 	default:
 		return nil, fmt.Errorf("unknown seccompProfile.type %q", kind)
 	}
 }
 
 // appArmorProfile returns a profile in both of CRI's notations. Nil leaves the choice to the runtime.
-func appArmorProfile(asked *v1.AppArmorProfile) (*rt.SecurityProfile, string, error) {
-	if asked == nil {
+func appArmorProfile(profile *v1.AppArmorProfile) (*rt.SecurityProfile, string, error) {
+	if profile == nil {
 		return nil, "", nil
 	}
-	switch asked.Type {
+	switch profile.Type {
 	case v1.AppArmorProfileTypeUnconfined:
 		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Unconfined}, appArmorUnconfined, nil
 	case v1.AppArmorProfileTypeRuntimeDefault:
 		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault}, appArmorRuntimeDefault, nil
 	case v1.AppArmorProfileTypeLocalhost:
-		name := ptr.Deref(asked.LocalhostProfile, "")
+		name := ptr.Deref(profile.LocalhostProfile, "")
 		if name == "" {
 			return nil, "", errors.New("appArmorProfile.localhostProfile must be set when the type is Localhost")
 		}
 		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Localhost, LocalhostRef: name}, appArmorLocalhost + name, nil
 	default:
-		return nil, "", fmt.Errorf("unknown appArmorProfile.type %q", asked.Type)
+		return nil, "", fmt.Errorf("unknown appArmorProfile.type %q", profile.Type)
 	}
 }
 

@@ -8,12 +8,11 @@ import (
 	"keelson/internal/podspec"
 )
 
-// Infeasible says why the node's policies rule out resizing a pod from the
-// resources that it has to those that it wants, or returns "".
-func Infeasible(node Node, has, wants *v1.Pod) string {
-	guaranteed := podspec.QOS(wants) == v1.PodQOSGuaranteed
-	for after := range podspec.Containers(wants) {
-		before, _ := podspec.Container(has, after.Name)
+// Infeasible returns why the node's CPU, memory or swap policy forbids resizing a pod from current to desired, or "".
+func Infeasible(node Node, current, desired *v1.Pod) string {
+	guaranteed := podspec.QOS(desired) == v1.PodQOSGuaranteed
+	for after := range podspec.Containers(desired) {
+		before, _ := podspec.Container(current, after.Name)
 		changes := func(name v1.ResourceName) bool {
 			return before != nil && !before.Resources.Requests[name].Equal(after.Resources.Requests[name])
 		}
@@ -23,7 +22,7 @@ func Infeasible(node Node, has, wants *v1.Pod) string {
 			return `Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"`
 		case guaranteed && node.StaticMemory && changes(v1.ResourceMemory):
 			return `Resize is infeasible for Guaranteed Pods alongside Memory Manager policy "Static"`
-		case changes(v1.ResourceMemory) && !restarts && (MaySwap(node, has, before) || MaySwap(node, wants, after)):
+		case changes(v1.ResourceMemory) && !restarts && (maySwap(node, current, before) || maySwap(node, desired, after)):
 			return "In-place resize of containers with swap is not supported."
 		}
 	}

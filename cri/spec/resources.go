@@ -48,8 +48,8 @@ func Resources(node Node, pod *v1.Pod, c *v1.Container) *rt.LinuxContainerResour
 	return r
 }
 
-// SandboxResources returns what a pod's containers take together, without the overhead.
-func SandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
+// sandboxResources returns the sum of the resources of a pod's containers, without the overhead.
+func sandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 	options := podresource.PodResourcesOptions{ExcludeOverhead: true}
 	r := cpuAndMemory(node, podresource.PodRequests(pod, options), podresource.PodLimits(pod, options))
 	if node.StaticCPUs && node.CPUCFSQuota && HasExclusiveCPUs(pod) {
@@ -58,7 +58,7 @@ func SandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 	return r
 }
 
-// Shares returns the weight that a request for CPU earns.
+// Shares converts a CPU request to CPU shares.
 func Shares(milliCPU int64) int64 { return min(max(milliCPU*1024/1000, minShares), maxShares) }
 
 // Overhead returns what the pod's RuntimeClass adds for the sandbox itself.
@@ -69,7 +69,7 @@ func Overhead(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 	return cpuAndMemory(node, pod.Spec.Overhead, pod.Spec.Overhead)
 }
 
-// effectiveLimits takes from the pod's own limits those that a container does not set.
+// effectiveLimits returns a container's limits, with the pod-level limit for each that it does not set.
 func effectiveLimits(pod *v1.Pod, c *v1.Container) v1.ResourceList {
 	if pod.Spec.Resources == nil {
 		return c.Resources.Limits
@@ -119,7 +119,7 @@ func hugePageLimits(sizes []string, limits v1.ResourceList) []*rt.HugepageLimit 
 		}
 		for name, limit := range limits {
 			if text, ok := strings.CutPrefix(string(name), v1.ResourceHugePagesPrefix); ok {
-				if asked, err := resource.ParseQuantity(text); err == nil && asked.Equal(pageSize) {
+				if quantity, err := resource.ParseQuantity(text); err == nil && quantity.Equal(pageSize) {
 					entry.Limit = uint64(limit.Value())
 				}
 			}
@@ -128,7 +128,8 @@ func hugePageLimits(sizes []string, limits v1.ResourceList) []*rt.HugepageLimit 
 	return result
 }
 
-// oomScoreAdj makes the kernel kill first those who reserved the least of the node's memory.
+// oomScoreAdj returns a score that is higher the smaller a container's memory request is, relative to the
+// node's capacity.
 func oomScoreAdj(pod *v1.Pod, c *v1.Container, capacity int64) int64 {
 	switch qos := podspec.QOS(pod); {
 	case qos == v1.PodQOSGuaranteed, podspec.IsCritical(pod) && pod.Spec.PriorityClassName == "system-node-critical":
@@ -138,10 +139,10 @@ func oomScoreAdj(pod *v1.Pod, c *v1.Container, capacity int64) int64 {
 	}
 	reserved := c.Resources.Requests.Memory().Value()
 	if _, role := podspec.Container(pod, c.Name); role == podspec.Sidecar {
-		// A sidecar must not die before every container that it serves.
+		// A sidecar's score must not be higher than that of every app container.
 		reserved = max(reserved, smallestAppRequest(pod))
 	}
-	reserved += unclaimedShare(pod)
+	reserved += podRequestShare(pod)
 	score := oomBestEffort - 1000*reserved/max(capacity, 1)
 	return min(max(score, 1000+oomGuaranteed), oomBestEffort-1)
 }
@@ -156,8 +157,8 @@ func smallestAppRequest(pod *v1.Pod) int64 {
 	return smallest
 }
 
-// unclaimedShare splits evenly the pod-level memory request that no container claims.
-func unclaimedShare(pod *v1.Pod) int64 {
+// podRequestShare divides among the containers the part of the pod-level memory request that exceeds their own.
+func podRequestShare(pod *v1.Pod) int64 {
 	if pod.Spec.Resources == nil || pod.Spec.Resources.Requests.Memory().IsZero() {
 		return 0
 	}

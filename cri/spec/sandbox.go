@@ -34,7 +34,7 @@ func Sandbox(node Node, p Pod) (*rt.PodSandboxConfig, error) {
 			SecurityContext: security,
 			Sysctls:         sysctls(pod),
 			Overhead:        Overhead(node, pod),
-			Resources:       SandboxResources(node, pod),
+			Resources:       sandboxResources(node, pod),
 		},
 	}
 	if !pod.Spec.HostNetwork {
@@ -43,9 +43,10 @@ func Sandbox(node Node, p Pod) (*rt.PodSandboxConfig, error) {
 	return config, nil
 }
 
-// NamespaceOptions says whose network, IPC and PID namespaces a pod's containers use.
-func NamespaceOptions(pod *v1.Pod) *rt.NamespaceOption {
-	options := &rt.NamespaceOption{Network: rt.NamespaceMode_POD, Ipc: rt.NamespaceMode_POD, Pid: rt.NamespaceMode_CONTAINER}
+// namespaces returns which network, IPC, PID and user namespaces a pod's containers use.
+func (p Pod) namespaces() *rt.NamespaceOption {
+	pod := p.Pod
+	options := &rt.NamespaceOption{Network: rt.NamespaceMode_POD, Ipc: rt.NamespaceMode_POD, Pid: rt.NamespaceMode_CONTAINER, UsernsOptions: p.UserNamespace}
 	if pod.Spec.HostNetwork {
 		options.Network = rt.NamespaceMode_NODE
 	}
@@ -61,15 +62,9 @@ func NamespaceOptions(pod *v1.Pod) *rt.NamespaceOption {
 	return options
 }
 
-func (p Pod) namespaces() *rt.NamespaceOption {
-	options := NamespaceOptions(p.Pod)
-	options.UsernsOptions = p.UserNamespace
-	return options
-}
-
 func sandboxSecurity(p Pod) (*rt.LinuxSandboxSecurityContext, error) {
-	shared := podSecurity(p.Pod)
-	policy, err := groupsPolicy(shared)
+	podContext := podSecurity(p.Pod)
+	policy, err := groupsPolicy(podContext)
 	if err != nil {
 		return nil, err
 	}
@@ -78,13 +73,13 @@ func sandboxSecurity(p Pod) (*rt.LinuxSandboxSecurityContext, error) {
 	}
 	return &rt.LinuxSandboxSecurityContext{
 		NamespaceOptions:         p.namespaces(),
-		SelinuxOptions:           seLinux(shared.SELinuxOptions),
-		RunAsUser:                int64Value(shared.RunAsUser),
-		RunAsGroup:               int64Value(shared.RunAsGroup),
-		SupplementalGroups:       slices.Concat(fsGroup(shared), p.VolumeGroups, shared.SupplementalGroups),
+		SelinuxOptions:           seLinux(podContext.SELinuxOptions),
+		RunAsUser:                int64Value(podContext.RunAsUser),
+		RunAsGroup:               int64Value(podContext.RunAsGroup),
+		SupplementalGroups:       slices.Concat(fsGroup(podContext), p.VolumeGroups, podContext.SupplementalGroups),
 		SupplementalGroupsPolicy: policy,
 		Privileged:               hasPrivileged(p.Pod),
-		// The pod's own profile is for its containers; it need not allow what pause does.
+		// The pod's own profile is for its containers, and may forbid the system calls of the pause container.
 		Seccomp: &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault},
 	}, nil
 }
@@ -128,15 +123,15 @@ func portMappings(pod *v1.Pod) []*rt.PortMapping {
 func sysctls(pod *v1.Pod) map[string]string {
 	values := map[string]string{}
 	for _, sysctl := range podSecurity(pod).Sysctls {
-		values[dotted(sysctl.Name)] = sysctl.Value
+		values[sysctlWithDots(sysctl.Name)] = sysctl.Value
 	}
 	return values
 }
 
-// dotted converts a sysctl name to the only form that runc takes. As in
+// sysctlWithDots converts a sysctl name to the only form that runc takes. As in
 // sysctl.d(5), the first separator tells which form a name is in, and the other
 // character is part of a component, as in an interface named eth0.100.
-func dotted(name string) string {
+func sysctlWithDots(name string) string {
 	if i := strings.IndexAny(name, "./"); i < 0 || name[i] == '.' {
 		return name
 	}

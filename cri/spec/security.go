@@ -14,21 +14,21 @@ import (
 	"keelson/internal/podspec"
 )
 
-// containerSecurity lays a container's security context over its pod's.
+// containerSecurity merges a container's security context with its pod's. The container's fields win.
 func containerSecurity(node Node, p Pod, in Instance) (*rt.LinuxContainerSecurityContext, error) {
 	pod, c := p.Pod, in.Container
-	shared, own := podSecurity(pod), cmp.Or(c.SecurityContext, &v1.SecurityContext{})
+	podContext, containerContext := podSecurity(pod), cmp.Or(c.SecurityContext, &v1.SecurityContext{})
 
-	requested := cmp.Or(own.RunAsUser, shared.RunAsUser)
+	requested := cmp.Or(containerContext.RunAsUser, podContext.RunAsUser)
 	uid, username := runAs(requested, in.Image)
-	if ptr.Deref(cmp.Or(own.RunAsNonRoot, shared.RunAsNonRoot), false) {
+	if ptr.Deref(cmp.Or(containerContext.RunAsNonRoot, podContext.RunAsNonRoot), false) {
 		if err := checkNonRoot(uid, username, requested != nil); err != nil {
 			return nil, fmt.Errorf(`%w (pod: "%s_%s(%s)", container: %s)`, err, pod.Name, pod.Namespace, pod.UID, c.Name)
 		}
 	}
-	policy, policyErr := groupsPolicy(shared)
-	seccomp, seccompErr := seccompProfile(node, cmp.Or(own.SeccompProfile, shared.SeccompProfile))
-	appArmor, appArmorName, appArmorErr := appArmorProfile(cmp.Or(own.AppArmorProfile, annotatedAppArmor(pod, c.Name), shared.AppArmorProfile))
+	policy, policyErr := groupsPolicy(podContext)
+	seccomp, seccompErr := seccompProfile(node, cmp.Or(containerContext.SeccompProfile, podContext.SeccompProfile))
+	appArmor, appArmorName, appArmorErr := appArmorProfile(cmp.Or(containerContext.AppArmorProfile, annotatedAppArmor(pod, c.Name), podContext.AppArmorProfile))
 	if err := errors.Join(policyErr, seccompErr, appArmorErr, checkUserNamespace(p)); err != nil {
 		return nil, err
 	}
@@ -38,22 +38,22 @@ func containerSecurity(node Node, p Pod, in Instance) (*rt.LinuxContainerSecurit
 		namespaces.Pid, namespaces.TargetId = rt.NamespaceMode_TARGET, in.TargetID
 	}
 	security := &rt.LinuxContainerSecurityContext{
-		Capabilities:             capabilities(own.Capabilities),
-		Privileged:               ptr.Deref(own.Privileged, false),
+		Capabilities:             capabilities(containerContext.Capabilities),
+		Privileged:               ptr.Deref(containerContext.Privileged, false),
 		NamespaceOptions:         namespaces,
-		SelinuxOptions:           seLinux(cmp.Or(own.SELinuxOptions, shared.SELinuxOptions)),
+		SelinuxOptions:           seLinux(cmp.Or(containerContext.SELinuxOptions, podContext.SELinuxOptions)),
 		RunAsUser:                int64Value(uid),
 		RunAsUsername:            username,
-		RunAsGroup:               int64Value(cmp.Or(own.RunAsGroup, shared.RunAsGroup)),
-		ReadonlyRootfs:           ptr.Deref(own.ReadOnlyRootFilesystem, false),
-		SupplementalGroups:       slices.Concat(fsGroup(shared), shared.SupplementalGroups, p.VolumeGroups),
+		RunAsGroup:               int64Value(cmp.Or(containerContext.RunAsGroup, podContext.RunAsGroup)),
+		ReadonlyRootfs:           ptr.Deref(containerContext.ReadOnlyRootFilesystem, false),
+		SupplementalGroups:       slices.Concat(fsGroup(podContext), podContext.SupplementalGroups, p.VolumeGroups),
 		SupplementalGroupsPolicy: policy,
-		NoNewPrivs:               !ptr.Deref(own.AllowPrivilegeEscalation, true),
+		NoNewPrivs:               !ptr.Deref(containerContext.AllowPrivilegeEscalation, true),
 		Seccomp:                  seccomp,
 		Apparmor:                 appArmor,
 		ApparmorProfile:          appArmorName, //nolint:staticcheck // Older runtimes read only this field.
 	}
-	if ptr.Deref(own.ProcMount, v1.DefaultProcMount) != v1.UnmaskedProcMount {
+	if ptr.Deref(containerContext.ProcMount, v1.DefaultProcMount) != v1.UnmaskedProcMount {
 		security.MaskedPaths = append([]string{
 			"/proc/asound", "/proc/acpi", "/proc/interrupts", "/proc/kcore", "/proc/keys",
 			"/proc/latency_stats", "/proc/timer_list", "/proc/timer_stats", "/proc/sched_debug",
@@ -103,15 +103,15 @@ func podSecurity(pod *v1.Pod) *v1.PodSecurityContext {
 	return cmp.Or(pod.Spec.SecurityContext, &v1.PodSecurityContext{})
 }
 
-func fsGroup(shared *v1.PodSecurityContext) []int64 {
-	if shared.FSGroup == nil {
+func fsGroup(podContext *v1.PodSecurityContext) []int64 {
+	if podContext.FSGroup == nil {
 		return nil
 	}
-	return []int64{*shared.FSGroup}
+	return []int64{*podContext.FSGroup}
 }
 
-func groupsPolicy(shared *v1.PodSecurityContext) (rt.SupplementalGroupsPolicy, error) {
-	switch policy := ptr.Deref(shared.SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge); policy {
+func groupsPolicy(podContext *v1.PodSecurityContext) (rt.SupplementalGroupsPolicy, error) {
+	switch policy := ptr.Deref(podContext.SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge); policy {
 	case v1.SupplementalGroupsPolicyMerge:
 		return rt.SupplementalGroupsPolicy_Merge, nil
 	case v1.SupplementalGroupsPolicyStrict:
@@ -121,15 +121,15 @@ func groupsPolicy(shared *v1.PodSecurityContext) (rt.SupplementalGroupsPolicy, e
 	}
 }
 
-func capabilities(asked *v1.Capabilities) *rt.Capability {
-	if asked == nil {
+func capabilities(requested *v1.Capabilities) *rt.Capability {
+	if requested == nil {
 		return nil
 	}
 	result := &rt.Capability{}
-	for _, name := range asked.Add {
+	for _, name := range requested.Add {
 		result.AddCapabilities = append(result.AddCapabilities, string(name))
 	}
-	for _, name := range asked.Drop {
+	for _, name := range requested.Drop {
 		result.DropCapabilities = append(result.DropCapabilities, string(name))
 	}
 	return result

@@ -1,6 +1,5 @@
-// Package spec turns a Pod into what CRI is asked to create, field for field as
-// the stock kubelet does, so that either agent can take over the other's pods.
-// Only ReadHost looks at the machine.
+// Package spec converts a Pod to CRI sandbox and container configs, field for field as stock's kuberuntime
+// does, so that either agent can take over the other's pods. Only ReadHost reads the machine.
 package spec
 
 import (
@@ -13,7 +12,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// Node is what the node contributes to a configuration.
+// Node holds the node's settings and resources that a config depends on.
 type Node struct {
 	RootDir, PodLogsDir   string
 	Allocatable, Capacity v1.ResourceList
@@ -32,7 +31,7 @@ type Node struct {
 	Host Host
 }
 
-// Pod is a pod and what was decided for its sandbox.
+// Pod is a pod and the inputs of its sandbox config.
 type Pod struct {
 	// Pod has podIPs and hostIPs in its status.
 	Pod *v1.Pod
@@ -46,7 +45,7 @@ type Pod struct {
 	VolumeGroups []int64
 }
 
-// Instance is one run of a container and what was prepared for it.
+// Instance holds the inputs of the config of one container instance.
 type Instance struct {
 	Container *v1.Container
 	Attempt   uint32
@@ -62,12 +61,12 @@ type Instance struct {
 	TargetID string
 }
 
-// PodLogDir returns the folder that holds a pod's container logs.
+// PodLogDir returns the directory of a pod's container logs.
 func PodLogDir(podLogsDir, namespace, name string, uid types.UID) string {
 	return filepath.Join(podLogsDir, namespace+"_"+name+"_"+string(uid))
 }
 
-// LogPath returns the log file of one run of a container, relative to PodLogDir.
+// LogPath returns the log file of one container instance, relative to PodLogDir.
 func LogPath(containerName string, attempt uint32) string {
 	return filepath.Join(containerName, fmt.Sprintf("%d.log", attempt))
 }

@@ -1,5 +1,5 @@
-// Package userns gives each pod with a user namespace a range of host IDs that
-// no other pod has. The truth is a file in each pod's folder, in stock's format.
+// Package userns allocates to each pod with a user namespace a range of host IDs that no other pod has. Each
+// allocation is checkpointed in the pod's directory, in the format of stock's userns manager.
 package userns
 
 import (
@@ -20,28 +20,27 @@ import (
 	"keelson/internal/podspec"
 )
 
-// unit is the number of IDs that a Linux system expects to have.
-const unit = 1 << 16
+// defaultIDsPerPod is the number of IDs that a Linux system expects. Any other size is a multiple of it.
+const defaultIDsPerPod = 1 << 16
 
-// A span is a run of host IDs, the same for users and groups.
-type span struct{ first, length int64 }
+// An idRange is a range of host IDs, the same for users and groups.
+type idRange struct{ first, length int64 }
 
-func (s span) end() int64 { return s.first + s.length }
+func (s idRange) end() int64 { return s.first + s.length }
 
-func (s span) overlaps(other span) bool { return s.first < other.end() && other.first < s.end() }
+func (s idRange) overlaps(other idRange) bool { return s.first < other.end() && other.first < s.end() }
 
-// Ranges knows which pod has which IDs. Calls for different pods may run side by side.
+// Ranges allocates ID ranges to pods. Calls for different pods may be concurrent.
 type Ranges struct {
 	podsDir   string
-	pool      span
+	pool      idRange
 	idsPerPod int64
 
-	mu   sync.Mutex
-	held map[types.UID]span
+	mu        sync.Mutex
+	allocated map[types.UID]idRange
 }
 
-// New finds the IDs that the node may hand out, and those that pods on disk
-// already have. An idsPerPod of 0 means 65536.
+// New finds the IDs that the node may allocate, and loads the pods' checkpoints. An idsPerPod of 0 means 65536.
 func New(rootDir string, maxPods int, idsPerPod int64) (*Ranges, error) {
 	delegated, err := delegatedIDs()
 	if err != nil {
@@ -50,26 +49,26 @@ func New(rootDir string, maxPods int, idsPerPod int64) (*Ranges, error) {
 	return open(rootDir, maxPods, idsPerPod, delegated)
 }
 
-func open(rootDir string, maxPods int, idsPerPod int64, delegated span) (*Ranges, error) {
-	idsPerPod = cmp.Or(idsPerPod, unit)
+func open(rootDir string, maxPods int, idsPerPod int64, delegated idRange) (*Ranges, error) {
+	idsPerPod = cmp.Or(idsPerPod, defaultIDsPerPod)
 	pool, err := choosePool(delegated, idsPerPod, maxPods)
 	if err != nil {
 		return nil, fmt.Errorf("user namespaces: %w", err)
 	}
-	r := &Ranges{podsDir: filepath.Join(rootDir, "pods"), pool: pool, idsPerPod: idsPerPod, held: map[types.UID]span{}}
-	folders, err := os.ReadDir(r.podsDir)
+	r := &Ranges{podsDir: filepath.Join(rootDir, "pods"), pool: pool, idsPerPod: idsPerPod, allocated: map[types.UID]idRange{}}
+	entries, err := os.ReadDir(r.podsDir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("user namespaces: %w", err)
 	}
-	for _, folder := range folders {
-		if !folder.IsDir() {
+	for _, entry := range entries {
+		if !entry.IsDir() {
 			continue
 		}
-		// A range from other settings is kept as it is: its pod is running with it.
-		uid := types.UID(folder.Name())
+		// A range that was allocated under other settings is kept, because its pod is running with it.
+		uid := types.UID(entry.Name())
 		switch ids, err := readFile(r.path(uid)); {
 		case err == nil:
-			r.held[uid] = ids
+			r.allocated[uid] = ids
 		case !errors.Is(err, fs.ErrNotExist):
 			slog.Warn("Setting aside a pod's unreadable user namespace file", "err", errors.Join(err, os.Rename(r.path(uid), r.path(uid)+".corrupt")))
 		}
@@ -90,7 +89,7 @@ func (r *Ranges) Get(pod *v1.Pod, handler *rt.RuntimeHandler) (*rt.UserNamespace
 		}
 		return nil, fmt.Errorf("can't set `spec.hostUsers: false`, %s does not support user namespaces", who)
 	}
-	ids, fresh, err := r.reserve(pod.UID)
+	ids, fresh, err := r.allocate(pod.UID)
 	if err != nil {
 		return nil, err
 	}
@@ -114,10 +113,10 @@ func (r *Ranges) Adopt(uid types.UID, running *rt.UserNamespace) error {
 	if len(running.GetUids()) != 1 {
 		return nil
 	}
-	ids := span{int64(running.Uids[0].GetHostId()), int64(running.Uids[0].GetLength())}
+	ids := idRange{int64(running.Uids[0].GetHostId()), int64(running.Uids[0].GetLength())}
 	r.mu.Lock()
-	known := r.held[uid] == ids
-	r.held[uid] = ids
+	known := r.allocated[uid] == ids
+	r.allocated[uid] = ids
 	r.mu.Unlock()
 	if known && !r.fileMissing(uid) {
 		return nil
@@ -128,9 +127,9 @@ func (r *Ranges) Adopt(uid types.UID, running *rt.UserNamespace) error {
 // Release frees a pod's IDs. Call it once nothing of the pod runs.
 func (r *Ranges) Release(uid types.UID) {
 	r.mu.Lock()
-	_, held := r.held[uid]
+	_, allocated := r.allocated[uid]
 	r.mu.Unlock()
-	if !held {
+	if !allocated {
 		return
 	}
 	// The file goes first, so that two files never name the same IDs.
@@ -139,30 +138,30 @@ func (r *Ranges) Release(uid types.UID) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	delete(r.held, uid)
+	delete(r.allocated, uid)
 }
 
-func (r *Ranges) reserve(uid types.UID) (ids span, fresh bool, err error) {
+func (r *Ranges) allocate(uid types.UID) (ids idRange, fresh bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if ids, ok := r.held[uid]; ok {
+	if ids, ok := r.allocated[uid]; ok {
 		return ids, false, nil
 	}
 	// A random start makes it unlikely that a pod gets IDs that another had just now.
-	slots := r.pool.length / r.idsPerPod
-	start := rand.Int64N(slots)
-	for i := range slots {
-		ids = span{r.pool.first + (start+i)%slots*r.idsPerPod, r.idsPerPod}
-		if !r.taken(ids) {
-			r.held[uid] = ids
+	count := r.pool.length / r.idsPerPod
+	start := rand.Int64N(count)
+	for i := range count {
+		ids = idRange{r.pool.first + (start+i)%count*r.idsPerPod, r.idsPerPod}
+		if !r.isAllocated(ids) {
+			r.allocated[uid] = ids
 			return ids, true, nil
 		}
 	}
-	return span{}, false, fmt.Errorf("create user namespace: all %d ranges of host IDs are in use", slots)
+	return idRange{}, false, fmt.Errorf("create user namespace: all %d ranges of host IDs are in use", count)
 }
 
-func (r *Ranges) taken(ids span) bool {
-	for _, other := range r.held {
+func (r *Ranges) isAllocated(ids idRange) bool {
+	for _, other := range r.allocated {
 		if ids.overlaps(other) {
 			return true
 		}

@@ -21,7 +21,7 @@ func isolated(uid types.UID) *v1.Pod {
 // start opens a pool with room for the given number of pods, from ID 131072.
 func start(t *testing.T, root string, pods int64) *Ranges {
 	t.Helper()
-	r, err := open(root, 1, 0, span{2 * unit, pods * unit})
+	r, err := open(root, 1, 0, idRange{2 * defaultIDsPerPod, pods * defaultIDsPerPod})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -52,16 +52,16 @@ func TestRangesAreExclusiveAndSurviveARestart(t *testing.T) {
 	root := t.TempDir()
 	r := start(t, root, 2)
 	a, b := firstID(r, "a"), firstID(r, "b")
-	if min(a, b) != 2*unit || max(a, b) != 3*unit {
+	if min(a, b) != 2*defaultIDsPerPod || max(a, b) != 3*defaultIDsPerPod {
 		t.Fatalf("got %d and %d", a, b)
 	}
 	r = start(t, root, 2)
 	if firstID(r, "c") != 0 || firstID(r, "a") != a || firstID(r, "b") != b {
-		t.Fatalf("after a restart: %v", r.held)
+		t.Fatalf("after a restart: %v", r.allocated)
 	}
 	r.Release("a")
 	if firstID(r, "c") != a || firstID(start(t, root, 2), "a") != 0 {
-		t.Errorf("after a release: %v", r.held)
+		t.Errorf("after a release: %v", r.allocated)
 	}
 }
 
@@ -69,7 +69,7 @@ func TestCorruptFileIsRebuiltInStocksFormat(t *testing.T) {
 	root := t.TempDir()
 	path := write(t, filepath.Join(root, "pods/a/userns"), "")
 	r := start(t, root, 1)
-	if err := r.Adopt("a", &rt.UserNamespace{Uids: []*rt.IDMapping{{HostId: 2 * unit, Length: unit}}}); err != nil {
+	if err := r.Adopt("a", &rt.UserNamespace{Uids: []*rt.IDMapping{{HostId: 2 * defaultIDsPerPod, Length: defaultIDsPerPod}}}); err != nil {
 		t.Fatal(err)
 	}
 	if got, err := os.ReadFile(path); err != nil || string(got) != stockFile {
@@ -83,11 +83,11 @@ func TestCorruptFileIsRebuiltInStocksFormat(t *testing.T) {
 func TestLargerRangesAvoidThoseOfRunningPods(t *testing.T) {
 	root := t.TempDir()
 	write(t, filepath.Join(root, "pods/a/userns"), stockFile)
-	r, err := open(root, 1, 2*unit, span{2 * unit, 4 * unit})
+	r, err := open(root, 1, 2*defaultIDsPerPod, idRange{2 * defaultIDsPerPod, 4 * defaultIDsPerPod})
 	if err != nil {
 		t.Fatal(err)
 	}
-	if a, b, c := firstID(r, "a"), firstID(r, "b"), firstID(r, "c"); a != 2*unit || b != 4*unit || c != 0 {
+	if a, b, c := firstID(r, "a"), firstID(r, "b"), firstID(r, "c"); a != 2*defaultIDsPerPod || b != 4*defaultIDsPerPod || c != 0 {
 		t.Errorf("got %d, %d, %d", a, b, c)
 	}
 }
@@ -104,19 +104,19 @@ func TestOnlyIsolatedPodsNeedTheHandlersSupport(t *testing.T) {
 
 func TestChoosePool(t *testing.T) {
 	for _, test := range []struct {
-		delegated span
+		delegated idRange
 		idsPerPod int64
-		want      span
+		want      idRange
 	}{
-		{span{}, unit, span{unit, 1<<32 - 2*unit}},
-		{span{}, 2 * unit, span{2 * unit, 1<<32 - 4*unit}},
-		{span{unit, 110 * unit}, unit, span{unit, 110 * unit}},
-		{span{unit, 109 * unit}, unit, span{}},
-		{span{0, 110 * unit}, unit, span{}},
-		{span{100000, 110 * unit}, unit, span{}},
-		{span{}, 1000, span{}},
+		{idRange{}, defaultIDsPerPod, idRange{defaultIDsPerPod, 1<<32 - 2*defaultIDsPerPod}},
+		{idRange{}, 2 * defaultIDsPerPod, idRange{2 * defaultIDsPerPod, 1<<32 - 4*defaultIDsPerPod}},
+		{idRange{defaultIDsPerPod, 110 * defaultIDsPerPod}, defaultIDsPerPod, idRange{defaultIDsPerPod, 110 * defaultIDsPerPod}},
+		{idRange{defaultIDsPerPod, 109 * defaultIDsPerPod}, defaultIDsPerPod, idRange{}},
+		{idRange{0, 110 * defaultIDsPerPod}, defaultIDsPerPod, idRange{}},
+		{idRange{100000, 110 * defaultIDsPerPod}, defaultIDsPerPod, idRange{}},
+		{idRange{}, 1000, idRange{}},
 	} {
-		if got, err := choosePool(test.delegated, test.idsPerPod, 110); got != test.want || (err != nil) != (test.want == span{}) {
+		if got, err := choosePool(test.delegated, test.idsPerPod, 110); got != test.want || (err != nil) != (test.want == idRange{}) {
 			t.Errorf("%+v: got %v, %v", test, got, err)
 		}
 	}
@@ -132,7 +132,7 @@ func TestSubordinateIDs(t *testing.T) {
 		"kubelet:many":                                     "line 1",
 	} {
 		got, err := readDelegation(write(t, filepath.Join(dir, "subuid"), subuid), subgid, "990")
-		if want == "" && got != (span{unit, 2 * unit}) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
+		if want == "" && got != (idRange{defaultIDsPerPod, 2 * defaultIDsPerPod}) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
 			t.Errorf("%q: got %v, %v", subuid, got, err)
 		}
 	}

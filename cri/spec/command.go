@@ -13,7 +13,7 @@ import (
 // starts no program with more, so building it would only cost memory.
 const maxText = 6 << 20
 
-func commandLine(c *v1.Container, env map[string]string) (command, args []string, err error) {
+func expandCommand(c *v1.Container, env map[string]string) (command, args []string, err error) {
 	words, fits := expand.Words(slices.Concat(c.Command, c.Args), env, maxText)
 	if !fits {
 		return nil, nil, fmt.Errorf("command and args expand to more than %d MiB", maxText>>20)

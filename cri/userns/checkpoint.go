@@ -25,26 +25,26 @@ type mapping struct {
 	Length      uint32 `json:"length"`
 }
 
-func readFile(path string) (span, error) {
+func readFile(path string) (idRange, error) {
 	data, err := textfile.Read(path, maxFileSize)
 	if err != nil {
-		return span{}, err
+		return idRange{}, err
 	}
 	var saved record
 	if err := json.Unmarshal(data, &saved); err != nil {
-		return span{}, fmt.Errorf("%s: %w", path, err)
+		return idRange{}, fmt.Errorf("%s: %w", path, err)
 	}
 	if len(saved.UIDs) != 1 || !slices.Equal(saved.UIDs, saved.GIDs) {
-		return span{}, fmt.Errorf("%s: want one mapping, the same for users and groups", path)
+		return idRange{}, fmt.Errorf("%s: want one mapping, the same for users and groups", path)
 	}
 	m := saved.UIDs[0]
-	if m.ContainerID != 0 || m.HostID < unit || m.Length == 0 {
-		return span{}, fmt.Errorf("%s: want the pod's IDs from 0 mapped to host IDs of %d or more", path, unit)
+	if m.ContainerID != 0 || m.HostID < defaultIDsPerPod || m.Length == 0 {
+		return idRange{}, fmt.Errorf("%s: want the pod's IDs from 0 mapped to host IDs of %d or more", path, defaultIDsPerPod)
 	}
-	return span{int64(m.HostID), int64(m.Length)}, nil
+	return idRange{int64(m.HostID), int64(m.Length)}, nil
 }
 
-func writeFile(path string, ids span) error {
+func writeFile(path string, ids idRange) error {
 	both := []mapping{{HostID: uint32(ids.first), Length: uint32(ids.length)}}
 	data, err := json.Marshal(record{UIDs: both, GIDs: both})
 	if err == nil {

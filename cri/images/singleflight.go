@@ -5,15 +5,15 @@ import (
 	"sync"
 )
 
-// shared runs one call for all who ask for the same key at the same time.
-// Unlike singleflight, it cancels the call when the last of them has left.
-type shared[K comparable, V any] struct {
+// singleflight runs one call for all concurrent callers with the same key. Unlike the package of that name, it
+// cancels the call when the last caller has left.
+type singleflight[K comparable, V any] struct {
 	mu    sync.Mutex
 	calls map[K]*call[V]
 }
 
 type call[V any] struct {
-	waiters int // guarded by shared.mu
+	waiters int // guarded by singleflight.mu
 	cancel  context.CancelFunc
 
 	done  chan struct{}
@@ -21,7 +21,7 @@ type call[V any] struct {
 	err   error
 }
 
-func (s *shared[K, V]) do(ctx context.Context, key K, run func(context.Context) (V, error)) (V, error) {
+func (s *singleflight[K, V]) do(ctx context.Context, key K, run func(context.Context) (V, error)) (V, error) {
 	var zero V
 	if err := ctx.Err(); err != nil {
 		return zero, err
@@ -36,7 +36,7 @@ func (s *shared[K, V]) do(ctx context.Context, key K, run func(context.Context) 
 	}
 }
 
-func (s *shared[K, V]) join(ctx context.Context, key K, run func(context.Context) (V, error)) *call[V] {
+func (s *singleflight[K, V]) join(ctx context.Context, key K, run func(context.Context) (V, error)) *call[V] {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c := s.calls[key]; c != nil {
@@ -53,23 +53,23 @@ func (s *shared[K, V]) join(ctx context.Context, key K, run func(context.Context
 		c.value, c.err = run(ctx)
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.retire(key, c)
+		s.remove(key, c)
 		close(c.done)
 	}()
 	return c
 }
 
-func (s *shared[K, V]) leave(key K, c *call[V]) {
+func (s *singleflight[K, V]) leave(key K, c *call[V]) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c.waiters--; c.waiters == 0 {
-		s.retire(key, c)
+		s.remove(key, c)
 		c.cancel()
 	}
 }
 
-// retire keeps newcomers from joining a call, and spares a successor under the same key.
-func (s *shared[K, V]) retire(key K, c *call[V]) {
+// remove keeps later callers from joining c. It leaves a newer call with the same key in place.
+func (s *singleflight[K, V]) remove(key K, c *call[V]) {
 	if s.calls[key] == c {
 		delete(s.calls, key)
 	}
