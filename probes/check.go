@@ -15,53 +15,53 @@ import (
 // maxOutput is how much of a command's output or a reply's body is looked at.
 const maxOutput = 10 << 10
 
-// A verdict is the outcome of one try.
-type verdict int
+// An outcome classifies one probe attempt.
+type outcome int
 
 const (
-	succeeded verdict = iota
-	// warned passes, with something to tell the pod's owner.
+	succeeded outcome = iota
+	// warned passes, and records a ProbeWarning event.
 	warned
 	failed
 	// errored says nothing about the container: the probe could not be carried out.
 	errored
 )
 
-func (v verdict) passed() bool { return v == succeeded || v == warned }
+func (o outcome) passed() bool { return o == succeeded || o == warned }
 
-// A finding is a verdict and the words for its event.
-type finding struct {
-	verdict verdict
+// A checkResult is an outcome and the message for its event.
+type checkResult struct {
+	outcome outcome
 	detail  string
 }
 
-// check tries a probe once.
-func check(ctx context.Context, runtime Runtime, t Target, spec *v1.Probe) finding {
+// check runs a probe's handler once.
+func check(ctx context.Context, runtime Runtime, t Target, spec *v1.Probe) checkResult {
 	timeout := seconds(orDefault(spec.TimeoutSeconds, 1))
-	var seen finding
+	var result checkResult
 	var err error
 	switch {
 	case spec.Exec != nil:
-		seen, err = checkExec(ctx, runtime, t, spec.Exec, timeout)
+		result, err = checkExec(ctx, runtime, t, spec.Exec, timeout)
 	case spec.HTTPGet != nil:
-		seen, err = checkHTTP(ctx, t, spec.HTTPGet, timeout)
+		result, err = checkHTTP(ctx, t, spec.HTTPGet, timeout)
 	case spec.TCPSocket != nil:
-		seen, err = checkTCP(ctx, t, spec.TCPSocket, timeout)
+		result, err = checkTCP(ctx, t, spec.TCPSocket, timeout)
 	case spec.GRPC != nil:
-		seen, err = checkGRPC(ctx, t, spec.GRPC, timeout)
+		result, err = checkGRPC(ctx, t, spec.GRPC, timeout)
 	default:
 		err = errors.New("the probe has no exec, httpGet, tcpSocket or grpc handler")
 	}
 	if err != nil {
-		return finding{errored, err.Error()}
+		return checkResult{errored, err.Error()}
 	}
-	return seen
+	return result
 }
 
-// report records the event, if any, that a finding calls for.
-func report(events record.EventRecorder, t Target, kind Kind, seen finding) {
+// recordEvent records a warning event for any result but a plain success.
+func recordEvent(events record.EventRecorder, t Target, kind Kind, result checkResult) {
 	reason, what := "Unhealthy", "failed"
-	switch seen.verdict {
+	switch result.outcome {
 	case succeeded:
 		return
 	case warned:
@@ -69,10 +69,10 @@ func report(events record.EventRecorder, t Target, kind Kind, seen finding) {
 	case errored:
 		what = "errored and resulted in unknown state"
 	}
-	events.Event(podspec.Reference(t.Pod, t.Container.Name), v1.EventTypeWarning, reason, fmt.Sprintf("%s probe %s: %s", kind, what, clip(seen.detail)))
+	events.Event(podspec.Reference(t.Pod, t.Container.Name), v1.EventTypeWarning, reason, fmt.Sprintf("%s probe %s: %s", kind, what, truncate(result.detail)))
 }
 
-// clip makes a container's words fit for an API object.
-func clip(text string) string {
+// truncate limits a container's output to maxOutput bytes of valid UTF-8, so that it fits an API object.
+func truncate(text string) string {
 	return strings.ToValidUTF8(text[:min(len(text), maxOutput)], "?")
 }

@@ -39,11 +39,11 @@ func listen(t *testing.T) net.Listener {
 	return l
 }
 
-func wantFinding(t *testing.T, target Target, handler v1.ProbeHandler, want verdict, detail string) {
+func wantResult(t *testing.T, target Target, handler v1.ProbeHandler, want outcome, detail string) {
 	t.Helper()
 	got := check(t.Context(), nil, target, &v1.Probe{ProbeHandler: handler, TimeoutSeconds: 60})
-	if got.verdict != want || !strings.Contains(got.detail, detail) || len(got.detail) > 2*maxOutput {
-		t.Fatalf("verdict %d with %.200q; want %d with %q", got.verdict, got.detail, want, detail)
+	if got.outcome != want || !strings.Contains(got.detail, detail) || len(got.detail) > 2*maxOutput {
+		t.Fatalf("verdict %d with %.200q; want %d with %q", got.outcome, got.detail, want, detail)
 	}
 }
 
@@ -74,7 +74,7 @@ func TestHTTPProbeJudgesTheReply(t *testing.T) {
 		t.Cleanup(server.Close)
 		for _, tc := range []struct {
 			path   string
-			want   verdict
+			want   outcome
 			detail string
 		}{
 			{"/ok", succeeded, ""},
@@ -90,7 +90,7 @@ func TestHTTPProbeJudgesTheReply(t *testing.T) {
 			t.Run(string(scheme)+tc.path, func(t *testing.T) {
 				action := get(tc.path)
 				action.Scheme = scheme
-				wantFinding(t, targetAt(server.Listener), v1.ProbeHandler{HTTPGet: action}, tc.want, tc.detail)
+				wantResult(t, targetAt(server.Listener), v1.ProbeHandler{HTTPGet: action}, tc.want, tc.detail)
 			})
 		}
 	}
@@ -110,7 +110,7 @@ func TestHTTPProbeHeaders(t *testing.T) {
 	} {
 		action := get("/")
 		action.HTTPHeaders = headers
-		wantFinding(t, targetAt(server.Listener), v1.ProbeHandler{HTTPGet: action}, succeeded, "")
+		wantResult(t, targetAt(server.Listener), v1.ProbeHandler{HTTPGet: action}, succeeded, "")
 		if got := <-seen; got != want {
 			t.Errorf("server saw %s, want %s", got, want)
 		}
@@ -133,7 +133,7 @@ func TestSilentServerFailsAndItsConnectionIsClosed(t *testing.T) {
 			_ = conn.Close()
 		}
 	}()
-	if got, err := checkHTTP(ctx, targetAt(l), action, time.Hour); err != nil || got.verdict != failed {
+	if got, err := checkHTTP(ctx, targetAt(l), action, time.Hour); err != nil || got.outcome != failed {
 		t.Errorf("got %+v, %v; want a failure", got, err)
 	}
 	<-closed
@@ -144,7 +144,7 @@ func TestTCPProbe(t *testing.T) {
 	tcp := func(port string) v1.ProbeHandler {
 		return v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{Port: intstr.FromString(port)}}
 	}
-	wantFinding(t, targetAt(l), tcp("web"), succeeded, "")
+	wantResult(t, targetAt(l), tcp("web"), succeeded, "")
 	conn, err := l.Accept()
 	if err != nil {
 		t.Fatal(err)
@@ -153,12 +153,12 @@ func TestTCPProbe(t *testing.T) {
 		t.Errorf("the server read %v, want an orderly end", err)
 	}
 	_ = conn.Close()
-	wantFinding(t, targetAt(l), tcp("db"), errored, `no port named "db"`)
+	wantResult(t, targetAt(l), tcp("db"), errored, `no port named "db"`)
 	homeless := targetAt(l)
 	homeless.PodIP = ""
-	wantFinding(t, homeless, tcp("web"), errored, "no IP address")
+	wantResult(t, homeless, tcp("web"), errored, "no IP address")
 	_ = l.Close()
-	wantFinding(t, targetAt(l), tcp("web"), failed, "connection refused")
+	wantResult(t, targetAt(l), tcp("web"), failed, "connection refused")
 }
 
 func TestNoSocketWaitsWhicheverSideClosesFirst(t *testing.T) {
@@ -206,11 +206,11 @@ func TestGRPCProbe(t *testing.T) {
 	probe := func(service *string) v1.ProbeHandler {
 		return v1.ProbeHandler{GRPC: &v1.GRPCAction{Port: portOf(l), Service: service}}
 	}
-	wantFinding(t, targetAt(l), probe(nil), succeeded, "")
-	wantFinding(t, targetAt(l), probe(new("sick")), failed, `"NOT_SERVING"`)
-	wantFinding(t, targetAt(l), probe(new("absent")), failed, "NotFound")
+	wantResult(t, targetAt(l), probe(nil), succeeded, "")
+	wantResult(t, targetAt(l), probe(new("sick")), failed, `"NOT_SERVING"`)
+	wantResult(t, targetAt(l), probe(new("absent")), failed, "NotFound")
 	server.Stop()
-	wantFinding(t, targetAt(l), probe(nil), failed, "connection refused")
+	wantResult(t, targetAt(l), probe(nil), failed, "connection refused")
 }
 
 func TestACommandSeesTheLastLiteralValueOfAVariable(t *testing.T) {
@@ -219,7 +219,7 @@ func TestACommandSeesTheLastLiteralValueOfAVariable(t *testing.T) {
 		return &rt.ExecSyncResponse{ExitCode: 1, Stdout: []byte(strings.Join(in.Cmd, " "))}, nil
 	})
 	probe := &v1.Probe{ProbeHandler: v1.ProbeHandler{Exec: &v1.ExecAction{Command: []string{"$(A)", "$(B)", "$(C)"}}}}
-	if got := check(t.Context(), echo, Target{Container: c}, probe).detail; got != "$(B) b $(C)" {
+	if got := check(t.Context(), echo, Target{Container: c, large: &largeReplies{}}, probe).detail; got != "$(B) b $(C)" {
 		t.Errorf("ran %q", got)
 	}
 }
@@ -227,7 +227,7 @@ func TestACommandSeesTheLastLiteralValueOfAVariable(t *testing.T) {
 func TestOversizedCommandIsRefused(t *testing.T) {
 	c := &v1.Container{Env: []v1.EnvVar{{Name: "A", Value: strings.Repeat("a", 1<<19)}}}
 	handler := v1.ProbeHandler{Exec: &v1.ExecAction{Command: []string{strings.Repeat("$(A)", 100)}}}
-	wantFinding(t, Target{Container: c}, handler, errored, "expands to more than")
+	wantResult(t, Target{Container: c}, handler, errored, "expands to more than")
 }
 
 func TestHTTPSHookFallsBackToHTTPWithoutCredentials(t *testing.T) {

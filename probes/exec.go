@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -17,15 +18,15 @@ import (
 )
 
 const (
-	// execSlack is the runtime's time, beyond a probe's timeout, to start the
+	// execOverhead is the runtime's time, beyond a probe's timeout, to start the
 	// command and to clean up after it.
-	execSlack = 2 * time.Minute
-	// execAttempts is how often one try asks a runtime that answers with errors.
+	execOverhead = 2 * time.Minute
+	// execAttempts is how many times one probe attempt calls ExecSync if the call itself fails.
 	execAttempts = 3
 	// maxCommand bounds an expanded command. It is Linux's usual ARG_MAX.
 	maxCommand = 2 << 20
-	// usualReply is the most output that any number of a pod's probes may bring at once.
-	usualReply = 256 << 10
+	// smallReplyLimit is the largest ExecSync reply that a pod's probes and hooks may receive concurrently.
+	smallReplyLimit = 256 << 10
 )
 
 // A Runtime runs commands in containers.
@@ -33,65 +34,61 @@ type Runtime interface {
 	ExecSync(ctx context.Context, in *rt.ExecSyncRequest, opts ...grpc.CallOption) (*rt.ExecSyncResponse, error)
 }
 
-func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAction, timeout time.Duration) (finding, error) {
+func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAction, timeout time.Duration) (checkResult, error) {
 	command, fits := expand.Words(action.Command, literalVariables(t.Container), maxCommand)
 	if !fits {
-		return finding{}, fmt.Errorf("the command expands to more than %d bytes", maxCommand)
+		return checkResult{}, fmt.Errorf("the command expands to more than %d bytes", maxCommand)
 	}
 	request := &rt.ExecSyncRequest{ContainerId: t.ContainerID, Cmd: command, Timeout: int64(timeout / time.Second)}
-	ctx, cancel := context.WithTimeout(ctx, timeout+execSlack)
+	ctx, cancel := context.WithTimeout(ctx, timeout+execOverhead)
 	defer cancel()
 	for attempt := 1; ; attempt++ {
 		reply, err := runProbeCommand(ctx, runtime, t, request)
 		switch {
 		case err == nil && reply.ExitCode == 0:
-			return finding{verdict: succeeded}, nil
+			return checkResult{outcome: succeeded}, nil
 		case err == nil:
-			return finding{failed, output(reply)}, nil
+			return checkResult{failed, output(reply)}, nil
 		case status.Code(err) == codes.DeadlineExceeded:
-			return finding{failed, fmt.Sprintf("command timed out: %q timed out after %s", strings.Join(request.Cmd, " "), timeout)}, nil
+			return checkResult{failed, fmt.Sprintf("command timed out: %q timed out after %s", strings.Join(request.Cmd, " "), timeout)}, nil
 		case attempt == execAttempts || ctx.Err() != nil:
-			return finding{}, err
+			return checkResult{}, err
 		}
 	}
 }
 
-// runProbeCommand runs a probe's command. gRPC holds a reply whole, so the probes of one pod
-// that have been found to print much take turns.
+// runProbeCommand runs a probe's command. gRPC buffers a reply whole, so the probes of a pod that have
+// exceeded smallReplyLimit run one at a time.
 func runProbeCommand(ctx context.Context, runtime Runtime, t Target, request *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
-	if t.large == nil {
-		return runtime.ExecSync(ctx, request, clipReply())
-	}
 	if !t.large.seen.Load() {
-		reply, err := runtime.ExecSync(ctx, request, clipReply(), grpc.MaxCallRecvMsgSize(usualReply))
+		reply, err := runtime.ExecSync(ctx, request, truncateReply(), grpc.MaxCallRecvMsgSize(smallReplyLimit))
 		if status.Code(err) != codes.ResourceExhausted {
 			return reply, err
 		}
 		t.large.seen.Store(true)
 	}
-	select {
-	case t.large.turn <- struct{}{}:
-		defer func() { <-t.large.turn }()
-		return runtime.ExecSync(ctx, request, clipReply())
-	case <-ctx.Done():
-		return nil, fmt.Errorf("wait for the pod's other probes that print over %d KiB: %w", usualReply>>10, ctx.Err())
+	if err := t.large.podLock.Acquire(ctx, 1); err != nil {
+		return nil, fmt.Errorf("wait for the pod's other probes that print over %d KiB: %w", smallReplyLimit>>10, err)
 	}
+	defer t.large.podLock.Release(1)
+	return runtime.ExecSync(ctx, request, truncateReply())
 }
 
-// largeReplies is what a container needs for probes that print more than usualReply.
+// largeReplies is a container's state for replies over smallReplyLimit.
 type largeReplies struct {
+	// seen is set once one of the container's probes has exceeded the limit.
 	seen atomic.Bool
-	// turn has room for one, and is shared by the pod's containers.
-	turn chan struct{}
+	// podLock is shared by the pod's containers.
+	podLock *semaphore.Weighted
 }
 
 func output(reply *rt.ExecSyncResponse) string {
 	head := func(b []byte) string { return string(b[:min(len(b), maxOutput)]) }
-	return clip(head(reply.Stdout) + head(reply.Stderr))
+	return truncate(head(reply.Stdout) + head(reply.Stderr))
 }
 
-// literalVariables returns the values that the spec itself gives. Those from
-// Secrets stay out, since a command can reach an event.
+// literalVariables returns the variables' literal values in the spec. Values from Secrets are left out, since
+// a command can appear in an event.
 func literalVariables(c *v1.Container) map[string]string {
 	vars := make(map[string]string, len(c.Env))
 	for _, variable := range c.Env {

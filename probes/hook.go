@@ -20,12 +20,12 @@ import (
 	"keelson/internal/wake"
 )
 
-// hookLimit bounds a hook. The API sets no limit on postStart, and without a
+// hookTimeout bounds a hook. The API sets no limit on postStart, and without a
 // deadline here the runtime client's short default would apply.
-const hookLimit = 365 * 24 * time.Hour
+const hookTimeout = 365 * 24 * time.Hour
 
-// uncapped holds the UIDs of the pods that have a postStart hook under way whose reply may be of any size.
-var uncapped sync.Map
+// largeReplyHooks holds the UIDs of the pods that are running a postStart hook without a limit on its reply.
+var largeReplyHooks sync.Map
 
 // Hook runs a postStart handler until it finishes or ctx ends. The
 // error can hold the command's output, so it is not fit for an event.
@@ -35,11 +35,12 @@ func Hook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, co
 	})
 }
 
-// PreStopHook is Hook for a preStop handler. A pod's run side by side and gRPC holds each
-// reply whole, so a large reply is dropped: it shows that the hook has ended, which is enough.
+// PreStopHook runs a preStop handler. A pod's preStop hooks run concurrently and gRPC buffers each reply
+// whole, so a reply over smallReplyLimit is dropped. It still shows that the hook has finished, which is all
+// that termination needs.
 func PreStopHook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
 	return runHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h, func(ctx context.Context) error {
-		err := execHook(ctx, runtime, containerID, h.Exec.Command, grpc.MaxCallRecvMsgSize(usualReply))
+		err := execHook(ctx, runtime, containerID, h.Exec.Command, grpc.MaxCallRecvMsgSize(smallReplyLimit))
 		if status.Code(err) == codes.ResourceExhausted {
 			return nil
 		}
@@ -48,7 +49,7 @@ func PreStopHook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Contai
 }
 
 func runHook(ctx context.Context, t Target, h *v1.LifecycleHandler, exec func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, hookLimit)
+	ctx, cancel := context.WithTimeout(ctx, hookTimeout)
 	defer cancel()
 	switch {
 	case h.Exec != nil:
@@ -56,7 +57,7 @@ func runHook(ctx context.Context, t Target, h *v1.LifecycleHandler, exec func(co
 	case h.HTTPGet != nil:
 		return httpHook(ctx, t, h.HTTPGet)
 	case h.Sleep != nil:
-		if !wake.Sleep(ctx, time.Duration(min(h.Sleep.Seconds, int64(hookLimit/time.Second)))*time.Second, nil) {
+		if !wake.Sleep(ctx, time.Duration(min(h.Sleep.Seconds, int64(hookTimeout/time.Second)))*time.Second, nil) {
 			return fmt.Errorf("sleep of %d s was cut short: %w", h.Sleep.Seconds, ctx.Err())
 		}
 		return nil
@@ -65,26 +66,27 @@ func runHook(ctx context.Context, t Target, h *v1.LifecycleHandler, exec func(co
 	}
 }
 
-// execPostStart lets one of a pod's hooks at a time bring a large reply. The others, as when containers restart
-// together, do not wait for it. If one of them prints much its exit code is lost, and it runs again in its turn.
+// execPostStart runs one postStart hook per pod without a limit on its reply. Concurrent ones, as when
+// containers restart together, run at once under smallReplyLimit. If one exceeds that, its exit code is lost,
+// so it waits and runs again without the limit.
 func execPostStart(ctx context.Context, runtime Runtime, pod types.UID, containerID string, command []string) error {
-	_, taken := uncapped.LoadOrStore(pod, nil)
-	if taken {
-		if err := execHook(ctx, runtime, containerID, command, grpc.MaxCallRecvMsgSize(usualReply)); status.Code(err) != codes.ResourceExhausted {
+	_, busy := largeReplyHooks.LoadOrStore(pod, nil)
+	if busy {
+		if err := execHook(ctx, runtime, containerID, command, grpc.MaxCallRecvMsgSize(smallReplyLimit)); status.Code(err) != codes.ResourceExhausted {
 			return err
 		}
 	}
-	for ; taken; _, taken = uncapped.LoadOrStore(pod, nil) {
+	for ; busy; _, busy = largeReplyHooks.LoadOrStore(pod, nil) {
 		if !wake.Sleep(ctx, time.Second, nil) {
 			return fmt.Errorf("wait for the pod's other postStart hooks: %w", ctx.Err())
 		}
 	}
-	defer uncapped.Delete(pod)
+	defer largeReplyHooks.Delete(pod)
 	return execHook(ctx, runtime, containerID, command)
 }
 
 func execHook(ctx context.Context, runtime Runtime, containerID string, command []string, options ...grpc.CallOption) error {
-	reply, err := runtime.ExecSync(ctx, &rt.ExecSyncRequest{ContainerId: containerID, Cmd: command}, append(options, clipReply())...)
+	reply, err := runtime.ExecSync(ctx, &rt.ExecSyncRequest{ContainerId: containerID, Cmd: command}, append(options, truncateReply())...)
 	if err != nil {
 		return fmt.Errorf("run %q: %w", strings.Join(command, " "), err)
 	}

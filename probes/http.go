@@ -22,28 +22,28 @@ const (
 	maxHeaders = 256 << 10
 )
 
-func checkHTTP(ctx context.Context, t Target, action *v1.HTTPGetAction, timeout time.Duration) (finding, error) {
+func checkHTTP(ctx context.Context, t Target, action *v1.HTTPGetAction, timeout time.Duration) (checkResult, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	request, err := newRequest(ctx, t, action, "probe")
 	if err != nil {
-		return finding{}, err
+		return checkResult{}, err
 	}
 	reply, err := send(request)
 	if err != nil {
-		return finding{failed, err.Error()}, nil
+		return checkResult{failed, err.Error()}, nil
 	}
 	body, err := readBody(reply)
 	switch {
 	case reply.StatusCode < http.StatusOK || reply.StatusCode >= http.StatusBadRequest:
-		return finding{failed, fmt.Sprintf("HTTP probe failed with statuscode: %d", reply.StatusCode)}, nil
+		return checkResult{failed, fmt.Sprintf("HTTP probe failed with statuscode: %d", reply.StatusCode)}, nil
 	case err != nil:
 		// A good status with a broken body kills no container on stock either.
-		return finding{}, fmt.Errorf("read the reply of %s: %w", request.URL, err)
+		return checkResult{}, fmt.Errorf("read the reply of %s: %w", request.URL, err)
 	case reply.StatusCode >= http.StatusMultipleChoices:
-		return finding{warned, "Probe terminated redirects, Response body: " + string(body)}, nil
+		return checkResult{warned, "Probe terminated redirects, Response body: " + string(body)}, nil
 	default:
-		return finding{verdict: succeeded}, nil
+		return checkResult{outcome: succeeded}, nil
 	}
 }
 
@@ -90,7 +90,7 @@ func userAgent(purpose string) string {
 // A shared transport would let a stalled dial or handshake outlive the request.
 func send(request *http.Request) (*http.Response, error) {
 	client := http.Client{
-		CheckRedirect: stayOnHost,
+		CheckRedirect: checkRedirect,
 		Transport: &http.Transport{
 			DialContext: func(_ context.Context, _, addr string) (net.Conn, error) {
 				return dial(request.Context(), addr)
@@ -106,8 +106,8 @@ func send(request *http.Request) (*http.Response, error) {
 	return client.Do(request)
 }
 
-// stayOnHost keeps a pod from steering the node's requests to another host.
-func stayOnHost(next *http.Request, earlier []*http.Request) error {
+// checkRedirect keeps a pod from steering the node's requests to another host.
+func checkRedirect(next *http.Request, earlier []*http.Request) error {
 	if next.URL.Hostname() != earlier[0].URL.Hostname() {
 		return http.ErrUseLastResponse
 	}

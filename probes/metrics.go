@@ -8,16 +8,16 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// metrics are the series of /metrics/probes. A pod's last until it ends, through its containers' restarts.
+// metrics are the series of /metrics/probes. A pod's series last until it terminates, across container restarts.
 type metrics struct {
 	results   *prometheus.CounterVec
 	durations *prometheus.HistogramVec
 
-	// series lists each pod's, since a search by label would read every other pod's too. Scheduler.mu guards it.
+	// series indexes the series by pod, since DeletePartialMatch would scan those of all pods. Scheduler.mu guards it.
 	series map[types.UID]sets.Set[series]
 }
 
-// A series is the labels of one count of results, but for the pod's UID.
+// A series is the labels of one result counter, without the pod's UID.
 type series struct{ kind, container, pod, namespace, result string }
 
 func newMetrics() *metrics {
@@ -43,8 +43,8 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	m.durations.Collect(out)
 }
 
-func (m *metrics) count(t Target, kind Kind, v verdict, took time.Duration) {
-	result := [...]string{succeeded: "successful", warned: "successful", failed: "failed", errored: "unknown"}[v]
+func (m *metrics) count(t Target, kind Kind, o outcome, took time.Duration) {
+	result := [...]string{succeeded: "successful", warned: "successful", failed: "failed", errored: "unknown"}[o]
 	uid, s := t.Pod.UID, series{kind.String(), t.Container.Name, t.Pod.Name, t.Pod.Namespace, result}
 	if m.series[uid] == nil {
 		m.series[uid] = sets.New[series]()

@@ -23,15 +23,15 @@ const (
 	exitCodeField = 3
 )
 
-// clipReply has a call to ExecSync keep only the start of the output. A container
-// decides its size, up to 16 MiB, and the usual decoding would copy all of it twice.
-func clipReply() grpc.CallOption {
-	return grpc.ForceCodecV2(clippingCodec{encoding.GetCodecV2(protocodec.Name)})
+// truncateReply makes an ExecSync call decode only the first maxOutput bytes of each stream. A container
+// controls the reply's size, up to 16 MiB, and the default codec would copy all of it twice.
+func truncateReply() grpc.CallOption {
+	return grpc.ForceCodecV2(truncatingCodec{encoding.GetCodecV2(protocodec.Name)})
 }
 
-type clippingCodec struct{ encoding.CodecV2 }
+type truncatingCodec struct{ encoding.CodecV2 }
 
-func (c clippingCodec) Unmarshal(data mem.BufferSlice, message any) error {
+func (c truncatingCodec) Unmarshal(data mem.BufferSlice, message any) error {
 	reply, ok := message.(*rt.ExecSyncResponse)
 	if !ok || data.Len() <= maxOutput {
 		return c.CodecV2.Unmarshal(data, message)

@@ -19,12 +19,12 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// talker is a runtime whose commands print 2 MiB. The command "false" fails.
-type talker struct {
+// verboseRuntime is a runtime whose commands print 2 MiB. The command "false" fails.
+type verboseRuntime struct {
 	rt.UnimplementedRuntimeServiceServer
 }
 
-func (talker) ExecSync(_ context.Context, r *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
+func (verboseRuntime) ExecSync(_ context.Context, r *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
 	reply := &rt.ExecSyncResponse{Stdout: bytes.Repeat([]byte("o"), 1<<20), Stderr: bytes.Repeat([]byte("e"), 1<<20)}
 	if r.Cmd[0] == "false" {
 		reply.ExitCode = -1
@@ -32,14 +32,14 @@ func (talker) ExecSync(_ context.Context, r *rt.ExecSyncRequest) (*rt.ExecSyncRe
 	return reply, nil
 }
 
-// meter notes the most output that a call has kept, and whether two calls that took it all overlapped.
-type meter struct {
+// replyRecorder notes the most output that a call has kept, and whether two calls that took it all overlapped.
+type replyRecorder struct {
 	Runtime
 	large, kept atomic.Int64
 	overlapped  atomic.Bool
 }
 
-func (m *meter) ExecSync(ctx context.Context, r *rt.ExecSyncRequest, options ...grpc.CallOption) (*rt.ExecSyncResponse, error) {
+func (m *replyRecorder) ExecSync(ctx context.Context, r *rt.ExecSyncRequest, options ...grpc.CallOption) (*rt.ExecSyncResponse, error) {
 	if _, capped := options[len(options)-1].(grpc.MaxRecvMsgSizeCallOption); !capped {
 		if m.large.Add(1) > 1 {
 			m.overlapped.Store(true)
@@ -53,14 +53,14 @@ func (m *meter) ExecSync(ctx context.Context, r *rt.ExecSyncRequest, options ...
 	return reply, err
 }
 
-func TestProbesThatPrintMuchKeepTheirVerdictsAndTakeTurns(t *testing.T) {
+func TestProbesWithLargeRepliesKeepTheirOutcomesAndRunOneAtATime(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "s")
 	listener, err := net.Listen("unix", socket)
 	if err != nil {
 		t.Fatal(err)
 	}
 	server := grpc.NewServer()
-	rt.RegisterRuntimeServiceServer(server, talker{})
+	rt.RegisterRuntimeServiceServer(server, verboseRuntime{})
 	go func() { _ = server.Serve(listener) }()
 	defer server.Stop()
 	connection, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
@@ -69,7 +69,7 @@ func TestProbesThatPrintMuchKeepTheirVerdictsAndTakeTurns(t *testing.T) {
 	}
 	defer func() { _ = connection.Close() }()
 
-	runtime := &meter{Runtime: rt.NewRuntimeServiceClient(connection)}
+	runtime := &replyRecorder{Runtime: rt.NewRuntimeServiceClient(connection)}
 	scheduler, commands := New(runtime, nil), []string{"true", "false", "true", "false"}
 	var targets []Target
 	for i := range commands {
@@ -79,13 +79,13 @@ func TestProbesThatPrintMuchKeepTheirVerdictsAndTakeTurns(t *testing.T) {
 	var probing sync.WaitGroup
 	for i, command := range commands {
 		probing.Go(func() {
-			want := finding{verdict: succeeded}
+			want := checkResult{outcome: succeeded}
 			if command == "false" {
-				want = finding{failed, strings.Repeat("o", maxOutput)}
+				want = checkResult{failed, strings.Repeat("o", maxOutput)}
 			}
 			got, err := checkExec(t.Context(), runtime, scheduler.pods["pod"][i].target, &v1.ExecAction{Command: []string{command}}, time.Minute)
 			if err != nil || got != want {
-				t.Errorf("%s: verdict %d with %d bytes, and error %v", command, got.verdict, len(got.detail), err)
+				t.Errorf("%s: verdict %d with %d bytes, and error %v", command, got.outcome, len(got.detail), err)
 			}
 		})
 	}
@@ -101,7 +101,7 @@ func TestALargeReplyThatIsCutShortIsNoSuccess(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, length := range []int{2 * maxOutput, len(whole) - 1} {
-		if (clippingCodec{}).Unmarshal(mem.BufferSlice{mem.SliceBuffer(whole[:length])}, &rt.ExecSyncResponse{}) == nil {
+		if (truncatingCodec{}).Unmarshal(mem.BufferSlice{mem.SliceBuffer(whole[:length])}, &rt.ExecSyncResponse{}) == nil {
 			t.Errorf("%d of %d bytes were taken for a reply", length, len(whole))
 		}
 	}

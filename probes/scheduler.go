@@ -1,6 +1,6 @@
-// Package probes owns the checks that a pod's spec asks for: startup, readiness
-// and liveness probes, when each one runs and what its results add up to, and
-// the lifecycle hooks that share their handlers.
+// Package probes owns startup, readiness and liveness probes: their handlers, their timing and their
+// thresholds. It also runs lifecycle hooks, which share the handlers. Stock's counterparts are the prober and
+// the lifecycle handler runner.
 package probes
 
 import (
@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
@@ -43,23 +44,22 @@ type Target struct {
 	// ContainerID is the runtime's own ID, without a scheme.
 	ContainerID, PodIP string
 	StartedAt          time.Time
-	// Adopted is what the last published status said of a container that was
-	// found running. It holds until a probe fails its threshold.
+	// Adopted is the last published status of a container that was already running when the agent started. It
+	// holds until a probe reaches its failure threshold.
 	Adopted Result
 
 	// large is set by the scheduler.
 	large *largeReplies
 }
 
-// A Result is what a container's probes have shown so far.
+// A Result is the combined state of a container's probes.
 type Result struct {
 	Started, Ready bool
 	// Failed is Startup or Liveness once the container must be killed.
 	Failed Kind
 }
 
-// A Scheduler probes the node's containers. A probe that waits for its turn
-// holds a timer and no goroutine.
+// A Scheduler probes the node's containers. Between attempts a probe has a timer and no goroutine.
 type Scheduler struct {
 	runtime Runtime
 	events  record.EventRecorder
@@ -101,9 +101,9 @@ func (s *Scheduler) Run(ctx context.Context) error {
 func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var turn chan struct{}
+	podLock := semaphore.NewWeighted(1)
 	for _, c := range s.pods[uid] {
-		turn = c.target.large.turn
+		podLock = c.target.large.podLock
 		id := c.target.ContainerID
 		if !slices.ContainsFunc(targets, func(t Target) bool { return t.ContainerID == id }) {
 			c.stop(Startup, Readiness, Liveness)
@@ -116,18 +116,15 @@ func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake
 	}
 	for _, target := range targets {
 		c, known := s.containers[target.ContainerID]
-		if turn == nil {
-			turn = make(chan struct{}, 1)
-		}
 		if known {
 			target.large = c.target.large
 		} else {
-			c, target.large = &container{result: initialResult(target)}, &largeReplies{turn: turn}
+			c, target.large = &container{result: initialResult(target)}, &largeReplies{podLock: podLock}
 			s.containers[target.ContainerID] = c
 		}
 		c.target, c.terminating, c.wake = target, terminating, wake
 		s.pods[uid] = append(s.pods[uid], c)
-		s.arrange(c)
+		s.syncProbes(c)
 	}
 }
 
@@ -142,12 +139,13 @@ func (s *Scheduler) Result(containerID string) (Result, bool) {
 	return c.result, true
 }
 
-// Finding returns the words of the probe that has given up on a container, or else of one that keeps it unready.
+// Finding returns the last failure message of the probe in Result.Failed, or else of a startup or readiness
+// probe that is failing.
 func (s *Scheduler) Finding(containerID string) string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c := s.containers[containerID]; c != nil {
-		return cmp.Or(c.findings[c.result.Failed], c.findings[Startup], c.findings[Readiness])
+		return cmp.Or(c.failures[c.result.Failed], c.failures[Startup], c.failures[Readiness])
 	}
 	return ""
 }
@@ -159,15 +157,15 @@ type container struct {
 	wake        func()
 	result      Result
 	probes      [Liveness + 1]*probe
-	// findings holds what each probe's last try found, unless it passed.
-	findings [Liveness + 1]string
+	// failures holds, by Kind, the message of each probe's last attempt, or "" if it passed.
+	failures [Liveness + 1]string
 }
 
 // A probe is one active check of a container.
 type probe struct {
 	kind   Kind
 	spec   *v1.Probe
-	tally  tally
+	state  probeState
 	timer  *time.Timer
 	cancel context.CancelFunc
 }
@@ -182,8 +180,8 @@ func (c *container) stop(kinds ...Kind) {
 	}
 }
 
-// arrange starts and stops a container's probes to suit its state.
-func (s *Scheduler) arrange(c *container) {
+// syncProbes starts and stops a container's probes to match its state. The caller holds mu.
+func (s *Scheduler) syncProbes(c *container) {
 	for _, kind := range []Kind{Startup, Readiness, Liveness} {
 		spec := kind.Of(c.target.Container)
 		if spec == nil || s.closed || !applies(kind, c.result, c.terminating) {
@@ -194,14 +192,14 @@ func (s *Scheduler) arrange(c *container) {
 			continue
 		}
 		ctx, cancel := context.WithCancel(context.Background())
-		p := &probe{kind: kind, spec: spec, cancel: cancel, tally: newTally(kind, c.target, time.Now())}
-		p.timer = time.AfterFunc(time.Until(p.tally.next), func() { s.try(ctx, c, p) })
+		p := &probe{kind: kind, spec: spec, cancel: cancel, state: newProbeState(kind, c.target, time.Now())}
+		p.timer = time.AfterFunc(time.Until(p.state.next), func() { s.runProbe(ctx, c, p) })
 		c.probes[kind] = p
 	}
 }
 
-// try runs a probe once and sets its timer again. ctx ends when the probe is stopped.
-func (s *Scheduler) try(ctx context.Context, c *container, p *probe) {
+// runProbe runs a probe once and sets its timer again. ctx ends when the probe is stopped.
+func (s *Scheduler) runProbe(ctx context.Context, c *container, p *probe) {
 	s.mu.Lock()
 	if ctx.Err() != nil {
 		s.mu.Unlock()
@@ -213,31 +211,31 @@ func (s *Scheduler) try(ctx context.Context, c *container, p *probe) {
 	s.mu.Unlock()
 
 	began := time.Now()
-	seen := check(ctx, s.runtime, target, p.spec)
+	checked := check(ctx, s.runtime, target, p.spec)
 
 	s.mu.Lock()
 	if ctx.Err() != nil {
 		s.mu.Unlock()
 		return
 	}
-	counted, settled := p.tally.add(seen.verdict, time.Now())
+	counted, atThreshold := p.state.add(checked.outcome, time.Now())
 	if counted {
-		s.metrics.count(target, p.kind, seen.verdict, time.Since(began))
+		s.metrics.count(target, p.kind, checked.outcome, time.Since(began))
 	}
-	p.timer.Reset(time.Until(p.tally.next))
-	if c.findings[p.kind] = ""; !seen.verdict.passed() {
-		c.findings[p.kind] = clip(seen.detail)
+	p.timer.Reset(time.Until(p.state.next))
+	if c.failures[p.kind] = ""; !checked.outcome.passed() {
+		c.failures[p.kind] = truncate(checked.detail)
 	}
 	before := c.result
-	if settled {
-		c.result = conclude(c.result, p.kind, seen.verdict.passed(), target.Container)
-		s.arrange(c)
+	if atThreshold {
+		c.result = applyOutcome(c.result, p.kind, checked.outcome.passed(), target.Container)
+		s.syncProbes(c)
 	}
 	changed, wake := c.result != before, c.wake
 	s.mu.Unlock()
 
 	if counted {
-		report(s.events, target, p.kind, seen)
+		recordEvent(s.events, target, p.kind, checked)
 	}
 	if changed && wake != nil {
 		wake()

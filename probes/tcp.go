@@ -1,6 +1,7 @@
 package probes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,22 +15,22 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 )
 
-func checkTCP(ctx context.Context, t Target, action *v1.TCPSocketAction, timeout time.Duration) (finding, error) {
+func checkTCP(ctx context.Context, t Target, action *v1.TCPSocketAction, timeout time.Duration) (checkResult, error) {
 	addr, err := address(t, action.Host, action.Port)
 	if err != nil {
-		return finding{}, err
+		return checkResult{}, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	conn, err := dial(ctx, addr)
 	if err != nil {
-		return finding{failed, err.Error()}, nil
+		return checkResult{failed, err.Error()}, nil
 	}
 	_ = conn.Close() // The connection was the whole test.
-	return finding{verdict: succeeded}, nil
+	return checkResult{outcome: succeeded}, nil
 }
 
-// dial connects for one try. The connection ends with ctx at the latest,
+// dial connects for one attempt. The connection ends with ctx at the latest,
 // whatever the server or the protocol's client does.
 func dial(ctx context.Context, addr string) (net.Conn, error) {
 	dialer := net.Dialer{KeepAlive: -1}
@@ -37,18 +38,18 @@ func dial(ctx context.Context, addr string) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := briefConn{conn.(*net.TCPConn)}
+	c := noLingerConn{conn.(*net.TCPConn)}
 	context.AfterFunc(ctx, func() { _ = c.Close() })
 	return c, nil
 }
 
-// A briefConn leaves no socket in TIME_WAIT, unless both sides close in the same instant.
-type briefConn struct{ *net.TCPConn }
+// A noLingerConn leaves no socket in TIME_WAIT, unless both sides close in the same instant.
+type noLingerConn struct{ *net.TCPConn }
 
 // Close resets the connection only if the server has closed already: one that
 // is still reading would log the reset. That one gets a FIN, and a negative
 // TCP_LINGER2 makes the kernel drop the socket once the FIN is acknowledged.
-func (c briefConn) Close() error {
+func (c noLingerConn) Close() error {
 	// An option that cannot be set costs a socket for a minute, and is no reason to fail.
 	if raw, err := c.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
@@ -63,9 +64,7 @@ func (c briefConn) Close() error {
 
 // address returns where a handler connects: to host if it names one, or else to the pod.
 func address(t Target, host string, port intstr.IntOrString) (string, error) {
-	if host == "" {
-		host = t.PodIP
-	}
+	host = cmp.Or(host, t.PodIP)
 	if host == "" {
 		// An empty host would reach the node itself.
 		return "", errors.New("the pod has no IP address")
