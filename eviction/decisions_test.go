@@ -16,7 +16,7 @@ import (
 
 const mi = 1 << 20
 
-func figure(n int64) *uint64 { return new(uint64(n)) }
+func uint64Ptr(n int64) *uint64 { return new(uint64(n)) }
 
 func newPod(name string, priority int32, request int64) *v1.Pod {
 	quantity := *resource.NewQuantity(request, resource.BinarySI)
@@ -37,19 +37,19 @@ type use struct{ memory, layer, logs, volume, processes int64 }
 
 func (u use) stats(uid types.UID) statsapi.PodStats {
 	files := func(n int64) *statsapi.FsStats {
-		return &statsapi.FsStats{Time: metav1.Now(), UsedBytes: figure(n), InodesUsed: figure(n / mi)}
+		return &statsapi.FsStats{Time: metav1.Now(), UsedBytes: uint64Ptr(n), InodesUsed: uint64Ptr(n / mi)}
 	}
-	memory := &statsapi.MemoryStats{WorkingSetBytes: figure(u.memory), UsageBytes: figure(u.memory)}
+	memory := &statsapi.MemoryStats{WorkingSetBytes: uint64Ptr(u.memory), UsageBytes: uint64Ptr(u.memory)}
 	return statsapi.PodStats{
 		PodRef: statsapi.PodReference{UID: string(uid)}, Memory: memory,
 		Containers:       []statsapi.ContainerStats{{Name: "app", Memory: memory, Rootfs: files(u.layer), Logs: files(u.logs)}},
 		VolumeStats:      []statsapi.VolumeStats{{Name: "scratch", FsStats: *files(u.volume)}},
-		EphemeralStorage: files(u.layer + u.logs + u.volume), ProcessStats: &statsapi.ProcessStats{ProcessCount: figure(u.processes)},
+		EphemeralStorage: files(u.layer + u.logs + u.volume), ProcessStats: &statsapi.ProcessStats{ProcessCount: uint64Ptr(u.processes)},
 	}
 }
 
 func disk(available int64) *statsapi.FsStats {
-	return &statsapi.FsStats{AvailableBytes: figure(available), CapacityBytes: figure(1000 * mi), InodesFree: figure(900), Inodes: figure(1000)}
+	return &statsapi.FsStats{AvailableBytes: uint64Ptr(available), CapacityBytes: uint64Ptr(1000 * mi), InodesFree: uint64Ptr(900), Inodes: uint64Ptr(1000)}
 }
 
 func TestBadSettingsNameTheField(t *testing.T) {
@@ -75,9 +75,9 @@ func TestContainerFSTakesTheThresholdOfItsDisk(t *testing.T) {
 	}
 	a, b := disk(0), disk(0)
 	for layout, test := range map[string]struct {
-		all  readings
+		all  observations
 		want int64
-	}{"one disk": {diskReadings(a, a, a), mi}, "runtime apart": {diskReadings(a, b, b), 2 * mi}, "images apart": {diskReadings(a, b, a), mi}} {
+	}{"one disk": {diskObservations(a, a, a), mi}, "runtime apart": {diskObservations(a, b, b), 2 * mi}, "images apart": {diskObservations(a, b, a), mi}} {
 		got := applicable(configured, test.all)
 		if len(got) != 3 || !slices.Contains(got, threshold{signal: ContainerFS, level: amount{fixed: test.want}}) {
 			t.Errorf("%s: got %+v", layout, got)
@@ -96,16 +96,16 @@ func TestRanking(t *testing.T) {
 	a, b := disk(0), disk(0)
 	for _, test := range []struct {
 		signal Signal
-		all    readings
+		all    observations
 		want   string
 	}{
 		{Memory, nil, "large small important within unstarted"},
 		{PIDs, nil, "within small large unstarted important"},
-		{NodeFS, diskReadings(a, a, a), "large small important within unstarted"},
-		{NodeFS, diskReadings(a, b, b), "small important within unstarted large"},
-		{ImageFS, diskReadings(a, b, b), "large small important within unstarted"},
-		{ImageFS, diskReadings(a, b, a), "within small unstarted large important"},
-		{NodeInodes, diskReadings(a, a, a), "within large small important unstarted"},
+		{NodeFS, diskObservations(a, a, a), "large small important within unstarted"},
+		{NodeFS, diskObservations(a, b, b), "small important within unstarted large"},
+		{ImageFS, diskObservations(a, b, b), "large small important within unstarted"},
+		{ImageFS, diskObservations(a, b, a), "within small unstarted large important"},
+		{NodeInodes, diskObservations(a, a, a), "within large small important unstarted"},
 	} {
 		var names []string
 		for _, c := range rank(test.signal, test.all[test.signal], pods, stats) {
@@ -117,9 +117,9 @@ func TestRanking(t *testing.T) {
 	}
 }
 
-func TestMessageGivesFiguresAndTheReasonForTheChoice(t *testing.T) {
-	c := crossing{threshold: threshold{signal: Memory, level: amount{fixed: 100 * mi}}, reading: reading{available: 60 * mi, capacity: 1024 * mi}}
-	message, annotations := describe(c, rank(Memory, c.reading,
+func TestMessageGivesUsageAndTheReasonForTheRank(t *testing.T) {
+	c := metThreshold{threshold: threshold{signal: Memory, level: amount{fixed: 100 * mi}}, observation: observation{available: 60 * mi, capacity: 1024 * mi}}
+	message, annotations := evictionMessage(c, rank(Memory, c.observation,
 		[]*v1.Pod{newPod("hog", 0, 10*mi), newPod("quiet", 0, 0)}, []statsapi.PodStats{use{memory: 800 * mi}.stats("hog"), use{memory: mi}.stats("quiet")}))
 	want := "The node was low on resource: memory. Threshold quantity: 100Mi, available: 60Mi. " +
 		"Container app was using 800Mi, request is 10Mi, has larger consumption of memory. " +
@@ -135,7 +135,7 @@ func TestMessageGivesFiguresAndTheReasonForTheChoice(t *testing.T) {
 
 func TestCacheCountsAsAvailable(t *testing.T) {
 	// 990 of 1000 MiB are charged, and 50 of them are inactive cache.
-	stats := &statsapi.MemoryStats{AvailableBytes: figure(60 * mi), WorkingSetBytes: figure(940 * mi), UsageBytes: figure(990 * mi)}
+	stats := &statsapi.MemoryStats{AvailableBytes: uint64Ptr(60 * mi), WorkingSetBytes: uint64Ptr(940 * mi), UsageBytes: uint64Ptr(990 * mi)}
 	v2 := func(active, mapped int64) string {
 		return fmt.Sprintf("anon 1\nfile_mapped %d\ninactive_file %d\nactive_file %d\n", mapped*mi, 50*mi, active*mi)
 	}
@@ -150,7 +150,7 @@ func TestCacheCountsAsAvailable(t *testing.T) {
 		"a large mapping":  {v2(800, 800), 760},
 		"v1 takes totals ": {fmt.Sprintf("mapped_file 0\ninactive_file 0\nactive_file 0\ntotal_mapped_file %d\ntotal_inactive_file %d\ntotal_active_file %d\n", 20*mi, 50*mi, 800*mi), 840},
 	} {
-		if got := memoryReading(stats, []byte(test.stat)); got.available != test.want*mi || got.capacity != 1000*mi {
+		if got := memoryObservation(stats, []byte(test.stat)); got.available != test.want*mi || got.capacity != 1000*mi {
 			t.Errorf("%s: got %+v, want %d MiB available", name, got, test.want)
 		}
 	}
@@ -163,8 +163,8 @@ func TestStorageLimits(t *testing.T) {
 	pod.Spec.Volumes[0].EmptyDir.SizeLimit = new(resource.MustParse("15Mi"))
 	for _, test := range []struct {
 		use
-		oneDisk bool
-		want    string
+		sharedImageFS bool
+		want          string
 	}{
 		{use{layer: 10 * mi, volume: 10 * mi}, true, ""},
 		{use{volume: 16 * mi}, true, `Usage of EmptyDir volume "scratch" exceeds the limit "15Mi". It used 16Mi.`},
@@ -172,19 +172,19 @@ func TestStorageLimits(t *testing.T) {
 		{use{layer: 9 * mi, logs: 2 * mi}, true, `Container app exceeded its local ephemeral storage limit "10Mi". It used 11Mi.`},
 		{use{layer: 9 * mi, logs: 2 * mi}, false, ""},
 	} {
-		if _, got := overLimit(pod, test.stats("p"), test.oneDisk); got != test.want {
+		if _, got := overLimit(pod, test.stats("p"), test.sharedImageFS); got != test.want {
 			t.Errorf("%+v: got %q", test, got)
 		}
 	}
 }
 
-func TestLooksComeFasterNearAThreshold(t *testing.T) {
-	w := &watch{fastest: 50 * time.Millisecond, pressed: time.Second}
+func TestIntervalShrinksNearAThreshold(t *testing.T) {
+	m := &monitor{minInterval: 50 * time.Millisecond, pressureInterval: time.Second}
 	thresholds := []threshold{{signal: Memory, level: amount{fixed: 100 * mi}}}
-	for available, want := range map[int64]time.Duration{1 << 40: slowest, 2148 * mi: time.Second, 101 * mi: w.fastest, 99 * mi: w.pressed} {
-		now := look{thresholds: thresholds, readings: readings{Memory: {available: available}}}
-		now.met = crossings(thresholds, now.readings, nil, time.Time{})
-		if got := w.interval(now, func(threshold) bool { return false }); got != want {
+	for available, want := range map[int64]time.Duration{1 << 40: maxInterval, 2148 * mi: time.Second, 101 * mi: m.minInterval, 99 * mi: m.pressureInterval} {
+		now := snapshot{thresholds: thresholds, observations: observations{Memory: {available: available}}}
+		now.met = thresholdsMet(thresholds, now.observations, nil, time.Time{})
+		if got := m.interval(now, func(threshold) bool { return false }); got != want {
 			t.Errorf("with %d available: got %s, want %s", available, got, want)
 		}
 	}
@@ -192,17 +192,17 @@ func TestLooksComeFasterNearAThreshold(t *testing.T) {
 
 func TestASoftThresholdNeverKillsOutright(t *testing.T) {
 	for most, want := range map[time.Duration]time.Duration{0: time.Second, 5 * time.Second: 5 * time.Second, time.Hour: 30 * time.Second, -1: 30 * time.Second} {
-		if got := podGrace(threshold{signal: Memory, grace: time.Minute}, newPod("p", 0, 0), most); got != want {
+		if got := gracePeriod(threshold{signal: Memory, grace: time.Minute}, newPod("p", 0, 0), most); got != want {
 			t.Errorf("at most %s: got %s, want %s", most, got, want)
 		}
 	}
 }
 
-func TestNoPodIsNamedForADiskWithoutFigures(t *testing.T) {
+func TestNoPodIsNamedForADiskWithoutStats(t *testing.T) {
 	pods, stats := []*v1.Pod{newPod("p", 0, 0)}, []statsapi.PodStats{use{}.stats("p")}
 	stats[0].EphemeralStorage.UsedBytes = nil
 	for signal, want := range map[Signal]string{NodeFS: "", NodeInodes: "", Memory: "shop/p", PIDs: "shop/p"} {
-		if got, why := next(signal, reading{}, pods, stats); got != want || why == "" {
+		if got, why := nextToEvict(signal, observation{}, pods, stats); got != want || why == "" {
 			t.Errorf("%s: got %q, because %q", signal, got, why)
 		}
 	}

@@ -1,8 +1,8 @@
-// Package eviction keeps a node from running out of memory, disk, inodes and PIDs.
-// It owns the thresholds, the pressure conditions, the choice of a pod to evict,
-// and pods' storage limits.
+// Package eviction keeps a node from running out of memory, disk, inodes and PIDs. It owns the eviction
+// thresholds, the pressure conditions, the ranking of pods, and local storage limits. Stock's counterpart is
+// the eviction manager.
 //
-// Memory, disks, PIDs and limits each have a loop, so that none waits for another.
+// Memory, disks, PIDs and storage limits each have their own loop, so that none blocks another.
 package eviction
 
 import (
@@ -25,7 +25,7 @@ import (
 const Reason = "Evicted"
 
 const (
-	// releaseTimeout is how long, past its grace period, an evicted pod holds up the next.
+	// releaseTimeout is how long, past its grace period, an evicted pod delays the next eviction.
 	releaseTimeout = 30 * time.Second
 	statsTimeout   = 5 * time.Second
 	diskTimeout    = 2 * time.Minute
@@ -34,35 +34,36 @@ const (
 // Stats measures the node and its pods.
 type Stats interface {
 	Memory(ctx context.Context) (node, pods *statsapi.MemoryStats, err error)
-	// MemoryCgroups returns the folders of the cgroups that Memory reads.
+	// MemoryCgroups returns the directories of the cgroups that Memory reads.
 	MemoryCgroups(ctx context.Context) (node, pods string, err error)
 	// Filesystems returns the same pointer where two are one file system.
 	Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *statsapi.FsStats, err error)
 	Rlimit() (*statsapi.RlimitStats, error)
-	// Pods returns an entry for each pod, in order. It is quick: its disk figures are as last measured.
-	// The files that belong to no running container are those of a last container, which has no name.
+	// Pods returns an entry for each pod, in order. It is quick: its disk usage is as last measured. Files that
+	// belong to no running container are reported as a last container without a name.
 	Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error)
-	// MeasureDisk waits even for a large volume. RefreshDisk does not, and walks one less often.
+	// MeasureDisk updates the pods' disk usage, and waits even for a large volume. RefreshDisk does not wait for a
+	// large volume, and walks it less often.
 	MeasureDisk(ctx context.Context, pods []*v1.Pod) error
 	RefreshDisk(ctx context.Context, pods []*v1.Pod) error
-	// Recount returns a pod's disk figures without what its ended runs hold. If over holds
-	// only with its deleted files, they are measured again, so that no file counts twice.
+	// Recount returns a pod's disk usage without that of its exited containers. If over is true only with the
+	// pod's deleted but open files, those are measured again, so that no file counts twice.
 	Recount(ctx context.Context, pod *v1.Pod, over func(statsapi.PodStats) bool) (statsapi.PodStats, error)
 }
 
 // Pods are the node's pods.
 type Pods interface {
-	// Active returns those that hold resources.
+	// Active returns the pods that hold resources.
 	Active() []*v1.Pod
 	// Settled is closed once Active is complete.
 	Settled() <-chan struct{}
 	// RemoveDead removes the dead containers that no status needs.
 	RemoveDead(ctx context.Context) error
-	// RemoveEnded removes those of a live pod's ended runs that can safely go.
+	// RemoveEnded removes those exited containers of a running pod that its status no longer needs.
 	RemoveEnded(ctx context.Context, uid types.UID) error
 }
 
-// An Order says how to evict a pod.
+// An Order holds the parameters of one pod's eviction.
 type Order struct {
 	Message string
 	// Disruption is set if the node is the cause, and not the pod's own limit.
@@ -82,7 +83,7 @@ type Node struct {
 	RemoveImages func(ctx context.Context) error
 	// PingRuntime fails if the container runtime does not answer.
 	PingRuntime func(ctx context.Context) error
-	// Stored waits for the Node as the API has it, and returns nil if ctx ends first.
+	// Stored waits for the Node object from the API server, and returns nil if ctx ends first.
 	Stored func(ctx context.Context) *v1.Node
 	// SetPressure is given the conditions that are known so far. It must not block.
 	SetPressure func(map[v1.NodeConditionType]bool)
@@ -90,22 +91,22 @@ type Node struct {
 	Warn func(reason, message string)
 }
 
-// An Evictor watches one node.
+// An Evictor monitors the node's resources and evicts pods.
 type Evictor struct {
 	settings   Settings
 	thresholds []threshold
 	node       Node
 	evictions  *prometheus.CounterVec
-	watches    []*watch
+	monitors   []*monitor
 	running    sync.WaitGroup
 
 	mu       sync.Mutex
 	pressure map[v1.NodeConditionType]bool
-	// inherited is set once the conditions of the agent's last run are known.
-	inherited bool
-	// victims are the active pods that have been evicted, and begun counts all evictions.
-	victims map[types.UID]*victim
-	begun   int
+	// restored is set once the pressure conditions have been read from the Node object.
+	restored bool
+	// evicted holds the evicted pods that are still active. evictionCount counts all evictions started.
+	evicted       map[types.UID]*evictedPod
+	evictionCount int
 }
 
 // New returns an Evictor, or says which setting is wrong.
@@ -116,70 +117,71 @@ func New(settings Settings, node Node, metrics prometheus.Registerer) (*Evictor,
 	}
 	e := &Evictor{
 		settings: settings, thresholds: thresholds, node: node,
-		pressure: map[v1.NodeConditionType]bool{}, victims: map[types.UID]*victim{},
+		pressure: map[v1.NodeConditionType]bool{}, evicted: map[types.UID]*evictedPod{},
 		evictions: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "kubelet_evictions", Help: "Pods evicted, by the signal or limit that caused it.",
 		}, []string{"eviction_signal"}),
 	}
-	e.watches = []*watch{
-		{condition: v1.NodeMemoryPressure, read: e.readMemory, relieve: e.relieveMemory, fastest: 50 * time.Millisecond, pressed: time.Second},
-		{condition: v1.NodeDiskPressure, read: e.readDisks, relieve: e.relieveDisk, fastest: 2 * time.Second, pressed: 10 * time.Second},
-		{condition: v1.NodePIDPressure, read: e.readPIDs, relieve: e.relievePIDs, fastest: time.Second, pressed: time.Second},
+	e.monitors = []*monitor{
+		{condition: v1.NodeMemoryPressure, read: e.readMemory, reclaim: e.reclaimMemory, minInterval: 50 * time.Millisecond, pressureInterval: time.Second},
+		{condition: v1.NodeDiskPressure, read: e.readDisks, reclaim: e.reclaimDisk, minInterval: 2 * time.Second, pressureInterval: 10 * time.Second},
+		{condition: v1.NodePIDPressure, read: e.readPIDs, reclaim: e.reclaimPIDs, minInterval: time.Second, pressureInterval: time.Second},
 	}
-	for _, w := range e.watches {
-		w.wake = wake.New()
+	for _, m := range e.monitors {
+		m.wake = wake.New()
 	}
-	e.watches[0].alarms = &alarms{folders: node.Stats.MemoryCgroups, ring: e.watches[0].wake}
+	e.monitors[0].notifiers = &memoryNotifiers{cgroupDirs: node.Stats.MemoryCgroups, notify: e.monitors[0].wake}
 	return e, metrics.Register(e.evictions)
 }
 
-// Run works until ctx ends.
+// Run monitors and evicts until ctx ends.
 func (e *Evictor) Run(ctx context.Context) error {
-	for _, w := range e.watches {
-		e.running.Go(func() { e.follow(ctx, w) })
+	for _, m := range e.monitors {
+		e.running.Go(func() { e.runMonitor(ctx, m) })
 	}
 	if e.settings.StorageLimits {
 		e.running.Go(func() { e.enforceLimits(ctx) })
 	}
 	if stored := e.node.Stored(ctx); stored != nil {
-		e.inherit(stored)
+		e.restoreConditions(stored)
 	}
 	e.running.Wait()
 	return nil
 }
 
-// inherit starts a transition period for each condition that the last run left true.
-func (e *Evictor) inherit(stored *v1.Node) {
+// restoreConditions starts a transition period for each condition that was true before the agent restarted.
+func (e *Evictor) restoreConditions(stored *v1.Node) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.inherited = true
-	for _, w := range e.watches {
+	e.restored = true
+	for _, m := range e.monitors {
 		if slices.ContainsFunc(stored.Status.Conditions, func(c v1.NodeCondition) bool {
-			return c.Type == w.condition && c.Status == v1.ConditionTrue
+			return c.Type == m.condition && c.Status == v1.ConditionTrue
 		}) {
-			w.lastMet = time.Now()
+			m.lastMet = time.Now()
 		}
-		w.wake.Send()
+		m.wake.Send()
 	}
 }
 
-// report publishes a condition. It is not called false until the stored one is known. The caller holds the lock.
-func (e *Evictor) report(condition v1.NodeConditionType, pressed bool) {
-	if was, known := e.pressure[condition]; known && was == pressed || !known && !pressed && !e.inherited {
+// setCondition publishes a condition if it has changed. It publishes false only after restoreConditions. The
+// caller holds mu.
+func (e *Evictor) setCondition(condition v1.NodeConditionType, underPressure bool) {
+	if was, known := e.pressure[condition]; known && was == underPressure || !known && !underPressure && !e.restored {
 		return
 	}
-	e.pressure[condition] = pressed
+	e.pressure[condition] = underPressure
 	e.node.SetPressure(maps.Clone(e.pressure))
 }
 
-// A faultLog logs a lasting fault once.
-type faultLog struct{ last string }
+// An errorLog logs an error only if it differs from the previous one.
+type errorLog struct{ last string }
 
-func (f *faultLog) note(ctx context.Context, what string, err error) {
+func (l *errorLog) log(ctx context.Context, what string, err error) {
 	if err == nil {
-		f.last = ""
-	} else if ctx.Err() == nil && err.Error() != f.last {
-		f.last = err.Error()
+		l.last = ""
+	} else if ctx.Err() == nil && err.Error() != l.last {
+		l.last = err.Error()
 		slog.Warn(what, "err", err)
 	}
 }

@@ -26,7 +26,7 @@ type machine struct {
 	sync.Mutex
 	pods []*v1.Pod
 	uses map[types.UID]use
-	// ended is what a pod's ended runs hold. Those of the pod "unreported" cannot be removed.
+	// ended is the disk usage of a pod's exited containers. Those of the pod "unreported" cannot be removed.
 	ended    map[types.UID]int64
 	images   int64
 	pressure map[v1.NodeConditionType]bool
@@ -70,7 +70,7 @@ func (m *machine) total() (all use) {
 
 func (m *machine) Memory(context.Context) (_, _ *statsapi.MemoryStats, _ error) {
 	used := m.total().memory
-	return &statsapi.MemoryStats{AvailableBytes: figure(1000*mi - used), WorkingSetBytes: figure(used), UsageBytes: figure(used)}, nil, nil
+	return &statsapi.MemoryStats{AvailableBytes: uint64Ptr(1000*mi - used), WorkingSetBytes: uint64Ptr(used), UsageBytes: uint64Ptr(used)}, nil, nil
 }
 
 func (m *machine) MemoryCgroups(context.Context) (_, _ string, _ error) { return m.cgroups, "", nil }
@@ -273,7 +273,7 @@ func TestMemoryWaitsForNeitherADiskNorAnUnmount(t *testing.T) {
 	})
 }
 
-func TestASlowKillCostsNoSecondPod(t *testing.T) {
+func TestSlowKillEvictsNoSecondPod(t *testing.T) {
 	onMachine(t, func(t *testing.T, m *machine) {
 		m.hungRuntime = true
 		m.add(newPod("quiet", 0, 0), use{memory: mi})
@@ -283,7 +283,7 @@ func TestASlowKillCostsNoSecondPod(t *testing.T) {
 	})
 }
 
-func TestMemoryThatAVictimKeepsShieldsNoSecondAllocator(t *testing.T) {
+func TestUnreleasedMemoryDoesNotDelayEvictingAGrowingPod(t *testing.T) {
 	onMachine(t, func(t *testing.T, m *machine) {
 		m.hungRuntime = true
 		m.add(newPod("quiet", 0, 0), use{memory: mi})
@@ -296,7 +296,7 @@ func TestMemoryThatAVictimKeepsShieldsNoSecondAllocator(t *testing.T) {
 	})
 }
 
-func TestAFullDiskCostsNoPodWhileTheRuntimeHangs(t *testing.T) {
+func TestFullDiskEvictsNoPodWhileTheRuntimeHangs(t *testing.T) {
 	onMachine(t, func(t *testing.T, m *machine) {
 		m.hungRuntime = true
 		m.add(newPod("hog", 0, 0), use{layer: 950 * mi})
@@ -320,7 +320,7 @@ func TestAPodThatHasEndedIsNeitherEvictedNorNext(t *testing.T) {
 	})
 }
 
-func TestOnePodThatCausesEveryPressureCostsNoOther(t *testing.T) {
+func TestOnlyThePodThatCausesEveryPressureIsEvicted(t *testing.T) {
 	onMachine(t, func(t *testing.T, m *machine) {
 		m.add(newPod("quiet", 0, 0), use{memory: mi, layer: mi, processes: 1})
 		m.add(newPod("hog", 0, 0), use{memory: 950 * mi, layer: 950 * mi, processes: 950})
@@ -342,7 +342,7 @@ func TestAPodIsNotRankedByItsCache(t *testing.T) {
 	})
 }
 
-func TestDiskEvictionWaitsForFreshFiguresOfLayers(t *testing.T) {
+func TestDiskEvictionWaitsForFreshLayerStats(t *testing.T) {
 	onMachine(t, func(t *testing.T, m *machine) {
 		m.synced = time.Now().Add(9 * time.Second)
 		m.add(newPod("quiet", 0, 0), use{layer: mi})
@@ -396,7 +396,7 @@ func TestOnlyPodsWithALimitAreMeasured(t *testing.T) {
 	})
 }
 
-func TestEndedRunsGoInPlaceOfTheirPod(t *testing.T) {
+func TestExitedContainersAreRemovedBeforeTheirPodIsEvicted(t *testing.T) {
 	onMachine(t, func(t *testing.T, m *machine) {
 		m.ended = map[types.UID]int64{}
 		for name, layer := range map[string]int64{"within": 3, "restarted": 6, "unreported": 6, "over": 11} {

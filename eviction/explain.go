@@ -11,7 +11,7 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
-// A Standing is how one signal stood when it was last read.
+// A Standing is the latest observation of one signal, with its thresholds.
 type Standing struct {
 	Signal     Signal    `json:"signal"`
 	Measured   time.Time `json:"measured"`
@@ -23,7 +23,7 @@ type Standing struct {
 	Why  string `json:"why,omitempty"`
 }
 
-// A Margin is the distance to one threshold.
+// A Margin is one threshold and the signal's distance to it.
 type Margin struct {
 	Level int64 `json:"level"`
 	// Headroom is negative beyond the threshold.
@@ -33,27 +33,27 @@ type Margin struct {
 	MetSince     time.Time `json:"metSince,omitzero"`
 }
 
-// Explain returns the standing of each signal that has been read. It measures no disk.
+// Explain returns the status of each signal that has been observed. It measures no disk.
 func (e *Evictor) Explain(ctx context.Context) []Standing {
-	var looks []look
+	var snapshots []snapshot
 	e.mu.Lock()
-	for _, w := range e.watches {
-		looks = append(looks, w.last)
+	for _, m := range e.monitors {
+		snapshots = append(snapshots, m.last)
 	}
 	e.mu.Unlock()
 	pods := e.unevicted()
-	// Without pods' figures nobody is named, and the rest still holds.
-	stats, _ := e.measure(ctx, Memory, looks[0].readings[Memory], pods)
+	// Without pod stats no next pod is named, and the rest is still valid.
+	stats, _ := e.podStats(ctx, Memory, snapshots[0].observations[Memory], pods)
 	var all []Standing
-	for _, last := range looks {
+	for _, last := range snapshots {
 		for _, signal := range signals() {
-			r, read := last.readings[signal]
+			obs, read := last.observations[signal]
 			if !read {
 				continue
 			}
-			s := Standing{Signal: signal, Measured: last.at, Available: r.available, Capacity: r.capacity, Thresholds: last.margins(signal)}
+			s := Standing{Signal: signal, Measured: last.at, Available: obs.available, Capacity: obs.capacity, Thresholds: last.thresholdStatuses(signal)}
 			if len(s.Thresholds) > 0 {
-				s.Next, s.Why = next(signal, r, pods, stats)
+				s.Next, s.Why = nextToEvict(signal, obs, pods, stats)
 			}
 			all = append(all, s)
 		}
@@ -61,44 +61,44 @@ func (e *Evictor) Explain(ctx context.Context) []Standing {
 	return all
 }
 
-// figuresLast is how old the figures of a pod's files may be for a forecast.
-const figuresLast = 2 * time.Minute
+// maxDiskStatsAge is how old a pod's disk usage may be for predicting the next eviction.
+const maxDiskStatsAge = 2 * time.Minute
 
-// next names a pod only if the figures bear that out.
-func next(signal Signal, r reading, pods []*v1.Pod, stats []statsapi.PodStats) (name, why string) {
-	unmeasured := func(pod statsapi.PodStats) bool {
+// nextToEvict names the pod that ranks first, unless the stats are missing or stale.
+func nextToEvict(signal Signal, obs observation, pods []*v1.Pod, stats []statsapi.PodStats) (name, why string) {
+	stale := func(pod statsapi.PodStats) bool {
 		files := pod.EphemeralStorage
-		return len(pod.Containers) > 0 && pod.Containers[0].Name != "" && (files == nil || files.UsedBytes == nil || time.Since(files.Time.Time) > figuresLast)
+		return len(pod.Containers) > 0 && pod.Containers[0].Name != "" && (files == nil || files.UsedBytes == nil || time.Since(files.Time.Time) > maxDiskStatsAge)
 	}
 	switch resource := signal.resource(); {
 	case len(pods) == 0:
 		return "", "no pod can be evicted"
 	case len(stats) == 0:
 		return "", "the pods' usage cannot be read"
-	case resource != v1.ResourceMemory && resource != pids && slices.ContainsFunc(stats, unmeasured):
+	case resource != v1.ResourceMemory && resource != pids && slices.ContainsFunc(stats, stale):
 		return "", "the pods' files will be measured when one has to be chosen"
 	}
-	ranked := rank(signal, r, pods, stats)
-	return ranked[0].pod.Namespace + "/" + ranked[0].pod.Name, choice(signal, ranked)
+	ranked := rank(signal, obs, pods, stats)
+	return ranked[0].pod.Namespace + "/" + ranked[0].pod.Name, rankReason(signal, ranked)
 }
 
-func (l look) margins(signal Signal) (all []Margin) {
-	r := l.readings[signal]
-	for _, t := range l.thresholds {
+func (s snapshot) thresholdStatuses(signal Signal) (all []Margin) {
+	obs := s.observations[signal]
+	for _, t := range s.thresholds {
 		if t.signal != signal {
 			continue
 		}
-		m := Margin{Level: t.level.of(r.capacity), GraceSeconds: t.grace.Seconds()}
-		m.Headroom = r.available - m.Level
-		if i := slices.IndexFunc(l.met, func(c crossing) bool { return c.threshold == t }); i >= 0 {
-			m.MetSince = l.met[i].since
+		m := Margin{Level: t.level.of(obs.capacity), GraceSeconds: t.grace.Seconds()}
+		m.Headroom = obs.available - m.Level
+		if met, ok := findMet(s.met, t); ok {
+			m.MetSince = met.since
 		}
 		all = append(all, m)
 	}
 	return all
 }
 
-// String writes the standing on one line.
+// String formats the status on one line.
 func (s Standing) String() string {
 	format := s.Signal.Format
 	parts := []string{fmt.Sprintf("%s: %s of %s", s.Signal, format(s.Available), format(s.Capacity))}

@@ -22,13 +22,13 @@ const (
 	volumeLimit    = "emptydirfs.limit"
 )
 
-// enforceLimits evicts the pods that store more than they said they would.
+// enforceLimits evicts the pods that exceed an ephemeral-storage limit or an emptyDir's sizeLimit.
 func (e *Evictor) enforceLimits(ctx context.Context) {
-	var fault faultLog
+	var errLog errorLog
 	for wake.Sleep(ctx, limitsInterval, nil) {
 		pods := slices.DeleteFunc(e.unevicted(), func(pod *v1.Pod) bool { return !hasStorageLimit(pod) })
 		if len(pods) > 0 {
-			fault.note(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))
+			errLog.log(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))
 		}
 	}
 }
@@ -40,9 +40,9 @@ func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
 	if err != nil {
 		return err
 	}
-	// A pod that cannot be measured must not shield the others.
-	unmeasured := e.node.Stats.RefreshDisk(measuring, pods)
-	stats, err := e.measure(ctx, NodeFS, reading{}, pods)
+	// If one pod cannot be measured, the others are still checked.
+	statsErr := e.node.Stats.RefreshDisk(measuring, pods)
+	stats, err := e.podStats(ctx, NodeFS, observation{}, pods)
 	index := byUID(stats)
 	var checks errgroup.Group
 	for _, pod := range pods {
@@ -50,27 +50,28 @@ func (e *Evictor) checkLimits(ctx context.Context, pods []*v1.Pod) error {
 			checks.Go(func() error { return e.enforceLimit(ctx, pod, limit, nodefs == imagefs) })
 		}
 	}
-	return errors.Join(unmeasured, err, checks.Wait())
+	return errors.Join(statsErr, err, checks.Wait())
 }
 
-// enforceLimit frees what only the node can free of a pod that seems to be over a limit, and evicts it if it is over without that.
-func (e *Evictor) enforceLimit(ctx context.Context, pod *v1.Pod, limit string, oneDisk bool) error {
-	var kept error
+// enforceLimit removes the exited containers of a pod that seems to exceed a limit, since the pod cannot free
+// their files itself. It evicts the pod if it exceeds a limit without them.
+func (e *Evictor) enforceLimit(ctx context.Context, pod *v1.Pod, limit string, sharedImageFS bool) error {
+	var removeErr error
 	if limit != volumeLimit {
 		removing, cancel := context.WithTimeout(ctx, limitsInterval)
 		defer cancel()
-		kept = e.node.Pods.RemoveEnded(removing, pod.UID)
+		removeErr = e.node.Pods.RemoveEnded(removing, pod.UID)
 	}
 	counting, cancel := context.WithTimeout(ctx, recountTimeout)
 	defer cancel()
 	stats, err := e.node.Stats.Recount(counting, pod, func(stats statsapi.PodStats) bool {
-		limit, _ := overLimit(pod, stats, oneDisk)
+		limit, _ := overLimit(pod, stats, sharedImageFS)
 		return limit != ""
 	})
-	if limit, message := overLimit(pod, stats, oneDisk); err == nil && limit != "" {
-		e.evict(ctx, pod, limit, Order{Message: message, Grace: briefGrace})
+	if limit, message := overLimit(pod, stats, sharedImageFS); err == nil && limit != "" {
+		e.evict(ctx, pod, limit, Order{Message: message, Grace: minGracePeriod})
 	}
-	return errors.Join(kept, err)
+	return errors.Join(removeErr, err)
 }
 
 // hasSizeLimit leaves out volumes in memory, which the kernel holds to their size.
@@ -79,7 +80,7 @@ func hasSizeLimit(volume v1.Volume) bool {
 	return dir != nil && onNodeDisk(volume) && dir.SizeLimit != nil && dir.SizeLimit.Sign() > 0
 }
 
-// hasStorageLimit is asked of every pod at each interval, so it adds nothing up.
+// hasStorageLimit runs for every pod at each interval, so it avoids summing the pod's limits.
 func hasStorageLimit(pod *v1.Pod) bool {
 	for c := range podspec.Containers(pod) {
 		if _, set := c.Resources.Limits[v1.ResourceEphemeralStorage]; set {
@@ -90,27 +91,27 @@ func hasStorageLimit(pod *v1.Pod) bool {
 }
 
 // overLimit returns the first limit that a pod exceeds, as the metric names it, or "".
-// A container's writable layer counts toward its own limit only on a node with one disk.
-func overLimit(pod *v1.Pod, stats statsapi.PodStats, oneDisk bool) (limit, message string) {
+// A container's writable layer counts toward its own limit only if imagefs is nodefs.
+func overLimit(pod *v1.Pod, stats statsapi.PodStats, sharedImageFS bool) (limit, message string) {
 	const storage = v1.ResourceEphemeralStorage
 	usage := func(used int64) string { return fmt.Sprintf("It used %s.", NodeFS.Format(used)) }
 	for _, volume := range pod.Spec.Volumes {
-		if used := fileUse(storage, volumeStats(stats, volume.Name)); hasSizeLimit(volume) && used > volume.EmptyDir.SizeLimit.Value() {
+		if used := fsUsage(storage, volumeStats(stats, volume.Name)); hasSizeLimit(volume) && used > volume.EmptyDir.SizeLimit.Value() {
 			return volumeLimit, fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. %s", volume.Name, volume.EmptyDir.SizeLimit, usage(used))
 		}
 	}
-	used := fileUse(storage, stats.EphemeralStorage)
-	if most, set := podresource.PodLimits(pod, podresource.PodResourcesOptions{})[storage]; set && used > most.Value() {
-		return "ephemeralpodfs.limit", fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. %s", &most, usage(used))
+	used := fsUsage(storage, stats.EphemeralStorage)
+	if allowed, set := podresource.PodLimits(pod, podresource.PodResourcesOptions{})[storage]; set && used > allowed.Value() {
+		return "ephemeralpodfs.limit", fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. %s", &allowed, usage(used))
 	}
 	for _, c := range stats.Containers {
 		container, role := podspec.Container(pod, c.Name)
 		if container == nil || role == podspec.Init {
 			continue
 		}
-		used := containerUse(storage, reading{layers: oneDisk, podFiles: true}, c)
-		if most := container.Resources.Limits.StorageEphemeral(); !most.IsZero() && used > most.Value() {
-			return "ephemeralcontainerfs.limit", fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. %s", c.Name, most, usage(used))
+		used := containerUsage(storage, observation{layers: sharedImageFS, podFiles: true}, c)
+		if allowed := container.Resources.Limits.StorageEphemeral(); !allowed.IsZero() && used > allowed.Value() {
+			return "ephemeralcontainerfs.limit", fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. %s", c.Name, allowed, usage(used))
 		}
 	}
 	return "", ""

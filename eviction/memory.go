@@ -11,7 +11,7 @@ import (
 	"keelson/internal/kernelfile"
 )
 
-func (e *Evictor) readMemory(ctx context.Context) (readings, error) {
+func (e *Evictor) readMemory(ctx context.Context) (observations, error) {
 	nodeDir, podsDir, err := e.node.Stats.MemoryCgroups(ctx)
 	if err != nil {
 		return nil, err
@@ -20,10 +20,10 @@ func (e *Evictor) readMemory(ctx context.Context) (readings, error) {
 	if err != nil {
 		return nil, err
 	}
-	all := readings{}
+	all := observations{}
 	add := func(signal Signal, stats *statsapi.MemoryStats, dir string) {
 		if stats != nil && stats.AvailableBytes != nil {
-			all[signal] = memoryReading(stats, readStat(dir))
+			all[signal] = memoryObservation(stats, readStat(dir))
 		}
 	}
 	add(Memory, node, nodeDir)
@@ -31,9 +31,9 @@ func (e *Evictor) readMemory(ctx context.Context) (readings, error) {
 	return all, nil
 }
 
-// measure returns pods' figures. For a memory signal, a pod's working set leaves out its
-// cache: evicting a pod for that would gain nothing that the kernel cannot take anyway.
-func (e *Evictor) measure(ctx context.Context, signal Signal, r reading, pods []*v1.Pod) ([]statsapi.PodStats, error) {
+// podStats returns the stats of pods. For a memory signal, a pod's working set leaves out its page cache,
+// which the kernel can reclaim without an eviction.
+func (e *Evictor) podStats(ctx context.Context, signal Signal, obs observation, pods []*v1.Pod) ([]statsapi.PodStats, error) {
 	ctx, cancel := context.WithTimeout(ctx, statsTimeout)
 	defer cancel()
 	stats, err := e.node.Stats.Pods(ctx, pods)
@@ -44,7 +44,7 @@ func (e *Evictor) measure(ctx context.Context, signal Signal, r reading, pods []
 	for i, pod := range pods {
 		if cgroup := e.node.PodCgroup(ctx, pod); err == nil && cgroup != "" && stats[i].Memory != nil {
 			memory := *stats[i].Memory
-			memory.WorkingSetBytes = new(uint64(inUse(&memory, readStat(filepath.Join(root, cgroup)), r.capacity)))
+			memory.WorkingSetBytes = new(uint64(inUse(&memory, readStat(filepath.Join(root, cgroup)), obs.capacity)))
 			stats[i].Memory = &memory
 		}
 	}
@@ -59,14 +59,14 @@ func readStat(dir string) []byte {
 	return r.Text("memory.stat")
 }
 
-func memoryReading(stats *statsapi.MemoryStats, memoryStat []byte) reading {
-	capacity := number(stats.AvailableBytes) + workingSet(stats)
-	return reading{available: max(0, capacity-inUse(stats, memoryStat, capacity)), capacity: capacity, charged: number(stats.UsageBytes)}
+func memoryObservation(stats *statsapi.MemoryStats, memoryStat []byte) observation {
+	capacity := int64Value(stats.AvailableBytes) + workingSet(stats)
+	return observation{available: max(0, capacity-inUse(stats, memoryStat, capacity)), capacity: capacity, usage: int64Value(stats.UsageBytes)}
 }
 
-// inUse is a cgroup's usage without its page cache. The working set includes the cache's active
-// half, which the kernel reclaims just as well. Mapped files, up to a tenth of the capacity,
-// stay counted: programs are among them, and a node that drops those stalls.
+// inUse returns a cgroup's usage without its page cache. The working set includes active file pages, which the
+// kernel can reclaim too. Mapped files stay counted, up to a tenth of the capacity: they include executables,
+// and a node that drops those thrashes.
 func inUse(stats *statsapi.MemoryStats, memoryStat []byte, capacity int64) int64 {
 	if len(memoryStat) == 0 {
 		return workingSet(stats)
@@ -83,7 +83,7 @@ func inUse(stats *statsapi.MemoryStats, memoryStat []byte, capacity int64) int64
 			mapped = n
 		}
 	}
-	// Both halves come from one reading, since pages move between them all the time.
-	programs := min(mapped, capacity/10)
-	return max(0, number(stats.UsageBytes)-inactive-max(0, active-programs))
+	// Active and inactive pages come from one read of memory.stat, since pages move between the lists all the time.
+	keptMapped := min(mapped, capacity/10)
+	return max(0, int64Value(stats.UsageBytes)-inactive-max(0, active-keptMapped))
 }

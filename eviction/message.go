@@ -9,25 +9,25 @@ import (
 	"keelson/internal/podspec"
 )
 
-// describe returns the message and the event's annotations for evicting the first
+// evictionMessage returns the message and the event's annotations for evicting the first
 // of ranked. The message begins with the sentences that alerts and tools match on.
-func describe(c crossing, ranked []candidate) (string, map[string]string) {
-	victim, name, format := ranked[0], c.signal.resource(), c.signal.Format
+func evictionMessage(t metThreshold, ranked []candidate) (string, map[string]string) {
+	first, name, format := ranked[0], t.signal.resource(), t.signal.Format
 	annotations := map[string]string{"starved_resource": string(name)}
-	level := c.level.of(c.capacity)
-	text := fmt.Sprintf("The node was low on resource: %s. Threshold quantity: %s, available: %s. ", name, format(level), format(c.available))
+	level := t.level.of(t.capacity)
+	text := fmt.Sprintf("The node was low on resource: %s. Threshold quantity: %s, available: %s. ", name, format(level), format(t.available))
 	const consumer = "%s %s was using %s, request is %s, has larger consumption of %s. "
-	if own := victim.pod.Spec.Resources; name == v1.ResourceMemory && own != nil && !own.Requests.Memory().IsZero() {
-		text += fmt.Sprintf(consumer, "Pod", victim.pod.Name, format(victim.used), own.Requests.Memory(), name)
-		annotations["offending_pod"], annotations["offending_pod_usage"] = victim.pod.Name, format(victim.used)
+	if own := first.pod.Spec.Resources; name == v1.ResourceMemory && own != nil && !own.Requests.Memory().IsZero() {
+		text += fmt.Sprintf(consumer, "Pod", first.pod.Name, format(first.used), own.Requests.Memory(), name)
+		annotations["offending_pod"], annotations["offending_pod_usage"] = first.pod.Name, format(first.used)
 	}
 	var offenders, usages []string
-	for _, stats := range victim.stats.Containers {
-		container, _ := podspec.Container(victim.pod, stats.Name)
+	for _, stats := range first.stats.Containers {
+		container, _ := podspec.Container(first.pod, stats.Name)
 		if container == nil || name == inodes || name == pids {
 			continue
 		}
-		if used, request := containerUse(name, c.reading, stats), container.Resources.Requests[name]; used > request.Value() {
+		if used, request := containerUsage(name, t.observation, stats), container.Resources.Requests[name]; used > request.Value() {
 			text += fmt.Sprintf(consumer, "Container", stats.Name, format(used), &request, name)
 			offenders, usages = append(offenders, stats.Name), append(usages, format(used))
 		}
@@ -35,19 +35,19 @@ func describe(c crossing, ranked []candidate) (string, map[string]string) {
 	annotations["offending_containers"], annotations["offending_containers_usage"] = strings.Join(offenders, ","), strings.Join(usages, ",")
 
 	kind := "hard threshold"
-	if !c.hard() {
-		kind = fmt.Sprintf("soft threshold for over %s", c.grace)
+	if !t.hard() {
+		kind = fmt.Sprintf("soft threshold for over %s", t.grace)
 	}
-	text += fmt.Sprintf("Signal %s, with a capacity of %s, fell below its %s", c.signal, format(c.capacity), kind)
-	if c.available >= level {
-		text += fmt.Sprintf(", and the minimum reclaim asks for %s", format(c.target(c.reading)))
+	text += fmt.Sprintf("Signal %s, with a capacity of %s, fell below its %s", t.signal, format(t.capacity), kind)
+	if t.available >= level {
+		text += fmt.Sprintf(", and the minimum reclaim asks for %s", format(t.target(t.observation)))
 	}
-	return text + ". This pod was chosen because " + choice(c.signal, ranked) + ".", annotations
+	return text + ". This pod was chosen because " + rankReason(t.signal, ranked) + ".", annotations
 }
 
-// choice says which rule put the first pod ahead of the second. It names no other
+// rankReason says which rule put the first pod ahead of the second. It names no other
 // pod, since the reader may have no right to see that one.
-func choice(signal Signal, ranked []candidate) string {
+func rankReason(signal Signal, ranked []candidate) string {
 	first, name := ranked[0], signal.resource()
 	use := fmt.Sprintf("it used %s against a request of %s", signal.Format(first.used), signal.Format(first.request))
 	most := "was furthest above its request"

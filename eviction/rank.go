@@ -9,11 +9,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	podresource "k8s.io/component-helpers/resource"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/podspec"
 )
 
-// A candidate is a pod, and its part in one signal.
+// A candidate is a pod with its usage and request of one signal's resource.
 type candidate struct {
 	pod           *v1.Pod
 	stats         statsapi.PodStats
@@ -23,7 +24,7 @@ type candidate struct {
 
 func (c candidate) excess() int64 { return c.used - c.request }
 
-// evictable drops the critical pods, and those that have ended and only wait for their release.
+// evictable drops the critical pods, and those in a terminal phase.
 func evictable(pods []*v1.Pod) []*v1.Pod {
 	return slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool {
 		return podspec.IsCritical(pod) || podspec.IsTerminal(pod.Status.Phase)
@@ -40,15 +41,15 @@ func byUID(stats []statsapi.PodStats) map[types.UID]statsapi.PodStats {
 
 // rank orders pods for eviction: those above their request first, then by lowest
 // priority, then by most use above the request. PIDs skip the first rule. A pod
-// without figures has not started, so it counts as using nothing.
-func rank(signal Signal, r reading, pods []*v1.Pod, stats []statsapi.PodStats) []candidate {
+// without stats has not started, so it counts as using nothing.
+func rank(signal Signal, obs observation, pods []*v1.Pod, stats []statsapi.PodStats) []candidate {
 	index, name := byUID(stats), signal.resource()
 	ranked := make([]candidate, len(pods))
 	for i, pod := range pods {
 		request := podresource.PodRequests(pod, podresource.PodResourcesOptions{})[name]
 		ranked[i] = candidate{
-			pod: pod, stats: index[pod.UID], used: podUse(name, r, pod, index[pod.UID]),
-			request: request.Value(), priority: *cmp.Or(pod.Spec.Priority, new(int32)),
+			pod: pod, stats: index[pod.UID], used: podUsage(name, obs, pod, index[pod.UID]),
+			request: request.Value(), priority: ptr.Deref(pod.Spec.Priority, 0),
 		}
 	}
 	tier := func(c candidate) int {
@@ -68,50 +69,50 @@ func rank(signal Signal, r reading, pods []*v1.Pod, stats []statsapi.PodStats) [
 	return ranked
 }
 
-// podUse counts, of a pod's files, only those on the file system that was read.
-func podUse(name v1.ResourceName, r reading, pod *v1.Pod, stats statsapi.PodStats) (used int64) {
+// podUsage returns a pod's usage of a resource. Of its files, only those on the observed file system count.
+func podUsage(name v1.ResourceName, obs observation, pod *v1.Pod, stats statsapi.PodStats) (used int64) {
 	switch name {
 	case v1.ResourceMemory:
 		return workingSet(stats.Memory)
 	case pids:
-		return number(cmp.Or(stats.ProcessStats, &statsapi.ProcessStats{}).ProcessCount)
+		return int64Value(cmp.Or(stats.ProcessStats, &statsapi.ProcessStats{}).ProcessCount)
 	}
 	for _, c := range stats.Containers {
-		used += containerUse(name, r, c)
+		used += containerUsage(name, obs, c)
 	}
 	for _, volume := range pod.Spec.Volumes {
-		if r.podFiles && onNodeDisk(volume) {
-			used += fileUse(name, volumeStats(stats, volume.Name))
+		if obs.podFiles && onNodeDisk(volume) {
+			used += fsUsage(name, volumeStats(stats, volume.Name))
 		}
 	}
 	return used
 }
 
-func containerUse(name v1.ResourceName, r reading, c statsapi.ContainerStats) (used int64) {
+func containerUsage(name v1.ResourceName, obs observation, c statsapi.ContainerStats) (used int64) {
 	if name == v1.ResourceMemory {
 		return workingSet(c.Memory)
 	}
-	if r.layers {
-		used += fileUse(name, c.Rootfs)
+	if obs.layers {
+		used += fsUsage(name, c.Rootfs)
 	}
-	if r.podFiles {
-		used += fileUse(name, c.Logs)
+	if obs.podFiles {
+		used += fsUsage(name, c.Logs)
 	}
 	return used
 }
 
 func workingSet(memory *statsapi.MemoryStats) int64 {
-	return number(cmp.Or(memory, &statsapi.MemoryStats{}).WorkingSetBytes)
+	return int64Value(cmp.Or(memory, &statsapi.MemoryStats{}).WorkingSetBytes)
 }
 
-func fileUse(name v1.ResourceName, fs *statsapi.FsStats) int64 {
+func fsUsage(name v1.ResourceName, fs *statsapi.FsStats) int64 {
 	switch {
 	case fs == nil:
 		return 0
 	case name == inodes:
-		return number(fs.InodesUsed)
+		return int64Value(fs.InodesUsed)
 	}
-	return number(fs.UsedBytes)
+	return int64Value(fs.UsedBytes)
 }
 
 func volumeStats(stats statsapi.PodStats, name string) *statsapi.FsStats {
@@ -123,25 +124,26 @@ func volumeStats(stats statsapi.PodStats, name string) *statsapi.FsStats {
 	return nil
 }
 
-// onNodeDisk reports whether a volume takes space on nodefs that goes with its pod.
+// onNodeDisk reports whether a volume takes space on nodefs that is freed with its pod.
 func onNodeDisk(volume v1.Volume) bool {
 	return volume.ConfigMap != nil || volume.EmptyDir != nil && volume.EmptyDir.Medium == v1.StorageMediumDefault
 }
 
-// briefGrace is what a pod gets when its files are the trouble, and the least after a soft threshold.
-const briefGrace = time.Second
+// minGracePeriod is the grace period for a hard disk threshold or a storage limit, and the minimum for a soft threshold.
+const minGracePeriod = time.Second
 
-// podGrace is how long an evicted pod has to stop. Memory and PIDs can run out within a second, so those get none.
-func podGrace(t threshold, pod *v1.Pod, most time.Duration) time.Duration {
+// gracePeriod returns an evicted pod's grace period. Memory and PIDs can run out within a second, so their
+// hard thresholds give none.
+func gracePeriod(t threshold, pod *v1.Pod, maxGrace time.Duration) time.Duration {
 	switch name := t.signal.resource(); {
 	case t.hard() && (name == v1.ResourceMemory || name == pids):
 		return 0
 	case t.hard():
-		return briefGrace
+		return minGracePeriod
 	}
-	own := time.Duration(*cmp.Or(pod.Spec.TerminationGracePeriodSeconds, new(int64(v1.DefaultTerminationGracePeriodSeconds)))) * time.Second
-	if most >= 0 {
-		own = min(own, most)
+	own := time.Duration(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, v1.DefaultTerminationGracePeriodSeconds)) * time.Second
+	if maxGrace >= 0 {
+		own = min(own, maxGrace)
 	}
-	return max(own, briefGrace)
+	return max(own, minGracePeriod)
 }

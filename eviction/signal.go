@@ -7,6 +7,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+	"k8s.io/utils/ptr"
 )
 
 // A Signal names something that a node can run out of.
@@ -25,7 +26,7 @@ const (
 	PIDs              Signal = "pid.available"
 )
 
-// signals lists them in the order in which they are relieved.
+// signals lists the signals in the order in which they are reclaimed.
 func signals() []Signal {
 	return []Signal{Memory, AllocatableMemory, NodeFS, NodeInodes, ImageFS, ImageInodes, ContainerFS, ContainerInodes, PIDs}
 }
@@ -56,25 +57,25 @@ func (s Signal) Format(amount int64) string {
 	return resource.NewQuantity(amount&^1023, resource.BinarySI).String()
 }
 
-// A reading is what is left of one signal.
-type reading struct {
+// An observation is the available amount and the capacity of one signal.
+type observation struct {
 	available, capacity int64
-	// charged is a memory cgroup's usage with all its cache, which is what the kernel's alarm compares.
-	charged int64
+	// usage is a memory cgroup's usage with all its page cache, which the kernel compares with its thresholds.
+	usage int64
 	// What a file system holds: images; containers' writable layers; logs and local volumes.
 	images, layers, podFiles bool
 }
 
-// readings lack a signal that has no limit, such as inodes on btrfs.
-type readings map[Signal]reading
+// observations has no entry for a signal without a limit, such as inodes on btrfs.
+type observations map[Signal]observation
 
-// diskReadings takes two equal pointers for one file system.
-func diskReadings(nodefs, imagefs, containerfs *statsapi.FsStats) readings {
-	all := readings{}
+// diskObservations treats equal pointers as the same file system.
+func diskObservations(nodefs, imagefs, containerfs *statsapi.FsStats) observations {
+	all := observations{}
 	add := func(signal Signal, fs *statsapi.FsStats, available, capacity *uint64) {
-		if available != nil && number(capacity) > 0 {
-			all[signal] = reading{
-				available: number(available), capacity: number(capacity),
+		if available != nil && int64Value(capacity) > 0 {
+			all[signal] = observation{
+				available: int64Value(available), capacity: int64Value(capacity),
 				images: fs == imagefs, layers: fs == containerfs, podFiles: fs == nodefs,
 			}
 		}
@@ -90,17 +91,12 @@ func diskReadings(nodefs, imagefs, containerfs *statsapi.FsStats) readings {
 	return all
 }
 
-func pidReadings(limit *statsapi.RlimitStats) readings {
+func pidObservations(limit *statsapi.RlimitStats) observations {
 	if limit == nil || limit.MaxPID == nil || limit.NumOfRunningProcesses == nil {
 		return nil
 	}
-	return readings{PIDs: {available: *limit.MaxPID - *limit.NumOfRunningProcesses, capacity: *limit.MaxPID}}
+	return observations{PIDs: {available: *limit.MaxPID - *limit.NumOfRunningProcesses, capacity: *limit.MaxPID}}
 }
 
-// number reads a figure that may be absent.
-func number(figure *uint64) int64 {
-	if figure == nil {
-		return 0
-	}
-	return int64(*figure)
-}
+// int64Value returns 0 for an absent statistic.
+func int64Value(value *uint64) int64 { return int64(ptr.Deref(value, 0)) }

@@ -16,19 +16,19 @@ import (
 // Settings are the eviction fields of a KubeletConfiguration.
 type Settings struct {
 	Hard, Soft, SoftGracePeriod, MinimumReclaim map[string]string
-	// MaxPodGracePeriod caps a pod's own after a soft threshold. If negative, there is no cap.
+	// MaxPodGracePeriod caps a pod's grace period after a soft threshold. If negative, there is no cap.
 	MaxPodGracePeriod time.Duration
 	TransitionPeriod  time.Duration
-	// EnforcePods holds the pods' cgroup to the hard memory threshold too.
+	// EnforcePods applies the hard memory threshold to the pods' cgroup too, as allocatableMemory.available.
 	EnforcePods bool
 	// StorageLimits enforces ephemeral-storage limits and emptyDir's sizeLimit.
 	StorageLimits bool
 }
 
-// An amount is fixed, or a share of a capacity.
+// An amount is a fixed quantity, or a share of a capacity.
 type amount struct {
 	fixed int64
-	// share has the precision with which allocatable is worked out.
+	// share is a float32 so that it rounds as the calculation of allocatable does.
 	share float32
 }
 
@@ -36,23 +36,25 @@ func (a amount) of(capacity int64) int64 { return a.fixed + int64(float64(capaci
 
 // A threshold is met while less than its level is available. One without grace is hard.
 type threshold struct {
-	signal         Signal
-	level, reclaim amount
-	grace          time.Duration
+	signal            Signal
+	level, minReclaim amount
+	grace             time.Duration
 }
 
 func (t threshold) hard() bool { return t.grace == 0 }
 
-// target is how much must be available before relief, once begun, ends.
-func (t threshold) target(r reading) int64 { return t.level.of(r.capacity) + t.reclaim.of(r.capacity) }
+// target is how much must be available before a reclaim that has begun ends.
+func (t threshold) target(obs observation) int64 {
+	return t.level.of(obs.capacity) + t.minReclaim.of(obs.capacity)
+}
 
-// thresholds returns those that are on, the hard ones first.
+// thresholds returns the enabled thresholds, the hard ones first.
 func (s Settings) thresholds() ([]threshold, error) {
-	hard, badHard := parseField("evictionHard", s.Hard, parseLevel)
-	soft, badSoft := parseField("evictionSoft", s.Soft, parseLevel)
-	grace, badGrace := parseField("evictionSoftGracePeriod", s.SoftGracePeriod, parseGrace)
-	reclaim, badReclaim := parseField("evictionMinimumReclaim", s.MinimumReclaim, parseAmount)
-	if err := errors.Join(badHard, badSoft, badGrace, badReclaim); err != nil {
+	hard, hardErr := parseField("evictionHard", s.Hard, parseLevel)
+	soft, softErr := parseField("evictionSoft", s.Soft, parseLevel)
+	grace, graceErr := parseField("evictionSoftGracePeriod", s.SoftGracePeriod, parseGrace)
+	reclaim, reclaimErr := parseField("evictionMinimumReclaim", s.MinimumReclaim, parseAmount)
+	if err := errors.Join(hardErr, softErr, graceErr, reclaimErr); err != nil {
 		return nil, err
 	}
 	var all []threshold
@@ -120,14 +122,14 @@ func parseGrace(text string) (time.Duration, error) {
 
 // applicable returns the thresholds whose signals were read. containerfs takes
 // those of imagefs if the two share a disk of their own, and otherwise those of nodefs.
-func applicable(configured []threshold, now readings) []threshold {
-	heirs := map[Signal]Signal{NodeFS: ContainerFS, NodeInodes: ContainerInodes}
-	if r := now[ContainerFS]; r.images && !r.podFiles {
-		heirs = map[Signal]Signal{ImageFS: ContainerFS, ImageInodes: ContainerInodes}
+func applicable(configured []threshold, now observations) []threshold {
+	inheritedBy := map[Signal]Signal{NodeFS: ContainerFS, NodeInodes: ContainerInodes}
+	if obs := now[ContainerFS]; obs.images && !obs.podFiles {
+		inheritedBy = map[Signal]Signal{ImageFS: ContainerFS, ImageInodes: ContainerInodes}
 	}
 	var all []threshold
 	for _, t := range configured {
-		for _, t.signal = range []Signal{t.signal, heirs[t.signal]} {
+		for _, t.signal = range []Signal{t.signal, inheritedBy[t.signal]} {
 			if _, read := now[t.signal]; read {
 				all = append(all, t)
 			}
@@ -136,44 +138,43 @@ func applicable(configured []threshold, now readings) []threshold {
 	return all
 }
 
-// A crossing is a threshold that is met.
-type crossing struct {
+// A metThreshold is a threshold that is met, with the latest observation of its signal.
+type metThreshold struct {
 	threshold
-	reading
+	observation
 	since time.Time
 	// due is set once the grace period has passed.
 	due bool
 }
 
 // shortfall is how much has to be freed.
-func (c crossing) shortfall() int64 { return c.target(c.reading) - c.available }
+func (m metThreshold) shortfall() int64 { return m.target(m.observation) - m.available }
 
-// crossings returns the thresholds that are met, given those that were at the last
-// look. One that has come due stays met until its minimum reclaim is available too.
-func crossings(thresholds []threshold, all readings, before []crossing, now time.Time) []crossing {
-	var met []crossing
+// thresholdsMet returns the thresholds that are met, given those that were at the previous observation. One
+// that is due stays met until its minimum reclaim is available too.
+func thresholdsMet(thresholds []threshold, all observations, before []metThreshold, now time.Time) []metThreshold {
+	var met []metThreshold
 	for _, t := range thresholds {
-		c := crossing{threshold: t, reading: all[t.signal], since: now}
-		level := t.level.of(c.capacity)
-		if i := slices.IndexFunc(before, func(b crossing) bool { return b.threshold == t }); i >= 0 {
-			if c.since = before[i].since; before[i].due {
-				level = t.target(c.reading)
+		m := metThreshold{threshold: t, observation: all[t.signal], since: now}
+		level := t.level.of(m.capacity)
+		if earlier, was := findMet(before, t); was {
+			if m.since = earlier.since; earlier.due {
+				level = t.target(m.observation)
 			}
 		}
-		if c.available < level {
-			c.due = now.Sub(c.since) >= t.grace
-			met = append(met, c)
+		if m.available < level {
+			m.due = now.Sub(m.since) >= t.grace
+			met = append(met, m)
 		}
 	}
 	return met
 }
 
-// mostUrgent returns the first crossing that is due.
-func mostUrgent(met []crossing) (crossing, bool) {
-	if i := slices.IndexFunc(met, func(c crossing) bool { return c.due }); i >= 0 {
+func findMet(met []metThreshold, t threshold) (metThreshold, bool) {
+	if i := slices.IndexFunc(met, func(m metThreshold) bool { return m.threshold == t }); i >= 0 {
 		return met[i], true
 	}
-	return crossing{}, false
+	return metThreshold{}, false
 }
 
 // timeToCross is how soon a signal could cross a threshold if it fell very fast.

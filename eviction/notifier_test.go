@@ -13,7 +13,7 @@ import (
 	"keelson/internal/wake"
 )
 
-func TestTheKernelRingsWhenUsagePassesTheLine(t *testing.T) {
+func TestKernelNotifiesWhenUsagePassesTheThreshold(t *testing.T) {
 	table, _ := os.ReadFile("/proc/self/cgroup")
 	_, own, v1 := strings.Cut(string(table), ":memory:")
 	own, _, _ = strings.Cut(own, "\n")
@@ -26,21 +26,21 @@ func TestTheKernelRingsWhenUsagePassesTheLine(t *testing.T) {
 			t.Error(err)
 		}
 	})
-	a := &alarms{ring: wake.New(), folders: func(context.Context) (_, _ string, _ error) { return dir, "", nil }}
+	a := &memoryNotifiers{notify: wake.New(), cgroupDirs: func(context.Context) (_, _ string, _ error) { return dir, "", nil }}
 	defer a.close()
 	hard := threshold{signal: Memory, level: amount{fixed: 10 * mi}}
-	arm := func(r reading) bool {
-		return a.arm(t.Context(), look{thresholds: []threshold{hard}, readings: readings{Memory: r}})(hard)
+	arm := func(r observation) bool {
+		return a.arm(t.Context(), snapshot{thresholds: []threshold{hard}, observations: observations{Memory: r}})(hard)
 	}
-	if !arm(reading{capacity: 1 << 40}) || arm(reading{capacity: 30 * mi, charged: 25 * mi}) {
+	if !arm(observation{capacity: 1 << 40}) || arm(observation{capacity: 30 * mi, usage: 25 * mi}) {
 		t.Fatal("want polling above the line, and only there")
 	}
-	<-a.ring
+	<-a.notify
 	if out, err := exec.Command("sh", "-c", `echo $$ >"$0/cgroup.procs" && exec dd if=/dev/zero of=/dev/null bs=40M count=1`, dir).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
 	select {
-	case <-a.ring:
+	case <-a.notify:
 	case <-time.After(time.Minute):
 		t.Fatal("no alarm")
 	}
