@@ -34,22 +34,22 @@ func newHandler(out io.Writer, format string, verbosity int, toJournal bool) slo
 	if !toJournal {
 		return plain(out)
 	}
-	at := func(priority journal.Priority) slog.Handler { return plain(entries{out, priority}) }
+	at := func(priority journal.Priority) slog.Handler { return plain(priorityWriter{out, priority}) }
 	return byLevel{at(journal.PriDebug), at(journal.PriInfo), at(journal.PriWarning), at(journal.PriErr)}
 }
 
-// entries puts a priority before each line that it is given.
-type entries struct {
+// A priorityWriter prefixes each line with a journal priority, and truncates it to maxLine.
+type priorityWriter struct {
 	out      io.Writer
 	priority journal.Priority
 }
 
-func (e entries) Write(line []byte) (int, error) {
+func (w priorityWriter) Write(line []byte) (int, error) {
 	size := len(line)
 	if size > maxLine {
 		line = append(bytes.ToValidUTF8(line[:maxLine], nil), "...\n"...)
 	}
-	_, err := fmt.Fprintf(e.out, "<%d>%s", e.priority, line)
+	_, err := fmt.Fprintf(w.out, "<%d>%s", w.priority, line)
 	return size, err
 }
 

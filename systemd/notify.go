@@ -1,4 +1,5 @@
-// Package systemd owns what Keelson tells the service manager and the journal, and its unit files.
+// Package systemd owns Keelson's sd_notify messages (readiness, status and watchdog), its logging to the
+// journal, and its unit files.
 package systemd
 
 import (
@@ -13,7 +14,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 )
 
-const statusEvery = 5 * time.Second
+const statusInterval = 5 * time.Second
 
 // A Half is the kubelet half or the proxy half.
 type Half interface {
@@ -23,9 +24,9 @@ type Half interface {
 	Status() string
 }
 
-// Supervise reports that start-up is over. Until ctx ends, it then keeps the status
-// line true, and feeds the watchdog while all halves are healthy. A half that
-// does not answer starves the watchdog too. Outside systemd it does nothing.
+// Supervise tells systemd that start-up is complete. Until ctx ends, it then updates the status line, and
+// pings the watchdog while all halves are healthy. A call to a half that blocks stops the pings too. Outside
+// systemd it does nothing.
 func Supervise(ctx context.Context, halves ...Half) {
 	if os.Getenv("NOTIFY_SOCKET") == "" {
 		return
@@ -38,16 +39,16 @@ func Supervise(ctx context.Context, halves ...Half) {
 }
 
 func supervise(ctx context.Context, watchdog time.Duration, notify func(string), halves []Half) {
-	every := statusEvery
+	interval := statusInterval
 	if watchdog > 0 {
-		every = min(every, watchdog/4)
+		interval = min(interval, watchdog/4)
 	}
-	ticker := time.NewTicker(every)
+	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
 	notify(daemon.SdNotifyReady)
 	var shown string
 	for wasStuck := false; ; {
-		status, stuck := examine(halves)
+		status, stuck := checkHealth(halves)
 		if status != shown {
 			shown = status
 			notify("STATUS=" + status)
@@ -68,7 +69,7 @@ func supervise(ctx context.Context, watchdog time.Duration, notify func(string),
 	}
 }
 
-func examine(halves []Half) (status string, stuck error) {
+func checkHealth(halves []Half) (status string, stuck error) {
 	var parts []string
 	for _, half := range halves {
 		stuck = errors.Join(stuck, half.Healthy())

@@ -80,13 +80,13 @@ func TestTheWatchdogIsFedOnlyWhileNoHalfIsStuck(t *testing.T) {
 		}
 		next("READY=1", "STATUS=Ready; serving", "WATCHDOG=1")
 		pods.set("NotReady", nil)
-		time.Sleep(statusEvery)
+		time.Sleep(statusInterval)
 		next("STATUS=NotReady; serving", "WATCHDOG=1")
 		proxy.set("serving", errors.New("a sync hangs"))
 		time.Sleep(time.Minute)
 		next("STATUS=Stuck: a sync hangs")
 		proxy.set("serving", nil)
-		time.Sleep(statusEvery)
+		time.Sleep(statusInterval)
 		next("STATUS=NotReady; serving", "WATCHDOG=1")
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/godbus/dbus/v5"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/atomicfile"
 )
@@ -26,11 +27,11 @@ const (
 	logindDropIn = "/etc/systemd/logind.conf.d/99-kubelet.conf"
 
 	callTimeout = 25 * time.Second
-	// reloadPatience is how long logind is given to read its configuration again.
-	reloadPatience = 3 * time.Second
+	// reloadTimeout is how long logind is given to read its configuration again.
+	reloadTimeout = 3 * time.Second
 )
 
-// systemBus is logind, on the system bus.
+// systemBus implements logind over the D-Bus system bus.
 type systemBus struct {
 	*dbus.Conn
 	signals chan *dbus.Signal
@@ -38,7 +39,7 @@ type systemBus struct {
 }
 
 func dial(ctx context.Context, dropIn string) (logind, error) {
-	// The connection lasts as long as its context, so only a slow start may end that.
+	// The connection lasts as long as its context, so the timeout cancels that only while connecting.
 	ctx, abort := context.WithCancel(ctx)
 	defer time.AfterFunc(callTimeout, abort).Stop()
 	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
@@ -53,13 +54,13 @@ func dial(ctx context.Context, dropIn string) (logind, error) {
 		conn.AddMatchSignalContext(ctx, dbus.WithMatchInterface(logindManager), dbus.WithMatchMember("PrepareForShutdown")),
 		conn.AddMatchSignalContext(ctx, dbus.WithMatchSender(busName), dbus.WithMatchMember("NameOwnerChanged"), dbus.WithMatchArg(0, logindName)),
 	); err != nil {
-		release(conn)
+		closeIfSet(conn)
 		return nil, fmt.Errorf("listen to logind: %w", err)
 	}
 	return b, nil
 }
 
-func (b *systemBus) Await(ctx context.Context) error {
+func (b *systemBus) WaitForSignal(ctx context.Context) error {
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
@@ -116,11 +117,11 @@ func (b *systemBus) RaiseDelay(ctx context.Context, want time.Duration) (time.Du
 		slog.Warn("Cannot raise logind's InhibitDelayMaxSec", "err", err)
 		return delay, nil
 	}
-	// logind does not say when it has reloaded.
-	for end := time.Now().Add(reloadPatience); err == nil && delay < want && time.Now().Before(end); {
-		time.Sleep(100 * time.Millisecond)
+	// logind does not signal that it has reloaded. A timeout is no error: the caller gets the old delay.
+	_ = wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, reloadTimeout, false, func(context.Context) (bool, error) {
 		delay, err = b.delay(ctx)
-	}
+		return delay >= want, err
+	})
 	return delay, err
 }
 

@@ -43,12 +43,12 @@ func TestLogindOverTheBus(t *testing.T) {
 	dropIn := filepath.Join(t.TempDir(), "logind.conf.d/99-kubelet.conf")
 	released, lockEnd, err := os.Pipe()
 	must(t, err)
-	defer release(released)
+	defer closeIfSet(released)
 	var down, reloaded atomic.Bool
 
 	server, err := dbus.ConnectSystemBus()
 	must(t, err)
-	defer release(server)
+	defer closeIfSet(server)
 	must(t, server.ExportMethodTable(map[string]any{"Get": func(_, name string) (dbus.Variant, *dbus.Error) {
 		if name == "PreparingForShutdown" {
 			return dbus.MakeVariant(down.Load()), nil
@@ -74,7 +74,7 @@ func TestLogindOverTheBus(t *testing.T) {
 
 	bus, err := dial(ctx, dropIn)
 	must(t, err)
-	defer release(bus)
+	defer closeIfSet(bus)
 	if delay, err := bus.RaiseDelay(ctx, 30*time.Second); err != nil || delay != 30*time.Second {
 		t.Errorf("the delay is %s, %v", delay, err)
 	}
@@ -84,15 +84,15 @@ func TestLogindOverTheBus(t *testing.T) {
 	down.Store(true)
 	must(t, server.Emit(logindPath, logindManager+".PrepareForShutdown", true))
 	for got := false; !got; {
-		must(t, bus.Await(ctx))
+		must(t, bus.WaitForSignal(ctx))
 		got, err = bus.ShuttingDown(ctx)
 		must(t, err)
 	}
 	awaitFailure := func(want string) {
 		t.Helper()
-		err := bus.Await(ctx)
+		err := bus.WaitForSignal(ctx)
 		for err == nil {
-			err = bus.Await(ctx)
+			err = bus.WaitForSignal(ctx)
 		}
 		if !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)

@@ -41,17 +41,17 @@ func newRecord(rootDir string, metrics prometheus.Registerer) *record {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		slog.Warn("Cannot read the last shutdown's times", "path", r.path, "err", err)
 	}
-	r.show(last)
+	r.setMetrics(last)
 	return r
 }
 
-func (r *record) show(t times) {
+func (r *record) setMetrics(t times) {
 	r.start.Set(float64(max(t.Start.Unix(), 0)))
 	r.end.Set(float64(max(t.End.Unix(), 0)))
 }
 
 func (r *record) save(t times) {
-	r.show(t)
+	r.setMetrics(t)
 	data, err := json.Marshal(t)
 	if err == nil {
 		err = atomicfile.Write(r.path, data, 0o644)

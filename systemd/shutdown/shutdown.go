@@ -1,5 +1,5 @@
-// Package shutdown owns graceful node shutdown: it has logind delay a power-off
-// or reboot, and stops the pods by priority meanwhile.
+// Package shutdown owns graceful node shutdown: it holds a logind inhibitor lock to delay a power-off or
+// reboot, and terminates the pods by priority meanwhile. Stock's counterpart is the node shutdown manager.
 package shutdown
 
 import (
@@ -21,11 +21,10 @@ import (
 )
 
 const (
-	// margin is the time after a grace period for a kill to take effect, and its status to be written.
-	margin = 2 * time.Second
-	// flushPatience limits the wait for an API server, which may have been one of the pods.
-	flushPatience         = 5 * time.Second
-	firstRetry, lastRetry = time.Second, 30 * time.Second
+	// killMargin is the time after a grace period for a kill to take effect, and its status to be written.
+	killMargin = 2 * time.Second
+	// flushTimeout limits the wait for an API server, which may have been one of the pods.
+	flushTimeout = 5 * time.Second
 )
 
 // errStaticStopped ends the agent. Nothing replaces a static pod that has failed, and it may be the control plane.
@@ -45,16 +44,16 @@ type Node interface {
 // logind is one connection to the login manager.
 type logind interface {
 	io.Closer
-	// RaiseDelay asks for inhibitors to be waited for that long, and returns how long they are.
+	// RaiseDelay tries to raise InhibitDelayMaxSec to want, and returns the value in effect.
 	RaiseDelay(ctx context.Context, want time.Duration) (time.Duration, error)
-	// Inhibit delays a shutdown until its result is closed, which outlives the connection.
+	// Inhibit takes a delay lock, which lasts until it is closed, even if the connection ends.
 	Inhibit(ctx context.Context) (io.Closer, error)
 	ShuttingDown(ctx context.Context) (bool, error)
-	// Await returns when ShuttingDown may have changed, and fails if the connection must be made anew.
-	Await(ctx context.Context) error
+	// WaitForSignal returns when ShuttingDown may have changed, and fails if the connection must be made anew.
+	WaitForSignal(ctx context.Context) error
 }
 
-// An Inhibitor holds up the machine's shutdown until its pods have stopped.
+// An Inhibitor delays the machine's shutdown until its pods have terminated.
 type Inhibitor struct {
 	node    Node
 	stages  stages
@@ -63,16 +62,17 @@ type Inhibitor struct {
 
 	// lock is nil while none is held.
 	lock io.Closer
-	// abandon is nil unless the machine is shutting down.
-	abandon func()
-	// staticStopped belongs to the shutdown under way, until abandon has returned.
+	// cancelShutdown stops terminating pods, and waits for that goroutine. It is nil unless the machine is shutting down.
+	cancelShutdown func()
+	// staticStopped is owned by the goroutine that terminates pods, until cancelShutdown has returned.
 	staticStopped bool
-	logged        string
+	// lastError is the last logind error that was seen. Taking a lock clears it.
+	lastError string
 }
 
 // New returns nil if the configuration asks for no graceful shutdown.
 func New(cfg *kubeletv1beta1.KubeletConfiguration, rootDir string, node Node, metrics prometheus.Registerer) (*Inhibitor, error) {
-	all, err := stagesOf(cfg)
+	all, err := parseStages(cfg)
 	if err != nil || all.total() == 0 {
 		return nil, err
 	}
@@ -80,43 +80,44 @@ func New(cfg *kubeletv1beta1.KubeletConfiguration, rootDir string, node Node, me
 	return &Inhibitor{node: node, stages: all, record: newRecord(rootDir, metrics), connect: connect}, nil
 }
 
-// Run follows logind until ctx ends, and waits out a bus that is away. It fails
-// if a shutdown is cancelled too late for a static pod, which only a new start brings back.
+// Run watches logind until ctx ends, and reconnects with a back-off. It fails if a shutdown is cancelled after
+// a static pod was terminated, since only a restart of the agent runs that pod again.
 func (in *Inhibitor) Run(ctx context.Context) error {
 	defer func() {
-		if in.abandon != nil {
-			in.abandon()
+		if in.cancelShutdown != nil {
+			in.cancelShutdown()
 		}
-		release(in.lock)
+		closeIfSet(in.lock)
 	}()
-	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
-		err := in.follow(ctx)
+	initial := wake.Backoff(time.Second, 30*time.Second)
+	for backoff := initial; ; {
+		err := in.watchLogind(ctx)
 		if ctx.Err() != nil {
 			return nil
 		}
 		if errors.Is(err, errStaticStopped) {
 			return err
 		}
-		if in.logged == "" {
-			pause = firstRetry
+		if in.lastError == "" {
+			backoff = initial
 		}
-		if err.Error() != in.logged && in.abandon == nil {
+		if err.Error() != in.lastError && in.cancelShutdown == nil {
 			slog.Warn("Not in touch with logind, so a shutdown would not stop pods first; will retry", "err", err)
 		}
-		in.logged = err.Error()
-		if !wake.Sleep(ctx, pause, nil) {
+		in.lastError = err.Error()
+		if !wake.Sleep(ctx, backoff.Step(), nil) {
 			return nil
 		}
 	}
 }
 
-// follow acts on logind's state and never on a signal's contents, which anyone on the bus could send.
-func (in *Inhibitor) follow(ctx context.Context) error {
+// watchLogind acts on logind's state and never on a signal's contents, which anyone on the bus could send.
+func (in *Inhibitor) watchLogind(ctx context.Context) error {
 	bus, err := in.connect(ctx)
 	if err != nil {
 		return err
 	}
-	defer release(bus)
+	defer closeIfSet(bus)
 	delay, err := bus.RaiseDelay(ctx, in.stages.total())
 	if err != nil {
 		return err
@@ -132,12 +133,12 @@ func (in *Inhibitor) follow(ctx context.Context) error {
 			return err
 		}
 		switch {
-		case down && in.abandon == nil:
-			in.begin(ctx, delay)
-		case !down && in.abandon != nil:
+		case down && in.cancelShutdown == nil:
+			in.beginShutdown(ctx, delay)
+		case !down && in.cancelShutdown != nil:
 			slog.Info("The shutdown was cancelled")
-			in.abandon()
-			in.abandon = nil
+			in.cancelShutdown()
+			in.cancelShutdown = nil
 			in.node.SetShuttingDown(false)
 			if in.staticStopped {
 				return errStaticStopped
@@ -148,29 +149,29 @@ func (in *Inhibitor) follow(ctx context.Context) error {
 			if err != nil {
 				return fmt.Errorf("take an inhibitor lock: %w", err)
 			}
-			release(in.lock)
-			in.lock, locked, in.logged = lock, true, ""
+			closeIfSet(in.lock)
+			in.lock, locked, in.lastError = lock, true, ""
 			slog.Info("A shutdown will wait for pods to stop", "for", min(delay, in.stages.total()))
 		}
-		if err := bus.Await(ctx); err != nil {
+		if err := bus.WaitForSignal(ctx); err != nil {
 			return err
 		}
 	}
 }
 
-// begin stops the pods in the background, and then lets the shutdown go on.
-func (in *Inhibitor) begin(ctx context.Context, delay time.Duration) {
+// beginShutdown stops the pods in the background, and then lets the shutdown go on.
+func (in *Inhibitor) beginShutdown(ctx context.Context, delay time.Duration) {
 	slog.Info("The machine is shutting down; stopping pods")
 	in.node.SetShuttingDown(true)
 	ctx, cancel := context.WithTimeout(ctx, delay)
 	lock := in.lock
 	var group sync.WaitGroup
-	in.lock, in.abandon = nil, func() { cancel(); group.Wait() }
+	in.lock, in.cancelShutdown = nil, func() { cancel(); group.Wait() }
 	group.Go(func() {
-		defer release(lock)
+		defer closeIfSet(lock)
 		start := time.Now()
 		in.record.save(times{Start: start})
-		in.stopAll(ctx, in.stages.within(delay))
+		in.stopAll(ctx, in.stages.scaledTo(delay))
 		in.record.save(times{start, time.Now()})
 		slog.Info("Letting the shutdown go on", "after", time.Since(start).Round(time.Millisecond))
 	})
@@ -183,10 +184,10 @@ func (in *Inhibitor) stopAll(ctx context.Context, all stages) {
 		if len(pods) == 0 || ctx.Err() != nil {
 			continue
 		}
-		period := min(all[i].period, time.Until(deadline)-margin)
-		stage, cancel := context.WithTimeout(ctx, max(period, time.Second)+margin)
+		period := min(all[i].period, time.Until(deadline)-killMargin)
+		stage, cancel := context.WithTimeout(ctx, max(period, time.Second)+killMargin)
 		in.stop(stage, pods, period)
-		// Now, since the API server or the way to it may be in the next stage.
+		// Flush now, since the next stage may terminate the API server or the network path to it.
 		if anyPods(groups[i+1:]) {
 			in.flush(stage)
 		}
@@ -204,7 +205,7 @@ func (in *Inhibitor) stop(ctx context.Context, pods []*v1.Pod, period time.Durat
 	for _, pod := range pods {
 		in.staticStopped = in.staticStopped || podspec.IsStatic(pod)
 		group.Go(func() {
-			if err := in.node.Stop(ctx, pod, grace(pod, period)); err != nil {
+			if err := in.node.Stop(ctx, pod, gracePeriod(pod, period)); err != nil {
 				slog.Warn("A pod has not stopped in its time", "pod", pod.Namespace+"/"+pod.Name, "err", err)
 			}
 		})
@@ -213,15 +214,15 @@ func (in *Inhibitor) stop(ctx context.Context, pods []*v1.Pod, period time.Durat
 }
 
 func (in *Inhibitor) flush(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, flushPatience)
+	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
 	defer cancel()
 	if err := in.node.Flush(ctx); err != nil {
 		slog.Warn("Not every final status has reached the API server", "err", err)
 	}
 }
 
-func release(held io.Closer) {
-	if held != nil {
-		_ = held.Close() // It is gone either way.
+func closeIfSet(c io.Closer) {
+	if c != nil {
+		_ = c.Close() // It is gone either way.
 	}
 }

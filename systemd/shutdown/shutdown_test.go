@@ -27,32 +27,32 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// A machine is logind and a node whose pods use all their grace. It keeps a timed story.
+// A machine is logind and a node whose pods use all their grace. It logs each call with its time.
 type machine struct {
 	limit   time.Duration
 	signals chan error
 	began   time.Time
 
-	mu    sync.Mutex
-	down  bool
-	story []string
+	mu     sync.Mutex
+	down   bool
+	events []string
 }
 
-func (m *machine) tell(what ...any) {
+func (m *machine) logEvent(what ...any) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.story = append(m.story, strings.TrimSpace(fmt.Sprintln(append([]any{time.Since(m.began)}, what...)...)))
+	m.events = append(m.events, strings.TrimSpace(fmt.Sprintln(append([]any{time.Since(m.began)}, what...)...)))
 }
 
-func (m *machine) want(t *testing.T, story ...string) {
+func (m *machine) want(t *testing.T, events ...string) {
 	t.Helper()
 	time.Sleep(time.Minute)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !slices.Equal(m.story, story) {
-		t.Errorf("got  %q\nwant %q", m.story, story)
+	if !slices.Equal(m.events, events) {
+		t.Errorf("got  %q\nwant %q", m.events, events)
 	}
-	m.story, m.began = nil, time.Now()
+	m.events, m.began = nil, time.Now()
 }
 
 func (m *machine) announce(down bool) {
@@ -73,8 +73,8 @@ func (m *machine) RaiseDelay(_ context.Context, want time.Duration) (time.Durati
 }
 
 func (m *machine) Inhibit(context.Context) (io.Closer, error) {
-	m.tell("lock")
-	return closer(func() { m.tell("unlock") }), nil
+	m.logEvent("lock")
+	return closer(func() { m.logEvent("unlock") }), nil
 }
 
 func (m *machine) ShuttingDown(context.Context) (bool, error) {
@@ -83,7 +83,7 @@ func (m *machine) ShuttingDown(context.Context) (bool, error) {
 	return m.down, nil
 }
 
-func (m *machine) Await(ctx context.Context) error {
+func (m *machine) WaitForSignal(ctx context.Context) error {
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
@@ -92,7 +92,7 @@ func (m *machine) Await(ctx context.Context) error {
 	}
 }
 
-func (m *machine) SetShuttingDown(down bool) { m.tell("down", down) }
+func (m *machine) SetShuttingDown(down bool) { m.logEvent("down", down) }
 
 func (m *machine) Pods() []*v1.Pod {
 	static := map[string]string{podspec.SourceAnnotation: podspec.SourceFile}
@@ -103,19 +103,19 @@ func (m *machine) Pods() []*v1.Pod {
 	}
 }
 
-func (m *machine) Stop(ctx context.Context, pod *v1.Pod, grace time.Duration) error {
+func (m *machine) Stop(ctx context.Context, pod *v1.Pod, gracePeriod time.Duration) error {
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-time.After(grace):
-		m.tell(pod.Name)
+	case <-time.After(gracePeriod):
+		m.logEvent(pod.Name)
 		return nil
 	}
 }
 
 func (m *machine) Flush(ctx context.Context) error {
 	if ctx.Err() == nil {
-		m.tell("flush")
+		m.logEvent("flush")
 	}
 	return ctx.Err()
 }
@@ -142,7 +142,7 @@ func boot(t *testing.T, cfg *settings, limit time.Duration) *machine {
 	in.connect = func(context.Context) (logind, error) { return m, nil }
 	go func() {
 		if errors.Is(in.Run(t.Context()), errStaticStopped) {
-			m.tell("exit")
+			m.logEvent("exit")
 		}
 	}()
 	m.want(t, "0s lock")
@@ -209,7 +209,7 @@ func TestBadPeriodsAreNamed(t *testing.T) {
 		"[1].shutdownGracePeriodSeconds: got -1":  byPriority(0, 5, 1, -1),
 		"cannot be set together":                  both,
 	} {
-		if _, err := stagesOf(cfg); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := parseStages(cfg); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

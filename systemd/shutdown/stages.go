@@ -11,13 +11,13 @@ import (
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
-// critical is the lowest priority of the system's priority classes.
-const critical = 2_000_000_000
+// systemCriticalPriority is the lowest priority of the system's priority classes.
+const systemCriticalPriority = 2_000_000_000
 
 // maxSeconds is the longest period of a stage: a year.
 const maxSeconds = 365 * 24 * 3600
 
-// A stage is the time for pods from its priority up to the next stage's.
+// A stage is the grace period for the pods from its priority up to the next stage's.
 type stage struct {
 	priority int32
 	period   time.Duration
@@ -26,7 +26,7 @@ type stage struct {
 // stages are in the order in which they stop: the lowest priority first.
 type stages []stage
 
-func stagesOf(cfg *kubeletv1beta1.KubeletConfiguration) (stages, error) {
+func parseStages(cfg *kubeletv1beta1.KubeletConfiguration) (stages, error) {
 	whole, last := cfg.ShutdownGracePeriod.Duration, cfg.ShutdownGracePeriodCriticalPods.Duration
 	switch {
 	case whole < 0 || whole > 0 && whole < time.Second:
@@ -36,7 +36,7 @@ func stagesOf(cfg *kubeletv1beta1.KubeletConfiguration) (stages, error) {
 	case whole > 0 && len(cfg.ShutdownGracePeriodByPodPriority) > 0:
 		return nil, errors.New("shutdownGracePeriodByPodPriority cannot be set together with shutdownGracePeriod")
 	case whole > 0:
-		return stages{{0, whole - last}, {critical, last}}, nil
+		return stages{{0, whole - last}, {systemCriticalPriority, last}}, nil
 	}
 	var all stages
 	for i, s := range cfg.ShutdownGracePeriodByPodPriority {
@@ -56,8 +56,8 @@ func (all stages) total() (sum time.Duration) {
 	return sum
 }
 
-// within shortens every stage in proportion, if together they exceed limit.
-func (all stages) within(limit time.Duration) stages {
+// scaledTo shortens every stage in proportion, if together they exceed limit.
+func (all stages) scaledTo(limit time.Duration) stages {
 	total, fitted := all.total(), slices.Clone(all)
 	for i := range fitted {
 		if total > limit {
@@ -84,13 +84,12 @@ func priority(pod *v1.Pod) int32 {
 	if pod.Spec.Priority != nil {
 		return *pod.Spec.Priority
 	}
-	// No admission has turned a static pod's class into a number.
-	return map[string]int32{"system-cluster-critical": critical, "system-node-critical": critical + 1000}[pod.Spec.PriorityClassName]
+	// A static pod does not pass the API server's admission, which resolves the class to a number.
+	return map[string]int32{"system-cluster-critical": systemCriticalPriority, "system-node-critical": systemCriticalPriority + 1000}[pod.Spec.PriorityClassName]
 }
 
-// grace is a pod's own grace period if there is time for it. Every pod gets
-// a second, so that it hears SIGTERM.
-func grace(pod *v1.Pod, available time.Duration) time.Duration {
+// gracePeriod returns a pod's own grace period, capped at available. Every pod gets at least a second to handle SIGTERM.
+func gracePeriod(pod *v1.Pod, available time.Duration) time.Duration {
 	if own := pod.Spec.TerminationGracePeriodSeconds; own != nil && float64(*own) < available.Seconds() {
 		available = time.Duration(*own) * time.Second
 	}
