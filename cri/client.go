@@ -113,12 +113,10 @@ func (c *Client) Await(ctx context.Context) (version *rt.VersionResponse, err er
 // CgroupDriver returns the runtime's cgroup driver, or "" if the runtime does not report one.
 func (c *Client) CgroupDriver(ctx context.Context) (string, error) {
 	reply, err := c.RuntimeConfig(ctx, &rt.RuntimeConfigRequest{})
-	switch {
-	case status.Code(err) == codes.Unimplemented:
-		return "", nil
-	case err != nil:
+	if err != nil && status.Code(err) != codes.Unimplemented {
 		return "", fmt.Errorf("ask the runtime for its cgroup driver: %w", err)
-	case reply.GetLinux() == nil:
+	}
+	if reply.GetLinux() == nil {
 		return "", nil
 	}
 	return strings.ToLower(reply.GetLinux().GetCgroupDriver().String()), nil

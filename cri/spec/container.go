@@ -1,7 +1,6 @@
 package spec
 
 import (
-	"cmp"
 	"errors"
 
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -29,7 +28,7 @@ func Container(node Node, p Pod, in Instance) (*rt.ContainerConfig, error) {
 	labels[LabelContainerName] = c.Name
 	return &rt.ContainerConfig{
 		Metadata:    &rt.ContainerMetadata{Name: c.Name, Attempt: in.Attempt},
-		Image:       &rt.ImageSpec{Image: cmp.Or(in.ImageRef, in.Image.GetId()), UserSpecifiedImage: c.Image},
+		Image:       &rt.ImageSpec{Image: in.Image.GetId(), UserSpecifiedImage: c.Image},
 		Command:     command,
 		Args:        args,
 		WorkingDir:  c.WorkingDir,

@@ -50,11 +50,9 @@ type Instance struct {
 	Container *v1.Container
 	Attempt   uint32
 	Image     *rt.Image
-	// ImageRef is the image's ID when empty.
-	ImageRef string
-	Env      []*rt.KeyValue
-	Mounts   []*rt.Mount
-	Devices  []*rt.Device
+	Env       []*rt.KeyValue
+	Mounts    []*rt.Mount
+	Devices   []*rt.Device
 	// HostsFile and TerminationLog are host paths, or empty for no such mount.
 	HostsFile, TerminationLog string
 	// TargetID is the container whose processes an ephemeral container sees.
