@@ -16,12 +16,9 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// taintToBeDeleted is the cluster autoscaler's notice that a node is going.
-const taintToBeDeleted = "ToBeDeletedByClusterAutoscaler"
-
-// A cluster is what the API has said so far. The watches write it, and the sync
-// loop takes the changes from it.
-type cluster struct {
+// A clusterState holds the Services, EndpointSlices and Node as last seen in the API. The watches write it, and
+// the sync loop takes the changes from it. It does the job of kube-proxy's change trackers.
+type clusterState struct {
 	nodeName string
 	givenIPs []netip.Addr
 	status   *health.Status
@@ -29,35 +26,29 @@ type cluster struct {
 	started  time.Time
 	synced   chan struct{} // closed once all kinds have been listed
 	changed  wake.Signal
-	// servesNodePorts tells which addresses do, on a node with these facts.
-	servesNodePorts func(nodeFacts, netip.Addr) bool
+	// servesNodePorts reports whether NodePorts are served on one of the node's addresses.
+	servesNodePorts func(nodeInfo, netip.Addr) bool
 
 	mu       sync.Mutex
 	model    *service.Model
-	node     nodeFacts
+	node     nodeInfo
 	triggers []trigger
-	recalled recalled
+	offline  offlineSlices
 }
 
-type nodeFacts struct {
-	ips      []netip.Addr
-	podCIDRs []netip.Prefix
-	// clusterCIDRs are kubeadm's, if it was asked and has them.
-	clusterCIDRs []netip.Prefix
-}
-
-// A trigger is when the pod or Service changed that led to a slice's change.
+// A trigger is the time in an EndpointSlice's last-change-trigger-time annotation: when the pod or Service
+// changed. It feeds the metric network_programming_duration_seconds.
 type trigger struct {
 	family ipfamily.Family
 	at     time.Time
 }
 
-func newCluster(options Options, cfg *config.Config, mode string, status *health.Status, metrics *metrics) *cluster {
-	c := &cluster{
+func newClusterState(options Options, cfg *config.Config, mode string, status *health.Status, metrics *metrics) *clusterState {
+	c := &clusterState{
 		nodeName: options.NodeName, givenIPs: append([]netip.Addr{cfg.BindAddress}, options.NodeIPs...),
 		status: status, metrics: metrics, started: time.Now(),
 		synced: make(chan struct{}), changed: wake.New(), model: service.NewModel(options.NodeName),
-		servesNodePorts: func(node nodeFacts, ip netip.Addr) bool {
+		servesNodePorts: func(node nodeInfo, ip netip.Addr) bool {
 			settings, _ := cfg.Settings(mode, node.ips, node.podCIDRs) // after an error, no rule is written
 			return slices.ContainsFunc(settings.NodePortPrefixes(ipfamily.Of(ip)), func(p netip.Prefix) bool { return p.Contains(ip) })
 		},
@@ -66,8 +57,8 @@ func newCluster(options Options, cfg *config.Config, mode string, status *health
 	return c
 }
 
-// take returns what has changed since it was last called.
-func (c *cluster) take() (service.Change, nodeFacts, []trigger) {
+// takeChanges returns what has changed since it was last called.
+func (c *clusterState) takeChanges() (service.Change, nodeInfo, []trigger) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	triggers := c.triggers
@@ -77,40 +68,41 @@ func (c *cluster) take() (service.Change, nodeFacts, []trigger) {
 	return c.model.Advance(), c.node, triggers
 }
 
-// all returns every frontend as of the last take.
-func (c *cluster) all() []service.Frontend {
+// frontends returns every frontend as of the last takeChanges.
+func (c *clusterState) frontends() []service.Frontend {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.model.All()
 }
 
-// recall gives contested addresses to the Services that the kernel serves on them, and returns what that changed.
-func (c *cluster) recall(kernel []service.Listing) service.Change {
+// restoreHolders gives each contested address to the Service that the kernel serves on it, and returns what that
+// changed.
+func (c *clusterState) restoreHolders(kernel []service.Listing) service.Change {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.model.Recall(kernel)
+	c.model.RestoreHolders(kernel)
 	return c.model.Advance()
 }
 
-func (c *cluster) order() []service.Claimant {
+func (c *clusterState) order() []service.Claimant {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.model.Order()
 }
 
-func (c *cluster) resume(order []service.Claimant) {
+func (c *clusterState) restoreOrder(order []service.Claimant) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.model.Resume(order)
+	c.model.RestoreOrder(order)
 }
 
-func (c *cluster) conflictLasts(conflict service.Conflict) bool {
+func (c *clusterState) hasConflict(conflict service.Conflict) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.model.Lasts(conflict)
+	return c.model.HasConflict(conflict)
 }
 
-func (c *cluster) onService(before, after *v1.Service) {
+func (c *clusterState) onService(before, after *v1.Service) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if after == nil {
@@ -123,10 +115,10 @@ func (c *cluster) onService(before, after *v1.Service) {
 	c.changed.Send()
 }
 
-func (c *cluster) onSlice(before, after *discoveryv1.EndpointSlice) {
+func (c *clusterState) onSlice(before, after *discoveryv1.EndpointSlice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if current := c.recalled.current(before, after, c.nodeName); current == nil {
+	if current := c.offline.update(before, after, c.nodeName); current == nil {
 		c.model.RemoveSlice(before.Namespace, before.Name)
 	} else {
 		c.model.SetSlice(current)
@@ -141,55 +133,4 @@ func (c *cluster) onSlice(before, after *discoveryv1.EndpointSlice) {
 	c.metrics.endpointChanges.Inc()
 	c.metrics.endpointsPending.Inc()
 	c.changed.Send()
-}
-
-func (c *cluster) onNode(_, node *v1.Node) {
-	c.status.SetEligible(node != nil && node.DeletionTimestamp == nil &&
-		!slices.ContainsFunc(node.Spec.Taints, func(t v1.Taint) bool { return t.Key == taintToBeDeleted }))
-	if node == nil {
-		c.changed.Send()
-		return // its pods may still run, so the rules stay as they are
-	}
-	c.setNode(node)
-}
-
-func (c *cluster) setNode(node *v1.Node) {
-	facts := nodeFacts{ips: primaryIPs(c.givenIPs, node.Status.Addresses)}
-	for _, text := range node.Spec.PodCIDRs {
-		if cidr, err := netip.ParsePrefix(text); err == nil {
-			facts.podCIDRs = append(facts.podCIDRs, cidr)
-		}
-	}
-	nodePortIPs := slices.Clone(facts.ips)
-	for _, address := range node.Status.Addresses {
-		if ip, err := netip.ParseAddr(address.Address); err == nil && !slices.Contains(nodePortIPs, ip) {
-			nodePortIPs = append(nodePortIPs, ip)
-		}
-	}
-	nodePortIPs = slices.DeleteFunc(nodePortIPs, func(ip netip.Addr) bool { return !c.servesNodePorts(facts, ip) })
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.node.ips, c.node.podCIDRs = facts.ips, facts.podCIDRs
-	c.model.SetNode(service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: facts.ips, NodePortIPs: nodePortIPs})
-	c.changed.Send()
-}
-
-// primaryIPs returns the node's first address in each family: one that was
-// given, or else an internal one, or else an external one.
-func primaryIPs(given []netip.Addr, reported []v1.NodeAddress) []netip.Addr {
-	candidates := slices.Clone(given)
-	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {
-		for _, address := range reported {
-			if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == kind {
-				candidates = append(candidates, ip)
-			}
-		}
-	}
-	var primary []netip.Addr
-	for _, ip := range candidates {
-		if ip.IsValid() && !ip.IsUnspecified() && !slices.ContainsFunc(primary, func(p netip.Addr) bool { return p.Is4() == ip.Is4() }) {
-			primary = append(primary, ip)
-		}
-	}
-	return primary
 }

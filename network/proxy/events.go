@@ -18,29 +18,29 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// conflictEvents tells Services that another has an address of theirs. An event's
-// name depends only on the two Services, so that all nodes together make one.
+// conflictEvents records an AddressInUse event on a Service whose address another Service holds. The event's name
+// depends only on the two Services, so all nodes together create one event.
 type conflictEvents struct {
-	node    string
-	lasts   func(service.Conflict) bool
-	arrived wake.Signal
+	node           string
+	stillConflicts func(service.Conflict) bool
+	added          wake.Signal
 
 	mu      sync.Mutex
 	pending map[string]service.Conflict // by the event's name
 }
 
-func newConflictEvents(node string, lasts func(service.Conflict) bool) *conflictEvents {
-	return &conflictEvents{node: node, lasts: lasts, arrived: wake.New(), pending: map[string]service.Conflict{}}
+func newConflictEvents(node string, stillConflicts func(service.Conflict) bool) *conflictEvents {
+	return &conflictEvents{node: node, stillConflicts: stillConflicts, added: wake.New(), pending: map[string]service.Conflict{}}
 }
 
-// add does not block.
+// add queues the event for a conflict. It does not block.
 func (e *conflictEvents) add(c service.Conflict) {
 	_, name, _ := cache.SplitMetaNamespaceKey(c.Service) // the model made the key
 	sum := sha256.Sum256([]byte(string(c.UID) + " " + c.Holder))
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.pending[fmt.Sprintf("%s.%x", name, sum[:8])] = c
-	e.arrived.Send()
+	e.added.Send()
 }
 
 // Run sends events until ctx ends.
@@ -49,8 +49,8 @@ func (e *conflictEvents) Run(ctx context.Context, client *kube.Client) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-e.arrived:
-			keepTrying(ctx, writes.Write{Target: writes.API, Kind: "Service event"}, func() error { return e.send(ctx, client) })
+		case <-e.added:
+			retryWrite(ctx, writes.Write{Target: writes.API, Kind: "Service event"}, slowBackoff(), func() error { return e.send(ctx, client) })
 		}
 	}
 }
@@ -62,7 +62,7 @@ func (e *conflictEvents) send(ctx context.Context, client *kube.Client) (failure
 	e.pending = map[string]service.Conflict{}
 	e.mu.Unlock()
 	for name, c := range batch {
-		if !e.lasts(c) {
+		if !e.stillConflicts(c) {
 			continue
 		}
 		namespace, serviceName, _ := cache.SplitMetaNamespaceKey(c.Service)
@@ -79,14 +79,14 @@ func (e *conflictEvents) send(ctx context.Context, client *kube.Client) (failure
 	return failure
 }
 
-// announce records kube-proxy's Starting event on the Node, once the API server is known to answer.
-func (c *cluster) announce(ctx context.Context, client *kube.Client) error {
+// recordStarting records kube-proxy's Starting event on the Node, after the first lists have succeeded.
+func (c *clusterState) recordStarting(ctx context.Context, client *kube.Client) error {
 	select {
 	case <-ctx.Done():
 		return nil
 	case <-c.synced:
 	}
-	keepTrying(ctx, writes.Write{Target: writes.API, Kind: "proxy's Starting event"}, func() error {
+	retryWrite(ctx, writes.Write{Target: writes.API, Kind: "proxy's Starting event"}, slowBackoff(), func() error {
 		return createEvent(ctx, client, c.nodeName, v1.Event{
 			ObjectMeta:     metav1.ObjectMeta{Namespace: metav1.NamespaceDefault, Name: fmt.Sprintf("%s.%x", c.nodeName, c.started.UnixNano())},
 			InvolvedObject: *kube.NodeReference(c.nodeName),
@@ -96,8 +96,8 @@ func (c *cluster) announce(ctx context.Context, client *kube.Client) error {
 	return nil
 }
 
-// createEvent succeeds if the event is there already, or its namespace is going.
-// A recorder would cost a queue and caches, and would name each node's event apart.
+// createEvent also succeeds if the event already exists, or its namespace is gone or terminating. client-go's
+// recorder is not used: it needs a queue and caches, and would give each node's event a different name.
 func createEvent(ctx context.Context, client *kube.Client, node string, event v1.Event) error {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()

@@ -30,8 +30,9 @@ func List(ctx context.Context) (all []Listing, _ error) {
 	return all, nil
 }
 
-// installed returns what the kernel serves in any mode, since the mode may have changed too.
-func installed(ctx context.Context) (all []service.Listing) {
+// installedFrontends returns what the kernel serves in any mode, since the last run may have used another. Unlike
+// List, it logs a mode that cannot be read and goes on.
+func installedFrontends(ctx context.Context) (all []service.Listing) {
 	for _, m := range modes() {
 		listings, err := m.open(service.Settings{}).List(ctx)
 		if err != nil {
@@ -42,17 +43,18 @@ func installed(ctx context.Context) (all []service.Listing) {
 	return all
 }
 
-// stillServes reports whether a mode's rules send some address to a backend.
-func stillServes(ctx context.Context, name string) (bool, error) {
-	at := slices.IndexFunc(choices(), func(m mode) bool { return m.name == name })
+// hasBackends reports whether the named mode's rules in the kernel send any address to a backend.
+func hasBackends(ctx context.Context, name string) (bool, error) {
+	at := slices.IndexFunc(selectableModes(), func(m mode) bool { return m.name == name })
 	if at < 0 {
 		return false, nil
 	}
-	listings, err := choices()[at].listRules(ctx)
+	listings, err := selectableModes()[at].listRules(ctx)
 	return slices.ContainsFunc(listings, func(l service.Listing) bool { return len(l.Backends) > 0 }), err
 }
 
-// listRules lists what a mode does to packets, whether or not there is a socket hook besides.
+// listRules lists a mode's packet rules. For the eBPF modes, it reads the nftables table even if the socket hook
+// is gone.
 func (m mode) listRules(ctx context.Context) ([]service.Listing, error) {
 	if m.name == "nftables" || slices.Contains(m.builtOn, "nftables") {
 		return nftables.New(service.Settings{}).List(ctx)

@@ -37,8 +37,8 @@ func TestAServiceKeepsAFewKilobytes(t *testing.T) {
 			go func() { _ = http.Serve(listener, api) }()
 			proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Mode: mode, Connection: connection(t, kubeconfig), NodeName: "here"})
 			must(t, err)
-			proxy.answersFile = filepath.Join(t.TempDir(), "answers")
-			before := keptBytes()
+			proxy.checkpointFile = filepath.Join(t.TempDir(), "answers")
+			before := liveHeapBytes()
 			go func() { _ = proxy.Run(t.Context()) }()
 			select {
 			case <-proxy.Synced():
@@ -47,7 +47,7 @@ func TestAServiceKeepsAFewKilobytes(t *testing.T) {
 			}
 			// What the removal of leftovers takes is soon garbage too.
 			eventually(t, "within bounds", func() string {
-				each := (keptBytes() - before) / services
+				each := (liveHeapBytes() - before) / services
 				if t.Logf("each Service keeps %d bytes", each); each > allowed {
 					return "too much"
 				}
@@ -57,7 +57,7 @@ func TestAServiceKeepsAFewKilobytes(t *testing.T) {
 	}
 }
 
-func keptBytes() int64 {
+func liveHeapBytes() int64 {
 	runtime.GC() // pools outlive one collection
 	runtime.GC()
 	var stats runtime.MemStats

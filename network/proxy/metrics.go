@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"maps"
 	"runtime"
 	"slices"
 	"strings"
@@ -8,6 +9,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/ipfamily"
 	"keelson/internal/version"
@@ -25,14 +28,14 @@ type metrics struct {
 	serviceChanges, endpointChanges                                     prometheus.Counter
 	servicesPending, endpointsPending                                   prometheus.Gauge
 
-	// These belong to the sync loop.
-	families []ipfamily.Family             // that have ever had a frontend
-	down     ipfamily.Family               // whose rules cannot be written, or zero
-	dropping map[service.Address]localMiss // frontends under a Local policy with no endpoint here
+	// Only the sync loop uses these.
+	families      []ipfamily.Family               // that have ever had a frontend
+	failingFamily ipfamily.Family                 // whose rules cannot be written, or zero
+	dropping      map[service.Address]localPolicy // frontends under a Local policy with no endpoint here
 }
 
-// A localMiss is one Service port's policy, which several frontends can share.
-type localMiss struct {
+// A localPolicy is the Local traffic policy of one Service port. Several frontends can share it.
+type localPolicy struct {
 	service, policy string
 	family          ipfamily.Family
 }
@@ -42,19 +45,13 @@ func newMetrics(mode string) *metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), buildInfo())
 	histogram := func(name, help string, buckets []float64) *prometheus.HistogramVec {
-		v := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: buckets}, []string{family})
-		registry.MustRegister(v)
-		return v
+		return promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: buckets}, []string{family})
 	}
 	gauge := func(name, help string, labels ...string) *prometheus.GaugeVec {
-		v := prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: prefix + name, Help: help}, labels)
-		registry.MustRegister(v)
-		return v
+		return promauto.With(registry).NewGaugeVec(prometheus.GaugeOpts{Name: prefix + name, Help: help}, labels)
 	}
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
-		v := prometheus.NewCounterVec(prometheus.CounterOpts{Name: prefix + name, Help: help}, labels)
-		registry.MustRegister(v)
-		return v
+		return promauto.With(registry).NewCounterVec(prometheus.CounterOpts{Name: prefix + name, Help: help}, labels)
 	}
 	short := prometheus.ExponentialBuckets(0.001, 2, 15)
 	long := slices.Concat([]float64{0.25, 0.5}, prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7))
@@ -76,7 +73,7 @@ func newMetrics(mode string) *metrics {
 		endpointChanges:  counter("sync_proxy_rules_endpoint_changes_total", "Changes of EndpointSlices seen.").WithLabelValues(),
 		servicesPending:  gauge("sync_proxy_rules_service_changes_pending", "Changes of Services that wait.").WithLabelValues(),
 		endpointsPending: gauge("sync_proxy_rules_endpoint_changes_pending", "Changes of EndpointSlices that wait.").WithLabelValues(),
-		dropping:         map[service.Address]localMiss{},
+		dropping:         map[service.Address]localPolicy{},
 	}
 	if mode == "iptables" {
 		registry.MustRegister(m.iptables)
@@ -111,7 +108,7 @@ func familiesOf(change service.Change) []ipfamily.Family {
 	return found
 }
 
-// queued hears of every change that is taken from the cluster.
+// queued records a change that the sync loop has taken, before it is applied.
 func (m *metrics) queued(change service.Change) {
 	for _, family := range familiesOf(change) {
 		if !slices.Contains(m.families, family) {
@@ -125,13 +122,14 @@ func (m *metrics) queued(change service.Change) {
 	for _, f := range change.Changed {
 		delete(m.dropping, f.Address)
 		if f.Drop && f.Kind == service.ClusterIP {
-			m.dropping[f.Address] = localMiss{f.Service, "internal", f.Family()}
+			m.dropping[f.Address] = localPolicy{f.Service, "internal", f.Family()}
 		} else if f.Drop {
-			m.dropping[f.Address] = localMiss{f.Service, "external", f.Family()}
+			m.dropping[f.Address] = localPolicy{f.Service, "external", f.Family()}
 		}
 	}
 }
 
+// synced records that a change was written to the kernel.
 func (m *metrics) synced(change service.Change, full bool, start time.Time, triggers []trigger) {
 	took, byKind := time.Since(start).Seconds(), m.partialSyncTime
 	if full {
@@ -144,16 +142,13 @@ func (m *metrics) synced(change service.Change, full bool, start time.Time, trig
 	for _, t := range triggers {
 		m.programmingTime.WithLabelValues(t.family.String()).Observe(time.Since(t.at).Seconds())
 	}
-	seen, counts := map[localMiss]bool{}, map[localMiss]float64{}
-	for _, miss := range m.dropping {
-		if !seen[miss] {
-			seen[miss] = true
-			counts[localMiss{policy: miss.policy, family: miss.family}]++
-		}
+	counts := map[localPolicy]float64{}
+	for p := range sets.New(slices.Collect(maps.Values(m.dropping))...) {
+		counts[localPolicy{policy: p.policy, family: p.family}]++
 	}
 	for _, family := range m.families {
 		for _, policy := range []string{"internal", "external"} {
-			m.noLocalEndpoints.WithLabelValues(policy, family.String()).Set(counts[localMiss{policy: policy, family: family}])
+			m.noLocalEndpoints.WithLabelValues(policy, family.String()).Set(counts[localPolicy{policy: policy, family: family}])
 		}
 	}
 	m.upToDate()
@@ -161,14 +156,15 @@ func (m *metrics) synced(change service.Change, full bool, start time.Time, trig
 
 func (m *metrics) upToDate() {
 	for _, family := range m.families {
-		if family != m.down {
+		if family != m.failingFamily {
 			m.lastSync.WithLabelValues(family.String()).SetToCurrentTime()
 		}
 	}
 }
 
+// outage records that no rule of a family can be written.
 func (m *metrics) outage(family ipfamily.Family) {
-	m.down = family
+	m.failingFamily = family
 	m.failures.WithLabelValues(family.String()).Inc()
 }
 

@@ -12,11 +12,10 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// counterTimeout is within Prometheus's default for a whole scrape.
+// counterTimeout is less than Prometheus's default timeout for a whole scrape.
 const counterTimeout = 5 * time.Second
 
-// iptablesMetrics are those of iptables mode alone. Packets are counted by the
-// kernel, and read when someone asks.
+// iptablesMetrics exist only in iptables mode. The packet counters are read from the kernel at each scrape.
 type iptablesMetrics struct {
 	total, last, invalid, localhost *prometheus.Desc
 	stats                           atomic.Pointer[iptables.Stats] // nil before the first sync
@@ -34,7 +33,7 @@ func newIPTablesMetrics() *iptablesMetrics {
 	}
 }
 
-// observe hears of a back end that has just written its rules.
+// observe stores the statistics of a back end that has just written its rules, if it has any.
 func (m *iptablesMetrics) observe(dataplane service.Dataplane) {
 	if d, ok := dataplane.(interface{ Stats() *iptables.Stats }); ok {
 		m.stats.Store(d.Stats())

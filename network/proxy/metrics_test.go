@@ -7,7 +7,7 @@ import (
 
 func TestMetricNamesNeedNoQuotingInAnyMode(t *testing.T) {
 	plain := regexp.MustCompile(`^\w+$`)
-	for _, choice := range choices() {
+	for _, choice := range selectableModes() {
 		m := newMetrics(choice.name)
 		m.failures.WithLabelValues("IPv4").Inc()
 		m.registry.Unregister(m.iptables) // it would run programs

@@ -10,52 +10,55 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/cache"
 
 	"keelson/internal/kube"
 	"keelson/internal/wake"
 )
 
-// catchUp is how long the control plane gets, after an offline boot, to learn the pods' new addresses.
-const catchUp = time.Minute
+// offlineGrace is how long the control plane gets to learn the pods' new addresses, once the API server is back.
+const offlineGrace = time.Minute
 
-// A keeping is what the proxy half needs for a boot with no API server. The zero value keeps nothing.
-type keeping struct {
-	shelves func(name string) kube.OfflineStore
-	pods    func() []*v1.Pod
+// offlineConfig is what the proxy needs to start without an API server. The zero value turns that off.
+type offlineConfig struct {
+	openStore func(name string) kube.OfflineStore
+	pods      func() []*v1.Pod
 }
 
-// UseOfflineStores has Services kept on shelves. pods returns this node's, with their present
-// status, since a reboot gives them new addresses. It must be called before Run.
-func (p *Proxy) UseOfflineStores(shelves func(name string) kube.OfflineStore, pods func() []*v1.Pod) {
-	p.keeping = keeping{shelves, pods}
+// UseOfflineStores makes the proxy save its API objects for an offline restart. It must be called before Run.
+//
+// pods returns this node's pods with their current status. This is the proxy's only use of pods: a reboot gives
+// them new addresses, and without an API server nothing else corrects the saved EndpointSlices.
+func (p *Proxy) UseOfflineStores(openStore func(name string) kube.OfflineStore, pods func() []*v1.Pod) {
+	p.offline = offlineConfig{openStore, pods}
 }
 
-// A localPod is a pod of this node, as far as its endpoints go.
+// A localPod is what an endpoint needs to know of a pod on this node.
 type localPod struct {
 	ips   []v1.PodIP
 	ready bool
 }
 
-// recalled holds the kept slices that have endpoints on this node, until the API server replaces them.
-// The cluster's lock guards it.
-type recalled struct {
-	shelf  kube.OfflineStore
-	slices map[types.NamespacedName]*discoveryv1.EndpointSlice
+// offlineSlices holds the EndpointSlices that came from the offline store and have endpoints on this node, until
+// the API server replaces them. clusterState.mu guards it.
+type offlineSlices struct {
+	store  kube.OfflineStore
+	slices map[cache.ObjectName]*discoveryv1.EndpointSlice
 	pods   map[types.UID]localPod
 }
 
-// current returns the slice that the model should have in place of after, which is nil for one that is gone.
-func (r *recalled) current(before, after *discoveryv1.EndpointSlice, node string) *discoveryv1.EndpointSlice {
+// update records a change of a slice, and returns the slice to give to the model. After a deletion, that is nil.
+func (r *offlineSlices) update(before, after *discoveryv1.EndpointSlice, node string) *discoveryv1.EndpointSlice {
 	if before != nil {
-		delete(r.slices, types.NamespacedName{Namespace: before.Namespace, Name: before.Name})
+		delete(r.slices, cache.MetaObjectToName(before))
 	}
-	if after == nil || r.shelf == nil || !r.shelf.Offline() || !slices.ContainsFunc(after.Endpoints, func(e discoveryv1.Endpoint) bool { return isPodOn(e, node) }) {
+	if after == nil || r.store == nil || !r.store.Offline() || !slices.ContainsFunc(after.Endpoints, func(e discoveryv1.Endpoint) bool { return isPodOn(e, node) }) {
 		return after
 	}
 	if r.slices == nil {
-		r.slices = map[types.NamespacedName]*discoveryv1.EndpointSlice{}
+		r.slices = map[cache.ObjectName]*discoveryv1.EndpointSlice{}
 	}
-	r.slices[types.NamespacedName{Namespace: after.Namespace, Name: after.Name}] = after
+	r.slices[cache.MetaObjectToName(after)] = after
 	return readdress(after, node, r.pods)
 }
 
@@ -63,17 +66,17 @@ func isPodOn(e discoveryv1.Endpoint, node string) bool {
 	return e.NodeName != nil && *e.NodeName == node && e.TargetRef != nil && e.TargetRef.Kind == "Pod"
 }
 
-// readdress returns a slice in which this node's pods have their present address and readiness.
-// One without an address is left out, since its old one may be another pod's by now.
-func readdress(kept *discoveryv1.EndpointSlice, node string, pods map[types.UID]localPod) *discoveryv1.EndpointSlice {
-	slice := *kept
+// readdress returns a copy of a slice in which this node's pods have their current address and readiness. A pod
+// without an address is left out, since another pod may have its old one by now.
+func readdress(saved *discoveryv1.EndpointSlice, node string, pods map[types.UID]localPod) *discoveryv1.EndpointSlice {
+	slice := *saved
 	slice.Endpoints = nil
-	for _, e := range kept.Endpoints {
+	for _, e := range saved.Endpoints {
 		if isPodOn(e, node) {
 			pod := pods[e.TargetRef.UID]
 			i := slices.IndexFunc(pod.ips, func(ip v1.PodIP) bool {
 				address, err := netip.ParseAddr(ip.IP)
-				return err == nil && address.Is6() == (kept.AddressType == discoveryv1.AddressTypeIPv6)
+				return err == nil && address.Is6() == (saved.AddressType == discoveryv1.AddressTypeIPv6)
 			})
 			if i < 0 {
 				continue
@@ -95,40 +98,40 @@ func localPods(pods []*v1.Pod) map[types.UID]localPod {
 	return local
 }
 
-// followLocalPods does the EndpointSlice controller's work for this node's pods, during an offline boot.
-func (c *cluster) followLocalPods(ctx context.Context, pods func() []*v1.Pod) error {
-	shelf := c.recalled.shelf
-	if shelf == nil || !shelf.AwaitOffline(ctx) {
+// syncLocalPods does the EndpointSlice controller's work for this node's pods, during an offline boot.
+func (c *clusterState) syncLocalPods(ctx context.Context, pods func() []*v1.Pod) error {
+	store := c.offline.store
+	if store == nil || !store.AwaitOffline(ctx) {
 		return nil
 	}
-	for lastOffline := time.Now(); time.Since(lastOffline) < catchUp; {
+	for lastOffline := time.Now(); time.Since(lastOffline) < offlineGrace; {
 		c.setLocalPods(localPods(pods()))
-		if shelf.Offline() {
+		if store.Offline() {
 			lastOffline = time.Now()
 		}
 		if !wake.Sleep(ctx, time.Second, nil) {
 			return ctx.Err()
 		}
 	}
-	// A slice that the API server has not replaced by now is true as it was.
+	// A saved slice that the API server has not replaced by now was correct, so restore it unchanged.
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, slice := range c.recalled.slices {
+	for _, slice := range c.offline.slices {
 		c.model.SetSlice(slice)
 	}
-	c.recalled.slices, c.recalled.pods = nil, nil
+	c.offline.slices, c.offline.pods = nil, nil
 	c.changed.Send()
 	return nil
 }
 
-func (c *cluster) setLocalPods(pods map[types.UID]localPod) {
+func (c *clusterState) setLocalPods(pods map[types.UID]localPod) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if reflect.DeepEqual(pods, c.recalled.pods) {
+	if reflect.DeepEqual(pods, c.offline.pods) {
 		return
 	}
-	c.recalled.pods = pods
-	for _, slice := range c.recalled.slices {
+	c.offline.pods = pods
+	for _, slice := range c.offline.slices {
 		c.model.SetSlice(readdress(slice, c.nodeName, pods))
 	}
 	c.changed.Send()

@@ -18,74 +18,76 @@ import (
 // SetPodsInNodeCIDRs says whether this node's pods are known to have their addresses from
 // the Node's pod CIDRs. Many network add-ons ignore those, so it is not assumed.
 func (p *Proxy) SetPodsInNodeCIDRs(known bool) {
-	if w := p.working.Load(); p.podsInNodeCIDRs.Swap(known) != known && w != nil {
-		w.cluster.changed.Send()
+	if state := p.state.Load(); p.podsInNodeCIDRs.Swap(known) != known && state != nil {
+		state.cluster.changed.Send()
 	}
 }
 
-// usualPodCIDRs returns what tells pods from other clients on a node that has no configuration.
-func (n nodeFacts) usualPodCIDRs(podsInNodeCIDRs bool) []netip.Prefix {
+// defaultPodCIDRs returns the ranges that tell pods from other clients when there is no configuration file.
+func (n nodeInfo) defaultPodCIDRs(podsInNodeCIDRs bool) []netip.Prefix {
 	if len(n.clusterCIDRs) == 0 && podsInNodeCIDRs {
 		return n.podCIDRs
 	}
 	return n.clusterCIDRs
 }
 
-// keptSubnets names the one item on the shelf of kubeadm's pod subnets.
-const keptSubnets = "podSubnet"
+// podSubnetKey is the name of kubeadm's pod subnet in the offline store.
+const podSubnetKey = "podSubnet"
 
-// learnClusterCIDRs reads the pod subnet that kubeadm would have given to kube-proxy as clusterCIDR,
-// and returns once it has an answer. It calls ready when rules may be written. A request that fails
-// is no answer: rules without the subnet would replace the last run's, and end their masquerade.
-func (c *cluster) learnClusterCIDRs(ctx context.Context, read func(context.Context) (*v1.ConfigMap, error), shelf kube.OfflineStore, ready func()) {
-	var kept map[string][]byte
-	var isKept bool
-	if shelf != nil {
-		kept, isKept = shelf.Items()
-		c.setClusterCIDRs(parseSubnets(string(kept[keptSubnets])))
+// fetchClusterCIDRs reads the pod subnet that kubeadm would have given to kube-proxy as clusterCIDR. It calls
+// ready when rules may be written. It retries a failed request, and does not take it for an empty subnet: rules
+// without the subnet would replace those of the last run, and stop their masquerading.
+func (c *clusterState) fetchClusterCIDRs(ctx context.Context, read func(context.Context) (*v1.ConfigMap, error), store kube.OfflineStore, ready func()) {
+	var saved map[string][]byte
+	var isSaved bool
+	if store != nil {
+		saved, isSaved = store.Items()
+		c.setClusterCIDRs(parseSubnets(string(saved[podSubnetKey])))
 	}
-	for pauses, first := slowRetries(), true; ; first = false {
-		// An offline boot has no better rules to spare, so it goes by what was kept, even if that is nothing.
-		offline := shelf != nil && shelf.Offline()
+	for backoff, first := slowBackoff(), true; ; first = false {
+		// After an offline boot there are no earlier rules to protect, so the saved subnet is used even if it is
+		// empty.
+		offline := store != nil && store.Offline()
 		if offline {
 			ready()
 		}
 		request, cancel := context.WithTimeout(ctx, 5*time.Second)
 		object, err := read(request)
 		cancel()
-		// An API server that has just started refuses everyone, so a refusal counts only once it has listed something.
+		// An API server that has just started forbids everything, so Forbidden counts only after a list has
+		// succeeded.
 		if err == nil || apierrors.IsNotFound(err) || apierrors.IsForbidden(err) && !offline {
 			var subnets string
 			if err == nil {
 				subnets = podSubnets(object.Data["ClusterConfiguration"])
 				slog.Info("Read clusterCIDR from kubeadm's configuration", "cidrs", subnets)
 			}
-			if c.setClusterCIDRs(parseSubnets(subnets)); shelf != nil {
-				shelf.Put(keptSubnets, []byte(subnets))
-				shelf.Retain(map[string]bool{keptSubnets: true})
+			if c.setClusterCIDRs(parseSubnets(subnets)); store != nil {
+				store.Put(podSubnetKey, []byte(subnets))
+				store.Retain(map[string]bool{podSubnetKey: true})
 			}
 			ready()
 			return
 		}
-		if isKept {
+		if isSaved {
 			ready()
 		} else if first && !offline && ctx.Err() == nil {
 			slog.Warn("The proxy half waits for kubeadm's configuration; Service rules stay as they are", "err", err)
 		}
-		if !wake.Sleep(ctx, pauses.Step(), nil) {
+		if !wake.Sleep(ctx, backoff.Step(), nil) {
 			return
 		}
 	}
 }
 
-func (c *cluster) setClusterCIDRs(cidrs []netip.Prefix) {
+func (c *clusterState) setClusterCIDRs(cidrs []netip.Prefix) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.node.clusterCIDRs = cidrs
 	c.changed.Send()
 }
 
-// podSubnets returns those of a kubeadm ClusterConfiguration, with commas between them.
+// podSubnets returns the comma-separated pod subnets of a kubeadm ClusterConfiguration.
 func podSubnets(text string) string {
 	var configuration struct {
 		Networking struct {

@@ -15,7 +15,7 @@ import (
 	"keelson/internal/wake"
 )
 
-func TestWhatTellsPodsWithoutAConfiguration(t *testing.T) {
+func TestDefaultPodCIDRsWithoutAConfiguration(t *testing.T) {
 	for _, c := range []struct {
 		kubeadm         string
 		podsInNodeCIDRs bool
@@ -27,46 +27,46 @@ func TestWhatTellsPodsWithoutAConfiguration(t *testing.T) {
 		{"", false, "[]"},
 		{"{", false, "[]"},
 	} {
-		node := nodeFacts{podCIDRs: []netip.Prefix{netip.MustParsePrefix("10.244.1.0/24")}, clusterCIDRs: parseSubnets(podSubnets(c.kubeadm))}
-		if got := fmt.Sprint(node.usualPodCIDRs(c.podsInNodeCIDRs)); got != c.want {
+		node := nodeInfo{podCIDRs: []netip.Prefix{netip.MustParsePrefix("10.244.1.0/24")}, clusterCIDRs: parseSubnets(podSubnets(c.kubeadm))}
+		if got := fmt.Sprint(node.defaultPodCIDRs(c.podsInNodeCIDRs)); got != c.want {
 			t.Errorf("%+v: got %s", c, got)
 		}
 	}
 }
 
-type fakeShelf struct {
+type fakeStore struct {
 	kube.OfflineStore
 	items             map[string][]byte
 	complete, offline bool
 }
 
-func (s *fakeShelf) Put(name string, data []byte)     { s.items = map[string][]byte{name: data} }
-func (s *fakeShelf) Retain(map[string]bool)           { s.complete = true }
-func (s *fakeShelf) Items() (map[string][]byte, bool) { return s.items, s.complete }
-func (s *fakeShelf) Offline() bool                    { return s.offline }
+func (s *fakeStore) Put(name string, data []byte)     { s.items = map[string][]byte{name: data} }
+func (s *fakeStore) Retain(map[string]bool)           { s.complete = true }
+func (s *fakeStore) Items() (map[string][]byte, bool) { return s.items, s.complete }
+func (s *fakeStore) Offline() bool                    { return s.offline }
 
 func TestARequestThatFailsDoesNotMeanThatThereIsNoPodSubnet(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const subnet = "[10.244.0.0/16]"
 		timeout, refusal := context.DeadlineExceeded, apierrors.NewForbidden(v1.Resource("configmaps"), "", nil)
-		check := func(name string, shelf kube.OfflineStore, want string, outcomes ...error) {
-			c, got := &cluster{changed: wake.New()}, ""
-			c.learnClusterCIDRs(t.Context(), func(context.Context) (*v1.ConfigMap, error) {
+		check := func(name string, store kube.OfflineStore, want string, outcomes ...error) {
+			c, got := &clusterState{changed: wake.New()}, ""
+			c.fetchClusterCIDRs(t.Context(), func(context.Context) (*v1.ConfigMap, error) {
 				err := outcomes[0]
 				outcomes = outcomes[1:]
 				return &v1.ConfigMap{Data: map[string]string{"ClusterConfiguration": "networking: {podSubnet: 10.244.0.0/16}"}}, err
-			}, shelf, sync.OnceFunc(func() { got = fmt.Sprint(c.node.clusterCIDRs, len(outcomes)) }))
+			}, store, sync.OnceFunc(func() { got = fmt.Sprint(c.node.clusterCIDRs, len(outcomes)) }))
 			if got != want || len(outcomes) > 0 {
 				t.Errorf("%s: the first rules have the subnet, and requests to come, %q; want %q", name, got, want)
 			}
 		}
-		shelf := &fakeShelf{}
+		store := &fakeStore{}
 		check("no copy", nil, subnet+" 0", timeout, nil)
 		check("not kubeadm's cluster", nil, "[] 0", refusal)
-		check("offline with nothing kept", &fakeShelf{offline: true}, "[] 2", timeout, nil)
-		check("nothing kept", shelf, subnet+" 0", timeout, nil)
-		check("kept", shelf, subnet+" 1", timeout, nil)
-		shelf.offline = true
-		check("offline", shelf, subnet+" 3", timeout, refusal, nil)
+		check("offline with nothing kept", &fakeStore{offline: true}, "[] 2", timeout, nil)
+		check("nothing kept", store, subnet+" 0", timeout, nil)
+		check("kept", store, subnet+" 1", timeout, nil)
+		store.offline = true
+		check("offline", store, subnet+" 3", timeout, refusal, nil)
 	})
 }

@@ -155,7 +155,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	must(t, err)
 	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here"})
 	must(t, err)
-	proxy.answersFile = filepath.Join(t.TempDir(), "answers")
+	proxy.checkpointFile = filepath.Join(t.TempDir(), "answers")
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	stopped := make(chan error, 1)
@@ -257,7 +257,7 @@ func TestInvalidPacketsPassOnANodeThatWasMadeLiberalByHand(t *testing.T) {
 	go func() { _ = http.Serve(listener, &fakeAPI{changed: make(chan struct{})}) }()
 	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here"})
 	must(t, err)
-	proxy.answersFile = filepath.Join(t.TempDir(), "answers")
+	proxy.checkpointFile = filepath.Join(t.TempDir(), "answers")
 	go func() { _ = proxy.Run(t.Context()) }()
 	rules := func() string { return dataplanetest.Run(t, "", "iptables-save") }
 	eventually(t, "-A KUBE-FORWARD", rules)

@@ -12,26 +12,26 @@ import (
 	"keelson/network/proxy/config"
 )
 
-// filePeriod is the time between two looks at the configuration file's size and date.
-const filePeriod = 5 * time.Second
+// configPollPeriod is the time between two checks of the configuration file's size and modification time.
+const configPollPeriod = 5 * time.Second
 
-// A configChange ends a run of the proxy half, whose file now says something else.
+// A configChange is the error that ends a run because the configuration file has changed.
 type configChange struct{ next *config.Config }
 
 func (configChange) Error() string {
 	return "the proxy half's configuration file has changed, and takes effect at the next start"
 }
 
-// watchConfig returns a configChange once the file holds another configuration that this node can
-// run. One that it cannot must not end the daemon, so it is logged and the present one stays.
+// watchConfig returns a configChange once the file holds a different configuration that this node can run. An
+// unusable one must not end the daemon, so it is logged and the current one stays.
 func (p *Proxy) watchConfig(ctx context.Context, current *config.Config) error {
 	if p.options.ConfigFile == "" {
 		return nil
 	}
 	var seen, read string
-	for wake.Sleep(ctx, filePeriod, nil) {
+	for wake.Sleep(ctx, configPollPeriod, nil) {
 		// The file is read only after it has stayed the same for a period, since it may be half written.
-		if now := stamp(p.options.ConfigFile); now != seen || now == read {
+		if now := fileVersion(p.options.ConfigFile); now != seen || now == read {
 			seen = now
 			continue
 		}
@@ -60,8 +60,9 @@ func (p *Proxy) canRun(ctx context.Context, cfg *config.Config) error {
 	return err
 }
 
-// stamp follows links, which is how a ConfigMap's volume changes.
-func stamp(path string) string {
+// fileVersion returns a text that changes with a file. It follows symbolic links, since a ConfigMap volume is
+// updated through one.
+func fileVersion(path string) string {
 	info, err := os.Stat(path)
 	if err != nil {
 		return err.Error()

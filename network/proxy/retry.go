@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"context"
-	"math"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -20,20 +19,18 @@ const (
 	portKind      = "proxy port"
 )
 
-func toKernel(kind, object string) writes.Write {
+func kernelWrite(kind, object string) writes.Write {
 	return writes.Write{Target: writes.Kernel, Kind: kind, Object: object}
 }
 
-// slowRetries are for what no request waits for.
-func slowRetries() wait.Backoff {
-	return wait.Backoff{Duration: time.Second, Factor: 2, Steps: math.MaxInt32, Cap: time.Minute}
-}
+// slowBackoff is for background work that no client waits for.
+func slowBackoff() wait.Backoff { return wake.Backoff(time.Second, time.Minute) }
 
-// keepTrying returns once a write has succeeded, or ctx has ended.
-func keepTrying(ctx context.Context, w writes.Write, try func() error) {
-	for pauses := slowRetries(); ; {
+// retryWrite calls try until it succeeds or ctx ends, and reports each result.
+func retryWrite(ctx context.Context, w writes.Write, backoff wait.Backoff, try func() error) {
+	for {
 		err := try()
-		if writes.Report(ctx, w, err); err == nil || !wake.Sleep(ctx, pauses.Step(), nil) {
+		if writes.Report(ctx, w, err); err == nil || !wake.Sleep(ctx, backoff.Step(), nil) {
 			return
 		}
 	}

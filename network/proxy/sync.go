@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"keelson/internal/wake"
 	"keelson/internal/writes"
 	"keelson/network/proxy/config"
 	"keelson/network/proxy/health"
@@ -16,76 +17,76 @@ import (
 )
 
 const (
-	// checkEvery is the time between checks of the rules while they are cheap.
-	checkEvery = 2 * time.Second
-	// checkShare keeps dear checks to one part in so many of the time.
-	checkShare            = 20
-	firstRetry, lastRetry = 100 * time.Millisecond, 10 * time.Second
+	// checkPeriod is the shortest time between two checks of the rules.
+	checkPeriod = 2 * time.Second
+	// checkCostFactor stretches that to this multiple of the last check's duration, if checks are slow.
+	checkCostFactor              = 20
+	minRetryDelay, maxRetryDelay = 100 * time.Millisecond, 10 * time.Second
 )
 
-// A flowCleaner hears of frontends once their rules are in place.
+// A flowCleaner is told of frontends after their rules are written, and deletes stale conntrack entries.
 type flowCleaner interface {
 	Replace(all []service.Frontend)
 	Update(changed []service.Frontend, removed []service.Address)
 }
 
-// A syncer carries changes from the cluster to the kernel. It waits for nothing:
-// what arrives while one change is being applied makes up the next.
+// A syncer applies the cluster's changes to the kernel. It has no minimum period: the changes that arrive during
+// one sync form the next.
 type syncer struct {
 	mode            mode
 	config          *config.Config
-	cluster         *cluster
+	cluster         *clusterState
 	metrics         *metrics
 	status          *health.Status
 	nodePorts       *health.NodePorts
 	flows           flowCleaner
-	work            *progress
+	step            *stepTimer
 	onFirstSync     func()
 	removeLeftovers func(context.Context) error
 	// freeMemory returns garbage to the system, and must not block.
 	freeMemory func()
 	onConflict func(service.Conflict)
-	// usualPodCIDRs is nil if the configuration says how pods are told.
-	usualPodCIDRs func(nodeFacts) []netip.Prefix
-	// serves and installed read what an earlier run left in the kernel.
-	serves      func(ctx context.Context, mode string) (bool, error)
-	installed   func(context.Context) []service.Listing
-	answersFile string
-	// restored is closed once the health ports have the last run's answers, or are known to have none.
-	restored chan struct{}
+	// defaultPodCIDRs is nil if the configuration decides how traffic from pods is detected.
+	defaultPodCIDRs func(nodeInfo) []netip.Prefix
+	// These two read the rules that an earlier run left in the kernel.
+	hasBackends        func(ctx context.Context, mode string) (bool, error)
+	installedFrontends func(context.Context) []service.Listing
+	checkpointFile     string
+	// healthRestored is closed once the health ports reply from the checkpoint, or there is known to be none.
+	healthRestored chan struct{}
 
-	dataplane service.Dataplane
-	settings  service.Settings
-	inStep    bool   // the kernel has all that was taken from the cluster
-	littered  bool   // the garbage of a full sync has yet to be returned
-	written   bool   // the kernel has had this run's rules
-	repaired  bool   // the last check found damage
-	saved     []byte // the text of answersFile
+	dataplane  service.Dataplane
+	settings   service.Settings
+	inSync     bool   // the kernel has every change that was taken
+	hasGarbage bool   // a full sync's garbage has not yet been returned to the system
+	written    bool   // this run has written rules at least once
+	repaired   bool   // the last check found damage
+	saved      []byte // the checkpoint as last written
 }
 
-// Run syncs until ctx ends. It touches nothing before the cluster is known.
+// Run syncs until ctx ends. It writes no rule before the first lists have succeeded.
 func (s *syncer) Run(ctx context.Context) error {
 	defer s.nodePorts.Close()
-	if s.awaitCluster(ctx); ctx.Err() != nil {
+	if s.waitForCacheSync(ctx); ctx.Err() != nil {
 		return nil
 	}
-	if s.syncUntilDone(ctx); ctx.Err() != nil {
+	if s.syncWithRetry(ctx); ctx.Err() != nil {
 		return nil
 	}
 	s.onFirstSync()
 
-	tidy, check := time.NewTimer(0), time.NewTimer(checkEvery)
-	tidyPauses := slowRetries()
+	cleanup, check := time.NewTimer(0), time.NewTimer(checkPeriod)
+	cleanupBackoff := slowBackoff()
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-s.cluster.changed:
-			s.syncUntilDone(ctx)
-		case <-tidy.C:
-			err := s.tidy(ctx)
-			if writes.Report(ctx, toKernel(leftoversKind, ""), err); err != nil {
-				tidy.Reset(tidyPauses.Step())
+			s.syncWithRetry(ctx)
+		case <-cleanup.C:
+			err := s.cleanUp(ctx)
+			if writes.Report(ctx, kernelWrite(leftoversKind, ""), err); err != nil {
+				cleanup.Reset(cleanupBackoff.Step())
 			}
 		case <-check.C:
 			check.Reset(s.check(ctx))
@@ -93,43 +94,44 @@ func (s *syncer) Run(ctx context.Context) error {
 	}
 }
 
-func (s *syncer) tidy(ctx context.Context) error {
-	s.status.Queued() // no change is applied meanwhile, so a hang must show
+// cleanUp removes the rules of kube-proxy and of other modes.
+func (s *syncer) cleanUp(ctx context.Context) error {
+	s.status.Queued() // changes wait meanwhile, so a hang must fail /livez
 	defer s.status.Updated()
-	defer s.work.begin()()
+	defer s.step.begin()()
 	err := s.removeLeftovers(ctx)
 	// Until now the old rules could still send new flows to backends that are gone.
-	s.flows.Replace(s.cluster.all())
+	s.flows.Replace(s.cluster.frontends())
 	return err
 }
 
-// check repairs the rules if they need it, and returns when to look again.
+// check verifies the rules, rewrites them if they are damaged, and returns the delay until the next check.
 func (s *syncer) check(ctx context.Context) time.Duration {
-	s.status.Queued() // as in tidy
+	s.status.Queued() // as in cleanUp
 	start := time.Now()
-	done := s.work.begin()
+	done := s.step.begin()
 	err := s.dataplane.Check(ctx)
 	done()
-	next := min(max(checkEvery, checkShare*time.Since(start)), s.config.SyncPeriod(s.mode.name))
+	next := min(max(checkPeriod, checkCostFactor*time.Since(start)), s.config.SyncPeriod(s.mode.name))
 	if s.reportOutage(err) {
 		err = nil
 	}
-	// Damage at one check after another means that the repair does not hold.
+	// Damage in two checks in a row means that the repair does not last, which is reported as a failing write.
 	if err == nil || s.repaired {
-		writes.Report(ctx, toKernel(repairKind, ""), err)
+		writes.Report(ctx, kernelWrite(repairKind, ""), err)
 	} else if ctx.Err() == nil {
 		slog.Warn("Service rules are not as they were written; restoring them", "err", err)
 	}
 	if s.repaired = err != nil; s.repaired && ctx.Err() == nil {
-		s.inStep = false
-		s.syncUntilDone(ctx)
+		s.inSync = false
+		s.syncWithRetry(ctx)
 	} else {
 		s.metrics.upToDate()
 		s.status.Updated()
-		// Not sooner, since this check has read all the rules back. A full sync takes
-		// several times what is kept, and an idle process would hold that for minutes.
-		if s.littered {
-			s.littered = false
+		// A full sync allocates several times what it keeps, and an idle process would hold that for minutes. It
+		// is freed after the check, since that allocates too when it reads the rules back.
+		if s.hasGarbage {
+			s.hasGarbage = false
 			s.freeMemory()
 		}
 	}
@@ -137,13 +139,14 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	return next
 }
 
-func (s *syncer) syncUntilDone(ctx context.Context) {
+// syncWithRetry syncs until it succeeds or ctx ends.
+func (s *syncer) syncWithRetry(ctx context.Context) {
 	s.status.Queued()
 	var reported string
-	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
+	for backoff := wake.Backoff(minRetryDelay, maxRetryDelay); ; {
 		err := s.sync(ctx)
 		if s.dataplane != nil {
-			writes.Report(ctx, toKernel(rulesKind, ""), err)
+			writes.Report(ctx, kernelWrite(rulesKind, ""), err)
 		} else if err.Error() != reported {
 			reported = err.Error()
 			slog.Info("The proxy half waits for the Node", "why", err)
@@ -151,51 +154,53 @@ func (s *syncer) syncUntilDone(ctx context.Context) {
 		if err == nil {
 			s.status.Updated()
 		}
-		if serving, _ := s.status.Now(); ctx.Err() == nil && (err == nil || !serving) {
-			writes.Report(ctx, toKernel("proxy's health record", ""), s.saveAnswers())
+		if serving, _ := s.status.Current(); ctx.Err() == nil && (err == nil || !serving) {
+			writes.Report(ctx, kernelWrite("proxy's health record", ""), s.saveCheckpoint())
 		}
 		if err == nil {
 			return
 		}
-		changed, retry := s.cluster.changed, time.After(pause)
-		if s.dataplane == nil {
-			retry, pause = nil, firstRetry // only a change of the Node can help
-		} else {
-			changed = nil // or a busy cluster would keep full syncs failing back to back
+		if s.dataplane != nil {
+			// Changes do not cut this short, or a busy cluster would make full syncs fail back to back.
+			if !wake.Sleep(ctx, backoff.Step(), nil) {
+				return
+			}
+			continue
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-changed:
-		case <-retry:
+		case <-s.cluster.changed: // the settings are incomplete, so only a change of the Node can help
 		}
 	}
 }
 
+// sync applies the pending changes. It writes all rules if there are none yet, the settings have changed, or an
+// update fails.
 func (s *syncer) sync(ctx context.Context) error {
-	defer s.work.begin()()
+	defer s.step.begin()()
 	start := time.Now()
-	change, node, triggers := s.cluster.take()
+	change, node, triggers := s.cluster.takeChanges()
 	for _, problem := range change.Problems {
 		slog.Warn("Part of a Service is not served", "service", problem.Service, "err", problem.Err)
 	}
 	s.metrics.queued(change)
-	s.settleConflicts(ctx, change.Conflicts)
+	s.resolveConflicts(ctx, change.Conflicts)
 	settings, err := s.config.Settings(s.mode.name, node.ips, node.podCIDRs)
-	if s.usualPodCIDRs != nil {
-		settings.Pods.CIDRs = s.usualPodCIDRs(node)
+	if s.defaultPodCIDRs != nil {
+		settings.Pods.CIDRs = s.defaultPodCIDRs(node)
 	}
 	// Once there are rules, a Node that loses its addresses does not stop them.
 	if err != nil && s.dataplane == nil {
 		return err
 	} else if err == nil && (s.dataplane == nil || !reflect.DeepEqual(settings, s.settings)) {
-		s.dataplane, s.settings, s.inStep = s.mode.open(settings), settings, false
+		s.dataplane, s.settings, s.inSync = s.mode.open(settings), settings, false
 	}
 
-	if s.inStep && len(change.Changed)+len(change.Removed) == 0 {
+	if s.inSync && len(change.Changed)+len(change.Removed) == 0 {
 		return nil
 	}
-	if s.inStep {
+	if s.inSync {
 		err := s.reportRefused(s.dataplane.Update(ctx, change.Changed, change.Removed), change.Changed)
 		if err == nil {
 			s.nodePorts.Update(ctx, change.Changed, change.Removed)
@@ -204,20 +209,20 @@ func (s *syncer) sync(ctx context.Context) error {
 			s.metrics.synced(change, false, start, triggers)
 			return nil
 		}
-		if s.inStep = false; ctx.Err() != nil {
+		if s.inSync = false; ctx.Err() != nil {
 			return err
 		}
 		s.metrics.failed(change, false)
 		slog.Warn("Cannot apply a change to Service rules; writing them all", "err", err)
 	}
 
-	s.metrics.down = 0 // until the back end says otherwise
-	whole := service.Change{Changed: s.cluster.all()}
+	s.metrics.failingFamily = 0 // until the back end says otherwise
+	whole := service.Change{Changed: s.cluster.frontends()}
 	if err := s.reportRefused(s.dataplane.Replace(ctx, whole.Changed), whole.Changed); err != nil {
 		s.metrics.failed(whole, true)
 		return err
 	}
-	s.inStep, s.littered, s.written = true, true, true
+	s.inSync, s.hasGarbage, s.written = true, true, true
 	s.nodePorts.Replace(ctx, s.settings, whole.Changed)
 	s.flows.Replace(whole.Changed)
 	s.metrics.iptables.observe(s.dataplane)
@@ -225,12 +230,13 @@ func (s *syncer) sync(ctx context.Context) error {
 	return nil
 }
 
-// settleConflicts reports new conflicts. Before the first rules are written, it lets those in the kernel decide them.
-func (s *syncer) settleConflicts(ctx context.Context, conflicts []service.Conflict) {
+// resolveConflicts reports new conflicts. Before the first write, the Service that the kernel already serves keeps
+// its address.
+func (s *syncer) resolveConflicts(ctx context.Context, conflicts []service.Conflict) {
 	if len(conflicts) > 0 && !s.written {
-		change := s.cluster.recall(s.installed(ctx))
+		change := s.cluster.restoreHolders(s.installedFrontends(ctx))
 		s.metrics.queued(change)
-		conflicts = slices.DeleteFunc(append(conflicts, change.Conflicts...), func(c service.Conflict) bool { return !s.cluster.conflictLasts(c) })
+		conflicts = slices.DeleteFunc(append(conflicts, change.Conflicts...), func(c service.Conflict) bool { return !s.cluster.hasConflict(c) })
 	}
 	for _, conflict := range conflicts {
 		slog.Warn("Part of a Service is not served", "service", conflict.Service, "err", conflict.Error())
@@ -255,8 +261,8 @@ func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 	return nil
 }
 
-// reportOutage counts an error as a family's failure if it is one. The back end reports the write.
-// The node stays healthy: it serves its primary family, and a restart would not cure the other.
+// reportOutage reports whether err is an Outage, and counts it in the metrics. The back end reports the failing
+// write itself. The node stays healthy: it serves its primary family, and a restart would not help the other.
 func (s *syncer) reportOutage(err error) bool {
 	outage, ok := errors.AsType[service.Outage](err)
 	if !ok {

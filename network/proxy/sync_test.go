@@ -43,9 +43,9 @@ type kernelState struct {
 	hung                           bool
 	outage                         error // refuses the IPv6 frontends
 	freed                          int
-	sweptAfter                     []int // how many removals of leftovers came before each look at all flows
+	flowsCheckedAfter              []int // how many removals of leftovers came before each look at all flows
 	refuses                        string
-	tidiedWith                     []int // how many frontends there were at each removal of leftovers
+	cleanedUpWith                  []int // how many frontends there were at each removal of leftovers
 }
 
 // with runs f once the syncer has nothing more to do at this instant.
@@ -110,7 +110,7 @@ type fakeFlows struct{ kernel *fakeKernel }
 func (f fakeFlows) Replace([]service.Frontend) {
 	f.kernel.mu.Lock()
 	defer f.kernel.mu.Unlock()
-	f.kernel.sweptAfter = append(f.kernel.sweptAfter, len(f.kernel.tidiedWith))
+	f.kernel.flowsCheckedAfter = append(f.kernel.flowsCheckedAfter, len(f.kernel.cleanedUpWith))
 }
 
 func (fakeFlows) Update([]service.Frontend, []service.Address) {}
@@ -131,15 +131,15 @@ func (k *fakeKernel) has(t *testing.T, replaces int, services ...string) {
 }
 
 // withSyncer runs a test against a syncer whose cluster has one Service, "a", and has not synced.
-func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *fakeKernel, *logBuffer)) {
+func withSyncer(t *testing.T, flags []string, test func(*testing.T, *clusterState, *fakeKernel, *logBuffer)) {
 	log := captureLog(t)
 	synctest.Test(t, func(t *testing.T) {
 		command, err := config.Parse(flags)
 		must(t, err)
 		kernel, status, metrics := &fakeKernel{}, health.NewStatus(time.Minute), newMetrics("iptables")
-		c := newCluster(Options{NodeName: "here"}, command.Config, "iptables", status, metrics)
+		c := newClusterState(Options{NodeName: "here"}, command.Config, "iptables", status, metrics)
 		s := &syncer{
-			work: &progress{}, answersFile: filepath.Join(t.TempDir(), "answers"), restored: make(chan struct{}),
+			step: &stepTimer{}, checkpointFile: filepath.Join(t.TempDir(), "answers"), healthRestored: make(chan struct{}),
 			mode: mode{name: "iptables", open: func(settings service.Settings) service.Dataplane {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
@@ -156,7 +156,7 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *cluster, *f
 			removeLeftovers: func(context.Context) error {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
-				kernel.tidiedWith = append(kernel.tidiedWith, len(kernel.frontends))
+				kernel.cleanedUpWith = append(kernel.cleanedUpWith, len(kernel.frontends))
 				return nil
 			},
 		}
@@ -174,7 +174,7 @@ func plainService(name, ip string) *v1.Service {
 }
 
 func TestNothingIsWrittenBeforeTheClusterIsKnownAndNothingWaitsAfter(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		time.Sleep(time.Hour)
 		kernel.has(t, 0)
 		close(c.synced)
@@ -189,34 +189,34 @@ func TestNothingIsWrittenBeforeTheClusterIsKnownAndNothingWaitsAfter(t *testing.
 }
 
 func TestLeftoversGoOnlyOnceTheRulesAreInPlace(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		kernel.with(func(s *kernelState) { s.broken = true })
 		close(c.synced)
 		time.Sleep(time.Minute)
 		kernel.with(func(s *kernelState) { s.broken = false })
 		time.Sleep(time.Hour)
 		kernel.with(func(s *kernelState) {
-			if !slices.Equal(s.tidiedWith, []int{1}) {
-				t.Errorf("leftovers were removed with %v frontends in place, want once, with 1", s.tidiedWith)
+			if !slices.Equal(s.cleanedUpWith, []int{1}) {
+				t.Errorf("leftovers were removed with %v frontends in place, want once, with 1", s.cleanedUpWith)
 			}
 		})
 	})
 }
 
 func TestAFailedUpdateOrAFlushLeadsToAReplace(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		close(c.synced)
 		kernel.with(func(s *kernelState) { s.updatesBroken = true })
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		kernel.has(t, 2, "a", "b")
 		kernel.with(func(s *kernelState) { s.frontends, s.flushed = nil, true })
-		time.Sleep(checkEvery)
+		time.Sleep(checkPeriod)
 		kernel.has(t, 3, "a", "b")
 	})
 }
 
 func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, log *logBuffer) {
 		livezAfter := func(d time.Duration, want int) {
 			t.Helper()
 			time.Sleep(d)
@@ -231,7 +231,7 @@ func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
 		livezAfter(59*time.Second, http.StatusOK)
 		livezAfter(2*time.Second, http.StatusServiceUnavailable)
 		kernel.with(func(s *kernelState) { s.broken = false })
-		livezAfter(lastRetry, http.StatusOK)
+		livezAfter(maxRetryDelay, http.StatusOK)
 		kernel.has(t, 2, "a", "b")
 		if lines := strings.Count(log.String(), "keeps failing"); lines != 1 {
 			t.Errorf("%d lines about it, want 1", lines)
@@ -240,7 +240,7 @@ func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
 }
 
 func TestARefusedServiceIsReportedAndBlocksNoOther(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, log *logBuffer) {
 		kernel.with(func(s *kernelState) { s.refuses = "shop/a" })
 		close(c.synced)
 		kernel.has(t, 1)
@@ -253,7 +253,7 @@ func TestARefusedServiceIsReportedAndBlocksNoOther(t *testing.T) {
 }
 
 func TestSettingsFollowTheNode(t *testing.T) {
-	withSyncer(t, []string{"--detect-local-mode=NodeCIDR"}, func(t *testing.T, c *cluster, kernel *fakeKernel, log *logBuffer) {
+	withSyncer(t, []string{"--detect-local-mode=NodeCIDR"}, func(t *testing.T, c *clusterState, kernel *fakeKernel, log *logBuffer) {
 		close(c.synced)
 		kernel.has(t, 0)
 		if !strings.Contains(log.String(), "the Node has no pod CIDR") {
@@ -271,20 +271,20 @@ func TestSettingsFollowTheNode(t *testing.T) {
 	})
 }
 
-func TestFlowsAreLookedAtAgainOnceLeftoversAreGone(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+func TestFlowsAreCheckedAgainOnceLeftoversAreGone(t *testing.T) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		close(c.synced)
 		time.Sleep(time.Minute)
 		kernel.with(func(s *kernelState) {
-			if !slices.Equal(s.sweptAfter, []int{0, 1}) {
-				t.Errorf("flows were looked at after %v removals of leftovers, want 0 and 1", s.sweptAfter)
+			if !slices.Equal(s.flowsCheckedAfter, []int{0, 1}) {
+				t.Errorf("flows were looked at after %v removals of leftovers, want 0 and 1", s.flowsCheckedAfter)
 			}
 		})
 	})
 }
 
 func TestACheckThatHangsFailsLivez(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		close(c.synced)
 		kernel.with(func(s *kernelState) { s.hung = true })
 		time.Sleep(2 * time.Minute)
@@ -295,7 +295,7 @@ func TestACheckThatHangsFailsLivez(t *testing.T) {
 }
 
 func TestAnOutageOfOneFamilyIsCountedAndLeavesTheNodeHealthy(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		kernel.with(func(s *kernelState) { s.outage = service.Outage{Family: ipfamily.IPv6, Err: errors.New("broken")} })
 		c.onNode(nil, testNode())
 		c.onService(nil, plainService("six", "fd00::1"))
@@ -313,7 +313,7 @@ func TestAnOutageOfOneFamilyIsCountedAndLeavesTheNodeHealthy(t *testing.T) {
 }
 
 func TestMemoryIsFreedOnceAfterEachFullSync(t *testing.T) {
-	withSyncer(t, nil, func(t *testing.T, c *cluster, kernel *fakeKernel, _ *logBuffer) {
+	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		close(c.synced)
 		time.Sleep(time.Minute)
 		c.onService(nil, plainService("b", "10.96.0.2"))
@@ -328,14 +328,14 @@ func TestMemoryIsFreedOnceAfterEachFullSync(t *testing.T) {
 	})
 }
 
-func TestOnlyALastingErrorRulesOutAMode(t *testing.T) {
+func TestATransientErrorDoesNotRuleOutAMode(t *testing.T) {
 	captureLog(t)
 	synctest.Test(t, func(t *testing.T) {
-		for _, verdict := range []error{nil, unix.EOPNOTSUPP} {
-			answers := []error{fmt.Errorf("load: %w", unix.ENOMEM), xtables.ErrBusy, verdict}
-			m := mode{supported: func(context.Context) (err error) { err, answers = answers[0], answers[1:]; return err }}
-			if got := m.lacks(t.Context()); !errors.Is(got, verdict) {
-				t.Errorf("got %v, want %v", got, verdict)
+		for _, final := range []error{nil, unix.EOPNOTSUPP} {
+			results := []error{fmt.Errorf("load: %w", unix.ENOMEM), xtables.ErrBusy, final}
+			m := mode{supported: func(context.Context) (err error) { err, results = results[0], results[1:]; return err }}
+			if got := m.checkSupport(t.Context()); !errors.Is(got, final) {
+				t.Errorf("got %v, want %v", got, final)
 			}
 		}
 	})

@@ -90,7 +90,9 @@ func TestStandingByHoldsNothingBackAndNeedsNoMetrics(t *testing.T) {
 		failures, stopped := writes.New(), make(chan error)
 		ctx, cancel := context.WithCancel(writes.With(t.Context(), failures))
 		go func() { stopped <- proxy.Run(ctx) }()
-		state := func() string { return fmt.Sprint(len(installed(t.Context())), " served, failing: ", failures.List()) }
+		state := func() string {
+			return fmt.Sprint(len(installedFrontends(t.Context())), " served, failing: ", failures.List())
+		}
 		eventually(t, "1 served, failing: [handover", state)
 		select {
 		case <-proxy.Synced():

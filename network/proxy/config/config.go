@@ -16,9 +16,9 @@ import (
 
 // A Config is a configuration that has been defaulted and checked.
 type Config struct {
-	// File is the one that it was read from, if any.
+	// File is the path that it was read from, if any.
 	File string
-	// Mode is as given, or "iptables". Its user knows which modes exist.
+	// Mode defaults to "iptables". Package proxy validates it.
 	Mode string
 	// HostnameOverride is the node's name, if one was given.
 	HostnameOverride string
@@ -36,7 +36,7 @@ type Config struct {
 	Conntrack                      conntrack.Settings
 	LogFormat                      string
 	Verbosity                      int
-	// Warnings name what was given and has no effect.
+	// Warnings name the fields and flags that were set and have no effect.
 	Warnings []string
 
 	source            v1alpha1.KubeProxyConfiguration
@@ -54,7 +54,7 @@ func (c *Config) InEffect(mode string) v1alpha1.KubeProxyConfiguration {
 	return source
 }
 
-// SameAs reports whether two configurations were given alike.
+// SameAs reports whether two configurations have the same fields after defaulting.
 func (c *Config) SameAs(other *Config) bool { return reflect.DeepEqual(c.source, other.source) }
 
 // usesIPTablesSection reports whether a mode's common settings are under
@@ -72,8 +72,8 @@ func (c *Config) SyncPeriod(mode string) time.Duration {
 	return c.source.NFTables.SyncPeriod.Duration
 }
 
-// Settings returns a back end's settings on a node with these addresses and pod
-// CIDRs. An error says which of those the settings need and the node lacks.
+// Settings returns a back end's settings on a node with these addresses and pod CIDRs. It fails if the
+// configuration needs an address or a pod CIDR, and the node has none.
 func (c *Config) Settings(mode string, nodeIPs []netip.Addr, podCIDRs []netip.Prefix) (service.Settings, error) {
 	s := service.Settings{
 		IPv6First:          len(nodeIPs) > 0 && nodeIPs[0].Is6(),

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -28,7 +29,7 @@ const (
 // Load reads a KubeProxyConfiguration. An empty path gives the defaults.
 func Load(path string) (*Config, error) {
 	if path == "" {
-		return check(defaults())
+		return validate(defaults())
 	}
 	text, err := textfile.Read(path, maxFileSize)
 	if err != nil {
@@ -39,7 +40,7 @@ func Load(path string) (*Config, error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	setDefaults(&source)
-	c, err := checkWithGates(source)
+	c, err := validateWithGates(source)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
@@ -53,10 +54,10 @@ func Load(path string) (*Config, error) {
 	return c, nil
 }
 
-func checkWithGates(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
-	c, err := check(source)
-	warnings, refusals := gates.Judge(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
-	if err := errors.Join(err, refusals); err != nil {
+func validateWithGates(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
+	c, err := validate(source)
+	warnings, gatesErr := gates.Judge(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
+	if err := errors.Join(err, gatesErr); err != nil {
 		return nil, err
 	}
 	c.Warnings = append(c.Warnings, warnings...)
@@ -72,17 +73,17 @@ func decode(text []byte) (source v1alpha1.KubeProxyConfiguration, unknown []erro
 	if err := json.Unmarshal(document, &fields); err != nil {
 		return source, nil, fmt.Errorf("want a %s, which is a mapping of fields to values", kind)
 	}
-	// One field at a time, since the error for a bad duration names none.
+	// Each field is decoded by itself, since the error for a bad duration does not name its field.
 	for _, name := range slices.Sorted(maps.Keys(fields)) {
-		alone, err := json.Marshal(map[string]json.RawMessage{name: fields[name]})
+		single, err := json.Marshal(map[string]json.RawMessage{name: fields[name]})
 		if err != nil {
 			return source, nil, err
 		}
-		strays, err := strictjson.UnmarshalStrict(alone, &source)
+		unknownFields, err := strictjson.UnmarshalStrict(single, &source)
 		if err != nil {
 			return source, nil, fmt.Errorf("%s: %w", name, err)
 		}
-		unknown = append(unknown, strays...)
+		unknown = append(unknown, unknownFields...)
 	}
 	if source.Kind != kind {
 		return source, nil, fmt.Errorf("kind: got %q, want %q", source.Kind, kind)
@@ -99,7 +100,7 @@ func defaults() v1alpha1.KubeProxyConfiguration {
 	return source
 }
 
-// setDefaults fills what is zero, as kubeadm writes it, except that a pointer to zero stays.
+// setDefaults fills the fields that are zero, which is how kubeadm writes unset ones. A pointer to zero stays.
 func setDefaults(c *v1alpha1.KubeProxyConfiguration) {
 	fill(&c.Mode, "iptables")
 	fill(&c.BindAddress, "0.0.0.0")
@@ -134,3 +135,12 @@ func setDefaults(c *v1alpha1.KubeProxyConfiguration) {
 }
 
 func fill[T comparable](field *T, value T) { *field = cmp.Or(*field, value) }
+
+// Write saves the configuration as a KubeProxyConfiguration.
+func (c *Config) Write(path string) error {
+	text, err := yaml.Marshal(c.source)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, text, 0o644)
+}

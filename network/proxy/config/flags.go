@@ -5,14 +5,12 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
 	"k8s.io/kube-proxy/config/v1alpha1"
 	netutils "k8s.io/utils/net"
-	"sigs.k8s.io/yaml"
 
 	"keelson/internal/gates"
 	"keelson/internal/version"
@@ -21,14 +19,14 @@ import (
 // A Command is kube-proxy's command line.
 type Command struct {
 	*Config
-	// Each of these asks for one thing to be done in place of running.
+	// Each of these selects an action that replaces running the proxy.
 	Help, Version, Cleanup, InitOnly bool
 	WriteConfigTo                    string
-	// VersionLine is what Version asks for.
+	// VersionLine is the text to print, if --version was given.
 	VersionLine string
 }
 
-// commandLine holds the flags that are no field of the configuration.
+// commandLine holds the flags that set no field of the configuration.
 type commandLine struct {
 	Command
 	file, master, hostname, logFormat string
@@ -36,12 +34,12 @@ type commandLine struct {
 	version                           version.Flag
 }
 
-// Parse reads kube-proxy's flags. As there, --config replaces the flags that
-// set its fields, except those for the node's name and for logging.
+// Parse reads kube-proxy's flags. As in kube-proxy, --config overrides the flags that set its fields, except those
+// for the node's name and for logging.
 func Parse(args []string) (*Command, error) {
 	var line commandLine
 	source := defaults()
-	flags, fields, idle := line.flags(&source)
+	flags, fields, ignored := line.flags(&source)
 	if err := flags.Parse(args); err != nil {
 		return nil, err
 	}
@@ -73,7 +71,7 @@ func Parse(args []string) (*Command, error) {
 		line.Verbosity = line.verbosity
 	}
 	flags.Visit(func(flag *pflag.Flag) {
-		if idle.Lookup(flag.Name) != nil && flag.Annotations[needless] == nil {
+		if ignored.Lookup(flag.Name) != nil && flag.Annotations[noWarning] == nil {
 			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s has no effect", flag.Name))
 		} else if line.file != "" && fields.Lookup(flag.Name) != nil {
 			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s is ignored, since --config is given", flag.Name))
@@ -88,7 +86,7 @@ func (line *commandLine) fromFlags(source v1alpha1.KubeProxyConfiguration) (*Con
 	source.NFTables.MasqueradeAll = source.IPTables.MasqueradeAll
 	source.BindAddress = cmp.Or(plainIP(source.BindAddress), "0.0.0.0")
 	source.HealthzBindAddress, source.MetricsBindAddress = plainIP(source.HealthzBindAddress), plainIP(source.MetricsBindAddress)
-	c, err := checkWithGates(source)
+	c, err := validateWithGates(source)
 	if err != nil {
 		return nil, fmt.Errorf("the flags give a bad configuration: %w", err)
 	}
@@ -113,20 +111,11 @@ func Usage() string {
 	return flags.FlagUsages()
 }
 
-// Write saves the configuration as a KubeProxyConfiguration.
-func (c *Config) Write(path string) error {
-	text, err := yaml.Marshal(c.source)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(path, text, 0o644)
-}
-
-// flags returns all flags, and among them those that set a field and those that do nothing.
-func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fields, idle *pflag.FlagSet) {
+// flags returns all flags, and two subsets: those that set a field, and those that are accepted and ignored.
+func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fields, ignored *pflag.FlagSet) {
 	all = pflag.NewFlagSet("proxy", pflag.ContinueOnError)
 	all.SetOutput(io.Discard)
-	all.SetNormalizeFunc(dashed)
+	all.SetNormalizeFunc(underscoresToDashes)
 	all.StringVar(&line.file, "config", "", "the KubeProxyConfiguration, which replaces the flags that set its fields")
 	all.StringVar(&line.master, "master", "", "the API server's address, in place of the kubeconfig's")
 	all.StringVar(&line.hostname, "hostname-override", "", "the Node's name, if it is not the host's")
@@ -145,30 +134,30 @@ func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fi
 	fields = fieldFlags(source)
 	fields.Func("feature-gates", "sets featureGates", func(text string) error { return gates.Parse(text, &source.FeatureGates) })
 
-	idle = pflag.NewFlagSet("", pflag.ContinueOnError)
-	idle.SetNormalizeFunc(dashed)
+	ignored = pflag.NewFlagSet("", pflag.ContinueOnError)
+	ignored.SetNormalizeFunc(underscoresToDashes)
 	for _, name := range []string{"boot-id-file", "machine-id-file", "show-hidden-metrics-for-version", "log-flush-frequency"} {
-		idle.String(name, "", "has no effect")
-		idle.Lookup(name).Annotations = map[string][]string{needless: {}}
+		ignored.String(name, "", "has no effect")
+		ignored.Lookup(name).Annotations = map[string][]string{noWarning: {}}
 	}
 	for _, name := range []string{"healthz-port", "metrics-port", "proxy-port-range",
 		"vmodule", "log-json-info-buffer-size", "log-text-info-buffer-size",
 		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold"} {
-		idle.String(name, "", "has no effect")
+		ignored.String(name, "", "has no effect")
 	}
 	for _, name := range []string{"log-json-split-stream", "log-text-split-stream", "add_dir_header",
 		"alsologtostderr", "logtostderr", "one_output", "skip_headers", "skip_log_headers"} {
-		idle.Bool(name, false, "has no effect")
+		ignored.Bool(name, false, "has no effect")
 	}
 	all.AddFlagSet(fields)
-	all.AddFlagSet(idle)
-	return all, fields, idle
+	all.AddFlagSet(ignored)
+	return all, fields, ignored
 }
 
-// needless marks a flag whose absence of effect changes nothing, so that it draws no warning.
-const needless = "needless"
+// noWarning annotates an ignored flag that would make no difference to Keelson anyway.
+const noWarning = "needless"
 
-func dashed(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+func underscoresToDashes(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 	return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 }
 

@@ -1,5 +1,5 @@
-// Package conntrack owns the kernel's connection table: its settings, and the
-// removal of UDP flows that a change to a Service has made wrong.
+// Package conntrack owns the proxy's use of the kernel's connection tracking table: the sysctls, and the deletion
+// of UDP flows that a change to a Service has made stale. kube-proxy's counterpart is its conntrack reconciler.
 package conntrack
 
 import (
@@ -17,13 +17,14 @@ import (
 )
 
 const (
-	// rest keeps steady changes to a UDP Service from keeping a dump always running.
-	rest       = 200 * time.Millisecond
-	retryAfter = 5 * time.Second
+	// minInterval is the pause between two dumps, so that a UDP Service that changes often does not keep one
+	// running.
+	minInterval = 200 * time.Millisecond
+	retryAfter  = 5 * time.Second
 )
 
-// A Cleaner deletes UDP flows that lead to no endpoint. UDP has no close, so a
-// client that keeps sending would keep such a flow, and its black hole, forever.
+// A Cleaner deletes UDP flows that lead to no endpoint. UDP has no close, so a client that keeps sending would
+// keep such a flow alive, and lose its packets forever.
 type Cleaner struct {
 	observe func(family ipfamily.Family, deleted int, took time.Duration)
 	wake    wake.Signal
@@ -33,16 +34,16 @@ type Cleaner struct {
 	pending targets // of those whose flows may be stale
 }
 
-// targets has the backends that flows to each address may lead to.
+// targets maps each address to the backends that its flows may lead to.
 type targets map[service.Address][]service.Backend
 
-// NewCleaner prepares a cleaner, which tells observe of each pass over the table.
+// NewCleaner returns a cleaner that calls observe after each pass over the table.
 func NewCleaner(observe func(family ipfamily.Family, deleted int, took time.Duration)) *Cleaner {
 	return &Cleaner{observe: observe, wake: wake.New(), serving: targets{}, pending: targets{}}
 }
 
-// Replace tells of all frontends once their rules have been written afresh.
-// Any may have been without rules for a while, so all are looked at.
+// Replace is called after a full sync. Any frontend may have been without rules for a while, so the flows of all
+// are checked.
 func (c *Cleaner) Replace(all []service.Frontend) {
 	c.mu.Lock()
 	for address := range c.serving {
@@ -53,7 +54,7 @@ func (c *Cleaner) Replace(all []service.Frontend) {
 	c.Update(all, nil)
 }
 
-// Update tells of a change once its rules are in place. It does not block.
+// Update is called after the rules of a change are written. It does not block.
 func (c *Cleaner) Update(changed []service.Frontend, removed []service.Address) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -86,7 +87,7 @@ func (c *Cleaner) Run(ctx context.Context) error {
 		c.pending = targets{}
 		c.mu.Unlock()
 
-		pause := rest
+		pause := minInterval
 		err := c.clean(ctx, batch)
 		if writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "removal of stale UDP flows"}, err); err != nil {
 			c.mu.Lock()

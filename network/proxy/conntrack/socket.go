@@ -16,8 +16,8 @@ const (
 	replySize = 32 << 10
 )
 
-// A socket talks to ctnetlink through two buffers. The netlink library takes
-// 64 KiB for each reply, which for a large table is gigabytes of garbage.
+// A socket is a ctnetlink socket that reuses its two buffers. The netlink library allocates 64 KiB for each reply,
+// which for a large table is gigabytes of garbage.
 type socket struct {
 	fd             int
 	request, reply []byte // reply is nil until it is open
@@ -37,9 +37,9 @@ func (s *socket) close() {
 	}
 }
 
-// ask sends a request for a dump or an acknowledgement, and visits the attributes
-// of each entry in the reply. They are valid only during the visit.
-func (s *socket) ask(family ipfamily.Family, kind, flags uint16, attributes []byte, visit func(nfnl.Attributes) error) error {
+// execute sends a request for a dump or an acknowledgement, and calls visit with the attributes of each entry in
+// the reply. They are valid only during that call.
+func (s *socket) execute(family ipfamily.Family, kind, flags uint16, attributes []byte, visit func(nfnl.Attributes) error) error {
 	var header [headerSize]byte
 	binary.NativeEndian.PutUint32(header[:], uint32(headerSize+len(attributes)))
 	binary.NativeEndian.PutUint16(header[4:], unix.NFNL_SUBSYS_CTNETLINK<<8|kind)

@@ -14,7 +14,7 @@ const sysctl = "proc/sys/net/netfilter/nf_conntrack_"
 
 // Settings are the table's size and timeouts. A zero leaves the kernel's value.
 type Settings struct {
-	// Max is the least that the limit on entries should be.
+	// Max is a lower bound for nf_conntrack_max.
 	Max                          int
 	TCPEstablished, TCPCloseWait time.Duration
 	UDP, UDPStream               time.Duration

@@ -26,9 +26,9 @@ const (
 	filterByProtocol   = 1 << 3
 )
 
-// deleteUDP deletes the UDP flows that doomed picks. What it allocates does not
-// depend on the size of the table, or on how much of it goes.
-func deleteUDP(ctx context.Context, family ipfamily.Family, doomed func(flow) bool) (deleted int, err error) {
+// deleteUDP deletes the UDP flows for which isStale is true. Its memory use does not depend on the size of the
+// table, or on the number of deletions.
+func deleteUDP(ctx context.Context, family ipfamily.Family, isStale func(flow) bool) (deleted int, err error) {
 	var dump, deletions socket
 	defer dump.close()
 	defer deletions.close()
@@ -38,9 +38,9 @@ func deleteUDP(ctx context.Context, family ipfamily.Family, doomed func(flow) bo
 	var none, identity nfnl.Attributes
 	filter := none.Nested(nl.CTA_TUPLE_ORIG, none.Nested(nl.CTA_TUPLE_PROTO, none.Bytes(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP}))).
 		Nested(ctaFilter, none.Bytes(ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol)))
-	err = dump.ask(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry nfnl.Attributes) error {
+	err = dump.execute(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry nfnl.Attributes) error {
 		f, isUDP := parseFlow(entry)
-		if !isUDP || !doomed(f) {
+		if !isUDP || !isStale(f) {
 			return ctx.Err()
 		}
 		// Without the tuple, the request would empty the whole table.
@@ -50,7 +50,7 @@ func deleteUDP(ctx context.Context, family ipfamily.Family, doomed func(flow) bo
 				identity = identity.Bytes(kind, value)
 			}
 		}
-		if err := deletions.ask(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, identity, nil); err == nil {
+		if err := deletions.execute(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, identity, nil); err == nil {
 			deleted++
 		} else if !errors.Is(err, unix.ENOENT) {
 			return fmt.Errorf("delete the flow to %s: %w", f.destination, err)

@@ -55,7 +55,7 @@ func CleanTableOf(t *testing.T, family ipfamily.Family, total int) {
 		entry := appendTuple(nil, nl.CTA_TUPLE_ORIG, kind.protocol, client, kind.destination)
 		entry = appendTuple(entry, nl.CTA_TUPLE_REPLY, kind.protocol, kind.replier, client)
 		entry = nfnl.Attributes.Bytes(entry, nl.CTA_TIMEOUT, binary.BigEndian.AppendUint32(nil, 3600))
-		must(t, s.ask(family, nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, entry, nil))
+		must(t, s.execute(family, nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, entry, nil))
 		if kind.stale {
 			stale++
 		} else if kind.protocol == unix.IPPROTO_UDP {

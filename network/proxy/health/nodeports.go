@@ -32,7 +32,8 @@ type nodePort struct {
 	listener net.Listener
 }
 
-// WriteKind is that of the opening of a port. Its object is "namespace/name family".
+// WriteKind is the kind under which a failure to open a port is reported. The write's object is "namespace/name
+// family".
 const WriteKind = "health check port"
 
 func (p *nodePort) write() writes.Write {
@@ -40,14 +41,14 @@ func (p *nodePort) write() writes.Write {
 	return writes.Write{Target: writes.Kernel, Kind: WriteKind, Object: f.Service + " " + f.Family().String()}
 }
 
-// A Check is all that one port's answer depends on.
+// A Check holds what one port's reply depends on, for the proxy's checkpoint.
 type Check struct {
 	Address        netip.AddrPort `json:"address"`
 	Service        string         `json:"service"`
 	LocalEndpoints uint16         `json:"localEndpoints"`
 }
 
-// Frontend returns one that is answered alike.
+// Frontend returns a frontend that gets the same reply.
 func (c Check) Frontend() service.Frontend {
 	return service.Frontend{
 		Address: service.Address{IP: c.Address.Addr(), Port: c.Address.Port(), Protocol: service.TCP},
@@ -55,7 +56,7 @@ func (c Check) Frontend() service.Frontend {
 	}
 }
 
-// Checks returns what the ports answer now, in order.
+// Checks returns the Check of each port, sorted by address.
 func (n *NodePorts) Checks() (all []Check) {
 	for _, address := range slices.SortedFunc(maps.Keys(n.ports), service.Address.Compare) {
 		f := n.ports[address].frontend.Load()
@@ -159,8 +160,8 @@ func (n *NodePorts) answer(w http.ResponseWriter, f *service.Frontend) {
 	reply(w, r.LocalEndpoints > 0 && r.ServiceProxyHealthy, r)
 }
 
-// A nodePortListener turns away connections to addresses that serve no NodePorts.
-// Unlike a listener for each address, it follows addresses that come and go.
+// A nodePortListener closes connections to local addresses that serve no NodePorts. Unlike one listener for each
+// address, it needs no update when the node's addresses change.
 type nodePortListener struct {
 	net.Listener
 	settings *atomic.Pointer[service.Settings]

@@ -1,5 +1,5 @@
-// Package health owns what the proxy half tells load balancers: its own state
-// on /healthz and /livez, and each Service's healthCheckNodePort.
+// Package health owns the proxy's replies to health checks: its own state on /healthz and /livez, and each
+// Service's healthCheckNodePort. kube-proxy's counterpart is its package healthcheck.
 package health
 
 import (
@@ -9,21 +9,21 @@ import (
 	"time"
 )
 
-// Status is whether the kernel's rules keep up with the API.
+// Status tracks whether the kernel's rules keep up with the API, and whether the Node should get traffic.
 type Status struct {
-	patience time.Duration
+	timeout time.Duration
 
 	mu           sync.Mutex
 	updated      time.Time // zero before the first sync
 	waitingSince time.Time // zero while nothing waits
 	eligible     bool
 	nodeKnown    bool
-	// restored is set while the rules of an earlier run stand in for a first sync.
+	// restored is set if an earlier run's rules are serving before the first sync.
 	restored bool
 }
 
-// NewStatus returns a status that turns unhealthy when a change has waited for patience.
-func NewStatus(patience time.Duration) *Status { return &Status{patience: patience} }
+// NewStatus returns a status that turns unhealthy when a change has waited longer than timeout.
+func NewStatus(timeout time.Duration) *Status { return &Status{timeout: timeout} }
 
 // Queued records that a change waits to be applied.
 func (s *Status) Queued() {
@@ -42,7 +42,8 @@ func (s *Status) Updated() {
 	s.eligible = s.eligible && s.nodeKnown // the Node has been listed by now, if there is one
 }
 
-// Restore says, before the first sync, whether an earlier run's rules serve, and what that run knew of the Node.
+// Restore sets the status before the first sync: whether an earlier run's rules are serving, and whether the Node
+// was eligible then.
 func (s *Status) Restore(serving, eligible bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -51,8 +52,8 @@ func (s *Status) Restore(serving, eligible bool) {
 	}
 }
 
-// Now returns the two things that /healthz depends on.
-func (s *Status) Now() (serving, eligible bool) {
+// Current returns the two conditions of /healthz: the rules are in place and up to date, and the Node is eligible.
+func (s *Status) Current() (serving, eligible bool) {
 	r := s.report()
 	return r.Healthy && r.hasRules, *r.NodeEligible
 }
@@ -77,13 +78,13 @@ func (s *Status) report() report {
 	defer s.mu.Unlock()
 	return report{
 		LastUpdated: s.updated, CurrentTime: time.Now(), NodeEligible: new(s.eligible),
-		Healthy:  s.waitingSince.IsZero() || time.Since(s.waitingSince) < s.patience,
+		Healthy:  s.waitingSince.IsZero() || time.Since(s.waitingSince) < s.timeout,
 		hasRules: s.restored || !s.updated.IsZero(),
 	}
 }
 
-// Healthz answers a load balancer, and returns the status code. It fails until
-// there are rules and while the Node is on its way out, so that traffic drains.
+// Healthz replies to a load balancer, and returns the status code. It fails until there are rules, and also while
+// the Node is being deleted, so that traffic drains.
 func (s *Status) Healthz(w http.ResponseWriter) int {
 	r := s.report()
 	return reply(w, r.Healthy && *r.NodeEligible && r.hasRules, r)

@@ -13,16 +13,16 @@ import (
 type claim struct {
 	Frontend
 	spec *spec
-	// rank orders the claims by when they first had endpoints, and is zero until
-	// then. Those that had some before this run have a negative one.
+	// rank orders the claims by when they first had endpoints, and is zero until then. It is negative for a claim
+	// that had endpoints in an earlier run.
 	rank int
 	// lostTo is the Service that was last reported to have the address instead.
 	lostTo string
 }
 
-// A Conflict is an address that one Service asks for and another has.
+// A Conflict is an address that one Service claims and another holds.
 type Conflict struct {
-	// Service is "namespace/name" of the one that goes without, and Holder of the other.
+	// Service is the one that is not served, and Holder the one that is. Both are "namespace/name".
 	Service, Holder string
 	UID             types.UID
 	Kind            Kind
@@ -41,8 +41,8 @@ func ownerOf(port string) string {
 	return name
 }
 
-// precedence is lowest for what nobody can take: the API server hands out cluster IPs and
-// health check ports, while any user can name them as an external IP.
+// precedence is lowest for the claim that wins. Cluster IPs and health check ports come first: the API server
+// allocates those, whereas any user can name them as an external IP. Claims with endpoints come next.
 func (c *claim) precedence() int {
 	switch {
 	case c.Kind == ClusterIP:
@@ -55,8 +55,8 @@ func (c *claim) precedence() int {
 	return 3
 }
 
-// compareClaims puts first the claim that has the address. Among those with endpoints that is
-// the first to have had any: it keeps the address from a newcomer, and gets it back after an outage.
+// compareClaims sorts the winner first. Among claims with endpoints, that is the one that had endpoints first: it
+// keeps the address when another Service claims it, and gets it back after an outage.
 func compareClaims(a, b *claim) int {
 	order := cmp.Compare(a.precedence(), b.precedence())
 	if order == 0 && a.precedence() == 2 {
@@ -66,19 +66,19 @@ func compareClaims(a, b *claim) int {
 	return cmp.Or(order, cmp.Compare(a.spec.created, b.spec.created), strings.Compare(a.Service, b.Service), cmp.Compare(a.Kind, b.Kind))
 }
 
-// compareAge orders Services that are first seen together, alike on every node. The time of
-// creation has whole seconds, so within one the earlier write stands for the older Service.
+// compareAge orders Services that are first seen together, in the same way on every node. The creation timestamp
+// has whole seconds, so the resource version breaks ties.
 func compareAge(a, b *spec) int {
 	return cmp.Or(cmp.Compare(a.created, b.created), cmp.Compare(a.version, b.version))
 }
 
-// Recall gives each address to the Service that the kernel serves on it, as an earlier
-// run left it. The API does not say which of two Services asked first.
-func (m *Model) Recall(kernel []Listing) {
-	m.recalled = map[Address]string{}
+// RestoreHolders makes the next Advance give each address to the Service that an earlier run's rules serve on it.
+// The API does not say which of two Services claimed it first.
+func (m *Model) RestoreHolders(kernel []Listing) {
+	m.kernelHolders = map[Address]string{}
 	for _, l := range kernel {
 		if len(l.Backends) > 0 {
-			m.recalled[l.Address] = ownerOf(l.Service)
+			m.kernelHolders[l.Address] = ownerOf(l.Service)
 		}
 	}
 	for name, e := range m.services {
@@ -86,7 +86,8 @@ func (m *Model) Recall(kernel []Listing) {
 	}
 }
 
-// renew returns the claims of a Service's frontends, with the history of those that it had.
+// renew returns the claims of a Service's frontends. A claim that it had before keeps its rank and its reported
+// conflict.
 func (m *Model) renew(old []claim, s *spec, wanted []Frontend) []claim {
 	history := map[Address]*claim{}
 	for i := range old {
@@ -101,12 +102,12 @@ func (m *Model) renew(old []claim, s *spec, wanted []Frontend) []claim {
 		if was := history[f.Address]; was != nil {
 			c.rank, c.lostTo = was.rank, was.lostTo
 		} else {
-			c.rank = m.resumed[Claimant{f.Address, s.uid}]
+			c.rank = m.restoredRanks[Claimant{f.Address, s.uid}]
 		}
-		switch recalled := m.recalled[f.Address] == c.owner(); {
-		case recalled && f.OnNode():
+		switch inKernel := m.kernelHolders[f.Address] == c.owner(); {
+		case inKernel && f.OnNode():
 			c.rank = min(c.rank, -1)
-		case recalled:
+		case inKernel:
 			c.rank = min(c.rank, -2) // it is in the kernel beside a NodePort only if it came first
 		case c.rank == 0 && !f.Rejects():
 			c.rank = m.lastRank
@@ -124,21 +125,21 @@ func (m *Model) holder(address Address) *claim {
 	return nil
 }
 
-// winner returns the claim that gets the traffic to an address. For one of the
-// node's own addresses, that may be a port on the node.
+// winner returns the claim that gets the traffic to an address. For one of the node's own addresses, that may be a
+// NodePort.
 func (m *Model) winner(address Address) *claim {
 	claims := m.claims[address]
 	if len(claims) == 0 {
 		return nil
 	}
-	if port := m.portAt(address); port != nil && port.owner() != claims[0].owner() && compareClaims(port, claims[0]) < 0 {
+	if port := m.nodePortAt(address); port != nil && port.owner() != claims[0].owner() && compareClaims(port, claims[0]) < 0 {
 		return port
 	}
 	return claims[0]
 }
 
-// portAt returns the port on the node that is also reached at an address, or nil.
-func (m *Model) portAt(address Address) *claim {
+// nodePortAt returns the claim of a NodePort or health check port that is also reached at an address, or nil.
+func (m *Model) nodePortAt(address Address) *claim {
 	if !slices.Contains(m.nodePortIPs, address.IP) {
 		return nil
 	}
@@ -168,7 +169,8 @@ func (m *Model) release(c *claim) {
 	}
 }
 
-// conflict returns how a claim goes without its address, or for a port on the node without one of them.
+// conflict reports whether another Service gets the traffic to a claim's address or, for a NodePort, to one of the
+// node's addresses.
 func (m *Model) conflict(c *claim) (Conflict, bool) {
 	for _, address := range m.overlapping(c.Address) {
 		if winner := m.winner(address); winner.owner() != c.owner() && (winner.Address == address || address == c.Address) {
@@ -178,10 +180,10 @@ func (m *Model) conflict(c *claim) (Conflict, bool) {
 	return Conflict{}, false
 }
 
-// newConflicts returns those at an address that have not been reported.
+// newConflicts returns the conflicts at an address that have not yet been reported.
 func (m *Model) newConflicts(address Address) (found []Conflict) {
 	claims := m.claims[address]
-	if port := m.portAt(address); port != nil {
+	if port := m.nodePortAt(address); port != nil {
 		claims = append(slices.Clone(claims), port)
 	}
 	for _, c := range claims {
@@ -194,8 +196,8 @@ func (m *Model) newConflicts(address Address) (found []Conflict) {
 	return found
 }
 
-// Lasts reports whether a Service still goes without some address that the same other has.
-func (m *Model) Lasts(c Conflict) bool {
+// HasConflict reports whether a Service still loses an address to the same holder.
+func (m *Model) HasConflict(c Conflict) bool {
 	e := m.services[c.Service]
 	return e != nil && slices.ContainsFunc(e.claims, func(d claim) bool { return d.spec.uid == c.UID && d.lostTo == c.Holder })
 }

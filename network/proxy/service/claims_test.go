@@ -12,8 +12,8 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// A contest plays Services that want 192.0.2.1:30080/tcp, which is also an address of the node.
-type contest struct {
+// A conflictTest runs Services that claim 192.0.2.1:30080/tcp, which is also an address of the node.
+type conflictTest struct {
 	*testing.T
 	model  *service.Model
 	kernel map[service.Address]service.Frontend
@@ -26,23 +26,23 @@ const (
 	onNodePort = "spec: {clusterIP: CLUSTER, type: NodePort, ports: [{port: 80, nodePort: 30080}]}"
 )
 
-func newContest(t *testing.T) *contest {
-	c := &contest{t, service.NewModel("here"), map[service.Address]service.Frontend{}}
+func newConflictTest(t *testing.T) *conflictTest {
+	c := &conflictTest{t, service.NewModel("here"), map[service.Address]service.Frontend{}}
 	c.model.SetNode(service.Node{NodePortIPs: []netip.Addr{netip.MustParseAddr("192.0.2.1")}})
 	return c
 }
 
-func (c *contest) set(name string, year int, text string) {
+func (c *conflictTest) set(name string, year int, text string) {
 	text = strings.Replace(text, "CLUSTER", fmt.Sprint("10.96.0.", name[0]), 1)
 	setService(c.T, c.model, name, fmt.Sprintf("metadata: {uid: %s%d, creationTimestamp: '%[2]d-01-01T00:00:00Z'}, %s", name, year, text))
 }
 
-func (c *contest) endpoints(name string) {
+func (c *conflictTest) endpoints(name string) {
 	setSlice(c.T, c.model, name, name, v4+"["+there+"}]")
 }
 
-// goesTo checks who gets the address's traffic, and which Services are newly told that they do not.
-func (c *contest) goesTo(want string, told ...string) {
+// goesTo checks who gets the address's traffic, and which Services get a new conflict.
+func (c *conflictTest) goesTo(want string, reported ...string) {
 	c.Helper()
 	change := c.model.Advance()
 	for _, address := range change.Removed {
@@ -59,20 +59,20 @@ func (c *contest) goesTo(want string, told ...string) {
 	for _, conflict := range change.Conflicts {
 		losers = append(losers, strings.TrimPrefix(conflict.Service, "ns/"))
 	}
-	if f.Service != "ns/"+want || !slices.Equal(losers, told) {
-		c.Errorf("it goes to %q and %v are told, want ns/%s and %v", f.Service, losers, want, told)
+	if f.Service != "ns/"+want || !slices.Equal(losers, reported) {
+		c.Errorf("it goes to %q and %v are told, want ns/%s and %v", f.Service, losers, want, reported)
 	}
 }
 
-func TestANewcomerTakesNoAddressFromAServiceThatServesOnIt(t *testing.T) {
+func TestALaterClaimTakesNoAddressFromAServiceThatServesOnIt(t *testing.T) {
 	for name, claims := range map[string][2]string{
 		"external IPs": {external, external}, "load balancers": {balanced, balanced},
 		"a load balancer comes": {external, balanced}, "an external IP comes": {balanced, external},
 		"a NodePort is there": {onNodePort, external}, "a NodePort comes": {external, onNodePort},
 	} {
 		t.Run(name, func(t *testing.T) {
-			// The newcomer is the older Service, and first by name.
-			c := newContest(t)
+			// The later claimant is the older Service, and first by name.
+			c := newConflictTest(t)
 			c.set("a", 2020, nothing)
 			c.set("z", 2021, claims[0])
 			c.endpoints("z")
@@ -84,7 +84,7 @@ func TestANewcomerTakesNoAddressFromAServiceThatServesOnIt(t *testing.T) {
 			c.set("z", 2021, claims[0])
 			c.goesTo("z")
 
-			restarted := newContest(t)
+			restarted := newConflictTest(t)
 			var kernel []service.Listing
 			for address, f := range c.kernel {
 				kernel = append(kernel, service.Listing{Address: address, Service: f.Service, Backends: []netip.AddrPort{f.Backends[0].AddrPort()}})
@@ -93,7 +93,7 @@ func TestANewcomerTakesNoAddressFromAServiceThatServesOnIt(t *testing.T) {
 			restarted.set("z", 2021, claims[0])
 			restarted.endpoints("a")
 			restarted.endpoints("z")
-			restarted.model.Recall(kernel)
+			restarted.model.RestoreHolders(kernel)
 			restarted.goesTo("z", "a")
 
 			c.model.RemoveSlice("ns", "z")
@@ -109,7 +109,7 @@ func TestANewcomerTakesNoAddressFromAServiceThatServesOnIt(t *testing.T) {
 }
 
 func TestANewNodeGivesTheAddressToTheOldestServiceWithEndpoints(t *testing.T) {
-	c := newContest(t)
+	c := newConflictTest(t)
 	c.set("a", 2022, external)
 	c.set("m", 2021, external)
 	c.set("z", 2020, external)
@@ -119,7 +119,7 @@ func TestANewNodeGivesTheAddressToTheOldestServiceWithEndpoints(t *testing.T) {
 }
 
 func TestAnAddressThatServesNoNodePortsIsFreeToClaim(t *testing.T) {
-	c := newContest(t)
+	c := newConflictTest(t)
 	c.set("z", 2020, onNodePort)
 	c.endpoints("z")
 	c.set("a", 2021, external)
@@ -131,7 +131,7 @@ func TestAnAddressThatServesNoNodePortsIsFreeToClaim(t *testing.T) {
 func TestTheFirstHolderGetsItsAddressBackAfterARestartWithoutEndpoints(t *testing.T) {
 	for _, first := range []string{external, onNodePort} {
 		for _, contested := range []bool{true, false} {
-			c := newContest(t)
+			c := newConflictTest(t)
 			c.set("z", 2021, first)
 			c.endpoints("z")
 			c.goesTo("z")
@@ -145,13 +145,13 @@ func TestTheFirstHolderGetsItsAddressBackAfterARestartWithoutEndpoints(t *testin
 				if text, err := json.Marshal(c.model.Order()); err != nil || json.Unmarshal(text, &order) != nil {
 					t.Fatalf("%s: %v", text, err)
 				}
-				c = newContest(t)
-				c.model.Resume(order)
+				c = newConflictTest(t)
+				c.model.RestoreOrder(order)
 				c.set("z", 2021, first)
 				c.set("a", 2020, external)
 				c.endpoints("a")
 				c.goesTo("a", "z")
-				c.model.Recall([]service.Listing{{
+				c.model.RestoreHolders([]service.Listing{{
 					Address: service.Address{IP: netip.MustParseAddr("192.0.2.1"), Port: 30080, Protocol: service.TCP},
 					Service: "ns/a", Backends: make([]netip.AddrPort, 1),
 				}})

@@ -1,7 +1,6 @@
-// Package service owns what a Service means on one node. Its model turns
-// Services, EndpointSlices and the node's place in the cluster into frontends
-// with their backends, and it states what a back end must do with them.
-// Kubernetes types stop here, and nothing here does I/O.
+// Package service owns what a Service means on one node. Its Model turns Services, EndpointSlices and the Node
+// into frontends with their backends, and Dataplane states what a back end must do with them. Back ends see no
+// Kubernetes types, and nothing here does I/O.
 package service
 
 import (
@@ -60,7 +59,7 @@ func (a Address) String() string {
 	return netip.AddrPortFrom(a.IP, a.Port).String() + "/" + a.Protocol.String()
 }
 
-// A Kind says how a Service came by an address.
+// A Kind says which field of a Service an address comes from.
 type Kind uint8
 
 // The kinds of frontend.
@@ -102,7 +101,7 @@ func (b Backend) AddrPort() netip.AddrPort { return netip.AddrPortFrom(b.IP, b.P
 //     InCluster, and masquerade the node.
 //  3. With no Backends, drop if Drop is set, and otherwise reject.
 //  4. Send the connection to one of Backends. For a ClusterIP, masquerade it
-//     under Settings.MasqueradeAll, or if pods can be told and it is not from
+//     under Settings.MasqueradeAll, or if pods can be detected and it is not from
 //     one. For the other kinds, masquerade it unless KeepsSource.
 //
 // Hairpin connections are masqueraded in every case.

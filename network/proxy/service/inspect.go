@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// A Picture is what the model holds of one Service.
+// A Picture is a copy of what the model holds of one Service, for `keelson why`.
 type Picture struct {
 	// Selector is in the form of a label query, and empty if the Service has none.
 	Selector  string
@@ -22,8 +22,8 @@ type Endpoint struct {
 	Ready, Local bool
 }
 
-// Picture returns a Service as of the last Advance, or false if it is not the proxy's.
-func (m *Model) Picture(namespace, name string) (Picture, bool) {
+// Snapshot returns a Service as of the last Advance, or false if the proxy does not serve it.
+func (m *Model) Snapshot(namespace, name string) (Picture, bool) {
 	e := m.services[namespace+"/"+name]
 	if e == nil || e.spec == nil {
 		return Picture{}, false
@@ -46,7 +46,7 @@ func (m *Model) Picture(namespace, name string) (Picture, bool) {
 	return p, true
 }
 
-// Names returns those of the Services in a namespace, in order.
+// Names returns the sorted names of the Services in a namespace.
 func (m *Model) Names(namespace string) (names []string) {
 	for _, key := range slices.Sorted(maps.Keys(m.services)) {
 		if name, ok := strings.CutPrefix(key, namespace+"/"); ok && m.services[key].spec != nil {

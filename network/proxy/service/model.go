@@ -11,7 +11,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 )
 
-// Node is what Services depend on of the node, besides its name.
+// Node holds the properties of the node that frontends depend on, besides its name.
 type Node struct {
 	Zone string
 	IPs  []netip.Addr
@@ -28,16 +28,18 @@ type Model struct {
 	services map[string]*entry // by "namespace/name"
 	owners   map[string]string // the Service of each slice, by "namespace/name"
 	dirty    map[string]*entry
-	// claims has every frontend that asks for an address, the one that has it first.
+	// claims holds every frontend that claims an address, with the winner first.
 	claims   map[Address][]*claim
 	lastRank int
 	// nodePortIPs are the node's as of the last Advance.
 	nodePortIPs []netip.Addr
-	// recalled has the Service that the kernel serves on each address, from Recall to the next Advance.
-	recalled map[Address]string
-	// resumed has the ranks of an earlier run, from Resume to the next Advance.
-	resumed   map[Claimant]int
-	unsettled map[Address]bool
+	// kernelHolders has the Service that the kernel serves on each address, from RestoreHolders to the next
+	// Advance.
+	kernelHolders map[Address]string
+	// restoredRanks has the ranks of an earlier run, from RestoreOrder to the next Advance.
+	restoredRanks map[Claimant]int
+	// ambiguous has the addresses whose first claimant cannot be read back from the kernel.
+	ambiguous map[Address]bool
 }
 
 type entry struct {
@@ -52,7 +54,7 @@ type Change struct {
 	Removed []Address
 	// Problems are those of the Services that took part in the change.
 	Problems []Problem
-	// Conflicts are those that began with it.
+	// Conflicts are those that are new in this change.
 	Conflicts []Conflict
 }
 
@@ -66,7 +68,7 @@ type Problem struct {
 func NewModel(nodeName string) *Model {
 	return &Model{
 		nodeName: nodeName, services: map[string]*entry{}, owners: map[string]string{},
-		dirty: map[string]*entry{}, claims: map[Address][]*claim{}, unsettled: map[Address]bool{},
+		dirty: map[string]*entry{}, claims: map[Address][]*claim{}, ambiguous: map[Address]bool{},
 	}
 }
 
@@ -122,8 +124,8 @@ func (m *Model) touch(namespace, name string) *entry {
 	return e
 }
 
-// Advance works out the Services that were touched since it was last called,
-// and returns what that changed.
+// Advance recomputes the frontends of the Services that have changed since its last call, and returns the
+// difference.
 func (m *Model) Advance() Change {
 	var change Change
 	before := map[Address]*claim{}
@@ -161,7 +163,7 @@ func (m *Model) Advance() Change {
 			change.Problems = append(change.Problems, Problem{name, err})
 		}
 	}
-	m.dirty, m.recalled, m.resumed = map[string]*entry{}, nil, nil // clear would keep the room that the first list took
+	m.dirty, m.kernelHolders, m.restoredRanks = map[string]*entry{}, nil, nil // clear would keep the memory that the first list needed
 
 	for address := range before {
 		slices.SortFunc(m.claims[address], compareClaims)
@@ -173,7 +175,7 @@ func (m *Model) Advance() Change {
 		case now != nil && (was == nil || !was.Equal(now.Frontend)):
 			change.Changed = append(change.Changed, now.Frontend)
 		}
-		m.noteUnsettled(address)
+		m.updateAmbiguous(address)
 		change.Conflicts = append(change.Conflicts, m.newConflicts(address)...)
 	}
 	slices.SortFunc(change.Changed, byAddress)

@@ -13,13 +13,13 @@ type Claimant struct {
 	UID     types.UID `json:"uid"`
 }
 
-// Order returns, the earliest first, the claimants whose place the kernel's rules do not show:
-// those of an address that is claimed twice, or that leads to no backend now.
+// Order returns the claimants whose rank the kernel's rules do not show, the earliest first: those of an address
+// that is claimed twice, or that has no backend now. The proxy saves them in its checkpoint.
 func (m *Model) Order() (order []Claimant) {
 	var claims []*claim
-	for address := range m.unsettled {
+	for address := range m.ambiguous {
 		claims = append(claims, m.claims[address]...)
-		if port := m.portAt(address); port != nil {
+		if port := m.nodePortAt(address); port != nil {
 			claims = append(claims, port)
 		}
 	}
@@ -34,20 +34,20 @@ func (m *Model) Order() (order []Claimant) {
 	return order
 }
 
-// Resume takes the Order of an earlier run. It must come before the first Advance.
-func (m *Model) Resume(order []Claimant) {
-	m.resumed = map[Claimant]int{}
+// RestoreOrder takes the Order of an earlier run. It must be called before the first Advance.
+func (m *Model) RestoreOrder(order []Claimant) {
+	m.restoredRanks = map[Claimant]int{}
 	for i, claimant := range order {
-		m.resumed[claimant] = i - len(order) - 2 // before all that Recall finds
+		m.restoredRanks[claimant] = i - len(order) - 2 // ahead of the ranks that RestoreHolders gives
 	}
 }
 
-// noteUnsettled keeps the addresses that Order needs, so that it does not cost a pass over all.
-func (m *Model) noteUnsettled(address Address) {
+// updateAmbiguous maintains the set of addresses that Order needs, so that Order need not visit all.
+func (m *Model) updateAmbiguous(address Address) {
 	claims := m.claims[address]
-	if len(claims) > 1 || len(claims) == 1 && (m.portAt(address) != nil || claims[0].precedence() > 1 && len(claims[0].Backends) == 0) {
-		m.unsettled[address] = true
+	if len(claims) > 1 || len(claims) == 1 && (m.nodePortAt(address) != nil || claims[0].precedence() > 1 && len(claims[0].Backends) == 0) {
+		m.ambiguous[address] = true
 	} else {
-		delete(m.unsettled, address)
+		delete(m.ambiguous, address)
 	}
 }

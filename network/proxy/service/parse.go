@@ -27,7 +27,7 @@ type spec struct {
 	// created, in seconds, and version order Services whose history is not known.
 	created int64
 	version uint64
-	// selector is only for explaining.
+	// selector is used only by `keelson why`.
 	selector                                 string
 	clusterIPs, externalIPs, loadBalancerIPs []netip.Addr
 	sourceRanges                             []netip.Prefix
@@ -57,11 +57,11 @@ type endpoint struct {
 	ip                          netip.Addr
 	zones                       []string // hints
 	ready, serving, terminating bool
-	local, placed               bool // on this node; on some named node
+	local, hasNodeName          bool // nodeName is this node; nodeName is set
 	hasNodeHints, forThisNode   bool
 }
 
-// parseService returns nil for a Service that is not the proxy's business.
+// parseService returns nil for a Service that this proxy does not serve.
 func parseService(svc *v1.Service) *spec {
 	if _, foreign := svc.Labels[LabelProxyName]; foreign || svc.Spec.Type == v1.ServiceTypeExternalName ||
 		svc.Spec.ClusterIP == "" || svc.Spec.ClusterIP == v1.ClusterIPNone {
@@ -180,7 +180,7 @@ func parseEndpoint(ip netip.Addr, e discoveryv1.Endpoint, nodeName string) endpo
 		serving:     ptr.Deref(e.Conditions.Serving, true),
 		terminating: ptr.Deref(e.Conditions.Terminating, false),
 		local:       node == nodeName,
-		placed:      node != "",
+		hasNodeName: node != "",
 	}
 	if e.Hints != nil {
 		for _, zone := range e.Hints.ForZones {

@@ -41,7 +41,7 @@ func NewCluster(seed uint64, families []ipfamily.Family) *Cluster {
 	}
 }
 
-// Stir makes a few changes, and tells the model of each.
+// Stir makes a few random changes, and applies each to the model.
 func (c *Cluster) Stir(model *service.Model) {
 	for range 1 + c.random.IntN(8) {
 		number := c.random.IntN(services)
@@ -87,7 +87,7 @@ func (c *Cluster) Model(installed []service.Frontend) *service.Model {
 			kernel = append(kernel, l)
 		}
 	}
-	model.Recall(kernel)
+	model.RestoreHolders(kernel)
 	model.Advance()
 	return model
 }

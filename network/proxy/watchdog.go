@@ -9,26 +9,27 @@ import (
 // stuckAfter is far longer than writing the rules of the largest cluster takes.
 const stuckAfter = 10 * time.Minute
 
-// progress tells a loop that hangs from one that waits, or fails and tries again.
-type progress struct {
+// A stepTimer records when the sync loop's current step began. That tells a hung loop from one that is idle or
+// retrying.
+type stepTimer struct {
 	// began is nil between steps.
 	began atomic.Pointer[time.Time]
 }
 
-func (p *progress) begin() (done func()) {
+func (p *stepTimer) begin() (done func()) {
 	p.began.Store(new(time.Now()))
 	return func() { p.began.Store(nil) }
 }
 
 // Healthy fails only while one step of the sync loop hangs, which a restart may cure.
 func (p *Proxy) Healthy() error {
-	if began := p.work.began.Load(); began != nil && time.Since(*began) > stuckAfter {
+	if began := p.step.began.Load(); began != nil && time.Since(*began) > stuckAfter {
 		return fmt.Errorf("one change to Service rules has been under way for %s", time.Since(*began).Round(time.Second))
 	}
 	return nil
 }
 
-// Status returns a few words for the service manager.
+// Status returns the proxy half's part of the line that `systemctl status` shows.
 func (p *Proxy) Status() string {
 	if p.yielder.yielding.Load() {
 		return "Services left to kube-proxy"

@@ -16,10 +16,10 @@ import (
 )
 
 // startProxy runs a proxy on a fake API server's port, until stop is called.
-func startProxy(t *testing.T, configFile, answers string) (stop func()) {
+func startProxy(t *testing.T, configFile, checkpoint string) (stop func()) {
 	proxy, err := New(Options{ConfigFile: configFile, Connection: connection(t, kubeconfig), NodeName: "here"})
 	must(t, err)
-	proxy.answersFile = answers
+	proxy.checkpointFile = checkpoint
 	ctx, cancel := context.WithCancel(t.Context())
 	stopped := make(chan error, 1)
 	go func() { stopped <- proxy.Run(ctx) }()
@@ -46,16 +46,16 @@ func TestHealthPortsAnswerAsBeforeARestartWhileTheRulesLast(t *testing.T) {
 	api.send("ADDED", "nodes", testNode())
 	api.send("ADDED", "services", webService())
 	api.send("ADDED", "endpointslices", webSlice("here", n.A.IP(ipfamily.IPv4)))
-	file, answers := writeFile(t, strings.Replace(proxyConfig, "clusterCIDR", "mode: nftables, clusterCIDR", 1)), filepath.Join(t.TempDir(), "answers")
+	file, checkpoint := writeFile(t, strings.Replace(proxyConfig, "clusterCIDR", "mode: nftables, clusterCIDR", 1)), filepath.Join(t.TempDir(), "answers")
 	healthz, check := get("127.0.0.1:10256/healthz"), get("10.100.0.1:31000/healthz")
-	saved := func() string { text, _ := os.ReadFile(answers); return string(text) }
+	saved := func() string { text, _ := os.ReadFile(checkpoint); return string(text) }
 	restartWithoutAPI := func(once, firstAnswer string) (stop func()) {
 		t.Helper()
-		server, stop := serveAPI(t, api), startProxy(t, file, answers)
+		server, stop := serveAPI(t, api), startProxy(t, file, checkpoint)
 		eventually(t, once, saved)
 		stop()
 		must(t, server.Close())
-		stop = startProxy(t, file, answers)
+		stop = startProxy(t, file, checkpoint)
 		var got string
 		eventually(t, "nodeEligible", func() string { got = healthz(); return got })
 		if !strings.HasPrefix(got, firstAnswer) {

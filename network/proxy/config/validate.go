@@ -15,16 +15,16 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// faults collects what is wrong with a configuration, so that one run names it all.
-type faults []error
+// fieldErrors collects all validation errors of a configuration, so that they are reported together.
+type fieldErrors []error
 
-func (f *faults) add(field, format string, args ...any) {
+func (f *fieldErrors) add(field, format string, args ...any) {
 	*f = append(*f, fmt.Errorf("%s: %s", field, fmt.Sprintf(format, args...)))
 }
 
-// check turns a defaulted source into a Config.
-func check(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
-	var f faults
+// validate turns a defaulted KubeProxyConfiguration into a Config.
+func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
+	var f fieldErrors
 	c := &Config{
 		Mode:             string(source.Mode),
 		HostnameOverride: source.HostnameOverride,
@@ -40,7 +40,6 @@ func check(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 		Conntrack:        f.conntrack(source.Conntrack),
 		LogFormat:        source.Logging.Format,
 		Verbosity:        int(source.Logging.Verbosity),
-		Warnings:         unhonoured(source),
 		source:           source,
 		pods:             f.podTraffic(source),
 		nodePortsPrimary: slices.Equal(source.NodePortAddresses, []string{"primary"}),
@@ -70,21 +69,16 @@ func check(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 			f.add(mode+".syncPeriod", "%v is not positive", period)
 		}
 	}
+	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
+		c.Warnings = append(c.Warnings, "minSyncPeriod is ignored: a change is applied as soon as the last one is done")
+	}
 	if len(f) > 0 {
 		return nil, errors.Join(f...)
 	}
 	return c, nil
 }
 
-func unhonoured(source v1alpha1.KubeProxyConfiguration) []string {
-	var warnings []string
-	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
-		warnings = append(warnings, "minSyncPeriod is ignored: a change is applied as soon as the last one is done")
-	}
-	return warnings
-}
-
-func (f *faults) podTraffic(source v1alpha1.KubeProxyConfiguration) service.PodTraffic {
+func (f *fieldErrors) podTraffic(source v1alpha1.KubeProxyConfiguration) service.PodTraffic {
 	var cidrs []netip.Prefix
 	if source.ClusterCIDR != "" {
 		cidrs = f.prefixes("clusterCIDR", strings.Split(source.ClusterCIDR, ","))
@@ -106,15 +100,15 @@ func (f *faults) podTraffic(source v1alpha1.KubeProxyConfiguration) service.PodT
 	return service.PodTraffic{}
 }
 
-// linkName allows only what can stand in a rule without quoting.
-func (f *faults) linkName(field, name string, limit int) string {
+// linkName allows only names that need no quoting in a rule.
+func (f *fieldErrors) linkName(field, name string, limit int) string {
 	if len(name) > limit || !regexp.MustCompile(`^\w[\w.@-]*$`).MatchString(name) {
 		f.add(field, "got %q, want 1 to %d letters, digits or any of _.@-", name, limit)
 	}
 	return name
 }
 
-func (f *faults) conntrack(c v1alpha1.KubeProxyConntrackConfiguration) conntrack.Settings {
+func (f *fieldErrors) conntrack(c v1alpha1.KubeProxyConntrackConfiguration) conntrack.Settings {
 	s := conntrack.Settings{
 		TCPEstablished: f.duration("conntrack.tcpEstablishedTimeout", c.TCPEstablishedTimeout.Duration),
 		TCPCloseWait:   f.duration("conntrack.tcpCloseWaitTimeout", c.TCPCloseWaitTimeout.Duration),
@@ -129,7 +123,7 @@ func (f *faults) conntrack(c v1alpha1.KubeProxyConntrackConfiguration) conntrack
 	return s
 }
 
-func (f *faults) prefixes(field string, texts []string) []netip.Prefix {
+func (f *fieldErrors) prefixes(field string, texts []string) []netip.Prefix {
 	var prefixes []netip.Prefix
 	for _, text := range texts {
 		if prefix, err := netip.ParsePrefix(strings.TrimSpace(text)); err == nil {
@@ -141,9 +135,9 @@ func (f *faults) prefixes(field string, texts []string) []netip.Prefix {
 	return prefixes
 }
 
-func (f *faults) listenAddress(field, text string, usualPort uint16) netip.AddrPort {
+func (f *fieldErrors) listenAddress(field, text string, defaultPort uint16) netip.AddrPort {
 	if ip, err := netip.ParseAddr(text); err == nil {
-		return netip.AddrPortFrom(ip, usualPort)
+		return netip.AddrPortFrom(ip, defaultPort)
 	}
 	address, err := netip.ParseAddrPort(text)
 	if err != nil && text != "" {
@@ -152,14 +146,14 @@ func (f *faults) listenAddress(field, text string, usualPort uint16) netip.AddrP
 	return address
 }
 
-func (f *faults) within(field string, value, least, most int32) int32 {
+func (f *fieldErrors) within(field string, value, least, most int32) int32 {
 	if value < least || value > most {
 		f.add(field, "%d is not between %d and %d", value, least, most)
 	}
 	return value
 }
 
-func (f *faults) duration(field string, value time.Duration) time.Duration {
+func (f *fieldErrors) duration(field string, value time.Duration) time.Duration {
 	if value < 0 {
 		f.add(field, "%v is negative", value)
 	}

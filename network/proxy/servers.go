@@ -12,10 +12,12 @@ import (
 	"net/http/pprof"
 	"net/netip"
 	"strconv"
+	"sync"
 	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/kube-proxy/config/v1alpha1"
 
 	"keelson/internal/wake"
@@ -23,35 +25,37 @@ import (
 	"keelson/network/proxy/health"
 )
 
-// claimHealthPort waits while the health port is held: another proxy holds it,
-// and the two would overwrite each other's rules. It returns no listener if the
-// port is off or cannot be opened for another reason, which serve reports.
-func claimHealthPort(ctx context.Context, address netip.AddrPort) (net.Listener, error) {
-	for logged := false; address.IsValid(); logged = true {
-		listener, err := net.Listen("tcp", address.String())
-		if !errors.Is(err, syscall.EADDRINUSE) {
-			return listener, nil
-		}
-		if !logged {
-			slog.Warn("The proxy half waits for its health port; is kube-proxy still running on this node?", "address", address.String())
-		}
-		if !wake.Sleep(ctx, 250*time.Millisecond, nil) {
-			return nil, ctx.Err()
-		}
+// claimHealthPort waits while the health port is in use: another proxy then runs, and the two would overwrite each
+// other's rules. It returns a nil listener if the port is turned off, or fails for another reason, which serve
+// reports.
+func claimHealthPort(ctx context.Context, address netip.AddrPort) (listener net.Listener, _ error) {
+	if !address.IsValid() {
+		return nil, nil
 	}
-	return nil, nil
+	warn := sync.OnceFunc(func() {
+		slog.Warn("The proxy half waits for its health port; is kube-proxy still running on this node?", "address", address.String())
+	})
+	err := wait.PollUntilContextCancel(ctx, 250*time.Millisecond, true, func(context.Context) (done bool, err error) {
+		if listener, err = net.Listen("tcp", address.String()); errors.Is(err, syscall.EADDRINUSE) {
+			warn()
+			return false, nil
+		}
+		return true, nil
+	})
+	return listener, err
 }
 
-// serve answers on an address until ctx ends. It opens the listener if it gets none.
+// serve runs an HTTP server until ctx ends. If listener is nil, it opens one, and retries unless
+// bindAddressHardFail is set.
 func (p *Proxy) serve(ctx context.Context, address netip.AddrPort, listener net.Listener, routes http.Handler) error {
 	if !address.IsValid() {
 		return nil
 	}
-	defer writes.Report(ctx, toKernel(portKind, address.String()), nil)
+	defer writes.Report(ctx, kernelWrite(portKind, address.String()), nil)
 	for listener == nil {
 		var err error
 		listener, err = net.Listen("tcp", address.String())
-		if writes.Report(ctx, toKernel(portKind, address.String()), err); err == nil {
+		if writes.Report(ctx, kernelWrite(portKind, address.String()), err); err == nil {
 			break
 		} else if p.config.BindHardFail {
 			return fmt.Errorf("proxy half: %w", err)
@@ -87,7 +91,7 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 		}
 	}
 	routes, inEffect := http.NewServeMux(), p.config.InEffect(active.name)
-	// With legacy iptables a scrape runs programs, so their number has a limit.
+	// With legacy iptables a scrape starts programs, so concurrent scrapes are limited.
 	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	routes.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
