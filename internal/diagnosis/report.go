@@ -1,4 +1,4 @@
-// Package diagnosis owns the report with which the daemon answers `keelson why`, and the socket where it does.
+// Package diagnosis owns the wire format of `keelson why`: the Report, and the path of the socket that serves it.
 package diagnosis
 
 import (
@@ -6,11 +6,11 @@ import (
 	"time"
 )
 
-// Socket is where the daemon answers root on the node itself.
+// Socket is the daemon's Unix socket, which only root may use.
 const Socket = "/run/keelson/keelson.sock"
 
-// A Report explains one pod, Service or node. Its JSON form is a promise to users:
-// fields are added, and never renamed or removed.
+// A Report explains one pod, Service or node. Its JSON form is a stable API: fields may be added, and are never
+// renamed or removed.
 type Report struct {
 	Kind      string `json:"kind"`
 	Namespace string `json:"namespace,omitempty"`
@@ -18,21 +18,22 @@ type Report struct {
 	Node      string `json:"node"`
 	// Status is one word, such as a pod's phase.
 	Status string `json:"status"`
-	// Problem is nil if nothing was found in the way.
+	// Problem is nil if no step is blocked.
 	Problem *Problem `json:"problem,omitempty"`
-	// Untried names what could be in the way and was not tried. Without a Problem, only an empty list is an all-clear.
+	// Untried names the checks that could not be run. The object is known to be fine only if this is empty and
+	// Problem is nil.
 	Untried []string `json:"untried,omitempty"`
 	Steps   []Step   `json:"steps,omitempty"`
-	// Signals are those of a node's eviction.
+	// Signals are a node's eviction signals.
 	Signals []Signal `json:"signals,omitempty"`
 }
 
-// A Problem is the first link of the chain that does not hold.
+// A Problem describes the first step that fails or blocks.
 type Problem struct {
 	// Step is the name of the step that blocks.
 	Step    string `json:"step"`
 	Summary string `json:"summary"`
-	// Cause is the underlying error, in the words of whatever gave it.
+	// Cause is the underlying error, as the runtime, kernel or API server gave it.
 	Cause   string    `json:"cause,omitempty"`
 	Remedy  string    `json:"remedy,omitempty"`
 	RetryAt time.Time `json:"retryAt,omitzero"`
@@ -40,7 +41,7 @@ type Problem struct {
 	Log []string `json:"log,omitempty"`
 }
 
-// A State is how a step stands.
+// A State is a step's progress.
 type State string
 
 // The states.
@@ -50,7 +51,7 @@ const (
 	Failed  State = "failed"
 )
 
-// A Step is one link of the chain.
+// A Step is one stage of a pod's start, or one check of a Service or node.
 type Step struct {
 	Name    string    `json:"name"`
 	State   State     `json:"state"`
@@ -60,7 +61,7 @@ type Step struct {
 	Parts   []Step    `json:"parts,omitempty"`
 }
 
-// A Signal is how near a node is to one kind of eviction. Its amounts are in its Unit.
+// A Signal compares one eviction signal with its threshold. Its amounts are in its Unit.
 type Signal struct {
 	Name      string `json:"name"`
 	Unit      string `json:"unit"`
@@ -74,7 +75,7 @@ type Signal struct {
 	Next string `json:"next,omitempty"`
 }
 
-// Edit passes every text in the report that a pod or a runtime may have had a say in through a function.
+// Edit replaces each text in the report that may come from a pod or a runtime with the result of edit.
 func (r *Report) Edit(edit func(string) string) {
 	texts := []*string{&r.Kind, &r.Namespace, &r.Name, &r.Node, &r.Status}
 	if p := r.Problem; p != nil {
@@ -103,7 +104,7 @@ func editSteps(steps []Step, edit func(string) string) {
 	}
 }
 
-// Span words a duration to about two figures.
+// Span formats a duration with about two significant figures.
 func Span(d time.Duration) string {
 	switch {
 	case d < time.Second:

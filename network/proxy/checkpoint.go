@@ -44,7 +44,7 @@ func (s *syncer) saveCheckpoint() error {
 	}
 	if s.saved = text; err != nil {
 		s.saved = nil
-		_ = os.Remove(s.checkpointFile) // current stale checkpoint is worse than none
+		_ = os.Remove(s.checkpointFile) // a stale checkpoint is worse than none
 	}
 	return err
 }

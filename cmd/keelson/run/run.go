@@ -74,7 +74,7 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		return err
 	}
 	halves = append(halves, kubelet.Run)
-	// Only now, so that a start which fails on its input leaves the kernel as it was.
+	// The kernel is changed last, so that a start that fails on bad input leaves it as it was.
 	if err := node.TuneKernel("/proc/sys", cfg.ProtectKernelDefaults); err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	for _, half := range halves {
 		group.Go(func() error { return half(ctx) })
 	}
-	// Not waiting for the API server: it may be one of this node's static pods.
+	// systemd is notified without waiting for the API server, which may be one of this node's static pods.
 	go systemd.Supervise(ctx, append([]systemd.Half{kubelet}, supervised...)...)
 	<-ctx.Done()
 	slog.Info("Stopping Keelson; pods keep running")

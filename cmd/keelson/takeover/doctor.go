@@ -1,7 +1,6 @@
 package takeover
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,39 +18,39 @@ import (
 	proxyconfig "keelson/network/proxy/config"
 )
 
-// A survey is what the doctor finds, and what the switch is made from.
+// A survey holds what the checks have found out about the node. install and uninstall derive their steps from it.
 type survey struct {
 	report
 	host
 	options
 
-	// Each of these is nil if it is not there, or cannot be had.
+	// Each of these is nil if it does not exist or could not be read.
 	unit        *unit
 	cfg         *config.Config
-	asNode      *api
-	asAdmin     *api
+	asNode      *apiClient
+	asAdmin     *apiClient
 	node        *v1.Node
 	kubeProxy   *v1.Pod
 	proxyConfig *proxyconfig.Config
 
 	args []string
 	pods []v1.Pod
-	// needsGrant is true if the proxy half lacks its permission.
+	// needsGrant is true if the node may not list and watch Services and EndpointSlices.
 	needsGrant bool
-	// origin describes the configuration of kube-proxy that proxyConfig comes from, and
-	// servingMode is the mode in which Services are served now. Either may be unknown.
+	// origin is the originOf the kube-proxy configuration that proxyConfig was copied from. servingMode is the
+	// mode that serves Services now. Either is empty if unknown.
 	origin, servingMode string
 	copyIsStale         bool
 	cniFiles            []string
 }
 
-// examine runs every check. It changes nothing on the node or in the cluster.
-func examine(ctx context.Context, h host, o options) *survey {
+// runChecks runs every check. It changes nothing on the node or in the cluster.
+func runChecks(ctx context.Context, h host, o options) *survey {
 	s := &survey{report: report{Safe: true}, host: h, options: o}
 	if !s.findKubelet(ctx) || !s.checkConfig() {
 		return s
 	}
-	s.checkParts()
+	s.checkReferencedFiles()
 	features := s.checkRuntime(ctx)
 	s.checkCredentials(ctx)
 	s.checkProxy(ctx)
@@ -70,7 +69,8 @@ func examine(ctx context.Context, h host, o options) *survey {
 	return s
 }
 
-// findKubelet learns the flags that Keelson would be started with.
+// findKubelet finds the flags that Keelson would be started with: from the command line, the unit or a running
+// kubelet.
 func (s *survey) findKubelet(ctx context.Context) bool {
 	if s.args = s.kubeletArgs; s.args != nil {
 		return true
@@ -87,14 +87,14 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 			s.add(fail, "kubelet", "no kubelet runs, and "+err.Error(), "name its flags: keelson doctor -- --config=FILE --kubeconfig=FILE")
 			return false
 		}
-		gravity := warn
+		severity := warn
 		if s.installing {
-			gravity = fail
+			severity = fail
 		}
-		s.add(gravity, "kubelet", fmt.Sprintf("the flags are those of process %s, since %v", running.pid, err),
+		s.add(severity, "kubelet", fmt.Sprintf("the flags are those of process %s, since %v", running.pid, err),
 			`"keelson install" needs that unit; without it, start keelson in place of the kubelet, with the same flags`)
 		s.args = running.args
-		return s.enter(s.proc + "/" + running.pid + "/cwd")
+		return s.chdir(s.proc + "/" + running.pid + "/cwd")
 	}
 	s.args = next
 	switch running := s.mainProcess(ctx); {
@@ -111,11 +111,11 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 	if !regexp.MustCompile(`^[\w/.+-]+$`).MatchString(s.program) || strings.HasPrefix(s.program, "/tmp/") || strings.HasPrefix(s.program, "/run/") {
 		s.add(fail, "kubelet", "the unit cannot rely on the path "+s.program, "copy the program to /usr/bin/keelson, and run that")
 	}
-	return s.enter(s.unit.workingDir)
+	return s.chdir(s.unit.workingDir)
 }
 
-// enter makes relative paths mean what they do to the kubelet.
-func (s *survey) enter(dir string) bool {
+// chdir changes to the kubelet's working directory, so that relative paths in its flags resolve.
+func (s *survey) chdir(dir string) bool {
 	err := os.Chdir(dir)
 	if err != nil {
 		s.add(fail, "kubelet", err.Error(), "run this as root")
@@ -140,8 +140,9 @@ func (s *survey) checkConfig() bool {
 	return true
 }
 
-// checkParts finds what stops the start though the kubelet's own files load.
-func (s *survey) checkParts() {
+// checkReferencedFiles loads the credential provider and proxy configurations. An error in either would stop
+// Keelson's start.
+func (s *survey) checkReferencedFiles() {
 	_, err := images.New(nil, nil, nil, images.Options{
 		RootDir: s.cfg.RootDir, ProviderConfig: s.cfg.ImageCredentialProviderConfig, ProviderBinDir: s.cfg.ImageCredentialProviderBinDir,
 	})
@@ -175,61 +176,4 @@ func (s *survey) checkCredentials(ctx context.Context) {
 	}
 	s.node = node
 	s.pass("credentials", "%s reaches %s as %s", s.cfg.Kubeconfig, s.asNode.Host(), node.Name)
-}
-
-// checkProxy decides whether Keelson would serve Services, and how.
-func (s *survey) checkProxy(ctx context.Context) {
-	s.kubeProxy = kubeProxyPod(s.pods, s.daemonSet)
-	var err error
-	switch taken := exists(s.proxyFile); {
-	case s.noProxy && taken:
-		s.add(fail, "proxy", "--no-proxy: the proxy half is installed already", `run "keelson uninstall" first`)
-		return
-	case s.noProxy:
-		s.pass("proxy", "Services stay with whatever serves them now")
-		return
-	case taken:
-		if s.proxyConfig, err = proxyconfig.Load(s.proxyFile); err == nil {
-			s.servingMode = s.proxyConfig.Mode
-			s.followKubeProxy(ctx)
-		}
-	case s.kubeProxy != nil:
-		if s.proxyConfig, err = configOf(s.kubeProxy, s.cfg.RootDir); err == nil {
-			s.servingMode, s.origin = s.proxyConfig.Mode, originOf(s.proxyConfig)
-		}
-	case s.proxyMode != "":
-		err = errors.New("--proxy-mode: this node has no pod of the DaemonSet kube-system/" + s.daemonSet + " to replace")
-	default:
-		s.pass("proxy", "this node has no pod of the DaemonSet kube-system/%s, so Services stay with whatever serves them now", s.daemonSet)
-		return
-	}
-	if err == nil && (!s.proxyConfig.HealthzAddress.IsValid() || !s.proxyConfig.MetricsAddress.IsValid()) {
-		err = errors.New("the proxy's health or metrics port is off, and a safe handover needs both")
-	}
-	if err != nil {
-		s.proxyConfig = nil
-		s.add(fail, "proxy", err.Error(), "correct that, or leave Services as they are with --no-proxy")
-		return
-	}
-	s.proxyConfig.Mode = cmp.Or(s.proxyMode, s.proxyConfig.Mode)
-	s.pass("proxy", "Keelson serves Services in place of %s, with its configuration, in mode %s", s.daemonSet, s.proxyConfig.Mode)
-	for _, warning := range s.proxyConfig.Warnings {
-		s.add(warn, "proxy", warning, "remove the setting, or use --no-proxy if you depend on it")
-	}
-	if s.node == nil {
-		return
-	}
-	if _, labelled := s.node.Labels[proxyLabel]; labelled && s.kubeProxy != nil {
-		s.add(warn, "proxy", "kube-proxy runs here despite the label "+proxyLabel+`, and serves Services while it does; "kubeadm upgrade" removes its affinity`,
-			`run "keelson install" with --admin-kubeconfig`)
-	}
-	err = s.asNode.mayFollowServices(ctx)
-	switch s.needsGrant = err != nil; {
-	case err == nil:
-		s.pass("credentials", "the node may follow Services and EndpointSlices")
-	case s.asAdmin != nil:
-		s.add(warn, "credentials", err.Error(), `"keelson install" grants that to all nodes`)
-	default:
-		s.add(fail, "credentials", err.Error(), "give --admin-kubeconfig, or run once for the cluster: "+grantLine)
-	}
 }

@@ -15,13 +15,13 @@ import (
 	"keelson/internal/nfnl"
 )
 
-// calico is what decides how Calico's agent, Felix, reacts to a change of proxy. With nftablesMode
-// Auto it uses nftables while a table named kube-proxy has chains, and iptables otherwise. It
-// also switches its support for IPVS with the link kube-ipvs0, and has no setting for that.
+// calico holds the settings that decide how Calico's agent, Felix, reacts to a change of proxy. With nftablesMode
+// Auto, Felix uses nftables while a table named kube-proxy has chains, and iptables otherwise. It also turns its
+// IPVS support on while the link kube-ipvs0 exists, and has no setting for that.
 type calico struct {
 	// nftablesMode is empty if it is not set, or could not be read.
 	nftablesMode string
-	// usesNFTables is true if its own table is there.
+	// usesNFTables is true if the nftables table "calico" has chains.
 	usesNFTables bool
 }
 
@@ -29,28 +29,29 @@ type calico struct {
 // from is the mode that serves now, if that is known, and to is the one that would.
 func (s *survey) checkCalico(ctx context.Context, from, to string) {
 	agent, c := calicoContainer(s.pods), calico{usesNFTables: hasTable(ctx, "calico")}
-	if agent == nil && !c.usesNFTables && !slices.ContainsFunc(s.cniFiles, namesCalico) {
+	if agent == nil && !c.usesNFTables && !slices.ContainsFunc(s.cniFiles, usesCalico) {
 		return
 	}
 	if from = modeForCalico(from, to, exists(s.proxyFile), hasTable(ctx, "kube-proxy")); from == "nftables" {
 		c.nftablesMode = s.nftablesMode(ctx, agent)
 	}
-	s.judgeCalico(c, from, to)
+	s.reportCalico(c, from, to)
 }
 
-// modeForCalico returns the mode that Calico goes by now, or nothing if that cannot matter. On a node that
-// is taken, serving is Keelson's mode, and Calico does not take Keelson's nftables table for kube-proxy's.
-func modeForCalico(serving, to string, taken, kubeProxyHasTable bool) string {
+// modeForCalico returns the proxy mode that Calico detects now, or "" if that cannot matter. If the proxy half is
+// installed already, serving is Keelson's mode, and Calico does not take Keelson's nftables table for
+// kube-proxy's.
+func modeForCalico(serving, to string, installed, kubeProxyHasTable bool) string {
 	switch {
 	case kubeProxyHasTable && serving != "ipvs":
 		return "nftables"
-	case taken && serving == "nftables" && to != "ipvs":
+	case installed && serving == "nftables" && to != "ipvs":
 		return ""
 	}
 	return serving
 }
 
-func (r *report) judgeCalico(c calico, from, to string) {
+func (r *report) reportCalico(c calico, from, to string) {
 	pinned := strings.EqualFold(c.nftablesMode, "Enabled") || strings.EqualFold(c.nftablesMode, "Disabled")
 	switch {
 	case from != "" && (from == "ipvs") != (to == "ipvs"):
@@ -77,7 +78,7 @@ func calicoContainer(pods []v1.Pod) *v1.Container {
 	return nil
 }
 
-func namesCalico(cniFile string) bool {
+func usesCalico(cniFile string) bool {
 	text, _ := os.ReadFile(cniFile) // a file that cannot be read is a finding of its own
 	return regexp.MustCompile(`"type"\s*:\s*"calico"`).Match(text)
 }

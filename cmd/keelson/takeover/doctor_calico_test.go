@@ -4,8 +4,8 @@ import "testing"
 
 func TestKeelsonsOwnNFTablesModeIsNotKubeProxysToCalico(t *testing.T) {
 	for _, c := range []struct {
-		serving, to        string
-		taken, table, safe bool
+		serving, to            string
+		installed, table, safe bool
 	}{
 		{"nftables", "nftables", true, false, true},
 		{"nftables", "ebpf", true, false, true},
@@ -15,7 +15,7 @@ func TestKeelsonsOwnNFTablesModeIsNotKubeProxysToCalico(t *testing.T) {
 		{"nftables", "nftables", false, false, false},
 	} {
 		r := report{Safe: true}
-		if r.judgeCalico(calico{}, modeForCalico(c.serving, c.to, c.taken, c.table), c.to); r.Safe != c.safe {
+		if r.reportCalico(calico{}, modeForCalico(c.serving, c.to, c.installed, c.table), c.to); r.Safe != c.safe {
 			t.Errorf("%+v: got %+v", c, r.Findings)
 		}
 	}

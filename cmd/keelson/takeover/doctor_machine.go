@@ -14,7 +14,7 @@ import (
 	proxyconfig "keelson/network/proxy/config"
 )
 
-// checkRuntime also checks what only the runtime can locate: the cgroups and CNI.
+// checkRuntime checks the container runtime, and then the cgroups and CNI, whose settings come from it.
 func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 	const remedy = "start the runtime with its CRI service on, or correct containerRuntimeEndpoint"
 	runtime, err := cri.Dial(s.cfg.ContainerRuntimeEndpoint, s.cfg.ImageServiceEndpoint, callTimeout)
@@ -71,11 +71,11 @@ func (s *survey) checkCgroups(driver string) {
 // checkKernel returns the mode that the proxy half would run in, or "" if it would not.
 func (s *survey) checkKernel(ctx context.Context) string {
 	if s.cfg.ProtectKernelDefaults {
-		if err := node.TuneKernel("/proc/sys", true); err != nil { // it only reads, when protecting
+		if err := node.TuneKernel("/proc/sys", true); err != nil { // with protect set, it only reads
 			s.add(fail, "kernel", err.Error(), "set it in /etc/sysctl.d; Keelson would not start")
 		}
 	}
-	// The node's own flags may turn the proxy half on, in a switch by hand.
+	// If the node is switched by hand, the kubelet's flags may turn the proxy half on.
 	asked := s.cfg.ProxyMode
 	if s.proxyConfig != nil {
 		asked = cmp.Or(asked, s.proxyConfig.Mode)

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// hashedAlikeSince is the first minor release whose kubelet hashes a container as Keelson does.
-	hashedAlikeSince = 31
+	// sameHashSince is the first minor release whose kubelet computes a container's hash as Keelson does.
+	sameHashSince = 31
 	// maxSkew is how many minor releases a node may be behind its API server.
 	maxSkew = 3
 )
@@ -31,7 +31,7 @@ func (s *survey) checkVersions(ctx context.Context) {
 	}
 }
 
-// compareVersions judges the node's present agent and its API server against the release that Keelson implements.
+// compareVersions compares the node's current agent and its API server with the release that Keelson implements.
 func (r *report) compareVersions(agent, server string) error {
 	var minors []uint
 	for _, text := range []string{version.Kubernetes, agent, server} {
@@ -44,7 +44,7 @@ func (r *report) compareVersions(agent, server string) error {
 	own, agentMinor, serverMinor := minors[0], minors[1], minors[2]
 	before := len(r.Findings)
 	switch {
-	case agentMinor < hashedAlikeSince:
+	case agentMinor < sameHashSince:
 		r.add(fail, "version", fmt.Sprintf("the kubelet is %s, so the switch would restart every container, and so would the way back", agent),
 			fmt.Sprintf("upgrade the kubelet to 1.%d first", own))
 	case agentMinor != own:

@@ -5,57 +5,54 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"time"
 
+	"keelson/internal/atomicfile"
 	"keelson/network/proxy"
 )
 
 const (
 	// proxyFile holds the proxy half's configuration. While it exists, Keelson may have rules in the kernel.
 	proxyFile = "/etc/keelson/kube-proxy.yaml"
-	// spareFile is a copy of the program, for the way back if the program itself is removed.
-	spareFile = "/var/lib/keelson/keelson"
+	// backupFile is a copy of the program, which uninstalls Keelson if the program itself is removed.
+	backupFile = "/var/lib/keelson/keelson"
 	// callTimeout bounds one request, and unitTimeout a restart, for which systemd allows 90 s each way.
 	callTimeout = 10 * time.Second
 	unitTimeout = 4 * time.Minute
 )
 
-// A host is the machine, as far as the commands change it.
+// A host holds the paths and operations through which the commands change the machine. Tests replace them.
 type host struct {
 	// program is this binary.
-	program                        string
-	proc, dropIn, proxyFile, spare string
-	systemctl                      func(ctx context.Context, args ...string) (string, error)
-	removeRules                    func(context.Context) error
-	// steady is how long an agent must stay healthy to be believed.
-	steady time.Duration
+	program                         string
+	proc, dropIn, proxyFile, backup string
+	systemctl                       func(ctx context.Context, args ...string) (string, error)
+	removeRules                     func(context.Context) error
+	// minHealthy is how long an agent must stay healthy for its start to count as a success.
+	minHealthy time.Duration
 }
 
 func realHost() (host, error) {
 	program, err := os.Executable()
 	return host{
-		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, spare: spareFile, systemctl: systemctl,
-		removeRules: proxy.RemoveRules, steady: 5 * time.Second,
+		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, backup: backupFile, systemctl: systemctl,
+		removeRules: proxy.RemoveRules, minHealthy: 5 * time.Second,
 	}, err
 }
 
 func systemctl(ctx context.Context, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, unitTimeout)
 	defer cancel()
-	var complaint bytes.Buffer
+	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, "systemctl", args...)
-	cmd.Stderr = &complaint
+	cmd.Stderr = &stderr
 	out, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("systemctl %s: %w: %s", strings.Join(args, " "), err, bytes.TrimSpace(complaint.Bytes()))
+		return "", fmt.Errorf("systemctl %s: %w: %s", strings.Join(args, " "), err, bytes.TrimSpace(stderr.Bytes()))
 	}
 	return string(out), nil
 }
@@ -92,7 +89,7 @@ func (h host) mainProcess(ctx context.Context) process {
 	return h.process(pid)
 }
 
-// findKubelet looks for one that systemd does not know. It must be root's, and not a container's.
+// findKubelet looks for a kubelet that systemd does not run. It must run as root, in this PID namespace.
 func (h host) findKubelet() process {
 	ours, _ := os.Readlink(filepath.Join(h.proc, "self/ns/pid"))
 	entries, _ := os.ReadDir(h.proc) // with no list, none is found
@@ -115,26 +112,45 @@ func exists(path string) bool {
 	return !errors.Is(err, os.ErrNotExist)
 }
 
-// fetch gets a page from one of this node's own ports, past any HTTP proxy.
-func fetch(ctx context.Context, address string, port int, path string) (string, error) {
-	if ip := net.ParseIP(address); ip.IsUnspecified() {
-		address = "localhost"
+func hasContent(path, text string) bool {
+	have, err := os.ReadFile(path)
+	return err == nil && string(have) == text
+}
+
+func write(path, text string) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	url := "http://" + net.JoinHostPort(address, strconv.Itoa(port)) + path
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return "", err
+	return atomicfile.Write(path, []byte(text), 0o644)
+}
+
+func remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, os.ErrNotExist) {
+		return err
 	}
-	reply, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
-	if err != nil {
-		return "", fmt.Errorf("%s: %w", url, err)
+	return nil
+}
+
+func (h host) writeBackup(context.Context) error {
+	program, err := os.ReadFile(filepath.Join(h.proc, "self/exe"))
+	if err := errors.Join(err, os.MkdirAll(filepath.Dir(h.backup), 0o755)); err != nil {
+		return err
 	}
-	defer func() { _ = reply.Body.Close() }()
-	body, err := io.ReadAll(io.LimitReader(reply.Body, 16*maxFileSize))
-	if err == nil && reply.StatusCode != http.StatusOK {
-		err = fmt.Errorf("%s: %s: %.200q", url, reply.Status, body)
+	return atomicfile.Write(h.backup, program, 0o755)
+}
+
+func (h host) reload(ctx context.Context) error {
+	_, err := h.systemctl(ctx, "daemon-reload")
+	return err
+}
+
+func (h host) restart(ctx context.Context) error {
+	if err := h.reload(ctx); err != nil {
+		return err
 	}
-	return string(body), err
+	// An agent in a crash loop may have hit the unit's start limit. An error here means that there is nothing to
+	// reset.
+	_, _ = h.systemctl(ctx, "reset-failed", unitName)
+	_, err := h.systemctl(ctx, "restart", unitName)
+	return err
 }

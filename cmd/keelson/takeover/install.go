@@ -17,21 +17,22 @@ import (
 
 const rollingNote = "Changing its template restarts kube-proxy on every node, one by one; their rules stay in place meanwhile"
 
-// A plan is the steps of an installation. If one fails from switching on, the node goes back.
+// A plan lists the steps of an installation. If there are switching steps, a failure in them or after them rolls
+// the node back.
 type plan struct{ before, switching, after []step }
 
-// makePlan is one of the doctor's checks, so that nothing stops an installation that the doctor has called safe.
+// makePlan returns the steps of install. doctor runs it too, so that it finds whatever would stop an installation.
 func (s *survey) makePlan(ctx context.Context) (p plan, err error) {
 	if s.unit == nil || s.cfg == nil {
 		return p, errors.New(unitName + " and its configuration must be known")
 	}
-	if p.before, err = s.permit(ctx); err != nil {
+	if p.before, err = s.rbacSteps(ctx); err != nil {
 		return p, err
 	}
-	if p.switching, err = s.switchUnit(ctx); err != nil {
+	if p.switching, err = s.unitSteps(ctx); err != nil {
 		return p, err
 	}
-	p.after, err = s.displaceKubeProxy(ctx, len(p.switching) > 0)
+	p.after, err = s.kubeProxySteps(ctx, len(p.switching) > 0)
 	return p, err
 }
 
@@ -41,26 +42,25 @@ func (s *survey) install(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return fmt.Errorf("nothing was changed: %w", err)
 	}
-	before, switching, after := p.before, p.switching, p.after
-	if len(before)+len(switching)+len(after) == 0 {
-		return perform(ctx, out, s.dryRun, []step{{say: "Keelson is installed and running already."}})
+	if len(p.before)+len(p.switching)+len(p.after) == 0 {
+		return runSteps(ctx, out, s.dryRun, []step{{message: "Keelson is installed and running already."}})
 	}
-	if err := perform(ctx, out, s.dryRun, before); err != nil {
+	if err := runSteps(ctx, out, s.dryRun, p.before); err != nil {
 		return err
 	}
-	err = perform(ctx, out, s.dryRun, slices.Concat(switching, after))
-	if err == nil || len(switching) == 0 {
+	err = runSteps(ctx, out, s.dryRun, slices.Concat(p.switching, p.after))
+	if err == nil || len(p.switching) == 0 {
 		return err
 	}
-	back := append([]step{{say: "Going back to stock, since this failed: " + printable(err.Error())}}, s.reversal()...)
-	if failure := perform(context.WithoutCancel(ctx), out, false, back); failure != nil {
+	rollback := append([]step{{message: "Going back to stock, since this failed: " + printable(err.Error())}}, s.rollbackSteps()...)
+	if failure := runSteps(context.WithoutCancel(ctx), out, false, rollback); failure != nil {
 		return fmt.Errorf("%w\ngoing back is unfinished, so run \"keelson uninstall\": %w", err, failure)
 	}
 	return fmt.Errorf("%w\nthe node is back on stock; Keelson's log is in: journalctl -u kubelet", err)
 }
 
-// permit lets the proxy half use the node's identity.
-func (s *survey) permit(ctx context.Context) ([]step, error) {
+// rbacSteps returns the step that lets the node list and watch EndpointSlices, if it may not yet.
+func (s *survey) rbacSteps(ctx context.Context) ([]step, error) {
 	switch {
 	case s.proxyConfig == nil:
 		return nil, nil
@@ -69,10 +69,10 @@ func (s *survey) permit(ctx context.Context) ([]step, error) {
 	case !s.needsGrant:
 		return nil, nil
 	case s.asAdmin == nil:
-		return nil, errors.New("give --admin-kubeconfig, or first run: " + grantLine)
+		return nil, errors.New("give --admin-kubeconfig, or first run: " + grantCommand)
 	}
 	const rbac = "rbac.authorization.k8s.io"
-	err := s.asAdmin.mayAdminister(ctx,
+	err := s.asAdmin.canAdminister(ctx,
 		authorizationv1.ResourceAttributes{Verb: "create", Group: rbac, Resource: "clusterroles"},
 		authorizationv1.ResourceAttributes{Verb: "create", Group: rbac, Resource: "clusterrolebindings"})
 	if err != nil {
@@ -82,12 +82,13 @@ func (s *survey) permit(ctx context.Context) ([]step, error) {
 		if err := s.asAdmin.grant(ctx); err != nil {
 			return err
 		}
-		return poll.Until(ctx, s.timeout, s.asNode.mayFollowServices)
+		return poll.Until(ctx, s.timeout, s.asNode.canWatchServices)
 	}}}, nil
 }
 
-// switchUnit returns no steps if Keelson runs just as it should.
-func (s *survey) switchUnit(ctx context.Context) (steps []step, _ error) {
+// unitSteps returns the steps that restart the unit as Keelson, or none if it already runs with the right program
+// and flags.
+func (s *survey) unitSteps(ctx context.Context) (steps []step, _ error) {
 	var more []string
 	if s.proxyConfig != nil {
 		more = []string{s.proxyFlag()}
@@ -100,8 +101,8 @@ func (s *survey) switchUnit(ctx context.Context) (steps []step, _ error) {
 			steps = append(steps, step{"Write kube-proxy's configuration to " + s.proxyFile, func(context.Context) error { return write(s.proxyFile, text) }})
 		}
 	}
-	if text := s.unit.dropIn(s.program, s.spare, more...); !holds(s.dropIn, text) || !exists(s.spare) {
-		steps = append(steps, step{"Copy this program to " + s.spare + ", which gives the node back to stock if " + s.program + " is removed", s.keepSpare})
+	if text := s.unit.dropIn(s.program, s.backup, more...); !hasContent(s.dropIn, text) || !exists(s.backup) {
+		steps = append(steps, step{"Copy this program to " + s.backup + ", which gives the node back to stock if " + s.program + " is removed", s.writeBackup})
 		steps = append(steps, step{"Write " + s.dropIn + ":\n" + text, func(context.Context) error { return write(s.dropIn, text) }})
 	}
 	if running := s.mainProcess(ctx); len(steps) == 0 && running.program == s.program && slices.Equal(running.args, slices.Concat(s.args, more)) {
@@ -109,12 +110,13 @@ func (s *survey) switchUnit(ctx context.Context) (steps []step, _ error) {
 	}
 	return append(steps,
 		step{"Restart " + unitName + " as Keelson; pods keep running", s.restart},
-		step{"Wait for Keelson to be healthy", func(ctx context.Context) error { return s.awaitHealthy(ctx, s.program) }},
+		step{"Wait for Keelson to be healthy", func(ctx context.Context) error { return s.waitForHealthy(ctx, s.program) }},
 	), nil
 }
 
-// displaceKubeProxy comes last. The proxy half waits for kube-proxy's port, so it takes over the moment that is free.
-func (s *survey) displaceKubeProxy(ctx context.Context, restarts bool) (steps []step, _ error) {
+// kubeProxySteps returns the steps that move kube-proxy off the node. They come last: the proxy half waits for
+// kube-proxy's health port, and takes over as soon as that is free.
+func (s *survey) kubeProxySteps(ctx context.Context, restarts bool) (steps []step, _ error) {
 	if s.proxyConfig == nil {
 		return nil, nil
 	}
@@ -137,12 +139,12 @@ func (s *survey) displaceKubeProxy(ctx context.Context, restarts bool) (steps []
 		patch := avoidancePatch(template.Affinity)
 		line := fmt.Sprintf("kubectl -n kube-system patch daemonset %s --type=merge -p '%s'", s.daemonSet, patch)
 		if s.asAdmin == nil {
-			return append(steps, step{say: "kube-proxy serves this node until its DaemonSet avoids that label, and then Keelson takes over by itself. " +
+			return append(steps, step{message: "kube-proxy serves this node until its DaemonSet avoids that label, and then Keelson takes over by itself. " +
 				"Unless it has been done for another node, run this, keeping any node affinity that it has:\n" + line + "\n" + rollingNote}), nil
 		}
 		if patch != "" {
 			change := authorizationv1.ResourceAttributes{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: metav1.NamespaceSystem, Name: s.daemonSet}
-			if err := s.asAdmin.mayAdminister(ctx, change); err != nil {
+			if err := s.asAdmin.canAdminister(ctx, change); err != nil {
 				return nil, err
 			}
 			steps = append(steps, step{"Keep kube-proxy off nodes with that label:\n" + line + "\n" + rollingNote, func(ctx context.Context) error {

@@ -29,9 +29,9 @@ func newFakeSystemd(t *testing.T) *fakeSystemd {
 	must(t, write(dir+"/kubelet", ""))
 	must(t, os.Chmod(dir+"/kubelet", 0o700))
 	f := &fakeSystemd{t: t, unit: "[Service]\nExecStart=" + dir + "/kubelet --healthz-port=0\n", onRestart: func() {}}
-	f.host = host{program: "/usr/bin/keelson", proc: dir + "/proc", dropIn: dir + "/unit.d/zz-keelson.conf", proxyFile: dir + "/proxy.yaml", spare: dir + "/spare", systemctl: f.call, steady: time.Second}
+	f.host = host{program: "/usr/bin/keelson", proc: dir + "/proc", dropIn: dir + "/unit.d/zz-keelson.conf", proxyFile: dir + "/proxy.yaml", backup: dir + "/spare", systemctl: f.call, minHealthy: time.Second}
 	must(t, write(f.proc+"/self/exe", "the program"))
-	must(t, (&survey{host: f.host}).restart(context.Background()))
+	must(t, f.restart(context.Background()))
 	return f
 }
 
@@ -74,7 +74,7 @@ func (f *fakeSystemd) uninstall(dryRun bool) error {
 func (f *fakeSystemd) expect(program string, starts int) {
 	f.t.Helper()
 	running := f.mainProcess(context.Background())
-	if !strings.HasSuffix(running.program, program) || f.pid != starts || exists(f.dropIn) != (program == "keelson") || exists(f.spare) != exists(f.dropIn) {
+	if !strings.HasSuffix(running.program, program) || f.pid != starts || exists(f.dropIn) != (program == "keelson") || exists(f.backup) != exists(f.dropIn) {
 		f.t.Fatalf("start %d runs %q, with a drop-in: %t; want start %d of %s", f.pid, running.program, exists(f.dropIn), starts, program)
 	}
 }
@@ -132,7 +132,7 @@ func TestInstallFinishesOneThatWasKilledBeforeItsRestart(t *testing.T) {
 	f := newFakeSystemd(t)
 	u, err := f.host.unit(t.Context())
 	must(t, err)
-	must(t, write(f.dropIn, u.dropIn(f.program, f.spare)))
+	must(t, write(f.dropIn, u.dropIn(f.program, f.backup)))
 	synctest.Test(t, func(t *testing.T) { must(t, f.install(t.Context(), false)) })
 	f.expect("keelson", 2)
 }

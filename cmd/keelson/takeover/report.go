@@ -29,7 +29,7 @@ type finding struct {
 type report struct {
 	Safe     bool      `json:"safe"`
 	Findings []finding `json:"findings"`
-	// byHand is true if the check was of a kubelet that "keelson install" cannot replace.
+	// byHand is true if the kubelet is not run by the unit, so that "keelson install" cannot replace it.
 	byHand bool
 }
 
@@ -37,7 +37,7 @@ func (r *report) pass(check, format string, args ...any) {
 	r.Findings = append(r.Findings, finding{pass, check, fmt.Sprintf(format, args...), ""})
 }
 
-// add makes a finding of each line, since that is how joined errors come.
+// add records one finding for each line of message, since joined errors have a line each.
 func (r *report) add(l level, check, message, remedy string) {
 	for line := range strings.Lines(message) {
 		r.Findings = append(r.Findings, finding{l, check, strings.TrimSpace(line), remedy})
@@ -71,7 +71,7 @@ func (r *report) write(out io.Writer, format string) error {
 	return table.Flush()
 }
 
-// printable keeps others' text from acting on the terminal.
+// printable quotes a text that has control characters, so that they do not reach the terminal.
 func printable(text string) string {
 	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
 		return strconv.Quote(text)

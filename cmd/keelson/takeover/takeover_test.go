@@ -191,7 +191,7 @@ func TestASwitchThatWouldChangeCalicoIsStopped(t *testing.T) {
 		{calico{"Disabled", false}, "iptables", "ipvs", "keep mode iptables"},
 	} {
 		r := report{Safe: true}
-		if r.judgeCalico(test.calico, test.from, test.to); r.Safe != (test.remedy == "") || !strings.Contains(r.Findings[0].Remedy, test.remedy) {
+		if r.reportCalico(test.calico, test.from, test.to); r.Safe != (test.remedy == "") || !strings.Contains(r.Findings[0].Remedy, test.remedy) {
 			t.Errorf("%+v: got %+v", test, r)
 		}
 	}

@@ -42,7 +42,7 @@ func parseUnit(text string) (*unit, error) {
 		if ours || strings.HasPrefix(line, "#") || strings.HasPrefix(line, ";") {
 			continue
 		}
-		if start, goesOn := strings.CutSuffix(line, `\`); goesOn {
+		if start, continues := strings.CutSuffix(line, `\`); continues {
 			pending += start + " "
 			continue
 		}
@@ -148,16 +148,17 @@ func words(text string) (all []string) {
 	return all
 }
 
-// dropIn returns the text that runs Keelson with the unit's own arguments and environment. If the program
-// has gone, the spare uninstalls. It does so from a unit of its own, since that restarts this one.
-func (u *unit) dropIn(program, spare string, more ...string) string {
+// dropIn returns the drop-in that runs Keelson with the unit's own arguments and environment. If the program has
+// been removed, ExecStartPre runs "uninstall" from the backup. That needs a unit of its own, since it restarts
+// this one.
+func (u *unit) dropIn(program, backup string, more ...string) string {
 	return `# Written by "keelson install", and removed by "keelson uninstall".
 [Unit]
 After=containerd.service crio.service dbus.service systemd-logind.service
 
 [Service]
 Type=notify
-ExecStartPre=-/bin/sh -c 'test -x ` + program + ` || systemd-run --no-block --collect --unit=keelson-uninstall ` + spare + ` uninstall --timeout=1h'
+ExecStartPre=-/bin/sh -c 'test -x ` + program + ` || systemd-run --no-block --collect --unit=keelson-uninstall ` + backup + ` uninstall --timeout=1h'
 ExecStart=
 ExecStart=` + strings.Join(append([]string{program, u.arguments}, more...), " ") + `
 Restart=always
@@ -168,8 +169,9 @@ KillMode=process
 `
 }
 
-// leavingDropIn starts stock, and spares the mount helpers that serve running pods while Keelson stops.
-const leavingDropIn = `# Left by an unfinished "keelson uninstall". Run that again.
+// uninstallDropIn restores the stock ExecStart. It keeps KillMode, so that stopping Keelson does not kill the
+// mount helpers of running pods.
+const uninstallDropIn = `# Left by an unfinished "keelson uninstall". Run that again.
 [Service]
 KillMode=process
 `

@@ -1,23 +1,18 @@
-// Package why owns the commands that explain a node: `keelson why`, `keelson pods`, and
-// the same as a kubectl plugin. The daemon does the reasoning, and answers with a Report.
+// Package why owns the commands that explain a node: `keelson why`, `keelson pods`, their shell completion, and
+// the same as a kubectl plugin. The daemon makes the diagnosis. This package fetches its reports and prints them.
 package why
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"slices"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"keelson/cmd/keelson/internal/subcommand"
 	"keelson/internal/diagnosis"
@@ -25,9 +20,9 @@ import (
 
 const (
 	requestTimeout = 30 * time.Second
-	// mostAtOnce is how many nodes are asked at a time.
-	mostAtOnce = 32
-	usage      = `Usage:
+	// maxConcurrentNodes is how many nodes are queried at a time.
+	maxConcurrentNodes = 32
+	usage              = `Usage:
   %[1]s why [-n NAMESPACE] POD            say what a pod waits for, or why it failed
   %[1]s why [-n NAMESPACE] service/NAME   follow a Service from its selector to the kernel
   %[1]s why node                          explain the node's conditions and how near it is to eviction
@@ -37,25 +32,6 @@ const (
 Flags:
 %[2]s`
 )
-
-// A source reaches daemons: the one on this machine, or any in a cluster.
-type source interface {
-	// nodes returns those to ask about a target.
-	nodes(ctx context.Context, t target) ([]string, error)
-	get(ctx context.Context, node, path string) ([]byte, error)
-	// namespace is the one that is meant when none is named.
-	namespace() string
-}
-
-// A target is what a command asks about. A list has no name, and may have no namespace.
-type target struct{ resource, namespace, name string }
-
-func (t target) path() string {
-	if t.resource == "node" {
-		return "/why/node"
-	}
-	return strings.TrimRight("/why/"+t.resource+"/"+t.namespace+"/"+t.name, "/")
-}
 
 type command struct {
 	flags                     *pflag.FlagSet
@@ -77,7 +53,7 @@ func newCommand(plugin bool) *command {
 	return c
 }
 
-// Main runs a subcommand, which is among args. As a plugin of kubectl it goes through the API server.
+// Main runs the subcommand that args name. As a kubectl plugin, it reaches the daemons through the API server.
 func Main(ctx context.Context, args []string, plugin bool, out *os.File) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -109,9 +85,9 @@ func Main(ctx context.Context, args []string, plugin bool, out *os.File) error {
 
 func (c *command) source() (source, error) {
 	if c.plugin {
-		return newCluster(c.kubeconfig, c.context, c.node)
+		return newClusterSource(c.kubeconfig, c.context, c.node)
 	}
-	return newLocal(diagnosis.Socket), nil
+	return newLocalSource(diagnosis.Socket), nil
 }
 
 func (c *command) run(ctx context.Context, from source, colour bool, out io.Writer) error {
@@ -123,7 +99,7 @@ func (c *command) run(ctx context.Context, from source, colour bool, out io.Writ
 		return err
 	}
 	// One node that does not answer should not hide the pods of the others.
-	reports, failure := ask(ctx, from, t)
+	reports, failure := fetchReports(ctx, from, t)
 	if failure != nil && len(reports) == 0 {
 		return failure
 	}
@@ -140,78 +116,6 @@ func (c *command) run(ctx context.Context, from source, colour bool, out io.Writ
 	default:
 		p.report(reports[0])
 	}
-	_, unwritten := p.WriteTo(out)
-	return errors.Join(failure, err, unwritten)
-}
-
-func parseTarget(words []string, namespace, usual string) (target, error) {
-	if len(words) == 1 && words[0] == "pods" {
-		return checkNames(target{"pods", namespace, ""})
-	}
-	if len(words) < 2 || len(words) > 3 || words[0] != "why" {
-		return target{}, errors.New("want `why POD`, `why service/NAME`, `why node` or `pods`; --help has more")
-	}
-	kind, name, typed := strings.Cut(strings.Join(words[1:], "/"), "/")
-	if !typed && kind != "node" {
-		kind, name = "pod", kind
-	}
-	t := target{namespace: cmp.Or(namespace, usual), name: name}
-	switch kind {
-	case "pod", "pods", "po":
-		t.resource = "pods"
-	case "service", "services", "svc":
-		t.resource = "services"
-	case "node", "nodes", "no":
-		return checkNames(target{resource: "node", name: name})
-	default:
-		return target{}, fmt.Errorf("cannot explain a %q: want pod, service or node; a namespace goes after -n", kind)
-	}
-	if name == "" {
-		return target{}, fmt.Errorf("name the %s", kind)
-	}
-	return checkNames(t)
-}
-
-// checkNames keeps what was typed from becoming another path of the daemon's.
-func checkNames(t target) (target, error) {
-	for _, name := range []string{t.namespace, t.name} {
-		if name != "" && len(validation.IsDNS1123Subdomain(name)) > 0 {
-			return target{}, fmt.Errorf("%q is not a name that Kubernetes allows", name)
-		}
-	}
-	return t, nil
-}
-
-// ask returns at least one report, or an error, unless the target is a list.
-func ask(ctx context.Context, from source, t target) ([]diagnosis.Report, error) {
-	nodes, err := from.nodes(ctx, t)
-	if err != nil {
-		return nil, errors.New(printable(err.Error()))
-	}
-	// A node that hangs must not use up the time of the others.
-	answers, failures := make([][]diagnosis.Report, len(nodes)), make([]error, len(nodes))
-	var asking sync.WaitGroup
-	slots := make(chan struct{}, mostAtOnce)
-	for i, node := range nodes {
-		slots <- struct{}{}
-		asking.Go(func() {
-			defer func() { <-slots }()
-			body, err := from.get(ctx, node, t.path())
-			if err == nil {
-				err = json.Unmarshal(body, &answers[i])
-			}
-			if err != nil {
-				failures[i] = errors.New(printable(err.Error()))
-			}
-		})
-	}
-	asking.Wait()
-	reports, failure := append([]diagnosis.Report{}, slices.Concat(answers...)...), errors.Join(failures...)
-	for i := range reports {
-		reports[i].Edit(printable)
-	}
-	if failure == nil && len(reports) == 0 && (t.name != "" || t.resource == "node") {
-		failure = errors.New("the daemon's answer is empty")
-	}
-	return reports, failure
+	_, writeErr := p.WriteTo(out)
+	return errors.Join(failure, err, writeErr)
 }

@@ -34,7 +34,7 @@ compdef _keelson keelson`,
 	return err
 }
 
-// complete prints what the last of the words may become. It offers nothing on any error.
+// complete prints the completions of the last word. After an error, it prints none.
 func (c *command) complete(ctx context.Context, words []string, out io.Writer) error {
 	if len(words) == 0 {
 		words = []string{""}
@@ -42,37 +42,37 @@ func (c *command) complete(ctx context.Context, words []string, out io.Writer) e
 	typed, last := words[:len(words)-1], words[len(words)-1]
 	// A flag that still lacks its value is an error here, and those before it are set.
 	_ = c.flags.Parse(typed)
-	var offers []string
+	var completions []string
 	if from, err := c.source(); err == nil {
 		ctx, cancel := context.WithTimeout(ctx, completeTimeout)
 		defer cancel()
-		offers = c.offers(ctx, from, typed, last)
+		completions = c.completions(ctx, from, typed, last)
 	}
-	slices.Sort(offers)
+	slices.Sort(completions)
 	var text string
-	for _, offer := range slices.Compact(offers) {
-		if offer != "" && strings.HasPrefix(offer, last) {
-			text += offer + "\n"
+	for _, completion := range slices.Compact(completions) {
+		if completion != "" && strings.HasPrefix(completion, last) {
+			text += completion + "\n"
 		}
 	}
 	if c.plugin {
-		text += ":4\n" // kubectl's sign that file names are not wanted
+		text += ":4\n" // cobra's directive for no completion of file names
 	}
 	_, err := io.WriteString(out, text)
 	return err
 }
 
-func (c *command) offers(ctx context.Context, from source, typed []string, last string) (offers []string) {
+func (c *command) completions(ctx context.Context, from source, typed []string, last string) (completions []string) {
 	list := func(t target, word func(diagnosis.Report) string) {
-		reports, _ := ask(ctx, from, t)
+		reports, _ := fetchReports(ctx, from, t)
 		for _, r := range reports {
-			offers = append(offers, word(r))
+			completions = append(completions, word(r))
 		}
 	}
 	nodes := func(prefix string) {
 		names, _ := from.nodes(ctx, target{resource: "pods"})
 		for _, name := range names {
-			offers = append(offers, prefix+printable(name))
+			completions = append(completions, prefix+printable(name))
 		}
 	}
 	previous, args := "", c.flags.Args()
@@ -87,7 +87,7 @@ func (c *command) offers(ctx context.Context, from source, typed []string, last 
 	case previous == "--node":
 		nodes("")
 	case strings.HasPrefix(last, "-"):
-		c.flags.VisitAll(func(flag *pflag.Flag) { offers = append(offers, "--"+flag.Name) })
+		c.flags.VisitAll(func(flag *pflag.Flag) { completions = append(completions, "--"+flag.Name) })
 	case len(args) == 0 && c.plugin:
 		return []string{"why", "pods"}
 	case len(args) == 0:
@@ -99,11 +99,11 @@ func (c *command) offers(ctx context.Context, from source, typed []string, last 
 		if c.plugin && c.node == "" {
 			nodes("node/")
 		} else {
-			offers = []string{"node"}
+			completions = []string{"node"}
 		}
 		// Pods come last, since one node that hangs takes all the time that is left.
 		list(target{"services", namespace, ""}, func(r diagnosis.Report) string { return "service/" + r.Name })
 		list(target{"pods", namespace, ""}, func(r diagnosis.Report) string { return r.Name })
 	}
-	return offers
+	return completions
 }

@@ -13,10 +13,10 @@ import (
 	"keelson/internal/diagnosis"
 )
 
-// noteWidth keeps a table's rows short. The blocking step's words stand in full above it.
+// noteWidth limits a note in a table. The blocking step's full text is printed above the table.
 const noteWidth = 100
 
-// A page is output for people. Colour is added to whole lines, once they are aligned.
+// A page collects the text output. Colour is added to whole lines, after they are aligned.
 type page struct {
 	bytes.Buffer
 	colour bool
@@ -36,11 +36,11 @@ func (p *page) line(colour, text string) {
 	p.WriteString(text + "\n")
 }
 
-// table aligns rows of cells that tabs divide. Those that begin with ">" are red.
+// table aligns rows of tab-separated cells. Rows that begin with ">" are red.
 func (p *page) table(rows []string) {
 	var aligned strings.Builder
 	table := tabwriter.NewWriter(&aligned, 0, 0, 3, ' ', 0)
-	_, _ = fmt.Fprintln(table, strings.Join(rows, "\n")) // a Builder takes all
+	_, _ = fmt.Fprintln(table, strings.Join(rows, "\n")) // a Builder never fails
 	_ = table.Flush()
 	for row := range strings.Lines(aligned.String()) {
 		colour := ""
@@ -155,7 +155,7 @@ func amount(s diagnosis.Signal, n int64) string {
 	return fmt.Sprintf("%.1fGi", float64(n)/(1<<30))
 }
 
-// printable makes a text one line that a terminal only shows.
+// printable puts a text on one line, and escapes the characters that could control a terminal.
 func printable(text string) string {
 	var line strings.Builder
 	for _, r := range strings.TrimRight(text, "\r\n") {

@@ -16,7 +16,7 @@ import (
 // daemons answers each path with its reports, from every node but "down".
 type daemons struct {
 	names   []string
-	answers map[string][]diagnosis.Report
+	replies map[string][]diagnosis.Report
 }
 
 func (daemons) namespace() string                                 { return "shop" }
@@ -31,7 +31,7 @@ func (d daemons) get(ctx context.Context, node, path string) ([]byte, error) {
 	if node == "down" {
 		return nil, errors.New("node down: no route")
 	}
-	return json.Marshal(d.answers[path])
+	return json.Marshal(d.replies[path])
 }
 
 func execute(t *testing.T, from source, colour bool, args ...string) (string, error) {
@@ -124,7 +124,7 @@ func TestANodeThatHangsLeavesTheOthersTheirTime(t *testing.T) {
 		defer cancel()
 		from := one(stuck())
 		from.names = []string{"hung", "n1"}
-		if reports, err := ask(ctx, from, target{resource: "pods"}); err == nil || len(reports) != 1 {
+		if reports, err := fetchReports(ctx, from, target{resource: "pods"}); err == nil || len(reports) != 1 {
 			t.Errorf("got %v and %v, want the pod and an error", reports, err)
 		}
 	})
@@ -133,7 +133,7 @@ func TestANodeThatHangsLeavesTheOthersTheirTime(t *testing.T) {
 func TestThePluginCompletesNodesByName(t *testing.T) {
 	c := newCommand(true)
 	_ = c.flags.Parse([]string{"why"})
-	if got := strings.Join(c.offers(t.Context(), one(stuck()), []string{"why"}, ""), " "); got != "node/n1 service/api web" {
+	if got := strings.Join(c.completions(t.Context(), one(stuck()), []string{"why"}, ""), " "); got != "node/n1 service/api web" {
 		t.Errorf("the offers are %q", got)
 	}
 }
@@ -155,7 +155,7 @@ func TestCompletionOffersWhatTheNodeHas(t *testing.T) {
 	for typed, want := range map[string]string{"why": "node service/api web", "why -n": "shop", "pods -o": "text json", "why web": ""} {
 		c, words := newCommand(false), strings.Fields(typed)
 		_ = c.flags.Parse(words)
-		if got := strings.Join(c.offers(t.Context(), one(stuck()), words, ""), " "); got != want {
+		if got := strings.Join(c.completions(t.Context(), one(stuck()), words, ""), " "); got != want {
 			t.Errorf("after %q the offers are %q, want %q", typed, got, want)
 		}
 	}

@@ -22,15 +22,15 @@ import (
 )
 
 const (
-	// repairPeriod is how long damage by others may last. The kernel announces no
-	// IPv4 route that goes with its link, so events would not do.
+	// repairPeriod is the time between two syncs, which repair changes made by others. Netlink events would not
+	// do: the kernel sends none for an IPv4 route that is removed with its link.
 	repairPeriod = 10 * time.Second
 	retryPeriod  = time.Second
 )
 
 var errNoCIDR = errors.New("the Node has no pod CIDR yet: the controller manager gives one with --allocate-node-cidrs (kubeadm init --pod-network-cidr)")
 
-// Node is what is known of this machine.
+// Node gives this node's current pod CIDRs and addresses.
 type Node interface {
 	PodCIDRs() []string
 	IPs() []string
@@ -44,8 +44,8 @@ type Network struct {
 	// nodes is nil without an API server.
 	nodes   *kube.Cache[*v1.Node]
 	changed wake.Signal
-	// obstacle is why there is no configuration.
-	obstacle atomic.Pointer[error]
+	// lastErr is the result of the last sync.
+	lastErr atomic.Pointer[error]
 
 	onOther func(error)
 
@@ -54,12 +54,12 @@ type Network struct {
 	table  table
 }
 
-// New prepares the network of the named node. client is nil without an API server.
-// onOther hears, at each look, of another CNI configuration, or nil.
+// New returns the network of the named node. client is nil without an API server. At each sync, onOther is called
+// with an error that describes another CNI configuration, or with nil if there is none.
 func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOther func(error)) *Network {
 	n := &Network{name: name, node: node, runtime: runtime, changed: wake.New(), onOther: onOther}
 	if client != nil {
-		n.nodes = mirrorNodes(client.Nodes(), n.changed)
+		n.nodes = newNodeCache(client.Nodes(), n.changed)
 	}
 	return n
 }
@@ -67,9 +67,10 @@ func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOth
 // NodeChanged says that the node's pod CIDRs or addresses may be new.
 func (n *Network) NodeChanged() { n.changed.Send() }
 
-// Obstacle says why the CNI configuration cannot be written, or is nil. Another network is none.
+// Obstacle returns why the CNI configuration cannot be written, or nil. The presence of another network does not
+// count.
 func (n *Network) Obstacle() error {
-	if err := n.obstacle.Load(); err != nil && !isOther(*err) {
+	if err := n.lastErr.Load(); err != nil && !isOther(*err) {
 		return *err
 	}
 	return nil
@@ -89,10 +90,11 @@ func (n *Network) Run(ctx context.Context) error {
 	}
 	for wasOther := false; ; {
 		pause := repairPeriod
-		err := n.ensure(ctx, synced == nil)
-		// Beside another network no pod waits for the bridge, so only the second look is early: it is the one that logs.
+		err := n.sync(ctx, synced == nil)
+		// With another network, no pod waits for the bridge. So only the first retry is early: a failure is logged
+		// the second time.
 		other := isOther(err)
-		if n.obstacle.Store(&err); err != nil && (!other || !wasOther) {
+		if n.lastErr.Store(&err); err != nil && (!other || !wasOther) {
 			pause = retryPeriod
 		}
 		wasOther = other
@@ -107,15 +109,16 @@ func (n *Network) Run(ctx context.Context) error {
 	}
 }
 
-// ensure makes the machine match, and returns what keeps the bridge from being the pods' only network.
-func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
+// sync sets up the sysctls, routes, masquerade and CNI configuration. It returns why the bridge is not the pods'
+// only network, or nil.
+func (n *Network) sync(ctx context.Context, nodesListed bool) (err error) {
 	own, ips := parseAll(n.node.PodCIDRs(), parsePrefix), parseAll(n.node.IPs(), netip.ParseAddr)
 	defer func() {
-		if !errors.Is(err, errNoCIDR) { // that is a wait, and no failure
+		if !errors.Is(err, errNoCIDR) { // waiting for a CIDR is not a failure
 			report(ctx, "CNI configuration", err)
 		}
 	}()
-	// The remedy for an obstacle may be another folder in the runtime's settings.
+	// After an error, the operator may have changed the runtime's CNI directories, so they are read again.
 	if n.layout.ConfDir == "" || n.Obstacle() != nil {
 		layout, err := cni.Locate(ctx, n.runtime)
 		if err != nil {
@@ -128,16 +131,16 @@ func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
 		return err
 	} else if other == nil {
 		n.onOther(nil)
-	} else if n.onOther(other); !other.passedOver && !other.hasPods {
-		return errors.Join(other, n.withdraw(ctx))
+	} else if n.onOther(other); !other.ignored && !other.hasPods {
+		return errors.Join(other, n.tearDown(ctx))
 	}
 	if len(own) == 0 {
 		return errNoCIDR
 	}
 	link, err := n.uplink.find(ips)
-	report(ctx, "forwarding", forward(ctx, own, link.Name))
-	n.route(ctx, own, ips, nodesListed)
-	if other != nil && !other.passedOver {
+	report(ctx, "forwarding", enableForwarding(ctx, own, link.Name))
+	n.syncRoutes(ctx, own, ips, nodesListed)
+	if other != nil && !other.ignored {
 		return other
 	} else if err != nil {
 		return err
@@ -149,10 +152,10 @@ func (n *Network) ensure(ctx context.Context, nodesListed bool) (err error) {
 	return other
 }
 
-// route keeps the routes to other nodes' pods, and the masquerade of all else.
-func (n *Network) route(ctx context.Context, own []netip.Prefix, ips []netip.Addr, nodesListed bool) {
+// syncRoutes syncs the routes to other nodes' pods, and the masquerade of traffic to anywhere else.
+func (n *Network) syncRoutes(ctx context.Context, own []netip.Prefix, ips []netip.Addr, nodesListed bool) {
 	installed, err := installedRoutes()
-	// Until the Nodes are listed, the routes of the last run stand for them.
+	// Until the Nodes are listed, the last run's routes are taken as the list of peers.
 	peers := installed
 	if err == nil && nodesListed && n.nodes != nil {
 		peers = peersOf(n.nodes.List(), n.name, own, ips)

@@ -42,7 +42,7 @@ func config(own []netip.Prefix, mtu int, bandwidth bool) ([]byte, error) {
 		addresses.Ranges = append(addresses.Ranges, []addressRange{{prefix}})
 	}
 	plugins := []plugin{
-		// ForceAddress serves a Node that is registered anew, with another range.
+		// ForceAddress replaces the bridge's address if the Node is registered again with another range.
 		{Type: "bridge", Bridge: "cni0", MTU: mtu, IsDefaultGateway: true, ForceAddress: true, HairpinMode: true, IPAM: addresses},
 		{Type: "portmap", Capabilities: map[string]bool{"portMappings": true}},
 	}

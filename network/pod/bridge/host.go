@@ -16,7 +16,7 @@ import (
 
 const ethernetMTU = 1500
 
-// An uplink remembers which link has the node's address, since a busy node has thousands of addresses.
+// An uplink caches which link has the node's address, since a busy node has thousands of addresses to search.
 type uplink struct {
 	ip    netip.Addr
 	index int
@@ -52,9 +52,9 @@ func (u *uplink) find(ips []netip.Addr) (netlink.LinkAttrs, error) {
 	return *link.Attrs(), nil
 }
 
-// forward lets the node route its pods' families, and shows bridged packets to netfilter:
-// without that, a Service's reply from a pod on the same bridge is not translated back.
-func forward(ctx context.Context, own []netip.Prefix, uplink string) (err error) {
+// enableForwarding turns on IP forwarding in the pods' families, and passes bridged packets through netfilter.
+// Without the latter, a Service's reply from a pod on the same bridge is not translated back.
+func enableForwarding(ctx context.Context, own []netip.Prefix, uplink string) (err error) {
 	if _, absent := os.Stat("/proc/sys/net/bridge"); absent != nil {
 		ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 		defer cancel()
@@ -64,20 +64,20 @@ func forward(ctx context.Context, own []netip.Prefix, uplink string) (err error)
 	}
 	for _, prefix := range own {
 		if prefix.Addr().Is4() {
-			err = errors.Join(err, change("ipv4/ip_forward", "0", "1"), change("bridge/bridge-nf-call-iptables", "0", "1"))
+			err = errors.Join(err, replaceSysctl("ipv4/ip_forward", "0", "1"), replaceSysctl("bridge/bridge-nf-call-iptables", "0", "1"))
 			continue
 		}
 		if uplink != "" {
 			// At 1, a router ignores advertisements, and the node would lose its default route.
-			err = errors.Join(err, change("ipv6/conf/"+uplink+"/accept_ra", "1", "2"))
+			err = errors.Join(err, replaceSysctl("ipv6/conf/"+uplink+"/accept_ra", "1", "2"))
 		}
-		err = errors.Join(err, change("ipv6/conf/all/forwarding", "0", "1"), change("bridge/bridge-nf-call-ip6tables", "0", "1"))
+		err = errors.Join(err, replaceSysctl("ipv6/conf/all/forwarding", "0", "1"), replaceSysctl("bridge/bridge-nf-call-ip6tables", "0", "1"))
 	}
 	return err
 }
 
-// change sets a sysctl under net, if it has the value from.
-func change(name, from, to string) error {
+// replaceSysctl sets a sysctl under net to the value to, if it has the value from.
+func replaceSysctl(name, from, to string) error {
 	path := "/proc/sys/net/" + name
 	if text, err := os.ReadFile(path); err != nil || strings.TrimSpace(string(text)) != from {
 		return err

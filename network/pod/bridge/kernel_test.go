@@ -130,7 +130,7 @@ func TestForwardingKeepsTheUplinksAdvertisedRoutes(t *testing.T) {
 	}
 	const files = "ipv4/ip_forward ipv6/conf/all/forwarding bridge/bridge-nf-call-iptables bridge/bridge-nf-call-ip6tables"
 	run(t, "cd /proc/sys/net; echo 0 | tee "+files+"; echo 1 >ipv6/conf/eth0/accept_ra")
-	must(t, forward(t.Context(), prefixes("10.0.1.0/24", "fd00:1::/64"), link.Name))
+	must(t, enableForwarding(t.Context(), prefixes("10.0.1.0/24", "fd00:1::/64"), link.Name))
 	if got := run(t, "cd /proc/sys/net; cat "+files+" ipv6/conf/eth0/accept_ra"); got != "1\n1\n1\n1\n2\n" {
 		t.Errorf("got %q", got)
 	}

@@ -23,8 +23,8 @@ const (
 // A table masquerades what this node's pods send out of the cluster.
 type table struct {
 	conn nfnl.Conn
-	// cluster is what is installed, the node's own ranges first, and verified is the
-	// generation of the ruleset in which that was last seen to be so.
+	// cluster holds the installed pod ranges, the node's own first. verified is the generation of the nftables
+	// ruleset in which the table was last found intact.
 	cluster  []netip.Prefix
 	verified uint32
 }
@@ -36,8 +36,9 @@ type masquerade struct {
 	rules    []nfnl.Rule
 }
 
-// plan has one set for each length of prefix, so that a connection costs the same in any size of cluster.
-func plan(own, cluster []netip.Prefix) (m masquerade) {
+// newMasquerade uses one set for each prefix length, so that the cost of a connection does not grow with the
+// cluster.
+func newMasquerade(own, cluster []netip.Prefix) (m masquerade) {
 	for _, pods := range own {
 		family, source, destination, field := byte(unix.NFPROTO_IPV4), uint32(12), uint32(16), nfnl.IPv4Field()
 		name, group := "v4", netip.MustParsePrefix("224.0.0.0/3") // multicast and broadcast
@@ -47,17 +48,17 @@ func plan(own, cluster []netip.Prefix) (m masquerade) {
 		}
 		inFamily := nfnl.Rule{&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: register}, &expr.Cmp{Register: register, Data: []byte{family}}}
 		rule := slices.Concat(inFamily, within(source, expr.CmpOpEq, pods), within(destination, expr.CmpOpNeq, group))
-		for _, kept := range cluster {
-			if kept.Addr().Is4() != pods.Addr().Is4() {
+		for _, unmasqueraded := range cluster {
+			if unmasqueraded.Addr().Is4() != pods.Addr().Is4() {
 				continue
 			}
-			set := fmt.Sprintf("%s-pods-%d", name, kept.Bits())
+			set := fmt.Sprintf("%s-pods-%d", name, unmasqueraded.Bits())
 			if !slices.ContainsFunc(m.sets, func(s nfnl.Set) bool { return s.Name == set }) {
 				m.sets = append(m.sets, nfnl.Set{Name: set, Key: []nfnl.Field{field}})
-				m.rules = append(m.rules, slices.Concat(inFamily, network(destination, kept),
+				m.rules = append(m.rules, slices.Concat(inFamily, loadMasked(destination, unmasqueraded),
 					nfnl.Rule{&expr.Lookup{SourceRegister: register, SetName: set}, &expr.Verdict{Kind: expr.VerdictAccept}}))
 			}
-			m.elements = append(m.elements, nfnl.Element{Set: set, Key: string(kept.Addr().AsSlice())})
+			m.elements = append(m.elements, nfnl.Element{Set: set, Key: string(unmasqueraded.Addr().AsSlice())})
 		}
 		// Ports in sequence make simultaneous connections collide.
 		m.rules = append(m.rules, append(rule, &expr.Masq{FullyRandom: true}))
@@ -65,8 +66,8 @@ func plan(own, cluster []netip.Prefix) (m masquerade) {
 	return m
 }
 
-// network loads an address of the packet, cut to the length of a prefix.
-func network(offset uint32, prefix netip.Prefix) nfnl.Rule {
+// loadMasked loads an address from the packet, masked to the length of a prefix.
+func loadMasked(offset uint32, prefix netip.Prefix) nfnl.Rule {
 	mask := net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())
 	size := uint32(len(mask))
 	return nfnl.Rule{
@@ -76,7 +77,7 @@ func network(offset uint32, prefix netip.Prefix) nfnl.Rule {
 }
 
 func within(offset uint32, op expr.CmpOp, prefix netip.Prefix) nfnl.Rule {
-	return append(network(offset, prefix), &expr.Cmp{Op: op, Register: register, Data: prefix.Addr().AsSlice()})
+	return append(loadMasked(offset, prefix), &expr.Cmp{Op: op, Register: register, Data: prefix.Addr().AsSlice()})
 }
 
 // ensure replaces the table, in one transaction, if the ranges are new or someone has damaged it.
@@ -86,8 +87,8 @@ func (t *table) ensure(ctx context.Context, own, cluster []netip.Prefix) error {
 	if err != nil || same && generation == t.verified {
 		return err
 	}
-	m, tx := plan(own, cluster), &nfnl.Transaction{Table: nfnl.Table{Family: unix.NFPROTO_INET, Name: tableName}}
-	if same && m.isIn(ctx, tx.Table) {
+	m, tx := newMasquerade(own, cluster), &nfnl.Transaction{Table: nfnl.Table{Family: unix.NFPROTO_INET, Name: tableName}}
+	if same && m.isInstalled(ctx, tx.Table) {
 		t.verified = generation
 		return nil
 	}
@@ -120,8 +121,9 @@ func (t *table) remove(ctx context.Context) error {
 	return t.conn.Commit(ctx, tx)
 }
 
-// isIn reports whether the kernel's table is awake, and has as many rules and elements.
-func (m masquerade) isIn(ctx context.Context, table nfnl.Table) bool {
+// isInstalled reports whether the kernel's table is not dormant, and has the expected number of rules and
+// elements.
+func (m masquerade) isInstalled(ctx context.Context, table nfnl.Table) bool {
 	var rules, elements int
 	if _, dormant, err := table.State(ctx); err != nil || dormant || table.Rules(ctx, func(nfnl.Digest) { rules++ }) != nil {
 		return false

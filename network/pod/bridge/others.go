@@ -15,20 +15,20 @@ import (
 	"keelson/network/pod/cni"
 )
 
-// An otherNetwork says that the runtime's CNI folder has files besides Keelson's. The runtime uses
-// only the first by name, so one of the two networks would be passed over in silence.
+// An otherNetwork is the error that the runtime's CNI directory has files besides Keelson's. The runtime uses only
+// the first by name, and silently ignores the rest.
 type otherNetwork struct {
 	files []string
-	// passedOver is true if Keelson's file is there and comes first. The bridge is then the node's
-	// network, and to withdraw it would hand the pods to a file that has never been in use.
-	passedOver bool
-	// hasPods keeps the bridge in place, since those pods would lose their routes.
+	// ignored is true if Keelson's file exists and comes first. The bridge is then the node's network, and
+	// removing it would move the pods to a configuration that has never been used.
+	ignored bool
+	// hasPods is true if pods are on the bridge. It then stays, since they would lose their routes.
 	hasPods bool
 }
 
 func (o *otherNetwork) Error() string {
 	files := strings.Join(o.files, ", ")
-	if o.passedOver {
+	if o.ignored {
 		return "the bridge keeps serving, and the runtime passes over another CNI configuration: remove " + files + ", or drop the flag and remove " + configFile
 	} else if o.hasPods {
 		return "the bridge stays only until its last pod has gone, since there is another CNI configuration: remove " + files + ", or drop the flag"
@@ -41,13 +41,13 @@ func isOther(err error) bool {
 	return is
 }
 
-// IsInUse reports whether new pods join the bridge, given what onOther has heard.
+// IsInUse reports whether new pods join the bridge, given the last argument of onOther.
 func IsInUse(other error) bool {
 	o, is := errors.AsType[*otherNetwork](other)
-	return !is || o.passedOver
+	return !is || o.ignored
 }
 
-// onlyLoopback reports whether a file is no network, but only brings lo up.
+// onlyLoopback reports whether a CNI configuration file only brings lo up.
 func onlyLoopback(file string) bool {
 	var parsed struct {
 		Type    string
@@ -71,17 +71,18 @@ func (n *Network) findOther(ctx context.Context) (*otherNetwork, error) {
 	slices.Sort(files)
 	isOwn := func(file string) bool { return filepath.Base(file) == configFile }
 	files = slices.DeleteFunc(files, func(file string) bool { return filepath.Base(file) > configFile && onlyLoopback(file) })
-	other := &otherNetwork{passedOver: slices.IndexFunc(files, isOwn) == 0}
+	other := &otherNetwork{ignored: slices.IndexFunc(files, isOwn) == 0}
 	if other.files = slices.DeleteFunc(files, isOwn); len(other.files) == 0 {
 		return nil, nil
-	} else if !other.passedOver {
+	} else if !other.ignored {
 		other.hasPods, err = cni.HasPods(ctx, n.runtime, networkName)
 	}
 	return other, err
 }
 
-// withdraw removes what would get in the other network's way. The link stays, since others use its name too.
-func (n *Network) withdraw(ctx context.Context) error {
+// tearDown removes the CNI configuration, routes and masquerade in favour of another network. The link cni0 stays,
+// since other networks use that name too.
+func (n *Network) tearDown(ctx context.Context) error {
 	path := filepath.Join(n.layout.ConfDir, configFile)
 	if err := os.Remove(path); err == nil {
 		slog.Info("Removed the pod network's CNI configuration, which no pod uses, in favour of another", "file", path)

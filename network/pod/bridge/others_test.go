@@ -41,7 +41,7 @@ func TestOnlyANetworkThatTheRuntimeWouldUseDisplacesTheBridge(t *testing.T) {
 		for file := range strings.FieldsSeq(c.files) {
 			must(t, os.WriteFile(filepath.Join(n.layout.ConfDir, file), []byte(texts[file]), 0o644))
 		}
-		err := n.ensure(t.Context(), true)
+		err := n.sync(t.Context(), true)
 		n.table.conn.Close()
 		if isOther(err) == c.inUse || IsInUse(heard) != c.inUse || (heard == nil) != (c.named == "") || heard != nil && !strings.Contains(heard.Error(), c.named) {
 			t.Errorf("%s: got %v, and heard %v", c.files, err, heard)

@@ -23,7 +23,7 @@ type peer struct {
 	via netip.Addr
 }
 
-func mirrorNodes(source kube.Source[*v1.NodeList], changed wake.Signal) *kube.Cache[*v1.Node] {
+func newNodeCache(source kube.Source[*v1.NodeList], changed wake.Signal) *kube.Cache[*v1.Node] {
 	var forbidden sync.Once
 	return kube.NewCache(source, kube.CacheOptions[*v1.Node]{
 		Trim: trim,

@@ -10,12 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// protocol marks Keelson's routes. Neither the kernel nor iproute2 gives the number to anyone.
-const protocol = 107
+// routeProtocol marks Keelson's routes. Neither the kernel nor iproute2 assigns this number.
+const routeProtocol = 107
 
 func installedRoutes() (routes []peer, err error) {
 	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
-		err := netlink.RouteListFilteredIter(family, &netlink.Route{Protocol: protocol}, netlink.RT_FILTER_PROTOCOL, func(r netlink.Route) bool {
+		err := netlink.RouteListFilteredIter(family, &netlink.Route{Protocol: routeProtocol}, netlink.RT_FILTER_PROTOCOL, func(r netlink.Route) bool {
 			// A kernel without IPv6 answers with the routes of all families.
 			if pods, err := netip.ParsePrefix(r.Dst.String()); err == nil && pods.Addr().Is4() == (family == netlink.FAMILY_V4) {
 				via, _ := netip.AddrFromSlice(r.Gw)
@@ -32,25 +32,25 @@ func installedRoutes() (routes []peer, err error) {
 
 func (p peer) route() *netlink.Route {
 	pods := &net.IPNet{IP: p.pods.Addr().AsSlice(), Mask: net.CIDRMask(p.pods.Bits(), p.pods.Addr().BitLen())}
-	return &netlink.Route{Dst: pods, Gw: p.via.AsSlice(), Protocol: protocol}
+	return &netlink.Route{Dst: pods, Gw: p.via.AsSlice(), Protocol: routeProtocol}
 }
 
 // setRoutes turns the installed routes into the wanted ones. One node's failure does not stop the rest.
 func setRoutes(installed, wanted []peer) error {
 	var failures []error
-	lacking := map[netip.Prefix]netip.Addr{}
+	missing := map[netip.Prefix]netip.Addr{}
 	for _, p := range wanted {
-		lacking[p.pods] = p.via
+		missing[p.pods] = p.via
 	}
 	for _, p := range installed {
-		if via, ok := lacking[p.pods]; ok && via == p.via {
-			delete(lacking, p.pods)
+		if via, ok := missing[p.pods]; ok && via == p.via {
+			delete(missing, p.pods)
 		} else if err := netlink.RouteDel(p.route()); err != nil && !errors.Is(err, unix.ESRCH) {
 			failures = append(failures, fmt.Errorf("remove the route to %s: %w", p.pods, err))
 		}
 	}
 	for _, p := range wanted {
-		if _, ok := lacking[p.pods]; !ok {
+		if _, ok := missing[p.pods]; !ok {
 			continue
 		}
 		if err := p.add(); err != nil {
@@ -60,7 +60,7 @@ func setRoutes(installed, wanted []peer) error {
 	return errors.Join(failures...)
 }
 
-// add never replaces, since the route that is in the way is not Keelson's.
+// add never replaces a route, since one that already exists is not Keelson's.
 func (p peer) add() error {
 	if !p.via.IsValid() {
 		return errors.New("the Node has no InternalIP of that family")

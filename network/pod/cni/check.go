@@ -14,7 +14,7 @@ import (
 
 const checkTimeout = 10 * time.Second
 
-// ErrUnchecked says that the plugins could not be asked, which is no fault of the sandbox.
+// ErrUnchecked means that CHECK could not be run, which says nothing about the sandbox's network.
 var ErrUnchecked = errors.New("CNI CHECK was not run")
 
 // Check asks the plugins whether a running sandbox's network is still as they made it.
@@ -38,17 +38,17 @@ func check(ctx context.Context, runtime Runtime, state, sandboxID string) error 
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrUnchecked, err)
 	}
-	checked, excuse := false, state+" has no record of the sandbox"
+	checked, reason := false, state+" has no record of the sandbox"
 	for _, attachment := range attachments {
 		if attachment.Network == loopbackNetwork {
 			continue
 		}
 		network, arguments := asAdded(attachment, layout.network(attachment.Network))
 		if len(network.Plugins) == 0 || network.DisableCheck {
-			excuse = fmt.Sprintf("network %q is gone or sets disableCheck", attachment.Network)
-		} else if err := plugins.CheckNetworkList(ctx, withoutIdleShaping(network, arguments), arguments); errors.Is(err, libcni.ErrorCheckNotSupp) {
-			excuse = fmt.Sprintf("network %q has cniVersion %q, and CHECK came with 0.4.0", network.Name, network.CNIVersion)
-		} else if _, verdict := errors.AsType[*types.Error](err); verdict {
+			reason = fmt.Sprintf("network %q is gone or sets disableCheck", attachment.Network)
+		} else if err := plugins.CheckNetworkList(ctx, withoutUnusedBandwidth(network, arguments), arguments); errors.Is(err, libcni.ErrorCheckNotSupp) {
+			reason = fmt.Sprintf("network %q has cniVersion %q, and CHECK came with 0.4.0", network.Name, network.CNIVersion)
+		} else if _, fromPlugin := errors.AsType[*types.Error](err); fromPlugin {
 			return fmt.Errorf("CNI CHECK of %s on network %q: %w", attachment.IfName, network.Name, err)
 		} else if err != nil {
 			// A plugin that crashes or hangs has said nothing of the sandbox.
@@ -58,14 +58,14 @@ func check(ctx context.Context, runtime Runtime, state, sandboxID string) error 
 		}
 	}
 	if !checked {
-		return fmt.Errorf("%w: %s", ErrUnchecked, excuse)
+		return fmt.Errorf("%w: %s", ErrUnchecked, reason)
 	}
 	return nil
 }
 
-// withoutIdleShaping leaves out the bandwidth plugin where it has set no limit, since
-// its CHECK then crashes in version 1.1.1.
-func withoutIdleShaping(network *libcni.NetworkConfigList, arguments *libcni.RuntimeConf) *libcni.NetworkConfigList {
+// withoutUnusedBandwidth leaves out the bandwidth plugin if it has set no limit, since its CHECK then crashes in
+// version 1.1.1.
+func withoutUnusedBandwidth(network *libcni.NetworkConfigList, arguments *libcni.RuntimeConf) *libcni.NetworkConfigList {
 	rest := *network
 	rest.Plugins = slices.DeleteFunc(slices.Clone(network.Plugins), func(p *libcni.PluginConfig) bool {
 		return p.Network.Type == "bandwidth" && arguments.CapabilityArgs["bandwidth"] == nil && !bytes.Contains(p.Bytes, []byte(`gressRate"`))

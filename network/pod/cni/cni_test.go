@@ -147,7 +147,7 @@ func TestADiagnosisIsRepeatedOnlyAfterAChange(t *testing.T) {
 	}
 }
 
-func TestCheckTellsAFaultFromAQuestionThatCannotBeAsked(t *testing.T) {
+func TestCheckTellsAFaultFromACheckThatCannotRun(t *testing.T) {
 	m := newMachine(t)
 	m.add(podsNetwork, sandboxID("a"), "uid")
 	m.add(strings.Replace(podsNetwork, "1.0.0", "0.3.1", 1), sandboxID("b"), "uid")
@@ -166,7 +166,7 @@ func TestCheckTellsAFaultFromAQuestionThatCannotBeAsked(t *testing.T) {
 	}
 }
 
-func TestAPluginThatCrashesIsNoVerdictAndIdleShapingIsNotAsked(t *testing.T) {
+func TestACrashingPluginIsNoFaultAndUnusedBandwidthIsNotChecked(t *testing.T) {
 	m := newMachine(t)
 	m.write(m.bin+"/bandwidth", strings.ReplaceAll(script, "STATE", m.state))
 	m.add(strings.Replace(podsNetwork, "}]", `}, {"type": "bandwidth"}]`, 1), sandboxID("a"), "uid")

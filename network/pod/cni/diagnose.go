@@ -17,11 +17,11 @@ import (
 )
 
 const (
-	// diagnosisTimeout is short because the node's next look at the runtime waits for it.
+	// diagnosisTimeout is short because the node's next check of the runtime's status waits for it.
 	diagnosisTimeout = 5 * time.Second
-	// diagnosisLife bounds how long a change that leaves no trace in the folders goes unnoticed.
-	diagnosisLife = time.Minute
-	maxFileSize   = 1 << 20
+	// diagnosisTTL bounds how long a change goes unnoticed if it touches no file in the CNI directories.
+	diagnosisTTL = time.Minute
+	maxFileSize  = 1 << 20
 )
 
 // Diagnose returns a sentence for each fault in the runtime's CNI configuration and
@@ -52,7 +52,7 @@ func (l Layout) diagnose(ctx context.Context) (faults []string) {
 			faults = append(faults, err.Error())
 			continue
 		}
-		for _, fault := range l.examine(ctx, network) {
+		for _, fault := range l.probePlugins(ctx, network) {
 			faults = append(faults, file+": "+fault.Error())
 		}
 	}
@@ -65,7 +65,7 @@ func (l Layout) diagnose(ctx context.Context) (faults []string) {
 	return faults
 }
 
-// load reads a file as the runtime does, so it forgives nothing that the runtime refuses.
+// load parses a file as strictly as the runtime does.
 func load(file string) (network *libcni.NetworkConfigList, err error) {
 	if info, err := os.Stat(file); err != nil {
 		return nil, err
@@ -95,8 +95,8 @@ func load(file string) (network *libcni.NetworkConfigList, err error) {
 	return network, nil
 }
 
-// examine asks each of a network's plugins for its VERSION and, if all is well so far, its STATUS.
-func (l Layout) examine(ctx context.Context, network *libcni.NetworkConfigList) (faults []error) {
+// probePlugins runs VERSION on each plugin of a network and, if that finds no fault, STATUS.
+func (l Layout) probePlugins(ctx context.Context, network *libcni.NetworkConfigList) (faults []error) {
 	plugins, wanted := l.plugins(stateDir), cmp.Or(network.CNIVersion, "0.1.0")
 	var names []string
 	for _, plugin := range network.Plugins {
@@ -111,8 +111,8 @@ func (l Layout) examine(ctx context.Context, network *libcni.NetworkConfigList) 
 			faults = append(faults, err)
 		} else if info, err := plugins.GetVersionInfo(ctx, name); err != nil {
 			return append(faults, fmt.Errorf("VERSION: %w", err))
-		} else if spoken := info.SupportedVersions(); !slices.Contains(spoken, wanted) {
-			faults = append(faults, fmt.Errorf("plugin %s does not speak cniVersion %s, only %s", name, wanted, strings.Join(spoken, ", ")))
+		} else if supported := info.SupportedVersions(); !slices.Contains(supported, wanted) {
+			faults = append(faults, fmt.Errorf("plugin %s does not speak cniVersion %s, only %s", name, wanted, strings.Join(supported, ", ")))
 		}
 	}
 	if len(faults) == 0 {
@@ -123,24 +123,25 @@ func (l Layout) examine(ctx context.Context, network *libcni.NetworkConfigList) 
 	return faults
 }
 
-// An Explainer repeats a diagnosis until there is cause for another. It serves one goroutine.
+// An Explainer caches a diagnosis until the runtime's message or a CNI file changes, or diagnosisTTL passes. It is
+// not safe for concurrent use.
 type Explainer struct {
 	Runtime Runtime
 
-	layout         Layout
-	message, stamp string
-	at             time.Time
-	faults         []string
+	layout               Layout
+	message, fingerprint string
+	at                   time.Time
+	faults               []string
 }
 
 // Explain returns the faults behind the message of a runtime whose network is not ready.
 func (e *Explainer) Explain(ctx context.Context, message string) []string {
-	if message == e.message && time.Since(e.at) < diagnosisLife && e.layout.stamp() == e.stamp {
+	if message == e.message && time.Since(e.at) < diagnosisTTL && e.layout.fingerprint() == e.fingerprint {
 		return e.faults
 	}
 	layout, err := Locate(ctx, e.Runtime)
-	// The stamp comes first, so that a change during the diagnosis calls for another.
-	e.layout, e.message, e.stamp, e.at = layout, message, layout.stamp(), time.Now()
+	// The fingerprint is taken first, so that a change during the diagnosis causes another.
+	e.layout, e.message, e.fingerprint, e.at = layout, message, layout.fingerprint(), time.Now()
 	if err != nil {
 		e.faults = []string{err.Error()}
 	} else {
@@ -149,16 +150,16 @@ func (e *Explainer) Explain(ctx context.Context, message string) []string {
 	return e.faults
 }
 
-// stamp changes when any file in the folders does.
-func (l Layout) stamp() string {
-	var stamp strings.Builder
+// fingerprint returns a text that changes when any file in the CNI directories does.
+func (l Layout) fingerprint() string {
+	var fingerprint strings.Builder
 	for _, dir := range append([]string{l.ConfDir}, l.BinDirs...) {
 		entries, _ := os.ReadDir(dir) // the diagnosis says what is wrong with it
 		for _, entry := range entries {
 			if info, err := os.Stat(filepath.Join(dir, entry.Name())); err == nil {
-				fmt.Fprintln(&stamp, entry.Name(), info.Size(), info.Mode(), info.ModTime().UnixNano())
+				fmt.Fprintln(&fingerprint, entry.Name(), info.Size(), info.Mode(), info.ModTime().UnixNano())
 			}
 		}
 	}
-	return stamp.String()
+	return fingerprint.String()
 }

@@ -1,6 +1,5 @@
-// Package cni owns what a runtime leaves undone for its CNI plugins: saying why the
-// network is not ready, CHECK, and taking back leaked addresses. ADD, and DEL of a
-// sandbox that the runtime knows, are the runtime's alone.
+// Package cni owns the CNI calls that the runtime does not make: diagnosing a network that is not ready, CHECK,
+// and reclaiming leaked addresses. Only the runtime runs ADD, and DEL of a sandbox that it knows.
 package cni
 
 import (
@@ -20,7 +19,7 @@ const (
 	loopbackNetwork = "cni-loopback"
 )
 
-// Runtime is the part of CRI that knows of the plugins and their users.
+// Runtime is the part of the CRI client that this package uses.
 type Runtime interface {
 	Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error)
 	ListPodSandbox(ctx context.Context, in *rt.ListPodSandboxRequest, opts ...grpc.CallOption) (*rt.ListPodSandboxResponse, error)
@@ -35,7 +34,7 @@ type Layout struct {
 
 	// maxFiles is how many configurations the runtime uses, or 0 for all.
 	maxFiles int
-	// networks are those that it has loaded, apart from the loopback.
+	// networks are those that the runtime has loaded, apart from the loopback.
 	networks []*libcni.NetworkConfigList
 	loopback bool
 }
@@ -55,12 +54,12 @@ func Locate(ctx context.Context, runtime Runtime) (Layout, error) {
 	return layout, nil
 }
 
-// parseLayout reads containerd's report. CRI itself has no field for one.
+// parseLayout reads the "cniconfig" entry of containerd's verbose status. CRI has no standard field for this.
 func parseLayout(report string) (Layout, error) {
 	if report == "" {
 		return Layout{ConfDir: "/etc/cni/net.d", BinDirs: []string{"/opt/cni/bin", "/usr/libexec/cni"}, Assumed: true, maxFiles: 1}, nil
 	}
-	var told struct {
+	var config struct {
 		PluginDirs       []string
 		PluginConfDir    string
 		PluginMaxConfNum int
@@ -71,11 +70,11 @@ func parseLayout(report string) (Layout, error) {
 			}
 		}
 	}
-	if err := json.Unmarshal([]byte(report), &told); err != nil {
+	if err := json.Unmarshal([]byte(report), &config); err != nil {
 		return Layout{}, err
 	}
-	layout := Layout{ConfDir: told.PluginConfDir, BinDirs: told.PluginDirs, maxFiles: told.PluginMaxConfNum}
-	for _, loaded := range told.Networks {
+	layout := Layout{ConfDir: config.PluginConfDir, BinDirs: config.PluginDirs, maxFiles: config.PluginMaxConfNum}
+	for _, loaded := range config.Networks {
 		network, err := libcni.NetworkConfFromBytes([]byte(loaded.Config.Source))
 		if err != nil {
 			return Layout{}, err

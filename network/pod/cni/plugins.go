@@ -33,8 +33,8 @@ func (l Layout) plugins(state string) *libcni.CNIConfig {
 	return libcni.NewCNIConfigWithCacheDir(l.BinDirs, state, &runner{})
 }
 
-// A runner keeps a deadline. libcni's own kills only the plugin, and then waits for
-// as long as a plugin that it delegated to holds the output open.
+// A runner runs plugins, and kills the whole process group at the deadline. libcni's default kills only the
+// plugin, and then waits for as long as a delegated plugin holds the output open.
 type runner struct{ version.PluginDecoder }
 
 func (*runner) FindInPath(plugin string, paths []string) (string, error) {
@@ -42,22 +42,22 @@ func (*runner) FindInPath(plugin string, paths []string) (string, error) {
 }
 
 func (*runner) ExecPlugin(ctx context.Context, path string, input []byte, environment []string) ([]byte, error) {
-	var complaint bytes.Buffer
+	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, path)
-	cmd.Env, cmd.Stdin, cmd.Stderr = environment, bytes.NewReader(input), &complaint
+	cmd.Env, cmd.Stdin, cmd.Stderr = environment, bytes.NewReader(input), &stderr
 	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Setpgid: true}, time.Second
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	output, err := cmd.Output()
-	var refusal types.Error
+	var pluginErr types.Error
 	switch {
 	case err == nil:
 		return output, nil
 	case ctx.Err() != nil:
 		return nil, fmt.Errorf("plugin %s did not answer: %w", filepath.Base(path), ctx.Err())
-	case json.Unmarshal(output, &refusal) == nil && refusal.Msg != "":
-		return nil, fmt.Errorf("plugin %s: %w", filepath.Base(path), &refusal)
+	case json.Unmarshal(output, &pluginErr) == nil && pluginErr.Msg != "":
+		return nil, fmt.Errorf("plugin %s: %w", filepath.Base(path), &pluginErr)
 	}
-	return nil, fmt.Errorf("plugin %s: %w: %.200q", filepath.Base(path), err, bytes.TrimSpace(complaint.Bytes()))
+	return nil, fmt.Errorf("plugin %s: %w: %.200q", filepath.Base(path), err, bytes.TrimSpace(stderr.Bytes()))
 }
 
 // An ipam is the part of a plugin's configuration that concerns addresses.

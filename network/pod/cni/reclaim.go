@@ -15,29 +15,29 @@ import (
 
 const (
 	releaseTimeout = time.Minute
-	// networkPoll is the wait for a runtime that is away, or has loaded no network.
+	// networkPoll is the retry period while the runtime is unreachable or has loaded no network.
 	networkPoll = 5 * time.Second
 )
 
-// A Reclaimer takes back the addresses of sandboxes that the runtime has forgotten.
+// A Reclaimer releases the addresses of sandboxes that the runtime no longer has.
 //
-// The runtime does not list a sandbox that it is still creating. So a holder counts as gone
-// only if it is missing from two lists that no one RunPodSandbox can span, or from one
-// if its files were written before the machine booted.
+// The runtime does not list a sandbox that it is still creating. So a sandbox counts as gone only if it is missing
+// from two lists that are further apart than RunPodSandbox can last, or from one list if its files were written
+// before the machine booted.
 type Reclaimer struct {
 	runtime Runtime
 	state   string
-	wait    time.Duration
-	// booted is the earliest that the boot has appeared to be, so that a step of
-	// the clock cannot make a new lease look old.
+	period  time.Duration
+	// booted is the earliest boot time computed so far, so that a step of the clock cannot make a new lease look
+	// old.
 	booted time.Time
-	// missing holds when each holder was first found missing.
-	missing map[holder]time.Time
+	// missing holds when each attachment's sandbox was first missing from a list.
+	missing map[attachmentID]time.Time
 }
 
-// NewReclaimer takes the longest that a RunPodSandbox call can last.
+// NewReclaimer returns a Reclaimer. longestStart is the timeout of a RunPodSandbox call.
 func NewReclaimer(runtime Runtime, longestStart time.Duration) *Reclaimer {
-	return &Reclaimer{runtime: runtime, state: stateDir, wait: longestStart + longestStart/4, booted: bootTime()}
+	return &Reclaimer{runtime: runtime, state: stateDir, period: longestStart + longestStart/4, booted: bootTime()}
 }
 
 func bootTime() time.Time {
@@ -49,7 +49,7 @@ func bootTime() time.Time {
 	return now.Add(-time.Duration(up.Nano()))
 }
 
-// Run looks for leaks at once, and then once in each wait, until ctx ends.
+// Run looks for leaks at once and then periodically, until ctx ends.
 func (r *Reclaimer) Run(ctx context.Context) error {
 	var reported string
 	for {
@@ -58,9 +58,9 @@ func (r *Reclaimer) Run(ctx context.Context) error {
 			slog.Info("The runtime does not name its CNI networks, so leaked addresses are left to it")
 			return nil
 		}
-		pause := r.wait
+		pause := r.period
 		if err != nil || len(layout.networks) == 0 {
-			pause = min(pause, networkPoll) // the node's condition tells of both
+			pause = min(pause, networkPoll) // the node's Ready condition reports both
 		} else if err := r.sweep(ctx, layout); err == nil {
 			reported = ""
 		} else if ctx.Err() == nil && err.Error() != reported {
@@ -79,26 +79,26 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 	if err != nil {
 		return err
 	}
-	held := map[holder]*holding{}
+	allocations := map[attachmentID]*allocation{}
 	for _, network := range layout.networks {
 		if network.DisableGC {
 			continue
 		}
-		found, err := holdings(r.state, network, records)
+		found, err := readAllocations(r.state, network, records)
 		if err != nil {
 			return err
 		}
-		maps.Copy(held, found)
+		maps.Copy(allocations, found)
 	}
-	leaked, err := r.leaked(ctx, held)
+	leaked, err := r.leaked(ctx, allocations)
 	var released []string
-	for _, who := range leaked {
+	for _, key := range leaked {
 		call, cancel := context.WithTimeout(ctx, releaseTimeout)
-		if failure := held[who].release(call, plugins, layout.network(who.network), who); failure == nil {
-			released = append(released, fmt.Sprintf("%.12s", who.id))
-			delete(r.missing, who)
+		if failure := allocations[key].release(call, plugins, layout.network(key.network), key); failure == nil {
+			released = append(released, fmt.Sprintf("%.12s", key.id))
+			delete(r.missing, key)
 		} else if err == nil {
-			err = fmt.Errorf("DEL of sandbox %s on network %q: %w", who.id, who.network, failure)
+			err = fmt.Errorf("DEL of sandbox %s on network %q: %w", key.id, key.network, failure)
 		}
 		cancel()
 	}
@@ -108,15 +108,16 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 	return err
 }
 
-// leaked lists the sandboxes, which must happen after the disk was read, and returns the holders that are gone.
-func (r *Reclaimer) leaked(ctx context.Context, held map[holder]*holding) (leaked []holder, err error) {
-	if len(held) == 0 {
+// leaked returns the attachments whose sandboxes are gone. It lists the sandboxes, so it must be called after the
+// disk was read.
+func (r *Reclaimer) leaked(ctx context.Context, allocations map[attachmentID]*allocation) (leaked []attachmentID, err error) {
+	if len(allocations) == 0 {
 		r.missing = nil
 		return nil, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
-	asked := time.Now()
+	listedAt := time.Now()
 	reply, err := r.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 	if err != nil {
 		return nil, fmt.Errorf("list the sandboxes: %w", err)
@@ -128,19 +129,19 @@ func (r *Reclaimer) leaked(ctx context.Context, held map[holder]*holding) (leake
 	if booted := bootTime(); booted.Before(r.booted) {
 		r.booted = booted
 	}
-	missing := map[holder]time.Time{}
-	for who, h := range held {
-		if listed[who.id] {
+	missing := map[attachmentID]time.Time{}
+	for key, a := range allocations {
+		if listed[key.id] {
 			continue
 		}
-		since, known := r.missing[who]
+		since, known := r.missing[key]
 		if !known {
 			since = time.Now()
 		}
-		missing[who] = since
-		// An empty lease could be anybody's, unless nothing that wrote it can still be running.
-		if h.written.Before(r.booted) || who.id != "" && asked.Sub(since) >= r.wait {
-			leaked = append(leaked, who)
+		missing[key] = since
+		// An empty lease may belong to a sandbox that is being created, unless it is from before the boot.
+		if a.written.Before(r.booted) || key.id != "" && listedAt.Sub(since) >= r.period {
+			leaked = append(leaked, key)
 		}
 	}
 	r.missing = missing

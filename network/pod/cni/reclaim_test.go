@@ -25,8 +25,8 @@ func (m *machine) beforeBoot(name string) {
 
 // sweepAfter sweeps as if that long had passed since the last time.
 func (m *machine) sweepAfter(r *Reclaimer, passed time.Duration) error {
-	for who, since := range r.missing {
-		r.missing[who] = since.Add(-passed)
+	for key, since := range r.missing {
+		r.missing[key] = since.Add(-passed)
 	}
 	layout, err := Locate(m.Context(), m)
 	m.must(err)

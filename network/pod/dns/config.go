@@ -1,5 +1,5 @@
-// Package dns decides how a pod resolves names: its resolv.conf, its host name
-// and its hosts file.
+// Package dns owns how a pod resolves names: its resolv.conf, its host name and its hosts file. The kubelet's
+// counterpart is its dns.Configurer.
 package dns
 
 import (
@@ -12,7 +12,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// What resolvers take, and the API server allows.
+// The limits of resolv.conf, which the API server also enforces.
 const (
 	maxServers      = 3
 	maxSearches     = 32
@@ -20,22 +20,22 @@ const (
 	maxSearchLine   = 2048
 )
 
-// Reasons of warnings.
+// The event reasons of warnings.
 const (
 	ReasonMissingClusterDNS = "MissingClusterDNS"
 	ReasonConfigForming     = "DNSConfigForming"
 )
 
-// Settings is the node's side of pod DNS.
+// Settings are the node's DNS settings for pods.
 type Settings struct {
 	ClusterDNS    []string
 	ClusterDomain string
-	// ResolvConf is the file that pods inherit from. If empty, they ask the loopback address.
+	// ResolvConf is the file that pods inherit from. If it is empty, their name server is the loopback address.
 	ResolvConf string
 	NodeIPs    []string
 }
 
-// A Warning is a way in which a pod gets less than it asked for, worth an event.
+// A Warning says that a pod does not get the configuration that it asked for. The caller records it as an event.
 type Warning struct{ Reason, Message string }
 
 // Config returns a pod's resolver configuration: what its policy gives, plus its dnsConfig.
@@ -85,7 +85,7 @@ func byPolicy(s Settings, pod *v1.Pod) (*rt.DNSConfig, []Warning, error) {
 		return config, nil, nil
 	}
 	if s.ResolvConf == "" {
-		// Spelled out, because a runtime fills an empty configuration from the host's.
+		// These are set explicitly, because a runtime fills an empty configuration from the host's.
 		config.Servers, config.Searches = loopbacks(s.NodeIPs), []string{"."}
 	}
 	return config, warnings, nil
@@ -119,7 +119,7 @@ func merge(config *rt.DNSConfig, extra *v1.PodDNSConfig) error {
 		if option.Value != nil && *option.Value != "" {
 			text += ":" + *option.Value
 		}
-		// The API server does not look inside options.
+		// The API server does not validate the text of options.
 		if text = strings.TrimSpace(text); strings.ContainsFunc(text, unicode.IsControl) {
 			return fmt.Errorf("dnsConfig.options: %q has a line break or another control character", text)
 		}

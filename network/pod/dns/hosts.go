@@ -9,7 +9,7 @@ import (
 	"keelson/internal/textfile"
 )
 
-// Programs tell a managed file by its first line.
+// Programs recognise a managed file by its first line.
 const (
 	hostNetworkHeader = "# Kubernetes-managed hosts file (host network).\n"
 	podNetworkHeader  = "# Kubernetes-managed hosts file.\n" +

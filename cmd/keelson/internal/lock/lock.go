@@ -15,16 +15,17 @@ import (
 	"keelson/cmd/keelson/internal/poll"
 )
 
-// exitTimeout lets an agent that was just killed finish closing its files.
+// exitTimeout is how long an agent that was just killed gets to close its files.
 const exitTimeout = 2 * time.Second
 
 var errLocked = errors.New("the lock is held")
 
-// RootDir makes this process the only agent of a root folder until release is called.
-// It changes nothing if a kubelet or another Keelson runs there.
+// RootDir makes this process the only agent on a kubelet root directory, until release is called. It fails, and
+// changes nothing, if a kubelet or another Keelson runs there.
 func RootDir(ctx context.Context, rootDir string) (release func(), err error) {
 	err = poll.Until(ctx, exitTimeout, func(ctx context.Context) (err error) {
-		// Stock holds no lock, but always listens here. A socket that is only left over refuses.
+		// The stock kubelet holds no lock, but always listens on these sockets. A stale socket refuses the
+		// connection.
 		for _, dir := range []string{"pod-resources", "device-plugins"} {
 			if path := filepath.Join(rootDir, dir, "kubelet.sock"); isListening(ctx, path) {
 				return fmt.Errorf("a kubelet or another Keelson is running on %s (%s answers): stop it first, or use \"keelson install\"", rootDir, path)
@@ -41,13 +42,13 @@ func RootDir(ctx context.Context, rootDir string) (release func(), err error) {
 func isListening(ctx context.Context, socket string) bool {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
-		return errors.Is(err, unix.EAGAIN) // a frozen listener's queue is full
+		return errors.Is(err, unix.EAGAIN) // the listener is stopped, and its backlog is full
 	}
 	_ = conn.Close() // nothing was sent
 	return true
 }
 
-// lock takes a lock that ends with the process, however that ends.
+// File takes an exclusive flock without waiting. The kernel releases it when the process ends.
 func File(path string) (release func(), err error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return nil, err

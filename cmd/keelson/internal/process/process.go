@@ -21,13 +21,14 @@ func SetLogger(format string, verbosity int) {
 	klog.SetSlogLogger(slog.Default())
 }
 
-// TuneMemory suits the libraries to a small heap. It must run before anything uses gRPC.
+// TuneMemory sets up the garbage collector and gRPC for a small heap. It must run before anything uses gRPC.
 func TuneMemory() {
-	// The live heap is a few megabytes, so collecting twice as often costs little, and saves half of that again.
+	// The live heap is a few megabytes, so collecting twice as often costs little. The peak falls from twice the
+	// live heap to one and a half times.
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)
 	}
-	// gRPC's own tiers go from 32 KiB straight to 1 MiB, which each list of a full node would take.
+	// gRPC's default buffer sizes jump from 32 KiB to 1 MiB, so each CRI list of a full node would take 1 MiB.
 	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(256, 4<<10, 16<<10, 32<<10))
 }
 

@@ -24,17 +24,17 @@ import (
 const (
 	// proxyLabel marks the nodes that kube-proxy keeps off. A node may set it on itself.
 	proxyLabel = "keelson/proxy"
-	// roleName is that of deploy/node-rbac.yaml.
-	roleName  = "keelson:node-proxy"
-	grantLine = "kubectl create clusterrole " + roleName + " --verb=list,watch --resource=endpointslices.discovery.k8s.io && " +
+	// roleName is the name of the ClusterRole and its binding in deploy/node-rbac.yaml.
+	roleName     = "keelson:node-proxy"
+	grantCommand = "kubectl create clusterrole " + roleName + " --verb=list,watch --resource=endpointslices.discovery.k8s.io && " +
 		"kubectl create clusterrolebinding " + roleName + " --clusterrole=" + roleName + " --group=system:nodes"
 )
 
-// An api is the API server under one identity. Kinds that the daemon never needs
-// travel as plain JSON, so that their types cost no node any memory.
-type api struct{ *kube.Client }
+// An apiClient calls the API server under one identity. Kinds that the daemon never needs are sent as plain JSON,
+// so that their Go types are not linked and cost no memory.
+type apiClient struct{ *kube.Client }
 
-func connect(kubeconfig string, edit func(*rest.Config)) (*api, error) {
+func connect(kubeconfig string, edit func(*rest.Config)) (*apiClient, error) {
 	connection, err := kube.ReadConfig(&reload.Files{}, kubeconfig)
 	if err != nil {
 		return nil, err
@@ -45,10 +45,10 @@ func connect(kubeconfig string, edit func(*rest.Config)) (*api, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &api{client}, nil
+	return &apiClient{client}, nil
 }
 
-func connectAsNode(cfg *config.Config) (*api, error) {
+func connectAsNode(cfg *config.Config) (*apiClient, error) {
 	return connect(cfg.Kubeconfig, func(c *rest.Config) {
 		// The kubeconfig's own certificate may have expired long ago.
 		if pair, err := os.ReadFile(filepath.Join(cfg.CertDir, "kubelet-client-current.pem")); err == nil && cfg.RotateCertificates {
@@ -57,9 +57,9 @@ func connectAsNode(cfg *config.Config) (*api, error) {
 	})
 }
 
-func (a *api) raw() rest.Interface { return a.Nodes().GetClient() }
+func (a *apiClient) raw() rest.Interface { return a.Nodes().GetClient() }
 
-func (a *api) podsOn(ctx context.Context, node string) ([]v1.Pod, error) {
+func (a *apiClient) podsOn(ctx context.Context, node string) ([]v1.Pod, error) {
 	list, err := a.Pods("").List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + node})
 	if err != nil {
 		return nil, fmt.Errorf("list the pods of %s: %w", node, err)
@@ -67,11 +67,11 @@ func (a *api) podsOn(ctx context.Context, node string) ([]v1.Pod, error) {
 	return list.Items, nil
 }
 
-// mayFollowServices says what this identity lacks for the proxy half.
-func (a *api) mayFollowServices(ctx context.Context) error {
+// canWatchServices returns an error unless this identity may list and watch Services and EndpointSlices.
+func (a *apiClient) canWatchServices(ctx context.Context) error {
 	for _, wanted := range [][2]string{{"", "services"}, {"discovery.k8s.io", "endpointslices"}} {
 		for _, verb := range []string{"list", "watch"} {
-			allowed, err := a.may(ctx, authorizationv1.ResourceAttributes{Verb: verb, Group: wanted[0], Resource: wanted[1]})
+			allowed, err := a.can(ctx, authorizationv1.ResourceAttributes{Verb: verb, Group: wanted[0], Resource: wanted[1]})
 			if err != nil {
 				return fmt.Errorf("ask what the node may do: %w", err)
 			}
@@ -83,10 +83,10 @@ func (a *api) mayFollowServices(ctx context.Context) error {
 	return nil
 }
 
-// mayAdminister says what this identity lacks for the changes that install makes with it.
-func (a *api) mayAdminister(ctx context.Context, changes ...authorizationv1.ResourceAttributes) error {
+// canAdminister returns an error unless this identity may make all of these changes.
+func (a *apiClient) canAdminister(ctx context.Context, changes ...authorizationv1.ResourceAttributes) error {
 	for _, change := range changes {
-		if allowed, err := a.may(ctx, change); err != nil {
+		if allowed, err := a.can(ctx, change); err != nil {
 			return fmt.Errorf("--admin-kubeconfig: %w", err)
 		} else if !allowed {
 			return fmt.Errorf("--admin-kubeconfig may not %s %s", change.Verb, change.Resource)
@@ -95,7 +95,7 @@ func (a *api) mayAdminister(ctx context.Context, changes ...authorizationv1.Reso
 	return nil
 }
 
-func (a *api) may(ctx context.Context, what authorizationv1.ResourceAttributes) (bool, error) {
+func (a *apiClient) can(ctx context.Context, what authorizationv1.ResourceAttributes) (bool, error) {
 	review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &what}}
 	body, err := json.Marshal(review)
 	if err == nil {
@@ -104,11 +104,12 @@ func (a *api) may(ctx context.Context, what authorizationv1.ResourceAttributes) 
 	return review.Status.Allowed, err
 }
 
-func (a *api) post(path string, body []byte) *rest.Request {
+func (a *apiClient) post(path string, body []byte) *rest.Request {
 	return a.raw().Post().AbsPath(path).SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body)
 }
 
-func (a *api) grant(ctx context.Context) error {
+// grant creates the ClusterRole and binding that let all nodes list and watch EndpointSlices.
+func (a *apiClient) grant(ctx context.Context) error {
 	const name = `{"metadata": {"name": "` + roleName + `"}, `
 	for _, object := range [][2]string{
 		{"clusterroles", name + `"rules": [{"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]}]}`},
@@ -123,7 +124,7 @@ func (a *api) grant(ctx context.Context) error {
 }
 
 // label sets proxyLabel to a JSON value, or with null removes it.
-func (a *api) label(ctx context.Context, node, value string) error {
+func (a *apiClient) label(ctx context.Context, node, value string) error {
 	patch := fmt.Appendf(nil, `{"metadata": {"labels": {%q: %s}}}`, proxyLabel, value)
 	_, err := a.Nodes().Patch(ctx, node, types.MergePatchType, patch, metav1.PatchOptions{})
 	return err
@@ -133,7 +134,7 @@ func daemonSetPath(name string) string {
 	return "/apis/apps/v1/namespaces/" + metav1.NamespaceSystem + "/daemonsets/" + name
 }
 
-func (a *api) template(ctx context.Context, daemonSet string) (v1.PodSpec, error) {
+func (a *apiClient) template(ctx context.Context, daemonSet string) (v1.PodSpec, error) {
 	result := a.raw().Get().AbsPath(daemonSetPath(daemonSet)).Do(ctx)
 	if err := result.Error(); err != nil {
 		return v1.PodSpec{}, fmt.Errorf("read the DaemonSet %s: %w", daemonSet, err)
@@ -146,7 +147,7 @@ func (a *api) template(ctx context.Context, daemonSet string) (v1.PodSpec, error
 	return object.Spec.Template.Spec, err
 }
 
-func (a *api) patchDaemonSet(ctx context.Context, name, patch string) error {
+func (a *apiClient) patchDaemonSet(ctx context.Context, name, patch string) error {
 	return a.raw().Patch(types.MergePatchType).AbsPath(daemonSetPath(name)).Body([]byte(patch)).Do(ctx).Error()
 }
 

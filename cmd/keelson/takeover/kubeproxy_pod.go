@@ -1,15 +1,11 @@
 package takeover
 
 import (
-	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -82,27 +78,4 @@ func onHost(pod *v1.Pod, c v1.Container, rootDir, path string) (found string, _ 
 
 func configMapsDir(rootDir string, pod *v1.Pod) string {
 	return filepath.Join(rootDir, "pods", string(pod.UID), "volumes/kubernetes.io~configmap")
-}
-
-func fetchFrom(ctx context.Context, address netip.AddrPort, path string) (string, error) {
-	if !address.IsValid() {
-		return "", fmt.Errorf("the proxy's configuration turns off the port of %s", path)
-	}
-	return fetch(ctx, address.Addr().String(), int(address.Port()), path)
-}
-
-// keelsonServes passes once the proxy half has put its rules in place. kube-proxy must have gone.
-func keelsonServes(ctx context.Context, cfg *proxyconfig.Config) error {
-	body, err := fetchFrom(ctx, cfg.HealthzAddress, "/livez")
-	if err != nil {
-		return err
-	}
-	var report struct{ LastUpdated time.Time }
-	if err := json.Unmarshal([]byte(body), &report); err != nil {
-		return err
-	}
-	if report.LastUpdated.IsZero() {
-		return errors.New("the proxy half has written no rules yet")
-	}
-	return nil
 }

@@ -1,5 +1,5 @@
-// Package takeover owns the switch of a live node from stock to Keelson and back:
-// the commands doctor, install and uninstall, and the rule of one agent to a node.
+// Package takeover owns `keelson doctor`, `install` and `uninstall`, which switch a running node from the stock
+// kubelet and kube-proxy to Keelson, and back.
 package takeover
 
 import (
@@ -25,11 +25,11 @@ type options struct {
 	output, adminConfig, daemonSet, proxyMode string
 	installing, noProxy, dryRun, force        bool
 	timeout                                   time.Duration
-	// kubeletArgs, if not nil, stand in for those of the node's kubelet.
+	// kubeletArgs, if not nil, are checked instead of the flags of the node's kubelet.
 	kubeletArgs []string
 }
 
-// parse reports done if there is nothing more to do.
+// parse reads a command's flags. It reports done if they are wrong, or it has printed the help.
 func parse(command string, args []string, out io.Writer) (o options, done bool, err error) {
 	flags := subcommand.NewFlagSet(command)
 	if command == "doctor" {
@@ -100,7 +100,7 @@ func Main(ctx context.Context, command string, args []string, out io.Writer) err
 	if command == "uninstall" {
 		return uninstall(ctx, h, o, out)
 	}
-	s := examine(ctx, h, o)
+	s := runChecks(ctx, h, o)
 	if err := s.write(out, o.output); err != nil {
 		return err
 	}

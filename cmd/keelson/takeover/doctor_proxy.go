@@ -1,0 +1,99 @@
+package takeover
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"strings"
+
+	proxyconfig "keelson/network/proxy/config"
+)
+
+// checkProxy decides whether Keelson would serve Services, and how.
+func (s *survey) checkProxy(ctx context.Context) {
+	s.kubeProxy = kubeProxyPod(s.pods, s.daemonSet)
+	var err error
+	switch installed := exists(s.proxyFile); {
+	case s.noProxy && installed:
+		s.add(fail, "proxy", "--no-proxy: the proxy half is installed already", `run "keelson uninstall" first`)
+		return
+	case s.noProxy:
+		s.pass("proxy", "Services stay with whatever serves them now")
+		return
+	case installed:
+		if s.proxyConfig, err = proxyconfig.Load(s.proxyFile); err == nil {
+			s.servingMode = s.proxyConfig.Mode
+			s.refreshProxyConfig(ctx)
+		}
+	case s.kubeProxy != nil:
+		if s.proxyConfig, err = configOf(s.kubeProxy, s.cfg.RootDir); err == nil {
+			s.servingMode, s.origin = s.proxyConfig.Mode, originOf(s.proxyConfig)
+		}
+	case s.proxyMode != "":
+		err = errors.New("--proxy-mode: this node has no pod of the DaemonSet kube-system/" + s.daemonSet + " to replace")
+	default:
+		s.pass("proxy", "this node has no pod of the DaemonSet kube-system/%s, so Services stay with whatever serves them now", s.daemonSet)
+		return
+	}
+	if err == nil && (!s.proxyConfig.HealthzAddress.IsValid() || !s.proxyConfig.MetricsAddress.IsValid()) {
+		err = errors.New("the proxy's health or metrics port is off, and a safe handover needs both")
+	}
+	if err != nil {
+		s.proxyConfig = nil
+		s.add(fail, "proxy", err.Error(), "correct that, or leave Services as they are with --no-proxy")
+		return
+	}
+	s.proxyConfig.Mode = cmp.Or(s.proxyMode, s.proxyConfig.Mode)
+	s.pass("proxy", "Keelson serves Services in place of %s, with its configuration, in mode %s", s.daemonSet, s.proxyConfig.Mode)
+	for _, warning := range s.proxyConfig.Warnings {
+		s.add(warn, "proxy", warning, "remove the setting, or use --no-proxy if you depend on it")
+	}
+	if s.node == nil {
+		return
+	}
+	if _, labelled := s.node.Labels[proxyLabel]; labelled && s.kubeProxy != nil {
+		s.add(warn, "proxy", "kube-proxy runs here despite the label "+proxyLabel+`, and serves Services while it does; "kubeadm upgrade" removes its affinity`,
+			`run "keelson install" with --admin-kubeconfig`)
+	}
+	err = s.asNode.canWatchServices(ctx)
+	switch s.needsGrant = err != nil; {
+	case err == nil:
+		s.pass("credentials", "the node may follow Services and EndpointSlices")
+	case s.asAdmin != nil:
+		s.add(warn, "credentials", err.Error(), `"keelson install" grants that to all nodes`)
+	default:
+		s.add(fail, "credentials", err.Error(), "give --admin-kubeconfig, or run once for the cluster: "+grantCommand)
+	}
+}
+
+// refreshProxyConfig replaces the loaded copy if kube-proxy's configuration has changed since the copy was made.
+func (s *survey) refreshProxyConfig(ctx context.Context) {
+	text, _ := os.ReadFile(s.proxyFile) // it has just been loaded
+	if _, rest, ok := strings.Cut(string(text), originPrefix); ok {
+		s.origin, _, _ = strings.Cut(rest, "\n")
+	}
+	if s.asAdmin == nil {
+		return
+	}
+	stock, err := s.asAdmin.kubeProxyConfig(ctx, s.daemonSet)
+	if err != nil {
+		s.add(warn, "proxy", s.proxyFile+" was not compared with kube-proxy's configuration: "+err.Error(), "if that has changed, make the same change in the file")
+		return
+	}
+	origin := originOf(stock)
+	wasMode, _, _ := strings.Cut(s.origin, " ")
+	// A mode that was chosen for this node stays.
+	if s.proxyConfig.Mode != wasMode {
+		stock.Mode = s.proxyConfig.Mode
+	}
+	switch {
+	case origin == s.origin || originOf(stock) == originOf(s.proxyConfig):
+	case s.origin == "":
+		s.add(warn, "proxy", s.proxyFile+" differs from kube-proxy's configuration, and does not say which of them has changed",
+			`if you did not edit the file, run "keelson uninstall" and "keelson install"`)
+	default:
+		s.add(warn, "proxy", "kube-proxy's configuration has changed since it was copied to "+s.proxyFile, `"keelson install" copies it again, over any edits`)
+		s.proxyConfig, s.origin, s.copyIsStale = stock, origin, true
+	}
+}
