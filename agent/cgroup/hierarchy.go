@@ -15,7 +15,7 @@ import (
 
 const mountPoint = "/sys/fs/cgroup"
 
-// IsV2 reports whether the machine has the unified hierarchy alone.
+// IsV2 reports whether the machine mounts only the unified hierarchy of cgroup v2.
 func IsV2() bool { return isV2(mountPoint) }
 
 func isV2(mount string) bool {
@@ -50,8 +50,8 @@ func findHierarchies(mount string) (hierarchies, error) {
 			return h, fmt.Errorf("find the cgroup hierarchies: %w", err)
 		}
 		for _, entry := range entries {
-			// Not the links, such as cpu to cpu,cpuacct, nor the empty folder that systemd
-			// leaves in a container when the host has those two apart.
+			// Skip symlinks, such as cpu to cpu,cpuacct, and the empty folder that systemd leaves in a
+			// container when the host mounts those two controllers separately.
 			if _, err := os.Stat(filepath.Join(mount, entry.Name(), "cgroup.procs")); entry.IsDir() && err == nil {
 				add(filepath.Join(mount, entry.Name()), strings.Split(entry.Name(), ","))
 			}
@@ -65,7 +65,26 @@ func findHierarchies(mount string) (hierarchies, error) {
 	return h, nil
 }
 
-// pageSizes lists the sizes of huge page from the control files of a cgroup.
+// mounted returns those of the controllers that the machine has.
+func (h hierarchies) mounted(controllers ...string) []string {
+	return slices.DeleteFunc(controllers, func(controller string) bool { return h.byController[controller] == "" })
+}
+
+// limited returns the controllers that Keelson sets limits in, if the machine has them.
+func (h hierarchies) limited() []string { return h.mounted("cpu", "memory", "pids", "hugetlb") }
+
+// children returns the folders of the cgroups directly below one. An unreadable cgroup has none.
+func children(dir string) (dirs []string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			dirs = append(dirs, filepath.Join(dir, entry.Name()))
+		}
+	}
+	return dirs
+}
+
+// pageSizes lists the huge page sizes that a cgroup has control files for.
 func pageSizes(dir string) ([]pageSize, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
@@ -73,24 +92,24 @@ func pageSizes(dir string) ([]pageSize, error) {
 	}
 	var sizes []pageSize
 	for _, entry := range entries {
-		words := strings.Split(entry.Name(), ".")
-		if len(words) != 3 || words[0] != "hugetlb" || words[2] != "max" && words[2] != "limit_in_bytes" {
+		parts := strings.Split(entry.Name(), ".")
+		if len(parts) != 3 || parts[0] != "hugetlb" || parts[2] != "max" && parts[2] != "limit_in_bytes" {
 			continue
 		}
-		label := words[1]
+		label := parts[1]
 		size, err := resource.ParseQuantity(strings.Replace(label, "B", "i", 1))
 		if err != nil {
 			return nil, fmt.Errorf("read the page size in %s: %w", filepath.Join(dir, entry.Name()), err)
 		}
 		reserved := slices.ContainsFunc(entries, func(e os.DirEntry) bool {
-			return e.Name() == "hugetlb."+label+".rsvd."+words[2]
+			return e.Name() == "hugetlb."+label+".rsvd."+parts[2]
 		})
 		sizes = append(sizes, pageSize{bytes: size.Value(), label: label, reserved: reserved})
 	}
 	return sizes, nil
 }
 
-// A kernel does what the cgroup file system does differently from others.
+// A kernel is the operations whose behaviour is special to the cgroup file system. Tests replace it.
 type kernel interface {
 	// Mkdir makes a cgroup and its parents.
 	Mkdir(dir string) error
@@ -106,14 +125,14 @@ func (cgroupFS) Mkdir(dir string) error { return os.MkdirAll(dir, 0o755) }
 
 func (cgroupFS) Rmdir(dir string) error { return unix.Rmdir(dir) }
 
-// Write makes no os.File, which would spend five more system calls on joining and leaving Go's poller.
+// Write avoids os.File, which would spend five more system calls on registering with Go's poller.
 func (cgroupFS) Write(file, value string) error {
 	fd, err := unix.Open(file, unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return &fs.PathError{Op: "open", Path: file, Err: err}
 	}
 	defer func() { _ = unix.Close(fd) }()
-	// Lowering a memory limit reclaims, and gives up at any signal.
+	// Lowering a memory limit reclaims pages, and any signal interrupts that.
 	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
 		_, err = unix.Write(fd, []byte(value))
 	}

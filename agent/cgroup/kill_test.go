@@ -9,7 +9,7 @@ import (
 )
 
 func TestKillEndsOnlyTheNamedContainersOfThePod(t *testing.T) {
-	m := newMachine(t, true)
+	m := newFakeHost(t, true)
 	tree, pod := m.tree(Options{}), burstable(t, "a", "1")
 	run := func(cgroup string) *exec.Cmd {
 		cmd := exec.Command("sleep", "600")

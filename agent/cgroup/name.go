@@ -10,27 +10,27 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// A name is the way from the root to a cgroup, in words that no driver has spelled yet.
-type name []string
+// A cgroupName is the components of a cgroup's path from the root, independent of the cgroup driver.
+type cgroupName []string
 
-func (n name) child(word string) name { return append(slices.Clip(n), word) }
+func (n cgroupName) child(part string) cgroupName { return append(slices.Clip(n), part) }
 
 // parseRoot reads the cgroupRoot setting, which may also be the path of a slice.
-func parseRoot(root string, systemd bool) (name, error) {
-	words := strings.FieldsFunc(root, func(r rune) bool { return r == '/' })
-	if slices.Contains(words, "..") || slices.Contains(words, ".") {
+func parseRoot(root string, systemd bool) (cgroupName, error) {
+	parts := strings.FieldsFunc(root, func(r rune) bool { return r == '/' })
+	if slices.Contains(parts, "..") || slices.Contains(parts, ".") {
 		return nil, fmt.Errorf("cgroupRoot %q must not contain . or .. as a folder", root)
 	}
-	if systemd && len(words) > 0 {
-		if n, ok := sliceName(words[len(words)-1]); ok {
+	if systemd && len(parts) > 0 {
+		if n, ok := parseSlice(parts[len(parts)-1]); ok {
 			return n, nil
 		}
 	}
-	return words, nil
+	return parts, nil
 }
 
-// path returns a cgroup's place in a hierarchy: /a/b, or /a.slice/a-b.slice under systemd.
-func (n name) path(systemd bool) string {
+// path returns a cgroup's path within a hierarchy: /a/b, or /a.slice/a-b.slice under systemd.
+func (n cgroupName) path(systemd bool) string {
 	if !systemd || len(n) == 0 {
 		return "/" + strings.Join(n, "/")
 	}
@@ -41,30 +41,30 @@ func (n name) path(systemd bool) string {
 	return path.String()
 }
 
-// slice returns the name of the systemd unit. A dash there means "child of", so
-// a dash inside a word becomes an underscore.
-func (n name) slice() string {
-	words := make([]string, len(n))
-	for i, word := range n {
-		words[i] = strings.ReplaceAll(word, "-", "_")
+// slice returns the name of the systemd unit. A dash there separates parent from child, so a dash
+// inside a component becomes an underscore.
+func (n cgroupName) slice() string {
+	parts := make([]string, len(n))
+	for i, part := range n {
+		parts[i] = strings.ReplaceAll(part, "-", "_")
 	}
-	return strings.Join(words, "-") + ".slice"
+	return strings.Join(parts, "-") + ".slice"
 }
 
-// sliceName is the reverse of name.slice.
-func sliceName(unit string) (name, bool) {
+// parseSlice is the reverse of cgroupName.slice.
+func parseSlice(unit string) (cgroupName, bool) {
 	stem, ok := strings.CutSuffix(unit, ".slice")
-	words := strings.Split(stem, "-")
-	for i, word := range words {
-		words[i] = strings.ReplaceAll(word, "_", "-")
+	parts := strings.Split(stem, "-")
+	for i, part := range parts {
+		parts[i] = strings.ReplaceAll(part, "_", "-")
 	}
-	return words, ok
+	return parts, ok
 }
 
 // podUID returns the UID of the pod that a folder belongs to, if any.
 func podUID(folder string, systemd bool) (types.UID, bool) {
 	if systemd {
-		n, ok := sliceName(folder)
+		n, ok := parseSlice(folder)
 		if !ok {
 			return "", false
 		}
@@ -81,7 +81,7 @@ func checkUID(uid types.UID) error {
 	return nil
 }
 
-// isFolderName reports whether a container's ID leads to a cgroup below its pod's, and nowhere else.
+// isFolderName reports whether a container ID is safe to use as one component of a path.
 func isFolderName(id string) bool { return id != "" && id[0] != '.' && !strings.ContainsRune(id, '/') }
 
 // containerDir finds a container's cgroup in its pod's, as containerd or CRI-O names it under either driver.

@@ -11,26 +11,23 @@ import (
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
-
-	"keelson/internal/podspec"
 )
 
-// An oomCounter follows the OOM kills in one cgroup.
+// An oomCounter watches the number of OOM kills in one cgroup.
 type oomCounter interface {
-	// kills returns the number so far. It fails once there is nothing left to watch.
+	// kills returns the number so far. It fails once the cgroup is gone or empty.
 	kills() (int64, error)
 	// wait returns when the number may have changed, and at once when ctx ends.
 	wait(ctx context.Context) error
 	close()
 }
 
-// WatchOOM calls killed with the number of a container's processes that the OOM
-// killer has ended so far, whenever that rises. Kills from before the call count
-// too, and so may that of the main process. containerID is the runtime's, without a scheme.
+// WatchOOM calls killed with the total of a container's OOM-killed processes each time it rises. The total
+// includes kills from before the call, and may include the main process. containerID has no runtime scheme.
 //
-// It returns nil once ctx ends or the container is gone: its cgroup is removed,
-// or on v2, which announces no removal, is empty. It holds no thread while it waits.
-// Cgroup v1 announces only the kills that a limit causes, not those of a machine out of memory.
+// It returns nil once ctx ends or the container is gone: its cgroup is removed or, on v2, which
+// has no event for removal, is empty. It holds no thread while it waits. Cgroup v1 signals only
+// the kills that a cgroup's limit causes, not those of a system-wide OOM.
 func (t *Tree) WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, killed func(count int64)) error {
 	if !t.options.PerQOS {
 		return fmt.Errorf("watch for OOM kills without cgroupsPerQOS: %w", errors.ErrUnsupported)
@@ -41,7 +38,7 @@ func (t *Tree) WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, ki
 	if !isFolderName(containerID) {
 		return fmt.Errorf("container ID %q cannot name a cgroup", containerID)
 	}
-	dir, found := containerDir(t.dir("memory", t.nameOf(podspec.QOS(pod), pod.UID)), containerID)
+	dir, found := containerDir(t.dir("memory", t.cgroupOf(pod)), containerID)
 	if !found {
 		return nil
 	}
@@ -52,7 +49,7 @@ func (t *Tree) WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, ki
 	counter, err := open(dir)
 	if err == nil {
 		defer counter.close()
-		err = follow(ctx, counter, killed)
+		err = reportKills(ctx, counter, killed)
 	}
 	// Whatever failed, it no longer matters if the cgroup went away meanwhile.
 	_, statErr := os.Stat(dir)
@@ -64,7 +61,7 @@ func (t *Tree) WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, ki
 
 var errEmpty = errors.New("the cgroup has no processes")
 
-func follow(ctx context.Context, counter oomCounter, killed func(int64)) error {
+func reportKills(ctx context.Context, counter oomCounter, killed func(int64)) error {
 	var reported int64
 	for {
 		count, err := counter.kills()
@@ -81,8 +78,8 @@ func follow(ctx context.Context, counter oomCounter, killed func(int64)) error {
 	}
 }
 
-// field reads one number from a control file whose lines are a key and a value.
-func field(text []byte, key string) (int64, error) {
+// parseField returns one number from a control file of "key value" lines. A missing key is an error.
+func parseField(text []byte, key string) (int64, error) {
 	for line := range strings.Lines(string(text)) {
 		if value, ok := strings.CutPrefix(line, key+" "); ok {
 			return strconv.ParseInt(strings.TrimSpace(value), 10, 64)

@@ -32,10 +32,10 @@ func TestContainerCgroupIsFoundUnderEachNaming(t *testing.T) {
 }
 
 func TestOOMKillIsNotConfusedWithLongerKeys(t *testing.T) {
-	if got, err := field([]byte("oom_kill_disable 0\nunder_oom 0\noom_kill 3\n"), "oom_kill"); got != 3 || err != nil {
+	if got, err := parseField([]byte("oom_kill_disable 0\nunder_oom 0\noom_kill 3\n"), "oom_kill"); got != 3 || err != nil {
 		t.Errorf("got %d, %v", got, err)
 	}
-	if _, err := field([]byte("oom_kill_disable 0\n"), "oom_kill"); err == nil {
+	if _, err := parseField([]byte("oom_kill_disable 0\n"), "oom_kill"); err == nil {
 		t.Error("a kernel without the counter should be an error")
 	}
 }
@@ -56,7 +56,7 @@ func (*oomReadings) close() {}
 
 func TestEachRiseInOOMKillsIsReportedOnce(t *testing.T) {
 	var got []int64
-	err := follow(t.Context(), &oomReadings{1, 1, 3, 3, 4}, func(count int64) { got = append(got, count) })
+	err := reportKills(t.Context(), &oomReadings{1, 1, 3, 3, 4}, func(count int64) { got = append(got, count) })
 	if !errors.Is(err, errEmpty) || !slices.Equal(got, []int64{1, 3, 4}) {
 		t.Errorf("got %v, %v", got, err)
 	}
@@ -93,7 +93,7 @@ func TestKernelOOMKillOfAChildIsReported(t *testing.T) {
 	must := failOn(t)
 	scratch := oomScratch(t, mountPoint+"/memory", "memory")
 	tree := &Tree{
-		options: Options{PerQOS: true}, kernel: cgroupFS{}, kubepods: name{"kubepods"},
+		options: Options{PerQOS: true}, kernel: cgroupFS{}, kubepods: cgroupName{"kubepods"},
 		mounts: hierarchies{byController: map[string]string{"memory": scratch}},
 	}
 	t.Cleanup(func() { must(tree.removeTree(scratch)) })

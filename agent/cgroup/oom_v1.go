@@ -9,13 +9,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-)
-
-// The kernel signals before it picks a victim, and says nothing when it has
-// killed one. So each signal is followed by a few looks, ever further apart.
-const (
-	firstLook = 10 * time.Millisecond
-	lastLook  = 3 * time.Second
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // An oomControl is the oomCounter of cgroup v1. The kernel signals its eventfd
@@ -23,7 +17,9 @@ const (
 type oomControl struct {
 	file   string
 	signal *os.File
-	look   time.Duration // until the next look without a signal
+	// rechecks are the reads that follow a signal, up to 3 s apart. The kernel signals
+	// before it picks a process to kill, and does not signal again after the kill.
+	rechecks wait.Backoff
 }
 
 func openOOMControl(dir string) (oomCounter, error) {
@@ -36,8 +32,8 @@ func openOOMControl(dir string) (oomCounter, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make an eventfd: %w", err)
 	}
-	// A kill may be under way whose signal came before the subscription.
-	c := &oomControl{file: control.Name(), signal: os.NewFile(uintptr(fd), "eventfd"), look: lastLook}
+	// Recheck once: a kill may be in progress whose signal came before this subscription.
+	c := &oomControl{file: control.Name(), signal: os.NewFile(uintptr(fd), "eventfd"), rechecks: wait.Backoff{Duration: 3 * time.Second, Steps: 1}}
 	if err := (cgroupFS{}).Write(filepath.Join(dir, "cgroup.event_control"), fmt.Sprint(fd, control.Fd())); err != nil {
 		c.close()
 		return nil, err
@@ -50,13 +46,13 @@ func (c *oomControl) kills() (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	return field(text, "oom_kill")
+	return parseField(text, "oom_kill")
 }
 
 func (c *oomControl) wait(ctx context.Context) error {
 	var deadline time.Time
-	if c.look <= lastLook {
-		deadline = time.Now().Add(c.look)
+	if c.rechecks.Steps > 0 {
+		deadline = time.Now().Add(c.rechecks.Step())
 	}
 	if err := c.signal.SetReadDeadline(deadline); err != nil {
 		return err
@@ -65,10 +61,9 @@ func (c *oomControl) wait(ctx context.Context) error {
 	var signals [8]byte
 	_, err := c.signal.Read(signals[:])
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		c.look *= 4
 		return nil
 	}
-	c.look = firstLook
+	c.rechecks = wait.Backoff{Duration: 10 * time.Millisecond, Factor: 4, Steps: 5}
 	return err
 }
 

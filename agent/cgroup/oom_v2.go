@@ -11,17 +11,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// eventsPause bounds the cost of a container that sits at its limit, for which
-// other counters in memory.events change a hundred times a second.
-const eventsPause = time.Second
+// minEventInterval limits the cost of a container that sits at its memory limit: other counters
+// in memory.events then change a hundred times a second.
+const minEventInterval = time.Second
 
-// memoryEvents is the oomCounter of cgroup v2. A control file announces a change
-// as a priority event, which Go's poller does not ask for; an epoll instance
-// turns that into being readable. Unlike inotify's, such instances are not scarce.
+// memoryEvents is the oomCounter of cgroup v2. A control file signals a change with EPOLLPRI,
+// which Go's poller does not wait for, so a private epoll instance turns that into readability.
+// inotify would work too, but its instances are limited per user.
 type memoryEvents struct {
 	poll           *os.File
 	memory, cgroup int // memory.events and cgroup.events
-	woke           time.Time
+	lastWake       time.Time
 }
 
 func openMemoryEvents(dir string) (oomCounter, error) {
@@ -68,14 +68,14 @@ func reread(fd int, key string) (int64, error) {
 	if err != nil {
 		return 0, fmt.Errorf("read %s: %w", key, err)
 	}
-	return field(text[:n], key)
+	return parseField(text[:n], key)
 }
 
 func (e *memoryEvents) wait(ctx context.Context) error {
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-time.After(time.Until(e.woke.Add(eventsPause))):
+	case <-time.After(time.Until(e.lastWake.Add(minEventInterval))):
 	}
 	conn, err := e.poll.SyscallConn()
 	if err != nil {
@@ -85,9 +85,9 @@ func (e *memoryEvents) wait(ctx context.Context) error {
 	err = conn.Read(func(fd uintptr) bool {
 		var events [1]unix.EpollEvent
 		n, err := unix.EpollWait(int(fd), events[:], 0)
-		return n > 0 || err != nil // a needless look does no harm
+		return n > 0 || err != nil // a spurious wake-up does no harm
 	})
-	e.woke = time.Now()
+	e.lastWake = time.Now()
 	return err
 }
 

@@ -31,21 +31,21 @@ func (t *Tree) Remove(uid types.UID) error {
 		return err
 	}
 	t.mu.Lock()
-	counted := t.demands.forget(uid)
+	known := t.requests.forget(uid)
 	delete(t.applied, uid)
 	t.mu.Unlock()
-	if counted {
-		_ = t.balance()
+	if known {
+		_ = t.syncQOS()
 	}
-	for _, class := range classes() {
-		if err := t.remove(t.nameOf(class, uid)); err != nil {
+	for _, class := range qosClasses() {
+		if err := t.remove(t.podCgroup(class, uid)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (t *Tree) remove(n name) error {
+func (t *Tree) remove(n cgroupName) error {
 	var dirs []string
 	for _, mount := range t.mounts.all {
 		dir := filepath.Join(mount, t.path(n))
@@ -54,7 +54,7 @@ func (t *Tree) remove(n name) error {
 		}
 	}
 	if t.systemd != nil && len(dirs) > 0 {
-		// Left to itself, systemd would give each process a long time to stop.
+		// Kill first, or systemd would wait out its stop timeout for each process.
 		for _, dir := range dirs {
 			kill(processes(dir))
 		}
@@ -81,12 +81,9 @@ func (t *Tree) remove(n name) error {
 func (t *Tree) removeTree(dir string) error {
 	err := t.kernel.Rmdir(dir)
 	if errors.Is(err, unix.EBUSY) {
-		entries, _ := os.ReadDir(dir) // the second try reports what matters
-		for _, entry := range entries {
-			if entry.IsDir() {
-				if err := t.removeTree(filepath.Join(dir, entry.Name())); err != nil {
-					return err
-				}
+		for _, child := range children(dir) {
+			if err := t.removeTree(child); err != nil {
+				return err
 			}
 		}
 		err = t.kernel.Rmdir(dir)
@@ -97,22 +94,19 @@ func (t *Tree) removeTree(dir string) error {
 	return err
 }
 
-// processes lists the processes in a cgroup and below it. Errors mean that a
-// cgroup has just gone, or show up later as a cgroup that cannot be removed.
+// processes lists the processes in a cgroup and below it. It ignores errors: either the cgroup
+// has just been removed, or its removal will fail and report the problem.
 func processes(dir string) []int {
 	var pids []int
 	text, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
-	for word := range strings.FieldsSeq(string(text)) {
+	for part := range strings.FieldsSeq(string(text)) {
 		// A process of another PID namespace is listed as 0, which to kill(2) means our own group.
-		if pid, err := strconv.Atoi(word); err == nil && pid > 1 && pid != os.Getpid() {
+		if pid, err := strconv.Atoi(part); err == nil && pid > 1 && pid != os.Getpid() {
 			pids = append(pids, pid)
 		}
 	}
-	entries, _ := os.ReadDir(dir)
-	for _, entry := range entries {
-		if entry.IsDir() {
-			pids = append(pids, processes(filepath.Join(dir, entry.Name()))...)
-		}
+	for _, child := range children(dir) {
+		pids = append(pids, processes(child)...)
 	}
 	return pids
 }

@@ -12,25 +12,25 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-// A Reservation holds a cgroup of the machine's daemons to what is reserved for them.
+// A Reservation limits kubeReservedCgroup or systemReservedCgroup to the resources reserved for it.
 type Reservation struct {
-	// Field is the setting that names the cgroup.
+	// Field is the configuration field that names the cgroup, for error messages.
 	Field, Cgroup string
 	Amounts       v1.ResourceList
 }
 
-// enforce limits a cgroup that the operator has made.
-func (t *Tree) enforce(r Reservation) error {
+// enforceReservation limits a cgroup that the operator has made.
+func (t *Tree) enforceReservation(r Reservation) error {
 	n, err := parseRoot(r.Cgroup, t.systemd != nil)
 	if err != nil || len(n) == 0 {
 		return fmt.Errorf("%s: %q must be a cgroup below the root, with no . or .. in its path", r.Field, r.Cgroup)
 	}
 	pids := r.Amounts[ResourcePIDs]
-	l := limits{memory: r.Amounts.Memory().Value(), pids: pids.Value()}
+	config := resourceConfig{memory: r.Amounts.Memory().Value(), pids: pids.Value()}
 	if cpu, ok := r.Amounts[v1.ResourceCPU]; ok {
-		l.shares = shares(cpu.MilliValue())
+		config.shares = shares(cpu.MilliValue())
 	}
-	switch err := t.update(n, l); {
+	switch err := t.update(n, config); {
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%s: the cgroup must exist, with a controller for each reserved resource: %w", r.Field, err)
 	case err != nil:
@@ -50,10 +50,7 @@ func (t *Tree) Join(path string) error {
 	if err != nil {
 		return fmt.Errorf("kubeletCgroups: %w", err)
 	}
-	for _, controller := range []string{"cpu", "cpuacct", "memory", "pids"} {
-		if mounts.byController[controller] == "" {
-			continue
-		}
+	for _, controller := range mounts.mounted("cpu", "cpuacct", "memory", "pids") {
 		dir := filepath.Join(mounts.byController[controller], path)
 		if err = t.kernel.Mkdir(dir); err == nil {
 			err = t.kernel.Write(filepath.Join(dir, "cgroup.procs"), strconv.Itoa(os.Getpid()))

@@ -12,7 +12,7 @@ import (
 )
 
 func TestReservationsLimitTheDaemonsCgroup(t *testing.T) {
-	m := newMachine(t, true)
+	m := newFakeHost(t, true)
 	m.put("system.slice/cgroup.procs", "")
 	m.units.Store("system.slice", true)
 	r := Reservation{"systemReservedCgroup", "/system.slice", v1.ResourceList{"cpu": resource.MustParse("1"), "memory": resource.MustParse("1Mi"), ResourcePIDs: resource.MustParse("9")}}
@@ -22,15 +22,15 @@ func TestReservationsLimitTheDaemonsCgroup(t *testing.T) {
 	m.refuse = map[string]error{"cpu.weight": fs.ErrNotExist}
 	for path, want := range map[string]string{"/system.slice": "systemReservedCgroup: the cgroup must exist", "/": "below the root"} {
 		r.Cgroup = path
-		if err := tree.enforce(r); err == nil || !strings.Contains(err.Error(), want) {
+		if err := tree.enforceReservation(r); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
 	}
 }
 
-func TestQOSReservedKeepsMemoryFromLowerTiers(t *testing.T) {
+func TestQOSReservedKeepsMemoryFromLowerClasses(t *testing.T) {
 	const upper, lower = "memory/kubepods/burstable/memory.limit_in_bytes", "memory/kubepods/besteffort/memory.limit_in_bytes"
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	tree := m.tree(Options{QOSReservedPercent: new(int64(50))})
 	must(t, tree.Ensure(podOf(t, "a", "containers: ["+uses("cpu: 1, memory: 2000", "cpu: 1, memory: 2000")+"]")))
 	must(t, tree.Ensure(podOf(t, "b", "containers: ["+uses("memory: 200", "")+"]")))
@@ -42,13 +42,13 @@ func TestQOSReservedKeepsMemoryFromLowerTiers(t *testing.T) {
 }
 
 func TestAPodWithExclusiveCPUsHasNoQuota(t *testing.T) {
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	must(t, m.tree(Options{Unthrottled: func(*v1.Pod) bool { return true }}).Ensure(burstable(t, "a", "1")))
 	m.expect(map[string]string{"cpu/kubepods/burstable/poda/cpu.cfs_quota_us": "-1"})
 }
 
 func TestJoinLeavesSystemdsHierarchyAndThePodsAlone(t *testing.T) {
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	tree := m.tree(Options{})
 	must(t, tree.Join("/agent"))
 	m.expect(map[string]string{"memory/agent/cgroup.procs": strconv.Itoa(os.Getpid()), "systemd/agent/cgroup.procs": ""})

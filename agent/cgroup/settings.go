@@ -10,15 +10,15 @@ type setting struct {
 	controller, file, value string
 }
 
-// A pageSize is a size of huge page that the hugetlb controller has files for.
+// A pageSize is a huge page size that the hugetlb controller has files for.
 type pageSize struct {
 	bytes    int64
 	label    string // as in the files' names: 2MB
 	reserved bool   // whether reservations have a limit too, as from Linux 5.7
 }
 
-// settings spells limits in the files of one cgroup version.
-func settings(l limits, v2 bool, sizes []pageSize) []setting {
+// settings returns the writes that apply a resourceConfig on cgroup v1 or v2.
+func settings(config resourceConfig, v2 bool, sizes []pageSize) []setting {
 	none, memoryFile, pagesFile := "-1", "memory.limit_in_bytes", "limit_in_bytes"
 	if v2 {
 		none, memoryFile, pagesFile = "max", "memory.max", "max"
@@ -32,33 +32,33 @@ func settings(l limits, v2 bool, sizes []pageSize) []setting {
 	var all []setting
 	add := func(controller, file, value string) { all = append(all, setting{controller, file, value}) }
 	switch {
-	case l.shares != 0 && v2:
-		add("cpu", "cpu.weight", text(weight(l.shares)))
-	case l.shares != 0:
-		add("cpu", "cpu.shares", text(l.shares))
+	case config.shares != 0 && v2:
+		add("cpu", "cpu.weight", text(weight(config.shares)))
+	case config.shares != 0:
+		add("cpu", "cpu.shares", text(config.shares))
 	}
 	switch {
-	case l.quota != 0 && v2:
-		add("cpu", "cpu.max", text(l.quota)+" "+text(l.period))
-	case l.quota != 0:
-		add("cpu", "cpu.cfs_period_us", text(l.period))
-		add("cpu", "cpu.cfs_quota_us", text(l.quota))
+	case config.quota != 0 && v2:
+		add("cpu", "cpu.max", text(config.quota)+" "+text(config.period))
+	case config.quota != 0:
+		add("cpu", "cpu.cfs_period_us", text(config.period))
+		add("cpu", "cpu.cfs_quota_us", text(config.quota))
 	}
-	if l.memory != 0 {
-		add("memory", memoryFile, text(l.memory))
+	if config.memory != 0 {
+		add("memory", memoryFile, text(config.memory))
 	}
-	if l.pids == unlimited {
+	if config.pids == unlimited {
 		add("pids", "pids.max", "max") // on cgroup v1 too
-	} else if l.pids != 0 {
-		add("pids", "pids.max", text(l.pids))
+	} else if config.pids != 0 {
+		add("pids", "pids.max", text(config.pids))
 	}
-	if l.hugePages == nil {
+	if config.hugePages == nil {
 		return all
 	}
 	for _, size := range sizes {
-		add("hugetlb", fmt.Sprintf("hugetlb.%s.%s", size.label, pagesFile), text(l.hugePages[size.bytes]))
+		add("hugetlb", fmt.Sprintf("hugetlb.%s.%s", size.label, pagesFile), text(config.hugePages[size.bytes]))
 		if size.reserved {
-			add("hugetlb", fmt.Sprintf("hugetlb.%s.rsvd.%s", size.label, pagesFile), text(l.hugePages[size.bytes]))
+			add("hugetlb", fmt.Sprintf("hugetlb.%s.rsvd.%s", size.label, pagesFile), text(config.hugePages[size.bytes]))
 		}
 	}
 	return all

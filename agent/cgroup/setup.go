@@ -4,104 +4,99 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"path/filepath"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/wake"
 	"keelson/internal/writes"
 )
 
-// Setup makes kubepods and its tiers, or brings them up to date, and enforces the reservations.
+// Setup creates or updates kubepods and the QoS cgroups, and enforces the reservations.
 func (t *Tree) Setup() error {
 	if !t.options.PerQOS {
 		return nil
 	}
-	for _, class := range classes() {
-		if err := t.create(t.tierOf(class), limits{}); err != nil {
+	for _, class := range qosClasses() {
+		if err := t.create(t.qosCgroup(class), resourceConfig{}); err != nil {
 			return err
 		}
 	}
-	if err := t.delegate(); err != nil {
+	if err := t.enableControllers(); err != nil {
 		return err
 	}
 	if t.mounts.byController["hugetlb"] != "" {
 		var err error
-		if t.sizes, err = pageSizes(t.dir("hugetlb", t.kubepods)); err != nil {
+		if t.pageSizes, err = pageSizes(t.dir("hugetlb", t.kubepods)); err != nil {
 			return fmt.Errorf("find the sizes of huge pages: %w", err)
 		}
 	}
-	inUse, err := t.limitNode()
+	inUse, err := t.enforceNodeAllocatable()
 	if err != nil {
 		return err
 	} else if inUse != nil {
-		t.refused.Send()
+		t.retry.Send()
 	}
-	bestEffort := limits{shares: minShares}
-	if t.options.QOSReservedPercent == nil { // an earlier start may have had it
+	bestEffort := resourceConfig{shares: minShares}
+	if t.options.QOSReservedPercent == nil { // an earlier run may have had qosReserved set
 		bestEffort.memory = unlimited
-		if err := t.update(t.tierOf(v1.PodQOSBurstable), limits{memory: unlimited}); err != nil {
+		if err := t.update(t.qosCgroup(v1.PodQOSBurstable), resourceConfig{memory: unlimited}); err != nil {
 			return err
 		}
 	}
-	return t.update(t.tierOf(v1.PodQOSBestEffort), bestEffort)
+	return t.update(t.qosCgroup(v1.PodQOSBestEffort), bestEffort)
 }
 
-// limitNode limits all pods together, and the machine's daemons. inUse has the
-// limits that cgroup v1 refuses for now, because more than that is in use.
-func (t *Tree) limitNode() (inUse, _ error) {
-	node := nodeLimits(t.options)
+// enforceNodeAllocatable limits kubepods and the reserved cgroups. inUse reports the limits that
+// cgroup v1 refuses for now, because the usage is above them.
+func (t *Tree) enforceNodeAllocatable() (inUse, _ error) {
+	node := nodeConfig(t.options)
 	if t.mounts.byController["pids"] == "" {
 		node.pids = 0
 	}
-	outcomes := []error{t.update(t.kubepods, node)}
+	errs := []error{t.update(t.kubepods, node)}
 	for _, r := range t.options.Reservations {
-		outcomes = append(outcomes, t.enforce(r))
+		errs = append(errs, t.enforceReservation(r))
 	}
-	for _, err := range outcomes {
+	for _, err := range errs {
 		if err != nil && !errors.Is(err, errInUse) {
 			return nil, err
 		}
 	}
-	return errors.Join(outcomes...), nil
+	return errors.Join(errs...), nil
 }
 
-// Run writes again, until the kernel takes them, the limits above the pods that it has refused.
+// Run retries the limits of kubepods, the QoS cgroups and the reserved cgroups until the kernel accepts them.
 func (t *Tree) Run(ctx context.Context) error {
 	for {
 		select {
-		case <-t.refused:
+		case <-t.retry:
 		case <-ctx.Done():
 			return nil
 		}
-		for pause := (wait.Backoff{Duration: time.Second, Factor: 2, Steps: math.MaxInt, Cap: time.Minute}); ; {
-			inUse, err := t.limitNode()
-			err = errors.Join(inUse, err, t.balance())
+		for backoff := wake.Backoff(time.Second, time.Minute); ; {
+			inUse, err := t.enforceNodeAllocatable()
+			err = errors.Join(inUse, err, t.syncQOS())
 			writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "node cgroups"}, err)
-			if err == nil || !wake.Sleep(ctx, pause.Step(), nil) {
+			if err == nil || !wake.Sleep(ctx, backoff.Step(), nil) {
 				break
 			}
 		}
 	}
 }
 
-// delegate hands the controllers down to the pods' cgroups, as cgroup v2 requires.
-func (t *Tree) delegate() error {
+// enableControllers writes cgroup.subtree_control in each ancestor of the pods' cgroups, as cgroup v2 requires.
+func (t *Tree) enableControllers() error {
 	if !t.mounts.v2 {
 		return nil
 	}
-	var parents []name
+	var parents []cgroupName
 	for i := range len(t.kubepods) + 1 {
 		parents = append(parents, t.kubepods[:i])
 	}
-	parents = append(parents, t.tierOf(v1.PodQOSBurstable), t.tierOf(v1.PodQOSBestEffort))
-	for _, controller := range []string{"cpu", "memory", "pids", "hugetlb"} {
-		if t.mounts.byController[controller] == "" {
-			continue
-		}
+	parents = append(parents, t.qosCgroup(v1.PodQOSBurstable), t.qosCgroup(v1.PodQOSBestEffort))
+	for _, controller := range t.mounts.limited() {
 		for _, parent := range parents {
 			if err := t.kernel.Write(filepath.Join(t.dir(controller, parent), "cgroup.subtree_control"), "+"+controller); err != nil {
 				return fmt.Errorf("enable the %s controller below cgroup %s: %w", controller, t.path(parent), err)

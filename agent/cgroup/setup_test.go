@@ -29,7 +29,7 @@ func (k busyUntil) Write(file, value string) error {
 
 func TestANodeLimitBelowWhatIsInUseIsSetOnceItFits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		m, failures := newMachine(t, false), writes.New()
+		m, failures := newFakeHost(t, false), writes.New()
 		tree, err := newTree(Options{PerQOS: true, Enforce: true, QOSReservedPercent: new(int64(0)), Limit: v1.ResourceList{"memory": resource.MustParse("1Mi")}}, m.mount, busyUntil{m, time.Now().Add(2 * time.Hour)}, m)
 		must(t, err)
 		must(t, tree.Setup())

@@ -13,12 +13,12 @@ import (
 )
 
 const (
-	systemdTimeout = 30 * time.Second
-	second         = 1_000_000 // microseconds
+	systemdTimeout  = 30 * time.Second
+	microsPerSecond = 1_000_000 // microseconds
 )
 
-// A slicer keeps systemd's slices.
-type slicer interface {
+// A sliceClient starts, changes and stops systemd slices.
+type sliceClient interface {
 	// Start makes a slice active with these properties, whether or not it exists.
 	Start(unit string, properties []systemd.Property) error
 	// Set changes the properties of a slice until it stops.
@@ -42,8 +42,8 @@ func accounting(v2 bool) []systemd.Property {
 	}
 }
 
-// properties spells limits as systemd does. It has none for huge pages.
-func properties(l limits, v2 bool) []systemd.Property {
+// properties returns a resourceConfig as systemd unit properties. systemd has none for huge pages.
+func properties(config resourceConfig, v2 bool) []systemd.Property {
 	var all []systemd.Property
 	add := func(name string, value int64) {
 		switch value {
@@ -55,42 +55,42 @@ func properties(l limits, v2 bool) []systemd.Property {
 		}
 	}
 	if v2 {
-		if l.shares != 0 {
-			add("CPUWeight", weight(l.shares))
+		if config.shares != 0 {
+			add("CPUWeight", weight(config.shares))
 		}
-		add("MemoryMax", l.memory)
+		add("MemoryMax", config.memory)
 	} else {
-		add("CPUShares", l.shares)
-		add("MemoryLimit", l.memory)
+		add("CPUShares", config.shares)
+		add("MemoryLimit", config.memory)
 	}
-	perSecond := l.quota
-	if l.quota > 0 {
-		perSecond = l.quota * second / l.period
+	perSecond := config.quota
+	if config.quota > 0 {
+		perSecond = config.quota * microsPerSecond / config.period
 	}
 	add("CPUQuotaPerSecUSec", perSecond)
-	if l.period != defaultPeriod.Microseconds() { // systemd before 242 lacks the property
-		add("CPUQuotaPeriodUSec", l.period)
+	if config.period != defaultPeriod.Microseconds() { // systemd before 242 lacks the property
+		add("CPUQuotaPeriodUSec", config.period)
 	}
-	add("TasksMax", l.pids)
+	add("TasksMax", config.pids)
 	return all
 }
 
-// wholePercent rounds a quota up to a whole percent of a CPU. That is all that
-// systemd remembers over a reload, and the runtime rounds containers' quotas so too.
-func wholePercent(l limits) limits {
-	if l.quota > 0 {
-		percent := (l.quota*100 + l.period - 1) / l.period
-		l.quota = percent * l.period / 100
+// roundQuota rounds a quota up to a whole percent of a CPU. systemd keeps no more precision
+// across a reload, and the runtime rounds containers' quotas the same way.
+func roundQuota(config resourceConfig) resourceConfig {
+	if config.quota > 0 {
+		percent := (config.quota*100 + config.period - 1) / config.period
+		config.quota = percent * config.period / 100
 	}
-	return l
+	return config
 }
 
-// A bus reaches systemd over D-Bus. It connects on first use, and again after systemd hangs up.
-type bus struct {
+// A systemdBus is the sliceClient over D-Bus. It connects on first use, and again after a disconnect.
+type systemdBus struct {
 	conn atomic.Pointer[systemd.Conn]
 }
 
-func (b *bus) Start(unit string, properties []systemd.Property) error {
+func (b *systemdBus) Start(unit string, properties []systemd.Property) error {
 	return b.call(func(ctx context.Context, conn *systemd.Conn) error {
 		// Without its default dependencies, a slice is not stopped at shutdown before its pod is.
 		all := append([]systemd.Property{systemd.PropDescription("Kubernetes pods " + unit), property("DefaultDependencies", false)}, properties...)
@@ -104,17 +104,17 @@ func (b *bus) Start(unit string, properties []systemd.Property) error {
 		if err != nil {
 			return err
 		}
-		return await(ctx, done)
+		return waitForJob(ctx, done)
 	})
 }
 
-func (b *bus) Set(unit string, properties []systemd.Property) error {
+func (b *systemdBus) Set(unit string, properties []systemd.Property) error {
 	return b.call(func(ctx context.Context, conn *systemd.Conn) error {
 		return conn.SetUnitPropertiesContext(ctx, unit, true, properties...)
 	})
 }
 
-func (b *bus) Stop(unit string) error {
+func (b *systemdBus) Stop(unit string) error {
 	return b.call(func(ctx context.Context, conn *systemd.Conn) error {
 		done := make(chan string, 1)
 		if _, err := conn.StopUnitContext(ctx, unit, "replace", done); isError(err, "org.freedesktop.systemd1.NoSuchUnit") {
@@ -122,11 +122,11 @@ func (b *bus) Stop(unit string) error {
 		} else if err != nil {
 			return err
 		}
-		return await(ctx, done)
+		return waitForJob(ctx, done)
 	})
 }
 
-func (b *bus) call(do func(context.Context, *systemd.Conn) error) error {
+func (b *systemdBus) call(do func(context.Context, *systemd.Conn) error) error {
 	conn, err := b.connect()
 	if err != nil {
 		return fmt.Errorf("connect to systemd, which the systemd cgroup driver needs: %w", err)
@@ -136,7 +136,7 @@ func (b *bus) call(do func(context.Context, *systemd.Conn) error) error {
 	return do(ctx, conn)
 }
 
-func (b *bus) connect() (*systemd.Conn, error) {
+func (b *systemdBus) connect() (*systemd.Conn, error) {
 	old := b.conn.Load()
 	if old != nil && old.Connected() {
 		return old, nil
@@ -157,7 +157,7 @@ func (b *bus) connect() (*systemd.Conn, error) {
 	return b.conn.Load(), nil
 }
 
-func await(ctx context.Context, done <-chan string) error {
+func waitForJob(ctx context.Context, done <-chan string) error {
 	select {
 	case result := <-done:
 		if result != "done" {
@@ -170,6 +170,6 @@ func await(ctx context.Context, done <-chan string) error {
 }
 
 func isError(err error, name string) bool {
-	var reply dbus.Error
-	return errors.As(err, &reply) && reply.Name == name
+	reply, ok := errors.AsType[dbus.Error](err)
+	return ok && reply.Name == name
 }

@@ -1,8 +1,9 @@
-// Package cgroup owns the cgroups above the containers: kubepods, its tiers by
-// quality of service, and one cgroup for each pod. The runtime owns those below.
+// Package cgroup owns the cgroups above the containers: kubepods, the QoS cgroups and one cgroup for
+// each pod. The runtime owns those below. It also reads the usage of any cgroup, and watches containers
+// for OOM kills. Stock's counterparts are the container manager and its QoS and pod container managers.
 //
-// It writes the control files itself. Under the systemd driver it also makes
-// each cgroup a slice with the same values, so that systemd keeps them.
+// It writes the control files itself. Under the systemd driver it also makes each cgroup a slice
+// with the same values, so that systemd does not reset them.
 package cgroup
 
 import (
@@ -12,6 +13,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -34,46 +36,47 @@ type Options struct {
 	CPUCFSQuotaPeriod   time.Duration
 	// PodPIDsLimit applies if it is positive.
 	PodPIDsLimit int64
-	// Enforce holds all pods together to Limit.
+	// Enforce applies Limit to kubepods, as enforceNodeAllocatable: [pods] asks.
 	Enforce bool
 	// Limit is the node's capacity minus its reservations.
 	Limit v1.ResourceList
-	// Reservations limit the cgroups of the machine's daemons.
+	// Reservations limit the cgroups of the system's and Kubernetes' daemons.
 	Reservations []Reservation
-	// QOSReservedPercent, if set, is how much of the memory that a class requests is kept from the lower ones.
+	// QOSReservedPercent, if set, is the part of a QoS class's memory requests that lower classes may not use.
 	QOSReservedPercent *int64
-	// Unthrottled, if set, tells the pods that get no CPU quota.
+	// SkipCPUQuota, if set, reports whether a pod gets no CPU quota.
 	Unthrottled func(*v1.Pod) bool
 }
 
 // A Tree is the cgroups of a node's pods. Calls for different pods may run at
 // the same time, once Setup has returned.
 type Tree struct {
-	options  Options
-	mount    string
-	mounts   hierarchies
-	kernel   kernel
-	systemd  slicer // nil under the cgroupfs driver
-	kubepods name
-	sizes    []pageSize
-	// refused wakes Run.
-	refused wake.Signal
+	options   Options
+	mount     string
+	mounts    hierarchies
+	kernel    kernel
+	systemd   sliceClient // nil under the cgroupfs driver
+	kubepods  cgroupName
+	pageSizes []pageSize
+	// retry wakes Run after the kernel has refused a limit.
+	retry wake.Signal
 
-	mu        sync.Mutex
-	applied   map[types.UID]limits
-	demands   demands
-	tiers     tiers // as last written
-	balancing bool
+	mu         sync.Mutex
+	applied    map[types.UID]resourceConfig
+	requests   requestTotals
+	qos        qosLimits // as last written
+	syncingQOS bool
 }
 
 // New checks the options and finds the hierarchies. It changes nothing.
 func New(o Options) (*Tree, error) {
-	return newTree(o, mountPoint, cgroupFS{}, &bus{})
+	return newTree(o, mountPoint, cgroupFS{}, &systemdBus{})
 }
 
-func newTree(o Options, mount string, k kernel, systemd slicer) (*Tree, error) {
+func newTree(o Options, mount string, k kernel, systemd sliceClient) (*Tree, error) {
 	o.CPUCFSQuotaPeriod = cmp.Or(o.CPUCFSQuotaPeriod, defaultPeriod)
-	t := &Tree{options: o, mount: mount, kernel: k, refused: wake.New(), applied: map[types.UID]limits{}, demands: newDemands()}
+	t := &Tree{options: o, mount: mount, kernel: k, retry: wake.New(), applied: map[types.UID]resourceConfig{}}
+	t.requests = requestTotals{map[types.UID]requests{}, map[v1.PodQOSClass]requests{}}
 	switch o.Driver {
 	case "", "cgroupfs":
 	case "systemd":
@@ -97,26 +100,44 @@ func newTree(o Options, mount string, k kernel, systemd slicer) (*Tree, error) {
 	return t, nil
 }
 
-func classes() []v1.PodQOSClass {
+func qosClasses() []v1.PodQOSClass {
 	return []v1.PodQOSClass{v1.PodQOSGuaranteed, v1.PodQOSBurstable, v1.PodQOSBestEffort}
 }
 
-// tierOf returns the cgroup that holds the pods of a class.
-func (t *Tree) tierOf(class v1.PodQOSClass) name {
+// qosCgroup returns the cgroup that holds the pods of a QoS class. For Guaranteed, that is kubepods itself.
+func (t *Tree) qosCgroup(class v1.PodQOSClass) cgroupName {
 	if class == v1.PodQOSGuaranteed {
 		return t.kubepods
 	}
 	return t.kubepods.child(strings.ToLower(string(class)))
 }
 
-func (t *Tree) nameOf(class v1.PodQOSClass, uid types.UID) name {
-	return t.tierOf(class).child("pod" + string(uid))
+func (t *Tree) podCgroup(class v1.PodQOSClass, uid types.UID) cgroupName {
+	return t.qosCgroup(class).child("pod" + string(uid))
 }
 
-func (t *Tree) path(n name) string { return n.path(t.systemd != nil) }
+func (t *Tree) cgroupOf(pod *v1.Pod) cgroupName { return t.podCgroup(podspec.QOS(pod), pod.UID) }
 
-func (t *Tree) dir(controller string, n name) string {
+func (t *Tree) path(n cgroupName) string { return n.path(t.systemd != nil) }
+
+func (t *Tree) dir(controller string, n cgroupName) string {
 	return filepath.Join(t.mounts.byController[controller], t.path(n))
+}
+
+// dirs returns a cgroup's folder in each hierarchy that Keelson sets limits in.
+func (t *Tree) dirs(n cgroupName) (dirs []string) {
+	for _, controller := range t.mounts.limited() {
+		dirs = append(dirs, t.dir(controller, n))
+	}
+	return slices.Compact(dirs) // controllers may share a hierarchy
+}
+
+// QOSCgroups returns kubepods and then the Burstable and BestEffort cgroups, or nil without cgroupsPerQOS.
+func (t *Tree) Tiers() []string {
+	if !t.options.PerQOS {
+		return nil
+	}
+	return []string{t.path(t.kubepods), t.path(t.qosCgroup(v1.PodQOSBurstable)), t.path(t.qosCgroup(v1.PodQOSBestEffort))}
 }
 
 // Parent returns the cgroup that the runtime puts a pod's containers in.
@@ -124,15 +145,15 @@ func (t *Tree) Parent(pod *v1.Pod) string {
 	if !t.options.PerQOS {
 		return ""
 	}
-	return t.path(t.nameOf(podspec.QOS(pod), pod.UID))
+	return t.path(t.cgroupOf(pod))
 }
 
 // Pods lists the pods that have a cgroup in any hierarchy.
 func (t *Tree) Pods() ([]types.UID, error) {
 	uids := sets.New[types.UID]()
 	for _, mount := range t.mounts.all {
-		for _, class := range classes() {
-			entries, err := os.ReadDir(filepath.Join(mount, t.path(t.tierOf(class))))
+		for _, class := range qosClasses() {
+			entries, err := os.ReadDir(filepath.Join(mount, t.path(t.qosCgroup(class))))
 			if err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return nil, fmt.Errorf("list the pods' cgroups: %w", err)
 			}
@@ -152,10 +173,10 @@ func (t *Tree) MemoryUsage(pod *v1.Pod) (int64, error) {
 	if !t.options.PerQOS {
 		return 0, nil
 	}
-	return t.memoryUsage(t.nameOf(podspec.QOS(pod), pod.UID))
+	return t.memoryUsage(t.cgroupOf(pod))
 }
 
-func (t *Tree) memoryUsage(n name) (int64, error) {
+func (t *Tree) memoryUsage(n cgroupName) (int64, error) {
 	file := "memory.usage_in_bytes"
 	if t.mounts.v2 {
 		file = "memory.current"

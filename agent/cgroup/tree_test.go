@@ -27,8 +27,8 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// A machine plays the kernel and systemd, over a temporary folder.
-type machine struct {
+// A fakeHost fakes the cgroup file system and systemd in a temporary folder.
+type fakeHost struct {
 	t      *testing.T
 	mount  string
 	writes atomic.Int64
@@ -36,8 +36,8 @@ type machine struct {
 	units  sync.Map
 }
 
-func newMachine(t *testing.T, v2 bool) *machine {
-	m := &machine{t: t, mount: t.TempDir()}
+func newFakeHost(t *testing.T, v2 bool) *fakeHost {
+	m := &fakeHost{t: t, mount: t.TempDir()}
 	if v2 {
 		m.put("cgroup.controllers", "cpuset cpu io memory hugetlb pids\n")
 		return m
@@ -51,7 +51,7 @@ func newMachine(t *testing.T, v2 bool) *machine {
 	return m
 }
 
-func (m *machine) tree(o Options) *Tree {
+func (m *fakeHost) tree(o Options) *Tree {
 	o.PerQOS, o.CPUCFSQuota, o.Enforce = true, true, true
 	o.Limit = v1.ResourceList{"cpu": resource.MustParse("2"), "memory": resource.MustParse("1Mi"), ResourcePIDs: resource.MustParse("500")}
 	tree, err := newTree(o, m.mount, m, m)
@@ -60,13 +60,13 @@ func (m *machine) tree(o Options) *Tree {
 	return tree
 }
 
-func (m *machine) put(path, text string) {
+func (m *fakeHost) put(path, text string) {
 	path = filepath.Join(m.mount, path)
 	must(m.t, m.Mkdir(filepath.Dir(path)))
 	must(m.t, os.WriteFile(path, []byte(text), 0o600))
 }
 
-func (m *machine) expect(files map[string]string) {
+func (m *fakeHost) expect(files map[string]string) {
 	m.t.Helper()
 	for path, want := range files {
 		if got, _ := os.ReadFile(filepath.Join(m.mount, path)); string(got) != want {
@@ -75,9 +75,9 @@ func (m *machine) expect(files map[string]string) {
 	}
 }
 
-func (m *machine) Mkdir(dir string) error { return os.MkdirAll(dir, 0o755) }
+func (m *fakeHost) Mkdir(dir string) error { return os.MkdirAll(dir, 0o755) }
 
-func (m *machine) Write(file, value string) error {
+func (m *fakeHost) Write(file, value string) error {
 	m.writes.Add(1)
 	if err := m.refuse[filepath.Base(file)]; err != nil {
 		return err
@@ -85,24 +85,24 @@ func (m *machine) Write(file, value string) error {
 	return os.WriteFile(file, []byte(value), 0o600)
 }
 
-func (m *machine) Rmdir(dir string) error {
+func (m *fakeHost) Rmdir(dir string) error {
 	alive := func(pid int) bool {
 		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 		return err == nil && !strings.Contains(string(stat), ") Z ")
 	}
-	if hasChildren(dir) || slices.ContainsFunc(processes(dir), alive) {
+	if len(children(dir)) > 0 || slices.ContainsFunc(processes(dir), alive) {
 		return unix.EBUSY
 	}
 	return os.RemoveAll(dir)
 }
 
-func (m *machine) Start(unit string, _ []systemd.Property) error {
+func (m *fakeHost) Start(unit string, _ []systemd.Property) error {
 	m.units.Store(unit, true)
 	return nil
 }
-func (m *machine) Stop(unit string) error { m.units.Delete(unit); return nil }
+func (m *fakeHost) Stop(unit string) error { m.units.Delete(unit); return nil }
 
-func (m *machine) Set(unit string, _ []systemd.Property) error {
+func (m *fakeHost) Set(unit string, _ []systemd.Property) error {
 	if _, ok := m.units.Load(unit); !ok {
 		return fmt.Errorf("no unit %s", unit)
 	}
@@ -114,7 +114,7 @@ func burstable(t *testing.T, uid, cpu string) *v1.Pod {
 }
 
 func TestTreeOnV1WithCgroupfs(t *testing.T) {
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	tree, pod := m.tree(Options{PodPIDsLimit: 50}), burstable(t, "a-b", "255m")
 	must(t, tree.Ensure(pod))
 	if got := tree.Parent(pod); got != "/kubepods/burstable/poda-b" {
@@ -145,7 +145,7 @@ func TestTreeOnV2WithSystemdBelowARoot(t *testing.T) {
 		dir  = tier + "/" + unit
 	)
 	for _, root := range []string{"/kubelet", "/kubelet.slice"} {
-		m := newMachine(t, true)
+		m := newFakeHost(t, true)
 		for _, file := range []string{"2MB.max", "2MB.rsvd.max", "1GB.max", "1GB.current"} {
 			m.put(top+"/hugetlb."+file, "max")
 		}
@@ -168,8 +168,8 @@ func TestTreeOnV2WithSystemdBelowARoot(t *testing.T) {
 	}
 }
 
-func TestBurstableTierFollowsItsPods(t *testing.T) {
-	m := newMachine(t, false)
+func TestBurstableCgroupHasTheSharesOfItsPods(t *testing.T) {
+	m := newFakeHost(t, false)
 	tree := m.tree(Options{})
 	var workers sync.WaitGroup
 	for i := range 10 {
@@ -189,7 +189,7 @@ func TestBurstableTierFollowsItsPods(t *testing.T) {
 
 func TestQuotaUnderAContainersIsLoweredLater(t *testing.T) {
 	const dir = "cpu/kubepods/burstable/poda"
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	tree := m.tree(Options{})
 	m.refuse = map[string]error{"cpu.cfs_quota_us": unix.EINVAL}
 	if tree.Ensure(burstable(t, "a", "2")) == nil {
@@ -209,7 +209,7 @@ func TestQuotaUnderAContainersIsLoweredLater(t *testing.T) {
 }
 
 func TestRemoveKillsLeftoversAndClearsEveryHierarchy(t *testing.T) {
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	must(t, m.tree(Options{}).Ensure(burstable(t, "a", "1")))
 	leftover := exec.CommandContext(t.Context(), "sleep", "600")
 	must(t, leftover.Start())
@@ -229,7 +229,7 @@ func TestRemoveKillsLeftoversAndClearsEveryHierarchy(t *testing.T) {
 }
 
 func TestProcessesLeavesOutWhatMustNotBeKilled(t *testing.T) {
-	m := newMachine(t, true)
+	m := newFakeHost(t, true)
 	m.put("cgroup.procs", fmt.Sprintf("0\n1\n%d\n", os.Getpid()))
 	if got := processes(m.mount); got != nil {
 		t.Errorf("got %v", got)
@@ -237,7 +237,7 @@ func TestProcessesLeavesOutWhatMustNotBeKilled(t *testing.T) {
 }
 
 func TestBadInputIsRefused(t *testing.T) {
-	m := newMachine(t, false)
+	m := newFakeHost(t, false)
 	for want, o := range map[string]Options{"cgroupDriver": {Driver: "upstart"}, "cgroupRoot": {Root: "/a/../.."}, "no cpu controller": {PerQOS: true}} {
 		if _, err := newTree(o, t.TempDir(), m, m); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)

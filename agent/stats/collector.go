@@ -13,7 +13,7 @@ import (
 	"keelson/internal/version"
 )
 
-// A collector gives the series of /metrics that describe the node, its pods and their claims.
+// A collector supplies the series of /metrics that describe the node, its pods and their PersistentVolumeClaims.
 type collector struct {
 	stats                                 *Stats
 	node, build, pods, containers, logged *prometheus.Desc
@@ -37,8 +37,8 @@ func (s *Stats) Collector() prometheus.Collector {
 		containers: describe("kubelet_running_containers", "Containers that run, and those whose last run has ended.", "container_state"),
 		logged:     describe("kubelet_container_log_filesystem_used_bytes", "Space that a container's logs take.", "uid", "namespace", "pod", "container"),
 	}
-	for i, figure := range []string{"capacity_bytes", "available_bytes", "used_bytes", "inodes", "inodes_free", "inodes_used"} {
-		c.claims[i] = describe("kubelet_volume_stats_"+figure, "A figure of the file system on a claimed volume.", "namespace", "persistentvolumeclaim")
+	for i, field := range []string{"capacity_bytes", "available_bytes", "used_bytes", "inodes", "inodes_free", "inodes_used"} {
+		c.claims[i] = describe("kubelet_volume_stats_"+field, "A figure of the file system on a claimed volume.", "namespace", "persistentvolumeclaim")
 	}
 	return c
 }
@@ -56,32 +56,32 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(*value), labels...)
 		}
 	}
-	s.want(context.Background(), logs|claimedVolume)
+	s.requestRefresh(context.Background(), logs|claimedVolume)
 	var pods, running, exited uint64
 	claims := sets.New[types.NamespacedName]()
 	for _, pod := range s.options.Pool.Pods() {
 		if _, has := s.options.Pool.SandboxID(pod.UID); has && !podspec.IsTerminal(pod.Status.Phase) {
 			pods++
 		}
-		held := s.options.Pool.Containers(pod.UID)
+		instances := s.options.Pool.Containers(pod.UID)
 		for _, status := range statuses(pod) {
 			if status.State.Terminated != nil || status.LastTerminationState.Terminated != nil {
 				exited++
 			}
-			if runningRun(held, status.Name) == nil {
+			if runningInstance(instances, status.Name) == nil {
 				continue
 			}
 			running++
-			if used := s.disk.get(key{pod.UID, logs, status.Name}); used != nil {
+			if used := s.disk.get(diskKey{pod.UID, logs, status.Name}); used != nil {
 				emit(c.logged, used.UsedBytes, string(pod.UID), pod.Namespace, pod.Name, status.Name)
 			}
 		}
 		for _, v := range s.options.Volumes(pod.UID) {
 			claim := types.NamespacedName{Namespace: pod.Namespace, Name: v.Claim}
-			if fs := s.disk.get(key{pod.UID, claimedVolume, v.Name}); fs != nil && !claims.Has(claim) {
+			if fs := s.disk.get(diskKey{pod.UID, claimedVolume, v.Name}); fs != nil && !claims.Has(claim) {
 				claims.Insert(claim)
-				for i, figure := range []*uint64{fs.CapacityBytes, fs.AvailableBytes, fs.UsedBytes, fs.Inodes, fs.InodesFree, fs.InodesUsed} {
-					emit(c.claims[i], figure, claim.Namespace, claim.Name)
+				for i, field := range []*uint64{fs.CapacityBytes, fs.AvailableBytes, fs.UsedBytes, fs.Inodes, fs.InodesFree, fs.InodesUsed} {
+					emit(c.claims[i], field, claim.Namespace, claim.Name)
 				}
 			}
 		}

@@ -14,26 +14,25 @@ import (
 	"keelson/volumes"
 )
 
-// remembered bounds the files and mounts that one search keeps in mind. Beyond it, a file
-// counts once for each descriptor.
-const remembered = 1 << 14
+// maxTracked limits the files and the mounts that one search stores. Beyond it, a file counts once for each descriptor.
+const maxTracked = 1 << 14
 
-// A deletedSearch finds the files that a pod's processes have open or mapped, and that
-// no longer have a name. They take up disk, and no walk shows them.
+// A deletedSearch finds the deleted files that a pod's processes still have open or mapped. They
+// use disk space, but a directory walk does not find them.
 type deletedSearch struct {
-	// volumes has each local volume by the end of its path, which is all that a mount table is sure to show.
-	volumes map[string]key
-	// mounts has the layer or volume behind each mount ID, or the zero key for any other mount.
-	mounts map[uint64]key
+	// volumes maps the end of each local volume's path to its key. mountinfo may show only that end.
+	volumes map[string]diskKey
+	// mounts maps a mount ID to its layer or volume, or to the zero key for any other mount.
+	mounts map[uint64]diskKey
 	seen   map[[2]uint64]bool
-	found  map[key]*statsapi.FsStats
+	found  map[diskKey]*statsapi.FsStats
 }
 
 // findDeleted returns a pod's deleted files, by the layer or volume that they were in.
 // Those elsewhere, such as on a claimed volume or in memory, are not ephemeral storage.
-func (s *Stats) findDeleted(m *machine, pod *podPlaces, all []volumes.Usage) map[key]*statsapi.FsStats {
+func (s *Stats) findDeleted(n *nodeCgroups, pod *podCgroups, all []volumes.Usage) map[diskKey]*statsapi.FsStats {
 	uid := pod.pod.UID
-	search := deletedSearch{map[string]key{}, map[uint64]key{}, map[[2]uint64]bool{}, map[key]*statsapi.FsStats{}}
+	search := deletedSearch{map[string]diskKey{}, map[uint64]diskKey{}, map[[2]uint64]bool{}, map[diskKey]*statsapi.FsStats{}}
 	for _, v := range all {
 		if at := strings.LastIndex(v.Dir, "/"+string(uid)+"/"); v.Ephemeral && at >= 0 {
 			search.volumes[v.Dir[at:]+"/"] = volumeKey(uid, v)
@@ -45,18 +44,18 @@ func (s *Stats) findDeleted(m *machine, pod *podPlaces, all []volumes.Usage) map
 		}
 		// Under systemd, crun puts the processes one level down.
 		for _, list := range []string{"cgroup.procs", "container/cgroup.procs"} {
-			eachLine(filepath.Join(m.MemoryDir(c.path), list), func(pid string) {
-				search.process(filepath.Join(s.proc, pid), key{uid, layer, c.id})
+			eachLine(filepath.Join(n.MemoryDir(c.path), list), func(pid string) {
+				search.scanProcess(filepath.Join(s.proc, pid), diskKey{uid, layer, c.id})
 			})
 		}
 	}
 	return search.found
 }
 
-// process ignores errors, since processes and their descriptors come and go.
-func (d *deletedSearch) process(proc string, layer key) {
-	for _, links := range []string{"fd", "map_files"} {
-		dir, err := os.Open(filepath.Join(proc, links))
+// scanProcess counts one process's deleted files. It ignores errors, since processes and descriptors come and go.
+func (d *deletedSearch) scanProcess(proc string, layer diskKey) {
+	for _, subdir := range []string{"fd", "map_files"} {
+		dir, err := os.Open(filepath.Join(proc, subdir))
 		if err != nil {
 			continue
 		}
@@ -65,7 +64,7 @@ func (d *deletedSearch) process(proc string, layer key) {
 			names, err = dir.Readdirnames(256)
 			for _, name := range names {
 				var file unix.Statx_t
-				// Without DONT_SYNC, a file on a dead server would hold this call.
+				// Without DONT_SYNC, a file on an unresponsive network file system would block this call.
 				const fields = unix.STATX_NLINK | unix.STATX_BLOCKS | unix.STATX_INO | unix.STATX_MNT_ID
 				if unix.Statx(int(dir.Fd()), name, unix.AT_STATX_DONT_SYNC, fields, &file) == nil && file.Nlink == 0 && file.Blocks > 0 {
 					d.count(&file, proc, layer)
@@ -76,47 +75,47 @@ func (d *deletedSearch) process(proc string, layer key) {
 	}
 }
 
-func (d *deletedSearch) count(file *unix.Statx_t, proc string, layer key) {
-	home, known := d.mounts[file.Mnt_id]
+func (d *deletedSearch) count(file *unix.Statx_t, proc string, layer diskKey) {
+	owner, known := d.mounts[file.Mnt_id]
 	if !known {
-		if home = d.behind(file.Mnt_id, proc, layer); len(d.mounts) < remembered {
-			d.mounts[file.Mnt_id] = home
+		if owner = d.mountKey(file.Mnt_id, proc, layer); len(d.mounts) < maxTracked {
+			d.mounts[file.Mnt_id] = owner
 		}
 	}
 	id := [2]uint64{unix.Mkdev(file.Dev_major, file.Dev_minor), file.Ino}
-	if home == (key{}) || d.seen[id] {
+	if owner == (diskKey{}) || d.seen[id] {
 		return
 	}
-	if len(d.seen) < remembered {
+	if len(d.seen) < maxTracked {
 		d.seen[id] = true
 	}
-	d.found[home] = plus(d.found[home], &statsapi.FsStats{UsedBytes: new(file.Blocks * 512), InodesUsed: new(uint64(1))})
+	d.found[owner] = addUsage(d.found[owner], &statsapi.FsStats{UsedBytes: new(file.Blocks * 512), InodesUsed: new(uint64(1))})
 }
 
-// behind returns the layer or the volume that one of a process's mounts shows.
-func (d *deletedSearch) behind(mountID uint64, proc string, layer key) (home key) {
+// mountKey returns the key of the layer or the volume behind one of a process's mounts.
+func (d *deletedSearch) mountKey(mountID uint64, proc string, layer diskKey) (owner diskKey) {
 	prefix := strconv.FormatUint(mountID, 10) + " "
 	eachLine(filepath.Join(proc, "mountinfo"), func(line string) {
 		if !strings.HasPrefix(line, prefix) {
 			return
 		}
-		// The fourth field is the folder that is mounted and the fifth where, and the type follows a dash.
+		// The fourth field is the root of the mount, the fifth is the mount point, and the type follows a dash.
 		fields := strings.Fields(line)
 		if dash := slices.Index(fields, "-"); dash < 5 {
 			return
 		} else if fields[4] == "/" && slices.Index(fields[dash:], "overlay") == 1 {
-			home = layer
+			owner = layer
 		}
 		for end, volume := range d.volumes {
 			if strings.Contains(fields[3]+"/", end) {
-				home = volume
+				owner = volume
 			}
 		}
 	})
-	return home
+	return owner
 }
 
-// eachLine reads a file of the kernel whose length a pod chooses. One that has gone has no lines.
+// eachLine streams a kernel file that a pod can make very long. A missing file has no lines.
 func eachLine(path string, do func(string)) {
 	file, err := os.Open(path)
 	if err != nil {

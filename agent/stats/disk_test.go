@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+	"k8s.io/utils/ptr"
 
 	"keelson/volumes"
 )
@@ -22,7 +23,7 @@ func sized(bytes uint64) func(context.Context) (statsapi.FsStats, error) {
 }
 
 func TestAWalkCountsHardLinksOnceAndFollowsNoSymlink(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	big := strings.Repeat("x", 1<<16)
 	w.write("", map[string]string{"volume/deep/file": big, "outside/file": big})
 	dir := filepath.Join(w.root, "volume")
@@ -42,18 +43,18 @@ func TestAWalkCountsHardLinksOnceAndFollowsNoSymlink(t *testing.T) {
 }
 
 func TestEphemeralStorageIsLayersLogsLocalVolumesAndHosts(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	w.write("logs/shop_web_u1", map[string]string{"app/0.log": "line\n", "app/1.log": "line\n"})
 	w.volumes = []volumes.Usage{{Name: "scratch", Ephemeral: true, Measure: sized(50)}, {Name: "data", Claim: "db", Measure: sized(1e9)}}
 	w.run()
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(w.Collector())
-	w.disk.refresh(t.Context(), []target{{volumeKey("u1", w.volumes[1]), time.Minute, sized(1e9)}}, func(kind) time.Duration { return 0 })
+	w.disk.refresh(t.Context(), []target{{volumeKey("u1", w.volumes[1]), time.Minute, sized(1e9)}}, func(diskKind) time.Duration { return 0 })
 	must(t, w.MeasureDisk(t.Context(), pool{w}.Pods()))
 
 	all, err := w.Pods(t.Context(), pool{w}.Pods())
 	must(t, err)
-	pod, hosts := all[0], *w.disk.get(key{"u1", hostsFile, "etc-hosts"}).UsedBytes
+	pod, hosts := all[0], *w.disk.get(diskKey{"u1", hostsFile, "etc-hosts"}).UsedBytes
 	logged := pod.Containers[0].Logs
 	if got := *pod.EphemeralStorage.UsedBytes; got != 700+*logged.UsedBytes+50+hosts || *logged.InodesUsed != 2 || pod.VolumeStats[1].PVCRef.Name != "db" {
 		t.Errorf("ephemeral storage is %d in %+v", got, pod)
@@ -71,7 +72,7 @@ func TestEphemeralStorageIsLayersLogsLocalVolumesAndHosts(t *testing.T) {
 
 func TestAHungVolumeHasOneCallAndHoldsUpNothingElse(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		var stuck atomic.Int32
 		thaw := make(chan struct{})
 		defer close(thaw)
@@ -87,7 +88,7 @@ func TestAHungVolumeHasOneCallAndHoldsUpNothingElse(t *testing.T) {
 		}
 		all, err := w.Pods(t.Context(), pool{w}.Pods())
 		must(t, err)
-		if took := time.Since(began); stuck.Load() != 1 || took != diskPatience || len(all[0].VolumeStats) != 1 {
+		if took := time.Since(began); stuck.Load() != 1 || took != measureWait || len(all[0].VolumeStats) != 1 {
 			t.Errorf("%d calls are stuck after %v, and the volumes are %+v", stuck.Load(), took, all[0].VolumeStats)
 		}
 	})
@@ -95,7 +96,7 @@ func TestAHungVolumeHasOneCallAndHoldsUpNothingElse(t *testing.T) {
 
 func TestDisksAreMeasuredOnlyWhileSomeoneAsks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		w.run()
 		after := func(pause time.Duration, brief bool, calls int32) {
 			t.Helper()
@@ -103,7 +104,7 @@ func TestDisksAreMeasuredOnlyWhileSomeoneAsks(t *testing.T) {
 			summary, err := w.Summary(t.Context(), brief)
 			must(t, err)
 			synctest.Wait()
-			if layer := summary.Pods[0].Containers[0].Rootfs; w.calls.Load() != calls || !brief && value(layer.UsedBytes) != 700 {
+			if layer := summary.Pods[0].Containers[0].Rootfs; w.calls.Load() != calls || !brief && ptr.Deref(layer.UsedBytes, 0) != 700 {
 				t.Errorf("the runtime was asked %d times, want %d; the layer is %+v", w.calls.Load(), calls, layer)
 			}
 		}
@@ -115,9 +116,9 @@ func TestDisksAreMeasuredOnlyWhileSomeoneAsks(t *testing.T) {
 	})
 }
 
-func TestASlowWalkIsAwaitedForAnEvictionAndRestsOtherwise(t *testing.T) {
+func TestASlowWalkIsAwaitedForAnEvictionAndThrottledOtherwise(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		var walks atomic.Uint64
 		w.volumes = []volumes.Usage{{Name: "scratch", Ephemeral: true, Measure: func(ctx context.Context) (statsapi.FsStats, error) {
 			time.Sleep(20 * time.Second)
@@ -148,9 +149,9 @@ func TestSubvolumesOfOneBtrfsAreOneFileSystem(t *testing.T) {
 		if btrfs {
 			info.Type = unix.BTRFS_SUPER_MAGIC
 		}
-		return filesystem{device: device, pool: poolOf(&info)}
+		return filesystem{device: device, btrfsID: btrfsID(&info)}
 	}
-	if !on(1, true, 7).is(on(2, true, 7)) || on(1, true, 7).is(on(2, true, 8)) || on(1, false, 7).is(on(2, false, 7)) {
+	if !on(1, true, 7).sameAs(on(2, true, 7)) || on(1, true, 7).sameAs(on(2, true, 8)) || on(1, false, 7).sameAs(on(2, false, 7)) {
 		t.Error("want two devices to be one file system only within one btrfs")
 	}
 }

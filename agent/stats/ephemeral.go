@@ -6,40 +6,45 @@ import (
 	"sync/atomic"
 
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/podspec"
 )
 
-// podFiles is what measuring a pod's files keeps from one version of the pod to the next.
-type podFiles struct {
-	// walks has a token for each walk under way.
+// podDiskState is the state for measuring a pod's files. It outlives updates of the pod object.
+type podDiskState struct {
+	// walks is a semaphore that limits the pod's concurrent directory walks.
 	walks chan struct{}
-	// infos has a *runtimeInfo for each container's ID.
+	// infos caches a *runtimeInfo by container ID.
 	infos   sync.Map
-	deleted atomic.Pointer[map[key]*statsapi.FsStats]
+	deleted atomic.Pointer[map[diskKey]*statsapi.FsStats]
 }
 
-// addDisk adds what was last measured. Ephemeral storage is all that the pod has on the node's disks.
+// deletedUsage returns the result of the last search for deleted files.
+func (f *podDiskState) deletedUsage() map[diskKey]*statsapi.FsStats {
+	return ptr.Deref(f.deleted.Load(), nil)
+}
+
+// addDisk fills in a pod's cached disk usage. Ephemeral storage is all that the pod has on the node's disks.
 //
-// For eviction, the parts add up to that. A container's Rootfs takes in what the runtime keeps beside its
-// layer, and its Logs the termination messages; deleted files count where they were; and a last container,
-// with no name, has all that belongs to none that runs. Otherwise the parts mean what they do on stock.
-func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, containerfs *statsapi.FsStats, forEviction bool) {
-	// Only eviction keeps these up to date.
-	var deleted map[key]*statsapi.FsStats
-	if known := pod.files.deleted.Load(); known != nil && forEviction {
-		deleted = *known
+// With forEviction, the parts add up to that total: a container's Rootfs includes its runtimeFiles, its Logs
+// include its termination messages, deleted files count toward their layer or volume, and a last container
+// with no name has whatever belongs to no running container. Otherwise the fields mean what they do on stock.
+func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podCgroups, nodefs, containerfs *statsapi.FsStats, forEviction bool) {
+	var deleted map[diskKey]*statsapi.FsStats
+	if forEviction { // only eviction keeps these up to date
+		deleted = pod.files.deletedUsage()
 	}
-	s.sumDisk(stats, pod, nodefs, containerfs, forEviction, func(k key) *statsapi.FsStats { return plus(s.disk.get(k), deleted[k]) })
+	s.sumDisk(stats, pod, nodefs, containerfs, forEviction, func(k diskKey) *statsapi.FsStats { return addUsage(s.disk.get(k), deleted[k]) })
 }
 
-// sumDisk is addDisk with the figures of the caller's choice.
-func (s *Stats) sumDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, containerfs *statsapi.FsStats, forEviction bool, figures func(key) *statsapi.FsStats) {
+// sumDisk is addDisk with the usage of each key supplied by the caller.
+func (s *Stats) sumDisk(stats *statsapi.PodStats, pod *podCgroups, nodefs, containerfs *statsapi.FsStats, forEviction bool, usageOf func(diskKey) *statsapi.FsStats) {
 	uid := pod.pod.UID
-	get := func(k kind, name string) *statsapi.FsStats { return figures(key{uid, k, name}) }
+	get := func(k diskKind, name string) *statsapi.FsStats { return usageOf(diskKey{uid, k, name}) }
 	var total *statsapi.FsStats
 	count := func(used *statsapi.FsStats) *statsapi.FsStats {
-		if total = plus(total, used); used != nil && total.Time.Before(&used.Time) {
+		if total = addUsage(total, used); used != nil && total.Time.Before(&used.Time) {
 			total.Time = used.Time
 		}
 		return used
@@ -47,30 +52,30 @@ func (s *Stats) sumDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, contai
 
 	for i, c := range pod.containers {
 		rootfs, logged := count(get(layer, c.id)), count(get(logs, c.name))
-		beside, words := count(get(runtimeFiles, c.id)), count(get(messages, c.name))
+		runtimeUsage, messageUsage := count(get(runtimeFiles, c.id)), count(get(terminationLogs, c.name))
 		if forEviction && rootfs != nil {
-			rootfs = plus(rootfs, beside)
+			rootfs = addUsage(rootfs, runtimeUsage)
 		}
 		if forEviction {
-			logged = plus(logged, words)
+			logged = addUsage(logged, messageUsage)
 		}
-		stats.Containers[i].Rootfs, stats.Containers[i].Logs = within(containerfs, rootfs), within(nodefs, logged)
+		stats.Containers[i].Rootfs, stats.Containers[i].Logs = withCapacity(containerfs, rootfs), withCapacity(nodefs, logged)
 	}
 	rest := statsapi.ContainerStats{Logs: get(hostsFile, "etc-hosts")}
-	for _, c := range pod.held {
-		if !slices.ContainsFunc(pod.containers, func(running containerPlace) bool { return running.id == c.ID }) {
-			rest.Rootfs = plus(plus(rest.Rootfs, get(layer, c.ID)), get(runtimeFiles, c.ID))
+	for _, c := range pod.instances {
+		if !slices.ContainsFunc(pod.containers, func(running containerCgroup) bool { return running.id == c.ID }) {
+			rest.Rootfs = addUsage(addUsage(rest.Rootfs, get(layer, c.ID)), get(runtimeFiles, c.ID))
 		}
 	}
 	for sandbox := range pod.sandboxes() {
-		rest.Rootfs = plus(rest.Rootfs, get(runtimeFiles, sandbox))
+		rest.Rootfs = addUsage(rest.Rootfs, get(runtimeFiles, sandbox))
 	}
 	for c := range podspec.Containers(pod.pod) {
-		if !slices.ContainsFunc(pod.containers, func(running containerPlace) bool { return running.name == c.Name }) {
-			rest.Logs = plus(plus(rest.Logs, get(logs, c.Name)), get(messages, c.Name))
+		if !slices.ContainsFunc(pod.containers, func(running containerCgroup) bool { return running.name == c.Name }) {
+			rest.Logs = addUsage(addUsage(rest.Logs, get(logs, c.Name)), get(terminationLogs, c.Name))
 		}
 	}
-	if count(plus(rest.Rootfs, rest.Logs)) != nil && forEviction {
+	if count(addUsage(rest.Rootfs, rest.Logs)) != nil && forEviction {
 		stats.Containers = append(stats.Containers, rest)
 	}
 
@@ -87,11 +92,11 @@ func (s *Stats) sumDisk(stats *statsapi.PodStats, pod *podPlaces, nodefs, contai
 		}
 		stats.VolumeStats = append(stats.VolumeStats, volume)
 	}
-	stats.EphemeralStorage = within(nodefs, total)
+	stats.EphemeralStorage = withCapacity(nodefs, total)
 }
 
-// plus returns a copy of a with what b uses added. Either may be nil, for unknown.
-func plus(a, b *statsapi.FsStats) *statsapi.FsStats {
+// addUsage returns a copy of a with b's bytes and inodes added. Either may be nil, for unknown.
+func addUsage(a, b *statsapi.FsStats) *statsapi.FsStats {
 	if a == nil {
 		a, b = b, nil
 	}
@@ -100,14 +105,7 @@ func plus(a, b *statsapi.FsStats) *statsapi.FsStats {
 	}
 	sum := *a
 	if b != nil {
-		sum.UsedBytes, sum.InodesUsed = new(value(a.UsedBytes)+value(b.UsedBytes)), new(value(a.InodesUsed)+value(b.InodesUsed))
+		sum.UsedBytes, sum.InodesUsed = new(ptr.Deref(a.UsedBytes, 0)+ptr.Deref(b.UsedBytes, 0)), new(ptr.Deref(a.InodesUsed, 0)+ptr.Deref(b.InodesUsed, 0))
 	}
 	return &sum
-}
-
-func value(n *uint64) uint64 {
-	if n == nil {
-		return 0
-	}
-	return *n
 }

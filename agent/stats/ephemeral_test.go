@@ -18,18 +18,18 @@ import (
 
 const mebi = 1 << 20
 
-// measured returns the pod's figures, having checked that their parts add up.
-func (w *world) measured() statsapi.PodStats {
+// measured returns the pod's usage, after checking that its parts add up.
+func (w *fixture) measured() statsapi.PodStats {
 	w.t.Helper()
 	must(w.t, w.MeasureDisk(w.t.Context(), pool{w}.Pods()))
 	all, err := w.Pods(w.t.Context(), pool{w}.Pods())
 	must(w.t, err)
 	var parts *statsapi.FsStats
 	for _, c := range all[0].Containers {
-		parts = plus(plus(parts, c.Rootfs), c.Logs)
+		parts = addUsage(addUsage(parts, c.Rootfs), c.Logs)
 	}
 	for _, v := range all[0].VolumeStats {
-		parts = plus(parts, &v.FsStats)
+		parts = addUsage(parts, &v.FsStats)
 	}
 	if whole := *all[0].EphemeralStorage.UsedBytes; *parts.UsedBytes != whole {
 		w.t.Errorf("the parts add up to %d of %d bytes", *parts.UsedBytes, whole)
@@ -43,7 +43,7 @@ func TestEveryFileOfAPodCountsOnce(t *testing.T) {
 		"logs/shop_web_u1/app/0.log.20260101-000000.gz", "logs/shop_web_u1/done/0.log",
 		"runtime/s1/resolv.conf", "runtime/c1/volumes/v/file", "overlayfs/upper/file",
 	} {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		if strings.HasPrefix(file, "runtime") && !onDisk(w.root) {
 			continue
 		}
@@ -58,7 +58,7 @@ func TestEveryFileOfAPodCountsOnce(t *testing.T) {
 }
 
 func TestAContainerThatNoStatusShowsIsMeasured(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	w.unshown = []*cri.Container{
 		{ID: "hooked", Name: "done", State: rt.ContainerState_CONTAINER_RUNNING}, {ID: "before", Name: "app", State: rt.ContainerState_CONTAINER_EXITED},
 	}
@@ -72,16 +72,16 @@ func TestAContainerThatNoStatusShowsIsMeasured(t *testing.T) {
 }
 
 func TestALongWalkCountsBeforeItEnds(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	dir := filepath.Join(w.root, "volume")
 	w.write("volume", map[string]string{"0": strings.Repeat("x", mebi)})
 	for i := range progressEvery + progressEvery/8 {
 		must(t, os.Link(dir+"/0", dir+"/"+strconv.Itoa(i+1)))
 	}
-	k := key{"u1", localVolume, "scratch"}
-	w.disk.entries[k] = &entry{}
+	k := diskKey{"u1", localVolume, "scratch"}
+	w.disk.entries[k] = &diskEntry{}
 	// The result is dropped, as if the walk were still under way.
-	_, err := w.walkTrees(t.Context(), &podFiles{walks: make(chan struct{}, 1)}, k, dir)
+	_, err := w.walkTrees(t.Context(), &podDiskState{walks: make(chan struct{}, 1)}, k, dir)
 	must(t, err)
 	if got := w.disk.get(k); got == nil || *got.UsedBytes < mebi/2 {
 		t.Errorf("the volume's figures are %+v", got)
@@ -89,7 +89,7 @@ func TestALongWalkCountsBeforeItEnds(t *testing.T) {
 }
 
 func TestADeletedFileCountsOnceWhileItIsOpenOnALocalVolume(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	const volume = "kubelet/pods/u1/volumes/kubernetes.io~empty-dir/scratch"
 	w.write(volume, map[string]string{"file": strings.Repeat("x", mebi)})
 	w.volumes = []volumes.Usage{{Name: "scratch", Ephemeral: true, Dir: filepath.Join(w.root, volume)}}

@@ -41,8 +41,8 @@ func layouts() []layout {
 	}
 }
 
-// A world is a machine's files, its pods and its runtime.
-type world struct {
+// A fixture is a machine's files, its pods and its runtime.
+type fixture struct {
 	*Stats
 	layout
 	t       *testing.T
@@ -56,8 +56,8 @@ type world struct {
 	info string
 }
 
-func newWorld(t *testing.T, l layout) *world {
-	w := &world{layout: l, t: t, root: t.TempDir(), running: []*v1.Pod{webPod("c1")}}
+func newFixture(t *testing.T, l layout) *fixture {
+	w := &fixture{layout: l, t: t, root: t.TempDir(), running: []*v1.Pod{webPod("c1")}}
 	w.write("proc", map[string]string{
 		"meminfo": "MemTotal:       1000 kB\nSwapTotal:  8 kB\nSwapFree:   6 kB\n", "stat": "cpu 1 2\nbtime 1000\n", "loadavg": "0.1 0.2 0.3 2/77 900\n",
 		"sys/kernel/pid_max": "4000\n", "sys/kernel/threads-max": "3000\n", "self/cgroup": "4:memory:/agent\n0::/agent\n",
@@ -83,7 +83,7 @@ func newWorld(t *testing.T, l layout) *world {
 	return w
 }
 
-func (w *world) run() {
+func (w *fixture) run() {
 	var running sync.WaitGroup
 	running.Go(func() { _ = w.Run(w.t.Context()) })
 	w.t.Cleanup(running.Wait)
@@ -100,8 +100,8 @@ func webPod(containerID string) *v1.Pod {
 	}
 }
 
-// cgroup writes the same usage in either version's words.
-func (w *world) cgroup(path string) {
+// cgroup writes the same usage in the files of both cgroup versions.
+func (w *fixture) cgroup(path string) {
 	const mount = "sys/fs/cgroup"
 	if !w.v2 {
 		w.write(mount+"/memory"+path, map[string]string{
@@ -134,7 +134,7 @@ func (w *world) cgroup(path string) {
 	}
 }
 
-func (w *world) write(dir string, files map[string]string) {
+func (w *fixture) write(dir string, files map[string]string) {
 	for name, text := range files {
 		path := filepath.Join(w.root, dir, name)
 		must(w.t, os.MkdirAll(filepath.Dir(path), 0o755))
@@ -146,7 +146,7 @@ func (l layout) Parent(*v1.Pod) string { return l.pod }
 
 func (l layout) Tiers() []string { return strings.Fields(l.all) }
 
-type pool struct{ w *world }
+type pool struct{ w *fixture }
 
 func (p pool) Pods() []*v1.Pod {
 	p.w.mu.Lock()
@@ -171,14 +171,14 @@ func (p pool) Containers(uid types.UID) (held []*cri.Container) {
 	return append(held, p.w.unshown...)
 }
 
-func (w *world) setPods(pods ...*v1.Pod) {
+func (w *fixture) setPods(pods ...*v1.Pod) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.running = pods
 }
 
 // ContainerStats knows the usage of container "vm" alone, and the layer of any.
-func (w *world) ContainerStats(_ context.Context, in *rt.ContainerStatsRequest, _ ...grpc.CallOption) (*rt.ContainerStatsResponse, error) {
+func (w *fixture) ContainerStats(_ context.Context, in *rt.ContainerStatsRequest, _ ...grpc.CallOption) (*rt.ContainerStatsResponse, error) {
 	w.calls.Add(1)
 	stats := &rt.ContainerStats{WritableLayer: &rt.FilesystemUsage{UsedBytes: &rt.UInt64Value{Value: 700}, InodesUsed: &rt.UInt64Value{Value: 1}}}
 	if in.GetContainerId() == "uncounted" {
@@ -191,25 +191,25 @@ func (w *world) ContainerStats(_ context.Context, in *rt.ContainerStatsRequest, 
 	return &rt.ContainerStatsResponse{Stats: stats}, nil
 }
 
-func (w *world) ListContainerStats(ctx context.Context, in *rt.ListContainerStatsRequest, _ ...grpc.CallOption) (*rt.ListContainerStatsResponse, error) {
+func (w *fixture) ListContainerStats(ctx context.Context, in *rt.ListContainerStatsRequest, _ ...grpc.CallOption) (*rt.ListContainerStatsResponse, error) {
 	one, err := w.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: in.GetFilter().GetId()})
 	return &rt.ListContainerStatsResponse{Stats: []*rt.ContainerStats{one.GetStats()}}, err
 }
 
-func (w *world) ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error) {
+func (w *fixture) ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error) {
 	return &rt.ContainerStatusResponse{Info: map[string]string{"info": w.info}}, nil
 }
 
-func (*world) PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {
+func (*fixture) PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {
 	return &rt.PodSandboxStatusResponse{Info: map[string]string{"info": `{"image":"pause:3"}`}}, nil
 }
 
-func (w *world) ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error) {
+func (w *fixture) ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error) {
 	return &rt.ImageFsInfoResponse{ImageFilesystems: []*rt.FilesystemUsage{{FsId: &rt.FilesystemIdentifier{Mountpoint: w.root}, UsedBytes: &rt.UInt64Value{Value: 800}}}}, nil
 }
 
 // scrape returns a route's text, once Prometheus's own parser has accepted it.
-func (w *world) scrape(write func(context.Context, io.Writer) error) string {
+func (w *fixture) scrape(write func(context.Context, io.Writer) error) string {
 	w.t.Helper()
 	var text bytes.Buffer
 	must(w.t, write(w.t.Context(), &text))

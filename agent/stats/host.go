@@ -45,11 +45,11 @@ func (s *Stats) Rlimit() (*statsapi.RlimitStats, error) {
 	return &statsapi.RlimitStats{Time: metav1.Now(), MaxPID: new(int64(limit)), NumOfRunningProcesses: new(int64(kernelfile.Number(tasks)))}, nil
 }
 
-// stores are the runtime's folders for images and for writable layers.
-type stores struct{ images, layers string }
+// storeDirs are the runtime's folders for images and for writable layers.
+type storeDirs struct{ images, layers string }
 
-// askStores returns the runtime's own count of what each store holds, and notes where they are.
-func (s *Stats) askStores(ctx context.Context) (images, layers *rt.FilesystemUsage, err error) {
+// imageFsInfo returns the runtime's count of its images and its writable layers, and caches their folders.
+func (s *Stats) imageFsInfo(ctx context.Context) (images, layers *rt.FilesystemUsage, err error) {
 	reply, err := s.options.Runtime.ImageFsInfo(ctx, &rt.ImageFsInfoRequest{})
 	if err != nil {
 		return nil, nil, fmt.Errorf("ask the runtime where it keeps images: %w", err)
@@ -62,69 +62,68 @@ func (s *Stats) askStores(ctx context.Context) (images, layers *rt.FilesystemUsa
 	if own := reply.GetContainerFilesystems(); len(own) > 0 {
 		layers = own[0]
 	}
-	s.stores.Store(&stores{images.GetFsId().GetMountpoint(), layers.GetFsId().GetMountpoint()})
+	s.storeDirs.Store(&storeDirs{images.GetFsId().GetMountpoint(), layers.GetFsId().GetMountpoint()})
 	return images, layers, nil
 }
 
-// A filesystem is the figures of the one that holds some folder.
+// A filesystem is the identity and the usage of the file system that holds a folder.
 type filesystem struct {
 	device uint64
-	// pool is zero but on btrfs.
-	pool int32
+	// btrfsID is zero on any other file system.
+	btrfsID int32
 	*statsapi.FsStats
 }
 
-// poolOf tells one btrfs from another. Each subvolume has its own device number and
-// second half of the ID, though all share their space.
-func poolOf(info *unix.Statfs_t) int32 {
+// btrfsID tells one btrfs from another. Subvolumes share their space, but each has its own device
+// number and its own second half of the file system ID.
+func btrfsID(info *unix.Statfs_t) int32 {
 	if uint32(info.Type) != unix.BTRFS_SUPER_MAGIC {
 		return 0
 	}
 	return info.Fsid.Val[0]
 }
 
-func (f filesystem) is(other filesystem) bool {
-	return f.device == other.device || f.pool != 0 && f.pool == other.pool
+func (f filesystem) sameAs(other filesystem) bool {
+	return f.device == other.device || f.btrfsID != 0 && f.btrfsID == other.btrfsID
 }
 
-// filesystems returns those of the root folder, the images and the writable layers, as far as it gets.
+// filesystems returns nodefs, imagefs and containerfs, in that order. It stops at the first error.
 func (s *Stats) filesystems(ctx context.Context) (all [3]filesystem, err error) {
 	find := func(i int, dir string) error {
 		var info unix.Stat_t
 		if err := unix.Stat(dir, &info); err != nil {
 			return &fs.PathError{Op: "stat", Path: dir, Err: err}
 		}
-		var room unix.Statfs_t
-		if err := unix.Statfs(dir, &room); err != nil {
+		var statfs unix.Statfs_t
+		if err := unix.Statfs(dir, &statfs); err != nil {
 			return &fs.PathError{Op: "statfs", Path: dir, Err: err}
 		}
-		all[i] = filesystem{info.Dev, poolOf(&room), fsStats(&room)}
-		all[i] = all[slices.IndexFunc(all[:], all[i].is)]
+		all[i] = filesystem{info.Dev, btrfsID(&statfs), fsStats(&statfs)}
+		all[i] = all[slices.IndexFunc(all[:], all[i].sameAs)]
 		return nil
 	}
 	if err := find(0, s.options.RootDir); err != nil {
 		return all, err
 	}
-	if s.stores.Load() == nil {
+	if s.storeDirs.Load() == nil {
 		ctx, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
-		if _, _, err := s.askStores(ctx); err != nil {
+		if _, _, err := s.imageFsInfo(ctx); err != nil {
 			return all, err
 		}
 	}
-	dirs := s.stores.Load()
+	dirs := s.storeDirs.Load()
 	if err = find(1, dirs.images); err == nil {
 		err = find(2, dirs.layers)
 	}
 	if err != nil {
-		s.stores.Store(nil) // The runtime may have moved them.
+		s.storeDirs.Store(nil) // The runtime may have moved them.
 	}
 	return all, err
 }
 
-// Filesystems returns the figures of the file systems that hold the root folder, the
-// images and the writable layers. Two that are one file system are the same pointer.
-// With an error, those that could be read are still returned.
+// Filesystems returns the usage of the file systems that hold the root folder, the images and the writable layers.
+// Two that are one file system are the same pointer. With an error, it still returns those that it could read.
 func (s *Stats) Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *statsapi.FsStats, err error) {
 	all, err := s.filesystems(ctx)
 	return all[0].FsStats, all[1].FsStats, all[2].FsStats, err
@@ -146,11 +145,11 @@ func fsStats(info *unix.Statfs_t) *statsapi.FsStats {
 	}
 }
 
-// within returns a thing's usage together with the size of the file system that holds it.
-func within(room, used *statsapi.FsStats) *statsapi.FsStats {
+// withCapacity combines the usage in used with the capacity and the free space of the file system that holds it.
+func withCapacity(filesystem, used *statsapi.FsStats) *statsapi.FsStats {
 	var stats statsapi.FsStats
-	if room != nil {
-		stats = *room
+	if filesystem != nil {
+		stats = *filesystem
 	}
 	stats.UsedBytes, stats.InodesUsed = nil, nil
 	if used != nil {

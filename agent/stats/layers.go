@@ -11,12 +11,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+	"k8s.io/utils/ptr"
 
 	"keelson/cri"
 )
 
-// layerLasts is the greatest age at which the runtime's count of a writable layer is believed.
-const layerLasts = time.Minute
+// layerMaxAge is the age beyond which the runtime's count of a writable layer is not trusted.
+const layerMaxAge = time.Minute
 
 // runtimeInfo is what containerd and CRI-O add to a container's verbose status. CRI promises none of it.
 type runtimeInfo struct {
@@ -24,8 +25,8 @@ type runtimeInfo struct {
 	RuntimeSpec              struct{ Mounts []struct{ Source string } }
 }
 
-// runtimeInfo asks once for each container.
-func (s *Stats) runtimeInfo(ctx context.Context, pod *podFiles, id string) (*runtimeInfo, error) {
+// runtimeInfo asks the runtime once for each container, and caches the reply.
+func (s *Stats) runtimeInfo(ctx context.Context, pod *podDiskState, id string) (*runtimeInfo, error) {
 	if known, ok := pod.infos.Load(id); ok {
 		return known.(*runtimeInfo), nil
 	}
@@ -36,19 +37,19 @@ func (s *Stats) runtimeInfo(ctx context.Context, pod *podFiles, id string) (*run
 	if err != nil {
 		return info, cri.IgnoreNotFound(err)
 	}
-	_ = json.Unmarshal([]byte(reply.GetInfo()["info"]), info) // Another runtime may say something else, or nothing.
+	_ = json.Unmarshal([]byte(reply.GetInfo()["info"]), info) // Another runtime may return a different format, or nothing.
 	pod.infos.Store(id, info)
 	return info, nil
 }
 
-// measureLayer goes by the runtime's count, and walks the layer if there is no recent one. containerd
-// has none for a layer that holds a path longer than 4,096 bytes, and one large layer delays all its counts.
-func (s *Stats) measureLayer(ctx context.Context, pod *podFiles, k key, c *cri.Container) (statsapi.FsStats, error) {
+// measureLayer uses the runtime's count of a writable layer, and walks the layer if there is no recent one.
+// containerd has none for a layer with a path longer than 4,096 bytes, and one large layer delays all its counts.
+func (s *Stats) measureLayer(ctx context.Context, pod *podDiskState, k diskKey, c *cri.Container) (statsapi.FsStats, error) {
 	call, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	used, err := s.askLayer(call, c)
+	used, err := s.runtimeLayerUsage(call, c)
 	// A layer that has been counted has at least its folder's inode.
-	if err != nil || value(used.InodesUsed) > 0 && time.Since(used.Time.Time) < layerLasts {
+	if err != nil || ptr.Deref(used.InodesUsed, 0) > 0 && time.Since(used.Time.Time) < layerMaxAge {
 		return used, cri.IgnoreNotFound(err)
 	}
 	info, err := s.runtimeInfo(call, pod, c.ID)
@@ -62,13 +63,13 @@ func (s *Stats) measureLayer(ctx context.Context, pod *podFiles, k key, c *cri.C
 	return s.walkTrees(ctx, pod, k, dir)
 }
 
-// askLayer asks for one container: the list of all would wait for the slowest shim, and so for a frozen one.
-func (s *Stats) askLayer(ctx context.Context, c *cri.Container) (statsapi.FsStats, error) {
+// runtimeLayerUsage asks for one container only: a list of all would wait for the slowest shim, even a frozen one.
+func (s *Stats) runtimeLayerUsage(ctx context.Context, c *cri.Container) (statsapi.FsStats, error) {
 	if c.Running() {
 		reply, err := s.options.Runtime.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: c.ID})
 		return fromRuntime(reply.GetStats().GetWritableLayer()), err
 	}
-	// containerd refuses the other call for a container without a process.
+	// containerd refuses ContainerStats for a container without a process.
 	reply, err := s.options.Runtime.ListContainerStats(ctx, &rt.ListContainerStatsRequest{Filter: &rt.ContainerStatsFilter{Id: c.ID}})
 	if len(reply.GetStats()) == 0 {
 		return statsapi.FsStats{}, err
@@ -76,9 +77,9 @@ func (s *Stats) askLayer(ctx context.Context, c *cri.Container) (statsapi.FsStat
 	return fromRuntime(reply.GetStats()[0].GetWritableLayer()), err
 }
 
-// measureRuntimeFiles adds up what the runtime made on disk, outside the layer, and mounted into a
-// container: for its own ID the image's VOLUME folders, and for its sandbox's /etc/resolv.conf and /etc/hostname.
-func (s *Stats) measureRuntimeFiles(ctx context.Context, pod *podFiles, k key, containerID string) (statsapi.FsStats, error) {
+// measureRuntimeFiles adds up what the runtime created on disk, outside the layer, and mounted into a container. For
+// a key that names the container, these are the image's VOLUME folders; for its sandbox, resolv.conf and hostname.
+func (s *Stats) measureRuntimeFiles(ctx context.Context, pod *podDiskState, k diskKey, containerID string) (statsapi.FsStats, error) {
 	info, err := s.runtimeInfo(ctx, pod, containerID)
 	if err != nil {
 		return statsapi.FsStats{}, fmt.Errorf("ask the runtime for a container's mounts: %w", err)
@@ -92,7 +93,7 @@ func (s *Stats) measureRuntimeFiles(ctx context.Context, pod *podFiles, k key, c
 	return s.walkTrees(ctx, pod, k, paths...)
 }
 
-// onDisk leaves out /dev/shm, and what a runtime keeps in /run.
+// onDisk reports false for tmpfs, such as /dev/shm and what a runtime keeps in /run.
 func onDisk(path string) bool {
 	var info unix.Statfs_t
 	return unix.Statfs(path, &info) == nil && info.Type != unix.TMPFS_MAGIC

@@ -19,18 +19,18 @@ const (
 	inBytes, inPackets, inErrors, inDrops = 0, 1, 2, 3
 )
 
-// A link is a network interface and its counters.
-type link struct {
+// A netInterface is a network interface and its counters.
+type netInterface struct {
 	name    string
 	columns [12]uint64
 }
 
-// links returns the interfaces that a process sees, less those that stock leaves out.
-func (s *Stats) links(r *kernelfile.Reader, process string) []link {
+// interfaces returns the interfaces in a process's network namespace, except those that stock leaves out.
+func (s *Stats) interfaces(r *kernelfile.Reader, process string) []netInterface {
 	if r.Enter(s.proc) != nil {
 		return nil
 	}
-	var all []link
+	var all []netInterface
 	for line := range bytes.Lines(r.Text(process + "/net/dev")) {
 		name, counters, found := bytes.Cut(line, []byte{':'})
 		name = bytes.TrimSpace(name)
@@ -38,17 +38,17 @@ func (s *Stats) links(r *kernelfile.Reader, process string) []link {
 			continue
 		}
 		// A pod may name its interfaces, and one label that is not UTF-8 spoils a whole scrape.
-		l := link{name: string(name)}
-		if strings.ToValidUTF8(l.name, "") == l.name {
-			kernelfile.Numbers(counters, l.columns[:])
-			all = append(all, l)
+		iface := netInterface{name: string(name)}
+		if strings.ToValidUTF8(iface.name, "") == iface.name {
+			kernelfile.Numbers(counters, iface.columns[:])
+			all = append(all, iface)
 		}
 	}
 	return all
 }
 
-// podLinks returns a pod's interfaces. CRI-O may run no process for the sandbox, so any of the pod's will do.
-func (s *Stats) podLinks(r *kernelfile.Reader, sandbox *reading, pod *podReading) []link {
+// podInterfaces returns a pod's interfaces, through any of its processes: CRI-O may run none for the sandbox.
+func (s *Stats) podInterfaces(r *kernelfile.Reader, sandbox *sample, pod *podSample) []netInterface {
 	pid := sandbox.PID
 	for i := range pod.containers {
 		pid = cmp.Or(pid, pod.containers[i].PID)
@@ -56,18 +56,18 @@ func (s *Stats) podLinks(r *kernelfile.Reader, sandbox *reading, pod *podReading
 	if pid == 0 {
 		return nil
 	}
-	return s.links(r, strconv.FormatUint(pid, 10))
+	return s.interfaces(r, strconv.FormatUint(pid, 10))
 }
 
-func networkSummary(links []link) *statsapi.NetworkStats {
-	if len(links) == 0 {
+func networkSummary(interfaces []netInterface) *statsapi.NetworkStats {
+	if len(interfaces) == 0 {
 		return nil
 	}
 	stats := &statsapi.NetworkStats{Time: metav1.Now()}
-	for i := range links {
-		c := &links[i].columns
+	for i := range interfaces {
+		c := &interfaces[i].columns
 		one := statsapi.InterfaceStats{
-			Name: links[i].name, RxBytes: &c[received+inBytes], RxErrors: &c[received+inErrors],
+			Name: interfaces[i].name, RxBytes: &c[received+inBytes], RxErrors: &c[received+inErrors],
 			TxBytes: &c[transmitted+inBytes], TxErrors: &c[transmitted+inErrors],
 		}
 		if stats.Interfaces = append(stats.Interfaces, one); one.Name == "eth0" {

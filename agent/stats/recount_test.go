@@ -15,12 +15,12 @@ import (
 	"keelson/volumes"
 )
 
-func TestARecountLeavesOutOnlyWhatEndedRunsHold(t *testing.T) {
+func TestARecountLeavesOutOnlyExitedInstances(t *testing.T) {
 	for file, want := range map[string]uint64{
 		"overlayfs/upper/file": 0, "logs/shop_web_u1/done/0.log": 0, "kubelet/pods/u1/containers/done/1": 0,
 		"logs/shop_web_u1/app/0.log": 1, "kubelet/pods/u1/etc-hosts": 1,
 	} {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		w.unshown = []*cri.Container{{ID: "uncounted", SandboxID: "s1", Name: "done", State: rt.ContainerState_CONTAINER_EXITED}}
 		w.info = `{"snapshotter": "overlayfs", "snapshotKey": "upper"}`
 		w.write("", map[string]string{file: strings.Repeat("x", mebi)})
@@ -33,10 +33,10 @@ func TestARecountLeavesOutOnlyWhatEndedRunsHold(t *testing.T) {
 	}
 }
 
-func TestARecountHoldsAFileThatWasCountedAndThenDeletedOnce(t *testing.T) {
+func TestARecountCountsAFileThatWasWalkedAndThenDeletedOnce(t *testing.T) {
 	const volume = "kubelet/pods/u1/volumes/kubernetes.io~empty-dir/scratch"
 	for dir, mount := range map[string]string{volume: "/" + volume + " /data rw - ext4", "overlayfs/upper": "/ / rw - overlay"} {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		w.setPods(webPod("uncounted"))
 		w.cgroup(w.pod + "/uncounted")
 		w.info = `{"snapshotter": "overlayfs", "snapshotKey": "upper"}`
@@ -53,7 +53,7 @@ func TestARecountHoldsAFileThatWasCountedAndThenDeletedOnce(t *testing.T) {
 
 		// Only the search is newer than the deletion.
 		must(t, os.Remove(file.Name()))
-		m := w.machine.Load()
+		m := w.node.Load()
 		for _, search := range w.targets(m, w.locate(m, w.running), deletedFiles) {
 			_, err := search.measure(t.Context())
 			must(t, err)

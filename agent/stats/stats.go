@@ -1,6 +1,6 @@
-// Package stats owns the figures of what the node and its pods use, and the
-// routes that serve them. It reads cgroup files when it is asked, and measures
-// disks in the background for as long as someone asks.
+// Package stats reports the resource usage of the node and its pods, for eviction and for /stats/summary,
+// /metrics/resource and /metrics/cadvisor. It reads cgroup files on request, and measures disk usage in
+// the background only while requests come. Stock's counterparts are cAdvisor and the stats provider.
 package stats
 
 import (
@@ -30,11 +30,11 @@ import (
 type Pool interface {
 	Pods() []*v1.Pod
 	SandboxID(uid types.UID) (string, bool)
-	// Containers returns all that the runtime holds of a pod, the newest first, whatever its status says.
+	// Containers returns all of a pod's container instances in the runtime, the newest first, whatever its status says.
 	Containers(uid types.UID) []*cri.Container
 }
 
-// Runtime is the part of CRI that knows what cgroups do not.
+// Runtime is the part of CRI that supplies what cgroup files do not.
 type Runtime interface {
 	ContainerStats(context.Context, *rt.ContainerStatsRequest, ...grpc.CallOption) (*rt.ContainerStatsResponse, error)
 	ListContainerStats(context.Context, *rt.ListContainerStatsRequest, ...grpc.CallOption) (*rt.ListContainerStatsResponse, error)
@@ -43,20 +43,20 @@ type Runtime interface {
 	ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error)
 }
 
-// Tree says where the cgroups of pods are. Both answers are empty if pods have none.
+// Tree says where the cgroups of pods are. Both results are empty without cgroupsPerQOS.
 type Tree interface {
 	Parent(pod *v1.Pod) string
 	Tiers() []string
 }
 
-// Options are the sources of the figures.
+// Options are the settings and the dependencies of Stats.
 type Options struct {
 	NodeName, RootDir, PodLogsDir string
 	// HostRoot is the folder that holds /proc and /sys.
 	HostRoot string
 	// RuntimeCgroup and SystemCgroup are reported as system containers, if set.
 	RuntimeCgroup, SystemCgroup string
-	// VolumePeriod is how long a volume's figures last. If negative, requests measure no volumes.
+	// VolumePeriod is how long a volume's usage is cached. If it is negative, HTTP requests measure no volumes.
 	VolumePeriod time.Duration
 
 	Pool    Pool
@@ -69,139 +69,138 @@ type Options struct {
 	Tree func(context.Context) (Tree, error)
 }
 
-// Stats answers for the usage of the node and its pods.
+// Stats reports the usage of the node and its pods.
 type Stats struct {
-	options  Options
-	proc     string
-	disk     *disk
-	machine  atomic.Pointer[machine]
-	stores   atomic.Pointer[stores]
-	sandbox  atomic.Pointer[string] // the image of sandboxes
-	started  time.Time
-	demand   demand
-	newAsker wake.Signal
+	options    Options
+	proc       string
+	disk       *diskCache
+	node       atomic.Pointer[nodeCgroups]
+	storeDirs  atomic.Pointer[storeDirs]
+	pauseImage atomic.Pointer[string] // the image of sandboxes
+	started    time.Time
+	requests   refreshRequests
+	requested  wake.Signal
 
 	mu   sync.Mutex
-	pods map[types.UID]*podPlaces
+	pods map[types.UID]*podCgroups
 }
 
 // New returns a Stats that has read nothing yet.
 func New(o Options) *Stats {
 	return &Stats{
-		options: o, proc: filepath.Join(o.HostRoot, "proc"), disk: newDisk(), started: time.Now(),
-		demand:   demand{served: make(chan struct{}), asked: map[kind]time.Time{}},
-		newAsker: wake.New(), pods: map[types.UID]*podPlaces{},
+		options: o, proc: filepath.Join(o.HostRoot, "proc"), disk: &diskCache{entries: map[diskKey]*diskEntry{}}, started: time.Now(),
+		requests:  refreshRequests{done: make(chan struct{}), lastRequest: map[diskKind]time.Time{}},
+		requested: wake.New(), pods: map[types.UID]*podCgroups{},
 	}
 }
 
-// A machine is the cgroups that belong to no pod.
-type machine struct {
-	*cgroup.Meter
+// nodeCgroups are the cgroups that belong to no single pod.
+type nodeCgroups struct {
+	*cgroup.StatsReader
 	tree Tree
-	// pods is the root if pods have no cgroup of their own.
-	root, pods *place
-	// system has the system containers, and all every cgroup once.
-	system []namedPlace
-	all    []*place
+	// pods is kubepods, or the root without cgroupsPerQOS.
+	root, pods *cgroupInfo
+	// system lists the system containers. all lists every cgroup above once.
+	system []systemContainer
+	all    []*cgroupInfo
 }
 
-type namedPlace struct {
+type systemContainer struct {
 	name string
-	*place
+	*cgroupInfo
 }
 
-// cgroups waits until the tree is set up.
-func (s *Stats) cgroups(ctx context.Context) (*machine, error) {
-	if m := s.machine.Load(); m != nil {
-		return m, nil
+// cgroups returns the node's cgroups. The first call waits until the tree is set up.
+func (s *Stats) cgroups(ctx context.Context) (*nodeCgroups, error) {
+	if n := s.node.Load(); n != nil {
+		return n, nil
 	}
 	tree, err := s.options.Tree(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("wait for the container runtime and the pods' cgroups: %w", err)
 	}
-	meter, err := cgroup.NewMeter(s.options.HostRoot)
+	reader, err := cgroup.NewStatsReader(s.options.HostRoot)
 	if err != nil {
 		return nil, err
 	}
-	m, booted := &machine{Meter: meter, tree: tree}, s.bootTime()
-	at := func(path string) *place {
-		for _, p := range m.all {
+	n, booted := &nodeCgroups{StatsReader: reader, tree: tree}, s.bootTime()
+	at := func(path string) *cgroupInfo {
+		for _, p := range n.all {
 			if p.path == path {
 				return p
 			}
 		}
-		p := newPlace(path, booted, false)
-		m.all = append(m.all, p)
+		p := newCgroupInfo(path, booted, false)
+		n.all = append(n.all, p)
 		return p
 	}
-	m.root = at("/")
-	m.pods = m.root
-	for i, tier := range tree.Tiers() {
-		if p := at(tier); i == 0 {
-			m.pods = p
+	n.root = at("/")
+	n.pods = n.root
+	for i, path := range tree.Tiers() {
+		if p := at(path); i == 0 {
+			n.pods = p
 		}
 	}
-	own, err := meter.Own()
+	own, err := reader.Self()
 	if err != nil {
 		slog.Warn("The agent's own usage will not be reported", "err", err)
 	}
 	for _, system := range [][2]string{
 		{statsapi.SystemContainerKubelet, own}, {statsapi.SystemContainerRuntime, s.options.RuntimeCgroup},
-		{statsapi.SystemContainerMisc, s.options.SystemCgroup}, {statsapi.SystemContainerPods, m.pods.path},
+		{statsapi.SystemContainerMisc, s.options.SystemCgroup}, {statsapi.SystemContainerPods, n.pods.path},
 	} {
 		if system[1] != "" {
-			m.system = append(m.system, namedPlace{system[0], at(filepath.Join("/", system[1]))})
+			n.system = append(n.system, systemContainer{system[0], at(filepath.Join("/", system[1]))})
 		}
 	}
-	s.machine.CompareAndSwap(nil, m)
-	return s.machine.Load(), nil
+	s.node.CompareAndSwap(nil, n)
+	return s.node.Load(), nil
 }
 
-// Memory returns the memory of the machine, and of all pods together. The two are
-// alike if pods have no cgroups of their own. Both have AvailableBytes.
+// Memory returns the memory usage of the machine, and of all pods together. The two are the same
+// without cgroupsPerQOS. Both have AvailableBytes.
 func (s *Stats) Memory(ctx context.Context) (node, pods *statsapi.MemoryStats, err error) {
-	m, err := s.cgroups(ctx)
+	n, err := s.cgroups(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
 	var r kernelfile.Reader
 	defer r.Close()
-	root, err := m.read(&r, m.root, need{})
+	root, err := n.read(&r, n.root, readOptions{})
 	if err != nil {
 		return nil, nil, fmt.Errorf("read the node's memory: %w", err)
 	}
-	all, err := m.read(&r, m.pods, need{})
+	all, err := n.read(&r, n.pods, readOptions{})
 	if err != nil {
 		return nil, nil, fmt.Errorf("read the pods' memory: %w", err)
 	}
-	if all.bounds.Memory == 0 {
-		all.bounds.Memory = root.bounds.Memory
+	if all.limits.Memory == 0 {
+		all.limits.Memory = root.limits.Memory
 	}
 	return root.memory(), all.memory(), nil
 }
 
 // MemoryCgroups returns the folders that Memory reads.
 func (s *Stats) MemoryCgroups(ctx context.Context) (node, pods string, err error) {
-	m, err := s.cgroups(ctx)
+	n, err := s.cgroups(ctx)
 	if err != nil {
 		return "", "", err
 	}
-	return m.MemoryDir(m.root.path), m.MemoryDir(m.pods.path), nil
+	return n.MemoryDir(n.root.path), n.MemoryDir(n.pods.path), nil
 }
 
-// Pods returns an entry for each pod, in order: its cgroups' figures as they are now,
-// and its disks' as last measured. A figure that is unknown is nil. It waits for
-// neither the runtime nor a mount. The disks' figures are split as addDisk says for eviction.
+// Pods returns an entry for each pod, in order, with current cgroup usage and cached disk usage. An unknown value
+// is nil. It waits for neither the runtime nor a mount. Disk usage is split as addDisk describes for eviction.
 func (s *Stats) Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, error) {
-	m, err := s.cgroups(ctx)
+	n, err := s.cgroups(ctx)
 	if err != nil {
 		return nil, err
 	}
 	var r kernelfile.Reader
 	defer r.Close()
 	all := make([]statsapi.PodStats, len(pods))
-	for i, pod := range s.locate(m, pods) {
-		all[i] = m.readPod(&r, pod, need{detail: cgroup.Processes}).summary()
+	for i, pod := range s.locate(n, pods) {
+		all[i] = n.readPod(&r, pod, readOptions{metrics: cgroup.Processes}).summary()
 		s.addDisk(&all[i], pod, nil, nil, true)
 	}
 	return all, nil

@@ -8,10 +8,10 @@ import (
 	"time"
 )
 
-func TestEveryLayoutGivesTheSameFigures(t *testing.T) {
+func TestEveryLayoutGivesTheSameUsage(t *testing.T) {
 	for _, l := range layouts() {
 		t.Run(l.name, func(t *testing.T) {
-			w := newWorld(t, l)
+			w := newFixture(t, l)
 			wantIn(t, w.scrape(w.WriteResource),
 				`container_cpu_usage_seconds_total{container="app",namespace="shop",pod="web"} 2.5 `,
 				`container_memory_working_set_bytes{container="app",namespace="shop",pod="web"} 6000 `,
@@ -64,7 +64,7 @@ func TestEveryLayoutGivesTheSameFigures(t *testing.T) {
 }
 
 func TestTheRuntimeAnswersForAContainerWithoutACgroup(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	w.setPods(webPod("vm"))
 	wantIn(t, w.scrape(w.WriteResource), `container_memory_working_set_bytes{container="app",namespace="shop",pod="web"} 123 3000000`)
 	before := w.calls.Load()
@@ -74,7 +74,7 @@ func TestTheRuntimeAnswersForAContainerWithoutACgroup(t *testing.T) {
 }
 
 func TestAContainerIsNeverReportedAsZero(t *testing.T) {
-	w := newWorld(t, layouts()[0])
+	w := newFixture(t, layouts()[0])
 	w.write("sys/fs/cgroup/cpu,cpuacct"+w.within, map[string]string{"cpuacct.usage": "0\n"})
 	for _, id := range []string{"c1", "exited", "../podu1"} {
 		w.setPods(webPod(id))
@@ -85,7 +85,7 @@ func TestAContainerIsNeverReportedAsZero(t *testing.T) {
 }
 
 func TestAResizeShowsAndAPodThatLeftIsForgotten(t *testing.T) {
-	w := newWorld(t, layouts()[1])
+	w := newFixture(t, layouts()[1])
 	w.scrape(w.WriteCAdvisor)
 	must(t, w.MeasureDisk(t.Context(), pool{w}.Pods()))
 	w.write("sys/fs/cgroup"+w.within, map[string]string{"memory.max": "20000\n"})
@@ -100,9 +100,9 @@ func TestAResizeShowsAndAPodThatLeftIsForgotten(t *testing.T) {
 	}
 }
 
-func TestScrapesShareAReadingBrieflyAndEvictionNever(t *testing.T) {
+func TestScrapesShareASampleBrieflyAndEvictionNever(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := newWorld(t, layouts()[0])
+		w := newFixture(t, layouts()[0])
 		use := func(bytes string) {
 			w.write("sys/fs/cgroup/memory"+w.within, map[string]string{"memory.usage_in_bytes": bytes})
 		}
@@ -110,7 +110,7 @@ func TestScrapesShareAReadingBrieflyAndEvictionNever(t *testing.T) {
 		w.scrape(w.WriteResource)
 		use("9001")
 		wantIn(t, w.scrape(w.WriteCAdvisor), app+"9000 ")
-		time.Sleep(shareFor)
+		time.Sleep(scrapeMaxAge)
 		wantIn(t, w.scrape(w.WriteCAdvisor), app+"9001 ")
 		use("9002")
 		all, err := w.Pods(t.Context(), pool{w}.Pods())
@@ -121,10 +121,10 @@ func TestScrapesShareAReadingBrieflyAndEvictionNever(t *testing.T) {
 	})
 }
 
-func TestOnlyWhatCannotChangeIsKeptForAContainerAtRest(t *testing.T) {
+func TestOnlyWhatCannotChangeIsCachedForAnIdleContainer(t *testing.T) {
 	for _, l := range layouts()[:2] {
 		synctest.Test(t, func(t *testing.T) {
-			w := newWorld(t, l)
+			w := newFixture(t, l)
 			memory, cpu, kills, usage := "sys/fs/cgroup/memory", "sys/fs/cgroup/cpu,cpuacct", "memory.oom_control", "memory.usage_in_bytes"
 			if l.v2 {
 				memory, cpu, kills, usage = "sys/fs/cgroup", "sys/fs/cgroup", "memory.events", "memory.current"
@@ -138,7 +138,7 @@ func TestOnlyWhatCannotChangeIsKeptForAContainerAtRest(t *testing.T) {
 				wantIn(t, w.scrape(w.WriteCAdvisor), append(more, "container_oom_events_total"+app+"} "+want+" ", "container_processes"+app+"} 2 ")...)
 			}
 			after("1", "1")
-			after("2", "2") // It was not yet known to be at rest.
+			after("2", "2") // It was not yet known to be idle.
 			w.write(memory+l.within, map[string]string{"memory.stat": "inactive_file 1000\n", "io.stat": "8:0 rios=3 wios=9\n"})
 			writes := map[bool]string{false: "4 ", true: "9 "}[l.v2]
 			after("3", "2", "container_memory_working_set_bytes"+app+"} 8000 ", "container_fs_writes_total"+app+`,device="/dev/sda"} `+writes)
@@ -153,19 +153,19 @@ func TestOnlyWhatCannotChangeIsKeptForAContainerAtRest(t *testing.T) {
 
 func TestCPUIsAveragedOverARecentWindow(t *testing.T) {
 	start := time.Unix(0, 0)
-	r := newPlace("", start, false).rate
+	r := newCgroupInfo("", start, false).rate
 	for _, step := range []struct {
 		at, used time.Duration
 		cores    float64
 	}{{4, 2, 0.5}, {100, 10, 0.1}, {120, 30, 1}, {125, 30, 0.8}, {130, 30, 0}, {150, 1, 0}} {
-		if got := r.nanoCores(mark{start.Add(step.at * time.Second), step.used * time.Second}); got != uint64(step.cores*1e9) {
+		if got := r.nanoCores(cpuSample{start.Add(step.at * time.Second), step.used * time.Second}); got != uint64(step.cores*1e9) {
 			t.Errorf("at %d s: %d nanocores, want %g cores", step.at, got, step.cores)
 		}
 	}
 }
 
 func TestOneFileSystemIsOnePointer(t *testing.T) {
-	nodefs, imagefs, containerfs, err := newWorld(t, layouts()[0]).Filesystems(t.Context())
+	nodefs, imagefs, containerfs, err := newFixture(t, layouts()[0]).Filesystems(t.Context())
 	if err != nil || nodefs != imagefs || nodefs != containerfs || *nodefs.CapacityBytes == 0 {
 		t.Errorf("got %p, %p, %p and %v", nodefs, imagefs, containerfs, err)
 	}

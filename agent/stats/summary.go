@@ -13,118 +13,118 @@ import (
 	"keelson/internal/kernelfile"
 )
 
-// Summary returns the reply of /stats/summary. A brief one has only CPU and memory.
+// Summary returns the reply of /stats/summary. brief is its parameter only_cpu_and_memory.
 func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, error) {
-	m, err := s.cgroups(ctx)
+	n, err := s.cgroups(ctx)
 	if err != nil {
 		return nil, err
 	}
-	detail := cgroup.Pressure
+	metrics := cgroup.Pressure
 	if !brief {
-		detail |= cgroup.Processes
-		s.want(ctx, everything)
+		metrics |= cgroup.Processes
+		s.requestRefresh(ctx, summaryKinds)
 	}
 	var r kernelfile.Reader
 	defer r.Close()
-	root, err := m.read(&r, m.root, need{detail: cgroup.Pressure})
+	root, err := n.read(&r, n.root, readOptions{metrics: cgroup.Pressure})
 	if err != nil {
 		return nil, fmt.Errorf("read the node's usage: %w", err)
 	}
-	whole := root.summary("", m.root.started)
+	whole := root.summary("", n.root.started)
 	summary := &statsapi.Summary{
 		Node: statsapi.NodeStats{NodeName: s.options.NodeName, StartTime: whole.StartTime, CPU: whole.CPU, Memory: whole.Memory, Swap: whole.Swap, IO: whole.IO},
 		Pods: []statsapi.PodStats{},
 	}
 	node := &summary.Node
-	for _, system := range m.system {
+	for _, system := range n.system {
 		started := system.started
 		if system.name == statsapi.SystemContainerKubelet {
 			started = s.started
 		}
-		if read, err := m.read(&r, system.place, need{detail: cgroup.Pressure}); err == nil {
-			node.SystemContainers = append(node.SystemContainers, read.summary(system.name, started))
+		if usage, err := n.read(&r, system.cgroupInfo, readOptions{metrics: cgroup.Pressure}); err == nil {
+			node.SystemContainers = append(node.SystemContainers, usage.summary(system.name, started))
 		}
 	}
 	if !brief {
-		node.Network = networkSummary(s.links(&r, "self"))
+		node.Network = networkSummary(s.interfaces(&r, "self"))
 		s.addHost(ctx, node)
 	}
-	for _, pod := range s.readPods(ctx, m, &r, need{detail: detail}) {
+	for _, pod := range s.readPods(ctx, n, &r, readOptions{metrics: metrics}) {
 		stats := pod.summary()
 		if !brief {
-			sandbox, _ := m.read(&r, pod.places.sandbox.place, need{detail: cgroup.Processes})
-			stats.Network = networkSummary(s.podLinks(&r, &sandbox, pod))
-			s.addDisk(&stats, pod.places, node.Fs, node.Runtime.ContainerFs, false)
+			sandbox, _ := n.read(&r, pod.cgroups.sandbox.cgroupInfo, readOptions{metrics: cgroup.Processes})
+			stats.Network = networkSummary(s.podInterfaces(&r, &sandbox, pod))
+			s.addDisk(&stats, pod.cgroups, node.Fs, node.Runtime.ContainerFs, false)
 		}
 		summary.Pods = append(summary.Pods, stats)
 	}
 	return summary, nil
 }
 
-// addHost adds the file systems and process IDs. One that cannot be read does not cost the caller all else.
+// addHost adds the file systems and the process IDs. It leaves out what it cannot read.
 func (s *Stats) addHost(ctx context.Context, node *statsapi.NodeStats) {
-	ctx, cancel := context.WithTimeout(ctx, runtimePatience)
+	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
 	nodefs, imagefs, containerfs, err := s.Filesystems(ctx)
 	node.Fs, node.Runtime = nodefs, &statsapi.RuntimeStats{}
 	if err != nil {
 		slog.Debug("The summary lacks a file system", "err", err)
 	} else {
-		node.Runtime.ImageFs = within(imagefs, s.disk.get(key{"", store, "images"}))
-		node.Runtime.ContainerFs = within(containerfs, s.disk.get(key{"", store, "layers"}))
+		node.Runtime.ImageFs = withCapacity(imagefs, s.disk.get(diskKey{"", runtimeStore, "images"}))
+		node.Runtime.ContainerFs = withCapacity(containerfs, s.disk.get(diskKey{"", runtimeStore, "layers"}))
 	}
 	if node.Rlimit, err = s.Rlimit(); err != nil {
 		slog.Debug("The summary lacks the process IDs", "err", err)
 	}
 }
 
-func (r *reading) memory() *statsapi.MemoryStats {
-	working := r.WorkingSet()
+func (s *sample) memory() *statsapi.MemoryStats {
+	working := s.WorkingSet()
 	stats := &statsapi.MemoryStats{
-		Time: metav1.NewTime(r.Time), UsageBytes: &r.Memory, WorkingSetBytes: &working, RSSBytes: &r.RSS,
-		PageFaults: &r.Faults, MajorPageFaults: &r.MajorFaults, PSI: r.MemoryStall,
+		Time: metav1.NewTime(s.Time), UsageBytes: &s.Memory, WorkingSetBytes: &working, RSSBytes: &s.RSS,
+		PageFaults: &s.Faults, MajorPageFaults: &s.MajorFaults, PSI: s.MemoryPressure,
 	}
-	if limit := r.bounds.Memory; limit > 0 {
+	if limit := s.limits.Memory; limit > 0 {
 		stats.AvailableBytes = new(limit - min(limit, working))
 	}
 	return stats
 }
 
-func (r *reading) summary(name string, started time.Time) statsapi.ContainerStats {
-	stats, at := statsapi.ContainerStats{Name: name, StartTime: metav1.NewTime(started)}, metav1.NewTime(r.Time)
-	if r.Time.IsZero() {
+func (s *sample) summary(name string, started time.Time) statsapi.ContainerStats {
+	stats, at := statsapi.ContainerStats{Name: name, StartTime: metav1.NewTime(started)}, metav1.NewTime(s.Time)
+	if s.Time.IsZero() {
 		return stats
 	}
-	stats.CPU = &statsapi.CPUStats{Time: at, UsageNanoCores: &r.nanoCores, UsageCoreNanoSeconds: new(uint64(r.CPU)), PSI: r.CPUStall}
-	stats.Memory, stats.Swap = r.memory(), &statsapi.SwapStats{Time: at, SwapUsageBytes: &r.Swap}
-	if limit := r.bounds.Swap; r.bounds.SwapBounded {
-		stats.Swap.SwapAvailableBytes = new(limit - min(limit, r.Swap))
+	stats.CPU = &statsapi.CPUStats{Time: at, UsageNanoCores: &s.nanoCores, UsageCoreNanoSeconds: new(uint64(s.CPU)), PSI: s.CPUPressure}
+	stats.Memory, stats.Swap = s.memory(), &statsapi.SwapStats{Time: at, SwapUsageBytes: &s.Swap}
+	if limit := s.limits.Swap; s.limits.HasSwapLimit {
+		stats.Swap.SwapAvailableBytes = new(limit - min(limit, s.Swap))
 	}
-	if r.IOStall != nil {
-		stats.IO = &statsapi.IOStats{Time: at, PSI: r.IOStall}
+	if s.IOPressure != nil {
+		stats.IO = &statsapi.IOStats{Time: at, PSI: s.IOPressure}
 	}
 	return stats
 }
 
-func (p *podReading) summary() statsapi.PodStats {
-	pod, total := p.places.pod, p.total()
-	whole := total.summary("", p.places.started)
+func (p *podSample) summary() statsapi.PodStats {
+	pod, total := p.cgroups.pod, p.total()
+	whole := total.summary("", p.cgroups.started)
 	stats := statsapi.PodStats{
 		PodRef:    statsapi.PodReference{Name: pod.Name, Namespace: pod.Namespace, UID: string(pod.UID)},
 		StartTime: whole.StartTime, CPU: whole.CPU, Memory: whole.Memory, Swap: whole.Swap, IO: whole.IO,
 		Containers: make([]statsapi.ContainerStats, len(p.containers)),
 	}
-	for i, c := range p.places.containers {
-		read := &p.containers[i]
-		if read.blank() {
-			read = &reading{}
+	for i, c := range p.cgroups.containers {
+		usage := &p.containers[i]
+		if usage.empty() {
+			usage = &sample{}
 		}
-		stats.Containers[i] = read.summary(c.name, c.started)
-		if read.detail&cgroup.Processes != 0 {
+		stats.Containers[i] = usage.summary(c.name, c.started)
+		if usage.metrics&cgroup.Processes != 0 {
 			if stats.ProcessStats == nil {
 				stats.ProcessStats = &statsapi.ProcessStats{ProcessCount: new(uint64)}
 			}
-			*stats.ProcessStats.ProcessCount += read.Processes
+			*stats.ProcessStats.ProcessCount += usage.Processes
 		}
 	}
 	return stats

@@ -17,58 +17,58 @@ import (
 )
 
 // ephemeral is what counts toward a pod's ephemeral storage.
-const ephemeral = layer | logs | hostsFile | messages | runtimeFiles | localVolume | deletedFiles
+const ephemeral = layer | logs | hostsFile | terminationLogs | runtimeFiles | localVolume | deletedFiles
 
-// RefreshDisk measures these pods' ephemeral storage. A thing that hangs, or takes over five seconds,
-// keeps its last figures until it is done. One that is costly to measure is measured less often.
+// RefreshDisk measures these pods' ephemeral storage. A measurement that hangs or takes over five
+// seconds keeps its cached value until it ends. A slow one is repeated less often.
 func (s *Stats) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
-	m, err := s.cgroups(ctx)
+	n, err := s.cgroups(ctx)
 	if err != nil {
 		return err
 	}
-	s.disk.refresh(ctx, slices.DeleteFunc(s.targets(m, s.locate(m, pods), ephemeral), s.disk.resting), func(kind) time.Duration { return 0 })
+	s.disk.refresh(ctx, slices.DeleteFunc(s.targets(n, s.locate(n, pods), ephemeral), s.disk.coolingDown), func(diskKind) time.Duration { return 0 })
 	return ctx.Err()
 }
 
 // MeasureDisk measures these pods' ephemeral storage now, and waits for slow walks
 // too: the volume that takes longest is the likeliest to have filled the disk.
 func (s *Stats) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
-	m, err := s.cgroups(ctx)
+	n, err := s.cgroups(ctx)
 	if err != nil {
 		return err
 	}
-	targets := s.targets(m, s.locate(m, pods), ephemeral)
-	s.disk.refresh(ctx, targets, func(kind) time.Duration { return 0 })
+	targets := s.targets(n, s.locate(n, pods), ephemeral)
+	s.disk.refresh(ctx, targets, func(diskKind) time.Duration { return 0 })
 	for _, t := range targets {
 		if t.kind&(layer|runtimeFiles) == 0 { // Those may be waiting for the runtime.
-			s.disk.await(ctx, t.key)
+			s.disk.await(ctx, t.diskKey)
 		}
 	}
 	return ctx.Err()
 }
 
-func volumeKey(pod types.UID, v volumes.Usage) key {
+func volumeKey(pod types.UID, v volumes.Usage) diskKey {
 	switch {
 	case v.Claim != "":
-		return key{pod, claimedVolume, v.Name}
+		return diskKey{pod, claimedVolume, v.Name}
 	case v.Ephemeral:
-		return key{pod, localVolume, v.Name}
+		return diskKey{pod, localVolume, v.Name}
 	default:
-		return key{pod, otherVolume, v.Name}
+		return diskKey{pod, otherVolume, v.Name}
 	}
 }
 
-// targets lists the things of some kinds in pods, and forgets those of containers that have been removed.
-func (s *Stats) targets(m *machine, pods []*podPlaces, kinds kind) []target {
+// targets lists what to measure of these kinds in these pods, and drops the cache entries of removed containers.
+func (s *Stats) targets(n *nodeCgroups, pods []*podCgroups, kinds diskKind) []target {
 	var all []target
-	add := func(k key, timeout time.Duration, measure func(context.Context) (statsapi.FsStats, error)) {
+	add := func(k diskKey, timeout time.Duration, measure func(context.Context) (statsapi.FsStats, error)) {
 		if k.kind&kinds != 0 {
 			all = append(all, target{k, timeout, measure})
 		}
 	}
 	for _, name := range []string{"images", "layers"} {
-		add(key{"", store, name}, callTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
-			usage, layers, err := s.askStores(ctx)
+		add(diskKey{"", runtimeStore, name}, callTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
+			usage, layers, err := s.imageFsInfo(ctx)
 			if name == "layers" {
 				usage = layers
 			}
@@ -79,27 +79,27 @@ func (s *Stats) targets(m *machine, pods []*podPlaces, kinds kind) []target {
 	for _, p := range pods {
 		pod, uid := p.pod, p.pod.UID
 		uids.Insert(uid)
-		home := filepath.Join(s.options.RootDir, "pods", string(uid))
-		hosts := key{uid, hostsFile, "etc-hosts"}
+		podDir := filepath.Join(s.options.RootDir, "pods", string(uid))
+		hosts := diskKey{uid, hostsFile, "etc-hosts"}
 		add(hosts, 0, func(ctx context.Context) (statsapi.FsStats, error) {
-			return s.walkTrees(ctx, p.files, hosts, filepath.Join(home, hosts.name))
+			return s.walkTrees(ctx, p.files, hosts, filepath.Join(podDir, hosts.name))
 		})
 		for c := range podspec.Containers(pod) {
-			add(key{uid, logs, c.Name}, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+			add(diskKey{uid, logs, c.Name}, 0, func(ctx context.Context) (statsapi.FsStats, error) {
 				return walkFiles(ctx, filepath.Join(spec.PodLogDir(s.options.PodLogsDir, pod.Namespace, pod.Name, uid), c.Name))
 			})
-			add(key{uid, messages, c.Name}, 0, func(ctx context.Context) (statsapi.FsStats, error) {
-				return walkFiles(ctx, filepath.Join(home, "containers", c.Name))
+			add(diskKey{uid, terminationLogs, c.Name}, 0, func(ctx context.Context) (statsapi.FsStats, error) {
+				return walkFiles(ctx, filepath.Join(podDir, "containers", c.Name))
 			})
 		}
 		addRuntimeFiles := func(owner, containerID string) {
-			k := key{uid, runtimeFiles, owner}
+			k := diskKey{uid, runtimeFiles, owner}
 			add(k, 0, func(ctx context.Context) (statsapi.FsStats, error) {
 				return s.measureRuntimeFiles(ctx, p.files, k, containerID)
 			})
 		}
-		for _, c := range p.held {
-			k := key{uid, layer, c.ID}
+		for _, c := range p.instances {
+			k := diskKey{uid, layer, c.ID}
 			add(k, 0, func(ctx context.Context) (statsapi.FsStats, error) { return s.measureLayer(ctx, p.files, k, c) })
 			addRuntimeFiles(c.ID, c.ID)
 		}
@@ -115,15 +115,15 @@ func (s *Stats) targets(m *machine, pods []*podPlaces, kinds kind) []target {
 			}
 			add(k, 0, func(ctx context.Context) (statsapi.FsStats, error) {
 				used, err := s.walkTrees(ctx, p.files, k, v.Dir)
-				room, _ := statFS(v.Dir) // Without it, only the capacity is missing.
-				return *within(room, &used), err
+				filesystem, _ := statFS(v.Dir) // Without it, only the capacity is missing.
+				return *withCapacity(filesystem, &used), err
 			})
 		}
-		add(key{uid, deletedFiles, "deleted files"}, 0, func(context.Context) (statsapi.FsStats, error) {
-			p.files.deleted.Store(new(s.findDeleted(m, p, mounted)))
+		add(diskKey{uid, deletedFiles, "deleted files"}, 0, func(context.Context) (statsapi.FsStats, error) {
+			p.files.deleted.Store(new(s.findDeleted(n, p, mounted)))
 			return statsapi.FsStats{}, nil
 		})
 	}
-	s.disk.drop(uids, kinds&(layer|runtimeFiles), all)
+	s.disk.dropStale(uids, kinds&(layer|runtimeFiles), all)
 	return all
 }

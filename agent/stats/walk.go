@@ -24,49 +24,49 @@ const (
 
 var errEndless = errors.New("it is changed faster than it can be walked")
 
-// A tally adds up files. Each name of a file counts for its share, so that hard
-// links count once without a list of them, whose size a pod would choose.
-type tally struct{ bytes, inodes float64 }
+// A usageSum adds up files. A file with n hard links counts 1/n for each, so that it counts once
+// without a set of inodes, which a pod could make arbitrarily large.
+type usageSum struct{ bytes, inodes float64 }
 
-func (t *tally) add(info fs.FileInfo) {
+func (s *usageSum) add(info fs.FileInfo) {
 	stat, names := info.Sys().(*syscall.Stat_t), 1.0
 	if !info.IsDir() && stat.Nlink > 1 {
 		names = float64(stat.Nlink)
 	}
-	t.bytes += float64(stat.Blocks) * 512 / names
-	t.inodes += 1 / names
+	s.bytes += float64(stat.Blocks) * 512 / names
+	s.inodes += 1 / names
 }
 
-func (t *tally) stats() statsapi.FsStats {
-	return statsapi.FsStats{Time: metav1.Now(), UsedBytes: new(uint64(math.Round(t.bytes))), InodesUsed: new(uint64(math.Round(t.inodes)))}
+func (s *usageSum) stats() statsapi.FsStats {
+	return statsapi.FsStats{Time: metav1.Now(), UsedBytes: new(uint64(math.Round(s.bytes))), InodesUsed: new(uint64(math.Round(s.inodes)))}
 }
 
-// walk adds what a folder holds. It follows no link and enters no mount. It has no
-// deadline, which would leave the same files uncounted each time; it reports as it goes.
-func (t *tally) walk(ctx context.Context, dir string, countFolders bool, progress func(statsapi.FsStats)) error {
+// walk adds the contents of a folder. It follows no symlink and enters no mount. It has no deadline,
+// which would leave the same files uncounted each time; instead it reports progress as it goes.
+func (s *usageSum) walk(ctx context.Context, dir string, countFolders bool, progress func(statsapi.FsStats)) error {
 	if info, err := os.Lstat(dir); err != nil {
 		return err
 	} else if !info.IsDir() {
 		return fmt.Errorf("%s is not a folder", dir)
 	}
 	var visited int
-	before := t.inodes
+	before := s.inodes
 	err := safepath.Walk(ctx, dir, func(_ *os.File, info fs.FileInfo) error {
 		if countFolders || !info.IsDir() {
-			t.add(info)
+			s.add(info)
 		}
 		if visited++; visited%progressEvery != 0 {
 			return nil
 		}
-		// A pod that keeps moving folders ahead of the walk would have it go on for ever.
-		if room, err := statFS(dir); err == nil && *room.Inodes > 0 && t.inodes-before > 2*float64(*room.InodesUsed) {
+		// A pod that keeps moving folders ahead of the walk could make it endless.
+		if filesystem, err := statFS(dir); err == nil && *filesystem.Inodes > 0 && s.inodes-before > 2*float64(*filesystem.InodesUsed) {
 			return errEndless
 		}
-		progress(t.stats())
+		progress(s.stats())
 		return nil
 	})
 	if err != nil {
-		// Not wrapped: a file that vanished on the way does not mean that the folder did.
+		// Not wrapped: ErrNotExist for a file that vanished during the walk must not be taken to mean the folder.
 		return fmt.Errorf("only part of %s was counted: %v", dir, err)
 	}
 	return nil
@@ -74,20 +74,20 @@ func (t *tally) walk(ctx context.Context, dir string, countFolders bool, progres
 
 // walkFiles adds up the few files in one of the agent's own folders.
 func walkFiles(ctx context.Context, dir string) (statsapi.FsStats, error) {
-	var sum tally
+	var sum usageSum
 	err := sum.walk(ctx, dir, false, func(statsapi.FsStats) {})
 	return sum.stats(), err
 }
 
-// walkTrees adds up files and folders that a pod fills as it likes. What has been
-// counted so far stands as the figure of k, once it is more than the last one.
-func (s *Stats) walkTrees(ctx context.Context, pod *podFiles, k key, paths ...string) (_ statsapi.FsStats, failed error) {
-	var sum tally
+// walkTrees adds up files and folders whose contents a pod controls. While it runs, the partial
+// sum is cached for k once it exceeds the last value.
+func (s *Stats) walkTrees(ctx context.Context, pod *podDiskState, k diskKey, paths ...string) (_ statsapi.FsStats, failed error) {
+	var sum usageSum
 	for _, path := range paths {
 		info, err := os.Lstat(path)
 		if err == nil && info.IsDir() {
 			pod.walks <- struct{}{}
-			err = sum.walk(ctx, path, true, func(partial statsapi.FsStats) { s.disk.raise(k, partial) })
+			err = sum.walk(ctx, path, true, func(partial statsapi.FsStats) { s.disk.storePartial(k, partial) })
 			<-pod.walks
 		} else if err == nil {
 			sum.add(info)

@@ -10,88 +10,89 @@ import (
 	"keelson/internal/kernelfile"
 )
 
-// A Detail is a set of figures beyond CPU time and memory, each of which costs more reads.
-type Detail uint8
+// A MetricSet selects optional fields of a Usage, beyond CPU time and memory. Each costs more file reads.
+type MetricSet uint8
 
-// The details of a Usage.
+// The optional fields of a Usage.
 const (
-	// Pressure fills CPUStall, MemoryStall and IOStall, on cgroup v2.
-	Pressure Detail = 1 << iota
+	// Pressure fills CPUPressure, MemoryPressure and IOPressure, on cgroup v2.
+	Pressure MetricSet = 1 << iota
 	// Processes fills Processes and PID.
 	Processes
 	// Throttling fills Periods, ThrottledPeriods and ThrottledTime.
 	Throttling
-	// Accounts fills User, System, Peak, LimitHits, OOMKills and Threads.
-	Accounts
-	// Traffic fills Disks.
-	Traffic
+	// Accounting fills User, System, Peak, LimitHits, OOMKills and Threads.
+	Accounting
+	// DiskIO fills Disks.
+	DiskIO
 )
 
-// SelfMade returns the details that change only when a cgroup's own tasks run or its memory changes.
-// Tasks stall without running, and cgroup v2 counts what the kernel writes back for them later.
-func (m *Meter) SelfMade() Detail {
-	if m.mounts.v2 {
-		return Processes | Throttling | Accounts
+// StableWhenIdle returns the metrics that cannot change while a cgroup's CPU time and memory stay
+// the same. Pressure is not among them, since tasks stall without running. Nor is disk I/O on
+// cgroup v2, which charges later writeback to the cgroup.
+func (s *StatsReader) StableWhenIdle() MetricSet {
+	if s.mounts.v2 {
+		return Processes | Throttling | Accounting
 	}
-	return Processes | Throttling | Accounts | Traffic
+	return Processes | Throttling | Accounting | DiskIO
 }
 
-// ReadDetails adds to what Read has filled. A figure that this kernel lacks is zero.
-func (m *Meter) ReadDetails(r *kernelfile.Reader, cgroup string, detail Detail, u *Usage) {
-	if detail&Traffic != 0 {
-		u.Disks = nil // A copy of u may share them.
+// ReadMetrics adds optional metrics to a Usage that Read has filled. One that this kernel lacks is zero.
+func (s *StatsReader) ReadMetrics(r *kernelfile.Reader, cgroup string, metrics MetricSet, u *Usage) {
+	if metrics&DiskIO != 0 {
+		u.Disks = nil // A copy of u may share the slice.
 	}
-	if detail == 0 || m.enter(r, "memory", cgroup) != nil {
+	if metrics == 0 || s.enter(r, "memory", cgroup) != nil {
 		return
 	}
-	if detail&Processes != 0 {
+	if metrics&Processes != 0 {
 		pids := r.Text("cgroup.procs")
 		if len(pids) == 0 {
 			pids = r.Text("container/cgroup.procs") // where crun puts them under systemd
 		}
 		u.Processes, u.PID = uint64(bytes.Count(pids, []byte{'\n'})), kernelfile.Number(pids)
 	}
-	if m.mounts.v2 {
-		u.readDetailsV2(r, detail)
+	if s.mounts.v2 {
+		u.readMetricsV2(r, metrics)
 	} else {
-		m.readDetailsV1(r, cgroup, detail, u)
+		s.readMetricsV1(r, cgroup, metrics, u)
 	}
 }
 
-func (m *Meter) readDetailsV1(r *kernelfile.Reader, cgroup string, detail Detail, u *Usage) {
+func (s *StatsReader) readMetricsV1(r *kernelfile.Reader, cgroup string, metrics MetricSet, u *Usage) {
 	const tick = time.Second / 100 // USER_HZ
-	if detail&Accounts != 0 {
+	if metrics&Accounting != 0 {
 		u.Peak, u.LimitHits = r.Number("memory.max_usage_in_bytes"), r.Number("memory.failcnt")
 		u.OOMKills = kernelfile.Field(r.Text("memory.oom_control"), "oom_kill")
-		if m.enter(r, "cpuacct", cgroup) == nil {
+		if s.enter(r, "cpuacct", cgroup) == nil {
 			stat := r.Text("cpuacct.stat")
 			u.User, u.System = time.Duration(kernelfile.Field(stat, "user"))*tick, time.Duration(kernelfile.Field(stat, "system"))*tick
 		}
-		if m.enter(r, "pids", cgroup) == nil {
+		if s.enter(r, "pids", cgroup) == nil {
 			u.Threads = r.Number("pids.current")
 		}
 	}
-	if detail&Throttling != 0 && m.enter(r, "cpu", cgroup) == nil {
+	if metrics&Throttling != 0 && s.enter(r, "cpu", cgroup) == nil {
 		stat := r.Text("cpu.stat")
 		u.Periods, u.ThrottledPeriods = kernelfile.Field(stat, "nr_periods"), kernelfile.Field(stat, "nr_throttled")
 		u.ThrottledTime = time.Duration(kernelfile.Field(stat, "throttled_time"))
 	}
-	if detail&Traffic != 0 && m.enter(r, "blkio", cgroup) == nil {
-		u.takeBlkio(r.Text("blkio.throttle.io_serviced_recursive"), func(d *DiskUsage) (_, _ *uint64) { return &d.Reads, &d.Writes })
+	if metrics&DiskIO != 0 && s.enter(r, "blkio", cgroup) == nil {
+		u.parseBlkio(r.Text("blkio.throttle.io_serviced_recursive"), func(d *DiskUsage) (_, _ *uint64) { return &d.Reads, &d.Writes })
 		if len(u.Disks) > 0 {
-			u.takeBlkio(r.Text("blkio.throttle.io_service_bytes_recursive"), func(d *DiskUsage) (_, _ *uint64) { return &d.ReadBytes, &d.WriteBytes })
+			u.parseBlkio(r.Text("blkio.throttle.io_service_bytes_recursive"), func(d *DiskUsage) (_, _ *uint64) { return &d.ReadBytes, &d.WriteBytes })
 		}
 	}
 }
 
-// takeBlkio reads lines such as "8:0 Read 12".
-func (u *Usage) takeBlkio(text []byte, figures func(*DiskUsage) (read, written *uint64)) {
+// parseBlkio parses lines such as "8:0 Read 12" into the two fields that fields selects.
+func (u *Usage) parseBlkio(text []byte, fields func(*DiskUsage) (read, written *uint64)) {
 	for device, rest := range kernelfile.Lines(text) {
 		if n, ok := bytes.CutPrefix(rest, []byte("Read")); ok {
-			read, _ := figures(u.disk(device))
+			read, _ := fields(u.disk(device))
 			*read = kernelfile.Number(n)
 		} else if n, ok := bytes.CutPrefix(rest, []byte("Write")); ok {
-			_, written := figures(u.disk(device))
+			_, written := fields(u.disk(device))
 			*written = kernelfile.Number(n)
 		}
 	}
@@ -107,17 +108,17 @@ func (u *Usage) disk(device []byte) *DiskUsage {
 	return &u.Disks[len(u.Disks)-1]
 }
 
-// readDetailsV2 leaves out what cpu.stat has, since Read takes all of that.
-func (u *Usage) readDetailsV2(r *kernelfile.Reader, detail Detail) {
-	if detail&Pressure != 0 {
-		u.CPUStall, u.MemoryStall, u.IOStall = stall(r.Text("cpu.pressure")), stall(r.Text("memory.pressure")), stall(r.Text("io.pressure"))
+// readMetricsV2 skips cpu.stat, which Read has already parsed in full.
+func (u *Usage) readMetricsV2(r *kernelfile.Reader, metrics MetricSet) {
+	if metrics&Pressure != 0 {
+		u.CPUPressure, u.MemoryPressure, u.IOPressure = parsePSI(r.Text("cpu.pressure")), parsePSI(r.Text("memory.pressure")), parsePSI(r.Text("io.pressure"))
 	}
-	if detail&Accounts != 0 {
+	if metrics&Accounting != 0 {
 		u.Peak, u.Threads = r.Number("memory.peak"), r.Number("pids.current")
 		events := r.Text("memory.events")
 		u.LimitHits, u.OOMKills = kernelfile.Field(events, "max"), kernelfile.Field(events, "oom_kill")
 	}
-	if detail&Traffic != 0 {
+	if metrics&DiskIO != 0 {
 		for device, rest := range kernelfile.Lines(r.Text("io.stat")) {
 			if bytes.Contains(rest, []byte("rios=")) {
 				d, number := u.disk(device), func(key string) uint64 { return kernelfile.Number(valueAfter(rest, key)) }
@@ -134,8 +135,8 @@ func valueAfter(line []byte, key string) []byte {
 	return value
 }
 
-// stall reads a pressure file, which is empty if the kernel keeps no such figures.
-func stall(text []byte) *statsapi.PSIStats {
+// parsePSI parses a pressure file. It returns nil for an empty text, as on a kernel without PSI.
+func parsePSI(text []byte) *statsapi.PSIStats {
 	if len(text) == 0 {
 		return nil
 	}

@@ -13,11 +13,11 @@ import (
 	"keelson/internal/kernelfile"
 )
 
-// writeFilesystems writes the sizes of the node's file systems, and adds their devices' traffic to the root's.
-func (s *Stats) writeFilesystems(ctx context.Context, p *page, root *row, devices *devices) {
-	ctx, cancel := context.WithTimeout(ctx, runtimePatience)
+// writeFilesystems writes the sizes of the node's file systems, and adds their devices' I/O to the root's row.
+func (s *Stats) writeFilesystems(ctx context.Context, out *textWriter, root *row, devices *blockDevices) {
+	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
-	all, _ := s.filesystems(ctx) // Those that could be read are still worth a series.
+	all, _ := s.filesystems(ctx) // Report those that could be read.
 	var labels []string
 	var sizes []*statsapi.FsStats
 	for _, fs := range all {
@@ -27,13 +27,13 @@ func (s *Stats) writeFilesystems(ctx context.Context, p *page, root *row, device
 		device := fmt.Sprintf("%d:%d", unix.Major(fs.device), unix.Minor(fs.device))
 		labels, sizes = append(labels, devices.label(device)), append(sizes, fs.FsStats)
 		if !slices.ContainsFunc(root.Disks, func(d cgroup.DiskUsage) bool { return d.Device == device }) {
-			root.Disks = append(root.Disks, devices.traffic(device))
+			root.Disks = append(root.Disks, devices.ioStats(device))
 		}
 	}
-	size := func(name, help string, figure func(*statsapi.FsStats) *uint64) {
-		p.family(name, gauge, help)
+	size := func(name, help string, field func(*statsapi.FsStats) *uint64) {
+		out.family(name, gauge, help)
 		for i, fs := range sizes {
-			p.sample(root.labels, labels[i], float64(*figure(fs)), root.Time)
+			out.series(root.labels, labels[i], float64(*field(fs)), root.Time)
 		}
 	}
 	size("container_fs_usage_bytes", "Space in use on a file system.", func(fs *statsapi.FsStats) *uint64 { return fs.UsedBytes })
@@ -42,21 +42,21 @@ func (s *Stats) writeFilesystems(ctx context.Context, p *page, root *row, device
 	size("container_fs_inodes_free", "The free inodes of a file system.", func(fs *statsapi.FsStats) *uint64 { return fs.InodesFree })
 }
 
-// devices looks up block devices, by major:minor, for the length of one scrape.
-type devices struct {
+// blockDevices looks up block devices by major:minor, and caches their labels for one scrape.
+type blockDevices struct {
 	reader *kernelfile.Reader
 	dir    string
 	labels map[string]string
 }
 
-func (d *devices) text(device, file string) []byte {
+func (d *blockDevices) text(device, file string) []byte {
 	if d.reader.Enter(d.dir) != nil {
 		return nil
 	}
 	return d.reader.Text(device + "/" + file)
 }
 
-func (d *devices) label(device string) string {
+func (d *blockDevices) label(device string) string {
 	if d.labels[device] == "" {
 		name := device
 		if _, rest, found := bytes.Cut(d.text(device, "uevent"), []byte("DEVNAME=")); found {
@@ -68,7 +68,7 @@ func (d *devices) label(device string) string {
 	return d.labels[device]
 }
 
-func (d *devices) traffic(device string) cgroup.DiskUsage {
+func (d *blockDevices) ioStats(device string) cgroup.DiskUsage {
 	const sector = 512
 	var stat [7]uint64
 	kernelfile.Numbers(d.text(device, "stat"), stat[:])

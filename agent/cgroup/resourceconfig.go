@@ -1,0 +1,118 @@
+package cgroup
+
+import (
+	"maps"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	podresource "k8s.io/component-helpers/resource"
+
+	"keelson/internal/podspec"
+)
+
+// ResourcePIDs is the resource name of the process limit in Options.Limit.
+const ResourcePIDs v1.ResourceName = "pid"
+
+// The kernel's limits on CPU shares and CFS quota.
+const (
+	minShares = 2
+	maxShares = 1 << 18
+	minQuota  = 1000 // microseconds
+)
+
+const (
+	unlimited     = -1
+	defaultPeriod = 100 * time.Millisecond
+)
+
+// A resourceConfig is the desired settings of one cgroup. A zero field leaves that setting as it is.
+type resourceConfig struct {
+	shares        int64
+	quota, period int64 // microseconds
+	memory        int64
+	pids          int64
+	// hugePages maps a page size to a limit in bytes. Unless it is nil, a missing size is limited to zero.
+	hugePages map[int64]int64
+}
+
+func (c resourceConfig) equal(o resourceConfig) bool {
+	return c.shares == o.shares && c.quota == o.quota && c.period == o.period &&
+		c.memory == o.memory && c.pids == o.pids && maps.Equal(c.hugePages, o.hugePages)
+}
+
+// podConfig returns the settings of a pod's cgroup, and what the pod requests.
+func podConfig(pod *v1.Pod, o Options) (config resourceConfig, requested requests) {
+	amounts := podresource.PodRequests(pod, podresource.PodResourcesOptions{})
+	config = resourceConfig{shares: minShares, pids: max(o.PodPIDsLimit, 0), hugePages: hugePages(amounts)}
+	requested = requests{class: podspec.QOS(pod), milliCPU: amounts.Cpu().MilliValue(), memory: amounts.Memory().Value()}
+	if requested.class == v1.PodQOSBestEffort {
+		return config, requested
+	}
+	config.shares = shares(requested.milliCPU)
+	podLimits := podresource.PodLimits(pod, podresource.PodResourcesOptions{})
+	if hasPodLimit(pod, v1.ResourceMemory) {
+		config.memory = podLimits.Memory().Value()
+	}
+	if hasPodLimit(pod, v1.ResourceCPU) {
+		config.quota, config.period = unlimited, o.CPUCFSQuotaPeriod.Microseconds()
+		if o.CPUCFSQuota && (o.Unthrottled == nil || !o.Unthrottled(pod)) {
+			config.quota = max(podLimits.Cpu().MilliValue()*config.period/1000, minQuota)
+		}
+	}
+	return config, requested
+}
+
+// hasPodLimit reports whether the pod as a whole has a limit: at pod level, or on every container.
+func hasPodLimit(pod *v1.Pod, name v1.ResourceName) bool {
+	limited := func(r *v1.ResourceRequirements) bool {
+		limit := r.Limits[name]
+		return limit.Sign() > 0
+	}
+	if pod.Spec.Resources != nil && limited(pod.Spec.Resources) {
+		return true
+	}
+	for c, role := range podspec.Containers(pod) {
+		if role != podspec.Ephemeral && !limited(&c.Resources) {
+			return false
+		}
+	}
+	return true
+}
+
+// nodeConfig returns the settings of the cgroup that holds all pods.
+func nodeConfig(o Options) resourceConfig {
+	config := resourceConfig{memory: unlimited, pids: unlimited}
+	if cpu, ok := o.Limit[v1.ResourceCPU]; ok {
+		config.shares = shares(cpu.MilliValue())
+	}
+	if o.Enforce {
+		config.memory, config.hugePages = o.Limit.Memory().Value(), hugePages(o.Limit)
+		if pids, ok := o.Limit[ResourcePIDs]; ok {
+			config.pids = pids.Value()
+		}
+	}
+	return config
+}
+
+func shares(milliCPU int64) int64 {
+	return max(min(milliCPU, maxShares*1000/1024)*1024/1000, minShares)
+}
+
+// weight maps the range of cgroup v1's shares onto that of v2's weight, 1 to 10,000.
+func weight(shares int64) int64 {
+	return 1 + (shares-minShares)*9999/(maxShares-minShares)
+}
+
+func hugePages(list v1.ResourceList) map[int64]int64 {
+	bySize := map[int64]int64{}
+	for name, amount := range list {
+		if text, ok := strings.CutPrefix(string(name), v1.ResourceHugePagesPrefix); ok {
+			if size, err := resource.ParseQuantity(text); err == nil {
+				bySize[size.Value()] += amount.Value()
+			}
+		}
+	}
+	return bySize
+}
