@@ -1,5 +1,5 @@
-// Package plugins owns the folder in which CSI drivers, DRA drivers and device
-// plugins announce themselves with a socket, and the handshake that follows.
+// Package plugins watches the plugins_registry folder, in which CSI drivers, DRA drivers and device plugins
+// create their sockets, and runs the registration handshake. Stock's counterpart is the plugin manager.
 package plugins
 
 import (
@@ -16,19 +16,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// rescanInterval applies only while there is something that inotify cannot follow.
+// rescanInterval is how often the folder is polled while inotify cannot watch all of it.
 const rescanInterval = time.Minute
 
-// A Handler takes the plugins of one type.
+// A Handler registers the plugins of one type.
 type Handler interface {
-	// Register starts to use a plugin. Its error is told to the plugin, and registration is retried.
+	// Register starts to use a plugin. An error is sent to the plugin, and registration is retried.
 	Register(ctx context.Context, name, endpoint string, versions []string) error
 	// Deregister undoes one Register that succeeded. Two endpoints of one name overlap
 	// during an upgrade. It is not called when the agent stops.
 	Deregister(name, endpoint string)
 }
 
-// A Registry keeps handlers told of the plugins that have a socket in its folder.
+// A Registry registers each plugin that has a socket in its folder, and deregisters it when the socket goes.
 type Registry struct {
 	dir      string
 	handlers map[string]Handler
@@ -40,14 +40,14 @@ func New(dir string, handlers map[string]Handler) *Registry {
 	return &Registry{dir: dir, handlers: handlers}
 }
 
-// A session follows one socket file, from its handshake until it is removed or replaced.
+// A session is the registration of one socket file. file is nil once that has been removed or replaced.
 type session struct {
-	file fs.FileInfo
-	end  context.CancelFunc
-	done chan struct{}
+	file   fs.FileInfo
+	cancel context.CancelFunc
+	done   chan struct{}
 }
 
-// Run follows the folder until ctx ends.
+// Run watches the folder until ctx ends.
 func (r *Registry) Run(ctx context.Context) error {
 	if err := os.MkdirAll(r.dir, 0o750); err != nil {
 		return fmt.Errorf("make the plugin registry: %w", err)
@@ -65,30 +65,30 @@ func (r *Registry) Run(ctx context.Context) error {
 	sessions := map[string]*session{}
 	buffer := make([]byte, 4096)
 	for {
-		sockets, blind := r.scan(fd)
+		sockets, mustPoll := r.scan(fd)
 		var rescan time.Time
-		if blind {
+		if mustPoll {
 			rescan = time.Now().Add(rescanInterval)
 		}
 		_ = events.SetReadDeadline(rescan)
 		if ctx.Err() != nil {
 			return nil
 		}
-		r.follow(ctx, &running, sessions, sockets)
+		r.reconcile(ctx, &running, sessions, sockets)
 		_, _ = events.Read(buffer) // whatever happened, the next scan finds it
 	}
 }
 
-// scan returns the sockets in the folder and beneath it, and watches each folder before it reads it.
-// It is blind if a change could go unseen: a watch has failed, or a link leads elsewhere.
-func (r *Registry) scan(inotify int) (sockets map[string]fs.FileInfo, blind bool) {
+// scan returns the sockets in the folder and below it, and watches each folder before reading it.
+// mustPoll is true if inotify could miss a change: a watch has failed, or there is a symlink.
+func (r *Registry) scan(inotify int) (sockets map[string]fs.FileInfo, mustPoll bool) {
 	sockets = map[string]fs.FileInfo{}
-	// Only its parent tells of the removal of a folder that a plugin's pod still has mounted.
-	_, unwatched := unix.InotifyAddWatch(inotify, filepath.Dir(r.dir), unix.IN_DELETE)
+	// If a plugin's pod has the folder mounted, only a watch on the parent reports its removal.
+	_, watchErr := unix.InotifyAddWatch(inotify, filepath.Dir(r.dir), unix.IN_DELETE)
 	_ = os.MkdirAll(r.dir, 0o750) // a failure shows below
-	_, notLink := os.Readlink(r.dir)
-	blind = unwatched != nil || notLink == nil
-	// The final slash follows a folder that is a link.
+	_, linkErr := os.Readlink(r.dir)
+	mustPoll = watchErr != nil || linkErr == nil
+	// The trailing slash makes WalkDir follow a root that is a symlink.
 	root := r.dir + "/"
 	_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		switch {
@@ -100,22 +100,22 @@ func (r *Registry) scan(inotify int) (sockets map[string]fs.FileInfo, blind bool
 				sockets[path] = info
 			}
 		}
-		blind = blind || err != nil || entry.Type() == fs.ModeSymlink
+		mustPoll = mustPoll || err != nil || entry.Type() == fs.ModeSymlink
 		if err != nil && !os.IsNotExist(err) {
 			slog.Warn("Cannot watch for plugins", "path", path, "err", err)
 		}
 		return nil
 	})
-	return sockets, blind
+	return sockets, mustPoll
 }
 
-// follow makes the sessions match the sockets.
-func (r *Registry) follow(ctx context.Context, running *sync.WaitGroup, sessions map[string]*session, sockets map[string]fs.FileInfo) {
+// reconcile ends the sessions whose socket has gone or been replaced, and starts one for each new socket.
+func (r *Registry) reconcile(ctx context.Context, running *sync.WaitGroup, sessions map[string]*session, sockets map[string]fs.FileInfo) {
 	for path, s := range sessions {
-		// A new file may be given the number of the one that it replaces.
-		if now := sockets[path]; s.file != nil && (now == nil || !os.SameFile(now, s.file) || !now.ModTime().Equal(s.file.ModTime())) {
+		// A new file may reuse the inode number of the one that it replaces, so compare the times too.
+		if current := sockets[path]; s.file != nil && (current == nil || !os.SameFile(current, s.file) || !current.ModTime().Equal(s.file.ModTime())) {
 			s.file = nil
-			s.end()
+			s.cancel()
 		}
 		select {
 		case <-s.done:
@@ -124,20 +124,20 @@ func (r *Registry) follow(ctx context.Context, running *sync.WaitGroup, sessions
 		}
 	}
 	for path, file := range sockets {
-		before := sessions[path]
-		if before != nil && before.file != nil {
+		previous := sessions[path]
+		if previous != nil && previous.file != nil {
 			continue
 		}
-		life, end := context.WithCancel(ctx)
-		s := &session{file: file, end: end, done: make(chan struct{})}
+		sessionCtx, cancel := context.WithCancel(ctx)
+		s := &session{file: file, cancel: cancel, done: make(chan struct{})}
 		sessions[path] = s
 		running.Go(func() {
 			defer close(s.done)
-			if before != nil {
-				<-before.done
+			if previous != nil {
+				<-previous.done
 			}
-			if deregister := r.register(life, path); deregister != nil {
-				if <-life.Done(); ctx.Err() == nil {
+			if deregister := r.register(sessionCtx, path); deregister != nil {
+				if <-sessionCtx.Done(); ctx.Err() == nil {
 					deregister()
 				}
 			}

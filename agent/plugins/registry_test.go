@@ -14,13 +14,13 @@ import (
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 )
 
-// A diary is a handler that tells what it and the plugins hear.
-type diary struct {
+// A recorder is a Handler that records its calls and the statuses that plugins receive.
+type recorder struct {
 	lines    chan string
 	refusals atomic.Int32
 }
 
-func (d *diary) Register(_ context.Context, name, _ string, _ []string) error {
+func (d *recorder) Register(_ context.Context, name, _ string, _ []string) error {
 	if d.refusals.Add(-1) >= 0 {
 		return errors.New("not yet")
 	}
@@ -28,9 +28,9 @@ func (d *diary) Register(_ context.Context, name, _ string, _ []string) error {
 	return nil
 }
 
-func (d *diary) Deregister(name, _ string) { d.lines <- "deregister " + name }
+func (d *recorder) Deregister(name, _ string) { d.lines <- "deregister " + name }
 
-func (d *diary) want(t *testing.T, lines ...string) {
+func (d *recorder) want(t *testing.T, lines ...string) {
 	t.Helper()
 	for _, want := range lines {
 		if got := <-d.lines; got != want {
@@ -42,7 +42,7 @@ func (d *diary) want(t *testing.T, lines ...string) {
 type plugin struct {
 	registration.UnimplementedRegistrationServer
 	name  string
-	diary *diary
+	diary *recorder
 }
 
 func (p plugin) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
@@ -54,9 +54,9 @@ func (p plugin) NotifyRegistrationStatus(_ context.Context, status *registration
 	return &registration.RegistrationStatusResponse{}, nil
 }
 
-func TestPluginsAreFollowedFromTheirSocketsArrivalToItsRemoval(t *testing.T) {
+func TestAPluginIsRegisteredWhileItsSocketExists(t *testing.T) {
 	t.Chdir(t.TempDir()) // a socket's path must be short
-	d := &diary{lines: make(chan string, 16)}
+	d := &recorder{lines: make(chan string, 16)}
 	must := func(err error) {
 		t.Helper()
 		if err != nil {

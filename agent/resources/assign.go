@@ -18,41 +18,41 @@ import (
 	"keelson/internal/steps"
 )
 
-// Assign gives each of a pod's containers what it lacks. Its error is a *topology.Refusal
-// if the pod can never start here; that is never so for a pod that has run.
+// Assign allocates what each of a pod's containers still lacks. It returns a *topology.AdmissionError
+// if the pod can never start on this node. A pod that has already run is never rejected.
 func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
-	job := assignment{Resources: r, pod: pod, ran: hasRun(pod)}
-	job.needed = slices.DeleteFunc(slices.Clone(r.local), func(p topology.Provider) bool { return !p.Needs(pod) })
-	if r.o.Devices != nil && r.o.Devices.Needs(pod) {
-		job.devices = r.o.Devices
-		if err := job.devices.Ready(pod); err != nil {
+	attempt := assignAttempt{Resources: r, pod: pod, ran: hasRun(pod)}
+	attempt.needed = slices.DeleteFunc(slices.Clone(r.local), func(p topology.Provider) bool { return !p.Needs(pod) })
+	if r.options.Devices != nil && r.options.Devices.Needs(pod) {
+		attempt.devices = r.options.Devices
+		if err := attempt.devices.Ready(pod); err != nil {
 			return err
 		}
 	}
-	err := job.run(ctx)
-	if len(job.needed) > 0 {
-		if r.mover != nil {
-			r.mover.Changed() // the moves overlap the making of the sandbox
+	err := attempt.run(ctx)
+	if len(attempt.needed) > 0 {
+		if r.reconciler != nil {
+			r.reconciler.Changed() // the updates overlap the creation of the sandbox
 		}
-		if err == nil && !job.ran {
+		if err == nil && !attempt.ran {
 			return r.save(ctx)
 		}
 		r.unsaved.Send() // a pod that has run does not wait for the disk
 	}
-	refusal, refused := errors.AsType[*topology.Refusal](err)
+	rejection, rejected := errors.AsType[*topology.AdmissionError](err)
 	switch {
-	case !refused:
+	case !rejected:
 		return err
-	case job.ran:
-		return errors.New(refusal.Message)
+	case attempt.ran:
+		return errors.New(rejection.Message)
 	}
 	r.release(pod.UID)
-	// A plugin that went away while the pod waited for its turn offers nothing, for now.
-	if job.devices != nil && refusal.Reason == topology.ReasonAffinity {
-		err = cmp.Or(job.devices.Ready(pod), err)
+	// A plugin that disconnected while this pod waited for the lock offers no devices. Wait for it instead.
+	if attempt.devices != nil && rejection.Reason == topology.ReasonAffinity {
+		err = cmp.Or(attempt.devices.Ready(pod), err)
 	}
-	if refusal.Reason != topology.ReasonSMT && r.awaitLeaver(pod.UID, job.rivals) {
-		return fmt.Errorf("waiting for a pod that is stopping to give back what it holds: %s", refusal.Message)
+	if rejection.Reason != topology.ReasonSMT && r.waitForTerminating(pod.UID, attempt.owners) {
+		return fmt.Errorf("waiting for a pod that is stopping to give back what it holds: %s", rejection.Message)
 	}
 	return err
 }
@@ -63,10 +63,11 @@ func hasRun(pod *v1.Pod) bool {
 	})
 }
 
-// awaitLeaver reports whether any of a pod's rivals is on its way out, and if so has the pod woken when one has left.
-func (r *Resources) awaitLeaver(uid types.UID, rivals []types.UID) bool {
-	active := r.o.Pods.Active()
-	if !slices.ContainsFunc(rivals, func(rival types.UID) bool { return rival != uid && !topology.Stays(active, rival) }) {
+// waitForTerminating reports whether any of the other pods in owners is terminating. If so, it
+// arranges for the pod to be refreshed when a pod's resources are freed.
+func (r *Resources) waitForTerminating(uid types.UID, owners []types.UID) bool {
+	active := r.options.Pods.Active()
+	if !slices.ContainsFunc(owners, func(owner types.UID) bool { return owner != uid && topology.IsTerminating(active, owner) }) {
 		return false
 	}
 	r.mu.Lock()
@@ -75,28 +76,28 @@ func (r *Resources) awaitLeaver(uid types.UID, rivals []types.UID) bool {
 	return true
 }
 
-// An assignment is one try at Assign.
-type assignment struct {
+// An assignAttempt is the state of one call of Assign.
+type assignAttempt struct {
 	*Resources
 	pod *v1.Pod
 	ran bool
 	// needed are the local providers that the pod needs. devices is nil if it needs none.
 	needed  []topology.Provider
 	devices Devices
-	// rivals held what the pod needs when it failed to get it.
-	rivals []types.UID
+	// owners are the pods that held the needed resources when the allocation failed.
+	owners []types.UID
 }
 
-func (a *assignment) run(ctx context.Context) error {
-	if a.devices != nil && a.o.Topology != nil {
-		// Hints hold only until another pod takes a device. Pods take turns by kind of
-		// device, so that a plugin which hangs holds up no pod that has no need of it.
-		for _, kind := range slices.Sorted(maps.Keys(a.devices.Hints(a.pod, nil))) {
-			done, err := a.kinds.Take(ctx, "the devices of "+kind)
+func (a *assignAttempt) run(ctx context.Context) error {
+	if a.devices != nil && a.options.Topology != nil {
+		// Hints are valid only until another pod takes a device. There is one lock for each resource
+		// name, so that a hung plugin blocks only the pods that need it.
+		for _, name := range slices.Sorted(maps.Keys(a.devices.Hints(a.pod, nil))) {
+			unlock, err := a.deviceLocks.Take(ctx, "the devices of "+name)
 			if err != nil {
 				return err
 			}
-			defer done()
+			defer unlock()
 		}
 		steps.Report(ctx, "")
 	}
@@ -106,20 +107,20 @@ func (a *assignment) run(ctx context.Context) error {
 			containers = append(containers, c)
 		}
 	}
-	if a.o.PodScope {
-		return a.give(ctx, nil, containers...)
+	if a.options.PodScope {
+		return a.allocate(ctx, nil, containers...)
 	}
 	for _, c := range containers {
-		if err := a.give(ctx, c, c); err != nil {
+		if err := a.allocate(ctx, c, c); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// give serves containers from the NUMA nodes that suit scope, which is nil for the whole pod.
-func (a *assignment) give(ctx context.Context, scope *v1.Container, containers ...*v1.Container) error {
-	affinity, err := a.giveLocal(ctx, scope, containers)
+// allocate serves containers from the NUMA nodes that suit scope: one container, or nil for the whole pod.
+func (a *assignAttempt) allocate(ctx context.Context, scope *v1.Container, containers ...*v1.Container) error {
+	affinity, err := a.allocateLocal(ctx, scope, containers)
 	for _, c := range containers {
 		if err == nil && a.devices != nil {
 			err = a.devices.Allocate(ctx, a.pod, c, affinity)
@@ -128,16 +129,16 @@ func (a *assignment) give(ctx context.Context, scope *v1.Container, containers .
 	return err
 }
 
-func (a *assignment) giveLocal(ctx context.Context, scope *v1.Container, containers []*v1.Container) (affinity topology.Hint, err error) {
+func (a *assignAttempt) allocateLocal(ctx context.Context, scope *v1.Container, containers []*v1.Container) (affinity topology.Hint, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	// Read before the hints, so that it has a pod that gives its devices back meanwhile.
+	// Read before the hints, so that it includes a pod that frees its devices in between.
 	var deviceHolders []types.UID
-	if a.devices != nil && a.o.Topology != nil && !a.ran {
+	if a.devices != nil && a.options.Topology != nil && !a.ran {
 		deviceHolders = a.devices.Pods()
 	}
 	if affinity, err = a.align(scope); err != nil {
-		a.rivals = deviceHolders
+		a.owners = deviceHolders
 	}
 	for _, c := range containers {
 		for _, provider := range a.needed {
@@ -151,13 +152,13 @@ func (a *assignment) giveLocal(ctx context.Context, scope *v1.Container, contain
 		}
 	}
 	if err != nil {
-		a.rivals = append(a.rivals, holders(a.needed)...)
+		a.owners = append(a.owners, holders(a.needed)...)
 	}
 	return affinity, err
 }
 
-func (a *assignment) align(scope *v1.Container) (topology.Hint, error) {
-	if a.o.Topology == nil {
+func (a *assignAttempt) align(scope *v1.Container) (topology.Hint, error) {
+	if a.options.Topology == nil {
 		return topology.Hint{}, nil
 	}
 	hints := map[string][]topology.Hint{}
@@ -167,7 +168,7 @@ func (a *assignment) align(scope *v1.Container) (topology.Hint, error) {
 	if a.devices != nil {
 		maps.Copy(hints, a.devices.Hints(a.pod, scope))
 	}
-	best, admit := a.o.Topology.Merge(hints)
+	best, admit := a.options.Topology.Merge(hints)
 	if admit || a.ran {
 		return best, nil
 	}
@@ -175,22 +176,22 @@ func (a *assignment) align(scope *v1.Container) (topology.Hint, error) {
 	if scope != nil {
 		whose = "container " + scope.Name
 	}
-	return best, topology.Refuse(topology.ReasonAffinity, "Resources cannot be allocated with Topology locality: for %s, %s", whose, describe(hints))
+	return best, topology.Reject(topology.ReasonAffinity, "Resources cannot be allocated with Topology locality: for %s, %s", whose, describeHints(hints))
 }
 
-// describe says where each resource could come from at best.
-func describe(hints map[string][]topology.Hint) string {
+// describeHints explains, for the rejection message, on which NUMA nodes each resource would fit.
+func describeHints(hints map[string][]topology.Hint) string {
 	var phrases []string
 	for _, name := range slices.Sorted(maps.Keys(hints)) {
-		var places []string
+		var masks []string
 		for _, hint := range hints[name] {
-			if hint.Preferred && len(places) < 8 {
-				places = append(places, fmt.Sprint(hint.Nodes.Nodes()))
+			if hint.Preferred && len(masks) < 8 {
+				masks = append(masks, fmt.Sprint(hint.Nodes.Nodes()))
 			}
 		}
 		switch {
-		case len(places) > 0:
-			phrases = append(phrases, name+" fits on NUMA nodes "+strings.Join(places, " or "))
+		case len(masks) > 0:
+			phrases = append(phrases, name+" fits on NUMA nodes "+strings.Join(masks, " or "))
 		case len(hints[name]) > 0:
 			phrases = append(phrases, "the free "+name+" is scattered over too many NUMA nodes")
 		default:

@@ -89,7 +89,7 @@ func podOf(uid string, containers ...string) *v1.Pod {
 	return pod
 }
 
-// A node plays the runtime and the pool of pods around a Resources.
+// A node fakes the runtime and the pool of pods for a Resources.
 type node struct {
 	*Resources
 	t   *testing.T
@@ -144,7 +144,7 @@ func (n *node) run() (stop func()) {
 	return func() { cancel(); must(n.t, <-done) }
 }
 
-// admit returns the reason of a refusal, or the text of another error.
+// admit returns the reason of an admission error, or the text of any other error.
 func (n *node) admit(pod *v1.Pod) string {
 	n.mu.Lock()
 	n.active = append(n.active, pod)
@@ -152,7 +152,7 @@ func (n *node) admit(pod *v1.Pod) string {
 	switch err := n.Assign(n.t.Context(), pod).(type) {
 	case nil:
 		return ""
-	case *topology.Refusal:
+	case *topology.AdmissionError:
 		return err.Reason
 	default:
 		return err.Error()
@@ -160,7 +160,7 @@ func (n *node) admit(pod *v1.Pod) string {
 }
 
 func (n *node) held(uid, container string) string {
-	return n.o.CPUs.Held(types.UID(uid), container).String()
+	return n.options.CPUs.Assigned(types.UID(uid), container).String()
 }
 
 // create makes a pod's first app container, and leaves it to be started.
@@ -236,42 +236,42 @@ func (n *node) UpdateContainerResources(ctx context.Context, r *rt.UpdateContain
 	return &rt.UpdateContainerResourcesResponse{}, err
 }
 
-// A card is a device on NUMA node 1, for pods whose UID begins with gpu. Its plugin answers when answer is closed.
-type card struct {
+// A fakeDevice is a device on NUMA node 1, for pods whose UID begins with gpu. Its plugin answers when answer is closed.
+type fakeDevice struct {
 	topology.Provider
 	answer chan struct{}
 }
 
-func (card) Needs(pod *v1.Pod) bool { return strings.HasPrefix(string(pod.UID), "gpu") }
-func (card) Ready(*v1.Pod) error    { return nil }
-func (card) Free(types.UID)         {}
-func (card) Pods() []types.UID      { return nil }
-func (card) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
+func (fakeDevice) Needs(pod *v1.Pod) bool { return strings.HasPrefix(string(pod.UID), "gpu") }
+func (fakeDevice) Ready(*v1.Pod) error    { return nil }
+func (fakeDevice) Free(types.UID)         {}
+func (fakeDevice) Pods() []types.UID      { return nil }
+func (fakeDevice) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
 	return map[string][]topology.Hint{"example.com/gpu": {{Nodes: 2, Preferred: true}, {Nodes: 3}}}
 }
 
-func (c card) Allocate(context.Context, *v1.Pod, *v1.Container, topology.Hint) error {
+func (c fakeDevice) Allocate(context.Context, *v1.Pod, *v1.Container, topology.Hint) error {
 	<-c.answer
 	return nil
 }
 
-// A lack is a card that offers nothing, since a pod holds it or its plugin goes away as it is asked.
-type lack struct {
-	card
+// An unavailableDevice cannot be allocated: a pod holds it, or its plugin disconnects during the call.
+type unavailableDevice struct {
+	fakeDevice
 	holders      []types.UID
 	leaves, left bool
 }
 
-func (l *lack) Pods() []types.UID { return l.holders }
+func (l *unavailableDevice) Pods() []types.UID { return l.holders }
 
-func (l *lack) Ready(*v1.Pod) error {
+func (l *unavailableDevice) Ready(*v1.Pod) error {
 	if l.left {
 		return errors.New("waiting for the plugin")
 	}
 	return nil
 }
 
-func (l *lack) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
+func (l *unavailableDevice) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
 	l.left = l.leaves
 	return map[string][]topology.Hint{"example.com/gpu": {}}
 }

@@ -45,12 +45,12 @@ func TestCPUsArePlaced(t *testing.T) {
 	}{
 		"packed":             {two, setup{}, "1=12 2=2,14 3=4,6,16 1=18 12=1,3,5,7,9,11,13,15,17,19,21,23 5=UnexpectedAdmissionError"},
 		"fractions share":    {two, setup{}, "1500m= 500m="},
-		"whole cores":        {two, with(cpus.Options{FullCores: true}, ""), "1=SMTAlignmentError 2=2,14 22=SMTAlignmentError"},
-		"across cores":       {two, with(cpus.Options{AcrossCores: true}, ""), "3=2,4,6"},
-		"across NUMA":        {regular(2, 2, 2, 8), with(cpus.Options{AcrossNUMA: true}, ""), "10=1-2,4-6,8-10,12-13"},
-		"cores across NUMA":  {regular(2, 2, 2, 8), with(cpus.Options{AcrossNUMA: true, FullCores: true}, ""), "10=1-2,4-6,9-10,12-14"},
+		"whole cores":        {two, with(cpus.Options{FullPCPUsOnly: true}, ""), "1=SMTAlignmentError 2=2,14 22=SMTAlignmentError"},
+		"across cores":       {two, with(cpus.Options{DistributeAcrossCores: true}, ""), "3=2,4,6"},
+		"across NUMA":        {regular(2, 2, 2, 8), with(cpus.Options{DistributeAcrossNUMA: true}, ""), "10=1-2,4-6,8-10,12-13"},
+		"cores across NUMA":  {regular(2, 2, 2, 8), with(cpus.Options{DistributeAcrossNUMA: true, FullPCPUsOnly: true}, ""), "10=1-2,4-6,9-10,12-14"},
 		"across caches":      {regular(1, 1, 2, 8), setup{}, "4=1-2,9-10 4=3-4,11-12"},
-		"by cache":           {regular(1, 1, 2, 8), with(cpus.Options{ByCache: true}, ""), "4=1-2,9-10 4=4-5,12-13"},
+		"by cache":           {regular(1, 1, 2, 8), with(cpus.Options{AlignByUncoreCache: true}, ""), "4=1-2,9-10 4=4-5,12-13"},
 		"single node":        {regular(2, 2, 2, 8), with(cpus.Options{}, topology.SingleNUMANode), "9=TopologyAffinityError 6=1-3,9-11 6=4-6,12-14 3=TopologyAffinityError"},
 		"restricted":         {regular(2, 2, 2, 8), with(cpus.Options{}, topology.Restricted), "6=1-3,9-11 6=4-6,12-14 3=TopologyAffinityError"},
 		"restricted, large":  {regular(2, 2, 2, 8), with(cpus.Options{}, topology.Restricted), "10=1,4-7,9,12-15"},
@@ -70,7 +70,7 @@ func TestCPUsArePlaced(t *testing.T) {
 	}
 }
 
-func TestInitContainersLendTheirCPUsAndSidecarsDoNot(t *testing.T) {
+func TestInitContainersCPUsAreReusedAndSidecarsAreNot(t *testing.T) {
 	n := newNode(t, regular(1, 1, 1, 4), setup{})
 	same(t, "admission", n.admit(podOf("a", "init1 4", "side 2", "init2 2", "app 4")), "")
 	for container, want := range map[string]string{"init1": "1-2,5-6", "side": "1,5", "init2": "2,6", "app": "2-3,6-7"} {
@@ -130,7 +130,7 @@ func TestCloserNodesArePreferred(t *testing.T) {
 		m.Nodes[i].Distances = distances
 	}
 	for closest, want := range map[bool]topology.Mask{false: 0b011, true: 0b101} {
-		policy, err := topology.NewPolicy(topology.Restricted, topology.Options{Closest: closest, MaxNodes: 8}, m)
+		policy, err := topology.NewPolicy(topology.Restricted, topology.Options{PreferClosest: closest, MaxNodes: 8}, m)
 		must(t, err)
 		best, _ := policy.Merge(map[string][]topology.Hint{"cpu": {{Nodes: 0b011, Preferred: true}, {Nodes: 0b101, Preferred: true}, {Nodes: 0b111}}})
 		same(t, "nodes", best.Nodes, want)
@@ -141,7 +141,7 @@ func TestCloserNodesArePreferred(t *testing.T) {
 }
 
 func TestNoCPUIsEverSharedOrLost(t *testing.T) {
-	options := []cpus.Options{{}, {FullCores: true}, {AcrossNUMA: true}, {AcrossNUMA: true, FullCores: true}, {AcrossCores: true}, {ByCache: true}, {BySocket: true}}
+	options := []cpus.Options{{}, {FullPCPUsOnly: true}, {DistributeAcrossNUMA: true}, {DistributeAcrossNUMA: true, FullPCPUsOnly: true}, {DistributeAcrossCores: true}, {AlignByUncoreCache: true}, {BySocket: true}}
 	policies := []string{"", topology.BestEffort, topology.Restricted, topology.SingleNUMANode}
 	for seed := range len(options) * len(policies) {
 		random := rand.New(rand.NewPCG(uint64(seed), 0))
@@ -153,23 +153,23 @@ func TestNoCPUIsEverSharedOrLost(t *testing.T) {
 		for step := range 30 {
 			size := func(name string) string { return fmt.Sprint(name, " ", 1+random.IntN(4)) }
 			pod := podOf(fmt.Sprint(step), []string{size("init1"), size("side"), size("init2"), size("app")}[random.IntN(4):]...)
-			if err := (&assignment{Resources: n.Resources, pod: pod, needed: n.local}).run(t.Context()); err == nil {
+			if err := (&assignAttempt{Resources: n.Resources, pod: pod, needed: n.local}).run(t.Context()); err == nil {
 				pods = append(pods, pod)
 			} else if n.Free(pod.UID); len(pods) > 0 {
 				i := random.IntN(len(pods))
 				n.Free(pods[i].UID)
 				pods = slices.Delete(pods, i, i+1)
 			}
-			seen := n.o.CPUs.Shared()
+			seen := n.options.CPUs.Shared()
 			for _, pod := range pods {
 				busy, all := seen, seen
 				for c, role := range podspec.Containers(pod) {
-					own, nodes, cores := n.o.CPUs.Held(pod.UID, c.Name), topology.Mask(0), map[int]bool{}
+					own, nodes, cores := n.options.CPUs.Assigned(pod.UID, c.Name), topology.Mask(0), map[int]bool{}
 					for _, id := range own.List() {
 						nodes, cores[m.CPUs[id].Core] = nodes|topology.MaskOf(m.CPUs[id].Node), true
 					}
 					if own.Size() != spec.ExclusiveCPUs(pod, c) || !own.Intersection(busy).IsEmpty() || own.Contains(0) ||
-						s.FullCores && 2*len(cores) != own.Size() || s.policy == topology.SingleNUMANode && !s.BySocket && nodes.Count() != 1 {
+						s.FullPCPUsOnly && 2*len(cores) != own.Size() || s.policy == topology.SingleNUMANode && !s.BySocket && nodes.Count() != 1 {
 						t.Fatalf("seed %d, step %d: %s/%s has %s while %s are in use", seed, step, pod.UID, c.Name, own, busy)
 					}
 					if all = all.Union(own); role != podspec.Init {

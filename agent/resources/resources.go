@@ -1,10 +1,12 @@
-// Package resources owns what a container gets to itself: CPUs, the memory of NUMA
-// nodes, and devices, all from the same nodes if the topology policy asks for it.
+// Package resources allocates what a container gets exclusively: CPUs, the memory of NUMA nodes,
+// and devices. It aligns them on the same NUMA nodes if the topology policy asks for it. Stock's
+// counterpart is the admission path of the topology manager.
 package resources
 
 import (
 	"context"
 	"log/slog"
+	"path/filepath"
 	"slices"
 	"sync"
 
@@ -24,20 +26,20 @@ import (
 
 // Pods are the node's pods.
 type Pods interface {
-	// Active lists those that hold resources.
+	// Active lists the pods that may hold resources.
 	Active() []*v1.Pod
-	// Refresh has a pod's Assign tried again.
+	// Refresh wakes a pod, so that it calls Assign again.
 	Refresh(uid types.UID)
 }
 
 // Devices is the one provider that a pod may have to wait for.
 type Devices interface {
 	topology.Provider
-	// Ready says what the pod must wait for, if anything. Its error is never a refusal.
+	// Ready returns why the pod must wait, or nil. Its error is never an admission error.
 	Ready(pod *v1.Pod) error
 }
 
-// Options are the parts to compose. CPUs, Memory, Devices and Topology are each nil if off.
+// Options are the providers and their settings. CPUs, Memory, Devices and Topology are each nil if turned off.
 type Options struct {
 	CPUs     *cpus.Policy
 	Memory   *memory.Policy
@@ -51,30 +53,34 @@ type Options struct {
 	Pods    Pods
 }
 
-// Resources gives pods their share. Restore must return before Run or any call about a pod.
+// Resources allocates to pods through all providers. Restore must return before Run or any call about a pod.
 type Resources struct {
-	o Options
-	// local are the providers that answer at once, and all has the devices too.
+	options Options
+	// local are the CPU and memory policies, which allocate without I/O. all also has the devices.
 	local, all []topology.Provider
-	mover      *cpus.Mover // nil without the static CPU policy
-	unsaved    wake.Signal
-	// kinds has a turn for each kind of device, and files one for each checkpoint.
-	kinds, files turns.Turns
+	// checkpointed are the local providers by the path of their checkpoint.
+	checkpointed map[string]checkpointer
+	reconciler   *cpus.Reconciler // nil without the static CPU policy
+	unsaved      wake.Signal
+	// deviceLocks has a lock for each device resource, and fileLocks one for each checkpoint.
+	deviceLocks, fileLocks turns.Turns
 
-	// mu makes one step of the local providers' hints and their allocation.
+	// mu makes the local providers' hints and the allocation that follows one atomic step.
 	mu sync.Mutex
-	// waiting are the pods that want what a stopping one holds.
+	// waiting are the pods that need what a terminating pod still holds.
 	waiting sets.Set[types.UID]
 }
 
-// New composes the parts. It does no I/O.
+// New does no I/O.
 func New(o Options) *Resources {
-	r := &Resources{o: o, unsaved: wake.New(), waiting: sets.New[types.UID]()}
+	r := &Resources{options: o, checkpointed: map[string]checkpointer{}, unsaved: wake.New(), waiting: sets.New[types.UID]()}
 	if o.CPUs != nil {
-		r.local, r.mover = append(r.local, o.CPUs), cpus.NewMover(o.CPUs, o.Runtime)
+		r.local, r.reconciler = append(r.local, o.CPUs), cpus.NewReconciler(o.CPUs, o.Runtime)
+		r.checkpointed[filepath.Join(o.RootDir, cpuFile)] = o.CPUs
 	}
 	if o.Memory != nil {
 		r.local = append(r.local, o.Memory)
+		r.checkpointed[filepath.Join(o.RootDir, memoryFile)] = o.Memory
 	}
 	if r.all = slices.Clone(r.local); o.Devices != nil {
 		r.all = append(r.all, o.Devices)
@@ -82,11 +88,11 @@ func New(o Options) *Resources {
 	return r
 }
 
-// Run keeps the shared CPUs' containers in place, and records what pods give back.
+// Run reconciles the containers' cpusets, and saves the checkpoints after pods free their resources.
 func (r *Resources) Run(ctx context.Context) error {
 	var group errgroup.Group
-	if r.mover != nil {
-		group.Go(func() error { return r.mover.Run(ctx) })
+	if r.reconciler != nil {
+		group.Go(func() error { return r.reconciler.Run(ctx) })
 	}
 	for {
 		select {
@@ -106,43 +112,45 @@ func (r *Resources) Needs(pod *v1.Pod) bool {
 	return slices.ContainsFunc(r.all, func(p topology.Provider) bool { return p.Needs(pod) })
 }
 
-// Apply completes a container's configuration. If it has exclusive CPUs, the others have left them on return.
+// Apply adds a container's resources to its configuration. If it has exclusive CPUs, Apply waits
+// until the other containers have been moved off them.
 func (r *Resources) Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
 	for _, provider := range r.all {
 		if err := provider.Apply(ctx, pod, c, config); err != nil {
 			return err
 		}
 	}
-	if r.mover == nil {
+	if r.reconciler == nil {
 		return nil
 	}
-	r.mover.Creating(pod.UID, c.Name, config.GetLinux().GetResources().GetCpusetCpus())
-	own := r.o.CPUs.Held(pod.UID, c.Name)
+	r.reconciler.Creating(pod.UID, c.Name, config.GetLinux().GetResources().GetCpusetCpus())
+	own := r.options.CPUs.Assigned(pod.UID, c.Name)
 	if own.IsEmpty() {
 		return nil
 	}
 	steps.Report(ctx, "waiting for the runtime to move other containers off CPUs %s", own)
-	return r.mover.Sync(ctx)
+	return r.reconciler.Sync(ctx)
 }
 
-// Adjust keeps a resize from giving exclusive CPUs a quota. The runtime leaves alone the CPUs that an update omits.
+// Adjust keeps a resize from setting a CFS quota on a container with exclusive CPUs. Other
+// containers need nothing: the runtime keeps the cpuset if an update omits it.
 func (r *Resources) Adjust(pod *v1.Pod, c *v1.Container, resources *rt.LinuxContainerResources) {
-	if r.mover != nil && !r.o.CPUs.Held(pod.UID, c.Name).IsEmpty() {
-		r.o.CPUs.Pin(pod.UID, c.Name, resources)
+	if r.reconciler != nil && !r.options.CPUs.Assigned(pod.UID, c.Name).IsEmpty() {
+		r.options.CPUs.Pin(pod.UID, c.Name, resources)
 	}
 }
 
-// Started moves a container that is about to start, if the shared CPUs changed while it was being created.
+// Started updates the cpuset of a container that is about to start, if the shared pool changed during its creation.
 func (r *Resources) Started(ctx context.Context, pod *v1.Pod, c *v1.Container, _ string) {
-	if r.mover != nil && !r.mover.InPlace(pod.UID, c.Name) {
-		_ = r.mover.Sync(ctx) // the mover keeps trying
+	if r.reconciler != nil && !r.reconciler.UpToDate(pod.UID, c.Name) {
+		_ = r.reconciler.Sync(ctx) // the reconciler retries
 	}
 }
 
-// Free takes back all that a pod holds, and wakes the pods that wait for some.
+// Free releases all that a pod holds, and wakes the pods that wait for resources.
 func (r *Resources) Free(uid types.UID) {
-	if r.mover != nil {
-		r.mover.Forget(uid)
+	if r.reconciler != nil {
+		r.reconciler.Forget(uid)
 	}
 	r.release(uid)
 	r.mu.Lock()
@@ -150,13 +158,13 @@ func (r *Resources) Free(uid types.UID) {
 	clear(r.waiting)
 	r.mu.Unlock()
 	for _, other := range waiting {
-		r.o.Pods.Refresh(other)
+		r.options.Pods.Refresh(other)
 	}
 }
 
 func (r *Resources) release(uid types.UID) {
-	if r.o.Devices != nil {
-		r.o.Devices.Free(uid)
+	if r.options.Devices != nil {
+		r.options.Devices.Free(uid)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -167,8 +175,8 @@ func (r *Resources) release(uid types.UID) {
 		provider.Free(uid)
 	}
 	r.unsaved.Send()
-	if r.mover != nil {
-		r.mover.Changed()
+	if r.reconciler != nil {
+		r.reconciler.Changed()
 	}
 }
 

@@ -41,7 +41,7 @@ func TestOthersLeaveAnExclusiveCPUBeforeItsContainerIsMade(t *testing.T) {
 	}
 }
 
-func TestAContainerThatIsStartingMissesNoMove(t *testing.T) {
+func TestAContainerThatIsStartingMissesNoCPUSetUpdate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := newNode(t, regular(1, 1, 1, 2), setup{})
 		defer n.run()()
@@ -60,7 +60,7 @@ func TestAContainerThatIsStartingMissesNoMove(t *testing.T) {
 	})
 }
 
-func TestAPodWaitsForOneThatIsLeaving(t *testing.T) {
+func TestAPodWaitsForATerminatingOne(t *testing.T) {
 	n := newNode(t, regular(1, 1, 1, 2), setup{})
 	first := podOf("first", "app 3")
 	same(t, "first", n.admit(first), "")
@@ -85,7 +85,7 @@ func TestARefusedPodKeepsNothingAndOneThatHasRunIsNotRefused(t *testing.T) {
 
 func TestCPUsFollowADeviceWhoseHungPluginHoldsUpNoOtherPod(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		plugin := card{answer: make(chan struct{})}
+		plugin := fakeDevice{answer: make(chan struct{})}
 		n := newNode(t, regular(2, 2, 2, 8), setup{policy: topology.SingleNUMANode, memory: true, devices: plugin})
 		result := make(chan string)
 		go func() { result <- n.admit(podOf("gpu", "app 2")) }()
@@ -99,10 +99,10 @@ func TestCPUsFollowADeviceWhoseHungPluginHoldsUpNoOtherPod(t *testing.T) {
 
 func TestOnlyALastingLackOfAlignedDevicesRefusesAPod(t *testing.T) {
 	m, holder := regular(2, 2, 2, 8), podOf("holder", "app 100m")
-	n := newNode(t, m, setup{policy: topology.SingleNUMANode, devices: &lack{leaves: true}})
+	n := newNode(t, m, setup{policy: topology.SingleNUMANode, devices: &unavailableDevice{leaves: true}})
 	same(t, "as the plugin goes", n.admit(podOf("gpu", "app 2")), "waiting for the plugin")
 
-	n = newNode(t, m, setup{policy: topology.SingleNUMANode, devices: &lack{holders: []types.UID{holder.UID}}})
+	n = newNode(t, m, setup{policy: topology.SingleNUMANode, devices: &unavailableDevice{holders: []types.UID{holder.UID}}})
 	same(t, "while the holder stays", n.admit(holder)+n.admit(podOf("gpu-early", "app 100m")), topology.ReasonAffinity)
 	holder.DeletionTimestamp = &metav1.Time{}
 	if got := n.admit(podOf("gpu-next", "app 100m")); !strings.HasPrefix(got, "waiting for a pod that is stopping") {
@@ -168,7 +168,7 @@ func TestAssignmentsOutliveTheAgentAndItsCheckpoints(t *testing.T) {
 			n.boot(m, s)
 			same(t, "adoption", n.admit(pod), "")
 			same(t, "own CPUs", n.held("own", "app"), "4,12")
-			same(t, "shared CPUs", n.o.CPUs.Shared().String(), "0-3,5-11,13-15")
+			same(t, "shared CPUs", n.options.CPUs.Shared().String(), "0-3,5-11,13-15")
 			same(t, "memory's node", n.Memory("own", "app")[0].GetTopology().GetNodes()[0].GetID(), 1)
 			_, err := os.Stat(filepath.Join(n.dir, cpuFile+".rejected"))
 			same(t, "set aside", err == nil, name != "intact")

@@ -1,5 +1,5 @@
-// Package kernelfile reads the small text files of /proc and of cgroups. A scrape
-// reads thousands, so a Reader keeps its buffer and its folders, and makes no os.File.
+// Package kernelfile reads the small text files of /proc and of cgroups. A scrape reads thousands
+// of them, so a Reader reuses its buffer and its folders' descriptors, and avoids os.File.
 package kernelfile
 
 import (
@@ -13,26 +13,26 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// page is the unit in which the kernel produces these files.
-const page = 4096
+// pageSize is the unit in which the kernel produces these files.
+const pageSize = 4096
 
 // A Reader reads the files of one folder at a time. Its zero value is ready for
 // use by one goroutine, and must be closed.
 type Reader struct {
-	// bases are the folders that it holds open.
+	// bases maps each folder that is held open to its descriptor.
 	bases map[string]int
-	// The chosen folder is below base, if entered.
+	// If entered, the current folder is the path below, relative to the descriptor base.
 	entered bool
 	base    int
 	below   string
 	text    []byte
 }
 
-// Enter chooses the folder for the reads that follow. After a failure, they fail too.
+// Enter sets the folder for the reads that follow. If it fails, those reads return nothing.
 func (r *Reader) Enter(dir string) error { return r.EnterBelow(dir, "") }
 
-// EnterBelow chooses a folder by its path within base. Each step of a path through cgroups is
-// costly, so base stays open until Close: many folders should share it. Only base has to exist.
+// EnterBelow is Enter for a path relative to base. Each component of a cgroup path is slow to
+// resolve, so base stays open until Close, and many folders should share it. Only base has to exist.
 func (r *Reader) EnterBelow(base, below string) error {
 	r.entered = false
 	fd, open := r.bases[base]
@@ -50,7 +50,7 @@ func (r *Reader) EnterBelow(base, below string) error {
 	return nil
 }
 
-// Close leaves all folders. The Reader can be used again.
+// Close closes the open folders. The Reader can be used again.
 func (r *Reader) Close() {
 	for _, fd := range r.bases {
 		_ = unix.Close(fd)
@@ -58,7 +58,7 @@ func (r *Reader) Close() {
 	r.bases, r.entered = nil, false
 }
 
-// Text returns a file's text, which lasts until the next read. It is empty if the file
+// Text returns a file's contents, which are valid until the next read. They are empty if the file
 // cannot be read: which files exist depends on the kernel, and any may vanish at any time.
 func (r *Reader) Text(name string) []byte {
 	if !r.entered {
@@ -74,15 +74,16 @@ func (r *Reader) Text(name string) []byte {
 	defer func() { _ = unix.Close(fd) }()
 	r.text = r.text[:0]
 	for {
-		r.text = slices.Grow(r.text, page)
+		r.text = slices.Grow(r.text, pageSize)
 		n, err := unix.Read(fd, r.text[len(r.text):cap(r.text)])
 		if errors.Is(err, unix.EINTR) {
 			continue
 		} else if err != nil {
 			return nil
 		}
-		// The kernel stops early only at the end, or before a line that would overflow its page.
-		if r.text = r.text[:len(r.text)+n]; n < page/2 {
+		// A read is short only at the end of the file, or before a line that would overflow the kernel's
+		// page. So a very short one is the last, which saves the read that returns zero.
+		if r.text = r.text[:len(r.text)+n]; n < pageSize/2 {
 			return r.text
 		}
 	}
@@ -126,7 +127,7 @@ func Field(text []byte, key string) uint64 {
 	return 0
 }
 
-// Numbers fills a list from the words of a text.
+// Numbers parses the first len(into) words of a text as numbers.
 func Numbers(text []byte, into []uint64) {
 	for word := range bytes.FieldsSeq(text) {
 		if len(into) == 0 {

@@ -1,5 +1,5 @@
-// Package checkpoint owns the files in which the node remembers what it has
-// given to which container. They are in stock's format, so either agent can take over.
+// Package checkpoint reads and writes the files that record which container has which resources.
+// They are in stock's format, checksum included, so that either agent can take over from the other.
 package checkpoint
 
 import (
@@ -18,25 +18,24 @@ import (
 	"keelson/internal/atomicfile"
 )
 
-// Sum returns stock's checksum of a value. That is taken over a dump with the Go
-// names of fields and types, so the fields must be named and ordered as stock's are,
-// and names pairs each of our types with stock's: "cpus.record", "state.CPUManagerCheckpoint".
-// Where one name begins another, the longer goes first. A pointer dumps unlike its
-// target, and a nil map or slice unlike an empty one.
+// Sum returns stock's checksum of a value. Stock hashes a dump that includes the Go names of types and
+// fields, so the fields must be named and ordered as stock's are, and names must pair each of our types with
+// stock's, as in "cpus.cpuCheckpoint", "state.CPUManagerCheckpoint". If one name is a prefix of another, the
+// longer goes first. A pointer and its target hash differently, as do a nil and an empty map or slice.
 func Sum[T any](value T, names ...string) uint64 {
 	text := dump.ForHash(value)
 	for pair := range slices.Chunk(names, 2) {
 		text = strings.ReplaceAll(text, pair[0], pair[1])
 	}
 	hash := fnv.New32a()
-	_, _ = hash.Write([]byte(text)) // a hash takes every write
+	_, _ = hash.Write([]byte(text)) // a hash never fails
 	return uint64(hash.Sum32())
 }
 
-// ErrChecksum is for a check that finds another sum than the file states.
+// ErrChecksum means that a file's contents do not match the checksum stored in it.
 var ErrChecksum = errors.New("the checksum does not match")
 
-// Save replaces the file with the value as JSON, in one step that survives a power cut.
+// Save replaces the file with the value as JSON, atomically and durably.
 func Save[T any](path string, value T) error {
 	data, err := json.Marshal(value)
 	if err != nil {
@@ -45,9 +44,9 @@ func Save[T any](path string, value T) error {
 	return atomicfile.Write(path, data, 0o600)
 }
 
-// Load decodes the file over value, and asks check whether it can be used. It returns
-// false if there is no file, or if it is empty, corrupt or fails the check: then it
-// is renamed to path.rejected, and value must be discarded. An error is one of I/O.
+// Load decodes the file into value and validates it with check. It returns false if there is no
+// usable file, and value must then be discarded. A file that is empty, corrupt or fails the check
+// is renamed to path.rejected. Only I/O failures are errors.
 func Load[T any](path string, value *T, check func(*T) error) (bool, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -68,14 +67,14 @@ func Load[T any](path string, value *T, check func(*T) error) (bool, error) {
 	return false, nil
 }
 
-// A PolicyRecord is the contents of the CPU or the memory policy's checkpoint.
-type PolicyRecord interface {
-	// Policy names the policy that wrote the record, and reports whether the checksum holds.
+// A PolicyState is the contents of the CPU or the memory policy's checkpoint.
+type PolicyState interface {
+	// Policy returns the name of the policy that wrote the file, and whether the checksum matches.
 	Policy() (name string, intact bool)
 }
 
-// LoadPolicy is Load for a file that only the policy which wrote it can use. check may be nil.
-func LoadPolicy[T PolicyRecord](path, policy string, value *T, check func(*T) error) (bool, error) {
+// LoadPolicy is Load that also rejects a wrong checksum, or a file of another policy. check may be nil.
+func LoadPolicy[T PolicyState](path, policy string, value *T, check func(*T) error) (bool, error) {
 	return Load(path, value, func(value *T) error {
 		switch name, intact := (*value).Policy(); {
 		case !intact:

@@ -10,7 +10,7 @@ import (
 
 // Options are cpuManagerPolicyOptions.
 type Options struct {
-	FullCores, AcrossNUMA, BySocket, AcrossCores, StrictReservation, ByCache bool
+	FullPCPUsOnly, DistributeAcrossNUMA, BySocket, DistributeAcrossCores, StrictReservation, AlignByUncoreCache bool
 }
 
 // ParseOptions reads cpuManagerPolicyOptions.
@@ -23,7 +23,7 @@ func ParseOptions(settings map[string]string) (Options, error) {
 	)
 	var o Options
 	known := map[string]*bool{
-		fullCores: &o.FullCores, acrossNUMA: &o.AcrossNUMA, acrossCores: &o.AcrossCores, byCache: &o.ByCache,
+		fullCores: &o.FullPCPUsOnly, acrossNUMA: &o.DistributeAcrossNUMA, acrossCores: &o.DistributeAcrossCores, byCache: &o.AlignByUncoreCache,
 		"align-by-socket": &o.BySocket, "strict-cpu-reservation": &o.StrictReservation,
 	}
 	for _, name := range slices.Sorted(maps.Keys(settings)) {

@@ -17,38 +17,38 @@ import (
 	"keelson/internal/steps"
 )
 
-// maxCommand bounds a command line once the plugins' variables are in it.
+// maxCommand limits the bytes of a command line after the plugins' environment variables are expanded in it.
 const maxCommand = 16 << 20
 
-// Apply puts a container's devices in its configuration. It waits for a plugin that the container cannot do without.
+// Apply adds a container's devices to its configuration. It waits for a plugin that the container needs to start.
 func (d *Devices) Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
-	var record []savedEntry
+	var entries []podDevicesEntry
 	variables := len(config.Envs)
 	for _, want := range requests(c.Resources.Limits) {
-		p, err := d.await(ctx, pod, c, want)
+		p, err := d.waitReady(ctx, pod, c, want)
 		if err != nil {
 			return err
 		}
-		// This does something only if the record of an earlier run was lost.
+		// This allocates only if the record of an earlier allocation was lost.
 		if err := d.allocate(ctx, pod, c, want, 0); err != nil {
 			return err
 		}
-		h := holder{pod.UID, c.Name, want.resource}
+		key := allocationKey{pod.UID, c.Name, want.resource}
 		d.mu.Lock()
-		s := d.held[h]
+		a := d.allocated[key]
 		d.mu.Unlock()
-		if s == nil {
+		if a == nil {
 			continue
 		}
 		if p != nil {
-			if err := preStart(ctx, p, want.resource, s.ids()); err != nil {
+			if err := preStart(ctx, p, want.resource, a.ids()); err != nil {
 				return err
 			}
 		}
-		grant(config, s.grant)
-		record = append(record, s.entry(h))
+		applyResponse(config, a.response)
+		entries = append(entries, a.entry(key))
 	}
-	if len(record) == 0 {
+	if len(entries) == 0 {
 		return nil
 	}
 	if len(config.Envs) > variables {
@@ -59,26 +59,26 @@ func (d *Devices) Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, confi
 		n := len(c.Command)
 		config.Command, config.Args = words[:n:n], words[n:]
 	}
-	text, err := json.Marshal(record)
+	text, err := json.Marshal(entries)
 	config.Annotations[annotation] = string(text)
 	return err
 }
 
-// await waits until nothing is in a request's way. It returns the plugin if that wants to hear of each start.
-func (d *Devices) await(ctx context.Context, pod *v1.Pod, c *v1.Container, want request) (*plugin, error) {
+// waitReady waits until waitReason is nil. It returns the plugin if that requires PreStartContainer.
+func (d *Devices) waitReady(ctx context.Context, pod *v1.Pod, c *v1.Container, want request) (*plugin, error) {
 	for {
 		active := d.Options.Pods.Active()
 		d.mu.Lock()
-		err, changed := d.obstacle(pod, c, want, active), d.changed
+		err, changed := d.waitReason(pod, c, want, active), d.changed
 		r := d.resources[want.resource]
 		var p *plugin
 		if r != nil && r.preStart {
 			p = r.plugin
 		}
-		// The other obstacles can go with no change here, so they are retried instead.
-		expected := d.freedEarly != nil || r != nil && (!r.ready() || d.held[holder{pod.UID, c.Name, want.resource}] != nil)
+		// The other reasons can end without closing d.changed, so they are returned for the pod to retry.
+		signalled := d.freedDuringRebuild != nil || r != nil && (!r.ready() || d.allocated[allocationKey{pod.UID, c.Name, want.resource}] != nil)
 		d.mu.Unlock()
-		if err == nil || !expected {
+		if err == nil || !signalled {
 			return p, err
 		}
 		steps.Report(ctx, "%v", err)
@@ -100,33 +100,33 @@ func preStart(ctx context.Context, p *plugin, name string, ids []string) error {
 	return nil
 }
 
-// grant adds what a plugin gives to a container. What is there already wins.
-func grant(config *rt.ContainerConfig, given *api.ContainerAllocateResponse) {
-	for _, name := range slices.Sorted(maps.Keys(given.GetEnvs())) {
-		config.Envs = add(config.Envs, &rt.KeyValue{Key: name, Value: []byte(given.Envs[name])}, (*rt.KeyValue).GetKey)
+// applyResponse adds a plugin's Allocate response to a container's configuration. Existing entries win.
+func applyResponse(config *rt.ContainerConfig, response *api.ContainerAllocateResponse) {
+	for _, name := range slices.Sorted(maps.Keys(response.GetEnvs())) {
+		config.Envs = appendUnique(config.Envs, &rt.KeyValue{Key: name, Value: []byte(response.Envs[name])}, (*rt.KeyValue).GetKey)
 	}
 	var mounts []*rt.Mount
-	for _, m := range given.GetMounts() {
+	for _, m := range response.GetMounts() {
 		if !slices.ContainsFunc(config.Mounts, func(own *rt.Mount) bool { return own.ContainerPath == m.ContainerPath }) {
-			mounts = add(mounts, &rt.Mount{ContainerPath: m.ContainerPath, HostPath: m.HostPath, Readonly: m.ReadOnly}, (*rt.Mount).GetContainerPath)
+			mounts = appendUnique(mounts, &rt.Mount{ContainerPath: m.ContainerPath, HostPath: m.HostPath, Readonly: m.ReadOnly}, (*rt.Mount).GetContainerPath)
 		}
 	}
-	// A volume may be mounted inside a plugin's folder.
+	// The plugin's mounts go first, since a volume may be mounted inside one of them.
 	config.Mounts = append(mounts, config.Mounts...)
-	for _, node := range given.GetDevices() {
-		config.Devices = add(config.Devices, &rt.Device{ContainerPath: node.ContainerPath, HostPath: node.HostPath, Permissions: node.Permissions}, (*rt.Device).GetContainerPath)
+	for _, node := range response.GetDevices() {
+		config.Devices = appendUnique(config.Devices, &rt.Device{ContainerPath: node.ContainerPath, HostPath: node.HostPath, Permissions: node.Permissions}, (*rt.Device).GetContainerPath)
 	}
-	for _, cdi := range given.GetCdiDevices() {
-		config.CDIDevices = add(config.CDIDevices, &rt.CDIDevice{Name: cdi.Name}, (*rt.CDIDevice).GetName)
+	for _, cdi := range response.GetCdiDevices() {
+		config.CDIDevices = appendUnique(config.CDIDevices, &rt.CDIDevice{Name: cdi.Name}, (*rt.CDIDevice).GetName)
 	}
 	annotations := map[string]string{}
-	maps.Copy(annotations, given.GetAnnotations())
+	maps.Copy(annotations, response.GetAnnotations())
 	maps.Copy(annotations, config.Annotations)
 	config.Annotations = annotations
 }
 
-// add appends an item unless one has the same key.
-func add[T any](list []T, item T, key func(T) string) []T {
+// appendUnique appends an item unless one has the same key.
+func appendUnique[T any](list []T, item T, key func(T) string) []T {
 	if slices.ContainsFunc(list, func(other T) bool { return key(other) == key(item) }) {
 		return list
 	}

@@ -21,106 +21,106 @@ import (
 	"keelson/agent/resources/checkpoint"
 )
 
-// annotation has a container's entries of the checkpoint, which can so be rebuilt.
+// annotation holds a container's checkpoint entries, from which a lost checkpoint is rebuilt.
 const annotation = "keelson.io/devices"
 
 // noNode stands for the NUMA node of a device whose plugin names none.
 const noNode = -1
 
-type idsByNode map[int64][]string
+type devicesPerNUMA map[int64][]string
 
-// A share is what one holder has. Only confirmed ever changes.
-type share struct {
-	devices idsByNode
-	grant   *api.ContainerAllocateResponse
-	// confirmed says that the plugin has called the devices healthy since the agent started.
+// An allocation is the devices of one resource that one container has. Only confirmed ever changes.
+type allocation struct {
+	devices  devicesPerNUMA
+	response *api.ContainerAllocateResponse
+	// confirmed is true once the plugin has listed the devices as healthy since the agent started.
 	// Until then the machine may have just booted, with no driver loaded.
 	confirmed bool
 }
 
-func (s *share) ids() []string {
-	return sets.List(sets.New(slices.Concat(slices.Collect(maps.Values(s.devices))...)...))
+func (a *allocation) ids() []string {
+	return sets.List(sets.New(slices.Concat(slices.Collect(maps.Values(a.devices))...)...))
 }
 
-func (s *share) entry(h holder) savedEntry {
-	grant, _ := proto.MarshalOptions{Deterministic: true}.Marshal(s.grant) // it was decoded from the same format
-	return savedEntry{string(h.pod), h.container, h.resource, s.devices, grant}
+func (a *allocation) entry(key allocationKey) podDevicesEntry {
+	response, _ := proto.MarshalOptions{Deterministic: true}.Marshal(a.response) // it was decoded from the same format
+	return podDevicesEntry{string(key.pod), key.container, key.resource, a.devices, response}
 }
 
 // The checksum covers the names and the order of these types' fields.
 type (
-	savedFile struct {
-		Data     savedState
+	checkpointFile struct {
+		Data     checkpointData
 		Checksum uint64
 	}
-	savedState struct {
-		PodDeviceEntries  []savedEntry
+	checkpointData struct {
+		PodDeviceEntries  []podDevicesEntry
 		RegisteredDevices map[string][]string
 	}
-	savedEntry struct {
+	podDevicesEntry struct {
 		PodUID        string
 		ContainerName string
 		ResourceName  string
-		DeviceIDs     idsByNode
+		DeviceIDs     devicesPerNUMA
 		AllocResp     []byte
 	}
 )
 
-func (s savedState) sum() uint64 {
-	return checkpoint.Sum(s, "devices.savedState", "checkpoint.checkpointData",
-		"devices.savedEntry", "checkpoint.PodDevicesEntry", "devices.idsByNode", "checkpoint.DevicesPerNUMA")
+func (c checkpointData) sum() uint64 {
+	return checkpoint.Sum(c, "devices.checkpointData", "checkpoint.checkpointData",
+		"devices.podDevicesEntry", "checkpoint.PodDevicesEntry", "devices.devicesPerNUMA", "checkpoint.DevicesPerNUMA")
 }
 
-func decode(entries []savedEntry) (map[holder]*share, error) {
-	held := map[holder]*share{}
+func decode(entries []podDevicesEntry) (map[allocationKey]*allocation, error) {
+	allocated := map[allocationKey]*allocation{}
 	for _, e := range entries {
-		s := &share{devices: e.DeviceIDs, grant: &api.ContainerAllocateResponse{}}
-		if err := proto.Unmarshal(e.AllocResp, s.grant); err != nil {
+		a := &allocation{devices: e.DeviceIDs, response: &api.ContainerAllocateResponse{}}
+		if err := proto.Unmarshal(e.AllocResp, a.response); err != nil {
 			return nil, fmt.Errorf("what pod %s has of %s: %w", e.PodUID, e.ResourceName, err)
 		}
-		held[holder{types.UID(e.PodUID), e.ContainerName, e.ResourceName}] = s
+		allocated[allocationKey{types.UID(e.PodUID), e.ContainerName, e.ResourceName}] = a
 	}
-	return held, nil
+	return allocated, nil
 }
 
 func (d *Devices) path() string { return filepath.Join(d.Dir, "kubelet_internal_checkpoint") }
 
 func (d *Devices) load() error {
-	_, missing := os.Stat(d.path())
+	_, statErr := os.Stat(d.path())
 	entries, err := os.ReadDir(d.Dir)
-	d.unused = err == nil && len(entries) == 0
-	var file savedFile
-	var held map[holder]*share
-	found, err := checkpoint.Load(d.path(), &file, func(file *savedFile) (err error) {
+	d.dirWasEmpty = err == nil && len(entries) == 0
+	var file checkpointFile
+	var allocated map[allocationKey]*allocation
+	found, err := checkpoint.Load(d.path(), &file, func(file *checkpointFile) (err error) {
 		if file.Checksum != file.Data.sum() {
 			return checkpoint.ErrChecksum
 		}
-		held, err = decode(file.Data.PodDeviceEntries)
+		allocated, err = decode(file.Data.PodDeviceEntries)
 		return err
 	})
 	if !found {
-		d.freedEarly = sets.New[types.UID]()
-		if missing == nil {
-			d.doubt = time.Now().Add(grace)
+		d.freedDuringRebuild = sets.New[types.UID]()
+		if statErr == nil {
+			d.waitUnknownUntil = time.Now().Add(gracePeriod)
 		}
 		return err
 	}
-	d.held = held
-	for h := range held {
-		d.know(h.resource)
+	d.allocated = allocated
+	for key := range allocated {
+		d.ensureResource(key.resource)
 	}
 	for name, ids := range file.Data.RegisteredDevices {
 		devices := inventory{}
 		for _, id := range ids {
 			devices[id] = device{}
 		}
-		d.know(name).devices = devices
+		d.ensureResource(name).devices = devices
 	}
 	close(d.restored)
 	return nil
 }
 
-// rebuild learns from the containers who holds what, if there was no checkpoint to say.
+// rebuild restores the allocations from the containers' annotations, if there was no usable checkpoint.
 func (d *Devices) rebuild(ctx context.Context) error {
 	select {
 	case <-d.restored:
@@ -130,44 +130,44 @@ func (d *Devices) rebuild(ctx context.Context) error {
 	defer close(d.restored)
 	start := time.Now().UnixNano()
 	containers, err := d.Containers(ctx)
-	if err == nil && d.unused && !slices.ContainsFunc(containers, func(c *rt.Container) bool { return c.CreatedAt < start }) {
-		err = d.disown(ctx)
+	if err == nil && d.dirWasEmpty && !slices.ContainsFunc(containers, func(c *rt.Container) bool { return c.CreatedAt < start }) {
+		err = d.resetExtendedResources(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	held := recorded(containers)
+	allocated := fromAnnotations(containers)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for h, s := range held {
-		if r := d.know(h.resource); !d.freedEarly.Has(h.pod) {
-			s.confirmed = r.live() && len(r.devices.unfit(s.ids())) == 0
-			d.held[h] = s
+	for key, a := range allocated {
+		if r := d.ensureResource(key.resource); !d.freedDuringRebuild.Has(key.pod) {
+			a.confirmed = r.current() && len(r.devices.unhealthy(a.ids())) == 0
+			d.allocated[key] = a
 		}
 	}
-	d.freedEarly = nil
-	d.announce()
+	d.freedDuringRebuild = nil
+	d.notify()
 	return nil
 }
 
-// recorded returns what the latest run of each container had.
-func recorded(containers []*rt.Container) map[holder]*share {
-	all := map[holder]*share{}
+// fromAnnotations returns the allocations that the newest instance of each container had.
+func fromAnnotations(containers []*rt.Container) map[allocationKey]*allocation {
+	all := map[allocationKey]*allocation{}
 	for _, c := range slices.SortedFunc(slices.Values(containers), func(a, b *rt.Container) int { return cmp.Compare(a.CreatedAt, b.CreatedAt) }) {
 		text, has := c.Annotations[annotation]
 		if !has {
 			continue
 		}
-		var entries []savedEntry
-		var held map[holder]*share
+		var entries []podDevicesEntry
+		var allocated map[allocationKey]*allocation
 		err := json.Unmarshal([]byte(text), &entries)
 		if err == nil {
-			held, err = decode(entries)
+			allocated, err = decode(entries)
 		}
 		if err != nil {
 			slog.Warn("Cannot tell which devices a container has", "container", c.Id, "err", err)
 		}
-		maps.Copy(all, held)
+		maps.Copy(all, allocated)
 	}
 	return all
 }
@@ -175,11 +175,14 @@ func recorded(containers []*rt.Container) map[holder]*share {
 func (d *Devices) save() error {
 	d.saving.Lock()
 	defer d.saving.Unlock()
-	state := savedState{RegisteredDevices: map[string][]string{}}
+	state := checkpointData{RegisteredDevices: map[string][]string{}}
 	d.mu.Lock()
-	none := len(d.resources) == 0
-	for h, s := range d.held {
-		state.PodDeviceEntries = append(state.PodDeviceEntries, s.entry(h))
+	if len(d.resources) == 0 { // a node without device plugins has no checkpoint
+		d.mu.Unlock()
+		return nil
+	}
+	for key, a := range d.allocated {
+		state.PodDeviceEntries = append(state.PodDeviceEntries, a.entry(key))
 	}
 	for name, r := range d.resources {
 		if !r.expired() {
@@ -187,11 +190,8 @@ func (d *Devices) save() error {
 		}
 	}
 	d.mu.Unlock()
-	if none {
-		return nil
-	}
-	slices.SortFunc(state.PodDeviceEntries, func(a, b savedEntry) int {
+	slices.SortFunc(state.PodDeviceEntries, func(a, b podDevicesEntry) int {
 		return cmp.Or(cmp.Compare(a.PodUID, b.PodUID), cmp.Compare(a.ContainerName, b.ContainerName), cmp.Compare(a.ResourceName, b.ResourceName))
 	})
-	return checkpoint.Save(d.path(), savedFile{state, state.sum()})
+	return checkpoint.Save(d.path(), checkpointFile{state, state.sum()})
 }

@@ -1,5 +1,5 @@
-// Package devices owns device plugins: their registration, the health of their
-// devices, and which container holds which.
+// Package devices owns device plugins: their registration, the health of their devices, and which
+// container has which device. Stock's counterpart is the device manager.
 package devices
 
 import (
@@ -26,98 +26,99 @@ import (
 	"keelson/internal/wake"
 )
 
-// grace is how long the devices of a plugin that went away stay in the node's capacity.
-const grace = 5 * time.Minute
+// gracePeriod is how long the devices of a disconnected plugin stay in the node's capacity.
+const gracePeriod = 5 * time.Minute
 
-// Pods is what the node runs.
+// Pods are the node's pods.
 type Pods interface {
-	// Active lists the pods that may hold something, with their status as the node knows it.
+	// Active lists the pods that may hold devices, each with the agent's latest status.
 	Active() []*v1.Pod
-	// Refresh has a waiting pod try again.
+	// Refresh wakes a waiting pod, so that it tries again.
 	Refresh(uid types.UID)
 }
 
-// A Node is the API's object for this machine.
+// A Node is this machine's Node object.
 type Node interface {
 	Current() *v1.Node
-	// Synced is closed once Current shows what the API has.
+	// Synced is closed once Current has been read from the API server.
 	Synced() <-chan struct{}
-	// SetDevices is told the plugins' resources after each change.
+	// SetDevices receives the plugins' resources after each change.
 	SetDevices(capacity, allocatable v1.ResourceList)
 }
 
-// Options are the surroundings of Devices.
+// Options are the dependencies of Devices.
 type Options struct {
 	// Dir holds the sockets and the checkpoint.
 	Dir string
 	// Nodes are the machine's NUMA nodes.
 	Nodes topology.Mask
 	Pods  Pods
-	// Containers lists what the runtime has. It fails only when ctx ends.
+	// Containers lists the runtime's containers. It fails only when ctx ends.
 	Containers func(ctx context.Context) ([]*rt.Container, error)
 	Node       Node
-	// Overwrite sets the capacity and the allocatable of some of the Node's resources, once.
+	// PatchNodeResources sets the capacity and the allocatable of some of the Node's resources, in one request.
 	Overwrite func(ctx context.Context, amounts v1.ResourceList) error
 	Metrics   prometheus.Registerer
 }
 
-// Devices shares out what plugins offer. It is a topology.Provider.
+// Devices allocates the devices that plugins advertise. It is a topology.Provider.
 type Devices struct {
 	Options
-	registrations *prometheus.CounterVec
-	allocations   *prometheus.HistogramVec
-	// restored is closed once it is known who holds what.
+	registrations     *prometheus.CounterVec
+	allocationSeconds *prometheus.HistogramVec
+	// restored is closed once the allocations have been loaded or rebuilt.
 	restored chan struct{}
-	// unused says that no agent has served device plugins from Dir before.
-	unused bool
-	// asking is taken while a resource's plugin is asked for devices.
-	asking turns.Turns
-	dirty  wake.Signal
+	// dirWasEmpty means that no agent has served device plugins from Dir before.
+	dirWasEmpty bool
+	// allocating is locked, by resource name, while a plugin is asked for devices.
+	allocating turns.Turns
+	dirty      wake.Signal
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
 
 	mu        sync.Mutex
 	resources map[string]*resource
-	held      map[holder]*share
-	// freedEarly is nil unless held is being rebuilt. It has the pods that ended meanwhile.
-	freedEarly sets.Set[types.UID]
-	waiting    sets.Set[types.UID]
+	allocated map[allocationKey]*allocation
+	// freedDuringRebuild is non-nil only until the allocations are rebuilt. It has the pods that ended meanwhile.
+	freedDuringRebuild sets.Set[types.UID]
+	waiting            sets.Set[types.UID]
 	// changed is closed and replaced at each change.
 	changed chan struct{}
 	stopped bool
-	// doubt is the time until which a resource that is not known may be a plugin's after all.
-	doubt time.Time
+	// waitUnknownUntil is the time until which pods wait for an unknown resource, whose plugin may yet register.
+	waitUnknownUntil time.Time
 }
 
-// A resource is one kind of device. Once known it stays known, so that no pod
-// that asks for it starts without it.
+// A resource is one extended resource of a plugin. It is never forgotten, so that no pod that
+// requests it starts without its devices.
 type resource struct {
 	plugin *plugin
 	// devices is replaced, never changed.
 	devices inventory
-	// absent is since when no plugin has vouched for devices, or zero if one does.
-	absent time.Time
-	// preStart outlives the plugin that asked for it.
+	// staleSince is when the plugin disconnected, or the resource became known without a device list.
+	// It is zero while the list is current.
+	staleSince time.Time
+	// preStart is the plugin's PreStartRequired option. It is kept after the plugin disconnects.
 	preStart bool
 }
 
-func (r *resource) live() bool { return r.absent.IsZero() }
+func (r *resource) current() bool { return r.staleSince.IsZero() }
 
-// ready reports whether the plugin can be asked for devices. One that has just replaced another may have other devices.
-func (r *resource) ready() bool { return r.plugin != nil && r.plugin.heard }
+// ready reports whether the current plugin has listed its devices, which may differ from its predecessor's.
+func (r *resource) ready() bool { return r.plugin != nil && r.plugin.listed }
 
-func (r *resource) expired() bool { return !r.live() && time.Since(r.absent) >= grace }
+func (r *resource) expired() bool { return !r.current() && time.Since(r.staleSince) >= gracePeriod }
 
-// healthy lists the devices that could be given out if nobody held them.
+// healthy lists the healthy devices, allocated or not. There are none while the list is stale.
 func (r *resource) healthy() []string {
-	if !r.live() {
+	if !r.current() {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(r.devices)), func(id string) bool { return !r.devices[id].healthy })
 }
 
-// A holder is one container's request for one resource.
-type holder struct {
+// An allocationKey names one container's request for one resource.
+type allocationKey struct {
 	pod                 types.UID
 	container, resource string
 }
@@ -127,10 +128,10 @@ func New(options Options) (*Devices, error) {
 	metrics, label := promauto.With(options.Metrics), []string{"resource_name"}
 	d := &Devices{
 		Options: options, restored: make(chan struct{}), dirty: wake.New(), changed: make(chan struct{}),
-		resources: map[string]*resource{}, held: map[holder]*share{}, waiting: sets.New[types.UID](),
+		resources: map[string]*resource{}, allocated: map[allocationKey]*allocation{}, waiting: sets.New[types.UID](),
 		registrations: metrics.NewCounterVec(prometheus.CounterOpts{
 			Name: "kubelet_device_plugin_registration_total", Help: "Tries of device plugins to register."}, label),
-		allocations: metrics.NewHistogramVec(prometheus.HistogramOpts{
+		allocationSeconds: metrics.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "kubelet_device_plugin_alloc_duration_seconds", Help: "Time that device plugins took to allocate."}, label),
 	}
 	if err := os.MkdirAll(d.Dir, 0o750); err != nil {
@@ -143,7 +144,7 @@ func New(options Options) (*Devices, error) {
 	return d, nil
 }
 
-// Run takes registrations, and keeps the Node and the checkpoint up to date.
+// Run serves plugin registrations, and keeps the Node and the checkpoint up to date.
 func (d *Devices) Run(ctx context.Context) error {
 	defer d.disconnectAll()
 	group, ctx := errgroup.WithContext(ctx)
@@ -152,12 +153,12 @@ func (d *Devices) Run(ctx context.Context) error {
 		if err := d.rebuild(ctx); err != nil {
 			return err
 		}
-		return d.follow(ctx)
+		return d.syncLoop(ctx)
 	})
 	return group.Wait()
 }
 
-func (d *Devices) follow(ctx context.Context) error {
+func (d *Devices) syncLoop(ctx context.Context) error {
 	for {
 		expiry := d.publish()
 		d.mu.Lock()
@@ -182,7 +183,7 @@ func (d *Devices) follow(ctx context.Context) error {
 	}
 }
 
-// publish tells the node its devices. It returns the end of the next grace, or nil.
+// publish reports capacity and allocatable to the Node. The channel fires when the next grace period ends, if any.
 func (d *Devices) publish() <-chan time.Time {
 	capacity, allocatable := v1.ResourceList{}, v1.ResourceList{}
 	var left []time.Duration
@@ -193,8 +194,8 @@ func (d *Devices) publish() <-chan time.Time {
 		}
 		capacity[v1.ResourceName(name)] = *quantity.NewQuantity(int64(len(r.devices)), quantity.DecimalSI)
 		allocatable[v1.ResourceName(name)] = *quantity.NewQuantity(int64(len(r.healthy())), quantity.DecimalSI)
-		if !r.live() {
-			left = append(left, grace-time.Since(r.absent))
+		if !r.current() {
+			left = append(left, gracePeriod-time.Since(r.staleSince))
 		}
 	}
 	d.mu.Unlock()
@@ -205,44 +206,44 @@ func (d *Devices) publish() <-chan time.Time {
 	return time.After(slices.Min(left))
 }
 
-// know returns a resource, which it adds if need be. The caller holds the lock.
-func (d *Devices) know(name string) *resource {
+// ensureResource returns a resource, and adds it if it is new. The caller holds the lock.
+func (d *Devices) ensureResource(name string) *resource {
 	if d.resources[name] == nil {
-		d.resources[name] = &resource{absent: time.Now()}
+		d.resources[name] = &resource{staleSince: time.Now()}
 	}
 	return d.resources[name]
 }
 
-// announce wakes all that wait for a change. The caller holds the lock.
-func (d *Devices) announce() {
+// notify wakes everything that waits for a change. The caller holds the lock.
+func (d *Devices) notify() {
 	close(d.changed)
 	d.changed = make(chan struct{})
 	d.dirty.Send()
 }
 
-// Free takes back a pod's devices.
+// Free releases a pod's devices.
 func (d *Devices) Free(uid types.UID) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.waiting.Delete(uid)
-	if d.freedEarly != nil {
-		d.freedEarly.Insert(uid)
+	if d.freedDuringRebuild != nil {
+		d.freedDuringRebuild.Insert(uid)
 	}
-	before := len(d.held)
-	maps.DeleteFunc(d.held, func(h holder, _ *share) bool { return h.pod == uid })
-	if len(d.held) < before || len(d.waiting) > 0 {
-		d.announce()
+	before := len(d.allocated)
+	maps.DeleteFunc(d.allocated, func(key allocationKey, _ *allocation) bool { return key.pod == uid })
+	if len(d.allocated) < before || len(d.waiting) > 0 {
+		d.notify()
 	}
 }
 
-// Pods lists the pods that hold devices. Without a checkpoint, it waits until the runtime has been asked.
+// Pods lists the pods that hold devices. Without a checkpoint, it waits for the rebuild.
 func (d *Devices) Pods() []types.UID {
 	<-d.restored
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	pods := sets.New[types.UID]()
-	for h := range d.held {
-		pods.Insert(h.pod)
+	for key := range d.allocated {
+		pods.Insert(key.pod)
 	}
 	return sets.List(pods)
 }

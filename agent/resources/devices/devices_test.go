@@ -30,7 +30,7 @@ func same[T any](t *testing.T, got, want T) {
 
 func fails(t *testing.T, err error, refused bool, text string) {
 	t.Helper()
-	if _, is := errors.AsType[*topology.Refusal](err); err == nil || is != refused || !strings.Contains(err.Error(), text) {
+	if _, is := errors.AsType[*topology.AdmissionError](err); err == nil || is != refused || !strings.Contains(err.Error(), text) {
 		t.Fatalf("got %v, want an error that says %q (a refusal: %v)", err, text, refused)
 	}
 }
@@ -67,14 +67,14 @@ func TestInitContainersPassDevicesOnButSidecarsKeepThem(t *testing.T) {
 	same(t, []string{n.create(pod, "init"), n.create(pod, "sidecar"), n.create(pod, "later"), n.create(pod, "main")}, []string{"a,b", "a", "b", "b,c"})
 }
 
-func TestThePluginChoosesOnlyAmongFreeDevicesAndHearsOfEachStart(t *testing.T) {
+func TestThePluginChoosesOnlyAmongFreeDevicesAndGetsEachPreStart(t *testing.T) {
 	n := newNode(t).start()
 	p := n.plug(&fakePlugin{prefer: []string{"unknown", "c", "c"}, preStart: make(chan []string, 2)}, gpu, "a", "b", "c")
 	same(t, []string{n.run(n.admit("first", 1)), n.run(n.admit("second", 1))}, []string{"c", "a"})
 	same(t, [][]string{<-p.preStart, <-p.preStart}, [][]string{{"c"}, {"a"}})
 }
 
-func TestAPluginsNoRefusesThePod(t *testing.T) {
+func TestAPluginsErrorRejectsThePod(t *testing.T) {
 	n := newNode(t).start()
 	n.plug(&fakePlugin{allocate: func(context.Context) error { return errors.New("on fire") }}, gpu, "a")
 	fails(t, n.assign(n.admit("pod", 1)), true, "on fire")
@@ -247,11 +247,11 @@ func TestStocksCheckpointIsReadAndWrittenByteForByte(t *testing.T) {
 	same(t, string(written), string(text))
 }
 
-func TestAnAbsentPluginsDevicesLeaveTheCapacityAfterTheGrace(t *testing.T) {
+func TestAnAbsentPluginsDevicesLeaveTheCapacityAfterTheGracePeriod(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n, _ := fromStock(t)
-		go func() { _ = n.follow(t.Context()) }()
-		time.Sleep(grace - time.Second)
+		go func() { _ = n.syncLoop(t.Context()) }()
+		time.Sleep(gracePeriod - time.Second)
 		same(t, n.offers(gpu, 3, 0), true)
 		time.Sleep(time.Second)
 		synctest.Wait()
@@ -280,8 +280,8 @@ func TestPlacement(t *testing.T) {
 			reusable, free := strings.Fields(c.reusable), strings.Fields(c.free)
 			hints, _ := all.hints(both, c.count, reusable, free)
 			same(t, hints, c.hints)
-			certain, open := all.narrow(c.count, reusable, free, c.affinity)
-			same(t, fill(c.count, certain, open, nil), strings.Fields(c.chosen))
+			certain, open := all.candidates(c.count, reusable, free, c.affinity)
+			same(t, choose(c.count, certain, open, nil), strings.Fields(c.chosen))
 		})
 	}
 	if _, placed := (inventory{"any": {}}).hints(both, 1, nil, []string{"any"}); placed {
@@ -300,8 +300,8 @@ func TestWhatThePodSetsWinsOverThePlugin(t *testing.T) {
 		Devices:    []*api.DeviceSpec{{ContainerPath: "/dev/x", HostPath: "/dev/y", Permissions: "rw"}},
 		CdiDevices: []*api.CDIDevice{{Name: "example.com/gpu=a"}},
 	}
-	grant(config, given)
-	grant(config, given)
+	applyResponse(config, given)
+	applyResponse(config, given)
 	want := &rt.ContainerConfig{
 		Envs:        []*rt.KeyValue{{Key: "A", Value: []byte("pod")}, {Key: "B", Value: []byte("plugin")}},
 		Mounts:      []*rt.Mount{{ContainerPath: "/b", HostPath: "/plugin", Readonly: true}, {ContainerPath: "/a", HostPath: "/pod"}},

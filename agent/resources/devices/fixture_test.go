@@ -45,7 +45,7 @@ func eventually(t *testing.T, what string, met func() bool) {
 	}
 }
 
-// A node is the agent's surroundings. They outlive each Devices.
+// A node fakes the dependencies of Devices, and keeps their state across restarts.
 type node struct {
 	*testing.T
 	*Devices

@@ -31,17 +31,17 @@ const (
 // A plugin is the connection to one instance of a device plugin.
 type plugin struct {
 	api.DevicePluginClient
-	connection *grpc.ClientConn
-	endpoint   string
-	prefers    bool
-	// heard says that it has listed its devices. It is guarded by the lock of Devices.
-	heard bool
+	connection             *grpc.ClientConn
+	endpoint               string
+	hasPreferredAllocation bool
+	// listed is true once the plugin has sent a device list. Devices.mu guards it.
+	listed bool
 }
 
-// close ends the plugin's stream too. It fails only if it was done before.
+// close also ends ListAndWatch. Its only error is for a connection that is already closed.
 func (p *plugin) close() { _ = p.connection.Close() }
 
-// serve removes the plugins' sockets, which tells them to register again, and waits for them to do so.
+// serve removes the plugins' sockets, which makes them register again, and then serves kubelet.sock.
 func (d *Devices) serve(ctx context.Context) error {
 	entries, err := os.ReadDir(d.Dir)
 	if err != nil {
@@ -94,7 +94,7 @@ func (d *Devices) Register(ctx context.Context, name, endpoint string, versions 
 		p.close()
 		return fmt.Errorf("ask the device plugin for %s at %s for its options: %w", name, endpoint, err)
 	}
-	p.prefers = options.GetPreferredAllocationAvailable
+	p.hasPreferredAllocation = options.GetPreferredAllocationAvailable
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -102,12 +102,12 @@ func (d *Devices) Register(ctx context.Context, name, endpoint string, versions 
 		p.close()
 		return errors.New("the node agent is stopping")
 	}
-	r := d.know(name)
+	r := d.ensureResource(name)
 	if r.plugin != nil {
 		go r.plugin.close()
 	}
 	r.plugin, r.preStart = p, options.PreStartRequired
-	d.announce()
+	d.notify()
 	slog.Info("A device plugin has registered", "resource", name, "socket", endpoint)
 	go d.watch(context.WithoutCancel(ctx), name, p)
 	return nil
@@ -133,14 +133,14 @@ func (d *Devices) disconnectAll() {
 	}
 }
 
-// watch follows a plugin's devices until either side closes the connection.
+// watch runs ListAndWatch until either side closes the connection.
 func (d *Devices) watch(ctx context.Context, name string, p *plugin) {
 	defer p.close()
 	stream, err := p.ListAndWatch(ctx, &api.Empty{})
 	for err == nil {
 		var list *api.ListAndWatchResponse
 		if list, err = stream.Recv(); err == nil {
-			d.listed(name, p, inventoryOf(list.Devices))
+			d.updateDevices(name, p, inventoryOf(list.Devices))
 		}
 	}
 	d.mu.Lock()
@@ -151,27 +151,27 @@ func (d *Devices) watch(ctx context.Context, name string, p *plugin) {
 	}
 	slog.Warn("A device plugin has gone; containers keep their devices", "resource", name, "err", err)
 	r.plugin = nil
-	if r.live() {
-		r.absent = time.Now()
+	if r.current() {
+		r.staleSince = time.Now()
 	}
-	d.announce()
+	d.notify()
 }
 
-func (d *Devices) listed(name string, p *plugin, devices inventory) {
+func (d *Devices) updateDevices(name string, p *plugin, devices inventory) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	r := d.resources[name]
 	// Some plugins repeat their list every few seconds.
-	if r.plugin != p || p.heard && maps.Equal(r.devices, devices) {
+	if r.plugin != p || p.listed && maps.Equal(r.devices, devices) {
 		return
 	}
-	r.devices, r.absent, p.heard = devices, time.Time{}, true
-	for h, s := range d.held {
-		if h.resource == name && len(devices.unfit(s.ids())) == 0 {
-			s.confirmed = true
+	r.devices, r.staleSince, p.listed = devices, time.Time{}, true
+	for key, a := range d.allocated {
+		if key.resource == name && len(devices.unhealthy(a.ids())) == 0 {
+			a.confirmed = true
 		}
 	}
-	d.announce()
+	d.notify()
 }
 
 func inventoryOf(list []*api.Device) inventory {

@@ -17,7 +17,7 @@ import (
 	"keelson/internal/podspec"
 )
 
-// A request is for some of an extended resource, which need not be a plugin's.
+// A request is an amount of an extended resource, which need not belong to a plugin.
 type request struct {
 	resource string
 	count    int
@@ -39,9 +39,9 @@ func running(pod *v1.Pod, container string) bool {
 		func(s v1.ContainerStatus) bool { return s.Name == container && s.State.Running != nil })
 }
 
-// underWay reports whether any of a pod's containers runs. Such a pod is left
-// as it is, and each container that starts later is seen to by Apply.
-func underWay(pod *v1.Pod) bool {
+// anyRunning reports whether any of a pod's containers runs. Ready and Allocate skip such a pod,
+// and Apply allocates for each container that starts later.
+func anyRunning(pod *v1.Pod) bool {
 	for c := range podspec.Containers(pod) {
 		if running(pod, c.Name) {
 			return true
@@ -60,9 +60,9 @@ func (d *Devices) Needs(pod *v1.Pod) bool {
 	return false
 }
 
-// Ready says what a pod must wait for. The pod is refreshed when that may have changed.
+// Ready returns why a pod must wait, or nil. A waiting pod is refreshed when that may have changed.
 func (d *Devices) Ready(pod *v1.Pod) error {
-	if underWay(pod) {
+	if anyRunning(pod) {
 		return nil
 	}
 	active, capacity := d.Options.Pods.Active(), d.Node.Current().Status.Capacity
@@ -70,9 +70,9 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 	defer d.mu.Unlock()
 	for c := range podspec.Containers(pod) {
 		for _, want := range requests(c.Resources.Limits) {
-			d.dropVanished(holder{pod.UID, c.Name, want.resource})
-			err := d.obstacle(pod, c, want, active)
-			// The checkpoint forgets a plugin that stays away, and the Node does not.
+			d.dropVanished(allocationKey{pod.UID, c.Name, want.resource})
+			err := d.waitReason(pod, c, want, active)
+			// After the grace period a resource leaves the checkpoint, but stays on the Node with a capacity of 0.
 			if amount, listed := capacity[v1.ResourceName(want.resource)]; listed && amount.IsZero() && d.resources[want.resource] == nil {
 				err = fmt.Errorf("waiting for the node to have %s, of which its capacity is 0", want.resource)
 			}
@@ -85,58 +85,59 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 	return nil
 }
 
-// dropVanished lets a pod that is not running choose again if the plugin no longer lists its
-// devices and has others to spare. A reboot can change a card, or the IDs of a GPU's
-// partitions. The caller holds the lock.
-func (d *Devices) dropVanished(h holder) {
-	r, s := d.resources[h.resource], d.held[h]
-	if s == nil || s.confirmed || !r.ready() {
+// dropVanished discards the allocations of a pod that is not running, if the plugin no longer lists its devices and
+// has enough free ones. A reboot can change a card, or the IDs of a GPU's partitions. The caller holds the lock.
+func (d *Devices) dropVanished(key allocationKey) {
+	r, a := d.resources[key.resource], d.allocated[key]
+	if a == nil || a.confirmed || !r.ready() {
 		return
 	}
-	gone := sets.New(s.ids()...).Difference(sets.KeySet(r.devices))
-	if len(gone) > 0 && len(d.free(h.resource)) >= len(gone) {
-		maps.DeleteFunc(d.held, func(other holder, _ *share) bool { return other.pod == h.pod && other.resource == h.resource })
-		d.announce()
+	gone := sets.New(a.ids()...).Difference(sets.KeySet(r.devices))
+	if len(gone) > 0 && len(d.free(key.resource)) >= len(gone) {
+		maps.DeleteFunc(d.allocated, func(other allocationKey, _ *allocation) bool {
+			return other.pod == key.pod && other.resource == key.resource
+		})
+		d.notify()
 	}
 }
 
-// obstacle says why a request cannot be met or refused yet. The caller holds the lock.
-func (d *Devices) obstacle(pod *v1.Pod, c *v1.Container, want request, active []*v1.Pod) error {
-	r, s := d.resources[want.resource], d.held[holder{pod.UID, c.Name, want.resource}]
+// waitReason returns why a request can be neither met nor rejected yet, or nil. The caller holds the lock.
+func (d *Devices) waitReason(pod *v1.Pod, c *v1.Container, want request, active []*v1.Pod) error {
+	r, a := d.resources[want.resource], d.allocated[allocationKey{pod.UID, c.Name, want.resource}]
 	switch {
-	case d.freedEarly != nil:
+	case d.freedDuringRebuild != nil:
 		return errors.New("waiting for the runtime to say which devices are in use")
-	case r == nil && time.Now().Before(d.doubt):
+	case r == nil && time.Now().Before(d.waitUnknownUntil):
 		return fmt.Errorf("waiting to see whether a device plugin registers for %s, since no checkpoint says", want.resource)
-	case r == nil, s != nil && s.confirmed && (r.plugin != nil || !r.preStart):
+	case r == nil, a != nil && a.confirmed && (r.plugin != nil || !r.preStart):
 		return nil
 	case !r.ready():
 		return fmt.Errorf("waiting for the device plugin for %s to register", want.resource)
-	case s != nil:
-		return fmt.Errorf("waiting for its devices %q of %s to be healthy", r.devices.unfit(s.ids()), want.resource)
+	case a != nil:
+		return fmt.Errorf("waiting for its devices %q of %s to be healthy", r.devices.unhealthy(a.ids()), want.resource)
 	}
-	if other := d.unaccounted(want.resource, pod.UID, active); other != nil {
+	if other := d.podWithUnknownDevices(want.resource, pod.UID, active); other != nil {
 		return fmt.Errorf("waiting for pod %s/%s to end: it runs with devices of %s, and no record says which", other.Namespace, other.Name, want.resource)
 	}
 	if len(d.free(want.resource))+len(d.reusable(pod, c, want.resource)) >= want.count {
 		return nil
 	}
 	// The scheduler counts a pod's devices as free a moment before they are.
-	for h := range d.held {
-		if h.resource == want.resource && h.pod != pod.UID && !topology.Stays(active, h.pod) {
-			return fmt.Errorf("waiting for the ending pod %s to give back its devices of %s", h.pod, want.resource)
+	for key := range d.allocated {
+		if key.resource == want.resource && key.pod != pod.UID && topology.IsTerminating(active, key.pod) {
+			return fmt.Errorf("waiting for the ending pod %s to give back its devices of %s", key.pod, want.resource)
 		}
 	}
 	return nil
 }
 
-// unaccounted finds another pod that runs with unknown devices. That takes a lost
-// checkpoint and a container that stock created. The caller holds the lock.
-func (d *Devices) unaccounted(name string, self types.UID, active []*v1.Pod) *v1.Pod {
+// podWithUnknownDevices finds another pod that runs with devices for which there is no allocation. That
+// happens only if the checkpoint was lost and stock created the container. The caller holds the lock.
+func (d *Devices) podWithUnknownDevices(name string, self types.UID, active []*v1.Pod) *v1.Pod {
 	for _, pod := range active {
 		for c := range podspec.Containers(pod) {
 			limit := c.Resources.Limits[v1.ResourceName(name)]
-			if pod.UID != self && limit.Sign() > 0 && d.held[holder{pod.UID, c.Name, name}] == nil && running(pod, c.Name) {
+			if pod.UID != self && limit.Sign() > 0 && d.allocated[allocationKey{pod.UID, c.Name, name}] == nil && running(pod, c.Name) {
 				return pod
 			}
 		}
@@ -147,27 +148,27 @@ func (d *Devices) unaccounted(name string, self types.UID, active []*v1.Pod) *v1
 // free lists the healthy devices that nobody holds. The caller holds the lock.
 func (d *Devices) free(name string) []string {
 	free := sets.New(d.resources[name].healthy()...)
-	for h, s := range d.held {
-		if h.resource == name {
-			free.Delete(s.ids()...)
+	for key, a := range d.allocated {
+		if key.resource == name {
+			free.Delete(a.ids()...)
 		}
 	}
 	return sets.List(free)
 }
 
-// reusable lists the devices of the init containers before c, less those that a
-// container which keeps running has taken. The caller holds the lock.
+// reusable lists the devices of the init containers before c, except those that a sidecar or an
+// app container has taken. The caller holds the lock.
 func (d *Devices) reusable(pod *v1.Pod, c *v1.Container, name string) []string {
 	left, taken, before := sets.New[string](), sets.New[string](), true
 	for other, role := range podspec.Containers(pod) {
 		before = before && other.Name != c.Name
-		s := d.held[holder{pod.UID, other.Name, name}]
+		a := d.allocated[allocationKey{pod.UID, other.Name, name}]
 		switch {
-		case s == nil:
+		case a == nil:
 		case role != podspec.Init:
-			taken.Insert(s.ids()...)
+			taken.Insert(a.ids()...)
 		case before:
-			left.Insert(s.ids()...)
+			left.Insert(a.ids()...)
 		}
 	}
 	return sets.List(left.Difference(taken))
@@ -187,17 +188,17 @@ func (d *Devices) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint
 		if r == nil {
 			continue
 		}
-		held := sets.New[string]()
-		for h, s := range d.held {
-			if h.pod == pod.UID && h.resource == want.resource && (c == nil || h.container == c.Name) {
-				held.Insert(s.ids()...)
+		allocated := sets.New[string]()
+		for key, a := range d.allocated {
+			if key.pod == pod.UID && key.resource == want.resource && (c == nil || key.container == c.Name) {
+				allocated.Insert(a.ids()...)
 			}
 		}
-		certain := sets.List(held)
-		if c != nil && len(certain) == 0 {
-			certain = d.reusable(pod, c, want.resource)
+		required := sets.List(allocated)
+		if c != nil && len(required) == 0 {
+			required = d.reusable(pod, c, want.resource)
 		}
-		if hints, placed := r.devices.hints(d.Nodes, want.count, certain, d.free(want.resource)); placed {
+		if hints, hasTopology := r.devices.hints(d.Nodes, want.count, required, d.free(want.resource)); hasTopology {
 			all[want.resource] = hints
 		}
 	}

@@ -16,25 +16,25 @@ import (
 	"keelson/agent/resources/checkpoint"
 )
 
-// annotation has the claims of a container's pod, from which the checkpoint can be rebuilt.
+// annotation holds the claims of a container's pod, from which a lost checkpoint is rebuilt.
 const annotation = "keelson.io/claims"
 
-type savedFile struct {
-	// Data is a savedState as JSON.
+type checkpointFile struct {
+	// Data is a checkpointData as JSON.
 	Data     string
 	Checksum uint32
 }
 
-type savedState struct {
+type checkpointData struct {
 	metav1.TypeMeta
-	ClaimInfoStateList []claim
+	ClaimInfoStateList []claimInfo
 }
 
 func (c *Claims) path() string { return filepath.Join(c.Dir, "dra_manager_state") }
 
 func (c *Claims) load() error {
-	var state savedState
-	found, err := checkpoint.Load(c.path(), new(savedFile), func(file *savedFile) error {
+	var state checkpointData
+	found, err := checkpoint.Load(c.path(), new(checkpointFile), func(file *checkpointFile) error {
 		if file.Checksum != crc32.ChecksumIEEE([]byte(file.Data)) {
 			return checkpoint.ErrChecksum
 		}
@@ -47,27 +47,27 @@ func (c *Claims) load() error {
 	return err
 }
 
-// restore takes in saved claims. The same claim may come once for each of its pods.
-func (c *Claims) restore(saved []claim) {
+// restore merges saved claims into c.claims. The same claim may appear once for each of its pods.
+func (c *Claims) restore(infos []claimInfo) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, record := range saved {
-		if len(record.PodUIDs) == 0 {
+	for _, info := range infos {
+		if len(info.PodUIDs) == 0 {
 			continue
 		}
-		held := c.claims[record.ClaimUID]
-		if held == nil {
-			held = &claim{ClaimUID: record.ClaimUID, ClaimName: record.ClaimName, Namespace: record.Namespace, DriverState: map[string]driverState{}}
-			c.claims[record.ClaimUID] = held
+		claim := c.claims[info.ClaimUID]
+		if claim == nil {
+			claim = &claimInfo{ClaimUID: info.ClaimUID, ClaimName: info.ClaimName, Namespace: info.Namespace, DriverState: map[string]driverState{}}
+			c.claims[info.ClaimUID] = claim
 		}
-		held.PodUIDs = held.PodUIDs.Union(record.PodUIDs)
-		for driver, state := range record.DriverState {
-			held.DriverState[driver] = driverState{distinct(state.Devices)}
+		claim.PodUIDs = claim.PodUIDs.Union(info.PodUIDs)
+		for driver, state := range info.DriverState {
+			claim.DriverState[driver] = driverState{distinct(state.Devices)}
 		}
 	}
 }
 
-// distinct drops the copies that stock adds each time that it prepares a claim again.
+// distinct drops the duplicates that stock appends each time it prepares a claim again.
 func distinct(devices []device) []device {
 	seen := sets.New[string]()
 	return slices.DeleteFunc(devices, func(d device) bool {
@@ -77,7 +77,7 @@ func distinct(devices []device) []device {
 	})
 }
 
-// rebuild learns the claims from the containers, if there was no checkpoint.
+// rebuild restores the claims from the containers' annotations, if there was no usable checkpoint.
 func (c *Claims) rebuild(ctx context.Context) error {
 	select {
 	case <-c.restored:
@@ -89,16 +89,16 @@ func (c *Claims) rebuild(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var all []claim
+	var all []claimInfo
 	for _, container := range containers {
-		var record []claim
+		var saved []claimInfo
 		if text, has := container.Annotations[annotation]; !has {
 			continue
-		} else if err := json.Unmarshal([]byte(text), &record); err != nil {
+		} else if err := json.Unmarshal([]byte(text), &saved); err != nil {
 			slog.Warn("Cannot tell which claims a container has", "container", container.Id, "err", err)
 			continue
 		}
-		all = append(all, record...)
+		all = append(all, saved...)
 	}
 	if len(all) > 0 {
 		c.restore(all)
@@ -112,15 +112,15 @@ func (c *Claims) rebuild(ctx context.Context) error {
 func (c *Claims) save() error {
 	c.saving.Lock()
 	defer c.saving.Unlock()
-	state := savedState{TypeMeta: metav1.TypeMeta{Kind: "DRACheckpoint", APIVersion: "checkpoint.dra.kubelet.k8s.io/v1"}}
+	state := checkpointData{TypeMeta: metav1.TypeMeta{Kind: "DRACheckpoint", APIVersion: "checkpoint.dra.kubelet.k8s.io/v1"}}
 	c.mu.Lock()
-	for _, held := range slices.SortedFunc(maps.Values(c.claims), func(a, b *claim) int { return cmp.Compare(a.ClaimUID, b.ClaimUID) }) {
-		state.ClaimInfoStateList = append(state.ClaimInfoStateList, *held)
+	for _, claim := range slices.SortedFunc(maps.Values(c.claims), func(a, b *claimInfo) int { return cmp.Compare(a.ClaimUID, b.ClaimUID) }) {
+		state.ClaimInfoStateList = append(state.ClaimInfoStateList, *claim)
 	}
 	data, err := json.Marshal(state)
 	c.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	return checkpoint.Save(c.path(), savedFile{string(data), crc32.ChecksumIEEE(data)})
+	return checkpoint.Save(c.path(), checkpointFile{string(data), crc32.ChecksumIEEE(data)})
 }

@@ -1,5 +1,5 @@
-// Package dra owns dynamic resource allocation on the node: the drivers that
-// have registered, and the ResourceClaims that they have prepared for pods.
+// Package dra owns dynamic resource allocation on the node: the registered drivers, and the
+// ResourceClaims that they have prepared for pods. Stock's counterpart is the DRA manager.
 package dra
 
 import (
@@ -17,13 +17,13 @@ import (
 	"keelson/internal/turns"
 )
 
-// Slices is the API's ResourceSlices.
+// Slices is the part of the ResourceSlice client that the package uses.
 type Slices interface {
 	List(ctx context.Context, options metav1.ListOptions) (*resourcev1.ResourceSliceList, error)
 	DeleteCollection(ctx context.Context, options metav1.DeleteOptions, which metav1.ListOptions) error
 }
 
-// Options are the surroundings of Claims.
+// Options are the dependencies of Claims.
 type Options struct {
 	// Dir holds the checkpoint.
 	Dir      string
@@ -31,38 +31,39 @@ type Options struct {
 	// Claim reads a ResourceClaim from the API.
 	Claim  func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error)
 	Slices Slices
-	// Containers lists what the runtime has. It fails only when ctx ends.
+	// Containers lists the runtime's containers. It fails only when ctx ends.
 	Containers func(ctx context.Context) ([]*rt.Container, error)
-	// Refresh has a pod that waits for a driver try again.
+	// Refresh wakes a pod that waits for a driver, so that it tries again.
 	Refresh func(uid types.UID)
 	Metrics prometheus.Registerer
 }
 
-// Claims has drivers prepare and unprepare the claims of the node's pods.
+// Claims calls the drivers to prepare and unprepare the claims of the node's pods.
 type Claims struct {
 	Options
-	// Drivers takes the registrations.
+	// Drivers handles the registration of DRA plugins.
 	Drivers    *Drivers
 	operations *prometheus.HistogramVec
-	// restored is closed once it is known which claims may be prepared.
+	// restored is closed once the claims have been loaded or rebuilt.
 	restored chan struct{}
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
-	// busy is taken while a claim is worked on.
-	busy turns.Turns
+	// claimLocks has a lock for each claim, held while it is prepared or unprepared.
+	claimLocks turns.Turns
 
 	mu     sync.Mutex
-	claims map[types.UID]*claim
+	claims map[types.UID]*claimInfo
 }
 
-// A claim is one that a driver may have prepared. It is saved as it is, in stock's format.
-type claim struct {
+// A claimInfo is a claim that a driver may have prepared. The exported fields are stock's checkpoint format.
+type claimInfo struct {
 	ClaimUID    types.UID
 	ClaimName   string
 	Namespace   string
 	PodUIDs     sets.Set[types.UID]
 	DriverState map[string]driverState
-	// prepared is not saved: a reboot undoes what drivers did, so only a pod that has lived on proves it.
+	// prepared is not saved, because a reboot undoes what drivers did. After a restart, a pod that
+	// still has its sandbox shows that the claim is still prepared.
 	prepared bool
 }
 
@@ -77,16 +78,16 @@ type device struct {
 
 // New reads the checkpoint.
 func New(options Options) (*Claims, error) {
-	c := &Claims{Options: options, restored: make(chan struct{}), claims: map[types.UID]*claim{}}
+	c := &Claims{Options: options, restored: make(chan struct{}), claims: map[types.UID]*claimInfo{}}
 	c.Drivers = newDrivers(options)
 	c.operations = durations(options.Metrics, "dra_operations_duration_seconds",
 		"Time taken to prepare or unprepare all of a pod's claims.", "operation_name", "is_error")
-	options.Metrics.MustRegister(inUse{c, prometheus.NewDesc("dra_resource_claims_in_use",
+	options.Metrics.MustRegister(inUseCollector{c, prometheus.NewDesc("dra_resource_claims_in_use",
 		"ResourceClaims that are prepared, by driver and for <any>.", []string{"driver_name"}, nil)})
 	return c, c.load()
 }
 
-// Run follows the drivers, and removes the ResourceSlices of those that are gone.
+// Run rebuilds a lost checkpoint, and then removes the ResourceSlices of drivers that are gone.
 func (c *Claims) Run(ctx context.Context) error {
 	defer c.Drivers.closeAll()
 	if err := c.rebuild(ctx); err != nil {
@@ -95,31 +96,31 @@ func (c *Claims) Run(ctx context.Context) error {
 	return c.Drivers.wipeAbsent(ctx)
 }
 
-// Pods lists the pods that have claims. Without a checkpoint, it waits until the runtime has been asked.
+// Pods lists the pods that have claims. Without a checkpoint, it waits for the rebuild.
 func (c *Claims) Pods() []types.UID {
 	<-c.restored
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	pods := sets.New[types.UID]()
-	for _, held := range c.claims {
-		pods.Insert(held.PodUIDs.UnsortedList()...)
+	for _, claim := range c.claims {
+		pods.Insert(claim.PodUIDs.UnsortedList()...)
 	}
 	return sets.List(pods)
 }
 
-// find returns the claim that a pod has by a name, or nil. The caller holds the lock.
-func (c *Claims) find(pod *v1.Pod, name string) *claim {
-	for _, held := range c.claims {
-		if held.ClaimName == name && held.PodUIDs.Has(pod.UID) {
-			return held
+// find returns a pod's claim by the name of the ResourceClaim, or nil. The caller holds the lock.
+func (c *Claims) find(pod *v1.Pod, name string) *claimInfo {
+	for _, claim := range c.claims {
+		if claim.ClaimName == name && claim.PodUIDs.Has(pod.UID) {
+			return claim
 		}
 	}
 	return nil
 }
 
-func wait(ctx context.Context, done <-chan struct{}) error {
+func (c *Claims) waitRestored(ctx context.Context) error {
 	select {
-	case <-done:
+	case <-c.restored:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()

@@ -19,25 +19,25 @@ import (
 	"keelson/internal/wake"
 )
 
-// Drivers are the DRA drivers on the node.
+// Drivers tracks the registered DRA drivers and their connections. It is a plugins.Handler.
 type Drivers struct {
 	options Options
 	calls   *prometheus.HistogramVec
-	// lost is sent when a driver can no longer be reached.
-	lost wake.Signal
+	// disconnected is sent when an instance loses its connection or is removed.
+	disconnected wake.Signal
 
 	mu sync.Mutex
 	// instances are in the order of their registration.
 	instances []*instance
-	// lostAt is when each driver was last reached.
-	lostAt  map[string]time.Time
-	waiting sets.Set[types.UID]
-	stopped bool
+	// disconnectedAt is when an instance last disconnected or was removed, by driver name.
+	disconnectedAt map[string]time.Time
+	waiting        sets.Set[types.UID]
+	stopped        bool
 }
 
 func newDrivers(options Options) *Drivers {
 	return &Drivers{
-		options: options, lost: wake.New(), lostAt: map[string]time.Time{}, waiting: sets.New[types.UID](),
+		options: options, disconnected: wake.New(), disconnectedAt: map[string]time.Time{}, waiting: sets.New[types.UID](),
 		calls: durations(options.Metrics, "dra_grpc_operations_duration_seconds", "Time that DRA drivers took to answer.",
 			"driver_name", "method_name", "grpc_status_code"),
 	}
@@ -63,7 +63,7 @@ func (d *Drivers) Register(ctx context.Context, name, endpoint string, services 
 		return errors.New("the node agent is stopping")
 	}
 	d.instances = append(d.instances, i)
-	go d.follow(context.WithoutCancel(ctx), i)
+	go d.monitor(context.WithoutCancel(ctx), i)
 	return nil
 }
 
@@ -84,17 +84,17 @@ func (d *Drivers) remove(matches func(*instance) bool) {
 	defer d.mu.Unlock()
 	for _, i := range d.instances {
 		if matches(i) {
-			d.lostAt[i.driver] = time.Now()
+			d.disconnectedAt[i.driver] = time.Now()
 			go i.close()
 		}
 	}
 	d.instances = slices.DeleteFunc(d.instances, matches)
-	d.lost.Send()
+	d.disconnected.Send()
 }
 
-// follow keeps an instance connected until it is closed. A driver that crashes leaves
-// its sockets behind, so only the connection shows that it is gone.
-func (d *Drivers) follow(ctx context.Context, i *instance) {
+// monitor keeps an instance connected until it is closed. A driver that crashes leaves its
+// sockets behind, so only the connection's state shows that it is gone.
+func (d *Drivers) monitor(ctx context.Context, i *instance) {
 	for state := i.connection.GetState(); state != connectivity.Shutdown; state = i.connection.GetState() {
 		d.setConnected(i, state == connectivity.Ready)
 		i.connection.Connect()
@@ -109,8 +109,8 @@ func (d *Drivers) setConnected(i *instance, connected bool) {
 		waiting, d.waiting = d.waiting, sets.New[types.UID]()
 	} else if i.connected {
 		slog.Warn("A DRA driver cannot be reached", "driver", i.driver, "socket", i.endpoint)
-		d.lostAt[i.driver] = time.Now()
-		d.lost.Send()
+		d.disconnectedAt[i.driver] = time.Now()
+		d.disconnected.Send()
 	}
 	i.connected = connected
 	d.mu.Unlock()
@@ -119,7 +119,7 @@ func (d *Drivers) setConnected(i *instance, connected bool) {
 	}
 }
 
-// newest returns a driver's latest instance that can be reached, or else its latest. The caller holds the lock.
+// newest returns a driver's newest connected instance, or else its newest. The caller holds the lock.
 func (d *Drivers) newest(name string) *instance {
 	var best *instance
 	for _, i := range d.instances {

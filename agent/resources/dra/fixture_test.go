@@ -46,7 +46,7 @@ func fails(t *testing.T, err error, text string) {
 	}
 }
 
-// A node is the agent's surroundings, with one claim in the API. They outlive each Claims.
+// A node fakes the dependencies of Claims, with one claim in the API, and keeps their state across restarts.
 type node struct {
 	*testing.T
 	*Claims

@@ -17,15 +17,15 @@ const callTimeout = 45 * time.Second
 // An instance is one process of a driver. Two overlap during a rolling update.
 type instance struct {
 	driver, endpoint string
-	// service is v1's or v1beta1's. Their messages are the same on the wire.
+	// service is the gRPC service of v1 or v1beta1. Their messages are the same on the wire.
 	service    string
 	connection *grpc.ClientConn
 	calls      *prometheus.HistogramVec
-	// connected is guarded by the lock of Drivers.
+	// connected is guarded by Drivers.mu.
 	connected bool
 }
 
-// close fails only if it was done before.
+// close ignores the only possible error, which is for a connection that is already closed.
 func (i *instance) close() { _ = i.connection.Close() }
 
 func (i *instance) call(ctx context.Context, method string, request, reply proto.Message) error {
@@ -40,41 +40,41 @@ func (i *instance) call(ctx context.Context, method string, request, reply proto
 	return nil
 }
 
-// verdict turns a driver's answer about one claim into an error.
-func (i *instance) verdict(method string, answered bool, problem string) error {
+// claimError turns a driver's response for one claim into an error, or nil.
+func (i *instance) claimError(method string, answered bool, message string) error {
 	switch {
 	case !answered:
 		return fmt.Errorf("%s of DRA driver %s skipped it", method, i.driver)
-	case problem != "":
-		return fmt.Errorf("%s failed in DRA driver %s: %s", method, i.driver, problem)
+	case message != "":
+		return fmt.Errorf("%s failed in DRA driver %s: %s", method, i.driver, message)
 	}
 	return nil
 }
 
-func (held *claim) reference() []*api.Claim {
-	return []*api.Claim{{Namespace: held.Namespace, Name: held.ClaimName, Uid: string(held.ClaimUID)}}
+func (claim *claimInfo) reference() []*api.Claim {
+	return []*api.Claim{{Namespace: claim.Namespace, Name: claim.ClaimName, Uid: string(claim.ClaimUID)}}
 }
 
-func (i *instance) prepare(ctx context.Context, held *claim) ([]device, error) {
+func (i *instance) prepare(ctx context.Context, claim *claimInfo) ([]device, error) {
 	const method = "NodePrepareResources"
 	reply := &api.NodePrepareResourcesResponse{}
-	if err := i.call(ctx, method, &api.NodePrepareResourcesRequest{Claims: held.reference()}, reply); err != nil {
+	if err := i.call(ctx, method, &api.NodePrepareResourcesRequest{Claims: claim.reference()}, reply); err != nil {
 		return nil, err
 	}
-	result, answered := reply.Claims[string(held.ClaimUID)]
+	result, answered := reply.Claims[string(claim.ClaimUID)]
 	var devices []device
 	for _, d := range result.GetDevices() {
 		devices = append(devices, device{d.PoolName, d.DeviceName, d.RequestNames, d.CdiDeviceIds})
 	}
-	return devices, i.verdict(method, answered, result.GetError())
+	return devices, i.claimError(method, answered, result.GetError())
 }
 
-func (i *instance) unprepare(ctx context.Context, held *claim) error {
+func (i *instance) unprepare(ctx context.Context, claim *claimInfo) error {
 	const method = "NodeUnprepareResources"
 	reply := &api.NodeUnprepareResourcesResponse{}
-	if err := i.call(ctx, method, &api.NodeUnprepareResourcesRequest{Claims: held.reference()}, reply); err != nil {
+	if err := i.call(ctx, method, &api.NodeUnprepareResourcesRequest{Claims: claim.reference()}, reply); err != nil {
 		return err
 	}
-	result, answered := reply.Claims[string(held.ClaimUID)]
-	return i.verdict(method, answered, result.GetError())
+	result, answered := reply.Claims[string(claim.ClaimUID)]
+	return i.claimError(method, answered, result.GetError())
 }

@@ -13,26 +13,26 @@ func durations(registry prometheus.Registerer, name, help string, labels ...stri
 		prometheus.HistogramOpts{Name: name, Help: help, Buckets: prometheus.ExponentialBucketsRange(0.1, 40, 15)}, labels)
 }
 
-// observe is deferred by an operation. Stock 1.34 sets is_error the wrong way round; here it means what it says.
+// observe records an operation's duration; defer it. Stock 1.34 inverts is_error. Here it is true for an error.
 func (c *Claims) observe(operation string, start time.Time, err *error) {
 	c.operations.WithLabelValues(operation, strconv.FormatBool(*err != nil)).Observe(time.Since(start).Seconds())
 }
 
-// inUse counts at each scrape, so that a driver with no claims left has no series.
-type inUse struct {
+// inUseCollector counts prepared claims at each scrape, so that a driver with none left has no series.
+type inUseCollector struct {
 	claims      *Claims
 	description *prometheus.Desc
 }
 
-func (u inUse) Describe(out chan<- *prometheus.Desc) { out <- u.description }
+func (u inUseCollector) Describe(out chan<- *prometheus.Desc) { out <- u.description }
 
-func (u inUse) Collect(out chan<- prometheus.Metric) {
+func (u inUseCollector) Collect(out chan<- prometheus.Metric) {
 	counts := map[string]float64{"<any>": 0}
 	u.claims.mu.Lock()
-	for _, held := range u.claims.claims {
-		if held.prepared {
+	for _, claim := range u.claims.claims {
+		if claim.prepared {
 			counts["<any>"]++
-			for driver := range held.DriverState {
+			for driver := range claim.DriverState {
 				counts[driver]++
 			}
 		}

@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/steps"
 )
@@ -23,18 +24,16 @@ func claimName(pod *v1.Pod, entry v1.PodResourceClaim) (string, error) {
 	if entry.ResourceClaimName != nil {
 		return *entry.ResourceClaimName, nil
 	}
-	for _, made := range pod.Status.ResourceClaimStatuses {
-		if made.Name == entry.Name && made.ResourceClaimName == nil {
-			return "", nil
-		} else if made.Name == entry.Name {
-			return *made.ResourceClaimName, nil
+	for _, status := range pod.Status.ResourceClaimStatuses {
+		if status.Name == entry.Name {
+			return ptr.Deref(status.ResourceClaimName, ""), nil
 		}
 	}
 	return "", fmt.Errorf("claim %q: ResourceClaim not created yet", entry.Name)
 }
 
-// mayUse says why a pod may not use a claim, if so.
-func mayUse(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.ResourceClaim) error {
+// checkUsable returns why a pod may not use a claim, or nil.
+func checkUsable(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.ResourceClaim) error {
 	switch {
 	case entry.ResourceClaimName == nil && !metav1.IsControlledBy(object, pod):
 		return fmt.Errorf("it was not created for pod %s (pod is not owner)", pod.Name)
@@ -46,11 +45,11 @@ func mayUse(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.ResourceC
 	return nil
 }
 
-// Prepare has each of a pod's claims prepared, unless it is already. A pod is live
-// if it has a sandbox: then what is on record needs neither the API nor a driver.
-func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, live bool) (err error) {
+// Prepare prepares those of a pod's claims that are not prepared yet. If the pod has a sandbox, the machine
+// has not rebooted, so claims in the checkpoint are trusted without calling the API server or a driver.
+func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, hasSandbox bool) (err error) {
 	defer c.observe("PrepareResources", time.Now(), &err)
-	if err := wait(ctx, c.restored); err != nil {
+	if err := c.waitRestored(ctx); err != nil {
 		return err
 	}
 	for _, entry := range pod.Spec.ResourceClaims {
@@ -59,11 +58,11 @@ func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, live bool) (err error
 			return err
 		}
 		c.mu.Lock()
-		held := c.find(pod, name)
-		if live && held != nil && held.answered() {
-			held.prepared = true
+		claim := c.find(pod, name)
+		if hasSandbox && claim != nil && claim.hasAllDevices() {
+			claim.prepared = true
 		}
-		done := name == "" || held != nil && held.prepared
+		done := name == "" || claim != nil && claim.prepared
 		c.mu.Unlock()
 		if done {
 			continue
@@ -75,9 +74,9 @@ func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, live bool) (err error
 	return nil
 }
 
-// answered reports whether each driver's devices are on record.
-func (held *claim) answered() bool {
-	return !slices.ContainsFunc(slices.Collect(maps.Values(held.DriverState)), func(s driverState) bool { return len(s.Devices) == 0 })
+// hasAllDevices reports whether every driver's NodePrepareResources result has been recorded.
+func (claim *claimInfo) hasAllDevices() bool {
+	return !slices.ContainsFunc(slices.Collect(maps.Values(claim.DriverState)), func(s driverState) bool { return len(s.Devices) == 0 })
 }
 
 func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceClaim, name string) error {
@@ -88,32 +87,32 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 	if err != nil {
 		return err
 	}
-	if err := mayUse(pod, entry, object); err != nil {
+	if err := checkUsable(pod, entry, object); err != nil {
 		return err
 	}
-	release, err := c.takeTurn(ctx, name, object.UID)
+	unlock, err := c.lockClaim(ctx, name, object.UID)
 	if err != nil {
 		return err
 	}
-	defer release()
+	defer unlock()
 
-	// A pod whose driver never came must leave no record, or it could not be deleted.
+	// Find the drivers first. If a missing driver's claim were recorded, the pod could never be deleted.
 	drivers := map[string]*instance{}
 	for _, result := range object.Status.Allocation.Devices.Results {
 		if drivers[result.Driver], err = c.Drivers.get(result.Driver, pod.UID); err != nil {
 			return err
 		}
 	}
-	held, err := c.join(pod.UID, object)
+	claim, err := c.addPod(pod.UID, object)
 	if err != nil {
 		return err
 	}
-	// What is recorded first can be undone after a crash at any point.
+	// Save before calling the drivers, so that the claim can be unprepared after a crash at any point.
 	err = c.save()
 	c.mu.Lock()
-	prepared := held.prepared
+	prepared := claim.prepared
 	if prepared && err != nil {
-		held.PodUIDs.Delete(pod.UID) // so that the next try saves again
+		claim.PodUIDs.Delete(pod.UID) // so that the next try saves again
 	}
 	c.mu.Unlock()
 	if prepared || err != nil {
@@ -121,12 +120,12 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 	}
 	for _, driver := range slices.Sorted(maps.Keys(drivers)) {
 		steps.Report(ctx, "waiting for DRA driver %s to prepare ResourceClaim %s", driver, name)
-		devices, err := drivers[driver].prepare(ctx, held)
+		devices, err := drivers[driver].prepare(ctx, claim)
 		if err != nil {
 			return err
 		}
 		c.mu.Lock()
-		held.DriverState[driver] = driverState{devices}
+		claim.DriverState[driver] = driverState{devices}
 		c.mu.Unlock()
 	}
 	if err := c.save(); err != nil {
@@ -134,92 +133,92 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	held.prepared = true
+	claim.prepared = true
 	return nil
 }
 
-// takeTurn waits until no other pod works on a claim. A namesake of the claim has a turn of its own.
-func (c *Claims) takeTurn(ctx context.Context, name string, uid types.UID) (done func(), err error) {
-	return c.busy.Take(ctx, fmt.Sprintf("ResourceClaim %s (%s)", name, uid))
+// lockClaim waits until no other pod works on a claim. A recreated claim has a new UID, and so another lock.
+func (c *Claims) lockClaim(ctx context.Context, name string, uid types.UID) (unlock func(), err error) {
+	return c.claimLocks.Take(ctx, fmt.Sprintf("ResourceClaim %s (%s)", name, uid))
 }
 
-// join counts a pod among the users of a claim.
-func (c *Claims) join(pod types.UID, object *resourcev1.ResourceClaim) (*claim, error) {
+// addPod adds a pod to the users of a claim.
+func (c *Claims) addPod(pod types.UID, object *resourcev1.ResourceClaim) (*claimInfo, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	held := c.claims[object.UID]
-	if held == nil {
-		// Stock could not tell the two apart in the checkpoint.
+	claim := c.claims[object.UID]
+	if claim == nil {
+		// Stock keys its checkpoint by namespace and name, so it could not tell the two apart.
 		for _, old := range c.claims {
 			if old.Namespace == object.Namespace && old.ClaimName == object.Name {
 				return nil, fmt.Errorf("old ResourceClaim with same name %s and different UID %s still exists, and must be unprepared first", old.ClaimName, old.ClaimUID)
 			}
 		}
-		held = &claim{ClaimUID: object.UID, ClaimName: object.Name, Namespace: object.Namespace, DriverState: map[string]driverState{}}
-		c.claims[object.UID] = held
+		claim = &claimInfo{ClaimUID: object.UID, ClaimName: object.Name, Namespace: object.Namespace, DriverState: map[string]driverState{}}
+		c.claims[object.UID] = claim
 	}
 	for _, result := range object.Status.Allocation.Devices.Results {
-		if _, has := held.DriverState[result.Driver]; !has {
-			held.DriverState[result.Driver] = driverState{}
+		if _, has := claim.DriverState[result.Driver]; !has {
+			claim.DriverState[result.Driver] = driverState{}
 		}
 	}
-	held.PodUIDs = held.PodUIDs.Union(sets.New(pod))
-	return held, nil
+	claim.PodUIDs = claim.PodUIDs.Union(sets.New(pod))
+	return claim, nil
 }
 
-// Unprepare gives up a pod's claims, and has those unprepared that no other pod uses.
-// It needs neither the pod nor the API.
+// Unprepare removes a pod from its claims, and unprepares those that no other pod uses. It needs
+// neither the pod's spec nor the API server.
 func (c *Claims) Unprepare(ctx context.Context, pod types.UID) (err error) {
-	if err := wait(ctx, c.restored); err != nil {
+	if err := c.waitRestored(ctx); err != nil {
 		return err
 	}
 	c.mu.Lock()
-	used := slices.DeleteFunc(slices.Collect(maps.Values(c.claims)), func(held *claim) bool { return !held.PodUIDs.Has(pod) })
+	used := slices.DeleteFunc(slices.Collect(maps.Values(c.claims)), func(claim *claimInfo) bool { return !claim.PodUIDs.Has(pod) })
 	c.mu.Unlock()
 	if len(used) == 0 {
 		return nil
 	}
 	defer c.observe("UnprepareResources", time.Now(), &err)
-	for _, held := range used {
-		if failed := c.leave(ctx, pod, held); failed != nil {
-			err = errors.Join(err, fmt.Errorf("ResourceClaim %s/%s: %w", held.Namespace, held.ClaimName, failed))
+	for _, claim := range used {
+		if failed := c.removePod(ctx, pod, claim); failed != nil {
+			err = errors.Join(err, fmt.Errorf("ResourceClaim %s/%s: %w", claim.Namespace, claim.ClaimName, failed))
 		}
 	}
 	return err
 }
 
-func (c *Claims) leave(ctx context.Context, pod types.UID, held *claim) error {
-	release, err := c.takeTurn(ctx, held.ClaimName, held.ClaimUID)
+func (c *Claims) removePod(ctx context.Context, pod types.UID, claim *claimInfo) error {
+	unlock, err := c.lockClaim(ctx, claim.ClaimName, claim.ClaimUID)
 	if err != nil {
 		return err
 	}
-	defer release()
+	defer unlock()
 	c.mu.Lock()
-	last := held.PodUIDs.Equal(sets.New(pod))
-	// After a call that fails, nobody knows what is left.
-	held.prepared = held.prepared && !last
+	last := claim.PodUIDs.Equal(sets.New(pod))
+	// If a call below fails, the claim may be partly unprepared.
+	claim.prepared = claim.prepared && !last
 	c.mu.Unlock()
 	if last {
-		for _, name := range slices.Sorted(maps.Keys(held.DriverState)) {
+		for _, name := range slices.Sorted(maps.Keys(claim.DriverState)) {
 			driver, err := c.Drivers.get(name, pod)
 			if err != nil {
 				return err
 			}
-			steps.Report(ctx, "waiting for DRA driver %s to unprepare ResourceClaim %s", name, held.ClaimName)
-			if err := driver.unprepare(ctx, held); err != nil {
+			steps.Report(ctx, "waiting for DRA driver %s to unprepare ResourceClaim %s", name, claim.ClaimName)
+			if err := driver.unprepare(ctx, claim); err != nil {
 				return err
 			}
 		}
 	}
 	c.mu.Lock()
-	held.PodUIDs.Delete(pod)
+	claim.PodUIDs.Delete(pod)
 	if last {
-		delete(c.claims, held.ClaimUID)
+		delete(c.claims, claim.ClaimUID)
 	}
 	c.mu.Unlock()
-	// A full disk must not keep the pod's volumes, which come next. A stale record only repeats the call.
+	// A full disk must not block the removal of the pod's volumes, which follows. A stale record only repeats the call.
 	if err := c.save(); err != nil {
-		slog.Warn("Cannot record that a pod has given up a claim", "claim", held.Namespace+"/"+held.ClaimName, "err", err)
+		slog.Warn("Cannot record that a pod has given up a claim", "claim", claim.Namespace+"/"+claim.ClaimName, "err", err)
 	}
 	return nil
 }

@@ -1,5 +1,5 @@
-// Package podresources owns the API by which programs on the node, such as GPU
-// exporters and network plugins, learn which container has which hardware.
+// Package podresources serves the kubelet's pod-resources gRPC API, from which programs on the
+// node, such as GPU exporters and network plugins, learn which container has which hardware.
 package podresources
 
 import (
@@ -20,29 +20,29 @@ import (
 	"keelson/internal/podspec"
 )
 
-// Stock's limit, over all clients.
+// Stock's rate limit, shared by all clients.
 const (
 	callsPerSecond = 100
 	burst          = 10
 )
 
-// Pods is what the node runs.
+// Pods lists the pods that may hold resources.
 type Pods interface {
 	Active() []*v1.Pod
 }
 
-// Devices are those of device plugins.
+// Devices reports the devices of device plugins.
 type Devices interface {
 	Held(uid types.UID, c *v1.Container) []*api.ContainerDevices
 	Allocatable() []*api.ContainerDevices
 }
 
-// Claims are those of DRA.
+// Claims reports the ResourceClaims of DRA.
 type Claims interface {
 	Held(pod *v1.Pod, c *v1.Container) []*api.DynamicResource
 }
 
-// Pinned is the CPUs and memory that containers have to themselves.
+// Pinned reports exclusive CPUs and the memory that is pinned to NUMA nodes.
 type Pinned interface {
 	CPUs(uid types.UID, container string) []int64
 	Memory(uid types.UID, container string) []*api.ContainerMemory
@@ -50,7 +50,7 @@ type Pinned interface {
 	AllocatableMemory() []*api.ContainerMemory
 }
 
-// Sources are what the answers are made of. Claims is nil on a node with no API server.
+// Sources supply the responses. Claims is nil on a node with no API server.
 type Sources struct {
 	Pods    Pods
 	Devices Devices
@@ -58,27 +58,27 @@ type Sources struct {
 	Pinned  Pinned
 }
 
-// A Server answers on one socket.
+// A Server serves the API on one Unix socket.
 type Server struct {
 	api.UnimplementedPodResourcesListerServer
-	from                                     Sources
-	path                                     string
-	limit                                    *rate.Limiter
-	calls, lists, gets, misses, allocatables *prometheus.CounterVec
+	sources                                     Sources
+	path                                        string
+	limiter                                     *rate.Limiter
+	calls, lists, gets, getErrors, allocatables *prometheus.CounterVec
 }
 
 // New returns a server for the socket at path.
-func New(path string, from Sources, metrics prometheus.Registerer) *Server {
+func New(path string, sources Sources, metrics prometheus.Registerer) *Server {
 	counter := func(name, help string) *prometheus.CounterVec {
 		return promauto.With(metrics).NewCounterVec(
 			prometheus.CounterOpts{Name: "kubelet_pod_resources_endpoint_" + name, Help: help}, []string{"server_api_version"})
 	}
 	return &Server{
-		from: from, path: path, limit: rate.NewLimiter(callsPerSecond, burst),
+		sources: sources, path: path, limiter: rate.NewLimiter(callsPerSecond, burst),
 		calls:        counter("requests_total", "Calls to the pod-resources API."),
 		lists:        counter("requests_list", "Calls to List."),
 		gets:         counter("requests_get", "Calls to Get."),
-		misses:       counter("errors_get", "Calls to Get that failed."),
+		getErrors:    counter("errors_get", "Calls to Get that failed."),
 		allocatables: counter("requests_get_allocatable", "Calls to GetAllocatableResources."),
 	}
 }
@@ -90,8 +90,8 @@ func (s *Server) Run(ctx context.Context) error {
 	return socket.Serve(ctx, server, s.path)
 }
 
-func (s *Server) admit(kind *prometheus.CounterVec) error {
-	if !s.limit.Allow() {
+func (s *Server) beginCall(kind *prometheus.CounterVec) error {
+	if !s.limiter.Allow() {
 		return status.Error(codes.ResourceExhausted, "rejected by rate limit")
 	}
 	s.calls.WithLabelValues("v1").Inc()
@@ -101,11 +101,11 @@ func (s *Server) admit(kind *prometheus.CounterVec) error {
 
 // List describes every pod that has not ended.
 func (s *Server) List(context.Context, *api.ListPodResourcesRequest) (*api.ListPodResourcesResponse, error) {
-	if err := s.admit(s.lists); err != nil {
+	if err := s.beginCall(s.lists); err != nil {
 		return nil, err
 	}
 	reply := &api.ListPodResourcesResponse{}
-	for _, pod := range s.from.Pods.Active() {
+	for _, pod := range s.sources.Pods.Active() {
 		reply.PodResources = append(reply.PodResources, s.describe(pod))
 	}
 	return reply, nil
@@ -113,30 +113,30 @@ func (s *Server) List(context.Context, *api.ListPodResourcesRequest) (*api.ListP
 
 // Get describes one pod.
 func (s *Server) Get(_ context.Context, request *api.GetPodResourcesRequest) (*api.GetPodResourcesResponse, error) {
-	if err := s.admit(s.gets); err != nil {
+	if err := s.beginCall(s.gets); err != nil {
 		return nil, err
 	}
 	var found *v1.Pod
-	for _, pod := range s.from.Pods.Active() {
+	for _, pod := range s.sources.Pods.Active() {
 		// A pod may still be stopping when another has taken its name.
 		if pod.Namespace == request.PodNamespace && pod.Name == request.PodName && (found == nil || pod.CreationTimestamp.After(found.CreationTimestamp.Time)) {
 			found = pod
 		}
 	}
 	if found == nil {
-		s.misses.WithLabelValues("v1").Inc()
+		s.getErrors.WithLabelValues("v1").Inc()
 		return nil, fmt.Errorf("pod %s in namespace %s not found", request.PodName, request.PodNamespace)
 	}
 	return &api.GetPodResourcesResponse{PodResources: s.describe(found)}, nil
 }
 
-// GetAllocatableResources lists all that could be given to containers, whether it is or not.
+// GetAllocatableResources lists everything that can be allocated to containers, whether or not it is.
 func (s *Server) GetAllocatableResources(context.Context, *api.AllocatableResourcesRequest) (*api.AllocatableResourcesResponse, error) {
-	if err := s.admit(s.allocatables); err != nil {
+	if err := s.beginCall(s.allocatables); err != nil {
 		return nil, err
 	}
 	return &api.AllocatableResourcesResponse{
-		Devices: s.from.Devices.Allocatable(), CpuIds: s.from.Pinned.AllocatableCPUs(), Memory: s.from.Pinned.AllocatableMemory(),
+		Devices: s.sources.Devices.Allocatable(), CpuIds: s.sources.Pinned.AllocatableCPUs(), Memory: s.sources.Pinned.AllocatableMemory(),
 	}, nil
 }
 
@@ -147,11 +147,11 @@ func (s *Server) describe(pod *v1.Pod) *api.PodResources {
 			continue
 		}
 		item := &api.ContainerResources{
-			Name: c.Name, Devices: s.from.Devices.Held(pod.UID, c),
-			CpuIds: s.from.Pinned.CPUs(pod.UID, c.Name), Memory: s.from.Pinned.Memory(pod.UID, c.Name),
+			Name: c.Name, Devices: s.sources.Devices.Held(pod.UID, c),
+			CpuIds: s.sources.Pinned.CPUs(pod.UID, c.Name), Memory: s.sources.Pinned.Memory(pod.UID, c.Name),
 		}
-		if s.from.Claims != nil {
-			item.DynamicResources = s.from.Claims.Held(pod, c)
+		if s.sources.Claims != nil {
+			item.DynamicResources = s.sources.Claims.Held(pod, c)
 		}
 		described.Containers = append(described.Containers, item)
 	}

@@ -1,7 +1,6 @@
-// Package sizes owns stock's two resize checkpoints: what each container was
-// granted, and what it was last given. Without them, a stock kubelet that takes the
-// node back restarts containers whose resizePolicy says so, and refuses pods whose
-// resize was deferred.
+// Package sizes keeps stock's two checkpoints for in-place resize: the allocated and the actuated resources of
+// each container. Without them, a stock kubelet that takes the node back restarts containers whose resizePolicy
+// says so, and rejects pods whose resize was deferred. Stock's counterpart is the allocation manager's state.
 package sizes
 
 import (
@@ -23,134 +22,134 @@ import (
 	"keelson/internal/wake"
 )
 
-// gather is how long pods that come and go share one write, which by then is off their start.
-// A write has every pod in it, so a full node waits longer, and spends no more of its time on them.
-func gather(pods int) time.Duration {
+// batchDelay is how long new and removed pods are collected for one write, which keeps it off their start
+// path. Each write contains every pod, so the delay grows with their number, and the bytes per second do not.
+func batchDelay(pods int) time.Duration {
 	return max(5*time.Second, time.Duration(pods)*100*time.Millisecond)
 }
 
-// A Book holds both checkpoints in memory, and writes them in the background.
+// Checkpoints holds both checkpoints in memory, and writes them in the background.
 type Book struct {
 	changed, resized wake.Signal
 
 	mu                  sync.Mutex
-	allocated, actuated page
+	allocated, actuated stateFile
 }
 
-// A page is one file.
-type page struct {
+// A stateFile is one of the two checkpoints.
+type stateFile struct {
 	path string
-	// An entry's map is replaced and never edited, so that a shallow copy can be encoded without the lock.
-	entries map[types.UID]entry
+	// The map in a podResources is replaced, never edited, so a shallow copy can be encoded without the lock.
+	entries map[types.UID]podResources
 	dirty   bool
 }
 
-type entry struct {
+type podResources struct {
 	ContainerResources map[string]v1.ResourceRequirements
 }
 
-type contents struct {
-	Entries map[types.UID]entry `json:"entries,omitempty"`
+type checkpointData struct {
+	Entries map[types.UID]podResources `json:"entries,omitempty"`
 }
 
-type envelope struct {
+type checkpointFile struct {
 	Data     string `json:"data"`
 	Checksum uint64 `json:"checksum"`
 }
 
-// Open reads what either agent left in the root folder.
+// Open reads the checkpoints in the root folder, whether Keelson or stock wrote them.
 func Open(rootDir string) (*Book, error) {
-	b := &Book{changed: wake.New(), resized: wake.New()}
-	return b, errors.Join(
-		b.allocated.load(filepath.Join(rootDir, "allocated_pods_state")),
-		b.actuated.load(filepath.Join(rootDir, "actuated_pods_state")))
+	c := &Book{changed: wake.New(), resized: wake.New()}
+	return c, errors.Join(
+		c.allocated.load(filepath.Join(rootDir, "allocated_pods_state")),
+		c.actuated.load(filepath.Join(rootDir, "actuated_pods_state")))
 }
 
-func (p *page) load(path string) error {
-	p.path, p.entries = path, map[types.UID]entry{}
-	var read contents
-	found, err := checkpoint.Load(path, &envelope{}, func(e *envelope) error {
-		if checkpoint.Sum(e.Data) != e.Checksum {
+func (f *stateFile) load(path string) error {
+	f.path, f.entries = path, map[types.UID]podResources{}
+	var read checkpointData
+	found, err := checkpoint.Load(path, &checkpointFile{}, func(file *checkpointFile) error {
+		if checkpoint.Sum(file.Data) != file.Checksum {
 			return checkpoint.ErrChecksum
 		}
-		return json.Unmarshal([]byte(e.Data), &read)
+		return json.Unmarshal([]byte(file.Data), &read)
 	})
 	if found {
-		maps.Copy(p.entries, read.Entries)
+		maps.Copy(f.entries, read.Entries)
 	}
 	return err
 }
 
-// Recorded returns what a container was granted and what it was last given. Either may be nil.
-func (b *Book) Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.allocated.get(uid, container), b.actuated.get(uid, container)
+// Recorded returns a container's allocated and actuated resources. Either may be nil.
+func (c *Book) Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.allocated.get(uid, container), c.actuated.get(uid, container)
 }
 
-func (p *page) get(uid types.UID, container string) *v1.ResourceRequirements {
-	if size, ok := p.entries[uid].ContainerResources[container]; ok {
+func (f *stateFile) get(uid types.UID, container string) *v1.ResourceRequirements {
+	if size, ok := f.entries[uid].ContainerResources[container]; ok {
 		return &size
 	}
 	return nil
 }
 
-// Record notes a container's sizes, which the caller does not change afterwards. It does no I/O.
-func (b *Book) Record(uid types.UID, container string, allocated, actuated v1.ResourceRequirements) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.set(&b.allocated, uid, container, allocated)
-	b.set(&b.actuated, uid, container, actuated)
+// Record sets a container's resources, which the caller must not change afterwards. It does no I/O.
+func (c *Book) Record(uid types.UID, container string, allocated, actuated v1.ResourceRequirements) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.set(&c.allocated, uid, container, allocated)
+	c.set(&c.actuated, uid, container, actuated)
 }
 
-func (b *Book) set(p *page, uid types.UID, container string, size v1.ResourceRequirements) {
+func (c *Book) set(f *stateFile, uid types.UID, container string, size v1.ResourceRequirements) {
 	same := func(x, y v1.ResourceList) bool { return maps.EqualFunc(x, y, resource.Quantity.Equal) }
-	before, known := p.entries[uid].ContainerResources[container]
+	before, known := f.entries[uid].ContainerResources[container]
 	if known && same(before.Requests, size.Requests) && same(before.Limits, size.Limits) {
 		return
 	}
 	containers := map[string]v1.ResourceRequirements{}
-	maps.Copy(containers, p.entries[uid].ContainerResources)
+	maps.Copy(containers, f.entries[uid].ContainerResources)
 	containers[container] = size
-	p.entries[uid], p.dirty = entry{containers}, true
-	b.changed.Send()
-	if known { // a wrong record is worse than none
-		b.resized.Send()
+	f.entries[uid], f.dirty = podResources{containers}, true
+	c.changed.Send()
+	if known { // a stale entry is worse than a missing one, so skip the batch delay
+		c.resized.Send()
 	}
 }
 
 // Pods returns the pods that have a record.
-func (b *Book) Pods() sets.Set[types.UID] {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return sets.KeySet(b.allocated.entries).Union(sets.KeySet(b.actuated.entries))
+func (c *Book) Pods() sets.Set[types.UID] {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return sets.KeySet(c.allocated.entries).Union(sets.KeySet(c.actuated.entries))
 }
 
 // Forget drops a pod's records.
-func (b *Book) Forget(uid types.UID) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, p := range []*page{&b.allocated, &b.actuated} {
-		if _, known := p.entries[uid]; known {
-			delete(p.entries, uid)
-			p.dirty = true
-			b.changed.Send()
+func (c *Book) Forget(uid types.UID) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, f := range []*stateFile{&c.allocated, &c.actuated} {
+		if _, known := f.entries[uid]; known {
+			delete(f.entries, uid)
+			f.dirty = true
+			c.changed.Send()
 		}
 	}
 }
 
-// Run writes changes until ctx ends, and once more then.
-func (b *Book) Run(ctx context.Context) error {
+// Run writes changes until ctx ends, and then once more.
+func (c *Book) Run(ctx context.Context) error {
 	for failing := false; ; {
 		select {
 		case <-ctx.Done():
-		case <-b.changed:
+		case <-c.changed:
 		}
-		b.mu.Lock()
-		pods := len(b.allocated.entries)
-		b.mu.Unlock()
-		last := !wake.Sleep(ctx, gather(pods), b.resized)
-		err := errors.Join(b.save(&b.allocated), b.save(&b.actuated))
+		c.mu.Lock()
+		pods := len(c.allocated.entries)
+		c.mu.Unlock()
+		last := !wake.Sleep(ctx, batchDelay(pods), c.resized)
+		err := errors.Join(c.save(&c.allocated), c.save(&c.actuated))
 		if err != nil && !failing {
 			slog.Warn("Cannot write the resize checkpoints; going back to stock may restart containers", "err", err)
 		}
@@ -160,25 +159,25 @@ func (b *Book) Run(ctx context.Context) error {
 	}
 }
 
-func (b *Book) save(p *page) error {
-	b.mu.Lock()
-	if !p.dirty {
-		b.mu.Unlock()
+func (c *Book) save(f *stateFile) error {
+	c.mu.Lock()
+	if !f.dirty {
+		c.mu.Unlock()
 		return nil
 	}
-	snapshot := contents{maps.Clone(p.entries)}
-	p.dirty = false
-	b.mu.Unlock()
+	snapshot := checkpointData{maps.Clone(f.entries)}
+	f.dirty = false
+	c.mu.Unlock()
 
 	data, err := json.Marshal(snapshot)
 	if err == nil {
-		err = checkpoint.Save(p.path, envelope{Data: string(data), Checksum: checkpoint.Sum(string(data))})
+		err = checkpoint.Save(f.path, checkpointFile{Data: string(data), Checksum: checkpoint.Sum(string(data))})
 	}
 	if err != nil {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		p.dirty = true
-		b.changed.Send()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		f.dirty = true
+		c.changed.Send()
 	}
 	return err
 }

@@ -83,11 +83,11 @@ func TestANewPodIsWrittenLaterAndAResizeAtOnce(t *testing.T) {
 		}
 		book.Record("one", "app", size("1"), size("1"))
 		expect(0, "none")
-		expect(gather(1), "1 1")
+		expect(batchDelay(1), "1 1")
 		book.Record("one", "app", size("2"), size("1"))
 		expect(0, "2 1")
 		book.Forget("one")
-		expect(gather(1), "none")
+		expect(batchDelay(1), "none")
 	})
 }
 

@@ -1,4 +1,4 @@
-// Package socket owns the Unix sockets over which the node and the plugins for its hardware speak gRPC.
+// Package socket dials and serves gRPC on Unix sockets, for plugins and the pod-resources API.
 package socket
 
 import (
@@ -18,9 +18,9 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 )
 
-// Dial prepares a connection, which is made when it is first used and is never dropped for being idle.
+// Dial returns a client that connects on first use, and never disconnects for being idle.
 func Dial(path string) (*grpc.ClientConn, error) {
-	// A target is a URL, and a path need not be a valid one.
+	// A gRPC target must be a valid URL and a path need not be, so the path goes to the dialer.
 	return grpc.NewClient("passthrough:///localhost",
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", path)
@@ -52,7 +52,8 @@ func Serve(ctx context.Context, server *grpc.Server, path string) error {
 	if err != nil {
 		return fmt.Errorf("serve %s: %w", path, err)
 	}
-	// Stock takes an empty folder of device plugins for a new machine's, and zeroes the Node's extended resources.
+	// Leave the socket behind: if the device plugin folder is empty, stock assumes a new machine and
+	// zeroes the Node's extended resources.
 	listener.SetUnlinkOnClose(false)
 	defer context.AfterFunc(ctx, server.Stop)()
 	if err := server.Serve(listener); ctx.Err() == nil {

@@ -12,13 +12,13 @@ import (
 	"k8s.io/utils/cpuset"
 )
 
-// A Machine is the layout of the CPUs that are online, and of memory. Both lists are in rising order.
+// A Machine is the topology of the online CPUs and the NUMA nodes. Both lists are sorted by ID.
 type Machine struct {
 	CPUs  []CPU
 	Nodes []Node
 }
 
-// A CPU is one hardware thread. Its core and its last-level cache are named by their lowest CPU.
+// A CPU is one hardware thread. Its core and its last-level cache are identified by their lowest CPU ID.
 type CPU struct {
 	ID, Core, Cache, Socket, Node int
 }
@@ -43,9 +43,9 @@ func (m *Machine) Mask() Mask {
 	return all
 }
 
-// Read finds the layout in sys, which is os.DirFS("/sys") on a real node.
+// Read discovers the topology from sys, which is os.DirFS("/sys") on a real node.
 func Read(sys fs.FS) (*Machine, error) {
-	r := reader{sys: sys}
+	r := sysfsReader{sys: sys}
 	m := &Machine{}
 	nodeOf := map[int]int{}
 	for _, id := range r.numbered("devices/system/node/node", "") {
@@ -70,13 +70,13 @@ func Read(sys fs.FS) (*Machine, error) {
 	return m, nil
 }
 
-// A reader keeps the first error, so that its callers need not look at each.
-type reader struct {
+// A sysfsReader keeps its first error, so that callers need not check each read.
+type sysfsReader struct {
 	sys fs.FS
 	err error
 }
 
-func (r *reader) cpu(id, node int) CPU {
+func (r *sysfsReader) cpu(id, node int) CPU {
 	dir := fmt.Sprint("devices/system/cpu/cpu", id)
 	lowest := func(file string) int { return slices.Min(append(r.cpus(file).List(), id)) }
 	c := CPU{ID: id, Node: node, Core: lowest(dir + "/topology/thread_siblings_list"), Socket: r.number(dir + "/topology/physical_package_id")}
@@ -89,7 +89,7 @@ func (r *reader) cpu(id, node int) CPU {
 	return c
 }
 
-func (r *reader) node(id int, dir string) Node {
+func (r *sysfsReader) node(id int, dir string) Node {
 	n := Node{ID: id, HugePages: map[uint64]uint64{}}
 	_, total, _ := strings.Cut(r.text(dir+"/meminfo"), "MemTotal:")
 	kilobytes, _, _ := strings.Cut(total, "kB")
@@ -103,11 +103,11 @@ func (r *reader) node(id int, dir string) Node {
 	return n
 }
 
-// numbered returns, in rising order, each number that makes a path between prefix and suffix.
-func (r *reader) numbered(prefix, suffix string) []int {
+// numbered returns, sorted, each n for which the path prefix + n + suffix exists.
+func (r *sysfsReader) numbered(prefix, suffix string) []int {
 	entries, err := fs.ReadDir(r.sys, path.Dir(prefix))
 	if !errors.Is(err, fs.ErrNotExist) {
-		r.note(path.Dir(prefix), err)
+		r.keepError(path.Dir(prefix), err)
 	}
 	var numbers []int
 	for _, entry := range entries {
@@ -119,27 +119,27 @@ func (r *reader) numbered(prefix, suffix string) []int {
 	return numbers
 }
 
-func (r *reader) text(file string) string {
+func (r *sysfsReader) text(file string) string {
 	data, err := fs.ReadFile(r.sys, file)
-	r.note(file, err)
+	r.keepError(file, err)
 	return strings.TrimSpace(string(data))
 }
 
-func (r *reader) cpus(file string) cpuset.CPUSet {
+func (r *sysfsReader) cpus(file string) cpuset.CPUSet {
 	set, err := cpuset.Parse(r.text(file))
-	r.note(file, err)
+	r.keepError(file, err)
 	return set
 }
 
-func (r *reader) number(file string) int { return r.parse(file, r.text(file)) }
+func (r *sysfsReader) number(file string) int { return r.parse(file, r.text(file)) }
 
-func (r *reader) parse(file, word string) int {
+func (r *sysfsReader) parse(file, word string) int {
 	n, err := strconv.Atoi(word)
-	r.note(file, err)
+	r.keepError(file, err)
 	return n
 }
 
-func (r *reader) note(file string, err error) {
+func (r *sysfsReader) keepError(file string, err error) {
 	if r.err == nil && err != nil {
 		r.err = fmt.Errorf("%s: %w", file, err)
 	}

@@ -1,5 +1,5 @@
-// Package topology owns the machine's layout of CPUs and memory, and the choice
-// of the NUMA nodes that a container's CPUs, memory and devices come from.
+// Package topology discovers the machine's CPUs and NUMA nodes, and merges the hints of the CPU, memory
+// and device providers into one NUMA affinity. Stock's counterparts are the topology manager's policies.
 package topology
 
 import (
@@ -13,7 +13,7 @@ const MaxNodes = 64
 // A Mask is a set of NUMA nodes: bit n stands for node n.
 type Mask uint64
 
-// MaskOf returns the set of these nodes. It leaves out a number that no node can have.
+// MaskOf returns the set of these nodes. It ignores a number that is negative or too large.
 func MaskOf(nodes ...int) Mask {
 	var m Mask
 	for _, node := range nodes {

@@ -10,44 +10,44 @@ import (
 
 // CPUs returns a container's exclusive CPUs.
 func (r *Resources) CPUs(uid types.UID, container string) []int64 {
-	if r.o.CPUs == nil {
+	if r.options.CPUs == nil {
 		return nil
 	}
-	return numbers(r.o.CPUs.Held(uid, container))
+	return cpuIDs(r.options.CPUs.Assigned(uid, container))
 }
 
 // AllocatableCPUs returns the CPUs that can be exclusive, whether or not they are.
 func (r *Resources) AllocatableCPUs() []int64 {
-	if r.o.CPUs == nil {
+	if r.options.CPUs == nil {
 		return nil
 	}
-	return numbers(r.o.CPUs.Allocatable())
+	return cpuIDs(r.options.CPUs.Allocatable())
 }
 
 // Memory returns a container's pinned memory.
 func (r *Resources) Memory(uid types.UID, container string) []*podresourcesapi.ContainerMemory {
-	if r.o.Memory == nil {
+	if r.options.Memory == nil {
 		return nil
 	}
-	return published(r.o.Memory.Held(uid, container))
+	return containerMemory(r.options.Memory.Assigned(uid, container))
 }
 
 // AllocatableMemory returns the memory of each NUMA node that can be pinned, whether or not it is.
 func (r *Resources) AllocatableMemory() []*podresourcesapi.ContainerMemory {
-	if r.o.Memory == nil {
+	if r.options.Memory == nil {
 		return nil
 	}
-	return published(r.o.Memory.Allocatable())
+	return containerMemory(r.options.Memory.Allocatable())
 }
 
-func numbers(cpus cpuset.CPUSet) (ids []int64) {
+func cpuIDs(cpus cpuset.CPUSet) (ids []int64) {
 	for _, id := range cpus.List() {
 		ids = append(ids, int64(id))
 	}
 	return ids
 }
 
-func published(blocks []memory.Block) (all []*podresourcesapi.ContainerMemory) {
+func containerMemory(blocks []memory.Block) (all []*podresourcesapi.ContainerMemory) {
 	for _, block := range blocks {
 		where := &podresourcesapi.TopologyInfo{}
 		for _, id := range block.NUMAAffinity {

@@ -6,30 +6,26 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	quantity "k8s.io/apimachinery/pkg/api/resource"
-
-	"keelson/internal/wake"
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 const (
-	// watchLag is ample time for the agent's copy of the Node to show a change.
-	watchLag    = 30 * time.Second
-	disownRetry = 10 * time.Second
+	// watchLag is ample time for the agent's cached Node to show a change.
+	watchLag   = 30 * time.Second
+	resetRetry = 10 * time.Second
 )
 
-// disown zeroes the extended resources that a new machine finds on the Node of its predecessor.
-// Nothing here says that they are a plugin's, so pods would start without their devices.
-func (d *Devices) disown(ctx context.Context) error {
+// resetExtendedResources zeroes the extended resources of a Node that a new machine has taken over. The
+// machine has no checkpoint to say that they belong to a plugin, so pods would start without their devices.
+func (d *Devices) resetExtendedResources(ctx context.Context) error {
 	select {
 	case <-d.Node.Synced():
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	for d.zeroUnknown(ctx) != nil {
-		if !wake.Sleep(ctx, disownRetry, nil) {
-			return ctx.Err()
-		}
-	}
-	return nil
+	return wait.PollUntilContextCancel(ctx, resetRetry, true, func(ctx context.Context) (bool, error) {
+		return d.zeroUnknown(ctx) == nil, nil
+	})
 }
 
 func (d *Devices) zeroUnknown(ctx context.Context) error {
@@ -47,6 +43,6 @@ func (d *Devices) zeroUnknown(ctx context.Context) error {
 	err := d.Overwrite(ctx, zeroes)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.doubt = time.Now().Add(watchLag)
+	d.waitUnknownUntil = time.Now().Add(watchLag)
 	return err
 }

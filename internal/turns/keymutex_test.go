@@ -8,7 +8,7 @@ import (
 	"time"
 )
 
-func TestATurnHoldsUpOnlyItsOwnNameAndOnlyUntilTheDeadline(t *testing.T) {
+func TestALockBlocksOnlyItsOwnNameAndOnlyUntilTheDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var turns Turns
 		take := func(name string, want error) (done func()) {

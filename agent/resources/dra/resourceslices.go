@@ -17,13 +17,14 @@ import (
 // wipeDelay lets a driver restart, or register after the agent's start, without losing its ResourceSlices.
 const wipeDelay = 30 * time.Second
 
-// wipeAbsent keeps the scheduler from handing out devices that no driver could prepare.
+// wipeAbsent deletes the ResourceSlices of absent drivers until ctx ends, so that the scheduler
+// does not allocate devices that nothing can prepare.
 func (d *Drivers) wipeAbsent(ctx context.Context) error {
 	for next := time.After(wipeDelay); ; {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-d.lost:
+		case <-d.disconnected:
 			if next == nil {
 				next = time.After(wipeDelay)
 			}
@@ -41,7 +42,8 @@ func (d *Drivers) wipeAbsent(ctx context.Context) error {
 	}
 }
 
-// wipe removes the slices of each driver whose time is up, and says when that of the next one will be.
+// wipe deletes the slices of each driver that has been absent for wipeDelay. It returns the time
+// until the next driver is due, or zero.
 func (d *Drivers) wipe(ctx context.Context) (again time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
@@ -58,7 +60,7 @@ func (d *Drivers) wipe(ctx context.Context) (again time.Duration, err error) {
 	}
 	for name := range names {
 		d.mu.Lock()
-		i, left := d.newest(name), time.Until(d.lostAt[name].Add(wipeDelay))
+		i, left := d.newest(name), time.Until(d.disconnectedAt[name].Add(wipeDelay))
 		present := i != nil && i.connected
 		d.mu.Unlock()
 		switch {

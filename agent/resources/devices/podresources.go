@@ -15,8 +15,8 @@ func (d *Devices) Held(uid types.UID, c *v1.Container) []*api.ContainerDevices {
 	defer d.mu.Unlock()
 	var all []*api.ContainerDevices
 	for _, want := range requests(c.Resources.Limits) {
-		if s := d.held[holder{uid, c.Name, want.resource}]; s != nil {
-			all = append(all, report(want.resource, s.devices)...)
+		if a := d.allocated[allocationKey{uid, c.Name, want.resource}]; a != nil {
+			all = append(all, containerDevices(want.resource, a.devices)...)
 		}
 	}
 	return all
@@ -29,13 +29,13 @@ func (d *Devices) Allocatable() []*api.ContainerDevices {
 	var all []*api.ContainerDevices
 	for _, name := range slices.Sorted(maps.Keys(d.resources)) {
 		r := d.resources[name]
-		all = append(all, report(name, r.devices.byNode(r.healthy()))...)
+		all = append(all, containerDevices(name, r.devices.byNode(r.healthy()))...)
 	}
 	return all
 }
 
-// report has one item for each device and NUMA node, as clients expect from stock.
-func report(name string, devices idsByNode) []*api.ContainerDevices {
+// containerDevices returns one item for each device and NUMA node, as clients expect from stock.
+func containerDevices(name string, devices devicesPerNUMA) []*api.ContainerDevices {
 	var all []*api.ContainerDevices
 	for _, node := range slices.Sorted(maps.Keys(devices)) {
 		for _, id := range devices[node] {

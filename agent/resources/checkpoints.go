@@ -21,44 +21,32 @@ const (
 	memoryFile = "memory_manager_state"
 )
 
-// A Runtime shows and changes the settings of containers.
+// A Runtime reads and updates the resources of containers.
 type Runtime interface {
 	cpus.Runtime
 	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
 
-// A keeper is a policy with a checkpoint.
-type keeper interface {
+// A checkpointer is a policy that keeps its assignments in a checkpoint.
+type checkpointer interface {
 	Load(file string) (bool, error)
 	Rebuild(running []*rt.ContainerStatus)
 	Save(file string) error
 }
 
-// keepers returns the policies that are on, by their files.
-func (r *Resources) keepers() map[string]keeper {
-	all := map[string]keeper{}
-	if r.o.CPUs != nil {
-		all[filepath.Join(r.o.RootDir, cpuFile)] = r.o.CPUs
-	}
-	if r.o.Memory != nil {
-		all[filepath.Join(r.o.RootDir, memoryFile)] = r.o.Memory
-	}
-	return all
-}
-
-// Restore learns what containers hold: from the checkpoints, or where one is of no use, from the runtime.
+// Restore loads the CPU and memory checkpoints, and rebuilds from the runtime any that is missing or unusable.
 func (r *Resources) Restore(ctx context.Context) error {
-	err := os.MkdirAll(r.o.RootDir, 0o750)
-	if r.o.CPUs == nil {
-		err = errors.Join(err, cpus.Retire(filepath.Join(r.o.RootDir, cpuFile)))
+	err := os.MkdirAll(r.options.RootDir, 0o750)
+	if r.options.CPUs == nil {
+		err = errors.Join(err, cpus.RejectStaleCheckpoint(filepath.Join(r.options.RootDir, cpuFile)))
 	}
-	if r.o.Memory == nil {
-		err = errors.Join(err, memory.Retire(filepath.Join(r.o.RootDir, memoryFile)))
+	if r.options.Memory == nil {
+		err = errors.Join(err, memory.RejectStaleCheckpoint(filepath.Join(r.options.RootDir, memoryFile)))
 	}
 	if err != nil {
 		return err
 	}
-	for file, policy := range r.keepers() {
+	for file, policy := range r.checkpointed {
 		if loaded, err := policy.Load(file); err != nil {
 			return err
 		} else if !loaded {
@@ -69,12 +57,12 @@ func (r *Resources) Restore(ctx context.Context) error {
 			policy.Rebuild(running)
 		}
 	}
-	r.unsaved.Send() // not here, since a full disk must not keep the node from starting
+	r.unsaved.Send() // Run saves, so that a full disk cannot keep the node from starting
 	return nil
 }
 
 func (r *Resources) running(ctx context.Context) (running []*rt.ContainerStatus, err error) {
-	list, err := r.o.Runtime.ListContainers(ctx, &rt.ListContainersRequest{})
+	list, err := r.options.Runtime.ListContainers(ctx, &rt.ListContainersRequest{})
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +70,7 @@ func (r *Resources) running(ctx context.Context) (running []*rt.ContainerStatus,
 		if c.GetState() == rt.ContainerState_CONTAINER_EXITED || c.GetLabels()[spec.LabelPodUID] == "" {
 			continue
 		}
-		reply, err := r.o.Runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: c.GetId()})
+		reply, err := r.options.Runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: c.GetId()})
 		if cri.IgnoreNotFound(err) != nil {
 			return nil, err
 		} else if err == nil {
@@ -94,13 +82,13 @@ func (r *Resources) running(ctx context.Context) (running []*rt.ContainerStatus,
 
 func (r *Resources) save(ctx context.Context) error {
 	var err error
-	for file, policy := range r.keepers() {
-		done, cancelled := r.files.Take(ctx, file)
+	for file, policy := range r.checkpointed {
+		unlock, cancelled := r.fileLocks.Take(ctx, file)
 		if cancelled != nil {
 			return cancelled
 		}
 		err = errors.Join(err, policy.Save(file))
-		done()
+		unlock()
 	}
 	return err
 }

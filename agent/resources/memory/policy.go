@@ -1,5 +1,5 @@
-// Package memory owns the Static memory policy: the NUMA nodes that the memory
-// and huge pages of each Guaranteed container come from.
+// Package memory is the Static memory policy: it chooses the NUMA nodes for the memory and huge
+// pages of each Guaranteed container. Stock's counterpart is the memory manager.
 package memory
 
 import (
@@ -20,8 +20,8 @@ import (
 	"keelson/internal/podspec"
 )
 
-// A Block is an amount of one kind of memory, in bytes, on some NUMA nodes. That of
-// an init container shrinks by what its successors take over, so that blocks add up.
+// A Block is an amount of one type of memory, in bytes, on some NUMA nodes. An init container's
+// block shrinks by what later containers reuse, so that no byte is counted twice.
 type Block struct {
 	NUMAAffinity []int           `json:"numaAffinity"`
 	Type         v1.ResourceName `json:"type"`
@@ -30,14 +30,14 @@ type Block struct {
 
 func (b Block) nodes() topology.Mask { return topology.MaskOf(b.NUMAAffinity...) }
 
-// holdings are the blocks by pod UID and container. A container's are all on the same nodes.
-type holdings map[string]map[string][]Block
+// containerBlocks are the blocks by pod UID and container name. One container's blocks share their NUMA nodes.
+type containerBlocks map[string]map[string][]Block
 
-func (h holdings) set(uid, container string, blocks []Block) {
-	if h[uid] == nil {
-		h[uid] = map[string][]Block{}
+func (b containerBlocks) set(uid, container string, blocks []Block) {
+	if b[uid] == nil {
+		b[uid] = map[string][]Block{}
 	}
-	h[uid][container] = blocks
+	b[uid][container] = blocks
 }
 
 type amounts map[v1.ResourceName]uint64
@@ -63,7 +63,7 @@ func requested(pod *v1.Pod, c *v1.Container) amounts {
 			switch {
 			case !isMemory(name):
 			case c == nil:
-				want[name] = topology.Peak(pod, size)
+				want[name] = topology.EffectiveRequest(pod, size)
 			case c.Name == each.Name:
 				want[name] = size(c)
 			}
@@ -72,14 +72,14 @@ func requested(pod *v1.Pod, c *v1.Container) amounts {
 	return want
 }
 
-// A Policy is the topology.Provider of memory. It does no I/O.
+// A Policy is the topology.Provider of memory. Only Load and Save do I/O.
 type Policy struct {
 	all topology.Mask
-	// idle is the machine with nothing given out.
-	idle books
+	// idle is the accounting with nothing allocated.
+	idle numaNodeMap
 
-	mu   sync.Mutex
-	held holdings
+	mu       sync.Mutex
+	assigned containerBlocks
 }
 
 // Needs reports whether a pod's memory is pinned.
@@ -90,7 +90,7 @@ func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for each := range podspec.Containers(pod) {
-		if blocks := p.held[string(pod.UID)][each.Name]; len(blocks) > 0 && (c == nil || c.Name == each.Name) {
+		if blocks := p.assigned[string(pod.UID)][each.Name]; len(blocks) > 0 && (c == nil || c.Name == each.Name) {
 			return map[string][]topology.Hint{string(v1.ResourceMemory): {{Nodes: blocks[0].nodes(), Preferred: true}}}
 		}
 	}
@@ -98,30 +98,31 @@ func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint 
 }
 
 func (p *Policy) hints(pod *v1.Pod, c *v1.Container) []topology.Hint {
-	want, now := requested(pod, c), p.idle.with(p.held)
-	return topology.Hints(p.all, func(nodes topology.Mask) bool { return p.idle.covers(nodes, want) }, func(nodes topology.Mask) bool {
+	want, now := requested(pod, c), p.idle.with(p.assigned)
+	hints, _ := topology.Hints(p.all, func(nodes topology.Mask) bool { return p.idle.hasFree(nodes, want) }, func(nodes topology.Mask) bool {
 		fresh := maps.Clone(want)
-		for _, block := range p.spare(pod, c, nodes) {
+		for _, block := range p.reusable(pod, c, nodes) {
 			fresh[block.Type] -= min(block.Size, fresh[block.Type])
 		}
-		return now.mayGroup(nodes) && now.covers(nodes, fresh)
+		return now.mayGroup(nodes) && now.hasFree(nodes, fresh)
 	})
+	return hints
 }
 
-// spare returns the blocks on these nodes of the init containers that have ended when c starts.
-func (p *Policy) spare(pod *v1.Pod, c *v1.Container, nodes topology.Mask) (spare []*Block) {
+// reusable returns the blocks on these NUMA nodes of the init containers that end before c starts.
+func (p *Policy) reusable(pod *v1.Pod, c *v1.Container, nodes topology.Mask) (reusable []*Block) {
 	for earlier, role := range podspec.Containers(pod) {
 		if c == nil || earlier.Name == c.Name {
 			break
 		}
-		blocks := p.held[string(pod.UID)][earlier.Name]
+		blocks := p.assigned[string(pod.UID)][earlier.Name]
 		for i := range blocks {
 			if role == podspec.Init && blocks[i].nodes() == nodes {
-				spare = append(spare, &blocks[i])
+				reusable = append(reusable, &blocks[i])
 			}
 		}
 	}
-	return spare
+	return reusable
 }
 
 // Allocate gives a container its blocks.
@@ -129,31 +130,31 @@ func (p *Policy) Allocate(_ context.Context, pod *v1.Pod, c *v1.Container, affin
 	uid, want := string(pod.UID), requested(pod, c)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(want) == 0 || len(p.held[uid][c.Name]) > 0 {
+	if len(want) == 0 || len(p.assigned[uid][c.Name]) > 0 {
 		return nil
 	}
 	if _, role := podspec.Container(pod, c.Name); role == podspec.Init {
-		// After a rebuild the app containers come first, and have already taken over.
+		// After a rebuild the app containers already have their blocks, which include what they reused.
 		for _, app := range pod.Spec.Containers {
-			if blocks := p.held[uid][app.Name]; len(blocks) > 0 {
-				p.held.set(uid, c.Name, amounts{v1.ResourceMemory: 0}.blocks(blocks[0].nodes()))
+			if blocks := p.assigned[uid][app.Name]; len(blocks) > 0 {
+				p.assigned.set(uid, c.Name, amounts{v1.ResourceMemory: 0}.blocks(blocks[0].nodes()))
 				return nil
 			}
 		}
 	}
 	hints := p.hints(pod, c)
 	if len(hints) == 0 {
-		return topology.Refuse(topology.ReasonUnexpected, "no NUMA nodes with enough memory are available for container %s", c.Name)
+		return topology.Reject(topology.ReasonUnexpected, "no NUMA nodes with enough memory are available for container %s", c.Name)
 	}
-	left := func(h topology.Hint) int { return (affinity.Nodes &^ h.Nodes).Count() }
+	missing := func(b topology.Hint) int { return (affinity.Nodes &^ b.Nodes).Count() }
 	best := slices.MinFunc(hints, func(a, b topology.Hint) int {
-		return cmp.Or(cmp.Compare(left(a), left(b)), cmp.Compare(a.Nodes.Count(), b.Nodes.Count()))
+		return cmp.Or(cmp.Compare(missing(a), missing(b)), cmp.Compare(a.Nodes.Count(), b.Nodes.Count()))
 	})
-	if affinity.Preferred && best.Nodes != affinity.Nodes && (left(best) > 0 || !best.Preferred) {
-		return topology.Refuse(topology.ReasonUnexpected, "NUMA nodes %v lack the memory for container %s", affinity.Nodes.Nodes(), c.Name)
+	if affinity.Preferred && best.Nodes != affinity.Nodes && (missing(best) > 0 || !best.Preferred) {
+		return topology.Reject(topology.ReasonUnexpected, "NUMA nodes %v lack the memory for container %s", affinity.Nodes.Nodes(), c.Name)
 	}
-	p.held.set(uid, c.Name, want.blocks(best.Nodes))
-	for _, block := range p.spare(pod, c, best.Nodes) {
+	p.assigned.set(uid, c.Name, want.blocks(best.Nodes))
+	for _, block := range p.reusable(pod, c, best.Nodes) {
 		reused := min(block.Size, want[block.Type])
 		block.Size, want[block.Type] = block.Size-reused, want[block.Type]-reused
 	}
@@ -162,45 +163,45 @@ func (p *Policy) Allocate(_ context.Context, pod *v1.Pod, c *v1.Container, affin
 
 // Apply confines a container to the NUMA nodes of its blocks.
 func (p *Policy) Apply(_ context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
-	if blocks := p.Held(pod.UID, c.Name); len(blocks) > 0 {
+	if blocks := p.Assigned(pod.UID, c.Name); len(blocks) > 0 {
 		config.Linux.Resources.CpusetMems = cpuset.New(blocks[0].NUMAAffinity...).String()
 	}
 	return nil
 }
 
-// Held returns a container's blocks.
-func (p *Policy) Held(uid types.UID, container string) []Block {
+// Assigned returns a container's blocks.
+func (p *Policy) Assigned(uid types.UID, container string) []Block {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.Clone(p.held[string(uid)][container])
+	return slices.Clone(p.assigned[string(uid)][container])
 }
 
 // Allocatable returns what each NUMA node has for containers when it is idle.
 func (p *Policy) Allocatable() (blocks []Block) {
 	for _, id := range p.all.Nodes() {
-		has := amounts{}
-		for kind, account := range p.idle[id].MemoryMap {
-			if account.Allocatable > 0 {
-				has[kind] = account.Allocatable
+		sizes := amounts{}
+		for kind, table := range p.idle[id].MemoryMap {
+			if table.Allocatable > 0 {
+				sizes[kind] = table.Allocatable
 			}
 		}
-		blocks = append(blocks, has.blocks(topology.MaskOf(id))...)
+		blocks = append(blocks, sizes.blocks(topology.MaskOf(id))...)
 	}
 	return blocks
 }
 
-// Free takes back a pod's blocks.
+// Free releases a pod's blocks.
 func (p *Policy) Free(uid types.UID) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.held, string(uid))
+	delete(p.assigned, string(uid))
 }
 
 // Pods lists the pods that have blocks.
 func (p *Policy) Pods() (uids []types.UID) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for uid := range p.held {
+	for uid := range p.assigned {
 		uids = append(uids, types.UID(uid))
 	}
 	return uids

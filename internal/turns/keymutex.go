@@ -1,0 +1,47 @@
+// Package turns has a mutex for each key, which serialises work on things that several pods share.
+package turns
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"keelson/internal/steps"
+)
+
+// A KeyMutex is a set of mutexes, one for each name. Its zero value is ready for use.
+type Turns struct {
+	mu     sync.Mutex
+	locked map[string]chan struct{}
+}
+
+// Lock locks a name and returns the function that unlocks it. It fails if ctx ends first. While
+// it waits, the pod's waiting message shows the name.
+func (m *Turns) Take(ctx context.Context, name string) (unlock func(), err error) {
+	for {
+		m.mu.Lock()
+		released, locked := m.locked[name]
+		if !locked {
+			released = make(chan struct{})
+			if m.locked == nil {
+				m.locked = map[string]chan struct{}{}
+			}
+			m.locked[name] = released
+		}
+		m.mu.Unlock()
+		if !locked {
+			return func() {
+				m.mu.Lock()
+				defer m.mu.Unlock()
+				delete(m.locked, name)
+				close(released)
+			}, nil
+		}
+		steps.Report(ctx, "waiting for other work on %s", name)
+		select {
+		case <-released:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("wait for other work on %s: %w", name, ctx.Err())
+		}
+	}
+}
