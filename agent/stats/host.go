@@ -45,25 +45,25 @@ func (s *Stats) Rlimit() (*statsapi.RlimitStats, error) {
 	return &statsapi.RlimitStats{Time: metav1.Now(), MaxPID: new(int64(limit)), NumOfRunningProcesses: new(int64(kernelfile.Number(tasks)))}, nil
 }
 
-// storeDirs are the runtime's folders for images and for writable layers.
-type storeDirs struct{ images, layers string }
+// runtimeStores are the runtime's folders for images and for writable layers, with its count of each.
+type runtimeStores struct{ images, layers *rt.FilesystemUsage }
 
-// imageFsInfo returns the runtime's count of its images and its writable layers, and caches their folders.
-func (s *Stats) imageFsInfo(ctx context.Context) (images, layers *rt.FilesystemUsage, err error) {
+// imageFsInfo asks the runtime for its stores, and caches the reply for their folders.
+func (s *Stats) imageFsInfo(ctx context.Context) (*runtimeStores, error) {
 	reply, err := s.options.Runtime.ImageFsInfo(ctx, &rt.ImageFsInfoRequest{})
 	if err != nil {
-		return nil, nil, fmt.Errorf("ask the runtime where it keeps images: %w", err)
+		return nil, fmt.Errorf("ask the runtime where it keeps images: %w", err)
 	}
-	if len(reply.GetImageFilesystems()) == 0 {
-		return nil, nil, errors.New("the runtime names no file system for images")
+	images, layers := reply.GetImageFilesystems(), reply.GetContainerFilesystems()
+	if len(images) == 0 {
+		return nil, errors.New("the runtime names no file system for images")
 	}
-	images = reply.GetImageFilesystems()[0]
-	layers = images
-	if own := reply.GetContainerFilesystems(); len(own) > 0 {
-		layers = own[0]
+	if len(layers) == 0 {
+		layers = images
 	}
-	s.storeDirs.Store(&storeDirs{images.GetFsId().GetMountpoint(), layers.GetFsId().GetMountpoint()})
-	return images, layers, nil
+	stores := &runtimeStores{images[0], layers[0]}
+	s.stores.Store(stores)
+	return stores, nil
 }
 
 // A filesystem is the identity and the usage of the file system that holds a folder.
@@ -105,19 +105,19 @@ func (s *Stats) filesystems(ctx context.Context) (all [3]filesystem, err error) 
 	if err := find(0, s.options.RootDir); err != nil {
 		return all, err
 	}
-	if s.storeDirs.Load() == nil {
+	stores := s.stores.Load()
+	if stores == nil {
 		ctx, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
-		if _, _, err := s.imageFsInfo(ctx); err != nil {
+		if stores, err = s.imageFsInfo(ctx); err != nil {
 			return all, err
 		}
 	}
-	dirs := s.storeDirs.Load()
-	if err = find(1, dirs.images); err == nil {
-		err = find(2, dirs.layers)
+	if err = find(1, stores.images.GetFsId().GetMountpoint()); err == nil {
+		err = find(2, stores.layers.GetFsId().GetMountpoint())
 	}
 	if err != nil {
-		s.storeDirs.Store(nil) // The runtime may have moved them.
+		s.stores.Store(nil) // The runtime may have moved them.
 	}
 	return all, err
 }

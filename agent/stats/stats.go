@@ -75,7 +75,7 @@ type Stats struct {
 	proc       string
 	disk       *diskCache
 	node       atomic.Pointer[nodeCgroups]
-	storeDirs  atomic.Pointer[storeDirs]
+	stores     atomic.Pointer[runtimeStores]
 	pauseImage atomic.Pointer[string] // the image of sandboxes
 	started    time.Time
 	requests   refreshRequests

@@ -1,11 +1,18 @@
 package stats
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
+	"io/fs"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"google.golang.org/grpc"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
 func TestEveryLayoutGivesTheSameUsage(t *testing.T) {
@@ -169,4 +176,27 @@ func TestOneFileSystemIsOnePointer(t *testing.T) {
 	if err != nil || nodefs != imagefs || nodefs != containerfs || *nodefs.CapacityBytes == 0 {
 		t.Errorf("got %p, %p, %p and %v", nodefs, imagefs, containerfs, err)
 	}
+}
+
+// missingStore is a runtime whose image folder does not exist.
+type missingStore struct{ Runtime }
+
+func (missingStore) ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error) {
+	return &rt.ImageFsInfoResponse{ImageFilesystems: []*rt.FilesystemUsage{{}}}, nil
+}
+
+func TestConcurrentCallersEachGetTheErrorOfAMissingImageFolder(t *testing.T) {
+	s := New(Options{RootDir: t.TempDir(), Runtime: missingStore{}})
+	var callers sync.WaitGroup
+	for range 8 {
+		callers.Go(func() {
+			for range 20_000 {
+				if nodefs, _, _, err := s.Filesystems(t.Context()); nodefs == nil || !errors.Is(err, fs.ErrNotExist) {
+					t.Errorf("got %v and %v, want nodefs and a missing folder", nodefs, err)
+					return
+				}
+			}
+		})
+	}
+	callers.Wait()
 }

@@ -68,11 +68,13 @@ func (s *Stats) targets(n *nodeCgroups, pods []*podCgroups, kinds diskKind) []ta
 	}
 	for _, name := range []string{"images", "layers"} {
 		add(diskKey{"", runtimeStore, name}, callTimeout, func(ctx context.Context) (statsapi.FsStats, error) {
-			usage, layers, err := s.imageFsInfo(ctx)
-			if name == "layers" {
-				usage = layers
+			stores, err := s.imageFsInfo(ctx)
+			if err != nil {
+				return statsapi.FsStats{}, err
+			} else if name == "layers" {
+				return fromRuntime(stores.layers), nil
 			}
-			return fromRuntime(usage), err
+			return fromRuntime(stores.images), nil
 		})
 	}
 	uids := sets.New[types.UID]()
