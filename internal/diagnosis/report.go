@@ -9,8 +9,8 @@ import (
 // Socket is the daemon's Unix socket, which only root may use.
 const Socket = "/run/keelson/keelson.sock"
 
-// A Report explains one pod, Service or node. Its JSON form is a stable API: fields may be added, and are never
-// renamed or removed.
+// A Report explains one pod, Service or node. Its JSON form is a stable API: fields may be added, and are never renamed
+// or removed.
 type Report struct {
 	Kind      string `json:"kind"`
 	Namespace string `json:"namespace,omitempty"`
@@ -20,8 +20,8 @@ type Report struct {
 	Status string `json:"status"`
 	// Problem is nil if no step is blocked.
 	Problem *Problem `json:"problem,omitempty"`
-	// Untried names the checks that could not be run. The object is known to be fine only if this is empty and
-	// Problem is nil.
+	// Untried names the checks that could not be run. The object is known to be fine only if this is empty and Problem
+	// is nil.
 	Untried []string `json:"untried,omitempty"`
 	Steps   []Step   `json:"steps,omitempty"`
 	// Signals are a node's eviction signals.

@@ -18,8 +18,8 @@ import (
 // checkpointPath is under /run, so that a reboot removes it together with the rules.
 const checkpointPath = "/run/keelson/proxy-health.json"
 
-// A checkpoint is what a restarted proxy cannot read back from the kernel: the replies of the health ports, and
-// the order of competing Services.
+// A checkpoint is what a restarted proxy cannot read back from the kernel: the replies of the health ports, and the
+// order of competing Services.
 type checkpoint struct {
 	Mode string `json:"mode"`
 	// Healthy is false if the rules had fallen behind.
@@ -49,8 +49,8 @@ func (s *syncer) saveCheckpoint() error {
 	return err
 }
 
-// waitForCacheSync returns once the first lists have succeeded. Until then, the health ports reply from the
-// checkpoint, as long as the last run's rules are still in the kernel.
+// waitForCacheSync returns once the first lists have succeeded. Until then, the health ports reply from the checkpoint,
+// as long as the last run's rules are still in the kernel.
 func (s *syncer) waitForCacheSync(ctx context.Context) {
 	var last checkpoint
 	text, err := os.ReadFile(s.checkpointFile)

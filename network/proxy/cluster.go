@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -16,18 +15,18 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// A clusterState holds the Services, EndpointSlices and Node as last seen in the API. The watches write it, and
-// the sync loop takes the changes from it. It does the job of kube-proxy's change trackers.
+// A clusterState holds the Services, EndpointSlices and Node as last seen in the API. The watches write it, and the
+// sync loop takes the changes from it. It does the job of kube-proxy's change trackers.
 type clusterState struct {
 	nodeName string
+	config   *config.Config
+	mode     string
 	givenIPs []netip.Addr
 	status   *health.Status
 	metrics  *metrics
 	started  time.Time
 	synced   chan struct{} // closed once all kinds have been listed
 	changed  wake.Signal
-	// servesNodePorts reports whether NodePorts are served on one of the node's addresses.
-	servesNodePorts func(nodeInfo, netip.Addr) bool
 
 	mu       sync.Mutex
 	model    *service.Model
@@ -36,8 +35,8 @@ type clusterState struct {
 	offline  offlineSlices
 }
 
-// A trigger is the time in an EndpointSlice's last-change-trigger-time annotation: when the pod or Service
-// changed. It feeds the metric network_programming_duration_seconds.
+// A trigger is the time in an EndpointSlice's last-change-trigger-time annotation: when the pod or Service changed. It
+// feeds the metric network_programming_duration_seconds.
 type trigger struct {
 	family ipfamily.Family
 	at     time.Time
@@ -46,12 +45,8 @@ type trigger struct {
 func newClusterState(options Options, cfg *config.Config, mode string, status *health.Status, metrics *metrics) *clusterState {
 	c := &clusterState{
 		nodeName: options.NodeName, givenIPs: append([]netip.Addr{cfg.BindAddress}, options.NodeIPs...),
-		status: status, metrics: metrics, started: time.Now(),
+		config: cfg, mode: mode, status: status, metrics: metrics, started: time.Now(),
 		synced: make(chan struct{}), changed: wake.New(), model: service.NewModel(options.NodeName),
-		servesNodePorts: func(node nodeInfo, ip netip.Addr) bool {
-			settings, _ := cfg.Settings(mode, node.ips, node.podCIDRs) // after an error, no rule is written
-			return slices.ContainsFunc(settings.NodePortPrefixes(ipfamily.Of(ip)), func(p netip.Prefix) bool { return p.Contains(ip) })
-		},
 	}
 	c.setNode(&v1.Node{})
 	return c

@@ -96,8 +96,8 @@ func (c *clusterState) recordStarting(ctx context.Context, client *kube.Client) 
 	return nil
 }
 
-// createEvent also succeeds if the event already exists, or its namespace is gone or terminating. client-go's
-// recorder is not used: it needs a queue and caches, and would give each node's event a different name.
+// createEvent also succeeds if the event already exists, or its namespace is gone or terminating. client-go's recorder
+// is not used: it needs a queue and caches, and would give each node's event a different name.
 func createEvent(ctx context.Context, client *kube.Client, node string, event v1.Event) error {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()

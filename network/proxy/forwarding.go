@@ -14,9 +14,9 @@ import (
 	"keelson/internal/xtables"
 )
 
-// ForwardingDrops describes the sysctls and firewall rules that may drop packets that the node forwards for pods.
-// They are only hints for `keelson why`: whether a rule drops a packet depends on the rules around it, and rules
-// that cannot be read are left out.
+// ForwardingDrops describes the sysctls and firewall rules that may drop packets that the node forwards for pods. They
+// are only hints for `keelson why`: whether a rule drops a packet depends on the rules around it, and rules that cannot
+// be read are left out.
 func (p *Proxy) ForwardingDrops(ctx context.Context, family ipfamily.Family) (found []string) {
 	sysctl, table := "net/ipv4/ip_forward", byte(unix.NFPROTO_IPV4)
 	if family == ipfamily.IPv6 {

@@ -30,8 +30,8 @@ func List(ctx context.Context) (all []Listing, _ error) {
 	return all, nil
 }
 
-// installedFrontends returns what the kernel serves in any mode, since the last run may have used another. Unlike
-// List, it logs a mode that cannot be read and goes on.
+// installedFrontends returns what the kernel serves in any mode, since the last run may have used another. Unlike List,
+// it logs a mode that cannot be read and goes on.
 func installedFrontends(ctx context.Context) (all []service.Listing) {
 	for _, m := range modes() {
 		listings, err := m.open(service.Settings{}).List(ctx)
@@ -53,8 +53,8 @@ func hasBackends(ctx context.Context, name string) (bool, error) {
 	return slices.ContainsFunc(listings, func(l service.Listing) bool { return len(l.Backends) > 0 }), err
 }
 
-// listRules lists a mode's packet rules. For the eBPF modes, it reads the nftables table even if the socket hook
-// is gone.
+// listRules lists a mode's packet rules. For the eBPF modes, it reads the nftables table even if the socket hook is
+// gone.
 func (m mode) listRules(ctx context.Context) ([]service.Listing, error) {
 	if m.name == "nftables" || slices.Contains(m.builtOn, "nftables") {
 		return nftables.New(service.Settings{}).List(ctx)

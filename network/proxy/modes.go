@@ -61,8 +61,8 @@ func newEBPFMode(name string, options ebpf.Options) mode {
 	}
 }
 
-// The eBPF and nftables modes share one nftables table. With these wrappers, only the nftables mode removes the
-// table, and only the mode that is in use lists it.
+// The eBPF and nftables modes share one nftables table. With these wrappers, only the nftables mode removes the table,
+// and only the mode that is in use lists it.
 type (
 	ebpfDataplane     struct{ *ebpf.Dataplane }
 	nftablesDataplane struct{ *nftables.Dataplane }
@@ -84,8 +84,7 @@ func (t nftablesDataplane) List(ctx context.Context) ([]service.Listing, error) 
 	return t.Dataplane.List(ctx)
 }
 
-// withFirewall returns a mode that also accepts its traffic in iptables' filter table, as iptables mode does by
-// itself.
+// withFirewall returns a mode that also accepts its traffic in iptables' filter table, as iptables mode does by itself.
 func (m mode) withFirewall() mode {
 	if open := m.open; m.name != "iptables" {
 		m.open = func(s service.Settings) service.Dataplane {

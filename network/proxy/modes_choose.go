@@ -14,9 +14,8 @@ import (
 	"keelson/internal/xtables"
 )
 
-// autoModes are those that rewrite only packets. An eBPF socket hook rewrites the address at connect(), so rules
-// in a pod, such as a service mesh's, no longer see the Service's address. ebpf-host has that effect on
-// host-network pods.
+// autoModes are those that rewrite only packets. An eBPF socket hook rewrites the address at connect(), so rules in a
+// pod, such as a service mesh's, no longer see the Service's address. ebpf-host has that effect on host-network pods.
 func autoModes() []string { return []string{"nftables", "iptables"} }
 
 // checkMode refuses a name that is not that of a mode. It does no I/O.
@@ -56,8 +55,8 @@ func SupportedMode(ctx context.Context, name string) (string, error) {
 	return m.name, err
 }
 
-// checkSupport returns what the node lacks for the mode, or nil. It retries transient errors, which must
-// neither end the daemon nor make auto choose a lesser mode.
+// checkSupport returns what the node lacks for the mode, or nil. It retries transient errors, which must neither end
+// the daemon nor make auto choose a lesser mode.
 func (m mode) checkSupport(ctx context.Context) error {
 	for backoff, first := wake.Backoff(minRetryDelay, maxRetryDelay), true; ; first = false {
 		err := m.supported(ctx)

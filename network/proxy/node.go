@@ -43,7 +43,8 @@ func (c *clusterState) setNode(node *v1.Node) {
 			nodePortIPs = append(nodePortIPs, ip)
 		}
 	}
-	nodePortIPs = slices.DeleteFunc(nodePortIPs, func(ip netip.Addr) bool { return !c.servesNodePorts(info, ip) })
+	settings, _ := c.config.Settings(c.mode, info.ips, info.podCIDRs) // after an error, no rule is written
+	nodePortIPs = slices.DeleteFunc(nodePortIPs, func(ip netip.Addr) bool { return !settings.ServesNodePorts(ip) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.node.ips, c.node.podCIDRs = info.ips, info.podCIDRs

@@ -39,8 +39,8 @@ type localPod struct {
 	ready bool
 }
 
-// offlineSlices holds the EndpointSlices that came from the offline store and have endpoints on this node, until
-// the API server replaces them. clusterState.mu guards it.
+// offlineSlices holds the EndpointSlices that came from the offline store and have endpoints on this node, until the
+// API server replaces them. clusterState.mu guards it.
 type offlineSlices struct {
 	store  kube.OfflineStore
 	slices map[cache.ObjectName]*discoveryv1.EndpointSlice
@@ -48,26 +48,26 @@ type offlineSlices struct {
 }
 
 // update records a change of a slice, and returns the slice to give to the model. After a deletion, that is nil.
-func (r *offlineSlices) update(before, after *discoveryv1.EndpointSlice, node string) *discoveryv1.EndpointSlice {
+func (o *offlineSlices) update(before, after *discoveryv1.EndpointSlice, node string) *discoveryv1.EndpointSlice {
 	if before != nil {
-		delete(r.slices, cache.MetaObjectToName(before))
+		delete(o.slices, cache.MetaObjectToName(before))
 	}
-	if after == nil || r.store == nil || !r.store.Offline() || !slices.ContainsFunc(after.Endpoints, func(e discoveryv1.Endpoint) bool { return isPodOn(e, node) }) {
+	if after == nil || o.store == nil || !o.store.Offline() || !slices.ContainsFunc(after.Endpoints, func(e discoveryv1.Endpoint) bool { return isPodOn(e, node) }) {
 		return after
 	}
-	if r.slices == nil {
-		r.slices = map[cache.ObjectName]*discoveryv1.EndpointSlice{}
+	if o.slices == nil {
+		o.slices = map[cache.ObjectName]*discoveryv1.EndpointSlice{}
 	}
-	r.slices[cache.MetaObjectToName(after)] = after
-	return readdress(after, node, r.pods)
+	o.slices[cache.MetaObjectToName(after)] = after
+	return readdress(after, node, o.pods)
 }
 
 func isPodOn(e discoveryv1.Endpoint, node string) bool {
 	return e.NodeName != nil && *e.NodeName == node && e.TargetRef != nil && e.TargetRef.Kind == "Pod"
 }
 
-// readdress returns a copy of a slice in which this node's pods have their current address and readiness. A pod
-// without an address is left out, since another pod may have its old one by now.
+// readdress returns a copy of a slice in which this node's pods have their current address and readiness. A pod without
+// an address is left out, since another pod may have its old one by now.
 func readdress(saved *discoveryv1.EndpointSlice, node string, pods map[types.UID]localPod) *discoveryv1.EndpointSlice {
 	slice := *saved
 	slice.Endpoints = nil

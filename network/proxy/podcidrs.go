@@ -34,9 +34,9 @@ func (n nodeInfo) defaultPodCIDRs(podsInNodeCIDRs bool) []netip.Prefix {
 // podSubnetKey is the name of kubeadm's pod subnet in the offline store.
 const podSubnetKey = "podSubnet"
 
-// fetchClusterCIDRs reads the pod subnet that kubeadm would have given to kube-proxy as clusterCIDR. It calls
-// ready when rules may be written. It retries a failed request, and does not take it for an empty subnet: rules
-// without the subnet would replace those of the last run, and stop their masquerading.
+// fetchClusterCIDRs reads the pod subnet that kubeadm would have given to kube-proxy as clusterCIDR. It calls ready
+// when rules may be written. It retries a failed request, and does not take it for an empty subnet: rules without the
+// subnet would replace those of the last run, and stop their masquerading.
 func (c *clusterState) fetchClusterCIDRs(ctx context.Context, read func(context.Context) (*v1.ConfigMap, error), store kube.OfflineStore, ready func()) {
 	var saved map[string][]byte
 	var isSaved bool
@@ -45,8 +45,7 @@ func (c *clusterState) fetchClusterCIDRs(ctx context.Context, read func(context.
 		c.setClusterCIDRs(parseSubnets(string(saved[podSubnetKey])))
 	}
 	for backoff, first := slowBackoff(), true; ; first = false {
-		// After an offline boot there are no earlier rules to protect, so the saved subnet is used even if it is
-		// empty.
+		// After an offline boot there are no earlier rules to protect, so the saved subnet is used even if it is empty.
 		offline := store != nil && store.Offline()
 		if offline {
 			ready()
@@ -54,8 +53,7 @@ func (c *clusterState) fetchClusterCIDRs(ctx context.Context, read func(context.
 		request, cancel := context.WithTimeout(ctx, 5*time.Second)
 		object, err := read(request)
 		cancel()
-		// An API server that has just started forbids everything, so Forbidden counts only after a list has
-		// succeeded.
+		// An API server that has just started forbids everything, so Forbidden counts only after a list has succeeded.
 		if err == nil || apierrors.IsNotFound(err) || apierrors.IsForbidden(err) && !offline {
 			var subnets string
 			if err == nil {

@@ -1,6 +1,6 @@
-// Package proxy owns the proxy half, which replaces kube-proxy. It watches Services, EndpointSlices and the Node,
-// and keeps the kernel's rules in sync with them through one back end. run.go lists its parts, and sync.go holds
-// the loop, which is the counterpart of the proxier's syncProxyRules.
+// Package proxy owns the proxy half, which replaces kube-proxy. It watches Services, EndpointSlices and the Node, and
+// keeps the kernel's rules in sync with them through one back end. run.go lists its parts, and sync.go holds the loop,
+// which is the counterpart of the proxier's syncProxyRules.
 package proxy
 
 import (
@@ -80,28 +80,6 @@ func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, err
 	return p, nil
 }
 
-// prepare applies the mode override and checks a configuration. It returns a nil client if the connection is
-// shared.
-func (p *Proxy) prepare(cfg *config.Config) (*kube.Client, error) {
-	cfg.Mode = cmp.Or(p.options.Mode, cfg.Mode)
-	if err := checkMode(cfg.Mode); err != nil || p.sharesConnection(cfg) {
-		return nil, err
-	}
-	return p.connect(cfg)
-}
-
-// setConfig makes a configuration the current one, if it is usable.
-func (p *Proxy) setConfig(cfg *config.Config) (err error) {
-	if p.client, err = p.prepare(cfg); err != nil {
-		return err
-	}
-	p.config = cfg
-	for _, warning := range cfg.Warnings {
-		slog.Warn(warning)
-	}
-	return nil
-}
-
 // Synced is closed once the rules for all Services are first in place, or are left to kube-proxy.
 func (p *Proxy) Synced() <-chan struct{} { return p.synced }
 
@@ -129,8 +107,8 @@ func (p *Proxy) Run(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return nil
 		}
-		// A standalone proxy exits on a change of its file, as kube-proxy does. A change to mode ebpf also needs a
-		// new process, since the kubelet half must know of the hook from its start to exempt pods.
+		// A standalone proxy exits on a change of its file, as kube-proxy does. A change to mode ebpf also needs a new
+		// process, since the kubelet half must know of the hook from its start to exempt pods.
 		change, changed := errors.AsType[configChange](err)
 		if !changed || p.standalone || change.next.Mode == ebpfMode && !p.mayHook {
 			return err

@@ -14,8 +14,8 @@ import (
 	"keelson/network/proxy/health"
 )
 
-// run builds the proxy's parts for the current configuration, and runs them until ctx ends, one of them fails, or
-// the configuration file changes.
+// run builds the proxy's parts for the current configuration, and runs them until ctx ends, one of them fails, or the
+// configuration file changes.
 func (p *Proxy) run(ctx context.Context) error {
 	active, err := chooseMode(ctx, p.config.Mode)
 	if err != nil {
@@ -56,7 +56,8 @@ func (p *Proxy) run(ctx context.Context) error {
 		onFirstSync:     func() { close(inPlace) },
 		removeLeftovers: func(ctx context.Context) error { return removeLeftovers(ctx, active) },
 		freeMemory:      func() { go debug.FreeOSMemory() },
-		onConflict:      events.add, hasBackends: hasBackends, installedFrontends: installedFrontends, checkpointFile: p.checkpointFile, healthRestored: make(chan struct{}),
+		onConflict:      events.add, hasBackends: hasBackends, installedFrontends: installedFrontends,
+		checkpointFile: p.checkpointFile, healthRestored: make(chan struct{}),
 	}
 	// With a file or kube-proxy's flags, an empty clusterCIDR stays empty, as in kube-proxy.
 	unconfigured := p.options.ConfigFile == "" && !p.standalone

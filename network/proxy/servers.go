@@ -26,8 +26,7 @@ import (
 )
 
 // claimHealthPort waits while the health port is in use: another proxy then runs, and the two would overwrite each
-// other's rules. It returns a nil listener if the port is turned off, or fails for another reason, which serve
-// reports.
+// other's rules. It returns a nil listener if the port is turned off, or fails for another reason, which serve reports.
 func claimHealthPort(ctx context.Context, address netip.AddrPort) (listener net.Listener, _ error) {
 	if !address.IsValid() {
 		return nil, nil
@@ -45,8 +44,8 @@ func claimHealthPort(ctx context.Context, address netip.AddrPort) (listener net.
 	return listener, err
 }
 
-// serve runs an HTTP server until ctx ends. If listener is nil, it opens one, and retries unless
-// bindAddressHardFail is set.
+// serve runs an HTTP server until ctx ends. If listener is nil, it opens one, and retries unless bindAddressHardFail is
+// set.
 func (p *Proxy) serve(ctx context.Context, address netip.AddrPort, listener net.Listener, routes http.Handler) error {
 	if !address.IsValid() {
 		return nil

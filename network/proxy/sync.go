@@ -30,8 +30,8 @@ type flowCleaner interface {
 	Update(changed []service.Frontend, removed []service.Address)
 }
 
-// A syncer applies the cluster's changes to the kernel. It has no minimum period: the changes that arrive during
-// one sync form the next.
+// A syncer applies the cluster's changes to the kernel. It has no minimum period: the changes that arrive during one
+// sync form the next.
 type syncer struct {
 	mode            mode
 	config          *config.Config
@@ -57,7 +57,7 @@ type syncer struct {
 
 	dataplane  service.Dataplane
 	settings   service.Settings
-	inSync     bool   // the kernel has every change that was taken
+	inSync     bool   // the kernel has every change that takeChanges returned
 	hasGarbage bool   // a full sync's garbage has not yet been returned to the system
 	written    bool   // this run has written rules at least once
 	repaired   bool   // the last check found damage
@@ -128,8 +128,8 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	} else {
 		s.metrics.upToDate()
 		s.status.Updated()
-		// A full sync allocates several times what it keeps, and an idle process would hold that for minutes. It
-		// is freed after the check, since that allocates too when it reads the rules back.
+		// A full sync allocates several times what it keeps, and an idle process would hold that for minutes. It is
+		// freed after the check, since that allocates too when it reads the rules back.
 		if s.hasGarbage {
 			s.hasGarbage = false
 			s.freeMemory()
@@ -175,8 +175,8 @@ func (s *syncer) syncWithRetry(ctx context.Context) {
 	}
 }
 
-// sync applies the pending changes. It writes all rules if there are none yet, the settings have changed, or an
-// update fails.
+// sync applies the pending changes. It writes all rules if there are none yet, the settings have changed, or an update
+// fails.
 func (s *syncer) sync(ctx context.Context) error {
 	defer s.step.begin()()
 	start := time.Now()
@@ -230,8 +230,8 @@ func (s *syncer) sync(ctx context.Context) error {
 	return nil
 }
 
-// resolveConflicts reports new conflicts. Before the first write, the Service that the kernel already serves keeps
-// its address.
+// resolveConflicts reports new conflicts. Before the first write, the Service that the kernel already serves keeps its
+// address.
 func (s *syncer) resolveConflicts(ctx context.Context, conflicts []service.Conflict) {
 	if len(conflicts) > 0 && !s.written {
 		change := s.cluster.restoreHolders(s.installedFrontends(ctx))
@@ -261,8 +261,8 @@ func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 	return nil
 }
 
-// reportOutage reports whether err is an Outage, and counts it in the metrics. The back end reports the failing
-// write itself. The node stays healthy: it serves its primary family, and a restart would not help the other.
+// reportOutage reports whether err is an Outage, and counts it in the metrics. The back end reports the failing write
+// itself. The node stays healthy: it serves its primary family, and a restart would not help the other.
 func (s *syncer) reportOutage(err error) bool {
 	outage, ok := errors.AsType[service.Outage](err)
 	if !ok {

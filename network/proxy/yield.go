@@ -28,8 +28,7 @@ func (y *yielder) set(kubeProxyRuns bool) {
 	}
 }
 
-// run calls standBy while kube-proxy runs and serve otherwise. It waits for one to return before it starts the
-// other.
+// run calls standBy while kube-proxy runs and serve otherwise. It waits for one to return before it starts the other.
 func (y *yielder) run(ctx context.Context, serve, standBy func(context.Context) error) error {
 	for ctx.Err() == nil {
 		yielding, work := y.yielding.Load(), serve
@@ -53,22 +52,21 @@ func (y *yielder) run(ctx context.Context, serve, standBy func(context.Context) 
 	return nil
 }
 
-// standBy leaves Services to kube-proxy until ctx ends. Keelson's rules keep serving until kube-proxy has written
-// its own. They are then removed, since nothing updates them any more.
+// standBy leaves Services to kube-proxy until ctx ends. Keelson's rules keep serving until kube-proxy has written its
+// own. They are then removed, since nothing updates them any more.
 func standBy(ctx context.Context, metrics netip.AddrPort) error {
 	slog.Warn(`kube-proxy runs on this node, so the proxy half leaves Services to it; "keelson install" moves it off`)
 	stopped, write := time.Now(), kernelWrite("handover of Services to kube-proxy", "")
 	defer writes.Report(ctx, write, nil)
 	retryWrite(ctx, write, wake.Backoff(minRetryDelay, maxRetryDelay), func() error {
 		err := KubeProxySynced(ctx, metrics, stopped)
-		// kube-proxy's metrics address may have changed since its configuration was copied, so check the kernel
-		// too.
-		if err != nil && !errors.Is(err, errNoRules) {
+		if errors.Is(err, errNoRules) {
+			return err
+		} else if err != nil {
+			// kube-proxy's metrics address may have changed since its configuration was copied, so ask the kernel.
 			if missing := kubeProxyHasRules(ctx); missing != nil {
 				return fmt.Errorf("%w; %w", missing, err)
 			}
-		} else if err != nil {
-			return err
 		}
 		return RemoveRules(ctx)
 	})

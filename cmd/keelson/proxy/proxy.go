@@ -1,5 +1,5 @@
-// Package proxy owns the commands that run or clean up the proxy half by itself: `keelson proxy`, a link
-// named kube-proxy, and `keelson cleanup`.
+// Package proxy owns the commands that run or clean up the proxy half by itself: `keelson proxy`, a link named
+// kube-proxy, and `keelson cleanup`.
 package proxy
 
 import (
@@ -28,7 +28,7 @@ func Main(ctx context.Context, args []string, out io.Writer) error {
 	case command.Help:
 		_, err = fmt.Fprint(out, "Usage: keelson proxy [flags]\n\nRun the proxy half alone, in place of kube-proxy.\n\n", config.Usage())
 		return err
-	case command.Version:
+	case command.VersionLine != "":
 		_, err = fmt.Fprintln(out, command.VersionLine)
 		return err
 	case command.WriteConfigTo != "":

@@ -1,5 +1,5 @@
-// Package run owns the daemon: `keelson` without a subcommand, or through a link named kubelet. It loads
-// the configuration, sets up the process, and runs the kubelet half and the proxy half.
+// Package run owns the daemon: `keelson` without a subcommand, or through a link named kubelet. It loads the
+// configuration, sets up the process, and runs the kubelet half and the proxy half.
 package run
 
 import (

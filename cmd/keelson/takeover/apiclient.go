@@ -30,8 +30,8 @@ const (
 		"kubectl create clusterrolebinding " + roleName + " --clusterrole=" + roleName + " --group=system:nodes"
 )
 
-// An apiClient calls the API server under one identity. Kinds that the daemon never needs are sent as plain JSON,
-// so that their Go types are not linked and cost no memory.
+// An apiClient calls the API server under one identity. Kinds that the daemon never needs are sent as plain JSON, so
+// that their Go types are not linked and cost no memory.
 type apiClient struct{ *kube.Client }
 
 func connect(kubeconfig string, edit func(*rest.Config)) (*apiClient, error) {

@@ -1,5 +1,5 @@
-// Package takeover owns `keelson doctor`, `install` and `uninstall`, which switch a running node from the stock
-// kubelet and kube-proxy to Keelson, and back.
+// Package takeover owns `keelson doctor`, `install` and `uninstall`, which switch a running node from the stock kubelet
+// and kube-proxy to Keelson, and back.
 package takeover
 
 import (

@@ -37,8 +37,8 @@ type survey struct {
 	pods []v1.Pod
 	// needsGrant is true if the node may not list and watch Services and EndpointSlices.
 	needsGrant bool
-	// origin is the originOf the kube-proxy configuration that proxyConfig was copied from. servingMode is the
-	// mode that serves Services now. Either is empty if unknown.
+	// origin is the originOf the kube-proxy configuration that proxyConfig was copied from. servingMode is the mode
+	// that serves Services now. Either is empty if unknown.
 	origin, servingMode string
 	copyIsStale         bool
 	cniFiles            []string
@@ -69,8 +69,7 @@ func runChecks(ctx context.Context, h host, o options) *survey {
 	return s
 }
 
-// findKubelet finds the flags that Keelson would be started with: from the command line, the unit or a running
-// kubelet.
+// findKubelet finds the flags that Keelson would be started with: from the command line, the unit or a running kubelet.
 func (s *survey) findKubelet(ctx context.Context) bool {
 	if s.args = s.kubeletArgs; s.args != nil {
 		return true
@@ -140,8 +139,8 @@ func (s *survey) checkConfig() bool {
 	return true
 }
 
-// checkReferencedFiles loads the credential provider and proxy configurations. An error in either would stop
-// Keelson's start.
+// checkReferencedFiles loads the credential provider and proxy configurations. An error in either would stop Keelson's
+// start.
 func (s *survey) checkReferencedFiles() {
 	_, err := images.New(nil, nil, nil, images.Options{
 		RootDir: s.cfg.RootDir, ProviderConfig: s.cfg.ImageCredentialProviderConfig, ProviderBinDir: s.cfg.ImageCredentialProviderBinDir,

@@ -15,9 +15,9 @@ import (
 	"keelson/internal/nfnl"
 )
 
-// calico holds the settings that decide how Calico's agent, Felix, reacts to a change of proxy. With nftablesMode
-// Auto, Felix uses nftables while a table named kube-proxy has chains, and iptables otherwise. It also turns its
-// IPVS support on while the link kube-ipvs0 exists, and has no setting for that.
+// calico holds the settings that decide how Calico's agent, Felix, reacts to a change of proxy. With nftablesMode Auto,
+// Felix uses nftables while a table named kube-proxy has chains, and iptables otherwise. It also turns its IPVS support
+// on while the link kube-ipvs0 exists, and has no setting for that.
 type calico struct {
 	// nftablesMode is empty if it is not set, or could not be read.
 	nftablesMode string
@@ -39,8 +39,7 @@ func (s *survey) checkCalico(ctx context.Context, from, to string) {
 }
 
 // modeForCalico returns the proxy mode that Calico detects now, or "" if that cannot matter. If the proxy half is
-// installed already, serving is Keelson's mode, and Calico does not take Keelson's nftables table for
-// kube-proxy's.
+// installed already, serving is Keelson's mode, and Calico does not take Keelson's nftables table for kube-proxy's.
 func modeForCalico(serving, to string, installed, kubeProxyHasTable bool) string {
 	switch {
 	case kubeProxyHasTable && serving != "ipvs":

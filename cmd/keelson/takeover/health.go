@@ -112,8 +112,8 @@ func fetch(ctx context.Context, address string, port int, path string) (string, 
 	return string(body), err
 }
 
-// keelsonServes returns nil if the proxy half has written its rules. kube-proxy must have left, since it uses the
-// same port.
+// keelsonServes returns nil if the proxy half has written its rules. kube-proxy must have left, since it uses the same
+// port.
 func keelsonServes(ctx context.Context, cfg *proxyconfig.Config) error {
 	body, err := fetch(ctx, cfg.HealthzAddress.Addr().String(), int(cfg.HealthzAddress.Port()), "/livez")
 	if err != nil {

@@ -148,8 +148,7 @@ func (h host) restart(ctx context.Context) error {
 	if err := h.reload(ctx); err != nil {
 		return err
 	}
-	// An agent in a crash loop may have hit the unit's start limit. An error here means that there is nothing to
-	// reset.
+	// An agent in a crash loop may have hit the unit's start limit. An error here means that there is nothing to reset.
 	_, _ = h.systemctl(ctx, "reset-failed", unitName)
 	_, err := h.systemctl(ctx, "restart", unitName)
 	return err

@@ -17,8 +17,8 @@ import (
 
 const rollingNote = "Changing its template restarts kube-proxy on every node, one by one; their rules stay in place meanwhile"
 
-// A plan lists the steps of an installation. If there are switching steps, a failure in them or after them rolls
-// the node back.
+// A plan lists the steps of an installation. If there are switching steps, a failure in them or after them rolls the
+// node back.
 type plan struct{ before, switching, after []step }
 
 // makePlan returns the steps of install. doctor runs it too, so that it finds whatever would stop an installation.
@@ -86,8 +86,8 @@ func (s *survey) rbacSteps(ctx context.Context) ([]step, error) {
 	}}}, nil
 }
 
-// unitSteps returns the steps that restart the unit as Keelson, or none if it already runs with the right program
-// and flags.
+// unitSteps returns the steps that restart the unit as Keelson, or none if it already runs with the right program and
+// flags.
 func (s *survey) unitSteps(ctx context.Context) (steps []step, _ error) {
 	var more []string
 	if s.proxyConfig != nil {

@@ -15,8 +15,8 @@ import (
 	proxyconfig "keelson/network/proxy/config"
 )
 
-// originPrefix starts the line that records which kube-proxy configuration the file was copied from. It tells an
-// edit of the copy from a change in the original.
+// originPrefix starts the line that records which kube-proxy configuration the file was copied from. It tells an edit
+// of the copy from a change in the original.
 const originPrefix = "# kube-proxy's configuration was: "
 
 // proxyText returns the proxy half's file. kube-proxy's credentials end with its pod, so the node's are used.

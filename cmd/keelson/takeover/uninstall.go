@@ -13,8 +13,8 @@ import (
 	"keelson/internal/safepath"
 )
 
-// uninstall gives the node back to stock. It is the recovery path, so it restores the unit even if the
-// configuration does not load or the API server is unreachable.
+// uninstall gives the node back to stock. It is the recovery path, so it restores the unit even if the configuration
+// does not load or the API server is unreachable.
 func uninstall(ctx context.Context, h host, o options, out io.Writer) error {
 	if !exists(h.dropIn) && !exists(h.proxyFile) && !exists(h.backup) {
 		return runSteps(ctx, out, o.dryRun, []step{{message: "Keelson is not installed."}})

@@ -148,9 +148,8 @@ func words(text string) (all []string) {
 	return all
 }
 
-// dropIn returns the drop-in that runs Keelson with the unit's own arguments and environment. If the program has
-// been removed, ExecStartPre runs "uninstall" from the backup. That needs a unit of its own, since it restarts
-// this one.
+// dropIn returns the drop-in that runs Keelson with the unit's own arguments and environment. If the program has been
+// removed, ExecStartPre runs "uninstall" from the backup. That needs a unit of its own, since it restarts this one.
 func (u *unit) dropIn(program, backup string, more ...string) string {
 	return `# Written by "keelson install", and removed by "keelson uninstall".
 [Unit]
@@ -169,8 +168,8 @@ KillMode=process
 `
 }
 
-// uninstallDropIn restores the stock ExecStart. It keeps KillMode, so that stopping Keelson does not kill the
-// mount helpers of running pods.
+// uninstallDropIn restores the stock ExecStart. It keeps KillMode, so that stopping Keelson does not kill the mount
+// helpers of running pods.
 const uninstallDropIn = `# Left by an unfinished "keelson uninstall". Run that again.
 [Service]
 KillMode=process

@@ -1,5 +1,5 @@
-// Package why owns the commands that explain a node: `keelson why`, `keelson pods`, their shell completion, and
-// the same as a kubectl plugin. The daemon makes the diagnosis. This package fetches its reports and prints them.
+// Package why owns the commands that explain a node: `keelson why`, `keelson pods`, their shell completion, and the
+// same as a kubectl plugin. The daemon makes the diagnosis. This package fetches its reports and prints them.
 package why
 
 import (

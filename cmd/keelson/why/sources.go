@@ -32,8 +32,7 @@ type source interface {
 	namespace() string
 }
 
-// fetchReports queries the target's nodes. Unless the target is a list, it returns at least one report or an
-// error.
+// fetchReports queries the target's nodes. Unless the target is a list, it returns at least one report or an error.
 func fetchReports(ctx context.Context, from source, t target) ([]diagnosis.Report, error) {
 	nodes, err := from.nodes(ctx, t)
 	if err != nil {

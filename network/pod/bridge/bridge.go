@@ -22,8 +22,8 @@ import (
 )
 
 const (
-	// repairPeriod is the time between two syncs, which repair changes made by others. Netlink events would not
-	// do: the kernel sends none for an IPv4 route that is removed with its link.
+	// repairPeriod is the time between two syncs, which repair changes made by others. Netlink events would not do: the
+	// kernel sends none for an IPv4 route that is removed with its link.
 	repairPeriod = 10 * time.Second
 	retryPeriod  = time.Second
 )
@@ -54,8 +54,8 @@ type Network struct {
 	table  table
 }
 
-// New returns the network of the named node. client is nil without an API server. At each sync, onOther is called
-// with an error that describes another CNI configuration, or with nil if there is none.
+// New returns the network of the named node. client is nil without an API server. At each sync, onOther is called with
+// an error that describes another CNI configuration, or with nil if there is none.
 func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOther func(error)) *Network {
 	n := &Network{name: name, node: node, runtime: runtime, changed: wake.New(), onOther: onOther}
 	if client != nil {
@@ -67,8 +67,7 @@ func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOth
 // NodeChanged says that the node's pod CIDRs or addresses may be new.
 func (n *Network) NodeChanged() { n.changed.Send() }
 
-// Obstacle returns why the CNI configuration cannot be written, or nil. The presence of another network does not
-// count.
+// Obstacle returns why the CNI configuration cannot be written, or nil. The presence of another network does not count.
 func (n *Network) Obstacle() error {
 	if err := n.lastErr.Load(); err != nil && !isOther(*err) {
 		return *err
@@ -91,8 +90,8 @@ func (n *Network) Run(ctx context.Context) error {
 	for wasOther := false; ; {
 		pause := repairPeriod
 		err := n.sync(ctx, synced == nil)
-		// With another network, no pod waits for the bridge. So only the first retry is early: a failure is logged
-		// the second time.
+		// With another network, no pod waits for the bridge. So only the first retry is early: a failure is logged the
+		// second time.
 		other := isOther(err)
 		if n.lastErr.Store(&err); err != nil && (!other || !wasOther) {
 			pause = retryPeriod
@@ -109,8 +108,8 @@ func (n *Network) Run(ctx context.Context) error {
 	}
 }
 
-// sync sets up the sysctls, routes, masquerade and CNI configuration. It returns why the bridge is not the pods'
-// only network, or nil.
+// sync sets up the sysctls, routes, masquerade and CNI configuration. It returns why the bridge is not the pods' only
+// network, or nil.
 func (n *Network) sync(ctx context.Context, nodesListed bool) (err error) {
 	own, ips := parseAll(n.node.PodCIDRs(), parsePrefix), parseAll(n.node.IPs(), netip.ParseAddr)
 	defer func() {

@@ -52,8 +52,8 @@ func (u *uplink) find(ips []netip.Addr) (netlink.LinkAttrs, error) {
 	return *link.Attrs(), nil
 }
 
-// enableForwarding turns on IP forwarding in the pods' families, and passes bridged packets through netfilter.
-// Without the latter, a Service's reply from a pod on the same bridge is not translated back.
+// enableForwarding turns on IP forwarding in the pods' families, and passes bridged packets through netfilter. Without
+// the latter, a Service's reply from a pod on the same bridge is not translated back.
 func enableForwarding(ctx context.Context, own []netip.Prefix, uplink string) (err error) {
 	if _, absent := os.Stat("/proc/sys/net/bridge"); absent != nil {
 		ctx, cancel := context.WithTimeout(ctx, 10*time.Second)

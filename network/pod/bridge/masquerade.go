@@ -23,8 +23,8 @@ const (
 // A table masquerades what this node's pods send out of the cluster.
 type table struct {
 	conn nfnl.Conn
-	// cluster holds the installed pod ranges, the node's own first. verified is the generation of the nftables
-	// ruleset in which the table was last found intact.
+	// cluster holds the installed pod ranges, the node's own first. verified is the generation of the nftables ruleset
+	// in which the table was last found intact.
 	cluster  []netip.Prefix
 	verified uint32
 }
@@ -36,8 +36,7 @@ type masquerade struct {
 	rules    []nfnl.Rule
 }
 
-// newMasquerade uses one set for each prefix length, so that the cost of a connection does not grow with the
-// cluster.
+// newMasquerade uses one set for each prefix length, so that the cost of a connection does not grow with the cluster.
 func newMasquerade(own, cluster []netip.Prefix) (m masquerade) {
 	for _, pods := range own {
 		family, source, destination, field := byte(unix.NFPROTO_IPV4), uint32(12), uint32(16), nfnl.IPv4Field()
@@ -121,8 +120,7 @@ func (t *table) remove(ctx context.Context) error {
 	return t.conn.Commit(ctx, tx)
 }
 
-// isInstalled reports whether the kernel's table is not dormant, and has the expected number of rules and
-// elements.
+// isInstalled reports whether the kernel's table is not dormant, and has the expected number of rules and elements.
 func (m masquerade) isInstalled(ctx context.Context, table nfnl.Table) bool {
 	var rules, elements int
 	if _, dormant, err := table.State(ctx); err != nil || dormant || table.Rules(ctx, func(nfnl.Digest) { rules++ }) != nil {

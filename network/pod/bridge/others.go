@@ -15,12 +15,12 @@ import (
 	"keelson/network/pod/cni"
 )
 
-// An otherNetwork is the error that the runtime's CNI directory has files besides Keelson's. The runtime uses only
-// the first by name, and silently ignores the rest.
+// An otherNetwork is the error that the runtime's CNI directory has files besides Keelson's. The runtime uses only the
+// first by name, and silently ignores the rest.
 type otherNetwork struct {
 	files []string
-	// ignored is true if Keelson's file exists and comes first. The bridge is then the node's network, and
-	// removing it would move the pods to a configuration that has never been used.
+	// ignored is true if Keelson's file exists and comes first. The bridge is then the node's network, and removing it
+	// would move the pods to a configuration that has never been used.
 	ignored bool
 	// hasPods is true if pods are on the bridge. It then stays, since they would lose their routes.
 	hasPods bool

@@ -88,8 +88,8 @@ func madeByCRI(record *libcni.NetworkAttachment) bool {
 // isSandboxID is false for other clients of containerd, which put their namespace first.
 func isSandboxID(id string) bool { return len(id) == 64 && strings.Trim(id, "0123456789abcdef") == "" }
 
-// leaseDir returns host-local's directory for a network. It does not check that the network names host-local,
-// since Flannel and others delegate to it implicitly.
+// leaseDir returns host-local's directory for a network. It does not check that the network names host-local, since
+// Flannel and others delegate to it implicitly.
 func leaseDir(state string, network *libcni.NetworkConfigList) string {
 	var dir string
 	for _, plugin := range network.Plugins {

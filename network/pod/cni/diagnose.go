@@ -123,8 +123,8 @@ func (l Layout) probePlugins(ctx context.Context, network *libcni.NetworkConfigL
 	return faults
 }
 
-// An Explainer caches a diagnosis until the runtime's message or a CNI file changes, or diagnosisTTL passes. It is
-// not safe for concurrent use.
+// An Explainer caches a diagnosis until the runtime's message or a CNI file changes, or diagnosisTTL passes. It is not
+// safe for concurrent use.
 type Explainer struct {
 	Runtime Runtime
 

@@ -1,5 +1,5 @@
-// Package cni owns the CNI calls that the runtime does not make: diagnosing a network that is not ready, CHECK,
-// and reclaiming leaked addresses. Only the runtime runs ADD, and DEL of a sandbox that it knows.
+// Package cni owns the CNI calls that the runtime does not make: diagnosing a network that is not ready, CHECK, and
+// reclaiming leaked addresses. Only the runtime runs ADD, and DEL of a sandbox that it knows.
 package cni
 
 import (

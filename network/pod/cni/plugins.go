@@ -33,8 +33,8 @@ func (l Layout) plugins(state string) *libcni.CNIConfig {
 	return libcni.NewCNIConfigWithCacheDir(l.BinDirs, state, &runner{})
 }
 
-// A runner runs plugins, and kills the whole process group at the deadline. libcni's default kills only the
-// plugin, and then waits for as long as a delegated plugin holds the output open.
+// A runner runs plugins, and kills the whole process group at the deadline. libcni's default kills only the plugin, and
+// then waits for as long as a delegated plugin holds the output open.
 type runner struct{ version.PluginDecoder }
 
 func (*runner) FindInPath(plugin string, paths []string) (string, error) {

@@ -28,8 +28,7 @@ type Reclaimer struct {
 	runtime Runtime
 	state   string
 	period  time.Duration
-	// booted is the earliest boot time computed so far, so that a step of the clock cannot make a new lease look
-	// old.
+	// booted is the earliest boot time computed so far, so that a step of the clock cannot make a new lease look old.
 	booted time.Time
 	// missing holds when each attachment's sandbox was first missing from a list.
 	missing map[attachmentID]time.Time
@@ -108,8 +107,8 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 	return err
 }
 
-// leaked returns the attachments whose sandboxes are gone. It lists the sandboxes, so it must be called after the
-// disk was read.
+// leaked returns the attachments whose sandboxes are gone. It lists the sandboxes, so it must be called after the disk
+// was read.
 func (r *Reclaimer) leaked(ctx context.Context, allocations map[attachmentID]*allocation) (leaked []attachmentID, err error) {
 	if len(allocations) == 0 {
 		r.missing = nil

@@ -72,8 +72,8 @@ func (c *Config) SyncPeriod(mode string) time.Duration {
 	return c.source.NFTables.SyncPeriod.Duration
 }
 
-// Settings returns a back end's settings on a node with these addresses and pod CIDRs. It fails if the
-// configuration needs an address or a pod CIDR, and the node has none.
+// Settings returns a back end's settings on a node with these addresses and pod CIDRs. It fails if the configuration
+// needs an address or a pod CIDR, and the node has none.
 func (c *Config) Settings(mode string, nodeIPs []netip.Addr, podCIDRs []netip.Prefix) (service.Settings, error) {
 	s := service.Settings{
 		IPv6First:          len(nodeIPs) > 0 && nodeIPs[0].Is6(),

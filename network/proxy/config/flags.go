@@ -20,8 +20,8 @@ import (
 type Command struct {
 	*Config
 	// Each of these selects an action that replaces running the proxy.
-	Help, Version, Cleanup, InitOnly bool
-	WriteConfigTo                    string
+	Help, Cleanup, InitOnly bool
+	WriteConfigTo           string
 	// VersionLine is the text to print, if --version was given.
 	VersionLine string
 }
@@ -34,8 +34,8 @@ type commandLine struct {
 	version                           version.Flag
 }
 
-// Parse reads kube-proxy's flags. As in kube-proxy, --config overrides the flags that set its fields, except those
-// for the node's name and for logging.
+// Parse reads kube-proxy's flags. As in kube-proxy, --config overrides the flags that set its fields, except those for
+// the node's name and for logging.
 func Parse(args []string) (*Command, error) {
 	var line commandLine
 	source := defaults()
@@ -48,8 +48,7 @@ func Parse(args []string) (*Command, error) {
 			return nil, fmt.Errorf("unexpected argument %q", arg)
 		}
 	}
-	line.VersionLine = line.version.Output()
-	if line.Version = line.VersionLine != ""; line.Help || line.Version {
+	if line.VersionLine = line.version.Output(); line.Help || line.VersionLine != "" {
 		return &line.Command, nil
 	}
 

@@ -8,7 +8,7 @@ import (
 func TestEachFlagMeansWhatItDoesToStock(t *testing.T) {
 	c := parse(t, "--proxy_mode=ipvs", "", "--version=v1.34.3-gke.1", "--feature-gates=", "--feature-gates=MemoryQoS = true,", "--bind-address=",
 		"--metrics-bind-address=127.0.0.010:1", "--boot-id-file=/x", "-v=010")
-	if c.Version || c.Mode != "ipvs" || c.Verbosity != 10 || !c.BindAddress.IsUnspecified() || c.MetricsAddress.String() != "127.0.0.10:1" {
+	if c.VersionLine != "" || c.Mode != "ipvs" || c.Verbosity != 10 || !c.BindAddress.IsUnspecified() || c.MetricsAddress.String() != "127.0.0.10:1" {
 		t.Errorf("got %+v", c.Config)
 	}
 	for arg, want := range map[string]string{"--version": "Kubernetes v1.", "--version=raw": `version.Info{Major:"1"`} {

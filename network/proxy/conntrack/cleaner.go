@@ -1,5 +1,5 @@
-// Package conntrack owns the proxy's use of the kernel's connection tracking table: the sysctls, and the deletion
-// of UDP flows that a change to a Service has made stale. kube-proxy's counterpart is its conntrack reconciler.
+// Package conntrack owns the proxy's use of the kernel's connection tracking table: the sysctls, and the deletion of
+// UDP flows that a change to a Service has made stale. kube-proxy's counterpart is its conntrack reconciler.
 package conntrack
 
 import (
@@ -17,14 +17,13 @@ import (
 )
 
 const (
-	// minInterval is the pause between two dumps, so that a UDP Service that changes often does not keep one
-	// running.
+	// minInterval is the pause between two dumps, so that a UDP Service that changes often does not keep one running.
 	minInterval = 200 * time.Millisecond
 	retryAfter  = 5 * time.Second
 )
 
-// A Cleaner deletes UDP flows that lead to no endpoint. UDP has no close, so a client that keeps sending would
-// keep such a flow alive, and lose its packets forever.
+// A Cleaner deletes UDP flows that lead to no endpoint. UDP has no close, so a client that keeps sending would keep
+// such a flow alive, and lose its packets forever.
 type Cleaner struct {
 	observe func(family ipfamily.Family, deleted int, took time.Duration)
 	wake    wake.Signal
@@ -42,8 +41,8 @@ func NewCleaner(observe func(family ipfamily.Family, deleted int, took time.Dura
 	return &Cleaner{observe: observe, wake: wake.New(), serving: targets{}, pending: targets{}}
 }
 
-// Replace is called after a full sync. Any frontend may have been without rules for a while, so the flows of all
-// are checked.
+// Replace is called after a full sync. Any frontend may have been without rules for a while, so the flows of all are
+// checked.
 func (c *Cleaner) Replace(all []service.Frontend) {
 	c.mu.Lock()
 	for address := range c.serving {

@@ -37,8 +37,8 @@ func (s *socket) close() {
 	}
 }
 
-// execute sends a request for a dump or an acknowledgement, and calls visit with the attributes of each entry in
-// the reply. They are valid only during that call.
+// execute sends a request for a dump or an acknowledgement, and calls visit with the attributes of each entry in the
+// reply. They are valid only during that call.
 func (s *socket) execute(family ipfamily.Family, kind, flags uint16, attributes []byte, visit func(nfnl.Attributes) error) error {
 	var header [headerSize]byte
 	binary.NativeEndian.PutUint32(header[:], uint32(headerSize+len(attributes)))

@@ -18,16 +18,16 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c. Kernels
-// before 5.8 ignore the filter, and send the other protocols' entries too.
+// These are from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c. Kernels before 5.8 ignore the
+// filter, and send the other protocols' entries too.
 const (
 	ctaFilter          = 25
 	ctaFilterOrigFlags = 1
 	filterByProtocol   = 1 << 3
 )
 
-// deleteUDP deletes the UDP flows for which isStale is true. Its memory use does not depend on the size of the
-// table, or on the number of deletions.
+// deleteUDP deletes the UDP flows for which isStale is true. Its memory use does not depend on the size of the table,
+// or on the number of deletions.
 func deleteUDP(ctx context.Context, family ipfamily.Family, isStale func(flow) bool) (deleted int, err error) {
 	var dump, deletions socket
 	defer dump.close()

@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
 )
@@ -174,7 +173,7 @@ func (l nodePortListener) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		ip := conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().WithZone("")
-		if slices.ContainsFunc(l.settings.Load().NodePortPrefixes(ipfamily.Of(ip)), func(p netip.Prefix) bool { return p.Contains(ip) }) {
+		if l.settings.Load().ServesNodePorts(ip) {
 			return conn, nil
 		}
 		_ = conn.Close()

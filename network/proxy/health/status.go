@@ -1,5 +1,5 @@
-// Package health owns the proxy's replies to health checks: its own state on /healthz and /livez, and each
-// Service's healthCheckNodePort. kube-proxy's counterpart is its package healthcheck.
+// Package health owns the proxy's replies to health checks: its own state on /healthz and /livez, and each Service's
+// healthCheckNodePort. kube-proxy's counterpart is its package healthcheck.
 package health
 
 import (
@@ -42,8 +42,8 @@ func (s *Status) Updated() {
 	s.eligible = s.eligible && s.nodeKnown // the Node has been listed by now, if there is one
 }
 
-// Restore sets the status before the first sync: whether an earlier run's rules are serving, and whether the Node
-// was eligible then.
+// Restore sets the status before the first sync: whether an earlier run's rules are serving, and whether the Node was
+// eligible then.
 func (s *Status) Restore(serving, eligible bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -83,8 +83,8 @@ func (s *Status) report() report {
 	}
 }
 
-// Healthz replies to a load balancer, and returns the status code. It fails until there are rules, and also while
-// the Node is being deleted, so that traffic drains.
+// Healthz replies to a load balancer, and returns the status code. It fails until there are rules, and also while the
+// Node is being deleted, so that traffic drains.
 func (s *Status) Healthz(w http.ResponseWriter) int {
 	r := s.report()
 	return reply(w, r.Healthy && *r.NodeEligible && r.hasRules, r)

@@ -13,8 +13,8 @@ import (
 type claim struct {
 	Frontend
 	spec *spec
-	// rank orders the claims by when they first had endpoints, and is zero until then. It is negative for a claim
-	// that had endpoints in an earlier run.
+	// rank orders the claims by when they first had endpoints, and is zero until then. It is negative for a claim that
+	// had endpoints in an earlier run.
 	rank int
 	// lostTo is the Service that was last reported to have the address instead.
 	lostTo string
@@ -41,8 +41,8 @@ func ownerOf(port string) string {
 	return name
 }
 
-// precedence is lowest for the claim that wins. Cluster IPs and health check ports come first: the API server
-// allocates those, whereas any user can name them as an external IP. Claims with endpoints come next.
+// precedence is lowest for the claim that wins. Cluster IPs and health check ports come first: the API server allocates
+// those, whereas any user can name them as an external IP. Claims with endpoints come next.
 func (c *claim) precedence() int {
 	switch {
 	case c.Kind == ClusterIP:
@@ -55,8 +55,8 @@ func (c *claim) precedence() int {
 	return 3
 }
 
-// compareClaims sorts the winner first. Among claims with endpoints, that is the one that had endpoints first: it
-// keeps the address when another Service claims it, and gets it back after an outage.
+// compareClaims sorts the winner first. Among claims with endpoints, that is the one that had endpoints first: it keeps
+// the address when another Service claims it, and gets it back after an outage.
 func compareClaims(a, b *claim) int {
 	order := cmp.Compare(a.precedence(), b.precedence())
 	if order == 0 && a.precedence() == 2 {
@@ -66,14 +66,14 @@ func compareClaims(a, b *claim) int {
 	return cmp.Or(order, cmp.Compare(a.spec.created, b.spec.created), strings.Compare(a.Service, b.Service), cmp.Compare(a.Kind, b.Kind))
 }
 
-// compareAge orders Services that are first seen together, in the same way on every node. The creation timestamp
-// has whole seconds, so the resource version breaks ties.
+// compareAge orders Services that are first seen together, in the same way on every node. The creation timestamp has
+// whole seconds, so the resource version breaks ties.
 func compareAge(a, b *spec) int {
 	return cmp.Or(cmp.Compare(a.created, b.created), cmp.Compare(a.version, b.version))
 }
 
-// RestoreHolders makes the next Advance give each address to the Service that an earlier run's rules serve on it.
-// The API does not say which of two Services claimed it first.
+// RestoreHolders makes the next Advance give each address to the Service that an earlier run's rules serve on it. The
+// API does not say which of two Services claimed it first.
 func (m *Model) RestoreHolders(kernel []Listing) {
 	m.kernelHolders = map[Address]string{}
 	for _, l := range kernel {

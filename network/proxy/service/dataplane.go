@@ -23,9 +23,9 @@ type Dataplane interface {
 	// may be one that was refused. After an error other than Refused, the caller
 	// calls Replace.
 	Update(ctx context.Context, changed []Frontend, removed []Address) error
-	// Check returns an error that says what is missing if someone has removed rules, and the caller then calls
-	// Replace. It is called every few seconds, so it must be cheap while the kernel's rules do not change. If the
-	// error is an Outage, the caller only records it.
+	// Check returns an error that says what is missing if someone has removed rules, and the caller then calls Replace.
+	// It is called every few seconds, so it must be cheap while the kernel's rules do not change. If the error is an
+	// Outage, the caller only records it.
 	Check(ctx context.Context) error
 	// List reads the frontends from the kernel, without those of kind HealthCheck.
 	List(ctx context.Context) ([]Listing, error)

@@ -50,8 +50,8 @@ func choose(all []candidate, zone string, s *spec, protocol Protocol) choice {
 	return c
 }
 
-// topologyFilter returns the filter that topology hints impose. Hints apply only if all ready endpoints have them
-// and some name this node or zone. Otherwise they are still being updated.
+// topologyFilter returns the filter that topology hints impose. Hints apply only if all ready endpoints have them and
+// some name this node or zone. Otherwise they are still being updated.
 func topologyFilter(all []candidate, zone string) func(candidate) bool {
 	applies := func(hinted, here func(candidate) bool) bool {
 		return !slices.ContainsFunc(all, func(e candidate) bool { return e.ready && !hinted(e) }) &&

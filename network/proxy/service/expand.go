@@ -69,8 +69,8 @@ func portFrontends(name string, s *spec, p port, clusterIP netip.Addr, c choice,
 	return all
 }
 
-// sourceRanges returns the clients that may use a load balancer's address. A node that has the address on an
-// interface sends from it, so the address itself is allowed if one of the node's is.
+// sourceRanges returns the clients that may use a load balancer's address. A node that has the address on an interface
+// sends from it, so the address itself is allowed if one of the node's is.
 func sourceRanges(configured []netip.Prefix, vip netip.Addr, nodeIPs []netip.Addr) []netip.Prefix {
 	ranges := prefixesOf(ipfamily.Of(vip), configured)
 	if slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return slices.ContainsFunc(nodeIPs, p.Contains) }) {

@@ -1,6 +1,6 @@
-// Package service owns what a Service means on one node. Its Model turns Services, EndpointSlices and the Node
-// into frontends with their backends, and Dataplane states what a back end must do with them. Back ends see no
-// Kubernetes types, and nothing here does I/O.
+// Package service owns what a Service means on one node. Its Model turns Services, EndpointSlices and the Node into
+// frontends with their backends, and Dataplane states what a back end must do with them. Back ends see no Kubernetes
+// types, and nothing here does I/O.
 package service
 
 import (

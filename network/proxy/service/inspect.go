@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// A Picture is a copy of what the model holds of one Service, for `keelson why`.
+// A Picture holds a copy of the model's state of one Service, for `keelson why`.
 type Picture struct {
 	// Selector is in the form of a label query, and empty if the Service has none.
 	Selector  string

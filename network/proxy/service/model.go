@@ -33,8 +33,7 @@ type Model struct {
 	lastRank int
 	// nodePortIPs are the node's as of the last Advance.
 	nodePortIPs []netip.Addr
-	// kernelHolders has the Service that the kernel serves on each address, from RestoreHolders to the next
-	// Advance.
+	// kernelHolders has the Service that the kernel serves on each address, from RestoreHolders to the next Advance.
 	kernelHolders map[Address]string
 	// restoredRanks has the ranks of an earlier run, from RestoreOrder to the next Advance.
 	restoredRanks map[Claimant]int
@@ -124,8 +123,7 @@ func (m *Model) touch(namespace, name string) *entry {
 	return e
 }
 
-// Advance recomputes the frontends of the Services that have changed since its last call, and returns the
-// difference.
+// Advance recomputes the frontends of the Services that have changed since its last call, and returns the difference.
 func (m *Model) Advance() Change {
 	var change Change
 	before := map[Address]*claim{}

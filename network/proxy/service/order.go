@@ -13,8 +13,8 @@ type Claimant struct {
 	UID     types.UID `json:"uid"`
 }
 
-// Order returns the claimants whose rank the kernel's rules do not show, the earliest first: those of an address
-// that is claimed twice, or that has no backend now. The proxy saves them in its checkpoint.
+// Order returns the claimants whose rank the kernel's rules do not show, the earliest first: those of an address that
+// is claimed twice, or that has no backend now. The proxy saves them in its checkpoint.
 func (m *Model) Order() (order []Claimant) {
 	var claims []*claim
 	for address := range m.ambiguous {

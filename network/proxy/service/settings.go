@@ -8,8 +8,8 @@ import (
 	"keelson/internal/ipfamily"
 )
 
-// Settings are a back end's inputs besides the frontends. They are fixed for its life: when they change, a new
-// back end is made and its Replace is called.
+// Settings are a back end's inputs besides the frontends. They are fixed for its life: when they change, a new back end
+// is made and its Replace is called.
 type Settings struct {
 	// IPv6First is set if the node's first address is an IPv6 one.
 	IPv6First bool
@@ -97,4 +97,9 @@ func outermost(prefixes []netip.Prefix) []netip.Prefix {
 		}
 	}
 	return kept
+}
+
+// ServesNodePorts reports whether one of the node's addresses is within NodePortPrefixes.
+func (s Settings) ServesNodePorts(ip netip.Addr) bool {
+	return slices.ContainsFunc(s.NodePortPrefixes(ipfamily.Of(ip)), func(p netip.Prefix) bool { return p.Contains(ip) })
 }

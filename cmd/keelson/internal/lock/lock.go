@@ -20,12 +20,11 @@ const exitTimeout = 2 * time.Second
 
 var errLocked = errors.New("the lock is held")
 
-// RootDir makes this process the only agent on a kubelet root directory, until release is called. It fails, and
-// changes nothing, if a kubelet or another Keelson runs there.
+// RootDir makes this process the only agent on a kubelet root directory, until release is called. It fails, and changes
+// nothing, if a kubelet or another Keelson runs there.
 func RootDir(ctx context.Context, rootDir string) (release func(), err error) {
 	err = poll.Until(ctx, exitTimeout, func(ctx context.Context) (err error) {
-		// The stock kubelet holds no lock, but always listens on these sockets. A stale socket refuses the
-		// connection.
+		// The stock kubelet holds no lock, but always listens on these sockets. A stale socket refuses the connection.
 		for _, dir := range []string{"pod-resources", "device-plugins"} {
 			if path := filepath.Join(rootDir, dir, "kubelet.sock"); isListening(ctx, path) {
 				return fmt.Errorf("a kubelet or another Keelson is running on %s (%s answers): stop it first, or use \"keelson install\"", rootDir, path)

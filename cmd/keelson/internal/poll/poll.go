@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// Until calls check every 200 ms until it returns nil. After the timeout, it returns check's last error.
-// The timeout does not cancel a check that is running, so that error names the real cause.
+// Until calls check every 200 ms until it returns nil. After the timeout, it returns check's last error. The timeout
+// does not cancel a check that is running, so that error names the real cause.
 func Until(ctx context.Context, timeout time.Duration, check func(context.Context) error) (last error) {
 	err := wait.PollUntilContextTimeout(ctx, 200*time.Millisecond, timeout, true, func(context.Context) (bool, error) {
 		last = check(ctx)

@@ -23,8 +23,8 @@ func SetLogger(format string, verbosity int) {
 
 // TuneMemory sets up the garbage collector and gRPC for a small heap. It must run before anything uses gRPC.
 func TuneMemory() {
-	// The live heap is a few megabytes, so collecting twice as often costs little. The peak falls from twice the
-	// live heap to one and a half times.
+	// The live heap is a few megabytes, so collecting twice as often costs little. The peak falls from twice the live
+	// heap to one and a half times.
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)
 	}

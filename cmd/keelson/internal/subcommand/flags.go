@@ -16,8 +16,8 @@ func NewFlagSet(name string) *pflag.FlagSet {
 	return flags
 }
 
-// Parse adds --help to the flags of a subcommand that takes no arguments, and parses args.
-// It reports done if the subcommand must not run: args are wrong, or the help was printed.
+// Parse adds --help to the flags of a subcommand that takes no arguments, and parses args. It reports done if the
+// subcommand must not run: args are wrong, or the help was printed.
 func Parse(flags *pflag.FlagSet, summary string, args []string, out io.Writer) (done bool, err error) {
 	help := flags.BoolP("help", "h", false, "print this text, and exit")
 	switch err := flags.Parse(args); {
