@@ -38,7 +38,7 @@ func Main(ctx context.Context, args []string, out io.Writer) error {
 	case command.InitOnly:
 		return command.Conntrack.Apply("/")
 	}
-	slog.SetDefault(systemd.NewLogger(command.LogFormat, command.Verbosity))
+	process.SetLogger(command.LogFormat, command.Verbosity)
 	name := command.HostnameOverride
 	if name == "" {
 		if name, err = os.Hostname(); err != nil {
