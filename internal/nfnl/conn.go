@@ -137,7 +137,15 @@ func (c *Conn) submit(ctx context.Context, t *Transaction, end []byte) error {
 	return err
 }
 
-// Generation returns a number that each transaction in the namespace raises by one.
+// Generation returns the rule set's generation ID, which each transaction in the network
+// namespace raises by one. It is also the cheapest way to learn of ErrAbsent.
+func Generation() (uint32, error) {
+	var c Conn
+	defer c.Close()
+	return c.Generation()
+}
+
+// Generation is the function of that name, on an open socket.
 func (c *Conn) Generation() (uint32, error) {
 	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0, 0, 0, nil)); err != nil {
 		return 0, err

@@ -25,17 +25,17 @@ func (t *Tool) netlinkTable(name string) nfnl.Table {
 	return nfnl.Table{Family: unix.NFPROTO_IPV4, Name: name}
 }
 
-// dump reads a table of the nft variant from the kernel: all its chains, and
-// the rules of those named or, with none, of all.
+// dump reads a table of the nft variant through netlink: all its chains, and
+// the rules of the named ones or, if none is named, all rules.
 func (t *Tool) dump(ctx context.Context, name string, chains []string, visit func(entry)) error {
 	table, all := t.netlinkTable(name), chains == nil
-	if err := table.Policies(ctx, func(chain string, drops bool) { visit(entry{chain: chain, drops: drops}) }); err != nil {
+	if err := table.Policies(ctx, func(chain string, dropPolicy bool) { visit(entry{chain: chain, dropPolicy: dropPolicy}) }); err != nil {
 		return err
 	}
-	add := func(r nfnl.StoredRule) { visit(entry{chain: r.Chain, rule: describe(t.Family, r), handle: r.Handle}) }
+	add := func(r nfnl.StoredRule) { visit(entry{chain: r.Chain, rule: formatRule(t.Family, r), handle: r.Handle}) }
 	if all {
-		// A long dump skips or repeats rules when others change the table meanwhile,
-		// so the chains that say whether a jump is missing or repeated are read apart.
+		// A long dump skips or repeats rules if another process changes the table meanwhile. The
+		// built-in chains, which decide whether a jump is missing or duplicated, get dumps of their own.
 		chains = builtInChains()
 		if err := table.StoredRules(ctx, "", func(r nfnl.StoredRule) {
 			if !IsBuiltIn(r.Chain) {
@@ -74,54 +74,54 @@ func (t *Tool) deleteByHandle(ctx context.Context, rules map[string][]Jump) erro
 	return nil
 }
 
-// describe words what Keelson reads of a rule as iptables-save would: an exact
-// destination, protocol and port, the comment and the target. A sum of all that
-// the rule matches, if anything, comes first, so that only equal rules have the same text.
-func describe(family ipfamily.Family, rule nfnl.StoredRule) string {
-	var words, target string
-	var loaded func(value nfnl.Attributes) string // words a comparison with the field that was just loaded
+// formatRule writes, as iptables-save would, the parts of a rule that Keelson reads: an exact
+// destination, protocol and port, the comment and the target. If the rule has any match,
+// a hash of its expressions comes first, so that only equal rules have the same text.
+func formatRule(family ipfamily.Family, rule nfnl.StoredRule) string {
+	var text, target string
+	var formatLoaded func(value nfnl.Attributes) string // formats a comparison with the field that the last expression loaded
 	sum, matches := fnv.New64a(), false
 	for name, data := range rule.Expressions() {
-		field := loaded
-		loaded = nil
+		formatField := formatLoaded
+		formatLoaded = nil
 		switch name {
 		case "counter":
 			continue
 		case "payload":
-			loaded = payloadField(family, data)
+			formatLoaded = payloadFormatter(family, data)
 		case "meta":
 			if data.Find(unix.NFTA_META_KEY).Uint() == unix.NFT_META_L4PROTO {
-				loaded = protocolWords
+				formatLoaded = formatProtocol
 			}
 		case "bitwise":
 			// Before 1.8.6, even a whole address is masked.
 			if mask := data.Find(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE); !slices.ContainsFunc(mask, func(b byte) bool { return b != 0xff }) {
-				loaded = field
+				formatLoaded = formatField
 			}
 		case "cmp":
-			if field != nil && data.Find(unix.NFTA_CMP_OP).Uint() == unix.NFT_CMP_EQ {
-				words += field(data.Find(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
+			if formatField != nil && data.Find(unix.NFTA_CMP_OP).Uint() == unix.NFT_CMP_EQ {
+				text += formatField(data.Find(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
 			}
 		case "match":
-			words += matchWords(data.Find(unix.NFTA_MATCH_NAME).String(), data.Find(unix.NFTA_MATCH_INFO))
+			text += formatMatch(data.Find(unix.NFTA_MATCH_NAME).String(), data.Find(unix.NFTA_MATCH_INFO))
 		case "immediate":
-			target = verdictWords(data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
+			target = formatVerdict(data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
 		case "reject":
 			target = " -j REJECT"
 		case "target":
-			target = targetWords(family, data.Find(unix.NFTA_TARGET_NAME).String(), data.Find(unix.NFTA_TARGET_INFO))
+			target = formatTarget(family, data.Find(unix.NFTA_TARGET_NAME).String(), data.Find(unix.NFTA_TARGET_INFO))
 		}
 		isComment := name == "match" && data.Find(unix.NFTA_MATCH_NAME).String() == "comment"
 		matches = matches || name != "immediate" && name != "target" && name != "reject" && !isComment
 		_, _ = sum.Write(data) // it cannot fail
 	}
 	if !matches && target != "" {
-		return (words + target)[1:]
+		return (text + target)[1:]
 	}
-	return fmt.Sprintf("%x%s%s", sum.Sum64(), words, target)
+	return fmt.Sprintf("%x%s%s", sum.Sum64(), text, target)
 }
 
-func payloadField(family ipfamily.Family, load nfnl.Attributes) func(nfnl.Attributes) string {
+func payloadFormatter(family ipfamily.Family, load nfnl.Attributes) func(nfnl.Attributes) string {
 	destination, protocol := uint64(16), uint64(9)
 	if family == ipfamily.IPv6 {
 		destination, protocol = 24, 6
@@ -130,7 +130,7 @@ func payloadField(family ipfamily.Family, load nfnl.Attributes) func(nfnl.Attrib
 	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && offset == 2:
 		return func(value nfnl.Attributes) string { return fmt.Sprint(" --dport ", value.Uint()) }
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && offset == protocol:
-		return protocolWords
+		return formatProtocol
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && offset == destination:
 		return func(value nfnl.Attributes) string {
 			if ip, ok := netip.AddrFromSlice(value); ok && ipfamily.Of(ip) == family {
@@ -142,16 +142,16 @@ func payloadField(family ipfamily.Family, load nfnl.Attributes) func(nfnl.Attrib
 	return nil
 }
 
-func protocolWords(value nfnl.Attributes) string {
+func formatProtocol(value nfnl.Attributes) string {
 	names := map[uint64]string{unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_SCTP: "sctp"}
 	return " -m " + cmp.Or(names[value.Uint()], fmt.Sprint(value.Uint()))
 }
 
-func matchWords(name string, info []byte) string {
+func formatMatch(name string, info []byte) string {
 	switch {
 	case name == "comment":
-		text, _, _ := strings.Cut(string(info), "\x00")
-		return fmt.Sprintf(" -m comment --comment %q", strings.ReplaceAll(text, " -", " _")) // lest it be read as a target
+		comment, _, _ := strings.Cut(string(info), "\x00")
+		return fmt.Sprintf(" -m comment --comment %q", strings.ReplaceAll(comment, " -", " _")) // so that Target finds no " -j " in it
 	case name == "sctp" && len(info) >= 2: // struct xt_sctp_info
 		return fmt.Sprint(" --dport ", binary.NativeEndian.Uint16(info))
 	case (name == "tcp" || name == "udp") && len(info) >= 6: // struct xt_tcp and struct xt_udp
@@ -160,7 +160,7 @@ func matchWords(name string, info []byte) string {
 	return ""
 }
 
-func verdictWords(verdict nfnl.Attributes) string {
+func formatVerdict(verdict nfnl.Attributes) string {
 	if verdict == nil {
 		return ""
 	}
@@ -178,7 +178,7 @@ func verdictWords(verdict nfnl.Attributes) string {
 	}
 }
 
-func targetWords(family ipfamily.Family, name string, info []byte) string {
+func formatTarget(family ipfamily.Family, name string, info []byte) string {
 	// From revision 1 on, DNAT has a struct nf_nat_range: flags, two addresses and two ports.
 	const addressAt, portAt = 4, 36
 	if name != "DNAT" || len(info) < portAt+2 {

@@ -13,12 +13,12 @@ import (
 // An entry is a rule or, if rule is empty, a chain. A table's chains come before its rules.
 type entry struct {
 	chain, rule string
-	drops       bool   // of a chain: its policy
+	dropPolicy  bool   // of a chain: its policy
 	handle      uint64 // of a rule that was read through netlink
 }
 
-// Read outlines some tables, by name. It has the program print them all in one
-// run, since the nft variant fetches every table from the kernel to print any.
+// Read returns the named tables. It runs iptables-save once for all of them,
+// because the nft variant fetches every table from the kernel to print any.
 func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, error) {
 	tables, printed := map[string]*Table{}, map[string]bool{}
 	for _, name := range names {
@@ -35,10 +35,10 @@ func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, er
 		table := newTable()
 		switch {
 		case t.nft && (failure != nil || !printed[name]):
-			// The program passes over a table that holds a rule which it did not write, and still succeeds.
+			// iptables-nft-save skips a table that holds a native nftables rule, and still succeeds.
 			err = t.dump(ctx, name, nil, table.add)
 		case failure != nil:
-			// A rule that the program cannot print must not matter if it is in another table.
+			// The rule that iptables-save cannot print may be in another table.
 			err = t.save(ctx, func(_ string, e entry) { table.add(e) }, "-t", name)
 		default:
 			continue
@@ -51,8 +51,8 @@ func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, er
 	return tables, nil
 }
 
-// ReadChains outlines a table, of which only these chains are sure to have their
-// rules. With the nft variant it runs no program, and its cost does not depend on other rules.
+// ReadChains is Read for one table, but may omit the rules of all other chains. With the
+// nft variant it runs no program, and its cost does not depend on the other rules.
 func (t *Tool) ReadChains(ctx context.Context, name string, chains ...string) (*Table, error) {
 	table := newTable()
 	if t.nft {
@@ -61,8 +61,8 @@ func (t *Tool) ReadChains(ctx context.Context, name string, chains ...string) (*
 	return table, t.save(ctx, func(_ string, e entry) { table.add(e) }, "-t", name)
 }
 
-// Scan streams a table: visit gets each chain with an empty rule, then each rule. If
-// the program cannot print the table, it starts again with rules as describe words them.
+// Scan streams a table: visit gets each chain with an empty rule, then each rule. If iptables-save
+// cannot print the table, Scan starts again through netlink, with rules as formatRule writes them.
 func (t *Tool) Scan(ctx context.Context, table string, visit func(chain, rule string)) error {
 	printed := false
 	err := t.save(ctx, func(_ string, e entry) { printed = true; visit(e.chain, e.rule) }, "-t", table)
@@ -94,7 +94,7 @@ func (t *Tool) save(ctx context.Context, visit func(table string, e entry), args
 			}
 		} else if line, ok := strings.CutPrefix(line, ":"); ok {
 			chain, policy, _ := strings.Cut(line, " ")
-			visit(table, entry{chain: chain, drops: strings.HasPrefix(policy, "DROP")})
+			visit(table, entry{chain: chain, dropPolicy: strings.HasPrefix(policy, "DROP")})
 		} else if name, ok := strings.CutPrefix(line, "*"); ok {
 			table = name
 		}

@@ -6,36 +6,36 @@ import (
 	"strings"
 )
 
-// A Table is an outline of one table as the kernel has it.
+// A Table summarizes one table as it was read from the kernel.
 type Table struct {
 	// Chains has a digest of each chain, built-in ones included.
 	Chains map[string]Digest
-	// Jumps are the rules that lead to another chain.
+	// Jumps are the rules whose target is another chain.
 	Jumps []Jump
-	// Drops has the built-in chains whose policy is DROP, and Lengths counts each built-in chain's rules.
-	Drops   map[string]bool
-	Lengths map[string]int
-	// ends has the number of the rule, if any, at which a built-in chain drops or rejects all that is left.
-	ends map[string]int
+	// DropPolicy has the built-in chains whose policy is DROP. RuleCounts is for built-in chains too.
+	DropPolicy map[string]bool
+	RuleCounts map[string]int
+	// finalDrop has, for a built-in chain, the number of its first unconditional DROP or REJECT.
+	finalDrop map[string]int
 }
 
-// A Jump is a rule in chain From that leads to chain To.
+// A Jump is a rule in chain From whose target is chain To.
 type Jump struct {
 	From, To string
-	// Rule is its text, in a built-in chain only.
+	// Rule is the text of the rule. It is set only if From is a built-in chain.
 	Rule string
-	// handle is set for a rule that was read through netlink, whose text iptables would not find.
+	// handle is set for a rule that was read through netlink. iptables cannot delete that by its text.
 	handle uint64
 }
 
 func newTable() *Table {
-	return &Table{Chains: map[string]Digest{}, Drops: map[string]bool{}, Lengths: map[string]int{}, ends: map[string]int{}}
+	return &Table{Chains: map[string]Digest{}, DropPolicy: map[string]bool{}, RuleCounts: map[string]int{}, finalDrop: map[string]int{}}
 }
 
 func (t *Table) add(e entry) {
 	if e.rule == "" {
-		if t.Chains[e.chain] = Empty; e.drops {
-			t.Drops[e.chain] = true
+		if t.Chains[e.chain] = Empty; e.dropPolicy {
+			t.DropPolicy[e.chain] = true
 		}
 		return
 	}
@@ -44,9 +44,9 @@ func (t *Table) add(e entry) {
 	jump := Jump{From: e.chain, To: target}
 	if IsBuiltIn(e.chain) {
 		jump.Rule, jump.handle = e.rule, e.handle
-		t.Lengths[e.chain]++
-		if t.ends[e.chain] == 0 && (target == "DROP" || target == "REJECT") && matchesAll(e.rule) {
-			t.ends[e.chain] = t.Lengths[e.chain]
+		t.RuleCounts[e.chain]++
+		if t.finalDrop[e.chain] == 0 && (target == "DROP" || target == "REJECT") && matchesAll(e.rule) {
+			t.finalDrop[e.chain] = t.RuleCounts[e.chain]
 		}
 	}
 	if _, isChain := t.Chains[target]; isChain {
@@ -75,8 +75,8 @@ func matchesAll(rule string) bool {
 	}
 }
 
-// Leads reports whether some rule in one chain leads to another.
-func (t *Table) Leads(from, to string) bool {
+// HasJump reports whether some rule in one chain jumps to another.
+func (t *Table) HasJump(from, to string) bool {
 	return slices.ContainsFunc(t.Jumps, func(j Jump) bool { return j.From == from && j.To == to })
 }
 
@@ -96,12 +96,12 @@ func Target(rule string) (string, netip.AddrPort) {
 	target, options, _ := strings.Cut(rule[len("-j "):], " ")
 	var destination netip.AddrPort
 	if text, ok := strings.CutPrefix(options, "--to-destination "); ok {
-		destination, _ = netip.ParseAddrPort(text) // others' rules may have no port
+		destination, _ = netip.ParseAddrPort(text) // other programs' rules may have no port
 	}
 	return target, destination
 }
 
-// A Digest sums up where a chain's rules lead, in order. It ignores their
+// A Digest is a hash of the targets of a chain's rules, in order. It ignores their
 // matches, which iptables does not print as they were written.
 type Digest uint64
 

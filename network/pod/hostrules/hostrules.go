@@ -1,15 +1,12 @@
-// Package hostrules owns the iptables chains that a kubelet keeps, whatever
-// serves Services. CNIs and wrapper scripts look for them to learn which
-// variant of iptables the node uses.
+// Package hostrules keeps the iptables chains that stock's kubelet creates under
+// makeIPTablesUtilChains, whichever proxy serves Services. CNI plugins and wrapper
+// scripts look for them to learn whether the node uses iptables-nft or iptables-legacy.
 package hostrules
 
 import (
 	"context"
 	"errors"
-	"math"
 	"time"
-
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/ipfamily"
 	"keelson/internal/wake"
@@ -20,82 +17,79 @@ import (
 const (
 	hintChain   = "KUBE-IPTABLES-HINT"
 	canaryChain = "KUBE-KUBELET-CANARY"
-	// period is long because, on a busy node, each look reads whole tables.
+	// period is long because, on a node whose rules often change, each sync reads whole tables.
 	period = time.Minute
 )
 
 // Run keeps KUBE-IPTABLES-HINT, KUBE-KUBELET-CANARY and KUBE-FIREWALL in place
-// until ctx ends. A node works without them, so failures are reported and retried.
+// until ctx ends. A node works without them, so failures are only reported and retried.
 func Run(ctx context.Context) error {
-	var k keeper
-	first := wait.Backoff{Duration: time.Second, Factor: 2, Steps: math.MaxInt, Cap: period}
-	for retry := first; ; {
-		err := k.ensure(ctx)
+	var s syncer
+	first := wake.Backoff(time.Second, period)
+	for backoff := first; ; {
+		err := s.sync(ctx)
 		writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "the kubelet's iptables chains"}, err)
-		pause := retry.Step()
+		delay := backoff.Step()
 		if err == nil {
-			pause, retry = period, first
+			delay, backoff = period, first
 		}
-		if !wake.Sleep(ctx, pause, nil) {
+		if !wake.Sleep(ctx, delay, nil) {
 			return nil
 		}
 	}
 }
 
-// A keeper looks after each family by itself, so that one's failure holds up no other.
-type keeper struct{ v4, v6 familyKeeper }
+// A syncer syncs the IP families separately, so that a failure in one does not block the other.
+type syncer struct{ v4, v6 familySyncer }
 
-type familyKeeper struct {
-	tool  *xtables.Tool
-	watch xtables.Watch
-	// absent is set for a family that the node lacks, while it has the other.
+type familySyncer struct {
+	tool    *xtables.Tool
+	changes xtables.ChangeDetector
+	// absent is set if the node has no iptables for this family.
 	absent bool
 }
 
-func (k *keeper) ensure(ctx context.Context) error {
-	err := errors.Join(k.v4.ensure(ctx, ipfamily.IPv4), k.v6.ensure(ctx, ipfamily.IPv6))
-	if k.v4.absent && k.v6.absent {
-		*k = keeper{} // iptables may be installed later
+func (s *syncer) sync(ctx context.Context) error {
+	err := errors.Join(s.v4.sync(ctx, ipfamily.IPv4), s.v6.sync(ctx, ipfamily.IPv6))
+	if s.v4.absent && s.v6.absent {
+		*s = syncer{} // iptables may be installed later
 	}
 	return err
 }
 
-func (k *familyKeeper) ensure(ctx context.Context, family ipfamily.Family) (err error) {
-	if k.tool == nil && !k.absent {
-		k.tool, err = xtables.Find(ctx, family, xtables.System)
-		k.absent = errors.Is(err, xtables.ErrAbsent)
+func (s *familySyncer) sync(ctx context.Context, family ipfamily.Family) (err error) {
+	if s.tool == nil && !s.absent {
+		s.tool, err = xtables.Probe(ctx, family, xtables.System)
+		s.absent = errors.Is(err, xtables.ErrAbsent)
 	}
-	if k.absent {
+	if s.absent {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	tables := []string{"mangle", "nat", "filter"}
-	return k.watch.Verify([]*xtables.Tool{k.tool}, tables, func() error {
-		kernel, err := k.tool.Read(ctx, tables...)
-		if err != nil {
-			return err
-		}
-		script := &xtables.Script{}
-		for _, name := range tables {
-			script.Add(name, missing(family, name, kernel[name]))
-		}
-		return k.tool.Restore(ctx, script)
-	})
+	return s.changes.Verify([]*xtables.Tool{s.tool}, tables, func() error { return ensureChains(ctx, s.tool, tables) })
 }
 
-// missing returns the transaction that adds what a table lacks, and removes what it has twice.
-func missing(family ipfamily.Family, table string, kernel *xtables.Table) *xtables.Transaction {
-	tx := &xtables.Transaction{}
-	if kernel.Chains[canaryChain] == 0 {
-		tx.Write(canaryChain)
+// ensureChains adds what the tables lack, and removes duplicate jumps.
+func ensureChains(ctx context.Context, tool *xtables.Tool, tables []string) error {
+	kernel, err := tool.Read(ctx, tables...)
+	if err != nil {
+		return err
 	}
-	if table == "mangle" && kernel.Chains[hintChain] == 0 {
-		tx.Write(hintChain)
+	ensure := func(table, chain string) {
+		if err == nil && kernel[table].Chains[chain] == 0 {
+			err = tool.ClearChain(ctx, table, chain)
+		}
 	}
-	if table == "filter" && family == ipfamily.IPv4 {
-		xtables.GuardLoopback(kernel, tx)
-		xtables.DeleteRepeatedGuards(kernel, tx)
+	ensure("mangle", hintChain)
+	for _, table := range tables {
+		ensure(table, canaryChain)
 	}
-	return tx
+	if err != nil || tool.Family != ipfamily.IPv4 {
+		return err
+	}
+	var tx xtables.Transaction
+	tx.DeleteDuplicateFirewallJumps(kernel["filter"])
+	return errors.Join(tool.EnsureFirewall(ctx, kernel["filter"]), tool.Restore(ctx, new(xtables.Script).Add("filter", &tx)))
 }

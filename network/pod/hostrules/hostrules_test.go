@@ -15,10 +15,10 @@ func TestChainsAreMadeOnceAndComeBack(t *testing.T) {
 	if !dataplanetest.InNode(t) {
 		return
 	}
-	var k keeper
+	var s syncer
 	for _, damage := range []string{"", "*mangle\n-X\nCOMMIT\n*filter\n-F\nCOMMIT\n", "*nat\n-N OTHER\nCOMMIT\n"} {
 		dataplanetest.Run(t, damage, "iptables-restore", "--noflush")
-		if err := k.ensure(t.Context()); err != nil {
+		if err := s.sync(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 		rules := dataplanetest.Run(t, "", "iptables-save")
@@ -39,7 +39,7 @@ func TestBrokenIPv6ProgramsDoNotHoldUpIPv4(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Setenv("PATH", folder+":"+os.Getenv("PATH"))
-	err := new(keeper).ensure(t.Context())
+	err := new(syncer).sync(t.Context())
 	if rules := dataplanetest.Run(t, "", "iptables-save"); !strings.Contains(rules, "-A KUBE-FIREWALL") {
 		t.Errorf("after %v, IPv4 has:\n%s", err, rules)
 	}
@@ -52,15 +52,39 @@ func TestEachJumpExistsOnceBesideNativeRules(t *testing.T) {
 	if !strings.Contains(dataplanetest.Run(t, "", "iptables", "--version"), "nf_tables") {
 		t.Skip("needs the nft variant")
 	}
-	var k keeper
+	var s syncer
 	for _, damage := range []string{"", "*nat\n-N OTHER\nCOMMIT\n", "*filter\n-I INPUT -j KUBE-FIREWALL\n-I INPUT -j KUBE-FIREWALL\nCOMMIT\n"} {
 		dataplanetest.Run(t, damage, "iptables-restore", "--noflush")
 		dataplanetest.Run(t, "add table ip filter; add chain ip filter other; add rule ip filter other ct state established accept", "nft", "-f", "-")
-		if err := k.ensure(t.Context()); err != nil {
+		if err := s.sync(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 		if rules := dataplanetest.Run(t, "", "nft", "list", "ruleset"); strings.Count(rules, "jump KUBE-FIREWALL") != 2 {
 			t.Errorf("after %q, want one jump from INPUT and one from OUTPUT:\n%s", damage, rules)
+		}
+	}
+}
+
+func TestChainsAndJumpsAreAddedBesideNativeRulesInBuiltInChains(t *testing.T) {
+	if !dataplanetest.InNode(t) {
+		return
+	}
+	if !strings.Contains(dataplanetest.Run(t, "", "iptables", "--version"), "nf_tables") {
+		t.Skip("needs the nft variant")
+	}
+	for _, table := range []string{"mangle", "nat", "filter"} {
+		dataplanetest.Run(t, "", "iptables", "-t", table, "-A", "OUTPUT", "-j", "RETURN") // which creates the chain
+		dataplanetest.Run(t, "insert rule ip "+table+" OUTPUT ct state new tcp dport { 7, 9 } accept", "nft", "-f", "-")
+	}
+	for range 2 {
+		if err := new(syncer).sync(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+	}
+	rules := dataplanetest.Run(t, "", "nft", "list", "ruleset", "ip")
+	for text, want := range map[string]int{"chain " + hintChain: 1, "chain " + canaryChain: 3, "jump KUBE-FIREWALL": 2, "{ 7, 9 }": 3} {
+		if got := strings.Count(rules, text); got != want {
+			t.Errorf("%q occurs %d times, want %d:\n%s", text, got, want, rules)
 		}
 	}
 }

@@ -46,7 +46,7 @@ func RemoveServices(ctx context.Context, variant xtables.Variant) error {
 
 // StockFamilies returns those in which kube-proxy's rules are in use, in its iptables or IPVS mode.
 func StockFamilies(ctx context.Context, variant xtables.Variant) (families []ipfamily.Family, _ error) {
-	tools, err := xtables.FindAll(ctx, variant)
+	tools, err := xtables.ProbeAll(ctx, variant)
 	for _, tool := range tools {
 		nat, failure := tool.ReadChains(ctx, "nat", servicesChain)
 		if err = errors.Join(err, failure); slices.ContainsFunc(nat.Jumps, func(j xtables.Jump) bool {
@@ -59,7 +59,7 @@ func StockFamilies(ctx context.Context, variant xtables.Variant) (families []ipf
 }
 
 func remove(ctx context.Context, variant xtables.Variant, choose selection) error {
-	tools, err := xtables.FindAll(ctx, variant)
+	tools, err := xtables.ProbeAll(ctx, variant)
 	for _, tool := range tools {
 		err = errors.Join(err, removeWith(ctx, tool, choose))
 	}
@@ -89,7 +89,7 @@ func removal(kernel *xtables.Table, doomed func(chain string) bool) *xtables.Tra
 		return j.To == markMasqChain && !isOwn(j.From) && !isStock(j.From) && !isShared(j.From)
 	})
 	spared := func(chain string) bool { return lent && (chain == markMasqChain || chain == postroutingChain) }
-	if lent && doomed(hairpinTree) && kernel.Leads(postroutingChain, hairpinTree) {
+	if lent && doomed(hairpinTree) && kernel.HasJump(postroutingChain, hairpinTree) {
 		tx.DeleteRule(postroutingChain, toHairpins)
 	}
 	removeChains(tx, kernel, func(chain string) bool { return doomed(chain) && !spared(chain) }, spared)
@@ -99,7 +99,7 @@ func removal(kernel *xtables.Table, doomed func(chain string) bool) *xtables.Tra
 // isInCharge reports whether this back end was the last to write the shared chains.
 func isInCharge(nat *xtables.Table) bool {
 	flushed := nat.Chains[addressTree] != 0 && nat.Chains[servicesChain] == xtables.Empty
-	return flushed || nat.Leads(servicesChain, addressTree)
+	return flushed || nat.HasJump(servicesChain, addressTree)
 }
 
 // removeChains deletes the doomed chains, and the rules in built-in chains that
@@ -117,9 +117,9 @@ func removeChains(tx *xtables.Transaction, kernel *xtables.Table, doomed, rewrit
 	}
 	for chain := range kernel.Chains {
 		if held[chain] {
-			tx.Write(chain)
+			tx.WriteChain(chain)
 		} else if doomed(chain) {
-			tx.Delete(chain)
+			tx.DeleteChain(chain)
 		}
 	}
 }

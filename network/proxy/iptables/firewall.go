@@ -24,8 +24,8 @@ type firewall struct {
 	variant  xtables.Variant
 	ipvs     bool
 
-	tools []*xtables.Tool // nil until all have been found
-	watch xtables.Watch
+	tools   []*xtables.Tool // nil until all have been found
+	changes xtables.ChangeDetector
 	// frontends are those that need a rule, and written the chains that each family has.
 	frontends map[service.Address]service.Frontend
 	written   map[ipfamily.Family]map[string][]string
@@ -45,7 +45,7 @@ func (f *firewall) Replace(ctx context.Context, all []service.Frontend) error {
 	if _, partial := errors.AsType[service.Refused](err); err == nil || partial {
 		f.frontends, f.written = map[service.Address]service.Frontend{}, map[ipfamily.Family]map[string][]string{}
 		f.record(all, nil)
-		f.watch, f.due = xtables.Watch{}, time.Time{}
+		f.changes, f.due = xtables.ChangeDetector{}, time.Time{}
 		f.keep(ctx)
 	}
 	return err
@@ -54,7 +54,7 @@ func (f *firewall) Replace(ctx context.Context, all []service.Frontend) error {
 func (f *firewall) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
 	err := f.Dataplane.Update(ctx, changed, removed)
 	if f.frontends != nil && f.record(changed, removed) {
-		f.watch = xtables.Watch{}
+		f.changes = xtables.ChangeDetector{}
 		f.keep(ctx)
 	}
 	return err
@@ -95,14 +95,14 @@ func (f *firewall) keep(ctx context.Context) {
 	}
 	tools, err := f.tools, error(nil)
 	if tools == nil {
-		if tools, err = xtables.FindAll(ctx, f.variant); err == nil {
+		if tools, err = xtables.ProbeAll(ctx, f.variant); err == nil {
 			f.tools = tools
 		}
 	}
 	if tools == nil {
 		f.due = time.Now().Add(lastPause) // iptables may be installed later
 	}
-	err = errors.Join(err, f.watch.Verify(tools, []string{"filter"}, func() (failure error) {
+	err = errors.Join(err, f.changes.Verify(tools, []string{"filter"}, func() (failure error) {
 		for _, tool := range tools {
 			failure = errors.Join(failure, f.write(ctx, tool))
 		}
@@ -113,7 +113,7 @@ func (f *firewall) keep(ctx context.Context) {
 		f.pause = 0
 	} else {
 		f.pause = longer(f.pause)
-		f.watch, f.due = xtables.Watch{}, time.Now().Add(f.pause)
+		f.changes, f.due = xtables.ChangeDetector{}, time.Now().Add(f.pause)
 	}
 }
 
@@ -139,9 +139,7 @@ func (f *firewall) write(ctx context.Context, tool *xtables.Tool) error {
 		tx = &xtables.Transaction{}
 		t.deleteRepeats(kernel, tx)
 	}
-	script := &xtables.Script{}
-	script.Add("filter", tx)
-	if err := tool.Restore(ctx, script); err != nil {
+	if err := tool.Restore(ctx, new(xtables.Script).Add("filter", tx)); err != nil {
 		return err
 	}
 	f.written[tool.Family] = chains
@@ -155,13 +153,13 @@ func isFirewall(chain string) bool {
 
 // canDrop reports whether a built-in chain drops by policy, or has a rule that is not Kubernetes' own.
 func canDrop(kernel *xtables.Table, chain string) bool {
-	others := kernel.Lengths[chain]
+	others := kernel.RuleCounts[chain]
 	for _, j := range kernel.Jumps {
 		if j.From == chain && (isOwn(j.To) || isShared(j.To) || isStock(j.To) || j.To == xtables.FirewallChain) {
 			others--
 		}
 	}
-	return kernel.Drops[chain] || others > 0
+	return kernel.DropPolicy[chain] || others > 0
 }
 
 // chains returns one family's accept rules.

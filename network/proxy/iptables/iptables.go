@@ -24,7 +24,7 @@ type Dataplane struct {
 	variant  xtables.Variant
 	rulesets []*ruleset
 	outage   *outage // nil while both families have a ruleset
-	watch    xtables.Watch
+	changes  xtables.ChangeDetector
 }
 
 // New prepares the back end, and changes nothing.
@@ -34,9 +34,9 @@ func New(settings service.Settings, variant xtables.Variant) *Dataplane {
 
 // Supported says what the node lacks for this back end. One family is enough.
 func Supported(ctx context.Context, variant xtables.Variant) error {
-	tool, err := xtables.Find(ctx, ipfamily.IPv4, variant)
+	tool, err := xtables.Probe(ctx, ipfamily.IPv4, variant)
 	if errors.Is(err, xtables.ErrAbsent) {
-		if other, lack := xtables.Find(ctx, ipfamily.IPv6, variant); lack == nil {
+		if other, lack := xtables.Probe(ctx, ipfamily.IPv6, variant); lack == nil {
 			tool, err = other, nil
 		}
 	}
@@ -50,7 +50,7 @@ func Supported(ctx context.Context, variant xtables.Variant) error {
 // the chains of a kube-proxy that ran before. Each family is written whatever
 // becomes of the other, and only the primary one can make it fail.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) (failure error) {
-	d.rulesets, d.outage, d.watch = nil, nil, xtables.Watch{}
+	d.rulesets, d.outage, d.changes = nil, nil, xtables.ChangeDetector{}
 	refused := service.Refused{}
 	for i, family := range d.settings.Families() {
 		switch r, err := d.write(ctx, family, all, refused); {
@@ -77,10 +77,7 @@ func (d *Dataplane) write(ctx context.Context, family ipfamily.Family, all []ser
 	if err := r.accept(ctx, all, nil, refused); err != nil {
 		return nil, err
 	}
-	if err = r.replace(ctx); err == nil && r.routesLoopback() {
-		err = routeLoopback()
-	}
-	return r, err
+	return r, r.replace(ctx)
 }
 
 // Update rewrites the chains that one change affects.
@@ -94,7 +91,7 @@ func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, remo
 		if err := r.tool.Restore(ctx, script); err != nil {
 			return err
 		}
-		d.watch.Applied(script)
+		d.changes.Applied(script)
 	}
 	if d.outage != nil {
 		d.outage.hold(changed, removed, refused)
@@ -109,7 +106,7 @@ func (d *Dataplane) Check(ctx context.Context) error {
 	for _, r := range d.rulesets {
 		tools = append(tools, r.tool)
 	}
-	err := d.watch.Verify(tools, []string{"nat", "filter"}, func() error {
+	err := d.changes.Verify(tools, []string{"nat", "filter"}, func() error {
 		for _, r := range d.rulesets {
 			if err := r.verify(ctx); err != nil {
 				return err

@@ -28,7 +28,7 @@ func onEachVariant(t *testing.T, test func(*testing.T, node)) {
 			if !dataplanetest.InNode(t) {
 				return
 			}
-			if _, err := xtables.Find(t.Context(), ipfamily.IPv4, variant); errors.Is(err, xtables.ErrAbsent) {
+			if _, err := xtables.Probe(t.Context(), ipfamily.IPv4, variant); errors.Is(err, xtables.ErrAbsent) {
 				t.Skip(err)
 			}
 			test(t, node{variant})
@@ -54,7 +54,7 @@ func (n node) restore(t *testing.T, script string) {
 
 // dump returns the chains and rules of both families, by chain and then in order.
 func (n node) dump(t *testing.T) string {
-	tools, err := xtables.FindAll(t.Context(), n.variant)
+	tools, err := xtables.ProbeAll(t.Context(), n.variant)
 	must(t, err)
 	var lines [][2]string
 	for _, tool := range tools {
@@ -262,7 +262,7 @@ func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
 
 // breakProgram makes one of a family's programs fail until mend is called.
 func (n node) breakProgram(t *testing.T, family ipfamily.Family, suffix string) (mend func()) {
-	if _, err := xtables.Find(t.Context(), ipfamily.IPv6, n.variant); err != nil {
+	if _, err := xtables.Probe(t.Context(), ipfamily.IPv6, n.variant); err != nil {
 		t.Skip(err)
 	}
 	name := map[ipfamily.Family]string{ipfamily.IPv4: "iptables", ipfamily.IPv6: "ip6tables"}[family]

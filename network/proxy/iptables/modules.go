@@ -47,10 +47,7 @@ func (r *ruleset) lacks(ctx context.Context, f service.Frontend) (lack, err erro
 // try writes a rule in a chain that nothing leads to, and removes it.
 func (r *ruleset) try(ctx context.Context, rule string) error {
 	var add, remove xtables.Transaction
-	add.Write(trialChain, rule)
-	remove.Delete(trialChain)
-	script := &xtables.Script{}
-	script.Add("nat", &add)
-	script.Add("nat", &remove)
-	return r.tool.Restore(ctx, script)
+	add.WriteChain(trialChain, rule)
+	remove.DeleteChain(trialChain)
+	return r.tool.Restore(ctx, new(xtables.Script).Add("nat", &add).Add("nat", &remove))
 }

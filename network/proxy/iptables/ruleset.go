@@ -209,14 +209,15 @@ func (r *ruleset) replace(ctx context.Context) error {
 		return err
 	}
 	obsolete := func(chain string) bool { return isOwn(chain) || isStock(chain) }
-	script := &xtables.Script{}
-	script.Add("nat", r.stagedNAT().replace(kernel["nat"], obsolete))
-	filter := r.stagedFilter().replace(kernel["filter"], obsolete)
-	if r.routesLoopback() {
-		xtables.GuardLoopback(kernel["filter"], filter)
+	nat, filter := r.stagedNAT().replace(kernel["nat"], obsolete), r.stagedFilter().replace(kernel["filter"], obsolete)
+	if err := r.tool.Restore(ctx, new(xtables.Script).Add("nat", nat).Add("filter", filter)); err != nil || !r.routesLoopback() {
+		return err
 	}
-	script.Add("filter", filter)
-	return r.tool.Restore(ctx, script)
+	// KUBE-FIREWALL must be in place before route_localnet is on.
+	if err := r.tool.EnsureFirewall(ctx, kernel["filter"]); err != nil {
+		return err
+	}
+	return routeLoopback()
 }
 
 // verify says what the kernel lacks. It removes repeated jumps itself, since they call for no full sync.
@@ -228,17 +229,14 @@ func (r *ruleset) verify(ctx context.Context) error {
 	if err := cmp.Or(r.nat.verify(kernel["nat"]), r.filter.verify(kernel["filter"])); err != nil {
 		return fmt.Errorf("%s: %w", r.tool.Family, err)
 	}
-	var nat, filter xtables.Transaction
-	if r.routesLoopback() && xtables.GuardLoopback(kernel["filter"], &filter) {
+	if r.routesLoopback() && !xtables.HasFirewall(kernel["filter"]) {
 		return fmt.Errorf("%s: KUBE-FIREWALL was removed", r.tool.Family)
 	}
-	xtables.DeleteRepeatedGuards(kernel["filter"], &filter)
+	var nat, filter xtables.Transaction
+	filter.DeleteDuplicateFirewallJumps(kernel["filter"])
 	r.nat.deleteRepeats(kernel["nat"], &nat)
 	r.filter.deleteRepeats(kernel["filter"], &filter)
-	script := &xtables.Script{}
-	script.Add("nat", &nat)
-	script.Add("filter", &filter)
-	return r.tool.Restore(ctx, script)
+	return r.tool.Restore(ctx, new(xtables.Script).Add("nat", &nat).Add("filter", &filter))
 }
 
 // routesLoopback reports whether some loopback address serves NodePorts.

@@ -46,14 +46,14 @@ func (t *table) flush() *xtables.Transaction {
 		t.total += len(rules) - t.written[chain].rules
 		t.last += len(rules)
 		if rules != nil {
-			tx.Write(chain, rules...)
+			tx.WriteChain(chain, rules...)
 			digest := xtables.Empty
 			for _, rule := range rules {
 				digest = digest.With(rule)
 			}
 			t.written[chain] = outline{digest, len(rules)}
 		} else if t.has(chain) {
-			tx.Delete(chain)
+			tx.DeleteChain(chain)
 			delete(t.written, chain)
 		}
 	}
@@ -69,7 +69,7 @@ func (t *table) replace(kernel *xtables.Table, obsolete func(chain string) bool)
 	tx := t.flush()
 	for _, h := range t.hooks {
 		switch {
-		case kernel.Leads(h.from, h.to):
+		case kernel.HasJump(h.from, h.to):
 		case t.comesLast != nil && t.comesLast(h):
 			tx.Append(kernel, h.from, h.rule())
 		default:
@@ -84,14 +84,14 @@ func (t *table) replace(kernel *xtables.Table, obsolete func(chain string) bool)
 // deleteRepeats leaves each hook once. Two programs that look for one at the same time both add it.
 func (t *table) deleteRepeats(kernel *xtables.Table, tx *xtables.Transaction) {
 	for _, h := range t.hooks {
-		tx.DeleteRepeats(kernel, h.from, h.to)
+		tx.DeleteDuplicateJumps(kernel, h.from, h.to)
 	}
 }
 
 // verify says how the kernel's table differs from what was written.
 func (t *table) verify(kernel *xtables.Table) error {
 	for _, h := range t.hooks {
-		if !kernel.Leads(h.from, h.to) {
+		if !kernel.HasJump(h.from, h.to) {
 			return fmt.Errorf("in table %s, %s no longer leads to %s", t.name, h.from, h.to)
 		}
 	}

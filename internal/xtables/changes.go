@@ -11,59 +11,59 @@ import (
 	"keelson/internal/nfnl"
 )
 
-// layoutTrust is how long an unchanged legacy layout stands for unchanged rules.
-// A firewall that reloads a saved table can bring back old backends in the same layout.
-const layoutTrust = time.Minute
+// layoutTTL is how long an unchanged legacy layout is taken to mean unchanged rules. It is
+// limited because a firewall that reloads a saved table can restore old backends in the same layout.
+const layoutTTL = time.Minute
 
-// A Watch spares its owner from reading tables that nobody else has changed.
+// A ChangeDetector lets its owner skip reading tables that nobody else has changed.
 // The zero value has verified nothing yet.
-type Watch struct {
-	verified stamp
+type ChangeDetector struct {
+	verified fingerprint
 	at       time.Time
 }
 
-// A stamp changes when rules do, and costs a system call or two.
-type stamp struct {
+// A fingerprint changes when the rules do. Reading one costs a system call or two.
+type fingerprint struct {
 	generation uint32 // of the whole nftables rule set; never zero
 	layout     string // of the legacy tables
 }
 
-// Verify calls verify, unless the tables are as they were when it last passed.
-func (w *Watch) Verify(tools []*Tool, tables []string, verify func() error) error {
-	var now stamp
+// Verify calls verify, unless the tables are unchanged since it last succeeded.
+func (d *ChangeDetector) Verify(tools []*Tool, tables []string, verify func() error) error {
+	var now fingerprint
 	for _, tool := range tools {
-		if err := tool.stamp(&now, tables); err != nil {
+		if err := tool.addFingerprint(&now, tables); err != nil {
 			return fmt.Errorf("ask the kernel whether %s rules changed: %w", tool.program, err)
 		}
 	}
-	return w.verifyAt(now, verify)
+	return d.verifyAt(now, verify)
 }
 
-func (w *Watch) verifyAt(now stamp, verify func() error) error {
-	if now == w.verified && (now.layout == "" || time.Since(w.at) < layoutTrust) {
+func (d *ChangeDetector) verifyAt(now fingerprint, verify func() error) error {
+	if now == d.verified && (now.layout == "" || time.Since(d.at) < layoutTTL) {
 		return nil
 	}
 	if err := verify(); err != nil {
 		return err
 	}
-	w.verified, w.at = now, time.Now()
+	d.verified, d.at = now, time.Now()
 	return nil
 }
 
-// Applied tells of a script of the owner's, which needs no verifying. Only
-// nftables counts transactions, so the legacy variant verifies all the same.
-func (w *Watch) Applied(script *Script) {
-	if w.verified.generation != 0 {
-		w.verified.generation += script.commits
+// Applied records a script that the owner applied, so that it does not count as a change.
+// Only nftables counts transactions, so with the legacy variant the next Verify runs anyway.
+func (d *ChangeDetector) Applied(script *Script) {
+	if d.verified.generation != 0 {
+		d.verified.generation += script.commits
 	} else if script.commits > 0 {
-		w.verified = stamp{}
+		d.verified = fingerprint{}
 	}
 }
 
-func (t *Tool) stamp(s *stamp, tables []string) (err error) {
+func (t *Tool) addFingerprint(s *fingerprint, tables []string) (err error) {
 	if t.nft {
 		if s.generation == 0 { // the families share it
-			s.generation, err = generation()
+			s.generation, err = nfnl.Generation()
 		}
 		return err
 	}
@@ -75,12 +75,6 @@ func (t *Tool) stamp(s *stamp, tables []string) (err error) {
 		s.layout += layout
 	}
 	return nil
-}
-
-func generation() (uint32, error) {
-	var conn nfnl.Conn
-	defer conn.Close()
-	return conn.Generation()
 }
 
 // legacyLayout returns a table's struct ipt_getinfo: the offsets of its hooks,
