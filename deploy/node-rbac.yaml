@@ -1,4 +1,4 @@
-# Lets the proxy half run on the node's own identity.
+# Lets Keelson do kube-proxy's work with the node's own identity.
 #
 # A node may already list Services and read its own Node, so this adds only
 # EndpointSlices. system:node-proxier would also let every node read all Nodes.

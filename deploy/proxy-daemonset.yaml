@@ -1,4 +1,4 @@
-# Runs the proxy half alone, in place of kube-proxy, on the nodes that have the
+# Runs "keelson proxy" in place of kube-proxy, on the nodes that have the
 # label keelson/proxy=daemonset. It waits while kube-proxy still runs there.
 #
 # It reads the ConfigMap kube-proxy, which kubeadm makes: config.conf is a
