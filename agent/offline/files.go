@@ -15,17 +15,17 @@ import (
 	"keelson/internal/atomicfile"
 )
 
-// Folder is where the copy is kept, under the root folder.
+// Folder is the name of the offline copy's folder, under the root folder.
 const Folder = "keelson_offline"
 
 const (
-	// A file is this, the SHA-256 of the rest, a newline, and the items as a JSON object.
-	header      = "keelson-offline v1 "
-	asideSuffix = ".corrupt"
+	// A file consists of this header, the SHA-256 of the body, a newline, and the body: the items as a JSON object.
+	header        = "keelson-offline v1 "
+	corruptSuffix = ".corrupt"
 )
 
-// fileOf hashes all but a name's kind, since an object's name may be longer than a file's.
-func fileOf(name string) string {
+// fileName returns a bucket's file name. All but the kind is hashed, since an object's name may be too long for a file.
+func fileName(name string) string {
 	kind, rest, named := strings.Cut(name, "/")
 	if !named {
 		return kind
@@ -34,7 +34,7 @@ func fileOf(name string) string {
 	return fmt.Sprintf("%s-%x", kind, sum[:16])
 }
 
-func seal(body []byte) []byte {
+func withChecksum(body []byte) []byte {
 	return fmt.Appendf(nil, "%s%x\n%s", header, sha256.Sum256(body), body)
 }
 
@@ -44,7 +44,7 @@ func read(path string) (map[string][]byte, error) {
 		return nil, err
 	}
 	_, body, _ := bytes.Cut(data, []byte("\n"))
-	if !bytes.Equal(data, seal(body)) {
+	if !bytes.Equal(data, withChecksum(body)) {
 		return nil, errors.New("it is damaged, or of another version")
 	}
 	items := map[string][]byte{}
@@ -58,13 +58,13 @@ func (s *Store) load() error {
 	entries, err := os.ReadDir(s.dir)
 	for _, entry := range entries {
 		file, path := entry.Name(), filepath.Join(s.dir, entry.Name())
-		// What an earlier start set aside or half wrote may hold a Secret, so it does not stay for good.
+		// Corrupt and temporary files from an earlier run may hold a Secret, so the next flush removes them.
 		if strings.Contains(file, ".") {
-			s.touch(file)
+			s.markDirty(file)
 		} else if items, err := read(path); err == nil {
-			s.shelves[file] = &shelf{Store: s, file: file, items: items, complete: true}
+			s.buckets[file] = &bucket{Store: s, file: file, items: items, complete: true}
 		} else {
-			slog.Warn("Setting aside a file that was kept for an offline restart", "file", path, "err", errors.Join(err, os.Rename(path, path+asideSuffix)))
+			slog.Warn("Setting aside a file that was kept for an offline restart", "file", path, "err", errors.Join(err, os.Rename(path, path+corruptSuffix)))
 		}
 	}
 	return err
@@ -83,5 +83,5 @@ func (s *Store) write(file string, items map[string][]byte) error {
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(path, seal(body), 0o600)
+	return atomicfile.Write(path, withChecksum(body), 0o600)
 }

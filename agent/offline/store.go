@@ -1,8 +1,8 @@
-// Package offline owns the copy on disk of what the API server has said, and the
-// decision that a boot must do with that copy.
+// Package offline keeps a copy of API objects on disk for --offline-restart, and decides when that copy is used in
+// place of the API server. Stock has no counterpart.
 //
-// The copy stands in only until the API server is first heard in a boot. From then on the
-// runtime and the kernel may be ahead of it, and an agent that restarts must not set them back.
+// The copy is used only until the API server first answers in a boot. After that the runtime and the kernel may be
+// ahead of the copy, and an agent that restarts must not roll them back.
 package offline
 
 import (
@@ -21,53 +21,54 @@ import (
 )
 
 const (
-	// grace is how long a boot waits for the API server, which may know better.
+	// grace is how long a boot waits for the API server before it uses the copy.
 	grace = 10 * time.Second
-	// gather lets a burst of changes cost one write.
-	gather = time.Second
-	// claimTime is how long the pods have to open their shelves, once they are all known.
-	claimTime = time.Minute
+	// minFlushDelay coalesces a burst of changes into one write.
+	minFlushDelay = time.Second
+	// orphanDelay is how long the pods have to open their buckets, once all pods are known.
+	orphanDelay = time.Minute
 )
 
-// A Store is a folder of shelves, each of them a file.
+// A Store is a folder with one file for each bucket.
 type Store struct {
 	dir, marker string
-	// waited is closed when the grace has passed.
-	waited  chan struct{}
-	heard   atomic.Bool
+	graceOver   *wake.Latch
+	// online is true once the API server has answered in this boot.
+	online  atomic.Bool
 	changed wake.Signal
 
 	mu sync.Mutex
-	// shelves and dirty go by the name of the file. A dirty file without a shelf is to be removed.
-	shelves map[string]*shelf
+	// buckets and dirty are keyed by file name. A dirty file without a bucket is to be removed.
+	buckets map[string]*bucket
 	dirty   map[string]bool
 }
 
-// New reads the shelves in dir. marker is a path that a reboot clears.
+// New loads the buckets in dir. marker is the file that MarkOnline creates, at a path that a reboot clears.
 func New(dir, marker string) (*Store, error) {
-	s := &Store{dir: dir, marker: marker, waited: make(chan struct{}), changed: wake.New(), shelves: map[string]*shelf{}, dirty: map[string]bool{}}
+	s := &Store{dir: dir, marker: marker, graceOver: wake.NewLatch(), changed: wake.New(), buckets: map[string]*bucket{}, dirty: map[string]bool{}}
 	_, err := os.Lstat(marker)
-	s.heard.Store(!errors.Is(err, fs.ErrNotExist))
+	s.online.Store(!errors.Is(err, fs.ErrNotExist))
 	return s, s.load()
 }
 
-// Open returns the shelf of a name such as "pods" or "secret/shop/db".
+// Open returns the bucket with a name such as "pods" or "secret/shop/db", and creates it if needed.
 func (s *Store) Open(name string) kube.OfflineStore {
-	file := fileOf(name)
+	file := fileName(name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.shelves[file] == nil {
-		s.shelves[file] = &shelf{Store: s, file: file, items: map[string][]byte{}}
+	if s.buckets[file] == nil {
+		s.buckets[file] = &bucket{Store: s, file: file, items: map[string][]byte{}}
 	}
-	s.shelves[file].claimed = true
-	return s.shelves[file]
+	s.buckets[file].opened = true
+	return s.buckets[file]
 }
 
-// Run writes changes until ctx ends. Some time after settled closes, it removes the shelves that nobody has opened.
+// Run writes changes to disk until ctx ends. orphanDelay after settled is closed, it removes the buckets that have not
+// been opened.
 func (s *Store) Run(ctx context.Context, settled <-chan struct{}) error {
-	defer time.AfterFunc(grace, s.giveUpWaiting).Stop()
+	defer time.AfterFunc(grace, s.endGrace).Stop()
 	var sweep, due <-chan time.Time
-	pause, failing := gather, false
+	delay, failing := minFlushDelay, false
 	for {
 		select {
 		case <-ctx.Done():
@@ -76,12 +77,12 @@ func (s *Store) Run(ctx context.Context, settled <-chan struct{}) error {
 			}
 			return nil
 		case <-settled:
-			settled, sweep = nil, time.After(claimTime)
+			settled, sweep = nil, time.After(orphanDelay)
 		case <-sweep:
-			s.dropUnclaimed()
+			s.removeOrphans()
 		case <-s.changed:
 			if due == nil {
-				due = time.After(pause)
+				due = time.After(delay)
 			}
 		case <-due:
 			began := time.Now()
@@ -89,22 +90,22 @@ func (s *Store) Run(ctx context.Context, settled <-chan struct{}) error {
 			if err != nil && !failing {
 				slog.Warn("The copy for an offline restart is out of date; retrying", "err", err)
 			}
-			// A large cluster that never rests gets a twentieth of the disk's time.
-			due, pause, failing = nil, min(max(gather, 20*time.Since(began)), time.Minute), err != nil
+			// Spend at most a twentieth of the time on writing, even in a large cluster that changes constantly.
+			due, delay, failing = nil, min(max(minFlushDelay, 20*time.Since(began)), time.Minute), err != nil
 		}
 	}
 }
 
-func (s *Store) giveUpWaiting() {
-	if !s.heard.Load() {
+func (s *Store) endGrace() {
+	if !s.online.Load() {
 		slog.Warn("The API server has not answered since the boot; going by what was kept, until it does", "folder", s.dir)
 	}
-	close(s.waited)
+	s.graceOver.Open()
 }
 
-// Heard implements kube.OfflineStore.
-func (s *Store) Heard() {
-	if s.heard.Swap(true) {
+// MarkOnline implements kube.OfflineStore.
+func (s *Store) MarkOnline() {
+	if s.online.Swap(true) {
 		return
 	}
 	if err := os.WriteFile(s.marker, nil, 0o600); err != nil {
@@ -115,8 +116,8 @@ func (s *Store) Heard() {
 // Offline implements kube.OfflineStore.
 func (s *Store) Offline() bool {
 	select {
-	case <-s.waited:
-		return !s.heard.Load()
+	case <-s.graceOver.Done():
+		return !s.online.Load()
 	default:
 		return false
 	}
@@ -124,39 +125,34 @@ func (s *Store) Offline() bool {
 
 // AwaitOffline implements kube.OfflineStore.
 func (s *Store) AwaitOffline(ctx context.Context) bool {
-	select {
-	case <-s.waited:
-		return s.Offline()
-	case <-ctx.Done():
-		return false
-	}
+	return s.graceOver.Wait(ctx) && s.Offline()
 }
 
-func (s *Store) dropUnclaimed() {
+func (s *Store) removeOrphans() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for file, shelf := range s.shelves {
-		if !shelf.claimed {
-			delete(s.shelves, file)
-			s.touch(file)
+	for file, bucket := range s.buckets {
+		if !bucket.opened {
+			delete(s.buckets, file)
+			s.markDirty(file)
 		}
 	}
 }
 
-// touch needs the lock.
-func (s *Store) touch(file string) {
+// markDirty schedules a file for the next flush. s.mu must be held.
+func (s *Store) markDirty(file string) {
 	s.dirty[file] = true
 	s.changed.Send()
 }
 
-// flush brings the changed files up to date. Those that fail stay dirty.
+// flush writes or removes the dirty files. Those that fail stay dirty.
 func (s *Store) flush() (err error) {
 	s.mu.Lock()
 	contents := map[string]map[string][]byte{}
 	for file := range s.dirty {
 		contents[file] = nil
-		if shelf := s.shelves[file]; shelf != nil && shelf.complete {
-			contents[file] = maps.Clone(shelf.items)
+		if bucket := s.buckets[file]; bucket != nil && bucket.complete {
+			contents[file] = maps.Clone(bucket.items)
 		}
 	}
 	clear(s.dirty)
@@ -165,7 +161,7 @@ func (s *Store) flush() (err error) {
 		if failure := s.write(file, items); failure != nil {
 			err = failure
 			s.mu.Lock()
-			s.touch(file)
+			s.markDirty(file)
 			s.mu.Unlock()
 		}
 	}

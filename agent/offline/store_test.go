@@ -19,7 +19,7 @@ import (
 	"keelson/internal/kube"
 )
 
-// A machine has a disk that lasts, and an API server that lists some pods or is away.
+// A machine has a disk that lasts, and an API server that lists some pods or is down.
 type machine struct {
 	*testing.T
 	dir, marker string
@@ -58,31 +58,31 @@ func (m *machine) must(err error) {
 	}
 }
 
-// run is one life of the agent. It calls during once the grace has passed.
+// run is one run of the agent. It calls during once the grace has passed.
 func (m *machine) run(settled chan struct{}, during func(*Store, *kube.Cache[*v1.Pod])) {
 	store, err := New(m.dir, m.marker)
 	m.must(err)
-	mirror := kube.NewCache(m, kube.CacheOptions[*v1.Pod]{OfflineStore: store.Open("pods")})
+	cache := kube.NewCache(m, kube.CacheOptions[*v1.Pod]{OfflineStore: store.Open("pods")})
 	ctx, stop := context.WithCancel(m.Context())
 	var parts sync.WaitGroup
 	defer parts.Wait()
 	defer stop()
 	parts.Go(func() { _ = store.Run(ctx, settled) })
-	parts.Go(func() { _ = mirror.Run(ctx) })
+	parts.Go(func() { _ = cache.Run(ctx) })
 	time.Sleep(2 * grace)
-	during(store, mirror)
+	during(store, cache)
 }
 
-func (m *machine) wantPods(mirror *kube.Cache[*v1.Pod], want string) {
+func (m *machine) wantPods(cache *kube.Cache[*v1.Pod], want string) {
 	m.Helper()
 	var names []string
-	for _, pod := range mirror.List() {
+	for _, pod := range cache.List() {
 		names = append(names, pod.Name)
 	}
 	slices.Sort(names)
 	got := strings.Join(names, " ")
 	select {
-	case <-mirror.Synced():
+	case <-cache.Synced():
 	default:
 		got += "unknown"
 	}
@@ -104,10 +104,10 @@ func (m *machine) wantFiles(want ...string) {
 	}
 }
 
-// afterFirstLife tests a machine that has kept pods a and b and a Secret, and whose API server has gone since.
-func afterFirstLife(t *testing.T, test func(*machine)) {
+// afterFirstRun tests a machine that has kept pods a and b and a Secret, and whose API server has gone since.
+func afterFirstRun(t *testing.T, test func(*machine)) {
 	synctest.Test(t, func(t *testing.T) {
-		m := &machine{T: t, dir: filepath.Join(t.TempDir(), "kept"), marker: filepath.Join(t.TempDir(), "heard")}
+		m := &machine{T: t, dir: filepath.Join(t.TempDir(), "kept"), marker: filepath.Join(t.TempDir(), "online")}
 		m.serve("a", "b")
 		m.run(nil, func(store *Store, _ *kube.Cache[*v1.Pod]) { store.Open("secret/shop/db").Retain(nil) })
 		m.serve()
@@ -115,49 +115,49 @@ func afterFirstLife(t *testing.T, test func(*machine)) {
 	})
 }
 
-func TestARebootGoesByTheCopyUntilTheServerAnswers(t *testing.T) {
-	afterFirstLife(t, func(m *machine) {
+func TestARebootUsesTheCopyUntilTheServerAnswers(t *testing.T) {
+	afterFirstRun(t, func(m *machine) {
 		m.must(os.Remove(m.marker))
-		m.run(nil, func(store *Store, mirror *kube.Cache[*v1.Pod]) {
-			m.wantPods(mirror, "a b")
+		m.run(nil, func(store *Store, cache *kube.Cache[*v1.Pod]) {
+			m.wantPods(cache, "a b")
 			m.serve("b", "c")
-			<-mirror.Listed()
-			m.wantPods(mirror, "b c")
+			<-cache.Listed()
+			m.wantPods(cache, "b c")
 			if store.Offline() {
 				m.Error("the node is still offline")
 			}
 		})
 		m.serve()
 		m.must(os.Remove(m.marker))
-		m.run(nil, func(_ *Store, mirror *kube.Cache[*v1.Pod]) { m.wantPods(mirror, "b c") })
+		m.run(nil, func(_ *Store, cache *kube.Cache[*v1.Pod]) { m.wantPods(cache, "b c") })
 	})
 }
 
-func TestARestartInTheSameBootDoesNotGoByTheCopy(t *testing.T) {
-	afterFirstLife(t, func(m *machine) {
-		m.run(nil, func(_ *Store, mirror *kube.Cache[*v1.Pod]) { m.wantPods(mirror, "unknown") })
+func TestARestartInTheSameBootDoesNotUseTheCopy(t *testing.T) {
+	afterFirstRun(t, func(m *machine) {
+		m.run(nil, func(_ *Store, cache *kube.Cache[*v1.Pod]) { m.wantPods(cache, "unknown") })
 	})
 }
 
 func TestADamagedFileIsSetAsideAndIsNotAnEmptyList(t *testing.T) {
-	afterFirstLife(t, func(m *machine) {
+	afterFirstRun(t, func(m *machine) {
 		m.must(errors.Join(os.Remove(m.marker), os.Truncate(filepath.Join(m.dir, "pods"), 100)))
-		m.run(nil, func(_ *Store, mirror *kube.Cache[*v1.Pod]) { m.wantPods(mirror, "unknown") })
-		m.wantFiles("pods.corrupt", fileOf("secret/shop/db"))
+		m.run(nil, func(_ *Store, cache *kube.Cache[*v1.Pod]) { m.wantPods(cache, "unknown") })
+		m.wantFiles("pods.corrupt", fileName("secret/shop/db"))
 	})
 }
 
-func TestWhatNoPodClaimsIsRemovedAndTheRestIsNotRewritten(t *testing.T) {
-	afterFirstLife(t, func(m *machine) {
+func TestWhatNoPodOpensIsRemovedAndTheRestIsNotRewritten(t *testing.T) {
+	afterFirstRun(t, func(m *machine) {
 		before, err := os.Stat(filepath.Join(m.dir, "pods"))
 		m.must(err)
 		m.serve("a", "b")
 		settled := make(chan struct{})
 		m.run(settled, func(*Store, *kube.Cache[*v1.Pod]) {
-			time.Sleep(2 * claimTime)
-			m.wantFiles("pods", fileOf("secret/shop/db"))
+			time.Sleep(2 * orphanDelay)
+			m.wantFiles("pods", fileName("secret/shop/db"))
 			close(settled)
-			time.Sleep(2 * claimTime)
+			time.Sleep(2 * orphanDelay)
 			m.wantFiles("pods")
 		})
 		after, err := os.Stat(filepath.Join(m.dir, "pods"))

@@ -16,10 +16,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
+
+	"keelson/internal/wake"
 )
 
-// pageSize is large because each page of a list costs a token of the rate limit,
-// which for the proxy half is five a second.
+// pageSize is large because each page of a list takes one token from the rate limiter, and the proxy half gets only
+// five tokens a second.
 const pageSize = 5000
 
 // A Source lists and watches one resource.
@@ -28,47 +30,45 @@ type Source[L runtime.Object] interface {
 	Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error)
 }
 
-// CacheOptions choose what a Cache follows and whom it tells.
+// CacheOptions select the objects that a Cache holds, and its callbacks.
 type CacheOptions[T Object] struct {
 	FieldSelector string
 	LabelSelector string
-	// Trim drops what the reader does not need from an object before it is kept.
-	// Managed fields are always dropped.
+	// Trim, if set, removes unneeded fields from an object before it is stored. Managed fields are always removed.
 	Trim func(T)
-	// OnChange is called after each change, in order, and must not block. before
-	// is nil for a new object, and after is nil for one that is gone.
+	// OnChange is called after each change, in order, and must not block. before is nil for an added object, and after
+	// is nil for a deleted one.
 	OnChange func(before, after T)
-	// PassOn is for a reader that keeps what it needs by itself. The mirror then holds no object:
-	// Get and List find none, and OnChange's before has only its name and version.
+	// PassOn makes the cache store only each object's resource version, for a caller that keeps its own state. Get and
+	// List then return nothing, and OnChange's before has only a namespace, name and resource version.
 	PassOn bool
-	// OnError hears of each list or watch request that failed. They are retried.
+	// OnError is called for each failed list or watch request. The request is retried.
 	OnError func(error)
-	// OfflineStore, if set, keeps the objects, and stands in for the first list while the node is offline.
+	// OfflineStore, if set, gets a copy of each object, and supplies the first list while the node is offline.
 	OfflineStore OfflineStore
 }
 
-// A Cache keeps a local copy of some API objects. Readers must not change them.
+// A Cache keeps a local copy of API objects by list and watch, like an informer without indexes or resyncs. Callers
+// must not modify the objects.
 type Cache[T Object] struct {
-	options  CacheOptions[T]
-	source   *cache.ListWatch
-	synced   chan struct{}
-	markOnce sync.Once
-	listed   chan struct{}
-	listOnce sync.Once
-	// filling is held while a full list is delivered.
-	filling sync.Mutex
+	options        CacheOptions[T]
+	source         *cache.ListWatch
+	synced, listed *wake.Latch
+	// replacing is held while a full list is applied, so that one from the offline store and one from the
+	// API server cannot interleave.
+	replacing sync.Mutex
 
 	mu      sync.RWMutex
 	objects map[types.NamespacedName]T
-	// versions stands in for objects under PassOn.
+	// versions holds the resource versions in place of objects, if VersionsOnly is set.
 	versions map[types.NamespacedName]string
 }
 
-// NewCache prepares a mirror, which fills once Run is called.
+// NewCache returns an empty cache. Run fills it.
 func NewCache[T Object, L runtime.Object](source Source[L], options CacheOptions[T]) *Cache[T] {
-	m := &Cache[T]{
-		options: options, synced: make(chan struct{}), listed: make(chan struct{}), objects: map[types.NamespacedName]T{},
-		versions: map[types.NamespacedName]string{},
+	c := &Cache[T]{
+		options: options, synced: wake.NewLatch(), listed: wake.NewLatch(),
+		objects: map[types.NamespacedName]T{}, versions: map[types.NamespacedName]string{},
 	}
 	selected := func(o metav1.ListOptions) metav1.ListOptions {
 		o.FieldSelector, o.LabelSelector = options.FieldSelector, options.LabelSelector
@@ -80,11 +80,11 @@ func NewCache[T Object, L runtime.Object](source Source[L], options CacheOptions
 		}
 		return err
 	}
-	m.source = &cache.ListWatch{
+	c.source = &cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
-			// Always the newest. Version 0 allows a lagging server to leave out objects, which
-			// the reader would take to be gone. Any other, with a page size, means exactly that
-			// version, from which a server that has restarted refuses to watch.
+			// Always list at the newest version. With version 0, a lagging server may omit objects, which would look
+			// deleted. Any other version, combined with a page size, means exactly that version, and a server that has
+			// restarted refuses to watch from it.
 			o.ResourceVersion = ""
 			list, err := source.List(ctx, selected(o))
 			return list, reported(ctx, err)
@@ -94,24 +94,24 @@ func NewCache[T Object, L runtime.Object](source Source[L], options CacheOptions
 			return w, reported(ctx, err)
 		},
 	}
-	return m
+	return c
 }
 
-// Run follows the API until ctx ends.
-func (m *Cache[T]) Run(ctx context.Context) error {
-	if m.options.OfflineStore != nil {
-		var recalling sync.WaitGroup
-		defer recalling.Wait()
-		recalling.Go(func() { m.recall(ctx) })
+// Run lists and watches until ctx ends.
+func (c *Cache[T]) Run(ctx context.Context) error {
+	if c.options.OfflineStore != nil {
+		var loading sync.WaitGroup
+		defer loading.Wait()
+		loading.Go(func() { c.loadOffline(ctx) })
 	}
-	// Failures go to OnError, whose owner knows which of them deserve a log line.
+	// The reflector must not log: OnError's owner decides which failures to log.
 	quiet := logr.Discard()
 	var kind T
-	reflector := cache.NewReflectorWithOptions(listThenWatch{m.source}, kind, mirrorStore[T]{m}, cache.ReflectorOptions{
+	reflector := cache.NewReflectorWithOptions(listThenWatch{c.source}, kind, reflectorStore[T]{c}, cache.ReflectorOptions{
 		Logger:          &quiet,
 		MinWatchTimeout: 30 * time.Minute,
-		// The first retries are quick because a node's right to an object can lag
-		// a pod's binding. The cap is low so that an outage's end is soon noticed.
+		// The first retries are quick because the node authorizer may grant access to an object a moment after the pod
+		// is bound. The cap is low so that the watch resumes soon after an outage.
 		Backoff: &wait.Backoff{Duration: 10 * time.Millisecond, Factor: 2, Jitter: 0.5, Steps: math.MaxInt32, Cap: 3 * time.Second},
 	})
 	reflector.WatchListPageSize = pageSize
@@ -119,121 +119,133 @@ func (m *Cache[T]) Run(ctx context.Context) error {
 	return nil
 }
 
-// Synced is closed once the first full list has been delivered.
-func (m *Cache[T]) Synced() <-chan struct{} { return m.synced }
+// Synced is closed once the first full list has been applied, whether from the API server or the offline store.
+func (c *Cache[T]) Synced() <-chan struct{} { return c.synced.Done() }
+
+// Listed is closed once the first full list from the API server has been applied.
+func (c *Cache[T]) Listed() <-chan struct{} { return c.listed.Done() }
 
 // Get returns one object. The namespace is empty for kinds that have none.
-func (m *Cache[T]) Get(namespace, name string) (T, bool) {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	object, ok := m.objects[types.NamespacedName{Namespace: namespace, Name: name}]
+func (c *Cache[T]) Get(namespace, name string) (T, bool) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	object, ok := c.objects[types.NamespacedName{Namespace: namespace, Name: name}]
 	return object, ok
 }
 
 // List returns all objects, in no order.
-func (m *Cache[T]) List() []T {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	return slices.Collect(maps.Values(m.objects))
+func (c *Cache[T]) List() []T {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return slices.Collect(maps.Values(c.objects))
 }
 
-// keys names all objects, also under PassOn.
-func (m *Cache[T]) keys() []types.NamespacedName {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	return slices.AppendSeq(slices.Collect(maps.Keys(m.objects)), maps.Keys(m.versions))
+// keys returns the keys of all objects, whether or not VersionsOnly is set.
+func (c *Cache[T]) keys() []types.NamespacedName {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return slices.AppendSeq(slices.Collect(maps.Keys(c.objects)), maps.Keys(c.versions))
 }
 
 func keyOf(object metav1.Object) types.NamespacedName {
 	return types.NamespacedName{Namespace: object.GetNamespace(), Name: object.GetName()}
 }
 
-// held returns what the mirror has under a key. The caller holds the lock.
-func (m *Cache[T]) held(key types.NamespacedName) (object T, had bool) {
-	version, passed := m.versions[key]
-	if !passed {
-		object, had = m.objects[key]
-		return object, had
+// lookupLocked returns the stored object or, if VersionsOnly is set, a stub with its name and version. c.mu must be held.
+func (c *Cache[T]) lookupLocked(key types.NamespacedName) (object T, found bool) {
+	version, versionOnly := c.versions[key]
+	if !versionOnly {
+		object, found = c.objects[key]
+		return object, found
 	}
-	object = reflect.New(reflect.TypeFor[T]().Elem()).Interface().(T)
+	object = newObject[T]()
 	object.SetNamespace(key.Namespace)
 	object.SetName(key.Name)
 	object.SetResourceVersion(version)
 	return object, true
 }
 
-func (m *Cache[T]) put(object T) {
+// newObject allocates the struct that T points to.
+func newObject[T Object]() T { return reflect.New(reflect.TypeFor[T]().Elem()).Interface().(T) }
+
+func (c *Cache[T]) put(object T) {
 	object.SetManagedFields(nil)
-	if m.options.Trim != nil {
-		m.options.Trim(object)
+	if c.options.Trim != nil {
+		c.options.Trim(object)
 	}
-	m.mu.Lock()
-	before, had := m.held(keyOf(object))
-	if had && before.GetResourceVersion() == object.GetResourceVersion() && (m.options.PassOn || before.GetUID() == object.GetUID()) {
-		m.mu.Unlock()
+	c.mu.Lock()
+	before, found := c.lookupLocked(keyOf(object))
+	if found && before.GetResourceVersion() == object.GetResourceVersion() && (c.options.PassOn || before.GetUID() == object.GetUID()) {
+		c.mu.Unlock()
 		return
 	}
-	if m.options.PassOn {
-		m.versions[keyOf(object)] = object.GetResourceVersion()
+	if c.options.PassOn {
+		c.versions[keyOf(object)] = object.GetResourceVersion()
 	} else {
-		m.objects[keyOf(object)] = object
+		c.objects[keyOf(object)] = object
 	}
-	m.mu.Unlock()
-	if m.options.OfflineStore != nil {
-		SaveOffline(m.options.OfflineStore, keyOf(object).String(), object)
-	}
-	m.notify(before, object)
+	c.mu.Unlock()
+	SaveOffline(c.options.OfflineStore, keyOf(object).String(), object)
+	c.notify(before, object)
 }
 
-func (m *Cache[T]) remove(key types.NamespacedName) {
-	m.mu.Lock()
-	before, had := m.held(key)
-	delete(m.objects, key)
-	delete(m.versions, key)
-	m.mu.Unlock()
-	if m.options.OfflineStore != nil {
-		m.options.OfflineStore.Put(key.String(), nil)
+func (c *Cache[T]) remove(key types.NamespacedName) {
+	c.mu.Lock()
+	before, found := c.lookupLocked(key)
+	delete(c.objects, key)
+	delete(c.versions, key)
+	c.mu.Unlock()
+	if c.options.OfflineStore != nil {
+		c.options.OfflineStore.Put(key.String(), nil)
 	}
-	if had {
+	if found {
 		var gone T
-		m.notify(before, gone)
+		c.notify(before, gone)
 	}
 }
 
-func (m *Cache[T]) notify(before, after T) {
-	if m.options.OnChange != nil {
-		m.options.OnChange(before, after)
+func (c *Cache[T]) notify(before, after T) {
+	if c.options.OnChange != nil {
+		c.options.OnChange(before, after)
 	}
 }
 
-// listThenWatch turns off streaming lists, which 1.34 servers may refuse at the
-// cost of a wasted request for each mirror.
+// listThenWatch turns off streaming lists. A 1.34 server may refuse them, which wastes one request for each cache.
 type listThenWatch struct{ *cache.ListWatch }
 
 func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
 
-// mirrorStore is the untyped face that a reflector writes to.
-type mirrorStore[T Object] struct{ *Cache[T] }
+// reflectorStore adapts a Cache to cache.ReflectorStore.
+type reflectorStore[T Object] struct{ *Cache[T] }
 
-func (s mirrorStore[T]) Add(object any) error    { s.put(object.(T)); return nil }
-func (s mirrorStore[T]) Update(object any) error { s.put(object.(T)); return nil }
-func (s mirrorStore[T]) Delete(object any) error { s.remove(keyOf(object.(T))); return nil }
-func (s mirrorStore[T]) Resync() error           { return nil }
+func (s reflectorStore[T]) Add(object any) error    { s.put(object.(T)); return nil }
+func (s reflectorStore[T]) Update(object any) error { s.put(object.(T)); return nil }
+func (s reflectorStore[T]) Delete(object any) error { s.remove(keyOf(object.(T))); return nil }
+func (s reflectorStore[T]) Resync() error           { return nil }
 
-func (s mirrorStore[T]) Replace(objects []any, _ string) error {
-	defer s.beginList()()
-	listed := make(map[types.NamespacedName]bool, len(objects))
+func (s reflectorStore[T]) Replace(objects []any, _ string) error {
+	offline := s.options.OfflineStore
+	if offline != nil {
+		offline.MarkOnline()
+	}
+	s.replacing.Lock()
+	defer s.replacing.Unlock()
+	listed := make(map[string]bool, len(objects))
 	for _, object := range objects {
-		listed[keyOf(object.(T))] = true
+		listed[keyOf(object.(T)).String()] = true
 	}
 	for _, key := range s.keys() {
-		if !listed[key] {
+		if !listed[key.String()] {
 			s.remove(key)
 		}
 	}
 	for _, object := range objects {
 		s.put(object.(T))
 	}
-	s.markOnce.Do(func() { close(s.synced) })
+	s.synced.Open()
+	if offline != nil {
+		offline.Retain(listed)
+	}
+	s.listed.Open()
 	return nil
 }

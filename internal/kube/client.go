@@ -1,8 +1,8 @@
-// Package kube owns the connection to the API server: typed clients for the few
-// resources that a node uses, and mirrors that follow them.
+// Package kube owns the connection to the API server: typed clients for the few resources that a node uses, caches that
+// list and watch them, and the event recorder.
 //
-// client-go's clientset would do the same, but it links and registers every API
-// group, which costs resident memory on every node.
+// It replaces client-go's clientset and informers, which link and register every API group and so cost resident memory
+// on every node.
 package kube
 
 import (
@@ -15,7 +15,6 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -28,13 +27,12 @@ import (
 
 // A Client reaches the API server over one connection, under one rate limit.
 type Client struct {
-	scheme     *runtime.Scheme
-	parameters runtime.ParameterCodec
-	config     *rest.Config
-	http       *http.Client
-	metrics    *metrics
-	groups     map[schema.GroupVersion]rest.Interface
-	shelves    func(name string) OfflineStore
+	parameters  runtime.ParameterCodec
+	config      *rest.Config
+	http        *http.Client
+	metrics     *metrics
+	groups      map[schema.GroupVersion]rest.Interface
+	openOffline func(name string) OfflineStore
 }
 
 // New prepares a client. It makes no request.
@@ -56,7 +54,7 @@ func New(config *rest.Config) (*Client, error) {
 		}
 	}
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	c := &Client{scheme: scheme, parameters: runtime.NewParameterCodec(scheme), config: config, http: httpClient, metrics: metrics}
+	c := &Client{parameters: runtime.NewParameterCodec(scheme), config: config, http: httpClient, metrics: metrics}
 	return c.WithLimit(config.QPS, config.Burst)
 }
 
@@ -67,7 +65,6 @@ func groups() map[schema.GroupVersion]func(*runtime.Scheme) error {
 		authorizationv1.SchemeGroupVersion:  authorizationv1.AddToScheme,
 		coordinationv1.SchemeGroupVersion:   coordinationv1.AddToScheme,
 		discoveryv1.SchemeGroupVersion:      discoveryv1.AddToScheme,
-		networkingv1.SchemeGroupVersion:     networkingv1.AddToScheme,
 		nodev1.SchemeGroupVersion:           nodev1.AddToScheme,
 		certificatesv1.SchemeGroupVersion:   certificatesv1.AddToScheme,
 		resourcev1.SchemeGroupVersion:       resourcev1.AddToScheme,
@@ -104,6 +101,3 @@ func (c *Client) WithLimit(qps float32, burst int) (*Client, error) {
 
 // Host returns the API server's address.
 func (c *Client) Host() string { return c.config.Host }
-
-// Scheme returns the kinds that the client knows.
-func (c *Client) Scheme() *runtime.Scheme { return c.scheme }

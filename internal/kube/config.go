@@ -14,8 +14,8 @@ import (
 	"keelson/internal/reload"
 )
 
-// LoadConfig returns a connection that follows a kubeconfig and the files that
-// it names. It makes no request.
+// LoadConfig returns a client configuration that reloads the kubeconfig, and the files it names, when they change. It
+// makes no request.
 func LoadConfig(path string) (*rest.Config, error) {
 	read := func(files *reload.Files) (*rest.Config, error) { return ReadConfig(files, path) }
 	config, err := read(&reload.Files{})
@@ -25,7 +25,7 @@ func LoadConfig(path string) (*rest.Config, error) {
 	return Connect(config.Host, read), nil
 }
 
-// ReadConfig returns what a kubeconfig says now, with the contents of the files that it names.
+// ReadConfig reads a kubeconfig once. The result embeds the contents of the certificate, key and token files.
 func ReadConfig(files *reload.Files, path string) (*rest.Config, error) {
 	data, err := files.Read(path)
 	if err != nil {
@@ -43,7 +43,7 @@ func parseConfig(files *reload.Files, data []byte, path string) (*rest.Config, e
 	if err != nil {
 		return nil, err
 	}
-	// Relative paths in a kubeconfig start at its own folder.
+	// Relative paths in a kubeconfig are relative to its folder.
 	if path, err = filepath.Abs(path); err != nil {
 		return nil, err
 	}
@@ -70,8 +70,8 @@ func parseConfig(files *reload.Files, data []byte, path string) (*rest.Config, e
 	}
 	user = cmp.Or(user, api.NewAuthInfo())
 
-	// Left to itself, client-go would drop requests in flight when these change.
-	var unreadable error
+	// Read the files here. If client-go reloaded them itself, it would abort requests in flight.
+	var readErr error
 	read := func(path string) []byte {
 		if path == "" {
 			return nil
@@ -80,12 +80,12 @@ func parseConfig(files *reload.Files, data []byte, path string) (*rest.Config, e
 		if err == nil && len(bytes.TrimSpace(data)) == 0 {
 			err = fmt.Errorf("%s is empty", path)
 		}
-		unreadable = cmp.Or(unreadable, err)
+		readErr = cmp.Or(readErr, err)
 		return data
 	}
 	ca, cert, key, token := read(cluster.CertificateAuthority), read(user.ClientCertificate), read(user.ClientKey), read(user.TokenFile)
-	if unreadable != nil {
-		return nil, unreadable
+	if readErr != nil {
+		return nil, readErr
 	}
 	config, err := clientcmd.NewNonInteractiveClientConfig(*file, "", &clientcmd.ConfigOverrides{}, nil).ClientConfig()
 	if err != nil {

@@ -20,43 +20,42 @@ import (
 )
 
 const (
-	// deadAfter is how long sent data may go unacknowledged before the kernel
-	// closes the connection, and how long a silence may last before a ping.
-	deadAfter = 15 * time.Second
-	// pingPatience finds a peer that answers only at the TCP level, such as a stuck
-	// load balancer. Either way a dead connection is gone within 25 s, well inside
-	// the node controller's grace period of 50 s.
-	pingPatience = 10 * time.Second
+	// idleTimeout is how long sent data may stay unacknowledged before the kernel closes the connection, and how long a
+	// connection may be idle before it is probed.
+	idleTimeout = 15 * time.Second
+	// pingTimeout detects a peer that answers only at the TCP level, such as a stuck load balancer. Either way a dead
+	// connection is closed within 25 s, well inside the node controller's grace period of 50 s.
+	pingTimeout = 10 * time.Second
 )
 
-// Connect returns the settings for clients of the API server at host. Each request
-// goes out with what read makes of its files at that moment, and fails if read
-// has never succeeded. When the files change, requests in flight finish on the
-// old connection, and watches end there so that their owners resume them on the new.
+// Connect returns a client configuration for the API server at host. read is called again whenever one of the files
+// that it has read changes, and requests fail until it has succeeded once. After a change, requests in flight finish on
+// the old connection. Watches there are ended, so that their callers resume them on the new one.
 func Connect(host string, read func(*reload.Files) (*rest.Config, error)) *rest.Config {
-	c := &connection{host: host}
-	c.links.Retire = (*link).retire
-	c.links.Load = func(files *reload.Files) (*link, error) {
+	t := &reloadingTransport{host: host}
+	t.sessions.Retire = (*session).retire
+	t.sessions.Load = func(files *reload.Files) (*session, error) {
 		config, err := read(files)
 		if err != nil {
 			return nil, err
 		}
-		return newLink(config)
+		return newSession(config)
 	}
-	return &rest.Config{Host: host, UserAgent: "keelson/" + version.String(), Transport: c}
+	return &rest.Config{Host: host, UserAgent: "keelson/" + version.String(), Transport: t}
 }
 
-type connection struct {
+// A reloadingTransport sends each request through the session for the current credentials.
+type reloadingTransport struct {
 	// host is the address that clients were built with.
-	host  string
-	links reload.Value[*link]
+	host     string
+	sessions reload.Value[*session]
 }
 
 // RoundTrip sends a request with the current credentials.
-func (c *connection) RoundTrip(request *http.Request) (*http.Response, error) {
-	l, err := c.links.Get()
-	if err == nil && l.host != c.host {
-		request, err = readdress(request, c.host, l.host)
+func (t *reloadingTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	s, err := t.sessions.Get()
+	if err == nil && s.host != t.host {
+		request, err = rewriteHost(request, t.host, s.host)
 	}
 	if err != nil {
 		if request.Body != nil {
@@ -65,13 +64,13 @@ func (c *connection) RoundTrip(request *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if request.URL.Query().Get("watch") == "true" {
-		return l.watch(request)
+		return s.watch(request)
 	}
-	return l.authenticated.RoundTrip(request)
+	return s.authenticated.RoundTrip(request)
 }
 
-// readdress sends a request to the server that a replaced kubeconfig names.
-func readdress(request *http.Request, from, to string) (*http.Request, error) {
+// rewriteHost redirects a request to the server that a replaced kubeconfig names.
+func rewriteHost(request *http.Request, from, to string) (*http.Request, error) {
 	path, ok := strings.CutPrefix(request.URL.String(), strings.TrimSuffix(from, "/")+"/")
 	if !ok {
 		return request, nil
@@ -85,77 +84,77 @@ func readdress(request *http.Request, from, to string) (*http.Request, error) {
 	return moved, nil
 }
 
-// A link is the connections that share one set of credentials.
-type link struct {
+// A session is the pool of connections that use one set of credentials.
+type session struct {
 	host          string
 	pool          *http.Transport
 	authenticated http.RoundTripper
-	// inUse ends when the link is retired.
+	// inUse is cancelled when the credentials are replaced.
 	inUse      context.Context
 	endWatches context.CancelFunc
 }
 
-func newLink(config *rest.Config) (*link, error) {
+func newSession(config *rest.Config) (*session, error) {
 	config = rest.CopyConfig(config)
 	config.Dial = dial
 	settings, err := config.TransportConfig()
 	if err != nil {
 		return nil, err
 	}
-	secure, err := transport.TLSConfigFor(settings)
+	tlsConfig, err := transport.TLSConfigFor(settings)
 	if err != nil {
 		return nil, err
 	}
-	l := &link{host: config.Host, pool: &http.Transport{
+	s := &session{host: config.Host, pool: &http.Transport{
 		Proxy: http.ProxyFromEnvironment, DialContext: settings.DialHolder.Dial,
-		TLSClientConfig: secure, TLSHandshakeTimeout: 10 * time.Second,
+		TLSClientConfig: tlsConfig, TLSHandshakeTimeout: 10 * time.Second,
 		MaxIdleConnsPerHost: 25, IdleConnTimeout: 90 * time.Second, DisableCompression: config.DisableCompression,
 		ForceAttemptHTTP2: os.Getenv("DISABLE_HTTP2") == "",
-		HTTP2:             &http.HTTP2Config{SendPingTimeout: deadAfter, PingTimeout: pingPatience},
+		HTTP2:             &http.HTTP2Config{SendPingTimeout: idleTimeout, PingTimeout: pingTimeout},
 	}}
 	if config.Proxy != nil {
-		l.pool.Proxy = config.Proxy
+		s.pool.Proxy = config.Proxy
 	}
-	if l.authenticated, err = transport.HTTPWrappersForConfig(settings, l.pool); err != nil {
+	if s.authenticated, err = transport.HTTPWrappersForConfig(settings, s.pool); err != nil {
 		return nil, err
 	}
-	l.inUse, l.endWatches = context.WithCancel(context.Background())
-	return l, nil
+	s.inUse, s.endWatches = context.WithCancel(context.Background())
+	return s, nil
 }
 
-// retire leaves a busy connection to close when it has been idle for a while.
-func (l *link) retire() {
-	l.endWatches()
-	l.pool.CloseIdleConnections()
+// retire ends the watches and closes the idle connections. Busy ones close later, at their idle timeout.
+func (s *session) retire() {
+	s.endWatches()
+	s.pool.CloseIdleConnections()
 }
 
-func (l *link) watch(request *http.Request) (*http.Response, error) {
+func (s *session) watch(request *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancel(request.Context())
-	response, err := l.authenticated.RoundTrip(request.WithContext(ctx))
+	response, err := s.authenticated.RoundTrip(request.WithContext(ctx))
 	if err != nil {
 		cancel()
 		return nil, err
 	}
-	body := &watchBody{ReadCloser: response.Body, link: l, cancel: cancel, unhook: func() bool { return false }}
-	// A refusal is read to its end.
+	body := &watchBody{ReadCloser: response.Body, session: s, cancel: cancel, stopCancel: func() bool { return false }}
+	// The body of an error response is never cut short.
 	if response.StatusCode == http.StatusOK {
-		body.unhook = context.AfterFunc(l.inUse, cancel)
+		body.stopCancel = context.AfterFunc(s.inUse, cancel)
 	}
 	response.Body = body
 	return response, nil
 }
 
-// A watchBody ends as if the server had ended it, so that the watch is resumed without a new list.
+// A watchBody returns io.EOF once its session is retired, so that the reflector resumes the watch without a relist.
 type watchBody struct {
 	io.ReadCloser
-	link   *link
-	cancel context.CancelFunc
-	unhook func() bool
+	session    *session
+	cancel     context.CancelFunc
+	stopCancel func() bool
 }
 
 func (b *watchBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
-	if err != nil && b.link.inUse.Err() != nil {
+	if err != nil && b.session.inUse.Err() != nil {
 		err = io.EOF
 	}
 	return n, err
@@ -163,7 +162,7 @@ func (b *watchBody) Read(p []byte) (int, error) {
 
 func (b *watchBody) Close() error {
 	defer b.cancel()
-	b.unhook()
+	b.stopCancel()
 	return b.ReadCloser.Close()
 }
 
@@ -172,15 +171,15 @@ func (b *watchBody) Close() error {
 func dial(ctx context.Context, network, address string) (net.Conn, error) {
 	dialer := net.Dialer{
 		Timeout:         10 * time.Second,
-		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: deadAfter, Interval: deadAfter / 3, Count: 3},
+		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: idleTimeout, Interval: idleTimeout / 3, Count: 3},
 		Control: func(_, _ string, raw syscall.RawConn) error {
-			var refused error
+			var optionErr error
 			if err := raw.Control(func(fd uintptr) {
-				refused = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(deadAfter.Milliseconds()))
+				optionErr = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(idleTimeout.Milliseconds()))
 			}); err != nil {
 				return err
 			}
-			return refused
+			return optionErr
 		},
 	}
 	return dialer.DialContext(ctx, network, address)

@@ -25,9 +25,9 @@ type Events struct {
 	failures    *atomic.Pointer[writes.Failures]
 }
 
-// NewEvents returns a recorder with a rate limit of its own. With a nil client, events go nowhere.
+// NewEvents returns a recorder with its own rate limit. With a nil client, events are discarded.
 func NewEvents(client *Client, component, host string, qps float32, burst int) (*Events, error) {
-	// It would log each event whole, at each try, for as long as the API server is away.
+	// The broadcaster must not log: during an API outage it would print every event in full at every retry.
 	broadcaster := record.NewBroadcaster(record.WithContext(logr.NewContext(context.Background(), logr.Discard())))
 	scheme := runtime.NewScheme()
 	if err := v1.AddToScheme(scheme); err != nil {
@@ -44,12 +44,12 @@ func NewEvents(client *Client, component, host string, qps float32, burst int) (
 	return &Events{broadcaster.NewRecorder(scheme, v1.EventSource{Component: component, Host: host}), broadcaster, failures}, nil
 }
 
-// NodeReference is the subject of a node's events. kubectl describe finds them by its name in place of a UID.
+// NodeReference returns the involved object for a node's events. kubectl describe expects the name as the UID.
 func NodeReference(name string) *v1.ObjectReference {
 	return &v1.ObjectReference{Kind: "Node", Name: name, UID: types.UID(name)}
 }
 
-// Run stops the sending when ctx ends.
+// Run waits until ctx ends, and then stops sending events.
 func (e *Events) Run(ctx context.Context) error {
 	e.failures.Store(writes.From(ctx))
 	<-ctx.Done()
@@ -80,8 +80,8 @@ func (s eventSink) Patch(event *v1.Event, patch []byte) (*v1.Event, error) {
 	})
 }
 
-// send reports the refusals that lose events which someone could have read. An outage is
-// left to the writes that are retried until it ends, which an event is not.
+// send makes one write, and reports it as failing only if the API server rejects the event. Other errors are not
+// reported: an event is not retried until an outage ends, so nothing would clear the report.
 func (s eventSink) send(write func(context.Context) (*v1.Event, error)) (*v1.Event, error) {
 	ctx, cancel := context.WithTimeout(writes.With(context.Background(), s.failures.Load()), eventTimeout)
 	defer cancel()

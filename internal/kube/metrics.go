@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// metrics count the requests to the API server, under client-go's names.
+// metrics count the requests to the API server, with the same metric names as client-go.
 type metrics struct {
 	requests  *prometheus.CounterVec
 	durations *prometheus.HistogramVec
@@ -31,14 +31,14 @@ func (c *Client) RegisterMetrics(registry prometheus.Registerer) {
 	}
 }
 
-func (m *metrics) wrap(next http.RoundTripper) http.RoundTripper { return metered{m, next} }
+func (m *metrics) wrap(next http.RoundTripper) http.RoundTripper { return meteredTransport{m, next} }
 
-type metered struct {
+type meteredTransport struct {
 	*metrics
 	next http.RoundTripper
 }
 
-func (m metered) RoundTrip(request *http.Request) (*http.Response, error) {
+func (m meteredTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	began, code := time.Now(), "<error>"
 	reply, err := m.next.RoundTrip(request)
 	if err == nil {
@@ -51,5 +51,5 @@ func (m metered) RoundTrip(request *http.Request) (*http.Response, error) {
 	return reply, err
 }
 
-// WrappedRoundTripper lets client-go reach the connections, to close them.
-func (m metered) WrappedRoundTripper() http.RoundTripper { return m.next }
+// WrappedRoundTripper lets client-go unwrap the transport to close its connections.
+func (m meteredTransport) WrappedRoundTripper() http.RoundTripper { return m.next }

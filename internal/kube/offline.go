@@ -3,91 +3,88 @@ package kube
 import (
 	"context"
 	"log/slog"
-	"reflect"
 
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// A OfflineStore holds named items for a boot at which the API server does not answer. Only AwaitOffline blocks.
+// An OfflineStore keeps named items on disk, for a boot during which the API server is unreachable. Only AwaitOffline
+// blocks.
 type OfflineStore interface {
 	// Put sets an item, or removes it if data is nil.
 	Put(name string, data []byte)
-	// Retain removes all other items, and says that the shelf now lacks none.
+	// Retain removes all items but the named ones, and marks the store complete.
 	Retain(names map[string]bool)
-	// Items returns them all, and whether the shelf has ever been complete.
+	// Items returns all items, and whether the store has ever been marked complete.
 	Items() (items map[string][]byte, complete bool)
-	// Drop gives the shelf up for good.
+	// Drop deletes the store and its file.
 	Drop()
 
-	// Heard says that the API server has listed something, which ends the time offline.
-	Heard()
-	// Offline reports whether the items stand in for the API server now.
+	// MarkOnline records that the API server has answered a list in this boot. Offline is false from then on.
+	MarkOnline()
+	// Offline reports whether the items should be used in place of the API server now.
 	Offline() bool
-	// AwaitOffline waits until they do, and reports false if they never will.
+	// AwaitOffline waits until Offline is true. It returns false if that will never happen.
 	AwaitOffline(ctx context.Context) bool
 }
 
-// UseOfflineStores gives the client its shelves. It must be called before the client is used or copied.
-func (c *Client) UseOfflineStores(open func(name string) OfflineStore) { c.shelves = open }
+// UseOfflineStores sets the function that opens offline stores. Call it before the client is used or copied.
+func (c *Client) UseOfflineStores(open func(name string) OfflineStore) { c.openOffline = open }
 
-// OfflineStore returns the shelf of that name, or nil if nothing is kept or there is no client.
+// OfflineStore opens the store of that name. It returns nil if --offline-restart is off or the client is nil.
 func (c *Client) OfflineStore(name string) OfflineStore {
-	if c == nil || c.shelves == nil {
+	if c == nil || c.openOffline == nil {
 		return nil
 	}
-	return c.shelves(name)
+	return c.openOffline(name)
 }
 
-// message is what every API type is.
-type message interface {
+// protoMessage is the protobuf encoding that every API type implements.
+type protoMessage interface {
 	Marshal() ([]byte, error)
 	Unmarshal([]byte) error
 }
 
-// SaveOffline puts an object on a shelf, which may be nil.
-func SaveOffline(shelf OfflineStore, name string, object Object) {
-	if shelf == nil {
+// SaveOffline encodes an object and puts it in the store. It does nothing if the store is nil.
+func SaveOffline(store OfflineStore, name string, object Object) {
+	if store == nil {
 		return
 	}
-	data, err := object.(message).Marshal()
+	data, err := object.(protoMessage).Marshal()
 	if err != nil {
 		slog.Warn("Cannot keep an object for an offline restart", "object", name, "err", err)
 		data = nil
 	}
-	shelf.Put(name, data)
+	store.Put(name, data)
 }
 
 // DecodeOffline decodes an item that SaveOffline made.
 func DecodeOffline[T Object](data []byte) (T, error) {
-	object := reflect.New(reflect.TypeFor[T]().Elem()).Interface()
-	return object.(T), object.(message).Unmarshal(data)
+	object := newObject[T]()
+	return object, any(object).(protoMessage).Unmarshal(data)
 }
 
 type podKey struct{}
 
-// ForPod marks the reads under ctx as one pod's, so that they can be kept for as long as it lives.
+// ForPod attributes the API reads under ctx to a pod, so that their offline copies are kept while the pod exists.
 func ForPod(ctx context.Context, uid types.UID) context.Context {
 	return context.WithValue(ctx, podKey{}, uid)
 }
 
-// PodOf returns what ForPod was given, or nothing.
+// PodOf returns the UID that ForPod set, or "".
 func PodOf(ctx context.Context) types.UID {
 	uid, _ := ctx.Value(podKey{}).(types.UID)
 	return uid
 }
 
-// Listed is closed once the API server itself has delivered a full list. Synced may close earlier, from the shelf.
-func (m *Cache[T]) Listed() <-chan struct{} { return m.listed }
-
-// recall fills the mirror from its shelf, if the node goes offline before the first list.
-func (m *Cache[T]) recall(ctx context.Context) {
-	if !m.options.OfflineStore.AwaitOffline(ctx) {
+// loadOffline fills the cache from its offline store, if the node goes offline before the first list.
+func (c *Cache[T]) loadOffline(ctx context.Context) {
+	if !c.options.OfflineStore.AwaitOffline(ctx) {
 		return
 	}
-	m.filling.Lock()
-	defer m.filling.Unlock()
-	items, complete := m.options.OfflineStore.Items()
-	if !complete || !m.options.OfflineStore.Offline() {
+	c.replacing.Lock()
+	defer c.replacing.Unlock()
+	items, complete := c.options.OfflineStore.Items()
+	if !complete || !c.options.OfflineStore.Offline() {
 		return
 	}
 	var objects []T
@@ -100,27 +97,7 @@ func (m *Cache[T]) recall(ctx context.Context) {
 		objects = append(objects, object)
 	}
 	for _, object := range objects {
-		m.put(object)
+		c.put(object)
 	}
-	m.markOnce.Do(func() { close(m.synced) })
-}
-
-// beginList keeps a recall from mixing with a list from the server, and returns what ends the list.
-func (m *Cache[T]) beginList() (end func()) {
-	shelf := m.options.OfflineStore
-	if shelf != nil {
-		shelf.Heard()
-	}
-	m.filling.Lock()
-	return func() {
-		defer m.filling.Unlock()
-		if shelf != nil {
-			names := map[string]bool{}
-			for _, key := range m.keys() {
-				names[key.String()] = true
-			}
-			shelf.Retain(names)
-		}
-		m.listOnce.Do(func() { close(m.listed) })
-	}
+	c.synced.Open()
 }

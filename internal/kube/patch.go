@@ -6,18 +6,17 @@ import (
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 )
 
-// StrategicPatch returns the strategic merge patch that turns before into after. It names no
-// resource version, so no other writer can make it fail, and it leaves their fields and
-// conditions as they are by then. It does name the UID: the API server calls it invalid
-// for another object of the same name.
+// StrategicPatch returns the strategic merge patch that turns before into after. It has no resource version, so it
+// cannot conflict with other writers, and it leaves their fields and conditions alone. It does include the UID, so the
+// API server rejects it as invalid if the object has been recreated under the same name.
 func StrategicPatch[T any, PT interface {
 	*T
 	Object
 }](before, after PT) ([]byte, error) {
-	anonymous := *before
-	PT(&anonymous).SetUID("")
-	PT(&anonymous).SetResourceVersion(after.GetResourceVersion())
-	from, err := json.Marshal(&anonymous)
+	withoutUID := *before
+	PT(&withoutUID).SetUID("")
+	PT(&withoutUID).SetResourceVersion(after.GetResourceVersion())
+	from, err := json.Marshal(&withoutUID)
 	if err != nil {
 		return nil, err
 	}

@@ -9,7 +9,6 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -91,11 +90,6 @@ func (c *Client) EndpointSlices(namespace string) *gentype.ClientWithList[*disco
 	return resource[discoveryv1.EndpointSlice, discoveryv1.EndpointSliceList](c, discoveryv1.SchemeGroupVersion, "endpointslices", namespace)
 }
 
-// ServiceCIDRs returns the client for ServiceCIDRs.
-func (c *Client) ServiceCIDRs() *gentype.ClientWithList[*networkingv1.ServiceCIDR, *networkingv1.ServiceCIDRList] {
-	return resource[networkingv1.ServiceCIDR, networkingv1.ServiceCIDRList](c, networkingv1.SchemeGroupVersion, "servicecidrs", "")
-}
-
 // RuntimeClasses returns the client for RuntimeClasses.
 func (c *Client) RuntimeClasses() *gentype.ClientWithList[*nodev1.RuntimeClass, *nodev1.RuntimeClassList] {
 	return resource[nodev1.RuntimeClass, nodev1.RuntimeClassList](c, nodev1.SchemeGroupVersion, "runtimeclasses", "")
@@ -131,13 +125,13 @@ func (c *Client) CertificateSigningRequests() *gentype.ClientWithList[*certifica
 	return resource[certificatesv1.CertificateSigningRequest, certificatesv1.CertificateSigningRequestList](c, certificatesv1.SchemeGroupVersion, "certificatesigningrequests", "")
 }
 
-// ProxyToNode gets a path from a node's port 10250, through the API server. The body comes with an error too.
+// ProxyToNode gets a path from a node's port 10250 through the API server. It returns the body even with an error.
 func (c *Client) ProxyToNode(ctx context.Context, node, path string) ([]byte, error) {
 	return c.groups[v1.SchemeGroupVersion].Get().Resource("nodes").Name(node).SubResource("proxy").Suffix(path).
 		SetHeader("Accept", runtime.ContentTypeJSON).DoRaw(ctx)
 }
 
-// CreateToken asks for a token of a service account.
+// CreateToken requests a service account token.
 func (c *Client) CreateToken(ctx context.Context, namespace, account string, request *authenticationv1.TokenRequest) (*authenticationv1.TokenRequest, error) {
 	reply := &authenticationv1.TokenRequest{}
 	err := c.groups[v1.SchemeGroupVersion].Post().
@@ -146,14 +140,14 @@ func (c *Client) CreateToken(ctx context.Context, namespace, account string, req
 	return reply, err
 }
 
-// ReviewToken asks whose a bearer token is.
+// ReviewToken creates a TokenReview, which authenticates a bearer token.
 func (c *Client) ReviewToken(ctx context.Context, review *authenticationv1.TokenReview) (*authenticationv1.TokenReview, error) {
 	reply := &authenticationv1.TokenReview{}
 	err := c.groups[authenticationv1.SchemeGroupVersion].Post().Resource("tokenreviews").Body(review).Do(ctx).Into(reply)
 	return reply, err
 }
 
-// ReviewAccess asks whether a user may do something.
+// ReviewAccess creates a SubjectAccessReview, which authorizes a request.
 func (c *Client) ReviewAccess(ctx context.Context, review *authorizationv1.SubjectAccessReview) (*authorizationv1.SubjectAccessReview, error) {
 	reply := &authorizationv1.SubjectAccessReview{}
 	err := c.groups[authorizationv1.SchemeGroupVersion].Post().Resource("subjectaccessreviews").Body(review).Do(ctx).Into(reply)

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// Sleep waits for a time or for a signal, which may be nil. It reports false if ctx has ended.
+// Sleep waits for d, or until early (which may be nil) is signalled. It returns false if ctx has ended.
 func Sleep(ctx context.Context, d time.Duration, early Signal) bool {
 	select {
 	case <-time.After(d):

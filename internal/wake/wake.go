@@ -1,7 +1,7 @@
-// Package wake owns the signal that tells a loop to look at its inputs again.
+// Package wake holds what long-running loops wait on: a wake-up signal, a latch, a sleep and a back-off.
 package wake
 
-// A Signal carries no data, so a sender never blocks and many sends make one wake-up.
+// A Signal wakes a loop so that it reads its inputs again. Sending never blocks, and pending sends are coalesced.
 type Signal chan struct{}
 
 // New returns a signal that has not been sent.

@@ -1,4 +1,4 @@
-// Package kubetest is what the fakes of the API server in unit tests share.
+// Package kubetest holds code that the unit tests' fake API servers share.
 package kubetest
 
 import (
