@@ -1,4 +1,4 @@
-// Package atomicfile owns the replacing of a file in one step.
+// Package atomicfile replaces a file atomically, by writing a temporary file and renaming it.
 package atomicfile
 
 import (
@@ -9,9 +9,8 @@ import (
 	"path/filepath"
 )
 
-// Write replaces the file at path, whose folder must exist. A reader, and the
-// disk after a power cut, has either the old contents or the new ones. The mode
-// is exact, whatever the umask. A link at path is replaced, not followed.
+// Write replaces the file at path, whose folder must exist. A reader sees either the old contents or the new ones, also
+// after a power cut. The umask does not apply to mode. A symlink at path is replaced, not followed.
 func Write(path string, data []byte, mode fs.FileMode) error {
 	file, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
 	if err != nil {

@@ -1,4 +1,4 @@
-// Package gates owns the table of Kubernetes' feature gates, and the verdict on those that a configuration sets.
+// Package gates owns the table of Kubernetes' feature gates, and checks the gates that a configuration sets against it.
 package gates
 
 import (
@@ -20,20 +20,21 @@ const release = "1.34"
 // A Half is the kubelet half or the proxy half.
 type Half string
 
-// These are as the table spells them.
+// The values match the table's "half" column.
 const (
 	Kubelet Half = "kubelet"
 	Proxy   Half = "proxy"
 )
 
-// A gate is one row. The table's header describes the columns.
+// A gate is one row of gates.txt, whose header describes the columns.
 type gate struct {
 	stage                        string
 	byDefault                    bool
-	half, verdict, needs, effect string
+	half, support, needs, effect string
 }
 
-func known() map[string]gate {
+// gatesOfRelease parses the table, and returns the release's gates by name.
+func gatesOfRelease() map[string]gate {
 	all := map[string]gate{}
 	for line := range strings.Lines(table) {
 		if row := append(strings.Fields(line), make([]string, 7)...); row[0] != "#" && row[1] == release {
@@ -43,16 +44,16 @@ func known() map[string]gate {
 	return all
 }
 
-// Judge returns an error for each gate that changes what the half does in a way that Keelson
-// does not follow. inUse says which of the settings that the table names this node uses.
-// locate gives the words for a field, such as its name after that of its file.
+// Judge checks the gates in set. A gate whose non-default value Keelson does not implement for this half gives an error
+// or a warning, as the table says. inUse says which of the settings that gates depend on are in use on this node.
+// locate formats a field's name for a message, for example by adding the file that set it.
 func Judge(half Half, set, inUse map[string]bool, locate func(field string) string) (warnings []string, _ error) {
 	if len(set) == 0 {
 		return nil, nil
 	}
-	all := known()
+	all := gatesOfRelease()
 	groups := map[string]string{"alpha": "AllAlpha", "beta": "AllBeta"}
-	var refusals []error
+	var errs []error
 	for _, name := range slices.Sorted(maps.Keys(all)) {
 		g, setBy, implied := all[name], name, ""
 		if _, named := set[name]; !named {
@@ -63,9 +64,9 @@ func Judge(half Half, set, inUse map[string]bool, locate func(field string) stri
 			continue
 		}
 		setting := fmt.Sprintf("%s=%t%s", locate("featureGates."+setBy), on, implied)
-		switch g.verdict {
+		switch g.support {
 		case "stops":
-			refusals = append(refusals, fmt.Errorf("%s is not supported: %s", setting, g.effect))
+			errs = append(errs, fmt.Errorf("%s is not supported: %s", setting, g.effect))
 		case "warns":
 			warnings = append(warnings, fmt.Sprintf("%s is not honoured: %s", setting, g.effect))
 		}
@@ -79,7 +80,7 @@ func Judge(half Half, set, inUse map[string]bool, locate func(field string) stri
 	if len(unknown) > 0 {
 		warnings = append(warnings, fmt.Sprintf("%s: ignored, since Kubernetes %s has no such gate: %s", locate("featureGates"), release, strings.Join(unknown, ", ")))
 	}
-	return warnings, errors.Join(refusals...)
+	return warnings, errors.Join(errs...)
 }
 
 // Parse adds the gates of one --feature-gates flag to a map.

@@ -8,16 +8,16 @@ import (
 )
 
 func TestEveryRowIsWhole(t *testing.T) {
-	for name, g := range known() {
+	for name, g := range gatesOfRelease() {
 		judged := slices.Contains([]string{"kubelet", "proxy", "both"}, g.half) &&
-			(g.verdict == "honoured" || (g.verdict == "stops" || g.verdict == "warns") && g.effect != "")
+			(g.support == "honoured" || (g.support == "stops" || g.support == "warns") && g.effect != "")
 		if !slices.Contains([]string{"alpha", "beta", "stable", "deprecated"}, g.stage) || g.half != "" && !judged {
 			t.Errorf("%s: %+v", name, g)
 		}
 	}
 }
 
-func TestAGateIsJudgedByWhatItChanges(t *testing.T) {
+func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 	for _, test := range []struct {
 		half                           Half
 		gates, inUse, warning, refusal string

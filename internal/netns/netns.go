@@ -1,4 +1,4 @@
-// Package netns makes calls in another network namespace.
+// Package netns runs functions and opens connections in another network namespace.
 package netns
 
 import (
@@ -17,13 +17,13 @@ import (
 
 // Do runs a function in the namespace at a path.
 func Do(namespace string, call func() error) error {
-	return visit(namespace, func(func() error) error { return call() })
+	return runIn(namespace, func(func() error) error { return call() })
 }
 
 // Dial opens a TCP connection from the namespace at a path.
 func Dial(ctx context.Context, namespace string, to netip.AddrPort) (conn net.Conn, err error) {
-	err = visit(namespace, func(leave func() error) (err error) {
-		// A socket stays where it was made, so no thread has to wait there for the connection.
+	err = runIn(namespace, func(leave func() error) (err error) {
+		// A socket stays in the namespace where it was created, so the thread can leave before it connects.
 		dialer := net.Dialer{Control: func(string, string, syscall.RawConn) error { return leave() }}
 		conn, err = dialer.DialContext(ctx, "tcp", to.String())
 		return err
@@ -31,21 +31,22 @@ func Dial(ctx context.Context, namespace string, to netip.AddrPort) (conn net.Co
 	return conn, err
 }
 
-// visit enters a namespace on a thread that it then brings back. To let the thread
-// die there would not do: the main one cannot, and /proc/self follows it.
-func visit(namespace string, call func(leave func() error) error) (err error) {
-	var visiting sync.WaitGroup
-	visiting.Go(func() {
+// runIn runs call on a locked thread in the namespace, and then moves the thread back. call may do that earlier, with
+// leave. Letting the thread exit instead would not work: the main thread cannot exit, and /proc/self would then show
+// the wrong namespace.
+func runIn(namespace string, call func(leave func() error) error) (err error) {
+	var thread sync.WaitGroup
+	thread.Go(func() {
 		runtime.LockOSThread()
-		var home *os.File
-		if home, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+		var original *os.File
+		if original, err = os.Open("/proc/thread-self/ns/net"); err != nil {
 			runtime.UnlockOSThread()
 			return
 		}
-		defer func() { _ = home.Close() }()
+		defer func() { _ = original.Close() }()
 		leave := sync.OnceValue(func() error {
 			// After a failure the thread stays locked, so that no other goroutine runs there.
-			err := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET)
+			err := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET)
 			if err == nil {
 				runtime.UnlockOSThread()
 			}
@@ -56,7 +57,7 @@ func visit(namespace string, call func(leave func() error) error) (err error) {
 		}
 		err = errors.Join(err, leave())
 	})
-	visiting.Wait()
+	thread.Wait()
 	return err
 }
 

@@ -1,6 +1,5 @@
-// Package reload owns values that are made from credential files, and made again
-// when those are replaced. That costs a stat for each file at each use, and
-// nothing in between.
+// Package reload caches a value that is loaded from credential files, and reloads it when one of them changes. It calls
+// stat on each file at each use, and does no work in the background.
 package reload
 
 import (
@@ -15,23 +14,23 @@ import (
 // maxSize is the size limit of a kubeconfig, token, certificate, key or CA bundle.
 const maxSize = 4 << 20
 
-// Files reads files and remembers how they were. The zero value is ready for use.
+// Files reads files and records their metadata, to detect later changes. The zero value is ready for use.
 type Files struct{ seen []file }
 
 type file struct {
 	path string
-	// info is nil for a path that could not be reached.
+	// info is nil if stat failed.
 	info fs.FileInfo
 }
 
-// Read returns a file's text. A file that is absent is remembered too.
+// Read returns a file's contents. A missing file is recorded too, so that its creation counts as a change.
 func (f *Files) Read(path string) ([]byte, error) {
 	info, _ := os.Stat(path) // Reading reports the error.
 	f.seen = append(f.seen, file{path, info})
 	return textfile.Read(path, maxSize)
 }
 
-// changed returns the first file that is no longer as it was read.
+// changed returns the first file that has changed since it was read.
 func (f *Files) changed() (path string, found bool) {
 	for _, was := range f.seen {
 		if now, _ := os.Stat(was.path); !same(was.info, now) {
@@ -48,25 +47,25 @@ func same(a, b fs.FileInfo) bool {
 	return os.SameFile(a, b) && a.Size() == b.Size() && a.ModTime().Equal(b.ModTime())
 }
 
-// A Value is what Load last made of its files.
+// A Value caches the result of Load until one of the files that Load read changes.
 type Value[T any] struct {
 	// Load must read through the Files that it is given.
 	Load func(*Files) (T, error)
-	// Retire, if set, is given each value that has been replaced.
+	// Retire, if set, is called with each value that has been replaced.
 	Retire func(T)
 
-	latest atomic.Pointer[reading[T]]
+	latest atomic.Pointer[loaded[T]]
 }
 
-type reading[T any] struct {
+type loaded[T any] struct {
 	files Files
 	value T
 	// err is set while no value has ever loaded.
 	err error
 }
 
-// Get returns the last value that loaded, and fails only if none ever has. Files
-// that are broken, or only half replaced, change nothing.
+// Get returns the last value that loaded successfully, and fails only if none ever has. So files that are broken, or
+// only half replaced, leave the old value in use.
 func (v *Value[T]) Get() (T, error) {
 	for {
 		last := v.latest.Load()
@@ -77,7 +76,7 @@ func (v *Value[T]) Get() (T, error) {
 				return last.value, nil
 			}
 		}
-		next := &reading[T]{}
+		next := &loaded[T]{}
 		value, err := v.Load(&next.files)
 		next.value, next.err = value, err
 		hadValue := last != nil && last.err == nil

@@ -1,5 +1,4 @@
-// Package textfile owns the reading of files that people write: configuration,
-// manifests and credentials.
+// Package textfile reads files that users supply: configuration, manifests and credentials.
 package textfile
 
 import (

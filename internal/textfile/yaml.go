@@ -8,7 +8,7 @@ import (
 	"go.yaml.in/yaml/v2"
 )
 
-// CheckOneDocument fails on a second YAML document, which would go unread.
+// CheckOneDocument fails if text has a second YAML document, which a parser would silently ignore.
 func CheckOneDocument(text []byte) error {
 	decoder := yaml.NewDecoder(bytes.NewReader(text))
 	for first := true; ; first = false {

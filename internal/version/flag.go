@@ -11,8 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/version"
 )
 
-// A Flag is the value of --version. As in stock, it asks for the version to be
-// printed, or with a value such as v1.34.3-gke.1 gives the one to report.
+// A Flag is the value of --version. As in stock, it either asks for the version to be printed or, with a value such as
+// v1.34.3-gke.1, overrides the version that is reported.
 type Flag struct {
 	print, raw bool
 	given      string
@@ -37,8 +37,8 @@ func (f *Flag) String() string { return "" }
 // Type is part of pflag.Value.
 func (f *Flag) Type() string { return "version" }
 
-// Reported returns the version to report. One of another minor release would mislead
-// the skew checks of kubeadm and the control plane, so it gives a warning instead.
+// Reported returns the version to report. An override from another minor release is ignored with a warning, because it
+// would mislead the skew checks of kubeadm and the control plane.
 func (f *Flag) Reported() (text, warning string) {
 	if f.given != "" && !strings.HasPrefix(f.given, Kubernetes[:strings.LastIndexByte(Kubernetes, '.')+1]) {
 		return String(), fmt.Sprintf("--version=%s is ignored: Keelson behaves as %s", f.given, Kubernetes)
@@ -46,7 +46,7 @@ func (f *Flag) Reported() (text, warning string) {
 	return cmp.Or(f.given, String()), ""
 }
 
-// Output returns the line to print in place of running, or "". kubeadm parses it.
+// Output returns the line to print instead of running, or "". kubeadm parses it.
 func (f *Flag) Output() string {
 	reported, _ := f.Reported()
 	switch release := strings.Split(Kubernetes[1:], "."); {

@@ -19,7 +19,7 @@ func (f *Failures) Describe(out chan<- *prometheus.Desc) {
 	out <- failures
 }
 
-// Collect implements prometheus.Collector. A kind has series from its first failure on.
+// Collect implements prometheus.Collector. A kind of write has no series until it first fails.
 func (f *Failures) Collect(out chan<- prometheus.Metric) {
 	failing, failures := descriptions()
 	now := map[Write]int{}

@@ -1,5 +1,5 @@
-// Package writes keeps the list of writes, to the API server or the kernel, that keep
-// failing. The log, a metric and `keelson why` all read that one list.
+// Package writes tracks the writes to the API server or the kernel that keep failing. The log, two metrics and `keelson
+// why` all read that one list.
 package writes
 
 import (
@@ -32,10 +32,10 @@ func (t Target) String() string {
 }
 
 const (
-	// persistent is how many failures in a row make a write one that keeps failing.
-	persistent = 2
-	// abandoned is longer than any caller's time between two outcomes.
-	abandoned = 20 * time.Minute
+	// failureThreshold is the number of consecutive failures at which a write is logged and listed.
+	failureThreshold = 2
+	// expiry is how long a failure stays listed without a new report. It exceeds every caller's retry interval.
+	expiry = 20 * time.Minute
 )
 
 // A Write names something that Keelson keeps up to date, and retries when that fails.
@@ -43,7 +43,7 @@ type Write struct {
 	Target Target
 	// Kind is one of a few fixed phrases, such as "pod status". It is a metric's label.
 	Kind string
-	// Object tells the writes of one kind apart. It is empty if there is only one.
+	// Object distinguishes writes of the same kind. It is empty if there is only one.
 	Object string
 	// Pod is the pod that the write is for, if any.
 	Pod types.UID
@@ -61,14 +61,14 @@ type Failure struct {
 	Write
 	Since time.Time
 	Tries int
-	// Err is that of the last try.
+	// Err is the error of the last try.
 	Err     error
 	lastTry time.Time
-	// logged is the cause under which the log has, or has been spared, this failure.
-	logged string
+	// loggedCause is the root cause at the time of the threshold. Failures of one kind and cause share a log line.
+	loggedCause string
 }
 
-// Failures is the list of one process. A nil one is empty.
+// Failures is the process's list of failing writes. A nil list is empty.
 type Failures struct {
 	mu      sync.Mutex
 	current map[Write]*Failure
@@ -81,7 +81,7 @@ func New() *Failures { return &Failures{current: map[Write]*Failure{}, totals: m
 
 type key struct{}
 
-// With returns a context under which Report adds to the list.
+// With returns a context in which Report records to f.
 func With(ctx context.Context, f *Failures) context.Context { return context.WithValue(ctx, key{}, f) }
 
 // From returns the context's list, or nil.
@@ -90,24 +90,23 @@ func From(ctx context.Context) *Failures {
 	return f
 }
 
-// Report takes the outcome of one try. A nil error says that the write has succeeded
-// or is no longer wanted, and so does the error of a cancelled context. A caller that
-// gives up should say so, or the write stays on the list for twenty more minutes.
+// Report records the outcome of one try. A nil error or context.Canceled means that the write has succeeded or is no
+// longer needed. A caller that gives up should report nil, or the write stays listed for another twenty minutes.
 func Report(ctx context.Context, w Write, err error) {
 	f := From(ctx)
 	if f == nil {
 		return
 	}
 	if err == nil || errors.Is(err, context.Canceled) {
-		if over, ok := f.clear(w); ok {
-			slog.Info("A write no longer fails", "to", string(w.Target), "write", w.String(), "tries", over.Tries)
+		if cleared, ok := f.clear(w); ok {
+			slog.Info("A write no longer fails", "to", string(w.Target), "write", w.String(), "tries", cleared.Tries)
 		}
 	} else if f.add(w, err) {
 		slog.Warn("A write keeps failing, and will be tried again", "to", string(w.Target), "write", w.String(), "err", err)
 	}
 }
 
-// clear reports whether the failure that it ends was the last of those that one line of the log stood for.
+// clear removes a failure. It returns true if that was logged, and no other failure shares its log line.
 func (f *Failures) clear(w Write) (Failure, bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -116,15 +115,15 @@ func (f *Failures) clear(w Write) (Failure, bool) {
 		return Failure{}, false
 	}
 	delete(f.current, w)
-	return *failure, failure.Tries >= persistent && !f.inLog(w.Kind, failure.logged)
+	return *failure, failure.Tries >= failureThreshold && !f.isLogged(w.Kind, failure.loggedCause)
 }
 
-// add reports whether the log should hear of it. An outage fails every pod's
-// write for one cause, and that is worth one line.
+// add records a failed try, and returns true if it should be logged. An outage fails every pod's write with the same
+// cause, so only the first failure of each kind and cause is logged.
 func (f *Failures) add(w Write, err error) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.dropAbandoned()
+	f.dropExpired()
 	f.totals[Write{Target: w.Target, Kind: w.Kind}]++
 	failure := f.current[w]
 	if failure == nil {
@@ -133,22 +132,22 @@ func (f *Failures) add(w Write, err error) bool {
 	}
 	failure.Tries++
 	failure.Err, failure.lastTry = err, time.Now()
-	if failure.Tries != persistent {
+	if failure.Tries != failureThreshold {
 		return false
 	}
 	cause := rootCause(err)
-	news := !f.inLog(w.Kind, cause)
-	failure.logged = cause
-	return news
+	isNew := !f.isLogged(w.Kind, cause)
+	failure.loggedCause = cause
+	return isNew
 }
 
-func (f *Failures) dropAbandoned() {
-	maps.DeleteFunc(f.current, func(_ Write, failure *Failure) bool { return time.Since(failure.lastTry) > abandoned })
+func (f *Failures) dropExpired() {
+	maps.DeleteFunc(f.current, func(_ Write, failure *Failure) bool { return time.Since(failure.lastTry) > expiry })
 }
 
-func (f *Failures) inLog(kind, cause string) bool {
+func (f *Failures) isLogged(kind, cause string) bool {
 	for _, other := range f.current {
-		if other.Kind == kind && other.logged == cause {
+		if other.Kind == kind && other.loggedCause == cause {
 			return true
 		}
 	}
@@ -169,9 +168,9 @@ func (f *Failures) List() (all []Failure) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.dropAbandoned()
+	f.dropExpired()
 	for _, failure := range f.current {
-		if failure.Tries >= persistent {
+		if failure.Tries >= failureThreshold {
 			all = append(all, *failure)
 		}
 	}

@@ -91,7 +91,7 @@ func TestAWriteThatIsNoLongerTriedLeavesTheList(t *testing.T) {
 		if list := failures.List(); len(list) != 1 || list[0].Write != forgotten {
 			t.Errorf("list = %v", list)
 		}
-		time.Sleep(abandoned + time.Second)
+		time.Sleep(expiry + time.Second)
 		if list := failures.List(); len(list) != 0 {
 			t.Errorf("list = %v", list)
 		}
