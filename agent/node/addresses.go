@@ -15,8 +15,8 @@ import (
 
 const lookupTimeout = 2 * time.Second
 
-// statedIPs returns the addresses of --node-ip, unless it only names a family.
-func statedIPs(cfg *config.Config) []string {
+// configuredIPs returns the addresses of --node-ip, except 0.0.0.0 and ::, which only select a family.
+func configuredIPs(cfg *config.Config) []string {
 	var ips []string
 	for _, ip := range cfg.NodeIPs {
 		if !ip.IsUnspecified() {
@@ -26,8 +26,8 @@ func statedIPs(cfg *config.Config) []string {
 	return ips
 }
 
-// findIPs returns the addresses of --node-ip, once the machine has them, or else
-// detects one. A detected address is kept for as long as the machine has it.
+// findIPs returns the addresses of --node-ip, and fails if no interface has them. Without that flag it detects an
+// address, and keeps the last one for as long as an interface has it.
 func (h host) findIPs(ctx context.Context, cfg *config.Config, last []string) ([]string, error) {
 	if cfg.ExternalCloudProvider && len(cfg.NodeIPs) == 0 {
 		return nil, nil
@@ -42,13 +42,13 @@ func (h host) findIPs(ctx context.Context, cfg *config.Config, last []string) ([
 			local[network.IP.String()] = true
 		}
 	}
-	if stated := statedIPs(cfg); len(stated) > 0 {
-		for _, ip := range stated {
+	if configured := configuredIPs(cfg); len(configured) > 0 {
+		for _, ip := range configured {
 			if !local[ip] {
 				return nil, fmt.Errorf("--node-ip: no interface of this machine has the address %s", ip)
 			}
 		}
-		return stated, nil
+		return configured, nil
 	}
 	if len(last) > 0 && local[last[0]] {
 		return last, nil
@@ -72,18 +72,19 @@ func (h host) detectIP(ctx context.Context, cfg *config.Config, local map[string
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	// Many nodes' names are not in DNS.
+	// A failed lookup is normal: many node names are not in DNS.
 	named, _ := h.lookup(ctx, "ip", cfg.NodeName)
 	named = slices.DeleteFunc(named, func(ip netip.Addr) bool { return !local[ip.Unmap().String()] })
 	if len(named) > 0 {
 		preferred := slices.IndexFunc(named, func(ip netip.Addr) bool { return ip.Unmap().Is4() == family.Is4() })
 		return named[max(preferred, 0)].Unmap().String(), nil
 	}
-	ip, err := h.routed(family.AsSlice())
+	ip, err := h.defaultRouteIP(family.AsSlice())
 	return ip.String(), err
 }
 
-// addresses returns the Node's addresses, given those that it has now.
+// addresses returns the value for status.addresses. The published ones are kept if a cloud provider owns them, or if no
+// IP is known.
 func (s settings) addresses(published []v1.NodeAddress, ips []string) []v1.NodeAddress {
 	if len(published) > 0 && (s.cfg.ExternalCloudProvider || len(ips) == 0) {
 		return published

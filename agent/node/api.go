@@ -21,8 +21,9 @@ import (
 
 const (
 	requestTimeout = 10 * time.Second
-	// maxRetryDelay is short so that the Node is true soon after an outage.
-	maxRetryDelay = 3 * time.Second
+	// The retry delay is capped low so that the Node is up to date soon after an outage.
+	initialRetryDelay = 50 * time.Millisecond
+	maxRetryDelay     = 3 * time.Second
 )
 
 type nodeClient interface {
@@ -37,16 +38,16 @@ type leaseClient interface {
 	Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, options metav1.PatchOptions, subresources ...string) (*coordinationv1.Lease, error)
 }
 
-// api is the API server as this package uses it.
+// api holds this package's clients of the API server.
 type api struct {
 	host string
-	// reader shares the pods' rate limit. nodes and leases have one each, so
-	// that no burst of pods can make the node look dead.
-	reader, nodes nodeClient
+	// shared uses the same rate limit as the pods' requests. nodes and leases each have their own, so that a burst of
+	// pods cannot delay the heartbeat.
+	shared, nodes nodeClient
 	leases        leaseClient
-	shelf         kube.OfflineStore
+	offline       kube.OfflineStore
 
-	away atomic.Bool
+	unreachable atomic.Bool
 }
 
 func newAPI(client *kube.Client) (*api, error) {
@@ -58,33 +59,34 @@ func newAPI(client *kube.Client) (*api, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &api{host: client.Host(), reader: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), shelf: client.OfflineStore("node")}, nil
+	return &api{host: client.Host(), shared: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), offline: client.OfflineStore("node")}, nil
 }
 
-// reached logs one line when the server goes away and one when it is back. It reports whether err is a refusal.
-func (a *api) reached(err error) (refused bool) {
+// trackReachability takes the result of a request, and logs once when the API server becomes unreachable and once when
+// it is back. It returns true if the server was reached and rejected the request.
+func (a *api) trackReachability(err error) (rejected bool) {
 	if errors.Is(err, context.Canceled) {
 		return false
 	}
 	var status apierrors.APIStatus
-	refused = errors.As(err, &status) && status.Status().Code < http.StatusBadGateway
-	switch away := err != nil && !refused; {
-	case a.away.Swap(away) == away:
-	case away:
+	rejected = errors.As(err, &status) && status.Status().Code < http.StatusBadGateway
+	switch unreachable := err != nil && !rejected; {
+	case a.unreachable.Swap(unreachable) == unreachable:
+	case unreachable:
 		slog.Warn("Waiting for the API server; pods keep running", "server", a.host, "err", err)
 	default:
 		slog.Info("The API server is reachable", "server", a.host)
 	}
-	return refused
+	return rejected
 }
 
-// reportWrite takes the outcome of a write of the given kind.
+// reportWrite records the result of a write in the list of failing writes.
 func (a *api) reportWrite(ctx context.Context, kind string, err error) {
-	a.reached(err)
+	a.trackReachability(err)
 	writes.Report(ctx, writes.Write{Target: writes.API, Kind: kind}, err)
 }
 
-// OverwriteResources changes extended resources of the Node, which status updates leave to other writers.
+// OverwriteResources patches the capacity and allocatable of extended resources, which status updates leave alone.
 func (n *Node) OverwriteResources(ctx context.Context, amounts v1.ResourceList) error {
 	patch, err := json.Marshal(map[string]map[string]v1.ResourceList{"status": {"capacity": amounts, "allocatable": amounts}})
 	if err != nil || n.api == nil {
@@ -92,7 +94,7 @@ func (n *Node) OverwriteResources(ctx context.Context, amounts v1.ResourceList) 
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	_, err = n.api.reader.Patch(ctx, n.cfg.NodeName, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+	_, err = n.api.shared.Patch(ctx, n.cfg.NodeName, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
 	writes.Report(ctx, writes.Write{Target: writes.API, Kind: "Node resources"}, err)
 	return err
 }

@@ -14,9 +14,8 @@ import (
 	"keelson/agent/config"
 )
 
-// capacity returns what the machine has, together with the resources that others
-// have published for it.
-func (s settings) capacity(m machine, published v1.ResourceList) v1.ResourceList {
+// capacity returns status.capacity: the machine's resources, plus those that other writers have published.
+func (s settings) capacity(m machineInfo, published v1.ResourceList) v1.ResourceList {
 	capacity := v1.ResourceList{}
 	for name, amount := range published {
 		if !isHugePages(name) && name != v1.ResourceEphemeralStorage {
@@ -40,26 +39,26 @@ func (s settings) capacity(m machine, published v1.ResourceList) v1.ResourceList
 	return capacity
 }
 
-// withheld returns what the scheduler may not hand out: the reservations and the hard thresholds.
-func (s settings) withheld(capacity v1.ResourceList) v1.ResourceList {
-	withheld := s.reserved.DeepCopy()
+// nonAllocatable returns the part of the capacity that pods cannot request: reservations and hard eviction thresholds.
+func (s settings) nonAllocatable(capacity v1.ResourceList) v1.ResourceList {
+	nonAllocatable := s.reserved.DeepCopy()
 	if s.cfg.AllocatableIgnoresEviction {
-		return withheld
+		return nonAllocatable
 	}
 	for name, signal := range map[v1.ResourceName]string{v1.ResourceMemory: config.MemoryAvailable, v1.ResourceEphemeralStorage: config.NodeFSAvailable} {
 		if total, ok := capacity[name]; ok {
 			margin := size(s.thresholds[signal].Of(total.Value()))
-			margin.Add(withheld[name])
-			withheld[name] = margin
+			margin.Add(nonAllocatable[name])
+			nonAllocatable[name] = margin
 		}
 	}
-	return withheld
+	return nonAllocatable
 }
 
 func (s settings) allocatable(capacity v1.ResourceList) v1.ResourceList {
-	allocatable := subtract(capacity, s.withheld(capacity))
+	allocatable := subtract(capacity, s.nonAllocatable(capacity))
 	for name, amount := range capacity {
-		// Huge pages are part of MemTotal, and ordinary allocations cannot have them.
+		// MemTotal includes huge pages, but ordinary allocations cannot use them.
 		if isHugePages(name) {
 			allocatable = subtract(allocatable, v1.ResourceList{v1.ResourceMemory: amount})
 		}
@@ -67,38 +66,30 @@ func (s settings) allocatable(capacity v1.ResourceList) v1.ResourceList {
 	return allocatable
 }
 
-func (s settings) cgroupLimit(m machine) v1.ResourceList {
-	capacity := s.capacity(m, nil)
-	if _, ok := s.reserved[config.ResourcePID]; ok {
-		capacity[config.ResourcePID] = count(m.maxProcessIDs)
-	}
-	return subtract(capacity, s.reserved)
-}
-
-// checkMachine returns the ways in which the configuration rules this machine out.
-func (s settings) checkMachine(m machine) error {
-	var faults []error
+// checkMachine fails if the configuration cannot work on this machine.
+func (s settings) checkMachine(m machineInfo) error {
+	var errs []error
 	if *s.cfg.FailSwapOn && m.swap > 0 {
-		faults = append(faults, errors.New("failSwapOn: swap is on; turn it off, or set failSwapOn to false"))
+		errs = append(errs, errors.New("failSwapOn: swap is on; turn it off, or set failSwapOn to false"))
 	}
 	if *s.cfg.FailCgroupV1 && !m.cgroupV2 {
-		faults = append(faults, errors.New("failCgroupV1: this machine uses cgroup v1"))
+		errs = append(errs, errors.New("failCgroupV1: this machine uses cgroup v1"))
 	}
 	if cpus, err := cpuset.Parse(s.cfg.ReservedSystemCPUs); err != nil || !cpus.IsSubsetOf(m.cpus) {
-		faults = append(faults, fmt.Errorf("reservedSystemCPUs: %s is not among the online CPUs, %s", s.cfg.ReservedSystemCPUs, m.cpus))
+		errs = append(errs, fmt.Errorf("reservedSystemCPUs: %s is not among the online CPUs, %s", s.cfg.ReservedSystemCPUs, m.cpus))
 	}
 	capacity := s.capacity(m, nil)
 	capacity[config.ResourcePID] = count(m.maxProcessIDs)
-	withheld := s.withheld(capacity)
+	nonAllocatable := s.nonAllocatable(capacity)
 	for _, name := range slices.Sorted(maps.Keys(capacity)) {
-		if total, kept := capacity[name], withheld[name]; kept.Cmp(total) > 0 {
-			faults = append(faults, fmt.Errorf("kubeReserved, systemReserved and evictionHard keep back %s of %s, but the machine has %s", &kept, name, &total))
+		if total, kept := capacity[name], nonAllocatable[name]; kept.Cmp(total) > 0 {
+			errs = append(errs, fmt.Errorf("kubeReserved, systemReserved and evictionHard keep back %s of %s, but the machine has %s", &kept, name, &total))
 		}
 	}
-	return errors.Join(faults...)
+	return errors.Join(errs...)
 }
 
-// subtract returns each amount of from less the same of taken, and at least zero.
+// subtract returns from minus taken for each resource in from, and never less than zero.
 func subtract(from, taken v1.ResourceList) v1.ResourceList {
 	left := make(v1.ResourceList, len(from))
 	for name, amount := range from {

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -9,55 +10,54 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// A wording is what one state of a condition says, and the reason of the event
-// that announces it. Alerts match on stock's reasons, so they are kept.
-type wording struct{ reason, message, event string }
+// A conditionText is the reason and message of a condition in one state, and the reason of the event for the transition
+// to it. They are the same as stock's, because alerts match on them.
+type conditionText struct{ reason, message, event string }
 
-// An ownCondition is one that the node writes. Others' are left alone.
+// An ownCondition is a condition that the kubelet writes. Conditions of other types are left alone.
 type ownCondition struct {
 	kind            v1.NodeConditionType
-	ifTrue, ifFalse wording
+	ifTrue, ifFalse conditionText
 }
 
 func ownConditions() []ownCondition {
 	return []ownCondition{
 		{v1.NodeMemoryPressure,
-			wording{"KubeletHasInsufficientMemory", "kubelet has insufficient memory available", "NodeHasInsufficientMemory"},
-			wording{"KubeletHasSufficientMemory", "kubelet has sufficient memory available", "NodeHasSufficientMemory"}},
+			conditionText{"KubeletHasInsufficientMemory", "kubelet has insufficient memory available", "NodeHasInsufficientMemory"},
+			conditionText{"KubeletHasSufficientMemory", "kubelet has sufficient memory available", "NodeHasSufficientMemory"}},
 		{v1.NodeDiskPressure,
-			wording{"KubeletHasDiskPressure", "kubelet has disk pressure", "NodeHasDiskPressure"},
-			wording{"KubeletHasNoDiskPressure", "kubelet has no disk pressure", "NodeHasNoDiskPressure"}},
+			conditionText{"KubeletHasDiskPressure", "kubelet has disk pressure", "NodeHasDiskPressure"},
+			conditionText{"KubeletHasNoDiskPressure", "kubelet has no disk pressure", "NodeHasNoDiskPressure"}},
 		{v1.NodePIDPressure,
-			wording{"KubeletHasInsufficientPID", "kubelet has insufficient PID available", "NodeHasInsufficientPID"},
-			wording{"KubeletHasSufficientPID", "kubelet has sufficient PID available", "NodeHasSufficientPID"}},
+			conditionText{"KubeletHasInsufficientPID", "kubelet has insufficient PID available", "NodeHasInsufficientPID"},
+			conditionText{"KubeletHasSufficientPID", "kubelet has sufficient PID available", "NodeHasSufficientPID"}},
 		{v1.NodeReady,
-			wording{"KubeletReady", "kubelet is posting ready status", "NodeReady"},
-			wording{"KubeletNotReady", "", "NodeNotReady"}},
+			conditionText{"KubeletReady", "kubelet is posting ready status", "NodeReady"},
+			conditionText{"KubeletNotReady", "", "NodeNotReady"}},
 	}
 }
 
-func (c ownCondition) say(holds bool) (v1.ConditionStatus, wording) {
-	if holds {
+func (c ownCondition) statusAndText(isTrue bool) (v1.ConditionStatus, conditionText) {
+	if isTrue {
 		return v1.ConditionTrue, c.ifTrue
 	}
 	return v1.ConditionFalse, c.ifFalse
 }
 
-// conditions returns the Node's conditions with its own brought up to date. One
-// that has not changed keeps its times.
-func conditions(before *v1.Node, f facts, now time.Time) []v1.NodeCondition {
+// conditions returns the Node's conditions with the kubelet's own updated. An unchanged one keeps its timestamps.
+func conditions(before *v1.Node, local localState, now time.Time) []v1.NodeCondition {
 	all := slices.Clone(before.Status.Conditions)
 	for _, own := range ownConditions() {
-		status, words := own.say(f.pressure[own.kind])
-		if own.kind != v1.NodeReady && f.pressure == nil {
-			status, words = own.say(findCondition(before, own.kind).Status == v1.ConditionTrue)
+		status, text := own.statusAndText(local.pressure[own.kind])
+		if own.kind != v1.NodeReady && local.pressure == nil {
+			status, text = own.statusAndText(findCondition(before, own.kind).Status == v1.ConditionTrue)
 		} else if own.kind == v1.NodeReady {
-			obstacles := obstaclesToReady(f, readyThisBoot(before, f.machine))
-			if status, words = own.say(len(obstacles) == 0); len(obstacles) > 0 {
-				words.message = strings.Join(obstacles, "; ")
+			reasons := notReadyReasons(local, readyThisBoot(before, local.machine))
+			if status, text = own.statusAndText(len(reasons) == 0); len(reasons) > 0 {
+				text.message = strings.Join(reasons, "; ")
 			}
-			if f.networkNote != "" {
-				words.message += "; " + f.networkNote
+			if local.networkNote != "" {
+				text.message += "; " + local.networkNote
 			}
 		}
 		i := slices.IndexFunc(all, func(c v1.NodeCondition) bool { return c.Type == own.kind })
@@ -67,37 +67,37 @@ func conditions(before *v1.Node, f facts, now time.Time) []v1.NodeCondition {
 		if all[i].Status != status {
 			all[i].LastTransitionTime = apiTime(now)
 		}
-		all[i].Status, all[i].Reason, all[i].Message = status, words.reason, words.message
+		all[i].Status, all[i].Reason, all[i].Message = status, text.reason, text.message
 	}
 	return all
 }
 
-// obstaclesToReady returns a sentence for each reason why the node is not Ready.
-func obstaclesToReady(f facts, wasReady bool) []string {
-	var obstacles []string
-	switch r := f.runtime; {
+// notReadyReasons returns a message for each reason why the node is not Ready.
+func notReadyReasons(local localState, wasReady bool) []string {
+	var reasons []string
+	switch r := local.runtime; {
 	case r.down, !r.seen && !wasReady:
-		obstacles = append(obstacles, "container runtime is down: "+r.silence())
+		reasons = append(reasons, "container runtime is down: "+cmp.Or(errorText(r.failure), "it has not answered yet"))
 	case !r.seen:
-		// The agent has restarted on a Ready node, and the runtime has its grace period to answer.
+		// Keelson has restarted on a Ready node. The node stays Ready during the runtime's grace period.
 	default:
 		for _, err := range []error{r.notReady, r.network} {
 			if err != nil {
-				obstacles = append(obstacles, err.Error())
+				reasons = append(reasons, err.Error())
 			}
 		}
 	}
-	if f.shuttingDown {
-		obstacles = append(obstacles, "node is shutting down")
+	if local.shuttingDown {
+		reasons = append(reasons, "node is shutting down")
 	}
-	if f.awaitProxy && !wasReady {
-		obstacles = append(obstacles, "waiting for the proxy to install the Service rules")
+	if local.awaitProxy && !wasReady {
+		reasons = append(reasons, "waiting for the proxy to install the Service rules")
 	}
-	return obstacles
+	return reasons
 }
 
-// readyThisBoot tells a Ready node from one whose Ready dates from before a reboot.
-func readyThisBoot(node *v1.Node, m machine) bool {
+// readyThisBoot reports whether the Node is Ready, and that condition was written since the last reboot.
+func readyThisBoot(node *v1.Node, m machineInfo) bool {
 	return node.Status.NodeInfo.BootID == m.bootID && findCondition(node, v1.NodeReady).Status == v1.ConditionTrue
 }
 
@@ -110,7 +110,7 @@ func findCondition(node *v1.Node, kind v1.NodeConditionType) v1.NodeCondition {
 	return v1.NodeCondition{}
 }
 
-// stampHeartbeat marks the node's own conditions as just confirmed.
+// stampHeartbeat sets lastHeartbeatTime on the kubelet's own conditions.
 func stampHeartbeat(node *v1.Node, now time.Time) {
 	for i, condition := range node.Status.Conditions {
 		if slices.ContainsFunc(ownConditions(), func(own ownCondition) bool { return own.kind == condition.Type }) {
@@ -119,5 +119,5 @@ func stampHeartbeat(node *v1.Node, now time.Time) {
 	}
 }
 
-// apiTime returns a time as the API server will give it back.
+// apiTime truncates a time to seconds, as the API server does.
 func apiTime(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Second)) }

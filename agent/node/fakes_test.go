@@ -23,13 +23,13 @@ import (
 	"keelson/internal/kube/kubetest"
 )
 
-var errAway = errors.New("connection refused")
+var errDown = errors.New("connection refused")
 
-// A world is the API server, the runtime and the disk of one test.
-type world struct {
+// A fakeEnv is the API server, the runtime and the disk of one test.
+type fakeEnv struct {
 	mu sync.Mutex
 
-	apiAway, dropsFeatures bool
+	apiDown, dropsFeatures bool
 	node                   *v1.Node
 	lease                  *coordinationv1.Lease
 	version, patches       int
@@ -37,18 +37,18 @@ type world struct {
 	// interfere is another writer, which gets in just before each patch of the Node.
 	interfere func(*v1.Node)
 
-	runtimeAway, noNetwork bool
+	runtimeDown, noNetwork bool
 	podCIDR                string
 	images                 []*rt.Image
 }
 
-func (w *world) do(change func()) {
+func (w *fakeEnv) do(change func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	change()
 }
 
-func (w *world) store(node *v1.Node) *v1.Node {
+func (w *fakeEnv) store(node *v1.Node) *v1.Node {
 	w.version++
 	w.node = node.DeepCopy()
 	w.node.UID, w.node.ResourceVersion = "node-uid", strconv.Itoa(w.version)
@@ -61,21 +61,21 @@ func (w *world) store(node *v1.Node) *v1.Node {
 	return w.node.DeepCopy()
 }
 
-// answer serves a request under the lock, unless the server is away.
-func answer[T any](w *world, away *bool, serve func() (T, error)) (T, error) {
+// answer serves a request under the lock, unless the server is down.
+func answer[T any](w *fakeEnv, down *bool, serve func() (T, error)) (T, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if *away {
+	if *down {
 		var none T
-		return none, errAway
+		return none, errDown
 	}
 	return serve()
 }
 
-type fakeNodes struct{ *world }
+type fakeNodes struct{ *fakeEnv }
 
 func (w fakeNodes) List(context.Context, metav1.ListOptions) (*v1.NodeList, error) {
-	return answer(w.world, &w.apiAway, func() (*v1.NodeList, error) {
+	return answer(w.fakeEnv, &w.apiDown, func() (*v1.NodeList, error) {
 		list := &v1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: strconv.Itoa(w.version)}}
 		if w.node != nil {
 			list.Items = []v1.Node{*w.node.DeepCopy()}
@@ -85,7 +85,7 @@ func (w fakeNodes) List(context.Context, metav1.ListOptions) (*v1.NodeList, erro
 }
 
 func (w fakeNodes) Watch(context.Context, metav1.ListOptions) (watch.Interface, error) {
-	return answer(w.world, &w.apiAway, func() (watch.Interface, error) {
+	return answer(w.fakeEnv, &w.apiDown, func() (watch.Interface, error) {
 		w.watcher = watch.NewRaceFreeFake()
 		if w.node != nil {
 			w.watcher.Modify(w.node.DeepCopy())
@@ -95,7 +95,7 @@ func (w fakeNodes) Watch(context.Context, metav1.ListOptions) (watch.Interface, 
 }
 
 func (w fakeNodes) Get(_ context.Context, name string, _ metav1.GetOptions) (*v1.Node, error) {
-	return answer(w.world, &w.apiAway, func() (*v1.Node, error) {
+	return answer(w.fakeEnv, &w.apiDown, func() (*v1.Node, error) {
 		if w.node == nil {
 			return nil, apierrors.NewNotFound(v1.Resource("nodes"), name)
 		}
@@ -104,11 +104,11 @@ func (w fakeNodes) Get(_ context.Context, name string, _ metav1.GetOptions) (*v1
 }
 
 func (w fakeNodes) Create(_ context.Context, node *v1.Node, _ metav1.CreateOptions) (*v1.Node, error) {
-	return answer(w.world, &w.apiAway, func() (*v1.Node, error) { return w.store(node), nil })
+	return answer(w.fakeEnv, &w.apiDown, func() (*v1.Node, error) { return w.store(node), nil })
 }
 
 func (w fakeNodes) Patch(_ context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*v1.Node, error) {
-	return answer(w.world, &w.apiAway, func() (*v1.Node, error) {
+	return answer(w.fakeEnv, &w.apiDown, func() (*v1.Node, error) {
 		if w.node == nil {
 			return nil, apierrors.NewNotFound(v1.Resource("nodes"), name)
 		}
@@ -125,17 +125,17 @@ func (w fakeNodes) Patch(_ context.Context, name string, kind types.PatchType, p
 	})
 }
 
-type fakeLeases struct{ *world }
+type fakeLeases struct{ *fakeEnv }
 
 func (w fakeLeases) Create(_ context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions) (*coordinationv1.Lease, error) {
-	return answer(w.world, &w.apiAway, func() (*coordinationv1.Lease, error) {
+	return answer(w.fakeEnv, &w.apiDown, func() (*coordinationv1.Lease, error) {
 		w.lease = lease.DeepCopy()
 		return lease, nil
 	})
 }
 
 func (w fakeLeases) Patch(_ context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*coordinationv1.Lease, error) {
-	return answer(w.world, &w.apiAway, func() (*coordinationv1.Lease, error) {
+	return answer(w.fakeEnv, &w.apiDown, func() (*coordinationv1.Lease, error) {
 		if w.lease == nil {
 			return nil, apierrors.NewNotFound(coordinationv1.Resource("leases"), name)
 		}
@@ -148,12 +148,12 @@ func (w fakeLeases) Patch(_ context.Context, name string, kind types.PatchType, 
 	})
 }
 
-func (w *world) Version(context.Context, *rt.VersionRequest, ...grpc.CallOption) (*rt.VersionResponse, error) {
+func (w *fakeEnv) Version(context.Context, *rt.VersionRequest, ...grpc.CallOption) (*rt.VersionResponse, error) {
 	return &rt.VersionResponse{RuntimeName: "containerd", RuntimeVersion: "2.1.0"}, nil
 }
 
-func (w *world) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
-	return answer(w, &w.runtimeAway, func() (*rt.StatusResponse, error) {
+func (w *fakeEnv) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
+	return answer(w, &w.runtimeDown, func() (*rt.StatusResponse, error) {
 		return &rt.StatusResponse{
 			Status: &rt.RuntimeStatus{Conditions: []*rt.RuntimeCondition{
 				{Type: rt.RuntimeReady, Status: true},
@@ -165,16 +165,16 @@ func (w *world) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (
 	})
 }
 
-func (w *world) UpdateRuntimeConfig(_ context.Context, in *rt.UpdateRuntimeConfigRequest, _ ...grpc.CallOption) (*rt.UpdateRuntimeConfigResponse, error) {
+func (w *fakeEnv) UpdateRuntimeConfig(_ context.Context, in *rt.UpdateRuntimeConfigRequest, _ ...grpc.CallOption) (*rt.UpdateRuntimeConfigResponse, error) {
 	w.do(func() { w.podCIDR = in.RuntimeConfig.NetworkConfig.PodCidr })
 	return &rt.UpdateRuntimeConfigResponse{}, nil
 }
 
-func (w *world) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error) {
-	return answer(w, &w.runtimeAway, func() (*rt.ListImagesResponse, error) { return &rt.ListImagesResponse{Images: w.images}, nil })
+func (w *fakeEnv) ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error) {
+	return answer(w, &w.runtimeDown, func() (*rt.ListImagesResponse, error) { return &rt.ListImagesResponse{Images: w.images}, nil })
 }
 
-func (w *world) host() host {
+func (w *fakeEnv) host() host {
 	files := fstest.MapFS{}
 	for name, text := range map[string]string{
 		"sys/devices/system/cpu/online":  "0-3\n",
@@ -205,7 +205,7 @@ func (w *world) host() host {
 			}
 			return parseIPs("127.0.1.1", "192.0.2.1", "fd00::5", "10.0.0.6"), nil
 		},
-		routed: func(net.IP) (net.IP, error) { return net.ParseIP("10.0.0.5"), nil },
+		defaultRouteIP: func(net.IP) (net.IP, error) { return net.ParseIP("10.0.0.5"), nil },
 	}
 }
 

@@ -16,14 +16,15 @@ import (
 
 const (
 	maxNamesPerImage = 5
-	// imagePoll finds images that came or went without Keelson's help.
-	imagePoll = time.Minute
-	// imageSpacing makes one Node update of a burst of pulls.
-	imageSpacing = 2 * time.Second
+	// imagePollInterval bounds the time to notice an image that another program has pulled or removed.
+	imagePollInterval = time.Minute
+	// minImageListInterval coalesces a burst of pulls into one Node update.
+	minImageListInterval = 2 * time.Second
 )
 
-func (n *Node) followImages(ctx context.Context) {
-	if !n.runtimeSeen.wait(ctx) {
+// pollImages keeps the list for status.images up to date.
+func (n *Node) pollImages(ctx context.Context) {
+	if !n.runtimeSeen.Wait(ctx) {
 		return
 	}
 	for {
@@ -32,11 +33,11 @@ func (n *Node) followImages(ctx context.Context) {
 		cancel()
 		if err == nil {
 			images := largestImages(reply.Images, int(*n.cfg.NodeStatusMaxImages))
-			n.update(func(f *facts) { f.images = images })
+			n.update(func(local *localState) { local.images = images })
 		} else {
 			slog.Debug("Cannot list images for the Node's status", "err", err)
 		}
-		if !wake.Sleep(ctx, imageSpacing, nil) || !wake.Sleep(ctx, imagePoll, n.listImages) {
+		if !wake.Sleep(ctx, minImageListInterval, nil) || !wake.Sleep(ctx, imagePollInterval, n.wakeImages) {
 			return
 		}
 	}

@@ -15,23 +15,23 @@ import (
 	"keelson/internal/wake"
 )
 
-// renewLease is the node's heartbeat. It waits on neither the runtime nor the disk.
-func (n *Node) renewLease(ctx context.Context) {
-	if !n.synced.wait(ctx) {
+// runLease renews the node's Lease, like stock's lease controller. It never waits for the runtime or the disk.
+func (n *Node) runLease(ctx context.Context) {
+	if !n.synced.Wait(ctx) {
 		return
 	}
 	interval := time.Duration(n.cfg.NodeLeaseDurationSeconds) * time.Second / 4
-	for retry := time.Duration(0); ; {
+	initial := wake.Backoff(initialRetryDelay, min(interval, maxRetryDelay))
+	for backoff := initial; ; {
 		delay := wait.Jitter(interval, 0.04)
-		// A lease without a Node to own it would never be collected.
-		if owner := n.existing(); owner != nil {
-			err := n.renew(ctx, owner)
+		// A Lease without an owner Node would never be garbage collected.
+		if owner := n.watchedNode(); owner != nil {
+			err := n.renewLease(ctx, owner)
 			n.api.reportWrite(ctx, "lease", err)
 			if err == nil {
-				retry = 0
+				backoff = initial
 			} else {
-				retry = longer(retry, min(interval, maxRetryDelay))
-				delay = retry
+				delay = backoff.Step()
 			}
 		}
 		if !wake.Sleep(ctx, delay, nil) {
@@ -40,8 +40,8 @@ func (n *Node) renewLease(ctx context.Context) {
 	}
 }
 
-// renew patches the lease, so that no other writer of it can hold up the heartbeat.
-func (n *Node) renew(ctx context.Context, owner *v1.Node) error {
+// renewLease patches or creates the Lease. A patch cannot conflict, so another writer cannot delay the heartbeat.
+func (n *Node) renewLease(ctx context.Context, owner *v1.Node) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	lease := &coordinationv1.Lease{

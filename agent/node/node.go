@@ -1,8 +1,8 @@
-// Package node owns this machine's Node object: its registration, its status
-// and its lease.
+// Package node owns this machine's Node object: its registration, its status and its Lease. It is the counterpart of
+// the kubelet's node status setters and lease controller.
 //
-// A few loops each keep some facts up to date. One pure function, describe,
-// turns the facts into a Node, and the publisher writes the difference.
+// A few polling loops and the Set methods keep a localState up to date. The pure function desiredNode applies that
+// state to a Node, and the statusSyncer patches the difference.
 package node
 
 import (
@@ -26,7 +26,7 @@ import (
 	"keelson/internal/wake"
 )
 
-// A Node keeps the API's view of this machine true, and answers for it locally.
+// A Node keeps the Node object in the API server up to date, and serves a local copy to the rest of the agent.
 type Node struct {
 	settings
 	host    host
@@ -34,20 +34,22 @@ type Node struct {
 	runtime Runtime
 	events  record.EventRecorder
 
-	proxySynced <-chan struct{}
-	onChange    func()
+	proxySynced    <-chan struct{}
+	onChange       func()
+	explainNetwork func(ctx context.Context, message string) []string
 
-	synced, runtimeTried, runtimeSeen *latch
-	publish, askRuntime, listImages   wake.Signal
+	// runtimePolled opens after the first CRI Status call, and runtimeSeen after the first that succeeds.
+	synced, runtimePolled, runtimeSeen  *wake.Latch
+	wakeStatus, wakeRuntime, wakeImages wake.Signal
 
 	mu    sync.Mutex
-	facts facts
-	// watched is the Node as the watch last showed it, and gone says that it
-	// has since been deleted.
+	state localState
+	// watched is the last Node from the watch, and deleted is true if it has since been deleted.
 	watched *v1.Node
-	gone    bool
+	deleted bool
+	// current is watched with state applied.
 	current *v1.Node
-	// written is the reply to the last write, and writing is true during the next.
+	// written is the response to the last status patch, and writing is true while a status sync runs.
 	written *v1.Node
 	writing bool
 	// storedChanged is closed, and replaced, when watched, written or writing changes.
@@ -61,16 +63,17 @@ type settings struct {
 	thresholds map[string]config.Threshold
 }
 
-// facts are what the node knows first-hand. Their maps and slices are replaced, never changed.
-type facts struct {
-	reports
-	machine machine
+// localState holds the inputs of the Node's status. Its maps and slices are replaced and never modified, so a shallow
+// copy is safe to read without the lock.
+type localState struct {
+	agentState
+	machine machineInfo
 	// ips is empty while no usable address is known.
 	ips     []string
 	runtime runtimeState
 	// images is nil until they have been listed.
 	images []v1.ContainerImage
-	// awaitProxy holds back the first Ready of this boot.
+	// awaitProxy delays the first Ready of this boot until the proxy half has synced.
 	awaitProxy bool
 }
 
@@ -85,11 +88,12 @@ type Options struct {
 	ProxySynced <-chan struct{}
 	// OnChange is called when NetworkError, IPs or PodCIDRs change.
 	OnChange func()
-	// ExplainNetwork finds the faults behind the runtime's message, at each poll while the network is not ready.
+	// ExplainNetwork returns likely causes for the runtime's message. It is called at each poll while the runtime's
+	// NetworkReady condition is false.
 	ExplainNetwork func(ctx context.Context, message string) []string
 }
 
-// New measures the machine, and fails if it cannot run with this configuration.
+// New reads the machine info, and fails if the configuration cannot work on this machine.
 func New(o Options) (*Node, error) {
 	if err := os.MkdirAll(o.Config.RootDir, 0o750); err != nil {
 		return nil, fmt.Errorf("--root-dir: %w", err)
@@ -101,49 +105,47 @@ func New(o Options) (*Node, error) {
 			return nil, err
 		}
 	}
-	o.Runtime = explained{o.Runtime, o.ExplainNetwork}
-	return assemble(o, realHost(), server)
+	return newWithHost(o, realHost(), server)
 }
 
-func assemble(o Options, h host, server *api) (*Node, error) {
+func newWithHost(o Options, h host, server *api) (*Node, error) {
 	cfg := o.Config
-	reserved, badReserved := cfg.Reserved()
-	thresholds, badThreshold := cfg.HardThresholds()
-	m, unreadable := h.readMachine(cfg.RootDir)
-	if err := errors.Join(badReserved, badThreshold, unreadable); err != nil {
+	reserved, reservedErr := cfg.Reserved()
+	thresholds, thresholdErr := cfg.HardThresholds()
+	m, machineErr := h.readMachine(cfg.RootDir)
+	if err := errors.Join(reservedErr, thresholdErr, machineErr); err != nil {
 		return nil, err
 	}
 	n := &Node{
 		settings: settings{cfg, reserved, thresholds},
 		host:     h, api: server, runtime: o.Runtime, events: o.Events,
-		proxySynced: o.ProxySynced, onChange: o.OnChange,
-		synced: newLatch(), runtimeTried: newLatch(), runtimeSeen: newLatch(),
-		publish: wake.New(), askRuntime: wake.New(), listImages: wake.New(),
+		proxySynced: o.ProxySynced, onChange: o.OnChange, explainNetwork: o.ExplainNetwork,
+		synced: wake.NewLatch(), runtimePolled: wake.NewLatch(), runtimeSeen: wake.NewLatch(),
+		wakeStatus: wake.New(), wakeRuntime: wake.New(), wakeImages: wake.New(),
 		storedChanged: make(chan struct{}),
 	}
 	if err := n.checkMachine(m); err != nil {
 		return nil, err
 	}
-	// measureHost tries again, and says why if it fails too.
+	// On error, pollHost tries again and logs the cause.
 	ips, _ := h.findIPs(context.Background(), cfg, nil)
-	n.facts = facts{
+	n.state = localState{
 		machine: m, ips: ips, awaitProxy: o.ProxySynced != nil,
-		runtime: runtimeState{network: errNotAsked},
+		runtime: runtimeState{network: errNotPolled},
 	}
-	n.current = n.describe(n.newNode(), n.facts, time.Now())
+	n.current = n.desiredNode(n.newNode(), n.state, time.Now())
 	if server == nil {
-		n.synced.open()
+		n.synced.Open()
 	}
 	return n, nil
 }
 
-// Run keeps the Node and its lease up to date until ctx ends. It waits out an
-// API server or a runtime that is away.
+// Run keeps the Node and its Lease up to date until ctx ends. It retries while the API server or the runtime is down.
 func (n *Node) Run(ctx context.Context) error {
-	loops := []func(context.Context){n.followRuntime, n.measureHost}
+	loops := []func(context.Context){n.pollRuntime, n.pollHost}
 	if n.api != nil {
 		n.event(v1.EventTypeNormal, "Starting", "Starting Keelson.")
-		loops = append(loops, n.watch, n.followImages, n.awaitProxy, n.publishStatus, n.renewLease)
+		loops = append(loops, n.watch, n.pollImages, n.awaitProxy, n.runStatus, n.runLease)
 	}
 	var group sync.WaitGroup
 	for _, loop := range loops {
@@ -161,27 +163,26 @@ func (n *Node) Current() *v1.Node {
 	return n.current
 }
 
-// Synced is closed once the watch has shown the Node, or at once with no API server.
-func (n *Node) Synced() <-chan struct{} { return n.synced.done }
+// Synced is closed once the watch has delivered the Node, or from the start if there is no API server.
+func (n *Node) Synced() <-chan struct{} { return n.synced.Done() }
 
-// RuntimeSeen is closed once the runtime has answered, from when RuntimeHandlers
-// and RuntimeFeatures can be relied on.
-func (n *Node) RuntimeSeen() <-chan struct{} { return n.runtimeSeen.done }
+// RuntimeSeen is closed once the runtime has answered. RuntimeHandlers and RuntimeFeatures are valid from then on.
+func (n *Node) RuntimeSeen() <-chan struct{} { return n.runtimeSeen.Done() }
 
-// Refresh is Current with the Node read from the API server now, since the watch
-// can lag a label that the scheduler has already seen. On error it is Current.
+// Refresh is like Current, but gets the Node from the API server, because the watch can lag behind a label that the
+// scheduler has already seen. On error it returns Current.
 func (n *Node) Refresh(ctx context.Context) *v1.Node {
 	if n.api == nil {
 		return n.Current()
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	live, err := n.api.reader.Get(ctx, n.cfg.NodeName, metav1.GetOptions{})
+	live, err := n.api.shared.Get(ctx, n.cfg.NodeName, metav1.GetOptions{})
 	if err != nil {
 		slog.Debug("Cannot refresh the Node", "err", err)
 		return n.Current()
 	}
-	return n.describe(live, n.known(), time.Now())
+	return n.desiredNode(live, n.snapshot(), time.Now())
 }
 
 // IPs returns the node's addresses: the primary first, and at most one of each family.
@@ -195,47 +196,54 @@ func (n *Node) PodCIDRs() []string {
 	return n.Current().Spec.PodCIDRs
 }
 
-// NetworkError says why the runtime cannot give pods a network, or is nil if it can.
-func (n *Node) NetworkError() error { return n.known().runtime.network }
+// NetworkError returns an error unless the runtime's NetworkReady condition is true.
+func (n *Node) NetworkError() error { return n.snapshot().runtime.network }
 
 // RuntimeHandlers returns the handlers that the runtime last reported.
-func (n *Node) RuntimeHandlers() []*rt.RuntimeHandler { return n.known().runtime.handlers }
+func (n *Node) RuntimeHandlers() []*rt.RuntimeHandler { return n.snapshot().runtime.handlers }
 
 // RuntimeFeatures returns the features that the runtime last reported, or nil.
-func (n *Node) RuntimeFeatures() *rt.RuntimeFeatures { return n.known().runtime.features }
+func (n *Node) RuntimeFeatures() *rt.RuntimeFeatures { return n.snapshot().runtime.features }
 
-// ImagesChanged asks for the Node's list of images to be brought up to date.
-func (n *Node) ImagesChanged() { n.listImages.Send() }
+// ImagesChanged triggers an update of status.images.
+func (n *Node) ImagesChanged() { n.wakeImages.Send() }
 
-// CgroupLimit returns what all pods together may use: the capacity less the kube
-// and system reservations. It has "pid" only if PIDs are reserved.
-func (n *Node) CgroupLimit() v1.ResourceList { return n.cgroupLimit(n.known().machine) }
-
-func (n *Node) known() facts {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.facts
+// CgroupLimit returns what all pods together may use: the capacity minus the kube and system reservations.
+// It includes "pid" only if PIDs are reserved.
+func (n *Node) CgroupLimit() v1.ResourceList {
+	m := n.snapshot().machine
+	capacity := n.capacity(m, nil)
+	if _, ok := n.reserved[config.ResourcePID]; ok {
+		capacity[config.ResourcePID] = count(m.maxProcessIDs)
+	}
+	return subtract(capacity, n.reserved)
 }
 
-// update makes one change under the lock, and wakes whoever it concerns.
-func (n *Node) update(change func(*facts)) {
+func (n *Node) snapshot() localState {
 	n.mu.Lock()
-	before, networkBefore := n.current, n.facts.runtime.network
-	change(&n.facts)
+	defer n.mu.Unlock()
+	return n.state
+}
+
+// update changes the local state under the lock, recomputes the current Node, and wakes the loops that depend on it.
+func (n *Node) update(change func(*localState)) {
+	n.mu.Lock()
+	before, networkBefore := n.current, n.state.runtime.network
+	change(&n.state)
 	base := n.watched
 	if base == nil {
 		base = n.newNode()
 	}
-	n.current = n.describe(base, n.facts, time.Now())
-	after, networkAfter := n.current, n.facts.runtime.network
+	n.current = n.desiredNode(base, n.state, time.Now())
+	after, networkAfter := n.current, n.state.runtime.network
 	n.mu.Unlock()
 
-	n.publish.Send()
+	n.wakeStatus.Send()
 	newCIDRs := !slices.Equal(before.Spec.PodCIDRs, after.Spec.PodCIDRs)
 	if newCIDRs {
-		n.askRuntime.Send()
+		n.wakeRuntime.Send()
 	}
-	if newCIDRs || message(networkBefore) != message(networkAfter) || !slices.Equal(before.Status.Addresses, after.Status.Addresses) {
+	if newCIDRs || errorText(networkBefore) != errorText(networkAfter) || !slices.Equal(before.Status.Addresses, after.Status.Addresses) {
 		n.onChange()
 	}
 }
@@ -243,7 +251,7 @@ func (n *Node) update(change func(*facts)) {
 func (n *Node) awaitProxy(ctx context.Context) {
 	select {
 	case <-n.proxySynced:
-		n.update(func(f *facts) { f.awaitProxy = false })
+		n.update(func(local *localState) { local.awaitProxy = false })
 	case <-ctx.Done():
 	}
 }
@@ -252,7 +260,7 @@ func (n *Node) event(kind, reason, text string) {
 	n.events.Event(kube.NodeReference(n.cfg.NodeName), kind, reason, text)
 }
 
-func message(err error) string {
+func errorText(err error) string {
 	if err == nil {
 		return ""
 	}

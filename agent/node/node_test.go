@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 }
 
 type fixture struct {
-	world
+	fakeEnv
 	t      *testing.T
 	cfg    *config.Config
 	proxy  chan struct{}
@@ -41,10 +41,12 @@ func scenario(t *testing.T, run func(t *testing.T, f *fixture)) {
 	})
 }
 
+func noCauses(context.Context, string) []string { return nil }
+
 func (f *fixture) start() {
-	server := &api{reader: fakeNodes{&f.world}, nodes: fakeNodes{&f.world}, leases: fakeLeases{&f.world}}
+	server := &api{shared: fakeNodes{&f.fakeEnv}, nodes: fakeNodes{&f.fakeEnv}, leases: fakeLeases{&f.fakeEnv}}
 	var err error
-	if f.agent, err = assemble(Options{Config: f.cfg, Runtime: &f.world, Events: f.events, ProxySynced: f.proxy, OnChange: func() {}}, f.host(), server); err != nil {
+	if f.agent, err = newWithHost(Options{Config: f.cfg, Runtime: &f.fakeEnv, Events: f.events, ProxySynced: f.proxy, OnChange: func() {}, ExplainNetwork: noCauses}, f.host(), server); err != nil {
 		f.t.Fatal(err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -57,7 +59,7 @@ func (f *fixture) start() {
 	synctest.Wait()
 }
 
-// after changes the world, lets time pass, and returns the stored Node.
+// after changes the environment, lets time pass, and returns the stored Node.
 func (f *fixture) after(d time.Duration, changes ...func()) (node *v1.Node) {
 	for _, change := range changes {
 		f.do(change)
@@ -177,7 +179,7 @@ func TestAStaleWatchDoesNotUndoAnothersWrite(t *testing.T) {
 		f.edit(func(node *v1.Node) {
 			node.Status.Conditions = append(node.Status.Conditions, v1.NodeCondition{Type: "KernelDeadlock", Status: v1.ConditionTrue})
 		})
-		node := f.after(readyPoll)
+		node := f.after(readyPollInterval)
 		f.wantReady(node, v1.ConditionFalse, "cni plugin not initialized")
 		equal(t, "another's condition", findCondition(node, "KernelDeadlock").Status, v1.ConditionTrue)
 	})
@@ -198,7 +200,7 @@ func TestABusyWriterDoesNotStarveTheStatus(t *testing.T) {
 		f.edit(func(node *v1.Node) {
 			node.Status.Addresses = []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: "192.0.2.9"}}
 		})
-		node := f.after(readyPoll)
+		node := f.after(readyPollInterval)
 		f.wantReady(node, v1.ConditionFalse, "cni plugin not initialized")
 		equal(t, "addresses", node.Status.Addresses, addresses)
 		f.do(func() { equal(t, "conditions", len(node.Status.Conditions), len(ownConditions())+edits) })
@@ -211,7 +213,7 @@ func TestTheFirstReadyOfABootWaitsForTheNetworkAndTheProxy(t *testing.T) {
 		f.store(readyNode("last-boot"))
 		f.start()
 		f.wantReady(f.after(time.Minute), v1.ConditionFalse, "NetworkReady=false")
-		f.wantReady(f.after(unreadyPoll, func() { f.noNetwork = false }), v1.ConditionFalse, "Service rules")
+		f.wantReady(f.after(maxUnreadyPollInterval, func() { f.noNetwork = false }), v1.ConditionFalse, "Service rules")
 		equal(t, "NetworkError", f.agent.NetworkError(), nil)
 		close(f.proxy)
 		f.wantReady(f.after(0), v1.ConditionTrue, "")
@@ -221,12 +223,12 @@ func TestTheFirstReadyOfABootWaitsForTheNetworkAndTheProxy(t *testing.T) {
 
 func TestARestartKeepsAReadyNodeReadyAndItsLabels(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
-		f.proxy, f.runtimeAway = make(chan struct{}), true
+		f.proxy, f.runtimeDown = make(chan struct{}), true
 		f.cfg.NodeLabels = map[string]string{"team": "ours", v1.LabelTopologyZone: "a"}
 		f.store(readyNode("this-boot"))
 		f.start()
 		f.after(runtimeGrace / 2)
-		node := f.after(time.Minute, func() { f.runtimeAway = false })
+		node := f.after(time.Minute, func() { f.runtimeDown = false })
 		f.wantReady(node, v1.ConditionTrue, "")
 		equal(t, "last transition", findCondition(node, v1.NodeReady).LastTransitionTime.Unix(), 5)
 		equal(t, "metadata", []string{node.Labels["team"], node.Labels[v1.LabelTopologyZone], node.Annotations[attachDetachAnnotation]}, []string{"theirs", "a", "true"})
@@ -243,27 +245,27 @@ func TestFeaturesThatANewerKubeletDeclaredAreWithdrawn(t *testing.T) {
 	})
 }
 
-func TestASilentRuntimeMakesTheNodeUnreadyAfterAGracePeriod(t *testing.T) {
+func TestAnUnreachableRuntimeMakesTheNodeUnreadyAfterAGracePeriod(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
 		f.start()
-		f.wantReady(f.after(runtimeGrace-time.Second, func() { f.runtimeAway = true }), v1.ConditionTrue, "")
+		f.wantReady(f.after(runtimeGrace-time.Second, func() { f.runtimeDown = true }), v1.ConditionTrue, "")
 		f.wantReady(f.after(2*time.Second), v1.ConditionFalse, "container runtime is down: connection refused")
-		f.wantReady(f.after(unreadyPoll, func() { f.runtimeAway = false }), v1.ConditionTrue, "")
+		f.wantReady(f.after(maxUnreadyPollInterval, func() { f.runtimeDown = false }), v1.ConditionTrue, "")
 		equal(t, "NodeNotReady events", f.eventCount("NodeNotReady"), 1)
 	})
 }
 
 func TestAnAbsentAPIServerIsWaitedFor(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
-		f.apiAway = true
+		f.apiDown = true
 		f.start()
 		equal(t, "IPs without the API", f.agent.IPs(), []string{"10.0.0.5"})
 		f.after(10 * time.Minute)
-		f.wantReady(f.after(maxRetryDelay, func() { f.apiAway = false }), v1.ConditionTrue, "")
+		f.wantReady(f.after(maxRetryDelay, func() { f.apiDown = false }), v1.ConditionTrue, "")
 		<-f.agent.Synced()
 
-		f.after(10*time.Minute, func() { f.apiAway, f.noNetwork = true, true })
-		f.wantReady(f.after(maxRetryDelay, func() { f.apiAway = false }), v1.ConditionFalse, "NetworkReady=false")
+		f.after(10*time.Minute, func() { f.apiDown, f.noNetwork = true, true })
+		f.wantReady(f.after(maxRetryDelay, func() { f.apiDown = false }), v1.ConditionFalse, "NetworkReady=false")
 		f.do(func() { equal(t, "a fresh lease", time.Since(f.lease.Spec.RenewTime.Time) <= maxRetryDelay, true) })
 	})
 }
@@ -279,7 +281,7 @@ func TestADeletedNodeStaysDeleted(t *testing.T) {
 	})
 }
 
-func TestWhatOthersReportIsKeptUntilTheyHaveSpoken(t *testing.T) {
+func TestWhatOthersReportIsKeptUntilTheyFirstSetIt(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
 		f.start()
 		node := f.edit(func(node *v1.Node) {
@@ -329,7 +331,7 @@ func TestTheLargestImagesAreReportedAfterAPull(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
 		*f.cfg.NodeStatusMaxImages = 1
 		f.start()
-		node := f.after(imageSpacing, func() {
+		node := f.after(minImageListInterval, func() {
 			f.images = []*rt.Image{{Size: 1, RepoTags: []string{"small"}}, {Size: 2, RepoTags: []string{"b:1"}, RepoDigests: []string{"b@sha256:0"}}}
 		}, f.agent.ImagesChanged)
 		equal(t, "images", node.Status.Images, []v1.ContainerImage{{Names: []string{"b@sha256:0", "b:1"}, SizeBytes: 2}})
@@ -358,7 +360,7 @@ func TestAddressesComeFromTheFlagTheNameOrTheRoute(t *testing.T) {
 		{"in-dns", "::", "fd00::5"},
 	} {
 		cfg := &config.Config{NodeName: test.name, Hostname: test.name, NodeIPs: parseIPs(strings.Fields(test.flag)...)}
-		ips, err := new(world).host().findIPs(t.Context(), cfg, nil)
+		ips, err := new(fakeEnv).host().findIPs(t.Context(), cfg, nil)
 		if got := strings.Join(ips, " "); got != test.want || (err != nil) != (test.want == "") {
 			t.Errorf("%+v: got %q, %v", test, got, err)
 		}
@@ -366,11 +368,11 @@ func TestAddressesComeFromTheFlagTheNameOrTheRoute(t *testing.T) {
 }
 
 func TestReservingMoreThanTheMachineHasIsRefused(t *testing.T) {
-	cfg, w := config.Default(), &world{}
+	cfg, w := config.Default(), &fakeEnv{}
 	cfg.SystemReserved, cfg.ReservedSystemCPUs = map[string]string{"memory": "8Gi"}, "3-4"
-	_, err := assemble(Options{Config: cfg, Runtime: w}, w.host(), nil)
+	_, err := newWithHost(Options{Config: cfg, Runtime: w}, w.host(), nil)
 	for _, want := range []string{"8292Mi of memory", "reservedSystemCPUs"} {
-		if !strings.Contains(message(err), want) {
+		if !strings.Contains(errorText(err), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

@@ -10,9 +10,8 @@ import (
 	"keelson/internal/kube"
 )
 
-// versionedPatch returns a merge patch that holds only if the Node is still at the
-// version of before. A merge patch replaces lists whole, so without that it could
-// undo a condition that someone else has just written.
+// versionedPatch returns a merge patch that applies only if the Node still has the resource version of before. A merge
+// patch replaces whole lists, so without that check it could undo a condition that another writer has just set.
 func versionedPatch(before, after *v1.Node) ([]byte, error) {
 	unversioned := *before
 	unversioned.ResourceVersion = ""
@@ -27,12 +26,12 @@ func versionedPatch(before, after *v1.Node) ([]byte, error) {
 	return jsonpatch.CreateMergePatch(from, to)
 }
 
-// unversionedPatch returns a strategic merge patch, which merges conditions by their type.
-// It would merge addresses so too, though two may have one type, so they are replaced whole.
+// unversionedPatch returns a strategic merge patch, which merges conditions by type. It would merge addresses by type
+// too, but two addresses may have the same type, so the patch replaces that list.
 func unversionedPatch(before, after *v1.Node) ([]byte, error) {
-	readdressed := *before
-	readdressed.Status.Addresses = after.Status.Addresses
-	patch, err := kube.StrategicPatch(&readdressed, after)
+	base := *before
+	base.Status.Addresses = after.Status.Addresses
+	patch, err := kube.StrategicPatch(&base, after)
 	if err != nil || slices.Equal(before.Status.Addresses, after.Status.Addresses) {
 		return patch, err
 	}

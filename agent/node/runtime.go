@@ -1,7 +1,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +18,7 @@ import (
 	"keelson/internal/wake"
 )
 
-// Runtime is the part of CRI that speaks of the node as a whole.
+// Runtime is the part of CRI that concerns the node as a whole.
 type Runtime interface {
 	Version(ctx context.Context, in *rt.VersionRequest, opts ...grpc.CallOption) (*rt.VersionResponse, error)
 	Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error)
@@ -31,31 +30,29 @@ const (
 	runtimeTimeout = 10 * time.Second
 	// runtimeGrace lets the runtime restart without the node turning NotReady.
 	runtimeGrace = 30 * time.Second
-	// CRI has no event for a change of Status, so it is polled: often while pods
-	// wait for it, and seldom otherwise.
-	unreadyPoll = 500 * time.Millisecond
-	readyPoll   = 5 * time.Second
+	// CRI has no event for a change of Status, so it is polled: often while the runtime is not ready, and seldom
+	// otherwise.
+	maxUnreadyPollInterval = 500 * time.Millisecond
+	readyPollInterval      = 5 * time.Second
 )
 
-var errNotAsked = errors.New("the container runtime has not yet reported on its network")
+var errNotPolled = errors.New("the container runtime has not yet reported on its network")
 
-// runtimeState is the runtime's last answer, and how asking has gone since.
+// runtimeState is the runtime's last response, and the result of the polls since.
 type runtimeState struct {
-	// seen says that it has answered at least once, and down that it has now
-	// been silent for longer than the grace period.
+	// seen is true once a poll has succeeded. down is true while polls have failed for longer than runtimeGrace.
 	seen, down bool
-	// failure is why the last question went unanswered.
+	// failure is the error of the last poll.
 	failure error
 
+	// notReady and network are nil if the conditions RuntimeReady and NetworkReady are true.
 	notReady, network error
 	version           string
 	handlers          []*rt.RuntimeHandler
 	features          *rt.RuntimeFeatures
 }
 
-func (r runtimeState) silence() string { return cmp.Or(message(r.failure), "it has not answered yet") }
-
-func (r runtimeState) describe(node *v1.NodeStatus) {
+func (r runtimeState) setStatus(node *v1.NodeStatus) {
 	node.NodeInfo.ContainerRuntimeVersion = r.version
 	node.RuntimeHandlers, node.Features = nil, nil
 	for _, handler := range r.handlers {
@@ -74,90 +71,76 @@ func (r runtimeState) describe(node *v1.NodeStatus) {
 	}
 }
 
-// explained is a runtime that says more of why its network is not ready.
-type explained struct {
-	Runtime
-	explain func(ctx context.Context, message string) []string
-}
-
-func (e explained) Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error) {
-	reply, err := e.Runtime.Status(ctx, in, opts...)
-	for _, c := range reply.GetStatus().GetConditions() {
-		if c.Type == rt.NetworkReady && !c.Status {
-			// Half the time, so that a plugin that hangs does not make the runtime seem silent.
-			call, cancel := context.WithTimeout(ctx, runtimeTimeout/2)
-			c.Message = strings.Join(append([]string{c.Message}, e.explain(call, c.Message)...), "; ")
-			cancel()
-		}
-	}
-	return reply, err
-}
-
-// followRuntime keeps the runtime's state among the facts, and the runtime told of the pod CIDR.
-func (n *Node) followRuntime(ctx context.Context) {
-	var (
-		state    = n.known().runtime
-		answered = time.Now()
-		cidr     cidrNotice
-		delay    time.Duration
-	)
-	for {
-		next, err := askRuntime(ctx, n.runtime)
+// pollRuntime keeps the runtime's state up to date, and sends the pod CIDR to the runtime.
+func (n *Node) pollRuntime(ctx context.Context) {
+	state, lastSuccess := n.snapshot().runtime, time.Now()
+	var cidr podCIDRUpdater
+	initial := wake.Backoff(initialRetryDelay, maxUnreadyPollInterval)
+	for backoff := initial; ; {
+		next, err := n.readRuntime(ctx)
 		if ctx.Err() != nil {
 			return
 		}
 		if err == nil {
-			state, answered = next, time.Now()
+			state, lastSuccess = next, time.Now()
 		} else {
-			state.failure, state.down = err, time.Since(answered) >= runtimeGrace
-			// A runtime that comes back may have forgotten it.
+			state.failure, state.down = err, time.Since(lastSuccess) >= runtimeGrace
+			// The runtime may lose the pod CIDR when it restarts, so send it again.
 			cidr.sent = ""
 		}
-		n.update(func(f *facts) { f.runtime = state })
-		n.runtimeTried.open()
+		n.update(func(local *localState) { local.runtime = state })
+		n.runtimePolled.Open()
 		if state.seen {
-			n.runtimeSeen.open()
+			n.runtimeSeen.Open()
 		}
 		if err == nil && cidr.send(ctx, n.runtime, strings.Join(n.PodCIDRs(), ",")) {
-			// The CIDR may be all that the network was waiting for.
-			delay = 0
+			// The network may have been waiting only for the CIDR, so poll again soon.
+			backoff = initial
 		}
 
-		wait := readyPoll
+		delay := readyPollInterval
 		if err != nil || state.notReady != nil || state.network != nil {
-			delay = longer(delay, unreadyPoll)
-			wait = delay
+			delay = backoff.Step()
 		} else {
-			delay = 0
+			backoff = initial
 		}
-		if !wake.Sleep(ctx, wait, n.askRuntime) {
+		if !wake.Sleep(ctx, delay, n.wakeRuntime) {
 			return
 		}
 	}
 }
 
-func askRuntime(ctx context.Context, runtime Runtime) (runtimeState, error) {
+// readRuntime makes the CRI calls Status and Version.
+func (n *Node) readRuntime(ctx context.Context) (runtimeState, error) {
 	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
-	reply, err := runtime.Status(ctx, &rt.StatusRequest{})
+	reply, err := n.runtime.Status(ctx, &rt.StatusRequest{})
 	if err != nil {
 		return runtimeState{}, err
 	}
-	release, err := runtime.Version(ctx, &rt.VersionRequest{})
+	for _, c := range reply.GetStatus().GetConditions() {
+		if c.Type == rt.NetworkReady && !c.Status {
+			// Half the timeout, so that a CNI plugin that hangs does not make the runtime look down.
+			call, cancel := context.WithTimeout(ctx, runtimeTimeout/2)
+			c.Message = strings.Join(append([]string{c.Message}, n.explainNetwork(call, c.Message)...), "; ")
+			cancel()
+		}
+	}
+	release, err := n.runtime.Version(ctx, &rt.VersionRequest{})
 	if err != nil {
 		return runtimeState{}, err
 	}
 	return runtimeState{
 		seen:     true,
-		notReady: unmet(reply.GetStatus(), rt.RuntimeReady, "container runtime not ready"),
-		network:  unmet(reply.GetStatus(), rt.NetworkReady, "container runtime network not ready"),
+		notReady: conditionError(reply.GetStatus(), rt.RuntimeReady, "container runtime not ready"),
+		network:  conditionError(reply.GetStatus(), rt.NetworkReady, "container runtime network not ready"),
 		version:  release.RuntimeName + "://" + release.RuntimeVersion,
 		handlers: reply.RuntimeHandlers, features: reply.Features,
 	}, nil
 }
 
-// unmet returns an error, in the form that people search for, unless the condition holds.
-func unmet(reported *rt.RuntimeStatus, kind, summary string) error {
+// conditionError returns nil if the runtime condition is true. The error has stock's format, which users search for.
+func conditionError(reported *rt.RuntimeStatus, kind, summary string) error {
 	for _, condition := range reported.GetConditions() {
 		if condition.Type != kind {
 			continue
@@ -170,11 +153,11 @@ func unmet(reported *rt.RuntimeStatus, kind, summary string) error {
 	return fmt.Errorf("%s: the runtime does not report %s", summary, kind)
 }
 
-// A cidrNotice remembers what the runtime was told of the pod CIDR, and what it objected.
-type cidrNotice struct{ sent, refusal string }
+// A podCIDRUpdater remembers the pod CIDR that the runtime has accepted, and the last error that was logged.
+type podCIDRUpdater struct{ sent, lastError string }
 
-// send reports whether the runtime has just learned something new.
-func (c *cidrNotice) send(ctx context.Context, runtime Runtime, cidrs string) bool {
+// send calls UpdateRuntimeConfig if the CIDRs have changed, and reports whether the runtime has just accepted them.
+func (c *podCIDRUpdater) send(ctx context.Context, runtime Runtime, cidrs string) bool {
 	if cidrs == "" || cidrs == c.sent {
 		return false
 	}
@@ -185,9 +168,9 @@ func (c *cidrNotice) send(ctx context.Context, runtime Runtime, cidrs string) bo
 	})
 	switch {
 	case err == nil || status.Code(err) == codes.Unimplemented:
-		*c = cidrNotice{sent: cidrs}
-	case ctx.Err() == nil && err.Error() != c.refusal:
-		c.refusal = err.Error()
+		*c = podCIDRUpdater{sent: cidrs}
+	case ctx.Err() == nil && err.Error() != c.lastError:
+		c.lastError = err.Error()
 		slog.Warn("Cannot give the pod CIDR to the runtime; retrying", "cidr", cidrs, "err", err)
 	}
 	return err == nil

@@ -9,39 +9,38 @@ import (
 	"strings"
 )
 
-// A tunable is a machine-wide kernel setting and the value that pods rely on.
+// A tunable is a node-wide sysctl and the value that stock gives it.
 type tunable struct{ name, want string }
 
 func tunables() []tunable {
 	return []tunable{
-		// Memory is bounded by cgroups, and running out of it costs a process, not the machine.
+		// cgroups limit memory, and running out of it should kill a process, not panic the kernel.
 		{"vm.overcommit_memory", "1"},
 		{"vm.panic_on_oom", "0"},
-		// A damaged kernel reboots instead of limping on.
+		// Reboot after a kernel oops or panic.
 		{"kernel.panic", "10"},
 		{"kernel.panic_on_oops", "1"},
-		// The runtime makes a session key, owned by root, for each container.
+		// The runtime creates a session key, owned by root, for each container.
 		{"kernel.keys.root_maxkeys", "1000000"},
 		{"kernel.keys.root_maxbytes", "25000000"},
 	}
 }
 
-// TuneKernel gives the kernel's settings in dir, which is laid out as /proc/sys,
-// the values that stock gives them. One that cannot be set only draws a warning,
-// as a node in a container may not change them. With protect it changes nothing,
-// and fails unless they all have those values already.
+// TuneKernel sets the tunables under dir, which is normally /proc/sys. A failure is only logged, because a node that
+// runs in a container may not change them. With protect (protectKernelDefaults), it changes nothing and fails unless
+// they all have the right values already.
 func TuneKernel(dir string, protect bool) error {
-	var faults []error
+	var errs []error
 	for _, t := range tunables() {
 		switch err := t.ensure(dir, protect); {
 		case err == nil:
 		case protect:
-			faults = append(faults, fmt.Errorf("protectKernelDefaults: %w", err))
+			errs = append(errs, fmt.Errorf("protectKernelDefaults: %w", err))
 		default:
 			slog.Warn("Cannot set a kernel tunable", "name", t.name, "value", t.want, "err", err)
 		}
 	}
-	return errors.Join(faults...)
+	return errors.Join(errs...)
 }
 
 func (t tunable) ensure(dir string, protect bool) error {

@@ -50,7 +50,7 @@ func TestKernelTunablesAreSetOrUnderProtectionChecked(t *testing.T) {
 				t.Errorf("got %v, want %q", err, test.faults)
 			}
 			for _, want := range test.faults {
-				if !strings.Contains(message(err), want) {
+				if !strings.Contains(errorText(err), want) {
 					t.Errorf("got %v, want %q in it", err, want)
 				}
 			}

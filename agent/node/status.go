@@ -41,8 +41,8 @@ func (s settings) labels() map[string]string {
 	return labels
 }
 
-// reconcile gives a Node that already exists the well-known labels and the
-// annotation of this start. Its other labels and its taints are the cluster's by now.
+// reconcile sets the well-known labels and the attach-detach annotation on an existing Node. As in stock, its other
+// labels and its taints are set only at registration.
 func (s settings) reconcile(node *v1.Node) {
 	labels := s.labels()
 	for _, key := range kubeletapis.KubeletLabels() {
@@ -57,25 +57,25 @@ func (s settings) reconcile(node *v1.Node) {
 	setOrRemove(&node.Annotations, attachDetachAnnotation, managed)
 }
 
-// describe returns a copy of the Node that agrees with the facts. What others
-// wrote stays, and so does what the node has not yet learned for itself.
-func (s settings) describe(before *v1.Node, f facts, now time.Time) *v1.Node {
+// desiredNode returns a copy of the Node with the local state applied, like stock's node status setters. It keeps the
+// fields of other writers, and those for which there is no local value yet.
+func (s settings) desiredNode(before *v1.Node, local localState, now time.Time) *v1.Node {
 	node := before.DeepCopy()
 	setOrRemove(&node.Labels, v1.LabelOSStable, runtime.GOOS)
 	setOrRemove(&node.Labels, v1.LabelArchStable, runtime.GOARCH)
 	provided := ""
 	if s.cfg.ExternalCloudProvider {
-		provided = strings.Join(statedIPs(s.cfg), ",")
+		provided = strings.Join(configuredIPs(s.cfg), ",")
 	}
 	setOrRemove(&node.Annotations, providedIPAnnotation, provided)
 
-	status, m := &node.Status, f.machine
+	status, m := &node.Status, local.machine
 	status.Capacity = s.capacity(m, status.Capacity)
 	status.Allocatable = s.allocatable(status.Capacity)
-	f.describe(status)
-	status.Addresses = s.addresses(status.Addresses, f.ips)
-	status.Conditions = conditions(before, f, now)
-	status.DeclaredFeatures = nil // a newer kubelet's, from before a takeover
+	local.setStatus(status)
+	status.Addresses = s.addresses(status.Addresses, local.ips)
+	status.Conditions = conditions(before, local, now)
+	status.DeclaredFeatures = nil // A newer kubelet may have set these before a takeover.
 	status.DaemonEndpoints.KubeletEndpoint.Port = s.cfg.Port
 	status.NodeInfo = v1.NodeSystemInfo{
 		MachineID: m.machineID, SystemUUID: m.systemUUID, BootID: m.bootID,
@@ -87,11 +87,11 @@ func (s settings) describe(before *v1.Node, f facts, now time.Time) *v1.Node {
 	if m.swap > 0 {
 		status.NodeInfo.Swap = &v1.NodeSwapStatus{Capacity: &m.swap}
 	}
-	if f.images != nil {
-		status.Images = f.images
+	if local.images != nil {
+		status.Images = local.images
 	}
-	if f.runtime.seen {
-		f.runtime.describe(status)
+	if local.runtime.seen {
+		local.runtime.setStatus(status)
 	}
 	return node
 }
