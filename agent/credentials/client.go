@@ -23,28 +23,29 @@ import (
 	"keelson/internal/wake"
 )
 
-// A Client keeps the node's identity before the API server valid.
+// A Client obtains and rotates the node's client certificate for the API server.
 type Client struct {
 	cfg        *config.Config
-	applicant  applicant
+	requester  requester
 	connection *rest.Config
-	// known is what was last read. It is nil before the first bootstrap.
-	known atomic.Pointer[identity]
-	// open reaches the API with some credentials.
-	open func(*rest.Config) (requests, error)
+	// current holds the credentials that were last read. It is nil until there are any.
+	current atomic.Pointer[identity]
+	// newCSRClient connects to the API server with the given credentials. Tests replace it.
+	newCSRClient func(*rest.Config) (csrClient, error)
 }
 
 type identity struct {
 	config *rest.Config
 	// leaf is nil for a token or an exec plugin.
 	leaf *x509.Certificate
-	// lapsed says that the rotated certificate has expired, which leaves the kubeconfig's own credentials.
-	lapsed bool
+	// rotatedExpired is true if the rotated certificate has expired, so that config has the kubeconfig's own
+	// credentials.
+	rotatedExpired bool
 }
 
-// NewClient fails if neither kubeconfig can be read. It makes no request.
+// NewClient fails if neither --kubeconfig nor --bootstrap-kubeconfig can be read. It makes no request.
 func NewClient(cfg *config.Config, metrics prometheus.Registerer) (*Client, error) {
-	c := &Client{cfg: cfg, open: openRequests, applicant: applicant{
+	c := &Client{cfg: cfg, newCSRClient: newCSRClient, requester: requester{
 		role: "client", signer: certificatesv1.KubeAPIServerClientKubeletSignerName, usage: certificatesv1.UsageClientAuth,
 		store: store{cfg.CertDir, "kubelet-client"},
 		failures: prometheus.NewCounter(prometheus.CounterOpts{
@@ -54,28 +55,28 @@ func NewClient(cfg *config.Config, metrics prometheus.Registerer) (*Client, erro
 	first, err := c.read(&reload.Files{})
 	switch {
 	case err == nil:
-		err = c.adopt(first)
+		err = c.storeEmbedded(first)
 	case cfg.BootstrapKubeconfig != "":
-		unusable := err
+		readErr := err
 		if first, err = c.readBootstrap(); err != nil {
-			return nil, errors.Join(unusable, err)
+			return nil, errors.Join(readErr, err)
 		}
-		slog.Info("Joining the cluster with the bootstrap kubeconfig", "why", unusable)
+		slog.Info("Joining the cluster with the bootstrap kubeconfig", "why", readErr)
 	}
 	if err != nil {
 		return nil, err
 	}
 	c.connection = kube.Connect(first.Host, func(files *reload.Files) (*rest.Config, error) {
 		config, err := c.read(files)
-		if err != nil && c.known.Load() == nil {
+		if err != nil && c.current.Load() == nil {
 			err = errors.New("the node has no client certificate yet: TLS bootstrap is under way")
 		}
 		return config, err
 	})
 	if cfg.RotateCertificates {
-		metrics.MustRegister(c.applicant.failures, ttlGauge("client", func() *x509.Certificate {
-			if known := c.known.Load(); known != nil {
-				return known.leaf
+		metrics.MustRegister(c.requester.failures, ttlGauge("client", func() *x509.Certificate {
+			if id := c.current.Load(); id != nil {
+				return id.leaf
 			}
 			return nil
 		}))
@@ -83,11 +84,11 @@ func NewClient(cfg *config.Config, metrics prometheus.Registerer) (*Client, erro
 	return c, nil
 }
 
-// Connection returns settings whose clients always present the node's current
-// credentials. Until there are any, their requests fail at once.
+// Connection returns a configuration whose clients always use the node's current credentials. Until there are any,
+// their requests fail at once.
 func (c *Client) Connection() *rest.Config { return rest.CopyConfig(c.connection) }
 
-// read returns the kubeconfig, with the rotated certificate in place of its own credentials where there is one.
+// read loads the kubeconfig. A valid rotated certificate replaces the kubeconfig's own credentials.
 func (c *Client) read(files *reload.Files) (*rest.Config, error) {
 	config, err := kube.ReadConfig(files, c.cfg.Kubeconfig)
 	if err != nil {
@@ -95,20 +96,20 @@ func (c *Client) read(files *reload.Files) (*rest.Config, error) {
 	}
 	id := &identity{config: config, leaf: leafOf(config.CertData, config.KeyData)}
 	if c.cfg.RotateCertificates {
-		current := c.applicant.store.current()
-		data, _ := files.Read(current) // Without it, the kubeconfig's credentials serve.
+		current := c.requester.store.current()
+		data, _ := files.Read(current) // If it cannot be read, the kubeconfig's credentials are used.
 		switch rotated := leafOf(data, data); {
 		case rotated == nil:
 		case expired(rotated):
-			id.lapsed = true
+			id.rotatedExpired = true
 		case id.leaf != nil && id.leaf.NotBefore.After(rotated.NotBefore) && writtenAfter(cmp.Or(config.CertFile, c.cfg.Kubeconfig), current):
-			// An operator has supplied a newer one.
+			// An operator has put a newer certificate in the kubeconfig.
 		default:
 			id.config, id.leaf = rest.AnonymousClientConfig(config), rotated
 			id.config.CertData, id.config.KeyData = data, data
 		}
 	}
-	c.known.Store(id)
+	c.current.Store(id)
 	return id.config, nil
 }
 
@@ -123,10 +124,10 @@ func leafOf(certPEM, keyPEM []byte) *x509.Certificate {
 	return pair.Leaf
 }
 
-// adopt copies an embedded certificate to an empty store. kubeadm init points the
-// kubeconfig at the store only if it finds a certificate there.
-func (c *Client) adopt(config *rest.Config) error {
-	s := c.applicant.store
+// storeEmbedded copies a certificate that is embedded in the kubeconfig to the store, if that is empty. kubeadm init
+// points the kubeconfig at the store only if it finds a certificate there.
+func (c *Client) storeEmbedded(config *rest.Config) error {
+	s := c.requester.store
 	if !c.cfg.RotateCertificates || config.CertFile != "" || len(config.CertData) == 0 {
 		return nil
 	}
@@ -142,69 +143,70 @@ func (c *Client) adopt(config *rest.Config) error {
 // Run obtains a certificate whenever one is due, until ctx ends.
 func (c *Client) Run(ctx context.Context) error {
 	for ctx.Err() == nil {
-		_, _ = c.read(&reload.Files{}) // What is known stands while the files are broken, and the connection reports them.
-		known := c.known.Load()
-		if wait := c.untilDue(known); wait > 0 {
-			wake.Sleep(ctx, min(wait, lookEvery), nil)
+		_, _ = c.read(&reload.Files{}) // On error the last credentials stay in use, and the connection logs it.
+		id := c.current.Load()
+		if delay := c.untilDue(id); delay > 0 {
+			wake.Sleep(ctx, min(delay, maxSleep), nil)
 			continue
 		}
-		c.applicant.settle(ctx, c.renew(ctx, known))
+		c.requester.finishAttempt(ctx, c.renew(ctx, id))
 	}
 	return nil
 }
 
-func (c *Client) untilDue(known *identity) time.Duration {
+func (c *Client) untilDue(id *identity) time.Duration {
 	switch {
-	case known == nil || known.lapsed || expired(known.leaf):
+	case id == nil || id.rotatedExpired || expired(id.leaf):
 		return 0
 	case c.cfg.RotateCertificates:
-		return time.Until(renewAt(known.leaf, names{node: c.cfg.NodeName}, c.applicant.last))
-	case known.leaf != nil:
-		return time.Until(known.leaf.NotAfter) + time.Millisecond
+		return time.Until(renewAt(id.leaf, certNames{node: c.cfg.NodeName}, c.requester.last))
+	case id.leaf != nil:
+		return time.Until(id.leaf.NotAfter) + time.Millisecond
 	default:
-		return lookEvery
+		return maxSleep
 	}
 }
 
-// renew asks as the node if it can, and else with the bootstrap credentials.
-func (c *Client) renew(ctx context.Context, known *identity) error {
-	var why error
+// renew requests a certificate with the node's current credentials. It falls back to the bootstrap kubeconfig if there
+// are none, or they have expired or are rejected.
+func (c *Client) renew(ctx context.Context, id *identity) error {
+	var cause error
 	switch {
-	case known == nil:
-	case expired(known.leaf):
-		why = fmt.Errorf("the client certificate expired at %s; replace %s, or supply a bootstrap kubeconfig",
-			known.leaf.NotAfter.Format(time.RFC3339), c.cfg.Kubeconfig)
+	case id == nil:
+	case expired(id.leaf):
+		cause = fmt.Errorf("the client certificate expired at %s; replace %s, or supply a bootstrap kubeconfig",
+			id.leaf.NotAfter.Format(time.RFC3339), c.cfg.Kubeconfig)
 	default:
-		if why = c.obtain(ctx, known.config); why == nil {
-			// Unless it is read back, the old one stays due.
+		if cause = c.obtain(ctx, id.config); cause == nil {
+			// Read the new certificate back, or the old one would still be due for renewal.
 			_, err := c.read(&reload.Files{})
-			return unused(err)
-		} else if !apierrors.IsUnauthorized(why) {
-			return why
+			return notUsed(err)
+		} else if !apierrors.IsUnauthorized(cause) {
+			return cause
 		}
 	}
 	if c.cfg.BootstrapKubeconfig == "" {
-		return why
+		return cause
 	}
 	bootstrap, err := c.readBootstrap()
 	if err != nil {
-		return errors.Join(why, err)
+		return errors.Join(cause, err)
 	}
 	if err := c.obtain(ctx, bootstrap); err != nil {
 		return fmt.Errorf("with the credentials in %s: %w", c.cfg.BootstrapKubeconfig, err)
 	}
-	if err = writeKubeconfig(c.cfg.Kubeconfig, bootstrap, c.applicant.store.current()); err == nil {
+	if err = writeKubeconfig(c.cfg.Kubeconfig, bootstrap, c.requester.store.current()); err == nil {
 		_, err = c.read(&reload.Files{})
 	}
-	return unused(err)
+	return notUsed(err)
 }
 
-// unused marks a failure that came after a certificate was issued.
-func unused(err error) error {
+// notUsed wraps an error that occurred after a certificate was issued.
+func notUsed(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%w: %w", errUnused, err)
+	return fmt.Errorf("%w: %w", errNotUsed, err)
 }
 
 func (c *Client) readBootstrap() (*rest.Config, error) {
@@ -216,14 +218,14 @@ func (c *Client) readBootstrap() (*rest.Config, error) {
 }
 
 func (c *Client) obtain(ctx context.Context, as *rest.Config) error {
-	api, err := c.open(as)
+	api, err := c.newCSRClient(as)
 	if err != nil {
 		return err
 	}
-	return c.applicant.obtain(ctx, api, names{node: c.cfg.NodeName})
+	return c.requester.obtain(ctx, api, certNames{node: c.cfg.NodeName})
 }
 
-func openRequests(config *rest.Config) (requests, error) {
+func newCSRClient(config *rest.Config) (csrClient, error) {
 	client, err := kube.New(kube.Connect(config.Host, func(*reload.Files) (*rest.Config, error) { return config, nil }))
 	if err != nil {
 		return nil, err

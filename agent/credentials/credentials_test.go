@@ -25,7 +25,7 @@ func start(t *testing.T, cfg *config.Config, api *cluster) *Client {
 	t.Helper()
 	c, err := NewClient(cfg, prometheus.NewRegistry())
 	must(t, err)
-	c.open = api.open
+	c.newCSRClient = api.open
 	go func() { _ = c.Run(t.Context()) }()
 	synctest.Wait()
 	return c
@@ -56,7 +56,7 @@ func TestANodeJoinsWhenTheAPIComesUpAndThenRenewsAsItself(t *testing.T) {
 		}
 		pass(time.Minute)
 		api.set(func() { api.down = false })
-		pass(lastRetry)
+		pass(maxRetryDelay)
 		written, err := kube.ReadConfig(&reload.Files{}, cfg.Kubeconfig)
 		must(t, err)
 		link := filepath.Join(cfg.CertDir, "kubelet-client-current.pem")
@@ -86,7 +86,7 @@ func TestAnExpiredCertificateFallsBackToTheBootstrapCredentials(t *testing.T) {
 			c := start(t, cfg, api)
 			api.wantCallers(t)
 			saveKubeconfig(t, cfg.BootstrapKubeconfig, "token: join")
-			pass(lastRetry)
+			pass(maxRetryDelay)
 			api.wantCallers(t, "join")
 			if expired(presented(t, c)) {
 				t.Errorf("rotation %v: the expired certificate is still in use", rotate)
@@ -171,12 +171,12 @@ func TestWithNeitherKubeconfigBothAreNamed(t *testing.T) {
 }
 
 func TestWhatTheSignerHasJustIssuedIsNotAskedForAgainAtOnce(t *testing.T) {
-	now, want := time.Now(), names{node: "n1"}
+	now, want := time.Now(), certNames{node: "n1"}
 	leaf := &x509.Certificate{Raw: []byte{1}, NotBefore: now.Add(-5 * time.Minute), NotAfter: now.Add(20 * time.Second)}
-	if due := renewAt(leaf, want, issue{leaf, want, now}); due.Sub(now) != 10*time.Second {
+	if due := renewAt(leaf, want, issuedCert{leaf, want, now}); due.Sub(now) != 10*time.Second {
 		t.Errorf("due in %s, want 10s", due.Sub(now))
 	}
-	if due := renewAt(leaf, want, issue{}); !due.IsZero() {
+	if due := renewAt(leaf, want, issuedCert{}); !due.IsZero() {
 		t.Errorf("a certificate with another's name is due at %s", due)
 	}
 }
@@ -245,7 +245,7 @@ func TestABrokenKubeconfigDrawsNoFloodOfRequests(t *testing.T) {
 				t.Fatalf("%d requests were made", asked)
 			}
 			saveKubeconfig(t, cfg.Kubeconfig, user)
-			pass(2 * lastRefusedRetry)
+			pass(2 * maxNewCSRDelay)
 			if count(api) != asked || expired(presented(t, c)) {
 				t.Errorf("after the repair, %d more requests were made, or the certificate has expired", count(api)-asked)
 			}

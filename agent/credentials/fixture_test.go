@@ -71,7 +71,7 @@ func (c *cluster) wantCallers(t *testing.T, want ...string) {
 	})
 }
 
-func (c *cluster) open(config *rest.Config) (requests, error) {
+func (c *cluster) open(config *rest.Config) (csrClient, error) {
 	c.set(func() {
 		if c.caller = config.BearerToken; len(config.CertData) > 0 {
 			c.caller = leafOf(config.CertData, config.KeyData).Subject.CommonName
@@ -89,7 +89,7 @@ func (c *cluster) sign(request *x509.CertificateRequest, from time.Time) ([]byte
 
 // embedded returns a kubeconfig's user with a certificate for a node.
 func (c *cluster) embedded(t *testing.T, node string, from time.Time) string {
-	request := names{node: node}.template()
+	request := certNames{node: node}.template()
 	request.PublicKey = c.key.Public()
 	cert, err := c.sign(request, from)
 	must(t, err)

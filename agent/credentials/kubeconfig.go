@@ -12,8 +12,8 @@ import (
 	"keelson/internal/atomicfile"
 )
 
-// writeKubeconfig joins the bootstrap kubeconfig's cluster with the node's own
-// certificate, under the names that stock gives them.
+// writeKubeconfig writes a kubeconfig with the bootstrap kubeconfig's cluster and the node's own certificate. The
+// entries have the same names as stock's.
 func writeKubeconfig(path string, bootstrap *rest.Config, pairFile string) error {
 	pairFile, err := filepath.Abs(pairFile)
 	if err != nil {

@@ -22,47 +22,47 @@ import (
 	"keelson/internal/wake"
 )
 
-// A Node shows the Node as the API has it, which is what approvers compare a request with.
+// A Node gives access to the Node as stored in the API server, whose addresses CSR approvers check a request against.
 type Node interface {
 	Await(ctx context.Context, test func(stored *v1.Node) bool) error
 }
 
-// Serving keeps a serving certificate, issued by the cluster, for the Node's addresses.
+// Serving obtains and rotates a serving certificate for the Node's addresses (serverTLSBootstrap).
 type Serving struct {
-	cfg       *config.Config
-	api       requests
-	node      Node
-	applicant applicant
-	lived     prometheus.Histogram
+	cfg         *config.Config
+	api         csrClient
+	node        Node
+	requester   requester
+	rotationAge prometheus.Histogram
 }
 
-// NewServing prepares the renewal. It makes no request.
+// NewServing registers the metrics. It makes no request.
 func NewServing(cfg *config.Config, client *kube.Client, node Node, metrics prometheus.Registerer) *Serving {
 	return newServing(cfg, client.CertificateSigningRequests(), node, metrics)
 }
 
-func newServing(cfg *config.Config, api requests, node Node, metrics prometheus.Registerer) *Serving {
+func newServing(cfg *config.Config, api csrClient, node Node, metrics prometheus.Registerer) *Serving {
 	const hour, day = 3600, 24 * 3600
 	s := &Serving{
 		cfg: cfg, api: api, node: node,
-		applicant: applicant{
+		requester: requester{
 			role: "serving", signer: certificatesv1.KubeletServingSignerName, usage: certificatesv1.UsageServerAuth, store: servingStore(cfg),
 			failures: prometheus.NewCounter(prometheus.CounterOpts{
 				Name: "kubelet_server_expiration_renew_errors", Help: "Failed attempts to obtain a serving certificate.",
 			}),
 		},
-		lived: prometheus.NewHistogram(prometheus.HistogramOpts{
+		rotationAge: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubelet_certificate_manager_server_rotation_seconds", Help: "The age of each serving certificate when it was replaced.",
 			Buckets: []float64{60, hour, 4 * hour, day, 7 * day, 30 * day, 90 * day, 180 * day, 360 * day, 1440 * day},
 		}),
 	}
-	metrics.MustRegister(s.applicant.failures, s.lived, ttlGauge("server", s.current))
+	metrics.MustRegister(s.requester.failures, s.rotationAge, ttlGauge("server", s.current))
 	return s
 }
 
 func servingStore(cfg *config.Config) store { return store{cfg.CertDir, "kubelet-server"} }
 
-// ServingPair follows the certificate that Serving obtains.
+// ServingPair returns the certificate that Serving obtains, reloaded after each rotation.
 func ServingPair(cfg *config.Config) *reload.Value[*tls.Certificate] {
 	return &reload.Value[*tls.Certificate]{Load: func(files *reload.Files) (*tls.Certificate, error) { return readServing(files, cfg) }}
 }
@@ -91,45 +91,46 @@ func (s *Serving) current() *x509.Certificate {
 
 // Run obtains a certificate whenever one is due or the Node gains an address, until ctx ends.
 func (s *Serving) Run(ctx context.Context) error {
-	for want := s.awaitOther(ctx, names{}); ctx.Err() == nil; {
-		whileSame, changed := context.WithCancel(ctx)
-		var group sync.WaitGroup
-		keep := want
-		group.Go(func() { s.keep(whileSame, keep) })
-		want = s.awaitOther(ctx, want)
-		changed()
-		group.Wait()
+	for want := s.awaitNewNames(ctx, certNames{}); ctx.Err() == nil; {
+		rotateCtx, cancel := context.WithCancel(ctx)
+		var rotation sync.WaitGroup
+		current := want
+		rotation.Go(func() { s.rotate(rotateCtx, current) })
+		want = s.awaitNewNames(ctx, want)
+		cancel()
+		rotation.Wait()
 	}
 	return nil
 }
 
-// awaitOther waits until the Node calls for other names than these, or ctx ends.
-func (s *Serving) awaitOther(ctx context.Context, old names) (want names) {
+// awaitNewNames waits until the Node's addresses require other names than old, or ctx ends.
+func (s *Serving) awaitNewNames(ctx context.Context, old certNames) (want certNames) {
 	// It fails only when ctx ends.
 	_ = s.node.Await(ctx, func(node *v1.Node) bool {
-		want = names{s.cfg.NodeName, hostsOf(node.Status.Addresses)}
+		want = certNames{s.cfg.NodeName, hostsOf(node.Status.Addresses)}
 		return len(want.hosts) > 0 && !want.equal(old)
 	})
 	return want
 }
 
-func (s *Serving) keep(ctx context.Context, want names) {
+// rotate keeps a valid certificate for the given names until ctx ends.
+func (s *Serving) rotate(ctx context.Context, want certNames) {
 	for ctx.Err() == nil {
 		old := s.current()
-		if wait := time.Until(renewAt(old, want, s.applicant.last)); wait > 0 {
-			wake.Sleep(ctx, min(wait, lookEvery), nil)
+		if delay := time.Until(renewAt(old, want, s.requester.last)); delay > 0 {
+			wake.Sleep(ctx, min(delay, maxSleep), nil)
 			continue
 		}
-		err := s.applicant.obtain(ctx, s.api, want)
+		err := s.requester.obtain(ctx, s.api, want)
 		if err == nil && old != nil {
-			s.lived.Observe(time.Since(old.NotBefore).Seconds())
+			s.rotationAge.Observe(time.Since(old.NotBefore).Seconds())
 		}
-		s.applicant.settle(ctx, err)
+		s.requester.finishAttempt(ctx, err)
 	}
 }
 
-// hostsOf returns a Node's names and addresses. It has none until it has an IP
-// address, which a cloud provider may add late.
+// hostsOf returns a Node's DNS names and IP addresses, sorted. It returns nil until there is an IP address, which a
+// cloud provider may add late.
 func hostsOf(addresses []v1.NodeAddress) []string {
 	var hosts []string
 	var hasIP bool

@@ -1,8 +1,8 @@
-// Package credentials owns the node's certificates: TLS bootstrap, and the renewal
-// of the client and serving certificates.
+// Package credentials owns the node's certificates: TLS bootstrap, and the rotation of the client and serving
+// certificates. It is the counterpart of the kubelet's certificate managers.
 //
-// It keeps them in stock's files, and those files are how the connection to the
-// API server and the node's own port learn of a new certificate.
+// It saves them in the same files as stock. The API server connection and the kubelet API pick up a new certificate by
+// reloading those files.
 package credentials
 
 import (
@@ -20,7 +20,7 @@ import (
 	"keelson/internal/reload"
 )
 
-// A store is a series of dated files, each a certificate and its key, and a link to the newest.
+// A store is a series of dated PEM files, each with a certificate and its key, and a symlink to the newest.
 type store struct{ dir, name string }
 
 func (s store) path(qualifier string) string {
@@ -57,8 +57,8 @@ func (s store) save(certPEM, keyPEM []byte) error {
 	return nil
 }
 
-// removeExpired spares the certificates that still hold, since a kubeconfig may name one.
-// What cannot be removed now is tried again at the next renewal.
+// removeExpired deletes old files. It keeps certificates that are still valid, since a kubeconfig may name one. A file
+// that cannot be removed is tried again at the next rotation.
 func (s store) removeExpired(current string) {
 	paths, _ := filepath.Glob(filepath.Join(filepath.Dir(current), s.name+"-[0-9]*.pem"))
 	for _, path := range paths {

@@ -12,21 +12,21 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// lookEvery limits each wait, since the clock may be set and files replaced meanwhile.
-const lookEvery = time.Minute
+// maxSleep limits each wait, because the clock may be set or the files replaced in the meantime.
+const maxSleep = time.Minute
 
-// names are what a certificate is asked to say.
-type names struct {
+// certNames are the subject and the subject alternative names that a certificate must have.
+type certNames struct {
 	node string
 	// hosts holds DNS names and IP addresses, sorted.
 	hosts []string
 }
 
-func (n names) equal(other names) bool {
+func (n certNames) equal(other certNames) bool {
 	return n.node == other.node && slices.Equal(n.hosts, other.hosts)
 }
 
-func (n names) template() *x509.CertificateRequest {
+func (n certNames) template() *x509.CertificateRequest {
 	t := &x509.CertificateRequest{Subject: pkix.Name{CommonName: "system:node:" + n.node, Organization: []string{"system:nodes"}}}
 	for _, host := range n.hosts {
 		if ip := net.ParseIP(host); ip != nil {
@@ -38,34 +38,34 @@ func (n names) template() *x509.CertificateRequest {
 	return t
 }
 
-// in reports whether a certificate has all the names. It may have more.
-func (n names) in(leaf *x509.Certificate) bool {
+// coveredBy reports whether a certificate has all the names. It may have more.
+func (n certNames) coveredBy(leaf *x509.Certificate) bool {
 	subject := n.template().Subject
 	return leaf.Subject.CommonName == subject.CommonName && slices.Contains(leaf.Subject.Organization, subject.Organization[0]) &&
 		!slices.ContainsFunc(n.hosts, func(host string) bool { return leaf.VerifyHostname(host) != nil })
 }
 
-// An issue is a certificate that this process obtained.
-type issue struct {
-	leaf  *x509.Certificate
-	asked names
-	at    time.Time
+// An issuedCert is a certificate that this process obtained, with the names that it requested.
+type issuedCert struct {
+	leaf      *x509.Certificate
+	requested certNames
+	at        time.Time
 }
 
-// renewAt returns when to replace a certificate: the zero time for "at once".
-func renewAt(leaf *x509.Certificate, want names, last issue) time.Time {
+// renewAt returns when to rotate a certificate. The zero time means at once.
+func renewAt(leaf *x509.Certificate, want certNames, last issuedCert) time.Time {
 	if leaf == nil {
 		return time.Time{}
 	}
-	// To ask again for what the signer has just left out would never end.
-	justIssued := leaf.Equal(last.leaf) && want.equal(last.asked)
-	if !justIssued && !want.in(leaf) {
+	// If the signer has just omitted a name, requesting it again at once would loop forever.
+	justIssued := leaf.Equal(last.leaf) && want.equal(last.requested)
+	if !justIssued && !want.coveredBy(leaf) {
 		return time.Time{}
 	}
-	// Between 70% and 90% of its life, so that nodes which joined together drift apart.
+	// Rotate at 70% to 90% of the lifetime, so that nodes that joined together do not rotate together.
 	share := 0.7 + 0.2*float64(crc32.ChecksumIEEE(leaf.Raw))/math.MaxUint32
 	due := leaf.NotBefore.Add(time.Duration(share * float64(leaf.NotAfter.Sub(leaf.NotBefore))))
-	// A short, backdated certificate can be past that point on arrival.
+	// A short-lived, backdated certificate can already be past that point when it is issued.
 	if earliest := last.at.Add(max(leaf.NotAfter.Sub(last.at)/2, time.Second)); justIssued && due.Before(earliest) {
 		return earliest
 	}
@@ -74,7 +74,7 @@ func renewAt(leaf *x509.Certificate, want names, last issue) time.Time {
 
 func expired(leaf *x509.Certificate) bool { return leaf != nil && time.Now().After(leaf.NotAfter) }
 
-// ttlGauge shows the life left to a certificate, which may be nil.
+// ttlGauge reports the remaining lifetime of the current certificate, which may be nil.
 func ttlGauge(role string, current func() *x509.Certificate) prometheus.Collector {
 	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "kubelet_certificate_manager_" + role + "_ttl_seconds",
