@@ -20,20 +20,20 @@ const (
 	authenticatedGroup   = "system:authenticated"
 )
 
-// authenticate tries the client's certificate, then its bearer token. A caller
-// whose credentials are refused is not anonymous, but an error.
-func (g *guard) authenticate(r *http.Request) (authenticationv1.UserInfo, error) {
+// authenticate tries the client certificate, then the bearer token. Invalid credentials are an error: they do not fall
+// back to the anonymous user.
+func (f *authFilter) authenticate(r *http.Request) (authenticationv1.UserInfo, error) {
 	var errs []error
-	if g.clientCAs != nil && r.TLS != nil && len(r.TLS.PeerCertificates) > 0 {
-		cas, _ := g.clientCAs.Get() // They loaded at the start, so there are always some.
+	if f.clientCAs != nil && r.TLS != nil && len(r.TLS.PeerCertificates) > 0 {
+		cas, _ := f.clientCAs.Get() // Get cannot fail, since the first load succeeded.
 		user, err := certificateUser(r.TLS.PeerCertificates, cas)
 		if err == nil {
 			return authenticated(user), nil
 		}
 		errs = append(errs, err)
 	}
-	if token := bearerToken(r.Header); token != "" && isSet(g.authn.Webhook.Enabled) {
-		user, err := g.tokenUser(r.Context(), token)
+	if token := bearerToken(r.Header); token != "" && *f.authn.Webhook.Enabled {
+		user, err := f.tokenUser(r.Context(), token)
 		if err == nil {
 			return authenticated(user), nil
 		}
@@ -42,7 +42,7 @@ func (g *guard) authenticate(r *http.Request) (authenticationv1.UserInfo, error)
 	if len(errs) > 0 {
 		return authenticationv1.UserInfo{}, errors.Join(errs...)
 	}
-	if !isSet(g.authn.Anonymous.Enabled) {
+	if !*f.authn.Anonymous.Enabled {
 		return authenticationv1.UserInfo{}, errors.New("no credentials")
 	}
 	return authenticationv1.UserInfo{Username: anonymousUser, Groups: []string{unauthenticatedGroup}}, nil
@@ -70,17 +70,17 @@ func bearerToken(header http.Header) string {
 	return ""
 }
 
-func (g *guard) tokenUser(ctx context.Context, token string) (authenticationv1.UserInfo, error) {
-	if g.reviews == nil {
+func (f *authFilter) tokenUser(ctx context.Context, token string) (authenticationv1.UserInfo, error) {
+	if f.reviews == nil {
 		return authenticationv1.UserInfo{}, errors.New("there is no API server to review the token")
 	}
-	status, err := g.tokens.get(ctx, []byte(token), func(ctx context.Context) (authenticationv1.TokenReviewStatus, time.Duration, error) {
-		reply, err := g.reviews.ReviewToken(ctx, &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token}})
+	status, err := f.tokens.get(ctx, []byte(token), func(ctx context.Context) (authenticationv1.TokenReviewStatus, time.Duration, error) {
+		reply, err := f.reviews.ReviewToken(ctx, &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token}})
 		if err != nil {
 			slog.Warn("Cannot review a bearer token", "err", err)
 			return authenticationv1.TokenReviewStatus{}, 0, err
 		}
-		return reply.Status, g.authn.Webhook.CacheTTL.Duration, nil
+		return reply.Status, f.authn.Webhook.CacheTTL.Duration, nil
 	})
 	if err == nil && !status.Authenticated {
 		err = fmt.Errorf("the API server refused the token: %s", status.Error)
@@ -88,7 +88,7 @@ func (g *guard) tokenUser(ctx context.Context, token string) (authenticationv1.U
 	return status.User, err
 }
 
-// authenticated adds the group that every known user is in.
+// authenticated adds the group system:authenticated, unless the user is anonymous or already has one of the two groups.
 func authenticated(user authenticationv1.UserInfo) authenticationv1.UserInfo {
 	if user.Username != anonymousUser && !slices.Contains(user.Groups, authenticatedGroup) && !slices.Contains(user.Groups, unauthenticatedGroup) {
 		user.Groups = append(slices.Clone(user.Groups), authenticatedGroup)

@@ -14,20 +14,20 @@ import (
 	"keelson/internal/podspec"
 )
 
-// checkpoint has the runtime save a running container's memory and files in an archive on the node.
+// checkpoint asks the runtime to save a running container's memory and files in an archive on the node.
 func (s *Server) checkpoint(w http.ResponseWriter, r *http.Request) error {
-	pod, err := s.namedPod(r)
+	pod, err := s.podInPath(r)
 	if err != nil {
 		return err
 	}
 	name := r.PathValue("container")
 	if c, _ := podspec.Container(pod, name); c == nil {
-		return refuse(http.StatusNotFound, "container %s does not exist", name)
+		return statusErrorf(http.StatusNotFound, "container %s does not exist", name)
 	}
 	var seconds uint64
 	if given := r.URL.Query()["timeout"]; len(given) > 0 {
 		if seconds, err = strconv.ParseUint(given[len(given)-1], 10, 31); err != nil {
-			return refuse(http.StatusBadRequest, "cannot parse value of timeout parameter: want a whole number of seconds")
+			return statusErrorf(http.StatusBadRequest, "cannot parse value of timeout parameter: want a whole number of seconds")
 		}
 	}
 	dir := filepath.Join(s.cfg.RootDir, "checkpoints")
@@ -41,8 +41,8 @@ func (s *Server) checkpoint(w http.ResponseWriter, r *http.Request) error {
 		ctx, cancel = context.WithTimeout(ctx, time.Duration(seconds)*time.Second)
 		defer cancel()
 	}
-	if request.ContainerId, err = s.namedContainer(r, pod); err == nil {
-		// An archive holds all that the container had in memory.
+	if request.ContainerId, err = s.containerInPath(r, pod); err == nil {
+		// Only root may read the folder: an archive holds all of the container's memory.
 		err = os.MkdirAll(dir, 0o700)
 	}
 	if err == nil {

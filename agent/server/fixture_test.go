@@ -126,11 +126,11 @@ func (*fakeNode) ExecSync(_ context.Context, in *rt.ExecSyncRequest, _ ...grpc.C
 }
 
 func (n *fakeNode) Exec(_ context.Context, in *rt.ExecRequest, _ ...grpc.CallOption) (*rt.ExecResponse, error) {
-	return &rt.ExecResponse{Url: fmt.Sprintf("%s/exec %s %v %v", n.streamURL, in.ContainerId, in.Cmd, channels{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
+	return &rt.ExecResponse{Url: fmt.Sprintf("%s/exec %s %v %v", n.streamURL, in.ContainerId, in.Cmd, streamOptions{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
 }
 
 func (n *fakeNode) Attach(_ context.Context, in *rt.AttachRequest, _ ...grpc.CallOption) (*rt.AttachResponse, error) {
-	return &rt.AttachResponse{Url: fmt.Sprintf("%s/attach %s %v", n.streamURL, in.ContainerId, channels{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
+	return &rt.AttachResponse{Url: fmt.Sprintf("%s/attach %s %v", n.streamURL, in.ContainerId, streamOptions{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
 }
 
 func (n *fakeNode) PortForward(_ context.Context, in *rt.PortForwardRequest, _ ...grpc.CallOption) (*rt.PortForwardResponse, error) {
@@ -176,6 +176,7 @@ type fixture struct {
 func testConfig(dir string) *config.Config {
 	cfg := &config.Config{NodeName: "n1", Hostname: "n1", CertDir: dir}
 	cfg.EnableServer, cfg.EnableDebuggingHandlers, cfg.EnableSystemLogHandler, cfg.EnableProfilingHandler = new(true), new(true), new(true), new(true)
+	cfg.Authentication.Anonymous.Enabled = new(false)
 	cfg.Authentication.Webhook.Enabled, cfg.Authorization.Mode = new(true), "Webhook"
 	cfg.Authentication.Webhook.CacheTTL.Duration = time.Hour
 	cfg.Authorization.Webhook.CacheAuthorizedTTL.Duration = time.Hour
@@ -199,7 +200,7 @@ func start(t *testing.T, change func(*config.Config)) *fixture {
 	}
 	s, err := New(testOptions(cfg, &f.node))
 	must(t, err)
-	s.guard.reviews, s.nodeLogs = &f.api, filepath.Join(f.dir, "log")
+	s.auth.reviews, s.nodeLogs = &f.api, filepath.Join(f.dir, "log")
 	var addresses []string
 	for _, p := range s.ports() {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")

@@ -9,7 +9,7 @@ import (
 	"keelson/cri"
 )
 
-func TestTheLogOfARunThatTheStatusDoesNotShowCanBeRead(t *testing.T) {
+func TestTheLogOfAnInstanceThatTheStatusDoesNotShowCanBeRead(t *testing.T) {
 	run := func(id string, count int32) *cri.Container {
 		c := &cri.Container{ID: id, Name: "app", StartedAt: time.Unix(1, 0)}
 		c.RestartCount = count
@@ -32,7 +32,7 @@ func TestTheLogOfARunThatTheStatusDoesNotShowCanBeRead(t *testing.T) {
 	} {
 		c.status.Name = "app"
 		pod := &v1.Pod{Status: v1.PodStatus{ContainerStatuses: []v1.ContainerStatus{c.status}}}
-		if id, err := loggedContainer(pod, c.held, "app", c.previous); bareID(id) != c.want || (err == nil) != (c.want != "") {
+		if id, err := logContainerID(pod, c.held, "app", c.previous); bareID(id) != c.want || (err == nil) != (c.want != "") {
 			t.Errorf("%s: got %q (%v), want %q", name, id, err, c.want)
 		}
 	}

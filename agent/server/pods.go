@@ -26,7 +26,7 @@ func (s *Server) listPods(w http.ResponseWriter, _ *http.Request) error {
 	return writeJSON(w, list)
 }
 
-// runningPods lists what the runtime runs, whether or not it should.
+// runningPods lists the pods that the runtime is running, whether or not they are desired.
 func (s *Server) runningPods(w http.ResponseWriter, r *http.Request) error {
 	sandboxes, err := s.runtime.ListPodSandbox(r.Context(), &rt.ListPodSandboxRequest{
 		Filter: &rt.PodSandboxFilter{State: &rt.PodSandboxStateValue{State: rt.PodSandboxState_SANDBOX_READY}},
@@ -38,13 +38,13 @@ func (s *Server) runningPods(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	list, places := newPodList(), map[string]int{}
+	list, indexByUID := newPodList(), map[string]int{}
 	podOf := func(namespace, name, uid string) *v1.Pod {
-		if _, ok := places[uid]; !ok {
-			places[uid] = len(list.Items)
+		if _, ok := indexByUID[uid]; !ok {
+			indexByUID[uid] = len(list.Items)
 			list.Items = append(list.Items, v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, UID: types.UID(uid)}})
 		}
-		return &list.Items[places[uid]]
+		return &list.Items[indexByUID[uid]]
 	}
 	for _, sandbox := range sandboxes.Items {
 		podOf(sandbox.Metadata.GetNamespace(), sandbox.Metadata.GetName(), sandbox.Metadata.GetUid())
@@ -68,18 +68,18 @@ func (s *Server) runningContainers(r *http.Request, labels map[string]string) ([
 	return reply.Containers, nil
 }
 
-// namedPod returns the pod in a request's path.
-func (s *Server) namedPod(r *http.Request) (*v1.Pod, error) {
+// podInPath returns the pod that the request's path names.
+func (s *Server) podInPath(r *http.Request) (*v1.Pod, error) {
 	pod, ok := s.pods.Pod(r.PathValue("namespace"), r.PathValue("pod"))
 	if uid := r.PathValue("uid"); !ok || uid != "" && uid != string(pod.UID) {
-		return nil, refuse(http.StatusNotFound, "pod %q does not exist", r.PathValue("pod"))
+		return nil, statusErrorf(http.StatusNotFound, "pod %q does not exist", r.PathValue("pod"))
 	}
 	return pod, nil
 }
 
-// namedContainer returns the ID of the running container in a request's path.
-// It asks the runtime: the status shows no container while its postStart hook runs.
-func (s *Server) namedContainer(r *http.Request, pod *v1.Pod) (string, error) {
+// containerInPath returns the ID of the running container that the request's path names. It asks the runtime, because
+// the pod's status does not show a container while its postStart hook runs.
+func (s *Server) containerInPath(r *http.Request, pod *v1.Pod) (string, error) {
 	name := r.PathValue("container")
 	found, err := s.runningContainers(r, map[string]string{
 		kubelettypes.KubernetesPodUIDLabel:        string(pod.UID),

@@ -13,16 +13,16 @@ import (
 	"keelson/internal/kube"
 )
 
-// parrot is an API server that answers each request with its own body.
-type parrot struct{}
+// echoAPI is an API server that answers each request with its own body.
+type echoAPI struct{}
 
-func (parrot) RoundTrip(r *http.Request) (*http.Response, error) {
+func (echoAPI) RoundTrip(r *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: http.StatusCreated, Header: http.Header{"Content-Type": r.Header["Content-Type"]}, Body: r.Body}, nil
 }
 
 func TestManyTokenReviewsDelayNoAccessReview(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		client, err := kube.New(&rest.Config{Host: "http://api.invalid", Transport: parrot{}})
+		client, err := kube.New(&rest.Config{Host: "http://api.invalid", Transport: echoAPI{}})
 		must(t, err)
 		reviews, err := limitReviews(client)
 		must(t, err)

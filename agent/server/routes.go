@@ -1,10 +1,6 @@
 package server
 
 import (
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
 	"net/http"
 	"net/http/pprof"
 	"runtime"
@@ -12,29 +8,22 @@ import (
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
-func (s *Server) healthRoutes() *http.ServeMux {
-	mux := http.NewServeMux()
-	mux.Handle("GET /healthz", route(s.healthz))
-	mux.Handle("GET /healthz/syncloop", route(s.healthz))
-	mux.HandleFunc("GET /healthz/ping", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok") })
-	return mux
-}
-
 func (s *Server) readOnlyRoutes() *http.ServeMux {
 	mux := s.healthRoutes()
 	mux.Handle("GET /pods", route(s.listPods))
 	mux.Handle("GET /pods/{$}", route(s.listPods))
 	mux.Handle("GET /metrics", s.serveRegistry(s.metrics))
-	mux.Handle("GET /metrics/slis", s.serveRegistry(s.checks.registry))
-	for pattern, handler := range s.reports {
-		mux.Handle(pattern, handler)
-	}
+	mux.Handle("GET /metrics/slis", s.serveRegistry(s.slis.registry))
+	mux.Handle("GET /metrics/probes", s.serveRegistry(s.probeMetrics))
+	mux.Handle("GET /metrics/resource", s.gzip.wrap(scrape(s.usage.WriteResource)))
+	mux.Handle("GET /metrics/cadvisor", s.gzip.wrap(scrape(s.usage.WriteCAdvisor)))
+	mux.Handle("GET /stats/summary", route(s.summary))
 	return mux
 }
 
 func (s *Server) allRoutes() *http.ServeMux {
 	mux := s.readOnlyRoutes()
-	debugging := isSet(s.cfg.EnableDebuggingHandlers)
+	debugging := *s.cfg.EnableDebuggingHandlers
 	debug := func(handler http.Handler, patterns ...string) {
 		if !debugging {
 			handler = disabled("Debug endpoints are disabled.")
@@ -60,13 +49,13 @@ func (s *Server) allRoutes() *http.ServeMux {
 	}
 
 	nodeLogs := disabled("logs endpoint is disabled.")
-	if isSet(s.cfg.EnableSystemLogHandler) {
-		nodeLogs = http.StripPrefix("/logs", http.FileServerFS(confined(s.nodeLogs)))
+	if *s.cfg.EnableSystemLogHandler {
+		nodeLogs = http.StripPrefix("/logs", http.FileServerFS(confinedFS(s.nodeLogs)))
 	}
 	debug(nodeLogs, "GET /logs/")
 
 	profiles := disabled("profiling endpoint is disabled.")
-	if debugging && isSet(s.cfg.EnableProfilingHandler) {
+	if debugging && *s.cfg.EnableProfilingHandler {
 		profiles = profileRoutes()
 		if s.cfg.EnableContentionProfiling {
 			runtime.SetBlockProfileRate(1)
@@ -86,17 +75,6 @@ func profileRoutes() *http.ServeMux {
 	return mux
 }
 
-func (s *Server) healthz(w http.ResponseWriter, _ *http.Request) error {
-	err := s.healthy()
-	s.checks.record("ping", nil)
-	s.checks.record("syncloop", err)
-	if err != nil {
-		return fmt.Errorf("healthz check failed: %w", err)
-	}
-	_, _ = io.WriteString(w, "ok")
-	return nil
-}
-
 func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
 	shown := s.cfg.DeepCopy()
 	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
@@ -110,46 +88,4 @@ func disabled(message string) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		http.Error(w, message, http.StatusMethodNotAllowed)
 	})
-}
-
-// A route is a handler that returns an error only before it has written
-// anything. The error is the reply: a refusal's status, or else 500.
-type route func(http.ResponseWriter, *http.Request) error
-
-func (handle route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	err := handle(w, r)
-	if err == nil {
-		return
-	}
-	code := http.StatusInternalServerError
-	if known, ok := errors.AsType[*refusal](err); ok {
-		code = known.code
-	}
-	// The API server quotes the body in its own errors, so it has no newline.
-	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
-	w.WriteHeader(code)
-	_, _ = io.WriteString(w, err.Error())
-}
-
-// A refusal is an error with an HTTP status.
-type refusal struct {
-	code    int
-	message string
-}
-
-func (r *refusal) Error() string { return r.message }
-
-func refuse(code int, format string, args ...any) error {
-	return &refusal{code, fmt.Sprintf(format, args...)}
-}
-
-func writeJSON[T any](w http.ResponseWriter, value T) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	w.Header().Set("Content-Type", "application/json")
-	_, _ = w.Write(data) // A client that has left needs no reply.
-	return nil
 }

@@ -36,6 +36,7 @@ func TestPortInUseEndsRun(t *testing.T) {
 	must(t, err)
 	defer func() { _ = taken.Close() }()
 	cfg := &config.Config{}
+	cfg.EnableServer = new(false)
 	cfg.HealthzBindAddress, cfg.HealthzPort = "127.0.0.1", new(int32(taken.Addr().(*net.TCPAddr).Port))
 	s, err := New(testOptions(cfg, &fakeNode{}))
 	must(t, err)
@@ -113,7 +114,7 @@ func TestFollowerGetsHeadersBeforeAnyOutput(t *testing.T) {
 	}
 }
 
-func TestWhichRunIsLogged(t *testing.T) {
+func TestWhichInstanceIsLogged(t *testing.T) {
 	ended := func(id string) v1.ContainerState {
 		return v1.ContainerState{Terminated: &v1.ContainerStateTerminated{ContainerID: id}}
 	}
@@ -139,7 +140,7 @@ func TestWhichRunIsLogged(t *testing.T) {
 		pod := &v1.Pod{Status: v1.PodStatus{EphemeralContainerStatuses: []v1.ContainerStatus{
 			{Name: "app", ContainerID: "now", State: tc.state, LastTerminationState: tc.last},
 		}}}
-		if got, err := loggedContainer(pod, nil, "app", tc.previous); got != tc.want && !strings.HasSuffix(fmt.Sprint(err), tc.want) {
+		if got, err := logContainerID(pod, nil, "app", tc.previous); got != tc.want && !strings.HasSuffix(fmt.Sprint(err), tc.want) {
 			t.Errorf("got %q, %v; want %q", got, err, tc.want)
 		}
 	}
@@ -157,7 +158,7 @@ func echo(w http.ResponseWriter, r *http.Request) {
 	_, _ = io.CopyN(conn, conn, int64(len("ping")))
 }
 
-func TestStreamsAreJoinedToTheRuntime(t *testing.T) {
+func TestStreamsAreProxiedToTheRuntime(t *testing.T) {
 	f := start(t, openToAll)
 	runtime := httptest.NewServer(http.HandlerFunc(echo))
 	defer runtime.Close()

@@ -56,7 +56,7 @@ func BenchmarkScrape(b *testing.B) {
 	options.Metrics, options.Usage = registry, usage
 	s, err := New(options)
 	must(b, err)
-	s.guard.reviews = &fakeAPI{}
+	s.auth.reviews = &fakeAPI{}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(b, err)
 	go func() { _ = s.ports()[0].serve(b.Context(), listener) }()

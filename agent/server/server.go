@@ -1,5 +1,5 @@
-// Package server owns the kubelet half's ports: the authenticated API (10250),
-// the local health check (10248) and the optional read-only port.
+// Package server serves the kubelet's ports: the authenticated kubelet API (10250), the local health check (10248) and
+// the optional read-only port.
 package server
 
 import (
@@ -32,7 +32,7 @@ type Pods interface {
 	Pods() []*v1.Pod
 	Pod(namespace, name string) (*v1.Pod, bool)
 	SandboxID(uid types.UID) (string, bool)
-	// Containers returns the runs that the runtime holds of a pod, newest first.
+	// Containers returns the pod's container instances in the runtime, newest first.
 	Containers(uid types.UID) []*cri.Container
 }
 
@@ -48,22 +48,22 @@ type Runtime interface {
 	PortForward(ctx context.Context, in *rt.PortForwardRequest, opts ...grpc.CallOption) (*rt.PortForwardResponse, error)
 }
 
-// A Server answers on the node's ports.
+// A Server serves the kubelet's ports.
 type Server struct {
 	cfg     *config.Config
 	runtime Runtime
 	pods    Pods
 	healthy func() error
 
-	guard   *guard
-	tls     *tls.Config
-	logs    *logs.Reader
-	streams http.RoundTripper
-	metrics prometheus.Gatherer
-	packer  packer
-	checks  *checks
-	// reports are the routes that tell of usage and probes, by pattern.
-	reports map[string]http.Handler
+	auth         *authFilter
+	tls          *tls.Config
+	logs         *logs.Reader
+	streams      http.RoundTripper
+	metrics      prometheus.Gatherer
+	gzip         gzipFilter
+	slis         *sliMetrics
+	usage        Usage
+	probeMetrics *prometheus.Registry
 	// why serves the routes under /why/.
 	why http.Handler
 	// nodeLogs is the folder that /logs serves.
@@ -81,36 +81,37 @@ type Options struct {
 	Metrics      *prometheus.Registry
 	Usage        Usage
 	ProbeMetrics prometheus.Collector
-	// Why serves `kubectl keelson`. Its answers quote logs, so it is guarded as they are.
+	// Why serves `kubectl keelson`. Its responses quote logs, so it needs the same authorization as they do.
 	Why http.Handler
 }
 
-// New checks the settings and loads or makes the serving certificate. It opens no port.
+// New validates the settings, and loads or generates the serving certificate. It opens no port.
 func New(o Options) (*Server, error) {
 	cfg := o.Config
 	o.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	s := &Server{
-		cfg: cfg, runtime: o.Runtime, pods: o.Pods, healthy: o.Healthy, why: o.Why,
-		logs: logs.NewReader(o.Runtime), streams: streamTransport(), metrics: o.Metrics, checks: newChecks(), nodeLogs: "/var/log",
+		cfg: cfg, runtime: o.Runtime, pods: o.Pods, healthy: o.Healthy, why: o.Why, usage: o.Usage,
+		logs: logs.NewReader(o.Runtime), streams: streamTransport(), nodeLogs: "/var/log",
+		metrics: o.Metrics, probeMetrics: prometheus.NewRegistry(), slis: newSLIMetrics(),
 	}
-	s.reports = s.usageRoutes(o.Usage, o.ProbeMetrics)
-	if !isSet(cfg.EnableServer) {
+	s.probeMetrics.MustRegister(o.ProbeMetrics, startTime())
+	if !*cfg.EnableServer {
 		return s, nil
 	}
 	reviews, err := limitReviews(o.Client)
 	if err != nil {
 		return nil, err
 	}
-	if s.guard, err = newGuard(cfg, reviews); err != nil {
+	if s.auth, err = newAuthFilter(cfg, reviews); err != nil {
 		return nil, err
 	}
-	if s.tls, err = servingTLS(cfg, s.guard.clientCAs); err != nil {
+	if s.tls, err = servingTLS(cfg, s.auth.clientCAs); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-// A port is an address and what answers there.
+// A port is a listen address and its handler.
 type port struct {
 	name, host string
 	number     int32
@@ -121,14 +122,14 @@ type port struct {
 
 func (s *Server) ports() []port {
 	var ports []port
-	if isSet(s.cfg.EnableServer) {
-		ports = append(ports, port{"kubelet API", s.cfg.Address, s.cfg.Port, s.guard.protect(s.allRoutes()), s.tls})
+	if *s.cfg.EnableServer {
+		ports = append(ports, port{"kubelet API", s.cfg.Address, s.cfg.Port, s.auth.wrap(s.allRoutes()), s.tls})
 	}
 	if s.cfg.ReadOnlyPort > 0 {
 		ports = append(ports, port{"read-only API", s.cfg.Address, s.cfg.ReadOnlyPort, s.readOnlyRoutes(), nil})
 	}
-	if number := s.cfg.HealthzPort; number != nil && *number > 0 {
-		ports = append(ports, port{"health check", s.cfg.HealthzBindAddress, *number, s.healthRoutes(), nil})
+	if *s.cfg.HealthzPort > 0 {
+		ports = append(ports, port{"health check", s.cfg.HealthzBindAddress, *s.cfg.HealthzPort, s.healthRoutes(), nil})
 	}
 	return ports
 }
@@ -154,14 +155,14 @@ func (s *Server) Run(ctx context.Context) error {
 }
 
 func (p port) serve(ctx context.Context, listener net.Listener) error {
-	// There is no write timeout: logs and terminals stay open for as long as their users like.
+	// There is no write timeout, because followed logs and exec sessions may stay open indefinitely.
 	server := &http.Server{
 		Handler:           p.handler,
 		TLSConfig:         p.tls,
 		ReadHeaderTimeout: 30 * time.Second,
 		IdleTimeout:       90 * time.Second,
 		BaseContext:       func(net.Listener) context.Context { return ctx },
-		// Each TCP health check and port scan is a failed handshake.
+		// Log at debug level, because each TCP health check and port scan causes a TLS handshake error.
 		ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
@@ -176,5 +177,3 @@ func (p port) serve(ctx context.Context, listener net.Listener) error {
 	}
 	return err
 }
-
-func isSet(option *bool) bool { return option != nil && *option }

@@ -27,7 +27,7 @@ const streamTimeout = 30 * time.Second
 func streamTransport() http.RoundTripper {
 	return &http.Transport{
 		DialContext: (&net.Dialer{Timeout: streamTimeout}).DialContext,
-		// The URL comes over the runtime's socket, and a runtime that streams over TLS signs its own certificate.
+		// The URL comes from the runtime's socket, and a runtime that streams over TLS has a self-signed certificate.
 		TLSClientConfig:       &tls.Config{InsecureSkipVerify: true},
 		TLSHandshakeTimeout:   streamTimeout,
 		ResponseHeaderTimeout: streamTimeout,
@@ -36,21 +36,21 @@ func streamTransport() http.RoundTripper {
 	}
 }
 
-// stream joins a client to the URL that prepare gets from the runtime. The two
-// agree on SPDY or WebSocket between themselves; only bytes pass through here.
+// stream proxies a client to the streaming URL that prepare gets from the runtime. The client and the runtime negotiate
+// SPDY or WebSocket between themselves, and the proxy only copies bytes.
 func (s *Server) stream(prepare func(*http.Request, *v1.Pod) (string, error)) route {
 	return func(w http.ResponseWriter, r *http.Request) error {
-		pod, err := s.namedPod(r)
+		pod, err := s.podInPath(r)
 		if err != nil {
 			return err
 		}
 		if r.Header.Get("Upgrade") == "" {
-			return refuse(http.StatusBadRequest, "Upgrade request required")
+			return statusErrorf(http.StatusBadRequest, "Upgrade request required")
 		}
 		location, err := prepare(r, pod)
 		if status.Code(err) == codes.ResourceExhausted {
 			w.Header().Set("Retry-After", "60")
-			return refuse(http.StatusTooManyRequests, "%v", err)
+			return statusErrorf(http.StatusTooManyRequests, "%v", err)
 		} else if err != nil {
 			return err
 		}
@@ -71,26 +71,26 @@ func (s *Server) stream(prepare func(*http.Request, *v1.Pod) (string, error)) ro
 	}
 }
 
-// channels are the streams that a client of exec or attach opens.
-type channels struct{ stdin, stdout, stderr, tty bool }
+// streamOptions are the streams that a client of exec or attach requests.
+type streamOptions struct{ stdin, stdout, stderr, tty bool }
 
-func parseChannels(query url.Values) (channels, error) {
+func parseStreamOptions(query url.Values) (streamOptions, error) {
 	on := func(name string) bool { return query.Get(name) == "1" }
-	c := channels{stdin: on(v1.ExecStdinParam), stdout: on(v1.ExecStdoutParam), tty: on(v1.ExecTTYParam)}
-	// A terminal has one output.
+	c := streamOptions{stdin: on(v1.ExecStdinParam), stdout: on(v1.ExecStdoutParam), tty: on(v1.ExecTTYParam)}
+	// A TTY merges stderr into stdout.
 	c.stderr = on(v1.ExecStderrParam) && !c.tty
 	if !c.stdin && !c.stdout && !c.stderr {
-		return c, refuse(http.StatusBadRequest, "you must specify at least 1 of stdin, stdout, stderr")
+		return c, statusErrorf(http.StatusBadRequest, "you must specify at least 1 of stdin, stdout, stderr")
 	}
 	return c, nil
 }
 
 func (s *Server) exec(r *http.Request, pod *v1.Pod) (string, error) {
-	c, err := parseChannels(r.URL.Query())
+	c, err := parseStreamOptions(r.URL.Query())
 	if err != nil {
 		return "", err
 	}
-	id, err := s.namedContainer(r, pod)
+	id, err := s.containerInPath(r, pod)
 	if err != nil {
 		return "", err
 	}
@@ -101,13 +101,13 @@ func (s *Server) exec(r *http.Request, pod *v1.Pod) (string, error) {
 }
 
 func (s *Server) attach(r *http.Request, pod *v1.Pod) (string, error) {
-	c, err := parseChannels(r.URL.Query())
+	c, err := parseStreamOptions(r.URL.Query())
 	if err != nil {
 		return "", err
 	}
-	// Whether there is a terminal was settled when the container started.
+	// The container's spec, not the request, decides whether there is a TTY.
 	spec, _ := podspec.Container(pod, r.PathValue("container"))
-	id, err := s.namedContainer(r, pod)
+	id, err := s.containerInPath(r, pod)
 	if spec == nil || errors.Is(err, errNoContainer) {
 		return "", fmt.Errorf("container %s not found in pod %s_%s", r.PathValue("container"), pod.Name, pod.Namespace)
 	} else if err != nil {
@@ -121,12 +121,12 @@ func (s *Server) attach(r *http.Request, pod *v1.Pod) (string, error) {
 
 func (s *Server) portForward(r *http.Request, pod *v1.Pod) (string, error) {
 	request := &rt.PortForwardRequest{}
-	// Over SPDY each stream names its port. Over WebSocket the query names them all.
+	// With SPDY, each stream names its port. With WebSocket, the query lists all ports.
 	if strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
 		for text := range strings.SplitSeq(strings.Join(r.URL.Query()[v1.PortHeader], ","), ",") {
 			number, err := strconv.ParseUint(text, 10, 16)
 			if err != nil || number == 0 {
-				return "", refuse(http.StatusBadRequest, "query parameter %q must list ports from 1 to 65535, not %q", v1.PortHeader, text)
+				return "", statusErrorf(http.StatusBadRequest, "query parameter %q must list ports from 1 to 65535, not %q", v1.PortHeader, text)
 			}
 			request.Port = append(request.Port, int32(number))
 		}
@@ -139,17 +139,17 @@ func (s *Server) portForward(r *http.Request, pod *v1.Pod) (string, error) {
 	return reply.GetUrl(), err
 }
 
-// run answers with the output of a command, whose words are split at spaces.
+// run executes a command, split at spaces, in a container and responds with its output.
 func (s *Server) run(w http.ResponseWriter, r *http.Request) error {
-	pod, err := s.namedPod(r)
+	pod, err := s.podInPath(r)
 	if err != nil {
 		return err
 	}
 	command := r.FormValue("cmd")
 	if command == "" {
-		return refuse(http.StatusBadRequest, `parameter "cmd" is required`)
+		return statusErrorf(http.StatusBadRequest, `parameter "cmd" is required`)
 	}
-	id, err := s.namedContainer(r, pod)
+	id, err := s.containerInPath(r, pod)
 	if err != nil {
 		return err
 	}

@@ -10,9 +10,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"k8s.io/client-go/util/cert"
+	cliflag "k8s.io/component-base/cli/flag"
 
 	"keelson/agent/config"
 	"keelson/agent/credentials"
@@ -20,12 +20,12 @@ import (
 	"keelson/internal/reload"
 )
 
-// servingTLS returns settings that pick up a replaced certificate or client CA at the next handshake.
+// servingTLS returns a configuration that picks up a replaced certificate or client CA at the next handshake.
 func servingTLS(cfg *config.Config, clientCAs *reload.Value[*x509.CertPool]) (*tls.Config, error) {
 	base := &tls.Config{NextProtos: []string{"h2", "http/1.1"}}
 	var err error
-	if base.MinVersion, err = tlsVersion(cfg.TLSMinVersion); err != nil {
-		return nil, err
+	if base.MinVersion, err = cliflag.TLSVersion(cfg.TLSMinVersion); err != nil {
+		return nil, fmt.Errorf("tlsMinVersion: %q is not one of VersionTLS10 to VersionTLS13", cfg.TLSMinVersion)
 	}
 	if base.CipherSuites, err = cipherSuites(cfg.TLSCipherSuites); err != nil {
 		return nil, err
@@ -38,7 +38,7 @@ func servingTLS(cfg *config.Config, clientCAs *reload.Value[*x509.CertPool]) (*t
 	if clientCAs == nil {
 		return base, nil
 	}
-	// The guard verifies the client's certificate at each request, so that a
+	// The handshake only requests the client certificate. The authFilter verifies it at each request, so that a
 	// replaced CA applies to open connections too.
 	base.ClientAuth = tls.RequestClientCert
 	outer := base.Clone()
@@ -51,14 +51,14 @@ func servingTLS(cfg *config.Config, clientCAs *reload.Value[*x509.CertPool]) (*t
 	return outer, nil
 }
 
-// servingPair follows the certificate that the cluster issued, the configured one, or a self-signed one.
+// servingPair returns the certificate that the cluster issued, the configured one, or a self-signed one.
 func servingPair(cfg *config.Config) (*reload.Value[*tls.Certificate], error) {
 	certFile, keyFile := cfg.TLSCertFile, cfg.TLSPrivateKeyFile
 	if (certFile == "") != (keyFile == "") {
 		return nil, errors.New("tlsCertFile and tlsPrivateKeyFile must be set together")
 	}
 	if cfg.ServerTLSBootstrap {
-		// Handshakes fail until there is one.
+		// Handshakes fail until a certificate has been issued.
 		return credentials.ServingPair(cfg), nil
 	}
 	if certFile == "" {
@@ -76,8 +76,8 @@ func servingPair(cfg *config.Config) (*reload.Value[*tls.Certificate], error) {
 	return pair, nil
 }
 
-// selfSign makes a certificate unless there is one. The key is written first,
-// so that a crash leaves no certificate without its key.
+// selfSign generates a certificate unless one exists. The key is written first, so that a crash cannot leave a
+// certificate without its key.
 func selfSign(hostname, certFile, keyFile string) error {
 	if _, err := os.Stat(certFile); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -96,8 +96,8 @@ func selfSign(hostname, certFile, keyFile string) error {
 	return atomicfile.Write(certFile, certPEM, 0o644)
 }
 
-// followCAs follows the file of the authorities that clients' certificates come from.
-func followCAs(file string) (*reload.Value[*x509.CertPool], error) {
+// loadClientCAs loads the client CA bundle. The result reloads it when the file changes.
+func loadClientCAs(file string) (*reload.Value[*x509.CertPool], error) {
 	cas := &reload.Value[*x509.CertPool]{Load: func(files *reload.Files) (*x509.CertPool, error) {
 		data, err := files.Read(file)
 		if err != nil {
@@ -113,36 +113,14 @@ func followCAs(file string) (*reload.Value[*x509.CertPool], error) {
 	return cas, err
 }
 
-func tlsVersion(name string) (uint16, error) {
-	version, ok := map[string]uint16{
-		"":             tls.VersionTLS12,
-		"VersionTLS10": tls.VersionTLS10,
-		"VersionTLS11": tls.VersionTLS11,
-		"VersionTLS12": tls.VersionTLS12,
-		"VersionTLS13": tls.VersionTLS13,
-	}[name]
-	if !ok {
-		return 0, fmt.Errorf("tlsMinVersion: %q is not one of VersionTLS10 to VersionTLS13", name)
-	}
-	return version, nil
-}
-
 func cipherSuites(names []string) ([]uint16, error) {
-	known := slices.Concat(tls.CipherSuites(), tls.InsecureCipherSuites())
-	var ids []uint16
 	for _, name := range names {
-		full := name
-		if strings.HasSuffix(name, "_CHACHA20_POLY1305") {
-			full += "_SHA256" // Hardening guides use Go's older names for these.
-		}
-		i := slices.IndexFunc(known, func(suite *tls.CipherSuite) bool { return suite.Name == full })
-		if i < 0 {
+		if !slices.Contains(cliflag.TLSCipherPossibleValues(), name) {
 			return nil, fmt.Errorf("tlsCipherSuites: unknown cipher suite %q", name)
 		}
-		if known[i].Insecure {
+		if slices.Contains(cliflag.InsecureTLSCipherNames(), name) {
 			slog.Warn("tlsCipherSuites names an insecure suite", "suite", name)
 		}
-		ids = append(ids, known[i].ID)
 	}
-	return ids, nil
+	return cliflag.TLSCipherSuites(names)
 }

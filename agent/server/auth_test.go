@@ -9,7 +9,7 @@ import (
 	"keelson/agent/config"
 )
 
-func TestEveryRouteNeedsItsOwnRight(t *testing.T) {
+func TestEveryRouteNeedsItsOwnPermission(t *testing.T) {
 	f := start(t, nil)
 	for _, tc := range []struct {
 		line, rights string
@@ -56,7 +56,7 @@ func TestEveryRouteNeedsItsOwnRight(t *testing.T) {
 	}
 }
 
-func TestUncleanPathIsNotServedUnderItsFirstPartsRight(t *testing.T) {
+func TestUncleanPathIsNotServedUnderItsFirstPartsPermission(t *testing.T) {
 	f := start(t, nil)
 	for _, path := range []string{"/metrics/../pods", "/metrics/%2e%2e/pods", "/metrics%2f..%2fpods"} {
 		if code := (caller{token: "get:metrics"}).do(t, f.secure, "GET "+path).StatusCode; code < 300 {

@@ -17,14 +17,14 @@ import (
 	"keelson/internal/reload"
 )
 
-// Limits on each kind of review asked of the API server.
+// These limits apply to TokenReviews and to SubjectAccessReviews separately.
 const (
 	reviewQPS     = 100
 	reviewBurst   = 200
 	reviewTimeout = 10 * time.Second
 )
 
-// A reviewer is the API server, as the judge of tokens and of rights.
+// A reviewer sends TokenReviews and SubjectAccessReviews to the API server.
 type reviewer interface {
 	tokenReviewer
 	accessReviewer
@@ -38,9 +38,9 @@ type accessReviewer interface {
 	ReviewAccess(context.Context, *authorizationv1.SubjectAccessReview) (*authorizationv1.SubjectAccessReview, error)
 }
 
-// limitReviews gives each kind of review a rate limit of its own, or returns nil for
-// no client. Anyone who can reach the port can cause token reviews, and those must not
-// starve the access reviews of callers with a certificate, such as the API server.
+// limitReviews gives each kind of review its own rate limit. It returns nil for a nil client. Anyone who can reach the
+// port can cause TokenReviews, and those must not starve the SubjectAccessReviews for callers with a certificate, such
+// as the API server.
 func limitReviews(client *kube.Client) (reviewer, error) {
 	if client == nil {
 		return nil, nil
@@ -59,8 +59,8 @@ func limitReviews(client *kube.Client) (reviewer, error) {
 	}{tokens, access}, nil
 }
 
-// A guard decides who makes a request, and whether they may.
-type guard struct {
+// An authFilter authenticates and authorizes each request to the kubelet API.
+type authFilter struct {
 	nodeName string
 	authn    kubeletv1beta1.KubeletAuthentication
 	authz    kubeletv1beta1.KubeletAuthorization
@@ -68,45 +68,45 @@ type guard struct {
 	reviews   reviewer
 	clientCAs *reload.Value[*x509.CertPool]
 
-	tokens *answers[authenticationv1.TokenReviewStatus]
-	rights *answers[bool]
+	tokens    *reviewCache[authenticationv1.TokenReviewStatus]
+	decisions *reviewCache[bool]
 }
 
-func newGuard(cfg *config.Config, reviews reviewer) (*guard, error) {
-	g := &guard{
+func newAuthFilter(cfg *config.Config, reviews reviewer) (*authFilter, error) {
+	f := &authFilter{
 		nodeName: cfg.NodeName, authn: cfg.Authentication, authz: cfg.Authorization, reviews: reviews,
-		tokens: newAnswers[authenticationv1.TokenReviewStatus](), rights: newAnswers[bool](),
+		tokens: newReviewCache[authenticationv1.TokenReviewStatus](), decisions: newReviewCache[bool](),
 	}
-	switch g.authz.Mode {
+	switch f.authz.Mode {
 	case kubeletv1beta1.KubeletAuthorizationModeAlwaysAllow:
 	case kubeletv1beta1.KubeletAuthorizationModeWebhook:
 		if reviews == nil {
 			slog.Warn("The kubelet API will refuse every request: authorization.mode is Webhook and there is no API server to ask")
 		}
 	default:
-		return nil, fmt.Errorf("authorization.mode: %q is neither Webhook nor AlwaysAllow", g.authz.Mode)
+		return nil, fmt.Errorf("authorization.mode: %q is neither Webhook nor AlwaysAllow", f.authz.Mode)
 	}
-	if file := g.authn.X509.ClientCAFile; file != "" {
+	if file := f.authn.X509.ClientCAFile; file != "" {
 		var err error
-		if g.clientCAs, err = followCAs(file); err != nil {
+		if f.clientCAs, err = loadClientCAs(file); err != nil {
 			return nil, err
 		}
 	}
-	return g, nil
+	return f, nil
 }
 
-// protect stands before the router, so that no route can be added without it.
-func (g *guard) protect(next http.Handler) http.Handler {
+// wrap filters all requests before they reach the router, so that no route can bypass it.
+func (f *authFilter) wrap(next http.Handler) http.Handler {
 	return route(func(w http.ResponseWriter, r *http.Request) error {
-		user, err := g.authenticate(r)
+		user, err := f.authenticate(r)
 		if err != nil {
 			slog.Debug("Refused an unauthenticated request", "from", r.RemoteAddr, "path", r.URL.Path, "err", err)
-			return refuse(http.StatusUnauthorized, "Unauthorized")
+			return statusErrorf(http.StatusUnauthorized, "Unauthorized")
 		}
-		if err := g.authorize(r, user); err != nil {
+		if err := f.authorize(r, user); err != nil {
 			return err
 		}
-		// The runtime, to which some requests are passed on, has no business with the caller's token.
+		// Some requests are proxied to the runtime, which must not see the caller's token.
 		r.Header.Del("Authorization")
 		next.ServeHTTP(w, r)
 		return nil
