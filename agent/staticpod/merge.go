@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// A manifest is a pod that is named for the node, defaulted and valid, and has no UID yet.
+// A manifest is a pod that has the node's name as a suffix, is defaulted and valid, and has no UID yet.
 type manifest struct {
 	Pod    *v1.Pod `json:"pod"`
 	Digest string  `json:"digest"`
@@ -22,50 +22,52 @@ func keyOf(pod *v1.Pod) types.NamespacedName {
 	return types.NamespacedName{Namespace: pod.Namespace, Name: pod.Name}
 }
 
-// A reading is one look at one file or URL.
-type reading struct {
+// A readResult is the result of reading one file or URL once.
+type readResult struct {
+	// source is podspec.SourceFile or podspec.SourceHTTP, and origin is the path or the URL.
 	source, origin string
 	manifests      []manifest
 	warnings       []string
 	err            error
 	// changed is when the file was last written or replaced, if that is known.
 	changed time.Time
-	// unsettled means that the file is being written, or may be about to come back.
+	// unsettled means that the file is being written, or has been missing for less than removalDelay.
 	unsettled bool
 }
 
-func (r reading) usable() bool { return r.err == nil && !r.unsettled }
+func (r readResult) usable() bool { return r.err == nil && !r.unsettled }
 
-// An entry is a manifest in force.
+// An entry is a manifest that is in effect, and the file or URL that it came from.
 type entry struct {
 	manifest
 	Origin string `json:"origin"`
 }
 
+// A problem is a log line about a manifest.
 type problem struct {
 	level                   slog.Level
 	summary, origin, detail string
 }
 
-// merge decides which manifests are in force. An origin that cannot be read goes
-// on giving what it gave before; held names those pods if it is broken. When two
-// origins give the same pod, the one that had it keeps it, or else the first.
-func merge(before []entry, readings []reading) (after []entry, held sets.Set[types.NamespacedName], problems []problem) {
-	owner, gave := map[types.NamespacedName]string{}, map[string][]manifest{}
+// merge decides which manifests are in effect. An origin that cannot be read keeps its previous manifests, and if that
+// is because of an error, held names those pods. When two origins define the same pod, the one that defined it before
+// wins, or else the first.
+func merge(before []entry, results []readResult) (after []entry, held sets.Set[types.NamespacedName], problems []problem) {
+	owner, previous := map[types.NamespacedName]string{}, map[string][]manifest{}
 	for _, e := range before {
 		owner[e.key()] = e.Origin
-		gave[e.Origin] = append(gave[e.Origin], e.manifest)
+		previous[e.Origin] = append(previous[e.Origin], e.manifest)
 	}
 	held = sets.New[types.NamespacedName]()
 	unsettled := sets.New[string]()
-	var offers []entry
-	for _, r := range readings {
+	var candidates []entry
+	for _, r := range results {
 		manifests := r.manifests
 		if !r.usable() {
-			manifests = gave[r.origin]
+			manifests = previous[r.origin]
 		}
 		for _, m := range manifests {
-			offers = append(offers, entry{m, r.origin})
+			candidates = append(candidates, entry{m, r.origin})
 			if r.err != nil {
 				held.Insert(m.key())
 			}
@@ -76,23 +78,23 @@ func merge(before []entry, readings []reading) (after []entry, held sets.Set[typ
 		problems = append(problems, r.problems(len(manifests) > 0)...)
 	}
 	winner := map[types.NamespacedName]string{}
-	for _, offer := range offers {
-		if winner[offer.key()] == "" || owner[offer.key()] == offer.Origin {
-			winner[offer.key()] = offer.Origin
+	for _, candidate := range candidates {
+		if winner[candidate.key()] == "" || owner[candidate.key()] == candidate.Origin {
+			winner[candidate.key()] = candidate.Origin
 		}
 	}
-	for _, offer := range offers {
-		if won := winner[offer.key()]; won == offer.Origin {
-			after = append(after, offer)
+	for _, candidate := range candidates {
+		if won := winner[candidate.key()]; won == candidate.Origin {
+			after = append(after, candidate)
 		} else if !unsettled.Has(won) {
-			problems = append(problems, problem{slog.LevelWarn, "Ignoring a second manifest for a static pod", offer.Origin,
-				fmt.Sprintf("pod %s comes from %s", offer.key(), won)})
+			problems = append(problems, problem{slog.LevelWarn, "Ignoring a second manifest for a static pod", candidate.Origin,
+				fmt.Sprintf("pod %s comes from %s", candidate.key(), won)})
 		}
 	}
 	return after, held, problems
 }
 
-func (r reading) problems(hasLastGood bool) []problem {
+func (r readResult) problems(hasLastGood bool) []problem {
 	var all []problem
 	for _, warning := range r.warnings {
 		all = append(all, problem{slog.LevelWarn, "Ignoring part of a static pod manifest", r.origin, warning})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -12,6 +13,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"keelson/internal/kube"
 	"keelson/internal/podspec"
@@ -20,18 +22,18 @@ import (
 )
 
 const (
-	callTimeout = 10 * time.Second
-	firstRetry  = 500 * time.Millisecond
-	lastRetry   = 8 * time.Second
+	callTimeout       = 10 * time.Second
+	initialRetryDelay = 500 * time.Millisecond
+	maxRetryDelay     = 8 * time.Second
 )
 
-// podWriter is the API's pods in one namespace.
+// podWriter is the part of one namespace's Pod API that this package uses.
 type podWriter interface {
 	Create(ctx context.Context, pod *v1.Pod, options metav1.CreateOptions) (*v1.Pod, error)
 	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
 }
 
-// Mirrors keeps a copy of each static pod in the API, where users can see it.
+// Mirrors creates and deletes mirror pods, which make static pods visible in the API.
 type Mirrors struct {
 	pods   func(namespace string) podWriter // nil without an API server
 	node   func() *v1.Node
@@ -45,15 +47,17 @@ type mirrorChange struct {
 	delete bool
 }
 
-// An attempt is the history of one change. Success does not end it: only the
-// watch can say that the change took, and was not undone at once.
+// An attempt is the retry state of one change. It is kept after a successful call too, until the pod watch shows the
+// change, so that a change that is undone at once is repeated with back-off.
 type attempt struct {
+	backoff wait.Backoff
+	// delay is the last step of backoff, and next is when it ends.
+	delay time.Duration
 	next  time.Time
-	pause time.Duration
 	write writes.Write
 }
 
-// NewMirrors prepares to keep mirror pods. With a nil client it does nothing.
+// NewMirrors returns a Mirrors with nothing to do yet. With a nil client it never makes a request.
 func NewMirrors(client *kube.Client, node func() *v1.Node) *Mirrors {
 	m := &Mirrors{node: node, wake: wake.New()}
 	if client != nil {
@@ -62,30 +66,30 @@ func NewMirrors(client *kube.Client, node func() *v1.Node) *Mirrors {
 	return m
 }
 
-// Set gives the static pods that run or are still stopping, and this node's
-// mirror pods in the API. It never blocks. Nobody may modify the pods afterwards.
+// Set supplies the static pods that are running or terminating, and this node's mirror pods in the API. It never
+// blocks. The pods must not be modified afterwards.
 func (m *Mirrors) Set(static, mirrors []*v1.Pod) {
 	changes := planMirrors(static, mirrors)
 	m.wanted.Store(&changes)
 	m.wake.Send()
 }
 
-// planMirrors returns what to do next. An outdated mirror is only deleted; its
-// successor is planned once the name is free.
+// planMirrors returns the next changes. An outdated mirror pod is only deleted. Its replacement is planned once the
+// name is free.
 func planMirrors(static, mirrors []*v1.Pod) []mirrorChange {
 	var changes []mirrorChange
 	for _, mirror := range mirrors {
-		shows := func(pod *v1.Pod) bool {
+		matches := func(pod *v1.Pod) bool {
 			return keyOf(pod) == keyOf(mirror) && pod.Annotations[podspec.HashAnnotation] == mirror.Annotations[podspec.MirrorAnnotation]
 		}
-		if podspec.IsMirror(mirror) && (mirror.DeletionTimestamp != nil || !slices.ContainsFunc(static, shows)) {
+		if podspec.IsMirror(mirror) && (mirror.DeletionTimestamp != nil || !slices.ContainsFunc(static, matches)) {
 			changes = append(changes, mirrorChange{pod: mirror, delete: true})
 		}
 	}
 	for _, pod := range static {
-		namesake := func(other *v1.Pod) bool { return keyOf(other) == keyOf(pod) }
-		newer := func(other *v1.Pod) bool { return namesake(other) && seenAt(other).After(seenAt(pod)) }
-		if pod.DeletionTimestamp == nil && !slices.ContainsFunc(mirrors, namesake) && !slices.ContainsFunc(static, newer) {
+		sameName := func(other *v1.Pod) bool { return keyOf(other) == keyOf(pod) }
+		newer := func(other *v1.Pod) bool { return sameName(other) && seenAt(other).After(seenAt(pod)) }
+		if pod.DeletionTimestamp == nil && !slices.ContainsFunc(mirrors, sameName) && !slices.ContainsFunc(static, newer) {
 			changes = append(changes, mirrorChange{pod: pod})
 		}
 	}
@@ -97,41 +101,40 @@ func seenAt(pod *v1.Pod) time.Time {
 	return seen
 }
 
-// Run makes the changes until ctx ends.
+// Run applies the changes until ctx ends.
 func (m *Mirrors) Run(ctx context.Context) error {
-	attempts := map[types.UID]attempt{}
+	var attempts map[types.UID]attempt
 	for {
-		var retry <-chan time.Time
 		if wanted := m.wanted.Load(); wanted != nil && m.pods != nil {
-			attempts = m.try(ctx, *wanted, attempts)
+			attempts = m.sync(ctx, *wanted, attempts)
 		}
-		if len(attempts) > 0 {
-			first := slices.MinFunc(slices.Collect(maps.Values(attempts)), func(a, b attempt) int { return a.next.Compare(b.next) })
-			retry = time.After(time.Until(first.next))
+		delay := time.Duration(math.MaxInt64)
+		for _, a := range attempts {
+			delay = min(delay, time.Until(a.next))
 		}
-		select {
-		case <-m.wake:
-		case <-retry:
-		case <-ctx.Done():
+		if !wake.Sleep(ctx, delay, m.wake) {
 			return nil
 		}
 	}
 }
 
-// try makes the changes that are due.
-func (m *Mirrors) try(ctx context.Context, changes []mirrorChange, before map[types.UID]attempt) map[types.UID]attempt {
+// sync applies the changes whose back-off has passed, and returns the new retry state.
+func (m *Mirrors) sync(ctx context.Context, changes []mirrorChange, before map[types.UID]attempt) map[types.UID]attempt {
 	after := map[types.UID]attempt{}
 	for _, change := range changes {
-		a := before[change.pod.UID]
+		a, retry := before[change.pod.UID]
+		if !retry {
+			a.backoff = wake.Backoff(initialRetryDelay, maxRetryDelay)
+			a.write = writes.Write{Target: writes.API, Kind: "mirror pod", Object: keyOf(change.pod).String()}
+		}
 		if !time.Now().Before(a.next) {
 			err := m.apply(ctx, change)
-			// The first refusals are usual: the Node is being registered, or the watch lags.
-			early := a.pause < lastRetry && (errors.Is(err, errNoNode) || apierrors.IsAlreadyExists(err))
-			if a.write = (writes.Write{Target: writes.API, Kind: "mirror pod", Object: keyOf(change.pod).String()}); !early {
+			// These errors are normal at first, while the Node is being registered or the pod watch lags.
+			if expected := a.delay < maxRetryDelay && (errors.Is(err, errNoNode) || apierrors.IsAlreadyExists(err)); !expected {
 				writes.Report(ctx, a.write, err)
 			}
-			a.pause = min(max(2*a.pause, firstRetry), lastRetry)
-			a.next = time.Now().Add(a.pause)
+			a.delay = a.backoff.Step()
+			a.next = time.Now().Add(a.delay)
 		}
 		after[change.pod.UID] = a
 	}
@@ -166,16 +169,16 @@ func (m *Mirrors) apply(ctx context.Context, change mirrorChange) error {
 	return err
 }
 
-// Admit has the API server admit a mirror of the pod, under another name, and store nothing.
+// Admit creates the pod's mirror pod as a dry run, under a generated name, and returns it as admission has changed it.
 func (m *Mirrors) Admit(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	trial := mirrorOf(pod, m.node())
-	trial.Name, trial.GenerateName = "", pod.Name
-	return m.pods(pod.Namespace).Create(ctx, trial, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+	dryRun := mirrorOf(pod, m.node())
+	dryRun.Name, dryRun.GenerateName = "", pod.Name
+	return m.pods(pod.Namespace).Create(ctx, dryRun, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 }
 
-// mirrorOf returns a static pod's copy. The Node owns it, so it goes when the Node does.
+// mirrorOf returns a static pod's mirror pod. The Node owns it, so it is garbage collected with the Node.
 func mirrorOf(pod *v1.Pod, node *v1.Node) *v1.Pod {
 	mirror := &v1.Pod{Spec: pod.Spec, ObjectMeta: metav1.ObjectMeta{
 		Name: pod.Name, Namespace: pod.Namespace, Labels: pod.Labels, Annotations: maps.Clone(pod.Annotations),

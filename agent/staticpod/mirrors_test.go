@@ -61,14 +61,14 @@ func TestMirrorFollowsItsStaticPod(t *testing.T) {
 		api := &fakeAPI{mirrors: NewMirrors(nil, func() *v1.Node { return node })}
 		api.mirrors.pods = func(string) podWriter { return api }
 		go func() { _ = api.mirrors.Run(t.Context()) }()
-		first := identify(mustParse(t, web)[0], "first", time.Now())
-		second := identify(mustParse(t, web)[0], "second", time.Now().Add(time.Second))
+		first := newPod(mustParse(t, web)[0], "first", time.Now())
+		second := newPod(mustParse(t, web)[0], "second", time.Now().Add(time.Second))
 		for _, step := range []struct {
 			name string
 			do   func()
 			want string
 		}{
-			{"API away", func() { api.static, api.down = []*v1.Pod{first}, true }, ""},
+			{"API down", func() { api.static, api.down = []*v1.Pod{first}, true }, ""},
 			{"API back", func() { api.down = false }, "mirror1 of first"},
 			{"deleted by a user", func() { api.stored[0].DeletionTimestamp = new(metav1.Now()) }, "mirror2 of first"},
 			{"old pod still stopping", func() { api.static = []*v1.Pod{first, second} }, "mirror2 of first"},

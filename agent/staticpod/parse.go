@@ -24,11 +24,11 @@ import (
 
 const (
 	maxManifestSize = 10 << 20
-	maxFaults       = 5 // named in one error
+	maxErrors       = 5 // per error message
 )
 
-// A parser turns text into manifests. It remembers each origin's last text, so
-// that a check which finds no change costs one hash.
+// A parser parses manifests. It caches the result for each origin by the text's hash, so that a periodic check that
+// finds no change costs only that hash.
 type parser struct {
 	node, source string
 	last         map[string]parsed
@@ -36,27 +36,27 @@ type parser struct {
 
 type parsed struct {
 	sum [sha256.Size]byte
-	reading
+	readResult
 }
 
-func (p *parser) parse(origin string, text []byte) reading {
+func (p *parser) parse(origin string, text []byte) readResult {
 	sum := sha256.Sum256(text)
 	if p.last[origin].sum != sum {
 		if p.last == nil {
 			p.last = map[string]parsed{}
 		}
-		var r reading
+		var r readResult
 		r.manifests, r.warnings, r.err = parse(text, p.node, p.source)
 		p.last[origin] = parsed{sum, r}
 	}
-	return p.last[origin].reading
+	return p.last[origin].readResult
 }
 
-func (p *parser) keep(origins sets.Set[string]) {
+func (p *parser) retain(origins sets.Set[string]) {
 	maps.DeleteFunc(p.last, func(origin string, _ parsed) bool { return !origins.Has(origin) })
 }
 
-// parse reads Pods and lists of Pods from YAML or JSON. One fault refuses them all.
+// parse reads Pods and lists of Pods from YAML or JSON. One error rejects the whole text.
 func parse(text []byte, node, source string) (manifests []manifest, warnings []string, err error) {
 	documents, err := splitDocuments(text)
 	if err != nil {
@@ -69,7 +69,7 @@ func parse(text []byte, node, source string) (manifests []manifest, warnings []s
 		if document == nil {
 			continue
 		}
-		at := place{text: text, document: index}
+		at := location{text: text, document: index}
 		items, listed, err := splitList(document, at)
 		if err != nil {
 			return nil, nil, err
@@ -106,7 +106,7 @@ func splitDocuments(text []byte) ([]json.RawMessage, error) {
 		}
 		var document []byte
 		if value != nil {
-			// The conversion that kubectl uses takes one document, as text.
+			// kubectl's YAML-to-JSON conversion takes the text of a single document.
 			alone, err := yamlv2.Marshal(value)
 			if err == nil {
 				document, err = yaml.YAMLToJSON(alone)
@@ -120,7 +120,7 @@ func splitDocuments(text []byte) ([]json.RawMessage, error) {
 }
 
 // splitList returns the pods of a document: its items if it is a list, or else itself.
-func splitList(document json.RawMessage, at place) (items []json.RawMessage, listed bool, err error) {
+func splitList(document json.RawMessage, at location) (items []json.RawMessage, listed bool, err error) {
 	var head struct {
 		metav1.TypeMeta `json:",inline"`
 		Items           []json.RawMessage `json:"items"`
@@ -139,29 +139,29 @@ func splitList(document json.RawMessage, at place) (items []json.RawMessage, lis
 	return head.Items, true, nil
 }
 
-func parsePod(item json.RawMessage, at place, node, source string) (m manifest, warnings []string, err error) {
+func parsePod(item json.RawMessage, at location, node, source string) (m manifest, warnings []string, err error) {
 	var written v1.Pod
 	unknown, err := kjson.UnmarshalStrict(item, &written, kjson.DisallowUnknownFields)
 	if err != nil {
-		return m, nil, errors.New(at.describe(blame(item), err.Error()))
+		return m, nil, errors.New(at.describe(undecodableField(item), err.Error()))
 	}
-	for _, err := range unknown[:min(len(unknown), maxFaults)] {
+	for _, err := range unknown[:min(len(unknown), maxErrors)] {
 		if named, ok := err.(kjson.FieldError); ok {
 			warnings = append(warnings, at.describe(named.FieldPath(), "unknown field"))
 		}
 	}
 	m.Pod = forNode(&written, node, source)
 	setDefaults(m.Pod)
-	faults := validate(m.Pod)
+	errs := validate(m.Pod)
 	if written.Name == "" {
-		faults = field.ErrorList{field.Required(field.NewPath("metadata", "name"), "")}
+		errs = field.ErrorList{field.Required(field.NewPath("metadata", "name"), "")}
 	}
 	if written.Kind != "" && written.Kind != "Pod" {
-		faults = field.ErrorList{field.NotSupported(field.NewPath("kind"), written.Kind, []string{"Pod"})}
+		errs = field.ErrorList{field.NotSupported(field.NewPath("kind"), written.Kind, []string{"Pod"})}
 	}
 	var lines []string
-	for _, fault := range faults[:min(len(faults), maxFaults)] {
-		lines = append(lines, at.describe(fault.Field, fault.ErrorBody()))
+	for _, fieldErr := range errs[:min(len(errs), maxErrors)] {
+		lines = append(lines, at.describe(fieldErr.Field, fieldErr.ErrorBody()))
 	}
 	if len(lines) > 0 {
 		return m, nil, errors.New(strings.Join(lines, "; "))
@@ -170,8 +170,8 @@ func parsePod(item json.RawMessage, at place, node, source string) (m manifest, 
 	return m, warnings, err
 }
 
-// forNode binds a pod to the node. It drops what only a server or a node may
-// set, so the output of "kubectl get" works as a manifest.
+// forNode binds a pod to the node. It drops the fields that only the API server or the kubelet may set, so that the
+// output of "kubectl get" works as a manifest.
 func forNode(written *v1.Pod, node, source string) *v1.Pod {
 	pod := &v1.Pod{Spec: written.Spec, ObjectMeta: metav1.ObjectMeta{
 		Name: written.Name + "-" + strings.ToLower(node), Namespace: written.Namespace,
@@ -186,9 +186,9 @@ func forNode(written *v1.Pod, node, source string) *v1.Pod {
 	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, podspec.SourceAnnotation, source)
 	pod.Spec.NodeName = node
 	if source == podspec.SourceFile {
-		// No taint may evict the mirror of a pod that would go on running.
-		forever := v1.Toleration{Operator: v1.TolerationOpExists, Effect: v1.TaintEffectNoExecute}
-		pod.Spec.Tolerations = append(slices.DeleteFunc(pod.Spec.Tolerations, func(t v1.Toleration) bool { return forever.MatchToleration(&t) }), forever)
+		// As in stock, tolerate all NoExecute taints: evicting the mirror pod would not stop the static pod.
+		tolerateAll := v1.Toleration{Operator: v1.TolerationOpExists, Effect: v1.TaintEffectNoExecute}
+		pod.Spec.Tolerations = append(slices.DeleteFunc(pod.Spec.Tolerations, func(t v1.Toleration) bool { return tolerateAll.MatchToleration(&t) }), tolerateAll)
 	}
 	return pod
 }

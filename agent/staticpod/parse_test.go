@@ -145,7 +145,7 @@ func TestPullPolicyFollowsTheTag(t *testing.T) {
 	}
 }
 
-func TestFaultsNameTheLineAndField(t *testing.T) {
+func TestErrorsNameTheLineAndField(t *testing.T) {
 	edit := func(from, to string) string { return strings.Replace(web, from, to, 1) }
 	for _, c := range []struct{ text, want string }{
 		{"# nothing\n", "it is empty"},

@@ -1,5 +1,5 @@
-// Package staticpod owns the pods that do not come from the API server: static
-// pods, read from files and from a URL, and their mirror pods.
+// Package staticpod owns static pods, which are read from files and from a URL, and their mirror pods. It is the
+// counterpart of the kubelet's file and HTTP config sources and its mirror client.
 package staticpod
 
 import (
@@ -15,15 +15,16 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
 )
 
-const runtimeRetry = time.Second
+const runtimeRetryDelay = time.Second
 
-// StaticOptions say where manifests are.
+// StaticOptions configure a Source.
 type StaticOptions struct {
 	// Path is a folder or one file. Path and URL may be empty.
 	NodeName, Path, URL string
@@ -32,131 +33,129 @@ type StaticOptions struct {
 	FileInterval, URLInterval time.Duration
 	// Running lists the runtime's sandboxes, and blocks until the runtime is up.
 	Running func(ctx context.Context) ([]*rt.PodSandbox, error)
-	// Admit returns what the API server would store as a pod's mirror.
+	// Admit returns a pod's mirror pod as the API server would store it.
 	Admit func(ctx context.Context, pod *v1.Pod) (*v1.Pod, error)
-	// RootDir holds the record of the last good manifests.
+	// RootDir is the folder of the checkpoint.
 	RootDir string
 }
 
-// Static follows the manifests of static pods.
+// Static watches the static pod manifests and turns them into pods.
 type Static struct {
 	options  StaticOptions
 	onChange func(pods []*v1.Pod)
 	held     atomic.Pointer[sets.Set[types.NamespacedName]]
 	mirrors  atomic.Pointer[[]*v1.Pod]
-	// unchecked is true while an adoption waits for its mirror pod, and mirrored then wakes Run.
-	unchecked atomic.Bool
-	mirrored  wake.Signal
+	// unchecked is true while an adoption waits for its mirror pod. SetMirrors then wakes Run through mirrorsChanged.
+	unchecked      atomic.Bool
+	mirrorsChanged wake.Signal
 
-	// The rest belongs to Run.
-	record    record
-	sandboxes []sandbox // found at start, and not yet accounted for
-	pods      map[types.UID]*v1.Pod
-	reported  sets.Set[problem]
-	checkAt   time.Time
+	// Only Run uses the remaining fields.
+	checkpoint checkpoint
+	sandboxes  []sandbox // found at start, and not yet matched to a manifest
+	pods       map[types.UID]*v1.Pod
+	logged     sets.Set[problem]
+	nextDryRun time.Time
 }
 
-// A batch is everything that one source, files or the URL, has at one moment.
+// A batch is the latest results of one source: the files or the URL.
 type batch struct {
-	source   string
-	readings []reading
+	source  string
+	results []readResult
 }
 
-// NewStatic prepares to follow manifests. onChange gets the whole set of pods,
-// which it must not modify, first when every source has been tried once, and
-// then whenever the set or an answer of Holds changes.
+// NewStatic returns a Source that is not running yet. onChange gets all static pods, and must not modify them. It is
+// first called when every source has been read once, and then whenever the pods or a result of Holds change.
 func NewStatic(options StaticOptions, onChange func(pods []*v1.Pod)) *Static {
-	return &Static{options: options, onChange: onChange, mirrored: wake.New()}
+	return &Static{options: options, onChange: onChange, mirrorsChanged: wake.New()}
 }
 
-// Holds reports whether a running static pod must be left alone because its
-// manifest cannot be read. If the last good version is on record, the pod is in
-// the set too. If not, as on the first start after the kubelet, only Holds vouches for it.
+// Holds reports whether a running static pod must be left alone because its manifest cannot be read. If the checkpoint
+// has the last good version, onChange gets the pod too. If not, as on the first start after the stock kubelet, only
+// Holds keeps the pod from being removed as an orphan.
 func (s *Static) Holds(namespace, name string) bool {
 	held := s.held.Load()
 	return held != nil && held.Has(types.NamespacedName{Namespace: namespace, Name: name})
 }
 
-// SetMirrors gives this node's mirror pods in the API. It never blocks.
+// SetMirrors supplies this node's mirror pods in the API. It never blocks.
 func (s *Static) SetMirrors(mirrors []*v1.Pod) {
 	if s.mirrors.Store(&mirrors); s.unchecked.Load() {
-		s.mirrored.Send()
+		s.mirrorsChanged.Send()
 	}
 }
 
-// Run follows the sources until ctx ends.
+// Run reads the sources until ctx ends.
 func (s *Static) Run(ctx context.Context) error {
-	s.record = loadRecord(s.options.RootDir)
+	s.checkpoint = loadCheckpoint(s.options.RootDir)
 	if (s.options.Path != "" || s.options.URL != "") && !s.findSandboxes(ctx) {
 		return nil
 	}
 	var sources sync.WaitGroup
 	defer sources.Wait()
-	batches, waiting := make(chan batch), 0
-	start := func(source string, follow func(ctx context.Context, send func([]reading))) {
-		waiting++
+	batches, numSources := make(chan batch), 0
+	start := func(source string, run func(ctx context.Context, send func([]readResult))) {
+		numSources++
 		sources.Go(func() {
-			follow(ctx, func(readings []reading) {
+			run(ctx, func(results []readResult) {
 				select {
-				case batches <- batch{source, readings}:
+				case batches <- batch{source, results}:
 				case <-ctx.Done():
 				}
 			})
 		})
 	}
 	if s.options.Path != "" {
-		start(podspec.SourceFile, newFiles(s.options, s.record.Entries).follow)
+		start(podspec.SourceFile, newFileSource(s.options, s.checkpoint.Entries).run)
 	}
 	if s.options.URL != "" {
-		start(podspec.SourceHTTP, newRemote(s.options).follow)
+		start(podspec.SourceHTTP, newURLSource(s.options).run)
 	}
-	latest := map[string][]reading{}
+	latest := map[string][]readResult{}
 	for {
-		if len(latest) == waiting && ctx.Err() == nil {
+		if len(latest) == numSources && ctx.Err() == nil {
 			s.update(ctx, slices.Concat(latest[podspec.SourceFile], latest[podspec.SourceHTTP]))
 		}
 		select {
 		case b := <-batches:
-			latest[b.source] = b.readings
-		case <-s.mirrored:
+			latest[b.source] = b.results
+		case <-s.mirrorsChanged:
 		case <-ctx.Done():
 			return nil
 		}
 	}
 }
 
+// findSandboxes lists the static pods' sandboxes, and retries until that succeeds. It returns false if ctx ends first.
 func (s *Static) findSandboxes(ctx context.Context) bool {
-	for logged := false; ; logged = true {
+	warned := false
+	return wait.PollUntilContextCancel(ctx, runtimeRetryDelay, true, func(ctx context.Context) (bool, error) {
 		found, err := s.options.Running(ctx)
 		if err == nil {
 			s.sandboxes = staticSandboxes(found)
-			s.record.forgetUnused(s.sandboxes)
-			return true
-		}
-		if !logged && ctx.Err() == nil {
+			s.checkpoint.forgetUnused(s.sandboxes)
+		} else if !warned && ctx.Err() == nil {
+			warned = true
 			slog.Warn("Static pods wait for the runtime to list its sandboxes", "err", err)
 		}
-		if !wake.Sleep(ctx, runtimeRetry, nil) {
-			return false
-		}
-	}
+		return err == nil, nil
+	}) == nil
 }
 
-// update publishes the pods that the readings call for.
-func (s *Static) update(ctx context.Context, readings []reading) {
-	entries, held, problems := merge(s.record.Entries, readings)
-	s.report(problems)
-	s.sandboxes = s.record.takeOver(s.sandboxes, entries, readings)
-	s.record.Entries = entries
+// update merges the results into the checkpoint, and calls onChange if the pods have changed.
+func (s *Static) update(ctx context.Context, results []readResult) {
+	entries, held, problems := merge(s.checkpoint.Entries, results)
+	s.logProblems(problems)
+	s.sandboxes = s.checkpoint.takeOver(s.sandboxes, entries, results)
+	s.checkpoint.Entries = entries
 	s.checkAdoptions(ctx, entries)
 	for _, sb := range s.sandboxes {
 		held.Insert(sb.pod)
 	}
 	pods, list := map[types.UID]*v1.Pod{}, make([]*v1.Pod, 0, len(entries))
 	for _, e := range entries {
-		uid := s.record.uid(e.Digest)
+		uid := s.checkpoint.uid(e.Digest)
 		if pods[uid] = s.pods[uid]; pods[uid] == nil {
-			pods[uid] = identify(e.manifest, uid, time.Now())
+			pods[uid] = newPod(e.manifest, uid, time.Now())
 			slog.Info("Read a static pod", "pod", e.key().String(), "uid", uid, "from", e.Origin)
 		}
 		list = append(list, pods[uid])
@@ -166,17 +165,17 @@ func (s *Static) update(ctx context.Context, readings []reading) {
 		s.pods = pods
 		s.onChange(list)
 	}
-	if err := s.record.save(); err != nil {
+	if err := s.checkpoint.save(); err != nil {
 		slog.Warn("Cannot record the last good static pods", "err", err)
 	}
 }
 
-// report logs each problem once for as long as it lasts.
-func (s *Static) report(problems []problem) {
+// logProblems logs each problem once for as long as it lasts.
+func (s *Static) logProblems(problems []problem) {
 	for _, p := range problems {
-		if !s.reported.Has(p) {
+		if !s.logged.Has(p) {
 			slog.Log(context.Background(), p.level, p.summary, "from", p.origin, "err", p.detail)
 		}
 	}
-	s.reported = sets.New(problems...)
+	s.logged = sets.New(problems...)
 }

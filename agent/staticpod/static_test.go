@@ -33,8 +33,8 @@ func must(t *testing.T, err error) {
 
 func version(tag string) string { return strings.Replace(web, "nginx:1", "nginx:"+tag, 1) }
 
-// A rig runs Static on a folder, with checks so rare that only inotify can explain a change.
-type rig struct {
+// A fixture runs a Source on a folder, with checks so rare that only inotify can explain a change.
+type fixture struct {
 	*Static
 	t       *testing.T
 	options StaticOptions
@@ -42,14 +42,14 @@ type rig struct {
 	stop    func()
 }
 
-func newRig(t *testing.T) *rig {
+func newFixture(t *testing.T) *fixture {
 	dir := filepath.Join(t.TempDir(), "manifests")
 	must(t, os.Mkdir(dir, 0o755))
-	return &rig{t: t, stop: func() {}, options: StaticOptions{NodeName: "node1", Path: dir, RootDir: t.TempDir(), FileInterval: time.Hour}}
+	return &fixture{t: t, stop: func() {}, options: StaticOptions{NodeName: "node1", Path: dir, RootDir: t.TempDir(), FileInterval: time.Hour}}
 }
 
-// start (re)starts the rig, with running sandboxes of web that have these UIDs, and returns the first set.
-func (r *rig) start(running ...types.UID) []*v1.Pod {
+// start (re)starts the fixture, with running sandboxes of web that have these UIDs, and returns the first set.
+func (r *fixture) start(running ...types.UID) []*v1.Pod {
 	r.t.Helper()
 	r.stop()
 	r.options.Running = func(context.Context) (all []*rt.PodSandbox, _ error) {
@@ -71,7 +71,7 @@ func (r *rig) start(running ...types.UID) []*v1.Pod {
 	return r.next()
 }
 
-func (r *rig) next() []*v1.Pod {
+func (r *fixture) next() []*v1.Pod {
 	r.t.Helper()
 	select {
 	case pods := <-r.sets:
@@ -82,14 +82,14 @@ func (r *rig) next() []*v1.Pod {
 	}
 }
 
-func (r *rig) path(name string) string { return filepath.Join(r.options.Path, name) }
+func (r *fixture) path(name string) string { return filepath.Join(r.options.Path, name) }
 
-func (r *rig) write(name, text string) {
+func (r *fixture) write(name, text string) {
 	r.t.Helper()
 	must(r.t, os.WriteFile(r.path(name), []byte(text), 0o600))
 }
 
-func (r *rig) expect(pods []*v1.Pod, want string) {
+func (r *fixture) expect(pods []*v1.Pod, want string) {
 	r.t.Helper()
 	var images []string
 	for _, pod := range pods {
@@ -101,13 +101,13 @@ func (r *rig) expect(pods []*v1.Pod, want string) {
 }
 
 func TestNoSourceMeansNoPodsAtOnce(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.options.Path = ""
 	r.expect(r.start(), "")
 }
 
 func TestFolderIsFollowed(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	must(t, os.Remove(r.options.Path))
 	r.expect(r.start(), "")
 	must(t, os.Mkdir(r.options.Path, 0o755))
@@ -127,7 +127,7 @@ func TestFolderIsFollowed(t *testing.T) {
 }
 
 func TestOneFileIsFollowedThroughALink(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	target := filepath.Join(t.TempDir(), "real")
 	must(t, os.WriteFile(target, []byte(web), 0o600))
 	link := r.path("web.yaml")
@@ -144,7 +144,7 @@ func TestOneFileIsFollowedThroughALink(t *testing.T) {
 }
 
 func TestHalfWrittenFileIsNotUsedEvenIfValid(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	r.start()
 	file, err := os.Create(r.path("web.yaml"))
@@ -158,18 +158,18 @@ func TestHalfWrittenFileIsNotUsedEvenIfValid(t *testing.T) {
 }
 
 func TestFileThatComesStraightBackWasNotRemoved(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
-	f, w := newFiles(r.options, nil), &watch{}
+	f, w := newFileSource(r.options, nil), &watcher{}
 	f.scan(w)
 	must(t, os.Rename(r.path("web.yaml"), r.path("web.yaml~")))
 	if got := f.scan(w); len(got) != 1 || !got[0].unsettled {
-		t.Errorf("got %+v, want one unsettled reading", got)
+		t.Errorf("got %+v, want one unsettled result", got)
 	}
 }
 
 func TestBrokenEditKeepsTheLastGoodPodOverARestart(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	uid := r.start()[0].UID
 	r.write("web.yaml", broken)
@@ -187,7 +187,7 @@ func TestBrokenEditKeepsTheLastGoodPodOverARestart(t *testing.T) {
 }
 
 func TestManifestRemovedWhileDownIsGoneAtOnce(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	r.write("README", broken)
 	uid := r.start()[0].UID
@@ -200,7 +200,7 @@ func TestManifestRemovedWhileDownIsGoneAtOnce(t *testing.T) {
 }
 
 func TestManifestBrokenAtTakeoverHoldsItsSandbox(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", broken)
 	r.expect(r.start(kubeletUID), "")
 	if !r.Holds("default", "web-node1") || r.Holds("default", "other") {
@@ -213,7 +213,7 @@ func TestManifestBrokenAtTakeoverHoldsItsSandbox(t *testing.T) {
 }
 
 func TestTakeoverKeepsTheKubeletsUIDUntilAnEdit(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	for step, pods := range [][]*v1.Pod{r.start(kubeletUID), r.start(kubeletUID), r.start()} {
 		if pods[0].UID != kubeletUID || pods[0].Annotations[podspec.HashAnnotation] != string(kubeletUID) {
@@ -232,7 +232,7 @@ func TestTakeoverKeepsTheKubeletsUIDUntilAnEdit(t *testing.T) {
 
 func TestAnEditMadeAfterTheKubeletStoppedIsFoundByItsMirrorPod(t *testing.T) {
 	for _, edited := range []bool{false, true} {
-		r := newRig(t)
+		r := newFixture(t)
 		r.write("web.yaml", version("2"))
 		r.options.Admit = func(_ context.Context, pod *v1.Pod) (*v1.Pod, error) {
 			mirror := mirrorOf(pod, &v1.Node{}).DeepCopy()
@@ -259,20 +259,20 @@ func TestAnEditMadeAfterTheKubeletStoppedIsFoundByItsMirrorPod(t *testing.T) {
 	}
 }
 
-func TestDamagedRecordHidesNoEdit(t *testing.T) {
-	r := newRig(t)
+func TestDamagedCheckpointHidesNoEdit(t *testing.T) {
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	old := r.start()[0].UID
 	r.stop()
 	r.write("web.yaml", version("2"))
-	must(t, os.WriteFile(filepath.Join(r.options.RootDir, recordFile), []byte("{"), 0o600))
+	must(t, os.WriteFile(filepath.Join(r.options.RootDir, checkpointFile), []byte("{"), 0o600))
 	if r.start(old)[0].UID == old {
 		t.Error("the edited pod kept its UID")
 	}
 }
 
 func TestCopyOfAManifestDoesNotDisplaceIt(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	r.start()
 	r.stop()
@@ -293,7 +293,7 @@ func TestURLIsFollowedAndItsFailuresChangeNothing(t *testing.T) {
 		}
 	}))
 	t.Cleanup(server.Close)
-	r := newRig(t)
+	r := newFixture(t)
 	r.options.URL, r.options.URLInterval, r.options.Header = server.URL, time.Millisecond, http.Header{"x-key": {"k"}}
 	pods := r.start()
 	r.expect(pods, "nginx:1")
@@ -307,10 +307,10 @@ func TestURLIsFollowedAndItsFailuresChangeNothing(t *testing.T) {
 }
 
 func TestOversizedFileIsRefused(t *testing.T) {
-	r := newRig(t)
+	r := newFixture(t)
 	r.write("web.yaml", web)
 	must(t, os.Truncate(r.path("web.yaml"), maxManifestSize+1))
-	if got := newFiles(r.options, nil).scan(&watch{}); len(got) != 1 || got[0].err == nil || !strings.Contains(got[0].err.Error(), "limit") {
+	if got := newFileSource(r.options, nil).scan(&watcher{}); len(got) != 1 || got[0].err == nil || !strings.Contains(got[0].err.Error(), "limit") {
 		t.Errorf("got %+v", got)
 	}
 }

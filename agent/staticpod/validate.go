@@ -15,9 +15,8 @@ import (
 	"keelson/internal/podspec"
 )
 
-// validate applies the API server's rules for all that a node acts on: every
-// name and path that reaches the disk or the runtime, and every choice that the
-// rest of the agent takes for granted. The pod has its defaults.
+// validate applies the API server's validation to everything that a node acts on: each name and path that reaches the
+// disk or the runtime, and each value that the rest of the agent assumes to be valid. The pod must be defaulted.
 func validate(pod *v1.Pod) field.ErrorList {
 	f, spec, at := &faults{}, &pod.Spec, field.NewPath("spec")
 	f.add(metavalidation.ValidateObjectMeta(&pod.ObjectMeta, true, metavalidation.NameIsDNSSubdomain, field.NewPath("metadata"))...)
@@ -58,7 +57,7 @@ func validate(pod *v1.Pod) field.ErrorList {
 		f.container(at, c, names, volumes)
 		f.ports(at.Child("ports"), c.Ports, spec.HostNetwork, hostPorts)
 	}
-	f.naming(at, spec)
+	f.hostnameAndDNS(at, spec)
 	f.podSecurity(at, spec)
 	f.profileAnnotations(pod)
 	f.podResources(at.Child("resources"), pod)
@@ -66,8 +65,8 @@ func validate(pod *v1.Pod) field.ErrorList {
 	return f.list
 }
 
-// naming checks what goes into the pod's host name, hosts file and resolv.conf.
-func (f *faults) naming(at *field.Path, spec *v1.PodSpec) {
+// hostnameAndDNS checks the fields that go into the pod's host name, hosts file and resolv.conf.
+func (f *faults) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
 	if spec.Hostname != "" {
 		check(f, at.Child("hostname"), spec.Hostname, validation.IsDNS1123Label)
 	}

@@ -96,7 +96,7 @@ func (f *faults) ports(at *field.Path, ports []v1.ContainerPort, hostNetwork boo
 	}
 }
 
-// probe checks a probe, which kills if it is a startup or a liveness probe.
+// probe checks a probe. kills is true for a startup or liveness probe.
 func (f *faults) probe(at *field.Path, p *v1.Probe, kills bool) {
 	if p == nil {
 		return

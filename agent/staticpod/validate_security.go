@@ -76,7 +76,7 @@ func (f *faults) profiles(at *field.Path, seccomp *v1.SeccompProfile, appArmor *
 	}
 }
 
-// profileAnnotations checks the old way to name an AppArmor profile, where a slip would leave a container unconfined.
+// profileAnnotations checks the deprecated AppArmor annotations, where a typo would leave a container unconfined.
 func (f *faults) profileAnnotations(pod *v1.Pod) {
 	for _, key := range slices.Sorted(maps.Keys(pod.Annotations)) {
 		name, ok := strings.CutPrefix(key, v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix)

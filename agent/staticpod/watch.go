@@ -17,29 +17,28 @@ import (
 )
 
 const (
-	watched = unix.IN_CREATE | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB |
+	watchedEvents = unix.IN_CREATE | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB |
 		unix.IN_MOVE | unix.IN_DELETE | unix.IN_MOVE_SELF | unix.IN_DELETE_SELF
-	// writeTimeout is how long a writer may keep a file open in silence before it is read anyway.
+	// writeTimeout is how long a file may stay open without a write before it is read anyway.
 	writeTimeout = 10 * time.Second
 )
 
-// A watch tells when manifests change, and which are being written. It uses
-// inotify directly, since portable libraries hide the event that says a writer
-// has closed a file, and the first half of a manifest is often a valid pod.
-type watch struct {
+// A watcher reports when manifests change, and which are being written. It uses inotify directly because portable
+// libraries hide IN_CLOSE_WRITE, and the first half of a manifest is often a valid pod.
+type watcher struct {
 	root    string
 	file    *os.File // nil without inotify
 	stop    func() bool
 	paths   map[int]string // by watch descriptor
-	stale   map[int]string // of the last scan, and not yet renewed
+	stale   map[int]string // from the previous scan, and not added again yet
 	writing map[string]time.Time
 	warned  bool
 	buffer  [4096]byte
 }
 
-// newWatch returns a watch even with an error; that one only keeps time.
-func newWatch(ctx context.Context, root string) (*watch, error) {
-	w := &watch{root: root, writing: map[string]time.Time{}}
+// newWatcher returns a usable watcher even with an error. That one reports no events, and wait only sleeps.
+func newWatcher(ctx context.Context, root string) (*watcher, error) {
+	w := &watcher{root: root, writing: map[string]time.Time{}}
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err != nil {
 		return w, os.NewSyscallError("inotify_init1", err)
@@ -49,14 +48,14 @@ func newWatch(ctx context.Context, root string) (*watch, error) {
 	return w, nil
 }
 
-func (w *watch) close() {
+func (w *watcher) close() {
 	if w.file != nil && w.stop() {
 		_ = w.file.Close()
 	}
 }
 
 // control runs do on the descriptor, unless there is none or it has been closed.
-func (w *watch) control(do func(fd int)) {
+func (w *watcher) control(do func(fd int)) {
 	if w.file == nil {
 		return
 	}
@@ -65,20 +64,21 @@ func (w *watch) control(do func(fd int)) {
 	}
 }
 
-// arm starts a scan. The root's parent is watched too, for a root that is made or replaced later.
-func (w *watch) arm() {
+// beginScan removes the watches that the last scan did not add again, and watches the root. It also watches the root's
+// parent, in case the root is created or replaced later.
+func (w *watcher) beginScan() {
 	for descriptor := range w.stale {
-		w.control(func(fd int) { _, _ = unix.InotifyRmWatch(fd, uint32(descriptor)) }) // gone already if its file is
+		w.control(func(fd int) { _, _ = unix.InotifyRmWatch(fd, uint32(descriptor)) }) // It fails if the file has been removed.
 	}
 	w.stale, w.paths = w.paths, map[int]string{}
 	w.add(filepath.Dir(w.root))
 	w.add(w.root)
 }
 
-// add watches what a path leads to, for as long as each scan adds it.
-func (w *watch) add(path string) {
+// add watches a path, following symlinks. Each scan must add it again, or the watch is removed.
+func (w *watcher) add(path string) {
 	w.control(func(fd int) {
-		descriptor, err := unix.InotifyAddWatch(fd, path, watched)
+		descriptor, err := unix.InotifyAddWatch(fd, path, watchedEvents)
 		if err == nil {
 			w.paths[descriptor] = path
 			delete(w.stale, descriptor)
@@ -89,7 +89,7 @@ func (w *watch) add(path string) {
 	})
 }
 
-func (w *watch) isBeingWritten(path string) bool {
+func (w *watcher) isBeingWritten(path string) bool {
 	if time.Since(w.writing[path]) < writeTimeout {
 		return true
 	}
@@ -97,22 +97,22 @@ func (w *watch) isBeingWritten(path string) bool {
 	return false
 }
 
-// changed takes in the events that are waiting, and reports whether they call for a new scan.
-func (w *watch) changed() (changed bool) {
+// changed reads the pending events, and reports whether they require a new scan.
+func (w *watcher) changed() (changed bool) {
 	w.control(func(fd int) {
 		for {
 			n, err := unix.Read(fd, w.buffer[:])
 			if err != nil || n == 0 {
 				return
 			}
-			changed = w.note(w.buffer[:n]) || changed
+			changed = w.handleEvents(w.buffer[:n]) || changed
 		}
 	})
 	return changed
 }
 
-// wait returns when it is time for a new scan.
-func (w *watch) wait(ctx context.Context, limit time.Duration) {
+// wait blocks until an event requires a new scan, or limit has passed.
+func (w *watcher) wait(ctx context.Context, limit time.Duration) {
 	deadline := time.Now().Add(limit)
 	if w.file != nil && w.file.SetReadDeadline(deadline) == nil {
 		for {
@@ -120,7 +120,7 @@ func (w *watch) wait(ctx context.Context, limit time.Duration) {
 			if err != nil {
 				break
 			}
-			if w.note(w.buffer[:n]) {
+			if w.handleEvents(w.buffer[:n]) {
 				return
 			}
 		}
@@ -128,8 +128,8 @@ func (w *watch) wait(ctx context.Context, limit time.Duration) {
 	wake.Sleep(ctx, time.Until(deadline), nil)
 }
 
-// note reads a run of struct inotify_event.
-func (w *watch) note(events []byte) (changed bool) {
+// handleEvents parses a sequence of struct inotify_event, and reports whether they require a new scan.
+func (w *watcher) handleEvents(events []byte) (changed bool) {
 	for len(events) >= unix.SizeofInotifyEvent {
 		descriptor, mask := int(int32(binary.NativeEndian.Uint32(events))), binary.NativeEndian.Uint32(events[4:])
 		end := unix.SizeofInotifyEvent + int(binary.NativeEndian.Uint32(events[12:]))

@@ -9,56 +9,55 @@ import (
 	"net/url"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"keelson/internal/podspec"
-	"keelson/internal/wake"
 )
 
 const fetchTimeout = 10 * time.Second
 
-// remote reads the manifests at a URL.
-type remote struct {
+// A urlSource reads the manifests at staticPodURL.
+type urlSource struct {
 	url, origin string
 	header      http.Header
 	interval    time.Duration
 	parser      parser
 }
 
-func newRemote(o StaticOptions) *remote {
-	r := &remote{
+func newURLSource(o StaticOptions) *urlSource {
+	s := &urlSource{
 		url: o.URL, origin: "staticPodURL", header: o.Header, interval: o.URLInterval,
 		parser: parser{node: o.NodeName, source: podspec.SourceHTTP},
 	}
-	// The origin is logged, and these parts may hold credentials.
+	// The origin is logged, and these parts of the URL may hold credentials.
 	if u, err := url.Parse(o.URL); err == nil {
 		u.User, u.RawQuery = nil, ""
-		r.origin = u.String()
+		s.origin = u.String()
 	}
-	return r
+	return s
 }
 
-func (r *remote) follow(ctx context.Context, send func([]reading)) {
-	for {
-		data, err := r.fetch(ctx)
-		result := reading{err: err}
-		if err == nil && len(data) > 0 { // an empty reply is how a server says "no pods"
-			result = r.parser.parse(r.origin, data)
+// run fetches the URL at each interval and sends the result, until ctx ends.
+func (s *urlSource) run(ctx context.Context, send func([]readResult)) {
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		data, err := s.fetch(ctx)
+		result := readResult{err: err}
+		if err == nil && len(data) > 0 { // An empty response means no pods.
+			result = s.parser.parse(s.origin, data)
 		}
-		result.source, result.origin = podspec.SourceHTTP, r.origin
-		send([]reading{result})
-		if !wake.Sleep(ctx, r.interval, nil) {
-			return
-		}
-	}
+		result.source, result.origin = podspec.SourceHTTP, s.origin
+		send([]readResult{result})
+	}, s.interval)
 }
 
-func (r *remote) fetch(ctx context.Context) ([]byte, error) {
+func (s *urlSource) fetch(ctx context.Context) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, r.url, nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, s.url, nil)
 	if err != nil {
 		return nil, withoutURL(err)
 	}
-	for name, values := range r.header {
+	for name, values := range s.header {
 		for _, value := range values {
 			request.Header.Add(name, value)
 		}
@@ -78,6 +77,7 @@ func (r *remote) fetch(ctx context.Context) ([]byte, error) {
 	return data, err
 }
 
+// withoutURL strips the URL, which may hold credentials, from an HTTP client's error.
 func withoutURL(err error) error {
 	if wrapper, ok := errors.AsType[*url.Error](err); ok {
 		return wrapper.Err

@@ -11,21 +11,21 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 )
 
-// faults collects what is wrong with a pod.
+// faults collects a pod's validation errors.
 type faults struct{ list field.ErrorList }
 
 func (f *faults) add(errs ...*field.Error) { f.list = append(f.list, errs...) }
 
-// require notes a fault unless ok.
+// require adds an error unless ok.
 func require[T any](f *faults, ok bool, at *field.Path, value T, rule string) {
 	if !ok {
 		f.add(field.Invalid(at, value, rule))
 	}
 }
 
-// check notes what one of the API's own validators says of a value.
-func check[T any](f *faults, at *field.Path, value T, validator func(T) []string) {
-	for _, rule := range validator(value) {
+// check adds the errors that one of apimachinery's validation functions returns.
+func check[T any](f *faults, at *field.Path, value T, validate func(T) []string) {
+	for _, rule := range validate(value) {
 		f.add(field.Invalid(at, value, rule))
 	}
 }
@@ -43,7 +43,7 @@ func optionalOneOf[T ~string](f *faults, at *field.Path, value *T, allowed ...T)
 	}
 }
 
-// exactlyOne checks a struct of pointers that stands for a choice.
+// exactlyOne checks that one member of a union, a struct of pointers, is set.
 func exactlyOne[T any](f *faults, at *field.Path, choice T, what string) {
 	set := 0
 	for _, member := range reflect.ValueOf(choice).Fields() {
@@ -82,13 +82,13 @@ func (f *faults) noParent(at *field.Path, p string) {
 	require(f, !slices.Contains(strings.Split(p, "/"), ".."), at, p, "must not contain '..'")
 }
 
-// descending checks a path that must stay below the folder it is joined to.
+// descending checks that a path stays below the folder that it is joined to.
 func (f *faults) descending(at *field.Path, p string) {
 	require(f, !path.IsAbs(p), at, p, "must be a relative path")
 	f.noParent(at, p)
 }
 
-// reference refuses a field that names an API object, which a node may read only for pods that the API knows.
+// reference rejects a field that names an API object. The node authorizer allows such reads only for API pods.
 func (f *faults) reference(used bool, at *field.Path, resource string) {
 	if used {
 		f.add(field.Forbidden(at, "static pods may not reference "+resource))

@@ -18,63 +18,64 @@ import (
 	"keelson/internal/textfile"
 )
 
-// absence is how long a file must be gone to count as removed. Some editors
-// save by moving the old file away and then making a new one.
-const absence = 500 * time.Millisecond
+// removalDelay is how long a file must be missing to count as removed. Some editors save by moving the old file away
+// and then creating a new one.
+const removalDelay = 500 * time.Millisecond
 
-// files reads the manifests in a folder, or in one file.
-type files struct {
+// A fileSource reads the manifests in a folder, or in one file.
+type fileSource struct {
 	path     string
 	interval time.Duration
 	parser   parser
-	// known maps each file that has been seen to when it went missing, or to zero.
+	// known maps each file that has been seen to the time when it went missing, or to zero if it is present.
 	known map[string]time.Time
 }
 
-func newFiles(o StaticOptions, recorded []entry) *files {
-	f := &files{
+func newFileSource(o StaticOptions, recorded []entry) *fileSource {
+	f := &fileSource{
 		path: filepath.Clean(o.Path), interval: o.FileInterval, known: map[string]time.Time{},
 		parser: parser{node: o.NodeName, source: podspec.SourceFile},
 	}
 	for _, e := range recorded {
 		if e.Origin == f.path || filepath.Dir(e.Origin) == f.path {
-			f.known[e.Origin] = time.Now().Add(-absence) // if it is missing, it went while Keelson was down
+			f.known[e.Origin] = time.Now().Add(-removalDelay) // If it is missing, it was removed while Keelson was down.
 		}
 	}
 	return f
 }
 
-func (f *files) follow(ctx context.Context, send func([]reading)) {
-	w, err := newWatch(ctx, f.path)
+// run sends the results of a scan after each change and at each interval, until ctx ends.
+func (f *fileSource) run(ctx context.Context, send func([]readResult)) {
+	w, err := newWatcher(ctx, f.path)
 	if err != nil {
 		slog.Warn("Cannot watch static pod manifests, so changes show only at each check", "path", f.path, "interval", f.interval, "err", err)
 	}
 	defer w.close()
 	for ctx.Err() == nil {
-		w.arm()
-		readings := f.scan(w)
-		// A change during the scan may have left half a file among the readings.
+		w.beginScan()
+		results := f.scan(w)
+		// If a file changed during the scan, the results may include half of it.
 		if w.changed() {
 			continue
 		}
-		pause := f.interval
-		for i, r := range readings {
+		delay := f.interval
+		for i, r := range results {
 			if r.unsettled || w.isBeingWritten(r.origin) {
-				readings[i] = reading{source: r.source, origin: r.origin, unsettled: true}
-				pause = min(pause, absence)
+				results[i] = readResult{source: r.source, origin: r.origin, unsettled: true}
+				delay = min(delay, removalDelay)
 			}
 		}
-		send(readings)
-		w.wait(ctx, pause)
+		send(results)
+		w.wait(ctx, delay)
 	}
 }
 
 // scan reads every manifest, in the order of their names.
-func (f *files) scan(w *watch) []reading {
-	var readings []reading
-	add := func(r reading, origin string) {
+func (f *fileSource) scan(w *watcher) []readResult {
+	var results []readResult
+	add := func(r readResult, origin string) {
 		r.source, r.origin = podspec.SourceFile, origin
-		readings = append(readings, r)
+		results = append(results, r)
 	}
 	paths, listErr := f.list(w)
 	present := sets.New[string]()
@@ -86,7 +87,7 @@ func (f *files) scan(w *watch) []reading {
 		present.Insert(path)
 		f.known[path] = time.Time{}
 		if err != nil {
-			add(reading{err: err}, path)
+			add(readResult{err: err}, path)
 		} else {
 			r := f.parser.parse(path, data)
 			r.changed = changedAt(path)
@@ -94,28 +95,28 @@ func (f *files) scan(w *watch) []reading {
 		}
 	}
 	if _, known := f.known[f.path]; listErr != nil && !known {
-		add(reading{err: listErr}, f.path)
+		add(readResult{err: listErr}, f.path)
 	}
 	for path, since := range f.known {
 		switch {
 		case present.Has(path):
 		case listErr != nil:
-			add(reading{err: listErr}, path)
+			add(readResult{err: listErr}, path)
 		case since.IsZero():
 			f.known[path] = time.Now()
 			fallthrough
-		case time.Since(since) < absence:
-			add(reading{unsettled: true}, path)
+		case time.Since(since) < removalDelay:
+			add(readResult{unsettled: true}, path)
 		default:
 			delete(f.known, path)
 		}
 	}
-	f.parser.keep(present)
-	slices.SortFunc(readings, func(a, b reading) int { return strings.Compare(a.origin, b.origin) })
-	return readings
+	f.parser.retain(present)
+	slices.SortFunc(results, func(a, b readResult) int { return strings.Compare(a.origin, b.origin) })
+	return results
 }
 
-// changedAt goes by the inodes of a file and of a link to it, since a copy may keep an old time of modification.
+// changedAt returns the later ctime of a file and of a symlink to it. mtime would not do, since a copy may preserve it.
 func changedAt(path string) time.Time {
 	var file, link unix.Stat_t
 	if unix.Stat(path, &file) != nil || unix.Lstat(path, &link) != nil {
@@ -125,7 +126,7 @@ func changedAt(path string) time.Time {
 }
 
 // list returns the paths of the manifests. A path that does not exist has none.
-func (f *files) list(w *watch) ([]string, error) {
+func (f *fileSource) list(w *watcher) ([]string, error) {
 	info, err := os.Stat(f.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):

@@ -14,27 +14,27 @@ import (
 	kjson "sigs.k8s.io/json"
 )
 
-// A place is where in a text a pod is written. It is looked into only to report a fault.
-type place struct {
+// A location is a pod's position in a manifest's text. The text is parsed for line numbers only to report an error.
+type location struct {
 	text     []byte
 	document int
-	prefix   string // of a list's item
+	prefix   string // such as "items[2].", for a pod in a list
 }
 
-// describe says what is wrong with a field, and on which line.
-func (p place) describe(path, fault string) string {
-	path = p.prefix + path
+// describe formats an error about a field, with its line number.
+func (l location) describe(path, problem string) string {
+	path = l.prefix + path
 	var root yamlv3.Node
-	decoder := yamlv3.NewDecoder(bytes.NewReader(p.text))
-	for range p.document + 1 {
+	decoder := yamlv3.NewDecoder(bytes.NewReader(l.text))
+	for range l.document + 1 {
 		if decoder.Decode(&root) != nil || len(root.Content) == 0 {
-			return path + ": " + fault
+			return path + ": " + problem
 		}
 	}
-	return fmt.Sprintf("line %d: %s: %s", lineOf(root.Content[0], path), path, fault)
+	return fmt.Sprintf("line %d: %s: %s", lineOf(root.Content[0], path), path, problem)
 }
 
-// lineOf returns the line of a field, or that of its nearest parent if it is not written.
+// lineOf returns the line of a field or, if the manifest omits it, of its nearest parent.
 func lineOf(node *yamlv3.Node, path string) int {
 	line := node.Line
 	for {
@@ -68,10 +68,9 @@ func cutStep(path, key string) (string, bool) {
 	return rest, ok && path != "" && (rest == "" || rest[0] == '.' || rest[0] == '[')
 }
 
-// blame returns the path of the value that keeps a pod from being decoded. The
-// decoder does not say, for a quantity, nor which element of a list it was in.
-// So each part is tried alone, inside empty parents.
-func blame(value json.RawMessage) (path string) {
+// undecodableField returns the path of the value that makes a pod fail to decode. The decoder's error has no path for a
+// bad quantity, and no index for a list element. So each field and element is decoded alone, inside empty parents.
+func undecodableField(value json.RawMessage) (path string) {
 	before, after := "", ""
 	fails := func(inner string) bool {
 		return kjson.UnmarshalCaseSensitivePreserveInts([]byte(before+inner+after), &v1.Pod{}) != nil
