@@ -13,8 +13,8 @@ const BridgeNetwork = "bridge"
 
 // Config is every setting of the kubelet half, defaulted and validated.
 type Config struct {
-	// Each pointer that stock gives a default is non-nil. SerializeImagePulls is
-	// true only if it was set so. ImageServiceEndpoint is empty for "the runtime's".
+	// Each pointer field that stock defaults is non-nil. Unlike in stock, SerializeImagePulls is true only if it was
+	// set explicitly. An empty ImageServiceEndpoint means ContainerRuntimeEndpoint.
 	kubeletv1beta1.KubeletConfiguration
 
 	// NodeName is the name of the Node, and Hostname its Hostname address.
@@ -26,17 +26,17 @@ type Config struct {
 	NodeLabels map[string]string
 	// ExternalCloudProvider leaves the Node's addresses to a cloud controller.
 	ExternalCloudProvider bool
-	// AllocatableIgnoresEviction keeps the hard thresholds out of allocatable.
+	// AllocatableIgnoresEviction means that the hard eviction thresholds are not subtracted from allocatable.
 	AllocatableIgnoresEviction bool
 	// Version is the one that the Node reports.
 	Version string
-	// IgnoreExecProbeTimeouts and NoCheckpoints are the gates ExecProbeTimeout and ContainerCheckpoint, turned off.
+	// IgnoreExecProbeTimeouts and NoCheckpoints are true if the gates ExecProbeTimeout and ContainerCheckpoint are off.
 	IgnoreExecProbeTimeouts, NoCheckpoints bool
 
 	// Kubeconfig is empty on a node that runs static pods alone.
 	Kubeconfig, BootstrapKubeconfig string
 	RootDir, CertDir                string
-	// RuntimeCgroup is where the container runtime runs, for reporting its usage.
+	// RuntimeCgroup is the container runtime's cgroup, whose usage is reported.
 	RuntimeCgroup string
 
 	ImageCredentialProviderConfig, ImageCredentialProviderBinDir string

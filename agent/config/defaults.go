@@ -10,15 +10,15 @@ import (
 	"keelson/internal/version"
 )
 
-// Default returns the settings of a node with no flags and no files. It has no name yet.
+// Default returns the settings of a node with no flags and no files. NodeName and Hostname are empty.
 func Default() *Config {
 	c := &Config{RootDir: "/var/lib/kubelet", CertDir: "/var/lib/kubelet/pki", Version: version.String()}
 	fillDefaults(&c.KubeletConfiguration)
 	return c
 }
 
-// fillDefaults gives each unset field the value that stock 1.34 gives it, but
-// for serializeImagePulls: one stalled pull should not hold up the others.
+// fillDefaults gives each unset field stock 1.34's default. The exception is serializeImagePulls, which is false so
+// that one stalled pull does not block the others.
 func fillDefaults(k *kubeletv1beta1.KubeletConfiguration) {
 	for _, on := range []**bool{
 		&k.EnableServer, &k.Authentication.Webhook.Enabled, &k.EnableDebuggingHandlers,
@@ -46,7 +46,7 @@ func fillDefaults(k *kubeletv1beta1.KubeletConfiguration) {
 	ifZero(&k.Authorization.Webhook.CacheUnauthorizedTTL.Duration, 30*time.Second)
 	ifZero(&k.StreamingConnectionIdleTimeout.Duration, 4*time.Hour)
 
-	// The API server. An update frequency that is set alone sets both.
+	// The API server. If only nodeStatusUpdateFrequency is set, it is the report frequency too.
 	ifZero(&k.NodeStatusReportFrequency, k.NodeStatusUpdateFrequency)
 	ifZero(&k.NodeStatusReportFrequency.Duration, 5*time.Minute)
 	ifZero(&k.NodeStatusUpdateFrequency.Duration, 10*time.Second)
@@ -119,7 +119,7 @@ func fillDefaults(k *kubeletv1beta1.KubeletConfiguration) {
 	}
 }
 
-// ifZero defaults a plain field, where kubeadm writes 0 or 0s for "the default".
+// ifZero defaults a non-pointer field. kubeadm writes 0 or 0s there to mean the default.
 func ifZero[T comparable](field *T, value T) {
 	var zero T
 	if *field == zero {
@@ -127,7 +127,7 @@ func ifZero[T comparable](field *T, value T) {
 	}
 }
 
-// ifNil defaults a pointer field, where 0 means 0.
+// ifNil defaults a pointer field. An explicit zero is kept.
 func ifNil[T any](field **T, value T) {
 	if *field == nil {
 		*field = &value

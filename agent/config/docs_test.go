@@ -108,13 +108,13 @@ func TestWhatTheManualCallsNotHonouredIsSo(t *testing.T) {
 	_, under := listed(t, "kubelet")
 	fields := leaves(reflect.TypeFor[kubeletv1beta1.KubeletConfiguration](), "")
 	want := set.New("featureGates")
-	for _, g := range gaps(Default()) {
+	for _, g := range unsupportedSettings(Default()) {
 		if fields[g.field] != "" {
 			want.Insert(g.field)
 		}
 	}
 	if got := under["Not honoured"].Intersection(set.KeySet(fields)); !got.Equal(want) {
-		t.Errorf("the manual and gaps differ on %v", set.List(got.SymmetricDifference(want)))
+		t.Errorf("the manual and unsupportedSettings differ on %v", set.List(got.SymmetricDifference(want)))
 	}
 
 	for _, dir := range []string{"../../agent", "../../cmd"} {

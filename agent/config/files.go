@@ -22,8 +22,7 @@ const (
 	kind        = "KubeletConfiguration"
 )
 
-// readFiles returns the main file with the drop-ins laid over it, defaulted.
-// Either name may be empty.
+// readFiles returns the main file merged with the drop-ins, and defaulted. Either name may be empty.
 func (l *loader) readFiles(file, dropInDir string) (kubeletv1beta1.KubeletConfiguration, error) {
 	var none kubeletv1beta1.KubeletConfiguration
 	merged := []byte("{}")
@@ -59,18 +58,18 @@ func (l *loader) readFiles(file, dropInDir string) (kubeletv1beta1.KubeletConfig
 	return k, nil
 }
 
-// applyDropIns lays each drop-in over the main file as a JSON merge patch.
+// applyDropIns applies each drop-in to the main file as a JSON merge patch.
 func (l *loader) applyDropIns(merged []byte, main kubeletv1beta1.KubeletConfiguration, dir string) (kubeletv1beta1.KubeletConfiguration, error) {
-	// As in stock, the main file alone settles the two defaults that depend on
-	// what else is set, so a drop-in with one threshold keeps the other four.
-	settled, err := json.Marshal(struct {
+	// As in stock, the two defaults that depend on other fields are computed from the main file alone. So a drop-in
+	// that sets one eviction threshold keeps the other four.
+	mainDefaults, err := json.Marshal(struct {
 		EvictionHard map[string]string `json:"evictionHard"`
 		Report       string            `json:"nodeStatusReportFrequency"`
 	}{main.EvictionHard, main.NodeStatusReportFrequency.Duration.String()})
 	if err != nil {
 		return main, err
 	}
-	if merged, err = jsonpatch.MergePatch(merged, settled); err != nil {
+	if merged, err = jsonpatch.MergePatch(merged, mainDefaults); err != nil {
 		return main, err
 	}
 	err = fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
@@ -135,7 +134,7 @@ func (l *loader) readFile(path string) ([]byte, error) {
 			return nil, fmt.Errorf("%s: %s: got %s, want %q", path, header[0], got, header[1])
 		}
 	}
-	// One field at a time, since the error for a bad duration or quantity names none.
+	// Decode one field at a time, because the error for a bad duration or quantity does not name the field.
 	for _, name := range slices.Sorted(maps.Keys(fields)) {
 		alone, err := json.Marshal(map[string]json.RawMessage{name: fields[name]})
 		if err != nil {
@@ -148,18 +147,18 @@ func (l *loader) readFile(path string) ([]byte, error) {
 		for _, field := range unknown {
 			l.warn("%s: %v is ignored", path, field)
 		}
-		l.noteOrigin(name, fields[name], path)
+		l.recordOrigin(name, fields[name], path)
 	}
 	return document, nil
 }
 
-// noteOrigin records the file as the source of a field and of all within it.
-func (l *loader) noteOrigin(field string, value json.RawMessage, file string) {
+// recordOrigin records the file as the source of a field and of its subfields.
+func (l *loader) recordOrigin(field string, value json.RawMessage, file string) {
 	l.origins[field] = file
 	var inner map[string]json.RawMessage
 	if json.Unmarshal(value, &inner) == nil {
 		for name, value := range inner {
-			l.noteOrigin(field+"."+name, value, file)
+			l.recordOrigin(field+"."+name, value, file)
 		}
 	}
 }

@@ -2,7 +2,7 @@ package config
 
 import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-// A flag is one row of the command line's table.
+// A flag describes one command-line flag.
 type flag struct {
 	name string
 	// field is the KubeletConfiguration field that the flag sets. A flag without
@@ -11,17 +11,17 @@ type flag struct {
 	value       value
 }
 
-// These are the help of flags that only parse. The first draws a warning. The second
-// is for those that tune how stock works inside, and so change nothing here.
+// These are the help texts of flags that are parsed and not used. The first logs a warning. The second does not: it is
+// for flags that tune stock's internals, which Keelson does not have.
 const (
 	ignored  = "accepted and ignored"
-	needless = "has no effect"
+	noEffect = "has no effect"
 )
 
 func sets(name, field string, v value) flag  { return flag{name: name, field: field, value: v} }
 func option(name, help string, v value) flag { return flag{name: name, help: help, value: v} }
 func ignore(name string, v value) flag       { return flag{name: name, help: ignored, value: v} }
-func accept(name string, v value) flag       { return flag{name: name, help: needless, value: v} }
+func unused(name string, v value) flag       { return flag{name: name, help: noEffect, value: v} }
 
 // flags returns Keelson's own flags and every flag of the stock 1.34 kubelet,
 // bound to c, which must be defaulted.
@@ -158,34 +158,34 @@ func (l *loader) flags(c *Config) []flag {
 		sets("volume-plugin-dir", "volumePluginDir", text(&c.VolumePluginDir)),
 		sets("volume-stats-agg-period", "volumeStatsAggPeriod", duration(&c.VolumeStatsAggPeriod)),
 
-		// Stock's, for things that Keelson does another way or not at all.
+		// Stock's flags for things that Keelson does differently or not at all.
 		ignore("exit-on-lock-contention", toggle(new(bool))),
 		ignore("experimental-mounter-path", text(new(string))),
 		ignore("lock-file", text(new(string))),
 		ignore("maximum-dead-containers", number(new(int64))),
 		ignore("maximum-dead-containers-per-container", number(new(int64))),
 		ignore("minimum-container-ttl-duration", duration(new(metav1.Duration))),
-		accept("pod-infra-container-image", text(new(string))),
+		unused("pod-infra-container-image", text(new(string))),
 
-		// cAdvisor's.
-		accept("application-metrics-count-limit", number(new(int64))),
+		// cAdvisor's flags.
+		unused("application-metrics-count-limit", number(new(int64))),
 		ignore("boot-id-file", text(new(string))),
-		accept("container-hints", text(new(string))),
-		accept("containerd", text(new(string))),
-		accept("containerd-namespace", text(new(string))),
+		unused("container-hints", text(new(string))),
+		unused("containerd", text(new(string))),
+		unused("containerd-namespace", text(new(string))),
 		ignore("enable-load-reader", toggle(new(bool))),
-		accept("event-storage-age-limit", text(new(string))),
-		accept("event-storage-event-limit", text(new(string))),
-		accept("global-housekeeping-interval", duration(new(metav1.Duration))),
-		accept("housekeeping-interval", duration(new(metav1.Duration))),
-		accept("log-cadvisor-usage", toggle(new(bool))),
+		unused("event-storage-age-limit", text(new(string))),
+		unused("event-storage-event-limit", text(new(string))),
+		unused("global-housekeeping-interval", duration(new(metav1.Duration))),
+		unused("housekeeping-interval", duration(new(metav1.Duration))),
+		unused("log-cadvisor-usage", toggle(new(bool))),
 		ignore("machine-id-file", text(new(string))),
-		accept("storage-driver-buffer-duration", duration(new(metav1.Duration))),
-		accept("storage-driver-db", text(new(string))),
-		accept("storage-driver-host", text(new(string))),
-		accept("storage-driver-password", text(new(string))),
-		accept("storage-driver-secure", toggle(new(bool))),
-		accept("storage-driver-table", text(new(string))),
-		accept("storage-driver-user", text(new(string))),
+		unused("storage-driver-buffer-duration", duration(new(metav1.Duration))),
+		unused("storage-driver-db", text(new(string))),
+		unused("storage-driver-host", text(new(string))),
+		unused("storage-driver-password", text(new(string))),
+		unused("storage-driver-secure", toggle(new(bool))),
+		unused("storage-driver-table", text(new(string))),
+		unused("storage-driver-user", text(new(string))),
 	}
 }

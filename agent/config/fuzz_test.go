@@ -20,7 +20,7 @@ func FuzzFlags(f *testing.F) {
 		name := names[int(index)%len(names)]
 		c, _, err := Load([]string{"--" + name + "=" + value})
 		if err != nil {
-			if !errors.Is(err, ErrVersion) && !strings.Contains(err.Error(), ": ") {
+			if !errors.As(err, new(VersionRequest)) && !strings.Contains(err.Error(), ": ") {
 				t.Fatalf("--%s: the error %q names no setting", name, err)
 			}
 			return

@@ -8,8 +8,8 @@ import (
 	"keelson/internal/gates"
 )
 
-// turnsOffBeta reports whether a beta gate, or AllBeta in its place, is set to false.
-func (c *Config) turnsOffBeta(gate string) bool {
+// betaGateOff reports whether a beta gate is set to false, directly or through AllBeta.
+func (c *Config) betaGateOff(gate string) bool {
 	on, set := c.FeatureGates[gate]
 	if !set {
 		on, set = c.FeatureGates["AllBeta"]
@@ -17,16 +17,16 @@ func (c *Config) turnsOffBeta(gate string) bool {
 	return set && !on
 }
 
-func (c *Config) turnsOff(gate string) bool {
+func (c *Config) gateOff(gate string) bool {
 	on, set := c.FeatureGates[gate]
 	return set && !on
 }
 
-// applyGates carries out the gates that Keelson honours, and judges the others.
+// applyGates applies the feature gates that Keelson implements, and checks the others.
 func (l *loader) applyGates(c *Config) error {
-	c.IgnoreExecProbeTimeouts = c.turnsOff("ExecProbeTimeout")
-	c.NoCheckpoints = c.turnsOffBeta("ContainerCheckpoint")
-	if c.turnsOff("KubeletEnsureSecretPulledImages") && c.ImagePullCredentialsVerificationPolicy == "" {
+	c.IgnoreExecProbeTimeouts = c.gateOff("ExecProbeTimeout")
+	c.NoCheckpoints = c.betaGateOff("ContainerCheckpoint")
+	if c.gateOff("KubeletEnsureSecretPulledImages") && c.ImagePullCredentialsVerificationPolicy == "" {
 		c.ImagePullCredentialsVerificationPolicy = kubeletv1beta1.NeverVerify
 	}
 	_, noSELinux := os.Stat("/sys/fs/selinux/enforce")

@@ -14,17 +14,13 @@ import (
 	"keelson/internal/version"
 )
 
-// Load returns these in place of a Config when the flags ask for something else.
-var (
-	ErrHelp    = pflag.ErrHelp
-	ErrVersion = errors.New("version requested")
-)
+// ErrHelp is Load's error for --help.
+var ErrHelp = pflag.ErrHelp
 
-// A VersionRequest is an ErrVersion with the line to print.
+// A VersionRequest is Load's error for --version. It holds the line to print.
 type VersionRequest struct{ Line string }
 
-func (VersionRequest) Error() string { return ErrVersion.Error() }
-func (VersionRequest) Unwrap() error { return ErrVersion }
+func (VersionRequest) Error() string { return "version requested" }
 
 // A loader holds what is needed only while the settings are read.
 type loader struct {
@@ -36,8 +32,8 @@ type loader struct {
 	warnings []string
 }
 
-// Load reads the settings: defaults, then --config, then --config-dir in name
-// order, then the other flags. The warnings name what is set and has no effect.
+// Load reads the settings: defaults, then --config, then --config-dir in name order, then the other flags. The warnings
+// name the settings that are set but have no effect.
 func Load(args []string) (c *Config, warnings []string, err error) {
 	// The flags name the files and also override them, so they are read twice.
 	first := &loader{origins: map[string]string{}}
@@ -61,7 +57,7 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	if err := c.complete(); err != nil {
 		return nil, nil, err
 	}
-	if err := errors.Join(l.validate(c), l.nameUnsupported(c), l.applyGates(c)); err != nil {
+	if err := errors.Join(l.validate(c), l.checkUnsupported(c), l.applyGates(c)); err != nil {
 		return nil, nil, err
 	}
 	var warning string
@@ -74,7 +70,7 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	return c, l.warnings, nil
 }
 
-// complete works out the settings that depend on the host.
+// complete fills in the settings that depend on the host.
 func (c *Config) complete() (err error) {
 	if c.Hostname == "" {
 		if c.Hostname, err = os.Hostname(); err != nil {
@@ -83,12 +79,12 @@ func (c *Config) complete() (err error) {
 	}
 	c.Hostname = strings.ToLower(strings.TrimSpace(c.Hostname))
 	c.NodeName = c.Hostname
-	// Only a flag can leave it empty, and that is the client's own default.
+	// Only a flag can make it empty, which selects client-go's default.
 	c.ContentType = cmp.Or(c.ContentType, "application/json")
 	if c.RootDir == "" {
 		return errors.New("--root-dir: must not be empty")
 	}
-	// The runtime is given paths under it, and has another working folder.
+	// Paths under it are passed to the runtime, which has a different working directory.
 	c.RootDir, err = filepath.Abs(c.RootDir)
 	return err
 }

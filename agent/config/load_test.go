@@ -215,9 +215,12 @@ func TestAGateThatChangesNothingDrawsNoWarningAndAnotherIsNamed(t *testing.T) {
 }
 
 func TestVersionAndHelpNeedNoFile(t *testing.T) {
-	for arg, want := range map[string]error{"--version": ErrVersion, "--version=raw": ErrVersion, "-h": ErrHelp} {
-		if _, _, err := Load([]string{"--config=/absent", arg}); !errors.Is(err, want) {
+	for _, arg := range []string{"--version", "--version=raw"} {
+		if _, _, err := Load([]string{"--config=/absent", arg}); !errors.As(err, new(VersionRequest)) {
 			t.Errorf("%s: got %v", arg, err)
 		}
+	}
+	if _, _, err := Load([]string{"--config=/absent", "-h"}); !errors.Is(err, ErrHelp) {
+		t.Errorf("-h: got %v", err)
 	}
 }

@@ -12,14 +12,14 @@ import (
 	"keelson/agent/resources/topology"
 )
 
-// A ReservedCgroup is a cgroup of daemons that enforceNodeAllocatable holds to their reservation.
+// A ReservedCgroup is a cgroup of daemons that enforceNodeAllocatable limits to their reservation.
 type ReservedCgroup struct {
 	// Field is the setting that names the cgroup.
 	Field, Cgroup string
 	Amounts       v1.ResourceList
 }
 
-// ReservedCgroups returns those that are enforced. A compressible level has only the CPU.
+// ReservedCgroups returns the cgroups that enforceNodeAllocatable names. A "-compressible" level limits only CPU.
 func (c *Config) ReservedCgroups() (all []ReservedCgroup) {
 	for _, level := range c.EnforceNodeAllocatable {
 		level, onlyCPU := strings.CutSuffix(level, "-compressible")
@@ -52,27 +52,28 @@ func (c *Config) QOSReservedPercent() (percent *int64, err error) {
 	return percent, nil
 }
 
-// policies checks all that does not depend on the machine.
-func (k *checker) policies(c *Config) {
+// policies validates the CPU, memory and topology policies and the reserved cgroups, as far as that is possible without
+// knowing the machine.
+func (v *validator) policies(c *Config) {
 	const cpuOptions = "cpuManagerPolicyOptions"
 	options, err := cpus.ParseOptions(c.CPUManagerPolicyOptions)
-	k.require(err == nil, cpuOptions, "%v", err)
-	k.require(len(c.CPUManagerPolicyOptions) == 0 || c.CPUManagerPolicy == "static", cpuOptions, "needs cpuManagerPolicy static")
-	k.require(!options.BySocket || c.TopologyManagerPolicy != topology.SingleNUMANode, cpuOptions, "align-by-socket conflicts with topologyManagerPolicy single-numa-node")
+	v.require(err == nil, cpuOptions, "%v", err)
+	v.require(len(c.CPUManagerPolicyOptions) == 0 || c.CPUManagerPolicy == "static", cpuOptions, "needs cpuManagerPolicy static")
+	v.require(!options.BySocket || c.TopologyManagerPolicy != topology.SingleNUMANode, cpuOptions, "align-by-socket conflicts with topologyManagerPolicy single-numa-node")
 	if reserved, err := c.Reserved(); err == nil && c.CPUManagerPolicy == "static" {
-		k.require(reserved.Cpu().Sign() > 0, "cpuManagerPolicy", "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved")
+		v.require(reserved.Cpu().Sign() > 0, "cpuManagerPolicy", "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved")
 	}
-	k.require(c.MemoryManagerPolicy != "Static" || len(c.ReservedMemory) > 0, "memoryManagerPolicy", "Static needs reservedMemory")
+	v.require(c.MemoryManagerPolicy != "Static" || len(c.ReservedMemory) > 0, "memoryManagerPolicy", "Static needs reservedMemory")
 	_, err = topology.ParseOptions(c.TopologyManagerPolicyOptions)
-	k.require(err == nil || c.TopologyManagerPolicy == topology.None, "topologyManagerPolicyOptions", "%v", err)
+	v.require(err == nil || c.TopologyManagerPolicy == topology.None, "topologyManagerPolicyOptions", "%v", err)
 	_, err = c.QOSReservedPercent()
-	k.add(err)
+	v.add(err)
 
 	var seen []string
 	for _, r := range c.ReservedCgroups() {
-		k.require(r.Cgroup != "", "enforceNodeAllocatable", "needs %s", r.Field)
-		k.require(!slices.Contains(seen, r.Field), "enforceNodeAllocatable", "has two levels for %s", r.Field)
+		v.require(r.Cgroup != "", "enforceNodeAllocatable", "needs %s", r.Field)
+		v.require(!slices.Contains(seen, r.Field), "enforceNodeAllocatable", "has two levels for %s", r.Field)
 		seen = append(seen, r.Field)
 	}
-	k.require(c.ReservedSystemCPUs == "" || c.SystemReservedCgroup+c.KubeReservedCgroup == "", "reservedSystemCPUs", "cannot be used with systemReservedCgroup or kubeReservedCgroup")
+	v.require(c.ReservedSystemCPUs == "" || c.SystemReservedCgroup+c.KubeReservedCgroup == "", "reservedSystemCPUs", "cannot be used with systemReservedCgroup or kubeReservedCgroup")
 }

@@ -26,10 +26,10 @@ const (
 // ResourcePID names process IDs in a reservation.
 const ResourcePID v1.ResourceName = "pid"
 
-// A Threshold is an amount, or a share of a capacity. The zero value is never crossed.
+// A Threshold is an eviction threshold: a quantity or a share of the capacity. The zero value is never crossed.
 type Threshold struct {
 	amount int64
-	// share has stock's precision, so that both work out the same allocatable.
+	// share is a float32 as in stock, so that both compute the same allocatable.
 	share float32
 }
 
@@ -38,7 +38,7 @@ func (t Threshold) Of(capacity int64) int64 {
 	return t.amount + int64(float64(capacity)*float64(t.share))
 }
 
-// A fieldError is a cause and the dotted path of the field that it is about.
+// A fieldError is an error about the field with the given dotted path.
 type fieldError struct {
 	field string
 	cause error
@@ -46,7 +46,7 @@ type fieldError struct {
 
 func (e *fieldError) Error() string { return e.field + ": " + e.cause.Error() }
 
-// HardThresholds returns the thresholds of evictionHard that are on, by signal.
+// HardThresholds returns the enabled thresholds of evictionHard, by signal.
 func (c *Config) HardThresholds() (map[string]Threshold, error) {
 	return parseThresholds("evictionHard", c.EvictionHard)
 }
@@ -94,7 +94,7 @@ func parseAmount(text string) (resource.Quantity, error) {
 	if err != nil || amount.Sign() < 0 {
 		return resource.Quantity{}, fmt.Errorf("%q is not a quantity of zero or more, such as 500m or 100Mi", text)
 	}
-	// Its Value would wrap around, to zero or less.
+	// Quantity.Value would overflow.
 	if amount.AsApproximateFloat64() >= math.MaxInt64 {
 		return resource.Quantity{}, fmt.Errorf("%q is too large: the limit is 8Ei", text)
 	}

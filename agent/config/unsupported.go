@@ -5,36 +5,28 @@ import (
 	"fmt"
 )
 
-// A gap is a setting that Keelson knows and does not honour.
-type gap struct {
+// An unsupportedSetting is a setting that Keelson parses but does not implement.
+type unsupportedSetting struct {
 	field string
-	// set says whether this node asks for it.
-	set      bool
-	severity severity
+	// set is true if this node's configuration uses it.
+	set bool
+	// fatal is for a setting that protects something or changes what pods get, so that running without it would be
+	// worse than not starting. The others cause a warning.
+	fatal bool
 	// effect tells the operator what happens instead.
 	effect string
 }
 
-type severity int
-
-const (
-	warning severity = iota
-	// refusal is for a setting that protects something or changes what pods get:
-	// to run without it would be worse than not to start.
-	refusal
-)
-
-// gaps is the whole list of such settings.
-func gaps(c *Config) []gap {
+func unsupportedSettings(c *Config) []unsupportedSetting {
+	const fatal, warning = true, false
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
-
-	return []gap{
-		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", refusal, "memory requests would not be protected from reclaim"},
+	return []unsupportedSetting{
+		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", fatal, "memory requests would not be protected from reclaim"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
-		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, refusal, "Go's default curves would be offered"},
-		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, refusal, "pods would run without these sysctls"},
-		{"runOnce", c.RunOnce, refusal, "stock 1.34 has no such mode either"},
+		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, fatal, "Go's default curves would be offered"},
+		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, fatal, "pods would run without these sysctls"},
+		{"runOnce", c.RunOnce, fatal, "stock 1.34 has no such mode either"},
 
 		{"enableSystemLogQuery", c.EnableSystemLogQuery != nil && *c.EnableSystemLogQuery, warning, "the journal cannot be queried through /logs"},
 		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},
@@ -42,17 +34,17 @@ func gaps(c *Config) []gap {
 	}
 }
 
-// nameUnsupported warns of each gap that c asks for, or refuses it.
-func (l *loader) nameUnsupported(c *Config) error {
-	var refusals []error
-	for _, g := range gaps(c) {
+// checkUnsupported warns about, or rejects, each unsupported setting that c uses.
+func (l *loader) checkUnsupported(c *Config) error {
+	var errs []error
+	for _, s := range unsupportedSettings(c) {
 		switch {
-		case !g.set:
-		case g.severity == refusal:
-			refusals = append(refusals, fmt.Errorf("%s: not supported: %s", l.locate(g.field), g.effect))
+		case !s.set:
+		case s.fatal:
+			errs = append(errs, fmt.Errorf("%s: not supported: %s", l.locate(s.field), s.effect))
 		default:
-			l.warn("%s: not honoured: %s", l.locate(g.field), g.effect)
+			l.warn("%s: not honoured: %s", l.locate(s.field), s.effect)
 		}
 	}
-	return errors.Join(refusals...)
+	return errors.Join(errs...)
 }

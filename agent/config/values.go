@@ -23,7 +23,7 @@ import (
 // A value parses a flag's text into a setting. It is a pflag.Value.
 type value struct {
 	kind string
-	// initial is what --help shows as the default.
+	// initial is the default that --help shows.
 	initial string
 	set     func(string) error
 }
@@ -82,13 +82,13 @@ func parseLevel(s string) (logsapi.VerbosityLevel, error) {
 	return logsapi.VerbosityLevel(level), err
 }
 
-// address leaves the setting as it is if the flag is empty, and takes leading zeros as decimal.
+// address parses an IP address, and reads leading zeros as decimal. An empty flag leaves the setting unchanged.
 func address(field *string) value {
 	return scalar("ip", field, func(s string) (string, error) {
 		if ip := netutils.ParseIPSloppy(s); ip != nil {
 			return ip.String(), nil
 		}
-		return cmp.Or(s, *field), nil // validation names a bad one
+		return cmp.Or(s, *field), nil // Validation reports a bad address.
 	})
 }
 
@@ -147,7 +147,7 @@ func list(field *[]string) value {
 	})
 }
 
-// nodeAddresses passes over what is no address, as stock does: a template may have left a blank unfilled.
+// nodeAddresses skips items that are not IP addresses, as stock does: a template may have left a placeholder.
 func (l *loader) nodeAddresses(field *[]netip.Addr) value {
 	return value{kind: "ip,ip", set: func(text string) error {
 		*field = nil
@@ -162,7 +162,7 @@ func (l *loader) nodeAddresses(field *[]netip.Addr) value {
 	}}
 }
 
-// labels takes a key with no "=" for one with an empty value.
+// labels gives a key without "=" an empty value.
 func labels(field *map[string]string) value {
 	return collection("key=value,...", ",", field, func(item string) error {
 		key, value, _ := strings.Cut(item, "=")
@@ -185,7 +185,7 @@ func headers(field *map[string][]string) value {
 	}))
 }
 
-// featureGates add to those of the files, unlike the other maps.
+// featureGates merges with the gates from the files. The flags for other maps replace theirs.
 func featureGates(field *map[string]bool) value {
 	return value{kind: "gate=bool,...", set: func(text string) error { return gates.Parse(text, field) }}
 }
@@ -198,8 +198,8 @@ func modules(field *logsapi.VModuleConfiguration) value {
 	}))
 }
 
-// taints keeps only the flag's last use, unlike the other lists. An item that
-// ends in "-" is kubectl's way to remove a taint, which a new Node does not have.
+// taints keeps only the flag's last use, unlike the other lists. It skips an item that ends in "-", kubectl's syntax to
+// remove a taint, since a new Node has none.
 func taints(field *[]v1.Taint) value {
 	return value{kind: "key=value:effect,...", set: func(text string) error {
 		*field = nil
