@@ -14,21 +14,21 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// found is the files that an earlier run left in a projection. They stand in for sources that cannot be read.
-type found struct {
+// existingFiles is the files that an earlier run left in a projection. They stand in for sources that cannot be read.
+type existingFiles struct {
 	files payload
 	// texts keeps equal files, of this pod and of others, at one copy in memory.
 	texts []unique.Handle[string]
 }
 
-// readFound fails if the volume lacks a file that its links or its spec name.
-func readFound(dir string, p projection) (*found, error) {
+// readExistingFiles fails if the volume lacks a file that its links or its spec name.
+func readExistingFiles(dir string, p projection) (*existingFiles, error) {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = root.Close() }()
-	f := &found{files: payload{}}
+	f := &existingFiles{files: payload{}}
 	err = fs.WalkDir(root.FS(), dataLink, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.Type().IsRegular() {
 			return err
@@ -52,7 +52,7 @@ func readFound(dir string, p projection) (*found, error) {
 		}
 	}
 	entries, err := disk.List(dir)
-	visible := tree{files: f.files}.links()
+	visible := fileTree{files: f.files}.links()
 	for _, entry := range entries {
 		if name := entry.Name(); entry.Type() == fs.ModeSymlink && !strings.HasPrefix(name, "..") && !visible.Has(name) {
 			return nil, fmt.Errorf("%q is missing", name)

@@ -15,7 +15,7 @@ import (
 )
 
 // mapLocal gives a pod a link to a raw device of the node.
-func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*prepared, error) {
+func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	device := pv.Spec.Local.Path
 	if fileType, err := localType(pv.Spec.Local); err != nil {
 		return nil, err
@@ -30,13 +30,13 @@ func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*prepared, e
 	if err := os.Symlink(device, link); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
-	bind := v.layout.localDevice(uid, pv.Name)
-	return &prepared{name: pv.Name, path: link, device: true, mounts: []string{bind}, entries: []string{link}}, disk.BindFile(device, bind)
+	bind := v.layout.localDeviceBind(uid, pv.Name)
+	return &mountedVolume{name: pv.Name, path: link, device: true, mounts: []string{bind}, entries: []string{link}}, disk.BindFile(device, bind)
 }
 
 // unmapLocal undoes mapLocal.
 func (v *Volumes) unmapLocal(uid types.UID, name string) error {
-	record := v.layout.localDevice(uid, name)
+	record := v.layout.localDeviceBind(uid, name)
 	if err := disk.UnbindDevice(record); err != nil {
 		return err
 	}

@@ -33,18 +33,18 @@ type binding struct {
 }
 
 // setUpClaim needs the API only for a volume that the pod does not have yet.
-func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) {
-	if r.before != nil && r.before.binding != nil {
-		return v.setUpBinding(ctx, r, r.before.binding.claim, r.before.binding.pv)
+func (v *Volumes) setUpClaim(ctx context.Context, r request) (*mountedVolume, error) {
+	if r.previous != nil && r.previous.binding != nil {
+		return v.setUpBinding(ctx, r, r.previous.binding.claim, r.previous.binding.pv)
 	}
 	path := v.layout.pod(r.pod.UID, claimsDir, r.volume.Name)
-	recorded := recordedClaim(path)
+	recorded := readClaimRecord(path)
 	claim, pv, err := v.boundVolume(ctx, r.pod, r.volume)
 	switch {
 	case err != nil && (recorded == nil || ctx.Err() != nil):
 		return nil, err
 	case err != nil:
-		if r.before == nil {
+		if r.previous == nil {
 			v.warn(r.pod, "FailedMount", fmt.Sprintf("check volume %q, which stays mounted: %v", r.volume.Name, err))
 		}
 		return recorded, nil
@@ -57,7 +57,7 @@ func (v *Volumes) setUpClaim(ctx context.Context, r request) (*prepared, error) 
 	return v.setUpBinding(ctx, r, claim, pv)
 }
 
-func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*prepared, error) {
+func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	ready, err := v.setUpPersistent(ctx, r, claim, pv)
 	if err != nil {
 		return nil, fmt.Errorf("PersistentVolume %s: %w", pv.Name, err)
@@ -68,36 +68,36 @@ func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.Persist
 	}
 	ready.claim, ready.binding = claim.Name, &binding{claim, pv}
 	if pv.Spec.Local != nil {
-		ready.upkeep = v.expandLocal(ctx, r, ready.binding)
+		ready.resync = v.expandLocal(ctx, r, ready.binding)
 	}
 	ready.readOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
 	if group, err := strconv.ParseInt(pv.Annotations[groupAnnotation], 10, 64); err == nil {
 		ready.group = &group
 	}
-	return ready, recordClaim(v.layout.pod(r.pod.UID, claimsDir, r.volume.Name), ready)
+	return ready, writeClaimRecord(v.layout.pod(r.pod.UID, claimsDir, r.volume.Name), ready)
 }
 
 // setUpPersistent does the work for one kind of PersistentVolume.
-func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*prepared, error) {
-	if err := checkUsable(r, pv); err != nil {
+func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*mountedVolume, error) {
+	if err := checkVolumeMode(r, pv); err != nil {
 		return nil, err
 	}
-	r.slot.device.Store(r.asDevice)
+	r.state.device.Store(r.asDevice)
 	migrated, err := csi.Migrate(pv)
 	if err != nil {
 		return nil, err
 	}
 	pv = cmp.Or(migrated, pv)
 	// A pod keeps a volume that it has, even if the node's labels have changed since.
-	if err := checkAffinity(pv, v.node()); err != nil && r.before == nil && !v.has(r.pod.UID, pv.Name) {
+	if err := checkAffinity(pv, v.node()); err != nil && r.previous == nil && !v.isPVSetUp(r.pod.UID, pv.Name) {
 		return nil, err
 	}
 	switch source := &pv.Spec.PersistentVolumeSource; {
 	case source.CSI != nil:
 		return v.setUpCSI(ctx, r, csi.Request{PV: pv, Claim: claim, ReadOnly: r.mountsReadOnly(), Migrated: migrated != nil})
 	case source.Local != nil:
-		r.slot.label("kubernetes.io/local-volume", false)
-		done, err := v.shared.Take(ctx, "PersistentVolume "+pv.Name)
+		r.state.setPlugin("kubernetes.io/local-volume", false)
+		done, err := v.locks.Take(ctx, "PersistentVolume "+pv.Name)
 		if err != nil {
 			return nil, err
 		}
@@ -113,17 +113,17 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 	case source.HostPath != nil && (r.asDevice || len(mountOptions(pv)) > 0):
 		return nil, errors.New("hostPath volumes support neither block mode nor mount options")
 	case source.HostPath != nil:
-		r.slot.label("kubernetes.io/host-path", false)
+		r.state.setPlugin("kubernetes.io/host-path", false)
 		return setUpHostPath(pv.Name, source.HostPath)
 	default:
 		return nil, unsupported(source)
 	}
 }
 
-// has reports whether a PersistentVolume is in place for a pod, as a folder or as a device.
-func (v *Volumes) has(uid types.UID, name string) bool {
-	paths := []string{v.layout.volume(uid, kindLocal, name), v.layout.volume(uid, kindNFS, name), v.layout.localDevice(uid, name)}
-	return v.csi != nil && v.csi.Has(uid, name) || slices.ContainsFunc(paths, func(path string) bool {
+// isPVSetUp reports whether a PersistentVolume is in place for a pod, as a folder or as a device.
+func (v *Volumes) isPVSetUp(uid types.UID, name string) bool {
+	paths := []string{v.layout.volume(uid, kindLocal, name), v.layout.volume(uid, kindNFS, name), v.layout.localDeviceBind(uid, name)}
+	return v.csi != nil && v.csi.MayBePublished(uid, name) || slices.ContainsFunc(paths, func(path string) bool {
 		mounted, err := safepath.IsMountPoint(path)
 		return err == nil && mounted
 	})
@@ -166,8 +166,8 @@ func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volum
 	return claim, pv, nil
 }
 
-// checkUsable reports why a pod cannot use a volume in the way that it asks.
-func checkUsable(r request, pv *v1.PersistentVolume) error {
+// checkVolumeMode reports why a pod cannot use a volume in the way that it asks.
+func checkVolumeMode(r request, pv *v1.PersistentVolume) error {
 	switch block := pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == v1.PersistentVolumeBlock; {
 	case block && r.asMount:
 		return errors.New("it has volumeMode Block, but is specified in volumeMounts")

@@ -22,8 +22,8 @@ type claimRecord struct {
 	Group    *int64   `json:"group,omitempty"`
 }
 
-// recordClaim does not wait for the disk: the record counts only as long as the mounts last.
-func recordClaim(path string, ready *prepared) error {
+// writeClaimRecord does not wait for the disk: the record counts only as long as the mounts last.
+func writeClaimRecord(path string, ready *mountedVolume) error {
 	data, err := json.Marshal(claimRecord{
 		Claim: ready.claim, Name: ready.name, Path: ready.path, Mounts: ready.mounts,
 		Device: ready.device, ReadOnly: ready.readOnly, Relabel: ready.relabel, OnHost: ready.onHost, Group: ready.group,
@@ -31,22 +31,22 @@ func recordClaim(path string, ready *prepared) error {
 	if err != nil {
 		return err
 	}
-	ready.records = append(ready.records, recordFile{path, data})
+	ready.metadata = append(ready.metadata, metadataFile{path, data})
 	if err := os.MkdirAll(filepath.Dir(path), disk.Private); err != nil {
 		return err
 	}
 	return os.WriteFile(path, data, 0o640)
 }
 
-// recordedClaim returns the volume that a record describes, or nil unless it is still mounted.
-func recordedClaim(path string) *prepared {
+// readClaimRecord returns the volume that a record describes, or nil unless it is still mounted.
+func readClaimRecord(path string) *mountedVolume {
 	var c claimRecord
 	data, err := os.ReadFile(path)
 	if err != nil || json.Unmarshal(data, &c) != nil {
 		return nil
 	}
-	ready := &prepared{
-		claim: c.Claim, name: c.Name, path: c.Path, mounts: c.Mounts, unconfirmed: true, records: []recordFile{{path, data}},
+	ready := &mountedVolume{
+		claim: c.Claim, name: c.Name, path: c.Path, mounts: c.Mounts, reconstructed: true, metadata: []metadataFile{{path, data}},
 		device: c.Device, readOnly: c.ReadOnly, relabel: c.Relabel, onHost: c.OnHost, group: c.Group,
 	}
 	if len(c.Mounts) == 0 && !c.OnHost || !ready.isMounted() {

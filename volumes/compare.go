@@ -18,21 +18,21 @@ import (
 // A watchFunc is told of each folder before it is examined, so that no later change is missed.
 type watchFunc func(dir string)
 
-func unwatched(string) {}
+func noWatch(string) {}
 
-// isAt reports whether publish has nothing to do in dir.
-func (t tree) isAt(dir string, watch watchFunc) bool {
+// matches reports whether publish has nothing to do in dir.
+func (t fileTree) matches(dir string, watch watchFunc) bool {
 	watch(dir)
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return false
 	}
 	defer func() { _ = root.Close() }()
-	if info, err := root.Stat("."); err != nil || !isOpenToAll(info) {
+	if info, err := root.Stat("."); err != nil || !isWorldReadable(info) {
 		return false
 	}
 	version, err := root.Readlink(dataLink)
-	if err != nil || !t.isVersion(root, version, watch) {
+	if err != nil || !t.matchesVersion(root, version, watch) {
 		return false
 	}
 	visible := t.links()
@@ -47,18 +47,18 @@ func (t tree) isAt(dir string, watch watchFunc) bool {
 		}
 	}
 	entries, err := disk.List(dir)
-	return err == nil && !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return t.isLeftOver(root, entry, version, visible) })
+	return err == nil && !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return t.isStale(root, entry, version, visible) })
 }
 
-func (t tree) isLinked(root *os.Root, name string) bool {
+func (t fileTree) isLinked(root *os.Root, name string) bool {
 	target, _ := root.Readlink(name) // "" unless it is a link
-	return target == dataLink+"/"+name || t.keepsFolder(root, name)
+	return target == dataLink+"/"+name || t.isNestedMountDir(root, name)
 }
 
-func isOpenToAll(folder fs.FileInfo) bool { return folder.Mode()&0o555 == 0o555 }
+func isWorldReadable(folder fs.FileInfo) bool { return folder.Mode()&0o555 == 0o555 }
 
-// isVersion reports whether a version has exactly the tree's files, with their modes and owners.
-func (t tree) isVersion(root *os.Root, version string, watch watchFunc) bool {
+// matchesVersion reports whether a version has exactly the tree's files, with their modes and owners.
+func (t fileTree) matchesVersion(root *os.Root, version string, watch watchFunc) bool {
 	found, buffer := 0, make([]byte, 8<<10)
 	err := fs.WalkDir(root.FS(), version, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil {
@@ -66,13 +66,13 @@ func (t tree) isVersion(root *os.Root, version string, watch watchFunc) bool {
 		}
 		if entry.IsDir() {
 			watch(filepath.Join(root.Name(), path))
-			if info, err := root.Lstat(path); err != nil || !isOpenToAll(info) {
+			if info, err := root.Lstat(path); err != nil || !isWorldReadable(info) {
 				return fs.ErrInvalid
 			}
 			return nil
 		}
 		want, ok := t.files[strings.TrimPrefix(path, version+"/")]
-		if !ok || !entry.Type().IsRegular() || !want.isAt(root, path, t.group, buffer) {
+		if !ok || !entry.Type().IsRegular() || !want.matches(root, path, t.group, buffer) {
 			return fs.ErrInvalid
 		}
 		found++
@@ -81,7 +81,7 @@ func (t tree) isVersion(root *os.Root, version string, watch watchFunc) bool {
 	return err == nil && found == len(t.files)
 }
 
-func (f file) isAt(root *os.Root, path string, group *int64, buffer []byte) bool {
+func (f file) matches(root *os.Root, path string, group *int64, buffer []byte) bool {
 	in, err := root.Open(path)
 	if err != nil {
 		return false

@@ -10,7 +10,7 @@ import (
 	"keelson/volumes/csi"
 )
 
-func (v *Volumes) setUpCSI(ctx context.Context, r request, asked csi.Request) (*prepared, error) {
+func (v *Volumes) setUpCSI(ctx context.Context, r request, asked csi.Request) (*mountedVolume, error) {
 	if v.csi == nil {
 		return nil, errors.New("csi volumes need an API server, and this node has none")
 	}
@@ -18,18 +18,18 @@ func (v *Volumes) setUpCSI(ctx context.Context, r request, asked csi.Request) (*
 	if asked.PV == nil && r.asDevice {
 		return nil, errors.New("an inline csi volume cannot be specified in volumeDevices")
 	}
-	r.slot.label(asked.Plugin(), asked.Migrated)
-	var u *upkeep
+	r.state.setPlugin(asked.Plugin(), asked.Migrated)
+	var u *resync
 	var needsGroup bool
 	var err error
-	if r.before != nil && r.before.upkeep != nil {
-		u = r.before.upkeep
-		needsGroup, err = u.publishAgain(ctx)
+	if r.previous != nil && r.previous.resync != nil {
+		u = r.previous.resync
+		needsGroup, err = u.republish(ctx)
 	} else {
-		u = &upkeep{busy: make(chan struct{}, 1), pod: r.pod}
+		u = &resync{busy: make(chan struct{}, 1), pod: r.pod}
 		if u.published, err = v.csi.Publish(ctx, asked); err == nil {
-			needsGroup, u.tend = u.published.NeedsGroup, u.published.Tend
-			u.due.Store(new(u.published.Due()))
+			needsGroup, u.run = u.published.NeedsFSGroup, u.published.Resync
+			u.due.Store(new(u.published.NextResync()))
 		}
 	}
 	published := u.published
@@ -39,15 +39,15 @@ func (v *Volumes) setUpCSI(ctx context.Context, r request, asked csi.Request) (*
 	if err != nil {
 		return nil, err
 	}
-	ready := &prepared{
-		name: published.Name, path: published.Path, device: r.asDevice, readOnly: asked.ReadOnly, relabel: published.Relabel, upkeep: u,
-		measure: shareMeasure(published.Path, func() (statsapi.FsStats, error) { return published.Measure(r.slot.life) }),
+	ready := &mountedVolume{
+		name: published.Name, path: published.Path, device: r.asDevice, readOnly: asked.ReadOnly, relabel: published.Relabel, resync: u,
+		measure: singleFlight(published.Path, func() (statsapi.FsStats, error) { return published.Measure(r.state.podCtx) }),
 	}
 	places, records := published.Paths()
-	ready.expect(places...)
+	ready.trackPaths(places...)
 	for _, path := range records {
 		if data, err := os.ReadFile(path); err == nil {
-			ready.records = append(ready.records, recordFile{path, data})
+			ready.metadata = append(ready.metadata, metadataFile{path, data})
 		}
 	}
 	return ready, nil

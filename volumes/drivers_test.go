@@ -103,13 +103,13 @@ func TestAFailedUnstageHoldsNoPodAndIsNotTrusted(t *testing.T) {
 	c.wantCalls("Stage", "Publish", "Unpublish", "Unstage", "Stage", "Publish", "Unpublish", "Unstage")
 }
 
-// tend edits the pod, and waits for the upkeep that follows.
-func (c *cluster) tend(pod *v1.Pod) *v1.Pod {
+// resync edits the pod, and waits for the upkeep that follows.
+func (c *cluster) resync(pod *v1.Pod) *v1.Pod {
 	pod = pod.DeepCopy()
 	pod.Annotations = map[string]string{"edits": pod.Annotations["edits"] + "x"}
 	c.start(pod)
 	_, ready := c.find(pod.UID, "data")
-	must(c.t, ready.upkeep.wait(c.t.Context()))
+	must(c.t, ready.resync.wait(c.t.Context()))
 	return pod
 }
 
@@ -121,10 +121,10 @@ func TestARunningPodIsAdoptedBeforeItsDriverRegisters(t *testing.T) {
 	c.boot()
 	close(c.settled)
 	wantText(t, c.start(pod)+"/rows", "kept")
-	pod = c.tend(pod)
+	pod = c.resync(pod)
 	c.wantCalls()
 	c.register()
-	c.tend(c.tend(pod))
+	c.resync(c.resync(pod))
 	c.wantCalls("Stage", "Publish")
 	c.wantClean("a")
 }
@@ -156,7 +156,7 @@ func TestAnInlineVolumeGetsWhatItsDriverAsksForAndKeepsItsSecrets(t *testing.T) 
 	c.edit(func() { clear(c.failures) })
 	c.start(pod)
 	c.token = "second-token"
-	c.tend(pod)
+	c.resync(pod)
 	c.wantCalls("Publish", "Publish", "Publish")
 	got := c.published.GetVolumeContext()
 	if got["csi.storage.k8s.io/pod.name"] != "a" || got["csi.storage.k8s.io/ephemeral"] != "true" || c.published.GetSecrets()["key"] != "hunter2" ||
@@ -199,15 +199,15 @@ func TestExpansionIsCarriedOutAndRecordedOnTheClaim(t *testing.T) {
 
 	ask("9Gi")
 	c.edit(func() { c.failures["Expand"] = status.Error(codes.PermissionDenied, "too large") })
-	pod = c.tend(pod)
+	pod = c.resync(pod)
 	want(`2Gi "NodeResizeInProgress" 2`)
 	c.claim.Spec.Resources.Requests[v1.ResourceStorage] = resource.MustParse("3Gi")
-	pod = c.tend(pod)
+	pod = c.resync(pod)
 	want(`2Gi "NodeResizeInfeasible" 2`)
 
 	ask("3Gi")
 	c.edit(func() { clear(c.failures) })
-	c.tend(c.tend(pod))
+	c.resync(c.resync(pod))
 	want(`3Gi "" 0`)
 	c.wantCalls("Stage", "Publish", "Expand", "Expand", "Expand", "Expand")
 	if event := <-c.events.Events; c.size != 3<<30 || !strings.Contains(event, "FileSystemResizeSuccessful") {

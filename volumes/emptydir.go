@@ -20,18 +20,18 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*prepared, error) {
-	defer r.slot.useDisk()()
-	return v.makeScratch(ctx, r, kindEmptyDir, r.volume.EmptyDir)
+func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*mountedVolume, error) {
+	defer r.state.acquireDisk()()
+	return v.ensureEmptyDir(ctx, r, kindEmptyDir, r.volume.EmptyDir)
 }
 
-// makeScratch makes a folder that anyone can write, on the given medium. A marker
+// ensureEmptyDir makes a folder that anyone can write, on the given medium. A marker
 // records that it is complete, after which its modes and owners are the pod's affair.
-func (v *Volumes) makeScratch(ctx context.Context, r request, k kind, source *v1.EmptyDirVolumeSource) (*prepared, error) {
+func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, k kind, source *v1.EmptyDirVolumeSource) (*mountedVolume, error) {
 	name, onDisk := r.volume.Name, source.Medium == v1.StorageMediumDefault
-	dir, marker := v.layout.volume(r.pod.UID, k, name), v.layout.marker(r.pod.UID, k, name)
-	if r.before != nil && r.before.inPlace() {
-		return new(*r.before), nil
+	dir, marker := v.layout.volume(r.pod.UID, k, name), v.layout.readyFile(r.pod.UID, k, name)
+	if r.previous != nil && r.previous.isPresent() {
+		return new(*r.previous), nil
 	}
 	mounted, err := safepath.IsMountPoint(dir)
 	if err != nil {
@@ -42,28 +42,28 @@ func (v *Volumes) makeScratch(ctx context.Context, r request, k kind, source *v1
 		info, err := os.Lstat(dir)
 		present = err == nil && info.IsDir()
 	}
-	replaced := !present || r.before != nil
+	replaced := !present || r.previous != nil
 	if replaced || !exists(marker) {
-		if err := v.initScratch(ctx, r.pod, dir, marker, source, mounted); err != nil {
+		if err := v.initEmptyDir(ctx, r.pod, dir, marker, source, mounted); err != nil {
 			return nil, err
 		}
 	}
 	// Containers that hold an emptyDir's unmounted tmpfs still have all of it, and would lose that.
 	if replaced && (onDisk || k != kindEmptyDir) {
-		v.restartUsers(r, k)
+		v.restartContainers(r, k)
 	}
-	ready := &prepared{name: name, path: dir, relabel: true, ephemeral: onDisk, records: []recordFile{{path: marker}}}
+	ready := &mountedVolume{name: name, path: dir, relabel: true, ephemeral: onDisk, metadata: []metadataFile{{path: marker}}}
 	if !onDisk {
 		ready.measure, ready.mounts = measureMount(dir), []string{dir}
 		return ready, nil
 	}
 	if ready.entries = []string{dir}; !mounted {
-		ready.folder, err = os.Lstat(dir)
+		ready.dirInfo, err = os.Lstat(dir)
 	}
 	return ready, err
 }
 
-func (v *Volumes) initScratch(ctx context.Context, pod *v1.Pod, dir, marker string, source *v1.EmptyDirVolumeSource, mounted bool) error {
+func (v *Volumes) initEmptyDir(ctx context.Context, pod *v1.Pod, dir, marker string, source *v1.EmptyDirVolumeSource, mounted bool) error {
 	if err := disk.Remove(marker); err != nil {
 		return err
 	}
@@ -85,10 +85,10 @@ func (v *Volumes) initScratch(ctx context.Context, pod *v1.Pod, dir, marker stri
 	return disk.Touch(marker)
 }
 
-// restartUsers follows the making of a volume's folder. A container that runs already has the
+// restartContainers follows the making of a volume's folder. A container that runs already has the
 // folder before it mounted, which can no longer be written, and only a new mount gives it this one.
-func (v *Volumes) restartUsers(r request, k kind) {
-	if r.before == nil && !slices.ContainsFunc(slices.Concat(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses),
+func (v *Volumes) restartContainers(r request, k kind) {
+	if r.previous == nil && !slices.ContainsFunc(slices.Concat(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses),
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil }) {
 		return
 	}
@@ -146,13 +146,13 @@ func (v *Volumes) mountTmpfs(dir string, size int64) error {
 		options = append(options, "size="+strconv.FormatInt(size, 10))
 	}
 	var err error = unix.EINVAL
-	if !v.swappable.Load() {
+	if !v.noswapUnsupported.Load() {
 		// Keeps secrets off the swap device. Linux has the option since 6.4.
 		err = unix.Mount("tmpfs", dir, "tmpfs", 0, strings.Join(append(options, "noswap"), ","))
 	}
 	if errors.Is(err, unix.EINVAL) {
 		if err = unix.Mount("tmpfs", dir, "tmpfs", 0, strings.Join(options, ",")); err == nil {
-			v.swappable.Store(true)
+			v.noswapUnsupported.Store(true)
 		}
 	}
 	if err != nil {

@@ -55,7 +55,7 @@ type fixture struct {
 	claim    *v1.PersistentVolumeClaim
 	pv       *v1.PersistentVolume
 	warnings chan string
-	news     chan string
+	normalEvents     chan string
 	// refreshes and restarts hear what the pods' workers are asked to do.
 	refreshes chan types.UID
 	restarts  []string
@@ -66,7 +66,7 @@ func newFixture(t *testing.T) *fixture {
 	if os.Getenv(isolated) == "" {
 		t.Skip("needs root and a mount namespace")
 	}
-	f := &fixture{t: t, root: t.TempDir(), token: "one", config: map[string]string{"key": "one"}, warnings: make(chan string, 16), news: make(chan string, 16)}
+	f := &fixture{t: t, root: t.TempDir(), token: "one", config: map[string]string{"key": "one"}, warnings: make(chan string, 16), normalEvents: make(chan string, 16)}
 	f.refreshes = make(chan types.UID, 64)
 	t.Cleanup(func() { must(t, safepath.UnmountAndRemoveAll(context.Background(), f.root)) })
 	f.restart()
@@ -82,7 +82,7 @@ func (f *fixture) restartWith(drivers *csi.Options) {
 			return &v1.Node{Status: v1.NodeStatus{Allocatable: v1.ResourceList{"memory": resource.MustParse("1Gi")}}}
 		},
 		Event: func(_ *v1.Pod, kind, reason, _ string) {
-			map[string]chan string{v1.EventTypeWarning: f.warnings, v1.EventTypeNormal: f.news}[kind] <- reason
+			map[string]chan string{v1.EventTypeWarning: f.warnings, v1.EventTypeNormal: f.normalEvents}[kind] <- reason
 		},
 	})
 }

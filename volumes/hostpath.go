@@ -9,7 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-func setUpHostPath(name string, source *v1.HostPathVolumeSource) (*prepared, error) {
+func setUpHostPath(name string, source *v1.HostPathVolumeSource) (*mountedVolume, error) {
 	if source.Path == "" || hasBackstep(source.Path) {
 		return nil, fmt.Errorf("invalid hostPath %q: it must not be empty or contain '..'", source.Path)
 	}
@@ -18,7 +18,7 @@ func setUpHostPath(name string, source *v1.HostPathVolumeSource) (*prepared, err
 			return nil, fmt.Errorf("hostPath type check failed: %w", err)
 		}
 	}
-	return &prepared{name: name, path: source.Path, onHost: true}, nil
+	return &mountedVolume{name: name, path: source.Path, onHost: true}, nil
 }
 
 func checkHostPath(path string, pathType v1.HostPathType) error {

@@ -16,26 +16,26 @@ type inputs struct {
 	pod         *v1.Pod
 	allocatable v1.ResourceList
 	// values has an entry for each source.
-	values []value
+	values []fetched
 }
 
-// A value is what the API has for one source. It is empty for an optional object that does not exist.
-type value struct {
+// A fetched is what the API has for one source. It is empty for an optional object that does not exist.
+type fetched struct {
 	configMap *v1.ConfigMap
 	secret    *v1.Secret
 	token     string
 }
 
-func (v value) immutable() bool {
+func (v fetched) immutable() bool {
 	return v.configMap != nil && ptr.Deref(v.configMap.Immutable, false) || v.secret != nil && ptr.Deref(v.secret.Immutable, false)
 }
 
 // fetch reads a projection's sources. Those that were immutable before, which may be nil, stay as
 // they were: an object that has since been made under the same name is for new pods.
 func (v *Volumes) fetch(ctx context.Context, pod *v1.Pod, p projection, before *inputs) (_ *inputs, refreshAt time.Time, err error) {
-	in := &inputs{projection: p, pod: pod, allocatable: v.node().Status.Allocatable, values: make([]value, len(p.sources))}
+	in := &inputs{projection: p, pod: pod, allocatable: v.node().Status.Allocatable, values: make([]fetched, len(p.sources))}
 	for i := range p.sources {
-		var got value
+		var got fetched
 		var optional *bool
 		switch source := &p.sources[i]; {
 		case before != nil && before.values[i].immutable():

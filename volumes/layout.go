@@ -43,23 +43,23 @@ func (l layout) volume(uid types.UID, k kind, name string) string {
 	return l.pod(uid, volumesDir, string(k), name)
 }
 
-// markers holds a folder for each scratch volume, with a file that says it is ready.
-func (l layout) markers(uid types.UID) string { return l.pod(uid, "plugins", string(kindEmptyDir)) }
+// readyFilesDir holds a folder for each scratch volume, with a file that says it is ready.
+func (l layout) readyFilesDir(uid types.UID) string { return l.pod(uid, "plugins", string(kindEmptyDir)) }
 
-func (l layout) marker(uid types.UID, k kind, name string) string {
+func (l layout) readyFile(uid types.UID, k kind, name string) string {
 	if k != kindEmptyDir {
 		name = "wrapped_" + name
 	}
-	return filepath.Join(l.markers(uid), name, "ready")
+	return filepath.Join(l.readyFilesDir(uid), name, "ready")
 }
 
-// localStage is where the file system on a local volume's device is mounted for all pods.
-func (l layout) localStage(name string) string {
+// localGlobalMount is where the file system on a local volume's device is mounted for all pods.
+func (l layout) localGlobalMount(name string) string {
 	return filepath.Join(string(l), "plugins", "kubernetes.io", "local-volume", "mounts", name)
 }
 
-// localDevice is where a pod's use of a raw local device is recorded, as a bind mount.
-func (l layout) localDevice(uid types.UID, name string) string {
+// localDeviceBind is where a pod's use of a raw local device is recorded, as a bind mount.
+func (l layout) localDeviceBind(uid types.UID, name string) string {
 	return filepath.Join(string(l), "plugins", string(kindLocal), devicesDir, name, string(uid))
 }
 

@@ -18,10 +18,10 @@ import (
 
 // mountLocal binds a folder of the node, or the file system on one of its devices,
 // into the pod's folder. The bind comes last, so its presence means that all is done.
-func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*prepared, error) {
+func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	readOnly := r.mountsReadOnly()
 	dir := v.layout.volume(r.pod.UID, kindLocal, pv.Name)
-	ready := &prepared{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir), mounts: []string{dir}}
+	ready := &mountedVolume{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir), mounts: []string{dir}}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}
@@ -33,12 +33,12 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	if readOnly {
 		options = append(options, "ro")
 	}
-	source, err := v.stageLocal(pv, options)
+	source, err := v.mountLocalDevice(pv, options)
 	if err != nil {
 		return nil, err
 	}
 	if !readOnly {
-		if err := v.shareLocal(ctx, r.pod, pv.Name, source); err != nil {
+		if err := v.applyLocalFSGroup(ctx, r.pod, pv.Name, source); err != nil {
 			return nil, err
 		}
 	}
@@ -54,8 +54,8 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	return ready, nil
 }
 
-// stageLocal returns the folder that holds a volume's files. A blank device is formatted.
-func (v *Volumes) stageLocal(pv *v1.PersistentVolume, options []string) (string, error) {
+// mountLocalDevice returns the folder that holds a volume's files. A blank device is formatted.
+func (v *Volumes) mountLocalDevice(pv *v1.PersistentVolume, options []string) (string, error) {
 	local := pv.Spec.Local
 	switch fileType, err := localType(local); {
 	case err != nil:
@@ -65,7 +65,7 @@ func (v *Volumes) stageLocal(pv *v1.PersistentVolume, options []string) (string,
 	case fileType != fs.ModeDevice:
 		return "", fmt.Errorf("%s is neither a directory nor a block device", local.Path)
 	}
-	stage := v.layout.localStage(pv.Name)
+	stage := v.layout.localGlobalMount(pv.Name)
 	if mounted, err := safepath.IsMountPoint(stage); err != nil || mounted {
 		return stage, err
 	}
@@ -95,8 +95,8 @@ func localType(local *v1.LocalVolumeSource) (fs.FileMode, error) {
 	return info.Mode().Type(), nil
 }
 
-// shareLocal applies a pod's fsGroup, unless that would take the files from a pod that has them.
-func (v *Volumes) shareLocal(ctx context.Context, pod *v1.Pod, name, source string) error {
+// applyLocalFSGroup applies a pod's fsGroup, unless that would take the files from a pod that has them.
+func (v *Volumes) applyLocalFSGroup(ctx context.Context, pod *v1.Pod, name, source string) error {
 	group := fsGroup(pod)
 	if group == nil {
 		return nil
@@ -139,7 +139,7 @@ func (v *Volumes) usedByOthers(uid types.UID, name string) (bool, error) {
 
 // unmountLocal undoes mountLocal. The pod's folder goes last, so that a crash leaves a trail.
 func (v *Volumes) unmountLocal(uid types.UID, name string) error {
-	dir, stage := v.layout.volume(uid, kindLocal, name), v.layout.localStage(name)
+	dir, stage := v.layout.volume(uid, kindLocal, name), v.layout.localGlobalMount(name)
 	if err := disk.RemoveCovered(dir); err != nil {
 		return err
 	}

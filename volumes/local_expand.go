@@ -35,14 +35,14 @@ type localExpansion struct {
 }
 
 // expandLocal does what the claim asks for now, and returns the upkeep that does so later. A failure leaves the volume usable.
-func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *upkeep {
-	if r.before != nil && r.before.upkeep != nil {
-		return r.before.upkeep
+func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *resync {
+	if r.previous != nil && r.previous.resync != nil {
+		return r.previous.resync
 	}
 	e := &localExpansion{volumes: v, request: r, binding: b}
-	u := &upkeep{tend: e.tend, busy: make(chan struct{}, 1), pod: r.pod}
+	u := &resync{run: e.resync, busy: make(chan struct{}, 1), pod: r.pod}
 	// Only a device is staged. A folder is not looked at, since it may be on a dead server.
-	if staged, _ := safepath.IsMountPoint(v.layout.localStage(b.pv.Name)); staged || r.asDevice {
+	if staged, _ := safepath.IsMountPoint(v.layout.localGlobalMount(b.pv.Name)); staged || r.asDevice {
 		e.sectors = deviceSize(b.pv.Spec.Local.Path)
 		u.grown = func() bool { return e.sectors != deviceSize(b.pv.Spec.Local.Path) }
 	}
@@ -50,7 +50,7 @@ func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *upkee
 	return u
 }
 
-func (e *localExpansion) tend(ctx context.Context) (next time.Time) {
+func (e *localExpansion) resync(ctx context.Context) (next time.Time) {
 	claim, pv, err := e.volumes.boundVolume(ctx, e.request.pod, e.request.volume)
 	if err != nil || pv.UID != e.binding.pv.UID {
 		return time.Now().Add(expansionRetry)
@@ -91,7 +91,7 @@ func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeC
 
 func (e *localExpansion) resize(ctx context.Context, device string) error {
 	name := e.binding.pv.Name
-	done, err := e.volumes.shared.Take(ctx, "PersistentVolume "+name)
+	done, err := e.volumes.locks.Take(ctx, "PersistentVolume "+name)
 	if err != nil {
 		return err
 	}

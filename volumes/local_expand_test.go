@@ -35,7 +35,7 @@ func TestALocalDevicesFileSystemFollowsItsPersistentVolume(t *testing.T) {
 	}
 	f.start(pod)
 	var stat unix.Statfs_t
-	must(t, errors.Join(ready.upkeep.wait(t.Context()), unix.Statfs(dir, &stat)))
+	must(t, errors.Join(ready.resync.wait(t.Context()), unix.Statfs(dir, &stat)))
 	if size := stat.Blocks * uint64(stat.Bsize) >> 20; size < 560 || f.claim.Status.Capacity.Storage().String() != "640Mi" {
 		t.Errorf("the file system has %d MiB, and the claim says %v", size, f.claim.Status.Capacity.Storage())
 	}
@@ -58,7 +58,7 @@ func TestACapacityRaisedAfterARestartIsRecordedWhenThePodIsAnnotated(t *testing.
 	pod.Annotations = map[string]string{"expand": "now"}
 	f.start(pod)
 	_, ready := f.find("a", "data")
-	must(t, ready.upkeep.wait(t.Context()))
+	must(t, ready.resync.wait(t.Context()))
 	if got := f.claim.Status.Capacity.Storage().String(); got != "2Gi" {
 		t.Errorf("the claim says %s, want 2Gi", got)
 	}
@@ -74,13 +74,13 @@ func TestALocalVolumeIsReadAgainEveryFiveMinutes(t *testing.T) {
 	f.start(pod)
 	_, ready := f.find("a", "data")
 	for _, size := range []string{"2Gi", "3Gi"} {
-		if wait := time.Until(ready.upkeep.next()); wait > 5*time.Minute {
+		if wait := time.Until(ready.resync.next()); wait > 5*time.Minute {
 			t.Fatalf("it is next read in %s", wait)
 		}
 		f.pv.Spec.Capacity[v1.ResourceStorage] = resource.MustParse(size)
-		ready.upkeep.due.Store(new(time.Now()))
+		ready.resync.due.Store(new(time.Now()))
 		f.start(pod)
-		must(t, ready.upkeep.wait(t.Context()))
+		must(t, ready.resync.wait(t.Context()))
 		if got := f.claim.Status.Capacity.Storage().String(); got != size {
 			t.Errorf("the claim says %s, want %s", got, size)
 		}

@@ -12,13 +12,13 @@ import (
 	"keelson/volumes/csi"
 )
 
-// A plugin is a volume's kind, as metrics name it. That of a claim is known only once it has been read.
-type plugin struct {
+// A metricLabels is a volume's kind, as metrics name it. That of a claim is known only once it has been read.
+type metricLabels struct {
 	name     string
 	migrated bool
 }
 
-func (s *slot) label(name string, migrated bool) { s.plugin.Store(&plugin{name, migrated}) }
+func (s *volumeState) setPlugin(name string, migrated bool) { s.labels.Store(&metricLabels{name, migrated}) }
 
 func pluginOf(volume *v1.Volume) string {
 	switch {
@@ -50,10 +50,10 @@ func (v *Volumes) observe(plugin, operation string, migrated bool, began time.Ti
 }
 
 // timedSetUp counts each attempt to mount a volume, but not the refreshes that follow.
-func (v *Volumes) timedSetUp(ctx context.Context, r request) (*prepared, error) {
+func (v *Volumes) timedSetUp(ctx context.Context, r request) (*mountedVolume, error) {
 	began := time.Now()
 	ready, err := v.setUp(ctx, r)
-	if p := r.slot.plugin.Load(); r.before == nil && ctx.Err() == nil {
+	if p := r.state.labels.Load(); r.previous == nil && ctx.Err() == nil {
 		v.observe(p.name, "volume_mount", p.migrated, began, err)
 	}
 	return ready, err
@@ -75,8 +75,8 @@ func (v *Volumes) Collect(out chan<- prometheus.Metric) {
 	counts := map[[2]string]float64{}
 	v.mu.Lock()
 	for _, p := range v.pods {
-		for _, s := range p.slots {
-			name := s.plugin.Load().name
+		for _, s := range p.volumes {
+			name := s.labels.Load().name
 			counts[[2]string{name, "desired_state_of_world"}]++
 			if s.ready.Load() != nil {
 				counts[[2]string{name, "actual_state_of_world"}]++

@@ -16,11 +16,11 @@ import (
 // env supplies the variables of subPathExpr. Whether a mount is recursively read-only
 // depends on the runtime, and is left to the caller.
 func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error) {
-	if err := v.verify(ctx, pod, c); err != nil {
+	if err := v.reconcileFor(ctx, pod, c); err != nil {
 		return nil, nil, err
 	}
 	var mounts []*rt.Mount
-	copies := map[string][]part{}
+	copies := map[string][]subPathMount{}
 	for i, mount := range c.VolumeMounts {
 		s, ready := v.find(pod.UID, mount.Name)
 		if ready == nil || ready.device {
@@ -35,7 +35,7 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 		if err == nil && subPath != "" && ready.image == nil {
 			hostPath, err = v.layout.subPath(pod.UID, ready.name, c.Name, i)
 			if ready.contents != nil && filepath.Clean(subPath) != "." {
-				copies[mount.Name] = append(copies[mount.Name], part{subPath, hostPath})
+				copies[mount.Name] = append(copies[mount.Name], subPathMount{subPath, hostPath})
 			} else if err == nil {
 				err = s.run(ctx, func() error { return bindSubPath(ready, subPath, hostPath) })
 			}
@@ -64,8 +64,8 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 	for name, parts := range copies {
 		s, ready := v.find(pod.UID, name)
 		err := s.run(ctx, func() error {
-			defer s.useDisk()()
-			return v.bindCopies(s.life, pod, ready.contents, parts)
+			defer s.acquireDisk()()
+			return v.bindCopies(s.podCtx, pod, ready.contents, parts)
 		})
 		if err != nil {
 			return nil, nil, subPathError(name, c, err)
@@ -79,8 +79,8 @@ func subPathError(volume string, c *v1.Container, err error) error {
 	return fmt.Errorf("failed to prepare subPath for volumeMount %q of container %q: %w", volume, c.Name, err)
 }
 
-// verify gives a container's volumes their current files, and sets up again those that are no longer in place.
-func (v *Volumes) verify(ctx context.Context, pod *v1.Pod, c *v1.Container) error {
+// reconcileFor gives a container's volumes their current files, and sets up again those that are no longer in place.
+func (v *Volumes) reconcileFor(ctx context.Context, pod *v1.Pod, c *v1.Container) error {
 	names := sets.New[string]()
 	for _, mount := range c.VolumeMounts {
 		names.Insert(mount.Name)
@@ -89,8 +89,8 @@ func (v *Volumes) verify(ctx context.Context, pod *v1.Pod, c *v1.Container) erro
 		names.Insert(device.Name)
 	}
 	for name := range names {
-		if s, ready := v.find(pod.UID, name); ready != nil && (ready.contents != nil || !ready.inPlace()) {
-			if err := v.update(ctx, s); err != nil {
+		if s, ready := v.find(pod.UID, name); ready != nil && (ready.contents != nil || !ready.isPresent()) {
+			if err := v.reconcile(ctx, s); err != nil {
 				return &Error{Volume: name, Device: ready.device, Err: err}
 			}
 		}

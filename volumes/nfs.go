@@ -17,10 +17,10 @@ import (
 )
 
 // mountNFS mounts an export with the node's mount.nfs. Its owners are the server's affair, so fsGroup is not applied.
-func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *v1.NFSVolumeSource, readOnly bool, options []string) (*prepared, error) {
-	r.slot.label("kubernetes.io/nfs", false)
+func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *v1.NFSVolumeSource, readOnly bool, options []string) (*mountedVolume, error) {
+	r.state.setPlugin("kubernetes.io/nfs", false)
 	dir := v.layout.volume(r.pod.UID, kindNFS, name)
-	ready := &prepared{name: name, path: dir, readOnly: readOnly, measure: measureMount(dir), mounts: []string{dir}}
+	ready := &mountedVolume{name: name, path: dir, readOnly: readOnly, measure: measureMount(dir), mounts: []string{dir}}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}

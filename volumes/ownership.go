@@ -29,7 +29,7 @@ const progressInterval = 30 * time.Second
 // applyFSGroupByPolicy is applyFSGroup for a volume that outlives its pods, and so may be right already.
 func (v *Volumes) applyFSGroupByPolicy(ctx context.Context, pod *v1.Pod, dir string) error {
 	if policy := pod.Spec.SecurityContext.FSGroupChangePolicy; policy != nil && *policy == v1.FSGroupChangeOnRootMismatch {
-		if root, err := os.Stat(dir); err != nil || belongsTo(root, *fsGroup(pod), readWrite) {
+		if root, err := os.Stat(dir); err != nil || hasGroupAccess(root, *fsGroup(pod), readWrite) {
 			return err
 		}
 	}
@@ -55,7 +55,7 @@ func (v *Volumes) applyFSGroup(ctx context.Context, pod *v1.Pod, dir string, acc
 			v.warn(pod, "VolumePermissionChangeInProgress", fmt.Sprintf(
 				"Setting volume ownership for %s, processed %d files. fsGroupChangePolicy: OnRootMismatch avoids this at each start.", dir, files))
 		}
-		err := giveToGroup(file, info, *group, access)
+		err := chownToGroup(file, info, *group, access)
 		// An immutable file, or a file system without owners, must not keep a pod from starting.
 		if errors.Is(err, unix.EPERM) || errors.Is(err, unix.EROFS) || errors.Is(err, errors.ErrUnsupported) {
 			refused = err
@@ -72,8 +72,8 @@ func (v *Volumes) applyFSGroup(ctx context.Context, pod *v1.Pod, dir string, acc
 	return nil
 }
 
-func giveToGroup(file *os.File, info fs.FileInfo, group int64, access fs.FileMode) error {
-	if belongsTo(info, group, access) {
+func chownToGroup(file *os.File, info fs.FileInfo, group int64, access fs.FileMode) error {
+	if hasGroupAccess(info, group, access) {
 		return nil
 	}
 	if err := unix.Fchownat(int(file.Fd()), "", -1, int(group), unix.AT_EMPTY_PATH); err != nil {
@@ -96,7 +96,7 @@ func groupMode(mode, access fs.FileMode) fs.FileMode {
 	return mode | access
 }
 
-func belongsTo(info fs.FileInfo, group int64, access fs.FileMode) bool {
+func hasGroupAccess(info fs.FileInfo, group int64, access fs.FileMode) bool {
 	return groupOf(info) == group && info.Mode() == groupMode(info.Mode(), access)
 }
 

@@ -29,48 +29,48 @@ type file struct {
 func (f file) size() int { return len(f.text) + len(f.binary) }
 
 const (
-	// podBudget is the most that all of a pod's projected files may hold. Without it, a
+	// maxPodPayload is the most that all of a pod's projected files may hold. Without it, a
 	// small spec could repeat one large key until the node's memory ran out.
-	podBudget = 512 << 20
+	maxPodPayload = 512 << 20
 	// entryCost is what each element of a path counts for, so that empty files are bounded too.
 	entryCost = 1 << 10
 	// maxDepth bounds the elements of a path, each of which costs system calls for every file beneath it.
 	maxDepth = 128
 )
 
-// A draft is a payload that is being gathered.
-type draft struct {
+// A payloadBuilder is a payload that is being gathered.
+type payloadBuilder struct {
 	files       payload
 	size, limit int
-	// shareOf names the whole of which limit is a share.
-	shareOf string
+	// limitName names the whole of which limit is a share.
+	limitName string
 	// fields has the pod's fields that were rendered, which many files may repeat.
 	fields map[string]string
 }
 
-func newDraft(limit int, shareOf string) *draft {
-	return &draft{files: payload{}, limit: limit, shareOf: shareOf, fields: map[string]string{}}
+func newPayloadBuilder(limit int, shareOf string) *payloadBuilder {
+	return &payloadBuilder{files: payload{}, limit: limit, limitName: shareOf, fields: map[string]string{}}
 }
 
-// count charges for a path and its contents. Even one byte takes a whole page.
-func (d *draft) count(path string, size int) error {
+// reserve charges for a path and its contents. Even one byte takes a whole page.
+func (d *payloadBuilder) reserve(path string, size int) error {
 	depth, page := 1+strings.Count(path, "/"), os.Getpagesize()
 	if depth > maxDepth {
 		return fmt.Errorf("invalid path %q: it has more than %d elements", path, maxDepth)
 	}
 	if d.size += (size+page-1)/page*page + depth*entryCost; d.size > d.limit {
-		return fmt.Errorf("file %q takes the volume past %d bytes, its share of %s", path, d.limit, d.shareOf)
+		return fmt.Errorf("file %q takes the volume past %d bytes, its share of %s", path, d.limit, d.limitName)
 	}
 	return nil
 }
 
-func (d *draft) add(path string, f file) error {
+func (d *payloadBuilder) add(path string, f file) error {
 	clean := filepath.Clean(path)
 	// Names that begin with two dots are the volume's own.
 	if clean == "." || filepath.IsAbs(path) || hasBackstep(path) || strings.HasPrefix(clean, "..") {
 		return fmt.Errorf("invalid path %q: it must be relative, have no '..' element, and not start with '..'", path)
 	}
-	if err := d.count(clean, f.size()); err != nil {
+	if err := d.reserve(clean, f.size()); err != nil {
 		return err
 	}
 	d.files[clean] = f
@@ -79,18 +79,18 @@ func (d *draft) add(path string, f file) error {
 
 // files gathers a volume's files. Where two sources name one path, the later wins.
 func (in *inputs) files() (_ payload, err error) {
-	d := newDraft(podBudget/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", podBudget>>20))
+	d := newPayloadBuilder(maxPodPayload/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", maxPodPayload>>20))
 	namespace := in.pod.Namespace
 	mode := modeOr(in.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
 	for i, got := range in.values {
 		switch source := &in.sources[i]; {
 		case got.configMap != nil:
-			err = d.addKeys(keys{got.configMap.Data, got.configMap.BinaryData}, source.ConfigMap.Items, source.ConfigMap.Optional, mode, func(key string, all keys) error {
-				return fmt.Errorf("ConfigMap %s/%s has no key %q (it has: %s)", namespace, source.ConfigMap.Name, key, all.some())
+			err = d.addKeys(objectData{got.configMap.Data, got.configMap.BinaryData}, source.ConfigMap.Items, source.ConfigMap.Optional, mode, func(key string, all objectData) error {
+				return fmt.Errorf("ConfigMap %s/%s has no key %q (it has: %s)", namespace, source.ConfigMap.Name, key, all.summary())
 			})
 		case got.secret != nil:
 			// The other keys go unnamed: more people may read events than Secrets.
-			err = d.addKeys(keys{binary: got.secret.Data}, source.Secret.Items, source.Secret.Optional, mode, func(key string, _ keys) error {
+			err = d.addKeys(objectData{binary: got.secret.Data}, source.Secret.Items, source.Secret.Optional, mode, func(key string, _ objectData) error {
 				return fmt.Errorf("the Secret %s/%s has no key %q", namespace, source.Secret.Name, key)
 			})
 		case source.DownwardAPI != nil:
@@ -105,19 +105,19 @@ func (in *inputs) files() (_ payload, err error) {
 	return d.files, nil
 }
 
-// keys are the data of a ConfigMap or a Secret.
-type keys struct {
+// objectData are the data of a ConfigMap or a Secret.
+type objectData struct {
 	text   map[string]string
 	binary map[string][]byte
 }
 
-func (k keys) names() []string {
+func (k objectData) keys() []string {
 	return slices.AppendSeq(slices.Collect(maps.Keys(k.text)), maps.Keys(k.binary))
 }
 
-func (k keys) some() string {
+func (k objectData) summary() string {
 	const shown = 10
-	names := k.names()
+	names := k.keys()
 	if slices.Sort(names); len(names) == 0 {
 		return "none"
 	} else if len(names) > shown {
@@ -127,9 +127,9 @@ func (k keys) some() string {
 }
 
 // addKeys adds the keys that items choose, or all of them if there are no items.
-func (d *draft) addKeys(all keys, items []v1.KeyToPath, optional *bool, mode fs.FileMode, missing func(key string, all keys) error) error {
+func (d *payloadBuilder) addKeys(all objectData, items []v1.KeyToPath, optional *bool, mode fs.FileMode, missing func(key string, all objectData) error) error {
 	if len(items) == 0 {
-		for _, key := range all.names() {
+		for _, key := range all.keys() {
 			items = append(items, v1.KeyToPath{Key: key, Path: key})
 		}
 	}
@@ -147,7 +147,7 @@ func (d *draft) addKeys(all keys, items []v1.KeyToPath, optional *bool, mode fs.
 	return nil
 }
 
-func (d *draft) addDownward(in *inputs, source *v1.DownwardAPIProjection, mode fs.FileMode) error {
+func (d *payloadBuilder) addDownward(in *inputs, source *v1.DownwardAPIProjection, mode fs.FileMode) error {
 	for _, item := range source.Items {
 		var text string
 		var err error

@@ -17,7 +17,7 @@ import (
 // when an answer comes. Files found on disk may be old, or cut short by a power
 // failure, so they wait as long as a request may take: after a boot, all pods ask at once.
 const (
-	adoptionWait = 15 * time.Second
+	reconstructWait = 15 * time.Second
 	refreshWait  = 50 * time.Millisecond
 	// staleRetry is when a refresh that failed is tried again.
 	staleRetry = 10 * time.Second
@@ -27,24 +27,24 @@ const (
 type contents struct {
 	// inputs is nil, and found is not, if the sources have not been read in this run.
 	inputs      *inputs
-	found       *found
+	existing       *existingFiles
 	mountPoints []string
 	group       *int64
 	refreshAt   time.Time
-	// trouble is the reason last reported for the files being out of date.
-	trouble string
+	// lastWarning is the reason last reported for the files being out of date.
+	lastWarning string
 }
 
 func (c *contents) files() (payload, error) {
 	if c.inputs == nil {
-		return c.found.files, nil
+		return c.existing.files, nil
 	}
 	return c.inputs.files()
 }
 
-func (c *contents) tree() (tree, error) {
+func (c *contents) tree() (fileTree, error) {
 	files, err := c.files()
-	return tree{files, c.mountPoints, c.group}, err
+	return fileTree{files, c.mountPoints, c.group}, err
 }
 
 // A projection is the common form of ConfigMap, Secret, downwardAPI and projected volumes.
@@ -76,15 +76,15 @@ func projectionOf(volume *v1.Volume) projection {
 
 // setUpProjection fails only if a volume's files are not known, or cannot be written. A source
 // that is gone or out of reach leaves them as they were, and containers can still start.
-func (v *Volumes) setUpProjection(ctx context.Context, r request) (*prepared, error) {
+func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolume, error) {
 	p := projectionOf(r.volume)
 	dir := v.layout.volume(r.pod.UID, p.kind, r.volume.Name)
 	var before contents
 	var wait time.Duration
-	if r.before != nil {
-		before, wait = *r.before.contents, refreshWait
+	if r.previous != nil {
+		before, wait = *r.previous.contents, refreshWait
 	} else if exists(filepath.Join(dir, dataLink)) {
-		wait = adoptionWait
+		wait = reconstructWait
 	}
 	reading := ctx
 	if wait > 0 {
@@ -93,9 +93,9 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*prepared, er
 		defer cancel()
 	}
 	in, refreshAt, err := v.fetch(reading, r.pod, p, before.inputs)
-	var ready *prepared
+	var ready *mountedVolume
 	if err == nil {
-		ready, err = v.project(ctx, r, p, contents{inputs: in, refreshAt: refreshAt})
+		ready, err = v.writeProjection(ctx, r, p, contents{inputs: in, refreshAt: refreshAt})
 	}
 	if err == nil || wait == 0 || ctx.Err() != nil {
 		return ready, err
@@ -104,46 +104,46 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*prepared, er
 	kept := before
 	kept.refreshAt = time.Now().Add(staleRetry)
 	var unusable error
-	if r.before == nil {
-		kept.found, unusable = readFound(dir, p)
+	if r.previous == nil {
+		kept.existing, unusable = readExistingFiles(dir, p)
 	}
 	if unusable == nil {
-		ready, unusable = v.project(ctx, r, p, kept)
+		ready, unusable = v.writeProjection(ctx, r, p, kept)
 	}
 	if unusable != nil {
 		return nil, fmt.Errorf("%w; and its earlier files cannot be used: %w", err, unusable)
 	}
-	if !errors.Is(err, context.DeadlineExceeded) && err.Error() != before.trouble {
-		ready.contents.trouble = err.Error()
+	if !errors.Is(err, context.DeadlineExceeded) && err.Error() != before.lastWarning {
+		ready.contents.lastWarning = err.Error()
 		v.warn(r.pod, "FailedMount", fmt.Sprintf("refresh volume %q, which keeps its files: %v", r.volume.Name, err))
 	}
 	return ready, nil
 }
 
-// project makes a volume hold these contents. It writes nothing if the volume does.
-func (v *Volumes) project(ctx context.Context, r request, p projection, c contents) (*prepared, error) {
-	defer r.slot.useDisk()()
+// writeProjection makes a volume hold these contents. It writes nothing if the volume does.
+func (v *Volumes) writeProjection(ctx context.Context, r request, p projection, c contents) (*mountedVolume, error) {
+	defer r.state.acquireDisk()()
 	c.mountPoints, c.group = nestedMountPoints(r.pod, r.volume.Name), fsGroup(r.pod)
 	t, err := c.tree()
 	if err != nil {
 		return nil, err
 	}
-	ready, err := v.makeScratch(ctx, r, p.kind, &v1.EmptyDirVolumeSource{Medium: p.medium})
+	ready, err := v.ensureEmptyDir(ctx, r, p.kind, &v1.EmptyDirVolumeSource{Medium: p.medium})
 	if err != nil {
 		return nil, err
 	}
 	ready.readOnly, ready.contents = true, &c
-	if t.isAt(ready.path, unwatched) {
-		r.slot.failedWrites.Store(0)
+	if t.matches(ready.path, noWatch) {
+		r.state.failedWrites.Store(0)
 		return ready, nil
 	}
 	// The new version has to be watched.
-	defer v.checkSoon(r.slot)
-	err = publish(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
-	if err == nil && t.isAt(ready.path, unwatched) {
-		r.slot.failedWrites.Store(0)
+	defer v.checkSoon(r.state)
+	err = writeTree(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
+	if err == nil && t.matches(ready.path, noWatch) {
+		r.state.failedWrites.Store(0)
 	} else {
-		r.slot.failedWrites.Add(1)
+		r.state.failedWrites.Add(1)
 	}
 	return ready, err
 }

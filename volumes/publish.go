@@ -25,8 +25,8 @@ const (
 	versionPrefix = "..2006_01_02_15_04_05."
 )
 
-// A tree is what the folder of a projection should hold.
-type tree struct {
+// A fileTree is what the folder of a projection should hold.
+type fileTree struct {
 	files payload
 	// mountPoints are folders at which containers mount other volumes.
 	mountPoints []string
@@ -35,18 +35,18 @@ type tree struct {
 }
 
 // links returns the top-level names that lead through dataLink.
-func (t tree) links() sets.Set[string] {
+func (t fileTree) links() sets.Set[string] {
 	names := sets.New[string]()
 	for path := range t.files {
-		names.Insert(topOf(path))
+		names.Insert(firstElement(path))
 	}
 	return names
 }
 
-// keepsFolder reports whether a name is a folder that holds a mount point. Removing it would detach a container's mount.
-func (t tree) keepsFolder(root *os.Root, name string) bool {
+// isNestedMountDir reports whether a name is a folder that holds a mount point. Removing it would detach a container's mount.
+func (t fileTree) isNestedMountDir(root *os.Root, name string) bool {
 	for _, path := range t.mountPoints {
-		if topOf(path) == name {
+		if firstElement(path) == name {
 			info, err := root.Lstat(name)
 			return err == nil && info.IsDir()
 		}
@@ -54,20 +54,20 @@ func (t tree) keepsFolder(root *os.Root, name string) bool {
 	return false
 }
 
-func topOf(path string) string {
+func firstElement(path string) string {
 	top, _, _ := strings.Cut(path, "/")
 	return top
 }
 
-// publish makes dir hold a tree, whatever it held before. finish is given the
+// writeTree makes dir hold a tree, whatever it held before. finish is given the
 // path of a new version before any reader can see it.
-func publish(ctx context.Context, dir string, t tree, finish func(version string) error) error {
+func writeTree(ctx context.Context, dir string, t fileTree, finish func(version string) error) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	if info, err := os.Stat(dir); err == nil && !isOpenToAll(info) {
+	if info, err := os.Stat(dir); err == nil && !isWorldReadable(info) {
 		if err := os.Chmod(dir, info.Mode()|fs.ModePerm); err != nil {
 			return err
 		}
@@ -76,7 +76,7 @@ func publish(ctx context.Context, dir string, t tree, finish func(version string
 		return err
 	}
 	version, err := root.Readlink(dataLink)
-	if err != nil || !t.isVersion(root, version, unwatched) {
+	if err != nil || !t.matchesVersion(root, version, noWatch) {
 		if version, err = writeVersion(ctx, root, t.files, finish); err != nil {
 			return err
 		}
@@ -126,7 +126,7 @@ func writeFiles(ctx context.Context, dir string, files payload) error {
 	defer func() { _ = root.Close() }()
 	made := sets.New(".")
 	for name, f := range files {
-		err := errors.Join(ctx.Err(), makeFolders(root, filepath.Dir(name), made))
+		err := errors.Join(ctx.Err(), makeDirs(root, filepath.Dir(name), made))
 		if err == nil {
 			err = writeFile(root, name, f)
 		}
@@ -137,12 +137,12 @@ func writeFiles(ctx context.Context, dir string, files payload) error {
 	return root.Chmod(".", 0o755)
 }
 
-func makeFolders(root *os.Root, dir string, made sets.Set[string]) error {
+func makeDirs(root *os.Root, dir string, made sets.Set[string]) error {
 	if made.Has(dir) {
 		return nil
 	}
 	made.Insert(dir)
-	if err := makeFolders(root, filepath.Dir(dir), made); err != nil {
+	if err := makeDirs(root, filepath.Dir(dir), made); err != nil {
 		return err
 	}
 	if err := root.Mkdir(dir, 0o755); err != nil {
@@ -169,7 +169,7 @@ func writeFile(root *os.Root, path string, f file) error {
 
 // relink gives each top-level name a link, and removes other links and versions.
 // Other plain folders stay: they are mount points, or were made for a subPath.
-func relink(ctx context.Context, root *os.Root, version string, t tree) error {
+func relink(ctx context.Context, root *os.Root, version string, t fileTree) error {
 	visible := t.links()
 	for name := range visible {
 		err := root.Symlink(dataLink+"/"+name, name)
@@ -187,7 +187,7 @@ func relink(ctx context.Context, root *os.Root, version string, t tree) error {
 		return err
 	}
 	for _, entry := range entries {
-		if t.isLeftOver(root, entry, version, visible) {
+		if t.isStale(root, entry, version, visible) {
 			if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), entry.Name())); err != nil {
 				return err
 			}
@@ -196,11 +196,11 @@ func relink(ctx context.Context, root *os.Root, version string, t tree) error {
 	return nil
 }
 
-// isLeftOver reports whether an entry of a projection's folder belongs to another version.
-func (t tree) isLeftOver(root *os.Root, entry fs.DirEntry, version string, visible sets.Set[string]) bool {
+// isStale reports whether an entry of a projection's folder belongs to another version.
+func (t fileTree) isStale(root *os.Root, entry fs.DirEntry, version string, visible sets.Set[string]) bool {
 	name := entry.Name()
 	return name != dataLink && name != version && !visible.Has(name) &&
-		(strings.HasPrefix(name, "..") || entry.Type() == fs.ModeSymlink) && !t.keepsFolder(root, name)
+		(strings.HasPrefix(name, "..") || entry.Type() == fs.ModeSymlink) && !t.isNestedMountDir(root, name)
 }
 
 func makeMountPoints(dir string, paths []string) error {

@@ -36,7 +36,7 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 	if err := checkName("pod UID", string(uid)); err != nil {
 		return err
 	}
-	if err := v.forget(ctx, uid); err != nil {
+	if err := v.cancelOperations(ctx, uid); err != nil {
 		return err
 	}
 	// These hold the volumes that they are parts of, so they go first.
@@ -49,10 +49,10 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 		}
 	}
 	// Drivers come last, so that a slow one keeps no memory or disk from being freed.
-	err := errors.Join(safepath.RemoveAll(ctx, v.layout.markers(uid)), safepath.RemoveAll(ctx, v.layout.pod(uid, claimsDir)),
-		v.releaseAll(ctx, uid, volumesDir), v.releaseAll(ctx, uid, devicesDir))
+	err := errors.Join(safepath.RemoveAll(ctx, v.layout.readyFilesDir(uid)), safepath.RemoveAll(ctx, v.layout.pod(uid, claimsDir)),
+		v.tearDownAll(ctx, uid, volumesDir), v.tearDownAll(ctx, uid, devicesDir))
 	if v.csi != nil {
-		err = errors.Join(err, v.csi.Release(ctx, uid))
+		err = errors.Join(err, v.csi.TearDown(ctx, uid))
 	}
 	if err != nil {
 		return err
@@ -62,7 +62,7 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 
 // RemovePodDir releases a pod's volumes and removes its folder.
 func (v *Volumes) RemovePodDir(uid types.UID) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), operationTimeout)
 	defer cancel()
 	if err := v.Release(ctx, uid); err != nil {
 		return err
@@ -70,8 +70,8 @@ func (v *Volumes) RemovePodDir(uid types.UID) error {
 	return safepath.RemoveAll(ctx, v.layout.pod(uid))
 }
 
-// releaseAll releases what is in a pod's volumesDir or devicesDir, except what a CSI driver must.
-func (v *Volumes) releaseAll(ctx context.Context, uid types.UID, area string) error {
+// tearDownAll releases what is in a pod's volumesDir or devicesDir, except what a CSI driver must.
+func (v *Volumes) tearDownAll(ctx context.Context, uid types.UID, area string) error {
 	kinds, err := disk.List(v.layout.pod(uid, area))
 	failures := []error{err}
 	for _, k := range kinds {
@@ -101,7 +101,7 @@ func (v *Volumes) release(ctx context.Context, uid types.UID, area string, k kin
 		steps.Report(ctx, "unmounting NFS volume %s", name)
 		return disk.RemoveMountPoint(dir)
 	case kindLocal:
-		done, err := v.shared.Take(ctx, "PersistentVolume "+name)
+		done, err := v.locks.Take(ctx, "PersistentVolume "+name)
 		if err != nil {
 			return err
 		}
@@ -113,7 +113,7 @@ func (v *Volumes) release(ctx context.Context, uid types.UID, area string, k kin
 	case kindCSI:
 		return checkAbandoned(dir)
 	default:
-		return v.releaseUnsupported(ctx, uid, area, k, name)
+		return v.tearDownUnsupported(ctx, uid, area, k, name)
 	}
 }
 

@@ -180,7 +180,7 @@ func eventually(t *testing.T, what string, met func() bool) {
 // awaitWatched waits until a volume has been checked, so that only the kernel can tell of a change.
 func (f *fixture) awaitWatched() {
 	s, _ := f.find("a", "data")
-	eventually(f.t, "the volume was checked", func() bool { return !s.unchecked.Load() })
+	eventually(f.t, "the volume was checked", func() bool { return !s.needsCheck.Load() })
 	must(f.t, s.run(f.t.Context(), func() error { return nil }))
 }
 
@@ -206,7 +206,7 @@ func TestDamageWakesThePod(t *testing.T) {
 			shell(t, dir, c.script)
 			eventually(t, "the pod was woken", func() bool { return len(f.refreshes) > 0 })
 			_, err := f.Sync(t.Context(), c.pod)
-			if _, ready := f.find("a", "data"); err != nil || !ready.intact(unwatched) {
+			if _, ready := f.find("a", "data"); err != nil || !ready.isIntact(noWatch) {
 				t.Errorf("the volume was not repaired: %v", err)
 			}
 		})
@@ -237,7 +237,7 @@ func TestAMountPointNamedLikeAVersionIsKept(t *testing.T) {
 	f.config = map[string]string{"key": "two"}
 	wantText(t, f.start(pod)+"/key", "two")
 	wantText(t, dir+"/..cache/mark", "kept")
-	if _, ready := f.find("a", "data"); !ready.intact(unwatched) {
+	if _, ready := f.find("a", "data"); !ready.isIntact(noWatch) {
 		t.Error("the volume counts as damaged")
 	}
 }
@@ -252,7 +252,7 @@ func TestARepairThatDoesNotHelpIsNotRepeatedUntilTheFullCheck(t *testing.T) {
 	for range 4 {
 		asked := len(f.refreshes)
 		if f.check(s, nil); len(f.refreshes) > asked {
-			must(t, f.update(t.Context(), s))
+			must(t, f.reconcile(t.Context(), s))
 		}
 	}
 	if len(f.refreshes) != 1 {

@@ -97,12 +97,12 @@ func TestARawVolumeTellsOfItsMapping(t *testing.T) {
 	pod := c.blockPod("a")
 	c.edit(func() { c.failures["Publish"] = status.Error(codes.Internal, "no luck") })
 	_, err := c.tryStart(pod)
-	if failed, ok := errors.AsType[*Error](err); !ok || !failed.Device || len(c.news) > 0 {
-		t.Errorf("got %v and %d events, want only a failure to map", err, len(c.news))
+	if failed, ok := errors.AsType[*Error](err); !ok || !failed.Device || len(c.normalEvents) > 0 {
+		t.Errorf("got %v and %d events, want only a failure to map", err, len(c.normalEvents))
 	}
 	c.edit(func() { clear(c.failures) })
 	c.start(pod)
-	if c.start(pod); len(c.news) != 1 || <-c.news != "SuccessfulMountVolume" {
+	if c.start(pod); len(c.normalEvents) != 1 || <-c.normalEvents != "SuccessfulMountVolume" {
 		t.Error("want one SuccessfulMountVolume event")
 	}
 }

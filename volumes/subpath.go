@@ -60,7 +60,7 @@ func expandSubPath(expression string, env map[string]string) (string, error) {
 
 // bindSubPath mounts part of a volume at target, out of the pod's reach. It binds the
 // very file that it checked, so a link swapped in meanwhile changes nothing.
-func bindSubPath(volume *prepared, subPath, target string) error {
+func bindSubPath(volume *mountedVolume, subPath, target string) error {
 	source, err := openSubPath(volume, subPath)
 	if err != nil {
 		return err
@@ -97,7 +97,7 @@ func rebind(source string, info fs.FileInfo, target string) error {
 }
 
 // openSubPath pins part of a volume. What is missing is made, as folders with the volume's own mode.
-func openSubPath(volume *prepared, subPath string) (*os.File, error) {
+func openSubPath(volume *mountedVolume, subPath string) (*os.File, error) {
 	root, err := safepath.Pin(volume.path)
 	if err != nil {
 		return nil, err
@@ -105,7 +105,7 @@ func openSubPath(volume *prepared, subPath string) (*os.File, error) {
 	defer discard(root)
 	source, err := safepath.Open(root, subPath)
 	if errors.Is(err, safepath.ErrEscapes) && volume.onHost {
-		subPath = withoutLinks(volume.path, subPath)
+		subPath = resolveHostLinks(volume.path, subPath)
 		source, err = safepath.Open(root, subPath)
 	}
 	if !errors.Is(err, fs.ErrNotExist) {
@@ -121,9 +121,9 @@ func openSubPath(volume *prepared, subPath string) (*os.File, error) {
 	return safepath.Open(root, subPath)
 }
 
-// withoutLinks respells a path that goes through the node's own absolute links, such
+// resolveHostLinks respells a path that goes through the node's own absolute links, such
 // as var/run in a hostPath of /. The result is only a candidate for safepath.Open.
-func withoutLinks(root, path string) string {
+func resolveHostLinks(root, path string) string {
 	realRoot, rootErr := filepath.EvalSymlinks(root)
 	realPath, pathErr := filepath.EvalSymlinks(filepath.Join(root, path))
 	relative, err := filepath.Rel(realRoot, realPath)

@@ -18,24 +18,24 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// leastCopyLimit leaves room for a ConfigMap or Secret of the largest size, however small the pod is.
-const leastCopyLimit = 4 << 20
+// minCopyLimit leaves room for a ConfigMap or Secret of the largest size, however small the pod is.
+const minCopyLimit = 4 << 20
 
-// A part is one subPath of a container, and the place where the runtime looks for it.
-type part struct{ subPath, target string }
+// A subPathMount is one subPath of a container, and the place where the runtime looks for it.
+type subPathMount struct{ subPath, target string }
 
 // bindCopies gives a container the parts of a projection that it asks for, all of one version.
 //
 // They are copies, since each edit deletes the version before it: the runtime cannot mount a
 // deleted file, and a deleted folder is empty. The copies are on a tmpfs that nothing but the
 // binds holds, so the kernel frees them with the last bind.
-func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, parts []part) (err error) {
+func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, parts []subPathMount) (err error) {
 	all, err := from.files()
 	if err != nil {
 		return err
 	}
 	limit := copyLimit(pod, v.node().Status.Allocatable)
-	files, err := selectParts(all, parts, limit)
+	files, err := selectSubPaths(all, parts, limit)
 	if err != nil {
 		return err
 	}
@@ -64,7 +64,7 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, p
 	return nil
 }
 
-func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files payload, parts []part) error {
+func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files payload, parts []subPathMount) error {
 	if err := writeFiles(ctx, dir, files); err != nil {
 		return err
 	}
@@ -79,7 +79,7 @@ func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files p
 			return err
 		}
 	}
-	if err := v.applyFSGroup(ctx, pod, dir, readOnly); err != nil || v.relabels {
+	if err := v.applyFSGroup(ctx, pod, dir, readOnly); err != nil || v.selinux {
 		return err
 	}
 	// From here on, nothing on the node can remove or change the files.
@@ -91,18 +91,18 @@ func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files p
 
 // inVersion returns the path within a version to which a subPath leads.
 func inVersion(subPath string) string {
-	if subPath = filepath.Clean(subPath); topOf(subPath) == dataLink {
+	if subPath = filepath.Clean(subPath); firstElement(subPath) == dataLink {
 		return filepath.Clean("." + strings.TrimPrefix(subPath, dataLink))
 	}
 	return subPath
 }
 
-// selectParts returns the files that are, or are beneath, one of the parts.
-func selectParts(all payload, parts []part, limit int) (payload, error) {
-	wanted, d := sets.New[string](), newDraft(limit, "the memory that a pod's copies for subPaths may take")
+// selectSubPaths returns the files that are, or are beneath, one of the parts.
+func selectSubPaths(all payload, parts []subPathMount, limit int) (payload, error) {
+	wanted, d := sets.New[string](), newPayloadBuilder(limit, "the memory that a pod's copies for subPaths may take")
 	for _, p := range parts {
 		// A part that the volume lacks still takes its folders.
-		if err := d.count(inVersion(p.subPath), 0); err != nil {
+		if err := d.reserve(inVersion(p.subPath), 0); err != nil {
 			return nil, err
 		}
 		wanted.Insert(inVersion(p.subPath))
@@ -124,16 +124,16 @@ func selectParts(all payload, parts []part, limit int) (payload, error) {
 // copyLimit returns what one container's copy of one volume may take. The pod is not charged
 // for its copies, so they share the size that one of its Secrets may have, and a podBudget.
 func copyLimit(pod *v1.Pod, allocatable v1.ResourceList) int {
-	users := int64(subPathUsers(pod))
-	limit := podBudget / users
+	users := int64(countSubPathCopies(pod))
+	limit := maxPodPayload / users
 	if size := tmpfsSize(pod, nil, allocatable); size > 0 {
-		limit = min(limit, max(size/users, leastCopyLimit))
+		limit = min(limit, max(size/users, minCopyLimit))
 	}
 	return int(limit)
 }
 
-// subPathUsers counts, for each container, the volumes of which it mounts parts.
-func subPathUsers(pod *v1.Pod) int {
+// countSubPathCopies counts, for each container, the volumes of which it mounts parts.
+func countSubPathCopies(pod *v1.Pod) int {
 	users := sets.New[[2]string]()
 	for c := range podspec.Containers(pod) {
 		for _, mount := range c.VolumeMounts {

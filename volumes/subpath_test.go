@@ -121,8 +121,8 @@ func TestCopiesForSubPathsAreBoundedByThePodsMemoryLimit(t *testing.T) {
 	f.config = map[string]string{"big": strings.Repeat("x", 1<<20), "tiny": "x"}
 	var stat unix.Statfs_t
 	must(t, unix.Statfs(f.start(smallPod()), &stat))
-	if size := int64(stat.Blocks) * int64(stat.Bsize); size != leastCopyLimit {
-		t.Errorf("the copy is on a tmpfs of %d bytes, want %d", size, leastCopyLimit)
+	if size := int64(stat.Blocks) * int64(stat.Bsize); size != minCopyLimit {
+		t.Errorf("the copy is on a tmpfs of %d bytes, want %d", size, minCopyLimit)
 	}
 	for _, items := range [][]v1.KeyToPath{repeat("big", 5), repeat("tiny", 1100)} {
 		f.remove("a")

@@ -17,7 +17,7 @@ func tokenFile(pod *v1.Pod, volume, token string, mode fs.FileMode) file {
 	if owner := tokenOwner(pod); owner != nil || fsGroup(pod) != nil {
 		return file{text: token, mode: 0o600, owner: owner}
 	}
-	return file{text: token, mode: mode, owner: lockedOutUser(pod, volume, mode)}
+	return file{text: token, mode: mode, owner: soleUserWithoutAccess(pod, volume, mode)}
 }
 
 // tokenOwner returns the user that every container of a pod is set to run as, or nil. Ephemeral
@@ -37,9 +37,9 @@ func tokenOwner(pod *v1.Pod) *int64 {
 	return sole
 }
 
-// lockedOutUser returns the only user other than root who mounts a volume, if that user could
+// soleUserWithoutAccess returns the only user other than root who mounts a volume, if that user could
 // not read a file of root's with this mode. Root reads it whoever owns it. Otherwise it returns nil.
-func lockedOutUser(pod *v1.Pod, volume string, mode fs.FileMode) *int64 {
+func soleUserWithoutAccess(pod *v1.Pod, volume string, mode fs.FileMode) *int64 {
 	var sole *int64
 	lockedOut := false
 	for c, role := range podspec.Containers(pod) {

@@ -46,10 +46,10 @@ func advice(kind string) string {
 	}
 }
 
-// releaseUnsupported unmounts a volume that a stock kubelet set up. With the last pod, it also unmounts
+// tearDownUnsupported unmounts a volume that a stock kubelet set up. With the last pod, it also unmounts
 // the file system that the pods shared, since another node may mount it next.
-func (v *Volumes) releaseUnsupported(ctx context.Context, uid types.UID, area string, k kind, name string) error {
-	done, err := v.shared.Take(ctx, "volumes of the kind "+string(k))
+func (v *Volumes) tearDownUnsupported(ctx context.Context, uid types.UID, area string, k kind, name string) error {
+	done, err := v.locks.Take(ctx, "volumes of the kind "+string(k))
 	if err != nil {
 		return err
 	}

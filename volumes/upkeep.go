@@ -13,19 +13,19 @@ import (
 )
 
 const (
-	// upkeepWait is how long Sync waits for a driver on behalf of a volume that is already in use.
-	upkeepWait = time.Second
-	// upkeepRetry is when Sync looks again at upkeep that it has not waited for.
-	upkeepRetry = 5 * time.Second
+	// resyncWait is how long Sync waits for a driver on behalf of a volume that is already in use.
+	resyncWait = time.Second
+	// resyncRetry is when Sync looks again at upkeep that it has not waited for.
+	resyncRetry = 5 * time.Second
 )
 
-// upkeep tends a CSI or local volume that is in use. It runs beside the slot's work, so that
+// resync tends a CSI or local volume that is in use. It runs beside the slot's work, so that
 // a driver that hangs keeps no container from restarting and no token from being renewed.
-type upkeep struct {
-	// tend does the work, and returns when it is next due.
-	tend func(context.Context) time.Time
+type resync struct {
+	// run does the work, and returns when it is next due.
+	run func(context.Context) time.Time
 	// published is set for a CSI volume.
-	published *csi.Publication
+	published *csi.PublishedVolume
 	// grown is set for a local device, and reports whether it awaits an expansion.
 	grown func() bool
 	due   atomic.Pointer[time.Time]
@@ -34,8 +34,8 @@ type upkeep struct {
 	pod *v1.Pod
 }
 
-// keep tends the volume if that is due, or if the pod has been edited: that is how users ask for it.
-func (u *upkeep) keep(ctx, life context.Context, pod *v1.Pod) {
+// runIfDue tends the volume if that is due, or if the pod has been edited: that is how users ask for it.
+func (u *resync) runIfDue(ctx, life context.Context, pod *v1.Pod) {
 	select {
 	case u.busy <- struct{}{}:
 	default:
@@ -49,19 +49,19 @@ func (u *upkeep) keep(ctx, life context.Context, pod *v1.Pod) {
 	u.due.Store(new(time.Time))
 	done := make(chan struct{})
 	go func() {
-		u.due.Store(new(u.tend(life)))
+		u.due.Store(new(u.run(life)))
 		<-u.busy
 		close(done)
 	}()
 	select {
 	case <-done:
-	case <-time.After(upkeepWait):
+	case <-time.After(resyncWait):
 	case <-ctx.Done():
 	}
 }
 
-// publishAgain puts back a volume that was unmounted on the node.
-func (u *upkeep) publishAgain(ctx context.Context) (needsGroup bool, err error) {
+// republish puts back a volume that was unmounted on the node.
+func (u *resync) republish(ctx context.Context) (needsGroup bool, err error) {
 	select {
 	case u.busy <- struct{}{}:
 		defer func() { <-u.busy }()
@@ -71,8 +71,8 @@ func (u *upkeep) publishAgain(ctx context.Context) (needsGroup bool, err error) 
 	}
 }
 
-// noticeGrowth makes the upkeep due, and says so, if its device has grown.
-func (u *upkeep) noticeGrowth() (due bool) {
+// scheduleIfGrown makes the upkeep due, and says so, if its device has grown.
+func (u *resync) scheduleIfGrown() (due bool) {
 	select {
 	case u.busy <- struct{}{}:
 		if due = u.grown != nil && u.grown(); due {
@@ -84,15 +84,15 @@ func (u *upkeep) noticeGrowth() (due bool) {
 	return due
 }
 
-func (u *upkeep) next() time.Time {
+func (u *resync) next() time.Time {
 	if due := *u.due.Load(); !due.IsZero() {
 		return due
 	}
-	return time.Now().Add(upkeepRetry)
+	return time.Now().Add(resyncRetry)
 }
 
 // wait returns when no upkeep is under way.
-func (u *upkeep) wait(ctx context.Context) error {
+func (u *resync) wait(ctx context.Context) error {
 	select {
 	case u.busy <- struct{}{}:
 		<-u.busy

@@ -33,8 +33,8 @@ func (v *Volumes) Usage(uid types.UID) []Usage {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	var all []Usage
-	if p := v.pods[uid]; p != nil && p.life.Err() == nil {
-		for name, s := range p.slots {
+	if p := v.pods[uid]; p != nil && p.ctx.Err() == nil {
+		for name, s := range p.volumes {
 			if ready := s.ready.Load(); ready != nil && (ready.ephemeral || ready.measure != nil) {
 				all = append(all, Usage{Name: name, Claim: ready.claim, Ephemeral: ready.ephemeral, Measure: ready.measure, Dir: ready.path})
 			}
@@ -46,7 +46,7 @@ func (v *Volumes) Usage(uid types.UID) []Usage {
 
 // measureMount returns a Measure for the file system at dir.
 func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
-	return shareMeasure(dir, func() (statsapi.FsStats, error) {
+	return singleFlight(dir, func() (statsapi.FsStats, error) {
 		var info unix.Statfs_t
 		if err := unix.Statfs(dir, &info); err != nil {
 			return statsapi.FsStats{}, fmt.Errorf("statfs %s: %w", dir, err)
@@ -59,9 +59,9 @@ func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
 	})
 }
 
-// shareMeasure lets callers share the call in flight, and walk away from it, so that
+// singleFlight lets callers share the call in flight, and walk away from it, so that
 // a dead server holds one thread however often it is asked.
-func shareMeasure(path string, measure func() (statsapi.FsStats, error)) func(context.Context) (statsapi.FsStats, error) {
+func singleFlight(path string, measure func() (statsapi.FsStats, error)) func(context.Context) (statsapi.FsStats, error) {
 	type call struct {
 		done  chan struct{}
 		stats statsapi.FsStats

@@ -15,7 +15,7 @@ func TestADeadMountHoldsOneCallAndNoCaller(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var calls atomic.Int32
 		revived := make(chan struct{})
-		measure := shareMeasure("/mnt", func() (statsapi.FsStats, error) {
+		measure := singleFlight("/mnt", func() (statsapi.FsStats, error) {
 			calls.Add(1)
 			<-revived
 			return statsapi.FsStats{}, nil

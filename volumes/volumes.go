@@ -24,9 +24,9 @@ import (
 	"keelson/volumes/csi"
 )
 
-// patience is how long a caller waits for one volume. The work itself goes on.
+// operationTimeout is how long a caller waits for one volume. The work itself goes on.
 // It outlasts a call to a CSI driver, so that the call's own error is heard.
-const patience = 2*time.Minute + 10*time.Second
+const operationTimeout = 2*time.Minute + 10*time.Second
 
 // Objects supplies what volumes need from the API.
 type Objects interface {
@@ -68,21 +68,21 @@ type Volumes struct {
 	node    func() *v1.Node
 	workers Workers
 	event   func(pod *v1.Pod, kind, reason, message string)
-	// shared orders the work on each PersistentVolume, which several pods may use.
-	shared turns.Turns
+	// locks orders the work on each PersistentVolume, which several pods may use.
+	locks turns.Turns
 	// csi and findImage are nil on a node that cannot have such volumes.
 	csi        *csi.Volumes
 	findImage  FindImage
 	operations *prometheus.HistogramVec
-	// swappable is set once the kernel has refused to keep a tmpfs out of swap.
-	swappable atomic.Bool
-	// relabels means that the runtime changes the SELinux labels of the files that it mounts.
-	relabels bool
-	// unchecked wakes Run.
-	unchecked wake.Signal
+	// noswapUnsupported is set once the kernel has refused to keep a tmpfs out of swap.
+	noswapUnsupported atomic.Bool
+	// selinux means that the runtime changes the SELinux labels of the files that it mounts.
+	selinux bool
+	// checkNeeded wakes Run.
+	checkNeeded wake.Signal
 
 	mu   sync.Mutex
-	pods map[types.UID]*podVolumes
+	pods map[types.UID]*podState
 }
 
 // Options are what Volumes need.
@@ -103,7 +103,7 @@ type Options struct {
 func New(o Options) *Volumes {
 	v := &Volumes{
 		layout: layout(o.RootDir), objects: o.Objects, node: o.Node, workers: o.Workers, event: o.Event, findImage: o.FindImage,
-		relabels: o.SELinux, pods: map[types.UID]*podVolumes{}, operations: newOperations(), unchecked: wake.New(),
+		selinux: o.SELinux, pods: map[types.UID]*podState{}, operations: newOperations(), checkNeeded: wake.New(),
 	}
 	if o.CSI != nil {
 		options := *o.CSI
@@ -127,12 +127,12 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 	if err := checkName("pod UID", string(pod.UID)); err != nil {
 		return time.Time{}, err
 	}
-	p := v.pod(pod.UID)
+	p := v.podState(pod.UID)
 	// However fast a ConfigMap or the pod is edited, its files are rewritten and its claims read at a bounded rate.
 	paused, deferred := !p.refreshes.Allow(), false
 	mounted, mapped := usedVolumes(pod)
 	failures := make([]error, len(pod.Spec.Volumes))
-	var slots []*slot
+	var slots []*volumeState
 	var working sync.WaitGroup
 	for i := range pod.Spec.Volumes {
 		volume := &pod.Spec.Volumes[i]
@@ -140,23 +140,23 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 		if !r.asMount && !r.asDevice {
 			continue
 		}
-		s := v.slot(p, volume)
-		r.slot, slots = s, append(slots, s)
+		s := v.volumeState(p, volume)
+		r.state, slots = s, append(slots, s)
 		s.request.Store(&r)
 		ready := s.ready.Load()
-		done := ready != nil && ready.isDone()
+		done := ready != nil && ready.isUpToDate()
 		switch {
-		case paused && ready != nil && (ready.contents != nil || done && ready.upkeep != nil):
+		case paused && ready != nil && (ready.contents != nil || done && ready.resync != nil):
 			deferred = true
 			continue
-		case done && ready.upkeep != nil:
-			working.Go(func() { ready.upkeep.keep(ctx, attended{s.life, s}, pod) })
+		case done && ready.resync != nil:
+			working.Go(func() { ready.resync.runIfDue(ctx, operationContext{s.podCtx, s}, pod) })
 			continue
 		case done:
 			continue
 		}
 		working.Go(func() {
-			if err := v.update(ctx, s); err != nil {
+			if err := v.reconcile(ctx, s); err != nil {
 				failures[i] = &Error{Volume: volume.Name, Device: s.device.Load(), Err: err}
 			}
 		})
@@ -170,9 +170,9 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 		case ready == nil:
 		case ready.contents != nil:
 			next = earliest(next, ready.contents.refreshAt)
-		case ready.upkeep != nil:
-			next = earliest(next, ready.upkeep.next())
-		case ready.unconfirmed:
+		case ready.resync != nil:
+			next = earliest(next, ready.resync.next())
+		case ready.reconstructed:
 			next = earliest(next, time.Now().Add(staleRetry))
 		}
 	}
@@ -184,13 +184,13 @@ type request struct {
 	pod               *v1.Pod
 	volume            *v1.Volume
 	asMount, asDevice bool
-	slot              *slot
-	// before is the outcome of the last request that succeeded, or nil.
-	before *prepared
+	state              *volumeState
+	// previous is the outcome of the last request that succeeded, or nil.
+	previous *mountedVolume
 }
 
-// prepared describes a volume that containers can use. It never changes once returned.
-type prepared struct {
+// mountedVolume describes a volume that containers can use. It never changes once returned.
+type mountedVolume struct {
 	// name is the volume's name on disk: its PersistentVolume's, if it has one.
 	name     string
 	path     string
@@ -204,8 +204,8 @@ type prepared struct {
 	group *int64
 	// contents is set for the kinds whose files follow the API.
 	contents *contents
-	// upkeep is set for a CSI or local volume.
-	upkeep *upkeep
+	// resync is set for a CSI or local volume.
+	resync *resync
 	// image is set, and path is not, for a volume that the runtime mounts from an image.
 	image *v1.ImageVolumeSource
 	// claim names the volume's PersistentVolumeClaim, if it has one.
@@ -216,21 +216,21 @@ type prepared struct {
 	measure func(context.Context) (statsapi.FsStats, error)
 	// binding is set for a claim that has been read. unconfirmed is set for one that is known only from its record.
 	binding     *binding
-	unconfirmed bool
+	reconstructed bool
 
 	// mounts must stay mounted, and entries must stay on disk.
 	mounts, entries []string
-	// folder identifies the folder of an emptyDir or a projection, which running containers have mounted.
-	folder  fs.FileInfo
-	records []recordFile
+	// dirInfo identifies the folder of an emptyDir or a projection, which running containers have mounted.
+	dirInfo  fs.FileInfo
+	metadata []metadataFile
 }
 
-// isDone reports whether a volume needs no further set-up.
-func (p *prepared) isDone() bool { return p.contents == nil && !p.unconfirmed && p.inPlace() }
+// isUpToDate reports whether a volume needs no further set-up.
+func (p *mountedVolume) isUpToDate() bool { return p.contents == nil && !p.reconstructed && p.isPresent() }
 
 // setUp does the work for one kind of volume. Each kind is idempotent, and takes
 // over what an earlier run, or a stock kubelet, left on disk.
-func (v *Volumes) setUp(ctx context.Context, r request) (*prepared, error) {
+func (v *Volumes) setUp(ctx context.Context, r request) (*mountedVolume, error) {
 	if err := checkName("volume name", r.volume.Name); err != nil {
 		return nil, err
 	}
@@ -244,7 +244,7 @@ func (v *Volumes) setUp(ctx context.Context, r request) (*prepared, error) {
 	case source.EmptyDir != nil:
 		return v.setUpEmptyDir(ctx, r)
 	case source.Image != nil && v.findImage != nil:
-		return &prepared{name: r.volume.Name, image: source.Image, readOnly: true}, nil
+		return &mountedVolume{name: r.volume.Name, image: source.Image, readOnly: true}, nil
 	case source.NFS != nil:
 		return v.mountNFS(ctx, r, r.volume.Name, source.NFS, source.NFS.ReadOnly, nil)
 	case source.CSI != nil:

@@ -136,7 +136,7 @@ func TestMountsThatOthersOwnAreLeftWithTheirRecords(t *testing.T) {
 
 func TestAStuckOperationFreesItsCallerAndIsNotRepeated(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, stuck := &slot{busy: make(chan struct{}, 1)}, make(chan struct{})
+		s, stuck := &volumeState{busy: make(chan struct{}, 1)}, make(chan struct{})
 		began := make(chan struct{}, 3)
 		operation := func() error { began <- struct{}{}; <-stuck; return nil }
 		for range 2 {

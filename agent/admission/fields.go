@@ -13,11 +13,11 @@ import (
 // ReasonUnsupported refuses a pod that sets a field which Keelson would not honour.
 const ReasonUnsupported = "PodFeatureUnsupported"
 
-// unsupported collects the paths of such fields: those that Kubernetes 1.34 lacks
+// unsupportedFields collects the paths of such fields: those that Kubernetes 1.34 lacks
 // or has off by default.
-type unsupported []string
+type unsupportedFields []string
 
-func (u *unsupported) add(set bool, parent, field string) {
+func (u *unsupportedFields) add(set bool, parent, field string) {
 	if !set {
 		return
 	}
@@ -27,7 +27,7 @@ func (u *unsupported) add(set bool, parent, field string) {
 }
 
 func checkFields(pod *v1.Pod) Verdict {
-	var u unsupported
+	var u unsupportedFields
 	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
 	u.add(len(pod.Status.NodeAllocatableResourceClaimStatuses) > 0, "status", "nodeAllocatableResourceClaimStatuses")
 	u.add(pod.Spec.HostNetwork && pod.Spec.HostUsers != nil && !*pod.Spec.HostUsers, "spec", "hostUsers: false with spec.hostNetwork")
@@ -44,7 +44,7 @@ func checkFields(pod *v1.Pod) Verdict {
 	return Verdict{Reason: ReasonUnsupported, Message: "This node runs Keelson, which does not support " + strings.Join(u, ", ")}
 }
 
-func (u *unsupported) container(c *v1.Container, role podspec.Role) {
+func (u *unsupportedFields) container(c *v1.Container, role podspec.Role) {
 	list := "initContainers"
 	switch role {
 	case podspec.App:
@@ -66,23 +66,23 @@ func (u *unsupported) container(c *v1.Container, role podspec.Role) {
 	u.probe(c.ReadinessProbe, at+".readinessProbe")
 	if hooks := c.Lifecycle; hooks != nil {
 		u.add(hooks.StopSignal != nil, at, "lifecycle.stopSignal")
-		u.add(hooks.PostStart != nil && beyondHTTP1(hooks.PostStart.HTTPGet), at, "lifecycle.postStart.httpGet.protocol")
-		u.add(hooks.PreStop != nil && beyondHTTP1(hooks.PreStop.HTTPGet), at, "lifecycle.preStop.httpGet.protocol")
+		u.add(hooks.PostStart != nil && isNotHTTP1(hooks.PostStart.HTTPGet), at, "lifecycle.postStart.httpGet.protocol")
+		u.add(hooks.PreStop != nil && isNotHTTP1(hooks.PreStop.HTTPGet), at, "lifecycle.preStop.httpGet.protocol")
 	}
 }
 
-func (u *unsupported) probe(p *v1.Probe, at string) {
+func (u *unsupportedFields) probe(p *v1.Probe, at string) {
 	if p != nil {
-		u.add(beyondHTTP1(p.HTTPGet), at, "httpGet.protocol")
+		u.add(isNotHTTP1(p.HTTPGet), at, "httpGet.protocol")
 		u.add(p.GRPC != nil && p.GRPC.Mode != nil && *p.GRPC.Mode != v1.GRPCProbeModePlaintext, at, "grpc.mode")
 	}
 }
 
-func beyondHTTP1(get *v1.HTTPGetAction) bool {
+func isNotHTTP1(get *v1.HTTPGetAction) bool {
 	return get != nil && get.Protocol != nil && *get.Protocol != v1.HTTPProtocolHTTP1
 }
 
-func (u *unsupported) volume(v *v1.Volume) {
+func (u *unsupportedFields) volume(v *v1.Volume) {
 	at := fmt.Sprintf("spec.volumes[%s]", v.Name)
 	u.add(v.EmptyDir != nil && v.EmptyDir.Mode != nil, at, "emptyDir.mode")
 	if s := v.ConfigMap; s != nil {

@@ -43,7 +43,7 @@ func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
 	}
 	taint, tainted := scheduling.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations,
 		func(t *v1.Taint) bool { return t.Effect == v1.TaintEffectNoExecute && !podspec.IsStatic(pod) }, true)
-	if clash := portClash(pod, others); clash != "" {
+	if clash := portConflict(pod, others); clash != "" {
 		verdict := failed("NodePorts", "node(s) didn't have free ports for the requested pod ports: "+clash)
 		verdict.Shortage = !tainted
 		return verdict
@@ -54,9 +54,9 @@ func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
 	return Verdict{}
 }
 
-// portClash describes the first host port of a pod that another holds. It does
+// portConflict describes the first host port of a pod that another holds. It does
 // not name the holder, which may be in a namespace that the reader cannot see.
-func portClash(pod *v1.Pod, others *Tenants) string {
+func portConflict(pod *v1.Pod, others *Tenants) string {
 	for _, want := range hostPorts(pod) {
 		for holder, ports := range others.ports {
 			for _, held := range ports {

@@ -26,15 +26,15 @@ func chooseVictims(pod *v1.Pod, others []*v1.Pod, short []shortage) (victims []*
 	classes := []v1.PodQOSClass{v1.PodQOSBestEffort, v1.PodQOSBurstable, v1.PodQOSGuaranteed}
 	tiers := make([][]candidate, len(classes))
 	for _, other := range others {
-		if i := slices.Index(classes, podspec.QOS(other)); i >= 0 && outranks(pod, other) {
+		if i := slices.Index(classes, podspec.QOS(other)); i >= 0 && canPreempt(pod, other) {
 			tiers[i] = append(tiers[i], candidate{other, requests(other)})
 		}
 	}
-	if len(need.after(slices.Concat(tiers...)...)) > 0 {
+	if len(need.remaining(slices.Concat(tiers...)...)) > 0 {
 		return nil, false
 	}
 	for i, tier := range slices.Backward(tiers) {
-		for gap := need.after(slices.Concat(tiers[:i]...)...); len(gap) > 0; {
+		for gap := need.remaining(slices.Concat(tiers[:i]...)...); len(gap) > 0; {
 			best := slices.MinFunc(tier, func(a, b candidate) int {
 				return cmp.Or(
 					cmp.Compare(gap.unmet(a), gap.unmet(b)),
@@ -44,7 +44,7 @@ func chooseVictims(pod *v1.Pod, others []*v1.Pod, short []shortage) (victims []*
 				)
 			})
 			tier = slices.DeleteFunc(tier, func(c candidate) bool { return c.pod == best.pod })
-			gap, need = gap.after(best), need.after(best)
+			gap, need = gap.remaining(best), need.remaining(best)
 			victims = append(victims, best.pod)
 		}
 	}
@@ -52,14 +52,14 @@ func chooseVictims(pod *v1.Pod, others []*v1.Pod, short []shortage) (victims []*
 	return victims, true
 }
 
-// outranks reports whether a critical pod may preempt another pod.
-func outranks(critical, other *v1.Pod) bool {
+// canPreempt reports whether a critical pod may preempt another pod.
+func canPreempt(critical, other *v1.Pod) bool {
 	mine, theirs := critical.Spec.Priority, other.Spec.Priority
 	return !podspec.IsCritical(other) || mine != nil && theirs != nil && *mine > *theirs
 }
 
-// after returns what is still needed once some pods are gone.
-func (need amounts) after(gone ...candidate) amounts {
+// remaining returns what is still needed once some pods are gone.
+func (need amounts) remaining(gone ...candidate) amounts {
 	left := amounts{}
 	for name, n := range need {
 		for _, c := range gone {

@@ -68,7 +68,7 @@ func checkSysctls(pod *v1.Pod, policy Policy) Verdict {
 	for _, s := range pod.Spec.SecurityContext.Sysctls {
 		name := sysctl.NormalizeName(s.Name)
 		namespace, _, _ := sysctl.GetNamespace(name)
-		allowed := isSafe(name) || slices.ContainsFunc(policy.AllowedUnsafeSysctls, func(pattern string) bool {
+		allowed := isSafeSysctl(name) || slices.ContainsFunc(policy.AllowedUnsafeSysctls, func(pattern string) bool {
 			_, stem, isPrefix := sysctl.GetNamespace(pattern)
 			return name == stem || isPrefix && strings.HasPrefix(name, stem)
 		})
@@ -86,8 +86,8 @@ func checkSysctls(pod *v1.Pod, policy Policy) Verdict {
 	return Verdict{}
 }
 
-// isSafe reports whether any pod may set a sysctl. Each of these has been confined to a namespace since Linux 4.15.
-func isSafe(name string) bool {
+// isSafeSysctl reports whether any pod may set a sysctl. Each of these has been confined to a namespace since Linux 4.15.
+func isSafeSysctl(name string) bool {
 	switch name {
 	case "kernel.shm_rmid_forced",
 		"net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start",

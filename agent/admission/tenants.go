@@ -42,13 +42,13 @@ func (t *Tenants) Remove(uid types.UID) {
 	}
 }
 
-// besides returns all but a pod itself.
-func (t *Tenants) besides(pod *v1.Pod) []*v1.Pod {
+// except returns all but a pod itself.
+func (t *Tenants) except(pod *v1.Pod) []*v1.Pod {
 	return slices.DeleteFunc(slices.Collect(maps.Values(t.pods)), func(other *v1.Pod) bool { return other.UID == pod.UID })
 }
 
-// usedBesides returns what all but a pod itself have asked for.
-func (t *Tenants) usedBesides(pod *v1.Pod) amounts {
+// requestsExcept returns what all but a pod itself have asked for.
+func (t *Tenants) requestsExcept(pod *v1.Pod) amounts {
 	used := maps.Clone(t.used)
 	if own := t.pods[pod.UID]; own != nil {
 		used.add(own, -1)

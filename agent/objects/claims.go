@@ -67,15 +67,15 @@ func (s *Store) reportClaim(ctx context.Context, before *v1.PersistentVolumeClai
 	defer s.mu.Unlock()
 	uid := kube.PodOf(ctx)
 	s.report(ctx, uid, claimWrite(before), err)
-	if delete(s.pods[uid].unwritten, before.Name); err != nil && s.pods[uid].unwritten != nil {
-		s.pods[uid].unwritten[before.Name] = before
+	if delete(s.pods[uid].failedClaims, before.Name); err != nil && s.pods[uid].failedClaims != nil {
+		s.pods[uid].failedClaims[before.Name] = before
 	}
 }
 
-// noteClaim withdraws a failed write that is no longer wanted, because the claim's resizing has moved on.
-func (s *Store) noteClaim(ctx context.Context, claim *v1.PersistentVolumeClaim) {
+// clearObsoleteFailure withdraws a failed write that is no longer wanted, because the claim's resizing has moved on.
+func (s *Store) clearObsoleteFailure(ctx context.Context, claim *v1.PersistentVolumeClaim) {
 	s.mu.Lock()
-	before := s.pods[kube.PodOf(ctx)].unwritten[claim.Name]
+	before := s.pods[kube.PodOf(ctx)].failedClaims[claim.Name]
 	s.mu.Unlock()
 	if before != nil && !sameResize(before, claim) {
 		s.reportClaim(ctx, claim, nil)

@@ -22,21 +22,21 @@ const (
 
 // ServiceAccount reads a ServiceAccount from the server.
 func (s *Store) ServiceAccount(ctx context.Context, namespace, name string) (*v1.ServiceAccount, error) {
-	return getKept(ctx, s, "serviceaccount/"+namespace, name, func(c *kube.Client) getter[*v1.ServiceAccount] { return c.ServiceAccounts(namespace) })
+	return getOrLoadOffline(ctx, s, "serviceaccount/"+namespace, name, func(c *kube.Client) getter[*v1.ServiceAccount] { return c.ServiceAccounts(namespace) })
 }
 
 // PersistentVolumeClaim reads a claim from the server. A node may not watch one.
 func (s *Store) PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error) {
-	claim, err := getKept(ctx, s, "persistentvolumeclaim/"+namespace, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
+	claim, err := getOrLoadOffline(ctx, s, "persistentvolumeclaim/"+namespace, name, func(c *kube.Client) getter[*v1.PersistentVolumeClaim] { return c.PersistentVolumeClaims(namespace) })
 	if err == nil {
-		s.noteClaim(ctx, claim)
+		s.clearObsoleteFailure(ctx, claim)
 	}
 	return claim, err
 }
 
 // PersistentVolume reads a PersistentVolume from the server. A node may not watch one.
 func (s *Store) PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error) {
-	return getKept(ctx, s, "persistentvolume", name, func(c *kube.Client) getter[*v1.PersistentVolume] { return c.PersistentVolumes() })
+	return getOrLoadOffline(ctx, s, "persistentvolume", name, func(c *kube.Client) getter[*v1.PersistentVolume] { return c.PersistentVolumes() })
 }
 
 type getter[T kube.Object] interface {
@@ -48,7 +48,7 @@ func get[T kube.Object, C getter[T]](ctx context.Context, client *kube.Client, n
 	if client == nil {
 		return none, errNoServer
 	}
-	object, err := outlastLag(ctx, func(ctx context.Context) (T, error) {
+	object, err := retryOnLag(ctx, func(ctx context.Context) (T, error) {
 		return resource(client).Get(ctx, name, metav1.GetOptions{})
 	})
 	if err != nil {
@@ -57,8 +57,8 @@ func get[T kube.Object, C getter[T]](ctx context.Context, client *kube.Client, n
 	return object, nil
 }
 
-// outlastLag makes a request, and repeats it while it may have been refused only for being early.
-func outlastLag[T any](ctx context.Context, request func(context.Context) (T, error)) (T, error) {
+// retryOnLag makes a request, and repeats it while it may have been refused only for being early.
+func retryOnLag[T any](ctx context.Context, request func(context.Context) (T, error)) (T, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	began := time.Now()

@@ -15,11 +15,11 @@ import (
 
 // RuntimeClass reads a RuntimeClass from the server.
 func (s *Store) RuntimeClass(ctx context.Context, name string) (*nodev1.RuntimeClass, error) {
-	return getKept(ctx, s, "runtimeclass", name, func(c *kube.Client) getter[*nodev1.RuntimeClass] { return c.RuntimeClasses() })
+	return getOrLoadOffline(ctx, s, "runtimeclass", name, func(c *kube.Client) getter[*nodev1.RuntimeClass] { return c.RuntimeClasses() })
 }
 
-// openShelf returns the shelf of a pod's tokens and of the objects that are read for it, or nil.
-func (s *Store) openShelf(uid types.UID) kube.OfflineStore {
+// openOfflineStore returns the shelf of a pod's tokens and of the objects that are read for it, or nil.
+func (s *Store) openOfflineStore(uid types.UID) kube.OfflineStore {
 	shelf := s.client.OfflineStore("pod/" + string(uid))
 	if shelf != nil {
 		// Each item stands for itself, so there is no list to wait for.
@@ -30,14 +30,14 @@ func (s *Store) openShelf(uid types.UID) kube.OfflineStore {
 	return shelf
 }
 
-func drop(shelf kube.OfflineStore) {
+func dropOffline(shelf kube.OfflineStore) {
 	if shelf != nil {
 		shelf.Drop()
 	}
 }
 
-// recall returns an object from a shelf, which may be nil, if the node is offline.
-func recall[T kube.Object](shelf kube.OfflineStore, name string) (object T, found bool) {
+// loadOffline returns an object from a shelf, which may be nil, if the node is offline.
+func loadOffline[T kube.Object](shelf kube.OfflineStore, name string) (object T, found bool) {
 	if shelf == nil || !shelf.Offline() {
 		return object, false
 	}
@@ -46,15 +46,15 @@ func recall[T kube.Object](shelf kube.OfflineStore, name string) (object T, foun
 	return object, err == nil && items[name] != nil
 }
 
-// getKept is get, with the answer kept for the pod that asks. scope is the kind, and the namespace if it has one.
-func getKept[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, name string, resource func(*kube.Client) C) (T, error) {
+// getOrLoadOffline is get, with the answer kept for the pod that asks. scope is the kind, and the namespace if it has one.
+func getOrLoadOffline[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, name string, resource func(*kube.Client) C) (T, error) {
 	s.mu.Lock()
-	shelf, limit := s.pods[kube.PodOf(ctx)].shelf, s.pods[kube.PodOf(ctx)].requests
+	shelf, limit := s.pods[kube.PodOf(ctx)].offline, s.pods[kube.PodOf(ctx)].requests
 	s.mu.Unlock()
-	if object, found := recall[T](shelf, scope+"/"+name); found {
+	if object, found := loadOffline[T](shelf, scope+"/"+name); found {
 		return object, nil
 	}
-	defer limit.take(ctx)()
+	defer limit.acquire(ctx)()
 	object, err := get[T](ctx, s.client, name, resource)
 	if err == nil {
 		kube.SaveOffline(shelf, scope+"/"+name, object)
@@ -64,27 +64,27 @@ func getKept[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, n
 
 func (k tokenKey) String() string { return fmt.Sprintf("token/%s/%d", k.audiences, k.seconds) }
 
-func (t *token) shelve(shelf kube.OfflineStore, key tokenKey) {
+func (t *token) saveOffline(shelf kube.OfflineStore, key tokenKey) {
 	kube.SaveOffline(shelf, key.String(), &authenticationv1.TokenRequest{
 		Status: authenticationv1.TokenRequestStatus{Token: t.value, ExpirationTimestamp: metav1.NewTime(t.expiresAt)},
 	})
 }
 
-// recall takes the kept token, even one that has expired: most pods mount a token that
+// loadOffline takes the kept token, even one that has expired: most pods mount a token that
 // they never use, and none could use it on an API server that is away.
-func (t *token) recall(shelf kube.OfflineStore, key tokenKey) {
-	if kept, found := recall[*authenticationv1.TokenRequest](shelf, key.String()); found {
-		t.value, t.expiresAt, t.recalled = kept.Status.Token, kept.Status.ExpirationTimestamp.Time, true
+func (t *token) loadOffline(shelf kube.OfflineStore, key tokenKey) {
+	if kept, found := loadOffline[*authenticationv1.TokenRequest](shelf, key.String()); found {
+		t.value, t.expiresAt, t.fromOffline = kept.Status.Token, kept.Status.ExpirationTimestamp.Time, true
 	}
 }
 
-func (t *token) valid() bool { return t.recalled || time.Now().Before(t.expiresAt) }
+func (t *token) valid() bool { return t.fromOffline || time.Now().Before(t.expiresAt) }
 
-// awaitsRecall reports whether the shelf is about to supply what the server has failed to.
-func (w *watch) awaitsRecall() bool {
-	if w.shelf == nil || !w.shelf.Offline() {
+// hasOfflineCopy reports whether the shelf is about to supply what the server has failed to.
+func (w *watch) hasOfflineCopy() bool {
+	if w.offline == nil || !w.offline.Offline() {
 		return false
 	}
-	_, complete := w.shelf.Items()
+	_, complete := w.offline.Items()
 	return complete
 }

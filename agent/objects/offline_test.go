@@ -11,19 +11,19 @@ import (
 	"keelson/internal/kube"
 )
 
-type fakeShelf struct {
+type fakeOfflineStore struct {
 	kube.OfflineStore
 	items   map[string][]byte
 	offline bool
 }
 
-func (s *fakeShelf) Put(name string, data []byte)     { s.items[name] = data }
-func (s *fakeShelf) Items() (map[string][]byte, bool) { return s.items, true }
-func (s *fakeShelf) Offline() bool                    { return s.offline }
+func (s *fakeOfflineStore) Put(name string, data []byte)     { s.items[name] = data }
+func (s *fakeOfflineStore) Items() (map[string][]byte, bool) { return s.items, true }
+func (s *fakeOfflineStore) Offline() bool                    { return s.offline }
 
 func TestAnExpiredTokenServesOnlyOfflineAndForItsOwnAudience(t *testing.T) {
-	shelf, key := &fakeShelf{items: map[string][]byte{}}, tokenKey{audiences: "vault"}
-	(&token{value: "old", expiresAt: time.Now().Add(-time.Hour)}).shelve(shelf, key)
+	shelf, key := &fakeOfflineStore{items: map[string][]byte{}}, tokenKey{audiences: "vault"}
+	(&token{value: "old", expiresAt: time.Now().Add(-time.Hour)}).saveOffline(shelf, key)
 	for _, c := range []struct {
 		offline bool
 		key     tokenKey
@@ -31,7 +31,7 @@ func TestAnExpiredTokenServesOnlyOfflineAndForItsOwnAudience(t *testing.T) {
 	}{{true, key, "old"}, {false, key, ""}, {true, tokenKey{audiences: "other"}, ""}} {
 		var got token
 		shelf.offline = c.offline
-		got.recall(shelf, c.key)
+		got.loadOffline(shelf, c.key)
 		if got.value != c.want || got.valid() != (c.want != "") {
 			t.Errorf("%+v: got %q, valid: %t", c, got.value, got.valid())
 		}
@@ -39,10 +39,10 @@ func TestAnExpiredTokenServesOnlyOfflineAndForItsOwnAudience(t *testing.T) {
 }
 
 func TestAKeptClaimServesOnlyItsPodAndOnlyOffline(t *testing.T) {
-	shelf := &fakeShelf{items: map[string][]byte{}, offline: true}
+	shelf := &fakeOfflineStore{items: map[string][]byte{}, offline: true}
 	kube.SaveOffline(shelf, "persistentvolumeclaim/shop/data", &v1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: "data"}})
 	store := New(nil) // so that any read which is not served from the shelf fails
-	store.pods["owner"] = trackedPod{shelf: shelf}
+	store.pods["owner"] = trackedPod{offline: shelf}
 	served := func(ctx context.Context) bool {
 		claim, err := store.PersistentVolumeClaim(ctx, "shop", "data")
 		return err == nil && claim.Name == "data"

@@ -54,7 +54,7 @@ func TestAWaitingPodGetsAnImmutableObjectThatWasCorrected(t *testing.T) {
 		store.Track(pod("a"), func() {})
 		wantFor(t, store, "a", "wrong")
 		api.put("right", true)
-		time.Sleep(frozenAge + time.Second)
+		time.Sleep(immutableTTL + time.Second)
 		wantFor(t, store, "a", "right")
 	})
 }

@@ -21,8 +21,8 @@ const (
 // A requestLimit has an entry for each request of a pod that counts. A nil one allows any number.
 type requestLimit chan struct{}
 
-// take waits until a request may be made or ctx ends, and returns the function to call after it.
-func (l requestLimit) take(ctx context.Context) (done func()) {
+// acquire waits until a request may be made or ctx ends, and returns the function to call after it.
+func (l requestLimit) acquire(ctx context.Context) (done func()) {
 	if l == nil {
 		return func() {}
 	}
@@ -47,8 +47,8 @@ func (s *Store) report(ctx context.Context, uid types.UID, write writes.Write, e
 		return
 	}
 	write.Target, write.Pod = writes.API, uid
-	if delete(pod.failing, write); err != nil {
-		pod.failing[write] = func() { writes.Report(ctx, write, nil) }
+	if delete(pod.failedWrites, write); err != nil {
+		pod.failedWrites[write] = func() { writes.Report(ctx, write, nil) }
 	}
 	writes.Report(ctx, write, err)
 }

@@ -21,10 +21,10 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 	if drivers == nil {
 		drivers = kube.NewCache(s.client.CSIDrivers(), kube.CacheOptions[*storagev1.CSIDriver]{
 			Trim:         func(driver *storagev1.CSIDriver) { driver.Annotations = nil },
-			OfflineStore: s.driverShelf,
+			OfflineStore: s.offlineDrivers,
 		})
 		s.drivers = drivers
-		s.spawn(func() { _ = drivers.Run(s.life) }) // it retries until the store stops
+		s.spawn(func() { _ = drivers.Run(s.ctx) }) // it retries until the store stops
 	}
 	s.mu.Unlock()
 	select {

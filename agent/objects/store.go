@@ -21,12 +21,12 @@ var errNoServer = errors.New("this node has no API server")
 // A Store serves objects to pods. Callers must not change what it returns.
 type Store struct {
 	client *kube.Client
-	// life spans the watches and token requests, which outlast the calls that start them.
-	life    context.Context
-	end     context.CancelFunc
+	// ctx spans the watches and token requests, which outlast the calls that start them.
+	ctx    context.Context
+	cancel     context.CancelFunc
 	running sync.WaitGroup
-	// renewals has an entry for each token request in flight for a running pod.
-	renewals chan struct{}
+	// tokenRefreshes has an entry for each token request in flight for a running pod.
+	tokenRefreshes chan struct{}
 
 	mu      sync.Mutex
 	pods    map[types.UID]trackedPod
@@ -34,28 +34,28 @@ type Store struct {
 	tokens  map[types.UID]map[tokenKey]*token
 	// drivers is nil until a CSIDriver is first asked for.
 	drivers     *kube.Cache[*storagev1.CSIDriver]
-	driverShelf kube.OfflineStore
+	offlineDrivers kube.OfflineStore
 }
 
 type trackedPod struct {
 	references sets.Set[reference]
 	wake       func()
-	shelf      kube.OfflineStore
+	offline      kube.OfflineStore
 	requests   requestLimit
-	// failing has, for each of the pod's writes that failed at the last try, the function that withdraws it.
-	failing map[writes.Write]func()
+	// failedWrites has, for each of the pod's writes that failed at the last try, the function that withdraws it.
+	failedWrites map[writes.Write]func()
 	// firstSecrets has the immutable Secrets that the pod was given before they were read again. Its volumes keep them.
 	firstSecrets map[string]*v1.Secret
-	// unwritten has, by name, the claims whose status could not be written.
-	unwritten map[string]*v1.PersistentVolumeClaim
+	// failedClaims has, by name, the claims whose status could not be written.
+	failedClaims map[string]*v1.PersistentVolumeClaim
 }
 
 // New returns a store that is ready for use. With a nil client, every read fails.
 func New(client *kube.Client) *Store {
 	life, end := context.WithCancel(context.Background())
 	return &Store{
-		client: client, life: life, end: end, driverShelf: client.OfflineStore("csidrivers"),
-		renewals: make(chan struct{}, renewalsAtOnce),
+		client: client, ctx: life, cancel: end, offlineDrivers: client.OfflineStore("csidrivers"),
+		tokenRefreshes: make(chan struct{}, maxTokenRefreshes),
 		pods:     map[types.UID]trackedPod{},
 		watches:  map[reference]*watch{},
 		tokens:   map[types.UID]map[tokenKey]*token{},
@@ -66,7 +66,7 @@ func New(client *kube.Client) *Store {
 func (s *Store) Run(ctx context.Context) error {
 	<-ctx.Done()
 	s.mu.Lock()
-	s.end()
+	s.cancel()
 	s.mu.Unlock()
 	s.running.Wait()
 	return nil
@@ -84,17 +84,17 @@ func (s *Store) Track(pod *v1.Pod, wake func()) {
 	tracked, known := s.pods[pod.UID]
 	if !known {
 		tracked = trackedPod{
-			requests: make(requestLimit, requestsPerPod), failing: map[writes.Write]func(){}, unwritten: map[string]*v1.PersistentVolumeClaim{},
+			requests: make(requestLimit, requestsPerPod), failedWrites: map[writes.Write]func(){}, failedClaims: map[string]*v1.PersistentVolumeClaim{},
 			firstSecrets: map[string]*v1.Secret{},
 		}
 	}
 	for ref := range tracked.references.Difference(wanted) {
-		s.leave(ref, pod.UID)
+		s.removePod(ref, pod.UID)
 	}
-	tracked.references, tracked.wake, tracked.shelf = wanted, wake, s.openShelf(pod.UID)
+	tracked.references, tracked.wake, tracked.offline = wanted, wake, s.openOfflineStore(pod.UID)
 	s.pods[pod.UID] = tracked
 	for ref := range wanted {
-		s.join(ref, pod.UID)
+		s.addPod(ref, pod.UID)
 	}
 }
 
@@ -103,12 +103,12 @@ func (s *Store) Forget(uid types.UID) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for ref := range s.pods[uid].references {
-		s.leave(ref, uid)
+		s.removePod(ref, uid)
 	}
-	for _, withdraw := range s.pods[uid].failing {
+	for _, withdraw := range s.pods[uid].failedWrites {
 		withdraw()
 	}
-	drop(s.pods[uid].shelf)
+	dropOffline(s.pods[uid].offline)
 	delete(s.pods, uid)
 	delete(s.tokens, uid)
 }
@@ -127,7 +127,7 @@ func (s *Store) Secret(ctx context.Context, namespace, name string) (*v1.Secret,
 func read[T kube.Object, C getter[T]](ctx context.Context, s *Store, ref reference, resource func(*kube.Client, string) C) (T, error) {
 	object, named, err := s.current(ctx, ref)
 	if !named {
-		return getKept[T](ctx, s, string(ref.kind)+"/"+ref.namespace, ref.name, func(c *kube.Client) C { return resource(c, ref.namespace) })
+		return getOrLoadOffline[T](ctx, s, string(ref.kind)+"/"+ref.namespace, ref.name, func(c *kube.Client) C { return resource(c, ref.namespace) })
 	}
 	typed, _ := object.(T)
 	return typed, err
@@ -135,7 +135,7 @@ func read[T kube.Object, C getter[T]](ctx context.Context, s *Store, ref referen
 
 // spawn runs work in the background, unless the store has stopped. The caller holds mu.
 func (s *Store) spawn(work func()) bool {
-	if s.life.Err() != nil {
+	if s.ctx.Err() != nil {
 		return false
 	}
 	s.running.Go(work)

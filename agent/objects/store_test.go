@@ -58,13 +58,13 @@ func TestPodsShareAWatchThatWakesThemAndLingers(t *testing.T) {
 
 		store.Forget("a")
 		store.Forget("b")
-		time.Sleep(linger / 2)
+		time.Sleep(idleWatchTTL / 2)
 		wantWatches(t, api, 1)
 		store.Track(pod("c"), func() {})
-		time.Sleep(2 * linger)
+		time.Sleep(2 * idleWatchTTL)
 		wantWatches(t, api, 1)
 		store.Forget("c")
-		time.Sleep(linger)
+		time.Sleep(idleWatchTTL)
 		wantWatches(t, api, 0)
 	})
 }
@@ -203,8 +203,8 @@ func TestANewPodsTokenDoesNotQueueBehindThoseOfRunningPods(t *testing.T) {
 			synctest.Wait()
 		}
 		api.with(func() {
-			if api.held != renewalsAtOnce+1 {
-				t.Errorf("%d requests have reached the server, want %d and the new pod's", api.held, renewalsAtOnce)
+			if api.held != maxTokenRefreshes+1 {
+				t.Errorf("%d requests have reached the server, want %d and the new pod's", api.held, maxTokenRefreshes)
 			}
 		})
 		close(gate)

@@ -21,9 +21,9 @@ const (
 	// After a failure, a pod that has a valid token can wait longer than one without.
 	refreshRetry = 10 * time.Second
 	firstRetry   = 500 * time.Millisecond
-	// renewalsAtOnce bounds the requests for pods that run already. After a restart of the agent
+	// maxTokenRefreshes bounds the requests for pods that run already. After a restart of the agent
 	// they all ask, and would otherwise put a new pod behind them at the rate limit and the server.
-	renewalsAtOnce = 2
+	maxTokenRefreshes = 2
 )
 
 type tokenKey struct {
@@ -50,8 +50,8 @@ type token struct {
 	err     error
 	// waiters counts the callers that will take the answer to that request themselves.
 	waiters int
-	// recalled is true of a token from the last boot, until it is replaced.
-	recalled bool
+	// fromOffline is true of a token from the last boot, until it is replaced.
+	fromOffline bool
 }
 
 // Token returns a token of the pod's service account, bound to the pod, and when
@@ -75,13 +75,13 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 	t := s.tokens[pod.UID][key]
 	if t == nil {
 		t = &token{err: context.Canceled} // the answer if the store has stopped
-		t.recall(s.pods[pod.UID].shelf, key)
+		t.loadOffline(s.pods[pod.UID].offline, key)
 		s.tokens[pod.UID][key] = t
 	}
 	if t.pending == nil && !time.Now().Before(t.requestAt) {
 		limit := s.pods[pod.UID].requests
 		if s.spawn(func() {
-			defer limit.take(s.life)()
+			defer limit.acquire(s.ctx)()
 			s.refresh(context.WithoutCancel(ctx), t, key, pod, tokenRequest(pod, audiences, expirationSeconds))
 		}) {
 			t.pending = make(chan struct{})
@@ -114,11 +114,11 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 
 // refresh uses only the values of ctx: the request outlasts its caller.
 func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
-	reply, err := outlastLag(s.life, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
+	reply, err := retryOnLag(s.ctx, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
 		if pod.Status.Phase == v1.PodRunning {
 			select {
-			case s.renewals <- struct{}{}:
-				defer func() { <-s.renewals }()
+			case s.tokenRefreshes <- struct{}{}:
+				defer func() { <-s.tokenRefreshes }()
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			}
@@ -144,8 +144,8 @@ func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod
 		life := lifetime(reply, now)
 		t.value, t.expiresAt, t.requestAt = reply.Status.Token, now.Add(life), now.Add(refreshAge(life)-rand.N(tokenJitter))
 		t.err = fmt.Errorf("the last token expired at %s", t.expiresAt.UTC().Format(time.RFC3339))
-		t.recalled = false
-		t.shelve(s.pods[pod.UID].shelf, key)
+		t.fromOffline = false
+		t.saveOffline(s.pods[pod.UID].offline, key)
 	case t.valid():
 		t.err, t.requestAt = err, now.Add(refreshRetry)
 	default:

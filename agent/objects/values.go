@@ -21,7 +21,7 @@ func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte,
 		if ref.kind != secret {
 			continue
 		}
-		found, first, tracked := s.secretAtHand(pod, ref)
+		found, first, tracked := s.cachedSecret(pod, ref)
 		if first != nil && (found == nil || found.UID != first.UID) {
 			values = slices.AppendSeq(values, maps.Values(first.Data))
 		}
@@ -43,8 +43,8 @@ func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte,
 	return values, whole
 }
 
-// secretAtHand also returns the immutable Secret that the pod first had under that name, or nil.
-func (s *Store) secretAtHand(pod *v1.Pod, ref reference) (found, first *v1.Secret, tracked bool) {
+// cachedSecret also returns the immutable Secret that the pod first had under that name, or nil.
+func (s *Store) cachedSecret(pod *v1.Pod, ref reference) (found, first *v1.Secret, tracked bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.pods[pod.UID].references.Has(ref) {

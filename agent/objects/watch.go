@@ -17,8 +17,8 @@ import (
 	"keelson/internal/kube"
 )
 
-// linger is how long a watch outlives its last pod, for the next pod of a Job or a rollout.
-const linger = 30 * time.Second
+// idleWatchTTL is how long a watch outlives its last pod, for the next pod of a Job or a rollout.
+const idleWatchTTL = 30 * time.Second
 
 // A watch follows one object for all the pods that name it.
 type watch struct {
@@ -26,24 +26,24 @@ type watch struct {
 	stop   context.CancelFunc
 	get    func() (kube.Object, bool)
 	synced <-chan struct{}
-	shelf  kube.OfflineStore
-	// overdue is closed when readers should no longer wait for the first list.
-	overdue   chan struct{}
+	offline  kube.OfflineStore
+	// timedOut is closed when readers should no longer wait for the first list.
+	timedOut   chan struct{}
 	lastError atomic.Pointer[error]
 	began     time.Time
-	// frozenAt is set once the object is immutable, and no longer watched. It is when the object was last known to exist.
-	frozenAt atomic.Pointer[time.Time]
+	// immutableAt is set once the object is immutable, and no longer watched. It is when the object was last known to exist.
+	immutableAt atomic.Pointer[time.Time]
 
 	// Guarded by the store's mutex. pods has the time at which each joined.
 	pods   map[types.UID]time.Time
 	expiry *time.Timer
-	// renewed means that it has replaced another watch, of which earlier is left.
-	renewed bool
-	earlier *earlierCopy
+	// restarted means that it has replaced another watch, of which earlier is left.
+	restarted bool
+	previous *previousCopy
 }
 
-// join adds a pod to an object's watch. The caller holds mu.
-func (s *Store) join(ref reference, uid types.UID) {
+// addPod adds a pod to an object's watch. The caller holds mu.
+func (s *Store) addPod(ref reference, uid types.UID) {
 	now, w := time.Now(), s.watches[ref]
 	if w == nil {
 		w = s.start(ref, uid)
@@ -57,8 +57,8 @@ func (s *Store) join(ref reference, uid types.UID) {
 	}
 	// A new pod must not get what is out of date. A node also loses its right to
 	// an object along with the last pod, so a watch that lingered may have been refused.
-	if w.mayBeBehind() || lingered && w.lastError.Load() != nil {
-		w = s.renew(w, uid)
+	if w.mayBeStale() || lingered && w.lastError.Load() != nil {
+		w = s.restartWatch(w, uid)
 	}
 	w.pods[uid] = now
 }
@@ -73,19 +73,19 @@ func (s *Store) start(ref reference, uid types.UID) *watch {
 	return s.watches[ref]
 }
 
-// leave takes a pod off an object's watch. The caller holds mu.
-func (s *Store) leave(ref reference, uid types.UID) {
+// removePod takes a pod off an object's watch. The caller holds mu.
+func (s *Store) removePod(ref reference, uid types.UID) {
 	w := s.watches[ref]
 	if delete(w.pods, uid); len(w.pods) > 0 {
 		return
 	}
 	var expiry *time.Timer
-	expiry = time.AfterFunc(linger, func() {
+	expiry = time.AfterFunc(idleWatchTTL, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if w.expiry == expiry {
 			w.stop()
-			drop(w.shelf)
+			dropOffline(w.offline)
 			delete(s.watches, ref)
 		}
 	})
@@ -93,22 +93,22 @@ func (s *Store) leave(ref reference, uid types.UID) {
 }
 
 func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit requestLimit, source kube.Source[L], immutable func(T) *bool) *watch {
-	ctx, stop := context.WithCancel(s.life)
-	w := &watch{ref: ref, stop: stop, overdue: make(chan struct{}), began: time.Now(), pods: map[types.UID]time.Time{}}
-	w.shelf = s.client.OfflineStore(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
-	giveUp := sync.OnceFunc(func() { close(w.overdue) })
+	ctx, stop := context.WithCancel(s.ctx)
+	w := &watch{ref: ref, stop: stop, timedOut: make(chan struct{}), began: time.Now(), pods: map[types.UID]time.Time{}}
+	w.offline = s.client.OfflineStore(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
+	giveUp := sync.OnceFunc(func() { close(w.timedOut) })
 	var asked time.Time
 	mirror := kube.NewCache(source, kube.CacheOptions[T]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", ref.name).String(),
-		OfflineStore:  w.shelf,
+		OfflineStore:  w.offline,
 		// kubectl apply keeps a second copy of the data in an annotation.
 		Trim: func(object T) { object.SetAnnotations(nil) },
 		OnChange: func(_, after T) {
 			if _, exists := w.get(); exists && immutable(after) != nil && *immutable(after) {
 				if closed(w.synced) {
-					w.frozenAt.Store(new(time.Now()))
+					w.immutableAt.Store(new(time.Now()))
 				} else {
-					w.frozenAt.Store(&asked)
+					w.immutableAt.Store(&asked)
 				}
 				stop()
 			}
@@ -121,7 +121,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 				return
 			}
 			w.lastError.Store(&err)
-			if w.awaitsRecall() {
+			if w.hasOfflineCopy() {
 				return
 			}
 			giveUp()
@@ -130,7 +130,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 	w.synced = mirror.Synced()
 	w.get = func() (kube.Object, bool) { return mirror.Get(ref.namespace, ref.name) }
 	s.spawn(func() {
-		done := limit.take(ctx)
+		done := limit.acquire(ctx)
 		asked = time.Now()
 		s.running.Go(func() { _ = mirror.Run(ctx) })
 		defer time.AfterFunc(requestTimeout, giveUp).Stop()
@@ -140,7 +140,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 		}
 		done()
 		// Until then readers wait for the list, and need no telling.
-		if s.replacesEarlier(w) || closed(w.overdue) {
+		if s.differsFromPrevious(w) || closed(w.timedOut) {
 			s.wakeAll(w)
 		}
 	})
@@ -162,7 +162,7 @@ func (w *watch) read(ctx context.Context) (kube.Object, error) {
 	case <-w.synced:
 	case <-ctx.Done():
 		cause = ctx.Err()
-	case <-w.overdue:
+	case <-w.timedOut:
 		cause = errors.New("the API server has not answered")
 		if last := w.lastError.Load(); last != nil {
 			// Only the text: a failed list must never pass for the object's absence.

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// openFolders is how many folders a cursor keeps open, the root and the current one among them.
-const openFolders = 7
+// maxOpenDirs is how many folders a cursor keeps open, the root and the current one among them.
+const maxOpenDirs = 7
 
 // A cursor is a position in a tree of folders that a pod may be changing. It holds
 // a fixed number of descriptors and 16 bytes for each level, but no path.
@@ -19,10 +19,10 @@ const openFolders = 7
 // nothing that a pod moves can lead it above the root. ".." could, and on a bind mount
 // each lookup of it also takes the kernel as long as the folder is deep.
 type cursor struct {
-	// marks has, for each folder from the root to the current one, the entry that was taken last.
-	marks []mark
+	// positions has, for each folder from the root to the current one, the entry that was taken last.
+	positions []direntPos
 	// open are some of those folders, in the same order.
-	open []*folder
+	open []*dirReader
 	// spare is the buffer of the folder that was closed last.
 	spare []byte
 }
@@ -39,14 +39,14 @@ func (c *cursor) close() {
 	}
 }
 
-func (c *cursor) current() *folder { return c.open[len(c.open)-1] }
+func (c *cursor) current() *dirReader { return c.open[len(c.open)-1] }
 
-func (c *cursor) atRoot() bool { return len(c.marks) == 1 }
+func (c *cursor) atRoot() bool { return len(c.positions) == 1 }
 
 // next returns the next name in the current folder, or io.EOF.
 func (c *cursor) next() (name string, err error) {
 	f := c.current()
-	if c.marks[f.depth], err = f.peek(); err != nil {
+	if c.positions[f.depth], err = f.peek(); err != nil {
 		return "", err
 	}
 	f.take()
@@ -55,10 +55,10 @@ func (c *cursor) next() (name string, err error) {
 
 // enter goes down into the folder that next returned, which it opens as name in dir.
 func (c *cursor) enter(dir *os.File, name string) error {
-	file, err := openFolder(dir, name)
+	file, err := openDir(dir, name)
 	if err == nil {
-		c.marks = append(c.marks, mark{})
-		c.keep(file, len(c.marks)-1)
+		c.positions = append(c.positions, direntPos{})
+		c.push(file, len(c.positions)-1)
 	}
 	return err
 }
@@ -67,16 +67,16 @@ func (c *cursor) enter(dir *os.File, name string) error {
 // the way has been moved or removed, it goes back to the one that held it.
 func (c *cursor) leave() error {
 	c.drop(len(c.open) - 1)
-	c.marks = c.marks[:len(c.marks)-1]
-	for f := c.current(); f.depth < len(c.marks)-1; {
-		file, err := openFolder(f.File, f.taken)
+	c.positions = c.positions[:len(c.positions)-1]
+	for f := c.current(); f.depth < len(c.positions)-1; {
+		file, err := openDir(f.File, f.taken)
 		found := err == nil
 		if found {
-			f = c.keep(file, f.depth+1)
-			found, err = f.resume(c.marks[f.depth])
+			f = c.push(file, f.depth+1)
+			found, err = f.resume(c.positions[f.depth])
 		}
 		if !found {
-			c.marks = c.marks[:f.depth+1]
+			c.positions = c.positions[:f.depth+1]
 		}
 		if err != nil && !isReplaced(err) {
 			return err
@@ -90,17 +90,17 @@ func isReplaced(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.EXDEV)
 }
 
-// keep adds an open folder. To make room it closes the one that leaves the smallest gap for its
+// push adds an open folder. To make room it closes the one that leaves the smallest gap for its
 // distance from the deepest level. So the open ones are dense near that level and sparse far from
 // it, and a tree that is 10,000 deep has each folder opened about ten times.
-func (c *cursor) keep(file *os.File, depth int) *folder {
-	f := &folder{File: file, depth: depth}
-	if c.open = append(c.open, f); len(c.open) > openFolders {
+func (c *cursor) push(file *os.File, depth int) *dirReader {
+	f := &dirReader{File: file, depth: depth}
+	if c.open = append(c.open, f); len(c.open) > maxOpenDirs {
 		cost := func(i int) float64 {
-			return float64(c.open[i+1].depth-c.open[i-1].depth) / float64(len(c.marks)-c.open[i].depth)
+			return float64(c.open[i+1].depth-c.open[i-1].depth) / float64(len(c.positions)-c.open[i].depth)
 		}
 		cheapest := 1
-		for i := 2; i < openFolders; i++ {
+		for i := 2; i < maxOpenDirs; i++ {
 			if cost(i) < cost(cheapest) {
 				cheapest = i
 			}

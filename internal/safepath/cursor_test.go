@@ -56,7 +56,7 @@ func TestADeepTreeIsWalkedAndRemovedWholeInLittleRoom(t *testing.T) {
 	if _, err := os.Lstat(root); seen != 2*depth+1 || !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("visited %d of %d files, and after the removal the root has the error %v", seen, 2*depth+1, err)
 	}
-	if peak.descriptors > rest.descriptors+2*openFolders || peak.heap > rest.heap+1<<20 {
+	if peak.descriptors > rest.descriptors+2*maxOpenDirs || peak.heap > rest.heap+1<<20 {
 		t.Errorf("descriptors went from %d to %d, and the heap from %d to %d bytes", rest.descriptors, peak.descriptors, rest.heap, peak.heap)
 	}
 }
@@ -65,11 +65,11 @@ func TestAWideFolderOfDeepOnesIsVisitedOnce(t *testing.T) {
 	root := t.TempDir()
 	const width = 150
 	for i := range width {
-		must(t, os.MkdirAll(root+"/wide/"+strings.Repeat("0", 50)+strconv.Itoa(i)+strings.Repeat("/d", 2*openFolders), 0o700))
+		must(t, os.MkdirAll(root+"/wide/"+strings.Repeat("0", 50)+strconv.Itoa(i)+strings.Repeat("/d", 2*maxOpenDirs), 0o700))
 	}
 	var seen int
 	must(t, Walk(t.Context(), root, func(*os.File, fs.FileInfo) error { seen++; return nil }))
-	if want := width*(1+2*openFolders) + 2; seen != want {
+	if want := width*(1+2*maxOpenDirs) + 2; seen != want {
 		t.Errorf("visited %d folders, want %d", seen, want)
 	}
 }
@@ -89,7 +89,7 @@ func (m *mover) Err() error {
 }
 
 func TestAFolderMovedAtAnyStepLeadsNowhereElseAndHidesNothingBesideIt(t *testing.T) {
-	const depth = 3 * openFolders
+	const depth = 3 * maxOpenDirs
 	for _, to := range []string{"/volume/up", "/outside/away"} {
 		for step := 1; step < 4*depth; step += 5 {
 			base := t.TempDir()

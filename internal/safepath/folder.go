@@ -15,8 +15,8 @@ import (
 // bufferSize is how much of a folder's listing is read at a time.
 const bufferSize = 4096
 
-// A folder is open for listing. Unlike os.File's, its listing can go on in another descriptor.
-type folder struct {
+// A dirReader is open for listing. Unlike os.File's, its listing can go on in another descriptor.
+type dirReader struct {
 	*os.File
 	depth          int
 	buffer, unread []byte
@@ -25,8 +25,8 @@ type folder struct {
 	taken  string
 }
 
-// A mark finds an entry of a folder again, without its name.
-type mark struct {
+// A direntPos finds an entry of a folder again, without its name.
+type direntPos struct {
 	// offset is the entry's place in the listing, as the file system numbers it.
 	offset int64
 	inode  uint64
@@ -41,7 +41,7 @@ const (
 )
 
 // peek returns the mark of the next entry, or io.EOF.
-func (f *folder) peek() (mark, error) {
+func (f *dirReader) peek() (direntPos, error) {
 	for {
 		if len(f.unread) == 0 {
 			n, err := unix.Getdents(fd(f.File), f.buffer)
@@ -49,32 +49,32 @@ func (f *folder) peek() (mark, error) {
 			case errors.Is(err, unix.EINTR):
 				continue
 			case n == 0 || errors.Is(err, fs.ErrNotExist):
-				return mark{}, io.EOF
+				return direntPos{}, io.EOF
 			case err != nil:
-				return mark{}, &fs.PathError{Op: "list", Path: Path(f.File), Err: err}
+				return direntPos{}, &fs.PathError{Op: "list", Path: Path(f.File), Err: err}
 			}
 			f.unread = f.buffer[:n]
 		}
 		if name := f.name(); string(name) != "." && string(name) != ".." {
-			return mark{f.offset, binary.NativeEndian.Uint64(f.unread[inodeAt:])}, nil
+			return direntPos{f.offset, binary.NativeEndian.Uint64(f.unread[inodeAt:])}, nil
 		}
 		f.take()
 	}
 }
 
-func (f *folder) name() []byte {
+func (f *dirReader) name() []byte {
 	name, _, _ := bytes.Cut(f.unread[nameAt:], []byte{0})
 	return name
 }
 
 // take moves past the entry that peek found.
-func (f *folder) take() {
+func (f *dirReader) take() {
 	f.taken, f.offset = string(f.name()), int64(binary.NativeEndian.Uint64(f.unread[nextAt:]))
 	f.unread = f.unread[binary.NativeEndian.Uint16(f.unread[lengthAt:]):]
 }
 
 // resume goes to a mark in a folder that was just opened, and takes the entry if it is still there.
-func (f *folder) resume(at mark) (found bool, _ error) {
+func (f *dirReader) resume(at direntPos) (found bool, _ error) {
 	if _, err := unix.Seek(fd(f.File), at.offset, io.SeekStart); err != nil {
 		return false, &fs.PathError{Op: "seek", Path: Path(f.File), Err: err}
 	}
@@ -90,8 +90,8 @@ func (f *folder) resume(at mark) (found bool, _ error) {
 
 // rewind lists the folder from its start. It opens the folder anew: on ext4,
 // one that was first read at its end shows nothing after a seek to 0.
-func (f *folder) rewind() error {
-	file, err := openFolder(f.File, ".")
+func (f *dirReader) rewind() error {
+	file, err := openDir(f.File, ".")
 	if err == nil {
 		discard(f.File)
 		f.File, f.unread, f.offset = file, nil, 0
@@ -99,6 +99,6 @@ func (f *folder) rewind() error {
 	return err
 }
 
-func openFolder(dir *os.File, name string) (*os.File, error) {
+func openDir(dir *os.File, name string) (*os.File, error) {
 	return openEntry(dir, name, unix.O_RDONLY|unix.O_DIRECTORY)
 }

@@ -40,15 +40,15 @@ func removeTree(ctx context.Context, path string, unmount bool) error {
 		return removalError(parent, name, err)
 	}
 	defer c.close()
-	if err := empty(ctx, c, unmount); err != nil {
+	if err := removeContents(ctx, c, unmount); err != nil {
 		return err
 	}
 	return removalError(parent, name, unix.Unlinkat(fd(parent), name, unix.AT_REMOVEDIR))
 }
 
-// empty removes all beneath a cursor's root. Removing entries can reorder a listing, so each
+// removeContents removes all beneath a cursor's root. Removing entries can reorder a listing, so each
 // folder is listed until nothing shows. The second listing removes the subfolders that the first emptied.
-func empty(ctx context.Context, c *cursor, unmount bool) error {
+func removeContents(ctx context.Context, c *cursor, unmount bool) error {
 	// Between two removals there are at most two new listings, unless a folder holds what it does not list.
 	const mostListings = 8
 	for listings, blank := 0, true; ctx.Err() == nil; {

@@ -22,7 +22,7 @@ import (
 
 const (
 	nodeIDAnnotation = "csi.volume.kubernetes.io/nodeid"
-	announceTimeout  = 30 * time.Second
+	nodeInfoTimeout  = 30 * time.Second
 )
 
 // Nodes is the API's client for Nodes.
@@ -39,23 +39,23 @@ type CSINodes interface {
 	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
 }
 
-// followNode announces the drivers to each new Node: its CSINode and labels go with the old one.
-func (v *Volumes) followNode(ctx context.Context) {
+// watchNodeUID announces the drivers to each new Node: its CSINode and labels go with the old one.
+func (v *Volumes) watchNodeUID(ctx context.Context) {
 	for known := types.UID(""); ; {
 		var node *v1.Node
 		if v.options.Node.Await(ctx, func(stored *v1.Node) bool { node = stored; return stored.UID != known }) != nil {
 			return
 		}
 		if known == "" {
-			v.ledger.open(node)
+			v.tracker.startReporting(node)
 		}
 		known = node.UID
-		v.unannounced.Send()
+		v.nodeInfoStale.Send()
 	}
 }
 
-// persist does some work at each signal, and again after a failure.
-func persist(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
+// runWithRetry does some work at each signal, and again after a failure.
+func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
 	var retry <-chan time.Time
 	for pause := time.Duration(0); ; {
 		select {
@@ -73,13 +73,13 @@ func persist(ctx context.Context, signal wake.Signal, work func(context.Context)
 	}
 }
 
-// announce makes the Node and the CSINode tell of the registered drivers. What they
+// syncNodeInfo makes the Node and the CSINode tell of the registered drivers. What they
 // say of a driver that has not been heard from since the agent started is left alone.
-func (v *Volumes) announce(ctx context.Context) (err error) {
+func (v *Volumes) syncNodeInfo(ctx context.Context) (err error) {
 	defer func() { writes.Report(ctx, writes.Write{Target: writes.API, Kind: "CSINode"}, err) }()
-	ctx, cancel := context.WithTimeout(ctx, announceTimeout)
+	ctx, cancel := context.WithTimeout(ctx, nodeInfoTimeout)
 	defer cancel()
-	done, err := v.turns.Take(ctx, "the CSINode")
+	done, err := v.locks.Take(ctx, "the CSINode")
 	if err != nil {
 		return err
 	}
@@ -196,24 +196,24 @@ func nextCSINode(stored *storagev1.CSINode, drivers map[string]*driver) *storage
 	next.Spec.Drivers = slices.DeleteFunc(next.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool {
 		d, known := drivers[entry.Name]
 		entry.TopologyKeys = slices.Sorted(slices.Values(entry.TopologyKeys))
-		return known && (d == nil || !equality.Semantic.DeepEqual(entry, entryOf(d)))
+		return known && (d == nil || !equality.Semantic.DeepEqual(entry, csiNodeDriver(d)))
 	})
 	if len(next.Spec.Drivers) < len(stored.Spec.Drivers) {
 		return next
 	}
 	for _, name := range slices.Sorted(maps.Keys(drivers)) {
-		if d := drivers[name]; d != nil && !lists(next, name) {
-			next.Spec.Drivers = append(next.Spec.Drivers, entryOf(d))
+		if d := drivers[name]; d != nil && !hasDriver(next, name) {
+			next.Spec.Drivers = append(next.Spec.Drivers, csiNodeDriver(d))
 		}
 	}
 	return next
 }
 
-func lists(node *storagev1.CSINode, name string) bool {
+func hasDriver(node *storagev1.CSINode, name string) bool {
 	return slices.ContainsFunc(node.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool { return entry.Name == name })
 }
 
-func entryOf(d *driver) storagev1.CSINodeDriver {
+func csiNodeDriver(d *driver) storagev1.CSINodeDriver {
 	entry := storagev1.CSINodeDriver{
 		Name: d.name, NodeID: d.info.GetNodeId(), TopologyKeys: slices.Sorted(maps.Keys(d.info.GetAccessibleTopology().GetSegments())),
 	}

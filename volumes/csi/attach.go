@@ -19,16 +19,16 @@ import (
 )
 
 const (
-	// lookAgain is how often a wait looks for the reason that it takes so long.
-	lookAgain = 5 * time.Second
+	// recheckInterval is how often a wait looks for the reason that it takes so long.
+	recheckInterval = 5 * time.Second
 	// waitLimit ends a wait for an attachment or a driver while its caller still listens, so that the cause is told.
 	waitLimit = 100 * time.Second
 )
 
 // awaitAttachment returns what the driver's controller passed on when it attached the
 // volume. The Node says by then that the volume is in use, so it will not be detached.
-func (p *Publication) awaitAttachment(ctx context.Context) (publishContext map[string]string, err error) {
-	v, volume := p.volumes, p.request.id()
+func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext map[string]string, err error) {
+	v, volume := p.volumes, p.request.volumeID()
 	name, began := volume.attachment(v.options.NodeName), time.Now()
 	cause := errors.New("the Node's status does not list it")
 	steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s)", name)
@@ -39,11 +39,11 @@ func (p *Publication) awaitAttachment(ctx context.Context) (publishContext map[s
 			return nil, err
 		}
 		required := p.request.PV != nil && (settings == nil || ptr.Deref(settings.AttachRequired, true))
-		if v.ledger.setAttachable(volume, required); !required {
+		if v.tracker.setAttachable(volume, required); !required {
 			return nil, nil
 		}
 		// Until the Node lists the volume, a request can only explain the wait, so they grow rarer.
-		listed := v.awaitListing(ctx, volume, true)
+		listed := v.awaitNodeStatus(ctx, volume, true)
 		if !listed && bits.OnesCount(uint(round)) != 1 {
 			continue
 		}
@@ -55,24 +55,24 @@ func (p *Publication) awaitAttachment(ctx context.Context) (publishContext map[s
 		}
 		steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s): %v", name, cause)
 		if attachment != nil && attachment.Status.AttachError != nil {
-			p.warnOfStep("WaitForAttach", cause)
+			p.warnStepFailed("WaitForAttach", cause)
 		}
 		// If the Node is behind the VolumeAttachment, its next change is the one to wait for.
 		if listed {
-			v.awaitListing(ctx, volume, false)
+			v.awaitNodeStatus(ctx, volume, false)
 		}
 	}
 	return nil, cmp.Or(ctx.Err(), fmt.Errorf("still waiting for the volume to be attached (VolumeAttachment %s): %w", name, cause))
 }
 
-// awaitListing reports whether the Node soon lists a volume as attached and in use, or soon does not.
-func (v *Volumes) awaitListing(ctx context.Context, volume id, listed bool) bool {
-	ctx, cancel := context.WithTimeout(ctx, lookAgain)
+// awaitNodeStatus reports whether the Node soon lists a volume as attached and in use, or soon does not.
+func (v *Volumes) awaitNodeStatus(ctx context.Context, volume volumeID, listed bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, recheckInterval)
 	defer cancel()
-	return v.options.Node.Await(ctx, func(stored *v1.Node) bool { return holds(stored, volume.uniqueName()) == listed }) == nil
+	return v.options.Node.Await(ctx, func(stored *v1.Node) bool { return isAttachedAndInUse(stored, volume.uniqueName()) == listed }) == nil
 }
 
-func holds(node *v1.Node, name v1.UniqueVolumeName) bool {
+func isAttachedAndInUse(node *v1.Node, name v1.UniqueVolumeName) bool {
 	return slices.Contains(node.Status.VolumesInUse, name) &&
 		slices.ContainsFunc(node.Status.VolumesAttached, func(attached v1.AttachedVolume) bool { return attached.Name == name })
 }

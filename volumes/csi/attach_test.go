@@ -31,7 +31,7 @@ func (a *attacher) Await(ctx context.Context, test func(*v1.Node) bool) error {
 	for {
 		var node v1.Node
 		var changed <-chan time.Time
-		if name := (id{"driver", "handle"}).uniqueName(); time.Now().Before(a.listedAt) {
+		if name := (volumeID{"driver", "handle"}).uniqueName(); time.Now().Before(a.listedAt) {
 			changed = time.After(time.Until(a.listedAt))
 		} else {
 			node.Status = v1.NodeStatus{VolumesInUse: []v1.UniqueVolumeName{name}, VolumesAttached: []v1.AttachedVolume{{Name: name}}}
@@ -83,7 +83,7 @@ func TestAPodWaitsForItsAttachmentAndSaysWhy(t *testing.T) {
 			pv := &v1.PersistentVolume{}
 			pv.Spec.MountOptions = []string{"password=hunter2"}
 			pv.Spec.CSI = &v1.CSIPersistentVolumeSource{Driver: "driver", VolumeHandle: "handle"}
-			p := &Publication{
+			p := &PublishedVolume{
 				volumes: New(Options{RootDir: t.TempDir(), Objects: a, Node: a, Events: events, Metrics: prometheus.NewRegistry()}),
 				request: Request{Pod: &v1.Pod{}, PV: pv},
 			}

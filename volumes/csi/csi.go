@@ -63,12 +63,12 @@ type Options struct {
 type Volumes struct {
 	options Options
 	layout  layout
-	ledger  *ledger
+	tracker  *tracker
 	calls   *prometheus.HistogramVec
-	// turns allows one operation at a time on each volume, and on the CSINode.
-	turns turns.Turns
-	// unswept and unannounced wake the loops that retry what has failed.
-	unswept, unannounced wake.Signal
+	// locks allows one operation at a time on each volume, and on the CSINode.
+	locks turns.Turns
+	// unstageNeeded and nodeInfoStale wake the loops that retry what has failed.
+	unstageNeeded, nodeInfoStale wake.Signal
 
 	mu sync.Mutex
 	// drivers has each name's registrations, the newest last. A name that has gone keeps an empty list.
@@ -80,14 +80,14 @@ type Volumes struct {
 // New reads what an earlier run, or a stock kubelet, has left on disk. It calls no driver.
 func New(options Options) *Volumes {
 	v := &Volumes{
-		options: options, layout: layout(options.RootDir), ledger: newLedger(options.Node.SetVolumesInUse),
-		unswept: wake.New(), unannounced: wake.New(), drivers: map[string][]*driver{}, registered: make(chan struct{}),
+		options: options, layout: layout(options.RootDir), tracker: newTracker(options.Node.SetVolumesInUse),
+		unstageNeeded: wake.New(), nodeInfoStale: wake.New(), drivers: map[string][]*driver{}, registered: make(chan struct{}),
 		calls: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "csi_operations_seconds", Help: "How long calls to CSI drivers took, by their gRPC status.", Buckets: Buckets(),
 		}, []string{"driver_name", "method_name", "grpc_status_code", "migrated"}),
 	}
 	options.Metrics.MustRegister(v.calls)
-	v.recall()
+	v.reconstruct()
 	return v
 }
 
@@ -98,13 +98,13 @@ func Buckets() []float64 { return []float64{.1, .25, .5, 1, 2.5, 5, 10, 15, 25, 
 // which means that all pods are known, it also unstages the volumes that have none.
 func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
 	var running sync.WaitGroup
-	running.Go(func() { v.followNode(ctx) })
-	running.Go(func() { persist(ctx, v.unannounced, v.announce) })
+	running.Go(func() { v.watchNodeUID(ctx) })
+	running.Go(func() { runWithRetry(ctx, v.nodeInfoStale, v.syncNodeInfo) })
 	select {
 	case <-settled:
-		v.unswept.Send()
-		persist(ctx, v.unswept, func(ctx context.Context) error {
-			err := v.sweep(ctx)
+		v.unstageNeeded.Send()
+		runWithRetry(ctx, v.unstageNeeded, func(ctx context.Context) error {
+			err := v.unstageAllUnused(ctx)
 			writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "unstaging of unused volumes"}, err)
 			return err
 		})

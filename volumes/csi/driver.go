@@ -71,13 +71,13 @@ func isFinal(err error) bool {
 type call struct {
 	*driver
 	migrated bool
-	// hidden are secrets that the request holds outside its field for them.
-	hidden []string
+	// extraSecrets are secrets that the request holds outside its field for them.
+	extraSecrets []string
 }
 
-// change makes a call that changes a volume. It is left to finish when ctx ends: the
+// callToCompletion makes a call that changes a volume. It is left to finish when ctx ends: the
 // driver would go on working, beside the call that is meant to undo its work.
-func change[Request, Reply any](ctx context.Context, c call, method func(spec.NodeClient, context.Context, Request, ...grpc.CallOption) (Reply, error), request Request) error {
+func callToCompletion[Request, Reply any](ctx context.Context, c call, method func(spec.NodeClient, context.Context, Request, ...grpc.CallOption) (Reply, error), request Request) error {
 	running, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
 	_, err := method(spec.NewNodeClient(c), running, request)
@@ -101,7 +101,7 @@ func (c call) Invoke(ctx context.Context, method string, request, reply any, opt
 	if answer.Code() == codes.OK {
 		return nil
 	}
-	secrets := slices.Clone(c.hidden)
+	secrets := slices.Clone(c.extraSecrets)
 	if holder, ok := request.(interface{ GetSecrets() map[string]string }); ok {
 		secrets = slices.AppendSeq(secrets, maps.Values(holder.GetSecrets()))
 	}

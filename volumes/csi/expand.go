@@ -24,12 +24,12 @@ type expansion int
 
 const (
 	noExpansion expansion = iota
-	// tracked is asked for by a status on the claim, which the node carries forward.
-	tracked
-	// untracked is asked for by an older resizer, which only makes the PersistentVolume larger than the claim.
-	untracked
-	// following repeats on this node what another has done, and has already put on the claim.
-	following
+	// expandByStatus is asked for by a status on the claim, which the node carries forward.
+	expandByStatus
+	// expandByCapacity is asked for by an older resizer, which only makes the PersistentVolume larger than the claim.
+	expandByCapacity
+	// expandNodeOnly repeats on this node what another has done, and has already put on the claim.
+	expandNodeOnly
 )
 
 // expansionOf decides from the size of the PersistentVolume, and the size that the volume is known to have here.
@@ -38,14 +38,14 @@ func expansionOf(claim *v1.PersistentVolumeClaim, volumeSize, known resource.Qua
 	switch state := claim.Status.AllocatedResourceStatuses[v1.ResourceStorage]; {
 	case state == v1.PersistentVolumeClaimNodeResizePending, state == v1.PersistentVolumeClaimNodeResizeInProgress:
 		if allocated, ok := claim.Status.AllocatedResources[v1.ResourceStorage]; ok {
-			return tracked, allocated
+			return expandByStatus, allocated
 		}
-		return tracked, volumeSize
+		return expandByStatus, volumeSize
 	case state != "":
 	case claim.Status.AllocatedResources == nil && capacity.Cmp(volumeSize) < 0:
-		return untracked, volumeSize
+		return expandByCapacity, volumeSize
 	case known.Cmp(capacity) < 0 && slices.Contains(claim.Spec.AccessModes, v1.ReadWriteMany) && !metav1.HasAnnotation(claim.ObjectMeta, noNodeExpansion):
-		return following, capacity
+		return expandNodeOnly, capacity
 	}
 	return noExpansion, capacity
 }
@@ -68,7 +68,7 @@ func isResizeCondition(condition v1.PersistentVolumeClaimCondition) bool {
 }
 
 // expand does what the claim asks of this node, and reports whether a controller is about to ask for more.
-func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err error) {
+func (p *PublishedVolume) expand(ctx context.Context, atMount bool) (soon bool, err error) {
 	v, r := p.volumes, p.request
 	// Most looks find nothing to do, and a slow API server must not then hold up the volume's other pods.
 	if !atMount {
@@ -82,7 +82,7 @@ func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err 
 		}
 	}
 	// The claim is read again in the volume's turn, so that two pods do not both act on it.
-	done, err := v.takeTurn(ctx, r.id())
+	done, err := v.lockVolume(ctx, r.volumeID())
 	if err != nil {
 		return false, err
 	}
@@ -96,32 +96,32 @@ func (p *Publication) expand(ctx context.Context, atMount bool) (soon bool, err 
 		return false, err
 	}
 	kind, size := expansionOf(claim, *pv.Spec.Capacity.Storage(), p.size)
-	d, err := v.awaitDriver(ctx, r.id().driver, 0)
+	d, err := v.awaitDriver(ctx, r.volumeID().driver, 0)
 	switch {
 	case err != nil:
 		return false, err
 	case kind == noExpansion:
 		return awaitsController(claim), nil
-	case p.expandsOffline, kind != tracked && !d.capabilities.Has(spec.NodeServiceCapability_RPC_EXPAND_VOLUME):
+	case p.offlineExpansionOnly, kind != expandByStatus && !d.capabilities.Has(spec.NodeServiceCapability_RPC_EXPAND_VOLUME):
 		return false, nil
 	case r.ReadOnly:
-		p.expandsOffline = true
-		p.tell(claim, v1.EventTypeWarning, "FileSystemResizeFailed", fmt.Sprintf("MountVolume.NodeExpandVolume failed for volume %q requested read-only file system", r.name()))
+		p.offlineExpansionOnly = true
+		p.recordEvent(claim, v1.EventTypeWarning, "FileSystemResizeFailed", fmt.Sprintf("MountVolume.NodeExpandVolume failed for volume %q requested read-only file system", r.name()))
 		return false, nil
 	}
 	return false, p.expandTo(ctx, d, claim, kind, size)
 }
 
-func (p *Publication) expandTo(ctx context.Context, d *driver, claim *v1.PersistentVolumeClaim, kind expansion, size resource.Quantity) (err error) {
+func (p *PublishedVolume) expandTo(ctx context.Context, d *driver, claim *v1.PersistentVolumeClaim, kind expansion, size resource.Quantity) (err error) {
 	v, r := p.volumes, p.request
 	request := &spec.NodeExpandVolumeRequest{
-		VolumeId: r.id().handle, VolumePath: v.layout.target(r.use()), StagingTargetPath: p.staging(d),
+		VolumeId: r.volumeID().handle, VolumePath: v.layout.targetPath(r.podMount()), StagingTargetPath: p.stagingPath(d),
 		CapacityRange: &spec.CapacityRange{RequiredBytes: size.Value()}, VolumeCapability: r.capability(d, ""),
 	}
 	if request.Secrets, err = v.secrets(ctx, r.source().NodeExpandSecretRef); err != nil {
 		return err
 	}
-	if kind == tracked && claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] != v1.PersistentVolumeClaimNodeResizeInProgress {
+	if kind == expandByStatus && claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] != v1.PersistentVolumeClaimNodeResizeInProgress {
 		begun := claim.DeepCopy()
 		begun.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInProgress
 		if claim, err = v.options.Objects.UpdateClaimStatus(ctx, claim, begun); err != nil {
@@ -130,26 +130,26 @@ func (p *Publication) expandTo(ctx context.Context, d *driver, claim *v1.Persist
 	}
 	err = &callError{d.name, "NodeExpandVolume", status.New(codes.Unimplemented, "the driver does not expand volumes on a node")}
 	if d.capabilities.Has(spec.NodeServiceCapability_RPC_EXPAND_VOLUME) {
-		err = change(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeExpandVolume, request)
+		err = callToCompletion(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeExpandVolume, request)
 	}
 	if err != nil {
 		var unrecorded error
-		if kind == tracked && isFinal(err) {
+		if kind == expandByStatus && isFinal(err) {
 			_, unrecorded = v.options.Objects.UpdateClaimStatus(ctx, claim, failedClaim(claim, size, err, metav1.Now()))
 		}
-		if p.expandsOffline = codeOf(err) == codes.FailedPrecondition; p.expandsOffline {
+		if p.offlineExpansionOnly = codeOf(err) == codes.FailedPrecondition; p.offlineExpansionOnly {
 			p.warn("VolumeResizeFailed", fmt.Sprintf("Volume %q cannot be expanded while it is in use : %v", r.name(), err))
 			return unrecorded
 		}
 		return errors.Join(err, unrecorded)
 	}
-	if kind != following {
+	if kind != expandNodeOnly {
 		if _, err := v.options.Objects.UpdateClaimStatus(ctx, claim, expandedClaim(claim, size)); err != nil {
 			return err
 		}
 	}
 	p.size = size
-	p.tell(claim, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", r.name(), v.options.NodeName))
+	p.recordEvent(claim, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", r.name(), v.options.NodeName))
 	return nil
 }
 
@@ -195,8 +195,8 @@ func hasCondition(claim *v1.PersistentVolumeClaim, kind v1.PersistentVolumeClaim
 	return slices.ContainsFunc(claim.Status.Conditions, func(c v1.PersistentVolumeClaimCondition) bool { return c.Type == kind })
 }
 
-// tell records an event on both the pod and its claim.
-func (p *Publication) tell(claim *v1.PersistentVolumeClaim, kind, reason, message string) {
+// recordEvent records an event on both the pod and its claim.
+func (p *PublishedVolume) recordEvent(claim *v1.PersistentVolumeClaim, kind, reason, message string) {
 	events := p.volumes.options.Events
 	events.Event(podspec.Reference(p.request.Pod, ""), kind, reason, message)
 	events.Event(&v1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID}, kind, reason, message)

@@ -18,20 +18,20 @@ import (
 )
 
 const (
-	kindDir    = "kubernetes.io~csi"
-	recordName = "vol_data.json"
+	pluginDir    = "kubernetes.io~csi"
+	volDataFile = "vol_data.json"
 )
 
-// An id names a volume as its driver knows it.
-type id struct{ driver, handle string }
+// An volumeID names a volume as its driver knows it.
+type volumeID struct{ driver, handle string }
 
-func (i id) uniqueName() v1.UniqueVolumeName {
+func (i volumeID) uniqueName() v1.UniqueVolumeName {
 	return v1.UniqueVolumeName(Plugin + "/" + i.driver + "^" + i.handle)
 }
 
-func (i id) attachment(node string) string { return "csi-" + digest(i.handle+i.driver+node) }
+func (i volumeID) attachment(node string) string { return "csi-" + digest(i.handle+i.driver+node) }
 
-func (i id) plugin() string { return Plugin + ":" + i.driver }
+func (i volumeID) plugin() string { return Plugin + ":" + i.driver }
 
 func digest(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
 
@@ -42,24 +42,24 @@ func checkDriverName(name string) error {
 	return nil
 }
 
-// A use is one pod's hold on a volume. Its name is that of its folder or link.
-type use struct {
+// A podMount is one pod's hold on a volume. Its name is that of its folder or link.
+type podMount struct {
 	pod   types.UID
 	name  string
 	block bool
 }
 
-// A stage is what pods share of a volume. That of a raw device goes by its PersistentVolume's name.
-type stage struct {
-	id
+// A globalMount is what pods share of a volume. That of a raw device goes by its PersistentVolume's name.
+type globalMount struct {
+	volumeID
 	device string
 }
 
-func (u use) stage(volume id) stage {
+func (u podMount) globalMount(volume volumeID) globalMount {
 	if u.block {
-		return stage{volume, u.name}
+		return globalMount{volume, u.name}
 	}
-	return stage{id: volume}
+	return globalMount{volumeID: volume}
 }
 
 // A layout is the agent's root folder, and knows the paths beneath it.
@@ -73,36 +73,36 @@ func (l layout) devices(elements ...string) string {
 	return l.plugin("volumeDevices", filepath.Join(elements...))
 }
 
-// trail is what a use leaves in its pod's folder: a folder with a record, or a link to a device.
-func (l layout) trail(u use) string {
+// podPath is what a use leaves in its pod's folder: a folder with a record, or a link to a device.
+func (l layout) podPath(u podMount) string {
 	area := "volumes"
 	if u.block {
 		area = "volumeDevices"
 	}
-	return filepath.Join(string(l), "pods", string(u.pod), area, kindDir, u.name)
+	return filepath.Join(string(l), "pods", string(u.pod), area, pluginDir, u.name)
 }
 
-// target is where the driver publishes.
-func (l layout) target(u use) string {
+// targetPath is where the driver publishes.
+func (l layout) targetPath(u podMount) string {
 	if u.block {
 		return l.devices("publish", u.name, string(u.pod))
 	}
-	return filepath.Join(l.trail(u), "mount")
+	return filepath.Join(l.podPath(u), "mount")
 }
 
 // deviceBind is the bind mount by which a stock kubelet counts the pods of a raw device.
-func (l layout) deviceBind(u use) string { return l.devices(u.name, "dev", string(u.pod)) }
+func (l layout) deviceBind(u podMount) string { return l.devices(u.name, "dev", string(u.pod)) }
 
-// staging is where the driver stages.
-func (l layout) staging(s stage) string {
+// stagingPath is where the driver stages.
+func (l layout) stagingPath(s globalMount) string {
 	if s.device != "" {
 		return l.devices("staging", s.device)
 	}
-	return filepath.Join(l.stageRecord(s), "globalmount")
+	return filepath.Join(l.globalDataDir(s), "globalmount")
 }
 
-// stageRecord is the folder of a stage's record.
-func (l layout) stageRecord(s stage) string {
+// globalDataDir is the folder of a stage's record.
+func (l layout) globalDataDir(s globalMount) string {
 	if s.device != "" {
 		return l.devices(s.device, "data")
 	}
@@ -120,11 +120,11 @@ type volumeData struct {
 	Lifecycle  string `json:"volumeLifecycleMode,omitempty"`
 }
 
-func (d volumeData) id() id { return id{d.Driver, d.Handle} }
+func (d volumeData) volumeID() volumeID { return volumeID{d.Driver, d.Handle} }
 
-func readRecord(dir string) (volumeData, error) {
+func readVolData(dir string) (volumeData, error) {
 	var data volumeData
-	path := filepath.Join(dir, recordName)
+	path := filepath.Join(dir, volDataFile)
 	text, err := os.ReadFile(path)
 	if err != nil {
 		return data, err
@@ -138,8 +138,8 @@ func readRecord(dir string) (volumeData, error) {
 	return data, nil
 }
 
-func writeRecord(dir string, data volumeData) error {
-	if before, err := readRecord(dir); err == nil && before == data {
+func writeVolData(dir string, data volumeData) error {
+	if before, err := readVolData(dir); err == nil && before == data {
 		return nil
 	}
 	text, err := json.Marshal(data)
@@ -149,15 +149,15 @@ func writeRecord(dir string, data volumeData) error {
 	if err := os.MkdirAll(dir, disk.Private); err != nil {
 		return err
 	}
-	return atomicfile.Write(filepath.Join(dir, recordName), append(text, '\n'), 0o644)
+	return atomicfile.Write(filepath.Join(dir, volDataFile), append(text, '\n'), 0o644)
 }
 
-// link leaves the trail of a raw device.
-func (l layout) link(u use) error {
-	if err := os.MkdirAll(filepath.Dir(l.trail(u)), disk.Private); err != nil {
+// linkDevice leaves the trail of a raw device.
+func (l layout) linkDevice(u podMount) error {
+	if err := os.MkdirAll(filepath.Dir(l.podPath(u)), disk.Private); err != nil {
 		return err
 	}
-	if err := os.Symlink(l.target(u), l.trail(u)); !os.IsExist(err) {
+	if err := os.Symlink(l.targetPath(u), l.podPath(u)); !os.IsExist(err) {
 		return err
 	}
 	return nil

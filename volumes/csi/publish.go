@@ -23,12 +23,12 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// A Publication is a volume that a pod's containers can use. Its exported fields never change.
-type Publication struct {
+// A PublishedVolume is a volume that a pod's containers can use. Its exported fields never change.
+type PublishedVolume struct {
 	// Name is its name on disk, and Path the folder or device to give to containers.
 	Name, Path string
-	// NeedsGroup means that the caller has still to apply the pod's fsGroup.
-	NeedsGroup bool
+	// NeedsFSGroup means that the caller has still to apply the pod's fsGroup.
+	NeedsFSGroup bool
 	// Relabel means that the runtime should give the files the pod's SELinux label.
 	Relabel bool
 
@@ -41,42 +41,42 @@ type Publication struct {
 	tokensDue time.Time
 	// size is the largest that the volume is known to have on this node.
 	size resource.Quantity
-	// expandsOffline means that the driver has refused to expand it while it is in use.
-	expandsOffline bool
-	warned         string
+	// offlineExpansionOnly means that the driver has refused to expand it while it is in use.
+	offlineExpansionOnly bool
+	lastWarning         string
 }
 
-// Has reports whether a PersistentVolume may be published for a pod.
-func (v *Volumes) Has(pod types.UID, name string) bool {
-	return v.ledger.recorded(use{pod, name, false}) || v.ledger.recorded(use{pod, name, true})
+// MayBePublished reports whether a PersistentVolume may be published for a pod.
+func (v *Volumes) MayBePublished(pod types.UID, name string) bool {
+	return v.tracker.mayBePublished(podMount{pod, name, false}) || v.tracker.mayBePublished(podMount{pod, name, true})
 }
 
 // Publish waits for a volume's driver and attachment, and has it staged and published.
 // Whatever the outcome, the volume is held until the pod's Release. A pod that is
 // already running on the volume gets it at once, and Tend later checks with the driver.
-func (v *Volumes) Publish(ctx context.Context, r Request) (*Publication, error) {
-	u := r.use()
-	if err := checkDriverName(r.id().driver); err != nil {
+func (v *Volumes) Publish(ctx context.Context, r Request) (*PublishedVolume, error) {
+	u := r.podMount()
+	if err := checkDriverName(r.volumeID().driver); err != nil {
 		return nil, err
 	} else if u.block && (u.name == "staging" || u.name == "publish") {
 		return nil, fmt.Errorf("a raw block volume cannot be named %q, which is a folder that all of them share", u.name)
 	} else if u.name == "" || u.name == "." || u.name == ".." {
 		return nil, fmt.Errorf("%q cannot name a folder", u.name)
 	}
-	p := &Publication{Name: u.name, Path: v.layout.target(u), volumes: v, request: r}
+	p := &PublishedVolume{Name: u.name, Path: v.layout.targetPath(u), volumes: v, request: r}
 	if u.block {
-		p.Path = v.layout.trail(u)
+		p.Path = v.layout.podPath(u)
 	}
 	if r.Claim != nil {
 		p.size = *r.Claim.Status.Capacity.Storage()
 	}
-	state := v.ledger.want(u, r.id(), r.Migrated)
-	if state.id != r.id() {
+	state := v.tracker.addPodMount(u, r.volumeID(), r.Migrated)
+	if state.volumeID != r.volumeID() {
 		return nil, fmt.Errorf("%s is taken by the volume %s", p.Path, state.uniqueName())
 	}
-	if !state.recorded || !r.isRunning() || !mayBeMounted(v.layout.target(u)) {
+	if !state.mayBePublished || !r.isRunning() || !mayBeMounted(v.layout.targetPath(u)) {
 		var err error
-		if p.NeedsGroup, err = p.publish(ctx); err != nil {
+		if p.NeedsFSGroup, err = p.publish(ctx); err != nil {
 			return nil, err
 		}
 		if r.Claim != nil && (isResizing(r.Claim) || p.size.Cmp(*r.PV.Spec.Capacity.Storage()) < 0) {
@@ -85,22 +85,22 @@ func (v *Volumes) Publish(ctx context.Context, r Request) (*Publication, error) 
 			}
 		}
 	}
-	p.Relabel = v.options.FileContext != "" && !r.ReadOnly && !u.block && takesLabels(p.Path)
+	p.Relabel = v.options.FileContext != "" && !r.ReadOnly && !u.block && supportsRelabel(p.Path)
 	return p, nil
 }
 
 // publish makes the calls that put the volume in place. All of them may be repeated.
-func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) {
+func (p *PublishedVolume) publish(ctx context.Context) (needsGroup bool, err error) {
 	v, r := p.volumes, p.request
 	if !p.confirmed {
 		if p.publishContext, err = p.awaitAttachment(ctx); err != nil {
 			return false, err
 		}
 	}
-	d, err := v.awaitDriver(ctx, r.id().driver, lookAgain)
+	d, err := v.awaitDriver(ctx, r.volumeID().driver, recheckInterval)
 	if err != nil && ctx.Err() == nil {
-		p.warnOfStep("SetUp", err)
-		d, err = v.awaitDriver(ctx, r.id().driver, waitLimit)
+		p.warnStepFailed("SetUp", err)
+		d, err = v.awaitDriver(ctx, r.volumeID().driver, waitLimit)
 	}
 	if err != nil {
 		return false, err
@@ -113,12 +113,12 @@ func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) 
 		return false, err
 	}
 	settings := ptr.Deref(stored, storagev1.CSIDriverSpec{})
-	label, err := r.label(settings, v.options.FileContext)
+	label, err := r.seLinuxLabel(settings, v.options.FileContext)
 	if err != nil {
 		return false, err
 	}
 	request := &spec.NodePublishVolumeRequest{
-		VolumeId: r.id().handle, PublishContext: p.publishContext, StagingTargetPath: p.staging(d), TargetPath: v.layout.target(r.use()),
+		VolumeId: r.volumeID().handle, PublishContext: p.publishContext, StagingTargetPath: p.stagingPath(d), TargetPath: v.layout.targetPath(r.podMount()),
 		VolumeCapability: r.capability(d, label), Readonly: r.ReadOnly, VolumeContext: r.attributes(settings),
 	}
 	if request.Secrets, err = v.secrets(ctx, r.source().NodePublishSecretRef); err != nil {
@@ -129,14 +129,14 @@ func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) 
 		return false, err
 	}
 
-	done, err := v.takeTurn(ctx, r.id())
+	done, err := v.lockVolume(ctx, r.volumeID())
 	if err != nil {
 		return false, err
 	}
 	defer done()
-	if r.forOnePod() && !v.ledger.recorded(r.use()) && v.ledger.publishedForAnother(r.id(), r.Pod.UID) {
+	if r.isReadWriteOncePod() && !v.tracker.mayBePublished(r.podMount()) && v.tracker.publishedForAnother(r.volumeID(), r.Pod.UID) {
 		err := errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
-		if state, ok := v.ledger.stage(r.use().stage(r.id())); ok && state.context != label {
+		if state, ok := v.tracker.globalMount(r.podMount().globalMount(r.volumeID())); ok && state.context != label {
 			err = fmt.Errorf("conflicting SELinux labels of volume %s: %q and %q: %w", r.name(), state.context, label, err)
 		}
 		return false, err
@@ -150,44 +150,44 @@ func (p *Publication) publish(ctx context.Context) (needsGroup bool, err error) 
 		return false, err
 	}
 	p.confirmed = true
-	return r.needsGroup(d, settings), nil
+	return r.needsFSGroup(d, settings), nil
 }
 
-func (p *Publication) recordAndPublish(ctx context.Context, c call, request *spec.NodePublishVolumeRequest, label string) (err error) {
-	v, r, u := p.volumes, p.request, p.request.use()
-	first := !v.ledger.recorded(u)
+func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request *spec.NodePublishVolumeRequest, label string) (err error) {
+	v, r, u := p.volumes, p.request, p.request.podMount()
+	first := !v.tracker.mayBePublished(u)
 	if u.block {
-		err = errors.Join(v.layout.link(u), os.MkdirAll(filepath.Dir(request.TargetPath), disk.Private))
+		err = errors.Join(v.layout.linkDevice(u), os.MkdirAll(filepath.Dir(request.TargetPath), disk.Private))
 	} else {
-		data := p.describe(label)
+		data := p.volData(label)
 		data.Lifecycle = string(r.lifecycle())
-		err = writeRecord(v.layout.trail(u), data)
+		err = writeVolData(v.layout.podPath(u), data)
 	}
 	if err != nil {
 		return err
 	}
-	v.ledger.setUse(u, useState{r.id(), true, r.Migrated})
-	err = change(ctx, c, spec.NodeClient.NodePublishVolume, request)
-	if state, ok := v.ledger.stage(u.stage(r.id())); ok && codeOf(err) == codes.FailedPrecondition {
-		state.certain = false // this is how a driver says that the volume is not staged
-		v.ledger.setStage(u.stage(r.id()), state)
+	v.tracker.setPodMount(u, podMountState{r.volumeID(), true, r.Migrated})
+	err = callToCompletion(ctx, c, spec.NodeClient.NodePublishVolume, request)
+	if state, ok := v.tracker.globalMount(u.globalMount(r.volumeID())); ok && codeOf(err) == codes.FailedPrecondition {
+		state.staged = false // this is how a driver says that the volume is not staged
+		v.tracker.setGlobalMount(u.globalMount(r.volumeID()), state)
 	}
 	switch {
-	case first && isFinal(err) && v.removeTrail(ctx, u) == nil:
-		v.ledger.setUse(u, useState{r.id(), false, r.Migrated})
+	case first && isFinal(err) && v.removePodPath(ctx, u) == nil:
+		v.tracker.setPodMount(u, podMountState{r.volumeID(), false, r.Migrated})
 	case err == nil && u.block:
 		return disk.BindFile(request.TargetPath, v.layout.deviceBind(u))
 	}
 	return err
 }
 
-func (p *Publication) describe(label string) volumeData {
-	volume, node := p.request.id(), p.volumes.options.NodeName
+func (p *PublishedVolume) volData(label string) volumeData {
+	volume, node := p.request.volumeID(), p.volumes.options.NodeName
 	return volumeData{Driver: volume.driver, Handle: volume.handle, Name: p.request.name(), Node: node, Attachment: volume.attachment(node), Context: label}
 }
 
-func (v *Volumes) takeTurn(ctx context.Context, volume id) (done func(), err error) {
-	return v.turns.Take(ctx, string(volume.uniqueName()))
+func (v *Volumes) lockVolume(ctx context.Context, volume volumeID) (done func(), err error) {
+	return v.locks.Take(ctx, string(volume.uniqueName()))
 }
 
 func (v *Volumes) secrets(ctx context.Context, ref *v1.SecretReference) (map[string]string, error) {
@@ -206,7 +206,7 @@ func (v *Volumes) secrets(ctx context.Context, ref *v1.SecretReference) (map[str
 }
 
 // addTokens puts among the attributes the tokens of the pod that the driver asks for, and returns them.
-func (p *Publication) addTokens(ctx context.Context, requests []storagev1.TokenRequest, attributes map[string]string) (tokens []string, err error) {
+func (p *PublishedVolume) addTokens(ctx context.Context, requests []storagev1.TokenRequest, attributes map[string]string) (tokens []string, err error) {
 	if p.tokensDue = (time.Time{}); len(requests) == 0 {
 		return nil, nil
 	}
@@ -232,17 +232,17 @@ func (p *Publication) addTokens(ctx context.Context, requests []storagev1.TokenR
 }
 
 // warn records an event on the pod, unless it is the same as the last.
-func (p *Publication) warn(reason, message string) {
-	if p.warned != message {
-		p.warned = message
+func (p *PublishedVolume) warn(reason, message string) {
+	if p.lastWarning != message {
+		p.lastWarning = message
 		p.volumes.options.Events.Event(podspec.Reference(p.request.Pod, ""), v1.EventTypeWarning, reason, message)
 	}
 }
 
-// warnOfStep tells of a step that has failed so far, in the words that stock has for the volume's mode.
-func (p *Publication) warnOfStep(step string, err error) {
+// warnStepFailed tells of a step that has failed so far, in the words that stock has for the volume's mode.
+func (p *PublishedVolume) warnStepFailed(step string, err error) {
 	reason, operation := "FailedMount", "MountVolume"
-	if p.request.use().block {
+	if p.request.podMount().block {
 		reason, operation = "FailedMapVolume", "MapVolume"
 	}
 	p.warn(reason, fmt.Sprintf("%s.%s failed for volume %q : %v", operation, step, p.request.name(), err))

@@ -8,9 +8,9 @@ import (
 	"github.com/moby/sys/mountinfo"
 )
 
-// checkUnshared refuses a staging path whose file system is also mounted elsewhere, by
+// checkNoOtherMounts refuses a staging path whose file system is also mounted elsewhere, by
 // hand or for a pod whose record is lost. Once unstaged, it would be detached while in use.
-func checkUnshared(staging string) error {
+func checkNoOtherMounts(staging string) error {
 	if !mayBeMounted(staging) {
 		return nil
 	}

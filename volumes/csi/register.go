@@ -53,11 +53,11 @@ func (v *Volumes) Register(ctx context.Context, name, endpoint string, versions 
 	close(v.registered)
 	v.registered = make(chan struct{})
 	v.mu.Unlock()
-	if err := v.announce(ctx); err != nil {
+	if err := v.syncNodeInfo(ctx); err != nil {
 		v.Deregister(name, endpoint)
 		return err
 	}
-	v.unswept.Send()
+	v.unstageNeeded.Send()
 	return nil
 }
 
@@ -76,7 +76,7 @@ func (v *Volumes) Deregister(name, endpoint string) {
 	defer v.mu.Unlock()
 	if i := slices.IndexFunc(v.drivers[name], func(d *driver) bool { return d.endpoint == endpoint }); i >= 0 {
 		v.drivers[name] = slices.Delete(v.drivers[name], i, i+1)
-		v.unannounced.Send()
+		v.nodeInfoStale.Send()
 	}
 }
 

@@ -10,29 +10,29 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-// A listing is a Node that keeps the last report of volumes in use.
-type listing struct {
+// A fakeNode is a Node that keeps the last report of volumes in use.
+type fakeNode struct {
 	Node
 	inUse []v1.UniqueVolumeName
 }
 
-func (l *listing) SetVolumesInUse(names []v1.UniqueVolumeName) { l.inUse = names }
+func (l *fakeNode) SetVolumesInUse(names []v1.UniqueVolumeName) { l.inUse = names }
 
 func TestAHungUnstageHoldsItsVolumeButNotItsPod(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		node, volume := &listing{}, id{"driver", "handle"}
+		node, volume := &fakeNode{}, volumeID{"driver", "handle"}
 		v := New(Options{RootDir: t.TempDir(), Node: node, Metrics: prometheus.NewRegistry(), Observe: func(string, string, bool, time.Time, error) {}})
 		v.drivers[volume.driver] = []*driver{{name: volume.driver}}
-		v.ledger.open(&v1.Node{})
-		v.ledger.want(use{pod: "a", name: "pv"}, volume, false)
-		v.ledger.setAttachable(volume, true)
-		v.ledger.setStage(stage{id: volume}, stageState{})
-		answer, err := v.takeTurn(t.Context(), volume)
+		v.tracker.startReporting(&v1.Node{})
+		v.tracker.addPodMount(podMount{pod: "a", name: "pv"}, volume, false)
+		v.tracker.setAttachable(volume, true)
+		v.tracker.setGlobalMount(globalMount{volumeID: volume}, globalMountState{})
+		answer, err := v.lockVolume(t.Context(), volume)
 		if err != nil {
 			t.Fatal(err)
 		}
 		began := time.Now()
-		if err := v.Release(t.Context(), "a"); err != nil || time.Since(began) != unstagePatience {
+		if err := v.TearDown(t.Context(), "a"); err != nil || time.Since(began) != unstageWait {
 			t.Errorf("Release gave %v after %s", err, time.Since(began))
 		}
 		if !slices.Contains(node.inUse, volume.uniqueName()) {

@@ -27,7 +27,7 @@ type Request struct {
 }
 
 // Plugin returns the volume's kind and driver, as metrics name them.
-func (r Request) Plugin() string { return r.id().plugin() }
+func (r Request) Plugin() string { return r.volumeID().plugin() }
 
 // source gives an inline volume the form of a persistent one.
 func (r Request) source() *v1.CSIPersistentVolumeSource {
@@ -45,9 +45,9 @@ func (r Request) source() *v1.CSIPersistentVolumeSource {
 	return source
 }
 
-func (r Request) id() id {
+func (r Request) volumeID() volumeID {
 	source := r.source()
-	return id{source.Driver, source.VolumeHandle}
+	return volumeID{source.Driver, source.VolumeHandle}
 }
 
 func (r Request) name() string {
@@ -57,10 +57,10 @@ func (r Request) name() string {
 	return r.Volume.Name
 }
 
-func (r Request) use() use {
+func (r Request) podMount() podMount {
 	block := r.PV != nil && ptr.Deref(r.PV.Spec.VolumeMode, "") == v1.PersistentVolumeBlock
 	// The name of a migrated inline volume may be a URL.
-	return use{r.Pod.UID, strings.ReplaceAll(r.name(), "/", "~"), block}
+	return podMount{r.Pod.UID, strings.ReplaceAll(r.name(), "/", "~"), block}
 }
 
 func (r Request) lifecycle() storagev1.VolumeLifecycleMode {
@@ -77,7 +77,7 @@ func (r Request) accessModes() []v1.PersistentVolumeAccessMode {
 	return r.PV.Spec.AccessModes
 }
 
-func (r Request) forOnePod() bool { return slices.Contains(r.accessModes(), v1.ReadWriteOncePod) }
+func (r Request) isReadWriteOncePod() bool { return slices.Contains(r.accessModes(), v1.ReadWriteOncePod) }
 
 func (r Request) security() v1.PodSecurityContext {
 	return ptr.Deref(r.Pod.Spec.SecurityContext, v1.PodSecurityContext{})
@@ -87,9 +87,9 @@ func (r Request) security() v1.PodSecurityContext {
 func (r Request) checkLifecycle(settings *storagev1.CSIDriverSpec) error {
 	switch mode := r.lifecycle(); {
 	case settings == nil && r.PV == nil:
-		return fmt.Errorf("volume mode %q not supported by driver %s (no CSIDriver object)", mode, r.id().driver)
+		return fmt.Errorf("volume mode %q not supported by driver %s (no CSIDriver object)", mode, r.volumeID().driver)
 	case settings != nil && !slices.Contains(settings.VolumeLifecycleModes, mode):
-		return fmt.Errorf("volume mode %q not supported by driver %s (only supports %q)", mode, r.id().driver, settings.VolumeLifecycleModes)
+		return fmt.Errorf("volume mode %q not supported by driver %s (only supports %q)", mode, r.volumeID().driver, settings.VolumeLifecycleModes)
 	}
 	return nil
 }
@@ -98,7 +98,7 @@ func (r Request) checkLifecycle(settings *storagev1.CSIDriverSpec) error {
 func (r Request) capability(d *driver, label string) *spec.VolumeCapability {
 	counts := d.capabilities.Has(spec.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER)
 	capability := &spec.VolumeCapability{AccessMode: &spec.VolumeCapability_AccessMode{Mode: accessMode(r.accessModes()[0], counts)}}
-	if r.use().block {
+	if r.podMount().block {
 		capability.AccessType = &spec.VolumeCapability_Block{Block: &spec.VolumeCapability_BlockVolume{}}
 		return capability
 	}
@@ -146,15 +146,15 @@ func (r Request) attributes(settings storagev1.CSIDriverSpec) map[string]string 
 	return attributes
 }
 
-// needsGroup reports whether it falls to the agent to give the files to the pod's fsGroup.
-func (r Request) needsGroup(d *driver, settings storagev1.CSIDriverSpec) bool {
+// needsFSGroup reports whether it falls to the agent to give the files to the pod's fsGroup.
+func (r Request) needsFSGroup(d *driver, settings storagev1.CSIDriverSpec) bool {
 	switch policy := ptr.Deref(settings.FSGroupPolicy, ""); {
-	case r.security().FSGroup == nil, r.ReadOnly, r.use().block, d.setsGroup(), policy == storagev1.NoneFSGroupPolicy:
+	case r.security().FSGroup == nil, r.ReadOnly, r.podMount().block, d.setsGroup(), policy == storagev1.NoneFSGroupPolicy:
 		return false
 	case policy == storagev1.FileFSGroupPolicy:
 		return true
 	default:
-		return r.source().FSType != "" && (r.forOnePod() || slices.Contains(r.accessModes(), v1.ReadWriteOnce))
+		return r.source().FSType != "" && (r.isReadWriteOncePod() || slices.Contains(r.accessModes(), v1.ReadWriteOnce))
 	}
 }
 

@@ -40,7 +40,7 @@ func TestFSGroupIsAppliedAsTheDriverAsks(t *testing.T) {
 		{plain, storagev1.NoneFSGroupPolicy, request(v1.ReadWriteOnce, "ext4"), false, ""},
 		{grouping, storagev1.FileFSGroupPolicy, request(v1.ReadWriteOnce, "ext4"), false, "7"},
 	} {
-		byAgent := row.request.needsGroup(row.driver, storagev1.CSIDriverSpec{FSGroupPolicy: &row.policy})
+		byAgent := row.request.needsFSGroup(row.driver, storagev1.CSIDriverSpec{FSGroupPolicy: &row.policy})
 		if byDriver := row.request.capability(row.driver, "").GetMount().GetVolumeMountGroup(); byAgent != row.byAgent || byDriver != row.byDriver {
 			t.Errorf("policy %q, %v: by the agent %t, by the driver %q", row.policy, row.request.accessModes(), byAgent, byDriver)
 		}
@@ -59,7 +59,7 @@ func TestOnlyAVolumeForOnePodIsMountedWithItsLabel(t *testing.T) {
 		{v1.ReadWriteOncePod, false, base, ""},
 		{v1.ReadWriteOnce, true, base, ""},
 	} {
-		if got, err := request(row.mode, "").label(storagev1.CSIDriverSpec{SELinuxMount: &row.supported}, row.files); got != row.want || err != nil {
+		if got, err := request(row.mode, "").seLinuxLabel(storagev1.CSIDriverSpec{SELinuxMount: &row.supported}, row.files); got != row.want || err != nil {
 			t.Errorf("%+v gives %q, %v", row, got, err)
 		}
 	}

@@ -33,11 +33,11 @@ func setting(path, key string) string {
 	return ""
 }
 
-// label returns the SELinux context to mount the volume with, which spares the runtime
+// seLinuxLabel returns the SELinux context to mount the volume with, which spares the runtime
 // from relabelling each file, or "". Only a volume that no other pod can have gets one.
-func (r Request) label(settings storagev1.CSIDriverSpec, fileContext string) (string, error) {
+func (r Request) seLinuxLabel(settings storagev1.CSIDriverSpec, fileContext string) (string, error) {
 	base := strings.SplitN(fileContext, ":", 4)
-	if len(base) < 3 || !ptr.Deref(settings.SELinuxMount, false) || !r.forOnePod() || r.use().block ||
+	if len(base) < 3 || !ptr.Deref(settings.SELinuxMount, false) || !r.isReadWriteOncePod() || r.podMount().block ||
 		ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive {
 		return "", nil
 	}
@@ -62,8 +62,8 @@ func (r Request) label(settings storagev1.CSIDriverSpec, fileContext string) (st
 	return labels[0], nil
 }
 
-// takesLabels reports whether the files at a path can be labelled one by one. Those mounted with a context cannot.
-func takesLabels(path string) bool {
+// supportsRelabel reports whether the files at a path can be labelled one by one. Those mounted with a context cannot.
+func supportsRelabel(path string) bool {
 	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
 	if err != nil {
 		return false

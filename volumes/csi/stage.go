@@ -14,37 +14,37 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// staging returns "" for a volume that is published without being staged.
-func (p *Publication) staging(d *driver) string {
+// stagingPath returns "" for a volume that is published without being staged.
+func (p *PublishedVolume) stagingPath(d *driver) string {
 	if r := p.request; r.PV != nil && d.stages() {
-		return p.volumes.layout.staging(r.use().stage(r.id()))
+		return p.volumes.layout.stagingPath(r.podMount().globalMount(r.volumeID()))
 	}
 	return ""
 }
 
 // stage does what the pods of a volume share, unless it is known to be done. The caller has the turn.
-func (p *Publication) stage(ctx context.Context, d *driver, label string) error {
+func (p *PublishedVolume) stage(ctx context.Context, d *driver, label string) error {
 	v, r := p.volumes, p.request
-	s, path := r.use().stage(r.id()), p.staging(d)
+	s, path := r.podMount().globalMount(r.volumeID()), p.stagingPath(d)
 	// A raw device has no other record, so it gets this one even if its driver does not stage.
 	if path == "" && s.device == "" {
 		return nil
 	}
-	for _, other := range v.ledger.allStages() {
+	for _, other := range v.tracker.allGlobalMounts() {
 		if s.device != "" && other.device == s.device && other != s {
 			return fmt.Errorf("its folders are taken by %s, an earlier volume of this name that is not yet released", other.uniqueName())
 		}
 	}
-	state, recorded := v.ledger.stage(s)
-	if recorded && state.context != label && !v.ledger.recorded(r.use()) && !v.ledger.publishedForAnother(r.id(), r.Pod.UID) {
+	state, recorded := v.tracker.globalMount(s)
+	if recorded && state.context != label && !v.tracker.mayBePublished(r.podMount()) && !v.tracker.publishedForAnother(r.volumeID(), r.Pod.UID) {
 		// The last pod's SELinux context lasts as long as the mount.
 		if err := v.unstage(ctx, d, s); err != nil {
 			return err
 		}
-		state, recorded = stageState{}, false
+		state, recorded = globalMountState{}, false
 	}
 	// Publishing from a stage that someone has unmounted would give the pod an empty folder.
-	if state.certain && (!state.mounted || mayBeMounted(path)) {
+	if state.staged && (!state.mounted || mayBeMounted(path)) {
 		return nil
 	}
 	request := &spec.NodeStageVolumeRequest{
@@ -59,24 +59,24 @@ func (p *Publication) stage(ctx context.Context, d *driver, label string) error 
 	}
 	data := volumeData{Driver: s.driver, Handle: s.handle, Context: label}
 	if s.device != "" {
-		data = p.describe("")
+		data = p.volData("")
 	}
-	if err := writeRecord(v.layout.stageRecord(s), data); err != nil {
+	if err := writeVolData(v.layout.globalDataDir(s), data); err != nil {
 		return err
 	}
-	state = stageState{context: label, migrated: r.Migrated}
-	v.ledger.setStage(s, state)
+	state = globalMountState{context: label, migrated: r.Migrated}
+	v.tracker.setGlobalMount(s, state)
 	if path != "" {
 		if err = makeMountPoint(path); err == nil {
-			err = change(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeStageVolume, request)
+			err = callToCompletion(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeStageVolume, request)
 		}
 	}
 	if err == nil {
-		state.certain, state.mounted = true, path != "" && mayBeMounted(path)
-		v.ledger.setStage(s, state)
-	} else if !recorded && isFinal(err) && v.removeStage(ctx, s) == nil {
+		state.staged, state.mounted = true, path != "" && mayBeMounted(path)
+		v.tracker.setGlobalMount(s, state)
+	} else if !recorded && isFinal(err) && v.removeGlobalDirs(ctx, s) == nil {
 		// A final error speaks only for this call, so a stage that an earlier one may have made is kept.
-		v.ledger.dropStage(s)
+		v.tracker.removeGlobalMount(s)
 	}
 	return err
 }
@@ -96,64 +96,64 @@ func mayBeMounted(path string) bool {
 }
 
 // unstage undoes stage. The caller has the turn.
-func (v *Volumes) unstage(ctx context.Context, d *driver, s stage) (err error) {
-	state, _ := v.ledger.stage(s)
+func (v *Volumes) unstage(ctx context.Context, d *driver, s globalMount) (err error) {
+	state, _ := v.tracker.globalMount(s)
 	defer func(began time.Time) { v.options.Observe(s.plugin(), "unmount_device", state.migrated, began, err) }(time.Now())
-	if err := checkUnshared(v.layout.staging(s)); err != nil {
+	if err := checkNoOtherMounts(v.layout.stagingPath(s)); err != nil {
 		return err
 	}
-	state.certain = false
-	v.ledger.setStage(s, state)
-	if path := v.layout.staging(s); d.stages() {
+	state.staged = false
+	v.tracker.setGlobalMount(s, state)
+	if path := v.layout.stagingPath(s); d.stages() {
 		request := &spec.NodeUnstageVolumeRequest{VolumeId: s.handle, StagingTargetPath: path}
-		if err := change(ctx, call{driver: d, migrated: state.migrated}, spec.NodeClient.NodeUnstageVolume, request); !isUndone(err, path) {
+		if err := callToCompletion(ctx, call{driver: d, migrated: state.migrated}, spec.NodeClient.NodeUnstageVolume, request); !isUnmounted(err, path) {
 			return err
 		}
 	}
-	if err := v.removeStage(ctx, s); err != nil {
+	if err := v.removeGlobalDirs(ctx, s); err != nil {
 		return err
 	}
-	v.ledger.dropStage(s)
+	v.tracker.removeGlobalMount(s)
 	return nil
 }
 
-// removeStage removes a stage's folders, and its record last. It fails while anything is mounted there.
-func (v *Volumes) removeStage(ctx context.Context, s stage) error {
+// removeGlobalDirs removes a stage's folders, and its record last. It fails while anything is mounted there.
+func (v *Volumes) removeGlobalDirs(ctx context.Context, s globalMount) error {
 	if s.device == "" {
-		return removeFolder(ctx, v.layout.stageRecord(s), v.layout.staging(s))
+		return removeVolumeDir(ctx, v.layout.globalDataDir(s), v.layout.stagingPath(s))
 	}
 	// These must be empty first: a driver may keep in its staging folder what it needs to undo them.
 	if err := errors.Join(disk.Remove(v.layout.devices("publish", s.device)), disk.Remove(v.layout.devices(s.device, "dev"))); err != nil {
 		return err
 	}
 	// Some drivers leave the file at which they had bound the device.
-	if err := safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.staging(s)); err != nil {
+	if err := safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.stagingPath(s)); err != nil {
 		return err
 	}
 	return safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.devices(s.device))
 }
 
-// removeFolder removes a folder with its record, but first its mount point, which must be
+// removeVolumeDir removes a folder with its record, but first its mount point, which must be
 // empty: files there were written while the mount was missing, and are someone's data.
-func removeFolder(ctx context.Context, dir, mountPoint string) error {
+func removeVolumeDir(ctx context.Context, dir, mountPoint string) error {
 	if err := disk.Remove(mountPoint); err != nil {
 		return err
 	}
 	return safepath.RemoveAll(context.WithoutCancel(ctx), dir)
 }
 
-// sweep unstages the volumes that no pod wants.
-func (v *Volumes) sweep(ctx context.Context) error {
-	return sideBySide(ctx, slices.DeleteFunc(v.ledger.allStages(), v.ledger.wanted), v.unstageUnwanted)
+// unstageAllUnused unstages the volumes that no pod wants.
+func (v *Volumes) unstageAllUnused(ctx context.Context) error {
+	return inParallel(ctx, slices.DeleteFunc(v.tracker.allGlobalMounts(), v.tracker.hasPods), v.unstageIfUnused)
 }
 
-func (v *Volumes) unstageUnwanted(ctx context.Context, s stage) error {
-	done, err := v.takeTurn(ctx, s.id)
+func (v *Volumes) unstageIfUnused(ctx context.Context, s globalMount) error {
+	done, err := v.lockVolume(ctx, s.volumeID)
 	if err != nil {
 		return err
 	}
 	defer done()
-	if _, recorded := v.ledger.stage(s); !recorded || v.ledger.wanted(s) {
+	if _, recorded := v.tracker.globalMount(s); !recorded || v.tracker.hasPods(s) {
 		return nil
 	}
 	d, err := v.awaitDriver(ctx, s.driver, 0)

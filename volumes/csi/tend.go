@@ -14,39 +14,39 @@ import (
 )
 
 const (
-	// A node may not watch claims, so it reads them at restInterval, and at busyInterval while one is being resized.
-	restInterval = time.Minute
-	busyInterval = 5 * time.Second
+	// A node may not watch claims, so it reads them at resyncInterval, and at busyInterval while one is being resized.
+	resyncInterval = time.Minute
+	fastResyncInterval = 5 * time.Second
 	// measureTimeout is long, since each call on a dead mount holds one of the driver's threads.
 	measureTimeout = 10 * time.Minute
 )
 
-// Due returns when Tend should first be called.
-func (p *Publication) Due() time.Time {
+// NextResync returns when Tend should first be called.
+func (p *PublishedVolume) NextResync() time.Time {
 	if !p.confirmed {
-		return time.Now().Add(busyInterval)
+		return time.Now().Add(fastResyncInterval)
 	}
-	due := time.Now().Add(restInterval)
+	due := time.Now().Add(resyncInterval)
 	if p.tokensDue.After(time.Now()) && p.tokensDue.Before(due) {
 		return p.tokensDue
 	}
 	return due
 }
 
-// Tend publishes the volume again if its driver asks for that, and expands it if its
+// Resync publishes the volume again if its driver asks for that, and expands it if its
 // claim does. It returns when to call again. A failure is an event, and leaves the
 // volume in use. Calls must not overlap.
-func (p *Publication) Tend(ctx context.Context) time.Time {
+func (p *PublishedVolume) Resync(ctx context.Context) time.Time {
 	v, r := p.volumes, p.request
-	if d, _ := v.lookup(r.id().driver); d == nil {
-		return time.Now().Add(busyInterval)
+	if d, _ := v.lookup(r.volumeID().driver); d == nil {
+		return time.Now().Add(fastResyncInterval)
 	}
-	settings, err := v.options.Objects.CSIDriver(ctx, r.id().driver)
+	settings, err := v.options.Objects.CSIDriver(ctx, r.volumeID().driver)
 	if err == nil && (!p.confirmed || settings != nil && ptr.Deref(settings.RequiresRepublish, false)) {
 		_, err = p.publish(ctx)
 	}
 	if err != nil && ctx.Err() == nil {
-		p.warnOfStep("SetUp", fmt.Errorf("%w; the pod keeps the volume", err))
+		p.warnStepFailed("SetUp", fmt.Errorf("%w; the pod keeps the volume", err))
 	}
 	failed := err != nil
 	if r.Claim != nil {
@@ -55,34 +55,34 @@ func (p *Publication) Tend(ctx context.Context) time.Time {
 			p.warn("VolumeResizeFailed", fmt.Sprintf("NodeExpandVolume.NodeExpandVolume failed for volume %q : %v", r.name(), err))
 		}
 		if failed = failed || err != nil; resizing && !failed {
-			return time.Now().Add(busyInterval)
+			return time.Now().Add(fastResyncInterval)
 		}
 	}
 	if failed {
-		return time.Now().Add(restInterval / 3)
+		return time.Now().Add(resyncInterval / 3)
 	}
-	return p.Due()
+	return p.NextResync()
 }
 
 // PublishAgain puts the volume back after it has been unmounted. It must not overlap Tend.
-func (p *Publication) PublishAgain(ctx context.Context) (needsGroup bool, err error) {
+func (p *PublishedVolume) PublishAgain(ctx context.Context) (needsGroup bool, err error) {
 	return p.publish(ctx)
 }
 
 // Paths returns the mounts and links through which the pod has the volume, and the records that its release needs.
-func (p *Publication) Paths() (places, records []string) {
-	l, u := p.volumes.layout, p.request.use()
-	staged := filepath.Join(l.stageRecord(u.stage(p.request.id())), recordName)
+func (p *PublishedVolume) Paths() (places, records []string) {
+	l, u := p.volumes.layout, p.request.podMount()
+	staged := filepath.Join(l.globalDataDir(u.globalMount(p.request.volumeID())), volDataFile)
 	if u.block {
-		return []string{l.trail(u), l.target(u), l.deviceBind(u)}, []string{staged}
+		return []string{l.podPath(u), l.targetPath(u), l.deviceBind(u)}, []string{staged}
 	}
-	return []string{l.target(u)}, []string{staged, filepath.Join(l.trail(u), recordName)}
+	return []string{l.targetPath(u)}, []string{staged, filepath.Join(l.podPath(u), volDataFile)}
 }
 
 // Measure asks the driver what the volume holds. The error is errors.ErrUnsupported if it cannot say.
-func (p *Publication) Measure(ctx context.Context) (statsapi.FsStats, error) {
+func (p *PublishedVolume) Measure(ctx context.Context) (statsapi.FsStats, error) {
 	v, r := p.volumes, p.request
-	d, err := v.awaitDriver(ctx, r.id().driver, 0)
+	d, err := v.awaitDriver(ctx, r.volumeID().driver, 0)
 	if err != nil {
 		return statsapi.FsStats{}, err
 	} else if !d.capabilities.Has(spec.NodeServiceCapability_RPC_GET_VOLUME_STATS) {
@@ -91,7 +91,7 @@ func (p *Publication) Measure(ctx context.Context) (statsapi.FsStats, error) {
 	ctx, cancel := context.WithTimeout(ctx, measureTimeout)
 	defer cancel()
 	reply, err := spec.NewNodeClient(call{driver: d, migrated: r.Migrated}).NodeGetVolumeStats(ctx, &spec.NodeGetVolumeStatsRequest{
-		VolumeId: r.id().handle, VolumePath: v.layout.target(r.use()), StagingTargetPath: p.staging(d),
+		VolumeId: r.volumeID().handle, VolumePath: v.layout.targetPath(r.podMount()), StagingTargetPath: p.stagingPath(d),
 	})
 	if err != nil {
 		return statsapi.FsStats{}, err

@@ -38,7 +38,7 @@ func RemoveCovered(path string) error {
 	}
 	for _, mount := range mounts {
 		if places[mount.Parent] == mount.Mountpoint {
-			if err := apart(func() error { return RemoveMountPoint(mount.Mountpoint) }); err != nil {
+			if err := inPrivateMountNamespace(func() error { return RemoveMountPoint(mount.Mountpoint) }); err != nil {
 				return fmt.Errorf("remove %s, which another mount covers: %w", mount.Mountpoint, err)
 			}
 		}
@@ -46,15 +46,15 @@ func RemoveCovered(path string) error {
 	return nil
 }
 
-// apart does work on a thread with a private copy of the mount table. The thread ends with it.
-func apart(work func() error) error {
+// inPrivateMountNamespace does work on a thread with a private copy of the mount table. The thread ends with it.
+func inPrivateMountNamespace(work func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
 			// The first thread cannot end, and /proc/self shows its mounts. Holding it makes the next one another.
 			defer runtime.UnlockOSThread()
-			done <- apart(work)
+			done <- inPrivateMountNamespace(work)
 			return
 		}
 		err := unix.Unshare(unix.CLONE_NEWNS)
