@@ -8,9 +8,6 @@ import (
 	"strings"
 	"unique"
 
-	v1 "k8s.io/api/core/v1"
-	"k8s.io/utils/ptr"
-
 	"keelson/volumes/internal/disk"
 )
 
@@ -46,9 +43,11 @@ func readExistingFiles(dir string, p projection) (*existingFiles, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, path := range p.requiredPaths() {
-		if _, ok := f.files[filepath.Clean(path)]; !ok {
-			return nil, fmt.Errorf("%q is missing", path)
+	for i := range p.sources {
+		for _, path := range sourceOf(&p.sources[i]).requiredPaths() {
+			if _, ok := f.files[filepath.Clean(path)]; !ok {
+				return nil, fmt.Errorf("%q is missing", path)
+			}
 		}
 	}
 	entries, err := disk.List(dir)
@@ -59,30 +58,4 @@ func readExistingFiles(dir string, p projection) (*existingFiles, error) {
 		}
 	}
 	return f, err
-}
-
-// requiredPaths returns the files that every version of a projection has.
-func (p projection) requiredPaths() (paths []string) {
-	addItems := func(items []v1.KeyToPath, optional *bool) {
-		for _, item := range items {
-			if !ptr.Deref(optional, false) {
-				paths = append(paths, item.Path)
-			}
-		}
-	}
-	for _, source := range p.sources {
-		switch {
-		case source.ConfigMap != nil:
-			addItems(source.ConfigMap.Items, source.ConfigMap.Optional)
-		case source.Secret != nil:
-			addItems(source.Secret.Items, source.Secret.Optional)
-		case source.ServiceAccountToken != nil:
-			paths = append(paths, source.ServiceAccountToken.Path)
-		case source.DownwardAPI != nil:
-			for _, item := range source.DownwardAPI.Items {
-				paths = append(paths, item.Path)
-			}
-		}
-	}
-	return paths
 }

@@ -1,7 +1,6 @@
 package volumes
 
 import (
-	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -23,11 +22,8 @@ func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolu
 		return nil, fmt.Errorf("%s is not a block device", device)
 	}
 	// The link comes first: it is how Release learns of the record.
-	link := v.layout.pod(uid, devicesDir, string(kindLocal), pv.Name)
-	if err := os.MkdirAll(filepath.Dir(link), disk.Private); err != nil {
-		return nil, err
-	}
-	if err := os.Symlink(device, link); err != nil && !errors.Is(err, fs.ErrExist) {
+	link := v.layout.pod(uid, devicesDir, localPlugin.dir(), pv.Name)
+	if err := disk.Symlink(device, link); err != nil {
 		return nil, err
 	}
 	bind := v.layout.localDeviceBind(uid, pv.Name)
@@ -36,10 +32,10 @@ func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolu
 
 // unmapLocal undoes mapLocal.
 func (v *Volumes) unmapLocal(uid types.UID, name string) error {
-	record := v.layout.localDeviceBind(uid, name)
-	if err := disk.UnbindDevice(record); err != nil {
+	bind := v.layout.localDeviceBind(uid, name)
+	if err := disk.UnbindDevice(bind); err != nil {
 		return err
 	}
-	_ = unix.Rmdir(filepath.Dir(record)) // stays while other pods have records in it
-	return os.Remove(v.layout.pod(uid, devicesDir, string(kindLocal), name))
+	_ = unix.Rmdir(filepath.Dir(bind)) // stays while other pods have binds in it
+	return os.Remove(v.layout.pod(uid, devicesDir, localPlugin.dir(), name))
 }

@@ -11,11 +11,13 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"keelson/internal/atomicfile"
+	"keelson/internal/inotify"
 	"keelson/internal/safepath"
 	"keelson/internal/wake"
 	"keelson/volumes/internal/disk"
-	"keelson/volumes/internal/notify"
 )
 
 const (
@@ -27,6 +29,8 @@ const (
 	pollInterval = 10 * time.Second
 	// watchesPerVolume keeps one pod from using up the node's. Further folders are left to fullCheck.
 	watchesPerVolume = 32
+	// maxWatches is half of the lowest default of fs.inotify.max_user_watches. The rest is for other programs.
+	maxWatches = 4096
 	// maxFailedWrites is when the repair of a volume's files is left to the next fullCheck, since each
 	// write causes another check. One failure is not enough: the files may have been removed during it.
 	maxFailedWrites = 2
@@ -96,11 +100,16 @@ func (p *mountedVolume) isIntact(watch watchFunc) bool {
 // Run has volumes repaired when their files or mounts are removed or changed on the node, until ctx ends.
 // The kernel says when to look, so a node on which nothing changes does no more than the fullCheck.
 func (v *Volumes) Run(ctx context.Context) error {
-	watcher, err := notify.Open[*volumeState](func(s *volumeState) { v.checkSoon(s) }, v.checkNeeded.Send)
+	watcher := &inotify.Watcher[*volumeState]{MaxWatches: maxWatches}
+	defer watcher.Close()
+	mountWatch, err := disk.WatchMounts(v.checkNeeded.Send)
+	if err == nil {
+		defer func() { _ = mountWatch.Close() }()
+		err = watcher.Open(v.checkSoon)
+	}
 	if err != nil {
 		slog.Warn("Cannot watch the volumes of pods, so they will be polled", "err", err)
 	}
-	defer watcher.Close()
 	pause, nextFull := fullCheckInterval, time.Now().Add(fullCheckInterval)
 	for wake.Sleep(ctx, pause, v.checkNeeded) && wake.Sleep(ctx, checkDelay, nil) {
 		full := !time.Now().Before(nextFull)
@@ -143,7 +152,7 @@ func (v *Volumes) allVolumes() (all []*volumeState) {
 }
 
 // check restores a volume's records. Any other repair may be slow, and is left to the pod's next Sync.
-func (v *Volumes) check(s *volumeState, watcher *notify.Watcher[*volumeState]) {
+func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) {
 	s.pollAt = time.Time{}
 	select {
 	case s.busy <- struct{}{}:
@@ -157,7 +166,10 @@ func (v *Volumes) check(s *volumeState, watcher *notify.Watcher[*volumeState]) {
 	}
 	watches, ready, r := 0, s.ready.Load(), s.request.Load()
 	watch := func(dir string) {
-		if watches++; watches <= watchesPerVolume && !watcher.Once(dir, s) {
+		if watches++; watches > watchesPerVolume {
+			return
+		}
+		if _, ok := watcher.Once(dir, unix.IN_DELETE|unix.IN_MOVE|unix.IN_MODIFY|unix.IN_ATTRIB, s); !ok {
 			s.pollAt = time.Now().Add(pollInterval)
 		}
 	}

@@ -14,8 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+	"k8s.io/utils/ptr"
 
-	"keelson/internal/safepath"
 	"keelson/volumes/csi"
 	"keelson/volumes/internal/disk"
 )
@@ -26,11 +26,19 @@ const (
 	claimProtection = "kubernetes.io/pvc-protection"
 )
 
-// A binding is a claim with its PersistentVolume.
+// A binding is a PersistentVolumeClaim and the PersistentVolume that it is bound to.
 type binding struct {
 	claim *v1.PersistentVolumeClaim
 	pv    *v1.PersistentVolume
+	// migrated means that pv is the CSI translation of an in-tree volume.
+	migrated bool
 }
+
+func referencedClaimName(_ *v1.Pod, volume *v1.Volume) string {
+	return volume.PersistentVolumeClaim.ClaimName
+}
+
+func ephemeralClaimName(pod *v1.Pod, volume *v1.Volume) string { return pod.Name + "-" + volume.Name }
 
 // setUpClaim needs the API only for a volume that the pod does not have yet.
 func (v *Volumes) setUpClaim(ctx context.Context, r request) (*mountedVolume, error) {
@@ -66,9 +74,9 @@ func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.Persist
 		v.event(r.pod, v1.EventTypeNormal, "SuccessfulMountVolume",
 			fmt.Sprintf("MapVolume.MapPodDevice succeeded for volume %q volumeMapPath %q", pv.Name, filepath.Dir(ready.path)))
 	}
-	ready.claim, ready.binding = claim.Name, &binding{claim, pv}
-	if pv.Spec.Local != nil {
-		ready.resync = v.expandLocal(ctx, r, ready.binding)
+	ready.claim, ready.binding = claim.Name, &binding{claim: claim, pv: pv}
+	if k := kindOf(&pv.Spec.PersistentVolumeSource); k.expandPV != nil {
+		ready.resync = k.expandPV(v, ctx, r, ready.binding)
 	}
 	ready.readOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
 	if group, err := strconv.ParseInt(pv.Annotations[groupAnnotation], 10, 64); err == nil {
@@ -92,41 +100,16 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 	if err := checkAffinity(pv, v.node()); err != nil && r.previous == nil && !v.isPVSetUp(r.pod.UID, pv.Name) {
 		return nil, err
 	}
-	switch source := &pv.Spec.PersistentVolumeSource; {
-	case source.CSI != nil:
-		return v.setUpCSI(ctx, r, csi.Request{PV: pv, Claim: claim, ReadOnly: r.mountsReadOnly(), Migrated: migrated != nil})
-	case source.Local != nil:
-		r.state.setPlugin("kubernetes.io/local-volume", false)
-		done, err := v.locks.Take(ctx, "PersistentVolume "+pv.Name)
-		if err != nil {
-			return nil, err
-		}
-		defer done()
-		if r.asDevice {
-			return v.mapLocal(r.pod.UID, pv)
-		}
-		return v.mountLocal(ctx, r, pv)
-	case source.NFS != nil && r.asDevice:
-		return nil, errors.New("nfs volumes do not support block mode")
-	case source.NFS != nil:
-		return v.mountNFS(ctx, r, pv.Name, source.NFS, r.mountsReadOnly(), mountOptions(pv))
-	case source.HostPath != nil && (r.asDevice || len(mountOptions(pv)) > 0):
-		return nil, errors.New("hostPath volumes support neither block mode nor mount options")
-	case source.HostPath != nil:
-		r.state.setPlugin("kubernetes.io/host-path", false)
-		return setUpHostPath(pv.Name, source.HostPath)
-	default:
-		return nil, unsupported(source)
+	k := kindOf(&pv.Spec.PersistentVolumeSource)
+	if k.setUpPV == nil {
+		return nil, unsupportedError(fieldOf(&pv.Spec.PersistentVolumeSource))
 	}
+	return k.setUpPV(v, ctx, r, binding{claim, pv, migrated != nil})
 }
 
-// isPVSetUp reports whether a PersistentVolume is in place for a pod, as a folder or as a device.
+// isPVSetUp reports whether the named PersistentVolume is set up for a pod, as a directory or as a device.
 func (v *Volumes) isPVSetUp(uid types.UID, name string) bool {
-	paths := []string{v.layout.volume(uid, kindLocal, name), v.layout.volume(uid, kindNFS, name), v.layout.localDeviceBind(uid, name)}
-	return v.csi != nil && v.csi.MayBePublished(uid, name) || slices.ContainsFunc(paths, func(path string) bool {
-		mounted, err := safepath.IsMountPoint(path)
-		return err == nil && mounted
-	})
+	return slices.ContainsFunc(kinds(), func(k kind) bool { return k.hasPV != nil && k.hasPV(v, uid, name) })
 }
 
 // mountsReadOnly reports whether none of the pod's volumes, which share one mount of a claim, may write to it.
@@ -140,10 +123,7 @@ func (r request) mountsReadOnly() bool {
 
 // boundVolume follows a claim to its PersistentVolume, and checks that each names the other.
 func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (*v1.PersistentVolumeClaim, *v1.PersistentVolume, error) {
-	name := pod.Name + "-" + volume.Name
-	if volume.PersistentVolumeClaim != nil {
-		name = volume.PersistentVolumeClaim.ClaimName
-	}
+	name, _ := ClaimName(pod, volume)
 	claim, err := v.objects.PersistentVolumeClaim(ctx, pod.Namespace, name)
 	id := pod.Namespace + "/" + name
 	switch {
@@ -168,7 +148,7 @@ func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volum
 
 // checkVolumeMode reports why a pod cannot use a volume in the way that it asks.
 func checkVolumeMode(r request, pv *v1.PersistentVolume) error {
-	switch block := pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == v1.PersistentVolumeBlock; {
+	switch block := ptr.Deref(pv.Spec.VolumeMode, "") == v1.PersistentVolumeBlock; {
 	case block && r.asMount:
 		return errors.New("it has volumeMode Block, but is specified in volumeMounts")
 	case !block && r.asDevice:

@@ -22,14 +22,22 @@ import (
 
 func (v *Volumes) setUpEmptyDir(ctx context.Context, r request) (*mountedVolume, error) {
 	defer r.state.acquireDisk()()
-	return v.ensureEmptyDir(ctx, r, kindEmptyDir, r.volume.EmptyDir)
+	return v.ensureEmptyDir(ctx, r, emptyDirPlugin, r.volume.EmptyDir)
+}
+
+func (v *Volumes) tearDownEmptyDir(ctx context.Context, d volumeDir) error {
+	return safepath.UnmountAndRemoveAll(ctx, v.layout.path(d))
+}
+
+func unsupportedEmptyDirField(volume *v1.Volume) string {
+	return fieldIf(volume.EmptyDir.Mode != nil, "mode")
 }
 
 // ensureEmptyDir makes a folder that anyone can write, on the given medium. A marker
 // records that it is complete, after which its modes and owners are the pod's affair.
-func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, k kind, source *v1.EmptyDirVolumeSource) (*mountedVolume, error) {
+func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, plugin pluginName, source *v1.EmptyDirVolumeSource) (*mountedVolume, error) {
 	name, onDisk := r.volume.Name, source.Medium == v1.StorageMediumDefault
-	dir, marker := v.layout.volume(r.pod.UID, k, name), v.layout.readyFile(r.pod.UID, k, name)
+	dir, marker := v.layout.volume(r.pod.UID, plugin, name), v.layout.readyFile(r.pod.UID, plugin, name)
 	if r.previous != nil && r.previous.isPresent() {
 		return new(*r.previous), nil
 	}
@@ -49,8 +57,8 @@ func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, k kind, source 
 		}
 	}
 	// Containers that hold an emptyDir's unmounted tmpfs still have all of it, and would lose that.
-	if replaced && (onDisk || k != kindEmptyDir) {
-		v.restartContainers(r, k)
+	if replaced && (onDisk || plugin != emptyDirPlugin) {
+		v.restartContainers(r, plugin)
 	}
 	ready := &mountedVolume{name: name, path: dir, relabel: true, ephemeral: onDisk, metadata: []metadataFile{{path: marker}}}
 	if !onDisk {
@@ -87,7 +95,7 @@ func (v *Volumes) initEmptyDir(ctx context.Context, pod *v1.Pod, dir, marker str
 
 // restartContainers follows the making of a volume's folder. A container that runs already has the
 // folder before it mounted, which can no longer be written, and only a new mount gives it this one.
-func (v *Volumes) restartContainers(r request, k kind) {
+func (v *Volumes) restartContainers(r request, plugin pluginName) {
 	if r.previous == nil && !slices.ContainsFunc(slices.Concat(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses),
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil }) {
 		return
@@ -95,7 +103,7 @@ func (v *Volumes) restartContainers(r request, k kind) {
 	var names []string
 	for c := range podspec.Containers(r.pod) {
 		if slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool {
-			isCopy := k != kindEmptyDir && (m.SubPath != "" || m.SubPathExpr != "")
+			isCopy := plugin != emptyDirPlugin && (m.SubPath != "" || m.SubPathExpr != "")
 			return m.Name == r.volume.Name && !isCopy
 		}) {
 			names = append(names, c.Name)
@@ -109,6 +117,12 @@ func (v *Volumes) restartContainers(r request, k kind) {
 func exists(path string) bool {
 	_, err := os.Stat(path)
 	return err == nil
+}
+
+// isMountPoint is false for a path that cannot be examined.
+func isMountPoint(path string) bool {
+	mounted, _ := safepath.IsMountPoint(path)
+	return mounted
 }
 
 func (v *Volumes) mountMedium(pod *v1.Pod, dir string, source *v1.EmptyDirVolumeSource) error {

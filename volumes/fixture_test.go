@@ -45,17 +45,17 @@ func TestMain(m *testing.M) {
 // A fixture is a node's volumes, and the API as they see it.
 type fixture struct {
 	*Volumes
-	t        *testing.T
-	root     string
-	config   map[string]string // of every ConfigMap and Secret; nil if there are none
-	token    string
-	refresh  time.Time
-	outage   error
-	delay    time.Duration // of a ConfigMap
-	claim    *v1.PersistentVolumeClaim
-	pv       *v1.PersistentVolume
-	warnings chan string
-	normalEvents     chan string
+	t            *testing.T
+	root         string
+	config       map[string]string // of every ConfigMap and Secret; nil if there are none
+	token        string
+	refresh      time.Time
+	outage       error
+	delay        time.Duration // of a ConfigMap
+	claim        *v1.PersistentVolumeClaim
+	pv           *v1.PersistentVolume
+	warnings     chan string
+	normalEvents chan string
 	// refreshes and restarts hear what the pods' workers are asked to do.
 	refreshes chan types.UID
 	restarts  []string

@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,7 +10,19 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-func setUpHostPath(name string, source *v1.HostPathVolumeSource) (*mountedVolume, error) {
+func (*Volumes) setUpHostPath(_ context.Context, r request) (*mountedVolume, error) {
+	return hostPathVolume(r.volume.Name, r.volume.HostPath)
+}
+
+func (*Volumes) setUpHostPathPV(_ context.Context, r request, b binding) (*mountedVolume, error) {
+	if r.asDevice || len(mountOptions(b.pv)) > 0 {
+		return nil, errors.New("hostPath volumes support neither block mode nor mount options")
+	}
+	r.state.setPlugin(hostPathPlugin, false)
+	return hostPathVolume(b.pv.Name, b.pv.Spec.HostPath)
+}
+
+func hostPathVolume(name string, source *v1.HostPathVolumeSource) (*mountedVolume, error) {
 	if source.Path == "" || hasBackstep(source.Path) {
 		return nil, fmt.Errorf("invalid hostPath %q: it must not be empty or contain '..'", source.Path)
 	}

@@ -8,20 +8,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// A kind is the name of the folder that holds a pod's volumes of one sort.
-type kind string
-
-const (
-	kindConfigMap   kind = "kubernetes.io~configmap"
-	kindSecret      kind = "kubernetes.io~secret"
-	kindDownwardAPI kind = "kubernetes.io~downward-api"
-	kindProjected   kind = "kubernetes.io~projected"
-	kindEmptyDir    kind = "kubernetes.io~empty-dir"
-	kindLocal       kind = "kubernetes.io~local-volume"
-	kindNFS         kind = "kubernetes.io~nfs"
-	kindCSI         kind = "kubernetes.io~csi"
-)
-
 // The folders of a pod that belong to this package.
 const (
 	volumesDir  = "volumes"
@@ -39,15 +25,17 @@ func (l layout) pod(uid types.UID, elements ...string) string {
 	return filepath.Join(l.pods(), string(uid), filepath.Join(elements...))
 }
 
-func (l layout) volume(uid types.UID, k kind, name string) string {
-	return l.pod(uid, volumesDir, string(k), name)
+func (l layout) volume(uid types.UID, plugin pluginName, name string) string {
+	return l.pod(uid, volumesDir, plugin.dir(), name)
 }
 
 // readyFilesDir holds a folder for each scratch volume, with a file that says it is ready.
-func (l layout) readyFilesDir(uid types.UID) string { return l.pod(uid, "plugins", string(kindEmptyDir)) }
+func (l layout) readyFilesDir(uid types.UID) string {
+	return l.pod(uid, "plugins", emptyDirPlugin.dir())
+}
 
-func (l layout) readyFile(uid types.UID, k kind, name string) string {
-	if k != kindEmptyDir {
+func (l layout) readyFile(uid types.UID, plugin pluginName, name string) string {
+	if plugin != emptyDirPlugin {
 		name = "wrapped_" + name
 	}
 	return filepath.Join(l.readyFilesDir(uid), name, "ready")
@@ -60,7 +48,7 @@ func (l layout) localGlobalMount(name string) string {
 
 // localDeviceBind is where a pod's use of a raw local device is recorded, as a bind mount.
 func (l layout) localDeviceBind(uid types.UID, name string) string {
-	return filepath.Join(string(l), "plugins", string(kindLocal), devicesDir, name, string(uid))
+	return filepath.Join(string(l), "plugins", localPlugin.dir(), devicesDir, name, string(uid))
 }
 
 // checkName refuses a name that would not be exactly one element of a path.
@@ -72,3 +60,13 @@ func checkName(what, name string) error {
 }
 
 func hasBackstep(path string) bool { return strings.Contains("/"+path+"/", "/../") }
+
+// A volumeDir identifies a volume by its path, <pod>/<area>/<plugin>/<name>. area is volumesDir or devicesDir.
+type volumeDir struct {
+	pod    types.UID
+	area   string
+	plugin pluginName
+	name   string
+}
+
+func (l layout) path(d volumeDir) string { return l.pod(d.pod, d.area, d.plugin.dir(), d.name) }

@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -10,17 +11,51 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	mountutils "k8s.io/mount-utils"
 	"k8s.io/utils/exec"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/safepath"
 	"keelson/internal/secret"
 	"keelson/volumes/internal/disk"
 )
 
+func (v *Volumes) setUpLocalPV(ctx context.Context, r request, b binding) (*mountedVolume, error) {
+	r.state.setPlugin(localPlugin, false)
+	unlock, err := v.lockPV(ctx, b.pv.Name)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	if r.asDevice {
+		return v.mapLocal(r.pod.UID, b.pv)
+	}
+	return v.mountLocal(ctx, r, b.pv)
+}
+
+func (v *Volumes) hasLocalPV(pod types.UID, name string) bool {
+	return isMountPoint(v.layout.volume(pod, localPlugin, name)) || isMountPoint(v.layout.localDeviceBind(pod, name))
+}
+
+func (v *Volumes) tearDownLocal(ctx context.Context, d volumeDir) error {
+	unlock, err := v.lockPV(ctx, d.name)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if d.area == devicesDir {
+		return v.unmapLocal(d.pod, d.name)
+	}
+	return v.unmountLocal(d.pod, d.name)
+}
+
+func (v *Volumes) lockPV(ctx context.Context, name string) (unlock func(), err error) {
+	return v.locks.Take(ctx, "PersistentVolume "+name)
+}
+
 // mountLocal binds a folder of the node, or the file system on one of its devices,
 // into the pod's folder. The bind comes last, so its presence means that all is done.
 func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	readOnly := r.mountsReadOnly()
-	dir := v.layout.volume(r.pod.UID, kindLocal, pv.Name)
+	dir := v.layout.volume(r.pod.UID, localPlugin, pv.Name)
 	ready := &mountedVolume{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir), mounts: []string{dir}}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
@@ -65,23 +100,20 @@ func (v *Volumes) mountLocalDevice(pv *v1.PersistentVolume, options []string) (s
 	case fileType != fs.ModeDevice:
 		return "", fmt.Errorf("%s is neither a directory nor a block device", local.Path)
 	}
-	stage := v.layout.localGlobalMount(pv.Name)
-	if mounted, err := safepath.IsMountPoint(stage); err != nil || mounted {
-		return stage, err
+	globalMount := v.layout.localGlobalMount(pv.Name)
+	if mounted, err := safepath.IsMountPoint(globalMount); err != nil || mounted {
+		return globalMount, err
 	}
-	if err := os.MkdirAll(stage, disk.Private); err != nil {
+	if err := os.MkdirAll(globalMount, disk.Private); err != nil {
 		return "", err
 	}
-	fsType := "ext4"
-	if local.FSType != nil && *local.FSType != "" {
-		fsType = *local.FSType
-	}
+	fsType := cmp.Or(ptr.Deref(local.FSType, ""), "ext4")
 	formatter := mountutils.NewSafeFormatAndMount(new(mountutils.Mounter), exec.New())
 	open, sensitive := secret.Split(options)
-	if err := formatter.FormatAndMountSensitive(local.Path, stage, fsType, open, sensitive); err != nil {
+	if err := formatter.FormatAndMountSensitive(local.Path, globalMount, fsType, open, sensitive); err != nil {
 		return "", fmt.Errorf("mount device %s as %s: %w", local.Path, fsType, err)
 	}
-	return stage, nil
+	return globalMount, nil
 }
 
 func localType(local *v1.LocalVolumeSource) (fs.FileMode, error) {
@@ -109,15 +141,14 @@ func (v *Volumes) applyLocalFSGroup(ctx context.Context, pod *v1.Pod, name, sour
 	if err != nil {
 		return err
 	}
-	switch {
-	case inUse && groupOf(root) != *group:
+	if !inUse {
+		return v.applyFSGroupByPolicy(ctx, pod, source)
+	}
+	if groupOf(root) != *group {
 		v.warn(pod, "AlreadyMountedVolume", fmt.Sprintf(
 			"The requested fsGroup is %d, but the volume %s has GID %d. Another pod is using it, so it is left as it is.", *group, name, groupOf(root)))
-		return nil
-	case inUse:
-		return nil
 	}
-	return v.applyFSGroupByPolicy(ctx, pod, source)
+	return nil
 }
 
 // usedByOthers reports whether a local volume is mounted for a pod other than this one.
@@ -130,7 +161,7 @@ func (v *Volumes) usedByOthers(uid types.UID, name string) (bool, error) {
 		if other == uid {
 			continue
 		}
-		if mounted, err := safepath.IsMountPoint(v.layout.volume(other, kindLocal, name)); err != nil || mounted {
+		if mounted, err := safepath.IsMountPoint(v.layout.volume(other, localPlugin, name)); err != nil || mounted {
 			return mounted, err
 		}
 	}
@@ -139,7 +170,7 @@ func (v *Volumes) usedByOthers(uid types.UID, name string) (bool, error) {
 
 // unmountLocal undoes mountLocal. The pod's folder goes last, so that a crash leaves a trail.
 func (v *Volumes) unmountLocal(uid types.UID, name string) error {
-	dir, stage := v.layout.volume(uid, kindLocal, name), v.layout.localGlobalMount(name)
+	dir, globalMount := v.layout.volume(uid, localPlugin, name), v.layout.localGlobalMount(name)
 	if err := disk.RemoveCovered(dir); err != nil {
 		return err
 	}
@@ -154,7 +185,7 @@ func (v *Volumes) unmountLocal(uid types.UID, name string) error {
 		return err
 	}
 	if !inUse {
-		if err := disk.RemoveMountPoint(stage); err != nil {
+		if err := disk.RemoveMountPoint(globalMount); err != nil {
 			return err
 		}
 	}

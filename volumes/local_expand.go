@@ -11,7 +11,6 @@ import (
 	mountutils "k8s.io/mount-utils"
 	"k8s.io/utils/exec"
 
-	"keelson/internal/safepath"
 	"keelson/volumes/csi"
 )
 
@@ -42,7 +41,7 @@ func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *resyn
 	e := &localExpansion{volumes: v, request: r, binding: b}
 	u := &resync{run: e.resync, busy: make(chan struct{}, 1), pod: r.pod}
 	// Only a device is staged. A folder is not looked at, since it may be on a dead server.
-	if staged, _ := safepath.IsMountPoint(v.layout.localGlobalMount(b.pv.Name)); staged || r.asDevice {
+	if isMountPoint(v.layout.localGlobalMount(b.pv.Name)) || r.asDevice {
 		e.sectors = deviceSize(b.pv.Spec.Local.Path)
 		u.grown = func() bool { return e.sectors != deviceSize(b.pv.Spec.Local.Path) }
 	}
@@ -91,12 +90,12 @@ func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeC
 
 func (e *localExpansion) resize(ctx context.Context, device string) error {
 	name := e.binding.pv.Name
-	done, err := e.volumes.locks.Take(ctx, "PersistentVolume "+name)
+	unlock, err := e.volumes.lockPV(ctx, name)
 	if err != nil {
 		return err
 	}
-	defer done()
-	_, err = mountutils.NewResizeFs(exec.New()).Resize(device, e.volumes.layout.volume(e.request.pod.UID, kindLocal, name))
+	defer unlock()
+	_, err = mountutils.NewResizeFs(exec.New()).Resize(device, e.volumes.layout.volume(e.request.pod.UID, localPlugin, name))
 	return err
 }
 

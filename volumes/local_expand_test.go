@@ -10,6 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+
+	"keelson/internal/inotify"
 )
 
 // It uses XFS, which unlike ext4 grows without CAP_SYS_RESOURCE.
@@ -30,7 +32,7 @@ func TestALocalDevicesFileSystemFollowsItsPersistentVolume(t *testing.T) {
 	must(t, errors.Join(os.Truncate(image, 640<<20), exec.Command("losetup", "--set-capacity", device).Run()))
 	f.pv.Spec.Capacity[v1.ResourceStorage] = resource.MustParse("640Mi")
 	s, ready := f.find("a", "data")
-	if f.check(s, nil); len(f.refreshes) != 1 {
+	if f.check(s, &inotify.Watcher[*volumeState]{}); len(f.refreshes) != 1 {
 		t.Fatal("the pod was not woken for a device that has grown")
 	}
 	f.start(pod)
@@ -39,7 +41,7 @@ func TestALocalDevicesFileSystemFollowsItsPersistentVolume(t *testing.T) {
 	if size := stat.Blocks * uint64(stat.Bsize) >> 20; size < 560 || f.claim.Status.Capacity.Storage().String() != "640Mi" {
 		t.Errorf("the file system has %d MiB, and the claim says %v", size, f.claim.Status.Capacity.Storage())
 	}
-	if f.check(s, nil); len(f.refreshes) != 1 {
+	if f.check(s, &inotify.Watcher[*volumeState]{}); len(f.refreshes) != 1 {
 		t.Error("the pod was woken again")
 	}
 	f.remove("a")

@@ -7,32 +7,18 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	v1 "k8s.io/api/core/v1"
 
 	"keelson/volumes/csi"
 )
 
-// A metricLabels is a volume's kind, as metrics name it. That of a claim is known only once it has been read.
+// metricLabels are the labels of a volume's metrics.
 type metricLabels struct {
-	name     string
+	plugin   string
 	migrated bool
 }
 
-func (s *volumeState) setPlugin(name string, migrated bool) { s.labels.Store(&metricLabels{name, migrated}) }
-
-func pluginOf(volume *v1.Volume) string {
-	switch {
-	case volume.ConfigMap != nil, volume.Secret != nil, volume.DownwardAPI != nil, volume.Projected != nil:
-		return strings.Replace(string(projectionOf(volume).kind), "~", "/", 1)
-	case volume.EmptyDir != nil:
-		return "kubernetes.io/empty-dir"
-	case volume.HostPath != nil:
-		return "kubernetes.io/host-path"
-	case volume.Image != nil:
-		return "kubernetes.io/image"
-	default:
-		return "N/A"
-	}
+func (s *volumeState) setPlugin(name pluginName, migrated bool) {
+	s.labels.Store(&metricLabels{string(name), migrated})
 }
 
 func newOperations() *prometheus.HistogramVec {
@@ -54,7 +40,7 @@ func (v *Volumes) timedSetUp(ctx context.Context, r request) (*mountedVolume, er
 	began := time.Now()
 	ready, err := v.setUp(ctx, r)
 	if p := r.state.labels.Load(); r.previous == nil && ctx.Err() == nil {
-		v.observe(p.name, "volume_mount", p.migrated, began, err)
+		v.observe(p.plugin, "volume_mount", p.migrated, began, err)
 	}
 	return ready, err
 }
@@ -76,7 +62,7 @@ func (v *Volumes) Collect(out chan<- prometheus.Metric) {
 	v.mu.Lock()
 	for _, p := range v.pods {
 		for _, s := range p.volumes {
-			name := s.labels.Load().name
+			name := s.labels.Load().plugin
 			counts[[2]string{name, "desired_state_of_world"}]++
 			if s.ready.Load() != nil {
 				counts[[2]string{name, "actual_state_of_world"}]++

@@ -2,12 +2,14 @@ package volumes
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	mountutils "k8s.io/mount-utils"
 
 	"keelson/internal/safepath"
@@ -16,10 +18,30 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
+func (v *Volumes) setUpNFS(ctx context.Context, r request) (*mountedVolume, error) {
+	return v.mountNFS(ctx, r, r.volume.Name, r.volume.NFS, r.volume.NFS.ReadOnly, nil)
+}
+
+func (v *Volumes) setUpNFSPV(ctx context.Context, r request, b binding) (*mountedVolume, error) {
+	if r.asDevice {
+		return nil, errors.New("nfs volumes do not support block mode")
+	}
+	return v.mountNFS(ctx, r, b.pv.Name, b.pv.Spec.NFS, r.mountsReadOnly(), mountOptions(b.pv))
+}
+
+func (v *Volumes) hasNFSPV(pod types.UID, name string) bool {
+	return isMountPoint(v.layout.volume(pod, nfsPlugin, name))
+}
+
+func (v *Volumes) tearDownNFS(ctx context.Context, d volumeDir) error {
+	steps.Report(ctx, "unmounting NFS volume %s", d.name)
+	return disk.RemoveMountPoint(v.layout.path(d))
+}
+
 // mountNFS mounts an export with the node's mount.nfs. Its owners are the server's affair, so fsGroup is not applied.
 func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *v1.NFSVolumeSource, readOnly bool, options []string) (*mountedVolume, error) {
-	r.state.setPlugin("kubernetes.io/nfs", false)
-	dir := v.layout.volume(r.pod.UID, kindNFS, name)
+	r.state.setPlugin(nfsPlugin, false)
+	dir := v.layout.volume(r.pod.UID, nfsPlugin, name)
 	ready := &mountedVolume{name: name, path: dir, readOnly: readOnly, measure: measureMount(dir), mounts: []string{dir}}
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err

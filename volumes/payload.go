@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"context"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -8,11 +9,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
-
-	"keelson/internal/downward"
 )
 
 // A payload is the files of a volume, by path.
@@ -48,61 +48,70 @@ type payloadBuilder struct {
 	fields map[string]string
 }
 
-func newPayloadBuilder(limit int, shareOf string) *payloadBuilder {
-	return &payloadBuilder{files: payload{}, limit: limit, limitName: shareOf, fields: map[string]string{}}
+func newPayloadBuilder(limit int, limitName string) *payloadBuilder {
+	return &payloadBuilder{files: payload{}, limit: limit, limitName: limitName, fields: map[string]string{}}
 }
 
 // reserve charges for a path and its contents. Even one byte takes a whole page.
-func (d *payloadBuilder) reserve(path string, size int) error {
+func (b *payloadBuilder) reserve(path string, size int) error {
 	depth, page := 1+strings.Count(path, "/"), os.Getpagesize()
 	if depth > maxDepth {
 		return fmt.Errorf("invalid path %q: it has more than %d elements", path, maxDepth)
 	}
-	if d.size += (size+page-1)/page*page + depth*entryCost; d.size > d.limit {
-		return fmt.Errorf("file %q takes the volume past %d bytes, its share of %s", path, d.limit, d.limitName)
+	if b.size += (size+page-1)/page*page + depth*entryCost; b.size > b.limit {
+		return fmt.Errorf("file %q takes the volume past %d bytes, its share of %s", path, b.limit, b.limitName)
 	}
 	return nil
 }
 
-func (d *payloadBuilder) add(path string, f file) error {
+func (b *payloadBuilder) add(path string, f file) error {
 	clean := filepath.Clean(path)
 	// Names that begin with two dots are the volume's own.
 	if clean == "." || filepath.IsAbs(path) || hasBackstep(path) || strings.HasPrefix(clean, "..") {
 		return fmt.Errorf("invalid path %q: it must be relative, have no '..' element, and not start with '..'", path)
 	}
-	if err := d.reserve(clean, f.size()); err != nil {
+	if err := b.reserve(clean, f.size()); err != nil {
 		return err
 	}
-	d.files[clean] = f
+	b.files[clean] = f
 	return nil
 }
 
-// files gathers a volume's files. Where two sources name one path, the later wins.
-func (in *inputs) files() (_ payload, err error) {
-	d := newPayloadBuilder(maxPodPayload/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", maxPodPayload>>20))
-	namespace := in.pod.Namespace
-	mode := modeOr(in.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
-	for i, got := range in.values {
-		switch source := &in.sources[i]; {
-		case got.configMap != nil:
-			err = d.addKeys(objectData{got.configMap.Data, got.configMap.BinaryData}, source.ConfigMap.Items, source.ConfigMap.Optional, mode, func(key string, all objectData) error {
-				return fmt.Errorf("ConfigMap %s/%s has no key %q (it has: %s)", namespace, source.ConfigMap.Name, key, all.summary())
-			})
-		case got.secret != nil:
-			// The other keys go unnamed: more people may read events than Secrets.
-			err = d.addKeys(objectData{binary: got.secret.Data}, source.Secret.Items, source.Secret.Optional, mode, func(key string, _ objectData) error {
-				return fmt.Errorf("the Secret %s/%s has no key %q", namespace, source.Secret.Name, key)
-			})
-		case source.DownwardAPI != nil:
-			err = d.addDownward(in, source.DownwardAPI, mode)
-		case source.ServiceAccountToken != nil:
-			err = d.add(source.ServiceAccountToken.Path, tokenFile(in.pod, in.name, got.token, mode))
+// inputs are everything that a projection's files are generated from. They are kept in memory instead
+// of the files, because all pods share the API objects, however many keys those have.
+type inputs struct {
+	projection
+	pod         *v1.Pod
+	allocatable v1.ResourceList
+	// fetched has one entry for each source.
+	fetched []fetched
+}
+
+// fetchInputs reads a projection's sources. previous may be nil. An object that was immutable in previous
+// is not read again: one that has since been created under the same name is only for new pods.
+func (v *Volumes) fetchInputs(ctx context.Context, pod *v1.Pod, p projection, previous *inputs) (_ *inputs, refreshAt time.Time, err error) {
+	in := &inputs{projection: p, pod: pod, allocatable: v.node().Status.Allocatable, fetched: make([]fetched, len(p.sources))}
+	for i := range p.sources {
+		if previous != nil && previous.fetched[i].immutable() {
+			in.fetched[i] = previous.fetched[i]
+		} else if in.fetched[i], err = sourceOf(&p.sources[i]).fetch(ctx, v.objects, pod); err != nil {
+			return nil, time.Time{}, err
 		}
-		if err != nil {
+		refreshAt = earliest(refreshAt, in.fetched[i].refreshAt)
+	}
+	return in, refreshAt, nil
+}
+
+// files generates the volume's files. Where two sources name the same path, the later one wins.
+func (in *inputs) files() (payload, error) {
+	b := newPayloadBuilder(maxPodPayload/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", maxPodPayload>>20))
+	mode := modeOr(in.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
+	for i, got := range in.fetched {
+		if err := sourceOf(&in.sources[i]).addFiles(b, in, got, mode); err != nil {
 			return nil, err
 		}
 	}
-	return d.files, nil
+	return b.files, nil
 }
 
 // objectData are the data of a ConfigMap or a Secret.
@@ -111,13 +120,13 @@ type objectData struct {
 	binary map[string][]byte
 }
 
-func (k objectData) keys() []string {
-	return slices.AppendSeq(slices.Collect(maps.Keys(k.text)), maps.Keys(k.binary))
+func (d objectData) keys() []string {
+	return slices.AppendSeq(slices.Collect(maps.Keys(d.text)), maps.Keys(d.binary))
 }
 
-func (k objectData) summary() string {
+func (d objectData) summary() string {
 	const shown = 10
-	names := k.keys()
+	names := d.keys()
 	if slices.Sort(names); len(names) == 0 {
 		return "none"
 	} else if len(names) > shown {
@@ -127,43 +136,21 @@ func (k objectData) summary() string {
 }
 
 // addKeys adds the keys that items choose, or all of them if there are no items.
-func (d *payloadBuilder) addKeys(all objectData, items []v1.KeyToPath, optional *bool, mode fs.FileMode, missing func(key string, all objectData) error) error {
+func (b *payloadBuilder) addKeys(data objectData, items []v1.KeyToPath, optional *bool, mode fs.FileMode, missing func(key string) error) error {
 	if len(items) == 0 {
-		for _, key := range all.keys() {
+		for _, key := range data.keys() {
 			items = append(items, v1.KeyToPath{Key: key, Path: key})
 		}
 	}
 	for _, item := range items {
-		text, isText := all.text[item.Key]
-		binary, isBinary := all.binary[item.Key]
+		text, isText := data.text[item.Key]
+		binary, isBinary := data.binary[item.Key]
 		if isText || isBinary {
-			if err := d.add(item.Path, file{text: text, binary: binary, mode: modeOr(item.Mode, mode)}); err != nil {
+			if err := b.add(item.Path, file{text: text, binary: binary, mode: modeOr(item.Mode, mode)}); err != nil {
 				return err
 			}
 		} else if !ptr.Deref(optional, false) {
-			return missing(item.Key, all)
-		}
-	}
-	return nil
-}
-
-func (d *payloadBuilder) addDownward(in *inputs, source *v1.DownwardAPIProjection, mode fs.FileMode) error {
-	for _, item := range source.Items {
-		var text string
-		var err error
-		if field := item.FieldRef; field != nil {
-			if text = d.fields[field.FieldPath]; text == "" {
-				text, err = downward.Field(in.pod, field.FieldPath)
-				d.fields[field.FieldPath] = text
-			}
-		} else if item.ResourceFieldRef != nil {
-			text, err = downward.Resource(in.pod, "", item.ResourceFieldRef, in.allocatable)
-		}
-		if err != nil {
-			return fmt.Errorf("file %q: %w", item.Path, err)
-		}
-		if err := d.add(item.Path, file{text: text, mode: modeOr(item.Mode, mode)}); err != nil {
-			return err
+			return missing(item.Key)
 		}
 	}
 	return nil

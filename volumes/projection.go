@@ -18,7 +18,7 @@ import (
 // failure, so they wait as long as a request may take: after a boot, all pods ask at once.
 const (
 	reconstructWait = 15 * time.Second
-	refreshWait  = 50 * time.Millisecond
+	refreshWait     = 50 * time.Millisecond
 	// staleRetry is when a refresh that failed is tried again.
 	staleRetry = 10 * time.Second
 )
@@ -27,7 +27,7 @@ const (
 type contents struct {
 	// inputs is nil, and found is not, if the sources have not been read in this run.
 	inputs      *inputs
-	existing       *existingFiles
+	existing    *existingFiles
 	mountPoints []string
 	group       *int64
 	refreshAt   time.Time
@@ -47,38 +47,60 @@ func (c *contents) tree() (fileTree, error) {
 	return fileTree{files, c.mountPoints, c.group}, err
 }
 
-// A projection is the common form of ConfigMap, Secret, downwardAPI and projected volumes.
+// A projection is the common form of configMap, secret, downwardAPI and projected volumes.
 type projection struct {
-	name        string
-	kind        kind
-	medium      v1.StorageMedium
+	// name is the volume's name in the pod.
+	name   string
+	plugin pluginName
+	medium v1.StorageMedium
+	// sourcesPath prefixes the JSON path of a source's field, to make it relative to the volume.
+	sourcesPath string
 	sources     []v1.VolumeProjection
 	defaultMode *int32
+	defaultUser *int64
 }
 
-func projectionOf(volume *v1.Volume) projection {
-	switch {
-	case volume.ConfigMap != nil:
-		c := volume.ConfigMap
-		source := &v1.ConfigMapProjection{LocalObjectReference: c.LocalObjectReference, Items: c.Items, Optional: c.Optional}
-		return projection{volume.Name, kindConfigMap, v1.StorageMediumDefault, []v1.VolumeProjection{{ConfigMap: source}}, c.DefaultMode}
-	case volume.Secret != nil:
-		s := volume.Secret
-		source := &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: s.SecretName}, Items: s.Items, Optional: s.Optional}
-		return projection{volume.Name, kindSecret, v1.StorageMediumMemory, []v1.VolumeProjection{{Secret: source}}, s.DefaultMode}
-	case volume.DownwardAPI != nil:
-		source := &v1.DownwardAPIProjection{Items: volume.DownwardAPI.Items}
-		return projection{volume.Name, kindDownwardAPI, v1.StorageMediumMemory, []v1.VolumeProjection{{DownwardAPI: source}}, volume.DownwardAPI.DefaultMode}
-	default:
-		return projection{volume.Name, kindProjected, v1.StorageMediumMemory, volume.Projected.Sources, volume.Projected.DefaultMode}
+// projectionOf returns the zero projection for a volume whose files are not generated from API objects.
+func projectionOf(volume *v1.Volume) (p projection) {
+	if k := kindOf(&volume.VolumeSource); k.projection != nil {
+		p = k.projection(volume)
+		p.name, p.plugin = volume.Name, k.plugin
 	}
+	return p
+}
+
+func configMapProjection(volume *v1.Volume) projection {
+	c := volume.ConfigMap
+	source := &v1.ConfigMapProjection{LocalObjectReference: c.LocalObjectReference, Items: c.Items, Optional: c.Optional}
+	return projection{sources: []v1.VolumeProjection{{ConfigMap: source}}, defaultMode: c.DefaultMode, defaultUser: c.DefaultUser}
+}
+
+func secretProjection(volume *v1.Volume) projection {
+	s := volume.Secret
+	source := &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: s.SecretName}, Items: s.Items, Optional: s.Optional}
+	return projection{medium: v1.StorageMediumMemory, sources: []v1.VolumeProjection{{Secret: source}}, defaultMode: s.DefaultMode, defaultUser: s.DefaultUser}
+}
+
+func downwardProjection(volume *v1.Volume) projection {
+	d := volume.DownwardAPI
+	source := &v1.DownwardAPIProjection{Items: d.Items}
+	return projection{medium: v1.StorageMediumMemory, sources: []v1.VolumeProjection{{DownwardAPI: source}}, defaultMode: d.DefaultMode, defaultUser: d.DefaultUser}
+}
+
+func combinedProjection(volume *v1.Volume) projection {
+	p := volume.Projected
+	return projection{medium: v1.StorageMediumMemory, sourcesPath: "projected.sources.", sources: p.Sources, defaultMode: p.DefaultMode, defaultUser: p.DefaultUser}
+}
+
+func unsupportedProjectionField(volume *v1.Volume) string {
+	return fieldIf(projectionOf(volume).defaultUser != nil, "defaultUser")
 }
 
 // setUpProjection fails only if a volume's files are not known, or cannot be written. A source
 // that is gone or out of reach leaves them as they were, and containers can still start.
 func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolume, error) {
 	p := projectionOf(r.volume)
-	dir := v.layout.volume(r.pod.UID, p.kind, r.volume.Name)
+	dir := v.layout.volume(r.pod.UID, p.plugin, r.volume.Name)
 	var before contents
 	var wait time.Duration
 	if r.previous != nil {
@@ -92,7 +114,7 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolum
 		reading, cancel = context.WithTimeout(ctx, wait)
 		defer cancel()
 	}
-	in, refreshAt, err := v.fetch(reading, r.pod, p, before.inputs)
+	in, refreshAt, err := v.fetchInputs(reading, r.pod, p, before.inputs)
 	var ready *mountedVolume
 	if err == nil {
 		ready, err = v.writeProjection(ctx, r, p, contents{inputs: in, refreshAt: refreshAt})
@@ -128,7 +150,7 @@ func (v *Volumes) writeProjection(ctx context.Context, r request, p projection, 
 	if err != nil {
 		return nil, err
 	}
-	ready, err := v.ensureEmptyDir(ctx, r, p.kind, &v1.EmptyDirVolumeSource{Medium: p.medium})
+	ready, err := v.ensureEmptyDir(ctx, r, p.plugin, &v1.EmptyDirVolumeSource{Medium: p.medium})
 	if err != nil {
 		return nil, err
 	}

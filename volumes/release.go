@@ -4,17 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
-	"github.com/moby/sys/mountinfo"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/safepath"
-	"keelson/internal/steps"
 	"keelson/volumes/internal/disk"
 )
 
@@ -70,68 +65,28 @@ func (v *Volumes) RemovePodDir(uid types.UID) error {
 	return safepath.RemoveAll(ctx, v.layout.pod(uid))
 }
 
-// tearDownAll releases what is in a pod's volumesDir or devicesDir, except what a CSI driver must.
+// tearDownAll tears down the volumes in a pod's volumesDir or devicesDir, except those that a CSI driver must unpublish.
 func (v *Volumes) tearDownAll(ctx context.Context, uid types.UID, area string) error {
-	kinds, err := disk.List(v.layout.pod(uid, area))
+	pluginDirs, err := disk.List(v.layout.pod(uid, area))
 	failures := []error{err}
-	for _, k := range kinds {
-		if !k.IsDir() || kind(k.Name()) == kindCSI && v.csi != nil {
+	for _, pluginDir := range pluginDirs {
+		plugin := pluginName(strings.Replace(pluginDir.Name(), "~", "/", 1))
+		if !pluginDir.IsDir() || plugin == csiPlugin && v.csi != nil {
 			continue
 		}
-		volumes, err := disk.List(v.layout.pod(uid, area, k.Name()))
+		tearDown := findKind(func(k kind) bool { return k.plugin == plugin }).tearDown
+		if tearDown == nil {
+			tearDown = (*Volumes).tearDownUnsupported
+		}
+		volumes, err := disk.List(v.layout.pod(uid, area, pluginDir.Name()))
 		failures = append(failures, err)
 		for _, volume := range volumes {
 			began := time.Now()
-			err := v.release(ctx, uid, area, kind(k.Name()), volume.Name())
-			if v.observe(strings.Replace(k.Name(), "~", "/", 1), "volume_unmount", false, began, err); err != nil {
+			err := tearDown(v, ctx, volumeDir{uid, area, plugin, volume.Name()})
+			if v.observe(string(plugin), "volume_unmount", false, began, err); err != nil {
 				failures = append(failures, fmt.Errorf("release volume %q: %w", volume.Name(), err))
 			}
 		}
 	}
 	return errors.Join(failures...)
-}
-
-// release undoes the work for one kind of volume.
-func (v *Volumes) release(ctx context.Context, uid types.UID, area string, k kind, name string) error {
-	dir := v.layout.pod(uid, area, string(k), name)
-	switch k {
-	case kindEmptyDir, kindConfigMap, kindSecret, kindDownwardAPI, kindProjected:
-		return safepath.UnmountAndRemoveAll(ctx, dir)
-	case kindNFS:
-		steps.Report(ctx, "unmounting NFS volume %s", name)
-		return disk.RemoveMountPoint(dir)
-	case kindLocal:
-		done, err := v.locks.Take(ctx, "PersistentVolume "+name)
-		if err != nil {
-			return err
-		}
-		defer done()
-		if area == devicesDir {
-			return v.unmapLocal(uid, name)
-		}
-		return v.unmountLocal(uid, name)
-	case kindCSI:
-		return checkAbandoned(dir)
-	default:
-		return v.tearDownUnsupported(ctx, uid, area, k, name)
-	}
-}
-
-// checkAbandoned passes a CSI volume, on a node that runs no drivers, if nothing is left
-// of it but its folder. Otherwise its driver has to undo it, and needs the records there.
-func checkAbandoned(dir string) error {
-	parent, err := filepath.EvalSymlinks(filepath.Dir(dir))
-	if err != nil {
-		return err
-	}
-	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(filepath.Join(parent, filepath.Base(dir))))
-	if err != nil {
-		return err
-	}
-	if len(mounts) == 0 {
-		if info, err := os.Stat(dir); err != nil || info.Mode()&fs.ModeDevice == 0 {
-			return nil
-		}
-	}
-	return fmt.Errorf("%s is still in place, and csi volumes need an API server", dir)
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/internal/inotify"
 	"keelson/internal/safepath"
 )
 
@@ -251,7 +252,7 @@ func TestARepairThatDoesNotHelpIsNotRepeatedUntilTheFullCheck(t *testing.T) {
 	s, ready := f.find("a", "data")
 	for range 4 {
 		asked := len(f.refreshes)
-		if f.check(s, nil); len(f.refreshes) > asked {
+		if f.check(s, &inotify.Watcher[*volumeState]{}); len(f.refreshes) > asked {
 			must(t, f.reconcile(t.Context(), s))
 		}
 	}
@@ -259,7 +260,7 @@ func TestARepairThatDoesNotHelpIsNotRepeatedUntilTheFullCheck(t *testing.T) {
 		t.Fatalf("%d repairs were asked for, want one", len(f.refreshes))
 	}
 	must(t, os.RemoveAll(ready.path))
-	if f.check(s, nil); len(f.refreshes) != 2 {
+	if f.check(s, &inotify.Watcher[*volumeState]{}); len(f.refreshes) != 2 {
 		t.Error("the loss of the whole folder was left to the full check")
 	}
 }

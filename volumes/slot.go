@@ -24,22 +24,22 @@ const (
 // podState is what is remembered of a pod between calls. It only saves work:
 // all of it can be rebuilt from the API and the disk.
 type podState struct {
-	ctx  context.Context
-	cancel   context.CancelFunc
+	ctx     context.Context
+	cancel  context.CancelFunc
 	volumes map[string]*volumeState
 	// diskWrites has an entry for each volume that is being written.
-	diskWrites      chan struct{}
-	refreshes *rate.Limiter
+	diskWrites chan struct{}
+	refreshes  *rate.Limiter
 }
 
 // A volumeState runs the operations on one volume of one pod, one at a time. They run in a
 // goroutine of their own, so the caller can give up on a system call that never returns.
 type volumeState struct {
 	// podCtx ends when the pod is released.
-	podCtx  context.Context
-	busy  chan struct{}
-	diskWrites  chan struct{}
-	ready atomic.Pointer[mountedVolume]
+	podCtx     context.Context
+	busy       chan struct{}
+	diskWrites chan struct{}
+	ready      atomic.Pointer[mountedVolume]
 	// request is that of the latest Sync.
 	request atomic.Pointer[request]
 	// needsCheck means that Run should check the volume, and damaged that it has found it in need of repair.
@@ -54,7 +54,7 @@ type volumeState struct {
 	device atomic.Bool
 	// callerCtx has the values of the latest Sync's context.
 	callerCtx atomic.Pointer[context.Context]
-	labels atomic.Pointer[metricLabels]
+	labels    atomic.Pointer[metricLabels]
 }
 
 // operationContext is a context that ends with the slot's life. Its values are those of the latest
@@ -81,11 +81,17 @@ func (v *Volumes) podState(uid types.UID) *podState {
 func (v *Volumes) volumeState(p *podState, volume *v1.Volume) *volumeState {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if p.volumes[volume.Name] == nil {
-		p.volumes[volume.Name] = &volumeState{podCtx: p.ctx, diskWrites: p.diskWrites, busy: make(chan struct{}, 1), outsidePodDir: volume.HostPath != nil}
-		p.volumes[volume.Name].setPlugin(pluginOf(volume), false)
+	s := p.volumes[volume.Name]
+	if s == nil {
+		k := kindOf(&volume.VolumeSource)
+		s = &volumeState{podCtx: p.ctx, diskWrites: p.diskWrites, busy: make(chan struct{}, 1), outsidePodDir: k.outsidePodDir}
+		// Set-up supplies the plugin of a claim, and that of a CSI volume, whose label includes the driver.
+		if s.setPlugin("N/A", false); k.plugin != "" && k.plugin != csiPlugin {
+			s.setPlugin(k.plugin, false)
+		}
+		p.volumes[volume.Name] = s
 	}
-	return p.volumes[volume.Name]
+	return s
 }
 
 // find returns a volume that has been set up, or nil.

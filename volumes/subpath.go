@@ -74,7 +74,7 @@ func bindSubPath(volume *mountedVolume, subPath, target string) error {
 		return nil
 	}
 	// An earlier instance's file has been replaced, perhaps by one of another type.
-	if mounted, _ := safepath.IsMountPoint(target); mounted {
+	if isMountPoint(target) {
 		if err := disk.RemoveCovered(target); err != nil {
 			return err
 		}

@@ -32,7 +32,7 @@ func TestATokenGoesToTheOneUserWhoCouldNotReadIt(t *testing.T) {
 			c.edit(&pod.Spec)
 			_, err := f.Sync(t.Context(), pod)
 			must(t, err)
-			wantAccess(t, f.layout.volume("a", kindProjected, "data")+"/token", c.want)
+			wantAccess(t, f.layout.volume("a", "kubernetes.io/projected", "data")+"/token", c.want)
 		})
 	}
 }

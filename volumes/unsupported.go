@@ -5,32 +5,73 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/safepath"
+	"keelson/volumes/csi"
 	"keelson/volumes/internal/disk"
 )
 
-// unsupported names the kind of a source that cannot be mounted, as a manifest spells it.
-func unsupported[T v1.VolumeSource | v1.PersistentVolumeSource | v1.VolumeProjection](source *T) error {
-	for field, value := range reflect.ValueOf(source).Elem().Fields() {
-		if !value.IsZero() {
-			name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-			return fmt.Errorf("this node's agent, Keelson, does not support %s volumes%s", name, advice(name))
+// UnsupportedKind returns the JSON name of the kind of a pod's volume if Keelson cannot mount it, or else "".
+// It does not follow a claim. The error means that CSI migration cannot translate the volume.
+func UnsupportedKind(volume *v1.Volume, namespace string) (string, error) {
+	if kindOf(&volume.VolumeSource).setUp != nil {
+		return "", nil
+	}
+	if migrated, err := csi.MigrateInline(volume, namespace); migrated != nil || err != nil {
+		return "", err
+	}
+	return fieldOf(&volume.VolumeSource), nil
+}
+
+// UnsupportedPVKind is UnsupportedKind for a PersistentVolume.
+func UnsupportedPVKind(pv *v1.PersistentVolume) (string, error) {
+	if migrated, err := csi.Migrate(pv); migrated != nil || err != nil || kindOf(&pv.Spec.PersistentVolumeSource).setUpPV != nil {
+		return "", err
+	}
+	return fieldOf(&pv.Spec.PersistentVolumeSource), nil
+}
+
+// UnsupportedFields returns the JSON paths, relative to a volume of a supported kind, of the fields
+// and projected sources that it sets and Keelson does not implement. It does no I/O.
+func UnsupportedFields(volume *v1.Volume) (paths []string) {
+	add := func(prefix, field string) {
+		if field != "" {
+			paths = append(paths, prefix+field)
 		}
 	}
-	return errors.New("it has no source of a kind that this node's agent, Keelson, knows")
+	if k := kindOf(&volume.VolumeSource); k.unsupportedField != nil {
+		add(k.field+".", k.unsupportedField(volume))
+	}
+	p := projectionOf(volume)
+	for i := range p.sources {
+		add(p.sourcesPath, sourceOf(&p.sources[i]).unsupportedField())
+	}
+	return paths
+}
+
+func fieldIf(set bool, field string) string {
+	if set {
+		return field
+	}
+	return ""
+}
+
+// unsupportedError is the error for a volume or a projected source with this JSON name, which may be "".
+func unsupportedError(field string) error {
+	if field == "" {
+		return errors.New("it has no source of a kind that this node's agent, Keelson, knows")
+	}
+	return fmt.Errorf("this node's agent, Keelson, does not support %s volumes%s", field, advice(field))
 }
 
 // advice says what to use in place of a kind.
-func advice(kind string) string {
-	switch kind {
+func advice(field string) string {
+	switch field {
 	case "iscsi":
 		return ": use the CSI driver iscsi.csi.k8s.io, or that of the storage's vendor"
 	case "rbd":
@@ -48,12 +89,12 @@ func advice(kind string) string {
 
 // tearDownUnsupported unmounts a volume that a stock kubelet set up. With the last pod, it also unmounts
 // the file system that the pods shared, since another node may mount it next.
-func (v *Volumes) tearDownUnsupported(ctx context.Context, uid types.UID, area string, k kind, name string) error {
-	done, err := v.locks.Take(ctx, "volumes of the kind "+string(k))
+func (v *Volumes) tearDownUnsupported(ctx context.Context, d volumeDir) error {
+	unlock, err := v.locks.Take(ctx, "volumes of the kind "+d.plugin.dir())
 	if err != nil {
 		return err
 	}
-	defer done()
+	defer unlock()
 	root, err := filepath.EvalSymlinks(string(v.layout))
 	if err != nil {
 		return err
@@ -62,10 +103,10 @@ func (v *Volumes) tearDownUnsupported(ctx context.Context, uid types.UID, area s
 	if err != nil {
 		return err
 	}
-	dir := layout(root).pod(uid, area, string(k), name)
+	dir := layout(root).path(d)
 	// The pod's mount goes last: it is how a later try finds the others.
-	for _, path := range append(pluginMounts(all, layout(root), uid, k, dir), dir) {
-		if area == devicesDir {
+	for _, path := range append(pluginMounts(all, layout(root), d), dir) {
+		if d.area == devicesDir {
 			err = disk.UnbindDevice(path)
 		} else if err = disk.RemoveCovered(path); err == nil {
 			err = safepath.Unmount(path)
@@ -79,22 +120,23 @@ func (v *Volumes) tearDownUnsupported(ctx context.Context, uid types.UID, area s
 
 // pluginMounts returns the mounts in a kind's plugin folder that serve only the pod's volume at dir:
 // the bind of a raw device, which is named after the pod, or a file system that is mounted nowhere else.
-func pluginMounts(all []*mountinfo.Info, l layout, uid types.UID, k kind, dir string) (paths []string) {
-	vendor, plugin, _ := strings.Cut(string(k), "~")
-	folder := filepath.Join(string(l), "plugins", vendor, plugin) + "/"
+func pluginMounts(all []*mountinfo.Info, l layout, d volumeDir) (paths []string) {
+	dir := l.path(d)
+	vendor, plugin, _ := strings.Cut(string(d.plugin), "/")
+	pluginDir := filepath.Join(string(l), "plugins", vendor, plugin) + "/"
 	if vendor != "kubernetes.io" {
-		folder = filepath.Join(string(l), "plugins", "kubernetes.io", "flexvolume", vendor, plugin) + "/"
+		pluginDir = filepath.Join(string(l), "plugins", "kubernetes.io", "flexvolume", vendor, plugin) + "/"
 	}
 	own := slices.IndexFunc(all, func(m *mountinfo.Info) bool { return m.Mountpoint == dir })
 	for _, m := range all {
-		inFolder := strings.HasPrefix(m.Mountpoint, folder)
+		inPluginDir := strings.HasPrefix(m.Mountpoint, pluginDir)
 		switch {
 		case own < 0:
-			if inFolder && filepath.Base(m.Mountpoint) == string(uid) {
+			if inPluginDir && filepath.Base(m.Mountpoint) == string(d.pod) {
 				paths = append(paths, m.Mountpoint)
 			}
 		case m.Major != all[own].Major || m.Minor != all[own].Minor || m.Mountpoint == dir:
-		case inFolder:
+		case inPluginDir:
 			paths = append(paths, m.Mountpoint)
 		default:
 			return nil

@@ -65,7 +65,7 @@ func (u *resync) republish(ctx context.Context) (needsGroup bool, err error) {
 	select {
 	case u.busy <- struct{}{}:
 		defer func() { <-u.busy }()
-		return u.published.PublishAgain(ctx)
+		return u.published.Publish(ctx)
 	case <-ctx.Done():
 		return false, ctx.Err()
 	}

@@ -184,7 +184,7 @@ type request struct {
 	pod               *v1.Pod
 	volume            *v1.Volume
 	asMount, asDevice bool
-	state              *volumeState
+	state             *volumeState
 	// previous is the outcome of the last request that succeeded, or nil.
 	previous *mountedVolume
 }
@@ -215,7 +215,7 @@ type mountedVolume struct {
 	// measure is set if the volume is a file system or a device of its own.
 	measure func(context.Context) (statsapi.FsStats, error)
 	// binding is set for a claim that has been read. unconfirmed is set for one that is known only from its record.
-	binding     *binding
+	binding       *binding
 	reconstructed bool
 
 	// mounts must stay mounted, and entries must stay on disk.
@@ -226,36 +226,23 @@ type mountedVolume struct {
 }
 
 // isUpToDate reports whether a volume needs no further set-up.
-func (p *mountedVolume) isUpToDate() bool { return p.contents == nil && !p.reconstructed && p.isPresent() }
+func (p *mountedVolume) isUpToDate() bool {
+	return p.contents == nil && !p.reconstructed && p.isPresent()
+}
 
-// setUp does the work for one kind of volume. Each kind is idempotent, and takes
-// over what an earlier run, or a stock kubelet, left on disk.
+// setUp calls the set-up function of the volume's kind. An in-tree cloud volume goes to its CSI driver.
 func (v *Volumes) setUp(ctx context.Context, r request) (*mountedVolume, error) {
 	if err := checkName("volume name", r.volume.Name); err != nil {
 		return nil, err
 	}
-	switch source := &r.volume.VolumeSource; {
-	case source.PersistentVolumeClaim != nil, source.Ephemeral != nil:
-		return v.setUpClaim(ctx, r)
-	case source.HostPath != nil:
-		return setUpHostPath(r.volume.Name, source.HostPath)
-	case source.ConfigMap != nil, source.Secret != nil, source.DownwardAPI != nil, source.Projected != nil:
-		return v.setUpProjection(ctx, r)
-	case source.EmptyDir != nil:
-		return v.setUpEmptyDir(ctx, r)
-	case source.Image != nil && v.findImage != nil:
-		return &mountedVolume{name: r.volume.Name, image: source.Image, readOnly: true}, nil
-	case source.NFS != nil:
-		return v.mountNFS(ctx, r, r.volume.Name, source.NFS, source.NFS.ReadOnly, nil)
-	case source.CSI != nil:
-		return v.setUpCSI(ctx, r, csi.Request{ReadOnly: source.CSI.ReadOnly != nil && *source.CSI.ReadOnly})
-	default:
-		pv, err := csi.MigrateInline(r.volume, r.pod.Namespace)
-		if pv == nil {
-			return nil, cmp.Or(err, unsupported(source))
-		}
-		return v.setUpCSI(ctx, r, csi.Request{PV: pv, ReadOnly: pv.Spec.CSI.ReadOnly, Migrated: true})
+	if k := kindOf(&r.volume.VolumeSource); k.setUp != nil {
+		return k.setUp(v, ctx, r)
 	}
+	pv, err := csi.MigrateInline(r.volume, r.pod.Namespace)
+	if pv == nil {
+		return nil, cmp.Or(err, unsupportedError(fieldOf(&r.volume.VolumeSource)))
+	}
+	return v.setUpCSI(ctx, r, csi.Request{PV: pv, ReadOnly: pv.Spec.CSI.ReadOnly, Migrated: true})
 }
 
 // SupplementalGroups returns the groups that a pod's PersistentVolumes grant to its

@@ -82,7 +82,7 @@ func TestHostPathTypesAreCheckedOrMade(t *testing.T) {
 		{"/a/f", "FileOrCreate", true}, {"/a/f", "File", true}, {"/no/f", "FileOrCreate", false},
 		{"/a/f", "Socket", false}, {"/a/f", "CharDevice", false}, {"/a/f", "BlockDevice", false},
 	} {
-		_, err := setUpHostPath("data", &v1.HostPathVolumeSource{Path: dir + c.path, Type: new(v1.HostPathType(c.pathType))})
+		_, err := hostPathVolume("data", &v1.HostPathVolumeSource{Path: dir + c.path, Type: new(v1.HostPathType(c.pathType))})
 		if (err == nil) != c.ok {
 			t.Errorf("%+v: %v", c, err)
 		}

@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/internal/podspec"
+	"keelson/volumes"
 )
 
 // ReasonUnsupported refuses a pod that sets a field which Keelson would not honour.
@@ -36,7 +37,10 @@ func checkFields(pod *v1.Pod) Verdict {
 		u.container(c, role)
 	}
 	for i := range pod.Spec.Volumes {
-		u.volume(&pod.Spec.Volumes[i])
+		volume := &pod.Spec.Volumes[i]
+		for _, field := range volumes.UnsupportedFields(volume) {
+			u.add(true, fmt.Sprintf("spec.volumes[%s]", volume.Name), field)
+		}
 	}
 	if len(u) == 0 {
 		return Verdict{}
@@ -80,42 +84,4 @@ func (u *unsupportedFields) probe(p *v1.Probe, at string) {
 
 func isNotHTTP1(get *v1.HTTPGetAction) bool {
 	return get != nil && get.Protocol != nil && *get.Protocol != v1.HTTPProtocolHTTP1
-}
-
-func (u *unsupportedFields) volume(v *v1.Volume) {
-	at := fmt.Sprintf("spec.volumes[%s]", v.Name)
-	u.add(v.EmptyDir != nil && v.EmptyDir.Mode != nil, at, "emptyDir.mode")
-	if s := v.ConfigMap; s != nil {
-		u.add(s.DefaultUser != nil, at, "configMap.defaultUser")
-		u.add(ownsKey(s.Items), at, "configMap.items.user")
-	}
-	if s := v.Secret; s != nil {
-		u.add(s.DefaultUser != nil, at, "secret.defaultUser")
-		u.add(ownsKey(s.Items), at, "secret.items.user")
-	}
-	if s := v.DownwardAPI; s != nil {
-		u.add(s.DefaultUser != nil, at, "downwardAPI.defaultUser")
-		u.add(ownsFile(s.Items), at, "downwardAPI.items.user")
-	}
-	if v.Projected == nil {
-		return
-	}
-	u.add(v.Projected.DefaultUser != nil, at, "projected.defaultUser")
-	at += ".projected.sources"
-	for _, s := range v.Projected.Sources {
-		u.add(s.ClusterTrustBundle != nil, at, "clusterTrustBundle")
-		u.add(s.PodCertificate != nil, at, "podCertificate")
-		u.add(s.ServiceAccountToken != nil && s.ServiceAccountToken.User != nil, at, "serviceAccountToken.user")
-		u.add(s.ConfigMap != nil && ownsKey(s.ConfigMap.Items), at, "configMap.items.user")
-		u.add(s.Secret != nil && ownsKey(s.Secret.Items), at, "secret.items.user")
-		u.add(s.DownwardAPI != nil && ownsFile(s.DownwardAPI.Items), at, "downwardAPI.items.user")
-	}
-}
-
-func ownsKey(items []v1.KeyToPath) bool {
-	return slices.ContainsFunc(items, func(item v1.KeyToPath) bool { return item.User != nil })
-}
-
-func ownsFile(items []v1.DownwardAPIVolumeFile) bool {
-	return slices.ContainsFunc(items, func(item v1.DownwardAPIVolumeFile) bool { return item.User != nil })
 }

@@ -62,9 +62,10 @@ func retryOnLag[T any](ctx context.Context, request func(context.Context) (T, er
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	began := time.Now()
-	for pause := 4 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+	backoff := wake.Backoff(4*time.Millisecond, time.Second)
+	for {
 		reply, err := request(ctx)
-		if !mayBeLag(err) || time.Since(began) >= lagLimit || !wake.Sleep(ctx, pause, nil) {
+		if !mayBeLag(err) || time.Since(began) >= lagLimit || !wake.Sleep(ctx, backoff.Step(), nil) {
 			return reply, err
 		}
 	}

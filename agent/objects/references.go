@@ -5,6 +5,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/podspec"
+	"keelson/volumes"
 )
 
 // A kind is spelled as in stock's "not found" messages, which people search for.
@@ -34,22 +35,7 @@ func references(pod *v1.Pod) sets.Set[reference] {
 		add(secret, pull.Name)
 	}
 	for i := range pod.Spec.Volumes {
-		volumeReferences(&pod.Spec.Volumes[i], add)
-	}
-	for c := range podspec.Containers(pod) {
-		environmentReferences(c, add)
-	}
-	return found
-}
-
-func volumeReferences(volume *v1.Volume, add func(kind, string)) {
-	switch {
-	case volume.ConfigMap != nil:
-		add(configMap, volume.ConfigMap.Name)
-	case volume.Secret != nil:
-		add(secret, volume.Secret.SecretName)
-	case volume.Projected != nil:
-		for _, source := range volume.Projected.Sources {
+		for _, source := range volumes.ProjectedSources(&pod.Spec.Volumes[i]) {
 			if source.ConfigMap != nil {
 				add(configMap, source.ConfigMap.Name)
 			}
@@ -58,6 +44,10 @@ func volumeReferences(volume *v1.Volume, add func(kind, string)) {
 			}
 		}
 	}
+	for c := range podspec.Containers(pod) {
+		environmentReferences(c, add)
+	}
+	return found
 }
 
 func environmentReferences(c *v1.Container, add func(kind, string)) {

@@ -22,8 +22,8 @@ var errNoServer = errors.New("this node has no API server")
 type Store struct {
 	client *kube.Client
 	// ctx spans the watches and token requests, which outlast the calls that start them.
-	ctx    context.Context
-	cancel     context.CancelFunc
+	ctx     context.Context
+	cancel  context.CancelFunc
 	running sync.WaitGroup
 	// tokenRefreshes has an entry for each token request in flight for a running pod.
 	tokenRefreshes chan struct{}
@@ -33,14 +33,14 @@ type Store struct {
 	watches map[reference]*watch
 	tokens  map[types.UID]map[tokenKey]*token
 	// drivers is nil until a CSIDriver is first asked for.
-	drivers     *kube.Cache[*storagev1.CSIDriver]
+	drivers        *kube.Cache[*storagev1.CSIDriver]
 	offlineDrivers kube.OfflineStore
 }
 
 type trackedPod struct {
 	references sets.Set[reference]
 	wake       func()
-	offline      kube.OfflineStore
+	offline    kube.OfflineStore
 	requests   requestLimit
 	// failedWrites has, for each of the pod's writes that failed at the last try, the function that withdraws it.
 	failedWrites map[writes.Write]func()
@@ -56,9 +56,9 @@ func New(client *kube.Client) *Store {
 	return &Store{
 		client: client, ctx: life, cancel: end, offlineDrivers: client.OfflineStore("csidrivers"),
 		tokenRefreshes: make(chan struct{}, maxTokenRefreshes),
-		pods:     map[types.UID]trackedPod{},
-		watches:  map[reference]*watch{},
-		tokens:   map[types.UID]map[tokenKey]*token{},
+		pods:           map[types.UID]trackedPod{},
+		watches:        map[reference]*watch{},
+		tokens:         map[types.UID]map[tokenKey]*token{},
 	}
 }
 

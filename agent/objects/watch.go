@@ -22,13 +22,13 @@ const idleWatchTTL = 30 * time.Second
 
 // A watch follows one object for all the pods that name it.
 type watch struct {
-	ref    reference
-	stop   context.CancelFunc
-	get    func() (kube.Object, bool)
-	synced <-chan struct{}
-	offline  kube.OfflineStore
+	ref     reference
+	stop    context.CancelFunc
+	get     func() (kube.Object, bool)
+	synced  <-chan struct{}
+	offline kube.OfflineStore
 	// timedOut is closed when readers should no longer wait for the first list.
-	timedOut   chan struct{}
+	timedOut  chan struct{}
 	lastError atomic.Pointer[error]
 	began     time.Time
 	// immutableAt is set once the object is immutable, and no longer watched. It is when the object was last known to exist.
@@ -39,7 +39,7 @@ type watch struct {
 	expiry *time.Timer
 	// restarted means that it has replaced another watch, of which earlier is left.
 	restarted bool
-	previous *previousCopy
+	previous  *previousCopy
 }
 
 // addPod adds a pod to an object's watch. The caller holds mu.

@@ -7,6 +7,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
 )
 
 func (f *faults) volume(at *field.Path, v *v1.VolumeSource) {
@@ -102,10 +103,7 @@ func (f *faults) mounts(at *field.Path, c *v1.Container, volumes sets.Set[string
 		f.descending(at.Child("subPath"), m.SubPath)
 		f.descending(at.Child("subPathExpr"), m.SubPathExpr)
 		require(f, m.SubPath == "" || m.SubPathExpr == "", at.Child("subPathExpr"), m.SubPathExpr, "subPathExpr and subPath are mutually exclusive")
-		propagation := v1.MountPropagationNone
-		if m.MountPropagation != nil {
-			propagation = *m.MountPropagation
-		}
+		propagation := ptr.Deref(m.MountPropagation, v1.MountPropagationNone)
 		oneOf(f, at.Child("mountPropagation"), propagation, v1.MountPropagationNone, v1.MountPropagationHostToContainer, v1.MountPropagationBidirectional)
 		require(f, privileged || propagation != v1.MountPropagationBidirectional, at.Child("mountPropagation"), propagation, "is available only to privileged containers")
 		if mode := m.RecursiveReadOnly; mode != nil && *mode != v1.RecursiveReadOnlyDisabled {

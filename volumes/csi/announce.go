@@ -57,7 +57,8 @@ func (v *Volumes) watchNodeUID(ctx context.Context) {
 // runWithRetry does some work at each signal, and again after a failure.
 func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
 	var retry <-chan time.Time
-	for pause := time.Duration(0); ; {
+	initial := wake.Backoff(time.Second, 2*time.Minute)
+	for backoff := initial; ; {
 		select {
 		case <-signal:
 		case <-retry:
@@ -65,10 +66,9 @@ func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Con
 			return
 		}
 		if err := work(ctx); err != nil && ctx.Err() == nil {
-			pause = min(max(2*pause, time.Second), 2*time.Minute)
-			retry = time.After(pause)
+			retry = time.After(backoff.Step())
 		} else {
-			pause, retry = 0, nil
+			backoff, retry = initial, nil
 		}
 	}
 }

@@ -63,7 +63,7 @@ type Options struct {
 type Volumes struct {
 	options Options
 	layout  layout
-	tracker  *tracker
+	tracker *tracker
 	calls   *prometheus.HistogramVec
 	// locks allows one operation at a time on each volume, and on the CSINode.
 	locks turns.Turns

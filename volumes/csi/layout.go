@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	pluginDir    = "kubernetes.io~csi"
+	pluginDir   = "kubernetes.io~csi"
 	volDataFile = "vol_data.json"
 )
 
@@ -152,13 +152,5 @@ func writeVolData(dir string, data volumeData) error {
 	return atomicfile.Write(filepath.Join(dir, volDataFile), append(text, '\n'), 0o644)
 }
 
-// linkDevice leaves the trail of a raw device.
-func (l layout) linkDevice(u podMount) error {
-	if err := os.MkdirAll(filepath.Dir(l.podPath(u)), disk.Private); err != nil {
-		return err
-	}
-	if err := os.Symlink(l.targetPath(u), l.podPath(u)); !os.IsExist(err) {
-		return err
-	}
-	return nil
-}
+// linkDevice creates the pod's symlink to a raw block device.
+func (l layout) linkDevice(u podMount) error { return disk.Symlink(l.targetPath(u), l.podPath(u)) }

@@ -16,7 +16,7 @@ type podMountState struct {
 	volumeID
 	// mayBePublished means that it may be published. Until then the pod only waits for the volume.
 	mayBePublished bool
-	migrated bool
+	migrated       bool
 }
 
 // globalMountState is what is known of a stage that has a record.
@@ -34,8 +34,8 @@ type globalMountState struct {
 type tracker struct {
 	report func([]v1.UniqueVolumeName)
 
-	mu     sync.Mutex
-	podMounts   map[podMount]podMountState
+	mu           sync.Mutex
+	podMounts    map[podMount]podMountState
 	globalMounts map[globalMount]globalMountState
 	// refCounts counts the uses and stages of each volume.
 	refCounts map[v1.UniqueVolumeName]int
@@ -104,7 +104,9 @@ func (l *tracker) addPodMount(u podMount, volume volumeID, migrated bool) (state
 	return state
 }
 
-func (l *tracker) setPodMount(u podMount, state podMountState) { l.update(func() { l.setPodMountLocked(u, state) }) }
+func (l *tracker) setPodMount(u podMount, state podMountState) {
+	l.update(func() { l.setPodMountLocked(u, state) })
+}
 
 // setPodMountLocked is setUse for a caller that has the lock.
 func (l *tracker) setPodMountLocked(u podMount, state podMountState) {
@@ -179,5 +181,7 @@ func (l *tracker) mayBePublished(u podMount) bool {
 }
 
 func (l *tracker) publishedForAnother(volume volumeID, pod types.UID) bool {
-	return len(l.find(func(u podMount, state podMountState) bool { return state.mayBePublished && state.volumeID == volume && u.pod != pod })) > 0
+	return len(l.find(func(u podMount, state podMountState) bool {
+		return state.mayBePublished && state.volumeID == volume && u.pod != pod
+	})) > 0
 }

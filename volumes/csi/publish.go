@@ -43,7 +43,7 @@ type PublishedVolume struct {
 	size resource.Quantity
 	// offlineExpansionOnly means that the driver has refused to expand it while it is in use.
 	offlineExpansionOnly bool
-	lastWarning         string
+	lastWarning          string
 }
 
 // MayBePublished reports whether a PersistentVolume may be published for a pod.
@@ -76,7 +76,7 @@ func (v *Volumes) Publish(ctx context.Context, r Request) (*PublishedVolume, err
 	}
 	if !state.mayBePublished || !r.isRunning() || !mayBeMounted(v.layout.targetPath(u)) {
 		var err error
-		if p.NeedsFSGroup, err = p.publish(ctx); err != nil {
+		if p.NeedsFSGroup, err = p.Publish(ctx); err != nil {
 			return nil, err
 		}
 		if r.Claim != nil && (isResizing(r.Claim) || p.size.Cmp(*r.PV.Spec.Capacity.Storage()) < 0) {
@@ -90,7 +90,7 @@ func (v *Volumes) Publish(ctx context.Context, r Request) (*PublishedVolume, err
 }
 
 // publish makes the calls that put the volume in place. All of them may be repeated.
-func (p *PublishedVolume) publish(ctx context.Context) (needsGroup bool, err error) {
+func (p *PublishedVolume) Publish(ctx context.Context) (needsGroup bool, err error) {
 	v, r := p.volumes, p.request
 	if !p.confirmed {
 		if p.publishContext, err = p.awaitAttachment(ctx); err != nil {

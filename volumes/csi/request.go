@@ -77,7 +77,9 @@ func (r Request) accessModes() []v1.PersistentVolumeAccessMode {
 	return r.PV.Spec.AccessModes
 }
 
-func (r Request) isReadWriteOncePod() bool { return slices.Contains(r.accessModes(), v1.ReadWriteOncePod) }
+func (r Request) isReadWriteOncePod() bool {
+	return slices.Contains(r.accessModes(), v1.ReadWriteOncePod)
+}
 
 func (r Request) security() v1.PodSecurityContext {
 	return ptr.Deref(r.Pod.Spec.SecurityContext, v1.PodSecurityContext{})

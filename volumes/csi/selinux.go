@@ -14,6 +14,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"keelson/internal/podspec"
+	"keelson/volumes/internal/disk"
 )
 
 // FileContext returns the SELinux context that the policy in dir gives to containers' files.
@@ -64,11 +65,7 @@ func (r Request) seLinuxLabel(settings storagev1.CSIDriverSpec, fileContext stri
 
 // supportsRelabel reports whether the files at a path can be labelled one by one. Those mounted with a context cannot.
 func supportsRelabel(path string) bool {
-	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
-	if err != nil {
-		return false
-	}
-	mounts, err := mountinfo.GetMounts(mountinfo.ParentsFilter(filepath.Join(parent, filepath.Base(path))))
+	mounts, err := disk.Mounts(path, mountinfo.ParentsFilter)
 	if err != nil || len(mounts) == 0 {
 		return false
 	}

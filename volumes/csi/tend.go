@@ -15,7 +15,7 @@ import (
 
 const (
 	// A node may not watch claims, so it reads them at resyncInterval, and at busyInterval while one is being resized.
-	resyncInterval = time.Minute
+	resyncInterval     = time.Minute
 	fastResyncInterval = 5 * time.Second
 	// measureTimeout is long, since each call on a dead mount holds one of the driver's threads.
 	measureTimeout = 10 * time.Minute
@@ -43,7 +43,7 @@ func (p *PublishedVolume) Resync(ctx context.Context) time.Time {
 	}
 	settings, err := v.options.Objects.CSIDriver(ctx, r.volumeID().driver)
 	if err == nil && (!p.confirmed || settings != nil && ptr.Deref(settings.RequiresRepublish, false)) {
-		_, err = p.publish(ctx)
+		_, err = p.Publish(ctx)
 	}
 	if err != nil && ctx.Err() == nil {
 		p.warnStepFailed("SetUp", fmt.Errorf("%w; the pod keeps the volume", err))
@@ -62,11 +62,6 @@ func (p *PublishedVolume) Resync(ctx context.Context) time.Time {
 		return time.Now().Add(resyncInterval / 3)
 	}
 	return p.NextResync()
-}
-
-// PublishAgain puts the volume back after it has been unmounted. It must not overlap Tend.
-func (p *PublishedVolume) PublishAgain(ctx context.Context) (needsGroup bool, err error) {
-	return p.publish(ctx)
 }
 
 // Paths returns the mounts and links through which the pod has the volume, and the records that its release needs.

@@ -2,11 +2,7 @@ package takeover
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,7 +10,7 @@ import (
 
 	"keelson/agent/admission"
 	"keelson/internal/podspec"
-	"keelson/volumes/csi"
+	"keelson/volumes"
 )
 
 // checkPods finds the pods that Keelson could not start again.
@@ -28,8 +24,8 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 		s.add(fail, "config", err.Error(), "correct or remove it; Keelson would not start")
 	}
 	// Pressure and taints come and go, under either agent.
-	calm := s.node.DeepCopy()
-	calm.Status.Conditions, calm.Spec.Taints = nil, nil
+	node := s.node.DeepCopy()
+	node.Status.Conditions, node.Spec.Taints = nil, nil
 	before, checked := len(s.Findings), 0
 	for i := range s.pods {
 		pod := &s.pods[i]
@@ -38,11 +34,11 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 		}
 		checked++
 		name := pod.Namespace + "/" + pod.Name
-		if verdict := admission.Check(pod, nil, calm, policy); verdict.Reason != "" && !verdict.Shortage && !verdict.Affinity {
-			s.add(fail, "pods", fmt.Sprintf("%s would be refused: %s: %s", name, verdict.Reason, verdict.Message), "change the pod, or move it to another node")
+		if result := admission.Check(pod, nil, node, policy); result.Reason != "" && !result.Shortage && !result.Affinity {
+			s.add(fail, "pods", fmt.Sprintf("%s would be refused: %s: %s", name, result.Reason, result.Message), "change the pod, or move it to another node")
 		}
 		for _, volume := range pod.Spec.Volumes {
-			kind, err := s.lackingKind(ctx, pod, &volume)
+			kind, err := s.unsupportedKind(ctx, pod, &volume)
 			if err != nil {
 				s.add(warn, "pods", fmt.Sprintf("%s: volume %s was not checked: %v", name, volume.Name, err), "compare its kind with docs/volumes.md")
 			} else if kind != "" {
@@ -56,13 +52,10 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 	}
 }
 
-// lackingKind returns the kind of a volume, or of what it claims, if Keelson cannot mount it.
-func (s *survey) lackingKind(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (string, error) {
-	claimName := pod.Name + "-" + volume.Name
-	switch {
-	case volume.PersistentVolumeClaim != nil:
-		claimName = volume.PersistentVolumeClaim.ClaimName
-	case volume.Ephemeral == nil:
+// unsupportedKind returns the kind of a volume, or of what it claims, if Keelson cannot mount it.
+func (s *survey) unsupportedKind(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (string, error) {
+	claimName, isClaim := volumes.ClaimName(pod, volume)
+	if !isClaim {
 		return lackingInline(volume, pod.Namespace)
 	}
 	claim, err := s.asNode.PersistentVolumeClaims(pod.Namespace).Get(ctx, claimName, metav1.GetOptions{})
@@ -73,28 +66,10 @@ func (s *survey) lackingKind(ctx context.Context, pod *v1.Pod, volume *v1.Volume
 	if err != nil {
 		return "", err
 	}
-	if migrated, err := csi.Migrate(pv); migrated != nil || err != nil {
-		return "", err
-	}
-	return kindBeyond(pv.Spec.PersistentVolumeSource, "csi", "local", "nfs", "hostPath"), nil
+	return volumes.UnsupportedPVKind(pv)
 }
 
-// lackingInline leaves the sources of a projected volume to admission, which refuses those that Keelson lacks.
+// lackingInline does not look at the sources of a projected volume, which admission checks.
 func lackingInline(volume *v1.Volume, namespace string) (string, error) {
-	kind := kindBeyond(volume.VolumeSource, "configMap", "secret", "downwardAPI", "projected", "emptyDir", "hostPath", "image", "nfs", "csi")
-	if kind == "" {
-		return "", nil
-	}
-	if migrated, err := csi.MigrateInline(volume, namespace); migrated != nil || err != nil {
-		return "", err
-	}
-	return kind, nil
-}
-
-// kindBeyond names a source's kind as a manifest spells it, unless it is one of those known.
-func kindBeyond[T v1.VolumeSource | v1.PersistentVolumeSource](source T, known ...string) string {
-	var fields map[string]json.RawMessage
-	text, _ := json.Marshal(source) // what was decoded encodes, and decodes again
-	_ = json.Unmarshal(text, &fields)
-	return strings.Join(slices.DeleteFunc(slices.Sorted(maps.Keys(fields)), func(kind string) bool { return slices.Contains(known, kind) }), ", ")
+	return volumes.UnsupportedKind(volume, namespace)
 }

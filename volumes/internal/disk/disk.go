@@ -47,6 +47,17 @@ func Remove(path string) error {
 	return nil
 }
 
+// Symlink creates a symlink at path, and the directories above it, unless something is there.
+func Symlink(target, path string) error {
+	if err := os.MkdirAll(filepath.Dir(path), Private); err != nil {
+		return err
+	}
+	if err := os.Symlink(target, path); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
+}
+
 // Bind mounts source at target, which must exist.
 func Bind(source, target string) error {
 	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil {

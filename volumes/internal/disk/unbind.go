@@ -24,20 +24,16 @@ func RemoveCovered(path string) error {
 	if _, err := os.Lstat(filepath.Dir(path)); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
+	mounts, err := Mounts(path, mountinfo.PrefixFilter)
 	if err != nil {
 		return err
 	}
-	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(filepath.Join(parent, filepath.Base(path))))
-	if err != nil {
-		return err
-	}
-	places := map[int]string{}
+	mountPoints := map[int]string{}
 	for _, mount := range mounts {
-		places[mount.ID] = mount.Mountpoint
+		mountPoints[mount.ID] = mount.Mountpoint
 	}
 	for _, mount := range mounts {
-		if places[mount.Parent] == mount.Mountpoint {
+		if mountPoints[mount.Parent] == mount.Mountpoint {
 			if err := inPrivateMountNamespace(func() error { return RemoveMountPoint(mount.Mountpoint) }); err != nil {
 				return fmt.Errorf("remove %s, which another mount covers: %w", mount.Mountpoint, err)
 			}
