@@ -77,7 +77,6 @@ type localState struct {
 	awaitProxy bool
 }
 
-// Options are what a Node needs.
 type Options struct {
 	Config *config.Config
 	// Client is nil without an API server.

@@ -70,7 +70,6 @@ type Server struct {
 	nodeLogs string
 }
 
-// Options are what a Server needs.
 type Options struct {
 	Config *config.Config
 	// Client is nil on a node without an API server.

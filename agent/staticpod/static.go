@@ -24,7 +24,6 @@ import (
 
 const runtimeRetryDelay = time.Second
 
-// StaticOptions configure a Source.
 type StaticOptions struct {
 	// Path is a folder or one file. Path and URL may be empty.
 	NodeName, Path, URL string
@@ -63,7 +62,7 @@ type batch struct {
 	results []readResult
 }
 
-// NewStatic returns a Source that is not running yet. onChange gets all static pods, and must not modify them. It is
+// NewStatic reads nothing until Run is called. onChange gets all static pods, and must not modify them. It is
 // first called when every source has been read once, and then whenever the pods or a result of Holds change.
 func NewStatic(options StaticOptions, onChange func(pods []*v1.Pod)) *Static {
 	return &Static{options: options, onChange: onChange, mirrorsChanged: wake.New()}

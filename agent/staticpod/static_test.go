@@ -33,7 +33,7 @@ func must(t *testing.T, err error) {
 
 func version(tag string) string { return strings.Replace(web, "nginx:1", "nginx:"+tag, 1) }
 
-// A fixture runs a Source on a folder, with checks so rare that only inotify can explain a change.
+// A fixture reads manifests from a folder, with checks so rare that only inotify can explain a change.
 type fixture struct {
 	*Static
 	t       *testing.T

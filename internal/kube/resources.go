@@ -24,6 +24,7 @@ type Object interface {
 	metav1.Object
 }
 
+// resource returns the typed client for one resource. For a namespaced one, an empty namespace means all namespaces.
 func resource[T, L any, PT interface {
 	*T
 	Object
@@ -35,92 +36,74 @@ func resource[T, L any, PT interface {
 		func() PT { return new(T) }, func() PL { return new(L) })
 }
 
-// Pods returns the client for Pods in a namespace, or in all if it is empty.
 func (c *Client) Pods(namespace string) *gentype.ClientWithList[*v1.Pod, *v1.PodList] {
 	return resource[v1.Pod, v1.PodList](c, v1.SchemeGroupVersion, "pods", namespace)
 }
 
-// Nodes returns the client for Nodes.
 func (c *Client) Nodes() *gentype.ClientWithList[*v1.Node, *v1.NodeList] {
 	return resource[v1.Node, v1.NodeList](c, v1.SchemeGroupVersion, "nodes", "")
 }
 
-// Services returns the client for Services in a namespace, or in all if it is empty.
 func (c *Client) Services(namespace string) *gentype.ClientWithList[*v1.Service, *v1.ServiceList] {
 	return resource[v1.Service, v1.ServiceList](c, v1.SchemeGroupVersion, "services", namespace)
 }
 
-// ConfigMaps returns the client for ConfigMaps in a namespace, or in all if it is empty.
 func (c *Client) ConfigMaps(namespace string) *gentype.ClientWithList[*v1.ConfigMap, *v1.ConfigMapList] {
 	return resource[v1.ConfigMap, v1.ConfigMapList](c, v1.SchemeGroupVersion, "configmaps", namespace)
 }
 
-// Secrets returns the client for Secrets in a namespace, or in all if it is empty.
 func (c *Client) Secrets(namespace string) *gentype.ClientWithList[*v1.Secret, *v1.SecretList] {
 	return resource[v1.Secret, v1.SecretList](c, v1.SchemeGroupVersion, "secrets", namespace)
 }
 
-// ServiceAccounts returns the client for ServiceAccounts in a namespace, or in all if it is empty.
 func (c *Client) ServiceAccounts(namespace string) *gentype.ClientWithList[*v1.ServiceAccount, *v1.ServiceAccountList] {
 	return resource[v1.ServiceAccount, v1.ServiceAccountList](c, v1.SchemeGroupVersion, "serviceaccounts", namespace)
 }
 
-// Events returns the client for Events in a namespace, or in all if it is empty.
 func (c *Client) Events(namespace string) *gentype.ClientWithList[*v1.Event, *v1.EventList] {
 	return resource[v1.Event, v1.EventList](c, v1.SchemeGroupVersion, "events", namespace)
 }
 
-// PersistentVolumes returns the client for PersistentVolumes.
 func (c *Client) PersistentVolumes() *gentype.ClientWithList[*v1.PersistentVolume, *v1.PersistentVolumeList] {
 	return resource[v1.PersistentVolume, v1.PersistentVolumeList](c, v1.SchemeGroupVersion, "persistentvolumes", "")
 }
 
-// PersistentVolumeClaims returns the client for PersistentVolumeClaims in a namespace, or in all if it is empty.
 func (c *Client) PersistentVolumeClaims(namespace string) *gentype.ClientWithList[*v1.PersistentVolumeClaim, *v1.PersistentVolumeClaimList] {
 	return resource[v1.PersistentVolumeClaim, v1.PersistentVolumeClaimList](c, v1.SchemeGroupVersion, "persistentvolumeclaims", namespace)
 }
 
-// Leases returns the client for Leases in a namespace, or in all if it is empty.
 func (c *Client) Leases(namespace string) *gentype.ClientWithList[*coordinationv1.Lease, *coordinationv1.LeaseList] {
 	return resource[coordinationv1.Lease, coordinationv1.LeaseList](c, coordinationv1.SchemeGroupVersion, "leases", namespace)
 }
 
-// EndpointSlices returns the client for EndpointSlices in a namespace, or in all if it is empty.
 func (c *Client) EndpointSlices(namespace string) *gentype.ClientWithList[*discoveryv1.EndpointSlice, *discoveryv1.EndpointSliceList] {
 	return resource[discoveryv1.EndpointSlice, discoveryv1.EndpointSliceList](c, discoveryv1.SchemeGroupVersion, "endpointslices", namespace)
 }
 
-// RuntimeClasses returns the client for RuntimeClasses.
 func (c *Client) RuntimeClasses() *gentype.ClientWithList[*nodev1.RuntimeClass, *nodev1.RuntimeClassList] {
 	return resource[nodev1.RuntimeClass, nodev1.RuntimeClassList](c, nodev1.SchemeGroupVersion, "runtimeclasses", "")
 }
 
-// CSIDrivers returns the client for CSIDrivers.
 func (c *Client) CSIDrivers() *gentype.ClientWithList[*storagev1.CSIDriver, *storagev1.CSIDriverList] {
 	return resource[storagev1.CSIDriver, storagev1.CSIDriverList](c, storagev1.SchemeGroupVersion, "csidrivers", "")
 }
 
-// CSINodes returns the client for CSINodes.
 func (c *Client) CSINodes() *gentype.ClientWithList[*storagev1.CSINode, *storagev1.CSINodeList] {
 	return resource[storagev1.CSINode, storagev1.CSINodeList](c, storagev1.SchemeGroupVersion, "csinodes", "")
 }
 
-// VolumeAttachments returns the client for VolumeAttachments.
 func (c *Client) VolumeAttachments() *gentype.ClientWithList[*storagev1.VolumeAttachment, *storagev1.VolumeAttachmentList] {
 	return resource[storagev1.VolumeAttachment, storagev1.VolumeAttachmentList](c, storagev1.SchemeGroupVersion, "volumeattachments", "")
 }
 
-// ResourceClaims returns the client for ResourceClaims in a namespace, or in all if it is empty.
 func (c *Client) ResourceClaims(namespace string) *gentype.ClientWithList[*resourcev1.ResourceClaim, *resourcev1.ResourceClaimList] {
 	return resource[resourcev1.ResourceClaim, resourcev1.ResourceClaimList](c, resourcev1.SchemeGroupVersion, "resourceclaims", namespace)
 }
 
-// ResourceSlices returns the client for ResourceSlices.
 func (c *Client) ResourceSlices() *gentype.ClientWithList[*resourcev1.ResourceSlice, *resourcev1.ResourceSliceList] {
 	return resource[resourcev1.ResourceSlice, resourcev1.ResourceSliceList](c, resourcev1.SchemeGroupVersion, "resourceslices", "")
 }
 
-// CertificateSigningRequests returns the client for CertificateSigningRequests.
 func (c *Client) CertificateSigningRequests() *gentype.ClientWithList[*certificatesv1.CertificateSigningRequest, *certificatesv1.CertificateSigningRequestList] {
 	return resource[certificatesv1.CertificateSigningRequest, certificatesv1.CertificateSigningRequestList](c, certificatesv1.SchemeGroupVersion, "certificatesigningrequests", "")
 }

@@ -76,7 +76,6 @@ type Failures struct {
 	totals map[Write]int
 }
 
-// New returns an empty list.
 func New() *Failures { return &Failures{current: map[Write]*Failure{}, totals: map[Write]int{}} }
 
 type key struct{}
