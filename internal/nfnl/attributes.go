@@ -1,5 +1,5 @@
-// Package nfnl owns the conversation with the kernel's nf_tables: transactions
-// of any size, and dumps that are read as they come. It needs no nft program.
+// Package nfnl is a netlink client for the kernel's nf_tables. It commits transactions of
+// any size, and streams dumps without holding them in memory. It needs no nft program.
 package nfnl
 
 import (
@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Attributes are a run of netlink attributes.
+// Attributes are a sequence of encoded netlink attributes, or the value of one.
 type Attributes []byte
 
 // Bytes appends an attribute.
@@ -30,7 +30,7 @@ func (a Attributes) Number(kind uint16, value uint32) Attributes {
 	return a.Bytes(kind, binary.BigEndian.AppendUint32(nil, value))
 }
 
-// Nested appends a run of attributes as one.
+// Nested appends an attribute that contains others.
 func (a Attributes) Nested(kind uint16, inner Attributes) Attributes {
 	return a.Bytes(kind|unix.NLA_F_NESTED, inner)
 }

@@ -17,10 +17,10 @@ import (
 var ErrAbsent = errors.New("the kernel has no nf_tables (CONFIG_NF_TABLES)")
 
 // A Conn is a netlink socket, opened on first use in the caller's network
-// namespace. It is worth keeping: closing one after a deletion waits for the
-// kernel to free what was deleted.
+// namespace. Keep it open between commits: closing it after a deletion blocks
+// until the kernel has freed what was deleted.
 //
-// The kernel handles a request within the call that sends it, so no call blocks.
+// The kernel handles a request within the call that sends it, so no call waits for a reply.
 type Conn struct{ socket *os.File }
 
 // Close releases the socket. The next use opens another.
@@ -42,7 +42,7 @@ func (c *Conn) open() error {
 		return fmt.Errorf("open a netlink socket: %w", err)
 	}
 	c.socket = os.NewFile(uintptr(fd), "netlink")
-	// Errors would otherwise quote the whole message.
+	// Without this option, an error reply includes the whole request.
 	return unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1)
 }
 
@@ -52,7 +52,7 @@ func (c *Conn) send(request []byte) error {
 	}
 	defer runtime.KeepAlive(c.socket)
 	fd := int(c.socket.Fd())
-	// A transaction must fit in one datagram. A user namespace may not force the size.
+	// A transaction must fit in one datagram. SO_SNDBUFFORCE is not permitted in a user namespace.
 	if size := len(request) + 1<<16; unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
 		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size); err != nil {
 			return err
@@ -87,7 +87,7 @@ func (c *Conn) receive(size int, visit func(syscall.NetlinkMessage) bool) error 
 	}
 }
 
-func failure(reply syscall.NetlinkMessage) error {
+func replyError(reply syscall.NetlinkMessage) error {
 	if kind := reply.Header.Type; (kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE) && len(reply.Data) >= 4 {
 		if code := int32(binary.NativeEndian.Uint32(reply.Data)); code < 0 {
 			return unix.Errno(-code)
@@ -101,7 +101,7 @@ func (c *Conn) Commit(ctx context.Context, t *Transaction) error {
 	return c.submit(ctx, t, message(unix.NFNL_MSG_BATCH_END, 0, 0, 0, nil))
 }
 
-// Try reports whether the kernel would accept a transaction, and changes nothing.
+// Try returns the error that Commit would, and changes nothing: the kernel aborts a batch that has no end.
 func (c *Conn) Try(ctx context.Context, t *Transaction) error { return c.submit(ctx, t, nil) }
 
 func (c *Conn) submit(ctx context.Context, t *Transaction, end []byte) error {
@@ -112,24 +112,24 @@ func (c *Conn) submit(ctx context.Context, t *Transaction, end []byte) error {
 	if err := c.send(slices.Concat(slices.Concat([][]byte{begin}, t.messages, [][]byte{end})...)); err != nil {
 		return err
 	}
-	// No message asks for an acknowledgement, so any reply is a refusal.
-	var refusal error
-	first := func(reply syscall.NetlinkMessage) bool {
-		step := "commit"
-		if i := int(reply.Header.Seq) - 1; i >= 0 && i < len(t.steps) {
-			step = t.steps[i]
+	// No message asks for an acknowledgement, so any reply is an error.
+	var kernelErr error
+	keepFirstError := func(reply syscall.NetlinkMessage) bool {
+		description := "commit"
+		if i := int(reply.Header.Seq) - 1; i >= 0 && i < len(t.descriptions) {
+			description = t.descriptions[i]
 		}
-		if err := failure(reply); err != nil {
-			refusal = fmt.Errorf("nftables table %s: %s: %w", t.Table.Name, step, err)
+		if err := replyError(reply); err != nil {
+			kernelErr = fmt.Errorf("nftables table %s: %s: %w", t.Table.Name, description, err)
 		}
-		return refusal == nil
+		return kernelErr == nil
 	}
-	err := c.receive(1024, first)
+	err := c.receive(1024, keepFirstError)
 	if errors.Is(err, unix.ENOBUFS) {
-		_ = c.receive(1024, first) // there were too many, but the first is still there
+		_ = c.receive(1024, keepFirstError) // the errors overflowed the socket's buffer, but the first is still in it
 	}
-	if refusal != nil {
-		err = refusal
+	if kernelErr != nil {
+		err = kernelErr
 	}
 	if err != nil {
 		c.Close()
@@ -145,25 +145,25 @@ func Generation() (uint32, error) {
 	return c.Generation()
 }
 
-// Generation is the function of that name, on an open socket.
+// Generation reads the generation ID through this socket.
 func (c *Conn) Generation() (uint32, error) {
 	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0, 0, 0, nil)); err != nil {
 		return 0, err
 	}
 	var id Attributes
-	var refusal error
+	var kernelErr error
 	err := c.receive(1024, func(reply syscall.NetlinkMessage) bool {
-		if refusal = failure(reply); refusal == nil && len(reply.Data) > 4 {
+		if kernelErr = replyError(reply); kernelErr == nil && len(reply.Data) > 4 {
 			id = Attributes(reply.Data[4:]).Find(unix.NFTA_GEN_ID)
 		}
 		return false
 	})
-	if errors.Is(refusal, unix.EINVAL) {
+	if errors.Is(kernelErr, unix.EINVAL) {
 		return 0, ErrAbsent // nfnetlink's answer for a subsystem that it lacks
-	} else if err = errors.Join(err, refusal); err != nil {
+	} else if err = errors.Join(err, kernelErr); err != nil {
 		return 0, fmt.Errorf("read the nftables generation: %w", err)
 	} else if len(id) != 4 {
 		return 0, errors.New("read the nftables generation: the reply has none")
 	}
-	return binary.BigEndian.Uint32(id), nil
+	return uint32(id.Uint()), nil
 }

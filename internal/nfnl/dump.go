@@ -2,7 +2,6 @@ package nfnl
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"syscall"
@@ -10,24 +9,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// dump visits the table's objects of one kind until visit returns false. What is
-// not there has no objects.
-func (t Table) dump(ctx context.Context, kind uint16, filter Attributes, visit func(Attributes) bool) error {
-	var c Conn // of its own, since only closing it ends a dump early
+// dump visits the objects of one kind until visit returns false.
+func dump(ctx context.Context, kind uint16, family uint8, filter Attributes, visit func(family uint8, object Attributes) bool) error {
+	var c Conn // a new one, since only closing the socket ends a dump early
 	defer c.Close()
-	filter = append(Attributes{}.Text(tableAttribute, t.Name), filter...)
-	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, unix.NLM_F_DUMP, 0, t.Family, filter)); err != nil {
+	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, unix.NLM_F_DUMP, 0, family, filter)); err != nil {
 		return err
 	}
-	var refusal error
+	var kernelErr error
 	err := c.receive(64<<10, func(reply syscall.NetlinkMessage) bool {
-		if refusal = failure(reply); reply.Header.Type < unix.NLMSG_MIN_TYPE || ctx.Err() != nil {
-			return false
-		}
-		object := Attributes(reply.Data[4:])
+		kernelErr = replyError(reply)
+		return reply.Header.Type >= unix.NLMSG_MIN_TYPE && len(reply.Data) >= 4 && ctx.Err() == nil && visit(reply.Data[0], reply.Data[4:])
+	})
+	return errors.Join(err, kernelErr, ctx.Err())
+}
+
+// dump visits only this table's objects. A missing table, chain or set has none, and is no error.
+func (t Table) dump(ctx context.Context, kind uint16, filter Attributes, visit func(Attributes) bool) error {
+	filter = append(Attributes{}.Text(tableAttribute, t.Name), filter...)
+	err := dump(ctx, kind, t.Family, filter, func(_ uint8, object Attributes) bool {
 		return object.Find(tableAttribute).String() != t.Name || visit(object)
 	})
-	if err = errors.Join(err, refusal, ctx.Err()); err != nil && !errors.Is(err, unix.ENOENT) {
+	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("read nftables table %s: %w", t.Name, err)
 	}
 	return nil
@@ -41,11 +44,10 @@ func (t Table) names(ctx context.Context, kind, attribute uint16) (names []strin
 	return names, err
 }
 
-// State reports whether the table is there, and whether it has been switched off.
+// State reports whether the table exists, and whether it is dormant: its chains are off their hooks.
 func (t Table) State(ctx context.Context) (exists, dormant bool, err error) {
 	err = t.dump(ctx, unix.NFT_MSG_GETTABLE, nil, func(object Attributes) bool {
-		flags := object.Find(unix.NFTA_TABLE_FLAGS)
-		exists, dormant = true, len(flags) == 4 && flags[3]&unix.NFT_TABLE_F_DORMANT != 0
+		exists, dormant = true, object.Find(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT != 0
 		return false
 	})
 	return exists, dormant, err
@@ -54,6 +56,14 @@ func (t Table) State(ctx context.Context) (exists, dormant bool, err error) {
 // Chains returns the names of the table's chains.
 func (t Table) Chains(ctx context.Context) ([]string, error) {
 	return t.names(ctx, unix.NFT_MSG_GETCHAIN, unix.NFTA_CHAIN_NAME)
+}
+
+// Policies visits each chain, with whether its policy is drop.
+func (t Table) Policies(ctx context.Context, visit func(chain string, drops bool)) error {
+	return t.dump(ctx, unix.NFT_MSG_GETCHAIN, nil, func(chain Attributes) bool {
+		visit(chain.Find(unix.NFTA_CHAIN_NAME).String(), hasDropPolicy(chain))
+		return true
+	})
 }
 
 // Sets returns the names of the table's sets and maps.
@@ -65,9 +75,9 @@ func (t Table) Sets(ctx context.Context) ([]string, error) {
 func (t Table) Packets(ctx context.Context, chain string) (uint64, error) {
 	var count Attributes
 	err := t.dump(ctx, unix.NFT_MSG_GETRULE, Attributes{}.Text(unix.NFTA_RULE_CHAIN, chain), func(rule Attributes) bool {
-		for _, expression := range rule.Find(unix.NFTA_RULE_EXPRESSIONS).All() {
-			if expression.Find(unix.NFTA_EXPR_NAME).String() == "counter" {
-				count = expression.Find(unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS)
+		for name, data := range (StoredRule{expressions: rule.Find(unix.NFTA_RULE_EXPRESSIONS)}).Expressions() {
+			if name == "counter" {
+				count = data.Find(unix.NFTA_COUNTER_PACKETS)
 			}
 		}
 		return false
@@ -77,7 +87,7 @@ func (t Table) Packets(ctx context.Context, chain string) (uint64, error) {
 	} else if len(count) != 8 {
 		return 0, fmt.Errorf("nftables table %s: chain %s has no counter", t.Name, chain)
 	}
-	return binary.BigEndian.Uint64(count), nil
+	return count.Uint(), nil
 }
 
 // Elements visits a set's elements until visit returns false.
@@ -91,8 +101,8 @@ func (t Table) Elements(ctx context.Context, set string, visit func(Element) boo
 				Value: string([]byte(data.Find(unix.NFTA_DATA_VALUE))),
 				Chain: data.Find(unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).String(),
 			}
-			if notes := item.Find(unix.NFTA_SET_ELEM_USERDATA); len(notes) >= 2 && notes[0] == 0 && len(notes) >= 2+int(notes[1]) {
-				e.Comment = notes[2 : 2+int(notes[1])].String()
+			if userData := item.Find(unix.NFTA_SET_ELEM_USERDATA); len(userData) >= 2 && userData[0] == 0 && len(userData) >= 2+int(userData[1]) {
+				e.Comment = userData[2 : 2+int(userData[1])].String()
 			}
 			if !visit(e) {
 				return false

@@ -7,12 +7,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Monitor hears of the transactions that change one table, whoever makes them.
+// A Monitor counts the transactions that change one table, whichever process makes them.
 type Monitor struct {
 	table Table
 	conn  Conn
-	// touched is set while the messages of a transaction that changed the table are being read.
-	touched bool
+	// changed is set while the messages of a transaction that changed the table are being read.
+	changed bool
 }
 
 // Monitor starts to listen. The caller closes the result.
@@ -22,7 +22,7 @@ func (t Table) Monitor() (*Monitor, error) {
 		return nil, err
 	}
 	fd := int(m.conn.socket.Fd())
-	// Only a limit. With a lower one, as in a user namespace, messages are lost sooner.
+	// The size is only a limit. If it cannot be raised, as in a user namespace, events are lost sooner.
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 4<<20)
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: 1 << (unix.NFNLGRP_NFTABLES - 1)}); err != nil {
 		m.Close()
@@ -36,14 +36,14 @@ func (m *Monitor) Close() { m.conn.Close() }
 
 // Transactions returns how many have changed the table since the last call. After an error, some may have been missed.
 func (m *Monitor) Transactions() (count int, err error) {
-	err = m.conn.receive(8<<10, func(news syscall.NetlinkMessage) bool {
-		if news.Header.Type == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWGEN { // which ends a transaction
-			if m.touched {
+	err = m.conn.receive(8<<10, func(event syscall.NetlinkMessage) bool {
+		if event.Header.Type == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWGEN { // which ends a transaction
+			if m.changed {
 				count++
 			}
-			m.touched = false
-		} else if len(news.Data) > 4 && news.Data[0] == m.table.Family && Attributes(news.Data[4:]).Find(tableAttribute).String() == m.table.Name {
-			m.touched = true
+			m.changed = false
+		} else if len(event.Data) > 4 && event.Data[0] == m.table.Family && Attributes(event.Data[4:]).Find(tableAttribute).String() == m.table.Name {
+			m.changed = true
 		}
 		return true
 	})

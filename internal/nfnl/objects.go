@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Table is named within its family, one of the NFPROTO constants.
+// A Table identifies an nftables table. Family is one of the NFPROTO constants.
 type Table struct {
 	Family uint8
 	Name   string
@@ -37,7 +37,7 @@ type Set struct {
 // An Element belongs to a set. Key and Value are bytes, each field padded to four.
 type Element struct {
 	Set, Key, Value string
-	// Chain is where a verdict map goes.
+	// Chain is the target of a verdict map's element.
 	Chain   string
 	Comment string
 }
@@ -84,33 +84,35 @@ func concatenate(fields []Field) (datatype, size uint32) {
 	return datatype, size
 }
 
-// notes returns the user data of a set that nft cannot describe by data types.
-func (s Set) notes() []byte {
+// userData returns the "typeof" description of a map, which nft cannot derive from its data types.
+func (s Set) userData() []byte {
 	const keyTypeof, valueTypeof = 3, 4
 	if s.Value == nil {
 		return nil
 	}
-	return note(note(nil, keyTypeof, typeof(s.Key)), valueTypeof, typeof(s.Value))
+	return appendUserData(appendUserData(nil, keyTypeof, typeof(s.Key)), valueTypeof, typeof(s.Value))
 }
 
 func typeof(fields []Field) []byte {
 	number := func(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
-	expression := func(kind uint32, data []byte) []byte { return note(note(nil, 0, number(kind)), 1, data) }
+	expression := func(kind uint32, data []byte) []byte {
+		return appendUserData(appendUserData(nil, 0, number(kind)), 1, data)
+	}
 	var parts []byte
 	for i, field := range fields {
 		var arguments []byte
 		for j, argument := range field.arguments {
-			arguments = note(arguments, j, number(argument))
+			arguments = appendUserData(arguments, j, number(argument))
 		}
 		if len(fields) == 1 {
 			return expression(field.expression, arguments)
 		}
-		parts = note(parts, i, expression(field.expression, arguments))
+		parts = appendUserData(parts, i, expression(field.expression, arguments))
 	}
 	return expression(concatExpression, parts)
 }
 
-// note appends one item of user data, in libnftnl's format.
-func note(to []byte, kind int, value []byte) []byte {
+// appendUserData appends one item of user data, in libnftnl's format.
+func appendUserData(to []byte, kind int, value []byte) []byte {
 	return append(append(to, byte(kind), byte(len(value))), value...)
 }

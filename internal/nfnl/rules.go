@@ -2,7 +2,6 @@ package nfnl
 
 import (
 	"context"
-	"encoding/binary"
 	"iter"
 
 	"golang.org/x/sys/unix"
@@ -38,23 +37,7 @@ func (t Table) StoredRules(ctx context.Context, chain string, visit func(StoredR
 	})
 }
 
-// Policies visits each chain, and says whether it drops what its rules leave undecided.
-func (t Table) Policies(ctx context.Context, visit func(chain string, drops bool)) error {
-	const drop = 0 // NF_DROP
-	return t.dump(ctx, unix.NFT_MSG_GETCHAIN, nil, func(chain Attributes) bool {
-		policy := chain.Find(unix.NFTA_CHAIN_POLICY)
-		visit(chain.Find(unix.NFTA_CHAIN_NAME).String(), policy != nil && policy.Uint() == drop)
-		return true
-	})
-}
-
-// DeleteRule removes one rule.
-func (t *Transaction) DeleteRule(chain string, handle uint64) {
-	t.add("delete a rule from chain "+chain, unix.NFT_MSG_DELRULE, 0,
-		Attributes{}.Text(unix.NFTA_RULE_CHAIN, chain).Bytes(unix.NFTA_RULE_HANDLE, binary.BigEndian.AppendUint64(nil, handle)))
-}
-
-// A Digest is what one rule refers to.
+// A RuleSummary lists the chain, the map and the constants that one rule refers to.
 type Digest struct {
 	Chain string
 	// Next is the chain that it goes to, and Map the map that it takes a value from.
@@ -63,23 +46,23 @@ type Digest struct {
 	Constants []string
 }
 
-// Rules visits the table's rules.
+// Rules visits a summary of each of the table's rules.
 func (t Table) Rules(ctx context.Context, visit func(Digest)) error {
 	return t.StoredRules(ctx, "", func(rule StoredRule) {
-		digest := Digest{Chain: rule.Chain}
+		summary := Digest{Chain: rule.Chain}
 		for name, data := range rule.Expressions() {
 			switch name {
 			case "lookup":
 				if data.Find(unix.NFTA_LOOKUP_DREG) != nil {
-					digest.Map = data.Find(unix.NFTA_LOOKUP_SET).String()
+					summary.Map = data.Find(unix.NFTA_LOOKUP_SET).String()
 				}
 			case "immediate":
-				digest.Next = data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).String()
+				summary.Next = data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).String()
 				if value := data.Find(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE); value != nil {
-					digest.Constants = append(digest.Constants, string([]byte(value)))
+					summary.Constants = append(summary.Constants, string([]byte(value)))
 				}
 			}
 		}
-		visit(digest)
+		visit(summary)
 	})
 }

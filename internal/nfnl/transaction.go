@@ -11,7 +11,7 @@ import (
 const (
 	// maxElementBytes keeps a list of elements within an attribute's 16-bit length.
 	maxElementBytes = 60 << 10
-	// Each of these messages has the table as attribute 1, and most the object's name as 2.
+	// Every nf_tables message has the table as attribute 1, and most have the object's name as attribute 2.
 	tableAttribute, nameAttribute = 1, 2
 )
 
@@ -19,21 +19,21 @@ const (
 type Transaction struct {
 	Table    Table
 	messages [][]byte
-	// steps says what each message does, for errors.
-	steps []string
-	err   error
+	// descriptions says what each message does, for errors.
+	descriptions []string
+	err          error
 }
 
 // Empty reports whether there is nothing to commit.
 func (t *Transaction) Empty() bool { return len(t.messages) == 0 }
 
-func (t *Transaction) add(step string, kind, flags uint16, attributes Attributes) {
-	t.steps = append(t.steps, step)
+func (t *Transaction) add(description string, kind, flags uint16, attributes Attributes) {
+	t.descriptions = append(t.descriptions, description)
 	attributes = append(Attributes{}.Text(tableAttribute, t.Table.Name), attributes...)
-	t.messages = append(t.messages, message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, len(t.steps), t.Table.Family, attributes))
+	t.messages = append(t.messages, message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, len(t.descriptions), t.Table.Family, attributes))
 }
 
-// AddTable makes the table if it is not there, and wakes it if it is dormant.
+// AddTable creates the table if it does not exist, and clears its dormant flag.
 func (t *Transaction) AddTable() {
 	t.add("add the table", unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE, Attributes{}.Number(unix.NFTA_TABLE_FLAGS, 0))
 }
@@ -44,7 +44,7 @@ func (t *Transaction) DeleteTable() { t.add("delete the table", unix.NFT_MSG_DEL
 // FlushTable removes the rules of all chains.
 func (t *Transaction) FlushTable() { t.add("flush the table", unix.NFT_MSG_DELRULE, 0, nil) }
 
-// AddChain makes a chain if it is not there, and appends its rules.
+// AddChain creates a chain if it does not exist, and appends its rules.
 func (t *Transaction) AddChain(c Chain) {
 	attributes := Attributes{}.Text(unix.NFTA_CHAIN_NAME, c.Name)
 	if c.Type != "" {
@@ -65,7 +65,13 @@ func (t *Transaction) AddChain(c Chain) {
 	}
 }
 
-// DeleteChains removes chains, which may lead to each other.
+// DeleteRule removes one rule.
+func (t *Transaction) DeleteRule(chain string, handle uint64) {
+	t.add("delete a rule from chain "+chain, unix.NFT_MSG_DELRULE, 0,
+		Attributes{}.Text(unix.NFTA_RULE_CHAIN, chain).Bytes(unix.NFTA_RULE_HANDLE, binary.BigEndian.AppendUint64(nil, handle)))
+}
+
+// DeleteChains removes chains, which may jump to each other.
 func (t *Transaction) DeleteChains(names []string) {
 	for _, name := range names {
 		t.add("flush chain "+name, unix.NFT_MSG_DELRULE, 0, Attributes{}.Text(unix.NFTA_RULE_CHAIN, name))
@@ -75,10 +81,10 @@ func (t *Transaction) DeleteChains(names []string) {
 	}
 }
 
-// AddSet makes a set if it is not there.
+// AddSet creates a set if it does not exist.
 func (t *Transaction) AddSet(s Set) {
 	datatype, size := concatenate(s.Key)
-	attributes := Attributes{}.Text(nameAttribute, s.Name).Number(unix.NFTA_SET_ID, uint32(len(t.steps))).
+	attributes := Attributes{}.Text(nameAttribute, s.Name).Number(unix.NFTA_SET_ID, uint32(len(t.descriptions))).
 		Number(unix.NFTA_SET_KEY_TYPE, datatype).Number(unix.NFTA_SET_KEY_LEN, size)
 	switch {
 	case s.Verdicts:
@@ -86,7 +92,7 @@ func (t *Transaction) AddSet(s Set) {
 	case s.Value != nil:
 		datatype, size = concatenate(s.Value)
 		attributes = attributes.Number(unix.NFTA_SET_FLAGS, unix.NFT_SET_MAP).Number(unix.NFTA_SET_DATA_TYPE, datatype).
-			Number(unix.NFTA_SET_DATA_LEN, size).Bytes(unix.NFTA_SET_USERDATA, s.notes())
+			Number(unix.NFTA_SET_DATA_LEN, size).Bytes(unix.NFTA_SET_USERDATA, s.userData())
 	case s.Dynamic:
 		// A size given here would have the kernel allocate for all of it at once.
 		// Without one, it sets a limit of 65,535 when a rule first uses the set.
@@ -120,7 +126,7 @@ func (l Elements) Add(e Element) {
 		encoded = encoded.Nested(unix.NFTA_SET_ELEM_DATA, value(e.Value))
 	}
 	if e.Comment != "" {
-		encoded = encoded.Bytes(unix.NFTA_SET_ELEM_USERDATA, note(nil, 0, append([]byte(e.Comment), 0)))
+		encoded = encoded.Bytes(unix.NFTA_SET_ELEM_USERDATA, appendUserData(nil, 0, append([]byte(e.Comment), 0)))
 	}
 	lists := l[e.Set]
 	if len(lists) == 0 || len(lists[len(lists)-1]) > maxElementBytes {
@@ -140,10 +146,10 @@ func (t *Transaction) DeleteElements(elements Elements) {
 	t.elements("delete from set ", unix.NFT_MSG_DELSETELEM, 0, elements)
 }
 
-func (t *Transaction) elements(step string, kind, flags uint16, elements Elements) {
+func (t *Transaction) elements(description string, kind, flags uint16, elements Elements) {
 	for set, lists := range elements {
 		for i, list := range lists {
-			t.add(step+set, kind, flags, Attributes{}.Text(nameAttribute, set).Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
+			t.add(description+set, kind, flags, Attributes{}.Text(nameAttribute, set).Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
 			lists[i] = nil
 		}
 	}
