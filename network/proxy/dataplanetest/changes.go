@@ -12,18 +12,18 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// pair returns a Service with a cluster IP and a NodePort.
-func pair(hosts ...*Host) func(lane) []service.Frontend {
-	return func(l lane) []service.Frontend {
-		return []service.Frontend{l.frontend(service.ClusterIP, l.vip(1), hosts...), l.frontend(service.NodePort, l.nodePort(1), hosts...)}
+// clusterIPAndNodePort returns a Service with a cluster IP and a NodePort.
+func clusterIPAndNodePort(hosts ...*Host) func(trafficKind) []service.Frontend {
+	return func(k trafficKind) []service.Frontend {
+		return []service.Frontend{k.frontend(service.ClusterIP, k.vip(1), hosts...), k.frontend(service.NodePort, k.nodePort(1), hosts...)}
 	}
 }
 
-// hold opens a connection to each frontend from each kind of client.
-func (r *trial) hold(t *testing.T, frontends []service.Frontend, wanted func(service.Protocol) bool) []net.Conn {
+// dialAll opens a connection to each frontend from each kind of client.
+func (s *scenario) dialAll(t *testing.T, frontends []service.Frontend, wanted func(service.Protocol) bool) []net.Conn {
 	var conns []net.Conn
 	for _, f := range frontends {
-		for _, client := range []*Host{r.Client, r.Node, r.Outside} {
+		for _, client := range []*Host{s.Client, s.Node, s.Outside} {
 			if wanted(f.Protocol) {
 				conn, err := client.Dial(f.Address, Patience)
 				must(t, err)
@@ -44,17 +44,17 @@ func answeredBy(t *testing.T, server *Host, conns []net.Conn) {
 	}
 }
 
-func (r *trial) established(t *testing.T) {
-	r.start(t, pair(r.A))
-	conns := r.hold(t, r.gather(pair()), func(p service.Protocol) bool { return p != service.UDP })
-	answeredBy(t, r.A, conns)
-	r.update(t, pair(r.B))
-	answeredBy(t, r.A, conns)
-	r.start(t, pair(r.B))
-	answeredBy(t, r.A, conns)
-	r.each(t, func(t *testing.T, l lane) { l.Client.Reaches(t, l.vip(1), l.B) })
-	r.update(t, pair())
-	answeredBy(t, r.A, conns)
+func (s *scenario) established(t *testing.T) {
+	s.start(t, clusterIPAndNodePort(s.A))
+	conns := s.dialAll(t, s.buildAll(clusterIPAndNodePort()), func(p service.Protocol) bool { return p != service.UDP })
+	answeredBy(t, s.A, conns)
+	s.update(t, clusterIPAndNodePort(s.B))
+	answeredBy(t, s.A, conns)
+	s.start(t, clusterIPAndNodePort(s.B))
+	answeredBy(t, s.A, conns)
+	s.each(t, func(t *testing.T, k trafficKind) { k.Client.Reaches(t, k.vip(1), k.B) })
+	s.update(t, clusterIPAndNodePort())
+	answeredBy(t, s.A, conns)
 }
 
 // Steadily has a host make one request after another while change runs, and
@@ -86,27 +86,27 @@ func addressesOf(frontends []service.Frontend) []service.Address {
 	return addresses
 }
 
-func (r *trial) steadyTraffic(t *testing.T) {
-	r.start(t, pair(r.A))
-	r.Client.Steadily(t, addressesOf(r.gather(pair())), func() {
+func (s *scenario) steadyTraffic(t *testing.T) {
+	s.start(t, clusterIPAndNodePort(s.A))
+	s.Client.Steadily(t, addressesOf(s.buildAll(clusterIPAndNodePort())), func() {
 		for range 2 {
-			r.update(t, pair(r.A, r.B, r.Remote))
-			r.update(t, pair(r.Remote))
-			r.start(t, pair(r.B))
+			s.update(t, clusterIPAndNodePort(s.A, s.B, s.Remote))
+			s.update(t, clusterIPAndNodePort(s.Remote))
+			s.start(t, clusterIPAndNodePort(s.B))
 		}
 	})
 }
 
-func (r *trial) udpFlows(t *testing.T) {
+func (s *scenario) udpFlows(t *testing.T) {
 	passes := make(chan ipfamily.Family, 100)
 	cleaner := conntrack.NewCleaner(func(family ipfamily.Family, _ int, _ time.Duration) { passes <- family })
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
 	running.Go(func() { _ = cleaner.Run(t.Context()) }) // it only ever returns nil
-	apply := func(build func(lane) []service.Frontend) {
-		r.update(t, build)
-		cleaner.Update(r.gather(build), nil)
-		for range r.Families {
+	apply := func(build func(trafficKind) []service.Frontend) {
+		s.update(t, build)
+		cleaner.Update(s.buildAll(build), nil)
+		for range s.Families {
 			select {
 			case <-passes:
 			case <-time.After(Patience):
@@ -116,11 +116,11 @@ func (r *trial) udpFlows(t *testing.T) {
 	}
 
 	// With no rules yet, these make flows that no later rule would touch.
-	r.start(t, func(l lane) []service.Frontend {
-		return []service.Frontend{l.frontend(service.ClusterIP, l.vip(2), l.Remote)}
+	s.start(t, func(k trafficKind) []service.Frontend {
+		return []service.Frontend{k.frontend(service.ClusterIP, k.vip(2), k.Remote)}
 	})
 	isUDP := func(p service.Protocol) bool { return p == service.UDP }
-	conns := r.hold(t, r.gather(pair()), isUDP)
+	conns := s.dialAll(t, s.buildAll(clusterIPAndNodePort()), isUDP)
 	for _, conn := range conns {
 		wait := time.Millisecond
 		if conn.RemoteAddr().(*net.UDPAddr).Port != 80 {
@@ -130,64 +130,64 @@ func (r *trial) udpFlows(t *testing.T) {
 			t.Fatalf("%s answered before there were rules", reply.Server)
 		}
 	}
-	apply(pair(r.A))
-	answeredBy(t, r.A, conns)
+	apply(clusterIPAndNodePort(s.A))
+	answeredBy(t, s.A, conns)
 
 	// An endpoint that serves while it terminates keeps its flows.
-	apply(func(l lane) []service.Frontend {
-		all := pair(l.B)(l)
+	apply(func(k trafficKind) []service.Frontend {
+		all := clusterIPAndNodePort(k.B)(k)
 		for i := range all {
-			if isUDP(l.protocol) {
-				all[i].Serving = l.backends(l.A, l.B)
+			if isUDP(k.protocol) {
+				all[i].Serving = k.backends(k.A, k.B)
 			}
 		}
 		return all
 	})
-	answeredBy(t, r.A, conns)
-	apply(pair(r.B))
-	answeredBy(t, r.B, conns)
+	answeredBy(t, s.A, conns)
+	apply(clusterIPAndNodePort(s.B))
+	answeredBy(t, s.B, conns)
 
-	apply(pair())
+	apply(clusterIPAndNodePort())
 	for _, conn := range conns {
-		if reply, err := Exchange(conn, silence); err == nil {
+		if reply, err := Exchange(conn, silenceTimeout); err == nil {
 			t.Errorf("%s to %s: %s still answers, after it left", conn.LocalAddr(), conn.RemoteAddr(), reply.Server)
 		}
 	}
 }
 
-func (r *trial) flushed(t *testing.T) {
-	r.start(t, pair(r.A))
-	must(t, r.dataplane.Check(t.Context()))
-	r.update(t, pair(r.B))
-	must(t, r.dataplane.Check(t.Context()))
-	r.Flush(t)
-	if r.dataplane.Check(t.Context()) == nil {
+func (s *scenario) flushed(t *testing.T) {
+	s.start(t, clusterIPAndNodePort(s.A))
+	must(t, s.dataplane.Check(t.Context()))
+	s.update(t, clusterIPAndNodePort(s.B))
+	must(t, s.dataplane.Check(t.Context()))
+	s.Flush(t)
+	if s.dataplane.Check(t.Context()) == nil {
 		t.Error("Check passed after a flush")
 	}
-	must(t, r.dataplane.Replace(t.Context(), r.gather(pair(r.B))))
-	must(t, r.dataplane.Check(t.Context()))
-	r.each(t, func(t *testing.T, l lane) {
-		l.Client.Reaches(t, l.vip(1), l.B)
-		l.Outside.Reaches(t, l.nodePort(1), l.B)
+	must(t, s.dataplane.Replace(t.Context(), s.buildAll(clusterIPAndNodePort(s.B))))
+	must(t, s.dataplane.Check(t.Context()))
+	s.each(t, func(t *testing.T, k trafficKind) {
+		k.Client.Reaches(t, k.vip(1), k.B)
+		k.Outside.Reaches(t, k.nodePort(1), k.B)
 	})
 }
 
-func (r *trial) removal(t *testing.T) {
-	other := func(l lane) []service.Frontend {
-		return []service.Frontend{l.frontend(service.ClusterIP, l.vip(2), l.B)}
+func (s *scenario) removal(t *testing.T) {
+	other := func(k trafficKind) []service.Frontend {
+		return []service.Frontend{k.frontend(service.ClusterIP, k.vip(2), k.B)}
 	}
-	r.start(t, pair(r.A))
-	must(t, r.dataplane.Update(t.Context(), r.gather(other), addressesOf(r.gather(pair()))))
-	must(t, r.Open(service.Settings{}).RemoveStock(t.Context()))
-	r.lists(t, r.gather(other))
-	r.each(t, func(t *testing.T, l lane) {
-		l.Client.Reaches(t, l.vip(2), l.B)
-		l.Client.IsNotServed(t, l.vip(1))
-		l.Outside.IsRefused(t, l.nodePort(1))
+	s.start(t, clusterIPAndNodePort(s.A))
+	must(t, s.dataplane.Update(t.Context(), s.buildAll(other), addressesOf(s.buildAll(clusterIPAndNodePort()))))
+	must(t, s.Open(service.Settings{}).RemoveStock(t.Context()))
+	s.checkList(t, s.buildAll(other))
+	s.each(t, func(t *testing.T, k trafficKind) {
+		k.Client.Reaches(t, k.vip(2), k.B)
+		k.Client.IsNotServed(t, k.vip(1))
+		k.Outside.IsRefused(t, k.nodePort(1))
 	})
 	for range 2 {
-		must(t, r.Open(service.Settings{}).Cleanup(t.Context()))
+		must(t, s.Open(service.Settings{}).Cleanup(t.Context()))
 	}
-	r.lists(t, nil)
-	r.each(t, func(t *testing.T, l lane) { l.Client.IsNotServed(t, l.vip(2)) })
+	s.checkList(t, nil)
+	s.each(t, func(t *testing.T, k trafficKind) { k.Client.IsNotServed(t, k.vip(2)) })
 }

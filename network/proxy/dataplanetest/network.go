@@ -40,8 +40,8 @@ type Network struct {
 	Node *Host
 	// Client, A and B are pods on the node's bridge. Remote is a pod on another node.
 	Client, A, B, Remote *Host
-	// Outside and Stranger are two addresses of a machine that is no part of the cluster.
-	Outside, Stranger *Host
+	// Outside and Outside2 are two addresses of a machine that is no part of the cluster.
+	Outside, Outside2 *Host
 	// Families and Protocols are those that the kernel has.
 	Families  []ipfamily.Family
 	Protocols []service.Protocol
@@ -93,7 +93,7 @@ func NewNetwork(t *testing.T) *Network {
 	own, err := netns.Get()
 	must(t, err)
 	n.Node = &Host{Name: "node", subnet: LinkSubnet, number: 1, namespace: own, network: n}
-	n.tune(t, "1")
+	n.setSysctls(t, "1")
 	must(t, sysctl("bridge/bridge-nf-call-iptables", "1"))
 	must(t, sysctl("bridge/bridge-nf-call-ip6tables", "1"))
 	// A bridge without an address of its own changes it as ports join.
@@ -109,12 +109,12 @@ func NewNetwork(t *testing.T) *Network {
 	n.B = n.attach(t, "b", PodSubnet, 4, bridge)
 	n.Remote = n.attach(t, "remote", RemoteSubnet, 2, nil)
 	n.Outside = n.attach(t, "outside", LinkSubnet, 2, nil)
-	n.Stranger = &Host{Name: "stranger", subnet: LinkSubnet, number: 3, namespace: n.Outside.namespace, network: n}
-	n.Stranger.Do(func() { n.configure(t, "eth0", LinkSubnet, 3) })
+	n.Outside2 = &Host{Name: "outside2", subnet: LinkSubnet, number: 3, namespace: n.Outside.namespace, network: n}
+	n.Outside2.Do(func() { n.configure(t, "eth0", LinkSubnet, 3) })
 	// What no rule catches goes to Remote, which forwards nothing.
 	n.route(t, RemoteSubnet, 2)
 
-	hosts := []*Host{n.Node, n.Client, n.A, n.B, n.Remote, n.Outside, n.Stranger}
+	hosts := []*Host{n.Node, n.Client, n.A, n.B, n.Remote, n.Outside, n.Outside2}
 	for _, family := range n.Families {
 		for _, h := range hosts {
 			h.serve(t, family)
@@ -134,7 +134,7 @@ func (n *Network) attach(t *testing.T, name string, subnet, number byte, bridge 
 		var err error
 		h.namespace, err = netns.New()
 		must(t, err)
-		n.tune(t, "0")
+		n.setSysctls(t, "0")
 		must(t, netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}))
 	})
 	link := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: "eth0", PeerNamespace: netlink.NsFd(h.namespace)}
@@ -154,8 +154,8 @@ func (n *Network) attach(t *testing.T, name string, subnet, number byte, bridge 
 	return h
 }
 
-// tune turns off what would delay or ration packets in the thread's namespace.
-func (n *Network) tune(t *testing.T, forwarding string) {
+// setSysctls sets forwarding, and turns off what would delay or rate-limit packets in the thread's namespace.
+func (n *Network) setSysctls(t *testing.T, forwarding string) {
 	settings := map[string]string{
 		"ipv4/ip_forward": forwarding, "ipv4/icmp_ratemask": "0",
 		"ipv4/conf/all/send_redirects": "0", "ipv4/conf/default/send_redirects": "0",

@@ -1,5 +1,5 @@
-// Package dataplanetest owns the tests that every back end must pass. They send
-// real packets among network namespaces that they create, and never touch the host's.
+// Package dataplanetest has the tests that every Service back end must pass. They send real
+// packets among network namespaces that they create, and never touch the host's.
 package dataplanetest
 
 import (
@@ -39,7 +39,7 @@ func InNode(t *testing.T) bool {
 	cmd.Env = append(os.Environ(), nodeVariable+"="+t.Name(), "XTABLES_LOCKFILE="+filepath.Join(t.TempDir(), "xtables.lock"))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS, Pdeathsig: syscall.SIGKILL}
 	output, err := cmd.CombinedOutput()
-	// The margin keeps tools from reading the other process's results as this one's.
+	// The prefix keeps tools from reading the child process's results as this one's.
 	quoted := "\n| " + strings.ReplaceAll(strings.TrimSpace(string(output)), "\n", "\n| ")
 	switch {
 	case os.IsPermission(err):

@@ -33,7 +33,7 @@ func (s Suite) Property(t *testing.T) {
 				change := model.Advance()
 				must(t, dataplane.Update(t.Context(), change.Changed, change.Removed))
 				if step%5 == 0 {
-					s.lists(t, model.All())
+					s.checkList(t, model.All())
 				}
 			}
 			must(t, dataplane.Check(t.Context()))
@@ -50,8 +50,8 @@ func (s Suite) Property(t *testing.T) {
 	}
 }
 
-// lists checks that a new back end reads exactly these frontends from the kernel.
-func (s Suite) lists(t *testing.T, frontends []service.Frontend) {
+// checkList checks that a new back end reads exactly these frontends from the kernel.
+func (s Suite) checkList(t *testing.T, frontends []service.Frontend) {
 	t.Helper()
 	listings, err := s.Open(service.Settings{}).List(t.Context())
 	must(t, err)

@@ -25,112 +25,112 @@ type Suite struct {
 	DropsInvalid bool
 }
 
-// A lane is one family and one protocol.
-type lane struct {
+// A trafficKind is one IP family and one protocol.
+type trafficKind struct {
 	*Network
 	family   ipfamily.Family
 	protocol service.Protocol
 }
 
-func (l lane) vip(number byte) service.Address {
-	return service.Address{IP: IP(l.family, ServiceSubnet, number), Port: 80, Protocol: l.protocol}
+func (k trafficKind) vip(number byte) service.Address {
+	return service.Address{IP: IP(k.family, ServiceSubnet, number), Port: 80, Protocol: k.protocol}
 }
 
-func (l lane) nodePort(number uint16) service.Address {
-	return service.Address{IP: l.family.Any(), Port: 30000 + number, Protocol: l.protocol}
+func (k trafficKind) nodePort(number uint16) service.Address {
+	return service.Address{IP: k.family.Any(), Port: 30000 + number, Protocol: k.protocol}
 }
 
-func (l lane) backends(hosts ...*Host) []service.Backend {
+func (k trafficKind) backends(hosts ...*Host) []service.Backend {
 	var backends []service.Backend
 	for _, h := range hosts {
-		backends = append(backends, h.Backend(l.family))
+		backends = append(backends, h.Backend(k.family))
 	}
 	slices.SortFunc(backends, func(a, b service.Backend) int { return a.IP.Compare(b.IP) })
 	return backends
 }
 
 // frontend returns the one frontend of a Service of its own.
-func (l lane) frontend(kind service.Kind, address service.Address, hosts ...*Host) service.Frontend {
+func (k trafficKind) frontend(kind service.Kind, address service.Address, hosts ...*Host) service.Frontend {
 	f := service.Frontend{
-		Address: address, Kind: kind, Backends: l.backends(hosts...),
+		Address: address, Kind: kind, Backends: k.backends(hosts...),
 		Service: fmt.Sprintf("test/s%d-%d", address.IP.As16()[15], address.Port),
 	}
-	if l.protocol == service.UDP {
+	if k.protocol == service.UDP {
 		f.Serving = f.Backends
 	}
 	return f
 }
 
-// A trial is one scenario's back end and network.
-type trial struct {
+// A scenario is the back end and the network of one subtest of Behaviour.
+type scenario struct {
 	Suite
 	*Network
 	settings  service.Settings
 	dataplane service.Dataplane
 }
 
-func (r *trial) lanes() []lane {
-	var lanes []lane
-	for _, family := range r.Families {
-		for _, protocol := range r.Protocols {
-			lanes = append(lanes, lane{r.Network, family, protocol})
+func (s *scenario) trafficKinds() []trafficKind {
+	var trafficKinds []trafficKind
+	for _, family := range s.Families {
+		for _, protocol := range s.Protocols {
+			trafficKinds = append(trafficKinds, trafficKind{s.Network, family, protocol})
 		}
 	}
-	return lanes
+	return trafficKinds
 }
 
-func (r *trial) gather(build func(lane) []service.Frontend) []service.Frontend {
+func (s *scenario) buildAll(build func(trafficKind) []service.Frontend) []service.Frontend {
 	var all []service.Frontend
-	for _, l := range r.lanes() {
-		all = append(all, build(l)...)
+	for _, k := range s.trafficKinds() {
+		all = append(all, build(k)...)
 	}
 	slices.SortFunc(all, func(a, b service.Frontend) int { return a.Compare(b.Address) })
 	return all
 }
 
-// start makes a new back end, as a restart does, and gives it every lane's frontends.
-func (r *trial) start(t *testing.T, build func(lane) []service.Frontend) {
+// start makes a new back end, as a restart does, and gives it the frontends of every kind of traffic.
+func (s *scenario) start(t *testing.T, build func(trafficKind) []service.Frontend) {
 	t.Helper()
-	r.dataplane = r.Open(r.settings)
-	must(t, r.dataplane.Replace(t.Context(), r.gather(build)))
+	s.dataplane = s.Open(s.settings)
+	must(t, s.dataplane.Replace(t.Context(), s.buildAll(build)))
 }
 
-func (r *trial) update(t *testing.T, build func(lane) []service.Frontend) {
+func (s *scenario) update(t *testing.T, build func(trafficKind) []service.Frontend) {
 	t.Helper()
-	must(t, r.dataplane.Update(t.Context(), r.gather(build), nil))
+	must(t, s.dataplane.Update(t.Context(), s.buildAll(build), nil))
 }
 
-func (r *trial) each(t *testing.T, check func(*testing.T, lane)) {
-	for _, l := range r.lanes() {
-		t.Run(fmt.Sprint(l.family, "-", l.protocol), func(t *testing.T) { check(t, l) })
+func (s *scenario) each(t *testing.T, check func(*testing.T, trafficKind)) {
+	for _, k := range s.trafficKinds() {
+		t.Run(fmt.Sprint(k.family, "-", k.protocol), func(t *testing.T) { check(t, k) })
 	}
 }
 
 // Behaviour checks, with packets, all that service.Frontend and service.Dataplane promise.
 func (s Suite) Behaviour(t *testing.T) {
 	network := NewNetwork(t)
-	for _, scenario := range []struct {
+	for _, c := range []struct {
 		name string
-		run  func(*trial, *testing.T)
+		run  func(*scenario, *testing.T)
 	}{
-		{"a cluster IP spreads connections", (*trial).clusterIP},
-		{"a pod reaches itself", (*trial).hairpin},
-		{"external addresses masquerade", (*trial).external},
-		{"many addresses share many endpoints", (*trial).manyEndpoints},
-		{"a Local policy keeps the source", (*trial).localPolicy},
-		{"no endpoints means a refusal", (*trial).noEndpoints},
-		{"source ranges keep strangers out", (*trial).sourceRanges},
-		{"load balancers share source ranges", (*trial).sharedRanges},
-		{"affinity holds until it expires", (*trial).affinity},
-		{"masquerade follows the settings", (*trial).masquerade},
-		{"NodePorts are only on the chosen addresses", (*trial).nodePortAddresses},
-		{"invalid packets are dropped only as by kube-proxy", (*trial).invalidPackets},
-		{"connections outlive changes and restarts", (*trial).established},
-		{"no request fails during changes and restarts", (*trial).steadyTraffic},
-		{"a UDP flow follows its endpoints", (*trial).udpFlows},
-		{"flushed rules are noticed", (*trial).flushed},
-		{"removal and cleanup end the service", (*trial).removal},
+		{"a cluster IP spreads connections", (*scenario).clusterIP},
+		{"a pod reaches itself", (*scenario).hairpin},
+		{"external addresses masquerade", (*scenario).external},
+		{"many addresses share many endpoints", (*scenario).manyEndpoints},
+		{"a Local policy keeps the source", (*scenario).localPolicy},
+		{"no endpoints means a refusal", (*scenario).noEndpoints},
+		{"source ranges keep other clients out", (*scenario).sourceRanges},
+		{"load balancers share source ranges", (*scenario).sharedRanges},
+		{"affinity holds until it expires", (*scenario).affinity},
+		{"masquerade follows the settings", (*scenario).masquerade},
+		{"NodePorts are only on the chosen addresses", (*scenario).nodePortAddresses},
+		{"invalid packets are dropped only as by kube-proxy", (*scenario).invalidPackets},
+		{"connections outlive changes and restarts", (*scenario).established},
+		{"no request fails during changes and restarts", (*scenario).steadyTraffic},
+		{"a UDP flow follows its endpoints", (*scenario).udpFlows},
+		{"flushed rules are noticed", (*scenario).flushed},
+		{"removal and cleanup end the service", (*scenario).removal},
 	} {
-		t.Run(scenario.name, func(t *testing.T) { scenario.run(&trial{Suite: s, Network: network, settings: Settings()}, t) })
+		t.Run(c.name, func(t *testing.T) { c.run(&scenario{Suite: s, Network: network, settings: Settings()}, t) })
 	}
 }

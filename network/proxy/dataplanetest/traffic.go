@@ -21,11 +21,11 @@ import (
 const (
 	// Port is where every host's server listens.
 	Port = 8080
-	// Patience is how long what must happen may take. Only a failure waits it out.
+	// Patience is the timeout for what must happen. Only a failing test waits that long.
 	Patience = 20 * time.Second
-	// silence is how long what must not happen is given. A slow machine can only
-	// make such a check pass.
-	silence = 100 * time.Millisecond
+	// silenceTimeout is how long a test waits for what must not happen. A slow machine can
+	// only make such a check pass.
+	silenceTimeout = 100 * time.Millisecond
 )
 
 // A Reply says which server answered, and what source address it saw.
@@ -208,7 +208,7 @@ func (h *Host) ReachesMasqueraded(t *testing.T, to service.Address, servers ...*
 // IsRefused checks that a request fails with an error, and not by waiting.
 func (h *Host) IsRefused(t *testing.T, to service.Address) {
 	t.Helper()
-	if reply, err := h.Ask(to, Patience); !errors.Is(err, syscall.ECONNREFUSED) && !h.stoppedAtOnce(to, err) {
+	if reply, err := h.Ask(to, Patience); !errors.Is(err, syscall.ECONNREFUSED) && !h.blockedLocally(to, err) {
 		t.Errorf("%s to %s: got %v, %v; want a refusal", h.Name, to, reply, err)
 	}
 }
@@ -216,8 +216,8 @@ func (h *Host) IsRefused(t *testing.T, to service.Address) {
 // IsIgnored checks that a request gets neither a reply nor an error.
 func (h *Host) IsIgnored(t *testing.T, to service.Address) {
 	t.Helper()
-	reply, err := h.Ask(to, silence)
-	if failure, ok := errors.AsType[net.Error](err); (!ok || !failure.Timeout()) && !h.stoppedAtOnce(to, err) {
+	reply, err := h.Ask(to, silenceTimeout)
+	if failure, ok := errors.AsType[net.Error](err); (!ok || !failure.Timeout()) && !h.blockedLocally(to, err) {
 		t.Errorf("%s to %s: got %v, %v; want silence", h.Name, to, reply, err)
 	}
 }
@@ -225,12 +225,12 @@ func (h *Host) IsIgnored(t *testing.T, to service.Address) {
 // IsNotServed checks that a request gets no reply.
 func (h *Host) IsNotServed(t *testing.T, to service.Address) {
 	t.Helper()
-	if reply, err := h.Ask(to, silence); err == nil {
+	if reply, err := h.Ask(to, silenceTimeout); err == nil {
 		t.Errorf("%s to %s: reached %s, want no server", h.Name, to, reply.Server)
 	}
 }
 
-// stoppedAtOnce reports the error of a datagram that the sender's own rules drop or reject.
-func (h *Host) stoppedAtOnce(to service.Address, err error) bool {
+// blockedLocally reports whether err is the EPERM for a datagram that the sender's own rules drop or reject.
+func (h *Host) blockedLocally(to service.Address, err error) bool {
 	return h == h.network.Node && to.Protocol == service.UDP && errors.Is(err, syscall.EPERM)
 }

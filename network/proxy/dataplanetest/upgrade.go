@@ -12,26 +12,26 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// Released returns the frontends whose rules, as the first release wrote them, are in the back ends' testdata.
-func Released(n *Network) []service.Frontend {
-	l := lane{n, ipfamily.IPv4, service.TCP}
-	sticky := l.frontend(service.ClusterIP, l.vip(5), n.A, n.B, n.Remote)
+// firstReleaseFrontends returns the frontends whose rules, as the first release wrote them, are in the back ends' testdata.
+func firstReleaseFrontends(n *Network) []service.Frontend {
+	k := trafficKind{n, ipfamily.IPv4, service.TCP}
+	sticky := k.frontend(service.ClusterIP, k.vip(5), n.A, n.B, n.Remote)
 	sticky.Affinity = time.Hour
-	all := append([]service.Frontend{sticky, l.frontend(service.ClusterIP, l.vip(6), n.A, n.Remote)}, l.externals(1, nil, n.A, n.Remote)...)
-	all = append(all, l.externals(3, func(f *service.Frontend) { f.LocalPolicy, f.InCluster = true, l.backends(n.A, n.Remote) }, n.A)...)
-	return append(all, l.frontend(service.ClusterIP, l.vip(7)), l.frontend(service.HealthCheck, l.nodePort(9)))
+	all := append([]service.Frontend{sticky, k.frontend(service.ClusterIP, k.vip(6), n.A, n.Remote)}, k.externals(1, nil, n.A, n.Remote)...)
+	all = append(all, k.externals(3, func(f *service.Frontend) { f.LocalPolicy, f.InCluster = true, k.backends(n.A, n.Remote) }, n.A)...)
+	return append(all, k.frontend(service.ClusterIP, k.vip(7)), k.frontend(service.HealthCheck, k.nodePort(9)))
 }
 
-// Upgrade checks that the rules which restore brings back, those of Released, are
-// replaced with no failed request, no client moved and nothing left over.
+// Upgrade calls restore to load the first release's rules, and checks that Replace takes them
+// over with no failed request, no client moved to another backend and nothing left over.
 func (s Suite) Upgrade(t *testing.T, restore func()) {
 	n := NewNetwork(t)
-	all, settings := Released(n), Settings()
+	all, settings := firstReleaseFrontends(n), Settings()
 	settings.LocalhostNodePorts = s.LocalhostNodePorts
 	restore()
-	s.lists(t, all)
+	s.checkList(t, all)
 	chosen := map[*Host]string{}
-	for _, client := range []*Host{n.Client, n.A, n.B, n.Node, n.Outside, n.Stranger} {
+	for _, client := range []*Host{n.Client, n.A, n.B, n.Node, n.Outside, n.Outside2} {
 		reply, err := client.Ask(all[0].Address, Patience)
 		must(t, err)
 		chosen[client] = reply.Server
@@ -46,7 +46,7 @@ func (s Suite) Upgrade(t *testing.T, restore func()) {
 	// Writing the rules without affinity empties its lists, which a dump may show.
 	all[0].Affinity = 0
 	must(t, dataplane.Update(t.Context(), all[:1], nil))
-	// Sorted, since Cleanup leaves the kubelet's jump, which then stands elsewhere among the hooks.
+	// Sorted, because Cleanup leaves the kubelet's jump, whose position among the other jumps then differs.
 	dump := func() []string { return slices.Sorted(strings.Lines(s.Dump(t))) }
 	upgraded := dump()
 	must(t, dataplane.Cleanup(t.Context()))

@@ -1,9 +1,8 @@
-// Package ebpf owns the eBPF back end.
+// Package ebpf programs Services with cgroup socket hooks on top of nftables. kube-proxy has no such mode.
 //
-// A TCP connection to a cluster IP that starts on this node gets its backend in
-// connect(), from a cgroup hook, and its packets need no translation. The whole
-// nftables back end lies underneath and serves all other traffic, so the hook is
-// always free to leave a connection alone.
+// A TCP connection to a cluster IP that starts on this node gets its backend in connect(),
+// so its packets need no translation. The whole nftables back end is installed too and
+// serves all other traffic, so it is always safe for the hook to leave a connection alone.
 package ebpf
 
 // Generating needs Debian's clang-14, llvm and libbpf-dev. Building does not.
@@ -25,8 +24,8 @@ type Options struct {
 	// Cgroup is the cgroup v2 folder whose processes are served. The default is
 	// the root of the cgroup namespace, which in a container is the node's subtree.
 	Cgroup string
-	// Pins is the folder that keeps the hooks alive while no process does. Its parent
-	// is a BPF file system, or becomes one. The default is in /sys/fs/bpf, and is
+	// Pins is the folder in which the hooks are pinned, so that they outlive the process. A BPF
+	// file system is mounted on its parent if there is none. The default is in /sys/fs/bpf, and is
 	// named for the network namespace's cookie, since nodes may share a kernel.
 	Pins string
 	// HostNamespaceOnly leaves pods to nftables, so that the rules of a service
@@ -41,30 +40,30 @@ type Options struct {
 type Dataplane struct {
 	settings service.Settings
 	options  Options
-	packets  *nftables.Dataplane
-	// table and programs are set by a Replace that succeeds.
-	table    *table
+	nft      *nftables.Dataplane
+	// maps and programs are set by a Replace that succeeds.
+	maps     *hookMaps
 	programs programIDs
 }
 
 // New prepares the back end, and changes nothing.
 func New(settings service.Settings, options Options) *Dataplane {
-	return &Dataplane{settings: settings, options: options, packets: nftables.New(settings)}
+	return &Dataplane{settings: settings, options: options, nft: nftables.New(settings)}
 }
 
-// atSocket reports whether choosing a backend in connect() does all that a
-// frontend asks for. Only cluster IPs qualify: the API server hands those out,
-// while any user can name another's address as an external IP.
-func atSocket(f service.Frontend, settings service.Settings) bool {
+// servedByHook reports whether choosing a backend in connect() does all that a
+// frontend needs. Only cluster IPs qualify: the API server allocates those,
+// while any user can claim any address as an external IP.
+func servedByHook(f service.Frontend, settings service.Settings) bool {
 	return f.Kind == service.ClusterIP && f.Protocol == service.TCP && f.Affinity == 0 &&
 		len(f.Backends) > 0 && !settings.MasqueradeAll
 }
 
-// Replace installs exactly these frontends. It fills the maps, then puts this
-// version's programs in the place of any that are attached.
+// Replace installs exactly these frontends. It fills the maps, and then replaces
+// any attached programs with this version's.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
-	d.forget()
-	if err := d.packets.Replace(ctx, all); err != nil {
+	d.closeMaps()
+	if err := d.nft.Replace(ctx, all); err != nil {
 		return err
 	}
 	pins := d.options.pins()
@@ -75,30 +74,30 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 	defer func() {
 		_ = errors.Join(objects.hooksPrograms.Close(), objects.Dialled.Close(), objects.Exempt.Close())
 	}()
-	d.table = &table{frontends: objects.Frontends, backends: objects.Backends}
-	if err = errors.Join(d.options.Exemptions.writeTo(objects.Exempt), d.fill(all)); err == nil {
+	d.maps = &hookMaps{frontends: objects.Frontends, backends: objects.Backends}
+	if err = errors.Join(d.options.Exemptions.writeTo(objects.Exempt), d.fillMaps(all)); err == nil {
 		d.programs, err = pins.attach(d.options, &objects.hooksPrograms)
 	}
 	if err != nil {
-		d.forget()
+		d.closeMaps()
 		return err
 	}
 	return pins.removeOtherVersions()
 }
 
-func (d *Dataplane) fill(all []service.Frontend) error {
-	if err := d.table.adopt(); err != nil {
+func (d *Dataplane) fillMaps(all []service.Frontend) error {
+	if err := d.maps.load(); err != nil {
 		return err
 	}
 	wanted := make(map[hooksEndpoint]bool, len(all))
 	for _, f := range all {
-		if atSocket(f, d.settings) {
+		if servedByHook(f, d.settings) {
 			wanted[endpoint(f.IP, f.Port)] = true
 		}
 	}
-	for key := range d.table.lists {
+	for key := range d.maps.lists {
 		if !wanted[key] {
-			if err := d.table.remove(key); err != nil {
+			if err := d.maps.remove(key); err != nil {
 				return err
 			}
 		}
@@ -106,10 +105,10 @@ func (d *Dataplane) fill(all []service.Frontend) error {
 	return d.apply(all, nil)
 }
 
-func (d *Dataplane) forget() {
-	if d.table != nil {
-		d.table.close()
-		d.table = nil
+func (d *Dataplane) closeMaps() {
+	if d.maps != nil {
+		d.maps.close()
+		d.maps = nil
 	}
 }
 
@@ -117,10 +116,10 @@ var errNotInstalled = errors.New("the socket hooks have not been installed")
 
 // Update applies one change, to nftables and then to the maps.
 func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
-	if d.table == nil {
+	if d.maps == nil {
 		return errNotInstalled
 	}
-	if err := d.packets.Update(ctx, changed, removed); err != nil {
+	if err := d.nft.Update(ctx, changed, removed); err != nil {
 		return err
 	}
 	return d.apply(changed, removed)
@@ -129,47 +128,47 @@ func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, remo
 func (d *Dataplane) apply(changed []service.Frontend, removed []service.Address) (err error) {
 	for _, address := range removed {
 		if address.Protocol == service.TCP {
-			err = errors.Join(err, d.table.remove(endpoint(address.IP, address.Port)))
+			err = errors.Join(err, d.maps.remove(endpoint(address.IP, address.Port)))
 		}
 	}
 	for _, f := range changed {
 		if err != nil {
 			break
-		} else if atSocket(f, d.settings) {
-			err = d.table.set(endpoint(f.IP, f.Port), f.Backends)
+		} else if servedByHook(f, d.settings) {
+			err = d.maps.set(endpoint(f.IP, f.Port), f.Backends)
 		} else if f.Protocol == service.TCP {
-			err = d.table.remove(endpoint(f.IP, f.Port))
+			err = d.maps.remove(endpoint(f.IP, f.Port))
 		}
 	}
 	return err
 }
 
-// Check looks at the nftables table, the pins, the links and one frontend.
+// Check verifies the nftables table, the pins, the links and one frontend in the maps.
 func (d *Dataplane) Check(ctx context.Context) error {
-	if d.table == nil {
+	if d.maps == nil {
 		return errNotInstalled
 	}
-	return errors.Join(d.packets.Check(ctx), d.options.pins().verify(d.programs), d.table.sample())
+	return errors.Join(d.nft.Check(ctx), d.options.pins().verify(d.programs), d.maps.spotCheck())
 }
 
-// List returns what nftables has, with the backends that the hook has added in.
+// List returns the frontends of the nftables table, merged with those in the hooks' maps.
 func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
-	all, err := d.packets.List(ctx)
+	all, err := d.nft.List(ctx)
 	if err != nil {
 		return nil, err
 	}
-	hooked, err := d.options.pins().list()
+	inMaps, err := d.options.pins().list()
 	if err != nil {
 		return nil, fmt.Errorf("read the socket hooks' maps: %w", err)
 	}
 	for i := range all {
 		l := &all[i]
-		l.Backends = append(l.Backends, hooked[l.Address]...)
+		l.Backends = append(l.Backends, inMaps[l.Address]...)
 		slices.SortFunc(l.Backends, netip.AddrPort.Compare)
 		l.Backends = slices.Compact(l.Backends)
-		delete(hooked, l.Address)
+		delete(inMaps, l.Address)
 	}
-	for address, backends := range hooked {
+	for address, backends := range inMaps {
 		all = append(all, service.Listing{Address: address, Backends: backends})
 	}
 	slices.SortFunc(all, func(a, b service.Listing) int { return a.Compare(b.Address) })
@@ -178,14 +177,14 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 
 // Cleanup removes the hooks, their maps and the nftables table.
 func (d *Dataplane) Cleanup(ctx context.Context) error {
-	return errors.Join(d.RemoveHooks(), d.packets.Cleanup(ctx))
+	return errors.Join(d.RemoveHooks(), d.nft.Cleanup(ctx))
 }
 
-// RemoveHooks removes the hooks and their maps, and leaves nftables to serve all.
+// RemoveHooks removes the hooks and their maps, so that nftables serves all traffic.
 func (d *Dataplane) RemoveHooks() error {
-	d.forget()
+	d.closeMaps()
 	return d.options.pins().remove()
 }
 
 // RemoveStock removes the tables of kube-proxy's nftables mode.
-func (d *Dataplane) RemoveStock(ctx context.Context) error { return d.packets.RemoveStock(ctx) }
+func (d *Dataplane) RemoveStock(ctx context.Context) error { return d.nft.RemoveStock(ctx) }

@@ -27,10 +27,10 @@ func suite(t *testing.T, options Options) dataplanetest.Suite {
 		Open:  func(s service.Settings) service.Dataplane { return onOneMachine{New(s, options), t} },
 		Flush: func(t *testing.T) { dataplanetest.Run(t, "", "nft", "flush", "ruleset") },
 		Dump: func(t *testing.T) string {
-			hooked, err := options.pins().list()
+			inMaps, err := options.pins().list()
 			must(t, err)
-			lines := []string{fmt.Sprintln("slots:", countSlots(t, options))}
-			for address, backends := range hooked {
+			lines := []string{fmt.Sprintln("backends:", countBackends(t, options))}
+			for address, backends := range inMaps {
 				lines = append(lines, fmt.Sprintln(address, backends))
 			}
 			slices.Sort(lines)
@@ -46,8 +46,8 @@ func pinned(t *testing.T, options Options, name string) *ebpf.Map {
 	return m
 }
 
-func countSlots(t *testing.T, options Options) (n int) {
-	must(t, each(pinned(t, options, "backends"), func(hooksSlot, hooksEndpoint) { n++ }))
+func countBackends(t *testing.T, options Options) (n int) {
+	must(t, forEach(pinned(t, options, "backends"), func(hooksSlot, hooksEndpoint) { n++ }))
 	return n
 }
 
@@ -63,8 +63,8 @@ func TestUpdatesEqualReplace(t *testing.T) {
 	}
 }
 
-// A rig has nothing underneath the hook, so a connection that is served was served by it.
-type rig struct {
+// A hookTest removes the nftables table, so that only the hook can serve a connection.
+type hookTest struct {
 	*dataplanetest.Network
 	options   Options
 	dataplane *Dataplane
@@ -74,7 +74,7 @@ func vip(family ipfamily.Family, number byte) service.Address {
 	return service.Address{IP: dataplanetest.IP(family, dataplanetest.ServiceSubnet, number), Port: 80, Protocol: service.TCP}
 }
 
-func (r *rig) frontends(number byte, hosts ...*dataplanetest.Host) (all []service.Frontend) {
+func (r *hookTest) frontends(number byte, hosts ...*dataplanetest.Host) (all []service.Frontend) {
 	for _, family := range r.Families {
 		f := service.Frontend{Address: vip(family, number), Service: "shop/web"}
 		for _, h := range hosts {
@@ -85,14 +85,14 @@ func (r *rig) frontends(number byte, hosts ...*dataplanetest.Host) (all []servic
 	return all
 }
 
-func (r *rig) start(t *testing.T, all []service.Frontend) {
+func (r *hookTest) start(t *testing.T, all []service.Frontend) {
 	t.Helper()
 	r.dataplane = New(dataplanetest.Settings(), r.options)
 	must(t, r.dataplane.Replace(t.Context(), all))
 	must(t, nftables.New(service.Settings{}).Cleanup(t.Context()))
 }
 
-func (r *rig) serves(t *testing.T, client *dataplanetest.Host, servers ...*dataplanetest.Host) {
+func (r *hookTest) serves(t *testing.T, client *dataplanetest.Host, servers ...*dataplanetest.Host) {
 	t.Helper()
 	for _, family := range r.Families {
 		if len(servers) == 0 {
@@ -111,21 +111,21 @@ func TestHookAlone(t *testing.T) {
 	network := dataplanetest.NewNetwork(t)
 	for _, scenario := range []struct {
 		name string
-		run  func(*rig, *testing.T)
+		run  func(*hookTest, *testing.T)
 	}{
-		{"serves pods and the node", (*rig).spreads},
-		{"shows the Service as the peer", (*rig).peerName},
-		{"leaves alone what it cannot serve correctly", (*rig).abstains},
-		{"can be kept to the host namespace", (*rig).hostOnly},
-		{"serves while no process holds it", (*rig).pinned},
-		{"fails no connection during changes", (*rig).atomic},
-		{"takes over from other versions and crashes", (*rig).upgrade},
-		{"is missed when detached", (*rig).detached},
-		{"leaves to nftables what does not fit", (*rig).overflow},
-		{"skips an exempt pod", (*rig).exempt},
+		{"serves pods and the node", (*hookTest).spreads},
+		{"shows the Service as the peer", (*hookTest).peerName},
+		{"leaves alone what it cannot serve correctly", (*hookTest).skipsUnsupported},
+		{"can be kept to the host namespace", (*hookTest).hostOnly},
+		{"serves while no process holds it", (*hookTest).pinned},
+		{"fails no connection during changes", (*hookTest).atomic},
+		{"takes over from other versions and crashes", (*hookTest).upgrade},
+		{"fails Check when detached", (*hookTest).detached},
+		{"leaves to nftables what does not fit", (*hookTest).overflow},
+		{"skips an exempt pod", (*hookTest).exempt},
 	} {
 		t.Run(scenario.name, func(t *testing.T) {
-			r := &rig{Network: network, options: options}
+			r := &hookTest{Network: network, options: options}
 			scenario.run(r, t)
 			must(t, New(service.Settings{}, options).Cleanup(t.Context()))
 			r.serves(t, r.Client)
@@ -133,14 +133,14 @@ func TestHookAlone(t *testing.T) {
 	}
 }
 
-func (r *rig) spreads(t *testing.T) {
+func (r *hookTest) spreads(t *testing.T) {
 	r.start(t, r.frontends(1, r.A, r.B, r.Remote))
 	for _, client := range []*dataplanetest.Host{r.Client, r.A, r.Node} {
 		r.serves(t, client, r.A, r.B, r.Remote)
 	}
 }
 
-func (r *rig) peerName(t *testing.T) {
+func (r *hookTest) peerName(t *testing.T) {
 	r.start(t, r.frontends(1, r.A))
 	peer := func(fd int) string {
 		name, err := unix.Getpeername(fd)
@@ -187,7 +187,7 @@ func disconnect(t *testing.T, fd int) {
 	}
 }
 
-func (r *rig) abstains(t *testing.T) {
+func (r *hookTest) skipsUnsupported(t *testing.T) {
 	for _, change := range []func(*service.Frontend){
 		func(f *service.Frontend) { f.Kind = service.ExternalIP },
 		func(f *service.Frontend) { f.Kind = service.LoadBalancer },
@@ -212,7 +212,7 @@ func (r *rig) abstains(t *testing.T) {
 	r.serves(t, r.Client, r.A)
 }
 
-func (r *rig) hostOnly(t *testing.T) {
+func (r *hookTest) hostOnly(t *testing.T) {
 	for _, only := range []bool{false, true, false} {
 		r.options.HostNamespaceOnly = only
 		r.start(t, r.frontends(1, r.A))
@@ -225,7 +225,7 @@ func (r *rig) hostOnly(t *testing.T) {
 	}
 }
 
-func (r *rig) exempt(t *testing.T) {
+func (r *hookTest) exempt(t *testing.T) {
 	r.options.Exemptions = &Exemptions{}
 	pod := namespaceWith(t, r.B.IP(ipfamily.IPv4))
 	if done, err := Exempt(r.options, pod); done || err != nil {
@@ -248,9 +248,9 @@ func (r *rig) exempt(t *testing.T) {
 	r.serves(t, r.Client, r.A)
 }
 
-func (r *rig) pinned(t *testing.T) {
+func (r *hookTest) pinned(t *testing.T) {
 	r.start(t, r.frontends(1, r.A))
-	r.dataplane.forget()
+	r.dataplane.closeMaps()
 	r.dataplane = nil
 	runtime.GC()
 	open, err := os.ReadDir("/proc/self/fd")
@@ -263,7 +263,7 @@ func (r *rig) pinned(t *testing.T) {
 	r.serves(t, r.Client, r.A)
 }
 
-func (r *rig) atomic(t *testing.T) {
+func (r *hookTest) atomic(t *testing.T) {
 	// With nftables there, since a connection that crosses a change is left to it.
 	r.dataplane = New(dataplanetest.Settings(), r.options)
 	must(t, r.dataplane.Replace(t.Context(), r.frontends(1, r.A)))
@@ -273,12 +273,12 @@ func (r *rig) atomic(t *testing.T) {
 			must(t, r.dataplane.apply(r.frontends(1, r.B), nil))
 		}
 	})
-	if got := countSlots(t, r.options); got != len(r.Families) {
+	if got := countBackends(t, r.options); got != len(r.Families) {
 		t.Errorf("%d backends are in the map, want %d", got, len(r.Families))
 	}
 }
 
-func (r *rig) upgrade(t *testing.T) {
+func (r *hookTest) upgrade(t *testing.T) {
 	r.start(t, r.frontends(1, r.A))
 	pins := r.options.pins()
 	must(t, os.Rename(pins.path(mapsFolder), pins.path("maps-v0")))
@@ -293,18 +293,18 @@ func (r *rig) upgrade(t *testing.T) {
 	r.start(t, r.frontends(1, r.Remote))
 	r.serves(t, r.Client, r.Remote)
 	r.Client.IsNotServed(t, vip(ipfamily.IPv4, 2))
-	if got := countSlots(t, r.options); got != len(r.Families) {
+	if got := countBackends(t, r.options); got != len(r.Families) {
 		t.Errorf("%d backends are in the map, want %d", got, len(r.Families))
 	}
 }
 
-func (r *rig) detached(t *testing.T) {
+func (r *hookTest) detached(t *testing.T) {
 	pins := r.options.pins()
 	for _, damage := range []func() error{
 		func() error { return withLink(pins.path(linksFolder, "connect4"), link.Link.Detach) },
 		func() error { return os.RemoveAll(pins.path(mapsFolder)) },
 		pins.remove,
-		func() error { return r.dataplane.table.deleteSlots([]hooksSlot{{List: 1}, {List: 2}}) },
+		func() error { return r.dataplane.maps.deleteBackends([]hooksSlot{{List: 1}, {List: 2}}) },
 	} {
 		r.dataplane = New(dataplanetest.Settings(), r.options)
 		must(t, pins.remove())
@@ -319,15 +319,15 @@ func (r *rig) detached(t *testing.T) {
 	}
 }
 
-func (r *rig) overflow(t *testing.T) {
+func (r *hookTest) overflow(t *testing.T) {
 	r.start(t, r.frontends(1, r.A))
 	small, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Hash, KeySize: 16, ValueSize: 20, MaxEntries: 1})
 	must(t, err)
-	must(t, r.dataplane.table.backends.Close())
-	r.dataplane.table.backends = small
+	must(t, r.dataplane.maps.backends.Close())
+	r.dataplane.maps.backends = small
 	must(t, r.dataplane.apply(r.frontends(1, r.B, r.Remote), nil))
-	if hooked, err := r.options.pins().list(); len(hooked) > 0 || err != nil {
-		t.Errorf("the hook has %v, %v; want nothing", hooked, err)
+	if inMaps, err := r.options.pins().list(); len(inMaps) > 0 || err != nil {
+		t.Errorf("the hook has %v, %v; want nothing", inMaps, err)
 	}
 }
 
@@ -348,7 +348,7 @@ func TestAMissingFeatureIsNamedWithItsKernel(t *testing.T) {
 	}
 }
 
-func TestAFolderThatIsNoCgroupIsRefused(t *testing.T) {
+func TestAFolderThatIsNotACgroupIsRefused(t *testing.T) {
 	if _, err := (Options{Cgroup: t.TempDir()}).cgroup(); err == nil || !strings.Contains(err.Error(), "cgroup v2") {
 		t.Errorf("got %v", err)
 	}

@@ -12,13 +12,13 @@ import (
 	"keelson/internal/netns"
 )
 
-// Exemptions remembers exempt network namespaces, for hooks that are installed
-// later or anew. The zero value has none.
+// Exemptions remembers exempt network namespaces, so that they can be written to
+// maps that are created later. The zero value has none.
 type Exemptions struct {
 	cookies sync.Map // by the namespace's path
 }
 
-// add also forgets the namespaces that are gone.
+// add records a namespace, and forgets those that no longer exist.
 func (e *Exemptions) add(namespace string, cookie uint64) {
 	for path, old := range e.cookies.Range {
 		if _, err := os.Stat(path.(string)); errors.Is(err, os.ErrNotExist) {
@@ -40,10 +40,10 @@ func (e *Exemptions) writeTo(exempt *ebpf.Map) error {
 	return nil
 }
 
-// Exempt leaves all connections from one network namespace, such as
-// /proc/PID/ns/net, to nftables, so that a service mesh there sees Services'
-// addresses. It lasts as long as the pins, and as options.Exemptions if that is
-// set. It reports whether there are hooks now.
+// Exempt leaves all connections from one network namespace, such as /proc/PID/ns/net,
+// to nftables, so that a service mesh there sees Services' addresses. The exemption
+// is kept in the pinned map, and in options.Exemptions if that is set. Exempt
+// reports whether the hooks are installed.
 func Exempt(options Options, namespace string) (bool, error) {
 	cookie, err := cookieOf(namespace)
 	if errors.Is(err, unix.ENOPROTOOPT) {
@@ -51,7 +51,7 @@ func Exempt(options Options, namespace string) (bool, error) {
 	} else if err != nil {
 		return false, fmt.Errorf("identify network namespace %s: %w", namespace, err)
 	}
-	// Replace pins the map and then reads these, so one of the two writes the cookie.
+	// Replace pins the map and then reads the exemptions, so either it or this call writes the cookie.
 	if options.Exemptions != nil {
 		options.Exemptions.add(namespace, cookie)
 	}

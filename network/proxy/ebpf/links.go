@@ -36,7 +36,7 @@ func (p pins) attach(options Options, programs *hooksPrograms) (programIDs, erro
 		return nil, err
 	}
 	ids := programIDs{}
-	// No socket may be translated before its peer's name can be.
+	// Attach getpeername first: a socket that connect translates must already show the Service as its peer.
 	for _, hook := range []struct {
 		name    string
 		point   ebpf.AttachType
@@ -58,8 +58,8 @@ func (p pins) attach(options Options, programs *hooksPrograms) (programIDs, erro
 	return ids, nil
 }
 
-// ensureLink swaps the program of a link that is in the right place, which is
-// atomic, and otherwise makes a new link.
+// ensureLink atomically swaps the program of a link that is attached to the right cgroup,
+// and otherwise makes a new link.
 func ensureLink(path string, want link.CgroupOptions) error {
 	var stat unix.Stat_t
 	if err := unix.Stat(want.Path, &stat); err != nil {
@@ -99,7 +99,7 @@ func inspectLink(path string) (program ebpf.ProgramID, cgroup uint64, err error)
 	return program, cgroup, err
 }
 
-// verify says which hook or map is no longer in place.
+// verify returns an error if a hook or the maps are no longer in place.
 func (p pins) verify(programs programIDs) error {
 	for name, want := range programs {
 		if program, cgroup, err := inspectLink(p.path(linksFolder, name)); err != nil {
@@ -114,7 +114,7 @@ func (p pins) verify(programs programIDs) error {
 	return nil
 }
 
-// detach ends the hooks now. Unpinning alone would end them a little later.
+// detach detaches the hooks now. After unpinning alone, the kernel would do so a little later.
 func (p pins) detach() error {
 	entries, err := os.ReadDir(p.path(linksFolder))
 	if errors.Is(err, os.ErrNotExist) {

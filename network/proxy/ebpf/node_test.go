@@ -35,11 +35,11 @@ func inNode(t *testing.T) (Options, bool) {
 	}
 	root, err := Options{}.cgroup()
 	must(t, err)
-	table, err := os.ReadFile("/proc/self/cgroup")
+	cgroups, err := os.ReadFile("/proc/self/cgroup")
 	must(t, err)
-	_, own, _ := strings.Cut("\n"+string(table), "\n0::")
-	home := filepath.Join(root, strings.TrimSpace(own))
-	cgroup, err := os.MkdirTemp(home, "keelson-test-")
+	_, own, _ := strings.Cut("\n"+string(cgroups), "\n0::")
+	parent := filepath.Join(root, strings.TrimSpace(own))
+	cgroup, err := os.MkdirTemp(parent, "keelson-test-")
 	must(t, err)
 	join := func(dir string) { must(t, os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0)) }
 	join(cgroup)
@@ -48,13 +48,13 @@ func inNode(t *testing.T) (Options, bool) {
 	t.Cleanup(func() {
 		must(t, options.pins().remove())
 		_ = unix.Unmount(mount, unix.MNT_DETACH) // a test may not have mounted it
-		join(home)
+		join(parent)
 		must(t, os.Remove(cgroup))
 	})
 	return options, true
 }
 
-// onOneMachine makes up for the test's other machines being in the node's cgroup.
+// onOneMachine exempts the namespaces that stand for other machines, which share the node's cgroup in a test.
 type onOneMachine struct {
 	*Dataplane
 	t *testing.T

@@ -15,8 +15,8 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// mapsFolder names the layout of the maps. A version with another layout fills
-// maps of its own while the old ones serve, and then moves the links over.
+// mapsFolder is named for the layout of the maps. A version with another layout fills
+// maps of its own while the old ones are in use, and then updates the links.
 const mapsFolder = "maps-v1"
 
 // pins is the folder in the BPF file system that holds the links and the maps.
@@ -46,7 +46,7 @@ func hasFilesystem(path string, magic uint32) bool {
 	return unix.Statfs(path, &stat) == nil && uint32(stat.Type) == magic
 }
 
-// load loads the programs, over the pinned maps or new ones that it pins.
+// load loads the programs. They use the pinned maps, or new ones that it pins.
 func (p pins) load(options Options) (*hooksObjects, error) {
 	if parent := p.path(".."); !hasFilesystem(parent, unix.BPF_FS_MAGIC) {
 		if err := unix.Mount("bpf", parent, "bpf", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=700"); err != nil {
@@ -86,7 +86,7 @@ func (p pins) removeOtherVersions() error {
 	return err
 }
 
-// remove detaches the hooks, and lets go of their maps.
+// remove detaches the hooks, and unpins their maps.
 func (p pins) remove() error {
 	if !hasFilesystem(string(p), unix.BPF_FS_MAGIC) {
 		return nil
@@ -101,7 +101,7 @@ func (p pins) remove() error {
 func (p pins) open(name string) (*ebpf.Map, error) {
 	path := p.path(mapsFolder, name)
 	if _, err := os.Stat(path); err != nil {
-		return nil, err // the kernel may have no bpf() to ask with
+		return nil, err // checked first, because the kernel may lack bpf()
 	}
 	return ebpf.LoadPinnedMap(path, nil)
 }
@@ -122,10 +122,10 @@ func (p pins) list() (map[service.Address][]netip.AddrPort, error) {
 	defer func() { _ = backends.Close() }()
 
 	lists, all := map[uint64][]netip.AddrPort{}, map[service.Address][]netip.AddrPort{}
-	err = each(backends, func(slot hooksSlot, backend hooksEndpoint) {
-		lists[slot.List] = append(lists[slot.List], backend.addrPort())
+	err = forEach(backends, func(key hooksSlot, backend hooksEndpoint) {
+		lists[key.List] = append(lists[key.List], backend.addrPort())
 	})
-	return all, errors.Join(err, each(frontends, func(key hooksEndpoint, list hooksList) {
+	return all, errors.Join(err, forEach(frontends, func(key hooksEndpoint, list hooksList) {
 		at := key.addrPort()
 		slices.SortFunc(lists[list.Id], netip.AddrPort.Compare)
 		all[service.Address{IP: at.Addr(), Port: at.Port(), Protocol: service.TCP}] = lists[list.Id]

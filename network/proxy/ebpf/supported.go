@@ -38,7 +38,7 @@ func requirements() []requirement {
 	}
 }
 
-// Supported names what the node lacks for this back end, and changes nothing.
+// Supported returns what the node lacks for this back end, and changes nothing.
 func Supported(ctx context.Context, options Options) error {
 	if err := firstUnmet(requirements()); err != nil {
 		return err

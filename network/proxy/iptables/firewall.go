@@ -10,13 +10,15 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
 )
 
-// A firewall lets another back end's traffic through iptables' filter table, as
+// A firewall wraps another back end, and accepts its traffic in iptables' filter table, as
 // kube-proxy's iptables and IPVS modes do. No nftables table can overrule a drop there.
 type firewall struct {
 	service.Dataplane
@@ -24,20 +26,20 @@ type firewall struct {
 	variant  xtables.Variant
 	ipvs     bool
 
-	tools   []*xtables.Tool // nil until all have been found
+	tools   []*xtables.Tool // nil until both families have been probed without an error
 	changes xtables.ChangeDetector
-	// frontends are those that need a rule, and written the chains that each family has.
+	// frontends are those that need an accept rule. written has the chains of each family as last written.
 	frontends map[service.Address]service.Frontend
 	written   map[ipfamily.Family]map[string][]string
-	pause     time.Duration
-	due       time.Time // of the next attempt
+	backoff   wait.Backoff
+	retryAt   time.Time
 }
 
-// WithFirewall returns a back end that also keeps accept rules in iptables' filter table, on
-// a node that has iptables. They fail nothing: a failure is reported, and retried in Check.
-// With ipvs they are always there, and otherwise only if that table can drop a packet.
+// WithFirewall returns a back end that also keeps accept rules in iptables' filter table, if the
+// node has iptables. A failure to write them fails no sync: it is reported, and retried in Check.
+// With ipvs the rules are always there, and otherwise only if that table can drop a packet.
 func WithFirewall(d service.Dataplane, settings service.Settings, variant xtables.Variant, ipvs bool) service.Dataplane {
-	return &firewall{Dataplane: d, settings: settings, variant: variant, ipvs: ipvs}
+	return &firewall{Dataplane: d, settings: settings, variant: variant, ipvs: ipvs, backoff: newBackoff()}
 }
 
 func (f *firewall) Replace(ctx context.Context, all []service.Frontend) error {
@@ -45,8 +47,8 @@ func (f *firewall) Replace(ctx context.Context, all []service.Frontend) error {
 	if _, partial := errors.AsType[service.Refused](err); err == nil || partial {
 		f.frontends, f.written = map[service.Address]service.Frontend{}, map[ipfamily.Family]map[string][]string{}
 		f.record(all, nil)
-		f.changes, f.due = xtables.ChangeDetector{}, time.Time{}
-		f.keep(ctx)
+		f.changes, f.retryAt = xtables.ChangeDetector{}, time.Time{}
+		f.sync(ctx)
 	}
 	return err
 }
@@ -55,42 +57,42 @@ func (f *firewall) Update(ctx context.Context, changed []service.Frontend, remov
 	err := f.Dataplane.Update(ctx, changed, removed)
 	if f.frontends != nil && f.record(changed, removed) {
 		f.changes = xtables.ChangeDetector{}
-		f.keep(ctx)
+		f.sync(ctx)
 	}
 	return err
 }
 
 func (f *firewall) Check(ctx context.Context) error {
 	if f.frontends != nil {
-		f.keep(ctx)
+		f.sync(ctx)
 	}
 	return f.Dataplane.Check(ctx)
 }
 
-// record takes in a change, and reports whether it alters the rules.
-func (f *firewall) record(changed []service.Frontend, removed []service.Address) (altered bool) {
+// record applies a change to f.frontends, and reports whether the rules must change.
+func (f *firewall) record(changed []service.Frontend, removed []service.Address) (dirty bool) {
 	forget := func(address service.Address) {
 		_, had := f.frontends[address]
 		delete(f.frontends, address)
-		altered = altered || had
+		dirty = dirty || had
 	}
 	for _, address := range removed {
 		forget(address)
 	}
 	for _, next := range changed {
-		// IPVS passes requests through INPUT and OUTPUT. What the table in front of it translates is forwarded.
+		// What IPVS serves passes INPUT and OUTPUT. Only what its nftables table translates passes FORWARD.
 		if next.Kind != service.HealthCheck && (!f.ipvs || next.Affinity == 0 && !next.KeepsSource()) {
 			forget(next.Address)
 		} else if old, had := f.frontends[next.Address]; !had || old.Kind != next.Kind {
-			f.frontends[next.Address], altered = service.Frontend{Address: next.Address, Kind: next.Kind}, true
+			f.frontends[next.Address], dirty = service.Frontend{Address: next.Address, Kind: next.Kind}, true
 		}
 	}
-	return altered
+	return dirty
 }
 
-// keep brings the rules up to date, if anything has changed since they last were.
-func (f *firewall) keep(ctx context.Context) {
-	if time.Now().Before(f.due) {
+// sync updates the accept rules, if they or the filter table have changed and no back-off is running.
+func (f *firewall) sync(ctx context.Context) {
+	if time.Now().Before(f.retryAt) {
 		return
 	}
 	tools, err := f.tools, error(nil)
@@ -100,24 +102,23 @@ func (f *firewall) keep(ctx context.Context) {
 		}
 	}
 	if tools == nil {
-		f.due = time.Now().Add(lastPause) // iptables may be installed later
+		f.retryAt = time.Now().Add(maxRetryDelay) // iptables may be installed later
 	}
 	err = errors.Join(err, f.changes.Verify(tools, []string{"filter"}, func() (failure error) {
 		for _, tool := range tools {
-			failure = errors.Join(failure, f.write(ctx, tool))
+			failure = errors.Join(failure, f.syncFamily(ctx, tool))
 		}
 		return failure
 	}))
 	writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "firewall rules for Services"}, err)
 	if err == nil {
-		f.pause = 0
+		f.backoff = newBackoff()
 	} else {
-		f.pause = longer(f.pause)
-		f.changes, f.due = xtables.ChangeDetector{}, time.Now().Add(f.pause)
+		f.changes, f.retryAt = xtables.ChangeDetector{}, time.Now().Add(f.backoff.Step())
 	}
 }
 
-func (f *firewall) write(ctx context.Context, tool *xtables.Tool) error {
+func (f *firewall) syncFamily(ctx context.Context, tool *xtables.Tool) error {
 	kernel, err := tool.ReadChains(ctx, "filter", "INPUT", "FORWARD", forwardChain, nodePortsChain, translatedChain)
 	if err != nil {
 		return err
@@ -126,18 +127,18 @@ func (f *firewall) write(ctx context.Context, tool *xtables.Tool) error {
 	if f.ipvs || canDrop(kernel, "INPUT") || canDrop(kernel, "FORWARD") {
 		chains = f.chains(tool.Family)
 	}
-	hooks := append([]hook{{"FORWARD", "-m conntrack --ctstate DNAT ", "translated service traffic", translatedChain}}, filterHooks()...)
-	t := newTable("filter", slices.DeleteFunc(hooks, func(h hook) bool { return chains[h.to] == nil }))
-	// What kube-proxy lacks in the same mode must overrule only the default, and no network
-	// policy's rule. A hook that is there from an earlier mode keeps its place.
-	t.comesLast = func(h hook) bool { return !f.ipvs || h.to == translatedChain }
+	jumps := append([]jump{{"FORWARD", "-m conntrack --ctstate DNAT ", "translated service traffic", translatedChain}}, filterJumps()...)
+	t := newTable("filter", slices.DeleteFunc(jumps, func(j jump) bool { return chains[j.to] == nil }))
+	// A jump that kube-proxy does not have in the same mode goes last, so that it overrules only the
+	// chain's default and no network policy's rule. A jump left by an earlier mode keeps its place.
+	t.appended = func(j jump) bool { return !f.ipvs || j.to == translatedChain }
 	for chain, rules := range chains {
 		t.set(chain, rules)
 	}
 	tx := t.replace(kernel, isFirewall)
 	if len(chains) > 0 && t.verify(kernel) == nil && maps.EqualFunc(chains, f.written[tool.Family], slices.Equal) {
 		tx = &xtables.Transaction{}
-		t.deleteRepeats(kernel, tx)
+		t.deleteDuplicateJumps(kernel, tx)
 	}
 	if err := tool.Restore(ctx, new(xtables.Script).Add("filter", tx)); err != nil {
 		return err
@@ -155,7 +156,7 @@ func isFirewall(chain string) bool {
 func canDrop(kernel *xtables.Table, chain string) bool {
 	others := kernel.RuleCounts[chain]
 	for _, j := range kernel.Jumps {
-		if j.From == chain && (isOwn(j.To) || isShared(j.To) || isStock(j.To) || j.To == xtables.FirewallChain) {
+		if j.From == chain && (isOwn(j.To) || isShared(j.To) || isKubeProxyOnly(j.To) || j.To == xtables.FirewallChain) {
 			others--
 		}
 	}

@@ -31,8 +31,8 @@ func exposed(t *testing.T) (clusterIP, nodePort, health service.Frontend) {
 	return clusterIP, nodePort, health
 }
 
-func connects(from *dataplanetest.Host, to service.Address, patience time.Duration) error {
-	conn, err := from.Dial(to, patience)
+func connects(from *dataplanetest.Host, to service.Address, timeout time.Duration) error {
+	conn, err := from.Dial(to, timeout)
 	if err != nil {
 		return err
 	}
@@ -109,11 +109,11 @@ func TestNewAcceptRulesOverruleOnlyTheDefault(t *testing.T) {
 		n.restore(t, "*filter\n-A FORWARD -s 10.100.0.3 -j DROP\n-A FORWARD -j REJECT\nCOMMIT\n")
 		must(t, iptables.WithFirewall(nftables.New(settings), settings, n.variant, false).Replace(t.Context(), []service.Frontend{nodePort}))
 		network.Outside.Reaches(t, nodePort.Address, network.A)
-		network.Stranger.IsIgnored(t, nodePort.Address)
+		network.Outside2.IsIgnored(t, nodePort.Address)
 	})
 }
 
-// Under kube-proxy, IPVS serves these too, and their requests never meet the FORWARD chain.
+// Under kube-proxy, IPVS serves these too, and their requests never pass the FORWARD chain.
 func TestWhatGoesAroundIPVSPassesAClosedFirewall(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
@@ -160,7 +160,7 @@ func TestAcceptRulesComeBeforeAFinalDropThatHasAComment(t *testing.T) {
 			n.restore(t, "*filter\n-F\n-X\n-A FORWARD -m comment --comment one -m iprange --src-range 10.100.0.3-10.100.0.3 -j DROP\n-A FORWARD -m comment --comment "+last+"\nCOMMIT\n")
 			must(t, iptables.WithFirewall(nftables.New(settings), settings, n.variant, false).Replace(t.Context(), []service.Frontend{nodePort}))
 			network.Outside.Reaches(t, nodePort.Address, network.A)
-			network.Stranger.IsIgnored(t, nodePort.Address)
+			network.Outside2.IsIgnored(t, nodePort.Address)
 		}
 	})
 }

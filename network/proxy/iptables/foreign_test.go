@@ -69,11 +69,11 @@ func TestEachJumpExistsOnceBesideNativeRules(t *testing.T) {
 		}
 		count("after three syncs", once)
 
-		n.restore(t, repeatedJumps)
+		n.restore(t, duplicateJumps)
 		must(t, dataplane.Replace(t.Context(), all))
 		must(t, dataplane.Check(t.Context()))
 		count("after a sync over repeated jumps", once)
-		n.restore(t, repeatedJumps)
+		n.restore(t, duplicateJumps)
 		must(t, dataplane.Check(t.Context()))
 		count("after a check over repeated jumps", once)
 
@@ -92,7 +92,7 @@ func TestEachJumpExistsOnceBesideNativeRules(t *testing.T) {
 	})
 }
 
-var repeatedJumps = strings.Repeat(`*nat
+var duplicateJumps = strings.Repeat(`*nat
 -I OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
 COMMIT
 *filter
@@ -102,7 +102,7 @@ COMMIT
 COMMIT
 `, 2)
 
-func TestRepeatedJumpsGoAndOthersJumpsStay(t *testing.T) {
+func TestDuplicateJumpsAreRemovedAndForeignJumpsStay(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		settings := dataplanetest.Settings()
 		settings.LocalhostNodePorts = true
@@ -110,7 +110,7 @@ func TestRepeatedJumpsGoAndOthersJumpsStay(t *testing.T) {
 		must(t, dataplane.Replace(t.Context(), []service.Frontend{web(1, 3)}))
 		n.restore(t, "*filter\n-A FORWARD -i eth9 -j KUBE-FORWARD\nCOMMIT\n")
 		before := n.dump(t)
-		n.restore(t, repeatedJumps)
+		n.restore(t, duplicateJumps)
 		must(t, dataplane.Check(t.Context()))
 		if after := n.dump(t); len(after) != len(before) || !strings.Contains(after, "eth9") {
 			t.Errorf("before the repeats:\n%s\nnow:\n%s", before, after)

@@ -15,7 +15,7 @@ func FuzzSavedRules(f *testing.F) {
 	f.Add("a\" -j ACCEPT\n-A INPUT -d 192.0.2.2/32 --dport 22 -g X")
 	f.Add("--dport")
 	f.Fuzz(func(t *testing.T, name string) {
-		// Others' rules are any text.
+		// Other programs' rules can be any text.
 		parseLeafRule(ipfamily.IPv4, name)
 		if target, _ := xtables.Target(name); !strings.Contains(name, target) {
 			t.Fatalf("the target is %q", target)

@@ -109,7 +109,7 @@ func TestTakesOverFromKubeProxyAndGivesBack(t *testing.T) {
 		n.restore(t, stock)
 		withStock := n.dump(t)
 		network.Client.Reaches(t, frontend.Address, network.A)
-		held, err := network.Client.Dial(frontend.Address, dataplanetest.Patience)
+		conn, err := network.Client.Dial(frontend.Address, dataplanetest.Patience)
 		must(t, err)
 
 		dataplane := n.open(dataplanetest.Settings())
@@ -118,7 +118,7 @@ func TestTakesOverFromKubeProxyAndGivesBack(t *testing.T) {
 			must(t, dataplane.RemoveStock(t.Context()))
 		})
 		network.Client.Reaches(t, frontend.Address, network.B)
-		if reply, err := dataplanetest.Exchange(held, dataplanetest.Patience); err != nil || reply.Server != "a" {
+		if reply, err := dataplanetest.Exchange(conn, dataplanetest.Patience); err != nil || reply.Server != "a" {
 			t.Errorf("the connection from before the takeover got %v, %v", reply, err)
 		}
 		rules := n.dump(t)
@@ -128,7 +128,7 @@ func TestTakesOverFromKubeProxyAndGivesBack(t *testing.T) {
 			}
 		}
 
-		// kube-proxy rewrites its chains, and adds only the hooks that are missing.
+		// kube-proxy rewrites its chains, and adds only the jumps that are missing.
 		again := slices.DeleteFunc(strings.SplitAfter(stock, "\n"), func(line string) bool {
 			return strings.HasPrefix(line, "-I ") && !strings.Contains(line, "KUBE-PROXY-FIREWALL")
 		})
@@ -146,7 +146,7 @@ func TestTakesOverFromKubeProxyAndGivesBack(t *testing.T) {
 	})
 }
 
-func TestCleanupSparesOthersRules(t *testing.T) {
+func TestCleanupKeepsForeignRules(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		n.restore(t, "*nat\n:CNI-HOSTPORT -\n-A PREROUTING -j CNI-HOSTPORT\nCOMMIT\n*filter\n-A INPUT -p tcp --dport 22 -j ACCEPT\nCOMMIT\n")
 		before, dataplane := n.dump(t), n.open(dataplanetest.Settings())
@@ -260,8 +260,8 @@ func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
 	})
 }
 
-// breakProgram makes one of a family's programs fail until mend is called.
-func (n node) breakProgram(t *testing.T, family ipfamily.Family, suffix string) (mend func()) {
+// breakProgram makes one of a family's programs fail until repair is called.
+func (n node) breakProgram(t *testing.T, family ipfamily.Family, suffix string) (repair func()) {
 	if _, err := xtables.Probe(t.Context(), ipfamily.IPv6, n.variant); err != nil {
 		t.Skip(err)
 	}
@@ -305,14 +305,14 @@ func TestTheSecondaryFamilyFailsAndRecoversByItself(t *testing.T) {
 					t.Fatalf("got %v, want only %s refused", err, families[1])
 				}
 			}
-			mend := n.breakProgram(t, families[1], suffix)
+			repair := n.breakProgram(t, families[1], suffix)
 			secondAlone(dataplane.Replace(t.Context(), before))
 			if _, ok := errors.AsType[service.Outage](dataplane.Check(t.Context())); !ok {
 				t.Error("Check did not try again, and report the outage")
 			}
 			secondAlone(dataplane.Replace(t.Context(), before))
 			secondAlone(dataplane.Update(t.Context(), after, nil))
-			mend()
+			repair()
 			n.mustLeadTo(t, after[0])
 			if err := dataplane.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "can be written now") {
 				t.Errorf("got %v, want a call for Replace", err)
@@ -322,22 +322,22 @@ func TestTheSecondaryFamilyFailsAndRecoversByItself(t *testing.T) {
 	})
 }
 
-func TestThePrimaryFamilysFailureIsAnErrorButHoldsUpNoOther(t *testing.T) {
+func TestAPrimaryFamilyFailureIsAnErrorButDoesNotBlockTheSecondary(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		dataplane, all := n.open(dataplanetest.Settings()), inBoth(service.Settings{}.Families(), 3)
-		mend := n.breakProgram(t, ipfamily.IPv4, "")
+		repair := n.breakProgram(t, ipfamily.IPv4, "")
 		err := dataplane.Replace(t.Context(), all)
 		if _, refused := errors.AsType[service.Refused](err); err == nil || refused {
 			t.Errorf("got %v, want a failure that the caller retries", err)
 		}
-		mend()
+		repair()
 		n.mustLeadTo(t, all[1])
 
-		mend = n.breakProgram(t, ipfamily.IPv4, "")
+		repair = n.breakProgram(t, ipfamily.IPv4, "")
 		if dataplane.Cleanup(t.Context()) == nil {
 			t.Error("Cleanup did not report the failure")
 		}
-		if mend(); n.dump(t) != "" {
+		if repair(); n.dump(t) != "" {
 			t.Errorf("Cleanup left:\n%s", n.dump(t))
 		}
 	})

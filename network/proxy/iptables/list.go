@@ -44,10 +44,10 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 
 // A snapshot is one family's frontends as the kernel has them.
 type snapshot struct {
-	// reached has the chains that still take packets a step toward them.
+	// reached has the nat chains that jump to KUBE-SERVICES or to the address tree.
 	reached map[string]bool
 	names   map[service.Address]string
-	// entries are the chains that each address leads to, and next those that each of these does.
+	// entries has the chains that each address jumps to, and next has the chains that each chain jumps to.
 	entries  map[service.Address][]string
 	next     map[string][]string
 	backends map[string][]netip.AddrPort // by chain
@@ -58,7 +58,7 @@ func (s *snapshot) add(family ipfamily.Family, table, chain, rule string) {
 	case table == "nat" && (target == servicesChain || target == addressTree):
 		s.reached[chain] = true
 	case hasPrefix(chain, addressTree, portTree, branchPrefix):
-		// What is accepted is a health check port.
+		// A rule that accepts is for a health check port.
 		if address, name, ok := parseLeafRule(family, rule); ok && target != "ACCEPT" {
 			s.names[address], s.entries[address] = name, append(s.entries[address], target)
 		}
@@ -69,7 +69,7 @@ func (s *snapshot) add(family ipfamily.Family, table, chain, rule string) {
 	}
 }
 
-// reachable returns the backends that some chains lead to. The kernel allows no loop among them.
+// reachable returns the backends reachable from some chains. The kernel allows no loop among chains.
 func (s *snapshot) reachable(chains []string) (found []netip.AddrPort) {
 	for _, chain := range chains {
 		found = slices.Concat(found, s.backends[chain], s.reachable(s.next[chain]))
@@ -77,7 +77,7 @@ func (s *snapshot) reachable(chains []string) (found []netip.AddrPort) {
 	return found
 }
 
-// parseLeafRule reads a rule of a tree. Only those of frontends have a comment.
+// parseLeafRule parses a rule of a tree. ok is false unless it is a frontend's, which alone have a comment.
 func parseLeafRule(family ipfamily.Family, rule string) (address service.Address, name string, ok bool) {
 	address.IP = family.Any()
 	words := strings.Fields(rule)

@@ -8,46 +8,47 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// A module is an optional part of the kernel, with a rule that needs it.
+// A module is an optional kernel module, with a rule that needs it.
 type module struct{ name, rule string }
 
-func modulesFor(f service.Frontend) []module {
-	var needs []module
+func requiredModules(f service.Frontend) []module {
+	var modules []module
 	if f.Affinity > 0 {
-		needs = append(needs, module{"xt_recent", "-m recent --name " + trialChain + " --set"})
+		modules = append(modules, module{"xt_recent", "-m recent --name " + probeChain + " --set"})
 	}
 	if f.Protocol == service.SCTP {
-		needs = append(needs, module{"xt_sctp", "-p sctp -m sctp --dport 1"})
+		modules = append(modules, module{"xt_sctp", "-p sctp -m sctp --dport 1"})
 	}
-	return needs
+	return modules
 }
 
-// lacks says which module the kernel lacks for a frontend, if any: one rule that
-// it refuses would fail the transaction for all Services. With err, nothing is known.
-func (r *ruleset) lacks(ctx context.Context, f service.Frontend) (lack, err error) {
-	for _, m := range modulesFor(f) {
-		lack, known := r.trials[m.name]
+// missingModule returns, as missing, the module that the kernel lacks for a frontend. One rule that
+// the kernel refuses would fail the transaction for all Services. err means that the probe itself failed.
+func (r *ruleset) missingModule(ctx context.Context, f service.Frontend) (missing, err error) {
+	for _, m := range requiredModules(f) {
+		missing, known := r.moduleErrors[m.name]
 		if !known {
-			if lack = r.try(ctx, m.rule); lack != nil {
-				// The verdict is kept, so a lock that someone held must not be taken for it.
-				if err := r.try(ctx, "-j RETURN"); err != nil {
+			if missing = r.probe(ctx, m.rule); missing != nil {
+				// The result is cached, so first rule out a cause such as a held xtables lock.
+				if err := r.probe(ctx, "-j RETURN"); err != nil {
 					return nil, err
 				}
-				lack = r.try(ctx, m.rule)
+				missing = r.probe(ctx, m.rule)
 			}
-			r.trials[m.name] = lack
+			r.moduleErrors[m.name] = missing
 		}
-		if lack != nil {
-			return fmt.Errorf("it needs the kernel module %s: %w", m.name, lack), nil
+		if missing != nil {
+			return fmt.Errorf("it needs the kernel module %s: %w", m.name, missing), nil
 		}
 	}
 	return nil, nil
 }
 
-// try writes a rule in a chain that nothing leads to, and removes it.
-func (r *ruleset) try(ctx context.Context, rule string) error {
+// probe writes a rule in an unreferenced chain, and deletes the chain. It uses
+// iptables-restore, because that is the program that must accept the real rules.
+func (r *ruleset) probe(ctx context.Context, rule string) error {
 	var add, remove xtables.Transaction
-	add.WriteChain(trialChain, rule)
-	remove.DeleteChain(trialChain)
+	add.WriteChain(probeChain, rule)
+	remove.DeleteChain(probeChain)
 	return r.tool.Restore(ctx, new(xtables.Script).Add("nat", &add).Add("nat", &remove))
 }

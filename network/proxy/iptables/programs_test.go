@@ -47,7 +47,7 @@ func TestFewProgramsAreRun(t *testing.T) {
 	})
 }
 
-func TestATableThatCannotBePrintedHoldsUpNoOther(t *testing.T) {
+func TestATableThatCannotBePrintedBlocksNoOther(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		// It fails after the tables that it can print, unless it is asked for one of those.
 		n.wrap(t, `if [ $# = 0 ]; then "$0" -t nat; echo "Can't find library for target" >&2; exit 1; fi`, "-save")

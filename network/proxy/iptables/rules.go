@@ -14,9 +14,9 @@ import (
 	"keelson/network/proxy/service"
 )
 
-const markMasq = "-j " + markMasqChain
+const markMasqJump = "-j " + markMasqChain
 
-// A groupID names the frontends of one Service port. They share the chains that pick a backend.
+// A groupID identifies a group: the frontends of one Service port. They share the chains that pick a backend.
 type groupID struct {
 	service  string
 	protocol service.Protocol
@@ -26,30 +26,30 @@ type groupID struct {
 type groupRules struct {
 	frontends map[service.Address]frontendRules
 	chains    map[string][]string // of the nat table
-	// hairpins are the backends that may call themselves, and picks counts the backends in all pickers.
-	hairpins []netip.Addr
-	picks    int
+	// hairpins are the backends that may connect to themselves. pickerBackends sums the lengths of all pickers.
+	hairpins       []netip.Addr
+	pickerBackends int
 }
 
 // frontendRules are one frontend's rules in the trees.
 type frontendRules struct {
-	// dispatch, in the nat table, leads to its group's chains.
+	// dispatch, in the nat table, jumps to its group's chains.
 	dispatch []string
-	// refuse, in the filter table, meets what was not translated.
+	// refuse, in the filter table, rejects or drops what was not translated.
 	refuse []string
 	// accept lets health checks through the node's firewall.
 	accept []string
 }
 
-// A group makes each of its chains once, and names it for the first frontend that needs it.
-// So a change of endpoints leaves the names, and with them the trees, as they are.
+// A group builds each of its chains once, and names it for the first frontend that needs it.
+// So a change of endpoints changes no chain's name, and therefore no tree.
 type group struct {
 	*groupRules
 	settings service.Settings
 	pickers  []picker
 	// shared has the other chains, by their text.
 	shared map[string]string
-	// ranges are the source ranges that all its guarded frontends have.
+	// ranges are the source ranges common to all its frontends that have any.
 	ranges []netip.Prefix
 }
 
@@ -72,7 +72,8 @@ func (r *groupRules) add(frontends []service.Frontend, settings service.Settings
 	}
 }
 
-// commonRanges leaves out, as a rule, only each load balancer's own address.
+// commonRanges returns the source ranges common to the frontends that have any.
+// Usually that is all of them except each load balancer's own address.
 func commonRanges(frontends []service.Frontend) (common []netip.Prefix) {
 	for _, f := range frontends {
 		if common == nil {
@@ -99,7 +100,7 @@ func (g *group) rulesFor(f service.Frontend) frontendRules {
 	case f.Kind == service.HealthCheck:
 		return frontendRules{accept: []string{match + "-j ACCEPT"}}
 	case f.Rejects() && f.Protocol == service.TCP:
-		// The kernel limits the rate of ICMP errors, so some clients would wait.
+		// A reset, because the kernel limits the rate of ICMP errors and some clients would get none.
 		return frontendRules{refuse: []string{match + "-j REJECT --reject-with tcp-reset"}}
 	case f.Rejects():
 		return frontendRules{refuse: []string{match + "-j REJECT"}}
@@ -109,35 +110,35 @@ func (g *group) rulesFor(f service.Frontend) frontendRules {
 	if len(f.Backends)+len(f.InCluster) == 0 {
 		return r
 	}
-	jump := "-j " + g.bySource(f)
+	target := "-j " + g.sourceChain(f)
 	if len(f.SourceRanges) == 0 {
-		r.dispatch = []string{match + jump}
+		r.dispatch = []string{match + target}
 		return r
 	}
-	var guard []string
+	var allowed []string
 	for _, clients := range f.SourceRanges {
 		if from := "-s " + clients.String() + " "; hasRange(g.ranges, clients) {
-			guard = append(guard, from+jump)
+			allowed = append(allowed, from+target)
 		} else {
-			r.dispatch = append(r.dispatch, from+match+jump)
+			r.dispatch = append(r.dispatch, from+match+target)
 		}
 	}
-	if guard != nil {
-		r.dispatch = append(r.dispatch, match+"-j "+g.share(rangesPrefix, f, guard))
+	if allowed != nil {
+		r.dispatch = append(r.dispatch, match+"-j "+g.sharedChain(rangesPrefix, f, allowed))
 	}
 	return r
 }
 
-// bySource returns the chain that masquerades or diverts a connection by where it comes from.
-func (g *group) bySource(f service.Frontend) string {
+// sourceChain returns the chain that masquerades or diverts a connection by where it comes from.
+func (g *group) sourceChain(f service.Frontend) string {
 	fromPod := podMatch(f.Family(), g.settings.Pods)
 	if f.Kind == service.ClusterIP {
-		// Other frontends come to this chain too, so the rule names the address.
+		// Other frontends jump to this chain too, so the rule matches the cluster IP.
 		var masquerade []string
 		if to := "-d " + f.IP.String() + " "; g.settings.MasqueradeAll {
-			masquerade = []string{to + markMasq}
+			masquerade = []string{to + markMasqJump}
 		} else if fromPod != "" {
-			masquerade = []string{"! " + fromPod + to + markMasq}
+			masquerade = []string{"! " + fromPod + to + markMasqJump}
 		}
 		return g.addPicker(frontendPrefix, f, masquerade, f.Backends)
 	}
@@ -146,20 +147,20 @@ func (g *group) bySource(f service.Frontend) string {
 	if !f.KeepsSource() {
 		rules = []string{masquerade}
 	} else if len(f.InCluster) > 0 {
-		toInCluster := "-j " + g.pick(inClusterPrefix, f, f.InCluster)
+		toInCluster := "-j " + g.pickerChain(inClusterPrefix, f, f.InCluster)
 		if fromPod != "" {
 			rules = append(rules, fromPod+toInCluster)
 		}
 		rules = append(rules, fromNode+masquerade, fromNode+toInCluster)
 	}
 	if len(f.Backends) > 0 {
-		rules = append(rules, "-j "+g.pick(frontendPrefix, f, f.Backends))
+		rules = append(rules, "-j "+g.pickerChain(frontendPrefix, f, f.Backends))
 	}
-	return g.share(externalPrefix, f, rules)
+	return g.sharedChain(externalPrefix, f, rules)
 }
 
-// share returns the group's chain that has these rules.
-func (g *group) share(prefix string, f service.Frontend, rules []string) string {
+// sharedChain returns the group's chain that has these rules, and adds it if there is none.
+func (g *group) sharedChain(prefix string, f service.Frontend, rules []string) string {
 	text := strings.Join(rules, "\n")
 	if g.shared[text] == "" {
 		g.shared[text] = prefix + chainID(f.Address)
@@ -168,8 +169,8 @@ func (g *group) share(prefix string, f service.Frontend, rules []string) string 
 	return g.shared[text]
 }
 
-// pick returns the group's chain for these backends.
-func (g *group) pick(prefix string, f service.Frontend, backends []service.Backend) string {
+// pickerChain returns the group's picker for these backends, and adds it if there is none.
+func (g *group) pickerChain(prefix string, f service.Frontend, backends []service.Backend) string {
 	for _, p := range g.pickers {
 		if p.affinity == f.Affinity && slices.Equal(p.backends, backends) {
 			return p.chain
@@ -181,7 +182,7 @@ func (g *group) pick(prefix string, f service.Frontend, backends []service.Backe
 func (g *group) addPicker(prefix string, f service.Frontend, first []string, backends []service.Backend) string {
 	chain := prefix + chainID(f.Address)
 	g.pickers = append(g.pickers, picker{chain, f.Affinity, backends})
-	g.picks += len(backends)
+	g.pickerBackends += len(backends)
 	g.chains[chain] = append(first, balance(f, backends)...)
 	for _, backend := range backends {
 		if backend.Hairpin {
@@ -191,6 +192,7 @@ func (g *group) addPicker(prefix string, f service.Frontend, first []string, bac
 	return chain
 }
 
+// podMatch returns the match for traffic from pods, or "" if the settings give no way to detect it.
 func podMatch(family ipfamily.Family, pods service.PodTraffic) string {
 	switch cidr, ok := pods.CIDR(family); {
 	case ok:
@@ -214,7 +216,7 @@ func balance(f service.Frontend, backends []service.Backend) []string {
 			rule += fmt.Sprintf(" -m statistic --mode random --probability %.10f", 1/float64(left))
 		}
 		if f.Affinity > 0 {
-			// The list has kube-proxy's name, so that clients keep their backend across a takeover.
+			// The xt_recent list has kube-proxy's name, so that clients keep their backend across a takeover.
 			clients := " -m recent --name KUBE-SEP-" + hash(f.Service+f.Protocol.String()+backend.AddrPort().String())
 			returning = append(returning, fmt.Sprintf("%s%s --update --seconds %d --reap%s", protocol, clients, f.Affinity/time.Second, dnat))
 			rule += clients + " --set"
@@ -231,14 +233,14 @@ func hash(text string) string {
 	return base32.StdEncoding.EncodeToString(sum[:10])
 }
 
-// commentText keeps a name from being read as anything but one word of a comment.
+// commentText makes a name safe to use as one word of a rule's comment.
 func commentText(name string) string {
-	const room = 230 // of 255 bytes, leaving enough for the kind
+	const maxLength = 230 // of 255 bytes, leaving enough for the kind
 	name = strings.Map(func(r rune) rune {
 		if r >= 'a' && r <= 'z' || r >= 'A' && r <= 'Z' || r >= '0' && r <= '9' || strings.ContainsRune("-./:", r) {
 			return r
 		}
 		return '_'
 	}, name)
-	return name[:min(len(name), room)]
+	return name[:min(len(name), maxLength)]
 }

@@ -9,29 +9,30 @@ import (
 	"slices"
 
 	"keelson/internal/ipfamily"
+	"keelson/internal/sysctl"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/service"
 )
 
-// A ruleset is the rules of one family.
+// A ruleset is the desired rules of one IP family.
 type ruleset struct {
 	tool        *xtables.Tool
 	settings    service.Settings
 	nat, filter *table
-	// translate and refuse lead from an address to its rules, in the nat and filter tables.
+	// translate and refuse dispatch from an address to its rules, in the nat and the filter table.
 	translate, refuse dispatch
 	health            *tree
-	// markHairpins and acceptHairpins have the backends that may call themselves.
+	// markHairpins (nat) and acceptHairpins (filter) have the backends that may connect to themselves.
 	markHairpins, acceptHairpins *tree
 
 	groups  map[groupID][]service.Frontend
 	groupOf map[service.Address]groupID
-	// hairpinUses counts the chains that pick each such backend, and picks the backends in all such chains.
-	hairpinUses map[netip.Addr]int
-	picks       int
-	// reopened are the addresses whose refusal ends once their translation is in place.
-	reopened map[service.Address]bool
-	trials   map[string]error
+	// hairpinRefs counts the pickers that have each such backend. pickerBackends sums the lengths of all pickers.
+	hairpinRefs    map[netip.Addr]int
+	pickerBackends int
+	// reopened are the addresses whose REJECT or DROP rule is removed once their nat rules are in place.
+	reopened     map[service.Address]bool
+	moduleErrors map[string]error // the result of each kernel module's probe
 }
 
 // A dispatch has one tree for ports on the node, and one for all other addresses.
@@ -53,57 +54,57 @@ func newRuleset(tool *xtables.Tool, settings service.Settings) *ruleset {
 		health:       newTree(healthTree, family),
 		markHairpins: newTree(hairpinTree, family), acceptHairpins: newTree(hairpinTree, family),
 		groups: map[groupID][]service.Frontend{}, groupOf: map[service.Address]groupID{},
-		hairpinUses: map[netip.Addr]int{}, reopened: map[service.Address]bool{}, trials: map[string]error{},
+		hairpinRefs: map[netip.Addr]int{}, reopened: map[service.Address]bool{}, moduleErrors: map[string]error{},
 	}
 }
 
-// accept stages the family's part of a change. A frontend that the kernel cannot
+// stageChange stages the family's part of a change. A frontend that the kernel cannot
 // serve is staged for removal, and added to refused.
-func (r *ruleset) accept(ctx context.Context, changed []service.Frontend, removed []service.Address, refused service.Refused) error {
+func (r *ruleset) stageChange(ctx context.Context, changed []service.Frontend, removed []service.Address, refused service.Refused) error {
 	var served []service.Frontend
 	removed = slices.Clone(removed)
 	for _, f := range changed {
 		if f.Family() != r.tool.Family {
 			continue
 		}
-		switch lack, err := r.lacks(ctx, f); {
+		switch missing, err := r.missingModule(ctx, f); {
 		case err != nil:
 			return err
-		case lack != nil:
-			refused[f.Address], removed = lack, append(removed, f.Address)
+		case missing != nil:
+			refused[f.Address], removed = missing, append(removed, f.Address)
 		default:
 			served = append(served, f)
 		}
 	}
-	r.stage(served, removed)
+	r.stageGroups(served, removed)
 	return nil
 }
 
-// stage works out again the rules of each group that a change touches, and stages those that differ.
-func (r *ruleset) stage(changed []service.Frontend, removed []service.Address) {
-	next, leaving := map[groupID][]service.Frontend{}, map[service.Address]bool{}
-	leave := func(address service.Address) {
+// stageGroups recomputes the rules of each group that a change touches, and stages those that differ.
+func (r *ruleset) stageGroups(changed []service.Frontend, removed []service.Address) {
+	next, detached := map[groupID][]service.Frontend{}, map[service.Address]bool{}
+	detach := func(address service.Address) {
 		if id, known := r.groupOf[address]; known {
-			next[id], leaving[address] = nil, true
+			next[id], detached[address] = nil, true
 			delete(r.groupOf, address)
 		}
 	}
 	for _, address := range removed {
-		leave(address)
+		detach(address)
 	}
 	for _, f := range changed {
-		leave(f.Address)
+		detach(f.Address)
 	}
 	for _, f := range changed {
 		id := groupID{f.Service, f.Protocol}
 		next[id], r.groupOf[f.Address] = append(next[id], f), id
 	}
-	// An address, and with it a chain's name, can pass from one group to another, so they are compared together.
+	// An address, and so a chain's name, can move from one group to another. So all groups are compared together.
 	before, after := groupRules{}, groupRules{}
 	for id, frontends := range next {
 		old := r.groups[id]
 		for _, f := range old {
-			if !leaving[f.Address] {
+			if !detached[f.Address] {
 				frontends = append(frontends, f)
 			}
 		}
@@ -113,10 +114,10 @@ func (r *ruleset) stage(changed []service.Frontend, removed []service.Address) {
 			delete(r.groups, id)
 		}
 	}
-	r.exchange(before, after)
+	r.stageDiff(before, after)
 }
 
-func (r *ruleset) exchange(before, after groupRules) {
+func (r *ruleset) stageDiff(before, after groupRules) {
 	for chain := range before.chains {
 		if after.chains[chain] == nil {
 			r.nat.unset(chain)
@@ -137,7 +138,7 @@ func (r *ruleset) exchange(before, after groupRules) {
 	}
 	r.countHairpins(after.hairpins, 1)
 	r.countHairpins(before.hairpins, -1)
-	r.picks += after.picks - before.picks
+	r.pickerBackends += after.pickerBackends - before.pickerBackends
 }
 
 func (r *ruleset) put(address service.Address, rules frontendRules) {
@@ -150,29 +151,29 @@ func (r *ruleset) put(address service.Address, rules frontendRules) {
 	}
 }
 
-// countHairpins masquerades connections that, once translated, go from a backend to itself.
-// Matching them afterwards spares each backend a chain of its own. They get their mark
-// too late for KUBE-FORWARD to accept them by it, so the filter table matches them too.
+// countHairpins keeps the rules that masquerade a connection which, after DNAT, goes from a backend
+// to itself. Matching after DNAT saves a chain for each backend. The mark is set too late for
+// KUBE-FORWARD to accept the connection by it, so the filter table has a rule of its own.
 func (r *ruleset) countHairpins(ips []netip.Addr, change int) {
 	for _, ip := range ips {
 		address := service.Address{IP: ip}
-		switch r.hairpinUses[ip] += change; {
-		case r.hairpinUses[ip] == 0:
-			delete(r.hairpinUses, ip)
+		switch r.hairpinRefs[ip] += change; {
+		case r.hairpinRefs[ip] == 0:
+			delete(r.hairpinRefs, ip)
 			r.markHairpins.put(address, nil)
 			r.acceptHairpins.put(address, nil)
 		case !r.markHairpins.has(address):
 			match := fmt.Sprintf("-s %s -d %[1]s ", ip)
-			r.markHairpins.put(address, []string{match + markMasq})
+			r.markHairpins.put(address, []string{match + markMasqJump})
 			r.acceptHairpins.put(address, []string{match + "-j ACCEPT"})
 		}
 	}
 }
 
-// stagedNAT returns the nat table with its trees staged. kube-proxy has at least one rule more
-// for each endpoint, so the trees may spend that many on branches and never exceed its count.
+// stagedNAT returns the nat table with its trees staged. kube-proxy has at least one rule more for
+// each endpoint, so the trees may use that many rules for branches without exceeding its total.
 func (r *ruleset) stagedNAT() *table {
-	spare := r.picks / 2 // under a Local policy, two chains pick one endpoint
+	spare := r.pickerBackends / 2 // under a Local policy, two chains pick one endpoint
 	r.translate.addresses.stage(spare/2, r.nat.set, r.nat.unset)
 	r.translate.ports.stage(spare/4, r.nat.set, r.nat.unset)
 	r.markHairpins.stage(spare/4, r.nat.set, r.nat.unset)
@@ -186,20 +187,17 @@ func (r *ruleset) stagedFilter() *table {
 	return r.filter
 }
 
-// changes returns the script for what is staged. Tables commit one by one, and a
-// connection that is neither translated nor refused in between would hang. So
-// refusals begin before the nat table changes, and end after.
-func (r *ruleset) changes() *xtables.Script {
+// updateScript returns the script for what is staged. Tables commit one by one, and a
+// connection that is neither translated nor rejected in between would hang. So
+// REJECT and DROP rules are added before the nat table changes, and removed after.
+func (r *ruleset) updateScript() *xtables.Script {
 	r.nat.last, r.filter.last = 0, 0
-	script := &xtables.Script{}
-	script.Add("filter", r.stagedFilter().flush())
-	script.Add("nat", r.stagedNAT().flush())
+	script := new(xtables.Script).Add("filter", r.stagedFilter().takeStaged()).Add("nat", r.stagedNAT().takeStaged())
 	for address := range r.reopened {
 		r.refuse.of(address).put(address, nil)
 	}
 	clear(r.reopened)
-	script.Add("filter", r.stagedFilter().flush())
-	return script
+	return script.Add("filter", r.stagedFilter().takeStaged())
 }
 
 // replace writes a new ruleset over whatever the kernel has.
@@ -208,19 +206,22 @@ func (r *ruleset) replace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	obsolete := func(chain string) bool { return isOwn(chain) || isStock(chain) }
+	obsolete := func(chain string) bool { return isOwn(chain) || isKubeProxyOnly(chain) }
 	nat, filter := r.stagedNAT().replace(kernel["nat"], obsolete), r.stagedFilter().replace(kernel["filter"], obsolete)
-	if err := r.tool.Restore(ctx, new(xtables.Script).Add("nat", nat).Add("filter", filter)); err != nil || !r.routesLoopback() {
+	if err := r.tool.Restore(ctx, new(xtables.Script).Add("nat", nat).Add("filter", filter)); err != nil || !r.servesLoopback() {
 		return err
 	}
-	// KUBE-FIREWALL must be in place before route_localnet is on.
+	// route_localnet lets a connection from 127.0.0.1 be routed to a backend. KUBE-FIREWALL must be in place first.
 	if err := r.tool.EnsureFirewall(ctx, kernel["filter"]); err != nil {
 		return err
 	}
-	return routeLoopback()
+	if err := sysctl.Ensure("net/ipv4/conf/all/route_localnet", "1"); err != nil {
+		return fmt.Errorf("serve NodePorts on localhost (iptables.localhostNodePorts turns that off): %w", err)
+	}
+	return nil
 }
 
-// verify says what the kernel lacks. It removes repeated jumps itself, since they call for no full sync.
+// verify returns an error if the kernel lacks a rule. It removes duplicate jumps itself, since they need no full sync.
 func (r *ruleset) verify(ctx context.Context) error {
 	kernel, err := r.tool.Read(ctx, "nat", "filter")
 	if err != nil {
@@ -229,18 +230,18 @@ func (r *ruleset) verify(ctx context.Context) error {
 	if err := cmp.Or(r.nat.verify(kernel["nat"]), r.filter.verify(kernel["filter"])); err != nil {
 		return fmt.Errorf("%s: %w", r.tool.Family, err)
 	}
-	if r.routesLoopback() && !xtables.HasFirewall(kernel["filter"]) {
+	if r.servesLoopback() && !xtables.HasFirewall(kernel["filter"]) {
 		return fmt.Errorf("%s: KUBE-FIREWALL was removed", r.tool.Family)
 	}
 	var nat, filter xtables.Transaction
 	filter.DeleteDuplicateFirewallJumps(kernel["filter"])
-	r.nat.deleteRepeats(kernel["nat"], &nat)
-	r.filter.deleteRepeats(kernel["filter"], &filter)
+	r.nat.deleteDuplicateJumps(kernel["nat"], &nat)
+	r.filter.deleteDuplicateJumps(kernel["filter"], &filter)
 	return r.tool.Restore(ctx, new(xtables.Script).Add("nat", &nat).Add("filter", &filter))
 }
 
-// routesLoopback reports whether some loopback address serves NodePorts.
-func (r *ruleset) routesLoopback() bool {
+// servesLoopback reports whether some loopback address serves NodePorts.
+func (r *ruleset) servesLoopback() bool {
 	return r.tool.Family == ipfamily.IPv4 && r.settings.LocalhostNodePorts &&
 		slices.ContainsFunc(r.settings.NodePortPrefixes(ipfamily.IPv4), netip.MustParsePrefix("127.0.0.0/8").Overlaps)
 }

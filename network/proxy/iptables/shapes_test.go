@@ -33,7 +33,7 @@ type shape struct {
 
 // stockRules is how many nat rules kube-proxy 1.34 writes for a shape, without the one
 // that counts a NodePort's connections on localhost where the kernel has nfacct.
-func (s shape) stockRules(tellsPods bool) int {
+func (s shape) stockRules(detectsPods bool) int {
 	count := func(is bool) int { return map[bool]int{true: 1}[is] }
 	all, external := s.local+s.remote, s.externalIPs+s.balancers+count(s.nodePort)
 	if all == 0 {
@@ -41,10 +41,10 @@ func (s shape) stockRules(tellsPods bool) int {
 	}
 	rules, picked, reachable := external, 0, 0
 	if !s.internalLocal || s.local > 0 {
-		rules += 1 + count(tellsPods)
+		rules += 1 + count(detectsPods)
 	}
 	if external > 0 && s.externalLocal {
-		rules += count(tellsPods) + 2 + count(s.local > 0)
+		rules += count(detectsPods) + 2 + count(s.local > 0)
 	} else if external > 0 {
 		rules += 2
 	}
@@ -138,8 +138,8 @@ func frontends(random *rand.Rand, family ipfamily.Family, shapes ...shape) []ser
 	return model.All()
 }
 
-// fakePrograms stands in for a release of iptables on an empty kernel. It
-// returns a function that takes what a family's restore program has been given.
+// fakePrograms fakes a release of iptables on an empty kernel. The function that it
+// returns reads and clears the input that a family's iptables-restore has been given.
 func fakePrograms(t *testing.T, version string) (take func(ipfamily.Family) string) {
 	folder := t.TempDir()
 	names := map[ipfamily.Family]string{ipfamily.IPv4: "iptables", ipfamily.IPv6: "ip6tables"}
@@ -201,14 +201,14 @@ func TestNoShapeHasMoreNATRulesThanUnderKubeProxy(t *testing.T) {
 		cases = append(cases, randomShapes(rand.New(rand.NewPCG(seed, 0))))
 	}
 	for seed, shapes := range cases {
-		settings, family, tellsPods := dataplanetest.Settings(), families()[seed%len(families())], seed%3 > 0
-		if !tellsPods {
+		settings, family, detectsPods := dataplanetest.Settings(), families()[seed%len(families())], seed%3 > 0
+		if !detectsPods {
 			settings.Pods = service.PodTraffic{}
 		}
 		must(t, iptables.New(settings, xtables.System).Replace(t.Context(), frontends(rand.New(rand.NewPCG(uint64(seed), 1)), family, shapes...)))
 		stock := 0
 		for _, s := range shapes {
-			stock += s.stockRules(tellsPods)
+			stock += s.stockRules(detectsPods)
 		}
 		if _, got := natChains(take(family)); got-fixed > stock || stock > 0 && got < fixed {
 			t.Errorf("%s, %+v: %d rules for Services, and kube-proxy has %d", family, shapes, got-fixed, stock)
@@ -216,7 +216,7 @@ func TestNoShapeHasMoreNATRulesThanUnderKubeProxy(t *testing.T) {
 	}
 }
 
-// follow walks a packet through a tree. It returns the rule of its frontend, and how many rules it met.
+// follow walks a packet through a tree. It returns the rule of its frontend, and how many rules it passed.
 func follow(chains map[string][]string, chain string, to service.Address) (found string, rules int) {
 	for _, rule := range chains[chain] {
 		rules++
@@ -247,7 +247,7 @@ func follow(chains map[string][]string, chain string, to service.Address) (found
 	return "", rules
 }
 
-func TestAConnectionMeetsFewRulesAndAChangeWritesFew(t *testing.T) {
+func TestAConnectionTraversesFewRulesAndAChangeWritesFew(t *testing.T) {
 	take := fakePrograms(t, "v1.8.9 (legacy)")
 	for _, family := range families() {
 		all := frontends(rand.New(rand.NewPCG(1, 1)), family,

@@ -11,7 +11,7 @@ import (
 // they are safe for concurrent use.
 type Stats struct {
 	Tables []TableStats
-	// These are the tools of the families that have each counting rule.
+	// invalid and localhost have a tool for each IP family that has the rule with that counter.
 	invalid, localhost []*xtables.Tool
 }
 
@@ -33,7 +33,7 @@ func (d *Dataplane) Stats() *Stats {
 		if !d.settings.TCPBeLiberal {
 			s.invalid = append(s.invalid, r.tool)
 		}
-		if r.routesLoopback() {
+		if r.servesLoopback() {
 			s.localhost = append(s.localhost, r.tool)
 		}
 	}

@@ -6,30 +6,30 @@ import (
 	"keelson/internal/xtables"
 )
 
-// A table is what one kernel table should hold, and which of its chains have
-// yet to be written. A chain's text is not kept once it is written.
+// A table is the desired state of one kernel table: the chains that have been written,
+// and those that are staged. A chain's text is not kept once it is written.
 type table struct {
 	name  string
-	hooks []hook
-	// comesLast, if set, says which hooks go after others' rules and not before.
-	comesLast func(hook) bool
-	written   map[string]outline
-	staged    map[string][]string // whole chains; nil deletes one
-	// total counts the rules in written, and last those that the last sync wrote.
+	jumps []jump
+	// appended, if set, reports whether a jump goes after other programs' rules and not before them.
+	appended func(jump) bool
+	written  map[string]writtenChain
+	staged   map[string][]string // all rules of each changed chain; nil deletes the chain
+	// total counts the rules in written, and last counts those that the last sync wrote.
 	total, last int
 }
 
-// An outline is what is kept of a chain once it is written.
-type outline struct {
+// A writtenChain is what is remembered of a chain, for verify and for metrics.
+type writtenChain struct {
 	digest xtables.Digest
 	rules  int
 }
 
-func newTable(name string, hooks []hook) *table {
-	return &table{name: name, hooks: hooks, written: map[string]outline{}, staged: map[string][]string{}}
+func newTable(name string, jumps []jump) *table {
+	return &table{name: name, jumps: jumps, written: map[string]writtenChain{}, staged: map[string][]string{}}
 }
 
-// set gives a chain its rules, which may be none.
+// set stages a chain with these rules, which may be none.
 func (t *table) set(chain string, rules []string) {
 	if t.staged[chain] = rules; rules == nil {
 		t.staged[chain] = []string{}
@@ -38,9 +38,8 @@ func (t *table) set(chain string, rules []string) {
 
 func (t *table) unset(chain string) { t.staged[chain] = nil }
 
-// flush returns the transaction for all that changed since the last one, and
-// takes it as done.
-func (t *table) flush() *xtables.Transaction {
+// takeStaged returns the transaction for all staged changes, and records them as written.
+func (t *table) takeStaged() *xtables.Transaction {
 	tx := &xtables.Transaction{}
 	for chain, rules := range t.staged {
 		t.total += len(rules) - t.written[chain].rules
@@ -51,7 +50,7 @@ func (t *table) flush() *xtables.Transaction {
 			for _, rule := range rules {
 				digest = digest.With(rule)
 			}
-			t.written[chain] = outline{digest, len(rules)}
+			t.written[chain] = writtenChain{digest, len(rules)}
 		} else if t.has(chain) {
 			tx.DeleteChain(chain)
 			delete(t.written, chain)
@@ -63,36 +62,39 @@ func (t *table) flush() *xtables.Transaction {
 
 func (t *table) has(chain string) bool { return t.written[chain].digest != 0 }
 
-// replace returns the transaction that turns what the kernel has into this table,
-// of which nothing has been written yet. Of other chains, it removes the obsolete.
+// replace returns the transaction that turns the kernel's table into this one, of which nothing
+// has been written yet. It also removes the other chains that are obsolete.
+//
+// The jumps are part of the transaction. If they were added one by one, a connection could be
+// translated in PREROUTING before POSTROUTING masquerades, and conntrack would keep it that way.
 func (t *table) replace(kernel *xtables.Table, obsolete func(chain string) bool) *xtables.Transaction {
-	tx := t.flush()
-	for _, h := range t.hooks {
+	tx := t.takeStaged()
+	for _, j := range t.jumps {
 		switch {
-		case kernel.HasJump(h.from, h.to):
-		case t.comesLast != nil && t.comesLast(h):
-			tx.Append(kernel, h.from, h.rule())
+		case kernel.HasJump(j.from, j.to):
+		case t.appended != nil && t.appended(j):
+			tx.Append(kernel, j.from, j.rule())
 		default:
-			tx.Prepend(h.from, h.rule())
+			tx.Prepend(j.from, j.rule())
 		}
 	}
-	t.deleteRepeats(kernel, tx)
+	t.deleteDuplicateJumps(kernel, tx)
 	removeChains(tx, kernel, func(chain string) bool { return !t.has(chain) && obsolete(chain) }, t.has)
 	return tx
 }
 
-// deleteRepeats leaves each hook once. Two programs that look for one at the same time both add it.
-func (t *table) deleteRepeats(kernel *xtables.Table, tx *xtables.Transaction) {
-	for _, h := range t.hooks {
-		tx.DeleteDuplicateJumps(kernel, h.from, h.to)
+// deleteDuplicateJumps keeps one of each jump. Two programs that check for a jump at the same time both add it.
+func (t *table) deleteDuplicateJumps(kernel *xtables.Table, tx *xtables.Transaction) {
+	for _, j := range t.jumps {
+		tx.DeleteDuplicateJumps(kernel, j.from, j.to)
 	}
 }
 
-// verify says how the kernel's table differs from what was written.
+// verify returns an error if the kernel's table differs from what was written.
 func (t *table) verify(kernel *xtables.Table) error {
-	for _, h := range t.hooks {
-		if !kernel.HasJump(h.from, h.to) {
-			return fmt.Errorf("in table %s, %s no longer leads to %s", t.name, h.from, h.to)
+	for _, j := range t.jumps {
+		if !kernel.HasJump(j.from, j.to) {
+			return fmt.Errorf("in table %s, %s no longer leads to %s", t.name, j.from, j.to)
 		}
 	}
 	for chain, written := range t.written {

@@ -36,8 +36,8 @@ func keyOf(address service.Address) (k key) {
 
 func (k key) compare(other key) int { return bytes.Compare(k[:], other[:]) }
 
-// shared returns how many leading bits two keys have in common.
-func (k key) shared(other key) int {
+// commonBits returns how many leading bits two keys have in common.
+func (k key) commonBits(other key) int {
 	for i := range k {
 		if differing := k[i] ^ other[i]; differing != 0 {
 			return 8*i + bits.LeadingZeros8(differing)
@@ -60,8 +60,8 @@ func prefixOf(k key, length int) prefix {
 	return prefix{k, length}
 }
 
-// match selects the packets of a prefix, and more if that ends within the protocol.
-// It has only CIDRs and ranges of ports: iptables-nft 1.8.7 cannot write other masks.
+// match returns the match for a prefix. It is too wide if the prefix ends within the protocol's
+// bits. It uses only CIDRs and port ranges, because iptables-nft 1.8.7 cannot write other masks.
 func (p prefix) match(family ipfamily.Family) (text string) {
 	ip, length := netip.AddrFrom16([16]byte(p.key[:])), min(p.bits, protocolBit)
 	if family == ipfamily.IPv4 {
@@ -77,29 +77,29 @@ func (p prefix) match(family ipfamily.Family) (text string) {
 	return text
 }
 
-// A tree leads a packet to the rules of its destination. Its shape depends only on
-// its keys and its budget, and a new key changes only the chains on the way to it.
+// A tree is a set of chains that dispatch a packet to the rules of its destination. Its shape depends
+// only on its keys and its budget, and a new key changes only the chains on the path to it.
 type tree struct {
 	root   string
 	family ipfamily.Family
 	rules  map[key][]string
-	keys   []key        // sorted, as of the last stage
-	dirty  map[key]bool // put since then
-	// budget is how many rules may lead to branches, and layout the chains as last staged.
+	keys   []key        // sorted, as of the last call of stage
+	dirty  map[key]bool // changed since then
+	// budget is how many rules may jump to branches. layout has the chains as last staged.
 	budget int
 	layout map[prefix][]part
 }
 
-// A part of a chain is the rule that leads to a branch or, for a whole key, that key's rules.
+// A part of a chain is a jump to a branch or, for a full key, that key's rules.
 type part = prefix
 
-func (p prefix) isWhole() bool { return p.bits == 8*len(p.key) }
+func (p prefix) isFullKey() bool { return p.bits == 8*len(p.key) }
 
 func newTree(root string, family ipfamily.Family) *tree {
 	return &tree{root: root, family: family, rules: map[key][]string{}, dirty: map[key]bool{}}
 }
 
-// put sets the rules of an address. With none, it goes.
+// put sets the rules of an address. With no rules, it removes the address.
 func (t *tree) put(address service.Address, rules []string) {
 	k := keyOf(address)
 	if slices.Equal(t.rules[k], rules) {
@@ -116,7 +116,7 @@ func (t *tree) has(address service.Address) bool { return t.rules[keyOf(address)
 
 // stage passes the chains that have changed to write, and those that are gone to remove.
 func (t *tree) stage(budget int, write func(chain string, rules []string), remove func(chain string)) {
-	// Rounded down, the budget seldom changes.
+	// Round the budget down to a power of two, so that it seldom changes.
 	if budget = 1 << bits.Len(uint(budget)) >> 1; t.layout != nil && len(t.dirty) == 0 && budget == t.budget {
 		return
 	}
@@ -127,11 +127,11 @@ func (t *tree) stage(budget int, write func(chain string, rules []string), remov
 		}
 	}
 	slices.SortFunc(t.keys, key.compare)
-	layout := arrange(t.keys, budget)
+	layout := buildLayout(t.keys, budget)
 	for at, parts := range layout {
 		old, existed := t.layout[at]
-		if !existed || !slices.Equal(old, parts) || slices.ContainsFunc(parts, func(p part) bool { return p.isWhole() && t.dirty[p.key] }) {
-			write(t.chain(at), t.text(parts))
+		if !existed || !slices.Equal(old, parts) || slices.ContainsFunc(parts, func(p part) bool { return p.isFullKey() && t.dirty[p.key] }) {
+			write(t.chain(at), t.render(parts))
 		}
 	}
 	for at := range t.layout {
@@ -149,9 +149,9 @@ func (t *tree) chain(at prefix) string {
 	return branchPrefix + hash(fmt.Sprint(t.root, at.key, at.bits))
 }
 
-func (t *tree) text(parts []part) (rules []string) {
+func (t *tree) render(parts []part) (rules []string) {
 	for _, p := range parts {
-		if p.isWhole() {
+		if p.isFullKey() {
 			rules = append(rules, t.rules[p.key]...)
 		} else {
 			rules = append(rules, p.match(t.family)+"-j "+t.chain(p))
@@ -160,18 +160,18 @@ func (t *tree) text(parts []part) (rules []string) {
 	return rules
 }
 
-// arrange returns the chains for sorted keys, with the smallest leaves that the budget pays for.
-func arrange(keys []key, budget int) map[prefix][]part {
+// buildLayout returns the chains for sorted keys, with the smallest leaves that the budget allows.
+func buildLayout(keys []key, budget int) map[prefix][]part {
 	for size := leafSize; ; size *= 2 {
 		layout := map[prefix][]part{}
-		if branch(layout, prefix{}, keys, size, 0); len(layout)-1 <= budget {
+		if addBranch(layout, prefix{}, keys, size, 0); len(layout)-1 <= budget {
 			return layout
 		}
 	}
 }
 
-// branch adds to the layout the chain for the keys of one prefix, and those below it.
-func branch(layout map[prefix][]part, at prefix, keys []key, size, depth int) {
+// addBranch adds to the layout the chain for the keys of one prefix, and those below it.
+func addBranch(layout map[prefix][]part, at prefix, keys []key, size, depth int) {
 	parts := []part{}
 	if len(keys) <= size || depth == maxDepth {
 		for _, k := range keys {
@@ -180,20 +180,20 @@ func branch(layout map[prefix][]part, at prefix, keys []key, size, depth int) {
 		layout[at] = parts
 		return
 	}
-	// The chain decides the bits up to the next multiple of the stride, by halving its keys.
-	end := (keys[0].shared(keys[len(keys)-1])/stride + 1) * stride
+	// This chain decides the bits up to the next multiple of stride, by splitting its keys bit by bit.
+	end := (keys[0].commonBits(keys[len(keys)-1])/stride + 1) * stride
 	var split func(keys []key, length int)
 	split = func(keys []key, length int) {
-		common := keys[0].shared(keys[len(keys)-1])
+		common := keys[0].commonBits(keys[len(keys)-1])
 		switch {
 		case len(keys) == 1:
 			parts = append(parts, prefix{keys[0], common})
 		case len(keys) <= size || common >= end:
 			below := prefixOf(keys[0], length)
 			parts = append(parts, below)
-			branch(layout, below, keys, size, depth+1)
+			addBranch(layout, below, keys, size, depth+1)
 		default:
-			half := sort.Search(len(keys), func(i int) bool { return keys[0].shared(keys[i]) == common })
+			half := sort.Search(len(keys), func(i int) bool { return keys[0].commonBits(keys[i]) == common })
 			split(keys[:half], common+1)
 			split(keys[half:], common+1)
 		}

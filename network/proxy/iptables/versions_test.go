@@ -25,7 +25,7 @@ func TestReleasesThatAreNotServedAreRefused(t *testing.T) {
 	}
 }
 
-// That release takes each word after a chain's name for a further line, so only a comment may stand there.
+// iptables 1.8.4 parses each word after a chain's name as another line, so only a comment may follow the name.
 func TestChainsAreDeclaredAsRelease184CanReadThem(t *testing.T) {
 	t.Parallel()
 	if !dataplanetest.InNode(t) {

@@ -1,8 +1,8 @@
-// Package ipvs owns the IPVS back end.
+// Package ipvs programs Services with IPVS. Its counterpart is kube-proxy's IPVS proxier.
 //
-// Each frontend is a virtual server, and a NodePort is one on each of the node's
-// addresses. A small nftables table in front does what IPVS cannot: it refuses,
-// masquerades, tells clients apart, and keeps affinity with an exact timeout.
+// Each frontend is a virtual server, and a NodePort is one on each of the node's addresses.
+// Packets first pass a small nftables table that does what IPVS cannot: it rejects,
+// masquerades, matches on the client's address, and keeps affinity with an exact timeout.
 package ipvs
 
 import (
@@ -12,12 +12,11 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
-	"os"
 	"slices"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 
+	"keelson/internal/sysctl"
 	"keelson/network/proxy/nftables"
 	"keelson/network/proxy/service"
 )
@@ -31,18 +30,18 @@ type Dataplane struct {
 
 type state struct {
 	settings service.Settings
-	kernel   kernel
-	front    *nftables.Dataplane
+	client   client
+	nft      *nftables.Dataplane
 	link     netlink.Link
 	watch    addressWatch
 	nodeIPs  []netip.Addr
 
 	frontends map[service.Address]*service.Frontend
-	// users counts the frontends at each address that the link holds.
-	users map[netip.Addr]int
-	// virtuals are the virtual servers in the kernel, and draining those with a server of weight 0.
+	// addressRefs counts the frontends at each address that is bound to the link.
+	addressRefs map[netip.Addr]int
+	// virtuals are the virtual servers in the kernel. draining are those that have a real server of weight 0.
 	virtuals, draining map[service.Address]bool
-	// unchecked are the virtual servers that Check has yet to come to in this round.
+	// unchecked are the virtual servers that Check has not yet visited in this round.
 	unchecked []service.Address
 }
 
@@ -52,9 +51,9 @@ func New(settings service.Settings) *Dataplane {
 	return &Dataplane{settings: settings}
 }
 
-// Supported names what the kernel lacks for this back end. It may load the module.
+// Supported returns what the kernel lacks for this back end. It may load the ip_vs module.
 func Supported(ctx context.Context) error {
-	if _, err := loadKernel(ctx); err != nil {
+	if _, err := loadModule(ctx); err != nil {
 		return err
 	}
 	return nftables.Supported(ctx)
@@ -63,35 +62,35 @@ func Supported(ctx context.Context) error {
 // Replace installs exactly these frontends. As kube-proxy does, it deletes all
 // other virtual servers that are not within ExcludeCIDRs.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
-	d.forget()
+	d.reset()
 	s := &state{
 		settings: d.settings, frontends: map[service.Address]*service.Frontend{},
-		users: map[netip.Addr]int{}, virtuals: map[service.Address]bool{}, draining: map[service.Address]bool{},
+		addressRefs: map[netip.Addr]int{}, virtuals: map[service.Address]bool{}, draining: map[service.Address]bool{},
 	}
 	d.state = s
-	return d.settle(s.replace(ctx, all))
+	return d.resetOnError(s.replace(ctx, all))
 }
 
-// settle forgets the state after an error that leaves the kernel unknown.
-func (d *Dataplane) settle(err error) error {
+// resetOnError discards the state after an error that leaves the kernel's state unknown.
+func (d *Dataplane) resetOnError(err error) error {
 	if _, partial := errors.AsType[service.Refused](err); err != nil && !partial {
-		d.forget()
+		d.reset()
 	}
 	return err
 }
 
-func (d *Dataplane) forget() {
+func (d *Dataplane) reset() {
 	if d.state != nil {
-		_ = d.state.watch.socket.Close() // which may be nil
+		_ = d.state.watch.socket.Close() // a nil file only returns an error
 		d.state = nil
 	}
 }
 
 func (s *state) replace(ctx context.Context, all []service.Frontend) (err error) {
-	if s.kernel, err = loadKernel(ctx); err != nil {
+	if s.client, err = loadModule(ctx); err != nil {
 		return err
 	}
-	if err := errors.Join(tune(s.settings.IPVS), s.kernel.setTimeouts(s.settings.IPVS)); err != nil {
+	if err := errors.Join(setSysctls(s.settings.IPVS), s.client.setTimeouts(s.settings.IPVS)); err != nil {
 		return err
 	}
 	if s.link, err = ensureLink(); err != nil {
@@ -100,15 +99,15 @@ func (s *state) replace(ctx context.Context, all []service.Frontend) (err error)
 	if s.watch, err = watchAddresses(); err != nil {
 		return err
 	}
-	var held []netip.Addr
-	if s.nodeIPs, held, err = addresses(s.link); err != nil {
+	var bound []netip.Addr
+	if s.nodeIPs, bound, err = addresses(s.link); err != nil {
 		return err
 	}
-	s.front = nftables.NewForIPVS(s.settings, s.nodeIPs)
-	if err := s.front.Replace(ctx, all); err != nil {
+	s.nft = nftables.NewForIPVS(s.settings, s.nodeIPs)
+	if err := s.nft.Replace(ctx, all); err != nil {
 		return err
 	}
-	existing, err := s.kernel.services()
+	existing, err := s.client.services()
 	if err != nil {
 		return err
 	}
@@ -116,18 +115,18 @@ func (s *state) replace(ctx context.Context, all []service.Frontend) (err error)
 		s.record(f)
 	}
 	for _, virtual := range existing {
-		if s.owner(virtual) != nil {
+		if s.frontendFor(virtual) != nil {
 			s.virtuals[virtual] = true
-			err = s.kernel.putService(setService, virtual, s.settings.IPVS.Scheduler)
+			err = s.client.putService(setService, virtual, s.settings.IPVS.Scheduler)
 		} else if !within(s.settings.IPVS.ExcludeCIDRs, virtual.IP) {
-			err = s.kernel.deleteService(virtual)
+			err = s.client.deleteService(virtual)
 		}
 		if err != nil {
 			return err
 		}
 	}
-	for _, ip := range held {
-		if s.users[ip] == 0 {
+	for _, ip := range bound {
+		if s.addressRefs[ip] == 0 {
 			if err := unbind(s.link, ip); err != nil {
 				return err
 			}
@@ -136,24 +135,19 @@ func (s *state) replace(ctx context.Context, all []service.Frontend) (err error)
 	return s.install(ctx, all)
 }
 
-// tune sets the sysctls. conn_reuse_mode keeps the kernel's default, which has
-// been sound since Linux 5.9, the oldest that the nftables table loads on.
-func tune(settings service.IPVSSettings) error {
+// setSysctls leaves conn_reuse_mode at the kernel's default, which has worked correctly
+// since Linux 5.9. The nftables table needs that version anyway.
+func setSysctls(settings service.IPVSSettings) error {
 	values := map[string]string{
 		"ip_forward":            "1",
-		"vs/conntrack":          "1", // or nothing could be masqueraded
-		"vs/expire_nodest_conn": "1", // a flow to a deleted server starts afresh
+		"vs/conntrack":          "1", // masquerading needs it
+		"vs/expire_nodest_conn": "1", // a flow to a deleted real server is scheduled again
 	}
 	if settings.StrictARP {
 		values["conf/all/arp_ignore"], values["conf/all/arp_announce"] = "1", "2"
 	}
 	for name, value := range values {
-		// In a container it may be read-only, and have been set beforehand.
-		path := "/proc/sys/net/ipv4/" + name
-		if now, err := os.ReadFile(path); err == nil && strings.TrimSpace(string(now)) == value {
-			continue
-		}
-		if err := os.WriteFile(path, []byte(value), 0); err != nil {
+		if err := sysctl.Ensure("net/ipv4/"+name, value); err != nil {
 			return err
 		}
 	}
@@ -167,36 +161,36 @@ func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, remo
 	if d.state == nil {
 		return errNotInstalled
 	}
-	return d.settle(d.state.update(ctx, changed, removed))
+	return d.resetOnError(d.state.update(ctx, changed, removed))
 }
 
-// checkedAtOnce bounds the cost of a Check. IPVS tells of no change, so its servers are looked at in turn.
-const checkedAtOnce = 8
+// checkBatchSize bounds the cost of a Check. IPVS sends no change events, so Check polls a few virtual servers each time.
+const checkBatchSize = 8
 
-// Check looks at the table, the addresses and the next few virtual servers, whose real
-// servers it puts back. It also deletes the real servers that have finished draining.
+// Check verifies the nftables table, the addresses and the next few virtual servers, whose real
+// servers it repairs. It also deletes the real servers that have finished draining.
 func (d *Dataplane) Check(ctx context.Context) error {
 	s := d.state
 	if s == nil {
 		return errNotInstalled
 	}
-	if err := errors.Join(s.front.Check(ctx), s.checkAddresses()); err != nil {
-		return d.settle(err)
+	if err := errors.Join(s.nft.Check(ctx), s.checkAddresses()); err != nil {
+		return d.resetOnError(err)
 	}
 	if len(s.unchecked) == 0 {
 		s.unchecked = slices.Collect(maps.Keys(s.virtuals))
 	}
-	turn := s.unchecked[:min(len(s.unchecked), checkedAtOnce)]
-	s.unchecked = s.unchecked[len(turn):]
-	turn = slices.DeleteFunc(turn, func(virtual service.Address) bool { return !s.virtuals[virtual] })
-	for _, virtual := range turn {
-		if there, err := s.kernel.hasService(virtual); !there {
-			return d.settle(cmp.Or(err, fmt.Errorf("IPVS service %s was deleted", virtual)))
+	batch := s.unchecked[:min(len(s.unchecked), checkBatchSize)]
+	s.unchecked = s.unchecked[len(batch):]
+	batch = slices.DeleteFunc(batch, func(virtual service.Address) bool { return !s.virtuals[virtual] })
+	for _, virtual := range batch {
+		if exists, err := s.client.hasService(virtual); !exists {
+			return d.resetOnError(cmp.Or(err, fmt.Errorf("IPVS service %s was deleted", virtual)))
 		}
 	}
-	for _, virtual := range slices.Concat(turn, slices.Collect(maps.Keys(s.draining))) {
+	for _, virtual := range slices.Concat(batch, slices.Collect(maps.Keys(s.draining))) {
 		if err := s.sync(virtual, true); err != nil {
-			return d.settle(err)
+			return d.resetOnError(err)
 		}
 	}
 	return nil
@@ -206,14 +200,14 @@ func (s *state) checkAddresses() error {
 	if !s.watch.changed() {
 		return nil
 	}
-	own, held, err := addresses(s.link)
+	local, bound, err := addresses(s.link)
 	if err != nil {
 		return err
-	} else if !slices.Equal(own, s.nodeIPs) {
-		return fmt.Errorf("the node's addresses changed from %v to %v", s.nodeIPs, own)
+	} else if !slices.Equal(local, s.nodeIPs) {
+		return fmt.Errorf("the node's addresses changed from %v to %v", s.nodeIPs, local)
 	}
-	for ip := range s.users {
-		if !has(held, ip) {
+	for ip := range s.addressRefs {
+		if !containsIP(bound, ip) {
 			return fmt.Errorf("%s was removed from %s", ip, linkName)
 		}
 	}

@@ -25,7 +25,7 @@ func must(t *testing.T, err error) {
 
 func inNode(t *testing.T) bool {
 	t.Helper()
-	if _, err := findKernel(); err != nil {
+	if _, err := newClient(); err != nil {
 		t.Skipf("%v; make test-vm runs this test", err)
 	}
 	return dataplanetest.InNode(t)
@@ -159,7 +159,7 @@ func TestNodePortsFollowTheNodesAddresses(t *testing.T) {
 	wantIn(t, run(t, "ipvsadm --save -n"), "192.0.2.1:30001", "198.51.100.1:30001", "!10.96.0.1:30001")
 }
 
-func TestRemovalSparesOthersServices(t *testing.T) {
+func TestRemovalKeepsForeignVirtualServers(t *testing.T) {
 	if !inNode(t) {
 		return
 	}
@@ -194,12 +194,12 @@ func TestRemovalSparesOthersServices(t *testing.T) {
 	wantIn(t, run(t, "ipvsadm --save -n")+run(t, "ip link")+run(t, "nft list tables"), "10.96.0.9", linkName, "!keelson")
 }
 
-func TestCheckComesToEveryServer(t *testing.T) {
+func TestCheckEventuallyVisitsEveryServer(t *testing.T) {
 	if !inNode(t) {
 		return
 	}
 	var all []service.Frontend
-	for i := range 2 * checkedAtOnce {
+	for i := range 2 * checkBatchSize {
 		all = append(all, web(service.ClusterIP, fmt.Sprintf("10.96.0.%d:80", 1+i)))
 	}
 	d := New(dataplanetest.Settings())

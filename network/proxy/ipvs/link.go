@@ -14,10 +14,10 @@ import (
 )
 
 const (
-	// linkName is the link that holds Services' addresses, since IPVS sees only
-	// packets that are for the node. CNIs and MetalLB know it by this name.
+	// linkName is the dummy link to which Services' addresses are bound, since IPVS sees only
+	// packets that are addressed to the node. CNI plugins and MetalLB know it by this name.
 	linkName = "kube-ipvs0"
-	// linkAlias tells the link from one that kube-proxy made.
+	// linkAlias distinguishes the link from one that kube-proxy made.
 	linkAlias = "keelson"
 )
 
@@ -43,8 +43,8 @@ func ensureLink() (netlink.Link, error) {
 	return link, netlink.LinkSetAlias(link, linkAlias)
 }
 
-// addresses returns, sorted, the node's own addresses and those that the link holds.
-func addresses(link netlink.Link) (own, held []netip.Addr, err error) {
+// addresses returns, sorted, the node's own addresses and those bound to the dummy link.
+func addresses(link netlink.Link) (local, bound []netip.Addr, err error) {
 	all, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
 	for try := 0; errors.Is(err, netlink.ErrDumpInterrupted) && try < 10; try++ {
 		all, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
@@ -57,22 +57,22 @@ func addresses(link netlink.Link) (own, held []netip.Addr, err error) {
 		switch ip = ip.Unmap(); {
 		case ip.IsLoopback() || ip.Is6() && ip.IsLinkLocalUnicast():
 		case address.LinkIndex == link.Attrs().Index:
-			held = append(held, ip)
+			bound = append(bound, ip)
 		default:
-			own = append(own, ip)
+			local = append(local, ip)
 		}
 	}
-	slices.SortFunc(own, netip.Addr.Compare)
-	slices.SortFunc(held, netip.Addr.Compare)
-	return slices.Compact(own), held, nil
+	slices.SortFunc(local, netip.Addr.Compare)
+	slices.SortFunc(bound, netip.Addr.Compare)
+	return slices.Compact(local), bound, nil
 }
 
-func has(sorted []netip.Addr, ip netip.Addr) bool {
+func containsIP(sorted []netip.Addr, ip netip.Addr) bool {
 	_, found := slices.BinarySearchFunc(sorted, ip, netip.Addr.Compare)
 	return found
 }
 
-func single(ip netip.Addr) *netlink.Addr {
+func hostAddr(ip netip.Addr) *netlink.Addr {
 	return &netlink.Addr{
 		IPNet: &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(ip.BitLen(), ip.BitLen())},
 		Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE,
@@ -80,20 +80,20 @@ func single(ip netip.Addr) *netlink.Addr {
 }
 
 func bind(link netlink.Link, ip netip.Addr) error {
-	if err := netlink.AddrAdd(link, single(ip)); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := netlink.AddrAdd(link, hostAddr(ip)); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("add %s to %s: %w", ip, linkName, err)
 	}
 	return nil
 }
 
 func unbind(link netlink.Link, ip netip.Addr) error {
-	if err := netlink.AddrDel(link, single(ip)); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+	if err := netlink.AddrDel(link, hostAddr(ip)); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 		return fmt.Errorf("remove %s from %s: %w", ip, linkName, err)
 	}
 	return nil
 }
 
-// An addressWatch spares its owner from listing thousands of addresses that have not changed.
+// An addressWatch subscribes to address events, so that Check need not list thousands of unchanged addresses.
 type addressWatch struct{ socket *os.File }
 
 func watchAddresses() (addressWatch, error) {

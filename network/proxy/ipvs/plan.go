@@ -7,7 +7,7 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// A step adds, reweighs or deletes one real server.
+// A step adds or deletes one real server, or changes its weight.
 type step struct {
 	command uint8
 	address netip.AddrPort
@@ -22,10 +22,10 @@ type plan struct {
 	serving, draining int
 }
 
-// planFor gives a server that has left weight 0, and deletes it once it has had
-// that weight and has no connections. UDP flows never end by themselves, so they
-// are cut as soon as their endpoint stops serving.
-func planFor(f *service.Frontend, have []server) plan {
+// planFor drains a real server that is no longer a backend: it sets its weight to 0, and a later
+// plan deletes it once it has no connections. UDP flows never end by themselves, so a UDP
+// server is deleted as soon as its endpoint stops serving.
+func planFor(f *service.Frontend, have []realServer) plan {
 	wanted := f.Backends
 	if f.Affinity > 0 {
 		wanted = nil // nftables serves it
@@ -35,8 +35,8 @@ func planFor(f *service.Frontend, have []server) plan {
 	for _, s := range have {
 		weights[s.address] = s.weight
 		switch {
-		case contains(wanted, s.address):
-		case f.Protocol == service.UDP && !contains(f.Serving, s.address), s.weight == 0 && s.connections == 0:
+		case containsBackend(wanted, s.address):
+		case f.Protocol == service.UDP && !containsBackend(f.Serving, s.address), s.weight == 0 && s.connections == 0:
 			p.shrink = append(p.shrink, step{deleteServer, s.address, 0})
 		default:
 			if p.draining++; s.weight != 0 {
@@ -45,7 +45,7 @@ func planFor(f *service.Frontend, have []server) plan {
 		}
 	}
 	for _, backend := range wanted {
-		if weight, there := weights[backend.AddrPort()]; !there {
+		if weight, exists := weights[backend.AddrPort()]; !exists {
 			p.grow = append(p.grow, step{newServer, backend.AddrPort(), 1})
 		} else if weight != 1 {
 			p.grow = append(p.grow, step{setServer, backend.AddrPort(), 1})
@@ -54,7 +54,7 @@ func planFor(f *service.Frontend, have []server) plan {
 	return p
 }
 
-func contains(sorted []service.Backend, address netip.AddrPort) bool {
+func containsBackend(sorted []service.Backend, address netip.AddrPort) bool {
 	_, found := slices.BinarySearchFunc(sorted, address, func(b service.Backend, a netip.AddrPort) int { return b.AddrPort().Compare(a) })
 	return found
 }
@@ -63,8 +63,8 @@ func within(prefixes []netip.Prefix, ip netip.Addr) bool {
 	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(ip) })
 }
 
-// onNode returns the NodePort that has the same number as a virtual server.
-func onNode(virtual service.Address) service.Address {
+// asNodePort returns the NodePort that has the same number as a virtual server.
+func asNodePort(virtual service.Address) service.Address {
 	virtual.IP = virtual.Family().Any()
 	return virtual
 }

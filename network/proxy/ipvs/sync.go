@@ -9,13 +9,13 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// needsLink reports whether the link must hold a frontend's address.
+// needsLink reports whether a frontend's address must be bound to the dummy link.
 func (s *state) needsLink(address service.Address) bool {
-	return !address.OnNode() && !has(s.nodeIPs, address.IP)
+	return !address.OnNode() && !containsIP(s.nodeIPs, address.IP)
 }
 
 func (s *state) servesNodePorts(ip netip.Addr) bool {
-	return has(s.nodeIPs, ip) && within(s.settings.NodePortPrefixes(ipfamily.Of(ip)), ip)
+	return containsIP(s.nodeIPs, ip) && within(s.settings.NodePortPrefixes(ipfamily.Of(ip)), ip)
 }
 
 // virtualsOf returns the virtual servers that a frontend can have.
@@ -31,11 +31,11 @@ func (s *state) virtualsOf(address service.Address) (all []service.Address) {
 	return all
 }
 
-// owner returns the frontend that a virtual server stands for, or nil.
-func (s *state) owner(virtual service.Address) *service.Frontend {
+// frontendFor returns the frontend that a virtual server implements, or nil.
+func (s *state) frontendFor(virtual service.Address) *service.Frontend {
 	f := s.frontends[virtual]
 	if f == nil && s.servesNodePorts(virtual.IP) {
-		f = s.frontends[onNode(virtual)]
+		f = s.frontends[asNodePort(virtual)]
 	}
 	if f == nil || f.Kind == service.HealthCheck {
 		return nil
@@ -45,13 +45,13 @@ func (s *state) owner(virtual service.Address) *service.Frontend {
 
 func (s *state) record(f service.Frontend) {
 	if s.frontends[f.Address] == nil && s.needsLink(f.Address) {
-		s.users[f.IP]++
+		s.addressRefs[f.IP]++
 	}
 	s.frontends[f.Address] = &f
 }
 
-// update orders its steps so that IPVS has a server for whatever the table lets
-// pass, and a new address is not served before the table guards it.
+// update adds real servers, then changes the nftables table, then does the rest. So IPVS has a real
+// server for whatever the table accepts, and a new address is not served before the table filters it.
 func (s *state) update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
 	for _, f := range changed {
 		known := s.frontends[f.Address] != nil
@@ -64,13 +64,13 @@ func (s *state) update(ctx context.Context, changed []service.Frontend, removed 
 	if err := s.remove(removed); err != nil {
 		return err
 	}
-	if err := s.front.Update(ctx, changed, removed); err != nil {
+	if err := s.nft.Update(ctx, changed, removed); err != nil {
 		return err
 	}
 	return s.install(ctx, changed)
 }
 
-// install brings recorded frontends into the kernel, and takes out again those that it refuses.
+// install programs frontends that have been recorded, and removes again those that the kernel refuses.
 func (s *state) install(ctx context.Context, frontends []service.Frontend) error {
 	refused := service.Refused{}
 	var addresses []service.Address
@@ -91,7 +91,7 @@ func (s *state) install(ctx context.Context, frontends []service.Frontend) error
 	if len(refused) == 0 {
 		return nil
 	}
-	if err := errors.Join(s.remove(addresses), s.front.Update(ctx, nil, addresses)); err != nil {
+	if err := errors.Join(s.remove(addresses), s.nft.Update(ctx, nil, addresses)); err != nil {
 		return err
 	}
 	return refused
@@ -104,8 +104,8 @@ func (s *state) remove(addresses []service.Address) (err error) {
 		}
 		delete(s.frontends, address)
 		if s.needsLink(address) {
-			if s.users[address.IP]--; s.users[address.IP] == 0 {
-				delete(s.users, address.IP)
+			if s.addressRefs[address.IP]--; s.addressRefs[address.IP] == 0 {
+				delete(s.addressRefs, address.IP)
 				err = errors.Join(err, unbind(s.link, address.IP))
 			}
 		}
@@ -116,20 +116,21 @@ func (s *state) remove(addresses []service.Address) (err error) {
 	return err
 }
 
-// sync makes one virtual server match its owner. It exists while it has real servers.
+// sync makes one virtual server match its frontend. The virtual server exists while it has real
+// servers. Without shrink, sync only adds real servers and restores their weights.
 func (s *state) sync(virtual service.Address, shrink bool) (err error) {
 	var p plan
-	if f := s.owner(virtual); f != nil {
-		var have []server
+	if f := s.frontendFor(virtual); f != nil {
+		var have []realServer
 		if s.virtuals[virtual] {
-			if have, err = s.kernel.servers(virtual); err != nil {
+			if have, err = s.client.servers(virtual); err != nil {
 				return err
 			}
 		}
 		p = planFor(f, have)
 	}
 	if p.serving > 0 && !s.virtuals[virtual] {
-		if err := s.kernel.putService(newService, virtual, s.settings.IPVS.Scheduler); err != nil {
+		if err := s.client.putService(newService, virtual, s.settings.IPVS.Scheduler); err != nil {
 			return err
 		}
 		s.virtuals[virtual] = true
@@ -139,7 +140,7 @@ func (s *state) sync(virtual service.Address, shrink bool) (err error) {
 		steps = append(steps, p.shrink...)
 	}
 	for _, next := range steps {
-		if err := s.kernel.apply(virtual, next); err != nil {
+		if err := s.client.apply(virtual, next); err != nil {
 			return err
 		}
 	}
@@ -148,7 +149,7 @@ func (s *state) sync(virtual service.Address, shrink bool) (err error) {
 	}
 	if shrink && p.serving+p.draining == 0 && s.virtuals[virtual] {
 		delete(s.virtuals, virtual)
-		return s.kernel.deleteService(virtual)
+		return s.client.deleteService(virtual)
 	}
 	return nil
 }

@@ -8,15 +8,15 @@ import (
 	"keelson/internal/nfnl"
 )
 
-// Check reads the table back if someone else has changed it. Others' transactions on other
-// tables are common, and reading a large set takes time in the square of its size.
+// Check reads the table back only if another program has changed it. Transactions on other
+// tables are common, and reading a set takes time quadratic in its size.
 func (d *Dataplane) Check(ctx context.Context) (err error) {
-	if d.ledger == nil {
+	if d.state == nil {
 		return errNotInstalled
 	}
 	if d.monitor != nil {
-		if heard, err := d.monitor.Transactions(); err == nil && heard == d.commits {
-			d.commits = 0
+		if seen, err := d.monitor.Transactions(); err == nil && seen == d.ownCommits {
+			d.ownCommits = 0
 			return nil
 		}
 	}
@@ -35,7 +35,7 @@ func (d *Dataplane) stopMonitor() {
 	if d.monitor != nil {
 		d.monitor.Close()
 	}
-	d.monitor, d.commits = nil, 0
+	d.monitor, d.ownCommits = nil, 0
 }
 
 func (d *Dataplane) verify(ctx context.Context) error {
@@ -51,12 +51,12 @@ func (d *Dataplane) verify(ctx context.Context) error {
 	if err := d.table.Rules(ctx, func(r nfnl.Digest) { rules[r.Chain]++ }); err != nil {
 		return err
 	}
-	for name, want := range d.ledger.chains {
+	for name, want := range d.state.chains {
 		if rules[name] != want.size {
 			return fmt.Errorf("chain %s has %d of its %d rules", name, rules[name], want.size)
 		}
 	}
-	for name, want := range d.ledger.sets {
+	for name, want := range d.state.sets {
 		if want.size == 0 {
 			continue
 		}

@@ -22,7 +22,7 @@ type clause = []expr.Any
 
 func rule(clauses ...clause) nfnl.Rule { return slices.Concat(clauses...) }
 
-// A family knows where one IP version keeps things.
+// A family has the names, header offsets and sizes of one IP version.
 type family struct {
 	ipfamily.Family
 	name                      string
@@ -41,7 +41,7 @@ func familyOf(f ipfamily.Family) family {
 
 func families() []family { return []family{familyOf(ipfamily.IPv4), familyOf(ipfamily.IPv6)} }
 
-// rule returns a rule for this family alone. nft needs the test to print addresses.
+// rule returns a rule that matches only this family. nft needs that match to print addresses.
 func (f family) rule(clauses ...clause) nfnl.Rule {
 	return rule(meta(expr.MetaKeyNFPROTO, first), compare(expr.CmpOpEq, f.nfproto), rule(clauses...))
 }
@@ -58,7 +58,7 @@ func (f family) within(offset uint32, op expr.CmpOp, prefix netip.Prefix) clause
 	return rule(f.address(offset, first), bitwise(mask, make([]byte, f.size)), compare(op, prefix.Masked().Addr().AsSlice()...))
 }
 
-// fromPod tests, with CmpOpEq, that a packet is from a pod. It is nil if that cannot be told.
+// fromPod tests, with CmpOpEq, that a packet is from a pod. It is nil if the settings give no way to detect that.
 func (f family) fromPod(op expr.CmpOp, pods service.PodTraffic) clause {
 	name := pods.InterfacePrefix
 	if cidr, ok := pods.CIDR(f.Family); ok {

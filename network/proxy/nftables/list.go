@@ -13,7 +13,7 @@ import (
 
 // List returns the table's frontends, unless no packet reaches them.
 func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
-	all, err := d.Stored(ctx)
+	all, err := d.ListInstalled(ctx)
 	if err != nil || len(all) == 0 {
 		return nil, err
 	}
@@ -29,23 +29,24 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 	return all, nil
 }
 
-// Stored follows each entry of the verdict maps through the kernel's rules.
-func (d *Dataplane) Stored(ctx context.Context) ([]service.Listing, error) {
+// ListInstalled returns the table's frontends even if no packet reaches them. It follows
+// each element of the verdict maps through the kernel's rules.
+func (d *Dataplane) ListInstalled(ctx context.Context) ([]service.Listing, error) {
 	if _, err := d.conn.Generation(); errors.Is(err, nfnl.ErrAbsent) {
 		return nil, nil
 	}
-	s := snapshot{rules: map[string][]nfnl.Digest{}, backends: map[member][]netip.AddrPort{}}
-	maps := map[string]bool{}
+	s := snapshot{rules: map[string][]nfnl.Digest{}, backends: map[elementID][]netip.AddrPort{}}
+	backendMaps := map[string]bool{}
 	err := d.table.Rules(ctx, func(r nfnl.Digest) {
 		s.rules[r.Chain] = append(s.rules[r.Chain], r)
 		if r.Map != "" && !isVerdictMap(r.Map) {
-			maps[r.Map] = true
+			backendMaps[r.Map] = true
 		}
 	})
-	for name := range maps {
+	for name := range backendMaps {
 		err = errors.Join(err, d.table.Elements(ctx, name, func(e nfnl.Element) bool {
 			if len(e.Key) >= 4 && len(e.Value) > 4 {
-				frontend, cut := member{name, e.Key[:len(e.Key)-4]}, len(e.Value)-4
+				frontend, cut := elementID{name, e.Key[:len(e.Key)-4]}, len(e.Value)-4
 				s.backends[frontend] = append(s.backends[frontend], parseAddrPort(e.Value[:cut], e.Value[cut:]))
 			}
 			return true
@@ -66,10 +67,11 @@ func (d *Dataplane) Stored(ctx context.Context) ([]service.Listing, error) {
 	return all, err
 }
 
+// A snapshot is the table's rules, by chain, and its backends as read from the kernel.
 type snapshot struct {
 	rules map[string][]nfnl.Digest
 	// backends are by map, and by the key without its index.
-	backends map[member][]netip.AddrPort
+	backends map[elementID][]netip.AddrPort
 }
 
 func (s snapshot) listing(f family, entry nfnl.Element) service.Listing {
@@ -82,7 +84,7 @@ func (s snapshot) listing(f family, entry nfnl.Element) service.Listing {
 	}
 	for chains := []string{entry.Chain}; len(chains) > 0; chains = chains[1:] {
 		for _, r := range s.rules[chains[0]] {
-			l.Backends = slices.Concat(l.Backends, s.backends[member{r.Map, ip + port}], s.backends[member{r.Map, ""}])
+			l.Backends = slices.Concat(l.Backends, s.backends[elementID{r.Map, ip + port}], s.backends[elementID{r.Map, ""}])
 			if len(r.Constants) == 2 && len(r.Constants[1]) == 2 {
 				l.Backends = append(l.Backends, parseAddrPort(r.Constants[0], r.Constants[1]))
 			}

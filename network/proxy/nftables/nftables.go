@@ -1,9 +1,9 @@
-// Package nftables owns the nftables back end.
+// Package nftables programs Services with nftables. Its counterpart is kube-proxy's nftables proxier.
 //
-// One table serves both families. A verdict map leads from a frontend's address
-// to a chain that it shares with all frontends of the same shape, and that chain
-// finds the backend in a map. So a Service is a few elements, a connection costs
-// two hash lookups, and a change is one small transaction.
+// One table serves both IP families. A verdict map dispatches from a frontend's address to a
+// chain that all frontends of the same shape share, and that chain looks up the backend in a
+// map. So a Service is a few elements, a connection costs two hash lookups, and a change is
+// one small transaction.
 package nftables
 
 import (
@@ -27,10 +27,11 @@ type Dataplane struct {
 	table  nfnl.Table
 	layout layout
 	conn   nfnl.Conn
-	ledger *ledger
-	// monitor has listened since the table was last found whole, and has yet to tell of so many commits of our own.
-	monitor *nfnl.Monitor
-	commits int
+	state  *tableState // nil until a Replace succeeds, and after a failure
+	// monitor has been open since the table was last verified. ownCommits counts
+	// the transactions of this back end that the monitor has not reported yet.
+	monitor    *nfnl.Monitor
+	ownCommits int
 }
 
 // New prepares the back end, and changes nothing.
@@ -38,32 +39,32 @@ func New(settings service.Settings) *Dataplane {
 	return &Dataplane{table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson"}, layout: layout{Settings: settings}}
 }
 
-// NewForIPVS prepares a table that does what IPVS cannot: it refuses and
-// masquerades, and serves InCluster and frontends with affinity. The connections
-// that it lets pass are for IPVS to balance. nodeIPs are the node's own addresses.
+// NewForIPVS prepares a table that does what IPVS cannot: it rejects, drops and masquerades,
+// and serves InCluster backends and frontends with affinity. IPVS balances the
+// connections that it accepts. nodeIPs are the node's own addresses.
 func NewForIPVS(settings service.Settings, nodeIPs []netip.Addr) *Dataplane {
 	return &Dataplane{table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson-ipvs"}, layout: layout{settings, true, nodeIPs}}
 }
 
 // Supported tries each kind of rule on the kernel, and changes nothing.
 func Supported(ctx context.Context) error {
-	d := New(service.Settings{MasqueradeMark: 1})
-	defer d.conn.Close()
-	if _, err := d.conn.Generation(); err != nil {
+	var conn nfnl.Conn
+	defer conn.Close()
+	if _, err := conn.Generation(); err != nil {
 		return err
 	}
 	tx := &nfnl.Transaction{Table: nfnl.Table{Family: unix.NFPROTO_INET, Name: "keelson-trial"}}
 	tx.AddTable()
-	newLedger(d.layout, tx).apply(tx, []service.Frontend{{
+	newTableState(layout{Settings: service.Settings{MasqueradeMark: 1}}, tx).apply(tx, []service.Frontend{{
 		Address:  service.Address{IP: ipfamily.IPv4.Any(), Port: 1, Protocol: service.TCP},
 		Kind:     service.NodePort,
 		Backends: []service.Backend{{IP: familyOf(ipfamily.IPv4).loopback.Addr(), Port: 1}},
 	}}, nil)
-	return explain(d.conn.Try(ctx, tx))
+	return addRequirements(conn.Try(ctx, tx))
 }
 
-// explain adds to the kernel's terse refusal of a new table what it may lack.
-func explain(err error) error {
+// addRequirements adds this mode's kernel requirements to an error that suggests a missing feature.
+func addRequirements(err error) error {
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) {
 		return fmt.Errorf("%w (nftables mode needs Linux 5.9, for reject before routing, and the modules "+
 			"nft_chain_nat, nft_nat, nft_masq, nft_ct, nft_numgen, nft_fib_inet and nft_reject_inet)", err)
@@ -74,7 +75,7 @@ func explain(err error) error {
 // Replace installs exactly these frontends, in one transaction. Clients keep
 // their affinity.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
-	d.ledger = nil
+	d.state = nil
 	d.stopMonitor()
 	if _, err := d.conn.Generation(); err != nil {
 		return err
@@ -90,15 +91,15 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 		slog.Warn("Cannot reuse the nftables table; making it anew", "err", err)
 	}
 	tx := &nfnl.Transaction{Table: d.table}
-	tx.AddTable()
+	tx.AddTable() // so that there is one to delete
 	tx.DeleteTable()
 	tx.AddTable()
-	book := newLedger(d.layout, tx)
-	book.apply(tx, all, nil)
-	return explain(d.commit(ctx, tx, book))
+	state := newTableState(d.layout, tx)
+	state.apply(tx, all, nil)
+	return addRequirements(d.commit(ctx, tx, state))
 }
 
-// rewrite replaces the table's contents, but not its hooks or its sets of clients.
+// rewrite replaces the table's contents, but keeps its base chains on their hooks and its affinity sets.
 func (d *Dataplane) rewrite(ctx context.Context, chains []string, all []service.Frontend) error {
 	sets, err := d.table.Sets(ctx)
 	if err != nil {
@@ -109,21 +110,21 @@ func (d *Dataplane) rewrite(ctx context.Context, chains []string, all []service.
 	tx.FlushTable()
 	for _, name := range sets {
 		if isVerdictMap(name) {
-			tx.FlushSet(name) // before Linux 6.4, a deleted map holds on to its chains
+			tx.FlushSet(name) // before Linux 6.4, a deleted map keeps its references to chains
 		}
 		if !strings.HasPrefix(name, affinityPrefix) {
 			tx.DeleteSet(name)
 		}
 	}
-	book := newLedger(d.layout, tx)
-	book.apply(tx, all, nil)
-	tx.DeleteChains(slices.DeleteFunc(chains, func(name string) bool { return book.chains[name].users > 0 }))
+	state := newTableState(d.layout, tx)
+	state.apply(tx, all, nil)
+	tx.DeleteChains(slices.DeleteFunc(chains, func(name string) bool { return state.chains[name].refs > 0 }))
 	for _, name := range sets {
-		if strings.HasPrefix(name, affinityPrefix) && book.sets[name].users == 0 {
+		if strings.HasPrefix(name, affinityPrefix) && state.sets[name].refs == 0 {
 			tx.DeleteSet(name)
 		}
 	}
-	return d.commit(ctx, tx, book)
+	return d.commit(ctx, tx, state)
 }
 
 func isVerdictMap(name string) bool {
@@ -132,31 +133,31 @@ func isVerdictMap(name string) bool {
 
 // Update applies one change in one transaction.
 func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
-	book := d.ledger
-	if book == nil {
+	state := d.state
+	if state == nil {
 		return errNotInstalled
 	}
-	d.ledger = nil
+	d.state = nil
 	tx := &nfnl.Transaction{Table: d.table}
-	book.apply(tx, changed, removed)
-	return d.commit(ctx, tx, book)
+	state.apply(tx, changed, removed)
+	return d.commit(ctx, tx, state)
 }
 
 var errNotInstalled = errors.New("the nftables table has not been installed")
 
-func (d *Dataplane) commit(ctx context.Context, tx *nfnl.Transaction, book *ledger) error {
+func (d *Dataplane) commit(ctx context.Context, tx *nfnl.Transaction, state *tableState) error {
 	if err := d.conn.Commit(ctx, tx); err != nil {
 		return err
 	}
-	if d.ledger = book; !tx.Empty() {
-		d.commits++
+	if d.state = state; !tx.Empty() {
+		d.ownCommits++
 	}
 	return nil
 }
 
 // Cleanup removes the table.
 func (d *Dataplane) Cleanup(ctx context.Context) error {
-	d.ledger = nil
+	d.state = nil
 	d.stopMonitor()
 	return deleteTables(ctx, d.table)
 }

@@ -130,7 +130,7 @@ func TestCheckNamesDamageAndReplaceRepairsIt(t *testing.T) {
 	}
 }
 
-func TestRemoveStockSparesOtherTables(t *testing.T) {
+func TestRemoveStockKeepsOtherTables(t *testing.T) {
 	isolate(t)
 	nft(t, "add table ip kube-proxy; add table ip6 kube-proxy; add table inet firewall")
 	d := New(settings())
@@ -200,12 +200,12 @@ func TestTheTableGrowsWithAddressesPlusEndpoints(t *testing.T) {
 	}
 }
 
-func TestOnlyOthersChangesToTheTableHaveItReadBack(t *testing.T) {
+func TestTheTableIsReadBackOnlyAfterAForeignChange(t *testing.T) {
 	isolate(t)
 	d := New(settings())
 	must(t, d.Replace(t.Context(), varied()))
 	must(t, d.Check(t.Context()))
-	// Nothing can be read under this context.
+	// A Check that read the table would fail under this context.
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
 	must(t, d.Update(t.Context(), []service.Frontend{numbered(0, 4)}, nil))

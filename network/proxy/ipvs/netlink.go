@@ -38,41 +38,41 @@ const (
 
 var errAbsent = errors.New("the kernel has no IPVS (CONFIG_IP_VS, module ip_vs; its netlink interface is in Linux 2.6.28)")
 
-// A kernel is IPVS's generic netlink family, in the caller's network namespace.
-type kernel struct{ family uint16 }
+// A client talks to IPVS through generic netlink, in the caller's network namespace.
+type client struct{ family uint16 }
 
-// A server is one real server of a virtual one.
-type server struct {
+// A realServer is one backend of a virtual server.
+type realServer struct {
 	address             netip.AddrPort
 	weight, connections uint32
 }
 
-// findKernel returns errAbsent unless the module is loaded.
-func findKernel() (kernel, error) {
-	replies, err := kernel{unix.GENL_ID_CTRL}.call(unix.CTRL_CMD_GETFAMILY, 0, nfnl.Attributes{}.Text(unix.CTRL_ATTR_FAMILY_NAME, "IPVS"))
+// newClient returns errAbsent unless the ip_vs module is loaded.
+func newClient() (client, error) {
+	replies, err := client{unix.GENL_ID_CTRL}.call(unix.CTRL_CMD_GETFAMILY, 0, nfnl.Attributes{}.Text(unix.CTRL_ATTR_FAMILY_NAME, "IPVS"))
 	if errors.Is(err, unix.ENOENT) {
-		return kernel{}, errAbsent
+		return client{}, errAbsent
 	} else if err != nil {
-		return kernel{}, fmt.Errorf("look for IPVS: %w", err)
+		return client{}, fmt.Errorf("look for IPVS: %w", err)
 	}
-	return kernel{binary.NativeEndian.Uint16(replies[0].Find(unix.CTRL_ATTR_FAMILY_ID))}, nil
+	return client{binary.NativeEndian.Uint16(replies[0].Find(unix.CTRL_ATTR_FAMILY_ID))}, nil
 }
 
-// loadKernel loads the module, which the kernel does not do on demand.
-func loadKernel(ctx context.Context) (kernel, error) {
-	if k, err := findKernel(); !errors.Is(err, errAbsent) {
-		return k, err
+// loadModule is newClient, but first loads the module if need be. The kernel does not load it on demand.
+func loadModule(ctx context.Context) (client, error) {
+	if c, err := newClient(); !errors.Is(err, errAbsent) {
+		return c, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	if out, err := exec.CommandContext(ctx, "modprobe", "ip_vs").CombinedOutput(); err != nil {
-		return kernel{}, fmt.Errorf("%w: modprobe: %w: %q", errAbsent, err, out)
+		return client{}, fmt.Errorf("%w: modprobe: %w: %q", errAbsent, err, out)
 	}
-	return findKernel()
+	return newClient()
 }
 
-func (k kernel) call(command uint8, flags int, attributes nfnl.Attributes) ([]nfnl.Attributes, error) {
-	request := nl.NewNetlinkRequest(int(k.family), flags)
+func (c client) call(command uint8, flags int, attributes nfnl.Attributes) ([]nfnl.Attributes, error) {
+	request := nl.NewNetlinkRequest(int(c.family), flags)
 	request.AddRawData(append([]byte{command, 1, 0, 0}, attributes...))
 	messages, err := request.Execute(unix.NETLINK_GENERIC, 0)
 	var replies []nfnl.Attributes
@@ -82,14 +82,14 @@ func (k kernel) call(command uint8, flags int, attributes nfnl.Attributes) ([]nf
 	return replies, err
 }
 
-func (k kernel) do(command uint8, attributes nfnl.Attributes) error {
-	_, err := k.call(command, unix.NLM_F_ACK, attributes)
+func (c client) do(command uint8, attributes nfnl.Attributes) error {
+	_, err := c.call(command, unix.NLM_F_ACK, attributes)
 	return err
 }
 
-// services returns the virtual servers, but for those that are chosen by mark.
-func (k kernel) services() ([]service.Address, error) {
-	replies, err := k.call(getService, unix.NLM_F_DUMP, nil)
+// services returns the virtual servers, except those that match on a firewall mark.
+func (c client) services() ([]service.Address, error) {
+	replies, err := c.call(getService, unix.NLM_F_DUMP, nil)
 	if err != nil {
 		return nil, fmt.Errorf("list IPVS services: %w", err)
 	}
@@ -103,8 +103,8 @@ func (k kernel) services() ([]service.Address, error) {
 	return all, nil
 }
 
-func (k kernel) hasService(virtual service.Address) (bool, error) {
-	_, err := k.call(getService, 0, about(virtual))
+func (c client) hasService(virtual service.Address) (bool, error) {
+	_, err := c.call(getService, 0, serviceRef(virtual))
 	if errors.Is(err, unix.ESRCH) {
 		return false, nil
 	}
@@ -114,14 +114,14 @@ func (k kernel) hasService(virtual service.Address) (bool, error) {
 var errScheduler = errors.New("the kernel lacks the IPVS scheduler")
 
 // putService adds a virtual server, or with setService brings one up to date.
-func (k kernel) putService(command uint8, virtual service.Address, scheduler string) error {
+func (c client) putService(command uint8, virtual service.Address, scheduler string) error {
 	// Without falling back, a hash that lands on a draining server refuses the client.
 	flags := map[string]uint32{"sh": hashFallsBack, "mh": hashFallsBack | hashIncludesPort}[scheduler]
 	netmask := ^uint32(0)
 	if virtual.Family() == ipfamily.IPv6 {
 		netmask = 128
 	}
-	err := k.do(command, nfnl.Attributes{}.Nested(serviceAttribute, identify(virtual).Text(serviceScheduler, scheduler).
+	err := c.do(command, nfnl.Attributes{}.Nested(serviceAttribute, serviceIdentity(virtual).Text(serviceScheduler, scheduler).
 		Bytes(serviceFlags, append(u32(flags), u32(^uint32(0))...)).Bytes(servicePersistence, u32(0)).Bytes(serviceNetmask, u32(netmask))))
 	if errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("ipvs.scheduler: %w %q", errScheduler, scheduler)
@@ -129,24 +129,24 @@ func (k kernel) putService(command uint8, virtual service.Address, scheduler str
 	return err
 }
 
-func (k kernel) deleteService(virtual service.Address) error {
-	if err := k.do(deleteService, about(virtual)); err != nil && !errors.Is(err, unix.ESRCH) {
+func (c client) deleteService(virtual service.Address) error {
+	if err := c.do(deleteService, serviceRef(virtual)); err != nil && !errors.Is(err, unix.ESRCH) {
 		return fmt.Errorf("delete IPVS service %s: %w", virtual, err)
 	}
 	return nil
 }
 
-// servers returns none for a virtual server that is not there.
-func (k kernel) servers(virtual service.Address) ([]server, error) {
-	replies, err := k.call(getServer, unix.NLM_F_DUMP, about(virtual))
+// servers returns the real servers of a virtual server, or none if it does not exist.
+func (c client) servers(virtual service.Address) ([]realServer, error) {
+	replies, err := c.call(getServer, unix.NLM_F_DUMP, serviceRef(virtual))
 	if err != nil {
 		return nil, fmt.Errorf("list the servers of %s: %w", virtual, err)
 	}
-	var all []server
+	var all []realServer
 	for _, reply := range replies {
 		s := reply.Find(serverAttribute)
 		number := func(kind uint16) uint32 { return binary.NativeEndian.Uint32(s.Find(kind)) }
-		all = append(all, server{
+		all = append(all, realServer{
 			parseAddrPort(s.Find(serverIP), s.Find(serverPort), virtual.IP.Is4()),
 			number(serverWeight), number(serverActiveConns) + number(serverInactiveConns),
 		})
@@ -154,19 +154,19 @@ func (k kernel) servers(virtual service.Address) ([]server, error) {
 	return all, nil
 }
 
-func (k kernel) apply(virtual service.Address, s step) error {
+func (c client) apply(virtual service.Address, s step) error {
 	attributes := nfnl.Attributes{}.Bytes(serverIP, ipBytes(s.address.Addr())).Bytes(serverPort, portBytes(s.address.Port())).
 		Bytes(serverMethod, u32(natMode)).Bytes(serverWeight, u32(s.weight)).Bytes(serverUpperLimit, u32(0)).Bytes(serverLowerLimit, u32(0))
-	if err := k.do(s.command, about(virtual).Nested(serverAttribute, attributes)); err != nil {
+	if err := c.do(s.command, serviceRef(virtual).Nested(serverAttribute, attributes)); err != nil {
 		return fmt.Errorf("change server %s of %s: %w", s.address, virtual, err)
 	}
 	return nil
 }
 
-// setTimeouts leaves alone those that are zero.
-func (k kernel) setTimeouts(s service.IPVSSettings) error {
+// setTimeouts sets the connection timeouts. The kernel ignores those that are zero.
+func (c client) setTimeouts(s service.IPVSSettings) error {
 	seconds := func(d time.Duration) []byte { return u32(uint32(d / time.Second)) }
-	err := k.do(setTimeouts, nfnl.Attributes{}.Bytes(tcpTimeout, seconds(s.TCPTimeout)).
+	err := c.do(setTimeouts, nfnl.Attributes{}.Bytes(tcpTimeout, seconds(s.TCPTimeout)).
 		Bytes(tcpFinTimeout, seconds(s.TCPFinTimeout)).Bytes(udpTimeout, seconds(s.UDPTimeout)))
 	if err != nil {
 		return fmt.Errorf("set the IPVS timeouts: %w", err)
@@ -174,7 +174,7 @@ func (k kernel) setTimeouts(s service.IPVSSettings) error {
 	return nil
 }
 
-func identify(virtual service.Address) nfnl.Attributes {
+func serviceIdentity(virtual service.Address) nfnl.Attributes {
 	family := uint16(unix.AF_INET6)
 	if virtual.IP.Is4() {
 		family = unix.AF_INET
@@ -184,8 +184,8 @@ func identify(virtual service.Address) nfnl.Attributes {
 		Bytes(serviceIP, ipBytes(virtual.IP)).Bytes(servicePort, portBytes(virtual.Port))
 }
 
-func about(virtual service.Address) nfnl.Attributes {
-	return nfnl.Attributes{}.Nested(serviceAttribute, identify(virtual))
+func serviceRef(virtual service.Address) nfnl.Attributes {
+	return nfnl.Attributes{}.Nested(serviceAttribute, serviceIdentity(virtual))
 }
 
 func u32(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }

@@ -11,15 +11,15 @@ import (
 )
 
 const (
-	servicesChain  = "services"
-	rejectChain    = "no-endpoints"
-	dropChain      = "no-local-endpoints"
-	strangersChain = "not-in-ranges"
-	// balancerChain lets a connection go on to IPVS.
-	balancerChain = "to-ipvs"
+	servicesChain   = "services"
+	rejectChain     = "no-endpoints"
+	dropChain       = "no-local-endpoints"
+	outOfRangeChain = "not-in-ranges"
+	// ipvsChain accepts a connection, which IPVS then balances.
+	ipvsChain = "to-ipvs"
 
 	manglePriority, dnatPriority, snatPriority = -150, -100, 100
-	translated                                 = 1 << 5 // IPS_DST_NAT
+	statusDNAT                                 = 1 << 5 // IPS_DST_NAT
 )
 
 func (f family) addressMap() string  { return f.name + "-addresses" }
@@ -37,8 +37,8 @@ type layout struct {
 	nodeIPs []netip.Addr
 }
 
-// base returns the table without frontends. Refusals are in the nat chains too,
-// so that only a connection's first packet meets any rule about Services.
+// base returns the table without frontends. The reject and drop rules are in the nat chains
+// too, so that only a connection's first packet passes any rule about Services.
 func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 	var services, forward, postrouting []nfnl.Rule
 	for _, f := range families() {
@@ -49,7 +49,7 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 			nfnl.Set{Name: f.hairpins(), Key: []nfnl.Field{f.field, f.field}})
 		services = append(services, l.dispatch(f)...)
 		hairpin := rule(f.address(f.source, first), f.address(f.destination, f.second()), in(f.hairpins()))
-		redirected := conntrackHas(expr.CtKeySTATUS, translated)
+		redirected := conntrackHas(expr.CtKeySTATUS, statusDNAT)
 		forward = append(forward, f.rule(conntrackHas(expr.CtKeySTATE, expr.CtStateBitNEW), hairpin, redirected, l.mark()))
 		if l.forIPVS {
 			redirected = fromNode(expr.CmpOpNeq) // IPVS sets no such status
@@ -57,19 +57,19 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 		}
 		postrouting = append(postrouting, f.rule(hairpin, redirected, l.mark()))
 	}
-	// Left set, the mark would masquerade the packet again inside a tunnel's.
+	// Clear the mark, or the packet would be masqueraded again once a tunnel has encapsulated it.
 	postrouting = append(postrouting,
 		rule(meta(expr.MetaKeyMARK, first), anyBit(l.MasqueradeMark), changeMark(^l.MasqueradeMark, 0), masquerade()))
 
 	enter := []nfnl.Rule{goTo(servicesChain)}
 	chains = []nfnl.Chain{
 		{Name: rejectChain, Rules: []nfnl.Rule{
-			// The kernel limits the rate of ICMP errors, so some clients would wait.
+			// A reset, because the kernel limits the rate of ICMP errors and some clients would get none.
 			rule(protocolIs(service.TCP), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}),
 			{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}},
 		}},
 		{Name: dropChain, Rules: []nfnl.Rule{drop()}},
-		{Name: strangersChain, Rules: []nfnl.Rule{drop()}},
+		{Name: outOfRangeChain, Rules: []nfnl.Rule{drop()}},
 		{Name: servicesChain, Rules: services},
 		{Name: "prerouting", Type: "nat", Hook: unix.NF_INET_PRE_ROUTING, Priority: dnatPriority, Rules: enter},
 		{Name: "output", Type: "nat", Hook: unix.NF_INET_LOCAL_OUT, Priority: dnatPriority, Rules: enter},
@@ -78,7 +78,7 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 		{Name: "postrouting", Type: "nat", Hook: unix.NF_INET_POST_ROUTING, Priority: snatPriority, Rules: postrouting},
 	}
 	if l.forIPVS {
-		chains = append(chains, nfnl.Chain{Name: balancerChain, Rules: []nfnl.Rule{accept()}})
+		chains = append(chains, nfnl.Chain{Name: ipvsChain, Rules: []nfnl.Rule{accept()}})
 	}
 	return sets, chains
 }
@@ -92,7 +92,7 @@ func (l layout) dispatch(f family) []nfnl.Rule {
 		// Some load balancers check a node's health at their own address.
 		rules = append(rules, f.rule(meta(expr.MetaKeyL4PROTO, first), port(first+1), in(f.healthPorts()), toNode(), accept()))
 	}
-	// A port that the Service lacks must not leave by the default route or, under
+	// Traffic to a port that the Service lacks must not leave by the default route or, under
 	// IPVS, reach a program that listens on all the node's addresses.
 	rules = append(rules, f.rule(f.address(f.destination, first), in(f.serviceIPs()), goTo(rejectChain)))
 	for _, prefix := range l.NodePortPrefixes(f.Family) {
@@ -106,5 +106,5 @@ func (l layout) dispatch(f family) []nfnl.Rule {
 	return rules
 }
 
-// mark asks for masquerade.
+// mark sets the masquerade bit of the packet mark.
 func (l layout) mark() clause { return changeMark(^l.MasqueradeMark, l.MasqueradeMark) }
