@@ -1,12 +1,16 @@
 package iptables_test
 
 import (
+	"context"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
@@ -45,6 +49,25 @@ func TestFewProgramsAreRun(t *testing.T) {
 			return err
 		})
 	})
+}
+
+func TestAHeldLockGivesErrBusyInBoundedTime(t *testing.T) {
+	t.Parallel()
+	if !dataplanetest.InNode(t) {
+		return
+	}
+	if _, err := xtables.Probe(t.Context(), ipfamily.IPv4, xtables.Legacy); err != nil {
+		t.Skip(err)
+	}
+	lock, err := os.Create(os.Getenv("XTABLES_LOCKFILE")) // InNode gives each test its own
+	must(t, err)
+	defer func() { _ = lock.Close() }()
+	must(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
+	ctx, cancel := context.WithTimeout(t.Context(), dataplanetest.Patience)
+	defer cancel()
+	if err := iptables.Supported(ctx, xtables.Legacy); !errors.Is(err, xtables.ErrBusy) || ctx.Err() != nil {
+		t.Errorf("got %v, want iptables to give up on the lock by itself", err)
+	}
 }
 
 func TestATableThatCannotBePrintedBlocksNoOther(t *testing.T) {
