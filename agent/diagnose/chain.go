@@ -26,8 +26,8 @@ func (c *chain) add(step diagnosis.Step, problem *diagnosis.Problem) {
 	}
 }
 
-// link adds a step that holds unless it has a problem.
-func (c *chain) link(name, note string, problem *diagnosis.Problem) {
+// check adds a step that holds unless it has a problem.
+func (c *chain) check(name, note string, problem *diagnosis.Problem) {
 	step := diagnosis.Step{Name: name, State: diagnosis.Done, Note: note}
 	if problem != nil {
 		step.State = diagnosis.Failed

@@ -26,15 +26,15 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 		subject = "init " + subject
 	}
 	news := c.Containers[spec.Name]
-	if news.Hook != "" && !c.leaving() {
-		c.link("poststart "+spec.Name, c.quote(news.Hook), &diagnosis.Problem{
-			Summary: "the postStart hook of " + subject + " failed", Cause: c.quote(news.Hook),
+	if news.PostStartError != "" && !c.deleted() {
+		c.check("poststart "+spec.Name, c.quote(news.PostStartError), &diagnosis.Problem{
+			Summary: "the postStart hook of " + subject + " failed", Cause: c.quote(news.PostStartError),
 			Remedy: "correct the hook; it may run before the program is up", RetryAt: news.RestartAt,
 		})
 	}
 	if running := status.State.Running; running != nil {
 		var problem *diagnosis.Problem
-		if role == podspec.Init && !c.Ending {
+		if role == podspec.Init && !c.Terminating {
 			problem = &diagnosis.Problem{
 				Summary: fmt.Sprintf("%s has run for %s and not finished", subject, diagnosis.Span(c.now.Sub(running.StartedAt.Time))),
 				Remedy:  "its log may say what it waits for", Log: c.log(status.ContainerID),
@@ -42,7 +42,7 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 		}
 		note := ""
 		if last := status.LastTerminationState.Terminated; last != nil {
-			note = fmt.Sprintf("restart %d; the run before %s", status.RestartCount, end(last))
+			note = fmt.Sprintf("restart %d; the run before %s", status.RestartCount, describeExit(last))
 		}
 		c.add(c.span(name, diagnosis.Running, running.StartedAt.Time, time.Time{}, note), problem)
 		if role == podspec.App || role == podspec.Sidecar {
@@ -56,32 +56,32 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 		return
 	}
 	again := status.State.Terminated == nil
-	step := c.span(name, diagnosis.Done, last.StartedAt.Time, last.FinishedAt.Time, end(last))
+	step := c.span(name, diagnosis.Done, last.StartedAt.Time, last.FinishedAt.Time, describeExit(last))
 	if last.ExitCode != 0 {
 		step.State = diagnosis.Failed
 	}
 	// A sidecar is stopped when the rest have ended, however they did.
-	if c.Ending && role == podspec.Sidecar {
+	if c.Terminating && role == podspec.Sidecar {
 		step.State = diagnosis.Done
 	}
-	if last.ExitCode == 0 && (!again || role == podspec.Init) || c.Ending && role == podspec.Sidecar || role == podspec.Ephemeral || c.leaving() {
+	if last.ExitCode == 0 && (!again || role == podspec.Init) || c.Terminating && role == podspec.Sidecar || role == podspec.Ephemeral || c.deleted() {
 		c.add(step, nil)
 		return
 	}
 	problem := &diagnosis.Problem{
-		Summary: subject + " " + end(last), Cause: c.quote(last.Message), Remedy: exitRemedy(spec, last),
+		Summary: subject + " " + describeExit(last), Cause: c.quote(last.Message), Remedy: exitRemedy(spec, last),
 		RetryAt: news.RestartAt, Log: c.log(last.ContainerID),
 	}
 	if last.Reason == "StartError" {
 		problem.Cause = last.Message // the runtime's words
 	}
-	if strings.HasPrefix(news.Stopped, "Stopping container") {
+	if strings.HasPrefix(news.KillCause, "Stopping container") {
 		problem.Summary, problem.Cause, problem.Remedy = "the node stopped "+subject, "its sandbox had ended", sandboxRemedy
-	} else if news.Stopped != "" {
-		problem.Summary, problem.Cause = "the node stopped "+subject, news.Stopped
-		if news.Probe != "" {
-			problem.Cause += ": " + news.Probe
-			problem.Remedy = probeRemedy(spec, news.Probe)
+	} else if news.KillCause != "" {
+		problem.Summary, problem.Cause = "the node stopped "+subject, news.KillCause
+		if news.ProbeMessage != "" {
+			problem.Cause += ": " + news.ProbeMessage
+			problem.Remedy = probeRemedy(spec, news.ProbeMessage)
 		}
 	}
 	if again && status.RestartCount > 0 {
@@ -97,9 +97,9 @@ func (c *podChain) probes(spec *v1.Container, status *v1.ContainerStatus, subjec
 		applies, holds bool
 	}{{"startup", spec.StartupProbe != nil, started}, {"readiness", spec.ReadinessProbe != nil && started, status.Ready}} {
 		step := diagnosis.Step{Name: probe.kind + " probe " + spec.Name, State: diagnosis.Done}
-		finding := c.Containers[spec.Name].Probe
+		finding := c.Containers[spec.Name].ProbeMessage
 		switch {
-		case !probe.applies || c.Ending:
+		case !probe.applies || c.Terminating:
 		case probe.holds:
 			c.add(step, nil)
 		case finding == "":
@@ -112,8 +112,8 @@ func (c *podChain) probes(spec *v1.Container, status *v1.ContainerStatus, subjec
 	}
 }
 
-// end completes a sentence about a run that has ended.
-func end(run *v1.ContainerStateTerminated) string {
+// describeExit completes a sentence about a run that has ended.
+func describeExit(run *v1.ContainerStateTerminated) string {
 	// The shell's convention, which runtimes follow.
 	signal := unix.SignalName(syscall.Signal(run.ExitCode - 128))
 	switch {
@@ -144,7 +144,7 @@ func (c *podChain) log(statusID string) []string {
 	} else if c.withheld {
 		return []string{"[withheld: its Secrets cannot be read, to blank them out]"}
 	}
-	for _, run := range c.Held.Containers {
+	for _, run := range c.Runtime.Containers {
 		if run.ID == plan.RuntimeID(statusID) {
 			return c.lastLines(run.LogPath)
 		}

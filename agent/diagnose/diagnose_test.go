@@ -33,11 +33,11 @@ func expect(t *testing.T, r diagnosis.Report, step, words string) {
 	}
 }
 
-func running(kind plan.Kind, container string, age time.Duration) pod.Work {
-	return pod.Work{Action: plan.Action{Kind: kind, Container: container}, Step: steps.Step{Kind: kind.String(), Subject: container, Start: now.Add(-age)}}
+func running(kind plan.Kind, container string, age time.Duration) pod.Attempt {
+	return pod.Attempt{Action: plan.Action{Kind: kind, Container: container}, Step: steps.Step{Kind: kind.String(), Subject: container, Start: now.Add(-age)}}
 }
 
-func failed(kind plan.Kind, container, cause string) pod.Work {
+func failed(kind plan.Kind, container, cause string) pod.Attempt {
 	w := running(kind, container, time.Minute)
 	w.End, w.Error, w.Failure = w.Start, cause, &plan.Failure{Message: cause, Count: 1, RetryAt: now}
 	return w
@@ -53,63 +53,63 @@ func TestTheFirstBrokenLinkOfAPod(t *testing.T) {
 	ready := func(d *pod.Diagnostics) {
 		d.Pod.Status.Phase, d.Pod.Status.Conditions = v1.PodRunning, []v1.PodCondition{{Type: v1.PodReady, Status: v1.ConditionTrue}}
 	}
-	deleted := func(d *pod.Diagnostics) { d.Pod.DeletionTimestamp, d.Ending = &metav1.Time{Time: now}, true }
+	deleted := func(d *pod.Diagnostics) { d.Pod.DeletionTimestamp, d.Terminating = &metav1.Time{Time: now}, true }
 	for name, c := range map[string]struct {
 		edit        func(*pod.Diagnostics)
 		step, words string
 	}{
-		"a routine refresh is no problem": {func(d *pod.Diagnostics) { ready(d); d.Work = []pod.Work{running(plan.Mount, "", 0)} }, "", ""},
-		"a refresh that hangs is":         {func(d *pod.Diagnostics) { ready(d); d.Work = []pod.Work{running(plan.Mount, "", time.Minute)} }, "volumes", "waited 1m0s"},
+		"a routine refresh is no problem": {func(d *pod.Diagnostics) { ready(d); d.Attempts = []pod.Attempt{running(plan.Mount, "", 0)} }, "", ""},
+		"a refresh that hangs is":         {func(d *pod.Diagnostics) { ready(d); d.Attempts = []pod.Attempt{running(plan.Mount, "", time.Minute)} }, "volumes", "waited 1m0s"},
 		"a silent runtime comes before all": {func(d *pod.Diagnostics) {
-			d.Reading, d.Work = steps.Step{Start: now.Add(-time.Minute)}, []pod.Work{failed(plan.Mount, "", "x")}
+			d.RuntimeRead, d.Attempts = steps.Step{Start: now.Add(-time.Minute)}, []pod.Attempt{failed(plan.Mount, "", "x")}
 		}, "runtime", "not answered"},
-		"waiting for room": {func(d *pod.Diagnostics) { d.Admitted, d.Lingering = time.Time{}, []string{"shop/old"} }, "admission", "shop/old"},
+		"waiting for room": {func(d *pod.Diagnostics) { d.Admitted, d.WaitsFor = time.Time{}, []string{"shop/old"} }, "admission", "shop/old"},
 		"the volume, not the step": {func(d *pod.Diagnostics) {
 			w := failed(plan.Mount, "", `secret "db" not found`)
 			w.Parts = []steps.Step{{Kind: "volume", Subject: "ok", End: now}, {Kind: "volume", Subject: "db", End: now, Error: "x"}}
-			d.Work = []pod.Work{w}
+			d.Attempts = []pod.Attempt{w}
 		}, "volume db", "create it"},
 		"an init container before a later pull": {func(d *pod.Diagnostics) {
-			d.Work, d.Pod.Status.InitContainerStatuses = []pod.Work{failed(plan.Pull, "app", "not found")}, crashed("init", 3, "Error")
+			d.Attempts, d.Pod.Status.InitContainerStatuses = []pod.Attempt{failed(plan.Pull, "app", "not found")}, crashed("init", 3, "Error")
 		}, "run init", "last words"},
 		"a signal":         {func(d *pod.Diagnostics) { d.Pod.Status.ContainerStatuses = crashed("app", 139, "Error") }, "run app", "SIGSEGV"},
 		"a kill by memory": {func(d *pod.Diagnostics) { d.Pod.Status.ContainerStatuses = crashed("app", 137, "OOMKilled") }, "run app", "killed for lack of memory"},
 		"a kill by a probe": {func(d *pod.Diagnostics) {
 			d.Pod.Status.ContainerStatuses = crashed("app", 137, "Error")
-			d.Containers = map[string]pod.ContainerNews{"app": {Stopped: "failed liveness probe", Probe: "connection refused"}}
+			d.Containers = map[string]pod.ContainerDiagnostics{"app": {KillCause: "failed liveness probe", ProbeMessage: "connection refused"}}
 		}, "run app", "nothing listens"},
 		"old failures do not hold up a deletion": {func(d *pod.Diagnostics) {
 			deleted(d)
-			d.Work = []pod.Work{failed(plan.Pull, "app", "not found"), running(plan.PreStop, "app", time.Minute)}
+			d.Attempts = []pod.Attempt{failed(plan.Pull, "app", "not found"), running(plan.PreStop, "app", time.Minute)}
 		}, "prestop app", "preStop hook"},
 		"a sandbox that came after its call timed out": {func(d *pod.Diagnostics) {
 			ready(d)
-			d.Work, d.Held.Sandboxes = []pod.Work{failed(plan.RunSandbox, "", "deadline exceeded")}, []*cri.Sandbox{{Ready: true}}
+			d.Attempts, d.Runtime.Sandboxes = []pod.Attempt{failed(plan.RunSandbox, "", "deadline exceeded")}, []*cri.Sandbox{{Ready: true}}
 		}, "", ""},
 		"a failure that nobody retries": {func(d *pod.Diagnostics) {
 			ready(d)
-			d.Work = []pod.Work{failed(plan.Resize, "app", "too small")}
-			d.Work[0].Failure.RetryAt = now.Add(-time.Minute)
+			d.Attempts = []pod.Attempt{failed(plan.Resize, "app", "too small")}
+			d.Attempts[0].Failure.RetryAt = now.Add(-time.Minute)
 		}, "", ""},
 		"a refresh does not hide a crash": {func(d *pod.Diagnostics) {
-			d.Work, d.Pod.Status.ContainerStatuses = []pod.Work{running(plan.Mount, "", 0)}, crashed("app", 1, "Error")
+			d.Attempts, d.Pod.Status.ContainerStatuses = []pod.Attempt{running(plan.Mount, "", 0)}, crashed("app", 1, "Error")
 		}, "run app", "code 1"},
 		"a failed Job is not its sidecar's fault": {func(d *pod.Diagnostics) {
-			d.Ending, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
+			d.Terminating, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
 			d.Pod.Status = v1.PodStatus{Phase: v1.PodFailed, InitContainerStatuses: crashed("init", 143, "Error"), ContainerStatuses: crashed("app", 2, "Error")}
 		}, "run app", "code 2"},
 		"nor is a finished one unwell": {func(d *pod.Diagnostics) {
-			d.Ending, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
+			d.Terminating, d.Pod.Spec.InitContainers[0].RestartPolicy = true, new(v1.ContainerRestartPolicyAlways)
 			d.Pod.Status = v1.PodStatus{Phase: v1.PodSucceeded, InitContainerStatuses: crashed("init", 143, "Error")}
 		}, "", ""},
 		"a postStart hook": {func(d *pod.Diagnostics) {
 			d.Pod.Status.ContainerStatuses = crashed("app", 137, "Error")
-			d.Containers = map[string]pod.ContainerNews{"app": {Stopped: "FailedPostStartHook", Hook: "no such table"}}
+			d.Containers = map[string]pod.ContainerDiagnostics{"app": {KillCause: "FailedPostStartHook", PostStartError: "no such table"}}
 		}, "poststart app", "no such table"},
 		"a sandbox that died": {func(d *pod.Diagnostics) {
-			d.Held.Sandboxes, d.Work = []*cri.Sandbox{{}}, []pod.Work{running(plan.Stop, "app", time.Second)}
+			d.Runtime.Sandboxes, d.Attempts = []*cri.Sandbox{{}}, []pod.Attempt{running(plan.Stop, "app", time.Second)}
 		}, "old sandbox", "has died"},
-		"no spec since a restart": {func(d *pod.Diagnostics) { d.Unheard = pod.TheAPI }, "admission", "API server"},
+		"no spec since a restart": {func(d *pod.Diagnostics) { d.AwaitedSource = pod.SourceAPI }, "admission", "API server"},
 		"not yet admitted":        {func(d *pod.Diagnostics) { d.Admitted = time.Time{} }, "admission", "not admitted"},
 		"pending for no reason":   {func(*pod.Diagnostics) {}, "status", "no step"},
 		"finalizers": {func(d *pod.Diagnostics) {
@@ -120,10 +120,10 @@ func TestTheFirstBrokenLinkOfAPod(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			d := pod.Diagnostics{
 				Pod:  &v1.Pod{Spec: v1.PodSpec{InitContainers: []v1.Container{{Name: "init"}}, Containers: []v1.Container{{Name: "app"}}}},
-				Seen: now, Admitted: now, Held: cri.Pod{Containers: []*cri.Container{{ID: "1"}}},
+				Seen: now, Admitted: now, Runtime: cri.Pod{Containers: []*cri.Container{{ID: "1"}}},
 			}
 			c.edit(&d)
-			expect(t, explainPod(d, output{lastLines: func(string) []string { return []string{"last words"} }}, now), c.step, c.words)
+			expect(t, explainPod(d, podOutput{lastLines: func(string) []string { return []string{"last words"} }}, now), c.step, c.words)
 		})
 	}
 }
@@ -142,7 +142,7 @@ func TestTheFirstBrokenLinkOfAService(t *testing.T) {
 		"local":       {func(f *serviceFacts) { f.Frontends[0].Backends, f.Frontends[0].Drop = nil, true }, "ClusterIP 10.96.0.5:80/tcp", "internalTrafficPolicy"},
 		"flushed":     {func(f *serviceFacts) { f.kernel = nil }, "kernel", "lacks 10.96.0.5:80"},
 		"stale":       {func(f *serviceFacts) { f.kernel[0].Backends = nil }, "kernel", "to nothing, not to 10.244.1.7:8080"},
-		"deaf":        {func(f *serviceFacts) { f.knocks[backend] = syscall.ECONNREFUSED }, "target port", "port 8080"},
+		"deaf":        {func(f *serviceFacts) { f.dials[backend] = syscall.ECONNREFUSED }, "target port", "port 8080"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := serviceFacts{
@@ -154,7 +154,7 @@ func TestTheFirstBrokenLinkOfAService(t *testing.T) {
 					ObjectMeta: metav1.ObjectMeta{Name: "web-1", Labels: map[string]string{"app": "web"}},
 					Status:     v1.PodStatus{PodIPs: []v1.PodIP{{IP: "10.244.1.7"}}},
 				}},
-				kernel: []service.Listing{{Address: address, Backends: []netip.AddrPort{backend}}}, knocks: map[netip.AddrPort]error{backend: nil},
+				kernel: []service.Listing{{Address: address, Backends: []netip.AddrPort{backend}}}, dials: map[netip.AddrPort]error{backend: nil},
 			}
 			c.edit(&f)
 			expect(t, explainService(f), c.step, c.words)
@@ -169,12 +169,5 @@ func TestPressureIsExplainedByItsOwnSignal(t *testing.T) {
 	expect(t, r, "DiskPressure", "nodefs.inodesFree")
 	if got := r.Signals[1]; r.Status != "Ready" || got.Next != "shop/web" || got.Unit != "inodes" {
 		t.Errorf("the node is %s, with the signal %+v", r.Status, got)
-	}
-}
-
-func TestEachLineOfASecretIsHidden(t *testing.T) {
-	hide := hider([][]byte{[]byte("hunter2"), []byte("hunter2-and-more"), []byte("BEGIN KEY\r\nc2VjcmV0\n"), []byte("1")})
-	if got := hide("1: hunter2-and-more c2VjcmV0 hunter2 eyJhbGci.eyJzdWIi.c2ln-_"); got != "1: [secret] [secret] [secret] [secret]" {
-		t.Errorf("got %q", got)
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"keelson/cri/logs"
 	"keelson/eviction"
 	"keelson/internal/diagnosis"
+	"keelson/internal/secret"
 	"keelson/internal/writes"
 	"keelson/network/pod/cni"
 )
@@ -90,10 +91,10 @@ func (s Sources) pods(r *http.Request) ([]diagnosis.Report, error) {
 			continue
 		}
 		secrets, whole := s.Secrets(ended, d.Pod)
-		report := explainPod(d, output{withheld: !whole}, time.Now())
+		report := explainPod(d, podOutput{withheld: !whole}, time.Now())
 		report = withFailingWrites(report, writesOf(d.Pod, failing), time.Now())
 		report.Steps = nil
-		reports = append(reports, hidden(report, secrets))
+		reports = append(reports, redacted(report, secrets))
 	}
 	slices.SortFunc(reports, func(a, b diagnosis.Report) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
@@ -103,29 +104,37 @@ func (s Sources) pods(r *http.Request) ([]diagnosis.Report, error) {
 
 func (s Sources) pod(r *http.Request) ([]diagnosis.Report, error) {
 	namespace, name := r.PathValue("namespace"), r.PathValue("name")
-	d, found := meant(s.Diagnostics(), namespace, name)
+	d, found := choosePod(s.Diagnostics(), namespace, name)
 	if !found {
 		return nil, fmt.Errorf("node %s knows of no pod %s/%s; if it should, `why node` says whether it can reach the API server", s.Node().Name, namespace, name)
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
 	defer cancel()
 	secrets, whole := s.Secrets(ctx, d.Pod)
-	report := explainPod(d, output{!whole, func(path string) []string {
-		lines, _ := promptly(r.Context(), func(context.Context) []string { return lastLines(path) })
+	report := explainPod(d, podOutput{!whole, func(path string) []string {
+		lines, _ := withTimeout(r.Context(), func(context.Context) []string { return lastLines(path) })
 		return lines
 	}}, time.Now())
 	report = withFailingWrites(report, writesOf(d.Pod, s.Failures.List()), time.Now())
-	if sandboxes := d.Held.Sandboxes; !d.Ending && !d.Pod.Spec.HostNetwork && len(sandboxes) > 0 && sandboxes[0].Ready {
-		err, answered := promptly(r.Context(), func(ctx context.Context) error { return s.CheckNetwork(ctx, sandboxes[0].ID) })
+	if sandboxes := d.Runtime.Sandboxes; !d.Terminating && !d.Pod.Spec.HostNetwork && len(sandboxes) > 0 && sandboxes[0].Ready {
+		err, answered := withTimeout(r.Context(), func(ctx context.Context) error { return s.CheckNetwork(ctx, sandboxes[0].ID) })
 		if answered && !errors.Is(err, cni.ErrUnchecked) {
 			report = withNetworkCheck(report, err)
 		}
 	}
-	return []diagnosis.Report{hidden(report, secrets)}, nil
+	return []diagnosis.Report{redacted(report, secrets)}, nil
 }
 
-// promptly gives up on a call after checkTimeout, even on one that is stuck in the kernel.
-func promptly[T any](ctx context.Context, call func(context.Context) T) (result T, answered bool) {
+// redacted removes secrets from all of a report but the fields that identify its subject.
+func redacted(report diagnosis.Report, secrets [][]byte) diagnosis.Report {
+	identity := report
+	report.Edit(secret.Redactor(secrets))
+	report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
+	return report
+}
+
+// withTimeout gives up on a call after checkTimeout, even on one that is stuck in the kernel.
+func withTimeout[T any](ctx context.Context, call func(context.Context) T) (result T, answered bool) {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	done := make(chan T, 1)
@@ -137,11 +146,11 @@ func promptly[T any](ctx context.Context, call func(context.Context) T) (result 
 	return result, ctx.Err() == nil
 }
 
-// meant chooses among the pods of one name: the newest that a source has, unless that waits for another to go.
-func meant(all []pod.Diagnostics, namespace, name string) (chosen pod.Diagnostics, found bool) {
+// choosePod chooses among the pods of one name: the newest that a source has, unless that waits for another to go.
+func choosePod(all []pod.Diagnostics, namespace, name string) (chosen pod.Diagnostics, found bool) {
 	rank := func(d pod.Diagnostics) int {
 		switch {
-		case slices.Contains(d.Lingering, namespace+"/"+name):
+		case slices.Contains(d.WaitsFor, namespace+"/"+name):
 			return 0
 		case d.Gone:
 			return 1

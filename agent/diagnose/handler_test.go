@@ -32,7 +32,7 @@ func TestAFailedJobShowsNoSecret(t *testing.T) {
 	if err := os.WriteFile(log, []byte("2026-01-02T03:04:05Z stdout F login hunter2\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	d.Ending, d.Held.Containers = true, []*cri.Container{{ID: "1", LogPath: log}}
+	d.Terminating, d.Runtime.Containers = true, []*cri.Container{{ID: "1", LogPath: log}}
 	d.Pod.Status = v1.PodStatus{Phase: v1.PodFailed, ContainerStatuses: crashed("app", 1, "Error")}
 	d.Pod.Status.ContainerStatuses[0].LastTerminationState.Terminated.Message = "bad hunter2"
 	for _, c := range []struct {
@@ -55,7 +55,7 @@ func TestAPluginThatHangsHoldsUpNoAnswer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d, stuck := web(), make(chan error)
 		defer close(stuck)
-		d.Held.Sandboxes = []*cri.Sandbox{{Ready: true}}
+		d.Runtime.Sandboxes = []*cri.Sandbox{{Ready: true}}
 		got := answer(Sources{
 			Secrets:      func(context.Context, *v1.Pod) ([][]byte, bool) { return nil, true },
 			CheckNetwork: func(context.Context, string) error { return <-stuck },
@@ -69,11 +69,11 @@ func TestAPluginThatHangsHoldsUpNoAnswer(t *testing.T) {
 func TestOfTwoPodsOfOneNameTheOldIsMeantOnlyWhileItHoldsUpTheNew(t *testing.T) {
 	old, successor := web(), web()
 	old.Gone = true
-	if d, _ := meant([]pod.Diagnostics{successor, old}, "shop", "web"); d.Gone {
+	if d, _ := choosePod([]pod.Diagnostics{successor, old}, "shop", "web"); d.Gone {
 		t.Error("the old pod hides the new")
 	}
-	successor.Lingering = []string{"shop/web"}
-	if d, _ := meant([]pod.Diagnostics{old, successor}, "shop", "web"); !d.Gone {
+	successor.WaitsFor = []string{"shop/web"}
+	if d, _ := choosePod([]pod.Diagnostics{old, successor}, "shop", "web"); !d.Gone {
 		t.Error("the pod that is waited for cannot be asked about")
 	}
 }

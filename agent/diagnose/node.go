@@ -38,13 +38,13 @@ func explainNode(node *v1.Node, standings []eviction.Standing, unreachable error
 		c.add(step, problem)
 	}
 	if unreachable != nil {
-		c.link("API server", unreachable.Error(), &diagnosis.Problem{
+		c.check("API server", unreachable.Error(), &diagnosis.Problem{
 			Summary: "it cannot read its Node from the API server", Cause: unreachable.Error(),
 			Remedy: "pods and Services stay as they are meanwhile; look at the control plane, the route to it, and this node's credentials",
 		})
 	}
 	if node.Spec.Unschedulable {
-		c.link("cordon", "", &diagnosis.Problem{Summary: "it is cordoned, so no new pod is scheduled here", Remedy: "kubectl uncordon " + node.Name})
+		c.check("cordon", "", &diagnosis.Problem{Summary: "it is cordoned, so no new pod is scheduled here", Remedy: "kubectl uncordon " + node.Name})
 	}
 	return c.Report
 }

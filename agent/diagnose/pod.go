@@ -19,42 +19,42 @@ import (
 type podChain struct {
 	chain
 	pod.Diagnostics
-	output
+	podOutput
 }
 
-// output is the way to what a pod has printed.
-type output struct {
+// podOutput is the way to what a pod has printed.
+type podOutput struct {
 	// withheld is true if its Secrets are not all known, and so could not be blanked out.
 	withheld bool
 	// lastLines returns the end of a log file. It is nil if no log is wanted.
 	lastLines func(path string) []string
 }
 
-func explainPod(d pod.Diagnostics, printed output, now time.Time) diagnosis.Report {
+func explainPod(d pod.Diagnostics, printed podOutput, now time.Time) diagnosis.Report {
 	c := &podChain{chain{diagnosis.Report{Kind: "Pod", Namespace: d.Pod.Namespace, Name: podName(d), Status: podStatus(d)}, now}, d, printed}
-	if d.Unheard != "" {
-		c.unheard()
+	if d.AwaitedSource != "" {
+		c.awaitedSource()
 		return c.Report
 	}
 	c.runtime()
 	c.admission()
-	c.work("", plan.SetCgroup, plan.Mount, plan.Assign, plan.RunSandbox)
+	c.attempts("", plan.SetCgroup, plan.Mount, plan.AllocateDevices, plan.RunSandbox)
 	teardown := []plan.Kind{plan.StopSandbox, plan.RemoveSandbox, plan.Release, plan.Purge}
-	if !c.Ending && len(c.Held.Sandboxes) > 0 && !c.hasSandbox() {
-		c.work("", plan.StopSandbox)
+	if !c.Terminating && len(c.Runtime.Sandboxes) > 0 && !c.hasSandbox() {
+		c.attempts("", plan.StopSandbox)
 		teardown = teardown[1:]
-		c.link("old sandbox", "", &diagnosis.Problem{Summary: "its sandbox has died; its containers must stop before it gets another", Remedy: sandboxRemedy})
+		c.check("old sandbox", "", &diagnosis.Problem{Summary: "its sandbox has died; its containers must stop before it gets another", Remedy: sandboxRemedy})
 	}
 	for container, role := range podspec.Containers(d.Pod) {
-		c.work(container.Name, plan.Pull, plan.Start, plan.Resize)
+		c.attempts(container.Name, plan.Pull, plan.Start, plan.Resize)
 		c.container(container, role)
 	}
 	for container := range podspec.Containers(d.Pod) {
-		c.work(container.Name, plan.PreStop, plan.Stop, plan.RemoveContainer)
+		c.attempts(container.Name, plan.PreStop, plan.Stop, plan.RemoveContainer)
 	}
-	c.work("", teardown...)
-	if c.leaving() {
-		c.departure()
+	c.attempts("", teardown...)
+	if c.deleted() {
+		c.deletion()
 	} else {
 		c.conditions()
 	}
@@ -65,9 +65,9 @@ func explainPod(d pod.Diagnostics, printed output, now time.Time) diagnosis.Repo
 func withNetworkCheck(report diagnosis.Report, failure error) diagnosis.Report {
 	c := chain{Report: report}
 	if failure == nil {
-		c.link("network check", "", nil)
+		c.check("network check", "", nil)
 	} else {
-		c.link("network check", failure.Error(), &diagnosis.Problem{
+		c.check("network check", failure.Error(), &diagnosis.Problem{
 			Summary: "its network is not as the CNI plugins made it", Cause: failure.Error(), Remedy: "delete the pod, so that its replacement gets a new network",
 		})
 	}
@@ -80,7 +80,7 @@ func podName(d pod.Diagnostics) string { return cmp.Or(d.Pod.Name, string(d.Pod.
 func podStatus(d pod.Diagnostics) string {
 	status := d.Pod.Status
 	switch {
-	case d.Unheard != "":
+	case d.AwaitedSource != "":
 		return string(v1.PodUnknown)
 	case d.Gone || d.Pod.DeletionTimestamp != nil:
 		return "Terminating"
@@ -102,29 +102,29 @@ func condition(status v1.PodStatus, kind v1.PodConditionType) v1.PodCondition {
 	return v1.PodCondition{}
 }
 
-func (c *podChain) leaving() bool { return c.Status == "Terminating" }
+func (c *podChain) deleted() bool { return c.Status == "Terminating" }
 
 func (c *podChain) hasSandbox() bool {
-	return slices.ContainsFunc(c.Held.Sandboxes, func(s *cri.Sandbox) bool { return s.Ready })
+	return slices.ContainsFunc(c.Runtime.Sandboxes, func(s *cri.Sandbox) bool { return s.Ready })
 }
 
-func (c *podChain) unheard() {
+func (c *podChain) awaitedSource() {
 	problem := &diagnosis.Problem{
-		Summary: fmt.Sprintf("Keelson has had no answer from %s since it started, and leaves the pod as it is", c.Unheard),
+		Summary: fmt.Sprintf("Keelson has had no answer from %s since it started, and leaves the pod as it is", c.AwaitedSource),
 		Remedy:  "run `keelson why node`",
 	}
-	if c.Unheard == pod.ItsManifest {
+	if c.AwaitedSource == pod.SourceManifest {
 		problem.Summary, problem.Remedy = "its manifest cannot be read, so it is left as it is", "mend the file; Keelson's log names it, and the fault"
 	}
-	c.link("admission", "", problem)
+	c.check("admission", "", problem)
 }
 
 func (c *podChain) runtime() {
-	r := c.Reading
+	r := c.RuntimeRead
 	const remedy = "look at the container runtime and its log; all that follows may be out of date"
 	if r.Error != "" {
 		c.add(c.span("runtime", diagnosis.Failed, r.Start, r.End, r.Error), &diagnosis.Problem{Summary: "the container runtime cannot be read", Cause: r.Error, Remedy: remedy})
-	} else if waited := c.now.Sub(r.Start); !r.Start.IsZero() && r.End.IsZero() && waited > moment {
+	} else if waited := c.now.Sub(r.Start); !r.Start.IsZero() && r.End.IsZero() && waited > routineDuration {
 		c.add(c.span("runtime", diagnosis.Running, r.Start, r.End, ""), &diagnosis.Problem{Summary: "the container runtime has not answered for " + diagnosis.Span(waited), Remedy: remedy})
 	}
 }
@@ -133,8 +133,8 @@ func (c *podChain) runtime() {
 func (c *podChain) admission() {
 	status := c.Pod.Status
 	var verdict *diagnosis.Problem
-	if status.Phase == v1.PodFailed && status.Reason != "" && !c.leaving() {
-		verdict = &diagnosis.Problem{Summary: "the node ended it", Cause: status.Message, Remedy: verdictRemedy(status.Reason, status.Message)}
+	if status.Phase == v1.PodFailed && status.Reason != "" && !c.deleted() {
+		verdict = &diagnosis.Problem{Summary: "the node ended it", Cause: status.Message, Remedy: podFailureRemedy(status.Reason, status.Message)}
 	}
 	switch {
 	case verdict != nil && len(status.ContainerStatuses) == 0:
@@ -144,18 +144,18 @@ func (c *podChain) admission() {
 		c.add(diagnosis.Step{Name: "eviction", State: diagnosis.Failed, Note: status.Reason}, verdict)
 	case !c.Admitted.IsZero():
 		c.add(c.span("admission", diagnosis.Done, c.Seen, c.Admitted, ""), nil)
-	case !c.Ending && !c.leaving() && len(c.Lingering) == 0:
+	case !c.Terminating && !c.deleted() && len(c.WaitsFor) == 0:
 		c.add(c.span("admission", diagnosis.Running, c.Seen, time.Time{}, ""), &diagnosis.Problem{Summary: "the node has not admitted it yet", Remedy: "if this lasts, run `keelson why node`"})
-	case !c.Ending && !c.leaving():
+	case !c.Terminating && !c.deleted():
 		c.add(c.span("admission", diagnosis.Running, c.Seen, time.Time{}, ""), &diagnosis.Problem{
-			Summary: "it waits for pods that are stopping to give back their room", Cause: strings.Join(c.Lingering, ", "),
+			Summary: "it waits for pods that are stopping to give back their room", Cause: strings.Join(c.WaitsFor, ", "),
 			Remedy: "ask why those pods take long to stop",
 		})
 	}
 }
 
-// departure adds what keeps a pod in the API once nothing of it is left on the node.
-func (c *podChain) departure() {
+// deletion adds what keeps a pod in the API once nothing of it is left on the node.
+func (c *podChain) deletion() {
 	switch finalizers := c.Pod.Finalizers; {
 	case !c.Released || c.Gone:
 	case c.Unpublished:
@@ -186,6 +186,6 @@ func (c *podChain) conditions() {
 	if c.Problem == nil && c.Status != "Ready" && c.Status != string(v1.PodSucceeded) {
 		status := c.Pod.Status
 		cause := cmp.Or(status.Message, condition(status, v1.PodReady).Message)
-		c.link("status", cause, &diagnosis.Problem{Summary: "no step has failed or is under way", Cause: cause, Remedy: "ask again; if this lasts, read the pod's events"})
+		c.check("status", cause, &diagnosis.Problem{Summary: "no step has failed or is under way", Cause: cause, Remedy: "ask again; if this lasts, read the pod's events"})
 	}
 }

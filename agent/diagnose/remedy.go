@@ -48,7 +48,7 @@ func failureRemedy(kind plan.Kind, cause string) string {
 			hint{`attach`, "look at the VolumeAttachment, and at the driver's controller"},
 			hint{`persistentvolumeclaim|not bound`, "look at the claim with `kubectl describe pvc`"},
 			hint{`hostPath`, "create the path on this node, or correct the volume's path or type"})
-	case plan.Assign:
+	case plan.AllocateDevices:
 		hints = append(hints, hint{`regist`, "start the device plugin or DRA driver on this node"})
 	case plan.RunSandbox, plan.StopSandbox:
 		hints = append(hints,
@@ -87,7 +87,7 @@ func slownessRemedy(kind plan.Kind) string {
 	}
 }
 
-func verdictRemedy(reason, message string) string {
+func podFailureRemedy(reason, message string) string {
 	return firstHint(reason+": "+message,
 		hint{`^NodePorts`, "another pod on this node has that host port: choose another, or let the scheduler place the pod"},
 		hint{`^OutOf`, "ask for less, free room on the node, or let the scheduler place the pod"},

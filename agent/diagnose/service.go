@@ -29,8 +29,8 @@ type serviceFacts struct {
 	kernel     []service.Listing
 	unreadable error
 	failing    []writes.Failure
-	// knocks holds the outcome of a TCP connection from the node to each of some addresses.
-	knocks map[netip.AddrPort]error
+	// dials holds the outcome of a TCP connection from the node to each of some addresses.
+	dials  map[netip.AddrPort]error
 	client client
 	// drops are the node's settings that may drop forwarded packets.
 	drops []string
@@ -45,7 +45,7 @@ func explainService(f serviceFacts) diagnosis.Report {
 	c := &serviceChain{chain{Report: diagnosis.Report{Kind: "Service", Namespace: f.namespace, Name: f.name, Status: "Serving"}}, f}
 	c.endpoints()
 	if err := errors.Join(f.Problems...); err != nil {
-		c.link("addresses", "", &diagnosis.Problem{Summary: "part of it cannot be served", Cause: err.Error(), Remedy: "correct the Service"})
+		c.check("addresses", "", &diagnosis.Problem{Summary: "part of it cannot be served", Cause: err.Error(), Remedy: "correct the Service"})
 	}
 	for _, frontend := range f.Frontends {
 		if frontend.Kind != service.HealthCheck {
@@ -95,20 +95,20 @@ func (c *serviceChain) endpoints() {
 	case len(c.Endpoints) == 0 && len(matched) == 0:
 		unselected = &diagnosis.Problem{
 			Summary: fmt.Sprintf("its selector %s matches no pod on this node, and it has no endpoint elsewhere", c.Selector),
-			Cause:   some(near), Remedy: "compare the selector with `kubectl get pods --show-labels`",
+			Cause:   firstFew(near), Remedy: "compare the selector with `kubectl get pods --show-labels`",
 		}
 	case len(c.Endpoints) == 0:
 		unserved = &diagnosis.Problem{
-			Summary: "its pods are in no EndpointSlice", Cause: "the selector matches " + some(matched),
+			Summary: "its pods are in no EndpointSlice", Cause: "the selector matches " + firstFew(matched),
 			Remedy: "ask why those pods have no address; if they have one, check that they have the named targetPort and that kube-controller-manager runs",
 		}
 	case ready == 0:
-		unserved = &diagnosis.Problem{Summary: "no endpoint is ready", Cause: "not ready: " + some(unready), Remedy: "ask why those pods are not ready"}
+		unserved = &diagnosis.Problem{Summary: "no endpoint is ready", Cause: "not ready: " + firstFew(unready), Remedy: "ask why those pods are not ready"}
 	}
 	if c.Selector != "" {
-		c.link("selector", fmt.Sprintf("%s matches %d on this node", c.Selector, len(matched)), unselected)
+		c.check("selector", fmt.Sprintf("%s matches %d on this node", c.Selector, len(matched)), unselected)
 	}
-	c.link("endpoints", fmt.Sprintf("%d of %d are ready, %d of them on this node", ready, len(c.Endpoints), local), cmp.Or(unserved, unselected))
+	c.check("endpoints", fmt.Sprintf("%d of %d are ready, %d of them on this node", ready, len(c.Endpoints), local), cmp.Or(unserved, unselected))
 }
 
 func sharedKeys(has, wanted labels.Set) labels.Set {
@@ -131,8 +131,8 @@ func (c *serviceChain) nameOf(ip netip.Addr) string {
 	return ip.String()
 }
 
-// some lists the first few of many.
-func some(items []string) string {
+// firstFew lists the first few of many.
+func firstFew(items []string) string {
 	const shown = 4
 	if len(items) > shown {
 		return fmt.Sprintf("%s and %d more", strings.Join(items[:shown], ", "), len(items)-shown)
@@ -156,7 +156,7 @@ func (c *serviceChain) frontend(f service.Frontend) {
 	case f.Rejects():
 		problem = &diagnosis.Problem{Summary: "no endpoint offers the port of " + f.Service, Remedy: "give the pods a container port of the name that targetPort has"}
 	}
-	c.link(fmt.Sprint(f.Kind, " ", f.Address), "to "+list(backendsOf(f)), problem)
+	c.check(fmt.Sprint(f.Kind, " ", f.Address), "to "+formatBackends(backendsOf(f)), problem)
 }
 
 // backendsOf returns all that any client of a frontend can be sent to, as a Listing has them.
@@ -168,7 +168,7 @@ func backendsOf(f service.Frontend) (all []netip.AddrPort) {
 	return slices.Compact(all)
 }
 
-func list(backends []netip.AddrPort) string {
+func formatBackends(backends []netip.AddrPort) string {
 	if len(backends) == 0 {
 		return "nothing"
 	}
@@ -176,7 +176,7 @@ func list(backends []netip.AddrPort) string {
 	for _, backend := range backends {
 		words = append(words, backend.String())
 	}
-	return some(words)
+	return firstFew(words)
 }
 
 // differences compares the kernel with the model.
@@ -188,7 +188,7 @@ func (f serviceFacts) differences() (found []string) {
 		case at < 0:
 			found = append(found, fmt.Sprintf("it lacks %s", frontend.Address))
 		case !slices.Equal(f.kernel[at].Backends, wanted):
-			found = append(found, fmt.Sprintf("it sends %s to %s, not to %s", frontend.Address, list(f.kernel[at].Backends), list(wanted)))
+			found = append(found, fmt.Sprintf("it sends %s to %s, not to %s", frontend.Address, formatBackends(f.kernel[at].Backends), formatBackends(wanted)))
 		}
 	}
 	return found
@@ -200,9 +200,9 @@ func (c *serviceChain) rules() {
 		problem = &diagnosis.Problem{Summary: "the kernel's rules cannot be read", Cause: c.unreadable.Error()}
 	} else if found := c.differences(); len(found) > 0 {
 		problem = &diagnosis.Problem{
-			Summary: "the kernel's rules differ from what they should be", Cause: some(found),
+			Summary: "the kernel's rules differ from what they should be", Cause: firstFew(found),
 			Remedy: "look in Keelson's log for a rule that was refused, and for another program that edits the firewall; a restart of Keelson writes them all",
 		}
 	}
-	c.link("kernel", "mode "+c.mode, problem)
+	c.check("kernel", "mode "+c.mode, problem)
 }

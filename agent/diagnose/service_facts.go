@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	knockTimeout = 2 * time.Second
-	// mostClients is how many pods are asked for their network namespace, until one can be used.
-	mostClients = 32
+	dialTimeout = 2 * time.Second
+	// maxClients is how many pods are asked for their network namespace, until one can be used.
+	maxClients = 32
 	// kernelTimeout allows for the rules of a large cluster.
 	kernelTimeout = 15 * time.Second
 )
@@ -83,7 +83,7 @@ func (s Sources) service(r *http.Request) ([]diagnosis.Report, error) {
 		}
 	}
 	f.failing = s.Proxy.FailingWrites(f.namespace, f.name)
-	f.knocks = knock(r.Context(), f.fromNode(), func(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
+	f.dials = dialAll(r.Context(), f.fromNode(), func(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", to.String())
 	})
 	f.client = s.tryFromPod(r.Context(), f)
@@ -97,9 +97,9 @@ func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []s
 	defer cancel()
 	for _, family := range []service.Family{service.IPv4, service.IPv6} {
 		if slices.ContainsFunc(f.toTry(), func(frontend service.Frontend) bool {
-			err, tried := f.client.knocks[addressOf(frontend)]
+			err, tried := f.client.dials[addressOf(frontend)]
 			return frontend.Family() == family && (!tried || err != nil ||
-				slices.ContainsFunc(firstBackends(frontend), func(b netip.AddrPort) bool { return f.client.knocks[b] != nil }))
+				slices.ContainsFunc(firstBackends(frontend), func(b netip.AddrPort) bool { return f.client.dials[b] != nil }))
 		}) {
 			drops = append(drops, s.Proxy.ForwardingDrops(ctx, family)...)
 		}
@@ -113,29 +113,29 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 	asking, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	var none client
-	for _, d := range candidates[:min(len(candidates), mostClients)] {
+	for _, d := range candidates[:min(len(candidates), maxClients)] {
 		c := client{name: "pod " + d.Pod.Namespace + "/" + d.Pod.Name}
 		addresses := f.fromPod(ipsOf(d))
 		if len(addresses) == 0 {
-			none.obstacle = cmp.Or(none.obstacle, c.name+unsuited)
+			none.unavailable = cmp.Or(none.unavailable, c.name+unsuited)
 			continue
 		}
 		var redirects bool
-		path, err := s.PodNetwork.Namespace(asking, d.Held.Sandboxes[0].ID)
+		path, err := s.PodNetwork.Namespace(asking, d.Runtime.Sandboxes[0].ID)
 		if err == nil {
 			redirects, err = mayRedirect(asking, path)
 		}
 		if redirects {
-			none.obstacle = cmp.Or(none.obstacle, c.name+" has nat rules of its own, which may hand every connection to a sidecar")
+			none.unavailable = cmp.Or(none.unavailable, c.name+" has nat rules of its own, which may hand every connection to a sidecar")
 			continue
 		} else if err == nil {
-			c.knocks = knock(ctx, addresses, func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return netns.Dial(ctx, path, to) })
+			c.dials = dialAll(ctx, addresses, func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return netns.Dial(ctx, path, to) })
 			// A pod that has gone meanwhile says nothing of the Service.
 			if err = netns.Do(path, func() error { return nil }); err == nil {
 				return c
 			}
 		}
-		none.obstacle = cmp.Or(none.obstacle, fmt.Sprintf("the network of %s cannot be examined (%v)", c.name, err))
+		none.unavailable = cmp.Or(none.unavailable, fmt.Sprintf("the network of %s cannot be examined (%v)", c.name, err))
 	}
 	return none
 }
@@ -144,8 +144,8 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 func clientsFor(all []pod.Diagnostics, picture service.Picture, namespace string) []pod.Diagnostics {
 	all = slices.DeleteFunc(slices.Clone(all), func(d pod.Diagnostics) bool {
 		// A pod of another runtime class, such as gVisor, may have a network stack of its own.
-		return d.Ending || d.Gone || d.Pod.Spec.HostNetwork || d.Pod.Spec.RuntimeClassName != nil ||
-			len(d.Held.Sandboxes) == 0 || !d.Held.Sandboxes[0].Ready || len(d.Pod.Status.PodIPs) == 0
+		return d.Terminating || d.Gone || d.Pod.Spec.HostNetwork || d.Pod.Spec.RuntimeClassName != nil ||
+			len(d.Runtime.Sandboxes) == 0 || !d.Runtime.Sandboxes[0].Ready || len(d.Pod.Status.PodIPs) == 0
 	})
 	rank := func(d pod.Diagnostics) (rank int) {
 		own := ipsOf(d)
@@ -175,9 +175,9 @@ func ipsOf(d pod.Diagnostics) (ips []netip.Addr) {
 	return ips
 }
 
-// knock opens and closes a connection to each address, and sends nothing.
-func knock(ctx context.Context, addresses []netip.AddrPort, dial func(context.Context, netip.AddrPort) (net.Conn, error)) map[netip.AddrPort]error {
-	ctx, cancel := context.WithTimeout(ctx, knockTimeout)
+// dialAll opens and closes a connection to each address, and sends nothing.
+func dialAll(ctx context.Context, addresses []netip.AddrPort, dial func(context.Context, netip.AddrPort) (net.Conn, error)) map[netip.AddrPort]error {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	outcomes := make([]error, len(addresses))
 	var knocking sync.WaitGroup

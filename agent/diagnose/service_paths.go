@@ -13,16 +13,16 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// mostKnocks and mostPorts bound the backends of each port, and the ports, that are tried.
-const mostKnocks, mostPorts = 8, 8
+// maxBackends and maxPorts bound the backends of each port, and the ports, that are tried.
+const maxBackends, maxPorts = 8, 8
 
 // A client is a pod of this node, with the outcome of a connection from its network to some addresses.
 type client struct {
 	name string
-	// knocks has no address that the pod would reach without leaving its own network.
-	knocks map[netip.AddrPort]error
-	// obstacle says, if no pod could be used, why the best could not.
-	obstacle string
+	// dials has no address that the pod would reach without leaving its own network.
+	dials map[netip.AddrPort]error
+	// unavailable says, if no pod could be used, why the best could not.
+	unavailable string
 }
 
 // unsuited follows the name of a pod for which fromPod leaves out a port.
@@ -33,8 +33,8 @@ func (c client) whyUntried() string {
 	switch {
 	case c.name != "":
 		return c.name + unsuited
-	case c.obstacle != "":
-		return "no pod was found to try it from: " + c.obstacle
+	case c.unavailable != "":
+		return "no pod was found to try it from: " + c.unavailable
 	}
 	return "this node has no running pod on the pod network, of the default runtime class, to try it from"
 }
@@ -44,12 +44,12 @@ func (f serviceFacts) toTry() []service.Frontend {
 	all := slices.DeleteFunc(slices.Clone(f.Frontends), func(f service.Frontend) bool {
 		return f.Kind != service.ClusterIP || f.Protocol != service.TCP || len(f.Backends) == 0
 	})
-	return all[:min(len(all), mostPorts)]
+	return all[:min(len(all), maxPorts)]
 }
 
 func firstBackends(f service.Frontend) []netip.AddrPort {
 	all := backendsOf(f)
-	return all[:min(len(all), mostKnocks)]
+	return all[:min(len(all), maxBackends)]
 }
 
 func addressOf(f service.Frontend) netip.AddrPort { return netip.AddrPortFrom(f.IP, f.Port) }
@@ -85,12 +85,12 @@ func (f serviceFacts) isClusterIP(address netip.AddrPort) bool {
 func (c *serviceChain) listeners() {
 	var refused, silent []string
 	tried := 0
-	for _, backend := range slices.SortedFunc(maps.Keys(c.knocks), netip.AddrPort.Compare) {
+	for _, backend := range slices.SortedFunc(maps.Keys(c.dials), netip.AddrPort.Compare) {
 		if c.isClusterIP(backend) {
 			continue
 		}
 		tried++
-		if err := c.knocks[backend]; errors.Is(err, syscall.ECONNREFUSED) {
+		if err := c.dials[backend]; errors.Is(err, syscall.ECONNREFUSED) {
 			refused = append(refused, fmt.Sprintf("%s refuses connections to port %d", c.nameOf(backend.Addr()), backend.Port()))
 		} else if err != nil {
 			silent = append(silent, fmt.Sprintf("%s does not answer on port %d", c.nameOf(backend.Addr()), backend.Port()))
@@ -98,12 +98,12 @@ func (c *serviceChain) listeners() {
 	}
 	var problem *diagnosis.Problem
 	if len(refused) > 0 {
-		problem = &diagnosis.Problem{Summary: "nothing listens on its target port", Cause: some(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
+		problem = &diagnosis.Problem{Summary: "nothing listens on its target port", Cause: firstFew(refused), Remedy: "correct targetPort, or have the program listen on all addresses"}
 	} else if len(silent) > 0 {
-		problem = &diagnosis.Problem{Summary: "an endpoint cannot be reached from this node", Cause: some(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
+		problem = &diagnosis.Problem{Summary: "an endpoint cannot be reached from this node", Cause: firstFew(silent), Remedy: "look at the pod network between the nodes; a NetworkPolicy may also keep out this node and still let pods in"}
 	}
 	if tried > 0 {
-		c.link("target port", fmt.Sprintf("%d of %d tried take a TCP connection", tried-len(refused)-len(silent), tried), problem)
+		c.check("target port", fmt.Sprintf("%d of %d tried take a TCP connection", tried-len(refused)-len(silent), tried), problem)
 	}
 }
 
@@ -128,29 +128,29 @@ func (c *serviceChain) failures(knocks map[netip.AddrPort]error) (found []string
 
 // paths says whether the Service answers the node and a pod.
 func (c *serviceChain) paths() {
-	knocks := maps.Clone(c.knocks)
+	knocks := maps.Clone(c.dials)
 	maps.DeleteFunc(knocks, func(address netip.AddrPort, _ error) bool { return !c.isClusterIP(address) })
 	if failed := c.failures(knocks); len(failed) > 0 {
-		c.link("from the node", some(failed), &diagnosis.Problem{
-			Summary: "its cluster IP does not answer this node", Cause: some(failed),
+		c.check("from the node", firstFew(failed), &diagnosis.Problem{
+			Summary: "its cluster IP does not answer this node", Cause: firstFew(failed),
 			Remedy: "check that the node has a route that covers the cluster IP, and look at its firewall",
 		})
 	} else if len(knocks) > 0 {
-		c.link("from the node", "the cluster IP takes a TCP connection", nil)
+		c.check("from the node", "the cluster IP takes a TCP connection", nil)
 	}
 
-	if failed := c.failures(c.client.knocks); len(failed) > 0 {
+	if failed := c.failures(c.client.dials); len(failed) > 0 {
 		problem := &diagnosis.Problem{
-			Summary: "a pod on this node cannot reach it", Cause: fmt.Sprintf("from %s, %s", c.client.name, some(failed)),
+			Summary: "a pod on this node cannot reach it", Cause: fmt.Sprintf("from %s, %s", c.client.name, firstFew(failed)),
 			Remedy: "look for a NetworkPolicy that applies to that pod or to the Service's, and at the pod network",
 		}
 		if len(c.drops) > 0 {
-			problem.Cause += "; in the way of forwarded packets: " + some(c.drops)
+			problem.Cause += "; in the way of forwarded packets: " + firstFew(c.drops)
 			problem.Remedy = "let the node forward the pods' traffic, as with `iptables -I FORWARD -s POD_CIDR -j ACCEPT`; if it does, " + problem.Remedy
 		}
-		c.link("from a pod", problem.Cause, problem)
-	} else if tried := len(c.client.knocks); tried > 0 {
-		c.link("from a pod", fmt.Sprintf("%s reaches %d of %[2]d addresses tried", c.client.name, tried), nil)
+		c.check("from a pod", problem.Cause, problem)
+	} else if tried := len(c.client.dials); tried > 0 {
+		c.check("from a pod", fmt.Sprintf("%s reaches %d of %[2]d addresses tried", c.client.name, tried), nil)
 	}
 }
 
@@ -160,14 +160,14 @@ func (c *serviceChain) untried() (all []string) {
 	var podPath bool
 	unreached := map[netip.AddrPort]bool{}
 	for _, f := range c.Frontends {
-		_, tried := c.knocks[addressOf(f)]
+		_, tried := c.dials[addressOf(f)]
 		switch {
 		case f.Kind != service.ClusterIP:
 			outside = append(outside, fmt.Sprint(f.Kind, " ", f.Address))
 		case f.Protocol != service.TCP || !tried:
 			ports = append(ports, fmt.Sprint(f.Port, "/", strings.ToUpper(f.Protocol.String())))
 		default:
-			_, tried := c.client.knocks[addressOf(f)]
+			_, tried := c.client.dials[addressOf(f)]
 			podPath = podPath || !tried
 			for _, backend := range backendsOf(f)[len(firstBackends(f)):] {
 				unreached[backend] = true
@@ -177,18 +177,18 @@ func (c *serviceChain) untried() (all []string) {
 	if podPath {
 		text := "the path from a pod, since " + c.client.whyUntried()
 		if len(c.drops) > 0 {
-			text += "; in the way of forwarded packets: " + some(c.drops)
+			text += "; in the way of forwarded packets: " + firstFew(c.drops)
 		}
 		all = append(all, text)
 	}
 	if slices.Sort(ports); len(ports) > 0 {
-		all = append(all, "port "+some(slices.Compact(ports)))
+		all = append(all, "port "+firstFew(slices.Compact(ports)))
 	}
 	if len(unreached) > 0 {
 		all = append(all, fmt.Sprintf("%d more backends", len(unreached)))
 	}
 	if len(outside) > 0 {
-		all = append(all, "the path from outside to "+some(outside))
+		all = append(all, "the path from outside to "+firstFew(outside))
 	}
 	return all
 }

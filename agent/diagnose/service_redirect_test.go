@@ -59,14 +59,14 @@ func TestAPodThatRedirectsItsConnectionsIsNoClient(t *testing.T) {
 				var pods []pod.Diagnostics
 				for name := range strings.FieldsSeq(names) {
 					d := pod.Diagnostics{Pod: &v1.Pod{Status: v1.PodStatus{PodIPs: []v1.PodIP{{IP: "10.244.1.9"}}}}}
-					d.Pod.Name, d.Held.Sandboxes = name, []*cri.Sandbox{{ID: name, Ready: true}}
+					d.Pod.Name, d.Runtime.Sandboxes = name, []*cri.Sandbox{{ID: name, Ready: true}}
 					pods = append(pods, d)
 				}
 				c := Sources{
 					Diagnostics: func() []pod.Diagnostics { return pods },
 					PodNetwork:  PodNetwork{Namespace: func(_ context.Context, id string) (string, error) { return paths[id], nil }},
 				}.tryFromPod(t.Context(), f)
-				if got := fmt.Sprintf("%s, %d tried, %s", c.name, len(c.knocks), c.whyUntried()); !strings.Contains(got, want) {
+				if got := fmt.Sprintf("%s, %d tried, %s", c.name, len(c.dials), c.whyUntried()); !strings.Contains(got, want) {
 					t.Errorf("with pods %q: got %q, want %q", names, got, want)
 				}
 			}

@@ -52,7 +52,7 @@ func TestAServiceGetsAnAllClearOnlyForWhatWasTried(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := serviceFacts{
 				Picture: service.Picture{Endpoints: []service.Endpoint{{IP: backend.Addr(), Ready: true}}, Frontends: []service.Frontend{web}},
-				knocks:  map[netip.AddrPort]error{}, client: client{knocks: map[netip.AddrPort]error{}}, drops: []string{"`iptables -P FORWARD DROP`"},
+				dials:   map[netip.AddrPort]error{}, client: client{dials: map[netip.AddrPort]error{}}, drops: []string{"`iptables -P FORWARD DROP`"},
 			}
 			if c.edit != nil {
 				c.edit(&f)
@@ -61,12 +61,12 @@ func TestAServiceGetsAnAllClearOnlyForWhatWasTried(t *testing.T) {
 				f.kernel = append(f.kernel, service.Listing{Address: frontend.Address, Backends: backendsOf(frontend)})
 			}
 			for _, address := range f.fromNode() {
-				f.knocks[address] = nil
+				f.dials[address] = nil
 			}
 			if c.client != "" {
 				for _, address := range f.fromPod([]netip.Addr{netip.MustParseAddr(c.client)}) {
-					if f.client.knocks[address] = nil; c.fails {
-						f.client.knocks[address] = context.DeadlineExceeded
+					if f.client.dials[address] = nil; c.fails {
+						f.client.dials[address] = context.DeadlineExceeded
 					}
 				}
 			}

@@ -69,7 +69,7 @@ func (w *worker) assign(j job) effect {
 				return nil, err
 			}
 		}
-		return func() { w.state.Assigned = true }, nil
+		return func() { w.state.DevicesAllocated = true }, nil
 	}
 }
 

@@ -34,25 +34,25 @@ func (p *Pool) Evict(ctx context.Context, uid types.UID, e Eviction) error {
 	}
 	p.ledger.evict(uid, &plan.Eviction{Reason: e.Reason, Message: e.Message, Disruption: e.Disruption, Grace: &e.Grace, Annotations: e.Annotations})
 	// Only now, or the worker would take the deaths for crashes.
-	if v := w.view.Load(); e.Kill != nil {
+	if v := w.snapshot.Load(); e.Kill != nil {
 		var ids []string
-		for _, run := range v.held.Containers {
+		for _, run := range v.runtime.Containers {
 			ids = append(ids, run.ID)
 		}
 		e.Kill(v.pod, ids)
 	}
-	return w.await(ctx, func(v *view) bool { return v.released })
+	return w.await(ctx, func(v *snapshot) bool { return v.released })
 }
 
 // RemoveDead removes the containers of the pods that have ended, with their logs.
 func (p *Pool) RemoveDead(ctx context.Context) error {
 	// Only its containers say that a static pod has run, or one whose end the API has not heard of.
-	ended := slices.DeleteFunc(p.crew(), func(w *worker) bool { return w.static || !w.view.Load().released || w.publisher.Busy() })
+	ended := slices.DeleteFunc(p.allWorkers(), func(w *worker) bool { return w.static || !w.snapshot.Load().released || w.publisher.Busy() })
 	for _, w := range ended {
 		w.notify(diskWanted)
 	}
 	for _, w := range ended {
-		if err := w.await(ctx, func(v *view) bool { return len(v.held.Containers) == 0 }); err != nil {
+		if err := w.await(ctx, func(v *snapshot) bool { return len(v.runtime.Containers) == 0 }); err != nil {
 			return err
 		}
 	}
@@ -66,13 +66,13 @@ func (p *Pool) RemoveEnded(ctx context.Context, uid types.UID) error {
 		return nil
 	}
 	w.mu.Lock()
-	stored, v := w.inbox.stored, w.view.Load()
+	stored, v := w.inbox.stored, w.snapshot.Load()
 	w.mu.Unlock()
 	if stored == nil || podspec.IsTerminal(v.pod.Status.Phase) {
 		return nil
 	}
 	// Neither an ended run nor the API's word on it changes, so this need not wait for the worker's turn.
-	s := plan.State{Now: time.Now(), Pod: v.pod, Last: v.pod.Status, Runtime: v.held}
+	s := plan.State{Now: time.Now(), Pod: v.pod, Last: v.pod.Status, Runtime: v.runtime}
 	var failed error
 	for _, run := range s.Removable(&stored.Status) {
 		failed = errors.Join(failed, w.removeRun(ctx, job{pod: v.pod}, run))
@@ -111,7 +111,7 @@ func (p *Pool) RestartContainers(uid types.UID, names []string, message string) 
 
 // Flush waits until the API has every pod's latest status.
 func (p *Pool) Flush(ctx context.Context) error {
-	for _, w := range p.crew() {
+	for _, w := range p.allWorkers() {
 		if err := w.publisher.Flush(ctx); err != nil {
 			return err
 		}

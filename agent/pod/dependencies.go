@@ -12,7 +12,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/admission"
-	"keelson/agent/pod/status"
+	"keelson/agent/pod/publisher"
 	"keelson/cri/spec"
 	"keelson/network/pod/dns"
 	"keelson/probes"
@@ -72,7 +72,7 @@ type Node interface {
 
 // Cluster is what pods need of the API server, apart from Objects.
 type Cluster interface {
-	Pods(namespace string) status.API
+	Pods(namespace string) publisher.API
 	// Services returns those that have a cluster IP, once they are known.
 	Services(ctx context.Context, wait bool) ([]*v1.Service, error)
 	RuntimeHandler(ctx context.Context, class string) (string, error)

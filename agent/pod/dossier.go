@@ -18,21 +18,21 @@ import (
 type Diagnostics struct {
 	// Pod has its current status.
 	Pod *v1.Pod
-	// Unheard names what must answer before the pod gets a worker. If it is set, only Pod is.
-	Unheard Source
+	// AwaitedSource names what must answer before the pod gets a worker. If it is set, only Pod is.
+	AwaitedSource Source
 	// Seen is when this run of the agent first heard of it. Admitted is zero until it is.
 	Seen, Admitted time.Time
-	// Ending is true of a pod that starts nothing more, and Gone of one that its source no longer has.
-	Ending, Gone, Released bool
-	// Lingering names the pods whose room it waits for.
-	Lingering []string
-	// Reading is the last look at the runtime, and Held what the last one that succeeded found.
-	Reading steps.Step
-	Held    cri.Pod
-	// Work holds the latest try of each action.
-	Work []Work
+	// Terminating is true of a pod that starts nothing more, and Gone of one that its source no longer has.
+	Terminating, Gone, Released bool
+	// WaitsFor names the pods whose room it waits for.
+	WaitsFor []string
+	// RuntimeRead is the last look at the runtime, and Held what the last one that succeeded found.
+	RuntimeRead steps.Step
+	Runtime     cri.Pod
+	// Attempts holds the latest try of each action.
+	Attempts []Attempt
 	// Containers are by name.
-	Containers map[string]ContainerNews
+	Containers map[string]ContainerDiagnostics
 	// Unpublished is true while the API lacks its latest status.
 	Unpublished bool
 }
@@ -42,29 +42,29 @@ type Source string
 
 // The sources.
 const (
-	TheRuntime  Source = "the container runtime"
-	TheAPI      Source = "the API server"
-	ItsManifest Source = "its manifest"
+	SourceRuntime  Source = "the container runtime"
+	SourceAPI      Source = "the API server"
+	SourceManifest Source = "its manifest"
 )
 
-// Work is the latest try of an action.
-type Work struct {
+// Attempt is the latest try of an action.
+type Attempt struct {
 	Action plan.Action
 	steps.Step
 	// Failure is set while the action's last try stands failed, also during the next.
 	Failure *plan.Failure
 }
 
-// ContainerNews is what a container's status does not say.
-type ContainerNews struct {
+// ContainerDiagnostics is what a container's status does not say.
+type ContainerDiagnostics struct {
 	// RestartAt is set during a back-off.
 	RestartAt time.Time
-	// Stopped is the node's reason to stop its latest run, if it had one.
-	Stopped string
-	// Probe is what a failing probe has found in that run.
-	Probe string
-	// Hook is the error of that run's postStart hook.
-	Hook string
+	// KillCause is the node's reason to stop its latest run, if it had one.
+	KillCause string
+	// ProbeMessage is what a failing probe has found in that run.
+	ProbeMessage string
+	// PostStartError is the error of that run's postStart hook.
+	PostStartError string
 }
 
 // A try is one go at an action.
@@ -96,12 +96,12 @@ type trail struct {
 	ending           bool
 	history, running []try
 	failures         []plan.Failure
-	containers       map[string]ContainerNews
+	containers       map[string]ContainerDiagnostics
 }
 
 func (w *worker) trail() trail {
 	s := &w.state
-	t := trail{admittedAt: w.admittedAt, ending: s.Ending() != nil, history: w.history, failures: slices.Collect(maps.Values(s.Failures))}
+	t := trail{admittedAt: w.admittedAt, ending: s.Termination() != nil, history: w.history, failures: slices.Collect(maps.Values(s.Failures))}
 	for key, step := range s.Running {
 		t.running = append(t.running, try{step.Action, w.tasks[key].record})
 	}
@@ -110,16 +110,16 @@ func (w *worker) trail() trail {
 		if run == nil {
 			continue
 		}
-		news := ContainerNews{Hook: s.Notes[run.ID].HookError}
+		news := ContainerDiagnostics{PostStartError: s.Local[run.ID].PostStartError}
 		if until, waiting := s.BackingOff(c, run); waiting {
 			news.RestartAt = until
 		}
-		if note := s.Notes[run.ID]; note.KillOrder != nil {
-			news.Stopped, news.Probe = note.KillOrder.Cause, note.Finding
+		if note := s.Local[run.ID]; note.KillOrder != nil {
+			news.KillCause, news.ProbeMessage = note.KillOrder.Cause, note.ProbeMessage
 		}
-		if news != (ContainerNews{}) {
+		if news != (ContainerDiagnostics{}) {
 			if t.containers == nil {
-				t.containers = map[string]ContainerNews{}
+				t.containers = map[string]ContainerDiagnostics{}
 			}
 			t.containers[c.Name] = news
 		}
@@ -130,28 +130,28 @@ func (w *worker) trail() trail {
 // Diagnostics returns one for each pod, those that are only being removed included.
 // It waits for no worker, so it answers whatever hangs.
 func (p *Pool) Diagnostics() []Diagnostics {
-	all := p.unattended()
-	for _, w := range p.crew() {
+	all := p.podsWithoutWorker()
+	for _, w := range p.allWorkers() {
 		all = append(all, w.dossier())
 	}
 	slices.SortFunc(all, func(a, b Diagnostics) int { return a.Seen.Compare(b.Seen) })
 	return all
 }
 
-// unattended covers the pods that are known and have no worker, as after a start during an outage.
-func (p *Pool) unattended() (all []Diagnostics) {
+// podsWithoutWorker covers the pods that are known and have no worker, as after a start during an outage.
+func (p *Pool) podsWithoutWorker() (all []Diagnostics) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.residents == nil {
+	if p.runtimePods == nil {
 		for _, pod := range slices.AppendSeq(slices.Collect(maps.Values(p.static)), maps.Values(p.api)) {
-			all = append(all, Diagnostics{Pod: pod, Unheard: TheRuntime})
+			all = append(all, Diagnostics{Pod: pod, AwaitedSource: SourceRuntime})
 		}
 	}
-	for uid, resident := range p.residents {
+	for uid, resident := range p.runtimePods {
 		if p.workers[uid] == nil {
-			d := Diagnostics{Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: resident.Namespace, Name: resident.Name, UID: uid}}, Unheard: TheAPI}
+			d := Diagnostics{Pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: resident.Namespace, Name: resident.Name, UID: uid}}, AwaitedSource: SourceAPI}
 			if resident.Static {
-				d.Unheard = ItsManifest
+				d.AwaitedSource = SourceManifest
 			}
 			all = append(all, d)
 		}
@@ -160,30 +160,30 @@ func (p *Pool) unattended() (all []Diagnostics) {
 }
 
 func (w *worker) dossier() Diagnostics {
-	v := w.view.Load()
+	v := w.snapshot.Load()
 	d := Diagnostics{
-		Pod: v.pod, Seen: w.seen, Admitted: v.admittedAt, Ending: v.ending, Gone: v.gone, Released: v.released,
-		Held: v.held, Containers: map[string]ContainerNews{}, Unpublished: w.publisher.Busy(),
+		Pod: v.pod, Seen: w.seen, Admitted: v.admittedAt, Terminating: v.ending, Gone: v.gone, Released: v.released,
+		Runtime: v.runtime, Containers: map[string]ContainerDiagnostics{}, Unpublished: w.publisher.Busy(),
 	}
 	if reading := w.reading.Load(); reading != nil {
-		d.Reading = reading.Step()
+		d.RuntimeRead = reading.Step()
 	}
 	if !v.admitted && !v.ending {
-		d.Lingering = w.ledger.lingering()
+		d.WaitsFor = w.ledger.lingering()
 	}
 	for _, t := range slices.Concat(v.history, v.running) {
-		work := Work{Action: t.action, Step: t.record.Step()}
+		work := Attempt{Action: t.action, Step: t.record.Step()}
 		if at := slices.IndexFunc(v.failures, func(f plan.Failure) bool { return f.Action == t.action && f.Message != "" }); at >= 0 {
 			work.Failure = &v.failures[at]
 		}
-		d.Work = slices.DeleteFunc(d.Work, func(w Work) bool { return w.Kind == work.Kind && w.Subject == work.Subject })
-		d.Work = append(d.Work, work)
+		d.Attempts = slices.DeleteFunc(d.Attempts, func(w Attempt) bool { return w.Kind == work.Kind && w.Subject == work.Subject })
+		d.Attempts = append(d.Attempts, work)
 	}
 	maps.Copy(d.Containers, v.containers)
-	for _, run := range v.held.Containers {
+	for _, run := range v.runtime.Containers {
 		if finding := w.Probes.Finding(run.ID); finding != "" {
 			news := d.Containers[run.Name]
-			news.Probe = finding
+			news.ProbeMessage = finding
 			d.Containers[run.Name] = news
 		}
 	}

@@ -30,10 +30,10 @@ func (w *worker) warn(pod *v1.Pod, container, reason, format string, args ...any
 func (w *worker) pronounce(sentences map[string]plan.KillOrder) {
 	s := &w.state
 	for id, sentence := range sentences {
-		if s.Notes[id].KillOrder == nil {
+		if s.Local[id].KillOrder == nil {
 			w.tell(s.Pod, findRun(s.Runtime, id).Name, "Killing", "%s", sentence.Cause)
 		}
-		w.note(id, func(n *plan.Note) { n.KillOrder = &sentence })
+		w.note(id, func(n *plan.LocalState) { n.KillOrder = &sentence })
 	}
 }
 
@@ -47,11 +47,11 @@ func (w *worker) announce() {
 			w.warn(s.Pod, step.Container, "SlowStep", "Still waiting after %s to %s", s.Now.Sub(step.Since).Round(time.Second), step)
 		}
 	}
-	if ending := s.Ending(); ending != nil {
+	if ending := s.Termination(); ending != nil {
 		w.announceEnding(ending)
 		return
 	}
-	if waited := s.Now.Sub(w.seen); !s.Admitted && !w.told.queued && waited >= plan.Patience {
+	if waited := s.Now.Sub(w.seen); !s.Admitted && !w.told.queued && waited >= plan.SlowThreshold {
 		w.told.queued = true
 		w.warn(s.Pod, "", "SlowStep", "Still waiting after %s for these pods to stop and give back their room: %s",
 			waited.Round(time.Second), strings.Join(w.ledger.lingering(), ", "))
@@ -59,7 +59,7 @@ func (w *worker) announce() {
 
 	for c, role := range podspec.Containers(s.Pod) {
 		run := s.Latest(c.Name)
-		if _, waiting := s.BackingOff(c, run); waiting && s.Restarts(run, role) && w.told.backOff[c.Name] != run.ID {
+		if _, waiting := s.BackingOff(c, run); waiting && s.ShouldRestart(run, role) && w.told.backOff[c.Name] != run.ID {
 			if w.told.backOff == nil {
 				w.told.backOff = map[string]string{}
 			}
@@ -74,7 +74,7 @@ func (w *worker) announce() {
 	w.told.resizing = resizing
 }
 
-func (w *worker) announceEnding(ending *plan.Ending) {
+func (w *worker) announceEnding(ending *plan.Termination) {
 	s := &w.state
 	if w.told.ending || ending.Reason == "" || podspec.IsTerminal(s.Last.Phase) {
 		return

@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/pod/plan"
-	"keelson/agent/pod/status"
+	"keelson/agent/pod/publisher"
 	"keelson/internal/kube/kubetest"
 	"keelson/internal/podspec"
 )
@@ -55,7 +55,7 @@ func (p *process) travel(ctx context.Context) {
 // fakeAPI is the world's API server.
 type fakeAPI struct{ *process }
 
-func (a fakeAPI) Pods(string) status.API                                 { return a }
+func (a fakeAPI) Pods(string) publisher.API                              { return a }
 func (a fakeAPI) Services(context.Context, bool) ([]*v1.Service, error)  { return nil, nil }
 func (a fakeAPI) RuntimeHandler(context.Context, string) (string, error) { return "", nil }
 

@@ -57,8 +57,8 @@ func missing(path string) bool {
 
 // lacksFiles reports whether restoreFiles has work to do. Any goroutine may call it.
 func (w *worker) lacksFiles() bool {
-	v := w.view.Load()
-	running := slices.ContainsFunc(v.held.Containers, (*cri.Container).Running)
+	v := w.snapshot.Load()
+	running := slices.ContainsFunc(v.runtime.Containers, (*cri.Container).Running)
 	return running && (missing(w.podPath(hostsFile)) || podspec.HasUserNamespace(v.pod) && missing(w.podPath("userns")))
 }
 

@@ -34,19 +34,19 @@ func (w *worker) update(pod, stored *v1.Pod) {
 	defer w.mu.Unlock()
 	// A static pod's spec never changes: an edit makes another pod.
 	if !w.inbox.gone && stored != w.inbox.stored {
-		w.ledger.update(w.local(pod))
+		w.ledger.update(w.withSource(pod))
 		w.inbox.stored = stored
 		w.wake.Send()
 	}
 }
 
-// dismiss tells the worker that its pod's source no longer has it.
-func (w *worker) dismiss() {
+// markGone tells the worker that its pod's source no longer has it.
+func (w *worker) markGone() {
 	w.ledger.leave(w.uid)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.inbox.gone, w.inbox.stored = true, nil
-	w.replaceView(*w.view.Load())
+	w.replaceView(*w.snapshot.Load())
 	w.wake.Send()
 }
 

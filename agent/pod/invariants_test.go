@@ -149,7 +149,7 @@ func (w *world) checkValues(c *fakeContainer, env map[string]string) {
 func (p *process) checkUnready(c *fakeContainer) {
 	pod := p.lives[c.uid()].pod
 	if w := p.workers.worker(pod.UID); w != nil && p.inAPI(pod) && pod.DeletionTimestamp == nil && !p.late && !p.crashed {
-		if shown := plan.ContainerStatus(&w.view.Load().pod.Status, c.name()); shown != nil && shown.Ready && plan.RuntimeID(shown.ContainerID) == c.Id {
+		if shown := plan.ContainerStatus(&w.snapshot.Load().pod.Status, c.name()); shown != nil && shown.Ready && plan.RuntimeID(shown.ContainerID) == c.Id {
 			p.violate(unreadyOnStop, "%s was signalled while its status said ready", c.Id)
 		}
 	}

@@ -79,7 +79,7 @@ func (l *ledger) open(pod *v1.Pod, running bool, wake func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a := &account{desired: pod, wake: wake}
-	a.admitted, a.leaving, a.resize.Granted = running, isLeaving(pod), pod.Generation
+	a.admitted, a.leaving, a.resize.AllocatedGeneration = running, isLeaving(pod), pod.Generation
 	a.pod = withResources(pod, func(name string) *v1.ResourceRequirements {
 		return cmp.Or(status.OwnResources(pod, &pod.Status, name), l.settings.inheritedGrant(pod.UID, name))
 	})

@@ -49,7 +49,7 @@ func (l *ledger) admit(uid types.UID, node *v1.Node, fresh bool) (wantsFresh boo
 			return false
 		}
 	}
-	a.admitted, a.resize.Granted = true, a.pod.Generation
+	a.admitted, a.resize.AllocatedGeneration = true, a.pod.Generation
 	l.file(a)
 	if a.pod != a.desired {
 		l.grantResizes()

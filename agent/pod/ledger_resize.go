@@ -71,7 +71,7 @@ func (l *ledger) grantResizes() {
 			a.resize.Reason, a.resize.Message = v1.PodReasonInfeasible, fixed
 		}
 		if a.resize.Reason == "" {
-			a.pod, a.resize.Granted = a.desired, a.desired.Generation
+			a.pod, a.resize.AllocatedGeneration = a.desired, a.desired.Generation
 			l.file(a)
 		}
 		if a.resize != before || a.pod == a.desired {

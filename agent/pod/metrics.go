@@ -57,7 +57,7 @@ func pending(phase v1.PodPhase) bool { return phase == "" || phase == v1.PodPend
 
 func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, step steps.Step) {
 	took, operation, cgroup, outcome := step.End.Sub(step.Start).Seconds(), "sync", "update", "done"
-	if s.Ending() != nil {
+	if s.Termination() != nil {
 		operation = "kill"
 	} else if pending(s.Last.Phase) {
 		operation, cgroup = "create", "create"

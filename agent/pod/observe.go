@@ -59,7 +59,7 @@ func (w *worker) observe(ctx context.Context) error {
 		}
 	}
 	s.Runtime, w.stale = held, false
-	maps.DeleteFunc(s.Notes, func(id string, _ plan.Note) bool { return !holds(held, id) })
+	maps.DeleteFunc(s.Local, func(id string, _ plan.LocalState) bool { return !holds(held, id) })
 	maps.DeleteFunc(s.Failures, func(_ plan.Key, f plan.Failure) bool { return f.Action.ID != "" && !holds(held, f.Action.ID) })
 	return nil
 }
@@ -123,15 +123,15 @@ func (w *worker) attend(ctx context.Context) {
 		if last == nil || plan.RuntimeID(last.ContainerID) != run.ID {
 			last = &v1.ContainerStatus{}
 		}
-		if s.Notes[run.ID].Resources == nil {
+		if s.Local[run.ID].Resources == nil {
 			resources := w.inheritedSize(c, run)
 			if last.Resources != nil {
 				resources = status.OwnResources(s.Pod, &s.Last, c.Name)
 			}
 			// The status may trail the runtime, unless the spec has never changed.
-			w.note(run.ID, func(n *plan.Note) { n.Resources, n.Unsure = resources, s.Pod.Generation > 1 })
+			w.note(run.ID, func(n *plan.LocalState) { n.Resources, n.ResourcesUncertain = resources, s.Pod.Generation > 1 })
 		}
-		if (role == podspec.App || role == podspec.Sidecar) && s.Notes[run.ID].HookError == "" {
+		if (role == podspec.App || role == podspec.Sidecar) && s.Local[run.ID].PostStartError == "" {
 			targets = append(targets, probes.Target{
 				Pod: s.Pod, Container: c, ContainerID: run.ID, PodIP: w.podIP(), StartedAt: run.StartedAt,
 				Adopted: probes.Result{Started: last.Started != nil && *last.Started, Ready: last.Ready},
@@ -139,16 +139,16 @@ func (w *worker) attend(ctx context.Context) {
 		}
 	}
 
-	w.Probes.Sync(w.uid, targets, s.Ending() != nil, w.wake.Send)
+	w.Probes.Sync(w.uid, targets, s.Termination() != nil, w.wake.Send)
 	for _, target := range targets {
 		result, _ := w.Probes.Result(target.ContainerID)
-		w.note(target.ContainerID, func(n *plan.Note) {
+		w.note(target.ContainerID, func(n *plan.LocalState) {
 			n.Started, n.Ready, n.FailedProbe = result.Started, result.Ready, ""
 			if n.Ready && n.ReadyAt.IsZero() {
 				n.ReadyAt = s.Now
 			}
 			if result.Failed != probes.None {
-				n.FailedProbe, n.Finding = strings.ToLower(result.Failed.String()), w.Probes.Finding(target.ContainerID)
+				n.FailedProbe, n.ProbeMessage = strings.ToLower(result.Failed.String()), w.Probes.Finding(target.ContainerID)
 			}
 		})
 	}
@@ -186,7 +186,7 @@ func (w *worker) watch(ctx context.Context, run *cri.Container) {
 	ctx, w.watched[run.ID] = context.WithCancel(ctx)
 	w.Logs.Track(run.ID, run.LogPath)
 	// An agent that died just after the start made no link.
-	if !w.state.Notes[run.ID].Linked {
+	if !w.state.Local[run.ID].LogLinked {
 		if err := logs.Link(w.LogLinksDir, pod, run.Name, run.ID, run.LogPath); err != nil {
 			w.log.Warn("Cannot link a container's log", "container", run.Name, "err", err)
 		}

@@ -16,11 +16,11 @@ import (
 func (w *worker) noteStarts() {
 	s := &w.state
 	for _, run := range s.Runtime.Containers {
-		if run.State != rt.ContainerState_CONTAINER_CREATED || !s.Notes[run.ID].StartSeen.IsZero() || !s.RunsOnce(run.Name) {
+		if run.State != rt.ContainerState_CONTAINER_CREATED || !s.Local[run.ID].StartSeen.IsZero() || !s.RunsAtMostOnce(run.Name) {
 			continue
 		}
 		if _, starting := s.Running[plan.Key{Kind: plan.Start, Subject: run.Name}]; !starting && !w.neverStarted(run) {
-			w.note(run.ID, func(n *plan.Note) { n.StartSeen = s.Now })
+			w.note(run.ID, func(n *plan.LocalState) { n.StartSeen = s.Now })
 		}
 	}
 }

@@ -23,7 +23,7 @@ func (p *Pool) adoptOrphans() {
 	if p.static == nil {
 		return
 	}
-	for uid, resident := range p.residents {
+	for uid, resident := range p.runtimePods {
 		if resident.Static && !p.manifests.Holds(resident.Namespace, resident.Name) || !resident.Static && p.apiSynced {
 			p.adoptOrphan(uid, resident)
 		}
@@ -31,7 +31,7 @@ func (p *Pool) adoptOrphans() {
 }
 
 func (p *Pool) adoptOrphan(uid types.UID, resident cri.Resident) {
-	if !p.open() || p.workers[uid] != nil || p.static[uid] != nil || p.api[uid] != nil {
+	if !p.canStartWorkers() || p.workers[uid] != nil || p.static[uid] != nil || p.api[uid] != nil {
 		return
 	}
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: resident.Namespace, Name: resident.Name, UID: uid}}
@@ -39,15 +39,15 @@ func (p *Pool) adoptOrphan(uid types.UID, resident cri.Resident) {
 		pod.Annotations = map[string]string{podspec.SourceAnnotation: podspec.SourceFile}
 	}
 	slog.Info("Removing a pod that no source has", "pod", nameOf(pod).String(), "uid", uid)
-	w := p.hire(pod, resident.Static, resident.Live)
-	w.dismiss()
-	p.launch(w)
+	w := p.addWorker(pod, resident.Static, resident.Live)
+	w.markGone()
+	p.startWorker(w)
 }
 
-// sweep finds the pods that left only a folder, a cgroup or a device behind. Once is
+// adoptLeftovers finds the pods that left only a folder, a cgroup or a device behind. Once is
 // enough: from then on each pod has a worker until nothing of it is left.
-func (p *Pool) sweep() {
-	m := p.machine
+func (p *Pool) adoptLeftovers() {
+	m := p.deps
 	folders, foldersErr := m.Volumes.PodDirs()
 	cgroups, cgroupsErr := m.Cgroups.Pods()
 	assignees := m.assignees()
@@ -62,7 +62,7 @@ func (p *Pool) sweep() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, uid := range slices.Concat(folders, cgroups, assignees) {
-		if _, resident := p.residents[uid]; !resident {
+		if _, resident := p.runtimePods[uid]; !resident {
 			p.adoptOrphan(uid, cri.Resident{})
 		}
 	}

@@ -15,9 +15,9 @@ import (
 	"keelson/internal/wake"
 )
 
-// adoptionPace spaces out the volumes of the pods that are found running. Each needs a new
+// remountInterval spaces out the volumes of the pods that are found running. Each needs a new
 // token, and all at once they would keep the node and the API server from a new pod.
-const adoptionPace = 20 * time.Millisecond
+const remountInterval = 20 * time.Millisecond
 
 // Manifests is the static pods' side of the world.
 type Manifests interface {
@@ -30,14 +30,14 @@ type Manifests interface {
 // A Pool keeps one worker for each pod that a source asks for, and for each that
 // no source wants but that left something on the node.
 type Pool struct {
-	machine   *Dependencies
+	deps      *Dependencies
 	manifests Manifests
 	ledger    *ledger
 	// synced is sent when the runtime and both sources have all been heard.
 	synced wake.Signal
 	// listed is sent after each list of the runtime.
 	listed  wake.Signal
-	settled chan struct{}
+	ready   chan struct{}
 	running sync.WaitGroup
 
 	mu sync.Mutex
@@ -47,17 +47,17 @@ type Pool struct {
 	api       map[types.UID]*v1.Pod
 	mirrors   map[types.NamespacedName]*v1.Pod
 	apiSynced bool
-	// apiRecalled lets the pods in api run, although it may lack some.
-	apiRecalled bool
+	// apiRestored lets the pods in api run, although it may lack some.
+	apiRestored bool
 	// static and residents are nil until they are known.
-	static    map[types.UID]*v1.Pod
-	residents map[types.UID]cri.Resident
+	static      map[types.UID]*v1.Pod
+	runtimePods map[types.UID]cri.Resident
 }
 
 // NewPool returns a pool that knows no pod yet. It takes changes from its sources, and answers lookups, before it runs.
 func NewPool() *Pool {
 	return &Pool{
-		synced: wake.New(), listed: wake.New(), settled: make(chan struct{}),
+		synced: wake.New(), listed: wake.New(), ready: make(chan struct{}),
 		ledger:  newLedger(nil, nil),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
@@ -68,14 +68,14 @@ func NewPool() *Pool {
 // Run works until ctx ends, and then lets the calls in flight finish.
 func (p *Pool) Run(ctx context.Context, deps Dependencies) error {
 	p.change(func() {
-		p.ctx, p.machine, p.manifests = ctx, &deps, deps.Manifests
+		p.ctx, p.deps, p.manifests = ctx, &deps, deps.Manifests
 		p.ledger.settings, p.ledger.node = &deps.Settings, deps.Node.Current
 	})
-	p.running.Go(func() { p.check(ctx) })
+	p.running.Go(func() { p.housekeep(ctx) })
 	select {
 	case <-p.synced:
-		p.sweep()
-		close(p.settled)
+		p.adoptLeftovers()
+		close(p.ready)
 	case <-ctx.Done():
 	}
 	<-ctx.Done()
@@ -89,7 +89,7 @@ func (p *Pool) change(edit func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	edit()
-	if !p.open() {
+	if !p.canStartWorkers() {
 		return
 	}
 	// Every account is opened before any pod is admitted or resized, so that each
@@ -101,25 +101,27 @@ func (p *Pool) change(edit func()) {
 	var hired []*worker
 	for _, uid := range slices.Concat(slices.Collect(maps.Keys(p.static)), slices.Collect(maps.Keys(p.api))) {
 		if spec, _ := p.source(uid); spec != nil && p.workers[uid] == nil {
-			hired = append(hired, p.hire(spec, p.static[uid] != nil, p.residents[uid].Live))
+			hired = append(hired, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].Live))
 		}
 	}
 	turn := time.Now()
 	for _, w := range hired {
 		if w.adopted {
-			w.state.MountAfter, turn = turn, turn.Add(adoptionPace)
+			w.state.MountAfter, turn = turn, turn.Add(remountInterval)
 		}
 		p.reconcile(w.uid)
-		p.launch(w)
+		p.startWorker(w)
 	}
-	p.mirror()
+	p.syncMirrorPods()
 	if p.apiSynced && p.static != nil {
 		p.synced.Send()
 	}
 }
 
-// open reports whether workers may start.
-func (p *Pool) open() bool { return p.ctx != nil && p.ctx.Err() == nil && p.residents != nil }
+// canStartWorkers reports whether workers may start.
+func (p *Pool) canStartWorkers() bool {
+	return p.ctx != nil && p.ctx.Err() == nil && p.runtimePods != nil
+}
 
 // source returns a pod's spec and the API's copy of it. Either may be nil.
 func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
@@ -128,7 +130,7 @@ func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
 		if stored = p.mirrors[nameOf(spec)]; stored != nil && stored.Annotations[podspec.MirrorAnnotation] != spec.Annotations[podspec.HashAnnotation] {
 			stored = nil
 		}
-	} else if p.apiSynced || p.apiRecalled {
+	} else if p.apiSynced || p.apiRestored {
 		spec = stored
 	}
 	return spec, stored
@@ -138,24 +140,24 @@ func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
 func (p *Pool) reconcile(uid types.UID) {
 	spec, stored := p.source(uid)
 	switch w := p.workers[uid]; {
-	case w == nil && spec != nil && p.open():
-		w = p.hire(spec, p.static[uid] != nil, p.residents[uid].Live)
+	case w == nil && spec != nil && p.canStartWorkers():
+		w = p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].Live)
 		w.update(spec, stored)
-		p.launch(w)
+		p.startWorker(w)
 	case w != nil && spec == nil:
-		w.dismiss()
+		w.markGone()
 	case w != nil:
 		w.update(spec, stored)
 	}
 }
 
-func (p *Pool) hire(pod *v1.Pod, static, live bool) *worker {
-	w := newWorker(p.machine, p.ledger, pod, static, live)
+func (p *Pool) addWorker(pod *v1.Pod, static, live bool) *worker {
+	w := newWorker(p.deps, p.ledger, pod, static, live)
 	p.workers[pod.UID] = w
 	return w
 }
 
-func (p *Pool) launch(w *worker) {
+func (p *Pool) startWorker(w *worker) {
 	ctx := p.ctx
 	p.running.Go(func() {
 		if !w.run(ctx) {
@@ -164,12 +166,12 @@ func (p *Pool) launch(w *worker) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		delete(p.workers, w.uid)
-		delete(p.residents, w.uid)
+		delete(p.runtimePods, w.uid)
 		p.ledger.close(w.uid)
 		// A manifest that was put back has the same UID again.
 		p.reconcile(w.uid)
 		if w.static {
-			p.mirror()
+			p.syncMirrorPods()
 		}
 	})
 }

@@ -12,11 +12,11 @@ import (
 	"keelson/internal/wake"
 )
 
-// checkPause keeps the checks clear of the agent's start, and spaces them out on a runtime that is listed every second.
-const checkPause = 10 * time.Second
+// housekeepingDelay keeps the checks clear of the agent's start, and spaces them out on a runtime that is listed every second.
+const housekeepingDelay = 10 * time.Second
 
-// check follows each list of the runtime with a look at what no event tells of. It wakes only a worker that has work to do.
-func (p *Pool) check(ctx context.Context) {
+// housekeep follows each list of the runtime with a look at what no event tells of. It wakes only a worker that has work to do.
+func (p *Pool) housekeep(ctx context.Context) {
 	rotated := map[types.UID]cri.Pod{}
 	for {
 		select {
@@ -24,10 +24,10 @@ func (p *Pool) check(ctx context.Context) {
 			return
 		case <-p.listed:
 		}
-		if !wake.Sleep(ctx, checkPause, nil) {
+		if !wake.Sleep(ctx, housekeepingDelay, nil) {
 			return
 		}
-		for _, w := range p.crew() {
+		for _, w := range p.allWorkers() {
 			if w.lacksFiles() {
 				w.notify(filesMissing)
 			}
@@ -40,7 +40,7 @@ func (p *Pool) check(ctx context.Context) {
 // during an outage. rotated holds those pods, until a worker has taken over or they are gone.
 func (p *Pool) rotateWithoutWorker(ctx context.Context, rotated map[types.UID]cri.Pod) {
 	p.mu.Lock()
-	for uid, resident := range p.residents {
+	for uid, resident := range p.runtimePods {
 		if _, known := rotated[uid]; !known && resident.Live && p.workers[uid] == nil {
 			rotated[uid] = cri.Pod{}
 		}
@@ -48,24 +48,24 @@ func (p *Pool) rotateWithoutWorker(ctx context.Context, rotated map[types.UID]cr
 	p.mu.Unlock()
 	for uid, before := range maps.Clone(rotated) {
 		w := p.worker(uid)
-		held, err := cri.Observe(ctx, p.machine.Runtime, uid, before)
+		held, err := cri.Observe(ctx, p.deps.Runtime, uid, before)
 		if err != nil {
 			slog.Debug("Cannot read a pod from the runtime", "uid", uid, "err", err)
 			continue
 		}
 		for _, run := range before.Containers {
 			if !findRun(held, run.ID).Running() {
-				p.machine.Logs.Forget(run.ID)
+				p.deps.Logs.Forget(run.ID)
 			}
 		}
 		rotated[uid] = held
 		done := true
 		for _, run := range held.Containers {
 			if run.Running() && w == nil {
-				p.machine.Logs.Track(run.ID, run.LogPath)
+				p.deps.Logs.Track(run.ID, run.LogPath)
 			}
 			// A worker forgets the logs that it has seen running.
-			done = done && (!run.Running() || w != nil && findRun(w.view.Load().held, run.ID).Running())
+			done = done && (!run.Running() || w != nil && findRun(w.snapshot.Load().runtime, run.ID).Running())
 		}
 		if done {
 			delete(rotated, uid)

@@ -12,13 +12,13 @@ import (
 
 // Settled is closed once the runtime and both sources have been heard. From then
 // on a pod that Pods lacks is not wanted on this node.
-func (p *Pool) Settled() <-chan struct{} { return p.settled }
+func (p *Pool) Settled() <-chan struct{} { return p.ready }
 
 // Active returns the pods that were admitted and still hold resources, each with its current status.
 func (p *Pool) Active() []*v1.Pod {
 	var pods []*v1.Pod
-	for _, w := range p.crew() {
-		if view := w.view.Load(); view.admitted && !view.released {
+	for _, w := range p.allWorkers() {
+		if view := w.snapshot.Load(); view.admitted && !view.released {
 			pods = append(pods, view.pod)
 		}
 	}
@@ -28,8 +28,8 @@ func (p *Pool) Active() []*v1.Pod {
 // Pods returns the pods that have a spec, each with its current status.
 func (p *Pool) Pods() []*v1.Pod {
 	var pods []*v1.Pod
-	for _, w := range p.crew() {
-		if view := w.view.Load(); !view.gone {
+	for _, w := range p.allWorkers() {
+		if view := w.snapshot.Load(); !view.gone {
 			pods = append(pods, view.pod)
 		}
 	}
@@ -41,8 +41,8 @@ func byAge(a, b *v1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTime
 
 // Pod finds the newest of Pods that has a name.
 func (p *Pool) Pod(namespace, name string) (pod *v1.Pod, found bool) {
-	for _, w := range p.crew() {
-		if v := w.view.Load(); !v.gone && v.pod.Namespace == namespace && v.pod.Name == name && (!found || byAge(v.pod, pod) > 0) {
+	for _, w := range p.allWorkers() {
+		if v := w.snapshot.Load(); !v.gone && v.pod.Namespace == namespace && v.pod.Name == name && (!found || byAge(v.pod, pod) > 0) {
 			pod, found = v.pod, true
 		}
 	}
@@ -52,7 +52,7 @@ func (p *Pool) Pod(namespace, name string) (pod *v1.Pod, found bool) {
 // SandboxID returns the sandbox that a pod runs in.
 func (p *Pool) SandboxID(uid types.UID) (string, bool) {
 	if w := p.worker(uid); w != nil {
-		id := w.view.Load().sandboxID
+		id := w.snapshot.Load().sandboxID
 		return id, id != ""
 	}
 	return "", false
@@ -62,7 +62,7 @@ func (p *Pool) SandboxID(uid types.UID) (string, bool) {
 // its status says of them. They must not be changed.
 func (p *Pool) Containers(uid types.UID) []*cri.Container {
 	if w := p.worker(uid); w != nil {
-		return w.view.Load().held.Containers
+		return w.snapshot.Load().runtime.Containers
 	}
 	return nil
 }
@@ -73,7 +73,7 @@ func (p *Pool) worker(uid types.UID) *worker {
 	return p.workers[uid]
 }
 
-func (p *Pool) crew() []*worker {
+func (p *Pool) allWorkers() []*worker {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return slices.Collect(maps.Values(p.workers))

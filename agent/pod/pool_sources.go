@@ -41,7 +41,7 @@ func set[K comparable](pods map[K]*v1.Pod, key K, pod *v1.Pod) {
 
 // APIRecalled says that APIChanged has been told of the pods that were last known.
 // They may run, but nothing is taken for an orphan until APISynced.
-func (p *Pool) APIRecalled() { p.change(func() { p.apiRecalled = true }) }
+func (p *Pool) APIRecalled() { p.change(func() { p.apiRestored = true }) }
 
 // APISynced says that APIChanged has been told of every pod.
 func (p *Pool) APISynced() { p.change(func() { p.apiSynced = true }) }
@@ -61,14 +61,14 @@ func (p *Pool) Listed(residents map[types.UID]cri.Resident) {
 	defer p.listed.Send()
 	residents = maps.Clone(residents)
 	p.mu.Lock()
-	first := p.residents == nil
+	first := p.runtimePods == nil
 	if !first {
-		p.residents = residents
+		p.runtimePods = residents
 		p.adoptOrphans()
 	}
 	p.mu.Unlock()
 	if first {
-		p.change(func() { p.residents = residents })
+		p.change(func() { p.runtimePods = residents })
 	}
 }
 
@@ -88,7 +88,7 @@ func (p *Pool) NodeChanged() {
 	}
 }
 
-func (p *Pool) mirror() {
+func (p *Pool) syncMirrorPods() {
 	if p.apiSynced && p.static != nil {
 		// The mirror of a pod that is held for its broken manifest stays as it is.
 		mirrors := slices.DeleteFunc(slices.Collect(maps.Values(p.mirrors)), func(mirror *v1.Pod) bool {
@@ -110,8 +110,8 @@ func (p *Pool) hasStatic(name types.NamespacedName) bool {
 // seenFormat is that of the annotation that says when the node first saw a pod.
 const seenFormat = "2006-01-02T15:04:05.000000000Z07:00"
 
-// fromAPI marks a pod as the API's, whatever its own annotations claim.
-func fromAPI(pod *v1.Pod, seen time.Time) *v1.Pod {
+// withAPISource marks a pod as the API's, whatever its own annotations claim.
+func withAPISource(pod *v1.Pod, seen time.Time) *v1.Pod {
 	marked := *pod
 	marked.Annotations = make(map[string]string, len(pod.Annotations)+2)
 	maps.Copy(marked.Annotations, pod.Annotations)

@@ -240,7 +240,7 @@ func TestNothingIsStoppedUntilTheAPIHasBeenHeard(t *testing.T) {
 
 func TestAnAPIPodCannotPoseAsAStaticOne(t *testing.T) {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}}}
-	if podspec.IsCritical(fromAPI(pod, time.Now())) {
+	if podspec.IsCritical(withAPISource(pod, time.Now())) {
 		t.Error("the pod's own annotation made it critical")
 	}
 }

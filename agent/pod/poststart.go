@@ -45,7 +45,9 @@ func (w *worker) postStart(ctx context.Context, j job, c *v1.Container, id strin
 func (w *worker) resumePostStart(j job, c *v1.Container) effect {
 	return func(ctx context.Context) (func(), error) {
 		failure := w.postStart(ctx, j, c, j.ID)
-		return func() { w.note(j.ID, func(n *plan.Note) { n.HookDue, n.HookError = false, failure }) }, nil
+		return func() {
+			w.note(j.ID, func(n *plan.LocalState) { n.PostStartPending, n.PostStartError = false, failure })
+		}, nil
 	}
 }
 
@@ -59,7 +61,7 @@ func (w *worker) recallHooks() {
 		}
 		id, _ := readEnd(w.hookFile(c.Name), maxIDLength) // with no file, none is due
 		if last := s.LastStatus(c.Name); findRun(s.Runtime, id) != nil && (last == nil || plan.RuntimeID(last.ContainerID) != id) {
-			w.note(id, func(n *plan.Note) { n.HookDue = true })
+			w.note(id, func(n *plan.LocalState) { n.PostStartPending = true })
 		}
 	}
 }
@@ -68,11 +70,11 @@ func (w *worker) recallHooks() {
 func (w *worker) dropHooks() {
 	s := &w.state
 	for _, run := range s.Runtime.Containers {
-		if !s.Notes[run.ID].HookDue {
+		if !s.Local[run.ID].PostStartPending {
 			continue
 		}
-		if sandbox := s.Sandbox(); sandbox == nil || sandbox.ID != run.SandboxID || s.Ending() != nil {
-			w.note(run.ID, func(n *plan.Note) { n.HookDue, n.HookError = false, "the hook was cut short" })
+		if sandbox := s.Sandbox(); sandbox == nil || sandbox.ID != run.SandboxID || s.Termination() != nil {
+			w.note(run.ID, func(n *plan.LocalState) { n.PostStartPending, n.PostStartError = false, "the hook was cut short" })
 		}
 	}
 }

@@ -22,7 +22,7 @@ import (
 const pullErrorShown = 2 * time.Second
 
 func (w *worker) setCgroup(j job) effect {
-	before, envelope := w.state.Cgroup, w.state.Envelope()
+	before, envelope := w.state.Cgroup, w.state.CgroupTarget()
 	return func(ctx context.Context) (func(), error) {
 		if limit := memoryLimit(envelope); before != nil && shrinks(memoryLimit(before), limit) {
 			usage, err := w.Cgroups.MemoryUsage(envelope)
@@ -51,7 +51,7 @@ func cgroupWrite(pod *v1.Pod) writes.Write {
 func (w *worker) dropCgroupWrite(ctx context.Context) {
 	s, key := &w.state, plan.Key{Kind: plan.SetCgroup}
 	_, failed := s.Failures[key]
-	if s.Ending() != nil || failed && s.Cgroup != nil && !s.Resizing() {
+	if s.Termination() != nil || failed && s.Cgroup != nil && !s.Resizing() {
 		writes.Report(ctx, cgroupWrite(s.Pod), nil)
 	}
 }
@@ -119,7 +119,7 @@ func (w *worker) pull(j job) effect {
 				w.Node.ImagesChanged()
 			}
 		}
-		return func() { w.state.Images[c.Name], w.images[c.Name] = j.Image, image }, nil
+		return func() { w.state.Images[c.Name], w.images[c.Name] = plan.Image{Name: j.Image}, image }, nil
 	}
 }
 

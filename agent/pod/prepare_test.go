@@ -28,7 +28,7 @@ func (l lateModel) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref
 func TestAVolumesImageIsWaitedForAsTheContainersOwnIs(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		synctest.Wait()
-		r.pool.change(func() { r.pool.machine.Images = lateModel{fakeImages{r.agent}, time.Now().Add(time.Minute)} })
+		r.pool.change(func() { r.pool.deps.Images = lateModel{fakeImages{r.agent}, time.Now().Add(time.Minute)} })
 		r.create("web", v1.RestartPolicyAlways, func(s *v1.PodSpec) {
 			s.Volumes = []v1.Volume{{Name: "weights", VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "model"}}}}
 			s.Containers[0].VolumeMounts = []v1.VolumeMount{{Name: "weights", MountPath: "/weights"}}

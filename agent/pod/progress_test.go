@@ -63,11 +63,11 @@ func TestALongPullIsToldEverMoreRarely(t *testing.T) {
 
 func TestPodsWithoutAWorkerSayWhatIsUnheard(t *testing.T) {
 	for want, pool := range map[Source]*Pool{
-		TheRuntime:  {api: map[types.UID]*v1.Pod{"1": {}}},
-		TheAPI:      {residents: map[types.UID]cri.Resident{"1": {}}},
-		ItsManifest: {residents: map[types.UID]cri.Resident{"1": {Static: true}}},
+		SourceRuntime:  {api: map[types.UID]*v1.Pod{"1": {}}},
+		SourceAPI:      {runtimePods: map[types.UID]cri.Resident{"1": {}}},
+		SourceManifest: {runtimePods: map[types.UID]cri.Resident{"1": {Static: true}}},
 	} {
-		if got := pool.Diagnostics(); len(got) != 1 || got[0].Unheard != want {
+		if got := pool.Diagnostics(); len(got) != 1 || got[0].AwaitedSource != want {
 			t.Errorf("got %+v, want one that waits for %s", got, want)
 		}
 	}

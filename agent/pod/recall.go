@@ -42,8 +42,8 @@ func (w *worker) recallOnce() {
 		return
 	}
 	for c := range podspec.Containers(s.Pod) {
-		if delay := s.RecalledDelay(c.Name); delay > 0 {
-			s.Delays[c.Name] = delay
+		if delay := s.RecoverBackOff(c.Name); delay > 0 {
+			s.BackOffs[c.Name] = delay
 		}
 	}
 	w.recallHooks()
@@ -57,15 +57,15 @@ func (w *worker) recallOnce() {
 			continue
 		}
 		w.stops[id] = stop
-		sentence := plan.KillOrder{Cause: stop.Cause, Grace: stop.Grace, By: s.Now.Add(stop.Grace), Replace: stop.Replace, Serving: stop.Serving, Kill: stop.Kill}
+		sentence := plan.KillOrder{Cause: stop.Cause, Grace: stop.Grace, Deadline: s.Now.Add(stop.Grace), ForceRestart: stop.Replace, KeepReady: stop.Serving, Kill: stop.Kill}
 		if stop.Kill {
-			sentence.By = s.Now
+			sentence.Deadline = s.Now
 		}
 		signalled := stop.Deadline != 0
-		if deadline := time.Unix(0, stop.Deadline); signalled && deadline.Before(sentence.By) {
-			sentence.By = deadline
+		if deadline := time.Unix(0, stop.Deadline); signalled && deadline.Before(sentence.Deadline) {
+			sentence.Deadline = deadline
 		}
-		w.note(id, func(n *plan.Note) { n.KillOrder, n.Signalled, n.PreStopDone = &sentence, signalled, signalled })
+		w.note(id, func(n *plan.LocalState) { n.KillOrder, n.Signalled, n.PreStopDone = &sentence, signalled, signalled })
 	}
 }
 
@@ -73,7 +73,7 @@ func (w *worker) recallOnce() {
 func (w *worker) recordStops() (next time.Time) {
 	s := &w.state
 	stops := map[string]stopRecord{}
-	for id, note := range s.Notes {
+	for id, note := range s.Local {
 		sentence := note.KillOrder
 		if sentence == nil {
 			continue
@@ -82,16 +82,16 @@ func (w *worker) recordStops() (next time.Time) {
 			at := step.Since.Add(signalTime)
 			next = firstAfter(s.Now, []time.Time{next, at})
 			note.Signalled = !at.After(s.Now)
-			s.Notes[id] = note
+			s.Local[id] = note
 		}
-		stop := stopRecord{Cause: sentence.Cause, Grace: sentence.Grace, Replace: sentence.Replace, Serving: sentence.Serving, Kill: sentence.Kill}
+		stop := stopRecord{Cause: sentence.Cause, Grace: sentence.Grace, Replace: sentence.ForceRestart, Serving: sentence.KeepReady, Kill: sentence.Kill}
 		if note.Signalled {
-			stop.Deadline = sentence.By.UnixNano()
+			stop.Deadline = sentence.Deadline.UnixNano()
 		}
 		run := findRun(s.Runtime, id)
-		outdated := run != nil && s.IsOutdated(run)
+		outdated := run != nil && s.RestartRequested(run)
 		// Until the signal, the next agent would find any other cause again by itself.
-		if _, recorded := w.stops[id]; recorded || note.Signalled || note.FailedProbe != "" || note.HookError != "" || outdated {
+		if _, recorded := w.stops[id]; recorded || note.Signalled || note.FailedProbe != "" || note.PostStartError != "" || outdated {
 			stops[id] = stop
 		}
 	}

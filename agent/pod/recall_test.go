@@ -13,7 +13,7 @@ func TestARestartForAVolumeOutlivesAnAgentThatEndsDuringThePreStopHook(t *testin
 		app.Lifecycle = &v1.Lifecycle{PreStop: &v1.LifecycleHandler{Sleep: &v1.SleepAction{Seconds: 10}}}
 		r.create("p", v1.RestartPolicyOnFailure, nil, app)
 		time.Sleep(time.Second)
-		uid := r.pool.crew()[0].uid
+		uid := r.pool.allWorkers()[0].uid
 		r.do(func() { r.lives[uid].edited["app"] = true })
 		r.pool.RestartContainers(uid, []string{"app"}, "its volume was removed")
 		time.Sleep(5 * time.Second)

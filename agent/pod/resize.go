@@ -13,7 +13,7 @@ import (
 
 func (w *worker) resize(j job) effect {
 	c, _ := podspec.Container(j.pod, j.Container)
-	before := w.state.Applied(c, findRun(j.held, j.ID))
+	before := w.state.Actuated(c, findRun(j.held, j.ID))
 	return func(ctx context.Context) (func(), error) {
 		// A limit below what is in use would have the kernel kill the container.
 		if limit := c.Resources.Limits.Memory().Value(); shrinks(before.Limits.Memory().Value(), limit) {
@@ -31,9 +31,11 @@ func (w *worker) resize(j job) effect {
 		}
 		if _, err := w.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{ContainerId: j.ID, Linux: resources}); err != nil {
 			// Even a refusal may have come after part of the work, and settles no earlier doubt.
-			return func() { w.note(j.ID, func(n *plan.Note) { n.Unsure = true }) }, err
+			return func() { w.note(j.ID, func(n *plan.LocalState) { n.ResourcesUncertain = true }) }, err
 		}
-		return func() { w.note(j.ID, func(n *plan.Note) { n.Resources, n.Unsure = &c.Resources, false }) }, nil
+		return func() {
+			w.note(j.ID, func(n *plan.LocalState) { n.Resources, n.ResourcesUncertain = &c.Resources, false })
+		}, nil
 	}
 }
 

@@ -86,7 +86,7 @@ func TestEveryRunningProcessHasItsLogRotated(t *testing.T) {
 		expect("in its postStart hook", true)
 		r.stop()
 		r.start(false)
-		time.Sleep(checkPause + time.Second)
+		time.Sleep(housekeepingDelay + time.Second)
 		expect("with no API server", true)
 		r.do(func() { r.exit(r.containers[0], 0) })
 		time.Sleep(time.Minute)
@@ -100,7 +100,7 @@ func TestARunningPodGetsItsHostsFileBack(t *testing.T) {
 		time.Sleep(time.Second)
 		r.do(func() { r.removeFiles("p", false) })
 		time.Sleep(time.Minute)
-		if path := r.pool.crew()[0].podPath(hostsFile); missing(path) {
+		if path := r.pool.allWorkers()[0].podPath(hostsFile); missing(path) {
 			t.Errorf("%s is still missing", path)
 		}
 	})
@@ -121,14 +121,14 @@ func TestRestartsAndEditsLeaveNothingToPileUp(t *testing.T) {
 		if count := r.after(2*time.Second, "p").ContainerStatuses[0].RestartCount; count != restarts {
 			t.Fatalf("%d restarts, want %d", count, restarts)
 		}
-		w := r.pool.crew()[0]
+		w := r.pool.allWorkers()[0]
 		files, err := os.ReadDir(w.podPath("containers", "app"))
 		if err != nil {
 			t.Fatal(err)
 		}
 		r.stop()
 		for what, count := range map[string]int{
-			"containers": len(r.containers), "termination logs": len(files), "notes": len(w.state.Notes), "failures": len(w.state.Failures),
+			"containers": len(r.containers), "termination logs": len(files), "notes": len(w.state.Local), "failures": len(w.state.Failures),
 			"tries": len(w.history), "watches": len(w.watched), "stops": len(w.stops), "images": len(w.images),
 		} {
 			if count > 10 {

@@ -104,7 +104,7 @@ func (w *worker) stopSandbox(j job) effect {
 			w.warn(j.pod, "", "FailedKillPod", "error killing pod: stop its sandbox: %s", cri.Message(err))
 			return nil, err
 		}
-		return func() { w.note(j.ID, func(n *plan.Note) { n.Stopped = true }) }, nil
+		return func() { w.note(j.ID, func(n *plan.LocalState) { n.SandboxStopped = true }) }, nil
 	}
 }
 

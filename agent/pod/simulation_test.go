@@ -339,7 +339,7 @@ func (w *world) leftovers() string {
 	count("folders", len(w.folders))
 	count("cgroups", len(w.cgroups))
 	count("devices", len(w.devices))
-	count("workers", len(w.pool.crew()))
+	count("workers", len(w.pool.allWorkers()))
 	if len(left) > 0 {
 		return strings.Join(left, ", ")
 	}

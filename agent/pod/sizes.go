@@ -24,7 +24,7 @@ func (w *worker) recordSizes() {
 	case s.Admitted && !s.Gone:
 		for c, role := range podspec.Containers(s.Pod) {
 			if role == podspec.App || role == podspec.Sidecar {
-				w.Sizes.Record(w.uid, c.Name, c.Resources, s.Applied(c, s.Latest(c.Name)))
+				w.Sizes.Record(w.uid, c.Name, c.Resources, s.Actuated(c, s.Latest(c.Name)))
 			}
 		}
 	}

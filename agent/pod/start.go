@@ -32,28 +32,28 @@ func (w *worker) start(j job) effect {
 	_, retry := s.FailureOf(j.Action)
 	var nextDelay time.Duration
 	if previous := s.Latest(c.Name); previous != nil {
-		nextDelay = plan.NextDelay(s.Delay(c, previous), s.MaxDelay)
+		nextDelay = plan.NextBackOff(s.BackOff(c, previous), s.MaxBackOff)
 	}
 
 	// A container keeps the size that it was created with.
 	resources, terminationLog := &c.Resources, ""
 	if found := findRun(j.held, j.ID); found != nil {
-		resources = s.Notes[j.ID].Resources
+		resources = s.Local[j.ID].Resources
 		if w.ownsTerminationLog(found) {
 			terminationLog = found.TerminationLog
 		}
 	}
 
 	return func(ctx context.Context) (func(), error) {
-		id, note, ran := j.ID, plan.Note{Resources: resources, HookDue: j.ID != "" && hasPostStart(c)}, false
+		id, note, ran := j.ID, plan.LocalState{Resources: resources, PostStartPending: j.ID != "" && hasPostStart(c)}, false
 		commit := func() {
 			delete(s.Images, c.Name)
 			delete(w.images, c.Name)
 			if id != "" {
-				s.Notes[id] = note
+				s.Local[id] = note
 			}
 			if ran {
-				s.Delays[c.Name] = nextDelay
+				s.BackOffs[c.Name] = nextDelay
 			}
 		}
 		w.Metrics.containerTried(j)
@@ -78,7 +78,7 @@ func (w *worker) start(j job) effect {
 			w.Resources.Started(ctx, j.pod, c, id)
 		}
 
-		if note.HookDue = hasPostStart(c); note.HookDue {
+		if note.PostStartPending = hasPostStart(c); note.PostStartPending {
 			w.markHookDue(c.Name, id)
 		}
 		call, cancel := j.committed(w.CallTimeout)
@@ -93,13 +93,13 @@ func (w *worker) start(j job) effect {
 		if err := logs.Link(w.LogLinksDir, j.pod, c.Name, id, w.logPath(j)); err != nil {
 			w.log.Warn("Cannot link a container's log", "container", c.Name, "err", err)
 		} else {
-			note.Linked = true
+			note.LogLinked = true
 		}
 
 		if hasPostStart(c) {
 			// The hook may take minutes, in which the process must be watched like any other.
 			w.notify(runtimeChanged)
-			note.HookDue, note.HookError = false, w.postStart(ctx, j, c, id)
+			note.PostStartPending, note.PostStartError = false, w.postStart(ctx, j, c, id)
 		}
 		return commit, nil
 	}

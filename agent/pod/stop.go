@@ -34,13 +34,13 @@ func (w *worker) preStop(j job) effect {
 			w.log.Warn("A preStop hook failed", "container", c.Name, "err", err)
 			w.warn(j.pod, c.Name, "FailedPreStopHook", "PreStopHook failed")
 		}
-		return func() { w.note(j.ID, func(n *plan.Note) { n.PreStopDone = true }) }, nil
+		return func() { w.note(j.ID, func(n *plan.LocalState) { n.PreStopDone = true }) }, nil
 	}
 }
 
 func (w *worker) stop(j job) effect {
 	return func(ctx context.Context) (func(), error) {
-		grace := max(time.Until(j.By), leastGrace)
+		grace := max(time.Until(j.Deadline), leastGrace)
 		if j.Kill {
 			grace = 0
 		}

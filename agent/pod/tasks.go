@@ -71,7 +71,7 @@ func (w *worker) dispatch(agent context.Context, actions []plan.Action, pod *v1.
 		ctx, cancel := context.WithCancel(agent)
 		ctx, record := steps.Record(ctx, action.Kind.String(), action.Container)
 		w.tasks[action.Key()] = &task{cancel: cancel, record: record}
-		s.Running[action.Key()] = plan.Step{Action: action, Since: s.Now}
+		s.Running[action.Key()] = plan.RunningAction{Action: action, Since: s.Now}
 		w.working.Go(func() {
 			defer cancel()
 			commit, err := do(ctx)
@@ -107,7 +107,7 @@ func (w *worker) effectOf(j job) effect {
 		return w.setCgroup(j)
 	case plan.Mount:
 		return w.mount(j)
-	case plan.Assign:
+	case plan.AllocateDevices:
 		return w.assign(j)
 	case plan.Pull:
 		return w.pull(j)
@@ -147,7 +147,7 @@ func (w *worker) finish(r result) {
 	delete(s.Running, key)
 	delete(w.tasks, key)
 	// No event tells of a failed start, so the runtime is read after each call to it.
-	w.stale = w.stale || !slices.Contains([]plan.Kind{plan.SetCgroup, plan.Mount, plan.Assign, plan.Pull, plan.Release, plan.Purge}, key.Kind)
+	w.stale = w.stale || !slices.Contains([]plan.Kind{plan.SetCgroup, plan.Mount, plan.AllocateDevices, plan.Pull, plan.Release, plan.Purge}, key.Kind)
 	if r.commit != nil {
 		r.commit()
 	}

@@ -35,7 +35,7 @@ func (w *worker) traceStart() {
 		case role == podspec.Init && run.Exited() && !run.StartedAt.IsZero():
 			start.Parts = append(start.Parts, steps.Step{Kind: "run", Subject: c.Name, Start: run.StartedAt, End: run.FinishedAt})
 		case run.Running() && (c.StartupProbe != nil || c.ReadinessProbe != nil):
-			start.Parts = append(start.Parts, steps.Step{Kind: "probes", Subject: c.Name, Start: run.StartedAt, End: s.Notes[run.ID].ReadyAt})
+			start.Parts = append(start.Parts, steps.Step{Kind: "probes", Subject: c.Name, Start: run.StartedAt, End: s.Local[run.ID].ReadyAt})
 		}
 	}
 	w.Tracer.Trace(s.Pod, start)

@@ -8,10 +8,10 @@ import (
 	"keelson/cri"
 )
 
-// A view is a worker's latest picture of its pod, for other goroutines. It never changes.
-type view struct {
+// A snapshot is a worker's latest picture of its pod, for other goroutines. It never changes.
+type snapshot struct {
 	pod                      *v1.Pod
-	held                     cri.Pod
+	runtime                  cri.Pod
 	sandboxID                string
 	admitted, released, gone bool
 	trail
@@ -22,9 +22,9 @@ type view struct {
 // show publishes the state of this turn.
 func (w *worker) show(pod *v1.Pod) {
 	s := &w.state
-	shown := view{pod: pod, held: s.Runtime, admitted: s.Admitted, released: s.Released, trail: w.trail()}
+	shown := snapshot{pod: pod, runtime: s.Runtime, admitted: s.Admitted, released: s.Released, trail: w.trail()}
 	if s.Purged {
-		shown.held = cri.Pod{}
+		shown.runtime = cri.Pod{}
 	}
 	if sandbox := s.Sandbox(); sandbox != nil {
 		shown.sandboxID = sandbox.ID
@@ -35,16 +35,16 @@ func (w *worker) show(pod *v1.Pod) {
 }
 
 // replaceView needs the worker's lock.
-func (w *worker) replaceView(next view) {
+func (w *worker) replaceView(next snapshot) {
 	next.gone, next.outdated = w.inbox.gone, make(chan struct{})
-	if last := w.view.Swap(&next); last != nil {
+	if last := w.snapshot.Swap(&next); last != nil {
 		close(last.outdated)
 	}
 }
 
 // await waits for a view that passes a test.
-func (w *worker) await(ctx context.Context, test func(*view) bool) error {
-	for v := w.view.Load(); !test(v); v = w.view.Load() {
+func (w *worker) await(ctx context.Context, test func(*snapshot) bool) error {
+	for v := w.snapshot.Load(); !test(v); v = w.snapshot.Load() {
 		select {
 		case <-v.outdated:
 		case <-ctx.Done():

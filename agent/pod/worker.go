@@ -14,6 +14,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/pod/plan"
+	"keelson/agent/pod/publisher"
 	"keelson/agent/pod/status"
 	"keelson/cri/spec"
 	"keelson/internal/kube"
@@ -29,16 +30,16 @@ const observeRetry = time.Second
 // it, so that the status stays true and a deletion is heard whatever hangs.
 type worker struct {
 	*Dependencies
-	ledger *ledger
-	uid    types.UID
-	static bool
-	seen   time.Time
-	log    *slog.Logger
-	wake   wake.Signal
-	view   atomic.Pointer[view]
+	ledger   *ledger
+	uid      types.UID
+	static   bool
+	seen     time.Time
+	log      *slog.Logger
+	wake     wake.Signal
+	snapshot atomic.Pointer[snapshot]
 	// reading is the latest look at the runtime.
 	reading   atomic.Pointer[steps.Recorder]
-	publisher *status.Publisher
+	publisher *publisher.Publisher
 
 	mu    sync.Mutex
 	inbox inbox
@@ -82,26 +83,26 @@ func newWorker(machine *Dependencies, ledger *ledger, pod *v1.Pod, static, live 
 		Dependencies: machine, ledger: ledger, uid: pod.UID, static: static, seen: time.Now(),
 		log:       slog.With("pod", nameOf(pod).String()),
 		wake:      wake.New(),
-		publisher: status.NewPublisher(machine.Cluster.Pods(pod.Namespace)),
+		publisher: publisher.New(machine.Cluster.Pods(pod.Namespace)),
 		tasks:     map[plan.Key]*task{},
 		images:    map[string]*rt.Image{},
 		watched:   map[string]context.CancelFunc{},
 		stale:     true,
 		adopted:   live,
 		traced:    live || pod.Status.StartTime != nil,
-		state:     plan.State{Last: pod.Status, MaxDelay: machine.MaxRestartDelay, Memory: plan.NewMemory()},
+		state:     plan.State{Last: pod.Status, MaxBackOff: machine.MaxRestartDelay, Memory: plan.NewMemory()},
 	}
-	pod = w.local(pod)
-	w.replaceView(view{pod: pod, admitted: live})
+	pod = w.withSource(pod)
+	w.replaceView(snapshot{pod: pod, admitted: live})
 	ledger.open(pod, live, w.wake.Send)
 	return w
 }
 
-func (w *worker) local(pod *v1.Pod) *v1.Pod {
+func (w *worker) withSource(pod *v1.Pod) *v1.Pod {
 	if w.static {
 		return pod
 	}
-	return fromAPI(pod, w.seen)
+	return withAPISource(pod, w.seen)
 }
 
 // run works until nothing is left of the pod, which it reports, or until ctx ends.
@@ -150,14 +151,14 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	w.attend(ctx)
 	w.readProgress()
 
-	next := plan.Make(s)
-	if len(next.Sentences) > 0 {
-		w.pronounce(next.Sentences)
-		next = plan.Make(s)
+	next := plan.Compute(s)
+	if len(next.KillOrders) > 0 {
+		w.pronounce(next.KillOrders)
+		next = plan.Compute(s)
 	}
 	w.announce()
 	w.dropCgroupWrite(ctx)
-	if s.Admitted || s.Ending() != nil {
+	if s.Admitted || s.Termination() != nil {
 		before := s.Last.Phase
 		s.Last = status.Compute(s, w.statusContext(granted))
 		if !w.adopted {
@@ -173,19 +174,19 @@ func (w *worker) turn(ctx context.Context) time.Time {
 	w.dispatch(ctx, next.Actions, &current)
 	signalAt := w.recordStops()
 	if s.Last.StartTime != nil {
-		w.publisher.Publish(ctx, status.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Passing: s.Upgrading()})
+		w.publisher.Publish(ctx, publisher.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Transient: s.ChangingImage()})
 	}
 	w.show(&current)
 	w.recordSizes()
 
 	due := []time.Time{next.WakeAt, w.volumes.next, signalAt}
 	if !s.Admitted {
-		due = append(due, w.seen.Add(plan.Patience))
+		due = append(due, w.seen.Add(plan.SlowThreshold))
 	}
 	for _, step := range s.Running {
 		due = append(due, step.SlowAt())
 		if !s.Now.Before(step.SlowAt()) {
-			due = append(due, s.Now.Add(plan.Patience)) // its progress may have changed by then
+			due = append(due, s.Now.Add(plan.SlowThreshold)) // its progress may have changed by then
 		}
 	}
 	return firstAfter(s.Now, due)
@@ -206,13 +207,13 @@ func (w *worker) absorb(in inbox) {
 		w.finish(r)
 	}
 	w.stale = w.stale || in.news&runtimeChanged != 0
-	maps.Copy(w.state.Outdated, in.restarts)
+	maps.Copy(w.state.RestartRequests, in.restarts)
 	w.filesDue = w.filesDue || in.news&(filesMissing|objectsChanged) != 0
 	if in.news&objectsChanged != 0 {
 		w.volumes.changes++
-		w.retryNow(plan.Mount, plan.Assign, plan.Start, plan.Release)
+		w.retryNow(plan.Mount, plan.AllocateDevices, plan.Start, plan.Release)
 	}
-	w.state.DiskWanted = w.state.DiskWanted || in.news&diskWanted != 0
+	w.state.ReclaimDisk = w.state.ReclaimDisk || in.news&diskWanted != 0
 	if in.news&nodeChanged != 0 {
 		w.retryNow(plan.RunSandbox, plan.Start)
 	}
@@ -236,7 +237,7 @@ func (w *worker) assemble(ctx context.Context, in inbox) grant {
 		}
 	}
 	if s.Pod != nil && !plan.SamePodSize(s.Pod, pod) {
-		clear(s.Delays) // the new size may be the cure
+		clear(s.BackOffs) // the new size may be the cure
 		w.retryNow(plan.Resize, plan.SetCgroup)
 	}
 
@@ -255,12 +256,12 @@ func (w *worker) assemble(ctx context.Context, in inbox) grant {
 	if s.Admitted && w.admittedAt.IsZero() {
 		w.admittedAt = s.Now
 	}
-	s.Assignable = hasClaims(pod) || w.needsResources(pod)
+	s.NeedsDevices = hasClaims(pod) || w.needsResources(pod)
 	s.VolumesDue = w.volumes.synced != w.volumes.changes || !w.volumes.next.IsZero() && !s.Now.Before(w.volumes.next)
-	if s.Ending() != nil {
+	if s.Termination() != nil {
 		// Before the API shows the room as free, so that a replacement is not refused.
 		w.ledger.leave(w.uid)
-		if s.Stopped() && !mapsHostPorts(pod) && !s.Assignable {
+		if s.Stopped() && !mapsHostPorts(pod) && !s.NeedsDevices {
 			w.ledger.release(w.uid)
 		}
 	}
@@ -299,8 +300,8 @@ func (w *worker) statusContext(granted grant) status.Context {
 }
 
 // note edits what is known of a container or sandbox.
-func (w *worker) note(id string, edit func(*plan.Note)) {
-	note := w.state.Notes[id]
+func (w *worker) note(id string, edit func(*plan.LocalState)) {
+	note := w.state.Local[id]
 	edit(&note)
-	w.state.Notes[id] = note
+	w.state.Local[id] = note
 }

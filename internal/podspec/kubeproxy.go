@@ -14,8 +14,8 @@ func IsKubeProxy(c v1.Container) bool {
 	return len(line) > 0 && path.Base(line[0]) == "kube-proxy"
 }
 
-// RunsKubeProxy reports whether a pod's status shows kube-proxy running on the node's
-// network. Only kube-system counts, so that no tenant can turn the proxy half off.
+// RunsKubeProxy reports whether a pod's status shows kube-proxy running on the node's network. Only kube-system
+// counts, so that an ordinary user cannot turn the proxy half off.
 func RunsKubeProxy(pod *v1.Pod) bool {
 	return pod.Namespace == metav1.NamespaceSystem && pod.Spec.HostNetwork && slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool {
 		return IsKubeProxy(c) && slices.ContainsFunc(pod.Status.ContainerStatuses, func(s v1.ContainerStatus) bool {

@@ -1,11 +1,14 @@
-// Package podspec answers the questions about a Pod that several packages ask.
+// Package podspec derives facts from a Pod that several packages need: the roles and restart policies of its
+// containers, its source and its QoS class.
 package podspec
 
 import (
 	"fmt"
 	"iter"
+	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // Annotations that tell where a pod came from.
@@ -100,6 +103,19 @@ func IsCritical(pod *v1.Pod) bool {
 // IsTerminal reports whether a phase is one that a pod never leaves.
 func IsTerminal(phase v1.PodPhase) bool {
 	return phase == v1.PodSucceeded || phase == v1.PodFailed
+}
+
+// Condition finds a condition by its type, or returns nil.
+func Condition(conditions []v1.PodCondition, kind v1.PodConditionType) *v1.PodCondition {
+	if i := slices.IndexFunc(conditions, func(c v1.PodCondition) bool { return c.Type == kind }); i >= 0 {
+		return &conditions[i]
+	}
+	return nil
+}
+
+// Name returns a pod's namespace and name.
+func Name(pod *v1.Pod) types.NamespacedName {
+	return types.NamespacedName{Namespace: pod.Namespace, Name: pod.Name}
 }
 
 // HasUserNamespace reports whether a pod runs in a user namespace of its own.

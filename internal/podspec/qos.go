@@ -8,28 +8,28 @@ func QOS(pod *v1.Pod) v1.PodQOSClass {
 	if pod.Status.QOSClass != "" {
 		return pod.Status.QOSClass
 	}
-	var holders []v1.ResourceRequirements
+	var all []v1.ResourceRequirements
 	if pod.Spec.Resources != nil {
-		holders = append(holders, *pod.Spec.Resources)
+		all = append(all, *pod.Spec.Resources)
 	} else {
 		for c, role := range Containers(pod) {
 			if role != Ephemeral {
-				holders = append(holders, c.Resources)
+				all = append(all, c.Resources)
 			}
 		}
 	}
-	asks, exact := false, true
-	for _, holder := range holders {
+	anySet, guaranteed := false, true
+	for _, resources := range all {
 		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
-			request, limit := holder.Requests[name], holder.Limits[name]
-			asks = asks || request.Sign() > 0 || limit.Sign() > 0
-			exact = exact && limit.Sign() > 0 && limit.Equal(request)
+			request, limit := resources.Requests[name], resources.Limits[name]
+			anySet = anySet || request.Sign() > 0 || limit.Sign() > 0
+			guaranteed = guaranteed && limit.Sign() > 0 && limit.Equal(request)
 		}
 	}
 	switch {
-	case !asks:
+	case !anySet:
 		return v1.PodQOSBestEffort
-	case exact:
+	case guaranteed:
 		return v1.PodQOSGuaranteed
 	default:
 		return v1.PodQOSBurstable

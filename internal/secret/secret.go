@@ -1,4 +1,5 @@
-// Package secret owns keeping the secrets of a mount out of errors, which become events.
+// Package secret removes secret values from text that others may read: the errors of mounts, and the reports of
+// `keelson why`.
 package secret
 
 import (
@@ -8,18 +9,39 @@ import (
 	"sync"
 )
 
-// shortest is the least length of a secret that Redact removes. The gaps that a
-// shorter one made in ordinary words would give it away.
-const shortest = 4
+// minLength is the length of the shortest secret that is redacted. A shorter one would match inside ordinary
+// words, and the gaps would reveal it.
+const minLength = 4
 
-// Redact removes secrets from a message, which often quotes a command line.
-func Redact(message string, secrets []string) string {
-	for _, secret := range slices.SortedFunc(slices.Values(secrets), func(a, b string) int { return len(b) - len(a) }) {
-		if secret = strings.TrimSpace(secret); len(secret) >= shortest {
-			message = strings.ReplaceAll(message, secret, "[secret]")
+// jwt matches a service account token. It is found by its form, since one that was replaced may still be valid.
+var jwt = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`eyJ[\w-]+\.eyJ[\w-]+(\.[\w-]*)?`) })
+
+// Redact replaces secrets and tokens in a message with "[secret]".
+func Redact(message string, secrets []string) string { return Redactor(secrets)(message) }
+
+// Redactor returns a function that does what Redact does, for many messages.
+// Each line of a secret is also redacted alone, because logs are shown line by line.
+func Redactor[T string | []byte](secrets []T) func(message string) string {
+	var values []string
+	for _, secret := range secrets {
+		for _, value := range append(strings.Split(string(secret), "\n"), string(secret)) {
+			if value = strings.TrimSpace(value); len(value) >= minLength {
+				values = append(values, value)
+			}
 		}
 	}
-	return message
+	// The longest goes first, since it may contain another.
+	slices.SortStableFunc(values, func(a, b string) int { return len(b) - len(a) })
+	values = slices.Compact(values)
+	return func(message string) string {
+		for _, value := range values {
+			message = strings.ReplaceAll(message, value, "[secret]")
+		}
+		if strings.Contains(message, "eyJ") {
+			message = jwt().ReplaceAllString(message, "[secret]")
+		}
+		return message
+	}
 }
 
 // option matches a secret's name and its value. CIFS also takes user=name%password, and doubles a comma in a password.
@@ -34,7 +56,7 @@ func InOptions(options []string) (secrets []string) {
 			value := strings.Trim(match[1], `"'`)
 			// Options of a FUSE program may be several words of a command line.
 			word, _, _ := strings.Cut(value, " ")
-			if secrets = append(secrets, value, word, strings.ReplaceAll(value, ",,", ",")); len(word) < shortest {
+			if secrets = append(secrets, value, word, strings.ReplaceAll(value, ",,", ",")); len(word) < minLength {
 				secrets = append(secrets, match[0])
 			}
 		}

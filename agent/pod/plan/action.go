@@ -14,8 +14,8 @@ const (
 	SetCgroup Kind = iota
 	// Mount sets up the volumes, or refreshes them.
 	Mount
-	// Assign gives the pod its devices, exclusive CPUs and resource claims.
-	Assign
+	// AllocateDevices gives the pod its devices, exclusive CPUs and resource claims.
+	AllocateDevices
 	// Pull makes a container's image ready.
 	Pull
 	// RunSandbox makes a sandbox.
@@ -26,7 +26,7 @@ const (
 	Resize
 	// PreStop runs a container's preStop hook.
 	PreStop
-	// Stop signals a container, and kills it at By.
+	// Stop signals a container, and kills it at Deadline.
 	Stop
 	// StopSandbox ends a sandbox and its network.
 	StopSandbox
@@ -43,7 +43,7 @@ const (
 // String returns the kind's name in metrics, traces and `keelson why`.
 func (k Kind) String() string {
 	return [...]string{
-		SetCgroup: "cgroup", Mount: "volumes", Assign: "devices", Pull: "pull", RunSandbox: "sandbox", Start: "start", Resize: "resize",
+		SetCgroup: "cgroup", Mount: "volumes", AllocateDevices: "devices", Pull: "pull", RunSandbox: "sandbox", Start: "start", Resize: "resize",
 		PreStop: "prestop", Stop: "stop", StopSandbox: "stop-sandbox", RemoveContainer: "remove-container",
 		RemoveSandbox: "remove-sandbox", Release: "release", Purge: "purge",
 	}[k]
@@ -57,7 +57,7 @@ type Action struct {
 	ID        string
 	Image     string
 	Attempt   uint32
-	By        time.Time
+	Deadline  time.Time
 	// Kill is true of a Stop that sends no SIGTERM first.
 	Kill bool
 }
@@ -83,7 +83,7 @@ func (a Action) String() string {
 		return "set up its cgroup"
 	case Mount:
 		return "mount its volumes"
-	case Assign:
+	case AllocateDevices:
 		return "get its devices and CPUs"
 	case Pull:
 		return fmt.Sprintf("pull image %q", a.Image)
@@ -108,65 +108,4 @@ func (a Action) String() string {
 	default:
 		return "remove its files"
 	}
-}
-
-// A Plan is what should be under way. An action that is under way and not in the
-// plan is cancelled.
-type Plan struct {
-	Actions []Action
-	// Sentences are new orders to stop, by container ID. The actions that carry
-	// them out are in the next plan, once they have been noted.
-	Sentences map[string]KillOrder
-	// WakeAt is when the plan changes by the passing of time alone, or zero.
-	WakeAt time.Time
-}
-
-// planner builds one plan.
-type planner struct {
-	*State
-	plan Plan
-}
-
-// do asks for an action, unless it has failed and is not yet due again. It
-// reports whether the action is in the plan.
-func (p *planner) do(action Action) bool {
-	if failure, failed := p.FailureOf(action); failed && failure.RetryAt.After(p.Now) {
-		p.wakeAt(failure.RetryAt)
-		return false
-	}
-	p.plan.Actions = append(p.plan.Actions, action)
-	return true
-}
-
-// keep leaves an action running, and reports whether there was one.
-func (p *planner) keep(key Key) bool {
-	step, running := p.Running[key]
-	if running {
-		p.plan.Actions = append(p.plan.Actions, step.Action)
-	}
-	return running
-}
-
-func (p *planner) wakeAt(at time.Time) {
-	if p.plan.WakeAt.IsZero() || at.Before(p.plan.WakeAt) {
-		p.plan.WakeAt = at
-	}
-}
-
-// FailureOf returns how this very action last failed.
-func (s *State) FailureOf(action Action) (Failure, bool) {
-	failure, failed := s.Failures[action.Key()]
-	return failure, failed && failure.Action == action
-}
-
-// busy reports whether an action of one of the kinds is under way.
-func (s *State) busy(kinds ...Kind) bool {
-	for key := range s.Running {
-		for _, kind := range kinds {
-			if key.Kind == kind {
-				return true
-			}
-		}
-	}
-	return false
 }

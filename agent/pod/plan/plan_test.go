@@ -22,10 +22,10 @@ var epoch = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 // that start with "init" and "side" are init containers and sidecars.
 func scene(policy v1.RestartPolicy, names ...string) *State {
 	pod := &v1.Pod{Spec: v1.PodSpec{RestartPolicy: policy, TerminationGracePeriodSeconds: new(int64(30))}}
-	s := &State{Now: epoch, Pod: pod, Admitted: true, MaxDelay: 5 * time.Minute, Memory: NewMemory()}
+	s := &State{Now: epoch, Pod: pod, Admitted: true, MaxBackOff: 5 * time.Minute, Memory: NewMemory()}
 	for _, name := range names {
 		c := v1.Container{Name: name, Image: "image"}
-		s.Images[name] = c.Image
+		s.Images[name] = Image{Name: c.Image}
 		switch name[:min(4, len(name))] {
 		case "side":
 			c.RestartPolicy = new(v1.ContainerRestartPolicyAlways)
@@ -43,11 +43,11 @@ func scene(policy v1.RestartPolicy, names ...string) *State {
 
 func (s *State) run(name string) *cri.Container {
 	c, _ := podspec.Container(s.Pod, name)
-	attempt := len(s.Runs(name))
+	attempt := len(s.Instances(name))
 	run := &cri.Container{ID: fmt.Sprint(name, attempt), Name: name, SandboxID: "box", State: rt.ContainerState_CONTAINER_RUNNING, StartedAt: epoch.Add(-time.Minute)}
 	run.Hash, run.RestartCount = spec.Hash(c), int32(attempt)
 	s.Runtime.Containers = slices.Insert(s.Runtime.Containers, 0, run)
-	s.Notes[run.ID] = Note{Started: true, Resources: c.Resources.DeepCopy()}
+	s.Local[run.ID] = LocalState{Started: true, Resources: c.Resources.DeepCopy()}
 	return run
 }
 
@@ -60,18 +60,18 @@ func (s *State) exit(name string, code int32) *cri.Container {
 	return run
 }
 
-func (s *State) edit(id string, edit func(*Note)) {
-	note := s.Notes[id]
+func (s *State) edit(id string, edit func(*LocalState)) {
+	note := s.Local[id]
 	edit(&note)
-	s.Notes[id] = note
+	s.Local[id] = note
 }
 
 // settle plans as a worker does, noting any sentences first.
 func (s *State) settle() Plan {
-	for id, sentence := range Make(s).Sentences {
-		s.edit(id, func(n *Note) { n.KillOrder = &sentence })
+	for id, order := range Compute(s).KillOrders {
+		s.edit(id, func(n *LocalState) { n.KillOrder = &order })
 	}
-	return Make(s)
+	return Compute(s)
 }
 
 func expect(t *testing.T, s *State, want ...string) {
@@ -169,9 +169,9 @@ func TestInitContainersAndSidecarsRunInOrder(t *testing.T) {
 	s.exit("init1", 0)
 	expect(t, s, "start container side")
 	side := s.run("side")
-	s.edit(side.ID, func(n *Note) { n.Started = false })
+	s.edit(side.ID, func(n *LocalState) { n.Started = false })
 	expect(t, s)
-	s.edit(side.ID, func(n *Note) { n.Started = true })
+	s.edit(side.ID, func(n *LocalState) { n.Started = true })
 	expect(t, s, "start container init2")
 	s.exit("init2", 0)
 	s.exit("side", 0)
@@ -182,7 +182,7 @@ func TestAppContainersStartOneByOneUnlessOneFails(t *testing.T) {
 	s := scene(v1.RestartPolicyAlways, "a", "b")
 	expect(t, s, "start container a")
 	start := s.settle().Actions[0]
-	s.Running[start.Key()] = Step{Action: start}
+	s.Running[start.Key()] = RunningAction{Action: start}
 	s.run("a") // its postStart hook is still at work
 	expect(t, s, "start container a")
 
@@ -217,7 +217,7 @@ func TestRestartPolicies(t *testing.T) {
 				return
 			}
 			expect(t, s, "stop its sandbox and network")
-			if got := s.Ending().Phase; got != test.phase {
+			if got := s.Termination().Phase; got != test.phase {
 				t.Errorf("phase = %s", got)
 			}
 		})
@@ -227,7 +227,7 @@ func TestRestartPolicies(t *testing.T) {
 func TestBackOffDoublesToItsCapAndIsForgotten(t *testing.T) {
 	var delays []time.Duration
 	for delay := time.Duration(0); len(delays) < 7; delays = append(delays, delay/time.Second) {
-		delay = NextDelay(delay, 5*time.Minute)
+		delay = NextBackOff(delay, 5*time.Minute)
 	}
 	if want := []time.Duration{10, 20, 40, 80, 160, 300, 300}; !slices.Equal(delays, want) {
 		t.Errorf("delays = %d, want %d", delays, want)
@@ -235,7 +235,7 @@ func TestBackOffDoublesToItsCapAndIsForgotten(t *testing.T) {
 
 	s := scene(v1.RestartPolicyAlways, "app")
 	run := s.exit("app", 1)
-	s.Delays["app"] = 20 * time.Second
+	s.BackOffs["app"] = 20 * time.Second
 	if p := s.settle(); len(p.Actions) > 0 || !p.WakeAt.Equal(epoch.Add(20*time.Second)) {
 		t.Errorf("plan = %+v, want a wait of 20s", p)
 	}
@@ -253,8 +253,8 @@ func TestAStartThatWasCutShortIsNoRun(t *testing.T) {
 	run.Reason, run.Message = "StartError", "failed to create containerd task: context canceled"
 	expect(t, s, "remove a dead run of container app")
 
-	s.edit(run.ID, func(n *Note) { n.StartRefused, n.Unstartable = true, true })
-	if ending := s.Ending(); ending == nil || ending.Phase != v1.PodFailed {
+	s.edit(run.ID, func(n *LocalState) { n.StartRefused, n.Unstartable = true, true })
+	if ending := s.Termination(); ending == nil || ending.Phase != v1.PodFailed {
 		t.Errorf("ending = %v, want Failed once the runtime has refused", ending)
 	}
 }
@@ -286,7 +286,7 @@ func TestADeadSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
 	expect(t, s, "stop container app")
 	s.exit("app", 0) // which is no success: it was told to stop
 	expect(t, s, "stop its sandbox and network")
-	s.edit("box", func(n *Note) { n.Stopped = true })
+	s.edit("box", func(n *LocalState) { n.SandboxStopped = true })
 	if got := s.settle().Actions; len(got) != 1 || got[0] != (Action{Kind: RunSandbox, Attempt: 1}) {
 		t.Fatalf("actions = %+v", got)
 	}
@@ -294,7 +294,7 @@ func TestADeadSandboxIsReplacedAndInitRunsAgain(t *testing.T) {
 	expect(t, s, "start container init")
 
 	// A later agent tears the old network down again, and need not succeed.
-	s.edit("box", func(n *Note) { n.Stopped = false })
+	s.edit("box", func(n *LocalState) { n.SandboxStopped = false })
 	expect(t, s, "start container init", "stop its sandbox and network")
 }
 
@@ -312,7 +312,7 @@ func TestAPodThatNeverRestartsFailsWithItsSandbox(t *testing.T) {
 	s := scene(v1.RestartPolicyNever, "init", "app")
 	s.exit("init", 0)
 	s.Runtime.Sandboxes[0].Ready = false
-	if ending := s.Ending(); ending == nil || ending.Phase != v1.PodFailed {
+	if ending := s.Termination(); ending == nil || ending.Phase != v1.PodFailed {
 		t.Errorf("ending = %v", ending)
 	}
 }
@@ -320,8 +320,8 @@ func TestAPodThatNeverRestartsFailsWithItsSandbox(t *testing.T) {
 func TestAFailedProbeRestartsEvenACleanExit(t *testing.T) {
 	s := scene(v1.RestartPolicyOnFailure, "app")
 	s.Pod.Spec.Containers[0].LivenessProbe = &v1.Probe{TerminationGracePeriodSeconds: new(int64(5))}
-	s.edit(s.run("app").ID, func(n *Note) { n.FailedProbe = "liveness" })
-	if got := s.settle().Actions; len(got) != 1 || got[0].Kind != Stop || !got[0].By.Equal(epoch.Add(5*time.Second)) {
+	s.edit(s.run("app").ID, func(n *LocalState) { n.FailedProbe = "liveness" })
+	if got := s.settle().Actions; len(got) != 1 || got[0].Kind != Stop || !got[0].Deadline.Equal(epoch.Add(5*time.Second)) {
 		t.Fatalf("actions = %+v, want a stop within the probe's grace", got)
 	}
 	s.exit("app", 0)
@@ -336,7 +336,7 @@ func TestSidecarsStopLastAndInReverse(t *testing.T) {
 	}
 	s.Pod.DeletionTimestamp = &metav1.Time{}
 	expect(t, s, "finish the preStop hook of container side1", "stop container app")
-	s.edit("side10", func(n *Note) { n.PreStopDone = true })
+	s.edit("side10", func(n *LocalState) { n.PreStopDone = true })
 	s.exit("app", 0)
 	expect(t, s, "stop container side2")
 	s.Now = epoch.Add(30 * time.Second)
@@ -344,7 +344,7 @@ func TestSidecarsStopLastAndInReverse(t *testing.T) {
 	s.exit("side1", 137)
 	s.exit("side2", 137)
 	expect(t, s, "stop its sandbox and network")
-	s.edit("box", func(n *Note) { n.Stopped = true })
+	s.edit("box", func(n *LocalState) { n.SandboxStopped = true })
 	expect(t, s, "release its volumes and cgroup")
 	s.Released = true
 	expect(t, s)
@@ -358,7 +358,7 @@ func TestGraceShortensButNeverGrows(t *testing.T) {
 	s.Gone = true
 	for _, step := range []struct{ at, grace, by int64 }{{0, 30, 30}, {10, 30, 30}, {10, 25, 30}, {10, 5, 15}, {11, 0, 12}} {
 		s.Now, s.Pod.DeletionGracePeriodSeconds = epoch.Add(seconds(step.at)), &step.grace
-		if got := s.settle().Actions[0].By.Sub(epoch); got != seconds(step.by) {
+		if got := s.settle().Actions[0].Deadline.Sub(epoch); got != seconds(step.by) {
 			t.Errorf("%+v: killed at %s", step, got)
 		}
 	}
@@ -373,11 +373,11 @@ func TestTheDeadlineFailsOnlyAPodThatMissedIt(t *testing.T) {
 	}
 	s.Now = epoch.Add(time.Minute)
 	run := s.exit("app", 0)
-	if got := s.Ending(); got.Reason != "DeadlineExceeded" || got.Phase != v1.PodFailed {
+	if got := s.Termination(); got.Reason != "DeadlineExceeded" || got.Phase != v1.PodFailed {
 		t.Errorf("late: %+v", got)
 	}
 	run.FinishedAt = epoch.Add(9 * time.Second)
-	if got := s.Ending(); got.Phase != v1.PodSucceeded {
+	if got := s.Termination(); got.Phase != v1.PodSucceeded {
 		t.Errorf("in time: %+v", got)
 	}
 }
@@ -397,22 +397,22 @@ func TestTheCgroupGrowsBeforeItsContainersAndShrinksAfter(t *testing.T) {
 
 	size(s, "3Gi", "1Gi")
 	expect(t, s, "set up its cgroup")
-	s.Cgroup = s.Envelope()
+	s.Cgroup = s.CgroupTarget()
 	if a, b := s.Cgroup.Spec.Containers[0].Resources.Limits.Memory(), s.Cgroup.Spec.Containers[1].Resources.Limits.Memory(); a.String() != "3Gi" || b.String() != "2Gi" {
 		t.Fatalf("envelope = %s and %s", a, b)
 	}
 	expect(t, s, "resize container a", "resize container b")
-	s.edit("a0", func(n *Note) { n.Resources = &s.Pod.Spec.Containers[0].Resources })
-	s.edit("b0", func(n *Note) { n.Resources = &s.Pod.Spec.Containers[1].Resources })
+	s.edit("a0", func(n *LocalState) { n.Resources = &s.Pod.Spec.Containers[0].Resources })
+	s.edit("b0", func(n *LocalState) { n.Resources = &s.Pod.Spec.Containers[1].Resources })
 	expect(t, s, "set up its cgroup")
-	s.Cgroup = s.Envelope()
+	s.Cgroup = s.CgroupTarget()
 	if expect(t, s); s.Resizing() {
 		t.Error("still resizing")
 	}
 
 	size(s, "4Gi", "1Gi")
 	s.Pod.Spec.Containers[0].ResizePolicy = []v1.ContainerResizePolicy{{ResourceName: v1.ResourceMemory, RestartPolicy: v1.RestartContainer}}
-	s.Cgroup = s.Envelope()
+	s.Cgroup = s.CgroupTarget()
 	expect(t, s, "stop container a")
 }
 

@@ -10,51 +10,52 @@ import (
 	"keelson/internal/podspec"
 )
 
-// Removable returns the ended runs of a live pod that can go at no cost but their logs,
-// even if the next agent has only the stored status to go by.
-func (s *State) Removable(stored *v1.PodStatus) (runs []*cri.Container) {
-	for _, run := range s.Runtime.Containers {
-		status := ContainerStatus(stored, run.Name)
-		if !run.Exited() || status == nil {
+// Removable returns the exited instances of a live pod whose removal loses only their logs, even if the agent then
+// restarts and has only the stored status.
+func (s *State) Removable(stored *v1.PodStatus) (instances []*cri.Container) {
+	for _, instance := range s.Runtime.Containers {
+		status := ContainerStatus(stored, instance.Name)
+		if !instance.Exited() || status == nil {
 			continue
 		}
 		previous := status.LastTerminationState.Terminated
-		replaced := status.RestartCount > run.RestartCount && previous != nil
-		named := isEndOf(status.State.Terminated, run) || isEndOf(previous, run)
-		if replaced || named && s.statusStandsFor(run, status) {
-			runs = append(runs, run)
+		replaced := status.RestartCount > instance.RestartCount && previous != nil
+		named := isEndOf(status.State.Terminated, instance) || isEndOf(previous, instance)
+		if replaced || named && s.statusSuffices(instance, status) {
+			instances = append(instances, instance)
 		}
 	}
-	return runs
+	return instances
 }
 
-func isEndOf(end *v1.ContainerStateTerminated, run *cri.Container) bool {
-	return end != nil && RuntimeID(end.ContainerID) == run.ID
+func isEndOf(end *v1.ContainerStateTerminated, instance *cri.Container) bool {
+	return end != nil && RuntimeID(end.ContainerID) == instance.ID
 }
 
-// statusStandsFor reports whether the pod goes on alike with a container's newest run known only from its status.
-func (s *State) statusStandsFor(run *cri.Container, status *v1.ContainerStatus) bool {
-	_, role := podspec.Container(s.Pod, run.Name)
-	// The back-off is reckoned from the run, so it stays until its restart has been tried and has failed.
-	if waiting := status.State.Waiting; s.Restarts(run, role) && (waiting == nil || waiting.Reason == "CrashLoopBackOff" || waiting.Reason == "ContainerCreating") {
+// statusSuffices reports whether the plan stays the same if a container's newest instance is known only from its
+// status.
+func (s *State) statusSuffices(instance *cri.Container, status *v1.ContainerStatus) bool {
+	_, role := podspec.Container(s.Pod, instance.Name)
+	// The back-off is computed from the instance, so it stays until its restart has been tried and has failed.
+	if waiting := status.State.Waiting; s.ShouldRestart(instance, role) && (waiting == nil || waiting.Reason == "CrashLoopBackOff" || waiting.Reason == "ContainerCreating") {
 		return false
 	}
 	sandbox := s.Sandbox()
 	if sandbox == nil {
 		return false
 	}
-	if role == podspec.Ephemeral || run.SandboxID != sandbox.ID || len(s.Pod.Spec.InitContainers) == 0 || run.StartedAt.Truncate(time.Second).After(sandbox.CreatedAt) {
+	if role == podspec.Ephemeral || instance.SandboxID != sandbox.ID || len(s.Pod.Spec.InitContainers) == 0 || instance.StartedAt.Truncate(time.Second).After(sandbox.CreatedAt) {
 		return true
 	}
-	// The status's whole seconds do not show that this run was in the sandbox. Another
-	// container must show that the init containers up to here have had their turn.
+	// The status has whole seconds, which do not prove that the instance ran in this sandbox. A later container
+	// must prove that the init containers up to this one have completed.
 	var later []string
 	passed := false
 	for c, other := range podspec.Containers(s.Pod) {
 		if other == podspec.App && s.Latest(c.Name).Running() || passed && other != podspec.Ephemeral && role != podspec.App {
 			later = append(later, c.Name)
 		}
-		passed = passed || c.Name == run.Name
+		passed = passed || c.Name == instance.Name
 	}
 	return slices.ContainsFunc(later, func(name string) bool { return s.ranIn(sandbox, name) })
 }

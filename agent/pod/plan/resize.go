@@ -11,9 +11,6 @@ import (
 	"keelson/internal/podspec"
 )
 
-// resizable returns the resources that can change in place.
-func resizable() []v1.ResourceName { return []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} }
-
 func differs(a, b v1.ResourceRequirements, name v1.ResourceName) bool {
 	return !a.Requests[name].Equal(b.Requests[name]) || !a.Limits[name].Equal(b.Limits[name])
 }
@@ -23,81 +20,80 @@ func SameSize(a, b v1.ResourceRequirements) bool {
 	return !differs(a, b, v1.ResourceCPU) && !differs(a, b, v1.ResourceMemory)
 }
 
-// Applied returns the resources that a run has now, which trail the spec during a resize.
-func (s *State) Applied(c *v1.Container, run *cri.Container) v1.ResourceRequirements {
-	if run.Running() && s.Notes[run.ID].Resources != nil {
-		return *s.Notes[run.ID].Resources
+// Actuated returns the resources that an instance has now. During a resize they differ from the spec's.
+func (s *State) Actuated(c *v1.Container, instance *cri.Container) v1.ResourceRequirements {
+	if instance.Running() && s.Local[instance.ID].Resources != nil {
+		return *s.Local[instance.ID].Resources
 	}
 	return c.Resources
 }
 
-// Resizing reports whether the containers or the cgroup have yet to take on the granted resources.
+// Resizing reports whether the containers or the cgroup do not have the allocated resources yet.
 func (s *State) Resizing() bool {
-	return len(s.missized()) > 0 || s.Cgroup != nil && !s.cgroupFits()
+	return len(s.unactuated()) > 0 || s.Cgroup != nil && !s.cgroupUpToDate()
 }
 
-func (s *State) missized() []*v1.Container {
+func (s *State) unactuated() []*v1.Container {
 	var containers []*v1.Container
 	for c := range podspec.Containers(s.Pod) {
-		if !SameSize(c.Resources, s.Applied(c, s.Latest(c.Name))) {
+		if !SameSize(c.Resources, s.Actuated(c, s.Latest(c.Name))) {
 			containers = append(containers, c)
 		}
 	}
 	return containers
 }
 
-func (s *State) resizeRestarts(c *v1.Container, run *cri.Container) bool {
+func (s *State) resizeRestarts(c *v1.Container, instance *cri.Container) bool {
 	return slices.ContainsFunc(c.ResizePolicy, func(policy v1.ContainerResizePolicy) bool {
-		return policy.RestartPolicy == v1.RestartContainer && differs(c.Resources, s.Applied(c, run), policy.ResourceName)
+		return policy.RestartPolicy == v1.RestartContainer && differs(c.Resources, s.Actuated(c, instance), policy.ResourceName)
 	})
 }
 
-// resize updates running containers, once the pod's cgroup has room for both sizes.
-// One whose size is in doubt is given it again.
+// resize updates running containers, once the pod's cgroup is large enough for both sizes. It repeats the update
+// of an instance whose resources are uncertain.
 func (p *planner) resize() {
 	for c, role := range podspec.Containers(p.Pod) {
-		run := p.Latest(c.Name)
-		if !run.Running() || role == podspec.Ephemeral || !p.Notes[run.ID].Unsure && SameSize(c.Resources, p.Applied(c, run)) {
+		instance := p.Latest(c.Name)
+		if !instance.Running() || role == podspec.Ephemeral || !p.Local[instance.ID].ResourcesUncertain && SameSize(c.Resources, p.Actuated(c, instance)) {
 			continue
 		}
-		if p.cgroupFits() && !p.resizeRestarts(c, run) && p.Notes[run.ID].KillOrder == nil {
-			p.do(Action{Kind: Resize, Container: c.Name, ID: run.ID})
+		if p.cgroupUpToDate() && !p.resizeRestarts(c, instance) && p.Local[instance.ID].KillOrder == nil {
+			p.do(Action{Kind: Resize, Container: c.Name, ID: instance.ID})
 		}
 	}
 }
 
-// Envelope returns the pod that its cgroup must hold: each container at the larger
-// of what it has and what it is granted. So the cgroup grows before its
-// containers do, and shrinks after them.
-func (s *State) Envelope() *v1.Pod {
-	missized := s.missized()
-	if len(missized) == 0 {
+// CgroupTarget returns the pod to size the pod's cgroup for: each container with the larger of its actuated and
+// its allocated resources. So the cgroup grows before its containers do, and shrinks after them.
+func (s *State) CgroupTarget() *v1.Pod {
+	unactuated := s.unactuated()
+	if len(unactuated) == 0 {
 		return s.Pod
 	}
-	envelope := s.Pod.DeepCopy()
-	for _, c := range missized {
-		applied := s.Applied(c, s.Latest(c.Name))
-		wide, _ := podspec.Container(envelope, c.Name)
-		for _, name := range resizable() {
-			if request := applied.Requests[name]; request.Cmp(wide.Resources.Requests[name]) > 0 {
-				if wide.Resources.Requests == nil {
-					wide.Resources.Requests = v1.ResourceList{}
+	target := s.Pod.DeepCopy()
+	for _, c := range unactuated {
+		actuated := s.Actuated(c, s.Latest(c.Name))
+		larger, _ := podspec.Container(target, c.Name)
+		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
+			if request := actuated.Requests[name]; request.Cmp(larger.Resources.Requests[name]) > 0 {
+				if larger.Resources.Requests == nil {
+					larger.Resources.Requests = v1.ResourceList{}
 				}
-				wide.Resources.Requests[name] = request
+				larger.Resources.Requests[name] = request
 			}
-			had, wasLimited := applied.Limits[name]
-			if limit, limited := wide.Resources.Limits[name]; !wasLimited {
-				delete(wide.Resources.Limits, name)
+			had, wasLimited := actuated.Limits[name]
+			if limit, limited := larger.Resources.Limits[name]; !wasLimited {
+				delete(larger.Resources.Limits, name)
 			} else if limited && had.Cmp(limit) > 0 {
-				wide.Resources.Limits[name] = had
+				larger.Resources.Limits[name] = had
 			}
 		}
 	}
-	return envelope
+	return target
 }
 
-func (s *State) cgroupFits() bool {
-	return s.Cgroup != nil && SamePodSize(s.Cgroup, s.Envelope())
+func (s *State) cgroupUpToDate() bool {
+	return s.Cgroup != nil && SamePodSize(s.Cgroup, s.CgroupTarget())
 }
 
 // SamePodSize reports whether two versions of a pod ask for the same resources.

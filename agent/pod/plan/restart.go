@@ -12,75 +12,77 @@ import (
 )
 
 const (
-	firstDelay = 10 * time.Second
-	// stableRun is how long a container must last for its back-off to be forgotten.
-	stableRun = 10 * time.Minute
+	initialBackOff = 10 * time.Second
+	// backOffResetAfter is how long an instance must run for its container's back-off to be reset.
+	backOffResetAfter = 10 * time.Minute
 )
 
-// Restarts reports whether a container that has exited runs again, while its pod lives.
-func (s *State) Restarts(run *cri.Container, role podspec.Role) bool {
-	policy := s.Pod.Spec.RestartPolicy
-	switch {
-	case role == podspec.Ephemeral:
-		return false
-	case role == podspec.Sidecar, s.Replaced(run):
+// ShouldRestart reports whether an exited instance is followed by another, unless the pod terminates.
+func (s *State) ShouldRestart(instance *cri.Container, role podspec.Role) bool {
+	if role != podspec.Ephemeral && s.RestartForced(instance) {
 		return true
-	case policy == v1.RestartPolicyNever:
+	}
+	switch podspec.RestartPolicy(s.Pod, instance.Name) {
+	case v1.RestartPolicyNever:
 		return false
-	case role == podspec.Init, policy == v1.RestartPolicyOnFailure:
-		return run.ExitCode != 0
+	case v1.RestartPolicyOnFailure:
+		return instance.ExitCode != 0
 	default:
 		return true
 	}
 }
 
-// Replaced reports whether a run is to be followed by another, whatever its exit
-// code: the node stopped it for that, or has already said that another is due.
-func (s *State) Replaced(run *cri.Container) bool {
-	if sentence := s.Notes[run.ID].KillOrder; sentence != nil && sentence.Replace {
+// RestartForced reports whether an instance is followed by another whatever its exit code: the node stopped it to
+// restart it, the next one runs already, or the last status showed the container waiting for a restart.
+func (s *State) RestartForced(instance *cri.Container) bool {
+	if order := s.Local[instance.ID].KillOrder; order != nil && order.ForceRestart {
 		return true
 	}
-	if slices.ContainsFunc(s.Runtime.Containers, func(next *cri.Container) bool { return next.Name == run.Name && s.hookDue(next) }) {
+	if slices.ContainsFunc(s.Runtime.Containers, func(next *cri.Container) bool { return next.Name == instance.Name && s.postStartPending(next) }) {
 		return true
 	}
-	last := s.LastStatus(run.Name)
+	last := s.LastStatus(instance.Name)
 	if last == nil || last.State.Waiting == nil || last.LastTerminationState.Terminated == nil {
 		return false
 	}
-	return RuntimeID(last.LastTerminationState.Terminated.ContainerID) == run.ID
+	return RuntimeID(last.LastTerminationState.Terminated.ContainerID) == instance.ID
 }
 
-// Upgrading reports whether a container is being replaced for a change of its image.
-func (s *State) Upgrading() bool {
+// ChangingImage reports whether a container is being replaced for a change of its image.
+func (s *State) ChangingImage() bool {
 	for c := range podspec.Containers(s.Pod) {
-		if run := s.Latest(c.Name); run != nil && s.Notes[run.ID].KillOrder != nil && run.Hash != spec.Hash(c) {
+		if instance := s.Latest(c.Name); instance != nil && s.Local[instance.ID].KillOrder != nil && instance.Hash != spec.Hash(c) {
 			return true
 		}
 	}
 	return false
 }
 
-// Delay returns how long after the end of a run the next one may start. The first
-// restart is immediate, as is one with a new image or after a long run.
-func (s *State) Delay(c *v1.Container, run *cri.Container) time.Duration {
-	if s.Delays[c.Name] == 0 || run.Hash != spec.Hash(c) || !run.StartedAt.IsZero() && run.FinishedAt.Sub(run.StartedAt) > stableRun {
+// BackOff returns how long after an instance's exit the next may start. The first restart is immediate, as is one
+// with a new image or after backOffResetAfter.
+func (s *State) BackOff(c *v1.Container, instance *cri.Container) time.Duration {
+	if s.BackOffs[c.Name] == 0 || instance.Hash != spec.Hash(c) || resetsBackOff(instance) {
 		return 0
 	}
-	return s.Delays[c.Name]
+	return s.BackOffs[c.Name]
 }
 
-// NextDelay returns the back-off that follows a restart after delay.
-func NextDelay(delay, limit time.Duration) time.Duration {
-	return min(max(2*delay, firstDelay), limit)
+func resetsBackOff(instance *cri.Container) bool {
+	return !instance.StartedAt.IsZero() && instance.FinishedAt.Sub(instance.StartedAt) > backOffResetAfter
 }
 
-// BackingOff reports whether a container waits out its back-off, and until when.
-func (s *State) BackingOff(c *v1.Container, run *cri.Container) (time.Time, bool) {
-	if !run.Exited() {
+// NextBackOff returns the back-off that follows a restart after delay.
+func NextBackOff(delay, limit time.Duration) time.Duration {
+	return min(max(2*delay, initialBackOff), limit)
+}
+
+// BackingOff reports whether a container is in its restart back-off, and until when.
+func (s *State) BackingOff(c *v1.Container, instance *cri.Container) (time.Time, bool) {
+	if !instance.Exited() {
 		return time.Time{}, false
 	}
-	delay := s.Delay(c, run)
-	until := run.FinishedAt.Add(delay)
+	delay := s.BackOff(c, instance)
+	until := instance.FinishedAt.Add(delay)
 	// A wait longer than the delay itself means that the clock has stepped back.
 	return until, until.After(s.Now) && until.Sub(s.Now) <= delay
 }
@@ -90,22 +92,22 @@ func RetryDelay(count int) time.Duration {
 	return min(250*time.Millisecond<<min(count-1, 8), 15*time.Second)
 }
 
-// RecalledDelay works out, for an agent that has just started, the back-off that follows a
-// container's newest run. The pause between its last two runs shows the back-off before.
-func (s *State) RecalledDelay(name string) time.Duration {
-	runs := s.Runs(name)
-	if len(runs) < 2 || !runs[1].Exited() {
+// RecoverBackOff derives, after a restart of the agent, the back-off that follows a container's newest instance.
+// The pause between its last two instances shows the back-off before that.
+func (s *State) RecoverBackOff(name string) time.Duration {
+	instances := s.Instances(name)
+	if len(instances) < 2 || !instances[1].Exited() {
 		return 0
 	}
-	run, before := runs[0], runs[1]
-	delay := NextDelay(0, s.MaxDelay)
-	if run.Hash != before.Hash || !before.StartedAt.IsZero() && before.FinishedAt.Sub(before.StartedAt) > stableRun {
+	instance, before := instances[0], instances[1]
+	delay := NextBackOff(0, s.MaxBackOff)
+	if instance.Hash != before.Hash || resetsBackOff(before) {
 		return delay
 	}
 	// The pause may have had another cause too, but each restart doubles the back-off at most once.
-	pause := run.CreatedAt.Sub(before.FinishedAt)
-	for restarts := int32(1); restarts < run.RestartCount && delay <= pause && delay < s.MaxDelay; restarts++ {
-		delay = NextDelay(delay, s.MaxDelay)
+	pause := instance.CreatedAt.Sub(before.FinishedAt)
+	for restarts := int32(1); restarts < instance.RestartCount && delay <= pause && delay < s.MaxBackOff; restarts++ {
+		delay = NextBackOff(delay, s.MaxBackOff)
 	}
 	return delay
 }

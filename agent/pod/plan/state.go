@@ -1,11 +1,17 @@
-// Package plan owns pod semantics: from a pod's spec and what is known of it,
-// it decides what should be under way. It does no I/O and reads no clock.
+// Package plan decides which actions a pod needs: init order, sidecars, restarts, back-off, resize and termination
+// order. It does no I/O and reads no clock. Stock's counterpart is computePodActions.
+//
+// An instance is one container in the runtime. Each restart of a container of the pod's spec creates a new
+// instance, with a new ID and the next restart count.
 package plan
 
 import (
+	"maps"
+	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/cri"
 )
@@ -13,22 +19,22 @@ import (
 // State is all that is known of one pod at one instant.
 type State struct {
 	Now time.Time
-	// Pod is the spec, with the resources that the node has granted.
+	// Pod is the spec, with the resources that the node has allocated to it.
 	Pod *v1.Pod
 	// Last is the status most recently published, by this process or an earlier one.
 	Last    v1.PodStatus
 	Runtime cri.Pod
-	// Admitted is true once the pod may take up room on the node.
+	// Admitted is true once the pod has passed the node's admission.
 	Admitted bool
-	// Gone is true when the pod's source no longer has it.
+	// Gone is true when the pod's source, the API server or a manifest, no longer has it.
 	Gone bool
 	// Eviction is set when the node has decided that the pod must not run.
 	Eviction *Eviction
-	// Assignable is true of a pod that needs devices, exclusive CPUs or resource claims.
-	Assignable bool
-	// MaxDelay caps the back-off between restarts.
-	MaxDelay time.Duration
-	// MountAfter is the turn of a pod that was found running to have its volumes refreshed.
+	// NeedsDevices is true of a pod that needs devices, exclusive CPUs or resource claims.
+	NeedsDevices bool
+	// MaxBackOff caps the back-off between restarts.
+	MaxBackOff time.Duration
+	// MountAfter delays the first refresh of the volumes of a pod that was found running.
 	MountAfter time.Time
 	Memory
 }
@@ -46,54 +52,80 @@ type Eviction struct {
 	Annotations map[string]string
 }
 
-// Memory is what a worker has learned from its own actions. It may be lost at
-// any time, at the price of doing something that is safe to repeat.
+// Memory is what a worker remembers of its own actions. A restart of the agent loses it, which only repeats work
+// that is safe to repeat.
 type Memory struct {
-	Running  map[Key]Step
+	Running  map[Key]RunningAction
 	Failures map[Key]Failure
-	// Notes are kept by container or sandbox ID.
-	Notes map[string]Note
-	// Images holds, by container name, the image that was made ready for its next run.
-	Images map[string]string
-	// Delays holds, by container name, the back-off before its next restart.
-	Delays map[string]time.Duration
-	// Outdated holds, by container name, the latest request to replace the runs that had begun by then.
-	Outdated map[string]RestartRequest
+	// Local is keyed by container or sandbox ID.
+	Local map[string]LocalState
+	// Images holds, by container name, the image that was pulled for its next instance.
+	Images map[string]Image
+	// BackOffs holds, by container name, the back-off before its next restart.
+	BackOffs map[string]time.Duration
+	// RestartRequests holds the latest request for each container name.
+	RestartRequests map[string]RestartRequest
 
 	// Cgroup is the pod whose resources the pod's cgroup was last set to.
 	Cgroup *v1.Pod
 	// Mounted is true once the volumes have been set up. VolumesDue is true
 	// whenever they may be out of date.
 	Mounted, VolumesDue bool
-	// Assigned, Released and Purged record that those actions are done.
-	Assigned, Released, Purged bool
-	// DiskWanted is true once the node has asked for the space that the pod's dead containers take.
-	DiskWanted bool
+	// VolumeChanges counts the changes to the volumes' inputs, and VolumesSynced is the count that
+	// the last Mount saw. RefreshVolumesAt is when a token in them needs renewal, or zero.
+	VolumeChanges, VolumesSynced int
+	RefreshVolumesAt             time.Time
+	// These record that the actions AllocateDevices, Release and Purge have succeeded.
+	DevicesAllocated, Released, Purged bool
+	// ReclaimDisk is true once eviction has asked for the pod's dead containers to be removed.
+	ReclaimDisk bool
 }
 
 // NewMemory returns the memory of a worker that has done nothing yet.
 func NewMemory() Memory {
 	return Memory{
-		Running:  map[Key]Step{},
-		Failures: map[Key]Failure{},
-		Notes:    map[string]Note{},
-		Images:   map[string]string{},
-		Delays:   map[string]time.Duration{},
-		Outdated: map[string]RestartRequest{},
+		Running:         map[Key]RunningAction{},
+		Failures:        map[Key]Failure{},
+		Local:           map[string]LocalState{},
+		Images:          map[string]Image{},
+		BackOffs:        map[string]time.Duration{},
+		RestartRequests: map[string]RestartRequest{},
 	}
 }
 
-// A RestartRequest says that the runs that began before a time cannot work any more.
+// Clone returns a copy that later changes to s do not affect. What s points to, such as the pod, is never changed in place.
+func (s *State) Clone() *State {
+	c := *s
+	c.Running, c.Failures, c.Local = maps.Clone(s.Running), maps.Clone(s.Failures), maps.Clone(s.Local)
+	c.Images, c.BackOffs, c.RestartRequests = maps.Clone(s.Images), maps.Clone(s.BackOffs), maps.Clone(s.RestartRequests)
+	return &c
+}
+
+// EditLocal changes the LocalState of an instance or a sandbox.
+func (m *Memory) EditLocal(id string, edit func(*LocalState)) {
+	local := m.Local[id]
+	edit(&local)
+	m.Local[id] = local
+}
+
+// An Image is the result of a Pull.
+type Image struct {
+	// Name is the image as the pod's spec named it.
+	Name string
+	Info *rt.Image
+}
+
+// A RestartRequest asks to replace the instances of a container that started before a time.
 type RestartRequest struct {
 	Before time.Time
 	Cause  string
 }
 
-// A Step is an action that is under way.
-type Step struct {
+// A RunningAction is an action that has started and not ended.
+type RunningAction struct {
 	Action
 	Since time.Time
-	// Progress is what it last said that it was doing.
+	// Progress is the action's latest progress message.
 	Progress string
 }
 
@@ -107,53 +139,70 @@ type Failure struct {
 	RetryAt time.Time
 }
 
-// A Note is what is known of a container or sandbox beyond what the runtime says.
-type Note struct {
-	// Started and Ready are the verdicts of the probes. FailedProbe names the
-	// one, "startup" or "liveness", that has given up on the container.
+// LocalState is what the worker knows of an instance or a sandbox, and the runtime does not.
+type LocalState struct {
+	// Started and Ready are the results of the probes. FailedProbe is "startup" or "liveness" once that probe has
+	// reached its failure threshold.
 	Started, Ready bool
 	FailedProbe    string
-	// Finding is what that probe found, and ReadyAt when the container first was ready.
-	Finding string
-	ReadyAt time.Time
-	// HookError is set if the postStart hook did not succeed.
-	HookError string
-	// HookDue is true if its start was cut short before its postStart hook had ended.
-	HookDue bool
-	// StartRefused is true if the runtime gave a verdict against starting it.
+	// ProbeMessage is the failed probe's output. ReadyAt is when the instance first became ready.
+	ProbeMessage string
+	ReadyAt      time.Time
+	// PostStartError is set if the postStart hook did not succeed.
+	PostStartError string
+	// PostStartPending is true if the Start action was interrupted before the postStart hook had ended.
+	PostStartPending bool
+	// StartRefused is true if the runtime answered StartContainer with a definite error.
 	StartRefused bool
-	// Unstartable is true if no further start of it is worth trying.
+	// Unstartable is true if the instance must be removed and created again.
 	Unstartable bool
-	// StartSeen is when a container that is listed as created was first found to show signs of a start.
+	// StartSeen is when an instance in the state CREATED was first found to show signs of a start.
 	StartSeen time.Time
-	// Resources are those that the container was last given.
+	// Resources are the actuated ones: those last passed to the runtime for this instance.
 	Resources *v1.ResourceRequirements
-	// Unsure is true if it may have others: a call went unanswered, or was another process's.
-	Unsure bool
-	// Linked is true once its log has a link.
-	Linked bool
-	// KillOrder is set once the container has been told to stop.
+	// ResourcesUncertain is true if the runtime may have others, because an update failed or an earlier agent made
+	// it.
+	ResourcesUncertain bool
+	// LogLinked is true once the link in /var/log/containers exists.
+	LogLinked bool
+	// KillOrder is set once the plan has decided to stop the instance.
 	KillOrder *KillOrder
 	// PreStopDone is true once its preStop hook has ended.
 	PreStopDone bool
-	// Signalled is true once it is taken to have had its stop signal.
+	// Signalled is true once the runtime can be assumed to have sent the stop signal.
 	Signalled bool
-	// Stopped is true of a sandbox whose network has been torn down.
-	Stopped bool
+	// SandboxStopped is true once StopPodSandbox has succeeded, and so the network is torn down.
+	SandboxStopped bool
 }
 
-// A KillOrder says that a container must stop.
+// A KillOrder is the decision to stop an instance.
 type KillOrder struct {
 	// Cause is the text of the Killing event.
 	Cause string
-	// Grace is the time that was allowed, and By is when it runs out.
-	Grace time.Duration
-	By    time.Time
-	// Replace is true if the container runs again whatever its exit code.
-	Replace bool
+	// Grace is the grace period, and Deadline is when it ends.
+	Grace    time.Duration
+	Deadline time.Time
+	// ForceRestart is true if the container is restarted whatever its exit code.
+	ForceRestart bool
 	// Kill is true if it gets neither its hook nor SIGTERM.
 	Kill bool
-	// Serving is true if the container stays as ready as its probe finds it. That holds only
-	// for a deletion, which Services see, and may drain connections through.
-	Serving bool
+	// KeepReady is true if readiness still follows the probe. That holds only for a deleted pod, whose endpoints
+	// are marked as terminating and may still drain connections.
+	KeepReady bool
+}
+
+// FailureOf returns the last failure of an action, if that had the same arguments.
+func (s *State) FailureOf(action Action) (Failure, bool) {
+	failure, failed := s.Failures[action.Key()]
+	return failure, failed && failure.Action == action
+}
+
+// busy reports whether an action of one of the kinds is under way.
+func (s *State) busy(kinds ...Kind) bool {
+	for key := range s.Running {
+		if slices.Contains(kinds, key.Kind) {
+			return true
+		}
+	}
+	return false
 }

@@ -13,70 +13,71 @@ import (
 	"keelson/internal/podspec"
 )
 
-// supervise stops the containers of a live pod that must not go on as they are.
-func (p *planner) supervise(sandbox *cri.Sandbox) {
-	for _, run := range p.alive() {
-		if run.SandboxID != sandbox.ID {
+// killUnhealthy stops each instance in the current sandbox for which there is a killReason.
+func (p *planner) killUnhealthy(sandbox *cri.Sandbox) {
+	for _, instance := range p.alive() {
+		if instance.SandboxID != sandbox.ID {
 			continue
 		}
-		if sentence, found := p.fault(run); found {
-			p.sentence(run, sentence)
+		if order, found := p.killReason(instance); found {
+			p.orderKill(instance, order)
 		}
-		p.stop(run, true)
+		p.stop(instance, true)
 	}
 }
 
-// fault finds the reason, if there is one, to stop a container of a live pod.
-func (s *State) fault(run *cri.Container) (KillOrder, bool) {
-	c, role := podspec.Container(s.Pod, run.Name)
-	note := s.Notes[run.ID]
-	mayRestart := s.Pod.Spec.RestartPolicy != v1.RestartPolicyNever && role != podspec.Ephemeral
-	subject := "Container " + run.Name
+// killReason returns the order to stop an instance of a live pod, if it must be stopped.
+func (s *State) killReason(instance *cri.Container) (KillOrder, bool) {
+	c, role := podspec.Container(s.Pod, instance.Name)
+	local := s.Local[instance.ID]
+	// A sidecar restarts by its own policy. In a pod that runs only once, its event does not promise that.
+	mayRestart := !s.RunsAtMostOnce(instance.Name) && (role != podspec.Sidecar || podspec.RecreatesSandbox(s.Pod))
+	subject := "Container " + instance.Name
 	if role == podspec.Sidecar {
-		subject = "Init container " + run.Name
+		subject = "Init container " + instance.Name
 	}
-	sentence := KillOrder{Grace: s.grace()}
+	order := KillOrder{Grace: s.grace()}
 	switch {
 	case c == nil:
-		sentence.Cause = subject + " is not in the pod's spec"
-	case run != s.Latest(run.Name):
-		sentence.Cause = subject + " has a newer run"
-	case !run.Running():
-		sentence.Cause, sentence.Replace = subject+" is in an unknown state", mayRestart
-	case note.HookError != "":
-		sentence.Cause = "FailedPostStartHook"
-	case role == podspec.Init && s.IsOutdated(run):
-		// One that answered SIGTERM with exit code 0 would pass for having done its work.
-		sentence.Cause, sentence.Kill = subject+": "+s.Outdated[run.Name].Cause+", will be restarted", true
+		order.Cause = subject + " is not in the pod's spec"
+	case instance != s.Latest(instance.Name):
+		order.Cause = subject + " has a newer run"
+	case !instance.Running():
+		order.Cause, order.ForceRestart = subject+" is in an unknown state", mayRestart
+	case local.PostStartError != "":
+		order.Cause = "FailedPostStartHook"
+	case role == podspec.Init && s.RestartRequested(instance):
+		// An init container that exits with code 0 on SIGTERM would count as completed.
+		order.Cause, order.Kill = subject+": "+s.RestartRequests[instance.Name].Cause+", will be restarted", true
 	case role == podspec.Init || role == podspec.Ephemeral:
 		return KillOrder{}, false
-	case run.Hash != spec.Hash(c):
-		sentence.Cause, sentence.Replace = subject+" definition changed", true
-	case note.FailedProbe != "":
-		sentence.Cause, sentence.Replace = fmt.Sprintf("%s failed %s probe", subject, note.FailedProbe), mayRestart
+	case instance.Hash != spec.Hash(c):
+		order.Cause, order.ForceRestart = subject+" definition changed", true
+	case local.FailedProbe != "":
+		order.Cause, order.ForceRestart = fmt.Sprintf("%s failed %s probe", subject, local.FailedProbe), mayRestart
 		probe := c.LivenessProbe
-		if note.FailedProbe == "startup" {
+		if local.FailedProbe == "startup" {
 			probe = c.StartupProbe
 		}
 		if probe != nil && probe.TerminationGracePeriodSeconds != nil {
-			sentence.Grace = seconds(*probe.TerminationGracePeriodSeconds)
+			order.Grace = seconds(*probe.TerminationGracePeriodSeconds)
 		}
-	case s.resizeRestarts(c, run):
-		sentence.Cause, sentence.Replace = subject+" resize requires restart", true
-	case s.IsOutdated(run):
-		sentence.Cause, sentence.Replace = subject+": "+s.Outdated[run.Name].Cause, true
+	case s.resizeRestarts(c, instance):
+		order.Cause, order.ForceRestart = subject+" resize requires restart", true
+	case s.RestartRequested(instance):
+		order.Cause, order.ForceRestart = subject+": "+s.RestartRequests[instance.Name].Cause, true
 	default:
 		return KillOrder{}, false
 	}
-	if sentence.Replace {
-		sentence.Cause += ", will be restarted"
+	if order.ForceRestart {
+		order.Cause += ", will be restarted"
 	}
-	return sentence, true
+	return order, true
 }
 
-// IsOutdated reports whether a run cannot work any more, and another may take its place.
-func (s *State) IsOutdated(run *cri.Container) bool {
-	return run.StartedAt.Before(s.Outdated[run.Name].Before) && !s.RunsOnce(run.Name)
+// RestartRequested reports whether a RestartRequest covers an instance, and its restart policy allows another.
+func (s *State) RestartRequested(instance *cri.Container) bool {
+	return instance.StartedAt.Before(s.RestartRequests[instance.Name].Before) && !s.RunsAtMostOnce(instance.Name)
 }
 
 // grace returns the time that the pod's containers get to stop in.
@@ -94,69 +95,69 @@ func seconds(count int64) time.Duration {
 	return time.Duration(min(count, century)) * time.Second
 }
 
-// sentence orders a container to stop. A later order can only bring the end closer.
-func (p *planner) sentence(run *cri.Container, sentence KillOrder) {
+// orderKill adds a KillOrder to the plan. An order replaces an earlier one only if it stops the instance sooner.
+func (p *planner) orderKill(instance *cri.Container, orderKill KillOrder) {
 	// Even a forced deletion leaves a preStop hook a moment to run in.
-	sentence.By = p.Now.Add(max(sentence.Grace, time.Second))
-	if sentence.Kill = sentence.Kill || p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; sentence.Kill {
-		sentence.By = p.Now
+	orderKill.Deadline = p.Now.Add(max(orderKill.Grace, time.Second))
+	if orderKill.Kill = orderKill.Kill || p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; orderKill.Kill {
+		orderKill.Deadline = p.Now
 	}
-	earlier := p.Notes[run.ID].KillOrder
-	sentence.Serving = sentence.Serving && (earlier == nil || earlier.Serving)
-	if earlier == nil || sentence.Kill && !earlier.Kill || sentence.Grace < earlier.Grace && sentence.By.Before(earlier.By) {
-		p.plan.Sentences[run.ID] = sentence
+	earlier := p.Local[instance.ID].KillOrder
+	orderKill.KeepReady = orderKill.KeepReady && (earlier == nil || earlier.KeepReady)
+	if earlier == nil || orderKill.Kill && !earlier.Kill || orderKill.Grace < earlier.Grace && orderKill.Deadline.Before(earlier.Deadline) {
+		p.plan.KillOrders[instance.ID] = orderKill
 	}
 }
 
-// stop carries out a container's sentence: the hook at once, and the signal when
-// it is the container's turn or its time is up.
-func (p *planner) stop(run *cri.Container, itsTurn bool) {
-	note := p.Notes[run.ID]
-	if note.KillOrder == nil {
+// stop carries out an instance's KillOrder: it runs the preStop hook at once, and sends the signal once the
+// instance is due in the termination order, or its grace period has ended.
+func (p *planner) stop(instance *cri.Container, due bool) {
+	local := p.Local[instance.ID]
+	if local.KillOrder == nil {
 		return
 	}
-	by := note.KillOrder.By
-	switch inTime := by.After(p.Now); {
-	case inTime && run.Running() && !note.PreStopDone && p.PreStopHook(run) != nil:
-		p.do(Action{Kind: PreStop, Container: run.Name, ID: run.ID})
-		p.wakeAt(by)
-	case inTime && !itsTurn:
-		p.wakeAt(by)
+	deadline := local.KillOrder.Deadline
+	switch inTime := deadline.After(p.Now); {
+	case inTime && instance.Running() && !local.PreStopDone && p.preStopHook(instance) != nil:
+		p.do(Action{Kind: PreStop, Container: instance.Name, ID: instance.ID})
+		p.wakeAt(deadline)
+	case inTime && !due:
+		p.wakeAt(deadline)
 	default:
-		p.do(Action{Kind: Stop, Container: run.Name, ID: run.ID, By: by, Kill: note.KillOrder.Kill})
+		p.do(Action{Kind: Stop, Container: instance.Name, ID: instance.ID, Deadline: deadline, Kill: local.KillOrder.Kill})
 	}
 }
 
-// PreStopHook returns a container's preStop hook, or nil.
-func (s *State) PreStopHook(run *cri.Container) *v1.LifecycleHandler {
-	if c, _ := podspec.Container(s.Pod, run.Name); c != nil && c.Lifecycle != nil {
+// preStopHook returns a container's preStop hook, or nil.
+func (s *State) preStopHook(instance *cri.Container) *v1.LifecycleHandler {
+	if c, _ := podspec.Container(s.Pod, instance.Name); c != nil && c.Lifecycle != nil {
 		return c.Lifecycle.PreStop
 	}
 	return nil
 }
 
-// alive returns the containers that may have a process, but for those still being started.
+// alive returns the instances that may have a process, except those that are still being started.
 func (s *State) alive() []*cri.Container {
 	return slices.DeleteFunc(slices.Clone(s.Runtime.Containers), func(c *cri.Container) bool { return !c.Alive() || s.starting(c) })
 }
 
 // stopOldSandboxes stops each sandbox but current, which may be nil: first its
 // containers, then its network. It reports whether each of the two is done.
-func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied, stopped bool) {
+func (p *planner) stopOldSandboxes(current *cri.Sandbox, forceRestart bool) (emptied, stopped bool) {
 	if p.busy(RunSandbox) {
 		return false, false
 	}
-	doomed := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
-	for _, run := range doomed {
-		p.sentence(run, KillOrder{Cause: "Stopping container " + run.Name, Grace: p.grace(), Replace: replace, Serving: p.Pod.DeletionTimestamp != nil})
-		p.stop(run, !p.awaitsOthers(run, doomed))
+	stopping := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
+	for _, instance := range stopping {
+		p.orderKill(instance, KillOrder{Cause: "Stopping container " + instance.Name, Grace: p.grace(), ForceRestart: forceRestart, KeepReady: p.Pod.DeletionTimestamp != nil})
+		p.stop(instance, !p.mustOutlastOthers(instance, stopping))
 	}
-	if len(doomed) > 0 || current == nil && p.busy(Start) {
+	if len(stopping) > 0 || current == nil && p.busy(Start) {
 		return false, false
 	}
 	stopped = true
 	for _, sandbox := range p.Runtime.Sandboxes {
-		if sandbox != current && !p.Notes[sandbox.ID].Stopped {
+		if sandbox != current && !p.Local[sandbox.ID].SandboxStopped {
 			p.do(Action{Kind: StopSandbox, ID: sandbox.ID})
 			stopped = false
 		}
@@ -164,18 +165,18 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, replace bool) (emptied,
 	return true, stopped
 }
 
-// awaitsOthers reports whether a run must outlast one of the doomed, or a container
-// that is still being started, and so may be running its postStart hook.
-func (s *State) awaitsOthers(run *cri.Container, doomed []*cri.Container) bool {
-	if _, role := podspec.Container(s.Pod, run.Name); role != podspec.Sidecar {
+// mustOutlastOthers reports whether a sidecar must wait for another instance that is stopping, or for one that is
+// still being started and so may be running its postStart hook.
+func (s *State) mustOutlastOthers(instance *cri.Container, stopping []*cri.Container) bool {
+	if _, role := podspec.Container(s.Pod, instance.Name); role != podspec.Sidecar {
 		return false
 	}
 	for key := range s.Running {
-		if key.Kind == Start && s.stopsBefore(key.Subject, run.Name) {
+		if key.Kind == Start && s.stopsBefore(key.Subject, instance.Name) {
 			return true
 		}
 	}
-	return slices.ContainsFunc(doomed, func(other *cri.Container) bool { return s.stopsBefore(other.Name, run.Name) })
+	return slices.ContainsFunc(stopping, func(other *cri.Container) bool { return s.stopsBefore(other.Name, instance.Name) })
 }
 
 // stopsBefore reports whether first must have exited before second is signalled.

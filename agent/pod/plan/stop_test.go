@@ -9,7 +9,7 @@ import (
 func TestAnOutdatedContainerRunsAgainUnderOnFailureThoughItExitsWell(t *testing.T) {
 	s := scene(v1.RestartPolicyOnFailure, "app")
 	s.run("app")
-	s.Outdated["app"] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
+	s.RestartRequests["app"] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
 	expect(t, s, "stop container app")
 	s.exit("app", 0)
 	expect(t, s, "start container app")
@@ -19,7 +19,7 @@ func TestAnOutdatedInitContainerIsKilledAndRunsAgainUnlessItRunsOnce(t *testing.
 	for _, policy := range []v1.RestartPolicy{v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever} {
 		s := scene(policy, "init", "app")
 		s.run("init")
-		s.Outdated["init"] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
+		s.RestartRequests["init"] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
 		if policy == v1.RestartPolicyNever {
 			expect(t, s)
 			continue

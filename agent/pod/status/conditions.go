@@ -12,23 +12,6 @@ import (
 	"keelson/internal/podspec"
 )
 
-// owned reports whether the node alone writes conditions of a type.
-func owned(kind v1.PodConditionType) bool {
-	switch kind {
-	case v1.PodScheduled, v1.PodReadyToStartContainers, v1.PodInitialized, v1.ContainersReady, v1.PodReady,
-		v1.PodResizePending, v1.PodResizeInProgress:
-		return true
-	}
-	return false
-}
-
-func find(conditions []v1.PodCondition, kind v1.PodConditionType) *v1.PodCondition {
-	if i := slices.IndexFunc(conditions, func(c v1.PodCondition) bool { return c.Type == kind }); i >= 0 {
-		return &conditions[i]
-	}
-	return nil
-}
-
 func condition(kind v1.PodConditionType, holds bool, reason, message string) v1.PodCondition {
 	c := v1.PodCondition{Type: kind, Status: v1.ConditionFalse, Reason: reason, Message: message}
 	if holds {
@@ -56,23 +39,24 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 	)
 	for i := range all {
 		c := &all[i]
-		c.ObservedGeneration, c.LastTransitionTime = s.Pod.Generation, stamp(s.Now)
+		c.ObservedGeneration, c.LastTransitionTime = s.Pod.Generation, apiTime(s.Now)
 		if c.Type == v1.PodResizeInProgress {
-			c.ObservedGeneration = resize.Granted
+			c.ObservedGeneration = resize.AllocatedGeneration
 		}
-		if last := find(s.Last.Conditions, c.Type); last != nil && last.Status == c.Status {
+		if last := podspec.Condition(s.Last.Conditions, c.Type); last != nil && last.Status == c.Status {
 			c.LastTransitionTime = last.LastTransitionTime
 		}
 	}
 	return all
 }
 
-// readyForContainers reports whether a pod has its sandbox and its volumes, which may come in either order.
-// A new agent has mounted nothing yet, and goes by what the one before it left.
+// readyForContainers reports whether a pod has its sandbox and its volumes, which may come in either order. A
+// restarted agent has mounted nothing yet, so the last condition or a container in the sandbox also counts as
+// proof.
 func readyForContainers(s *plan.State) bool {
-	sandbox, last := s.Sandbox(), find(s.Last.Conditions, v1.PodReadyToStartContainers)
+	sandbox, last := s.Sandbox(), podspec.Condition(s.Last.Conditions, v1.PodReadyToStartContainers)
 	return sandbox != nil && (s.Mounted || last != nil && last.Status == v1.ConditionTrue ||
-		slices.ContainsFunc(s.Runtime.Containers, func(run *cri.Container) bool { return run.SandboxID == sandbox.ID }))
+		slices.ContainsFunc(s.Runtime.Containers, func(instance *cri.Container) bool { return instance.SandboxID == sandbox.ID }))
 }
 
 func resizeConditions(s *plan.State, resize Resize) []v1.PodCondition {
@@ -142,7 +126,7 @@ func ready(containers v1.PodCondition, pod *v1.Pod) v1.PodCondition {
 	}
 	var closed []string
 	for _, gate := range pod.Spec.ReadinessGates {
-		if c := find(pod.Status.Conditions, gate.ConditionType); c == nil {
+		if c := podspec.Condition(pod.Status.Conditions, gate.ConditionType); c == nil {
 			closed = append(closed, fmt.Sprintf("corresponding condition of pod readiness gate %q does not exist.", gate.ConditionType))
 		} else if c.Status != v1.ConditionTrue {
 			closed = append(closed, fmt.Sprintf("the status of pod readiness gate %q is not \"True\", but %v", gate.ConditionType, c.Status))

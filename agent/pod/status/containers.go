@@ -13,25 +13,25 @@ import (
 	"keelson/internal/podspec"
 )
 
-// messageBudget is the most bytes that a pod's termination messages take together.
-const messageBudget = 12 * 1024
+// maxPodMessageBytes is the most bytes that a pod's termination messages take together.
+const maxPodMessageBytes = 12 * 1024
 
-func setContainers(status *v1.PodStatus, s *plan.State, context Context, ending bool) {
-	// A container has its turn once the init containers before it are done.
-	itsTurn := true
+func setContainers(status *v1.PodStatus, s *plan.State, context Context, termination bool) {
+	// A container is due to start once the init containers before it are done.
+	due := true
 	for c, role := range podspec.Containers(s.Pod) {
-		described := describe(s, context, c, role)
-		if run := s.Latest(c.Name); !ending && (run == nil || run.Exited() && s.Restarts(run, role)) {
-			explainWait(&described, s, c, run, itsTurn || run != nil || role == podspec.Ephemeral)
+		reported := containerStatus(s, context, c, role)
+		if instance := s.Latest(c.Name); !termination && (instance == nil || instance.Exited() && s.ShouldRestart(instance, role)) {
+			setWaiting(&reported, s, c, instance, due || instance != nil || role == podspec.Ephemeral)
 		}
 		switch role {
 		case podspec.App:
-			status.ContainerStatuses = append(status.ContainerStatuses, described)
+			status.ContainerStatuses = append(status.ContainerStatuses, reported)
 		case podspec.Ephemeral:
-			status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses, described)
+			status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses, reported)
 		default:
-			status.InitContainerStatuses = append(status.InitContainerStatuses, described)
-			itsTurn = itsTurn && initDone(&described, role)
+			status.InitContainerStatuses = append(status.InitContainerStatuses, reported)
+			due = due && initDone(&reported, role)
 		}
 	}
 	byName := func(a, b v1.ContainerStatus) int { return cmp.Compare(a.Name, b.Name) }
@@ -46,8 +46,8 @@ func initDone(status *v1.ContainerStatus, role podspec.Role) bool {
 	return status.Ready
 }
 
-// describe says what a container's runs have done.
-func describe(s *plan.State, context Context, c *v1.Container, role podspec.Role) v1.ContainerStatus {
+// containerStatus returns a container's status as its instances show it.
+func containerStatus(s *plan.State, context Context, c *v1.Container, role podspec.Role) v1.ContainerStatus {
 	status := v1.ContainerStatus{Name: c.Name, Image: c.Image, VolumeMounts: mounts(c, context)}
 	status.State.Waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
 	if len(s.Pod.Spec.InitContainers) > 0 {
@@ -56,48 +56,48 @@ func describe(s *plan.State, context Context, c *v1.Container, role podspec.Role
 	if role != podspec.Ephemeral {
 		status.Started = new(false)
 	}
-	runs := s.Runs(c.Name)
-	if len(runs) == 0 {
+	instances := s.Instances(c.Name)
+	if len(instances) == 0 {
 		return status
 	}
 
-	run, note := runs[0], s.Notes[runs[0].ID]
-	status.ContainerID = context.Runtime + "://" + run.ID
-	status.Image, status.ImageID, status.RestartCount = run.Image, run.ImageRef, run.RestartCount
+	instance, local := instances[0], s.Local[instances[0].ID]
+	status.ContainerID = context.Runtime + "://" + instance.ID
+	status.Image, status.ImageID, status.RestartCount = instance.Image, instance.ImageRef, instance.RestartCount
 	status.AllocatedResources = c.Resources.Requests
 	status.Resources = &c.Resources
-	if run.Running() {
-		status.Resources = shownResources(s.Pod, c, s.Applied(c, run))
+	if instance.Running() {
+		status.Resources = reportedResources(s.Pod, c, s.Actuated(c, instance))
 	}
-	if user := run.User; user != nil {
+	if user := instance.User; user != nil {
 		status.User = &v1.ContainerUser{Linux: &v1.LinuxContainerUser{UID: user.GetUid(), GID: user.GetGid(), SupplementalGroups: user.GetSupplementalGroups()}}
 	}
 	switch {
-	case run.Exited():
-		status.State = v1.ContainerState{Terminated: terminated(s, context, run)}
-		status.Ready = role == podspec.Init && run.ExitCode == 0
-	case !run.Running():
+	case instance.Exited():
+		status.State = v1.ContainerState{Terminated: terminated(s, context, instance)}
+		status.Ready = role == podspec.Init && instance.ExitCode == 0
+	case !instance.Running():
 		status.State.Waiting = &v1.ContainerStateWaiting{Reason: plan.LostReason, Message: "The runtime does not know the state of the container"}
-	case note.HookError != "":
-		status.State.Waiting = &v1.ContainerStateWaiting{Reason: "PostStartHookError", Message: note.HookError}
+	case local.PostStartError != "":
+		status.State.Waiting = &v1.ContainerStateWaiting{Reason: "PostStartHookError", Message: local.PostStartError}
 	default:
-		status.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: stamp(run.StartedAt)}}
+		status.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: apiTime(instance.StartedAt)}}
 		if role != podspec.Ephemeral {
-			status.Started = new(role == podspec.Init || note.Started)
-			status.Ready = role != podspec.Init && note.Started && note.Ready && (note.KillOrder == nil || note.KillOrder.Serving)
+			status.Started = new(role == podspec.Init || local.Started)
+			status.Ready = role != podspec.Init && local.Started && local.Ready && (local.KillOrder == nil || local.KillOrder.KeepReady)
 		}
 	}
 
-	if len(runs) > 1 && runs[1].Exited() && runs[1].RestartCount == run.RestartCount-1 {
-		status.LastTerminationState.Terminated = terminated(s, context, runs[1])
+	if len(instances) > 1 && instances[1].Exited() && instances[1].RestartCount == instance.RestartCount-1 {
+		status.LastTerminationState.Terminated = terminated(s, context, instances[1])
 	} else {
-		status.LastTerminationState.Terminated = rememberedEnd(s.LastStatus(c.Name), status.ContainerID)
+		status.LastTerminationState.Terminated = previousTermination(s.LastStatus(c.Name), status.ContainerID)
 	}
 	return status
 }
 
-// rememberedEnd returns the end of the run before current, as the last status has it.
-func rememberedEnd(last *v1.ContainerStatus, current string) *v1.ContainerStateTerminated {
+// previousTermination returns, from the last status, how the instance before the current one terminated.
+func previousTermination(last *v1.ContainerStatus, current string) *v1.ContainerStateTerminated {
 	if last == nil {
 		return nil
 	}
@@ -109,43 +109,43 @@ func rememberedEnd(last *v1.ContainerStatus, current string) *v1.ContainerStateT
 	return nil
 }
 
-// explainWait says why a container that is due to run does not.
-func explainWait(status *v1.ContainerStatus, s *plan.State, c *v1.Container, run *cri.Container, itsTurn bool) {
+// setWaiting sets the waiting reason of a container that should run and does not.
+func setWaiting(status *v1.ContainerStatus, s *plan.State, c *v1.Container, instance *cri.Container, due bool) {
 	var waiting *v1.ContainerStateWaiting
-	if _, backingOff := s.BackingOff(c, run); backingOff {
+	if _, backingOff := s.BackingOff(c, instance); backingOff {
 		waiting = &v1.ContainerStateWaiting{Reason: "CrashLoopBackOff", Message: fmt.Sprintf(
-			"back-off %s restarting failed container=%s pod=%s_%s(%s)", s.Delay(c, run), c.Name, s.Pod.Name, s.Pod.Namespace, s.Pod.UID)}
-	} else if failure, failed := s.StartFailure(c.Name, c.Image); failed && itsTurn && s.Sandbox() != nil {
+			"back-off %s restarting failed container=%s pod=%s_%s(%s)", s.BackOff(c, instance), c.Name, s.Pod.Name, s.Pod.Namespace, s.Pod.UID)}
+	} else if failure, failed := s.StartFailure(c.Name, c.Image); failed && due && s.Sandbox() != nil {
 		waiting = &v1.ContainerStateWaiting{Reason: failure.Reason, Message: failure.Message}
-	} else if obstacle := s.Obstacle(c.Name); run == nil {
-		status.State.Waiting.Message = obstacle
-	} else if last := s.LastStatus(c.Name); obstacle != "" {
-		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating", Message: obstacle}
+	} else if message := s.WaitingMessage(c.Name); instance == nil {
+		status.State.Waiting.Message = message
+	} else if last := s.LastStatus(c.Name); message != "" {
+		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating", Message: message}
 	} else if last != nil && last.ContainerID == status.ContainerID && last.State.Waiting != nil {
-		// The wait is over and the next run is on its way: no need to flicker.
+		// The next instance is about to start. Keep the last reason until then, so that the status does not flap.
 		waiting = last.State.Waiting
-	} else if s.Replaced(run) {
-		// The API server holds an exit that the policy does not restart to be final.
+	} else if s.RestartForced(instance) {
+		// The API server treats a terminated state as final if the restart policy would not restart it.
 		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
 	}
 	if waiting != nil {
-		if run != nil {
+		if instance != nil {
 			status.LastTerminationState = status.State
 		}
 		status.State = v1.ContainerState{Waiting: waiting}
 	}
 }
 
-func terminated(s *plan.State, context Context, run *cri.Container) *v1.ContainerStateTerminated {
+func terminated(s *plan.State, context Context, instance *cri.Container) *v1.ContainerStateTerminated {
 	spec := &s.Pod.Spec
-	share := messageBudget / max(len(spec.InitContainers)+len(spec.Containers)+len(spec.EphemeralContainers), 1)
+	share := maxPodMessageBytes / max(len(spec.InitContainers)+len(spec.Containers)+len(spec.EphemeralContainers), 1)
 	return &v1.ContainerStateTerminated{
-		ContainerID: context.Runtime + "://" + run.ID,
-		ExitCode:    run.ExitCode,
-		Reason:      run.Reason,
-		Message:     strings.ToValidUTF8(run.Message[:min(len(run.Message), share)], "?"),
-		StartedAt:   stamp(run.StartedAt),
-		FinishedAt:  stamp(run.FinishedAt),
+		ContainerID: context.Runtime + "://" + instance.ID,
+		ExitCode:    instance.ExitCode,
+		Reason:      instance.Reason,
+		Message:     strings.ToValidUTF8(instance.Message[:min(len(instance.Message), share)], "?"),
+		StartedAt:   apiTime(instance.StartedAt),
+		FinishedAt:  apiTime(instance.FinishedAt),
 	}
 }
 
@@ -165,10 +165,10 @@ func mounts(c *v1.Container, context Context) []v1.VolumeMountStatus {
 	return statuses
 }
 
-// closeUnstarted ends the wait of the containers that were next when their pod
-// ended, so that nobody takes them to have succeeded or to be still to come.
-// Those behind an unfinished init container were never due, and stay as they are.
-func closeUnstarted(status *v1.PodStatus, s *plan.State) {
+// terminateUnstarted marks as terminated the containers that were next to start when their pod ended, so that
+// nobody takes them to have succeeded or to be pending. Those behind an unfinished init container stay as they
+// are.
+func terminateUnstarted(status *v1.PodStatus, s *plan.State) {
 	end := func(c *v1.ContainerStatus) {
 		if c.State.Terminated == nil {
 			c.State = v1.ContainerState{Terminated: &v1.ContainerStateTerminated{

@@ -22,10 +22,10 @@ func inheritedLimits(pod *v1.Pod, c *v1.Container) v1.ResourceList {
 	return inherited
 }
 
-// shownResources returns a running container's resources as its status has them: if
+// reportedResources returns a running container's resources as its status has them: if
 // it has limits at all, they include those that it inherits.
-func shownResources(pod *v1.Pod, c *v1.Container, applied v1.ResourceRequirements) *v1.ResourceRequirements {
-	shown := applied.DeepCopy()
+func reportedResources(pod *v1.Pod, c *v1.Container, actuated v1.ResourceRequirements) *v1.ResourceRequirements {
+	shown := actuated.DeepCopy()
 	if len(shown.Limits) > 0 {
 		for name, limit := range inheritedLimits(pod, c) {
 			shown.Limits[name] = limit

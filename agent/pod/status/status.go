@@ -1,5 +1,5 @@
-// Package status owns what the API says of a pod: the PodStatus that follows from
-// what is known, and the writes that keep the API's copy equal to it.
+// Package status computes a pod's PodStatus from its plan.State. It does no I/O and reads no clock. Stock's
+// counterpart is generateAPIPodStatus.
 package status
 
 import (
@@ -20,49 +20,49 @@ type Context struct {
 	// Runtime is the runtime's name, which prefixes container IDs.
 	Runtime string
 	HostIPs []string
-	// RecursiveReadOnly reports whether a read-only mount is so all the way down.
+	// RecursiveReadOnly reports whether a read-only mount is recursively read-only.
 	RecursiveReadOnly func(*v1.VolumeMount) bool
 	Resize            Resize
 }
 
-// Resize is the node's answer to a pod's wish for other resources.
+// Resize is the state of a pod's request for other resources.
 type Resize struct {
-	// Reason and Message are set while the wish is not granted.
+	// Reason and Message are set while the request is deferred or infeasible.
 	Reason, Message string
-	// Granted is the generation of the pod whose resources were last granted.
-	Granted int64
+	// AllocatedGeneration is the generation of the pod whose resources were last allocated.
+	AllocatedGeneration int64
 }
 
-// Compute returns a pod's status. It is a pure function.
+// Compute returns a pod's status.
 func Compute(s *plan.State, context Context) v1.PodStatus {
-	pod, ending := s.Pod, s.Ending()
+	pod, termination := s.Pod, s.Termination()
 	if podspec.IsTerminal(s.Last.Phase) && !anyRunning(&s.Last) && s.Stopped() {
-		settled := s.Last
-		settled.ObservedGeneration = pod.Generation
-		return settled
+		final := s.Last
+		final.ObservedGeneration = pod.Generation
+		return final
 	}
 
 	status := v1.PodStatus{ObservedGeneration: pod.Generation, QOSClass: podspec.QOS(pod), StartTime: s.Last.StartTime}
 	if status.StartTime == nil {
-		// A static pod's start is on record only in the runtime.
+		// The start time of a static pod survives a restart of the agent only in the runtime.
 		start := s.Now
 		if n := len(s.Runtime.Sandboxes); n > 0 {
 			start = s.Runtime.Sandboxes[n-1].CreatedAt
 		}
-		status.StartTime = new(stamp(start))
+		status.StartTime = new(apiTime(start))
 	}
 	if s.Eviction != nil && s.Eviction.Rejected && s.Stopped() && len(s.Runtime.Containers) == 0 {
-		status.Phase, status.Reason, status.Message = ending.Phase, ending.Reason, ending.Message
+		status.Phase, status.Reason, status.Message = termination.Phase, termination.Reason, termination.Message
 		return status
 	}
 
 	setAddresses(&status, s, context.HostIPs)
-	setContainers(&status, s, context, ending != nil)
-	status.Phase = livePhase(s)
-	if ending != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {
-		status.Phase, status.Reason, status.Message = ending.Phase, ending.Reason, ending.Message
+	setContainers(&status, s, context, termination != nil)
+	status.Phase = activePhase(s)
+	if termination != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {
+		status.Phase, status.Reason, status.Message = termination.Phase, termination.Reason, termination.Message
 		if s.Stopped() {
-			closeUnstarted(&status, s)
+			terminateUnstarted(&status, s)
 		}
 	}
 	status.Conditions = conditions(&status, s, context.Resize)
@@ -74,8 +74,8 @@ func anyRunning(status *v1.PodStatus) bool {
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil })
 }
 
-// livePhase is Running from the moment that every app container has been started.
-func livePhase(s *plan.State) v1.PodPhase {
+// activePhase is Running from the moment that every app container has been started.
+func activePhase(s *plan.State) v1.PodPhase {
 	for i := range s.Pod.Spec.Containers {
 		if s.Latest(s.Pod.Spec.Containers[i].Name) == nil {
 			return v1.PodPending
@@ -127,6 +127,6 @@ func PodIPs(s *plan.State, hostIPs []string) []string {
 	return kept
 }
 
-// stamp rounds a time down to the whole seconds that the API keeps, so that a
+// apiTime rounds a time down to the whole seconds that the API keeps, so that a
 // status compares equal to its stored copy.
-func stamp(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Second)) }
+func apiTime(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Second)) }

@@ -15,6 +15,7 @@ import (
 	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/cri/spec"
+	"keelson/internal/podspec"
 )
 
 var onNode = Context{Runtime: "containerd", HostIPs: []string{"192.0.2.1"}}
@@ -29,12 +30,12 @@ func oneRun(policy v1.RestartPolicy, state rt.ContainerState, code int32) *plan.
 		Sandboxes:  []*cri.Sandbox{{ID: "box", Ready: true, IPs: []string{"fd00::2", "10.0.0.2", "10.0.0.3"}, CreatedAt: now}},
 		Containers: []*cri.Container{run},
 	}}
-	s.Notes[run.ID] = plan.Note{Started: true, Ready: true}
+	s.Local[run.ID] = plan.LocalState{Started: true, Ready: true}
 	return s
 }
 
 func holds(status v1.PodStatus, kind v1.PodConditionType) bool {
-	c := find(status.Conditions, kind)
+	c := podspec.Condition(status.Conditions, kind)
 	return c != nil && c.Status == v1.ConditionTrue
 }
 
@@ -66,9 +67,11 @@ func TestAReadinessGateHoldsBackOnlyThePod(t *testing.T) {
 }
 
 func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing.T) {
-	liveness := func(s *plan.State) { s.Notes["run"] = plan.Note{Started: true, Ready: true, FailedProbe: "liveness"} }
+	liveness := func(s *plan.State) {
+		s.Local["run"] = plan.LocalState{Started: true, Ready: true, FailedProbe: "liveness"}
+	}
 	deletion := func(s *plan.State) {
-		s.Pod.DeletionTimestamp, s.Pod.DeletionGracePeriodSeconds = new(stamp(s.Now)), new(int64(5))
+		s.Pod.DeletionTimestamp, s.Pod.DeletionGracePeriodSeconds = new(apiTime(s.Now)), new(int64(5))
 	}
 	for name, c := range map[string]struct {
 		causes []func(*plan.State)
@@ -84,13 +87,13 @@ func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing
 		s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 		for _, cause := range c.causes {
 			cause(s)
-			note := s.Notes["run"]
-			sentence, ordered := plan.Make(s).Sentences["run"]
+			note := s.Local["run"]
+			sentence, ordered := plan.Compute(s).KillOrders["run"]
 			if !ordered {
 				t.Fatalf("%s does not stop the container", name)
 			}
 			note.KillOrder = &sentence
-			s.Notes["run"] = note
+			s.Local["run"] = note
 		}
 		if status := Compute(s, onNode); holds(status, v1.PodReady) != c.ready || status.ContainerStatuses[0].Ready != c.ready {
 			t.Errorf("after %s, ready is not %t: %+v", name, c.ready, status)
@@ -100,7 +103,7 @@ func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing
 
 func TestACrashLoopShowsItsLastExit(t *testing.T) {
 	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_EXITED, 3)
-	s.Delays["app"] = 10 * time.Second
+	s.BackOffs["app"] = 10 * time.Second
 	status := Compute(s, onNode)
 	c := status.ContainerStatuses[0]
 	if status.Phase != v1.PodRunning || c.State.Waiting == nil || c.State.Waiting.Reason != "CrashLoopBackOff" || c.LastTerminationState.Terminated.ExitCode != 3 {
@@ -168,15 +171,15 @@ func TestASandboxIsReadyForContainersOnlyWithItsVolumes(t *testing.T) {
 
 func TestATerminationMessageIsCutToValidText(t *testing.T) {
 	s := oneRun(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_EXITED, 0)
-	s.Runtime.Containers[0].Message = "\xff" + strings.Repeat("é", messageBudget)
-	if got := Compute(s, onNode).ContainerStatuses[0].State.Terminated.Message; !utf8.ValidString(got) || len(got) > messageBudget {
+	s.Runtime.Containers[0].Message = "\xff" + strings.Repeat("é", maxPodMessageBytes)
+	if got := Compute(s, onNode).ContainerStatuses[0].State.Terminated.Message; !utf8.ValidString(got) || len(got) > maxPodMessageBytes {
 		t.Errorf("%d bytes, valid: %t", len(got), utf8.ValidString(got))
 	}
 }
 
 func TestAForcedRestartIsNeverReportedAsAFinalExit(t *testing.T) {
 	s := oneRun(v1.RestartPolicyOnFailure, rt.ContainerState_CONTAINER_EXITED, 0)
-	s.Notes["run"] = plan.Note{KillOrder: &plan.KillOrder{Replace: true}}
+	s.Local["run"] = plan.LocalState{KillOrder: &plan.KillOrder{ForceRestart: true}}
 	for _, when := range []string{"at first", "after a restart of the agent"} {
 		s.Last = Compute(s, onNode)
 		if c := s.Last.ContainerStatuses[0]; s.Last.Phase != v1.PodRunning || c.State.Waiting == nil || c.LastTerminationState.Terminated == nil {

@@ -1,4 +1,4 @@
-package status
+package publisher
 
 import (
 	"bytes"
@@ -9,6 +9,16 @@ import (
 
 	"keelson/internal/podspec"
 )
+
+// ownedByNode reports whether the node alone writes conditions of a type.
+func ownedByNode(kind v1.PodConditionType) bool {
+	switch kind {
+	case v1.PodScheduled, v1.PodReadyToStartContainers, v1.PodInitialized, v1.ContainersReady, v1.PodReady,
+		v1.PodResizePending, v1.PodResizeInProgress:
+		return true
+	}
+	return false
+}
 
 // merge returns the status to store: the node's fields from local, and those of
 // other writers, such as readiness gates and resource claims, from stored.
@@ -28,13 +38,13 @@ func merge(stored, local *v1.PodStatus) v1.PodStatus {
 	}
 
 	mine := slices.DeleteFunc(slices.Clone(local.Conditions), func(c v1.PodCondition) bool {
-		return !owned(c.Type) && (c.Type != v1.DisruptionTarget || podspec.IsTerminal(stored.Phase))
+		return !ownedByNode(c.Type) && (c.Type != v1.DisruptionTarget || podspec.IsTerminal(stored.Phase))
 	})
 	theirs := slices.DeleteFunc(slices.Clone(stored.Conditions), func(c v1.PodCondition) bool {
-		return owned(c.Type) || find(mine, c.Type) != nil
+		return ownedByNode(c.Type) || podspec.Condition(mine, c.Type) != nil
 	})
 	merged.Conditions = append(theirs, mine...)
-	// Order means nothing, and is not worth a write.
+	// The order of conditions has no meaning, so a difference in it must not cause a write.
 	if len(merged.Conditions) == len(stored.Conditions) {
 		slices.SortStableFunc(merged.Conditions, func(a, b v1.PodCondition) int {
 			return position(stored.Conditions, a.Type) - position(stored.Conditions, b.Type)
@@ -43,15 +53,15 @@ func merge(stored, local *v1.PodStatus) v1.PodStatus {
 	return merged
 }
 
-// agrees reports whether the node's fields of stored are those of local.
-func agrees(stored, local *v1.PodStatus) bool {
+// upToDate reports whether the node's fields of stored are those of local.
+func upToDate(stored, local *v1.PodStatus) bool {
 	merged := merge(stored, local)
-	return same(&merged, stored)
+	return equal(&merged, stored)
 }
 
-// same reports whether the API would store two statuses alike. It runs in each turn of
-// each pod, and encoding costs a fraction of a comparison by reflection.
-func same(a, b *v1.PodStatus) bool {
+// equal reports whether the API server would store two statuses alike. It runs in each sync of each pod, and
+// encoding costs a fraction of a comparison by reflection.
+func equal(a, b *v1.PodStatus) bool {
 	first, firstErr := a.Marshal()
 	second, secondErr := b.Marshal()
 	return firstErr == nil && secondErr == nil && bytes.Equal(first, second)

@@ -22,14 +22,14 @@ func TestACreatedContainerThatMayHaveRunFailsIfItMustNotRepeat(t *testing.T) {
 		s := scene(c.policy, c.names...)
 		run := s.run(c.names[0])
 		run.State = rt.ContainerState_CONTAINER_CREATED
-		s.edit(run.ID, func(n *Note) { n.StartSeen, n.Unstartable = s.Now, c.fails })
+		s.edit(run.ID, func(n *LocalState) { n.StartSeen, n.Unstartable = s.Now, c.fails })
 		if !c.fails {
 			expect(t, s, "start container "+run.Name)
 			continue
 		}
 		expect(t, s)
-		if s.Now = Make(s).WakeAt; s.Ending() == nil || s.Ending().Phase != v1.PodFailed || s.Latest(run.Name).Reason != LostReason {
-			t.Errorf("%v: the pod's end is %+v", c.names, s.Ending())
+		if s.Now = Compute(s).WakeAt; s.Termination() == nil || s.Termination().Phase != v1.PodFailed || s.Latest(run.Name).Reason != LostReason {
+			t.Errorf("%v: the pod's end is %+v", c.names, s.Termination())
 		}
 	}
 }
@@ -62,7 +62,7 @@ func TestABackOffIsReadBackFromTheLastTwoRuns(t *testing.T) {
 		run := s.run("app")
 		before.RestartCount, run.RestartCount = c.restarts-1, c.restarts
 		before.StartedAt, run.CreatedAt = before.FinishedAt.Add(-c.lasted), before.FinishedAt.Add(c.pause)
-		if got := s.RecalledDelay("app"); got != c.want {
+		if got := s.RecoverBackOff("app"); got != c.want {
 			t.Errorf("%+v: got %s", c, got)
 		}
 	}
@@ -76,7 +76,7 @@ func TestARequestToRestartSparesNewerRunsAndThoseThatWouldNotReturn(t *testing.T
 		s := scene(policy, "side", "app", "newer")
 		for _, name := range []string{"side", "app", "newer"} {
 			s.run(name)
-			s.Outdated[name] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
+			s.RestartRequests[name] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
 		}
 		s.Latest("newer").StartedAt = s.Now.Add(time.Second)
 		expect(t, s, want...)

@@ -1,4 +1,4 @@
-package status
+package publisher
 
 import (
 	"encoding/json"
@@ -20,12 +20,12 @@ type patch struct {
 	data []byte
 }
 
-// patches lead from stored to update, whatever others write meanwhile.
+// patches returns the patches that turn stored into update, without overwriting what others write meanwhile.
 //
-// A new phase holds only while the phase is as it was read: someone else may have ended the pod.
-// A strategic merge patch cannot test for that, and a JSON patch cannot merge conditions, so those
-// then go out on their own: before a terminal phase, so that whoever sees it finds them, and after
-// any other, so that no Pending pod is Ready.
+// A new phase must apply only if the phase is still as it was read, because another writer may have ended the pod.
+// A strategic merge patch cannot test for that, and a JSON patch cannot merge conditions, so two patches are
+// needed. The conditions go before a terminal phase, so that whoever sees the phase finds them, and after any
+// other, so that no Pending pod is Ready.
 func patches(stored, update *v1.Pod) ([]patch, error) {
 	from, to, rest := &stored.Status, &update.Status, *update
 	if from.Phase != to.Phase {
@@ -51,8 +51,8 @@ func patches(stored, update *v1.Pod) ([]patch, error) {
 	return all, err
 }
 
-// phasePatch sets all that differs but the conditions. The containers' statuses must come with the
-// phase: the next agent could not take back the end of a container in a pod that has not ended.
+// phasePatch sets every field that differs, except the conditions. The container statuses must go with the phase:
+// the API server would not let a restarted agent undo a container's termination in a pod that is not terminal.
 func phasePatch(stored *v1.Pod, to *v1.PodStatus) ([]byte, error) {
 	type operation struct {
 		Op    string `json:"op"`

@@ -1,4 +1,6 @@
-package status
+// Package publisher writes a pod's status to the API server, and deletes the pod there once it has
+// terminated. Stock's counterpart is the status manager.
+package publisher
 
 import (
 	"context"
@@ -20,10 +22,10 @@ import (
 
 const (
 	callTimeout = 30 * time.Second
-	// linger is how long a passing status waits for a better one.
-	linger     = time.Second
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 3 * time.Second
+	// coalesceDelay is how long a transient status is held back, in case a newer one follows.
+	coalesceDelay = time.Second
+	firstRetry    = 100 * time.Millisecond
+	maxRetry      = 3 * time.Second
 )
 
 // API is the API server's pods in one namespace.
@@ -41,9 +43,9 @@ type Report struct {
 	Status v1.PodStatus
 	// Released is true once the pod holds nothing on the node, and so may leave the API.
 	Released bool
-	// Passing is true of a status that is likely to be outdated in a moment, as is
+	// Transient is true of a status that is likely to be outdated in a moment, as is
 	// that of any pod that is still Pending.
-	Passing bool
+	Transient bool
 }
 
 // A Publisher keeps the API's copy of one pod's status equal to the latest report.
@@ -54,20 +56,20 @@ type Publisher struct {
 
 	mu     sync.Mutex
 	report Report
-	// writing is set while a goroutine is at work, which closes it. There is none for a pod at rest.
+	// writing is non-nil while the goroutine that writes is running, which closes it at its end.
 	writing chan struct{}
 	// fetched is the pod as of the last reply, which the watch may not have shown yet.
 	fetched *v1.Pod
-	// altered is nil unless the server stored something else than the last status sent.
-	altered *alteration
+	// mutated is nil unless the API server stored something other than the last status sent.
+	mutated *mutation
 }
 
-// An alteration is what the server made of a status. It drops the fields of a feature
-// that is off, and a webhook may change others. Sending them again would never end.
-type alteration struct{ sent, stored v1.PodStatus }
+// A mutation is a status as it was sent and as the API server stored it. The server drops the fields of a disabled
+// feature, and a webhook may change others. Without this record they would be sent again forever.
+type mutation struct{ sent, stored v1.PodStatus }
 
-// NewPublisher returns a publisher with nothing to say yet.
-func NewPublisher(api API) *Publisher { return &Publisher{api: api, wake: wake.New()} }
+// New returns a publisher for one pod.
+func New(api API) *Publisher { return &Publisher{api: api, wake: wake.New()} }
 
 // Publish takes a new report, and does not block. Writing goes on until the API
 // agrees or ctx ends.
@@ -120,14 +122,14 @@ func (p *Publisher) next() (stored, update *v1.Pod, due bool) {
 	}
 	mirror := podspec.IsMirror(stored)
 	if !mirror && podspec.IsTerminal(stored.Status.Phase) && stored.Status.Phase != p.report.Status.Phase {
-		// Someone else ended the pod. The worker hears of it from the watch.
+		// Another writer has set a terminal phase. The worker learns of it from the watch.
 		return nil, nil, false
 	}
 	wanted := &p.report.Status
-	if p.altered != nil && same(wanted, &p.altered.sent) {
-		wanted = &p.altered.stored
+	if p.mutated != nil && equal(wanted, &p.mutated.sent) {
+		wanted = &p.mutated.stored
 	}
-	if merged := merge(&stored.Status, wanted); !same(&merged, &stored.Status) {
+	if merged := merge(&stored.Status, wanted); !equal(&merged, &stored.Status) {
 		changed := *stored
 		changed.Status = merged
 		return stored, &changed, true
@@ -146,13 +148,13 @@ func (p *Publisher) write(ctx context.Context, done chan<- struct{}) {
 	defer close(done)
 	var subject writes.Write
 	defer func() { writes.Report(ctx, subject, nil) }()
-	retry, contended := firstRetry, false
-	var lingerUntil time.Time
+	retry, contended := wake.Backoff(firstRetry, maxRetry), false
+	var coalesceUntil time.Time
 	for ctx.Err() == nil {
 		p.mu.Lock()
 		stored, update, due := p.next()
 		local := p.report.Status
-		passing := p.report.Passing || local.Phase == v1.PodPending
+		transient := p.report.Transient || local.Phase == v1.PodPending
 		if !due {
 			p.writing = nil
 		}
@@ -161,42 +163,33 @@ func (p *Publisher) write(ctx context.Context, done chan<- struct{}) {
 			return
 		}
 
-		if update != nil && passing && stored.Status.StartTime != nil {
-			if lingerUntil.IsZero() {
-				lingerUntil = time.Now().Add(linger)
+		if update != nil && transient && stored.Status.StartTime != nil {
+			if coalesceUntil.IsZero() {
+				coalesceUntil = time.Now().Add(coalesceDelay)
 			}
-			if pause := time.Until(lingerUntil); pause > 0 {
-				p.pause(ctx, pause)
+			if pause := time.Until(coalesceUntil); pause > 0 {
+				wake.Sleep(ctx, pause, p.wake)
 				continue
 			}
 		}
 
 		conflict, err := p.send(ctx, stored, update, &local, contended)
 		if contended = err == nil && (contended || conflict); !conflict {
-			lingerUntil = time.Time{}
+			coalesceUntil = time.Time{}
 		}
 		subject = writes.Write{Target: writes.API, Kind: "pod status", Object: stored.Namespace + "/" + stored.Name}
 		writes.Report(ctx, subject, err)
 		if err == nil {
-			retry = firstRetry
+			retry = wake.Backoff(firstRetry, maxRetry)
 			continue
 		}
-		p.pause(ctx, wait.Jitter(retry, 0.5))
-		retry = min(2*retry, lastRetry)
+		wake.Sleep(ctx, wait.Jitter(retry.Step(), 0.5), p.wake)
 	}
 }
 
-func (p *Publisher) pause(ctx context.Context, limit time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-p.wake:
-	case <-time.After(limit):
-	}
-}
-
-// send makes one write, and notes what the API then holds. A status goes out whole, for the
-// version that was read. Once another writer has got in between, it is contended, and goes
-// out in patches that name no version.
+// send makes one write, and records the API server's reply. A status is normally sent as an update of the version
+// that was read. After a conflict (contended is true) it is sent as patches that name no version, so that a busy
+// writer cannot starve it.
 func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod, local *v1.PodStatus, contended bool) (conflict bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
@@ -214,10 +207,10 @@ func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod, local *v1.
 	}
 	// A patch is called invalid if the pod has been replaced, or its phase has changed.
 	if apierrors.IsConflict(err) || contended && apierrors.IsInvalid(err) {
-		refusal := err
+		writeErr := err
 		reply, err = p.api.Get(ctx, stored.Name, metav1.GetOptions{})
 		if err == nil && contended && reply.UID == stored.UID && reply.Status.Phase == stored.Status.Phase {
-			return false, refusal
+			return false, writeErr
 		}
 		conflict = true
 	}
@@ -228,7 +221,7 @@ func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod, local *v1.
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err != nil || reply == nil || reply.UID != stored.UID {
-		// That pod is gone, or as good as gone, which the watch will soon say.
+		// The pod has been deleted or replaced, which the watch will soon report.
 		if p.report.Stored != nil && p.report.Stored.UID == stored.UID {
 			p.report.Stored = nil
 		}
@@ -236,11 +229,11 @@ func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod, local *v1.
 	}
 	p.fetched = reply
 	// A patch holds only what differed, so it shows what the server alters only if it has no effect.
-	if !conflict && (!contended || agrees(&reply.Status, &stored.Status)) {
-		if p.altered = nil; !agrees(&reply.Status, local) {
-			p.altered = &alteration{*local, reply.Status}
-			p.altered.stored.Conditions = slices.DeleteFunc(slices.Clone(reply.Status.Conditions), func(c v1.PodCondition) bool {
-				return find(local.Conditions, c.Type) == nil
+	if !conflict && (!contended || upToDate(&reply.Status, &stored.Status)) {
+		if p.mutated = nil; !upToDate(&reply.Status, local) {
+			p.mutated = &mutation{*local, reply.Status}
+			p.mutated.stored.Conditions = slices.DeleteFunc(slices.Clone(reply.Status.Conditions), func(c v1.PodCondition) bool {
+				return podspec.Condition(local.Conditions, c.Type) == nil
 			})
 		}
 	}

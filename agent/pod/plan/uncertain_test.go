@@ -21,7 +21,7 @@ func TestASidecarOutlastsALaterContainerThatIsStillStarting(t *testing.T) {
 			s.run("side1")
 			s.run(test.starting)
 			start := Action{Kind: Start, Container: test.starting}
-			s.Running[start.Key()], s.Gone = Step{Action: start}, true
+			s.Running[start.Key()], s.Gone = RunningAction{Action: start}, true
 			expect(t, s, test.want...)
 
 			s.Now = s.Now.Add(s.grace())
@@ -44,7 +44,7 @@ func TestASizeInDoubtIsGivenAgain(t *testing.T) {
 			s := scene(v1.RestartPolicyAlways, "app")
 			// A doubt is no cause for a restart.
 			s.Pod.Spec.Containers[0].ResizePolicy = []v1.ContainerResizePolicy{{ResourceName: v1.ResourceCPU, RestartPolicy: v1.RestartContainer}}
-			s.edit(s.run("app").ID, func(n *Note) { n.Unsure = test.unsure })
+			s.edit(s.run("app").ID, func(n *LocalState) { n.ResourcesUncertain = test.unsure })
 			if test.exited {
 				s.exit("app", 0)
 			}

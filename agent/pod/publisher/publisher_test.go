@@ -1,4 +1,4 @@
-package status
+package publisher
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/kube/kubetest"
+	"keelson/internal/podspec"
 	"keelson/internal/writes"
 )
 
@@ -80,7 +81,7 @@ func (s *server) Patch(_ context.Context, _ string, kind types.PatchType, patch 
 	if err != nil {
 		return nil, err
 	}
-	if patched.Status.ObservedGeneration = 0; !same(&patched.Status, &s.pod.Status) {
+	if patched.Status.ObservedGeneration = 0; !equal(&patched.Status, &s.pod.Status) {
 		s.writes++
 		s.store(func(p *v1.Pod) { p.Status = patched.Status })
 	}
@@ -104,21 +105,28 @@ func (s *server) settled(after time.Duration) (*v1.Pod, int) {
 	return s.pod, s.writes
 }
 
+func condition(kind v1.PodConditionType, holds bool) v1.PodCondition {
+	if holds {
+		return v1.PodCondition{Type: kind, Status: v1.ConditionTrue}
+	}
+	return v1.PodCondition{Type: kind, Status: v1.ConditionFalse}
+}
+
 func reported(phase v1.PodPhase, ready bool) v1.PodStatus {
 	return v1.PodStatus{
 		Phase: phase, StartTime: &metav1.Time{}, ObservedGeneration: 1,
-		Conditions: []v1.PodCondition{condition(v1.PodReady, ready, "", "")},
+		Conditions: []v1.PodCondition{condition(v1.PodReady, ready)},
 	}
 }
 
 func TestOtherWritersKeepTheirConditionsAndMineAreRestored(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api := newServer()
-		publisher, stale := NewPublisher(api), api.pod
-		api.edit(func(p *v1.Pod) { p.Status.Conditions = []v1.PodCondition{condition("gate", true, "", "")} })
+		publisher, stale := New(api), api.pod
+		api.edit(func(p *v1.Pod) { p.Status.Conditions = []v1.PodCondition{condition("gate", true)} })
 		publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
 		pod, _ := api.settled(0)
-		if find(pod.Status.Conditions, "gate") == nil || find(pod.Status.Conditions, v1.PodReady) == nil {
+		if podspec.Condition(pod.Status.Conditions, "gate") == nil || podspec.Condition(pod.Status.Conditions, v1.PodReady) == nil {
 			t.Fatalf("conditions = %v", pod.Status.Conditions)
 		}
 
@@ -128,9 +136,9 @@ func TestOtherWritersKeepTheirConditionsAndMineAreRestored(t *testing.T) {
 			t.Errorf("%d writes, want the phase and the rest; busy = %v", writes, publisher.Busy())
 		}
 
-		unready := api.edit(func(p *v1.Pod) { find(p.Status.Conditions, v1.PodReady).Status = v1.ConditionFalse })
+		unready := api.edit(func(p *v1.Pod) { podspec.Condition(p.Status.Conditions, v1.PodReady).Status = v1.ConditionFalse })
 		publisher.Publish(t.Context(), Report{Stored: unready, Status: reported(v1.PodRunning, true)})
-		if pod, _ := api.settled(0); find(pod.Status.Conditions, v1.PodReady).Status != v1.ConditionTrue {
+		if pod, _ := api.settled(0); podspec.Condition(pod.Status.Conditions, v1.PodReady).Status != v1.ConditionTrue {
 			t.Error("the pod stayed unready")
 		}
 	})
@@ -140,7 +148,7 @@ func TestOnlyTheNewestStatusIsWrittenAfterAnOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api := newServer()
 		api.down = true
-		publisher, stored := NewPublisher(api), api.pod
+		publisher, stored := New(api), api.pod
 		for _, phase := range []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodSucceeded} {
 			publisher.Publish(t.Context(), Report{Stored: stored, Status: reported(phase, false)})
 			time.Sleep(10 * time.Minute)
@@ -159,7 +167,7 @@ func TestATerminalPhaseIsNeverLeft(t *testing.T) {
 		api := newServer()
 		stale := api.pod
 		api.edit(func(p *v1.Pod) { p.Status.Phase = v1.PodFailed })
-		NewPublisher(api).Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
+		New(api).Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
 		if pod, _ := api.settled(time.Minute); pod.Status.Phase != v1.PodFailed {
 			t.Errorf("phase = %s", pod.Status.Phase)
 		}
@@ -169,7 +177,7 @@ func TestATerminalPhaseIsNeverLeft(t *testing.T) {
 func TestAPodLeavesTheAPIOnceReleasedAndAfterItsLastStatus(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api := newServer()
-		publisher := NewPublisher(api)
+		publisher := New(api)
 		report := Report{Stored: api.edit(func(p *v1.Pod) { p.DeletionGracePeriodSeconds = new(int64(30)) }), Status: reported(v1.PodRunning, false)}
 		publisher.Publish(t.Context(), report)
 		if pod, _ := api.settled(time.Minute); pod == nil {
@@ -189,7 +197,7 @@ func (s *server) keepEditing(ctx context.Context) {
 		s.edit(func(p *v1.Pod) {
 			p.Status.Conditions = slices.DeleteFunc(p.Status.Conditions, func(c v1.PodCondition) bool { return c.Type == "flapping" })
 			if n%2 == 0 {
-				p.Status.Conditions = slices.Insert(p.Status.Conditions, 0, condition("flapping", true, "", ""))
+				p.Status.Conditions = slices.Insert(p.Status.Conditions, 0, condition("flapping", true))
 			}
 		})
 		time.Sleep(s.delay / 3)
@@ -200,13 +208,13 @@ func TestABusyWriterStarvesNoStatus(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api := newServer()
 		api.delay = 100 * time.Millisecond
-		publisher, stale := NewPublisher(api), api.pod
-		api.edit(func(p *v1.Pod) { p.Status.Conditions = []v1.PodCondition{condition("gate", true, "", "")} })
+		publisher, stale := New(api), api.pod
+		api.edit(func(p *v1.Pod) { p.Status.Conditions = []v1.PodCondition{condition("gate", true)} })
 		editing, stop := context.WithCancel(t.Context())
 		go api.keepEditing(editing)
 
 		publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodRunning, true)})
-		if pod, _ := api.settled(time.Second); pod.Status.Phase != v1.PodRunning || find(pod.Status.Conditions, v1.PodReady) == nil {
+		if pod, _ := api.settled(time.Second); pod.Status.Phase != v1.PodRunning || podspec.Condition(pod.Status.Conditions, v1.PodReady) == nil {
 			t.Errorf("status = %v", pod.Status)
 		}
 		publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(v1.PodFailed, false)})
@@ -216,8 +224,8 @@ func TestABusyWriterStarvesNoStatus(t *testing.T) {
 		stop()
 		api.settled(time.Second)
 		for _, status := range api.history {
-			ready := find(status.Conditions, v1.PodReady)
-			if find(status.Conditions, "gate") == nil || ready != nil && ready.Status == v1.ConditionTrue && status.Phase != v1.PodRunning {
+			ready := podspec.Condition(status.Conditions, v1.PodReady)
+			if podspec.Condition(status.Conditions, "gate") == nil || ready != nil && ready.Status == v1.ConditionTrue && status.Phase != v1.PodRunning {
 				t.Fatalf("on the way, the status was %v", status)
 			}
 		}
@@ -233,7 +241,7 @@ func TestAPatchSparesAPodThatWasEndedOrReplacedJustBefore(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				api := newServer()
 				api.delay = 100 * time.Millisecond
-				publisher, stale := NewPublisher(api), api.pod
+				publisher, stale := New(api), api.pod
 				api.edit(func(*v1.Pod) {})
 				publisher.Publish(t.Context(), Report{Stored: stale, Status: reported(phase, false)})
 				api.settled(api.delay * 5 / 2) // the write has lost, the pod has been read, and a patch is on its way
@@ -251,7 +259,7 @@ func TestAStatusThatCannotBeWrittenIsListed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api, failures := newServer(), writes.New()
 		api.down = true
-		NewPublisher(api).Publish(writes.With(t.Context(), failures), Report{Stored: api.pod, Status: reported(v1.PodRunning, true)})
+		New(api).Publish(writes.With(t.Context(), failures), Report{Stored: api.pod, Status: reported(v1.PodRunning, true)})
 		if api.settled(time.Second); len(failures.List()) != 1 {
 			t.Errorf("list = %v", failures.List())
 		}
@@ -279,7 +287,7 @@ func TestNoPatchEndsAContainerWithoutEndingItsPod(t *testing.T) {
 		ended := reported(v1.PodFailed, false)
 		ended.Reason = "Evicted"
 		ended.ContainerStatuses = []v1.ContainerStatus{{Name: "app", State: v1.ContainerState{Terminated: &v1.ContainerStateTerminated{ExitCode: 137}}}}
-		NewPublisher(api).Publish(t.Context(), Report{Stored: stale, Status: ended})
+		New(api).Publish(t.Context(), Report{Stored: stale, Status: ended})
 		if pod, _ := api.settled(time.Minute); pod.Status.Reason != "Evicted" || pod.Status.PodIP != "" || len(pod.Status.Conditions) != 1 {
 			t.Errorf("status = %v", pod.Status)
 		}

@@ -1,0 +1,101 @@
+package plan
+
+import (
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/cri"
+	"keelson/internal/podspec"
+)
+
+// A Termination says that a pod starts no more containers, and which final status it gets.
+type Termination struct {
+	// Phase is the one to report once the containers have stopped.
+	Phase           v1.PodPhase
+	Reason, Message string
+}
+
+// Termination returns nil unless the pod is terminating or has terminated.
+func (s *State) Termination() *Termination {
+	if podspec.IsTerminal(s.Last.Phase) {
+		return &Termination{s.Last.Phase, s.Last.Reason, s.Last.Message}
+	}
+	if s.Eviction != nil {
+		return &Termination{v1.PodFailed, s.Eviction.Reason, s.Eviction.Message}
+	}
+	finishedAt, finished := s.finished()
+	// A pod that finished before its deadline has met it, however late that is noticed.
+	if deadline, has := s.deadline(); has && !s.Now.Before(deadline) && (!finished || !finishedAt.Before(deadline)) {
+		return &Termination{v1.PodFailed, "DeadlineExceeded", "Pod was active on the node longer than the specified deadline"}
+	}
+	if !finished && !s.Gone && s.Pod.DeletionTimestamp == nil {
+		return nil
+	}
+	for i := range s.Pod.Spec.Containers {
+		if instance := s.Latest(s.Pod.Spec.Containers[i].Name); !instance.Exited() || instance.ExitCode != 0 {
+			return &Termination{Phase: v1.PodFailed}
+		}
+	}
+	return &Termination{Phase: v1.PodSucceeded}
+}
+
+// deadline returns when the pod's activeDeadlineSeconds run out.
+func (s *State) deadline() (time.Time, bool) {
+	if s.Pod.Spec.ActiveDeadlineSeconds == nil || s.Last.StartTime == nil {
+		return time.Time{}, false
+	}
+	return s.Last.StartTime.Add(seconds(*s.Pod.Spec.ActiveDeadlineSeconds)), true
+}
+
+// finished reports whether no container of the pod is left to run, and since when.
+func (s *State) finished() (at time.Time, finished bool) {
+	appsDone, anyRan := true, false
+	for c, role := range podspec.Containers(s.Pod) {
+		instance := s.Latest(c.Name)
+		over := instance.Exited() && !s.ShouldRestart(instance, role)
+		anyRan = anyRan || instance != nil
+		switch {
+		case role == podspec.Init && over && instance.ExitCode != 0:
+			return instance.FinishedAt, true
+		case role == podspec.App && !over:
+			appsDone = false
+		case role == podspec.App && instance.FinishedAt.After(at):
+			at = instance.FinishedAt
+		}
+	}
+	if appsDone {
+		return at, true
+	}
+	// A pod that has lost its sandbox, and may not have another, is finished too.
+	return s.Now, anyRan && !podspec.RecreatesSandbox(s.Pod) && s.Sandbox() == nil
+}
+
+// Stopped reports whether no container runs, and none is about to.
+func (s *State) Stopped() bool {
+	return !s.busy(Start) && !slices.ContainsFunc(s.Runtime.Containers, (*cri.Container).Alive)
+}
+
+// terminate stops the containers, then the sandboxes, and then releases the volumes and the cgroup. The logs stay
+// until the pod is gone from its source, unless it was evicted or the node is short of disk.
+func (p *planner) terminate() {
+	// Tokens must stay valid through a long grace period.
+	if p.VolumesDue && p.Admitted && !p.Gone && len(p.alive()) > 0 {
+		p.do(Action{Kind: Mount})
+	}
+	if _, stopped := p.stopOldSandboxes(nil, false); !stopped || p.busy(SetCgroup, Mount, AllocateDevices, Pull) {
+		return
+	}
+	switch {
+	case !p.Released:
+		p.do(Action{Kind: Release})
+	case p.Gone && !p.Purged:
+		p.do(Action{Kind: Purge})
+	case !p.Gone && (p.ReclaimDisk || p.Pod.Status.Reason == "Evicted"):
+		// Once the API server has stored the eviction, the dead containers are not needed as a record of it.
+		for _, instance := range p.Runtime.Containers {
+			p.do(Action{Kind: RemoveContainer, Container: instance.Name, ID: instance.ID})
+		}
+	}
+}
