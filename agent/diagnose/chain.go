@@ -1,6 +1,6 @@
-// Package diagnose owns the answers of `keelson why`: from what the agent knows of a
-// pod, a Service or the node, it finds the first link that does not hold. The
-// reasoning is pure; only handler.go gathers facts.
+// Package diagnose serves the reports of `keelson why`. For a pod, a Service or the node it lists the steps in
+// order, and names the first that has a problem. The methods of Sources gather the facts, and the explain
+// functions, which do no I/O, turn them into a report.
 package diagnose
 
 import (
@@ -12,7 +12,7 @@ import (
 	"keelson/internal/steps"
 )
 
-// A chain collects steps in order. Its problem is the first that one of them has.
+// A chain builds a report from steps in order. The report's problem is that of the first step that has one.
 type chain struct {
 	diagnosis.Report
 	now time.Time
@@ -26,7 +26,7 @@ func (c *chain) add(step diagnosis.Step, problem *diagnosis.Problem) {
 	}
 }
 
-// check adds a step that holds unless it has a problem.
+// check adds a step, which has failed if problem is not nil.
 func (c *chain) check(name, note string, problem *diagnosis.Problem) {
 	step := diagnosis.Step{Name: name, State: diagnosis.Done, Note: note}
 	if problem != nil {

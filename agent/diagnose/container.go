@@ -15,7 +15,7 @@ import (
 	"keelson/internal/podspec"
 )
 
-// container adds how a container's latest run has gone, and its probes.
+// container adds the state of a container's latest instance, and its probes.
 func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	status := plan.ContainerStatus(&c.Pod.Status, spec.Name)
 	if status == nil {
@@ -25,11 +25,11 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	if role == podspec.Init || role == podspec.Sidecar {
 		subject = "init " + subject
 	}
-	news := c.Containers[spec.Name]
-	if news.PostStartError != "" && !c.deleted() {
-		c.check("poststart "+spec.Name, c.quote(news.PostStartError), &diagnosis.Problem{
-			Summary: "the postStart hook of " + subject + " failed", Cause: c.quote(news.PostStartError),
-			Remedy: "correct the hook; it may run before the program is up", RetryAt: news.RestartAt,
+	info := c.Containers[spec.Name]
+	if info.PostStartError != "" && !c.deleted() {
+		c.check("poststart "+spec.Name, c.quote(info.PostStartError), &diagnosis.Problem{
+			Summary: "the postStart hook of " + subject + " failed", Cause: c.quote(info.PostStartError),
+			Remedy: "correct the hook; it may run before the program is up", RetryAt: info.RestartAt,
 		})
 	}
 	if running := status.State.Running; running != nil {
@@ -55,7 +55,7 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	if last == nil {
 		return
 	}
-	again := status.State.Terminated == nil
+	restarts := status.State.Terminated == nil
 	step := c.span(name, diagnosis.Done, last.StartedAt.Time, last.FinishedAt.Time, describeExit(last))
 	if last.ExitCode != 0 {
 		step.State = diagnosis.Failed
@@ -64,27 +64,27 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	if c.Terminating && role == podspec.Sidecar {
 		step.State = diagnosis.Done
 	}
-	if last.ExitCode == 0 && (!again || role == podspec.Init) || c.Terminating && role == podspec.Sidecar || role == podspec.Ephemeral || c.deleted() {
+	if last.ExitCode == 0 && (!restarts || role == podspec.Init) || c.Terminating && role == podspec.Sidecar || role == podspec.Ephemeral || c.deleted() {
 		c.add(step, nil)
 		return
 	}
 	problem := &diagnosis.Problem{
 		Summary: subject + " " + describeExit(last), Cause: c.quote(last.Message), Remedy: exitRemedy(spec, last),
-		RetryAt: news.RestartAt, Log: c.log(last.ContainerID),
+		RetryAt: info.RestartAt, Log: c.log(last.ContainerID),
 	}
 	if last.Reason == "StartError" {
 		problem.Cause = last.Message // the runtime's words
 	}
-	if strings.HasPrefix(news.KillCause, "Stopping container") {
+	if strings.HasPrefix(info.KillCause, "Stopping container") {
 		problem.Summary, problem.Cause, problem.Remedy = "the node stopped "+subject, "its sandbox had ended", sandboxRemedy
-	} else if news.KillCause != "" {
-		problem.Summary, problem.Cause = "the node stopped "+subject, news.KillCause
-		if news.ProbeMessage != "" {
-			problem.Cause += ": " + news.ProbeMessage
-			problem.Remedy = probeRemedy(spec, news.ProbeMessage)
+	} else if info.KillCause != "" {
+		problem.Summary, problem.Cause = "the node stopped "+subject, info.KillCause
+		if info.ProbeMessage != "" {
+			problem.Cause += ": " + info.ProbeMessage
+			problem.Remedy = probeRemedy(spec, info.ProbeMessage)
 		}
 	}
-	if again && status.RestartCount > 0 {
+	if restarts && status.RestartCount > 0 {
 		problem.Summary += fmt.Sprintf(", and has ended %d times", status.RestartCount+1)
 	}
 	c.add(step, problem)
@@ -97,40 +97,40 @@ func (c *podChain) probes(spec *v1.Container, status *v1.ContainerStatus, subjec
 		applies, holds bool
 	}{{"startup", spec.StartupProbe != nil, started}, {"readiness", spec.ReadinessProbe != nil && started, status.Ready}} {
 		step := diagnosis.Step{Name: probe.kind + " probe " + spec.Name, State: diagnosis.Done}
-		finding := c.Containers[spec.Name].ProbeMessage
+		message := c.Containers[spec.Name].ProbeMessage
 		switch {
 		case !probe.applies || c.Terminating:
 		case probe.holds:
 			c.add(step, nil)
-		case finding == "":
+		case message == "":
 			step.State = diagnosis.Running
 			c.add(step, &diagnosis.Problem{Summary: fmt.Sprintf("the %s probe of %s has not passed yet", probe.kind, subject), Cause: "it waits for its initial delay, or for its first answers"})
 		default:
-			step.State, step.Note = diagnosis.Failed, finding
-			c.add(step, &diagnosis.Problem{Summary: fmt.Sprintf("%s fails its %s probe", subject, probe.kind), Cause: finding, Remedy: probeRemedy(spec, finding)})
+			step.State, step.Note = diagnosis.Failed, message
+			c.add(step, &diagnosis.Problem{Summary: fmt.Sprintf("%s fails its %s probe", subject, probe.kind), Cause: message, Remedy: probeRemedy(spec, message)})
 		}
 	}
 }
 
-// describeExit completes a sentence about a run that has ended.
-func describeExit(run *v1.ContainerStateTerminated) string {
+// describeExit completes a sentence whose subject is a terminated container.
+func describeExit(instance *v1.ContainerStateTerminated) string {
 	// The shell's convention, which runtimes follow.
-	signal := unix.SignalName(syscall.Signal(run.ExitCode - 128))
+	signal := unix.SignalName(syscall.Signal(instance.ExitCode - 128))
 	switch {
-	case run.Reason == "OOMKilled":
-		return fmt.Sprintf("was killed for lack of memory (exit code %d)", run.ExitCode)
-	case run.Reason == "StartError":
+	case instance.Reason == "OOMKilled":
+		return fmt.Sprintf("was killed for lack of memory (exit code %d)", instance.ExitCode)
+	case instance.Reason == "StartError":
 		return "could not be started"
-	case run.Reason == plan.LostReason:
+	case instance.Reason == plan.LostReason:
 		return "is no longer known to the runtime"
-	case run.ExitCode > 128 && signal != "":
-		return fmt.Sprintf("was ended by %s (exit code %d), not for lack of memory", signal, run.ExitCode)
+	case instance.ExitCode > 128 && signal != "":
+		return fmt.Sprintf("was ended by %s (exit code %d), not for lack of memory", signal, instance.ExitCode)
 	default:
-		return fmt.Sprintf("exited with code %d", run.ExitCode)
+		return fmt.Sprintf("exited with code %d", instance.ExitCode)
 	}
 }
 
-// quote passes on a text that the pod had a say in, unless it might show a secret.
+// quote returns a text that the pod may have written, or "" if it cannot be redacted.
 func (c *podChain) quote(text string) string {
 	if c.withheld {
 		return ""
@@ -144,9 +144,9 @@ func (c *podChain) log(statusID string) []string {
 	} else if c.withheld {
 		return []string{"[withheld: its Secrets cannot be read, to blank them out]"}
 	}
-	for _, run := range c.Runtime.Containers {
-		if run.ID == plan.RuntimeID(statusID) {
-			return c.lastLines(run.LogPath)
+	for _, instance := range c.Runtime.Containers {
+		if instance.ID == plan.RuntimeID(statusID) {
+			return c.lastLines(instance.LogPath)
 		}
 	}
 	return nil

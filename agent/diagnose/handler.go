@@ -37,14 +37,14 @@ type Sources struct {
 	Failures *writes.Failures
 	// Reach makes one short request to the API server.
 	Reach func(context.Context) error
-	// Secrets returns the values of the Secrets that a pod names, and whether those are all.
-	// With a context that has ended, it returns those at hand.
-	Secrets func(context.Context, *v1.Pod) (values [][]byte, whole bool)
+	// Secrets returns the values of the Secrets that a pod names, and whether it has them all. With a cancelled
+	// context it returns only those in the cache.
+	Secrets func(context.Context, *v1.Pod) (values [][]byte, complete bool)
 	// CheckNetwork runs CNI's CHECK on a sandbox.
 	CheckNetwork func(ctx context.Context, sandboxID string) error
 	// Proxy is nil on a node whose Services are left to another program.
 	Proxy Proxy
-	// PodNetwork lets a Service be tried as a pod would.
+	// PodNetwork is used to connect to a Service from a pod's network namespace.
 	PodNetwork PodNetwork
 }
 
@@ -82,7 +82,7 @@ func (s Sources) node(r *http.Request) ([]diagnosis.Report, error) {
 
 func (s Sources) pods(r *http.Request) ([]diagnosis.Report, error) {
 	// A list makes no request, and reads no log.
-	ended, cancel := context.WithCancel(r.Context())
+	cancelled, cancel := context.WithCancel(r.Context())
 	cancel()
 	var reports []diagnosis.Report
 	failing := s.Failures.List()
@@ -90,8 +90,8 @@ func (s Sources) pods(r *http.Request) ([]diagnosis.Report, error) {
 		if namespace := r.PathValue("namespace"); namespace != "" && d.Pod.Namespace != namespace {
 			continue
 		}
-		secrets, whole := s.Secrets(ended, d.Pod)
-		report := explainPod(d, podOutput{withheld: !whole}, time.Now())
+		secrets, complete := s.Secrets(cancelled, d.Pod)
+		report := explainPod(d, podOutput{withheld: !complete}, time.Now())
 		report = withFailingWrites(report, writesOf(d.Pod, failing), time.Now())
 		report.Steps = nil
 		reports = append(reports, redacted(report, secrets))
@@ -110,8 +110,8 @@ func (s Sources) pod(r *http.Request) ([]diagnosis.Report, error) {
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
 	defer cancel()
-	secrets, whole := s.Secrets(ctx, d.Pod)
-	report := explainPod(d, podOutput{!whole, func(path string) []string {
+	secrets, complete := s.Secrets(ctx, d.Pod)
+	report := explainPod(d, podOutput{!complete, func(path string) []string {
 		lines, _ := withTimeout(r.Context(), func(context.Context) []string { return lastLines(path) })
 		return lines
 	}}, time.Now())
@@ -146,7 +146,8 @@ func withTimeout[T any](ctx context.Context, call func(context.Context) T) (resu
 	return result, ctx.Err() == nil
 }
 
-// choosePod chooses among the pods of one name: the newest that a source has, unless that waits for another to go.
+// choosePod chooses among the pods of one name: the newest that a source has, unless that waits for an older one
+// to terminate.
 func choosePod(all []pod.Diagnostics, namespace, name string) (chosen pod.Diagnostics, found bool) {
 	rank := func(d pod.Diagnostics) int {
 		switch {
@@ -170,7 +171,7 @@ func lastLines(path string) []string {
 	text, _ := logs.Tail(path, logLines, logBytes) // a container that never started has no log
 	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\n' })
 	if len(text) >= logBytes && len(lines) > 0 {
-		// It has been cut, perhaps in the middle of a secret, which could then not be told.
+		// The first line is cut, perhaps in the middle of a secret, which redaction would then miss.
 		return lines[1:]
 	}
 	return lines

@@ -66,7 +66,7 @@ func TestAPluginThatHangsHoldsUpNoAnswer(t *testing.T) {
 	})
 }
 
-func TestOfTwoPodsOfOneNameTheOldIsMeantOnlyWhileItHoldsUpTheNew(t *testing.T) {
+func TestOfTwoPodsOfOneNameTheOldIsChosenOnlyWhileItBlocksTheNew(t *testing.T) {
 	old, successor := web(), web()
 	old.Gone = true
 	if d, _ := choosePod([]pod.Diagnostics{successor, old}, "shop", "web"); d.Gone {

@@ -13,13 +13,13 @@ import (
 )
 
 // explainNode takes the Node as it is known locally, and the outcome of a request to the API server.
-func explainNode(node *v1.Node, standings []eviction.Standing, unreachable error, now time.Time) diagnosis.Report {
+func explainNode(node *v1.Node, statuses []eviction.Standing, unreachable error, now time.Time) diagnosis.Report {
 	c := &chain{diagnosis.Report{Kind: "Node", Name: node.Name, Status: "NotReady"}, now}
-	for _, s := range standings {
-		for _, margin := range s.Thresholds {
+	for _, s := range statuses {
+		for _, threshold := range s.Thresholds {
 			c.Signals = append(c.Signals, diagnosis.Signal{
 				Name: string(s.Signal), Unit: unitOf(s.Signal), Available: s.Available, Capacity: s.Capacity,
-				Threshold: margin.Level, Soft: margin.GraceSeconds > 0, Headroom: margin.Headroom, Next: s.Next,
+				Threshold: threshold.Level, Soft: threshold.GraceSeconds > 0, Headroom: threshold.Headroom, Next: s.Next,
 			})
 		}
 	}
@@ -29,7 +29,7 @@ func explainNode(node *v1.Node, standings []eviction.Standing, unreachable error
 	slices.SortStableFunc(conditions, func(a, b v1.NodeCondition) int { return slices.Index(order, b.Type) - slices.Index(order, a.Type) })
 	for _, condition := range conditions {
 		step := c.span(string(condition.Type), diagnosis.Done, condition.LastTransitionTime.Time, time.Time{}, fmt.Sprintf("%s: %s", condition.Status, condition.Message))
-		problem := conditionProblem(condition, standings)
+		problem := conditionProblem(condition, statuses)
 		if problem != nil {
 			step.State = diagnosis.Failed
 		} else if condition.Type == v1.NodeReady {
@@ -60,14 +60,14 @@ func unitOf(signal eviction.Signal) string {
 	}
 }
 
-func conditionProblem(condition v1.NodeCondition, standings []eviction.Standing) *diagnosis.Problem {
+func conditionProblem(condition v1.NodeCondition, statuses []eviction.Standing) *diagnosis.Problem {
 	holds := condition.Status == v1.ConditionTrue
 	pressure := func(of, remedy string, signals ...string) *diagnosis.Problem {
 		problem := &diagnosis.Problem{
 			Summary: "it is short of " + of, Remedy: remedy,
 			Cause: "no threshold is crossed now; the condition lasts for evictionPressureTransitionPeriod",
 		}
-		for _, s := range standings {
+		for _, s := range statuses {
 			crossed := slices.ContainsFunc(s.Thresholds, func(m eviction.Margin) bool { return m.Headroom < 0 })
 			if crossed && slices.ContainsFunc(signals, func(prefix string) bool { return strings.HasPrefix(string(s.Signal), prefix) }) {
 				problem.Cause = s.String()

@@ -22,9 +22,9 @@ type podChain struct {
 	podOutput
 }
 
-// podOutput is the way to what a pod has printed.
+// podOutput gives access to what a pod has printed.
 type podOutput struct {
-	// withheld is true if its Secrets are not all known, and so could not be blanked out.
+	// withheld is true if the pod's Secrets are not all known, so that its output cannot be redacted.
 	withheld bool
 	// lastLines returns the end of a log file. It is nil if no log is wanted.
 	lastLines func(path string) []string
@@ -129,19 +129,19 @@ func (c *podChain) runtime() {
 	}
 }
 
-// admission covers all of the node's verdicts on the pod as a whole.
+// admission adds the pod's admission, rejection or eviction.
 func (c *podChain) admission() {
 	status := c.Pod.Status
-	var verdict *diagnosis.Problem
+	var failure *diagnosis.Problem
 	if status.Phase == v1.PodFailed && status.Reason != "" && !c.deleted() {
-		verdict = &diagnosis.Problem{Summary: "the node ended it", Cause: status.Message, Remedy: podFailureRemedy(status.Reason, status.Message)}
+		failure = &diagnosis.Problem{Summary: "the node ended it", Cause: status.Message, Remedy: podFailureRemedy(status.Reason, status.Message)}
 	}
 	switch {
-	case verdict != nil && len(status.ContainerStatuses) == 0:
-		verdict.Summary = "the node refused it"
-		c.add(diagnosis.Step{Name: "admission", State: diagnosis.Failed, Note: status.Reason}, verdict)
-	case verdict != nil:
-		c.add(diagnosis.Step{Name: "eviction", State: diagnosis.Failed, Note: status.Reason}, verdict)
+	case failure != nil && len(status.ContainerStatuses) == 0:
+		failure.Summary = "the node refused it"
+		c.add(diagnosis.Step{Name: "admission", State: diagnosis.Failed, Note: status.Reason}, failure)
+	case failure != nil:
+		c.add(diagnosis.Step{Name: "eviction", State: diagnosis.Failed, Note: status.Reason}, failure)
 	case !c.Admitted.IsZero():
 		c.add(c.span("admission", diagnosis.Done, c.Seen, c.Admitted, ""), nil)
 	case !c.Terminating && !c.deleted() && len(c.WaitsFor) == 0:
@@ -154,7 +154,7 @@ func (c *podChain) admission() {
 	}
 }
 
-// deletion adds what keeps a pod in the API once nothing of it is left on the node.
+// deletion adds what keeps a deleted pod in the API server once nothing of it is left on the node.
 func (c *podChain) deletion() {
 	switch finalizers := c.Pod.Finalizers; {
 	case !c.Released || c.Gone:
@@ -170,7 +170,7 @@ func (c *podChain) deletion() {
 	}
 }
 
-// conditions adds what is wrong with a pod whose containers are all well.
+// conditions adds the problems that only the pod's conditions show.
 func (c *podChain) conditions() {
 	if ready := condition(c.Pod.Status, v1.PodReady); ready.Reason == "ReadinessGatesNotReady" {
 		c.add(diagnosis.Step{Name: "readiness gates", State: diagnosis.Running}, &diagnosis.Problem{
@@ -182,7 +182,7 @@ func (c *podChain) conditions() {
 			Summary: "the node has not granted its new size", Cause: resize.Message, Remedy: "ask for less, or free room on the node",
 		})
 	}
-	// Whatever the steps have missed, a pod that is not well is never called so.
+	// A pod that is neither Ready nor Succeeded always gets a problem, even if no step has one.
 	if c.Problem == nil && c.Status != "Ready" && c.Status != string(v1.PodSucceeded) {
 		status := c.Pod.Status
 		cause := cmp.Or(status.Message, condition(status, v1.PodReady).Message)

@@ -99,24 +99,24 @@ func podFailureRemedy(reason, message string) string {
 		hint{`^PodFeatureUnsupported`, "remove that field, or run the pod on another kind of node"})
 }
 
-func exitRemedy(c *v1.Container, run *v1.ContainerStateTerminated) string {
+func exitRemedy(c *v1.Container, instance *v1.ContainerStateTerminated) string {
 	switch limit := c.Resources.Limits.Memory(); {
-	case run.Reason == "OOMKilled" && !limit.IsZero():
+	case instance.Reason == "OOMKilled" && !limit.IsZero():
 		return fmt.Sprintf("raise its memory limit of %s, or have it use less", limit)
-	case run.Reason == "OOMKilled":
+	case instance.Reason == "OOMKilled":
 		return "it has no limit of its own, so the pod or the node ran out: give it a memory request that matches its use"
-	case run.Reason == "StartError":
-		return failureRemedy(plan.Start, run.Message)
-	case run.ExitCode == 126 || run.ExitCode == 127:
+	case instance.Reason == "StartError":
+		return failureRemedy(plan.Start, instance.Message)
+	case instance.ExitCode == 126 || instance.ExitCode == 127:
 		return commandRemedy
-	case run.ExitCode == 0:
+	case instance.ExitCode == 0:
 		return "keep its main process in the foreground, or run it as a Job"
 	default:
 		return fmt.Sprintf("read its whole log, with `kubectl logs -c %s` and --previous", c.Name)
 	}
 }
 
-func probeRemedy(c *v1.Container, finding string) string {
+func probeRemedy(c *v1.Container, message string) string {
 	refused := "nothing listens on the probe's port at the pod's address: correct the port, or listen on all addresses"
 	var ports []string
 	for _, port := range c.Ports {
@@ -125,7 +125,7 @@ func probeRemedy(c *v1.Container, finding string) string {
 	if len(ports) > 0 {
 		refused += " (the container declares " + strings.Join(ports, ", ") + ")"
 	}
-	return firstHint(finding,
+	return firstHint(message,
 		hint{`connection refused`, refused},
 		hint{`timeout|timed out|deadline`, "raise the probe's timeoutSeconds, or find what slows the program"},
 		hint{`statuscode: 40[134]`, "correct the probe's path, or let it through without a login"},

@@ -18,7 +18,7 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// serviceFacts are all the links of one Service's chain, as this node sees them.
+// serviceFacts is what this node knows and has measured of one Service.
 type serviceFacts struct {
 	namespace, name string
 	asked           time.Time
@@ -29,7 +29,7 @@ type serviceFacts struct {
 	kernel     []service.Listing
 	unreadable error
 	failing    []writes.Failure
-	// dials holds the outcome of a TCP connection from the node to each of some addresses.
+	// dials holds the result of a TCP connection from the node to each address that was tried.
 	dials  map[netip.AddrPort]error
 	client client
 	// drops are the node's settings that may drop forwarded packets.
@@ -131,7 +131,7 @@ func (c *serviceChain) nameOf(ip netip.Addr) string {
 	return ip.String()
 }
 
-// firstFew lists the first few of many.
+// firstFew joins the first items, and counts the rest.
 func firstFew(items []string) string {
 	const shown = 4
 	if len(items) > shown {

@@ -30,13 +30,13 @@ const (
 // A Proxy is the proxy half.
 type Proxy interface {
 	ServiceNames(namespace string) ([]string, error)
-	Service(namespace, name string) (picture service.Picture, served bool, err error)
+	Service(namespace, name string) (model service.Picture, served bool, err error)
 	Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error)
 	FailingWrites(namespace, name string) []writes.Failure
 	ForwardingDrops(context.Context, service.Family) []string
 }
 
-// A PodNetwork is the way into the pods' network.
+// A PodNetwork finds the network namespaces of pods.
 type PodNetwork struct {
 	// Namespace returns the path of a sandbox's network namespace.
 	Namespace func(ctx context.Context, sandboxID string) (string, error)
@@ -65,14 +65,14 @@ func (s Sources) service(r *http.Request) ([]diagnosis.Report, error) {
 	// A change may be on its way to the kernel, so only a difference that lasts counts.
 	for try := range 3 {
 		time.Sleep(time.Duration(try) * 100 * time.Millisecond)
-		picture, served, err := s.Proxy.Service(f.namespace, f.name)
+		model, served, err := s.Proxy.Service(f.namespace, f.name)
 		if err != nil {
 			return nil, err
 		} else if !served {
 			return nil, fmt.Errorf("the proxy has no Service %s/%s: it does not exist, is labelled for another proxy, or has no cluster IP. "+
 				"A headless or ExternalName Service is only a name in DNS, which was not tried: look it up from a pod", f.namespace, f.name)
 		}
-		f.Picture = picture
+		f.Picture = model
 		if f.mode, f.kernel, f.unreadable = s.Proxy.Kernel(ctx); f.unreadable != nil || len(f.differences()) == 0 {
 			break
 		}
@@ -110,7 +110,7 @@ func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []s
 // tryFromPod connects from the network of one of this node's pods. It runs nothing in the pod.
 func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 	candidates := clientsFor(s.Diagnostics(), f.Picture, f.namespace)
-	asking, cancel := context.WithTimeout(ctx, checkTimeout)
+	lookupCtx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	var none client
 	for _, d := range candidates[:min(len(candidates), maxClients)] {
@@ -121,9 +121,9 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 			continue
 		}
 		var redirects bool
-		path, err := s.PodNetwork.Namespace(asking, d.Runtime.Sandboxes[0].ID)
+		path, err := s.PodNetwork.Namespace(lookupCtx, d.Runtime.Sandboxes[0].ID)
 		if err == nil {
-			redirects, err = mayRedirect(asking, path)
+			redirects, err = mayRedirect(lookupCtx, path)
 		}
 		if redirects {
 			none.unavailable = cmp.Or(none.unavailable, c.name+" has nat rules of its own, which may hand every connection to a sidecar")
@@ -140,8 +140,8 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 	return none
 }
 
-// clientsFor returns the pods that can stand for a Service's clients, the best first.
-func clientsFor(all []pod.Diagnostics, picture service.Picture, namespace string) []pod.Diagnostics {
+// clientsFor returns the pods from whose network a Service can be tried, the most suitable first.
+func clientsFor(all []pod.Diagnostics, model service.Picture, namespace string) []pod.Diagnostics {
 	all = slices.DeleteFunc(slices.Clone(all), func(d pod.Diagnostics) bool {
 		// A pod of another runtime class, such as gVisor, may have a network stack of its own.
 		return d.Terminating || d.Gone || d.Pod.Spec.HostNetwork || d.Pod.Spec.RuntimeClassName != nil ||
@@ -149,7 +149,7 @@ func clientsFor(all []pod.Diagnostics, picture service.Picture, namespace string
 	})
 	rank := func(d pod.Diagnostics) (rank int) {
 		own := ipsOf(d)
-		if slices.ContainsFunc(picture.Endpoints, func(e service.Endpoint) bool { return slices.Contains(own, e.IP) }) {
+		if slices.ContainsFunc(model.Endpoints, func(e service.Endpoint) bool { return slices.Contains(own, e.IP) }) {
 			rank++
 		}
 		// A NetworkPolicy is more likely to keep out another namespace on purpose.
@@ -180,19 +180,19 @@ func dialAll(ctx context.Context, addresses []netip.AddrPort, dial func(context.
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	outcomes := make([]error, len(addresses))
-	var knocking sync.WaitGroup
+	var dialing sync.WaitGroup
 	for i, address := range addresses {
-		knocking.Go(func() {
+		dialing.Go(func() {
 			var conn net.Conn
 			if conn, outcomes[i] = dial(ctx, address); conn != nil {
 				_ = conn.Close()
 			}
 		})
 	}
-	knocking.Wait()
-	knocks := map[netip.AddrPort]error{}
+	dialing.Wait()
+	dials := map[netip.AddrPort]error{}
 	for i, address := range addresses {
-		knocks[address] = outcomes[i]
+		dials[address] = outcomes[i]
 	}
-	return knocks
+	return dials
 }

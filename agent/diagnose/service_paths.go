@@ -13,15 +13,15 @@ import (
 	"keelson/network/proxy/service"
 )
 
-// maxBackends and maxPorts bound the backends of each port, and the ports, that are tried.
+// At most maxPorts ports are tried, and maxBackends backends of each.
 const maxBackends, maxPorts = 8, 8
 
 // A client is a pod of this node, with the outcome of a connection from its network to some addresses.
 type client struct {
 	name string
-	// dials has no address that the pod would reach without leaving its own network.
+	// dials leaves out the addresses that the pod would reach without leaving its own network namespace.
 	dials map[netip.AddrPort]error
-	// unavailable says, if no pod could be used, why the best could not.
+	// unavailable is set if no pod could be used, and says why the most suitable could not.
 	unavailable string
 }
 
@@ -107,14 +107,14 @@ func (c *serviceChain) listeners() {
 	}
 }
 
-// failures words the connections that failed, the Service's own addresses first.
-func (c *serviceChain) failures(knocks map[netip.AddrPort]error) (found []string) {
-	for _, address := range slices.SortedFunc(maps.Keys(knocks), netip.AddrPort.Compare) {
-		if knocks[address] == nil {
+// failures describes the connections that failed, the Service's own addresses first.
+func (c *serviceChain) failures(dials map[netip.AddrPort]error) (found []string) {
+	for _, address := range slices.SortedFunc(maps.Keys(dials), netip.AddrPort.Compare) {
+		if dials[address] == nil {
 			continue
 		}
 		outcome := "no answer"
-		if errno, ok := errors.AsType[syscall.Errno](knocks[address]); ok {
+		if errno, ok := errors.AsType[syscall.Errno](dials[address]); ok {
 			outcome = errno.Error()
 		}
 		if text := fmt.Sprintf("%s: %s", address, outcome); c.isClusterIP(address) {
@@ -128,14 +128,14 @@ func (c *serviceChain) failures(knocks map[netip.AddrPort]error) (found []string
 
 // paths says whether the Service answers the node and a pod.
 func (c *serviceChain) paths() {
-	knocks := maps.Clone(c.dials)
-	maps.DeleteFunc(knocks, func(address netip.AddrPort, _ error) bool { return !c.isClusterIP(address) })
-	if failed := c.failures(knocks); len(failed) > 0 {
+	dials := maps.Clone(c.dials)
+	maps.DeleteFunc(dials, func(address netip.AddrPort, _ error) bool { return !c.isClusterIP(address) })
+	if failed := c.failures(dials); len(failed) > 0 {
 		c.check("from the node", firstFew(failed), &diagnosis.Problem{
 			Summary: "its cluster IP does not answer this node", Cause: firstFew(failed),
 			Remedy: "check that the node has a route that covers the cluster IP, and look at its firewall",
 		})
-	} else if len(knocks) > 0 {
+	} else if len(dials) > 0 {
 		c.check("from the node", "the cluster IP takes a TCP connection", nil)
 	}
 
@@ -154,7 +154,7 @@ func (c *serviceChain) paths() {
 	}
 }
 
-// untried lists what could be in a client's way, and that no connection has tested.
+// untried lists the paths and ports that no connection has tested.
 func (c *serviceChain) untried() (all []string) {
 	var ports, outside []string
 	var podPath bool

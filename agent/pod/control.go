@@ -9,11 +9,13 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"keelson/agent/pod/actions"
+	"keelson/agent/pod/allocation"
 	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 )
 
-// An Eviction is an order from another part of the agent to end a pod.
+// An Eviction is a request from another part of the agent to terminate a pod.
 type Eviction struct {
 	Reason, Message string
 	// Disruption is the message of a DisruptionTarget condition, or "" for none.
@@ -26,30 +28,30 @@ type Eviction struct {
 	Kill func(pod *v1.Pod, containerIDs []string)
 }
 
-// Evict fails a pod, and waits until it has given back its cgroup and volumes.
+// Evict fails a pod, and waits until its cgroup and volumes are released.
 func (p *Pool) Evict(ctx context.Context, uid types.UID, e Eviction) error {
 	w := p.worker(uid)
 	if w == nil {
 		return nil
 	}
-	p.ledger.evict(uid, &plan.Eviction{Reason: e.Reason, Message: e.Message, Disruption: e.Disruption, Grace: &e.Grace, Annotations: e.Annotations})
-	// Only now, or the worker would take the deaths for crashes.
+	w.allocator.Evict(uid, &plan.Eviction{Reason: e.Reason, Message: e.Message, Disruption: e.Disruption, Grace: &e.Grace, Annotations: e.Annotations})
+	// The kill must follow the eviction, or the worker would restart the containers.
 	if v := w.snapshot.Load(); e.Kill != nil {
 		var ids []string
-		for _, run := range v.runtime.Containers {
-			ids = append(ids, run.ID)
+		for _, instance := range v.runtime.Containers {
+			ids = append(ids, instance.ID)
 		}
 		e.Kill(v.pod, ids)
 	}
 	return w.await(ctx, func(v *snapshot) bool { return v.released })
 }
 
-// RemoveDead removes the containers of the pods that have ended, with their logs.
+// RemoveDead removes the containers of terminated pods, with their logs, to reclaim disk space.
 func (p *Pool) RemoveDead(ctx context.Context) error {
-	// Only its containers say that a static pod has run, or one whose end the API has not heard of.
+	// The containers are the only record of a static pod's exit, or of a final status that the API server lacks.
 	ended := slices.DeleteFunc(p.allWorkers(), func(w *worker) bool { return w.static || !w.snapshot.Load().released || w.publisher.Busy() })
 	for _, w := range ended {
-		w.notify(diskWanted)
+		w.notify(reclaimDisk)
 	}
 	for _, w := range ended {
 		if err := w.await(ctx, func(v *snapshot) bool { return len(v.runtime.Containers) == 0 }); err != nil {
@@ -59,54 +61,62 @@ func (p *Pool) RemoveDead(ctx context.Context) error {
 	return nil
 }
 
-// RemoveEnded removes those of a live pod's ended runs that the API's status can stand for, with their logs.
+// RemoveEnded removes those exited instances of a live pod that its stored status describes, with their logs.
 func (p *Pool) RemoveEnded(ctx context.Context, uid types.UID) error {
 	w := p.worker(uid)
 	if w == nil || w.static {
 		return nil
 	}
 	w.mu.Lock()
-	stored, v := w.inbox.stored, w.snapshot.Load()
+	stored, v := w.updates.stored, w.snapshot.Load()
 	w.mu.Unlock()
 	if stored == nil || podspec.IsTerminal(v.pod.Status.Phase) {
 		return nil
 	}
-	// Neither an ended run nor the API's word on it changes, so this need not wait for the worker's turn.
+	// This is the one action that runs outside the worker's plan. An exited instance and its stored status do not
+	// change, so it cannot race with the worker.
 	s := plan.State{Now: time.Now(), Pod: v.pod, Last: v.pod.Status, Runtime: v.runtime}
 	var failed error
-	for _, run := range s.Removable(&stored.Status) {
-		failed = errors.Join(failed, w.removeRun(ctx, job{pod: v.pod}, run))
+	for _, instance := range s.Removable(&stored.Status) {
+		action := plan.Action{Kind: plan.RemoveContainer, Container: instance.Name, ID: instance.ID}
+		_, err := p.actions[action.Kind].Run(ctx, actions.Request{Action: action, Pod: v.pod, State: &s, Dir: w.dir, Log: w.log, AgentCtx: ctx})
+		failed = errors.Join(failed, err)
 		w.notify(runtimeChanged)
 	}
 	return failed
 }
 
-// Refuse has every new pod rejected, until it is called with no reason.
-func (p *Pool) Refuse(reason, message string) { p.ledger.refuse(reason, message) }
+// Refuse rejects every new pod, until it is called with an empty reason. It may be called before Run.
+func (p *Pool) Refuse(reason, message string) {
+	if reason == "" {
+		p.rejectAll.Store(nil)
+	} else {
+		p.rejectAll.Store(allocation.Rejection(reason, message))
+	}
+}
 
-// Refresh has a pod's volumes brought up to date, and a failed mount or assignment tried again, now.
+// Refresh updates a pod's volumes now, and ends the back-off of a failed mount, device allocation or start.
 func (p *Pool) Refresh(uid types.UID) {
 	if w := p.worker(uid); w != nil {
 		w.notify(objectsChanged)
 	}
 }
 
-// RestartContainers replaces the runs of the named containers that have begun by now, as after a
-// failed liveness probe. It leaves alone those that their restart policy may not start again.
+// RestartContainers restarts the current instances of the named containers, as after a failed liveness probe. It
+// skips a container whose restart policy is Never.
 func (p *Pool) RestartContainers(uid types.UID, names []string, message string) {
 	w := p.worker(uid)
 	if w == nil {
 		return
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.inbox.restarts == nil {
-		w.inbox.restarts = map[string]plan.RestartRequest{}
-	}
-	for _, name := range names {
-		w.inbox.restarts[name] = plan.RestartRequest{Before: time.Now(), Cause: message}
-	}
-	w.wake.Send()
+	w.send(func(u *updates) {
+		if u.restarts == nil {
+			u.restarts = map[string]plan.RestartRequest{}
+		}
+		for _, name := range names {
+			u.restarts[name] = plan.RestartRequest{Before: time.Now(), Cause: message}
+		}
+	})
 }
 
 // Flush waits until the API has every pod's latest status.

@@ -131,7 +131,7 @@ func TestRemoveEndedChangesNoStatusAndRunsNothingAgain(t *testing.T) {
 	})
 }
 
-func TestRemoveEndedKeepsARunWhoseEndTheAPILacks(t *testing.T) {
+func TestRemoveEndedKeepsAnInstanceWhoseExitTheAPILacks(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		r.create("job", v1.RestartPolicyNever, nil, program("app", time.Hour, 0), program("task", time.Minute, 3))
 		r.after(30*time.Second, "job")

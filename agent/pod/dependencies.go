@@ -1,5 +1,3 @@
-// Package pod owns the pods on the node. Each has a worker that observes it, asks
-// package plan what to do, does that, and reports the status.
 package pod
 
 import (
@@ -12,13 +10,14 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/admission"
+	"keelson/agent/pod/actions"
 	"keelson/agent/pod/publisher"
 	"keelson/cri/spec"
 	"keelson/network/pod/dns"
 	"keelson/probes"
 )
 
-// Dependencies are everything that workers read and change.
+// Dependencies are the other parts of the agent that a Pool uses.
 type Dependencies struct {
 	Settings
 	Runtime        rt.RuntimeServiceClient
@@ -27,7 +26,7 @@ type Dependencies struct {
 	Objects        Objects
 	Volumes        Volumes
 	Cgroups        Cgroups
-	Images         Images
+	Images         actions.Images
 	UserNamespaces UserNamespaces
 	Probes         Probes
 	Logs           Logs
@@ -37,7 +36,7 @@ type Dependencies struct {
 	// These are nil on a node that has none.
 	Resources  Resources
 	Claims     Claims
-	PullMeter  PullMeter
+	PullMeter  actions.PullMeter
 	Tracer     Tracer
 	SocketHook SocketHook
 }
@@ -60,64 +59,60 @@ type Settings struct {
 	Sizes Sizes
 }
 
-// Node is this node, as it is now.
+// Each of the next interfaces adds, to what the actions need, what the pool and the workers need.
+
+// Node is the current state of this node.
 type Node interface {
+	actions.Node
 	Current() *v1.Node
 	Refresh(ctx context.Context) *v1.Node
-	IPs() []string
-	NetworkError() error
-	RuntimeHandlers() []*rt.RuntimeHandler
-	ImagesChanged()
 }
 
 // Cluster is what pods need of the API server, apart from Objects.
 type Cluster interface {
+	actions.Cluster
 	Pods(namespace string) publisher.API
-	// Services returns those that have a cluster IP, once they are known.
-	Services(ctx context.Context, wait bool) ([]*v1.Service, error)
-	RuntimeHandler(ctx context.Context, class string) (string, error)
 }
 
-// Objects follows the ConfigMaps and Secrets that pods name.
+// Objects watches the ConfigMaps and Secrets that pods name.
 type Objects interface {
-	spec.Objects
+	actions.Objects
 	Track(pod *v1.Pod, wake func())
-	Forget(uid types.UID)
 }
 
 // Volumes owns what is mounted under each pod's folder.
 type Volumes interface {
-	Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error)
-	Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error)
-	SupplementalGroups(pod *v1.Pod) []int64
-	Release(ctx context.Context, uid types.UID) error
-	RemovePodDir(uid types.UID) error
+	actions.Volumes
 	PodDirs() ([]types.UID, error)
 }
 
 // Cgroups owns each pod's cgroup.
 type Cgroups interface {
-	Parent(pod *v1.Pod) string
-	Ensure(pod *v1.Pod) error
-	Lost(pod *v1.Pod) bool
-	MemoryUsage(pod *v1.Pod) (int64, error)
+	actions.Cgroups
 	WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, killed func(count int64)) error
-	Remove(uid types.UID) error
 	Pods() ([]types.UID, error)
 }
 
-// Images makes images ready by their pull policy.
-type Images interface {
-	Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *v1.ObjectReference, sandbox *rt.PodSandboxConfig, handler string) (image *rt.Image, pulled bool, err error)
-	Forget(uid types.UID)
+// UserNamespaces allocates ranges of host IDs.
+type UserNamespaces interface {
+	actions.UserNamespaces
+	Adopt(uid types.UID, running *rt.UserNamespace) error
 }
 
-// UserNamespaces hands out ranges of host IDs.
-type UserNamespaces interface {
-	Get(pod *v1.Pod, handler *rt.RuntimeHandler) (*rt.UserNamespace, error)
-	Adopt(uid types.UID, running *rt.UserNamespace) error
-	Release(uid types.UID)
+// Resources allocates devices, exclusive CPUs and pinned memory.
+type Resources interface {
+	actions.Resources
+	Pods() []types.UID
 }
+
+// Claims prepares the ResourceClaims of pods.
+type Claims interface {
+	actions.Claims
+	Pods() []types.UID
+}
+
+// SocketHook is the proxy's hook in connect(), from which a pod may opt out.
+type SocketHook = actions.SocketHook
 
 // Probes checks running containers.
 type Probes interface {
@@ -132,10 +127,18 @@ type Logs interface {
 	Forget(containerID string)
 }
 
-// specNode returns the node's part of a runtime configuration.
-func (m *Dependencies) specNode() spec.Node {
-	node, current := m.Spec, m.Node.Current()
+// Manifests is the source of static pods, and keeps their mirror pods.
+type Manifests interface {
+	// Holds reports whether a static pod must be left alone although it has no spec.
+	Holds(namespace, name string) bool
+	// Mirror says which static pods there are, and which mirror pods the API has.
+	Mirror(static, mirrors []*v1.Pod)
+}
+
+// nodeSpec returns the node's part of a runtime configuration.
+func (d *Dependencies) nodeSpec() spec.Node {
+	node, current := d.Spec, d.Node.Current()
 	node.Capacity, node.Allocatable = current.Status.Capacity, current.Status.Allocatable
-	node.Handlers = m.Node.RuntimeHandlers()
+	node.Handlers = d.Node.RuntimeHandlers()
 	return node
 }

@@ -2,94 +2,93 @@ package pod
 
 import (
 	"encoding/json"
+	"log/slog"
 	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/agent/pod/actions"
+	"keelson/agent/pod/allocation"
 	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 )
 
-// told is what a worker has already said in events.
-type told struct {
-	ending, resizing, queued bool
-	// backOff holds, by container name, the run whose back-off was announced.
-	backOff map[string]string
+// stateEvents records, once each, the events that follow from a pod's state and not from one action.
+type stateEvents struct {
+	recorder actions.Events
+	log      *slog.Logger
+
+	reportedTermination, reportedSlowAdmission bool
+	wasResizing                                bool
+	// reportedBackOff holds, by container name, the ID of the instance whose back-off was reported.
+	reportedBackOff map[string]string
 }
 
-func (w *worker) tell(pod *v1.Pod, container, reason, format string, args ...any) {
-	w.Events.Eventf(podspec.Reference(pod, container), v1.EventTypeNormal, reason, format, args...)
-}
-
-func (w *worker) warn(pod *v1.Pod, container, reason, format string, args ...any) {
-	w.Events.Eventf(podspec.Reference(pod, container), v1.EventTypeWarning, reason, format, args...)
-}
-
-// pronounce notes new orders to stop.
-func (w *worker) pronounce(sentences map[string]plan.KillOrder) {
-	s := &w.state
-	for id, sentence := range sentences {
-		if s.Local[id].KillOrder == nil {
-			w.tell(s.Pod, findRun(s.Runtime, id).Name, "Killing", "%s", sentence.Cause)
-		}
-		w.note(id, func(n *plan.LocalState) { n.KillOrder = &sentence })
+// killing reports an instance's first KillOrder. It must be called before the order is in the state.
+func (e *stateEvents) killing(s *plan.State, id string, order plan.KillOrder) {
+	if s.Local[id].KillOrder == nil {
+		e.recorder.Normal(s.Pod, plan.Instance(s.Runtime, id).Name, "Killing", "%s", order.Cause)
 	}
 }
 
-// announce emits the events that follow from the state, and not from one action.
-func (w *worker) announce() {
-	s := &w.state
-	for key, step := range s.Running {
-		// A pull has events of its own, and a preStop hook may use all its time.
-		if t := w.tasks[key]; !t.reported && !s.Now.Before(step.SlowAt()) && key.Kind != plan.Pull && key.Kind != plan.PreStop {
-			t.reported = true
-			w.warn(s.Pod, step.Container, "SlowStep", "Still waiting after %s to %s", s.Now.Sub(step.Since).Round(time.Second), step)
+func (e *stateEvents) slowActions(s *plan.State, attempts map[plan.Key]*attempt) {
+	for key, running := range s.Running {
+		// A pull has events of its own, and a preStop hook may use the whole grace period.
+		if a := attempts[key]; !a.reportedSlow && !s.Now.Before(running.SlowAt()) && key.Kind != plan.Pull && key.Kind != plan.PreStop {
+			a.reportedSlow = true
+			e.recorder.Warning(s.Pod, running.Container, "SlowStep", "Still waiting after %s to %s", s.Now.Sub(running.Since).Round(time.Second), running)
 		}
 	}
-	if ending := s.Termination(); ending != nil {
-		w.announceEnding(ending)
+}
+
+func (e *stateEvents) slowAdmission(s *plan.State, firstSeen time.Time, allocator *allocation.Allocator) {
+	if waited := s.Now.Sub(firstSeen); !s.Admitted && !e.reportedSlowAdmission && waited >= plan.SlowThreshold && s.Termination() == nil {
+		e.reportedSlowAdmission = true
+		e.recorder.Warning(s.Pod, "", "SlowStep", "Still waiting after %s for these pods to stop and give back their room: %s",
+			waited.Round(time.Second), strings.Join(allocator.Terminating(), ", "))
+	}
+}
+
+// transitions reports the pod's termination, a container's back-off, and the end of a resize.
+func (e *stateEvents) transitions(s *plan.State) {
+	if t := s.Termination(); t != nil {
+		e.terminating(s, t)
 		return
 	}
-	if waited := s.Now.Sub(w.seen); !s.Admitted && !w.told.queued && waited >= plan.SlowThreshold {
-		w.told.queued = true
-		w.warn(s.Pod, "", "SlowStep", "Still waiting after %s for these pods to stop and give back their room: %s",
-			waited.Round(time.Second), strings.Join(w.ledger.lingering(), ", "))
-	}
-
 	for c, role := range podspec.Containers(s.Pod) {
-		run := s.Latest(c.Name)
-		if _, waiting := s.BackingOff(c, run); waiting && s.ShouldRestart(run, role) && w.told.backOff[c.Name] != run.ID {
-			if w.told.backOff == nil {
-				w.told.backOff = map[string]string{}
+		instance := s.Latest(c.Name)
+		if _, waiting := s.BackingOff(c, instance); waiting && s.ShouldRestart(instance, role) && e.reportedBackOff[c.Name] != instance.ID {
+			if e.reportedBackOff == nil {
+				e.reportedBackOff = map[string]string{}
 			}
-			w.told.backOff[c.Name] = run.ID
-			w.warn(s.Pod, c.Name, "BackOff", "Back-off restarting failed container %s in pod %s_%s(%s)", c.Name, s.Pod.Name, s.Pod.Namespace, w.uid)
+			e.reportedBackOff[c.Name] = instance.ID
+			e.recorder.Warning(s.Pod, c.Name, "BackOff", "Back-off restarting failed container %s in pod %s_%s(%s)", c.Name, s.Pod.Name, s.Pod.Namespace, s.Pod.UID)
 		}
 	}
 	resizing := s.Resizing()
-	if w.told.resizing && !resizing {
-		w.tell(s.Pod, "", "ResizeCompleted", "Pod resize completed: %s", sizes(s.Pod))
+	if e.wasResizing && !resizing {
+		e.recorder.Normal(s.Pod, "", "ResizeCompleted", "Pod resize completed: %s", resourcesJSON(s.Pod))
 	}
-	w.told.resizing = resizing
+	e.wasResizing = resizing
 }
 
-func (w *worker) announceEnding(ending *plan.Termination) {
-	s := &w.state
-	if w.told.ending || ending.Reason == "" || podspec.IsTerminal(s.Last.Phase) {
+func (e *stateEvents) terminating(s *plan.State, t *plan.Termination) {
+	if e.reportedTermination || t.Reason == "" || podspec.IsTerminal(s.Last.Phase) {
 		return
 	}
-	w.told.ending = true
-	w.log.Info("Ending a pod", "reason", ending.Reason, "message", ending.Message)
+	e.reportedTermination = true
+	e.log.Info("Ending a pod", "reason", t.Reason, "message", t.Message)
 	if s.Eviction == nil {
-		w.tell(s.Pod, "", ending.Reason, "%s", ending.Message)
+		e.recorder.Normal(s.Pod, "", t.Reason, "%s", t.Message)
 	} else {
-		w.Events.AnnotatedEventf(podspec.Reference(s.Pod, ""), s.Eviction.Annotations, v1.EventTypeWarning, ending.Reason, "%s", strings.TrimPrefix(ending.Message, rejectedPrefix))
+		message := strings.TrimPrefix(t.Message, allocation.RejectedPrefix)
+		e.recorder.AnnotatedEventf(podspec.Reference(s.Pod, ""), s.Eviction.Annotations, v1.EventTypeWarning, t.Reason, "%s", message)
 	}
 }
 
-// sizes describes the resources of a pod's containers as JSON.
-func sizes(pod *v1.Pod) []byte {
+// resourcesJSON describes the resources of a pod's containers as JSON.
+func resourcesJSON(pod *v1.Pod) []byte {
 	type size struct {
 		Name      string                  `json:"name"`
 		Resources v1.ResourceRequirements `json:"resources"`

@@ -31,7 +31,7 @@ func (w *world) store(name string, pod *v1.Pod) {
 	set(w.pods, name, pod)
 	if w.agent != nil {
 		w.agent.changed = append(w.agent.changed, name)
-		w.agent.apiNews.Send()
+		w.agent.apiChanged.Send()
 	}
 }
 

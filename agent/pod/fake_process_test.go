@@ -39,8 +39,8 @@ type process struct {
 	crashed bool
 	stream  *fakeStream
 	// changed queues the names of the pods that its watch has yet to tell of.
-	changed []string
-	apiNews wake.Signal
+	changed    []string
+	apiChanged wake.Signal
 	// knows holds the pods whose spec it has worked from.
 	knows map[types.UID]bool
 	// tracked holds the pods whose objects it follows, and the containers whose logs it rotates.
@@ -50,7 +50,7 @@ type process struct {
 }
 
 func (w *world) launch(ctx context.Context) *process {
-	p := &process{world: w, dead: make(chan struct{}), apiNews: wake.New(), knows: map[types.UID]bool{}, tracked: map[string]bool{}}
+	p := &process{world: w, dead: make(chan struct{}), apiChanged: wake.New(), knows: map[types.UID]bool{}, tracked: map[string]bool{}}
 	p.launched, p.followers = time.Now(), map[types.UID]func(){}
 	runtime, events := fakeRuntime{process: p}, &record.FakeRecorder{}
 	p.ctx, p.cancel = context.WithCancel(ctx)
@@ -137,7 +137,7 @@ func (p *process) watchAPI(pause time.Duration) {
 			select {
 			case <-p.ctx.Done():
 				return
-			case <-p.apiNews:
+			case <-p.apiChanged:
 			}
 			var lag time.Duration
 			p.do(func() {

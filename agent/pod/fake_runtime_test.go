@@ -39,7 +39,7 @@ type conduct struct {
 	// lasts is how long it runs, and zero for ever.
 	lasts time.Duration
 	code  int32
-	// crashes is how many of its first runs fail.
+	// crashes is how many of its first instances fail.
 	crashes uint32
 	// lingers is how long it outlives SIGTERM, to end with termCode.
 	lingers  time.Duration

@@ -18,6 +18,8 @@ import (
 
 const (
 	callTimeout = time.Minute
+	// minGracePeriod is what a container gets between SIGTERM and SIGKILL once its grace period has run out.
+	minGracePeriod = 2 * time.Second
 	// longestHang outlasts every deadline that the agent sets on a call to create something.
 	longestHang = 150 * time.Second
 )

@@ -1,7 +1,10 @@
 package pod
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -12,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/agent/pod/actions"
 	"keelson/agent/pod/plan"
 	"keelson/internal/podspec"
 )
@@ -38,7 +42,7 @@ const (
 // A life is what the world knows of one pod, also after the API has lost it.
 type life struct {
 	pod *v1.Pod
-	// latest holds the run of each container that was started last.
+	// latest holds the instance of each container that was started last.
 	latest map[string]*fakeContainer
 	// edited holds the containers whose spec has changed in a way that restarts them.
 	edited map[string]bool
@@ -72,7 +76,7 @@ func (w *world) checkSandbox(s *fakeSandbox) {
 	}
 }
 
-// checkStart judges, and then notes, the start of a container.
+// checkStart checks, and then records, the start of a container.
 func (w *world) checkStart(c *fakeContainer) {
 	uid, life := c.uid(), w.lives[c.uid()]
 	pod, previous := life.pod, life.latest[c.name()]
@@ -111,7 +115,7 @@ func (w *world) checkStart(c *fakeContainer) {
 	}
 }
 
-// countProcess judges, and then notes, that a container's process has begun.
+// countProcess checks, and then records, that a container's process has begun.
 func (w *world) countProcess(c *fakeContainer) {
 	life := w.lives[c.uid()]
 	_, role := podspec.Container(life.pod, c.name())
@@ -132,7 +136,7 @@ func (p *process) checkFiles(c *fakeContainer) {
 		p.violate(filesPresent, "%s was started on volumes that had been emptied", c.Id)
 	}
 	for _, mount := range append(slices.Clip(c.Mounts), &rt.Mount{HostPath: filepath.Dir(c.LogPath)}) {
-		if missing(mount.HostPath) {
+		if _, err := os.Lstat(mount.HostPath); errors.Is(err, fs.ErrNotExist) {
 			p.violate(filesPresent, "%s was started without %s", c.Id, mount.HostPath)
 		}
 	}
@@ -145,7 +149,7 @@ func (w *world) checkValues(c *fakeContainer, env map[string]string) {
 	}
 }
 
-// checkUnready judges what the agent says of a container that it signals.
+// checkUnready checks what the agent says of a container that it signals.
 func (p *process) checkUnready(c *fakeContainer) {
 	pod := p.lives[c.uid()].pod
 	if w := p.workers.worker(pod.UID); w != nil && p.inAPI(pod) && pod.DeletionTimestamp == nil && !p.late && !p.crashed {
@@ -159,7 +163,7 @@ func (p *process) checkUnready(c *fakeContainer) {
 func (w *world) checkHooked(pod *v1.Pod, shown *v1.ContainerStatus) {
 	c, life := find(w.containers, plan.RuntimeID(shown.ContainerID)), w.lives[pod.UID]
 	own, _ := podspec.Container(pod, shown.Name)
-	if shown.Ready && c != nil && hasPostStart(own) && own.Lifecycle.PostStart.Exec != nil && !c.hooked && !c.suspect && life.tidied.IsZero() {
+	if shown.Ready && c != nil && actions.HasPostStart(own) && own.Lifecycle.PostStart.Exec != nil && !c.hooked && !c.suspect && life.tidied.IsZero() {
 		w.violate(startOrder, "%s is ready, and has not had its postStart hook", c.Id)
 	}
 }
@@ -198,7 +202,7 @@ func (p *process) checkStop(c *fakeContainer, grace time.Duration) {
 		p.violate(justCause, "%s was stopped", c.Id)
 	}
 	// Order yields when the grace period is over, and is unknown to an agent that never had the spec.
-	if role != podspec.Sidecar || grace <= leastGrace || !p.inAPI(pod) && !p.knows[pod.UID] {
+	if role != podspec.Sidecar || grace <= minGracePeriod || !p.inAPI(pod) && !p.knows[pod.UID] {
 		return
 	}
 	after := false

@@ -6,27 +6,20 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/agent/pod/actions"
 	"keelson/agent/pod/plan"
-	"keelson/internal/podspec"
 	"keelson/internal/steps"
 )
 
-// Metrics counts and times starts and their failures, under the kubelet's names.
+// Metrics times the actions and the starts of pods.
 type Metrics struct {
-	pods, podErrors                      prometheus.Counter
-	userNamespaced, userNamespacedErrors prometheus.Counter
-	containers, containerErrors          *prometheus.CounterVec
-	recorded                             *prometheus.HistogramVec
-	steps, cgroups, starts, wholeStarts  *prometheus.HistogramVec
+	actions                             *actions.Metrics
+	recorded                            *prometheus.HistogramVec
+	steps, cgroups, starts, wholeStarts *prometheus.HistogramVec
 }
 
-// NewMetrics adds the counters to a registry.
+// NewMetrics adds the metrics of pods to a registry.
 func NewMetrics(registry prometheus.Registerer) *Metrics {
-	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
-		vector := prometheus.NewCounterVec(prometheus.CounterOpts{Name: "kubelet_started_" + name + "_total", Help: help}, labels)
-		registry.MustRegister(vector)
-		return vector
-	}
 	histogram := func(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
 		vector := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: "kubelet_" + name + "_duration_seconds", Help: help, Buckets: buckets}, labels)
 		registry.MustRegister(vector)
@@ -39,17 +32,12 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 	}, []string{"step", "outcome"})
 	registry.MustRegister(recorded)
 	return &Metrics{
-		recorded:             recorded,
-		steps:                histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
-		cgroups:              histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
-		starts:               histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
-		wholeStarts:          histogram("pod_start_total", "Time from a pod's creation until it ran.", long),
-		pods:                 counter("pods", "Tries at creating a pod's sandbox.").With(nil),
-		podErrors:            counter("pods_errors", "Tries at creating a pod's sandbox that failed.").With(nil),
-		userNamespaced:       counter("user_namespaced_pods", "Tries at creating a sandbox with a user namespace.").With(nil),
-		userNamespacedErrors: counter("user_namespaced_pods_errors", "Failures to create such a sandbox, or to give one of its containers a first run.").With(nil),
-		containers:           counter("containers", "Tries at starting a container.", "container_type"),
-		containerErrors:      counter("containers_errors", "Tries at starting a container that failed.", "container_type", "code"),
+		recorded:    recorded,
+		steps:       histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
+		cgroups:     histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
+		starts:      histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
+		wholeStarts: histogram("pod_start_total", "Time from a pod's creation until it ran.", long),
+		actions:     actions.NewMetrics(registry),
 	}
 }
 
@@ -72,7 +60,7 @@ func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, step steps.Step) {
 	}
 }
 
-// phaseSet times a pod's start, if this is its end. A short pod may never be seen to run.
+// phaseSet records how long a pod took to start, when it leaves Pending. A short pod may go straight to Succeeded.
 func (m *Metrics) phaseSet(s *plan.State, before v1.PodPhase, seen time.Time) {
 	if !pending(before) || s.Last.Phase != v1.PodRunning && s.Last.Phase != v1.PodSucceeded {
 		return
@@ -80,38 +68,5 @@ func (m *Metrics) phaseSet(s *plan.State, before v1.PodPhase, seen time.Time) {
 	m.starts.WithLabelValues().Observe(s.Now.Sub(seen).Seconds())
 	if created := s.Pod.CreationTimestamp; !created.IsZero() {
 		m.wholeStarts.WithLabelValues().Observe(max(0, s.Now.Sub(created.Time).Seconds()))
-	}
-}
-
-func (m *Metrics) sandboxTried(pod *v1.Pod, err error) {
-	count := func(tries, failures prometheus.Counter) {
-		tries.Inc()
-		if err != nil {
-			failures.Inc()
-		}
-	}
-	count(m.pods, m.podErrors)
-	if podspec.HasUserNamespace(pod) {
-		count(m.userNamespaced, m.userNamespacedErrors)
-	}
-}
-
-func (m *Metrics) containerTried(j job) { m.containers.WithLabelValues(containerType(j)).Inc() }
-
-func (m *Metrics) containerFailed(j job, reason string) {
-	m.containerErrors.WithLabelValues(containerType(j), reason).Inc()
-	if podspec.HasUserNamespace(j.pod) && j.Attempt == 0 {
-		m.userNamespacedErrors.Inc()
-	}
-}
-
-func containerType(j job) string {
-	switch _, role := podspec.Container(j.pod, j.Container); role {
-	case podspec.App:
-		return "container"
-	case podspec.Ephemeral:
-		return "ephemeral_container"
-	default:
-		return "init_container"
 	}
 }

@@ -160,7 +160,7 @@ func (w *world) removeEmptyCgroup(uid types.UID) {
 	}
 }
 
-// checkStatusArrives gives a settled pod news to tell, while another writer edits it twice in each round trip.
+// checkStatusArrives gives a settled pod a new status to write, while another writer edits it twice in each round trip.
 func (d *director) checkStatusArrives(name string) {
 	const roundTrip, roundTrips = 100 * time.Millisecond, 20
 	d.do(func() {

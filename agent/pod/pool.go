@@ -5,39 +5,40 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"keelson/agent/pod/actions"
+	"keelson/agent/pod/allocation"
+	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
 )
 
-// remountInterval spaces out the volumes of the pods that are found running. Each needs a new
-// token, and all at once they would keep the node and the API server from a new pod.
+// remountInterval spaces out the volume refreshes of the pods that are found running. Each needs a new token, and
+// all those requests at once would delay the start of a new pod.
 const remountInterval = 20 * time.Millisecond
 
-// Manifests is the static pods' side of the world.
-type Manifests interface {
-	// Holds reports whether a static pod must be left alone although it has no spec.
-	Holds(namespace, name string) bool
-	// Mirror says which static pods there are, and which mirror pods the API has.
-	Mirror(static, mirrors []*v1.Pod)
-}
-
-// A Pool keeps one worker for each pod that a source asks for, and for each that
-// no source wants but that left something on the node.
+// A Pool keeps one worker for each pod from the API server or a manifest, and for each orphan: a pod that no
+// source has, but that left something on the node.
 type Pool struct {
+	// Run sets these, before any worker starts.
 	deps      *Dependencies
-	manifests Manifests
-	ledger    *ledger
-	// synced is sent when the runtime and both sources have all been heard.
+	allocator *allocation.Allocator
+	actions   map[plan.Kind]actions.Action
+
+	// rejectAll is set while the node takes no new pod.
+	rejectAll atomic.Pointer[plan.Eviction]
+	// synced is sent once the runtime, the API server's pods and the manifests have all been
+	// listed. ready is closed after that, once every leftover has a worker.
 	synced wake.Signal
+	ready  chan struct{}
 	// listed is sent after each list of the runtime.
 	listed  wake.Signal
-	ready   chan struct{}
 	running sync.WaitGroup
 
 	mu sync.Mutex
@@ -47,9 +48,9 @@ type Pool struct {
 	api       map[types.UID]*v1.Pod
 	mirrors   map[types.NamespacedName]*v1.Pod
 	apiSynced bool
-	// apiRestored lets the pods in api run, although it may lack some.
+	// apiRestored is true if api was filled from the offline store. Those pods may run, but some may be missing.
 	apiRestored bool
-	// static and residents are nil until they are known.
+	// static is nil until the manifests have been read, and runtimePods until the runtime has been listed.
 	static      map[types.UID]*v1.Pod
 	runtimePods map[types.UID]cri.Resident
 }
@@ -58,18 +59,20 @@ type Pool struct {
 func NewPool() *Pool {
 	return &Pool{
 		synced: wake.New(), listed: wake.New(), ready: make(chan struct{}),
-		ledger:  newLedger(nil, nil),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
 		mirrors: map[types.NamespacedName]*v1.Pod{},
 	}
 }
 
-// Run works until ctx ends, and then lets the calls in flight finish.
+// Run syncs pods until ctx ends, and then waits for the CRI calls in flight.
 func (p *Pool) Run(ctx context.Context, deps Dependencies) error {
+	allocator := allocation.New(allocation.Config{
+		Policy: deps.Admission, Spec: deps.Spec, Node: deps.Node.Current,
+		Checkpointed: deps.checkpointedAllocation, RejectAll: p.rejectAll.Load,
+	})
 	p.change(func() {
-		p.ctx, p.deps, p.manifests = ctx, &deps, deps.Manifests
-		p.ledger.settings, p.ledger.node = &deps.Settings, deps.Node.Current
+		p.ctx, p.deps, p.allocator, p.actions = ctx, &deps, allocator, newActions(&deps, allocator, p.Changed)
 	})
 	p.running.Go(func() { p.housekeep(ctx) })
 	select {
@@ -84,7 +87,7 @@ func (p *Pool) Run(ctx context.Context, deps Dependencies) error {
 	return nil
 }
 
-// change applies an edit that may concern any pod.
+// change applies an edit under the pool's lock, and then reconciles every pod.
 func (p *Pool) change(edit func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -92,22 +95,21 @@ func (p *Pool) change(edit func()) {
 	if !p.canStartWorkers() {
 		return
 	}
-	// Every account is opened before any pod is admitted or resized, so that each
-	// is judged against the truth.
+	// All new workers are added before any is started, so that admission counts every pod that is already running.
 	for uid := range p.workers {
 		p.reconcile(uid)
 	}
 	p.adoptOrphans()
-	var hired []*worker
+	var added []*worker
 	for _, uid := range slices.Concat(slices.Collect(maps.Keys(p.static)), slices.Collect(maps.Keys(p.api))) {
 		if spec, _ := p.source(uid); spec != nil && p.workers[uid] == nil {
-			hired = append(hired, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].Live))
+			added = append(added, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].Live))
 		}
 	}
-	turn := time.Now()
-	for _, w := range hired {
+	mountAt := time.Now()
+	for _, w := range added {
 		if w.adopted {
-			w.state.MountAfter, turn = turn, turn.Add(remountInterval)
+			w.state.MountAfter, mountAt = mountAt, mountAt.Add(remountInterval)
 		}
 		p.reconcile(w.uid)
 		p.startWorker(w)
@@ -118,7 +120,6 @@ func (p *Pool) change(edit func()) {
 	}
 }
 
-// canStartWorkers reports whether workers may start.
 func (p *Pool) canStartWorkers() bool {
 	return p.ctx != nil && p.ctx.Err() == nil && p.runtimePods != nil
 }
@@ -127,7 +128,7 @@ func (p *Pool) canStartWorkers() bool {
 func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
 	spec, stored = p.static[uid], p.api[uid]
 	if spec != nil {
-		if stored = p.mirrors[nameOf(spec)]; stored != nil && stored.Annotations[podspec.MirrorAnnotation] != spec.Annotations[podspec.HashAnnotation] {
+		if stored = p.mirrors[podspec.Name(spec)]; stored != nil && stored.Annotations[podspec.MirrorAnnotation] != spec.Annotations[podspec.HashAnnotation] {
 			stored = nil
 		}
 	} else if p.apiSynced || p.apiRestored {
@@ -151,8 +152,9 @@ func (p *Pool) reconcile(uid types.UID) {
 	}
 }
 
-func (p *Pool) addWorker(pod *v1.Pod, static, live bool) *worker {
-	w := newWorker(p.deps, p.ledger, pod, static, live)
+// addWorker creates a worker, which does nothing until startWorker.
+func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
+	w := newWorker(p.deps, p.allocator, p.actions, pod, static, running)
 	p.workers[pod.UID] = w
 	return w
 }
@@ -167,7 +169,7 @@ func (p *Pool) startWorker(w *worker) {
 		defer p.mu.Unlock()
 		delete(p.workers, w.uid)
 		delete(p.runtimePods, w.uid)
-		p.ledger.close(w.uid)
+		p.allocator.Remove(w.uid)
 		// A manifest that was put back has the same UID again.
 		p.reconcile(w.uid)
 		if w.static {

@@ -10,16 +10,16 @@ import (
 	"keelson/cri"
 )
 
-// Settled is closed once the runtime and both sources have been heard. From then
-// on a pod that Pods lacks is not wanted on this node.
+// Settled is closed once the runtime, the API server's pods and the manifests have been listed. From then on, a
+// pod that Pods lacks is not wanted on this node.
 func (p *Pool) Settled() <-chan struct{} { return p.ready }
 
 // Active returns the pods that were admitted and still hold resources, each with its current status.
 func (p *Pool) Active() []*v1.Pod {
 	var pods []*v1.Pod
 	for _, w := range p.allWorkers() {
-		if view := w.snapshot.Load(); view.admitted && !view.released {
-			pods = append(pods, view.pod)
+		if v := w.snapshot.Load(); v.admitted && !v.released {
+			pods = append(pods, v.pod)
 		}
 	}
 	return pods
@@ -29,8 +29,8 @@ func (p *Pool) Active() []*v1.Pod {
 func (p *Pool) Pods() []*v1.Pod {
 	var pods []*v1.Pod
 	for _, w := range p.allWorkers() {
-		if view := w.snapshot.Load(); !view.gone {
-			pods = append(pods, view.pod)
+		if v := w.snapshot.Load(); !v.gone {
+			pods = append(pods, v.pod)
 		}
 	}
 	slices.SortFunc(pods, byAge)
@@ -58,8 +58,8 @@ func (p *Pool) SandboxID(uid types.UID) (string, bool) {
 	return "", false
 }
 
-// Containers returns the runs that the runtime holds of a pod, newest first, whatever
-// its status says of them. They must not be changed.
+// Containers returns a pod's instances in the runtime, newest first, also those that its status does not show.
+// They must not be changed.
 func (p *Pool) Containers(uid types.UID) []*cri.Container {
 	if w := p.worker(uid); w != nil {
 		return w.snapshot.Load().runtime.Containers

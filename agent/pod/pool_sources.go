@@ -3,7 +3,6 @@ package pod
 import (
 	"maps"
 	"slices"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -22,7 +21,7 @@ func (p *Pool) APIChanged(before, after *v1.Pod) {
 		pod = before
 	}
 	if podspec.IsMirror(pod) {
-		p.change(func() { set(p.mirrors, nameOf(pod), after) })
+		p.change(func() { set(p.mirrors, podspec.Name(pod), after) })
 		return
 	}
 	p.mu.Lock()
@@ -39,11 +38,11 @@ func set[K comparable](pods map[K]*v1.Pod, key K, pod *v1.Pod) {
 	}
 }
 
-// APIRecalled says that APIChanged has been told of the pods that were last known.
-// They may run, but nothing is taken for an orphan until APISynced.
+// APIRecalled says that APIChanged has been given the pods from the offline store. They may run, but no pod counts
+// as an orphan until APISynced.
 func (p *Pool) APIRecalled() { p.change(func() { p.apiRestored = true }) }
 
-// APISynced says that APIChanged has been told of every pod.
+// APISynced says that APIChanged has been given every pod of the API server's first list.
 func (p *Pool) APISynced() { p.change(func() { p.apiSynced = true }) }
 
 // SetStatic takes the whole set of static pods.
@@ -57,18 +56,18 @@ func (p *Pool) SetStatic(pods []*v1.Pod) {
 }
 
 // Listed implements cri.Listener.
-func (p *Pool) Listed(residents map[types.UID]cri.Resident) {
+func (p *Pool) Listed(pods map[types.UID]cri.Resident) {
 	defer p.listed.Send()
-	residents = maps.Clone(residents)
+	pods = maps.Clone(pods)
 	p.mu.Lock()
 	first := p.runtimePods == nil
 	if !first {
-		p.runtimePods = residents
+		p.runtimePods = pods
 		p.adoptOrphans()
 	}
 	p.mu.Unlock()
 	if first {
-		p.change(func() { p.runtimePods = residents })
+		p.change(func() { p.runtimePods = pods })
 	}
 }
 
@@ -90,32 +89,19 @@ func (p *Pool) NodeChanged() {
 
 func (p *Pool) syncMirrorPods() {
 	if p.apiSynced && p.static != nil {
-		// The mirror of a pod that is held for its broken manifest stays as it is.
+		// A static pod whose manifest is invalid keeps running, and keeps its mirror pod.
 		mirrors := slices.DeleteFunc(slices.Collect(maps.Values(p.mirrors)), func(mirror *v1.Pod) bool {
-			return p.manifests.Holds(mirror.Namespace, mirror.Name) && !p.hasStatic(nameOf(mirror))
+			return p.deps.Manifests.Holds(mirror.Namespace, mirror.Name) && !p.hasStatic(podspec.Name(mirror))
 		})
-		p.manifests.Mirror(slices.Collect(maps.Values(p.static)), mirrors)
+		p.deps.Manifests.Mirror(slices.Collect(maps.Values(p.static)), mirrors)
 	}
 }
 
 func (p *Pool) hasStatic(name types.NamespacedName) bool {
 	for _, pod := range p.static {
-		if nameOf(pod) == name {
+		if podspec.Name(pod) == name {
 			return true
 		}
 	}
 	return false
-}
-
-// seenFormat is that of the annotation that says when the node first saw a pod.
-const seenFormat = "2006-01-02T15:04:05.000000000Z07:00"
-
-// withAPISource marks a pod as the API's, whatever its own annotations claim.
-func withAPISource(pod *v1.Pod, seen time.Time) *v1.Pod {
-	marked := *pod
-	marked.Annotations = make(map[string]string, len(pod.Annotations)+2)
-	maps.Copy(marked.Annotations, pod.Annotations)
-	marked.Annotations[podspec.SourceAnnotation] = podspec.SourceAPI
-	marked.Annotations[podspec.SeenAnnotation] = seen.Format(seenFormat)
-	return &marked
 }

@@ -133,7 +133,7 @@ func TestACrashLoopKeepsStocksPace(t *testing.T) {
 	})
 }
 
-func TestAReplacementWaitsForTheRoomOfAPodThatIsLeaving(t *testing.T) {
+func TestAReplacementWaitsForTheResourcesOfATerminatingPod(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		r.create("old", v1.RestartPolicyAlways, cpu("2"), program("app", 0, 0))
 		time.Sleep(time.Second)
@@ -160,7 +160,7 @@ func TestACriticalPodPreempts(t *testing.T) {
 	})
 }
 
-func TestADeferredResizeOutlivesARestartAndIsGrantedWhenRoomIsFreed(t *testing.T) {
+func TestADeferredResizeOutlivesARestartAndIsAllocatedWhenItFits(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		r.create("a", v1.RestartPolicyAlways, cpu("1"), program("app", 0, 0))
 		r.create("b", v1.RestartPolicyAlways, cpu("1"), program("app", 0, 0))
@@ -219,7 +219,7 @@ func TestAPodWithAnInfeasibleResizeReturnsAfterAReboot(t *testing.T) {
 	})
 }
 
-func TestNothingIsStoppedUntilTheAPIHasBeenHeard(t *testing.T) {
+func TestNothingIsStoppedUntilTheAPIHasSynced(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
 		r.create("p", v1.RestartPolicyAlways, nil, program("app", 0, 0))
 		time.Sleep(time.Second)
@@ -240,7 +240,7 @@ func TestNothingIsStoppedUntilTheAPIHasBeenHeard(t *testing.T) {
 
 func TestAnAPIPodCannotPoseAsAStaticOne(t *testing.T) {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}}}
-	if podspec.IsCritical(withAPISource(pod, time.Now())) {
+	if podspec.IsCritical(new(worker).withSource(pod)) {
 		t.Error("the pod's own annotation made it critical")
 	}
 }

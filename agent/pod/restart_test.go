@@ -100,8 +100,8 @@ func TestARunningPodGetsItsHostsFileBack(t *testing.T) {
 		time.Sleep(time.Second)
 		r.do(func() { r.removeFiles("p", false) })
 		time.Sleep(time.Minute)
-		if path := r.pool.allWorkers()[0].podPath(hostsFile); missing(path) {
-			t.Errorf("%s is still missing", path)
+		if dir := r.pool.allWorkers()[0].dir; dir.LacksHosts() {
+			t.Errorf("the hosts file in %s is still missing", dir)
 		}
 	})
 }
@@ -122,14 +122,14 @@ func TestRestartsAndEditsLeaveNothingToPileUp(t *testing.T) {
 			t.Fatalf("%d restarts, want %d", count, restarts)
 		}
 		w := r.pool.allWorkers()[0]
-		files, err := os.ReadDir(w.podPath("containers", "app"))
+		files, err := os.ReadDir(w.dir.Path("containers", "app"))
 		if err != nil {
 			t.Fatal(err)
 		}
 		r.stop()
 		for what, count := range map[string]int{
 			"containers": len(r.containers), "termination logs": len(files), "notes": len(w.state.Local), "failures": len(w.state.Failures),
-			"tries": len(w.history), "watches": len(w.watched), "stops": len(w.stops), "images": len(w.images),
+			"tries": len(w.dispatcher.history), "watches": len(w.monitor.watched), "stops": len(w.stops.saved), "images": len(w.state.Images),
 		} {
 			if count > 10 {
 				t.Errorf("%d %s are kept", count, what)

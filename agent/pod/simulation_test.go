@@ -343,9 +343,11 @@ func (w *world) leftovers() string {
 	if len(left) > 0 {
 		return strings.Join(left, ", ")
 	}
-	w.pool.ledger.mu.Lock()
-	count("accounts", len(w.pool.ledger.accounts))
-	w.pool.ledger.mu.Unlock()
+	for uid := range w.lives {
+		if w.pool.allocator.Get(uid).Pod != nil {
+			left = append(left, "the allocation of "+string(uid))
+		}
+	}
 	left = slices.AppendSeq(left, maps.Keys(w.agent.tracked))
 	for _, life := range w.lives {
 		for _, run := range life.latest {

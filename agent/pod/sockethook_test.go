@@ -7,6 +7,8 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/pod/actions"
 )
 
 // fakeHook is the world's socket hook.
@@ -25,7 +27,7 @@ func (r *rig) createWithSocketHook(value string, hostNetwork bool) {
 	r.stop()
 	r.create("p", v1.RestartPolicyAlways, func(s *v1.PodSpec) { s.HostNetwork = hostNetwork }, program("app", 0, 0))
 	if value != "" {
-		r.pods["p"].Annotations = map[string]string{socketHookAnnotation: value}
+		r.pods["p"].Annotations = map[string]string{actions.SocketHookAnnotation: value}
 	}
 	r.start(true)
 	time.Sleep(time.Minute)
@@ -37,7 +39,7 @@ func TestNoContainerStartsUntilItsPodHasOptedOut(t *testing.T) {
 		r.createWithSocketHook("false", false)
 		r.do(func() {
 			waiting := r.pods["p"].Status.ContainerStatuses[0].State.Waiting
-			if len(r.starts) > 0 || waiting == nil || waiting.Reason != socketHookFailure || !strings.Contains(waiting.Message, "no room") {
+			if len(r.starts) > 0 || waiting == nil || waiting.Reason != "FailedSocketHookOptOut" || !strings.Contains(waiting.Message, "no room") {
 				t.Errorf("started %v, and waiting is %+v", r.starts, waiting)
 			}
 			r.hookFault = nil

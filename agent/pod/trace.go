@@ -14,29 +14,29 @@ type Tracer interface {
 	Trace(pod *v1.Pod, start steps.Step)
 }
 
-// traceStart hands over a pod's start once it is Ready or has ended. One that had begun
-// before this run of the agent is only partly on record, and is left out.
+// traceStart passes the steps of a pod's start to the tracer, once the pod is Ready or has terminated. A start
+// that began under an earlier agent is only partly recorded, and is left out.
 func (w *worker) traceStart() {
 	s := &w.state
 	ready := slices.ContainsFunc(s.Last.Conditions, func(c v1.PodCondition) bool { return c.Type == v1.PodReady && c.Status == v1.ConditionTrue })
-	if w.Tracer == nil || w.traced || !ready && !podspec.IsTerminal(s.Last.Phase) {
+	if w.deps.Tracer == nil || w.traced || !ready && !podspec.IsTerminal(s.Last.Phase) {
 		return
 	}
 	w.traced = true
-	start := steps.Step{Kind: "pod start", Start: w.seen, End: s.Now, Parts: []steps.Step{{Kind: "admission", Start: w.seen, End: w.admittedAt}}}
+	start := steps.Step{Kind: "pod start", Start: w.firstSeen, End: s.Now, Parts: []steps.Step{{Kind: "admission", Start: w.firstSeen, End: w.admittedAt}}}
 	if s.Last.Phase == v1.PodFailed {
 		start.Error = "the pod failed before it was ready. " + s.Last.Message
 	}
-	for _, t := range w.history {
-		start.Parts = append(start.Parts, t.record.Step())
+	for _, a := range w.dispatcher.history {
+		start.Parts = append(start.Parts, a.recorder.Step())
 	}
 	for c, role := range podspec.Containers(s.Pod) {
-		switch run := s.Latest(c.Name); {
-		case role == podspec.Init && run.Exited() && !run.StartedAt.IsZero():
-			start.Parts = append(start.Parts, steps.Step{Kind: "run", Subject: c.Name, Start: run.StartedAt, End: run.FinishedAt})
-		case run.Running() && (c.StartupProbe != nil || c.ReadinessProbe != nil):
-			start.Parts = append(start.Parts, steps.Step{Kind: "probes", Subject: c.Name, Start: run.StartedAt, End: s.Local[run.ID].ReadyAt})
+		switch instance := s.Latest(c.Name); {
+		case role == podspec.Init && instance.Exited() && !instance.StartedAt.IsZero():
+			start.Parts = append(start.Parts, steps.Step{Kind: "run", Subject: c.Name, Start: instance.StartedAt, End: instance.FinishedAt})
+		case instance.Running() && (c.StartupProbe != nil || c.ReadinessProbe != nil):
+			start.Parts = append(start.Parts, steps.Step{Kind: "probes", Subject: c.Name, Start: instance.StartedAt, End: s.Local[instance.ID].ReadyAt})
 		}
 	}
-	w.Tracer.Trace(s.Pod, start)
+	w.deps.Tracer.Trace(s.Pod, start)
 }

@@ -3,17 +3,17 @@ package pod
 import (
 	"context"
 	"log/slog"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/agent/pod/actions"
+	"keelson/agent/pod/allocation"
 	"keelson/agent/pod/plan"
+	"keelson/agent/pod/poddir"
 	"keelson/agent/pod/publisher"
 	"keelson/agent/pod/status"
 	"keelson/cri/spec"
@@ -21,108 +21,89 @@ import (
 	"keelson/internal/podspec"
 	"keelson/internal/steps"
 	"keelson/internal/wake"
+	"keelson/internal/writes"
 )
 
 // observeRetry is the pause after the runtime could not be read.
 const observeRetry = time.Second
 
-// A worker drives one pod. Its loop never waits for an action: those run beside
-// it, so that the status stays true and a deletion is heard whatever hangs.
+// A worker syncs one pod. Its loop never waits for an action, so the status stays
+// current and a deletion is noticed even while an action hangs.
 type worker struct {
-	*Dependencies
-	ledger   *ledger
-	uid      types.UID
-	static   bool
-	seen     time.Time
-	log      *slog.Logger
-	wake     wake.Signal
-	snapshot atomic.Pointer[snapshot]
-	// reading is the latest look at the runtime.
-	reading   atomic.Pointer[steps.Recorder]
+	deps      *Dependencies
+	allocator *allocation.Allocator
 	publisher *publisher.Publisher
+	uid       types.UID
+	static    bool
+	dir       poddir.Dir
+	firstSeen time.Time
+	log       *slog.Logger
+	wake      wake.Signal
 
-	mu    sync.Mutex
-	inbox inbox
+	// Other goroutines read these. runtimeRead is the latest read of the pod from the runtime.
+	snapshot    atomic.Pointer[snapshot]
+	runtimeRead atomic.Pointer[steps.Recorder]
+
+	mu      sync.Mutex
+	updates updates
 
 	// The rest belongs to the loop.
-	state   plan.State
-	tasks   map[plan.Key]*task
-	working sync.WaitGroup
-	// stale is true while the picture of the runtime needs reading again.
-	stale bool
-	// filesDue is true while the pod's own files on the node need checking.
-	filesDue bool
-	// adopted is true of a pod that was found running, until the API's status of it has been seen.
-	adopted bool
-	// images holds what state.Images names.
-	images map[string]*rt.Image
-	// watched holds, for each running container, the way to stop watching it.
-	watched map[string]context.CancelFunc
-	volumes volumeClock
-	// stops is what stopsFile holds. It is nil until the first turn.
-	stops map[string]stopRecord
-	told  told
-	// history holds the last try of each action that has ended.
-	history    []try
+	state      plan.State
+	dispatcher dispatcher
+	monitor    containerMonitor
+	events     stateEvents
+	stops      stopCheckpoint
 	admittedAt time.Time
-	// traced is true once there is no start left to trace.
+	// stale is true while state.Runtime must be read again.
+	stale bool
+	// checkFiles is true while the files in dir must be checked.
+	checkFiles bool
+	// recovered is true once what an earlier agent left in the runtime and in dir has been read.
+	recovered bool
+	// adopted is true of a pod that was found running, until its status has been read from the API server.
+	adopted bool
+	// traced is true once the pod's start has been traced, or if it began under an earlier agent.
 	traced bool
-	// exemption is nil unless a running pod opts out of the socket hook.
-	exemption *exemption
 }
 
-// A volumeClock tells when a pod's volumes need refreshing.
-type volumeClock struct {
-	// changes counts those to the volumes' inputs, and synced is the count that they reflect.
-	changes, synced int
-	next            time.Time
-}
-
-func newWorker(machine *Dependencies, ledger *ledger, pod *v1.Pod, static, live bool) *worker {
+func newWorker(deps *Dependencies, allocator *allocation.Allocator, table map[plan.Kind]actions.Action, pod *v1.Pod, static, running bool) *worker {
+	log, events := slog.With("pod", podspec.Name(pod).String()), actions.Events{EventRecorder: deps.Events}
+	dir := poddir.New(deps.Spec.RootDir, pod.UID)
 	w := &worker{
-		Dependencies: machine, ledger: ledger, uid: pod.UID, static: static, seen: time.Now(),
-		log:       slog.With("pod", nameOf(pod).String()),
-		wake:      wake.New(),
-		publisher: publisher.New(machine.Cluster.Pods(pod.Namespace)),
-		tasks:     map[plan.Key]*task{},
-		images:    map[string]*rt.Image{},
-		watched:   map[string]context.CancelFunc{},
-		stale:     true,
-		adopted:   live,
-		traced:    live || pod.Status.StartTime != nil,
-		state:     plan.State{Last: pod.Status, MaxBackOff: machine.MaxRestartDelay, Memory: plan.NewMemory()},
+		deps: deps, allocator: allocator, publisher: publisher.New(deps.Cluster.Pods(pod.Namespace)),
+		uid: pod.UID, static: static, dir: dir, firstSeen: time.Now(), log: log, wake: wake.New(),
+		state:   plan.State{Last: pod.Status, MaxBackOff: deps.MaxRestartDelay, Memory: plan.NewMemory()},
+		monitor: newContainerMonitor(deps, log),
+		events:  stateEvents{recorder: events, log: log},
+		stops:   stopCheckpoint{dir: dir, log: log},
+		stale:   true, adopted: running, traced: running || pod.Status.StartTime != nil,
 	}
+	w.dispatcher = dispatcher{actions: table, metrics: deps.Metrics, log: log, deliver: w.deliver, running: map[plan.Key]*attempt{}}
 	pod = w.withSource(pod)
-	w.replaceView(snapshot{pod: pod, admitted: live})
-	ledger.open(pod, live, w.wake.Send)
+	w.setSnapshot(snapshot{pod: pod, admitted: running})
+	allocator.Add(pod, running, w.wake.Send)
 	return w
 }
 
-func (w *worker) withSource(pod *v1.Pod) *v1.Pod {
-	if w.static {
-		return pod
-	}
-	return withAPISource(pod, w.seen)
-}
-
-// run works until nothing is left of the pod, which it reports, or until ctx ends.
-func (w *worker) run(ctx context.Context) (done bool) {
+// run syncs the pod until nothing of it is left on the node, which it reports, or until ctx ends.
+func (w *worker) run(ctx context.Context) (purged bool) {
 	ctx, cancel := context.WithCancel(kube.ForPod(ctx, w.uid))
-	defer w.working.Wait()
+	defer w.dispatcher.goroutines.Wait()
+	defer w.monitor.goroutines.Wait()
 	defer cancel()
-	alarm := time.NewTimer(time.Hour)
-	defer alarm.Stop()
+	timer := time.NewTimer(time.Hour)
+	defer timer.Stop()
 	for {
-		alarm.Stop()
-		if at := w.turn(ctx); w.state.Purged {
+		timer.Stop()
+		if at := w.sync(ctx); w.state.Purged {
 			return true
 		} else if !at.IsZero() {
-			alarm.Reset(time.Until(at))
+			timer.Reset(time.Until(at))
 		}
 		select {
 		case <-ctx.Done():
 		case <-w.wake:
-		case <-alarm.C:
+		case <-timer.C:
 			// A call that failed may have taken effect since.
 			w.stale = true
 		}
@@ -132,64 +113,103 @@ func (w *worker) run(ctx context.Context) (done bool) {
 	}
 }
 
-// turn observes, plans, acts and reports once, and returns when the next turn is due.
-func (w *worker) turn(ctx context.Context) time.Time {
+// sync observes, plans, acts and reports once. It returns when the next sync is due, or zero.
+func (w *worker) sync(ctx context.Context) time.Time {
 	s := &w.state
-	// Results come first, so that the observation shows what they did.
-	in := w.take()
-	w.absorb(in)
+
+	// Observe. The results of actions come first, so that the runtime then shows their effects.
+	in := w.takeUpdates()
+	w.applyUpdates(in)
 	if w.stale {
-		if err := w.observe(ctx); err != nil {
+		if err := w.observeRuntime(ctx); err != nil {
 			w.log.Debug("Cannot read the pod from the runtime", "err", err)
 			return time.Now().Add(observeRetry)
 		}
 	}
-	granted := w.assemble(ctx, in)
-	w.recallOnce()
-	w.noteStarts()
-	w.dropHooks()
-	w.attend(ctx)
-	w.readProgress()
+	resize := w.observeSpec(ctx, in)
+	if !w.recovered {
+		w.recovered = true
+		recoverMemory(s, w.dir, &w.stops)
+	}
+	detectInterruptedStarts(s, w.deps.RuntimeName)
+	abandonPostStartHooks(s)
+	w.monitor.sync(ctx, s)
+	recoverActuated(s, w.deps.Sizes, w.firstSeen)
+	syncProbes(s, w.deps.Probes, w.deps.Node.IPs(), w.wake.Send)
+	w.dispatcher.readProgress(s)
 
+	// Plan.
 	next := plan.Compute(s)
 	if len(next.KillOrders) > 0 {
-		w.pronounce(next.KillOrders)
+		for id, order := range next.KillOrders {
+			w.events.killing(s, id, order)
+			s.EditLocal(id, func(l *plan.LocalState) { l.KillOrder = &order })
+		}
 		next = plan.Compute(s)
 	}
-	w.announce()
-	w.dropCgroupWrite(ctx)
-	if s.Admitted || s.Termination() != nil {
-		before := s.Last.Phase
-		s.Last = status.Compute(s, w.statusContext(granted))
-		if !w.adopted {
-			w.Metrics.phaseSet(s, before, w.seen)
-		}
-	}
+	w.events.slowActions(s, w.dispatcher.running)
+	w.events.slowAdmission(s, w.firstSeen, w.allocator)
+	w.events.transitions(s)
+	clearCgroupWrite(ctx, s)
+	current := w.computeStatus(resize)
 	w.traceStart()
-	current := *s.Pod
-	current.Status = s.Last
-	// The control plane writes these, and containers need them.
-	current.Status.ResourceClaimStatuses = s.Pod.Status.ResourceClaimStatuses
-	w.restoreFiles(&current)
-	w.dispatch(ctx, next.Actions, &current)
-	signalAt := w.recordStops()
+
+	// Act.
+	w.restoreFiles(current)
+	w.dispatcher.dispatch(s, next.Actions, actions.Request{Pod: current, Static: w.static, Dir: w.dir, Log: w.log, AgentCtx: ctx})
+	checkpointAt := w.stops.save(s)
+
+	// Report.
 	if s.Last.StartTime != nil {
 		w.publisher.Publish(ctx, publisher.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Transient: s.ChangingImage()})
 	}
-	w.show(&current)
-	w.recordSizes()
+	w.takeSnapshot(current)
+	checkpointSizes(s, w.deps.Sizes)
 
-	due := []time.Time{next.WakeAt, w.volumes.next, signalAt}
+	due := []time.Time{next.WakeAt, s.RefreshVolumesAt, checkpointAt}
 	if !s.Admitted {
-		due = append(due, w.seen.Add(plan.SlowThreshold))
+		due = append(due, w.firstSeen.Add(plan.SlowThreshold))
 	}
-	for _, step := range s.Running {
-		due = append(due, step.SlowAt())
-		if !s.Now.Before(step.SlowAt()) {
+	for _, running := range s.Running {
+		due = append(due, running.SlowAt())
+		if !s.Now.Before(running.SlowAt()) {
 			due = append(due, s.Now.Add(plan.SlowThreshold)) // its progress may have changed by then
 		}
 	}
 	return firstAfter(s.Now, due)
+}
+
+// computeStatus updates state.Last, and returns the pod with that status.
+func (w *worker) computeStatus(resize status.Resize) *v1.Pod {
+	s := &w.state
+	recursiveReadOnly := func(mount *v1.VolumeMount) bool {
+		handler := ""
+		if len(s.Runtime.Sandboxes) > 0 {
+			handler = s.Runtime.Sandboxes[0].Handler
+		}
+		recursive, err := spec.RecursiveReadOnly(w.deps.nodeSpec(), handler, mount)
+		return err == nil && recursive
+	}
+	if s.Admitted || s.Termination() != nil {
+		before := s.Last.Phase
+		s.Last = status.Compute(s, status.Context{Runtime: w.deps.RuntimeName, HostIPs: w.deps.Node.IPs(), Resize: resize, RecursiveReadOnly: recursiveReadOnly})
+		if !w.adopted {
+			w.deps.Metrics.phaseSet(s, before, w.firstSeen)
+		}
+	}
+	current := *s.Pod
+	current.Status = s.Last
+	// The control plane writes these, and containers need them.
+	current.Status.ResourceClaimStatuses = s.Pod.Status.ResourceClaimStatuses
+	return &current
+}
+
+// clearCgroupWrite takes the cgroup off the list of failing writes once the pod terminates, or its resize has been reverted.
+func clearCgroupWrite(ctx context.Context, s *plan.State) {
+	_, failed := s.Failures[plan.Key{Kind: plan.SetCgroup}]
+	if s.Termination() != nil || failed && s.Cgroup != nil && !s.Resizing() {
+		writes.Report(ctx, actions.CgroupWrite(s.Pod), nil)
+	}
 }
 
 func firstAfter(now time.Time, times []time.Time) (first time.Time) {
@@ -199,109 +219,4 @@ func firstAfter(now time.Time, times []time.Time) (first time.Time) {
 		}
 	}
 	return first
-}
-
-// absorb folds finished actions and news into the worker's memory.
-func (w *worker) absorb(in inbox) {
-	for _, r := range in.results {
-		w.finish(r)
-	}
-	w.stale = w.stale || in.news&runtimeChanged != 0
-	maps.Copy(w.state.RestartRequests, in.restarts)
-	w.filesDue = w.filesDue || in.news&(filesMissing|objectsChanged) != 0
-	if in.news&objectsChanged != 0 {
-		w.volumes.changes++
-		w.retryNow(plan.Mount, plan.AllocateDevices, plan.Start, plan.Release)
-	}
-	w.state.ReclaimDisk = w.state.ReclaimDisk || in.news&diskWanted != 0
-	if in.news&nodeChanged != 0 {
-		w.retryNow(plan.RunSandbox, plan.Start)
-	}
-}
-
-// assemble brings the spec, the admission and the clock in the state up to date.
-func (w *worker) assemble(ctx context.Context, in inbox) grant {
-	s := &w.state
-	if !s.Admitted && w.ledger.admit(w.uid, w.Node.Current(), false) {
-		w.ledger.admit(w.uid, w.Node.Refresh(ctx), true)
-	}
-	granted := w.ledger.grant(w.uid)
-	pod := granted.pod
-	if len(pod.Spec.Containers) == 0 {
-		pod = recall(pod, s.Runtime)
-	}
-	if s.Pod == nil || changesVolumes(s.Pod, pod) || granted.admitted != s.Admitted {
-		w.volumes.changes++
-		if granted.admitted && !in.gone && !podspec.IsTerminal(s.Last.Phase) {
-			w.Objects.Track(pod, func() { w.notify(objectsChanged) })
-		}
-	}
-	if s.Pod != nil && !plan.SamePodSize(s.Pod, pod) {
-		clear(s.BackOffs) // the new size may be the cure
-		w.retryNow(plan.Resize, plan.SetCgroup)
-	}
-
-	if w.adopted && in.stored != nil {
-		w.adopted = false
-		if w.static && in.stored.Status.StartTime != nil && !podspec.IsTerminal(in.stored.Status.Phase) {
-			// The mirror pod is the only record of what the probes had found.
-			s.Last = in.stored.Status
-			w.Probes.Sync(w.uid, nil, false, nil)
-		}
-	}
-	if podspec.IsTerminal(pod.Status.Phase) && !podspec.IsTerminal(s.Last.Phase) {
-		s.Last.Phase, s.Last.Reason, s.Last.Message = pod.Status.Phase, pod.Status.Reason, pod.Status.Message
-	}
-	s.Pod, s.Admitted, s.Eviction, s.Gone, s.Now = pod, granted.admitted, granted.eviction, in.gone, time.Now()
-	if s.Admitted && w.admittedAt.IsZero() {
-		w.admittedAt = s.Now
-	}
-	s.NeedsDevices = hasClaims(pod) || w.needsResources(pod)
-	s.VolumesDue = w.volumes.synced != w.volumes.changes || !w.volumes.next.IsZero() && !s.Now.Before(w.volumes.next)
-	if s.Termination() != nil {
-		// Before the API shows the room as free, so that a replacement is not refused.
-		w.ledger.leave(w.uid)
-		if s.Stopped() && !mapsHostPorts(pod) && !s.NeedsDevices {
-			w.ledger.release(w.uid)
-		}
-	}
-	return granted
-}
-
-// mapsHostPorts reports whether a pod holds ports of the node for as long as it has a network.
-func mapsHostPorts(pod *v1.Pod) bool {
-	for c := range podspec.Containers(pod) {
-		if !pod.Spec.HostNetwork && slices.ContainsFunc(c.Ports, func(port v1.ContainerPort) bool { return port.HostPort != 0 }) {
-			return true
-		}
-	}
-	return false
-}
-
-// changesVolumes reports whether a new version of a pod may need other volumes or other files in them.
-func changesVolumes(before, after *v1.Pod) bool {
-	return before != after && (before.Generation != after.Generation || !plan.SamePodSize(before, after) ||
-		len(before.Spec.EphemeralContainers) != len(after.Spec.EphemeralContainers) ||
-		!maps.Equal(before.Labels, after.Labels) || !maps.Equal(before.Annotations, after.Annotations))
-}
-
-func (w *worker) statusContext(granted grant) status.Context {
-	return status.Context{
-		Runtime: w.RuntimeName, HostIPs: w.Node.IPs(), Resize: granted.resize,
-		RecursiveReadOnly: func(mount *v1.VolumeMount) bool {
-			handler := ""
-			if sandboxes := w.state.Runtime.Sandboxes; len(sandboxes) > 0 {
-				handler = sandboxes[0].Handler
-			}
-			recursive, err := spec.RecursiveReadOnly(w.specNode(), handler, mount)
-			return err == nil && recursive
-		},
-	}
-}
-
-// note edits what is known of a container or sandbox.
-func (w *worker) note(id string, edit func(*plan.LocalState)) {
-	note := w.state.Local[id]
-	edit(&note)
-	w.state.Local[id] = note
 }

@@ -33,7 +33,7 @@ const (
 	exportMethod    = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 	defaultEndpoint = "localhost:4317"
 	exportTimeout   = 10 * time.Second
-	// queueSize is how many traces wait for a collector that is away. Further ones are dropped.
+	// queueSize is how many traces wait for a collector that is unreachable. Further ones are dropped.
 	queueSize = 256
 )
 
@@ -59,9 +59,9 @@ func (e *Exporter) Trace(pod *v1.Pod, start steps.Step) {
 	if mathrand.Int32N(1_000_000) >= e.perMillion {
 		return
 	}
-	about := attributes("k8s.namespace.name", pod.Namespace, "k8s.pod.name", pod.Name, "k8s.pod.uid", string(pod.UID))
+	podAttributes := attributes("k8s.namespace.name", pod.Namespace, "k8s.pod.name", pod.Name, "k8s.pod.uid", string(pod.UID))
 	select {
-	case e.queue <- spans(start, newID(16), nil, about):
+	case e.queue <- spans(start, newID(16), nil, podAttributes):
 	default:
 	}
 }
@@ -73,7 +73,7 @@ func (e *Exporter) Run(ctx context.Context) error {
 		case <-ctx.Done():
 			return e.connection.Close()
 		case trace := <-e.queue:
-			// A trace waits for a collector that is away. One that a collector refuses is dropped.
+			// A trace waits for a collector that is unreachable. One that a collector refuses is dropped.
 			for again := true; again && ctx.Err() == nil; {
 				err := e.export(ctx, trace)
 				if err != nil && !failing && ctx.Err() == nil {
@@ -97,13 +97,13 @@ func (e *Exporter) export(ctx context.Context, trace []*tracepb.Span) error {
 }
 
 // spans returns one for a step, and one for each part of it that has ended.
-func spans(step steps.Step, trace, parent []byte, about []*commonpb.KeyValue) []*tracepb.Span {
+func spans(step steps.Step, trace, parent []byte, podAttributes []*commonpb.KeyValue) []*tracepb.Span {
 	span := &tracepb.Span{
 		TraceId: trace, SpanId: newID(8), ParentSpanId: parent, Name: step.Kind, Kind: tracepb.Span_SPAN_KIND_INTERNAL,
-		StartTimeUnixNano: uint64(step.Start.UnixNano()), EndTimeUnixNano: uint64(step.End.UnixNano()), Attributes: about,
+		StartTimeUnixNano: uint64(step.Start.UnixNano()), EndTimeUnixNano: uint64(step.End.UnixNano()), Attributes: podAttributes,
 	}
 	if step.Subject != "" {
-		span.Attributes = append(attributes("keelson.subject", step.Subject), about...)
+		span.Attributes = append(attributes("keelson.subject", step.Subject), podAttributes...)
 	}
 	if step.Error != "" {
 		span.Status = &tracepb.Status{Code: tracepb.Status_STATUS_CODE_ERROR, Message: strings.ToValidUTF8(step.Error, "?")}
@@ -111,7 +111,7 @@ func spans(step steps.Step, trace, parent []byte, about []*commonpb.KeyValue) []
 	all := []*tracepb.Span{span}
 	for _, part := range step.Parts {
 		if !part.End.IsZero() {
-			all = append(all, spans(part, trace, span.SpanId, about)...)
+			all = append(all, spans(part, trace, span.SpanId, podAttributes)...)
 		}
 	}
 	return all

@@ -21,7 +21,7 @@ type Step struct {
 	Kind, Subject string
 	// End is zero while the step is under way.
 	Start, End time.Time
-	// Progress is what the step last said that it was doing.
+	// Progress is the step's latest progress message.
 	Progress string
 	// Error is empty unless it failed.
 	Error string
@@ -29,7 +29,7 @@ type Step struct {
 	Parts []Step
 }
 
-// Doing says what a step is at: the progress of its parts that are under way, or else its own.
+// Doing returns the progress of the step's running parts, or else its own.
 func (s Step) Doing() string {
 	var parts []string
 	for _, part := range s.Parts {
@@ -93,7 +93,7 @@ func (r *Recorder) End(err error) {
 	}
 }
 
-// Step returns the step as it stands.
+// Step returns a copy of the step and its parts.
 func (r *Recorder) Step() Step {
 	r.mu.Lock()
 	defer r.mu.Unlock()

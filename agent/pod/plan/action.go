@@ -22,6 +22,8 @@ const (
 	RunSandbox
 	// Start creates a container unless ID is set, starts it, and runs its postStart hook.
 	Start
+	// ExemptFromSocketHook applies the opt-out of a pod whose containers run already. Start does so for any other.
+	ExemptFromSocketHook
 	// Resize gives a running container its new resources.
 	Resize
 	// PreStop runs a container's preStop hook.
@@ -45,7 +47,7 @@ func (k Kind) String() string {
 	return [...]string{
 		SetCgroup: "cgroup", Mount: "volumes", AllocateDevices: "devices", Pull: "pull", RunSandbox: "sandbox", Start: "start", Resize: "resize",
 		PreStop: "prestop", Stop: "stop", StopSandbox: "stop-sandbox", RemoveContainer: "remove-container",
-		RemoveSandbox: "remove-sandbox", Release: "release", Purge: "purge",
+		RemoveSandbox: "remove-sandbox", Release: "release", ExemptFromSocketHook: "socket-hook", Purge: "purge",
 	}[k]
 }
 
@@ -91,6 +93,8 @@ func (a Action) String() string {
 		return "create its sandbox and network"
 	case Start:
 		return "start container " + a.Container
+	case ExemptFromSocketHook:
+		return "opt out of the socket hook"
 	case Resize:
 		return "resize container " + a.Container
 	case PreStop:

@@ -34,7 +34,7 @@ func TestACreatedContainerThatMayHaveRunFailsIfItMustNotRepeat(t *testing.T) {
 	}
 }
 
-func TestARunThatTurnsUpAfterItWasGivenUpIsStopped(t *testing.T) {
+func TestAnInstanceThatAppearsAfterItWasReportedLostIsStopped(t *testing.T) {
 	s := scene(v1.RestartPolicyNever, "app", "other")
 	s.run("other")
 	id := "x://" + s.run("app").ID
@@ -44,7 +44,7 @@ func TestARunThatTurnsUpAfterItWasGivenUpIsStopped(t *testing.T) {
 	expect(t, s, "stop container app")
 }
 
-func TestABackOffIsReadBackFromTheLastTwoRuns(t *testing.T) {
+func TestABackOffIsRecoveredFromTheLastTwoInstances(t *testing.T) {
 	const second = time.Second
 	for _, c := range []struct {
 		restarts            int32
@@ -68,7 +68,7 @@ func TestABackOffIsReadBackFromTheLastTwoRuns(t *testing.T) {
 	}
 }
 
-func TestARequestToRestartSparesNewerRunsAndThoseThatWouldNotReturn(t *testing.T) {
+func TestARestartRequestSkipsNewerInstancesAndThoseThatRunAtMostOnce(t *testing.T) {
 	for policy, want := range map[v1.RestartPolicy][]string{
 		v1.RestartPolicyAlways: {"stop container side", "stop container app"},
 		v1.RestartPolicyNever:  {"stop container side"},

@@ -9,7 +9,7 @@ import (
 	"keelson/cri"
 )
 
-func TestAnInterruptedStartIsARunIfItMayHaveBegunAndMustNotRepeat(t *testing.T) {
+func TestAnInterruptedStartCountsIfItMayHaveBegunAndMustNotRepeat(t *testing.T) {
 	const early, late = "failed to create containerd task: failed to create shim task: context canceled", `failed to start containerd task "c": context canceled`
 	for _, c := range []struct {
 		policy  v1.RestartPolicy

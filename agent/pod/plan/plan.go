@@ -6,6 +6,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/cri"
 	"keelson/internal/podspec"
 )
 
@@ -63,7 +64,17 @@ func Compute(s *State) Plan {
 	case s.Admitted:
 		p.syncLive()
 	}
+	p.exemptFromSocketHook()
 	return p.plan
+}
+
+// exemptFromSocketHook covers running containers, also those of a terminating pod:
+// the hook may be newer than they are, and so may the pod's annotation.
+func (p *planner) exemptFromSocketHook() {
+	sandbox := p.Sandbox()
+	if p.SocketHookOptOut && sandbox != nil && !p.Local[sandbox.ID].SocketHookExempt && slices.ContainsFunc(p.Runtime.Containers, (*cri.Container).Running) {
+		p.do(Action{Kind: ExemptFromSocketHook, ID: sandbox.ID})
+	}
 }
 
 // syncLive plans for a pod that is admitted and not terminating.

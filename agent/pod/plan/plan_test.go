@@ -128,7 +128,7 @@ func TestOnlyAPIAccessIsMountedBesideTheSandboxsSetUp(t *testing.T) {
 	expect(t, s, "mount its volumes")
 }
 
-func TestAnAdoptedPodsVolumesWaitTheirTurnOnlyWhileNothingNeedsThem(t *testing.T) {
+func TestAnAdoptedPodsMountIsDelayedOnlyWhileNothingNeedsIt(t *testing.T) {
 	const mount = "mount its volumes"
 	adopted := func() *State {
 		s := scene(v1.RestartPolicyAlways, "init", "side", "app")
@@ -227,7 +227,7 @@ func TestRestartPolicies(t *testing.T) {
 func TestBackOffDoublesToItsCapAndIsForgotten(t *testing.T) {
 	var delays []time.Duration
 	for delay := time.Duration(0); len(delays) < 7; delays = append(delays, delay/time.Second) {
-		delay = NextBackOff(delay, 5*time.Minute)
+		delay = nextBackOff(delay, 5*time.Minute)
 	}
 	if want := []time.Duration{10, 20, 40, 80, 160, 300, 300}; !slices.Equal(delays, want) {
 		t.Errorf("delays = %d, want %d", delays, want)
@@ -247,7 +247,7 @@ func TestBackOffDoublesToItsCapAndIsForgotten(t *testing.T) {
 	expect(t, s, `pull image "fixed"`)
 }
 
-func TestAStartThatWasCutShortIsNoRun(t *testing.T) {
+func TestAnInterruptedStartCountsAsNoInstance(t *testing.T) {
 	s := scene(v1.RestartPolicyNever, "app")
 	run := s.exit("app", 128)
 	run.Reason, run.Message = "StartError", "failed to create containerd task: context canceled"
@@ -416,7 +416,7 @@ func TestTheCgroupGrowsBeforeItsContainersAndShrinksAfter(t *testing.T) {
 	expect(t, s, "stop container a")
 }
 
-func TestOnlyTheLastTwoRunsAreKept(t *testing.T) {
+func TestOnlyTheLastTwoInstancesAreKept(t *testing.T) {
 	s := scene(v1.RestartPolicyAlways, "app")
 	s.exit("app", 1)
 	s.exit("app", 1)

@@ -10,7 +10,7 @@ import (
 	"keelson/cri"
 )
 
-func TestAnInitRunStaysWhileNothingElseShowsThatItRanInTheSandbox(t *testing.T) {
+func TestAnInitInstanceStaysWhileNothingElseShowsThatItRanInTheSandbox(t *testing.T) {
 	made := time.Unix(100, 1e8)
 	for _, c := range []struct {
 		after              time.Duration

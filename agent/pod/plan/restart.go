@@ -71,9 +71,17 @@ func resetsBackOff(instance *cri.Container) bool {
 	return !instance.StartedAt.IsZero() && instance.FinishedAt.Sub(instance.StartedAt) > backOffResetAfter
 }
 
-// NextBackOff returns the back-off that follows a restart after delay.
-func NextBackOff(delay, limit time.Duration) time.Duration {
+// nextBackOff returns the back-off that follows a restart after delay.
+func nextBackOff(delay, limit time.Duration) time.Duration {
 	return min(max(2*delay, initialBackOff), limit)
+}
+
+// BackOffAfterStart returns the back-off that a container has once its next instance has started.
+func (s *State) BackOffAfterStart(c *v1.Container) time.Duration {
+	if previous := s.Latest(c.Name); previous != nil {
+		return nextBackOff(s.BackOff(c, previous), s.MaxBackOff)
+	}
+	return 0
 }
 
 // BackingOff reports whether a container is in its restart back-off, and until when.
@@ -100,14 +108,14 @@ func (s *State) RecoverBackOff(name string) time.Duration {
 		return 0
 	}
 	instance, before := instances[0], instances[1]
-	delay := NextBackOff(0, s.MaxBackOff)
+	delay := nextBackOff(0, s.MaxBackOff)
 	if instance.Hash != before.Hash || resetsBackOff(before) {
 		return delay
 	}
 	// The pause may have had another cause too, but each restart doubles the back-off at most once.
 	pause := instance.CreatedAt.Sub(before.FinishedAt)
 	for restarts := int32(1); restarts < instance.RestartCount && delay <= pause && delay < s.MaxBackOff; restarts++ {
-		delay = NextBackOff(delay, s.MaxBackOff)
+		delay = nextBackOff(delay, s.MaxBackOff)
 	}
 	return delay
 }

@@ -32,6 +32,8 @@ type State struct {
 	Eviction *Eviction
 	// NeedsDevices is true of a pod that needs devices, exclusive CPUs or resource claims.
 	NeedsDevices bool
+	// SocketHookOptOut is true of a pod whose connections must bypass the proxy's socket hook.
+	SocketHookOptOut bool
 	// MaxBackOff caps the back-off between restarts.
 	MaxBackOff time.Duration
 	// MountAfter delays the first refresh of the volumes of a pod that was found running.
@@ -173,6 +175,8 @@ type LocalState struct {
 	Signalled bool
 	// SandboxStopped is true once StopPodSandbox has succeeded, and so the network is torn down.
 	SandboxStopped bool
+	// SocketHookExempt is true of a sandbox for which ExemptFromSocketHook has succeeded.
+	SocketHookExempt bool
 }
 
 // A KillOrder is the decision to stop an instance.

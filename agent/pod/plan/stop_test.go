@@ -6,7 +6,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-func TestAnOutdatedContainerRunsAgainUnderOnFailureThoughItExitsWell(t *testing.T) {
+func TestARestartRequestRestartsACleanExitUnderOnFailure(t *testing.T) {
 	s := scene(v1.RestartPolicyOnFailure, "app")
 	s.run("app")
 	s.RestartRequests["app"] = RestartRequest{Before: s.Now, Cause: "its volume was removed"}
@@ -15,7 +15,7 @@ func TestAnOutdatedContainerRunsAgainUnderOnFailureThoughItExitsWell(t *testing.
 	expect(t, s, "start container app")
 }
 
-func TestAnOutdatedInitContainerIsKilledAndRunsAgainUnlessItRunsOnce(t *testing.T) {
+func TestARestartRequestKillsAnInitContainerUnlessItRunsAtMostOnce(t *testing.T) {
 	for _, policy := range []v1.RestartPolicy{v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever} {
 		s := scene(policy, "init", "app")
 		s.run("init")

@@ -20,8 +20,8 @@ import (
 
 var onNode = Context{Runtime: "containerd", HostIPs: []string{"192.0.2.1"}}
 
-// oneRun is a pod whose one container, app, is in the given state.
-func oneRun(policy v1.RestartPolicy, state rt.ContainerState, code int32) *plan.State {
+// oneInstance is a pod whose one container, app, is in the given state.
+func oneInstance(policy v1.RestartPolicy, state rt.ContainerState, code int32) *plan.State {
 	now := time.Date(2030, 1, 1, 0, 0, 0, 5, time.UTC)
 	pod := &v1.Pod{Spec: v1.PodSpec{RestartPolicy: policy, Containers: []v1.Container{{Name: "app", Image: "image"}}}}
 	run := &cri.Container{ID: "run", SandboxID: "box", Name: "app", State: state, ExitCode: code, StartedAt: now, FinishedAt: now}
@@ -40,7 +40,7 @@ func holds(status v1.PodStatus, kind v1.PodConditionType) bool {
 }
 
 func TestARunningPodIsReadyAndItsStatusHoldsStill(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Last = Compute(s, onNode)
 	if s.Last.Phase != v1.PodRunning || !holds(s.Last, v1.PodReady) || s.Last.ContainerStatuses[0].ContainerID != "containerd://run" {
 		t.Fatalf("status = %+v", s.Last)
@@ -55,7 +55,7 @@ func TestARunningPodIsReadyAndItsStatusHoldsStill(t *testing.T) {
 }
 
 func TestAReadinessGateHoldsBackOnlyThePod(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "gate"}}
 	if status := Compute(s, onNode); holds(status, v1.PodReady) || !holds(status, v1.ContainersReady) {
 		t.Errorf("conditions = %v", status.Conditions)
@@ -84,7 +84,7 @@ func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing
 		"a deletion":                 {causes: []func(*plan.State){deletion}, ready: true},
 		"a deletion after a failure": {causes: []func(*plan.State){liveness, deletion}},
 	} {
-		s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+		s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 		for _, cause := range c.causes {
 			cause(s)
 			note := s.Local["run"]
@@ -102,7 +102,7 @@ func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing
 }
 
 func TestACrashLoopShowsItsLastExit(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_EXITED, 3)
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_EXITED, 3)
 	s.BackOffs["app"] = 10 * time.Second
 	status := Compute(s, onNode)
 	c := status.ContainerStatuses[0]
@@ -112,7 +112,7 @@ func TestACrashLoopShowsItsLastExit(t *testing.T) {
 }
 
 func TestAnEvictedPodFailsOnlyOnceItHasStopped(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Eviction = &plan.Eviction{Reason: "Preempting", Disruption: "why"}
 	if s.Last = Compute(s, onNode); s.Last.Phase != v1.PodRunning || holds(s.Last, v1.DisruptionTarget) {
 		t.Fatalf("while running: %+v", s.Last)
@@ -128,7 +128,7 @@ func TestAnEvictedPodFailsOnlyOnceItHasStopped(t *testing.T) {
 }
 
 func TestAPodDeletedBeforeItStartsDoesNotSucceed(t *testing.T) {
-	s := oneRun(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_CREATED, 0)
+	s := oneInstance(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_CREATED, 0)
 	s.Gone = true
 	status := Compute(s, onNode)
 	if end := status.ContainerStatuses[0].State.Terminated; status.Phase != v1.PodFailed || end == nil || end.ExitCode != 137 {
@@ -137,7 +137,7 @@ func TestAPodDeletedBeforeItStartsDoesNotSucceed(t *testing.T) {
 }
 
 func TestAWaitingContainerNamesTheObstacle(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Runtime = cri.Pod{}
 	mount := plan.Action{Kind: plan.Mount}
 	s.Failures[mount.Key()] = plan.Failure{Action: mount, Message: "no such Secret"}
@@ -160,7 +160,7 @@ func TestASandboxIsReadyForContainersOnlyWithItsVolumes(t *testing.T) {
 			s.Last.Conditions = []v1.PodCondition{{Type: v1.PodReadyToStartContainers, Status: v1.ConditionTrue}}
 		}, true},
 	} {
-		s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+		s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 		s.Mounted = false
 		c.change(s)
 		if got := holds(Compute(s, onNode), v1.PodReadyToStartContainers); got != c.want {
@@ -170,7 +170,7 @@ func TestASandboxIsReadyForContainersOnlyWithItsVolumes(t *testing.T) {
 }
 
 func TestATerminationMessageIsCutToValidText(t *testing.T) {
-	s := oneRun(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_EXITED, 0)
+	s := oneInstance(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_EXITED, 0)
 	s.Runtime.Containers[0].Message = "\xff" + strings.Repeat("é", maxPodMessageBytes)
 	if got := Compute(s, onNode).ContainerStatuses[0].State.Terminated.Message; !utf8.ValidString(got) || len(got) > maxPodMessageBytes {
 		t.Errorf("%d bytes, valid: %t", len(got), utf8.ValidString(got))
@@ -178,7 +178,7 @@ func TestATerminationMessageIsCutToValidText(t *testing.T) {
 }
 
 func TestAForcedRestartIsNeverReportedAsAFinalExit(t *testing.T) {
-	s := oneRun(v1.RestartPolicyOnFailure, rt.ContainerState_CONTAINER_EXITED, 0)
+	s := oneInstance(v1.RestartPolicyOnFailure, rt.ContainerState_CONTAINER_EXITED, 0)
 	s.Local["run"] = plan.LocalState{KillOrder: &plan.KillOrder{ForceRestart: true}}
 	for _, when := range []string{"at first", "after a restart of the agent"} {
 		s.Last = Compute(s, onNode)
@@ -190,7 +190,7 @@ func TestAForcedRestartIsNeverReportedAsAFinalExit(t *testing.T) {
 }
 
 func TestAnInheritedLimitIsShownAndIsNotTakenForTheContainersOwn(t *testing.T) {
-	s := oneRun(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	own := &s.Pod.Spec.Containers[0].Resources
 	own.Limits = v1.ResourceList{v1.ResourceMemory: resource.MustParse("1Gi")}
 	s.Pod.Spec.Resources = &v1.ResourceRequirements{Limits: v1.ResourceList{v1.ResourceCPU: resource.MustParse("2")}}

@@ -24,56 +24,56 @@ type bug struct {
 
 func bugs() []bug {
 	return []bug{{
-		"a new image starts before the old one has stopped", "one instance", "agent/pod/plan/plan.go",
-		"if run.Alive() {",
-		"if run.Alive() && run.Hash == spec.Hash(c) {",
+		"a new image starts before the old one has stopped", "one instance", "agent/pod/plan/start.go",
+		"if instance.Alive() {",
+		"if instance.Alive() && instance.Hash == spec.Hash(c) {",
 	}, {
-		"init containers do not run again in a new sandbox", "start order", "agent/pod/plan/plan.go",
-		"succeeded := p.ranIn(sandbox, c.Name) && run.Exited()",
-		"succeeded := run.Exited()",
+		"init containers do not run again in a new sandbox", "start order", "agent/pod/plan/start.go",
+		"succeeded := p.ranIn(sandbox, c.Name) && instance.Exited()",
+		"succeeded := instance.Exited()",
 	}, {
-		"restarts are counted from the runs that are kept", "restart counts", "agent/pod/status/containers.go",
-		"run.ImageRef, run.RestartCount",
-		"run.ImageRef, int32(len(runs)-1)",
+		"restarts are counted from the instances that are kept", "restart counts", "agent/pod/status/containers.go",
+		"instance.ImageRef, instance.RestartCount",
+		"instance.ImageRef, int32(len(instances)-1)",
 	}, {
 		"a pod is reported as ended while it is stopping", "final phases", "agent/pod/status/status.go",
-		"if ending != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {",
-		"if ending != nil {",
+		"if termination != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {",
+		"if termination != nil {",
 	}, {
-		"a forced deletion does not wait for the containers", "held while running", "agent/pod/plan/end.go",
+		"a forced deletion does not wait for the containers", "held while running", "agent/pod/plan/terminate.go",
 		"!stopped || p.busy(",
 		"!stopped && !p.Gone || p.busy(",
 	}, {
-		"a status is only ever written for the version that was read", "status arrives", "agent/pod/status/publisher.go",
+		"a status is only ever written for the version that was read", "status arrives", "agent/pod/publisher/publisher.go",
 		"case contended:",
 		"case false:",
 	}, {
-		"another writer's condition is dropped", "other writers", "agent/pod/status/merge.go",
+		"another writer's condition is dropped", "other writers", "agent/pod/publisher/merge.go",
 		"append(theirs, mine...)",
 		"append(theirs[:0], mine...)",
 	}, {
 		"a container stays ready until it has exited", "not ready when stopped", "agent/pod/status/containers.go",
-		" && (note.KillOrder == nil || note.KillOrder.Serving)",
+		" && (local.KillOrder == nil || local.KillOrder.KeepReady)",
 		"",
 	}, {
-		"a container that is listed as created is taken never to have run", "at most once", "agent/pod/once.go",
+		"a container that is listed as created is taken never to have run", "at most once", "agent/pod/recover.go",
 		"return err == nil &&",
 		"return true || err == nil &&",
 	}, {
-		"a start that fails is taken never to have run", "at most once", "agent/pod/plan/history.go",
-		"if s.RunsOnce(c.Name) && mayHaveRun(c) {",
+		"a start that fails is taken never to have run", "at most once", "agent/pod/plan/instances.go",
+		"if s.RunsAtMostOnce(c.Name) && mayHaveRun(c) {",
 		"if false {",
 	}, {
-		"a container that is found created starts on whatever is left", "files present", "agent/pod/start.go",
-		"} else if err = w.prepare(ctx, j, &spec.Instance{Container: c, TerminationLog: terminationLog}); err != nil {",
-		"} else if _ = terminationLog; false {",
+		"a container that is found created starts on whatever is left", "files present", "agent/pod/actions/start.go",
+		"} else if err = a.Config.restoreFiles(ctx, r, existing); err != nil {",
+		"} else if false {",
 	}, {
-		"a postStart hook that a crash cuts short is forgotten", "start order", "agent/pod/recall.go",
-		"w.recallHooks()",
-		"",
+		"a postStart hook that a crash cuts short is forgotten", "start order", "agent/pod/recover.go",
+		"dir.PendingPostStart(c.Name)",
+		`""`,
 	}, {
-		"a removed cgroup goes unnoticed", "held while running", "agent/pod/sandbox.go",
-		"if w.Cgroups.Lost(j.pod) {",
+		"a removed cgroup goes unnoticed", "held while running", "agent/pod/actions/run_sandbox.go",
+		"if a.Cgroups.Lost(r.Pod) {",
 		"if false {",
 	}, {
 		"each key is read from the newest version of its object", "exact values", "cri/spec/env.go",
@@ -110,7 +110,7 @@ func run(root string, histories int) error {
 	var missed []error
 	last := 0
 	for _, b := range bugs() {
-		seed, err := b.hunt(root, dir, histories)
+		seed, err := b.detect(root, dir, histories)
 		if err != nil {
 			missed = append(missed, fmt.Errorf("%s: %w", b.what, err))
 			continue
@@ -128,8 +128,8 @@ func run(root string, histories int) error {
 	return nil
 }
 
-// hunt returns the seed of the history that catches a bug.
-func (b bug) hunt(root, dir string, histories int) (int, error) {
+// detect returns the seed of the history that catches a bug.
+func (b bug) detect(root, dir string, histories int) (int, error) {
 	overlay, err := b.plant(root, dir)
 	if err != nil {
 		return 0, err

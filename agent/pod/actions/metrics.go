@@ -1,0 +1,65 @@
+package actions
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
+)
+
+// Metrics counts the starts of sandboxes and containers, and their failures, under the kubelet's metric names.
+type Metrics struct {
+	pods, podErrors                      prometheus.Counter
+	userNamespaced, userNamespacedErrors prometheus.Counter
+	containers, containerErrors          *prometheus.CounterVec
+}
+
+// NewMetrics adds the counters to a registry.
+func NewMetrics(registry prometheus.Registerer) *Metrics {
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		vector := prometheus.NewCounterVec(prometheus.CounterOpts{Name: "kubelet_started_" + name + "_total", Help: help}, labels)
+		registry.MustRegister(vector)
+		return vector
+	}
+	return &Metrics{
+		pods:                 counter("pods", "Tries at creating a pod's sandbox.").With(nil),
+		podErrors:            counter("pods_errors", "Tries at creating a pod's sandbox that failed.").With(nil),
+		userNamespaced:       counter("user_namespaced_pods", "Tries at creating a sandbox with a user namespace.").With(nil),
+		userNamespacedErrors: counter("user_namespaced_pods_errors", "Failures to create such a sandbox, or to give one of its containers a first run.").With(nil),
+		containers:           counter("containers", "Tries at starting a container.", "container_type"),
+		containerErrors:      counter("containers_errors", "Tries at starting a container that failed.", "container_type", "code"),
+	}
+}
+
+func (m *Metrics) sandboxTried(pod *v1.Pod, err error) {
+	count := func(tries, failures prometheus.Counter) {
+		tries.Inc()
+		if err != nil {
+			failures.Inc()
+		}
+	}
+	count(m.pods, m.podErrors)
+	if podspec.HasUserNamespace(pod) {
+		count(m.userNamespaced, m.userNamespacedErrors)
+	}
+}
+
+func (m *Metrics) containerTried(r Request) { m.containers.WithLabelValues(containerType(r)).Inc() }
+
+func (m *Metrics) containerFailed(r Request, reason string) {
+	m.containerErrors.WithLabelValues(containerType(r), reason).Inc()
+	if podspec.HasUserNamespace(r.Pod) && r.Attempt == 0 {
+		m.userNamespacedErrors.Inc()
+	}
+}
+
+func containerType(r Request) string {
+	switch _, role := podspec.Container(r.Pod, r.Container); role {
+	case podspec.App:
+		return "container"
+	case podspec.Ephemeral:
+		return "ephemeral_container"
+	default:
+		return "init_container"
+	}
+}

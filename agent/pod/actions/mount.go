@@ -1,0 +1,35 @@
+package actions
+
+import (
+	"context"
+	"errors"
+
+	"keelson/agent/pod/plan"
+	"keelson/volumes"
+)
+
+// Mount sets up the pod's volumes, or refreshes their content.
+type Mount struct {
+	Volumes Volumes
+	Events  Events
+}
+
+// Run implements Action.
+func (a *Mount) Run(ctx context.Context, r Request) (Update, error) {
+	next, err := a.Volumes.Sync(ctx, r.Pod)
+	if err == nil {
+		return func(m *plan.Memory) {
+			m.Mounted, m.VolumesSynced, m.RefreshVolumesAt = true, r.State.VolumeChanges, next
+		}, nil
+	}
+	if joined, ok := err.(interface{ Unwrap() []error }); ok && ctx.Err() == nil {
+		for _, each := range joined.Unwrap() {
+			if failed, ok := errors.AsType[*volumes.Error](each); ok && failed.Device {
+				a.Events.Warning(r.Pod, "", "FailedMapVolume", "MapVolume.MapPodDevice failed for volume %q : %v", failed.Volume, failed.Err)
+			} else if ok {
+				a.Events.Warning(r.Pod, "", "FailedMount", "MountVolume.SetUp failed for volume %q : %v", failed.Volume, failed.Err)
+			}
+		}
+	}
+	return nil, err
+}

@@ -1,0 +1,48 @@
+package actions
+
+import (
+	"context"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/agent/pod/plan"
+)
+
+// Release frees all that a stopped pod holds on the node, except its dead containers and their logs.
+type Release struct {
+	Cgroups        Cgroups
+	Resources      Resources
+	Allocator      interface{ Release(types.UID) }
+	Claims         Claims
+	Volumes        Volumes
+	UserNamespaces UserNamespaces
+	Objects        Objects
+	Images         Images
+}
+
+// Run implements Action.
+func (a *Release) Run(ctx context.Context, r Request) (Update, error) {
+	uid := r.Pod.UID
+	// The cgroup goes first, since that kills whatever might still use a volume.
+	if err := a.Cgroups.Remove(uid); err != nil {
+		return nil, err
+	}
+	if a.Resources != nil {
+		a.Resources.Free(uid)
+	}
+	// Before the volumes, so that one that does not unmount keeps no other pod from the CPU and memory.
+	a.Allocator.Release(uid)
+	if a.Claims != nil {
+		if err := a.Claims.Unprepare(ctx, uid); err != nil {
+			return nil, err
+		}
+	}
+	if err := a.Volumes.Release(ctx, uid); err != nil {
+		return nil, err
+	}
+	a.UserNamespaces.Release(uid)
+	a.Objects.Forget(uid)
+	a.Images.Forget(uid)
+	return func(m *plan.Memory) { m.Released, m.RefreshVolumesAt = true, time.Time{} }, nil
+}

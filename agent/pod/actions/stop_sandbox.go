@@ -1,0 +1,27 @@
+package actions
+
+import (
+	"context"
+
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/agent/pod/plan"
+	"keelson/cri"
+)
+
+// StopSandbox stops a sandbox and tears down its network.
+type StopSandbox struct {
+	Runtime Runtime
+	Events  Events
+}
+
+// Run implements Action.
+func (a *StopSandbox) Run(_ context.Context, r Request) (Update, error) {
+	call, cancel := r.uninterruptible(a.Runtime.CallTimeout)
+	defer cancel()
+	if _, err := a.Runtime.StopPodSandbox(call, &rt.StopPodSandboxRequest{PodSandboxId: r.ID}); cri.IgnoreNotFound(err) != nil {
+		a.Events.Warning(r.Pod, "", "FailedKillPod", "error killing pod: stop its sandbox: %s", cri.Message(err))
+		return nil, err
+	}
+	return r.editLocal(func(l *plan.LocalState) { l.SandboxStopped = true }), nil
+}

@@ -1,0 +1,98 @@
+package pod
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/pod/actions"
+	"keelson/agent/pod/plan"
+	"keelson/agent/pod/status"
+	"keelson/cri"
+	"keelson/internal/podspec"
+)
+
+// observeSpec tries to admit the pod, and brings the spec, the allocation and the time in the state up to date.
+func (w *worker) observeSpec(ctx context.Context, in updates) status.Resize {
+	s, deps := &w.state, w.deps
+	if !s.Admitted && w.allocator.Admit(w.uid, deps.Node.Current(), false) {
+		w.allocator.Admit(w.uid, deps.Node.Refresh(ctx), true)
+	}
+	allocated := w.allocator.Get(w.uid)
+	pod := allocated.Pod
+	if len(pod.Spec.Containers) == 0 {
+		pod = specFromRuntime(pod, s.Runtime)
+	}
+	if s.Pod == nil || changesVolumes(s.Pod, pod) || allocated.Admitted != s.Admitted {
+		s.VolumeChanges++
+		if allocated.Admitted && !in.gone && !podspec.IsTerminal(s.Last.Phase) {
+			deps.Objects.Track(pod, func() { w.notify(objectsChanged) })
+		}
+	}
+	if s.Pod != nil && !plan.SamePodSize(s.Pod, pod) {
+		clear(s.BackOffs) // the new resources may be what a crashing container lacked
+		retryNow(s, plan.Resize, plan.SetCgroup)
+	}
+
+	if w.adopted && in.stored != nil {
+		w.adopted = false
+		if w.static && in.stored.Status.StartTime != nil && !podspec.IsTerminal(in.stored.Status.Phase) {
+			// The mirror pod is the only record of the probes' earlier results. Restart the probes from it.
+			s.Last = in.stored.Status
+			deps.Probes.Sync(w.uid, nil, false, nil)
+		}
+	}
+	if podspec.IsTerminal(pod.Status.Phase) && !podspec.IsTerminal(s.Last.Phase) {
+		s.Last.Phase, s.Last.Reason, s.Last.Message = pod.Status.Phase, pod.Status.Reason, pod.Status.Message
+	}
+	s.Pod, s.Admitted, s.Eviction, s.Gone, s.Now = pod, allocated.Admitted, allocated.Eviction, in.gone, time.Now()
+	if s.Admitted && w.admittedAt.IsZero() {
+		w.admittedAt = s.Now
+	}
+	s.NeedsDevices = len(pod.Spec.ResourceClaims) > 0 || deps.Resources != nil && deps.Resources.Needs(pod)
+	// The exemption of a pod on the host's network would be the whole node's.
+	s.SocketHookOptOut = deps.SocketHook != nil && !pod.Spec.HostNetwork && pod.Annotations[actions.SocketHookAnnotation] == "false"
+	s.VolumesDue = s.VolumesSynced != s.VolumeChanges || !s.RefreshVolumesAt.IsZero() && !s.Now.Before(s.RefreshVolumesAt)
+	if s.Termination() != nil {
+		// This must precede the terminal status, or a replacement that the scheduler then sends would be rejected.
+		w.allocator.MarkTerminating(w.uid)
+		if s.Stopped() && !mapsHostPorts(pod) && !s.NeedsDevices {
+			w.allocator.Release(w.uid)
+		}
+	}
+	return allocated.Resize
+}
+
+// specFromRuntime rebuilds enough of an orphan's spec, from its containers' annotations,
+// to stop them with their preStop hooks and grace period.
+func specFromRuntime(pod *v1.Pod, observed cri.Pod) *v1.Pod {
+	rebuilt := *pod
+	for _, instance := range observed.Containers {
+		if c, _ := podspec.Container(&rebuilt, instance.Name); c == nil {
+			rebuilt.Spec.Containers = append(rebuilt.Spec.Containers,
+				v1.Container{Name: instance.Name, Ports: instance.Ports, Lifecycle: &v1.Lifecycle{PreStop: instance.PreStop}})
+			rebuilt.Spec.TerminationGracePeriodSeconds = instance.GracePeriod
+		}
+	}
+	return &rebuilt
+}
+
+// mapsHostPorts reports whether a pod holds ports of the node for as long as it has a network.
+func mapsHostPorts(pod *v1.Pod) bool {
+	for c := range podspec.Containers(pod) {
+		if !pod.Spec.HostNetwork && slices.ContainsFunc(c.Ports, func(port v1.ContainerPort) bool { return port.HostPort != 0 }) {
+			return true
+		}
+	}
+	return false
+}
+
+// changesVolumes reports whether a new version of a pod may need other volumes or other files in them.
+func changesVolumes(before, after *v1.Pod) bool {
+	return before != after && (before.Generation != after.Generation || !plan.SamePodSize(before, after) ||
+		len(before.Spec.EphemeralContainers) != len(after.Spec.EphemeralContainers) ||
+		!maps.Equal(before.Labels, after.Labels) || !maps.Equal(before.Annotations, after.Annotations))
+}
