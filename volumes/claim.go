@@ -22,7 +22,7 @@ import (
 
 const (
 	groupAnnotation = "pv.beta.kubernetes.io/gid"
-	// claimProtection keeps a deleted claim usable by the pods that already have it.
+	// claimProtection is the finalizer that keeps a deleted claim usable by the pods that already have it.
 	claimProtection = "kubernetes.io/pvc-protection"
 )
 
@@ -40,7 +40,8 @@ func referencedClaimName(_ *v1.Pod, volume *v1.Volume) string {
 
 func ephemeralClaimName(pod *v1.Pod, volume *v1.Volume) string { return pod.Name + "-" + volume.Name }
 
-// setUpClaim needs the API only for a volume that the pod does not have yet.
+// setUpClaim sets up the PersistentVolume of a claim. It reads the API only the first time. If
+// that fails, a volume that is still mounted is reconstructed from its claimRecord.
 func (v *Volumes) setUpClaim(ctx context.Context, r request) (*mountedVolume, error) {
 	if r.previous != nil && r.previous.binding != nil {
 		return v.setUpBinding(ctx, r, r.previous.binding.claim, r.previous.binding.pv)
@@ -57,7 +58,7 @@ func (v *Volumes) setUpClaim(ctx context.Context, r request) (*mountedVolume, er
 		}
 		return recorded, nil
 	case recorded == nil:
-		// A record from before a reboot must not vouch for a set-up that is cut short.
+		// Remove any record from before a reboot, or an interrupted set-up would later look complete.
 		if err := disk.Remove(path); err != nil {
 			return nil, err
 		}
@@ -85,7 +86,7 @@ func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.Persist
 	return ready, writeClaimRecord(v.layout.pod(r.pod.UID, claimsDir, r.volume.Name), ready)
 }
 
-// setUpPersistent does the work for one kind of PersistentVolume.
+// setUpPersistent checks that the pod may use a PersistentVolume, and calls the set-up function of its kind.
 func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	if err := checkVolumeMode(r, pv); err != nil {
 		return nil, err
@@ -112,7 +113,7 @@ func (v *Volumes) isPVSetUp(uid types.UID, name string) bool {
 	return slices.ContainsFunc(kinds(), func(k kind) bool { return k.hasPV != nil && k.hasPV(v, uid, name) })
 }
 
-// mountsReadOnly reports whether none of the pod's volumes, which share one mount of a claim, may write to it.
+// mountsReadOnly reports whether every volume of the pod that names this claim is read-only. They all share one mount.
 func (r request) mountsReadOnly() bool {
 	own := r.volume.PersistentVolumeClaim
 	return own != nil && !slices.ContainsFunc(r.pod.Spec.Volumes, func(volume v1.Volume) bool {
@@ -121,7 +122,7 @@ func (r request) mountsReadOnly() bool {
 	})
 }
 
-// boundVolume follows a claim to its PersistentVolume, and checks that each names the other.
+// boundVolume reads a claim and its PersistentVolume, and checks that they are bound to each other.
 func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (*v1.PersistentVolumeClaim, *v1.PersistentVolume, error) {
 	name, _ := ClaimName(pod, volume)
 	claim, err := v.objects.PersistentVolumeClaim(ctx, pod.Namespace, name)
@@ -146,7 +147,7 @@ func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volum
 	return claim, pv, nil
 }
 
-// checkVolumeMode reports why a pod cannot use a volume in the way that it asks.
+// checkVolumeMode checks that the volumeMode suits the pod's use of the volume, and that its name is safe in a path.
 func checkVolumeMode(r request, pv *v1.PersistentVolume) error {
 	switch block := ptr.Deref(pv.Spec.VolumeMode, "") == v1.PersistentVolumeBlock; {
 	case block && r.asMount:

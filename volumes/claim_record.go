@@ -8,8 +8,8 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// A claimRecord says what a pod's claim led to. With it, containers can restart on
-// a volume that is still mounted, although its claim cannot be read after a restart.
+// A claimRecord is the on-disk copy of a claim's mountedVolume. It lets containers restart on a
+// volume that is still mounted when the agent has restarted and cannot read the claim.
 type claimRecord struct {
 	Claim    string   `json:"claim"`
 	Name     string   `json:"name"`
@@ -22,7 +22,7 @@ type claimRecord struct {
 	Group    *int64   `json:"group,omitempty"`
 }
 
-// writeClaimRecord does not wait for the disk: the record counts only as long as the mounts last.
+// writeClaimRecord does not fsync: the record is valid only while the mounts exist, and they do not survive a reboot.
 func writeClaimRecord(path string, ready *mountedVolume) error {
 	data, err := json.Marshal(claimRecord{
 		Claim: ready.claim, Name: ready.name, Path: ready.path, Mounts: ready.mounts,

@@ -77,10 +77,10 @@ func newCluster(f *fixture) *cluster {
 	f.pv.Spec.PersistentVolumeSource = v1.PersistentVolumeSource{CSI: &v1.CSIPersistentVolumeSource{Driver: driverName, VolumeHandle: "handle", FSType: "ext4"}}
 	f.pv.Spec.Capacity = v1.ResourceList{v1.ResourceStorage: resource.MustParse("1Gi")}
 	f.claim.Status.Capacity = f.pv.Spec.Capacity.DeepCopy()
-	// A socket's path must be short, and a test's folder is named after the test.
-	root, err := safepath.Pin(f.root)
+	// A socket's path must be short, and a test's directory is named after the test.
+	root, err := safepath.OpenRoot(f.root)
 	must(f.t, err)
-	c.socket = filepath.Join(safepath.Alias(root), "csi.sock")
+	c.socket = filepath.Join(safepath.ProcPath(root), "csi.sock")
 	listener, err := net.Listen("unix", c.socket)
 	must(f.t, err)
 	server := grpc.NewServer(grpc.UnaryInterceptor(c.intercept))

@@ -33,11 +33,11 @@ func unsupportedEmptyDirField(volume *v1.Volume) string {
 	return fieldIf(volume.EmptyDir.Mode != nil, "mode")
 }
 
-// ensureEmptyDir makes a folder that anyone can write, on the given medium. A marker
-// records that it is complete, after which its modes and owners are the pod's affair.
+// ensureEmptyDir creates a world-writable directory on the given medium, for an emptyDir or a projection. Once
+// its ready file exists, its modes and owners are not touched again, because the pod may have changed them.
 func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, plugin pluginName, source *v1.EmptyDirVolumeSource) (*mountedVolume, error) {
 	name, onDisk := r.volume.Name, source.Medium == v1.StorageMediumDefault
-	dir, marker := v.layout.volume(r.pod.UID, plugin, name), v.layout.readyFile(r.pod.UID, plugin, name)
+	dir, readyFile := v.layout.volume(r.pod.UID, plugin, name), v.layout.readyFile(r.pod.UID, plugin, name)
 	if r.previous != nil && r.previous.isPresent() {
 		return new(*r.previous), nil
 	}
@@ -51,16 +51,17 @@ func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, plugin pluginNa
 		present = err == nil && info.IsDir()
 	}
 	replaced := !present || r.previous != nil
-	if replaced || !exists(marker) {
-		if err := v.initEmptyDir(ctx, r.pod, dir, marker, source, mounted); err != nil {
+	if replaced || !exists(readyFile) {
+		if err := v.initEmptyDir(ctx, r.pod, dir, readyFile, source, mounted); err != nil {
 			return nil, err
 		}
 	}
-	// Containers that hold an emptyDir's unmounted tmpfs still have all of it, and would lose that.
+	// When an emptyDir's tmpfs was only unmounted on the host, running containers still have its data,
+	// and a restart would lose it.
 	if replaced && (onDisk || plugin != emptyDirPlugin) {
 		v.restartContainers(r, plugin)
 	}
-	ready := &mountedVolume{name: name, path: dir, relabel: true, ephemeral: onDisk, metadata: []metadataFile{{path: marker}}}
+	ready := &mountedVolume{name: name, path: dir, relabel: true, ephemeral: onDisk, metadata: []metadataFile{{path: readyFile}}}
 	if !onDisk {
 		ready.measure, ready.mounts = measureMount(dir), []string{dir}
 		return ready, nil
@@ -71,12 +72,12 @@ func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, plugin pluginNa
 	return ready, err
 }
 
-func (v *Volumes) initEmptyDir(ctx context.Context, pod *v1.Pod, dir, marker string, source *v1.EmptyDirVolumeSource, mounted bool) error {
-	if err := disk.Remove(marker); err != nil {
+func (v *Volumes) initEmptyDir(ctx context.Context, pod *v1.Pod, dir, readyFile string, source *v1.EmptyDirVolumeSource, mounted bool) error {
+	if err := disk.Remove(readyFile); err != nil {
 		return err
 	}
 	if !mounted {
-		_ = unix.Unlink(dir) // a file or a link may stand in its place
+		_ = unix.Unlink(dir) // a file or a symlink may stand in its place
 		if err := os.MkdirAll(dir, disk.Private); err != nil {
 			return err
 		}
@@ -90,11 +91,11 @@ func (v *Volumes) initEmptyDir(ctx context.Context, pod *v1.Pod, dir, marker str
 	if err := v.applyFSGroup(ctx, pod, dir, readWrite); err != nil {
 		return err
 	}
-	return disk.Touch(marker)
+	return disk.Touch(readyFile)
 }
 
-// restartContainers follows the making of a volume's folder. A container that runs already has the
-// folder before it mounted, which can no longer be written, and only a new mount gives it this one.
+// restartContainers is called after a volume's directory was created anew. A running container still
+// has the old one mounted, which can no longer be updated, and only a restart gives it the new one.
 func (v *Volumes) restartContainers(r request, plugin pluginName) {
 	if r.previous == nil && !slices.ContainsFunc(slices.Concat(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses),
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil }) {
@@ -175,7 +176,8 @@ func (v *Volumes) mountTmpfs(dir string, size int64) error {
 	return nil
 }
 
-// tmpfsSize returns the least of the volume's, the pod's and the node's bounds, or 0 if there is none.
+// tmpfsSize returns the least of sizeLimit, the pod's memory limit and the node's allocatable
+// memory, or 0 if none is set.
 func tmpfsSize(pod *v1.Pod, sizeLimit *resource.Quantity, allocatable v1.ResourceList) int64 {
 	bounds := []int64{allocatable.Memory().Value(), podMemoryLimit(pod)}
 	if sizeLimit != nil {

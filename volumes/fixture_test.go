@@ -56,7 +56,7 @@ type fixture struct {
 	pv           *v1.PersistentVolume
 	warnings     chan string
 	normalEvents chan string
-	// refreshes and restarts hear what the pods' workers are asked to do.
+	// refreshes and restarts record the calls to Workers.
 	refreshes chan types.UID
 	restarts  []string
 	immutable bool

@@ -7,9 +7,9 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// A FindImage returns the runtime's name for the image of a volume, which is pulled with
-// the images of the containers that mount it. It is asked at each start of one.
-// Image volumes leave nothing on disk: the runtime mounts them.
+// A FindImage returns the runtime's reference to the image of an image volume. It is called each
+// time a container that mounts the volume starts; the image is pulled along with that container's
+// own. The runtime mounts the image, so the volume leaves nothing in the pod's directory.
 type FindImage func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error)
 
 func (v *Volumes) setUpImage(_ context.Context, r request) (*mountedVolume, error) {

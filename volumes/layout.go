@@ -8,7 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// The folders of a pod that belong to this package.
+// The subdirectories of a pod's directory that this package owns.
 const (
 	volumesDir  = "volumes"
 	devicesDir  = "volumeDevices"
@@ -16,7 +16,7 @@ const (
 	claimsDir   = "keelson_claims"
 )
 
-// A layout is the agent's root folder, and knows the paths beneath it.
+// A layout is the agent's root directory. Its methods return the paths beneath it.
 type layout string
 
 func (l layout) pods() string { return filepath.Join(string(l), "pods") }
@@ -29,7 +29,7 @@ func (l layout) volume(uid types.UID, plugin pluginName, name string) string {
 	return l.pod(uid, volumesDir, plugin.dir(), name)
 }
 
-// readyFilesDir holds a folder for each scratch volume, with a file that says it is ready.
+// readyFilesDir has a directory for each emptyDir and projection, with a file that marks the volume as initialized.
 func (l layout) readyFilesDir(uid types.UID) string {
 	return l.pod(uid, "plugins", emptyDirPlugin.dir())
 }
@@ -41,12 +41,12 @@ func (l layout) readyFile(uid types.UID, plugin pluginName, name string) string 
 	return filepath.Join(l.readyFilesDir(uid), name, "ready")
 }
 
-// localGlobalMount is where the file system on a local volume's device is mounted for all pods.
+// localGlobalMount is where the file system on a local volume's device is mounted once for all pods.
 func (l layout) localGlobalMount(name string) string {
 	return filepath.Join(string(l), "plugins", "kubernetes.io", "local-volume", "mounts", name)
 }
 
-// localDeviceBind is where a pod's use of a raw local device is recorded, as a bind mount.
+// localDeviceBind is the bind mount that marks a local block device as in use by a pod.
 func (l layout) localDeviceBind(uid types.UID, name string) string {
 	return filepath.Join(string(l), "plugins", localPlugin.dir(), devicesDir, name, string(uid))
 }

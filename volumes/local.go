@@ -51,8 +51,8 @@ func (v *Volumes) lockPV(ctx context.Context, name string) (unlock func(), err e
 	return v.locks.Take(ctx, "PersistentVolume "+name)
 }
 
-// mountLocal binds a folder of the node, or the file system on one of its devices,
-// into the pod's folder. The bind comes last, so its presence means that all is done.
+// mountLocal bind-mounts a host directory, or the global mount of a device, into the pod's
+// directory. The bind mount is the last step, so if it exists the set-up is complete.
 func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	readOnly := r.mountsReadOnly()
 	dir := v.layout.volume(r.pod.UID, localPlugin, pv.Name)
@@ -60,7 +60,7 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
 		return ready, err
 	}
-	// The folder comes first: it is how Release learns of a staged device.
+	// Create the directory first, because tear-down finds the device's global mount through it.
 	if err := os.MkdirAll(dir, disk.Private); err != nil {
 		return nil, err
 	}
@@ -80,7 +80,7 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	if len(options) == 0 {
 		return ready, disk.Bind(source, dir)
 	}
-	// Only the mount program knows every option's spelling.
+	// Use mount(8), which can parse every mount option.
 	open, sensitive := secret.Split(options)
 	if err := new(mountutils.Mounter).MountSensitive(source, dir, "", append(open, "bind"), sensitive); err != nil {
 		_ = safepath.Unmount(dir) // the bind may stand without its options
@@ -89,7 +89,8 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	return ready, nil
 }
 
-// mountLocalDevice returns the folder that holds a volume's files. A blank device is formatted.
+// mountLocalDevice returns the directory to bind-mount: the volume's own path, or the global mount
+// of its device. It formats a device that has no file system.
 func (v *Volumes) mountLocalDevice(pv *v1.PersistentVolume, options []string) (string, error) {
 	local := pv.Spec.Local
 	switch fileType, err := localType(local); {
@@ -127,7 +128,7 @@ func localType(local *v1.LocalVolumeSource) (fs.FileMode, error) {
 	return info.Mode().Type(), nil
 }
 
-// applyLocalFSGroup applies a pod's fsGroup, unless that would take the files from a pod that has them.
+// applyLocalFSGroup applies a pod's fsGroup, unless another pod is using the volume and could lose access.
 func (v *Volumes) applyLocalFSGroup(ctx context.Context, pod *v1.Pod, name, source string) error {
 	group := fsGroup(pod)
 	if group == nil {
@@ -168,13 +169,14 @@ func (v *Volumes) usedByOthers(uid types.UID, name string) (bool, error) {
 	return false, nil
 }
 
-// unmountLocal undoes mountLocal. The pod's folder goes last, so that a crash leaves a trail.
+// unmountLocal undoes mountLocal. It removes the pod's directory last, so that a retry after a
+// crash still finds the global mount.
 func (v *Volumes) unmountLocal(uid types.UID, name string) error {
 	dir, globalMount := v.layout.volume(uid, localPlugin, name), v.layout.localGlobalMount(name)
 	if err := disk.RemoveCovered(dir); err != nil {
 		return err
 	}
-	// The folder may have gone with its mounts, and is still needed as the trail.
+	// RemoveCovered may have removed the directory, which a retry needs.
 	if err := safepath.Unmount(dir); err != nil {
 		return err
 	} else if err := os.MkdirAll(dir, disk.Private); err != nil {

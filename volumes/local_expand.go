@@ -15,38 +15,40 @@ import (
 )
 
 const (
-	// expansionRetry is how often a claim is read while its device has grown and it has not, or after a failure.
+	// expansionRetry is how often a claim is read after a failure, or while the device has grown and
+	// no expansion is requested yet.
 	expansionRetry = time.Minute
 	// expansionCheck is how often a claim and its PersistentVolume are read otherwise.
 	expansionCheck = 5 * time.Minute
-	// never is the wait of a read-only volume, which cannot be expanded.
+	// never is the resync interval of a read-only volume, which cannot be expanded.
 	never = 100 * 365 * 24 * time.Hour
 )
 
-// A localExpansion grows a local volume's file system when its PersistentVolume is made larger than its claim.
-// A node may not watch either. It reads them at intervals, when the pod is edited, and after the device has grown.
+// A localExpansion grows a local volume's file system when its PersistentVolume becomes larger than its claim. A node
+// may watch neither object, so it reads them periodically, when the pod is edited, and after the device has grown.
 type localExpansion struct {
 	volumes *Volumes
 	request request
 	binding *binding
-	// sectors is the device's size when the volume was last set up or expanded. It is empty for a folder.
+	// sectors is the device's size when the volume was last set up or expanded. It is empty for a directory.
 	sectors string
 }
 
-// expandLocal does what the claim asks for now, and returns the upkeep that does so later. A failure leaves the volume usable.
+// expandLocal expands the volume now if the claim asks for it, and returns the resync that does so
+// later. A failure leaves the volume usable.
 func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *resync {
 	if r.previous != nil && r.previous.resync != nil {
 		return r.previous.resync
 	}
 	e := &localExpansion{volumes: v, request: r, binding: b}
-	u := &resync{run: e.resync, busy: make(chan struct{}, 1), pod: r.pod}
-	// Only a device is staged. A folder is not looked at, since it may be on a dead server.
+	rs := &resync{run: e.resync, busy: make(chan struct{}, 1), pod: r.pod}
+	// Only a device has a global mount. Do not stat a directory, which may be on a file server that hangs.
 	if isMountPoint(v.layout.localGlobalMount(b.pv.Name)) || r.asDevice {
 		e.sectors = deviceSize(b.pv.Spec.Local.Path)
-		u.grown = func() bool { return e.sectors != deviceSize(b.pv.Spec.Local.Path) }
+		rs.grown = func() bool { return e.sectors != deviceSize(b.pv.Spec.Local.Path) }
 	}
-	u.due.Store(new(e.expand(ctx, b.claim, b.pv)))
-	return u
+	rs.due.Store(new(e.expand(ctx, b.claim, b.pv)))
+	return rs
 }
 
 func (e *localExpansion) resync(ctx context.Context) (next time.Time) {
@@ -99,7 +101,7 @@ func (e *localExpansion) resize(ctx context.Context, device string) error {
 	return err
 }
 
-// deviceSize returns the kernel's text for the size of a block device, or "" for anything else. It does not open the device.
+// deviceSize returns a block device's size as sysfs has it, or "" for any other path. It does not open the device.
 func deviceSize(path string) string {
 	var stat unix.Stat_t
 	if unix.Stat(path, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFBLK {

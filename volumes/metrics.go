@@ -35,7 +35,7 @@ func (v *Volumes) observe(plugin, operation string, migrated bool, began time.Ti
 	v.operations.WithLabelValues(plugin, operation, status, strconv.FormatBool(migrated)).Observe(time.Since(began).Seconds())
 }
 
-// timedSetUp counts each attempt to mount a volume, but not the refreshes that follow.
+// timedSetUp is setUp with a metric for each attempt at the first mount. Later refreshes are not counted.
 func (v *Volumes) timedSetUp(ctx context.Context, r request) (*mountedVolume, error) {
 	began := time.Now()
 	ready, err := v.setUp(ctx, r)

@@ -10,11 +10,9 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// Mounts returns what the runtime needs to give a container its volumes, which Sync
-// must have set up. It repairs them first, and binds each subPath afresh, so call it before
-// each instance starts.
-// env supplies the variables of subPathExpr. Whether a mount is recursively read-only
-// depends on the runtime, and is left to the caller.
+// Mounts returns a container's CRI mounts and devices. Sync must have set the volumes up. Mounts repairs
+// them and binds each subPath again, so call it before each container instance starts. env supplies the
+// variables of subPathExpr. The caller sets recursive read-only, which depends on the runtime.
 func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error) {
 	if err := v.reconcileFor(ctx, pod, c); err != nil {
 		return nil, nil, err
@@ -61,11 +59,11 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 			}
 		}
 	}
-	for name, parts := range copies {
+	for name, subPaths := range copies {
 		s, ready := v.find(pod.UID, name)
 		err := s.run(ctx, func() error {
 			defer s.acquireDisk()()
-			return v.bindCopies(s.podCtx, pod, ready.contents, parts)
+			return v.bindCopies(s.podCtx, pod, ready.contents, subPaths)
 		})
 		if err != nil {
 			return nil, nil, subPathError(name, c, err)
@@ -79,7 +77,7 @@ func subPathError(volume string, c *v1.Container, err error) error {
 	return fmt.Errorf("failed to prepare subPath for volumeMount %q of container %q: %w", volume, c.Name, err)
 }
 
-// reconcileFor gives a container's volumes their current files, and sets up again those that are no longer in place.
+// reconcileFor refreshes the projections that a container uses, and sets up again those of its volumes that are missing.
 func (v *Volumes) reconcileFor(ctx context.Context, pod *v1.Pod, c *v1.Container) error {
 	names := sets.New[string]()
 	for _, mount := range c.VolumeMounts {

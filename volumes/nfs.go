@@ -38,7 +38,7 @@ func (v *Volumes) tearDownNFS(ctx context.Context, d volumeDir) error {
 	return disk.RemoveMountPoint(v.layout.path(d))
 }
 
-// mountNFS mounts an export with the node's mount.nfs. Its owners are the server's affair, so fsGroup is not applied.
+// mountNFS mounts an export with the node's mount.nfs. The server controls file ownership, so fsGroup is not applied.
 func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *v1.NFSVolumeSource, readOnly bool, options []string) (*mountedVolume, error) {
 	r.state.setPlugin(nfsPlugin, false)
 	dir := v.layout.volume(r.pod.UID, nfsPlugin, name)
@@ -64,7 +64,7 @@ func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *
 	return ready, nil
 }
 
-// exportOf spells a source for the mount program, which would take a leading dash for an option.
+// exportOf returns server:path for mount(8). It rejects a leading dash, which would be parsed as an option.
 func exportOf(source *v1.NFSVolumeSource) (string, error) {
 	if source.Server == "" || strings.HasPrefix(source.Server, "-") {
 		return "", fmt.Errorf("nfs.server %q is not a host", source.Server)

@@ -26,7 +26,7 @@ const (
 // progressInterval is how often a long change of ownership is reported.
 const progressInterval = 30 * time.Second
 
-// applyFSGroupByPolicy is applyFSGroup for a volume that outlives its pods, and so may be right already.
+// applyFSGroupByPolicy is applyFSGroup for a persistent volume, which honours fsGroupChangePolicy.
 func (v *Volumes) applyFSGroupByPolicy(ctx context.Context, pod *v1.Pod, dir string) error {
 	if policy := pod.Spec.SecurityContext.FSGroupChangePolicy; policy != nil && *policy == v1.FSGroupChangeOnRootMismatch {
 		if root, err := os.Stat(dir); err != nil || hasGroupAccess(root, *fsGroup(pod), readWrite) {
@@ -36,8 +36,8 @@ func (v *Volumes) applyFSGroupByPolicy(ctx context.Context, pod *v1.Pod, dir str
 	return v.applyFSGroup(ctx, pod, dir, readWrite)
 }
 
-// applyFSGroup gives everything in dir to the pod's fsGroup, if it has one. The
-// root changes last, so a root that matches vouches for the rest.
+// applyFSGroup changes the group and mode of everything in dir, if the pod has an fsGroup. It
+// changes dir itself last, so if dir matches, the whole change was completed.
 func (v *Volumes) applyFSGroup(ctx context.Context, pod *v1.Pod, dir string, access fs.FileMode) error {
 	group := fsGroup(pod)
 	if group == nil {
@@ -82,13 +82,13 @@ func chownToGroup(file *os.File, info fs.FileInfo, group int64, access fs.FileMo
 	if info.Mode()&fs.ModeSymlink != 0 {
 		return nil
 	}
-	if err := os.Chmod(safepath.Alias(file), groupMode(info.Mode(), access)); err != nil {
+	if err := os.Chmod(safepath.ProcPath(file), groupMode(info.Mode(), access)); err != nil {
 		return fmt.Errorf("change the mode of %q: %w", safepath.Path(file), errors.Unwrap(err))
 	}
 	return nil
 }
 
-// groupMode adds access to a mode. A folder also passes its group on to new files.
+// groupMode adds access to a mode. A directory also gets the setgid bit, so that new files inherit its group.
 func groupMode(mode, access fs.FileMode) fs.FileMode {
 	if mode.IsDir() {
 		return mode | access | 0o110 | fs.ModeSetgid

@@ -18,7 +18,7 @@ import (
 // A payload is the files of a volume, by path.
 type payload map[string]file
 
-// A file holds either text or binary. Both share memory with the object that they come from.
+// A file holds either text or binary. Both share memory with the API object that they come from.
 type file struct {
 	text   string
 	binary []byte
@@ -29,22 +29,22 @@ type file struct {
 func (f file) size() int { return len(f.text) + len(f.binary) }
 
 const (
-	// maxPodPayload is the most that all of a pod's projected files may hold. Without it, a
-	// small spec could repeat one large key until the node's memory ran out.
+	// maxPodPayload limits the total size of a pod's projected files. Without it, a small spec could
+	// repeat one large key until the node ran out of memory.
 	maxPodPayload = 512 << 20
-	// entryCost is what each element of a path counts for, so that empty files are bounded too.
+	// entryCost is the size counted for each element of a path, so that the number of empty files is limited too.
 	entryCost = 1 << 10
 	// maxDepth bounds the elements of a path, each of which costs system calls for every file beneath it.
 	maxDepth = 128
 )
 
-// A payloadBuilder is a payload that is being gathered.
+// A payloadBuilder collects the files of a payload, up to a size limit.
 type payloadBuilder struct {
 	files       payload
 	size, limit int
-	// limitName names the whole of which limit is a share.
+	// limitName describes, for the error message, the total of which limit is a share.
 	limitName string
-	// fields has the pod's fields that were rendered, which many files may repeat.
+	// fields caches the values of downward API fields, which many files may repeat.
 	fields map[string]string
 }
 
@@ -52,7 +52,7 @@ func newPayloadBuilder(limit int, limitName string) *payloadBuilder {
 	return &payloadBuilder{files: payload{}, limit: limit, limitName: limitName, fields: map[string]string{}}
 }
 
-// reserve charges for a path and its contents. Even one byte takes a whole page.
+// reserve counts a path and its contents, rounded up to whole pages, against the limit.
 func (b *payloadBuilder) reserve(path string, size int) error {
 	depth, page := 1+strings.Count(path, "/"), os.Getpagesize()
 	if depth > maxDepth {
@@ -66,7 +66,7 @@ func (b *payloadBuilder) reserve(path string, size int) error {
 
 func (b *payloadBuilder) add(path string, f file) error {
 	clean := filepath.Clean(path)
-	// Names that begin with two dots are the volume's own.
+	// Names that begin with two dots are reserved for dataLink and the version directories.
 	if clean == "." || filepath.IsAbs(path) || hasBackstep(path) || strings.HasPrefix(clean, "..") {
 		return fmt.Errorf("invalid path %q: it must be relative, have no '..' element, and not start with '..'", path)
 	}
@@ -114,7 +114,7 @@ func (in *inputs) files() (payload, error) {
 	return b.files, nil
 }
 
-// objectData are the data of a ConfigMap or a Secret.
+// objectData is the data of a ConfigMap or a Secret.
 type objectData struct {
 	text   map[string]string
 	binary map[string][]byte

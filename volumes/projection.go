@@ -13,25 +13,25 @@ import (
 	"keelson/internal/podspec"
 )
 
-// A volume that already has files waits little for the API, since the pod is woken
-// when an answer comes. Files found on disk may be old, or cut short by a power
-// failure, so they wait as long as a request may take: after a boot, all pods ask at once.
 const (
+	// reconstructWait is how long to wait for the API before using files that an earlier run left. They may be old,
+	// or truncated by a power failure, so this is a whole request timeout: after a boot, all pods ask at once.
 	reconstructWait = 15 * time.Second
-	refreshWait     = 50 * time.Millisecond
+	// refreshWait is how long a refresh waits for the API. It is short, because a late answer wakes the pod's worker.
+	refreshWait = 50 * time.Millisecond
 	// staleRetry is when a refresh that failed is tried again.
 	staleRetry = 10 * time.Second
 )
 
-// contents is what is known of the files in a projected volume.
+// contents describes the files in a projection.
 type contents struct {
-	// inputs is nil, and found is not, if the sources have not been read in this run.
+	// Until the sources have been read in this run, inputs is nil and existing is set.
 	inputs      *inputs
 	existing    *existingFiles
 	mountPoints []string
 	group       *int64
 	refreshAt   time.Time
-	// lastWarning is the reason last reported for the files being out of date.
+	// lastWarning is the last error reported in an event, so that it is not repeated.
 	lastWarning string
 }
 
@@ -96,25 +96,25 @@ func unsupportedProjectionField(volume *v1.Volume) string {
 	return fieldIf(projectionOf(volume).defaultUser != nil, "defaultUser")
 }
 
-// setUpProjection fails only if a volume's files are not known, or cannot be written. A source
-// that is gone or out of reach leaves them as they were, and containers can still start.
+// setUpProjection writes a projection's files. If a source is deleted or cannot be read, the volume keeps the
+// files that it has, so containers can still start. It fails only if there are no such files, or a write fails.
 func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolume, error) {
 	p := projectionOf(r.volume)
 	dir := v.layout.volume(r.pod.UID, p.plugin, r.volume.Name)
-	var before contents
+	var previous contents
 	var wait time.Duration
 	if r.previous != nil {
-		before, wait = *r.previous.contents, refreshWait
+		previous, wait = *r.previous.contents, refreshWait
 	} else if exists(filepath.Join(dir, dataLink)) {
 		wait = reconstructWait
 	}
-	reading := ctx
+	fetchCtx := ctx
 	if wait > 0 {
 		var cancel context.CancelFunc
-		reading, cancel = context.WithTimeout(ctx, wait)
+		fetchCtx, cancel = context.WithTimeout(ctx, wait)
 		defer cancel()
 	}
-	in, refreshAt, err := v.fetchInputs(reading, r.pod, p, before.inputs)
+	in, refreshAt, err := v.fetchInputs(fetchCtx, r.pod, p, previous.inputs)
 	var ready *mountedVolume
 	if err == nil {
 		ready, err = v.writeProjection(ctx, r, p, contents{inputs: in, refreshAt: refreshAt})
@@ -123,7 +123,7 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolum
 		return ready, err
 	}
 
-	kept := before
+	kept := previous
 	kept.refreshAt = time.Now().Add(staleRetry)
 	var unusable error
 	if r.previous == nil {
@@ -135,14 +135,14 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolum
 	if unusable != nil {
 		return nil, fmt.Errorf("%w; and its earlier files cannot be used: %w", err, unusable)
 	}
-	if !errors.Is(err, context.DeadlineExceeded) && err.Error() != before.lastWarning {
+	if !errors.Is(err, context.DeadlineExceeded) && err.Error() != previous.lastWarning {
 		ready.contents.lastWarning = err.Error()
 		v.warn(r.pod, "FailedMount", fmt.Sprintf("refresh volume %q, which keeps its files: %v", r.volume.Name, err))
 	}
 	return ready, nil
 }
 
-// writeProjection makes a volume hold these contents. It writes nothing if the volume does.
+// writeProjection makes a volume hold these contents. It writes nothing if the volume already does.
 func (v *Volumes) writeProjection(ctx context.Context, r request, p projection, c contents) (*mountedVolume, error) {
 	defer r.state.acquireDisk()()
 	c.mountPoints, c.group = nestedMountPoints(r.pod, r.volume.Name), fsGroup(r.pod)
@@ -159,7 +159,7 @@ func (v *Volumes) writeProjection(ctx context.Context, r request, p projection, 
 		r.state.failedWrites.Store(0)
 		return ready, nil
 	}
-	// The new version has to be watched.
+	// The next check adds watches for the new version directory.
 	defer v.checkSoon(r.state)
 	err = writeTree(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
 	if err == nil && t.matches(ready.path, noWatch) {

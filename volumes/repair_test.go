@@ -97,7 +97,7 @@ func TestAnEmptyDirIsMadeAgain(t *testing.T) {
 	}
 }
 
-func TestAMountOverAnEmptyDirIsThePodsAffair(t *testing.T) {
+func TestAPodsMountOverAnEmptyDirIsLeftAlone(t *testing.T) {
 	f, pod := newFixture(t), emptyDirPod()
 	pod.Spec.SecurityContext.FSGroup = new(int64(2000))
 	dir := f.start(pod)
@@ -168,7 +168,7 @@ func (f *fixture) run() (stop func()) {
 	return stop
 }
 
-// eventually's limit is far below fullCheck, and only turns a hang into a message.
+// eventually's limit is far below fullCheckInterval, and only turns a hang into a message.
 func eventually(t *testing.T, what string, met func() bool) {
 	t.Helper()
 	for end := time.Now().Add(time.Minute); !met(); time.Sleep(10 * time.Millisecond) {
@@ -214,7 +214,7 @@ func TestDamageWakesThePod(t *testing.T) {
 	}
 }
 
-func TestACSIVolumesRecordsArePutBack(t *testing.T) {
+func TestACSIVolumesVolDataIsRestored(t *testing.T) {
 	t.Parallel()
 	c := newCluster(newFixture(t))
 	record := filepath.Dir(c.start(claimPod("a", 0))) + "/vol_data.json"

@@ -40,7 +40,7 @@ func TestAVolumeStaysInUseWhileItIsMountedElsewhere(t *testing.T) {
 	c.wantCalls("Unstage")
 }
 
-func TestAStageWhoseRecordIsSpoiledIsStillUnstaged(t *testing.T) {
+func TestAVolumeWithCorruptVolDataIsStillUnstaged(t *testing.T) {
 	c := newCluster(newFixture(t))
 	c.start(claimPod("a", 0))
 	records, err := filepath.Glob(c.root + "/plugins/kubernetes.io/csi/*/*/vol_data.json")
@@ -51,7 +51,7 @@ func TestAStageWhoseRecordIsSpoiledIsStillUnstaged(t *testing.T) {
 	c.wantCalls("Stage", "Publish", "Unpublish", "Unstage")
 }
 
-func TestARawVolumeWhoseRecordIsSpoiledKeepsItsDriversFiles(t *testing.T) {
+func TestARawVolumeWithCorruptVolDataKeepsItsDriversFiles(t *testing.T) {
 	c := newCluster(newFixture(t))
 	c.start(c.blockPod("a"))
 	devices := c.root + "/plugins/kubernetes.io/csi/volumeDevices"
@@ -92,7 +92,7 @@ func TestARawVolumeWaitsForAnEarlierOneOfItsName(t *testing.T) {
 	c.wantClean("b", "a")
 }
 
-func TestARawVolumeTellsOfItsMapping(t *testing.T) {
+func TestMappingARawVolumeRecordsAnEvent(t *testing.T) {
 	c := newCluster(newFixture(t))
 	pod := c.blockPod("a")
 	c.edit(func() { c.failures["Publish"] = status.Error(codes.Internal, "no luck") })

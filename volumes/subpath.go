@@ -39,8 +39,8 @@ func subPathOf(mount *v1.VolumeMount, env map[string]string) (path string, err e
 	return path, nil
 }
 
-// expandSubPath refuses an empty value, since it would expose a wider part of the
-// volume than was meant.
+// expandSubPath expands a subPathExpr. It rejects an empty variable, which would expose more of
+// the volume than intended.
 func expandSubPath(expression string, env map[string]string) (string, error) {
 	missing := sets.New[string]()
 	path, fits := expand.Text(expression, func(name string) (string, bool) {
@@ -58,8 +58,8 @@ func expandSubPath(expression string, env map[string]string) (string, error) {
 	return path, nil
 }
 
-// bindSubPath mounts part of a volume at target, out of the pod's reach. It binds the
-// very file that it checked, so a link swapped in meanwhile changes nothing.
+// bindSubPath bind-mounts a subPath at target, which the pod cannot reach. It mounts the file
+// descriptor that it checked, so swapping in a symlink meanwhile has no effect.
 func bindSubPath(volume *mountedVolume, subPath, target string) error {
 	source, err := openSubPath(volume, subPath)
 	if err != nil {
@@ -73,16 +73,16 @@ func bindSubPath(volume *mountedVolume, subPath, target string) error {
 	if bound, err := os.Stat(target); err == nil && os.SameFile(info, bound) {
 		return nil
 	}
-	// An earlier instance's file has been replaced, perhaps by one of another type.
+	// The file that an earlier container instance mounted has been replaced, perhaps by one of another type.
 	if isMountPoint(target) {
 		if err := disk.RemoveCovered(target); err != nil {
 			return err
 		}
 	}
-	return rebind(safepath.Alias(source), info, target)
+	return rebind(safepath.ProcPath(source), info, target)
 }
 
-// rebind mounts source at target, in place of what an earlier instance had there.
+// rebind bind-mounts source at target, replacing the mount of an earlier container instance.
 func rebind(source string, info fs.FileInfo, target string) error {
 	err := disk.RemoveMountPoint(target)
 	if err == nil && info.IsDir() {
@@ -96,9 +96,9 @@ func rebind(source string, info fs.FileInfo, target string) error {
 	return disk.Bind(source, target)
 }
 
-// openSubPath pins part of a volume. What is missing is made, as folders with the volume's own mode.
+// openSubPath opens a subPath with O_PATH. It creates missing elements as directories with the volume's own mode.
 func openSubPath(volume *mountedVolume, subPath string) (*os.File, error) {
-	root, err := safepath.Pin(volume.path)
+	root, err := safepath.OpenRoot(volume.path)
 	if err != nil {
 		return nil, err
 	}
@@ -121,8 +121,8 @@ func openSubPath(volume *mountedVolume, subPath string) (*os.File, error) {
 	return safepath.Open(root, subPath)
 }
 
-// resolveHostLinks respells a path that goes through the node's own absolute links, such
-// as var/run in a hostPath of /. The result is only a candidate for safepath.Open.
+// resolveHostLinks resolves the host's absolute symlinks in a subPath, such as var/run in a
+// hostPath of /. The result is not trusted: safepath.Open checks it again.
 func resolveHostLinks(root, path string) string {
 	realRoot, rootErr := filepath.EvalSymlinks(root)
 	realPath, pathErr := filepath.EvalSymlinks(filepath.Join(root, path))

@@ -18,28 +18,28 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// minCopyLimit leaves room for a ConfigMap or Secret of the largest size, however small the pod is.
+// minCopyLimit fits a ConfigMap or Secret of the largest size, however low the pod's memory limit is.
 const minCopyLimit = 4 << 20
 
-// A subPathMount is one subPath of a container, and the place where the runtime looks for it.
+// A subPathMount is one subPath of a container, and the host path that the runtime mounts for it.
 type subPathMount struct{ subPath, target string }
 
-// bindCopies gives a container the parts of a projection that it asks for, all of one version.
+// bindCopies bind-mounts a container's subPaths of a projection, all from one version.
 //
-// They are copies, since each edit deletes the version before it: the runtime cannot mount a
-// deleted file, and a deleted folder is empty. The copies are on a tmpfs that nothing but the
-// binds holds, so the kernel frees them with the last bind.
-func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, parts []subPathMount) (err error) {
+// They are copies, because each update deletes the previous version: the runtime cannot mount a
+// deleted file, and a deleted directory is empty. The copies are on a tmpfs that only the bind
+// mounts refer to, so the kernel frees it with the last of them.
+func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, subPaths []subPathMount) (err error) {
 	all, err := from.files()
 	if err != nil {
 		return err
 	}
 	limit := copyLimit(pod, v.node().Status.Allocatable)
-	files, err := selectSubPaths(all, parts, limit)
+	files, err := selectSubPaths(all, subPaths, limit)
 	if err != nil {
 		return err
 	}
-	dir := filepath.Join(filepath.Dir(parts[0].target), "copy")
+	dir := filepath.Join(filepath.Dir(subPaths[0].target), "copy")
 	// A run that was killed here may have left it mounted.
 	if err := errors.Join(safepath.Unmount(dir), os.MkdirAll(dir, disk.Private)); err != nil {
 		return err
@@ -48,10 +48,10 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, p
 	if err := v.mountTmpfs(dir, int64(limit)); err != nil {
 		return err
 	}
-	if err := v.fillCopy(ctx, pod, dir, files, parts); err != nil {
+	if err := v.fillCopy(ctx, pod, dir, files, subPaths); err != nil {
 		return err
 	}
-	for _, p := range parts {
+	for _, p := range subPaths {
 		source := filepath.Join(dir, inVersion(p.subPath))
 		info, err := os.Stat(source)
 		if err == nil {
@@ -64,17 +64,17 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, p
 	return nil
 }
 
-func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files payload, parts []subPathMount) error {
+func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files payload, subPaths []subPathMount) error {
 	if err := writeFiles(ctx, dir, files); err != nil {
 		return err
 	}
-	root, err := safepath.Pin(dir)
+	root, err := safepath.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
 	defer discard(root)
-	// A part that the volume lacks is an empty folder.
-	for _, p := range parts {
+	// A subPath that the volume does not have becomes an empty directory.
+	for _, p := range subPaths {
 		if err := safepath.MkdirAll(root, inVersion(p.subPath), fs.ModePerm); err != nil {
 			return err
 		}
@@ -97,12 +97,12 @@ func inVersion(subPath string) string {
 	return subPath
 }
 
-// selectSubPaths returns the files that are, or are beneath, one of the parts.
-func selectSubPaths(all payload, parts []subPathMount, limit int) (payload, error) {
-	wanted, d := sets.New[string](), newPayloadBuilder(limit, "the memory that a pod's copies for subPaths may take")
-	for _, p := range parts {
-		// A part that the volume lacks still takes its folders.
-		if err := d.reserve(inVersion(p.subPath), 0); err != nil {
+// selectSubPaths returns the files at or beneath one of the subPaths.
+func selectSubPaths(all payload, subPaths []subPathMount, limit int) (payload, error) {
+	wanted, b := sets.New[string](), newPayloadBuilder(limit, "the memory that a pod's copies for subPaths may take")
+	for _, p := range subPaths {
+		// A subPath that the volume does not have still needs its directories.
+		if err := b.reserve(inVersion(p.subPath), 0); err != nil {
 			return nil, err
 		}
 		wanted.Insert(inVersion(p.subPath))
@@ -113,34 +113,34 @@ func selectSubPaths(all payload, parts []subPathMount, limit int) (payload, erro
 			at = filepath.Dir(at)
 		}
 		if wanted.Has(at) {
-			if err := d.add(path, f); err != nil {
+			if err := b.add(path, f); err != nil {
 				return nil, err
 			}
 		}
 	}
-	return d.files, nil
+	return b.files, nil
 }
 
-// copyLimit returns what one container's copy of one volume may take. The pod is not charged
-// for its copies, so they share the size that one of its Secrets may have, and a podBudget.
+// copyLimit returns the size limit of one container's copy of one volume. The copies are not charged to the pod's
+// cgroup, so together they are limited to maxPodPayload, and to the size that one of the pod's tmpfs volumes may have.
 func copyLimit(pod *v1.Pod, allocatable v1.ResourceList) int {
-	users := int64(countSubPathCopies(pod))
-	limit := maxPodPayload / users
+	copies := int64(countSubPathCopies(pod))
+	limit := maxPodPayload / copies
 	if size := tmpfsSize(pod, nil, allocatable); size > 0 {
-		limit = min(limit, max(size/users, minCopyLimit))
+		limit = min(limit, max(size/copies, minCopyLimit))
 	}
 	return int(limit)
 }
 
-// countSubPathCopies counts, for each container, the volumes of which it mounts parts.
+// countSubPathCopies counts the pairs of a container and a volume of which it mounts a subPath. It returns at least 1.
 func countSubPathCopies(pod *v1.Pod) int {
-	users := sets.New[[2]string]()
+	copies := sets.New[[2]string]()
 	for c := range podspec.Containers(pod) {
 		for _, mount := range c.VolumeMounts {
 			if mount.SubPath != "" || mount.SubPathExpr != "" {
-				users.Insert([2]string{c.Name, mount.Name})
+				copies.Insert([2]string{c.Name, mount.Name})
 			}
 		}
 	}
-	return max(users.Len(), 1)
+	return max(copies.Len(), 1)
 }

@@ -12,7 +12,7 @@ import (
 	"keelson/internal/podspec"
 )
 
-// tokenFile makes a token private when it is known who has to read it.
+// tokenFile returns a token's file. Its mode is 0600 if the pod has an fsGroup, or one user for all containers.
 func tokenFile(pod *v1.Pod, volume, token string, mode fs.FileMode) file {
 	if owner := tokenOwner(pod); owner != nil || fsGroup(pod) != nil {
 		return file{text: token, mode: 0o600, owner: owner}
@@ -37,8 +37,8 @@ func tokenOwner(pod *v1.Pod) *int64 {
 	return sole
 }
 
-// soleUserWithoutAccess returns the only user other than root who mounts a volume, if that user could
-// not read a file of root's with this mode. Root reads it whoever owns it. Otherwise it returns nil.
+// soleUserWithoutAccess returns the only non-root user that mounts a volume, if that user could not read a
+// file that root owns with this mode. Otherwise it returns nil. Root can read the file whoever owns it.
 func soleUserWithoutAccess(pod *v1.Pod, volume string, mode fs.FileMode) *int64 {
 	var sole *int64
 	lockedOut := false
@@ -48,7 +48,8 @@ func soleUserWithoutAccess(pod *v1.Pod, volume string, mode fs.FileMode) *int64 
 		}
 		user, group := runAs(pod, c)
 		if ptr.Deref(user, 0) == 0 {
-			// An init container is soon gone, but any other would lose a token that it may be using.
+			// Root without DAC_OVERRIDE would lose access to the token. That is accepted only for an init
+			// container, which soon exits.
 			if role != podspec.Init && obeysFileModes(c) {
 				return nil
 			}
@@ -68,7 +69,7 @@ func soleUserWithoutAccess(pod *v1.Pod, volume string, mode fs.FileMode) *int64 
 	return sole
 }
 
-// obeysFileModes reports whether root in a container has given up the right to read the files of others.
+// obeysFileModes reports whether a container drops DAC_OVERRIDE, so that root in it cannot read other users' files.
 func obeysFileModes(c *v1.Container) bool {
 	security := c.SecurityContext
 	if security == nil || security.Capabilities == nil || ptr.Deref(security.Privileged, false) {

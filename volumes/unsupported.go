@@ -69,7 +69,7 @@ func unsupportedError(field string) error {
 	return fmt.Errorf("this node's agent, Keelson, does not support %s volumes%s", field, advice(field))
 }
 
-// advice says what to use in place of a kind.
+// advice returns the suffix of an error message that says what to use instead of an unsupported kind.
 func advice(field string) string {
 	switch field {
 	case "iscsi":
@@ -87,8 +87,8 @@ func advice(field string) string {
 	}
 }
 
-// tearDownUnsupported unmounts a volume that a stock kubelet set up. With the last pod, it also unmounts
-// the file system that the pods shared, since another node may mount it next.
+// tearDownUnsupported unmounts a volume of an unsupported kind that a stock kubelet set up. For the
+// last pod it also unmounts the global mount, because another node may mount the file system next.
 func (v *Volumes) tearDownUnsupported(ctx context.Context, d volumeDir) error {
 	unlock, err := v.locks.Take(ctx, "volumes of the kind "+d.plugin.dir())
 	if err != nil {
@@ -104,7 +104,7 @@ func (v *Volumes) tearDownUnsupported(ctx context.Context, d volumeDir) error {
 		return err
 	}
 	dir := layout(root).path(d)
-	// The pod's mount goes last: it is how a later try finds the others.
+	// Unmount the pod's mount last, because a retry finds the others through it.
 	for _, path := range append(pluginMounts(all, layout(root), d), dir) {
 		if d.area == devicesDir {
 			err = disk.UnbindDevice(path)
@@ -118,8 +118,8 @@ func (v *Volumes) tearDownUnsupported(ctx context.Context, d volumeDir) error {
 	return nil
 }
 
-// pluginMounts returns the mounts in a kind's plugin folder that serve only the pod's volume at dir:
-// the bind of a raw device, which is named after the pod, or a file system that is mounted nowhere else.
+// pluginMounts returns the mounts in the plugin's directory that only this volume uses: the bind mount of a
+// block device, which is named after the pod, or a global mount whose file system is mounted nowhere else.
 func pluginMounts(all []*mountinfo.Info, l layout, d volumeDir) (paths []string) {
 	dir := l.path(d)
 	vendor, plugin, _ := strings.Cut(string(d.plugin), "/")

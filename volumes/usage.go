@@ -13,7 +13,7 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
-// A Usage tells how to learn what one volume of a pod holds.
+// A Usage describes how to measure the disk usage of one volume of a pod.
 type Usage struct {
 	// Name is the volume's name in the pod.
 	Name string
@@ -21,9 +21,8 @@ type Usage struct {
 	Claim string
 	// Ephemeral means that it counts toward the pod's ephemeral storage.
 	Ephemeral bool
-	// Measure asks the file system or the CSI driver, and returns when ctx ends even
-	// if they hang. It is nil if Dir must be walked. Its error is errors.ErrUnsupported
-	// if the driver gives no figures.
+	// Measure calls statfs or the CSI driver, and returns when ctx ends even if they hang. It is nil if
+	// Dir must be walked instead. Its error is errors.ErrUnsupported if the driver reports no statistics.
 	Measure func(ctx context.Context) (statsapi.FsStats, error)
 	Dir     string
 }
@@ -59,8 +58,9 @@ func measureMount(dir string) func(context.Context) (statsapi.FsStats, error) {
 	})
 }
 
-// singleFlight lets callers share the call in flight, and walk away from it, so that
-// a dead server holds one thread however often it is asked.
+// singleFlight makes callers share one call of measure, and lets them stop waiting for it. So a
+// file server that hangs blocks one thread, however often it is measured. Unlike
+// x/sync/singleflight, it keeps nothing for a caller that has left.
 func singleFlight(path string, measure func() (statsapi.FsStats, error)) func(context.Context) (statsapi.FsStats, error) {
 	type call struct {
 		done  chan struct{}

@@ -1,5 +1,7 @@
-// Package volumes owns the volumes of pods: their folders, mounts and contents,
-// laid out on disk as a stock kubelet has them.
+// Package volumes owns the volumes of pods: their directories, mounts and contents, in the stock
+// kubelet's layout on disk. It does the job of stock's volume manager and in-tree volume plugins.
+//
+// kinds.go lists the supported kinds of volume, and sources.go the sources of a projected volume.
 package volumes
 
 import (
@@ -24,8 +26,8 @@ import (
 	"keelson/volumes/csi"
 )
 
-// operationTimeout is how long a caller waits for one volume. The work itself goes on.
-// It outlasts a call to a CSI driver, so that the call's own error is heard.
+// operationTimeout is how long a caller waits for an operation on one volume. The operation itself
+// continues. It is longer than the timeout of a CSI call, so that the caller gets that call's error.
 const operationTimeout = 2*time.Minute + 10*time.Second
 
 // Objects supplies what volumes need from the API.
@@ -38,18 +40,18 @@ type Objects interface {
 	UpdateClaimStatus(ctx context.Context, before, after *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
 }
 
-// Workers act on pods whose volumes were damaged on the node. Neither method may block.
+// Workers are the pod workers, which act when a volume is damaged on the node. Neither method may block.
 type Workers interface {
-	// Refresh has Sync called for a pod.
+	// Refresh makes the pod's worker call Sync.
 	Refresh(uid types.UID)
 	// RestartContainers restarts those of the named containers that run now.
 	RestartContainers(uid types.UID, names []string, message string)
 }
 
-// An Error says why one volume of a pod is not ready.
+// An Error is the reason that one volume of a pod is not ready.
 type Error struct {
 	Volume string
-	// Device means that it is a raw block volume, and could not be mapped.
+	// Device is set for a raw block volume that could not be mapped.
 	Device bool
 	Err    error
 }
@@ -60,21 +62,20 @@ func (e *Error) Error() string { return fmt.Sprintf("mount volume %q: %v", e.Vol
 // Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }
 
-// Volumes sets up and releases the volumes of all pods. A pod's Release must
-// not overlap another call for that pod.
+// Volumes sets up and tears down the volumes of all pods. A pod's tear-down must not overlap another call for that pod.
 type Volumes struct {
 	layout  layout
 	objects Objects
 	node    func() *v1.Node
 	workers Workers
 	event   func(pod *v1.Pod, kind, reason, message string)
-	// locks orders the work on each PersistentVolume, which several pods may use.
+	// locks serializes the operations on what pods share, such as a local PersistentVolume.
 	locks turns.Turns
 	// csi and findImage are nil on a node that cannot have such volumes.
 	csi        *csi.Volumes
 	findImage  FindImage
 	operations *prometheus.HistogramVec
-	// noswapUnsupported is set once the kernel has refused to keep a tmpfs out of swap.
+	// noswapUnsupported is set once the kernel has rejected the tmpfs option noswap.
 	noswapUnsupported atomic.Bool
 	// selinux means that the runtime changes the SELinux labels of the files that it mounts.
 	selinux bool
@@ -85,13 +86,13 @@ type Volumes struct {
 	pods map[types.UID]*podState
 }
 
-// Options are what Volumes need.
+// Options are the dependencies of Volumes.
 type Options struct {
 	RootDir string
 	Objects Objects
 	Node    func() *v1.Node
 	Workers Workers
-	// Event reports what does not stop a pod, such as contents that cannot be refreshed.
+	// Event records an event for a problem that does not stop the pod, such as a failed refresh of a ConfigMap volume.
 	Event     func(pod *v1.Pod, kind, reason, message string)
 	FindImage FindImage
 	SELinux   bool
@@ -99,7 +100,7 @@ type Options struct {
 	CSI *csi.Options
 }
 
-// New returns the volumes under the agent's root folder.
+// New returns the Volumes for the agent's root directory.
 func New(o Options) *Volumes {
 	v := &Volumes{
 		layout: layout(o.RootDir), objects: o.Objects, node: o.Node, workers: o.Workers, event: o.Event, findImage: o.FindImage,
@@ -113,27 +114,27 @@ func New(o Options) *Volumes {
 	return v
 }
 
-// CSI returns the CSI volumes, or nil without an API server. The caller runs them, and passes them the drivers' registrations.
+// CSI returns the CSI volumes, or nil without an API server. The caller must run them, and pass
+// them driver registrations.
 func (v *Volumes) CSI() *csi.Volumes { return v.csi }
 
 func (v *Volumes) warn(pod *v1.Pod, reason, message string) {
 	v.event(pod, v1.EventTypeWarning, reason, message)
 }
 
-// Sync sets up the volumes that the pod's containers use, side by side, repairs them, and
-// brings their contents up to date. next is when to call again, or zero. err joins one
-// *Error for each volume that containers cannot use yet.
+// Sync concurrently sets up, repairs and refreshes the volumes that the pod's containers use. next is
+// when to call it again, or zero. err joins one *Error for each volume that containers cannot use yet.
 func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error) {
 	if err := checkName("pod UID", string(pod.UID)); err != nil {
 		return time.Time{}, err
 	}
 	p := v.podState(pod.UID)
-	// However fast a ConfigMap or the pod is edited, its files are rewritten and its claims read at a bounded rate.
-	paused, deferred := !p.refreshes.Allow(), false
+	// Limit how often files are rewritten and claims are read, however fast a ConfigMap or the pod is edited.
+	throttled, deferred := !p.refreshes.Allow(), false
 	mounted, mapped := usedVolumes(pod)
 	failures := make([]error, len(pod.Spec.Volumes))
-	var slots []*volumeState
-	var working sync.WaitGroup
+	var states []*volumeState
+	var wg sync.WaitGroup
 	for i := range pod.Spec.Volumes {
 		volume := &pod.Spec.Volumes[i]
 		r := request{pod: pod, volume: volume, asMount: mounted.Has(volume.Name), asDevice: mapped.Has(volume.Name)}
@@ -141,31 +142,31 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 			continue
 		}
 		s := v.volumeState(p, volume)
-		r.state, slots = s, append(slots, s)
+		r.state, states = s, append(states, s)
 		s.request.Store(&r)
 		ready := s.ready.Load()
 		done := ready != nil && ready.isUpToDate()
 		switch {
-		case paused && ready != nil && (ready.contents != nil || done && ready.resync != nil):
+		case throttled && ready != nil && (ready.contents != nil || done && ready.resync != nil):
 			deferred = true
 			continue
 		case done && ready.resync != nil:
-			working.Go(func() { ready.resync.runIfDue(ctx, operationContext{s.podCtx, s}, pod) })
+			wg.Go(func() { ready.resync.runIfDue(ctx, operationContext{s.podCtx, s}, pod) })
 			continue
 		case done:
 			continue
 		}
-		working.Go(func() {
+		wg.Go(func() {
 			if err := v.reconcile(ctx, s); err != nil {
 				failures[i] = &Error{Volume: volume.Name, Device: s.device.Load(), Err: err}
 			}
 		})
 	}
-	working.Wait()
+	wg.Wait()
 	if deferred {
 		return time.Now().Add(refreshInterval), errors.Join(failures...)
 	}
-	for _, s := range slots {
+	for _, s := range states {
 		switch ready := s.ready.Load(); {
 		case ready == nil:
 		case ready.contents != nil:
@@ -179,30 +180,31 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 	return next, errors.Join(failures...)
 }
 
-// A request asks for one volume of one pod.
+// A request is the input to the set-up of one volume of one pod.
 type request struct {
 	pod               *v1.Pod
 	volume            *v1.Volume
 	asMount, asDevice bool
 	state             *volumeState
-	// previous is the outcome of the last request that succeeded, or nil.
+	// previous is the result of the last successful set-up, or nil.
 	previous *mountedVolume
 }
 
-// mountedVolume describes a volume that containers can use. It never changes once returned.
+// A mountedVolume is the result of a set-up: a volume that containers can use. It is immutable
+// once published in volumeState.
 type mountedVolume struct {
-	// name is the volume's name on disk: its PersistentVolume's, if it has one.
+	// name is the volume's name on disk, which is that of its PersistentVolume if it has one.
 	name     string
 	path     string
 	device   bool
 	readOnly bool
 	// relabel lets the runtime give the files the pod's SELinux label.
 	relabel bool
-	// onHost means that path belongs to the node, not to the agent.
+	// onHost means that path is a hostPath, which the agent does not own.
 	onHost bool
 	// group is a supplemental group that the PersistentVolume grants, or nil.
 	group *int64
-	// contents is set for the kinds whose files follow the API.
+	// contents is set for a projection.
 	contents *contents
 	// resync is set for a CSI or local volume.
 	resync *resync
@@ -210,22 +212,23 @@ type mountedVolume struct {
 	image *v1.ImageVolumeSource
 	// claim names the volume's PersistentVolumeClaim, if it has one.
 	claim string
-	// ephemeral means that its files are on the agent's own file system.
+	// ephemeral means that the files are on the file system of the agent's root directory.
 	ephemeral bool
 	// measure is set if the volume is a file system or a device of its own.
 	measure func(context.Context) (statsapi.FsStats, error)
-	// binding is set for a claim that has been read. unconfirmed is set for one that is known only from its record.
+	// binding is set for a claim that was read from the API, and reconstructed for one that is known
+	// only from its claimRecord.
 	binding       *binding
 	reconstructed bool
 
-	// mounts must stay mounted, and entries must stay on disk.
+	// mounts are the paths that must stay mounted, and entries those that must exist.
 	mounts, entries []string
-	// dirInfo identifies the folder of an emptyDir or a projection, which running containers have mounted.
+	// dirInfo identifies the inode of an emptyDir's or a projection's directory, which running containers have mounted.
 	dirInfo  fs.FileInfo
 	metadata []metadataFile
 }
 
-// isUpToDate reports whether a volume needs no further set-up.
+// isUpToDate reports whether Sync can skip the volume's set-up.
 func (p *mountedVolume) isUpToDate() bool {
 	return p.contents == nil && !p.reconstructed && p.isPresent()
 }
@@ -260,7 +263,7 @@ func (v *Volumes) SupplementalGroups(pod *v1.Pod) []int64 {
 	return sets.List(groups)
 }
 
-// usedVolumes returns the names that containers mount, and those that they take as devices.
+// usedVolumes returns the names of the volumes in the pod's volumeMounts, and in its volumeDevices.
 func usedVolumes(pod *v1.Pod) (mounted, mapped sets.Set[string]) {
 	mounted, mapped = sets.New[string](), sets.New[string]()
 	for c := range podspec.Containers(pod) {

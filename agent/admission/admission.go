@@ -1,5 +1,5 @@
-// Package admission owns the decision whether a node takes a pod, or a change to
-// a pod's resources. Its reasons and messages are those that users know from the kubelet.
+// Package admission owns the decision whether the node admits a pod, or a resize of one. Check and Resize do no
+// I/O. They do the job of stock's admit handlers and critical pod preemption, with the same reasons and messages.
 package admission
 
 import (
@@ -18,36 +18,36 @@ type Policy struct {
 	AllowedUnsafeSysctls []string
 	// AppArmor says that the host can enforce profiles.
 	AppArmor bool
-	// SupplementalGroupsPolicy says that the runtime honours the Strict policy.
+	// SupplementalGroupsPolicy says that the runtime supports the Strict policy.
 	SupplementalGroupsPolicy bool
 }
 
-// A Verdict admits a pod if its Reason is empty.
+// A Verdict is the result of Check. The pod is admitted if Reason is empty.
 type Verdict struct {
 	Reason, Message string
 	// Preempt are the pods to evict before this one, which is critical, may start.
 	Preempt []*v1.Pod
-	// Shortage means that the pod lacks only resources or host ports, which others' departure may free.
+	// Shortage means that the pod lacks only resources or host ports, which other pods may free when they terminate.
 	Shortage bool
-	// Affinity means that the node's labels do not suit the pod, so fresher ones may change the verdict.
+	// Affinity means that the node's labels do not match the pod, so a newer copy of the Node may give another result.
 	Affinity bool
 }
 
-// What the status and the event of a preempted pod say.
+// The reason and messages in the status and the event of a preempted pod.
 const (
 	PreemptReason           = "Preempting"
 	PreemptMessage          = "Preempted in order to admit critical pod"
 	PreemptConditionMessage = "Pod was preempted by Kubelet to accommodate a critical pod."
 )
 
-// Check decides whether a pod may run beside others, which are admitted and have not finished.
-// Nil means that there are none.
+// Check decides whether a pod may run on the node. others are the admitted pods that have not
+// terminated, and may be nil.
 func Check(pod *v1.Pod, others *Tenants, node *v1.Node, policy Policy) Verdict {
-	for _, verdict := range []Verdict{
+	for _, result := range []Verdict{
 		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy), checkPressure(pod, node),
 	} {
-		if verdict.Reason != "" {
-			return verdict
+		if result.Reason != "" {
+			return result
 		}
 	}
 	others = cmp.Or(others, &Tenants{})

@@ -128,19 +128,19 @@ func TestCriticalPodPreemptsAsLittleAsItCan(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			all := pods(t, c.specs...)
-			verdict := Check(all[0], tenants(all[1:]), testNode(t), Policy{})
+			result := Check(all[0], tenants(all[1:]), testNode(t), Policy{})
 			var uids []string
-			for _, victim := range verdict.Preempt {
+			for _, victim := range result.Preempt {
 				uids = append(uids, string(victim.UID))
 			}
-			if got := strings.Join(uids, " "); verdict.Reason != "" || got != c.want {
-				t.Errorf("got %q and victims %q, want %q", verdict.Reason, got, c.want)
+			if got := strings.Join(uids, " "); result.Reason != "" || got != c.want {
+				t.Errorf("got %q and victims %q, want %q", result.Reason, got, c.want)
 			}
 		})
 	}
 }
 
-func TestTenantsCountOnlyTheLastVersionOfThoseThatStay(t *testing.T) {
+func TestAdmittedPodsCountOnlyTheLatestVersionOfEachPod(t *testing.T) {
 	all := pods(t, asks("cpu: 1500m"), port(""), asks("cpu: 1"), port(""))
 	others := tenants(all[:2])
 	expect := func(when, forCPU, forPort string) {
@@ -198,8 +198,8 @@ func TestPressureRefusesWhatWouldBeEvictedAgain(t *testing.T) {
 	} {
 		node := testNode(t)
 		node.Status.Conditions = []v1.NodeCondition{{Type: c.condition, Status: v1.ConditionTrue}}
-		if verdict := Check(pods(t, c.spec)[0], nil, node, Policy{}); (verdict.Reason == "Evicted") != c.refused {
-			t.Errorf("under %s, a pod with %q got %+v", c.condition, c.spec, verdict)
+		if result := Check(pods(t, c.spec)[0], nil, node, Policy{}); (result.Reason == "Evicted") != c.refused {
+			t.Errorf("under %s, a pod with %q got %+v", c.condition, c.spec, result)
 		}
 	}
 }

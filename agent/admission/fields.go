@@ -11,11 +11,10 @@ import (
 	"keelson/volumes"
 )
 
-// ReasonUnsupported refuses a pod that sets a field which Keelson would not honour.
+// ReasonUnsupported is the reason for rejecting a pod that sets a field which Keelson does not implement.
 const ReasonUnsupported = "PodFeatureUnsupported"
 
-// unsupportedFields collects the paths of such fields: those that Kubernetes 1.34 lacks
-// or has off by default.
+// unsupportedFields collects the paths of such fields: those that Kubernetes 1.34 lacks or disables by default.
 type unsupportedFields []string
 
 func (u *unsupportedFields) add(set bool, parent, field string) {

@@ -56,17 +56,17 @@ func TestEveryFieldNewerThan134IsRefusedByNameWhereverItOccurs(t *testing.T) {
 			key, at := v.Type().Name()+"."+field.Name, path+"."+field.Name
 			name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 			value := enter(v.Field(i))
-			verdict := checkFields(pod)
+			result := checkFields(pod)
 			switch {
 			case known[key] || slices.Contains(notForNodes, key):
-				if verdict.Reason != "" {
-					t.Errorf("%s is refused: %s", at, verdict.Message)
+				if result.Reason != "" {
+					t.Errorf("%s is refused: %s", at, result.Message)
 				}
 				if known[key] {
 					walk(value, at)
 				}
-			case verdict.Reason != ReasonUnsupported || !strings.HasSuffix(verdict.Message, "."+name):
-				t.Errorf("%s (%s) is newer than 1.34, and is not refused by name: %q", at, key, verdict.Message)
+			case result.Reason != ReasonUnsupported || !strings.HasSuffix(result.Message, "."+name):
+				t.Errorf("%s (%s) is newer than 1.34, and is not refused by name: %q", at, key, result.Message)
 			default:
 				refused++
 			}

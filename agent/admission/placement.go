@@ -27,26 +27,26 @@ func checkOS(pod *v1.Pod) Verdict {
 	return Verdict{}
 }
 
-// checkPlacement repeats the scheduler's checks that are not about amounts.
+// checkPlacement repeats the scheduler's filters for node affinity, node name, host ports and taints.
 func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
 	failed := func(predicate, why string) Verdict {
 		return Verdict{Reason: predicate, Message: fmt.Sprintf("Predicate %s failed: %s", predicate, why)}
 	}
 	// A term that cannot be parsed matches nothing.
 	if matches, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node); !matches {
-		verdict := failed("NodeAffinity", "node(s) didn't match Pod's node affinity/selector")
-		verdict.Affinity = true
-		return verdict
+		result := failed("NodeAffinity", "node(s) didn't match Pod's node affinity/selector")
+		result.Affinity = true
+		return result
 	}
 	if pod.Spec.NodeName != "" && pod.Spec.NodeName != node.Name {
 		return failed("NodeName", "node(s) didn't match the requested node name")
 	}
 	taint, tainted := scheduling.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations,
 		func(t *v1.Taint) bool { return t.Effect == v1.TaintEffectNoExecute && !podspec.IsStatic(pod) }, true)
-	if clash := portConflict(pod, others); clash != "" {
-		verdict := failed("NodePorts", "node(s) didn't have free ports for the requested pod ports: "+clash)
-		verdict.Shortage = !tainted
-		return verdict
+	if conflict := portConflict(pod, others); conflict != "" {
+		result := failed("NodePorts", "node(s) didn't have free ports for the requested pod ports: "+conflict)
+		result.Shortage = !tainted
+		return result
 	}
 	if tainted {
 		return failed("TaintToleration", "node(s) had taints that the pod didn't tolerate: "+taint.ToString())
@@ -54,8 +54,8 @@ func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
 	return Verdict{}
 }
 
-// portConflict describes the first host port of a pod that another holds. It does
-// not name the holder, which may be in a namespace that the reader cannot see.
+// portConflict describes the first host port of a pod that another pod uses. It does not name the
+// other pod, which may be in a namespace that the reader cannot see.
 func portConflict(pod *v1.Pod, others *Tenants) string {
 	for _, want := range hostPorts(pod) {
 		for holder, ports := range others.ports {

@@ -15,9 +15,8 @@ type candidate struct {
 	frees amounts
 }
 
-// chooseVictims picks the pods to evict for a critical pod. A class loses a pod
-// only for what all the lower classes together cannot give. Within a class it
-// takes few pods, and then small ones.
+// chooseVictims picks the pods to preempt for a critical pod. It takes pods of a QoS class only for what
+// all the lower classes together cannot free. Within a class it prefers fewer pods, and then smaller ones.
 func chooseVictims(pod *v1.Pod, others []*v1.Pod, short []shortage) (victims []*v1.Pod, enough bool) {
 	need := amounts{}
 	for _, s := range short {
@@ -72,7 +71,7 @@ func (need amounts) remaining(gone ...candidate) amounts {
 	return left
 }
 
-// unmet scores how much of the need a pod would leave; zero is none.
+// unmet scores how much would still be needed after preempting a pod. Zero means nothing.
 func (need amounts) unmet(c candidate) float64 {
 	var score float64
 	for _, name := range slices.Sorted(maps.Keys(need)) { // a fixed order keeps ties exact

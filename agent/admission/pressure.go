@@ -11,7 +11,7 @@ import (
 	"keelson/internal/podspec"
 )
 
-// checkPressure refuses the new pods that would only be evicted again.
+// checkPressure rejects a new pod that the node's pressure conditions would get evicted.
 func checkPressure(pod *v1.Pod, node *v1.Node) Verdict {
 	var pressure []v1.NodeConditionType
 	for _, c := range node.Status.Conditions {

@@ -22,7 +22,7 @@ func amount(name v1.ResourceName, q resource.Quantity) int64 {
 	return q.Value()
 }
 
-// requests returns what a pod takes from its node, its own place included.
+// requests returns a pod's requests, including one of the node's pod count.
 func requests(pod *v1.Pod) amounts {
 	all := amounts{}
 	for name, q := range podresource.PodRequests(pod, podresource.PodResourcesOptions{}) {
@@ -32,7 +32,7 @@ func requests(pod *v1.Pod) amounts {
 	return all
 }
 
-// A shortage is a resource of which a pod asks more than is left.
+// A shortage is a resource of which a pod requests more than is free.
 type shortage struct {
 	name                      v1.ResourceName
 	requested, used, capacity int64
@@ -44,9 +44,9 @@ func (s shortage) String() string {
 
 // shortages lists what the node lacks for a pod, in the order in which it is reported.
 func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
-	asked, used := requests(pod), others.requestsExcept(pod)
+	requested, used := requests(pod), others.requestsExcept(pod)
 	names := []v1.ResourceName{v1.ResourcePods, v1.ResourceCPU, v1.ResourceMemory, v1.ResourceEphemeralStorage}
-	for _, name := range slices.Sorted(maps.Keys(asked)) {
+	for _, name := range slices.Sorted(maps.Keys(requested)) {
 		if !slices.Contains(names, name) {
 			names = append(names, name)
 		}
@@ -55,9 +55,9 @@ func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
 	for _, name := range names {
 		allocatable, listed := node.Status.Allocatable[name]
 		if podspec.IsExtended(name) {
-			// One that is not listed belongs to the cluster, and a scheduler extender counts it.
-			// Devices are unhealthy while their plugin restarts, and absent for a while after
-			// a reboot: whether to wait for them is decided when they are assigned.
+			// An extended resource that the Node does not list is cluster-level, and a scheduler extender
+			// accounts for it. Devices are unhealthy while their plugin restarts, and absent for a while after
+			// a reboot, so device allocation decides whether to wait for them.
 			if !listed || pod.Status.StartTime != nil {
 				continue
 			}
@@ -65,8 +65,8 @@ func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
 				allocatable = capacity
 			}
 		}
-		if capacity := amount(name, allocatable); asked[name] > 0 && asked[name] > capacity-used[name] {
-			short = append(short, shortage{name, asked[name], used[name], capacity})
+		if capacity := amount(name, allocatable); requested[name] > 0 && requested[name] > capacity-used[name] {
+			short = append(short, shortage{name, requested[name], used[name], capacity})
 		}
 	}
 	return short

@@ -51,7 +51,7 @@ func checkGroups(pod *v1.Pod, policy Policy) Verdict {
 	return Verdict{}
 }
 
-// Validate reports a pattern that would allow sysctls which are not confined to a pod.
+// Validate rejects a pattern that would allow sysctls which are not namespaced.
 func (p Policy) Validate() error {
 	for _, pattern := range p.AllowedUnsafeSysctls {
 		if namespace, _, _ := sysctl.GetNamespace(pattern); namespace == sysctl.UnknownNamespace {
@@ -86,7 +86,7 @@ func checkSysctls(pod *v1.Pod, policy Policy) Verdict {
 	return Verdict{}
 }
 
-// isSafeSysctl reports whether any pod may set a sysctl. Each of these has been confined to a namespace since Linux 4.15.
+// isSafeSysctl reports whether any pod may set a sysctl. Each of these has been namespaced since Linux 4.15.
 func isSafeSysctl(name string) bool {
 	switch name {
 	case "kernel.shm_rmid_forced",

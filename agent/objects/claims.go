@@ -14,8 +14,8 @@ import (
 	"keelson/internal/writes"
 )
 
-// UpdateClaimStatus turns a claim's status from before into after, unless its resizing has
-// moved on since it was read. Other edits to the claim do not stand in its way.
+// UpdateClaimStatus changes a claim's status from before to after. It fails if the claim's resize
+// has progressed since before was read, but not because of other edits.
 func (s *Store) UpdateClaimStatus(ctx context.Context, before, after *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error) {
 	if s.client == nil {
 		return nil, errNoServer
@@ -33,7 +33,8 @@ func (s *Store) updateClaimStatus(ctx context.Context, before, after *v1.Persist
 	defer cancel()
 	claims := s.client.PersistentVolumeClaims(before.Namespace)
 	stored, conflict := claims.UpdateStatus(ctx, after, metav1.UpdateOptions{})
-	// Admission comes before the check of the version, and takes another writer's edit for one that a node may not make.
+	// NodeRestriction admission runs before the resourceVersion check, and blames this node for
+	// another writer's edit. So Forbidden may also mean a conflict.
 	if !apierrors.IsConflict(conflict) && !apierrors.IsForbidden(conflict) {
 		return stored, conflict
 	}
@@ -50,7 +51,7 @@ func (s *Store) updateClaimStatus(ctx context.Context, before, after *v1.Persist
 	return claims.Patch(ctx, before.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
 }
 
-// sameResize reports whether two versions of a claim are at the same point of the same resizing.
+// sameResize reports whether two versions of a claim are at the same step of the same resize.
 func sameResize(a, b *v1.PersistentVolumeClaim) bool {
 	resize := func(c *v1.PersistentVolumeClaim) []any {
 		return []any{c.UID, c.Spec.Resources, c.Status.Capacity, c.Status.AllocatedResources, c.Status.AllocatedResourceStatuses}
@@ -72,7 +73,7 @@ func (s *Store) reportClaim(ctx context.Context, before *v1.PersistentVolumeClai
 	}
 }
 
-// clearObsoleteFailure withdraws a failed write that is no longer wanted, because the claim's resizing has moved on.
+// clearObsoleteFailure clears a failed status write that is no longer needed, because the claim's resize has progressed.
 func (s *Store) clearObsoleteFailure(ctx context.Context, claim *v1.PersistentVolumeClaim) {
 	s.mu.Lock()
 	before := s.pods[kube.PodOf(ctx)].failedClaims[claim.Name]

@@ -15,8 +15,8 @@ import (
 
 const (
 	requestTimeout = 15 * time.Second
-	// lagLimit is how long a refusal is put down to the server not yet knowing
-	// that the pod is on this node.
+	// lagLimit is how long a refusal is retried, in case the API server's caches do not yet have the
+	// pod's binding to this node.
 	lagLimit = 5 * time.Second
 )
 
@@ -57,7 +57,7 @@ func get[T kube.Object, C getter[T]](ctx context.Context, client *kube.Client, n
 	return object, nil
 }
 
-// retryOnLag makes a request, and repeats it while it may have been refused only for being early.
+// retryOnLag makes a request, and retries it for up to lagLimit while its error is one that mayBeLag recognises.
 func retryOnLag[T any](ctx context.Context, request func(context.Context) (T, error)) (T, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()

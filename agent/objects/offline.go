@@ -18,69 +18,70 @@ func (s *Store) RuntimeClass(ctx context.Context, name string) (*nodev1.RuntimeC
 	return getOrLoadOffline(ctx, s, "runtimeclass", name, func(c *kube.Client) getter[*nodev1.RuntimeClass] { return c.RuntimeClasses() })
 }
 
-// openOfflineStore returns the shelf of a pod's tokens and of the objects that are read for it, or nil.
+// openOfflineStore returns the offline store for a pod's tokens and for the objects that are read for it, or nil.
 func (s *Store) openOfflineStore(uid types.UID) kube.OfflineStore {
-	shelf := s.client.OfflineStore("pod/" + string(uid))
-	if shelf != nil {
-		// Each item stands for itself, so there is no list to wait for.
-		if _, complete := shelf.Items(); !complete {
-			shelf.Retain(nil)
+	offline := s.client.OfflineStore("pod/" + string(uid))
+	if offline != nil {
+		// The items are saved one by one and not from a list, so mark the store complete at once.
+		if _, complete := offline.Items(); !complete {
+			offline.Retain(nil)
 		}
 	}
-	return shelf
+	return offline
 }
 
-func dropOffline(shelf kube.OfflineStore) {
-	if shelf != nil {
-		shelf.Drop()
+func dropOffline(offline kube.OfflineStore) {
+	if offline != nil {
+		offline.Drop()
 	}
 }
 
-// loadOffline returns an object from a shelf, which may be nil, if the node is offline.
-func loadOffline[T kube.Object](shelf kube.OfflineStore, name string) (object T, found bool) {
-	if shelf == nil || !shelf.Offline() {
+// loadOffline returns an object from an offline store, which may be nil, if the node is offline.
+func loadOffline[T kube.Object](offline kube.OfflineStore, name string) (object T, found bool) {
+	if offline == nil || !offline.Offline() {
 		return object, false
 	}
-	items, _ := shelf.Items()
+	items, _ := offline.Items()
 	object, err := kube.DecodeOffline[T](items[name])
 	return object, err == nil && items[name] != nil
 }
 
-// getOrLoadOffline is get, with the answer kept for the pod that asks. scope is the kind, and the namespace if it has one.
+// getOrLoadOffline is get, backed by the offline store of the pod in ctx. scope is the resource,
+// with its namespace if it has one.
 func getOrLoadOffline[T kube.Object, C getter[T]](ctx context.Context, s *Store, scope, name string, resource func(*kube.Client) C) (T, error) {
 	s.mu.Lock()
-	shelf, limit := s.pods[kube.PodOf(ctx)].offline, s.pods[kube.PodOf(ctx)].requests
+	offline, limit := s.pods[kube.PodOf(ctx)].offline, s.pods[kube.PodOf(ctx)].requests
 	s.mu.Unlock()
-	if object, found := loadOffline[T](shelf, scope+"/"+name); found {
+	if object, found := loadOffline[T](offline, scope+"/"+name); found {
 		return object, nil
 	}
 	defer limit.acquire(ctx)()
 	object, err := get[T](ctx, s.client, name, resource)
 	if err == nil {
-		kube.SaveOffline(shelf, scope+"/"+name, object)
+		kube.SaveOffline(offline, scope+"/"+name, object)
 	}
 	return object, err
 }
 
 func (k tokenKey) String() string { return fmt.Sprintf("token/%s/%d", k.audiences, k.seconds) }
 
-func (t *token) saveOffline(shelf kube.OfflineStore, key tokenKey) {
-	kube.SaveOffline(shelf, key.String(), &authenticationv1.TokenRequest{
+func (t *token) saveOffline(offline kube.OfflineStore, key tokenKey) {
+	kube.SaveOffline(offline, key.String(), &authenticationv1.TokenRequest{
 		Status: authenticationv1.TokenRequestStatus{Token: t.value, ExpirationTimestamp: metav1.NewTime(t.expiresAt)},
 	})
 }
 
-// loadOffline takes the kept token, even one that has expired: most pods mount a token that
-// they never use, and none could use it on an API server that is away.
-func (t *token) loadOffline(shelf kube.OfflineStore, key tokenKey) {
-	if kept, found := loadOffline[*authenticationv1.TokenRequest](shelf, key.String()); found {
-		t.value, t.expiresAt, t.fromOffline = kept.Status.Token, kept.Status.ExpirationTimestamp.Time, true
+// loadOffline loads the saved token, even if it has expired: most pods mount a token that they
+// never use, and none can use it while the API server is unreachable.
+func (t *token) loadOffline(offline kube.OfflineStore, key tokenKey) {
+	if saved, found := loadOffline[*authenticationv1.TokenRequest](offline, key.String()); found {
+		t.value, t.expiresAt, t.fromOffline = saved.Status.Token, saved.Status.ExpirationTimestamp.Time, true
 	}
 }
 
 func (t *token) valid() bool { return t.fromOffline || time.Now().Before(t.expiresAt) }
 
-// hasOfflineCopy reports whether the shelf is about to supply what the server has failed to.
+// hasOfflineCopy reports whether the cache is about to load the object from the offline store.
 func (w *watch) hasOfflineCopy() bool {
 	if w.offline == nil || !w.offline.Offline() {
 		return false

@@ -22,27 +22,27 @@ func (s *fakeOfflineStore) Items() (map[string][]byte, bool) { return s.items, t
 func (s *fakeOfflineStore) Offline() bool                    { return s.offline }
 
 func TestAnExpiredTokenServesOnlyOfflineAndForItsOwnAudience(t *testing.T) {
-	shelf, key := &fakeOfflineStore{items: map[string][]byte{}}, tokenKey{audiences: "vault"}
-	(&token{value: "old", expiresAt: time.Now().Add(-time.Hour)}).saveOffline(shelf, key)
+	saved, key := &fakeOfflineStore{items: map[string][]byte{}}, tokenKey{audiences: "vault"}
+	(&token{value: "old", expiresAt: time.Now().Add(-time.Hour)}).saveOffline(saved, key)
 	for _, c := range []struct {
 		offline bool
 		key     tokenKey
 		want    string
 	}{{true, key, "old"}, {false, key, ""}, {true, tokenKey{audiences: "other"}, ""}} {
 		var got token
-		shelf.offline = c.offline
-		got.loadOffline(shelf, c.key)
+		saved.offline = c.offline
+		got.loadOffline(saved, c.key)
 		if got.value != c.want || got.valid() != (c.want != "") {
 			t.Errorf("%+v: got %q, valid: %t", c, got.value, got.valid())
 		}
 	}
 }
 
-func TestAKeptClaimServesOnlyItsPodAndOnlyOffline(t *testing.T) {
-	shelf := &fakeOfflineStore{items: map[string][]byte{}, offline: true}
-	kube.SaveOffline(shelf, "persistentvolumeclaim/shop/data", &v1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: "data"}})
-	store := New(nil) // so that any read which is not served from the shelf fails
-	store.pods["owner"] = trackedPod{offline: shelf}
+func TestASavedClaimServesOnlyItsPodAndOnlyOffline(t *testing.T) {
+	saved := &fakeOfflineStore{items: map[string][]byte{}, offline: true}
+	kube.SaveOffline(saved, "persistentvolumeclaim/shop/data", &v1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: "data"}})
+	store := New(nil) // so that any read which is not served from the offline store fails
+	store.pods["owner"] = trackedPod{offline: saved}
 	served := func(ctx context.Context) bool {
 		claim, err := store.PersistentVolumeClaim(ctx, "shop", "data")
 		return err == nil && claim.Name == "data"
@@ -51,7 +51,7 @@ func TestAKeptClaimServesOnlyItsPodAndOnlyOffline(t *testing.T) {
 	if !served(owner) || served(kube.ForPod(t.Context(), "another")) {
 		t.Error("the claim is not served to its pod alone")
 	}
-	if shelf.offline = false; served(owner) {
+	if saved.offline = false; served(owner) {
 		t.Error("the kept claim is served although the node is not offline")
 	}
 }

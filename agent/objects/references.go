@@ -8,7 +8,7 @@ import (
 	"keelson/volumes"
 )
 
-// A kind is spelled as in stock's "not found" messages, which people search for.
+// A kind is a type of object, spelled as in stock's "not found" messages, which users search for.
 type kind string
 
 const (

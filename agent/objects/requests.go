@@ -14,11 +14,12 @@ const (
 	// requestsPerPod bounds one pod's requests in flight. All pods share the client's rate
 	// limit, and would otherwise queue behind one that names hundreds of objects.
 	requestsPerPod = 8
-	// slowRequest is when a request stops counting, so that a silent server is not waited for many times over.
+	// slowRequest is when a request stops counting, so that the timeouts of a server that does not
+	// answer overlap instead of adding up.
 	slowRequest = time.Second
 )
 
-// A requestLimit has an entry for each request of a pod that counts. A nil one allows any number.
+// A requestLimit is a semaphore for one pod's requests. A nil one has no limit.
 type requestLimit chan struct{}
 
 // acquire waits until a request may be made or ctx ends, and returns the function to call after it.
@@ -39,8 +40,8 @@ func (l requestLimit) acquire(ctx context.Context) (done func()) {
 	}
 }
 
-// report passes on the outcome of a write for a pod. A failure is withdrawn when the pod
-// is forgotten, since nothing tries the write after that. The caller holds mu.
+// report records the outcome of a pod's write in the list of failing writes. Forget clears a
+// failure, because nothing retries the write after that. The caller holds mu.
 func (s *Store) report(ctx context.Context, uid types.UID, write writes.Write, err error) {
 	pod, tracked := s.pods[uid]
 	if !tracked {

@@ -10,8 +10,8 @@ import (
 	"keelson/internal/kube"
 )
 
-// CSIDriver returns the settings of a driver, or nil if it has none. The first call
-// starts a watch, which a node without CSI volumes never pays for.
+// CSIDriver returns the spec of a CSIDriver, or nil if there is none. The first call starts a
+// watch, so a node without CSI volumes has none.
 func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDriverSpec, error) {
 	if s.client == nil {
 		return nil, errNoServer
@@ -40,8 +40,8 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 	return nil, nil
 }
 
-// VolumeAttachment reads a VolumeAttachment from the server. A node may not watch one.
-// It is never kept: by the next boot the volume may be attached elsewhere.
+// VolumeAttachment reads a VolumeAttachment from the server. A node may not watch one. It is never
+// saved offline: by the next boot the volume may be attached elsewhere.
 func (s *Store) VolumeAttachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error) {
 	return get(ctx, s.client, name, func(c *kube.Client) getter[*storagev1.VolumeAttachment] { return c.VolumeAttachments() })
 }

@@ -1,5 +1,5 @@
-// Package objects owns the API objects that pods depend on: watched ConfigMaps
-// and Secrets, service-account tokens, and claims with their volumes.
+// Package objects owns the API objects that pods depend on: watched ConfigMaps and Secrets, service account
+// tokens, claims and their volumes. It does the job of stock's ConfigMap, Secret and token managers.
 package objects
 
 import (
@@ -21,11 +21,11 @@ var errNoServer = errors.New("this node has no API server")
 // A Store serves objects to pods. Callers must not change what it returns.
 type Store struct {
 	client *kube.Client
-	// ctx spans the watches and token requests, which outlast the calls that start them.
+	// ctx is the context of watches and token requests, which outlive the calls that start them.
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
-	// tokenRefreshes has an entry for each token request in flight for a running pod.
+	// tokenRefreshes is a semaphore of maxTokenRefreshes.
 	tokenRefreshes chan struct{}
 
 	mu      sync.Mutex
@@ -42,9 +42,10 @@ type trackedPod struct {
 	wake       func()
 	offline    kube.OfflineStore
 	requests   requestLimit
-	// failedWrites has, for each of the pod's writes that failed at the last try, the function that withdraws it.
+	// failedWrites has, for each write of the pod whose last attempt failed, the function that clears the failure.
 	failedWrites map[writes.Write]func()
-	// firstSecrets has the immutable Secrets that the pod was given before they were read again. Its volumes keep them.
+	// firstSecrets has the immutable Secrets as the pod first got them, before they were read again.
+	// Its volumes keep those values.
 	firstSecrets map[string]*v1.Secret
 	// failedClaims has, by name, the claims whose status could not be written.
 	failedClaims map[string]*v1.PersistentVolumeClaim
@@ -52,9 +53,9 @@ type trackedPod struct {
 
 // New returns a store that is ready for use. With a nil client, every read fails.
 func New(client *kube.Client) *Store {
-	life, end := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(context.Background())
 	return &Store{
-		client: client, ctx: life, cancel: end, offlineDrivers: client.OfflineStore("csidrivers"),
+		client: client, ctx: ctx, cancel: cancel, offlineDrivers: client.OfflineStore("csidrivers"),
 		tokenRefreshes: make(chan struct{}, maxTokenRefreshes),
 		pods:           map[types.UID]trackedPod{},
 		watches:        map[reference]*watch{},
@@ -98,15 +99,15 @@ func (s *Store) Track(pod *v1.Pod, wake func()) {
 	}
 }
 
-// Forget drops a pod's tokens and its share in the watches.
+// Forget drops a pod's tokens, and removes it from its watches.
 func (s *Store) Forget(uid types.UID) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for ref := range s.pods[uid].references {
 		s.removePod(ref, uid)
 	}
-	for _, withdraw := range s.pods[uid].failedWrites {
-		withdraw()
+	for _, clearFailure := range s.pods[uid].failedWrites {
+		clearFailure()
 	}
 	dropOffline(s.pods[uid].offline)
 	delete(s.pods, uid)
@@ -142,7 +143,7 @@ func (s *Store) spawn(work func()) bool {
 	return true
 }
 
-// wake tells a pod to look again. The caller holds mu.
+// wake wakes a pod's worker. The caller holds mu.
 func (s *Store) wake(uid types.UID) {
 	if wake := s.pods[uid].wake; wake != nil {
 		wake()

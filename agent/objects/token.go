@@ -21,8 +21,8 @@ const (
 	// After a failure, a pod that has a valid token can wait longer than one without.
 	refreshRetry = 10 * time.Second
 	firstRetry   = 500 * time.Millisecond
-	// maxTokenRefreshes bounds the requests for pods that run already. After a restart of the agent
-	// they all ask, and would otherwise put a new pod behind them at the rate limit and the server.
+	// maxTokenRefreshes limits the concurrent token requests of running pods. After a restart of the agent they
+	// all ask at once, and a new pod's request would queue behind them at the rate limiter and the server.
 	maxTokenRefreshes = 2
 )
 
@@ -31,7 +31,7 @@ type tokenKey struct {
 	seconds   int64
 }
 
-// audience tells a pod's tokens apart in messages.
+// audience returns the suffix that distinguishes a pod's tokens in messages.
 func (k tokenKey) audience() string {
 	if k.audiences == "[]" {
 		return ""
@@ -48,9 +48,9 @@ type token struct {
 	// pending is closed when the request in flight ends. It is nil if there is none.
 	pending chan struct{}
 	err     error
-	// waiters counts the callers that will take the answer to that request themselves.
+	// waiters counts the callers that are blocked on pending.
 	waiters int
-	// fromOffline is true of a token from the last boot, until it is replaced.
+	// fromOffline means that the token was loaded from the offline store, and has not been replaced yet.
 	fromOffline bool
 }
 
@@ -112,7 +112,7 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 	}
 }
 
-// refresh uses only the values of ctx: the request outlasts its caller.
+// refresh requests a token. It uses only the values of ctx, because the request outlives its caller.
 func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
 	reply, err := retryOnLag(s.ctx, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
 		if pod.Status.Phase == v1.PodRunning {
@@ -129,7 +129,7 @@ func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod
 	now := time.Now().Round(0)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// A pod that has yet to start shows the failure in its events.
+	// The failure of a pod that has not started shows in its events, so it is not listed as a failing write.
 	if err == nil || pod.Status.Phase == v1.PodRunning {
 		s.report(ctx, pod.UID, writes.Write{Kind: "token request", Object: pod.Namespace + "/" + pod.Name + key.audience()}, err)
 	}
@@ -137,7 +137,7 @@ func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod
 	t.pending = nil
 	switch {
 	case err == nil:
-		// A first token that is being waited for is no news, and a wake would have every volume done twice.
+		// A caller that is waiting for the first token gets it directly. Waking the pod too would sync its volumes twice.
 		if t.value != "" || t.waiters == 0 {
 			s.wake(pod.UID)
 		}
@@ -153,7 +153,7 @@ func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod
 	}
 }
 
-// lifetime prefers the granted duration to the expiry, which is by another machine's clock.
+// lifetime prefers the granted duration to the expiry time, which is by the API server's clock.
 func lifetime(reply *authenticationv1.TokenRequest, now time.Time) time.Duration {
 	if seconds := reply.Spec.ExpirationSeconds; seconds != nil {
 		return time.Duration(*seconds) * time.Second

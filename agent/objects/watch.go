@@ -17,7 +17,7 @@ import (
 	"keelson/internal/kube"
 )
 
-// idleWatchTTL is how long a watch outlives its last pod, for the next pod of a Job or a rollout.
+// idleWatchTTL is how long a watch is kept after its last pod, for the next pod of a Job or a rollout.
 const idleWatchTTL = 30 * time.Second
 
 // A watch follows one object for all the pods that name it.
@@ -31,13 +31,14 @@ type watch struct {
 	timedOut  chan struct{}
 	lastError atomic.Pointer[error]
 	began     time.Time
-	// immutableAt is set once the object is immutable, and no longer watched. It is when the object was last known to exist.
+	// immutableAt is set once the object is seen to be immutable, which stops the watch. It is when
+	// the object was last known to exist.
 	immutableAt atomic.Pointer[time.Time]
 
-	// Guarded by the store's mutex. pods has the time at which each joined.
+	// Guarded by the store's mutex. pods has the time at which each pod was added.
 	pods   map[types.UID]time.Time
 	expiry *time.Timer
-	// restarted means that it has replaced another watch, of which earlier is left.
+	// restarted means that this watch replaced another. previous is that one's object, or nil.
 	restarted bool
 	previous  *previousCopy
 }
@@ -47,23 +48,24 @@ func (s *Store) addPod(ref reference, uid types.UID) {
 	now, w := time.Now(), s.watches[ref]
 	if w == nil {
 		w = s.start(ref, uid)
-	} else if _, joined := w.pods[uid]; joined {
+	} else if _, added := w.pods[uid]; added {
 		return
 	}
-	lingered := w.expiry != nil
-	if lingered {
+	wasIdle := w.expiry != nil
+	if wasIdle {
 		w.expiry.Stop()
 		w.expiry = nil
 	}
-	// A new pod must not get what is out of date. A node also loses its right to
-	// an object along with the last pod, so a watch that lingered may have been refused.
-	if w.mayBeStale() || lingered && w.lastError.Load() != nil {
+	// A new pod must not get a stale object. The node authorizer also revokes access to an object with
+	// its last pod, so an idle watch may have been refused.
+	if w.mayBeStale() || wasIdle && w.lastError.Load() != nil {
 		w = s.restartWatch(w, uid)
 	}
 	w.pods[uid] = now
 }
 
-// start makes a new watch the one of its object. Its first list counts as a request of the pod. The caller holds mu.
+// start starts a watch and makes it the current one for its object. Its first list counts against
+// the pod's requestLimit. The caller holds mu.
 func (s *Store) start(ref reference, uid types.UID) *watch {
 	if limit := s.pods[uid].requests; ref.kind == configMap {
 		s.watches[ref] = startWatch(s, ref, limit, s.client.ConfigMaps(ref.namespace), func(c *v1.ConfigMap) *bool { return c.Immutable })
@@ -98,7 +100,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 	w.offline = s.client.OfflineStore(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
 	giveUp := sync.OnceFunc(func() { close(w.timedOut) })
 	var asked time.Time
-	mirror := kube.NewCache(source, kube.CacheOptions[T]{
+	cache := kube.NewCache(source, kube.CacheOptions[T]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", ref.name).String(),
 		OfflineStore:  w.offline,
 		// kubectl apply keeps a second copy of the data in an annotation.
@@ -127,19 +129,19 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 			giveUp()
 		},
 	})
-	w.synced = mirror.Synced()
-	w.get = func() (kube.Object, bool) { return mirror.Get(ref.namespace, ref.name) }
+	w.synced = cache.Synced()
+	w.get = func() (kube.Object, bool) { return cache.Get(ref.namespace, ref.name) }
 	s.spawn(func() {
 		done := limit.acquire(ctx)
 		asked = time.Now()
-		s.running.Go(func() { _ = mirror.Run(ctx) })
+		s.running.Go(func() { _ = cache.Run(ctx) })
 		defer time.AfterFunc(requestTimeout, giveUp).Stop()
 		select {
 		case <-w.synced:
 		case <-ctx.Done():
 		}
 		done()
-		// Until then readers wait for the list, and need no telling.
+		// Until the watch times out, readers are blocked on the first list and need no wake-up.
 		if s.differsFromPrevious(w) || closed(w.timedOut) {
 			s.wakeAll(w)
 		}
@@ -165,7 +167,7 @@ func (w *watch) read(ctx context.Context) (kube.Object, error) {
 	case <-w.timedOut:
 		cause = errors.New("the API server has not answered")
 		if last := w.lastError.Load(); last != nil {
-			// Only the text: a failed list must never pass for the object's absence.
+			// Keep only the text, so that a NotFound from the list is never taken to mean that the object does not exist.
 			cause = errors.New((*last).Error())
 		}
 	}

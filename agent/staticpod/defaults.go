@@ -144,7 +144,7 @@ func isHugePages(name v1.ResourceName) bool {
 	return strings.HasPrefix(string(name), v1.ResourceHugePagesPrefix)
 }
 
-// fillFrom copies the wanted amounts that a list lacks.
+// fillFrom copies into list each resource of from that list lacks and wanted accepts.
 func fillFrom(list *v1.ResourceList, from v1.ResourceList, wanted func(v1.ResourceName) bool) {
 	for name, amount := range from {
 		if _, has := (*list)[name]; !has && wanted(name) {

@@ -1,4 +1,4 @@
-// Package downward owns the values that a pod may read about itself, through
+// Package downward owns the downward API: the values of a fieldRef or a resourceFieldRef, for
 // environment variables and volumes.
 package downward
 

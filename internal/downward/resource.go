@@ -51,8 +51,8 @@ func isHugePages(name v1.ResourceName) bool {
 	return strings.HasPrefix(string(name), v1.ResourceHugePagesPrefix)
 }
 
-// limit returns the nearest bound on a container: its own, its pod's or the
-// node's. A container gets no huge pages unless it asks, so they have no fallback.
+// limit returns a container's effective limit: its own, else its pod's, else the node's
+// allocatable. Huge pages have no such fallback, because a container gets none unless it asks.
 func limit(pod *v1.Pod, c *v1.Container, name v1.ResourceName, allocatable v1.ResourceList) resource.Quantity {
 	if own := c.Resources.Limits[name]; !own.IsZero() || isHugePages(name) {
 		return own

@@ -1,5 +1,5 @@
-// Package expand owns the $(NAME) notation of a pod's variables, commands,
-// exec probes and subPathExpr.
+// Package expand owns the expansion of $(NAME) references in environment variables, commands, exec
+// probes and subPathExpr.
 package expand
 
 import "strings"

@@ -9,25 +9,25 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxOpenDirs is how many folders a cursor keeps open, the root and the current one among them.
+// maxOpenDirs is how many directories a cursor keeps open, including the root and the current one.
 const maxOpenDirs = 7
 
-// A cursor is a position in a tree of folders that a pod may be changing. It holds
-// a fixed number of descriptors and 16 bytes for each level, but no path.
+// A cursor is a position in a directory tree that a pod may be changing. It holds a fixed number
+// of file descriptors and 16 bytes for each level, but no path.
 //
-// It returns to a folder that it has closed by going down again from one that is open, so
-// nothing that a pod moves can lead it above the root. ".." could, and on a bind mount
-// each lookup of it also takes the kernel as long as the folder is deep.
+// It returns to a directory that it has closed by descending again from an open ancestor, so
+// nothing that a pod moves can lead it above the root. ".." could, and on a bind mount each lookup
+// of ".." also takes time in proportion to the depth.
 type cursor struct {
-	// positions has, for each folder from the root to the current one, the entry that was taken last.
+	// positions has, for each directory from the root to the current one, the entry that next returned last.
 	positions []direntPos
-	// open are some of those folders, in the same order.
+	// open is the subset of those directories that is open, in the same order.
 	open []*dirReader
-	// spare is the buffer of the folder that was closed last.
+	// spare is the buffer of the directory that was closed last.
 	spare []byte
 }
 
-// newCursor begins in a folder, which it opens as name in dir.
+// newCursor begins in a directory, which it opens as name in dir.
 func newCursor(dir *os.File, name string) (*cursor, error) {
 	c := &cursor{}
 	return c, c.enter(dir, name)
@@ -43,7 +43,7 @@ func (c *cursor) current() *dirReader { return c.open[len(c.open)-1] }
 
 func (c *cursor) atRoot() bool { return len(c.positions) == 1 }
 
-// next returns the next name in the current folder, or io.EOF.
+// next returns the next name in the current directory, or io.EOF.
 func (c *cursor) next() (name string, err error) {
 	f := c.current()
 	if c.positions[f.depth], err = f.peek(); err != nil {
@@ -53,7 +53,7 @@ func (c *cursor) next() (name string, err error) {
 	return f.taken, nil
 }
 
-// enter goes down into the folder that next returned, which it opens as name in dir.
+// enter goes down into the directory that next returned, which it opens as name in dir.
 func (c *cursor) enter(dir *os.File, name string) error {
 	file, err := openDir(dir, name)
 	if err == nil {
@@ -63,8 +63,8 @@ func (c *cursor) enter(dir *os.File, name string) error {
 	return err
 }
 
-// leave goes back up, from any folder but the root. If a folder on
-// the way has been moved or removed, it goes back to the one that held it.
+// leave goes up to the parent, and must not be called at the root. If an ancestor has been moved
+// or removed, it goes up to that ancestor's parent.
 func (c *cursor) leave() error {
 	c.drop(len(c.open) - 1)
 	c.positions = c.positions[:len(c.positions)-1]
@@ -85,14 +85,14 @@ func (c *cursor) leave() error {
 	return nil
 }
 
-// isReplaced recognises the errors for a folder that is gone, or has a file, a link or a mount in its place.
+// isReplaced recognises the errors for a directory that is gone, or has a file, a symlink or a mount in its place.
 func isReplaced(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.EXDEV)
 }
 
-// push adds an open folder. To make room it closes the one that leaves the smallest gap for its
-// distance from the deepest level. So the open ones are dense near that level and sparse far from
-// it, and a tree that is 10,000 deep has each folder opened about ten times.
+// push adds an open directory. Above maxOpenDirs it closes the one that leaves the smallest gap
+// relative to its distance from the deepest level. So the open ones are dense near that level and
+// sparse far from it, and in a tree that is 10,000 deep each directory is opened about ten times.
 func (c *cursor) push(file *os.File, depth int) *dirReader {
 	f := &dirReader{File: file, depth: depth}
 	if c.open = append(c.open, f); len(c.open) > maxOpenDirs {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// nest makes folders one in another, each with a file beside it.
+// nest makes directories one in another, each with a file beside it.
 func nest(t *testing.T, root, name string, depth int) {
 	dir, err := unix.Open(root, unix.O_DIRECTORY, 0)
 	must(t, err)
@@ -44,7 +44,7 @@ func (g *gauge) Err() error {
 	return g.Context.Err()
 }
 
-func TestADeepTreeIsWalkedAndRemovedWholeInLittleRoom(t *testing.T) {
+func TestADeepTreeIsWalkedAndRemovedWithBoundedResources(t *testing.T) {
 	const depth = 2500
 	root := t.TempDir()
 	nest(t, root, strings.Repeat("d", 255), depth)
@@ -74,7 +74,7 @@ func TestAWideFolderOfDeepOnesIsVisitedOnce(t *testing.T) {
 	}
 }
 
-// mover is a context that moves a folder at one step of a walk or a removal.
+// mover is a context that moves a directory at one step of a walk or a removal.
 type mover struct {
 	context.Context
 	step     int

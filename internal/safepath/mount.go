@@ -50,7 +50,7 @@ func unmountTop(path string) error {
 		return err
 	}
 	defer discard(top)
-	if err := unix.Mount("", Alias(top), "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+	if err := unix.Mount("", ProcPath(top), "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return err
 	}
 	return unix.Unmount(path, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH)

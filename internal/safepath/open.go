@@ -1,6 +1,6 @@
-// Package safepath owns access to folders that a pod can change while the agent
-// works on them. Paths are resolved by the kernel, one open descriptor to the
-// next, so that no link or mount that a pod plants can lead elsewhere.
+// Package safepath owns access to directories that a pod can change while the agent works on them.
+// The kernel resolves each path relative to an open file descriptor (openat2), so no symlink or
+// mount that a pod creates can lead outside the directory.
 package safepath
 
 import (
@@ -15,14 +15,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrEscapes means that a path leads out of the folder that must contain it.
+// ErrEscapes means that a path leads out of the directory that must contain it.
 var ErrEscapes = errors.New("a link leads outside the volume")
 
-// Open pins the file at path beneath root, without opening it for I/O. Relative
-// links that stay beneath root are followed.
+// Open opens path beneath root with O_PATH. It follows relative symlinks that stay beneath root.
 func Open(root *os.File, path string) (*os.File, error) {
 	const beneath = unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS
-	// Without O_DIRECTORY, an automount point would be pinned, and not what it mounts.
+	// Without O_DIRECTORY, an automount point itself would be opened, and not what it mounts.
 	name := filepath.Join(root.Name(), path)
 	file, err := openAt(root, path, name, unix.O_PATH|unix.O_DIRECTORY, beneath)
 	if errors.Is(err, unix.ENOTDIR) {
@@ -34,10 +33,12 @@ func Open(root *os.File, path string) (*os.File, error) {
 	return file, err
 }
 
-// Pin is Open for a folder that the agent or the node's owner chose.
-func Pin(path string) (*os.File, error) { return os.OpenFile(path, unix.O_PATH|unix.O_DIRECTORY, 0) }
+// OpenRoot opens a trusted directory with O_PATH: one that the agent or the node's administrator chose.
+func OpenRoot(path string) (*os.File, error) {
+	return os.OpenFile(path, unix.O_PATH|unix.O_DIRECTORY, 0)
+}
 
-// MkdirAll makes the missing folders of path beneath root, with exactly this mode.
+// MkdirAll makes the missing directories of path beneath root, with exactly this mode.
 func MkdirAll(root *os.File, path string, mode fs.FileMode) error {
 	parent := "."
 	for name := range strings.SplitSeq(filepath.Clean(path), "/") {
@@ -68,19 +69,19 @@ func mkdir(root *os.File, parent, name string, mode fs.FileMode) error {
 	return made.Chmod(mode)
 }
 
-// Alias returns a path that means this very file for as long as it stays open,
-// for the system calls that take no descriptor.
-func Alias(file *os.File) string { return "/proc/self/fd/" + strconv.Itoa(fd(file)) }
+// ProcPath returns the /proc/self/fd path of an open file, for the system calls that take no file descriptor.
+func ProcPath(file *os.File) string { return "/proc/self/fd/" + strconv.Itoa(fd(file)) }
 
-// Path returns where a file is now, for a message. Of a path that is too long for the kernel, it returns the end.
+// Path returns a file's current path, for a message. If the path is too long for the kernel, it
+// returns only the last element.
 func Path(file *os.File) string {
-	if path, err := os.Readlink(Alias(file)); err == nil {
+	if path, err := os.Readlink(ProcPath(file)); err == nil {
 		return path
 	}
 	return ".../" + file.Name()
 }
 
-// openEntry opens a name in a folder. It follows no link, and fails with EXDEV on a mount point.
+// openEntry opens a name in a directory. It follows no symlink, and fails with EXDEV on a mount point.
 // The file does not get its whole path as its Name, since a pod chooses how long that is.
 func openEntry(dir *os.File, name string, flags uint64) (*os.File, error) {
 	return openAt(dir, name, name, flags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)

@@ -15,7 +15,7 @@ import (
 // ErrMounted means that a removal stopped at a mount point.
 var ErrMounted = errors.New("something is mounted there")
 
-// RemoveAll removes path, if it exists, and all beneath it. It follows no link,
+// RemoveAll removes path, if it exists, and all beneath it. It follows no symlink,
 // and stops with ErrMounted at a mount point.
 func RemoveAll(ctx context.Context, path string) error { return removeTree(ctx, path, false) }
 
@@ -24,7 +24,7 @@ func RemoveAll(ctx context.Context, path string) error { return removeTree(ctx, 
 func UnmountAndRemoveAll(ctx context.Context, path string) error { return removeTree(ctx, path, true) }
 
 func removeTree(ctx context.Context, path string, unmount bool) error {
-	parent, err := Pin(filepath.Dir(path))
+	parent, err := OpenRoot(filepath.Dir(path))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
@@ -46,32 +46,32 @@ func removeTree(ctx context.Context, path string, unmount bool) error {
 	return removalError(parent, name, unix.Unlinkat(fd(parent), name, unix.AT_REMOVEDIR))
 }
 
-// removeContents removes all beneath a cursor's root. Removing entries can reorder a listing, so each
-// folder is listed until nothing shows. The second listing removes the subfolders that the first emptied.
+// removeContents removes everything beneath a cursor's root. Removing entries can reorder a listing, so each
+// directory is listed again until it is empty. The second listing removes the subdirectories that the first emptied.
 func removeContents(ctx context.Context, c *cursor, unmount bool) error {
-	// Between two removals there are at most two new listings, unless a folder holds what it does not list.
-	const mostListings = 8
-	for listings, blank := 0, true; ctx.Err() == nil; {
+	// Between two removals there are at most two new listings, unless a directory has entries that it does not list.
+	const maxListings = 8
+	for listings, noneLeft := 0, true; ctx.Err() == nil; {
 		name, err := c.next()
 		switch dir := c.current(); {
 		case err == nil:
 			var gone bool
 			if gone, err = removeEntry(dir.File, name, unmount); gone {
-				listings, blank = 0, false
+				listings, noneLeft = 0, false
 			} else if err == nil {
 				err = c.enter(dir.File, name)
-				blank = err == nil
+				noneLeft = err == nil
 				err = removalError(dir.File, name, err)
 			}
 		case !errors.Is(err, io.EOF):
-		case blank && c.atRoot():
+		case noneLeft && c.atRoot():
 			return nil
-		case blank:
-			blank, err = false, c.leave()
-		case listings == mostListings:
+		case noneLeft:
+			noneLeft, err = false, c.leave()
+		case listings == maxListings:
 			err = removalError(dir.File, "", unix.ENOTEMPTY)
 		default:
-			listings, blank = listings+1, true
+			listings, noneLeft = listings+1, true
 			err = dir.rewind()
 			err = removalError(dir.File, "", err)
 		}
@@ -82,7 +82,7 @@ func removeContents(ctx context.Context, c *cursor, unmount bool) error {
 	return ctx.Err()
 }
 
-// removeEntry removes a file or an empty folder. A folder that is not empty is no error.
+// removeEntry removes a file or an empty directory. A directory that is not empty is no error.
 func removeEntry(dir *os.File, name string, unmount bool) (gone bool, err error) {
 	if err = unix.Unlinkat(fd(dir), name, 0); errors.Is(err, unix.EISDIR) {
 		err = unix.Unlinkat(fd(dir), name, unix.AT_REMOVEDIR)
@@ -91,7 +91,7 @@ func removeEntry(dir *os.File, name string, unmount bool) (gone bool, err error)
 	case errors.Is(err, unix.ENOTEMPTY), errors.Is(err, unix.EEXIST):
 		return false, nil
 	case isMountError(err) && unmount:
-		if err = Unmount(Alias(dir) + "/" + name); err == nil {
+		if err = Unmount(ProcPath(dir) + "/" + name); err == nil {
 			return removeEntry(dir, name, false)
 		}
 	}
@@ -99,7 +99,7 @@ func removeEntry(dir *os.File, name string, unmount bool) (gone bool, err error)
 	return err == nil, err
 }
 
-// removalError describes a failure to remove an entry. That it is gone already is none.
+// removalError wraps a failure to remove an entry. It returns nil if the entry does not exist.
 func removalError(dir *os.File, name string, err error) error {
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		return nil

@@ -17,7 +17,7 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// linkedOut returns a folder with links to another, which holds one file.
+// linkedOut returns a directory with symlinks to another, which holds one file.
 func linkedOut(t *testing.T) (inside, outside string) {
 	base := t.TempDir()
 	inside, outside = filepath.Join(base, "inside"), filepath.Join(base, "outside")
@@ -30,7 +30,7 @@ func linkedOut(t *testing.T) (inside, outside string) {
 
 func TestNothingIsOpenedOrMadeThroughALinkThatLeadsOut(t *testing.T) {
 	inside, outside := linkedOut(t)
-	root, err := Pin(inside)
+	root, err := OpenRoot(inside)
 	must(t, err)
 	defer discard(root)
 	for _, link := range []string{"absolute", "relative"} {

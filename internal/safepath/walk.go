@@ -10,15 +10,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Visitor is given a pinned file, which may be a link, and its attributes.
-// The file's Name is its name in its folder; Path gives the rest.
+// A Visitor is given an open file, usually with O_PATH, which may be a symlink. The file's Name is
+// only its last element; Path gives the whole.
 type Visitor func(file *os.File, info fs.FileInfo) error
 
-// Walk visits everything beneath a folder, at any depth, and the folder itself
-// last. It follows no link beneath the root, and skips mounts. What is moved
+// Walk visits everything beneath a directory, at any depth, and the directory itself
+// last. It follows no symlink beneath the root, and skips mounts. What is moved
 // meanwhile may be missed, or visited twice.
 func Walk(ctx context.Context, path string, visit Visitor) error {
-	root, err := Pin(path)
+	root, err := OpenRoot(path)
 	if err != nil {
 		return err
 	}
@@ -50,7 +50,7 @@ func Walk(ctx context.Context, path string, visit Visitor) error {
 	return ctx.Err()
 }
 
-// visitEntry visits a name in the current folder, and enters it if it is a folder.
+// visitEntry visits a name in the current directory, and enters it if it is a directory.
 func visitEntry(c *cursor, name string, visit Visitor) error {
 	file, err := openEntry(c.current().File, name, unix.O_PATH)
 	if errors.Is(err, unix.EXDEV) || errors.Is(err, fs.ErrNotExist) {

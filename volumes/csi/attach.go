@@ -19,14 +19,15 @@ import (
 )
 
 const (
-	// recheckInterval is how often a wait looks for the reason that it takes so long.
+	// recheckInterval is how long a wait lasts before it looks for the cause of the delay.
 	recheckInterval = 5 * time.Second
-	// waitLimit ends a wait for an attachment or a driver while its caller still listens, so that the cause is told.
+	// waitLimit bounds a wait for an attachment or a driver. It is shorter than the caller's timeout,
+	// so that the caller gets the cause.
 	waitLimit = 100 * time.Second
 )
 
-// awaitAttachment returns what the driver's controller passed on when it attached the
-// volume. The Node says by then that the volume is in use, so it will not be detached.
+// awaitAttachment waits until the volume is attached, and returns the VolumeAttachment's publish
+// context. By then the Node's volumesInUse lists the volume, so it will not be detached.
 func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext map[string]string, err error) {
 	v, volume := p.volumes, p.request.volumeID()
 	name, began := volume.attachment(v.options.NodeName), time.Now()
@@ -42,7 +43,8 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 		if v.tracker.setAttachable(volume, required); !required {
 			return nil, nil
 		}
-		// Until the Node lists the volume, a request can only explain the wait, so they grow rarer.
+		// Until the Node lists the volume, reading the VolumeAttachment can only explain the delay, so do
+		// it only in rounds 1, 2, 4, 8...
 		listed := v.awaitNodeStatus(ctx, volume, true)
 		if !listed && bits.OnesCount(uint(round)) != 1 {
 			continue
@@ -57,7 +59,7 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 		if attachment != nil && attachment.Status.AttachError != nil {
 			p.warnStepFailed("WaitForAttach", cause)
 		}
-		// If the Node is behind the VolumeAttachment, its next change is the one to wait for.
+		// The Node's status is older than the VolumeAttachment. Wait for it to change, or this loop would spin.
 		if listed {
 			v.awaitNodeStatus(ctx, volume, false)
 		}
@@ -65,7 +67,7 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 	return nil, cmp.Or(ctx.Err(), fmt.Errorf("still waiting for the volume to be attached (VolumeAttachment %s): %w", name, cause))
 }
 
-// awaitNodeStatus reports whether the Node soon lists a volume as attached and in use, or soon does not.
+// awaitNodeStatus waits up to recheckInterval until isAttachedAndInUse equals listed, and reports whether it does.
 func (v *Volumes) awaitNodeStatus(ctx context.Context, volume volumeID, listed bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, recheckInterval)
 	defer cancel()
@@ -77,7 +79,8 @@ func isAttachedAndInUse(node *v1.Node, name v1.UniqueVolumeName) bool {
 		slices.ContainsFunc(node.Status.VolumesAttached, func(attached v1.AttachedVolume) bool { return attached.Name == name })
 }
 
-// checkAttached explains the outcome of reading a VolumeAttachment, unless it is attached.
+// checkAttached returns nil if the volume is attached, and otherwise the reason. err is the error
+// from reading the VolumeAttachment.
 func checkAttached(attachment *storagev1.VolumeAttachment, pv *v1.PersistentVolume, err error) error {
 	switch {
 	case apierrors.IsNotFound(err), apierrors.IsForbidden(err): // a node may not ask about one that does not exist

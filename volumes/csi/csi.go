@@ -1,9 +1,8 @@
-// Package csi owns the node's side of the Container Storage Interface: its drivers,
-// and the volumes that they stage and publish.
+// Package csi owns the node's side of the Container Storage Interface: driver registration, and the staging,
+// publishing and expansion of volumes. It does the job of stock's csi volume plugin and node info manager.
 //
-// Each call that may mount something is preceded by a record on disk, in a stock
-// kubelet's place and format, and the record goes only after the call that undoes it.
-// A record therefore means "may be mounted", and is all that a release needs.
+// A vol_data.json file, in stock's place and format, is written before each call that may mount something, and is
+// removed only after the call that undoes it. So the file means "may be mounted", and is all that tear-down needs.
 package csi
 
 import (
@@ -21,7 +20,7 @@ import (
 	"keelson/internal/writes"
 )
 
-// Plugin is the name by which Kubernetes knows volumes of this kind.
+// Plugin is the name of the CSI volume plugin.
 const Plugin = "kubernetes.io/csi"
 
 // Objects supplies what CSI volumes need from the API.
@@ -36,7 +35,7 @@ type Objects interface {
 	UpdateClaimStatus(ctx context.Context, before, after *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
 }
 
-// Node is this node, as the attach controller sees it.
+// Node is this node's Node object, through which it coordinates with the attach/detach controller.
 type Node interface {
 	// SetVolumesInUse must not block.
 	SetVolumesInUse([]v1.UniqueVolumeName)
@@ -44,7 +43,7 @@ type Node interface {
 	Await(ctx context.Context, test func(stored *v1.Node) bool) error
 }
 
-// Options are what Volumes works with.
+// Options are the dependencies of Volumes.
 type Options struct {
 	RootDir, NodeName string
 	Objects           Objects
@@ -53,13 +52,13 @@ type Options struct {
 	CSINodes          CSINodes
 	Events            record.EventRecorder
 	Metrics           prometheus.Registerer
-	// Observe hears how each unpublishing and unstaging ended.
+	// Observe records the metric of each unpublish and unstage operation.
 	Observe func(plugin, operation string, migrated bool, began time.Time, err error)
 	// FileContext is the SELinux context of containers' files, or "" on a node without SELinux.
 	FileContext string
 }
 
-// Volumes publishes and releases the CSI volumes of all pods, and takes the registrations of their drivers.
+// Volumes sets up and tears down the CSI volumes of all pods, and accepts driver registrations.
 type Volumes struct {
 	options Options
 	layout  layout
@@ -67,17 +66,17 @@ type Volumes struct {
 	calls   *prometheus.HistogramVec
 	// locks allows one operation at a time on each volume, and on the CSINode.
 	locks turns.Turns
-	// unstageNeeded and nodeInfoStale wake the loops that retry what has failed.
+	// unstageNeeded wakes the loop that runs unstageAllUnused, and nodeInfoStale the one that runs syncNodeInfo.
 	unstageNeeded, nodeInfoStale wake.Signal
 
 	mu sync.Mutex
-	// drivers has each name's registrations, the newest last. A name that has gone keeps an empty list.
+	// drivers has the registrations of each driver name, the newest last. A deregistered name keeps an empty list.
 	drivers map[string][]*driver
 	// registered is closed and replaced when a driver registers.
 	registered chan struct{}
 }
 
-// New reads what an earlier run, or a stock kubelet, has left on disk. It calls no driver.
+// New reconstructs the volumes that an earlier run, or a stock kubelet, left on disk. It calls no driver.
 func New(options Options) *Volumes {
 	v := &Volumes{
 		options: options, layout: layout(options.RootDir), tracker: newTracker(options.Node.SetVolumesInUse),
@@ -94,8 +93,8 @@ func New(options Options) *Volumes {
 // Buckets returns the bounds, in seconds, of the histograms of work on volumes.
 func Buckets() []float64 { return []float64{.1, .25, .5, 1, 2.5, 5, 10, 15, 25, 50, 120, 300, 600} }
 
-// Run keeps the Node and the CSINode true until ctx ends. Once settled is closed,
-// which means that all pods are known, it also unstages the volumes that have none.
+// Run keeps the driver information in the Node and the CSINode up to date until ctx ends. Once settled
+// is closed, which means that all pods are known, it also unstages the volumes that no pod uses.
 func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
 	var running sync.WaitGroup
 	running.Go(func() { v.watchNodeUID(ctx) })

@@ -41,7 +41,7 @@ func (d *driver) setsGroup() bool {
 	return d.capabilities.Has(spec.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP)
 }
 
-// A callError is a call's failure, in words that hold none of the call's secrets.
+// A callError is the failure of a call to a driver, with the request's secrets redacted.
 type callError struct {
 	driver, method string
 	status         *status.Status
@@ -59,8 +59,8 @@ func codeOf(err error) codes.Code {
 	return status.Code(err)
 }
 
-// isFinal reports whether a call has certainly ended without effect. After any other
-// error it may yet succeed, and has to be repeated or undone.
+// isFinal reports whether a failed call is known to have ended without effect. After any other
+// error it may still succeed, and must be repeated or undone.
 func isFinal(err error) bool {
 	uncertain := []codes.Code{codes.Canceled, codes.DeadlineExceeded, codes.Unavailable, codes.ResourceExhausted, codes.Aborted}
 	_, answered := errors.AsType[*callError](err)
@@ -71,12 +71,12 @@ func isFinal(err error) bool {
 type call struct {
 	*driver
 	migrated bool
-	// extraSecrets are secrets that the request holds outside its field for them.
+	// extraSecrets are values to redact that are not in the request's Secrets field, such as tokens.
 	extraSecrets []string
 }
 
-// callToCompletion makes a call that changes a volume. It is left to finish when ctx ends: the
-// driver would go on working, beside the call that is meant to undo its work.
+// callToCompletion makes a call that changes a volume. It is not cancelled with ctx, because the
+// driver would keep working on it, concurrently with the call that is meant to undo it.
 func callToCompletion[Request, Reply any](ctx context.Context, c call, method func(spec.NodeClient, context.Context, Request, ...grpc.CallOption) (Reply, error), request Request) error {
 	running, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
@@ -84,7 +84,7 @@ func callToCompletion[Request, Reply any](ctx context.Context, c call, method fu
 	return err
 }
 
-// Invoke connects for the one call, so that an idle driver costs nothing, and one that has restarted is found at once.
+// Invoke opens a connection for each call, so that an idle driver costs nothing, and a restarted one is reached at once.
 func (c call) Invoke(ctx context.Context, method string, request, reply any, options ...grpc.CallOption) error {
 	conn, err := grpc.NewClient("passthrough:///localhost", grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {

@@ -19,20 +19,22 @@ import (
 
 const noNodeExpansion = "volume.kubernetes.io/node-expansion-not-required"
 
-// An expansion is the part that a node has in the resizing of a claim.
+// An expansion says what the node must do for the resize of a claim.
 type expansion int
 
 const (
 	noExpansion expansion = iota
-	// expandByStatus is asked for by a status on the claim, which the node carries forward.
+	// expandByStatus is requested by the claim's allocatedResourceStatuses, which the node updates as it proceeds.
 	expandByStatus
-	// expandByCapacity is asked for by an older resizer, which only makes the PersistentVolume larger than the claim.
+	// expandByCapacity is requested by an older external-resizer, which only makes the
+	// PersistentVolume larger than the claim.
 	expandByCapacity
-	// expandNodeOnly repeats on this node what another has done, and has already put on the claim.
+	// expandNodeOnly repeats on this node an expansion that another node has done and has recorded on the claim.
 	expandNodeOnly
 )
 
-// expansionOf decides from the size of the PersistentVolume, and the size that the volume is known to have here.
+// expansionOf returns the expansion that is needed, and its target size. volumeSize is the
+// capacity of the PersistentVolume, and known the size that the volume has on this node.
 func expansionOf(claim *v1.PersistentVolumeClaim, volumeSize, known resource.Quantity) (expansion, resource.Quantity) {
 	capacity := *claim.Status.Capacity.Storage()
 	switch state := claim.Status.AllocatedResourceStatuses[v1.ResourceStorage]; {
@@ -67,10 +69,12 @@ func isResizeCondition(condition v1.PersistentVolumeClaimCondition) bool {
 	}, condition.Type)
 }
 
-// expand does what the claim asks of this node, and reports whether a controller is about to ask for more.
+// expand expands the volume if the claim asks for it. soon reports that the controller is still
+// expanding, so a request will follow.
 func (p *PublishedVolume) expand(ctx context.Context, atMount bool) (soon bool, err error) {
 	v, r := p.volumes, p.request
-	// Most looks find nothing to do, and a slow API server must not then hold up the volume's other pods.
+	// Usually there is nothing to do. Check that without the lock, so that a slow API server does not
+	// block the volume's other pods.
 	if !atMount {
 		claim, err := v.options.Objects.PersistentVolumeClaim(ctx, r.Claim.Namespace, r.Claim.Name)
 		if err != nil {
@@ -81,12 +85,12 @@ func (p *PublishedVolume) expand(ctx context.Context, atMount bool) (soon bool, 
 			return awaitsController(claim), nil
 		}
 	}
-	// The claim is read again in the volume's turn, so that two pods do not both act on it.
-	done, err := v.lockVolume(ctx, r.volumeID())
+	// Read the claim again under the volume's lock, so that two pods do not both act on it.
+	unlock, err := v.lockVolume(ctx, r.volumeID())
 	if err != nil {
 		return false, err
 	}
-	defer done()
+	defer unlock()
 	pv := r.PV
 	claim, err := v.options.Objects.PersistentVolumeClaim(ctx, r.Claim.Namespace, r.Claim.Name)
 	if err == nil && isResizing(claim) {
@@ -122,9 +126,9 @@ func (p *PublishedVolume) expandTo(ctx context.Context, d *driver, claim *v1.Per
 		return err
 	}
 	if kind == expandByStatus && claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] != v1.PersistentVolumeClaimNodeResizeInProgress {
-		begun := claim.DeepCopy()
-		begun.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInProgress
-		if claim, err = v.options.Objects.UpdateClaimStatus(ctx, claim, begun); err != nil {
+		inProgress := claim.DeepCopy()
+		inProgress.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInProgress
+		if claim, err = v.options.Objects.UpdateClaimStatus(ctx, claim, inProgress); err != nil {
 			return err
 		}
 	}
@@ -133,15 +137,15 @@ func (p *PublishedVolume) expandTo(ctx context.Context, d *driver, claim *v1.Per
 		err = callToCompletion(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeExpandVolume, request)
 	}
 	if err != nil {
-		var unrecorded error
+		var statusErr error
 		if kind == expandByStatus && isFinal(err) {
-			_, unrecorded = v.options.Objects.UpdateClaimStatus(ctx, claim, failedClaim(claim, size, err, metav1.Now()))
+			_, statusErr = v.options.Objects.UpdateClaimStatus(ctx, claim, failedClaim(claim, size, err, metav1.Now()))
 		}
 		if p.offlineExpansionOnly = codeOf(err) == codes.FailedPrecondition; p.offlineExpansionOnly {
 			p.warn("VolumeResizeFailed", fmt.Sprintf("Volume %q cannot be expanded while it is in use : %v", r.name(), err))
-			return unrecorded
+			return statusErr
 		}
-		return errors.Join(err, unrecorded)
+		return errors.Join(err, statusErr)
 	}
 	if kind != expandNodeOnly {
 		if _, err := v.options.Objects.UpdateClaimStatus(ctx, claim, expandedClaim(claim, size)); err != nil {
@@ -153,7 +157,8 @@ func (p *PublishedVolume) expandTo(ctx context.Context, d *driver, claim *v1.Per
 	return nil
 }
 
-// Expanded returns a claim as it is to be once the node has expanded its volume, or nil if it asks for no expansion.
+// Expanded returns the claim with the status that it should have after node expansion, or nil if
+// it asks for no expansion.
 func Expanded(claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) *v1.PersistentVolumeClaim {
 	if kind, size := expansionOf(claim, *pv.Spec.Capacity.Storage(), *claim.Status.Capacity.Storage()); kind != noExpansion {
 		return expandedClaim(claim, size)
@@ -172,12 +177,12 @@ func expandedClaim(claim *v1.PersistentVolumeClaim, size resource.Quantity) *v1.
 	return claim
 }
 
-// failedClaim records a final error. Calling the size infeasible lets the resizer try
-// another, so that is also done for a repeated failure whose user now asks for another.
+// failedClaim returns the claim with a final error recorded. Marking the size infeasible lets the resizer
+// try another, so that is also done for a repeated failure if the user now requests another size.
 func failedClaim(claim *v1.PersistentVolumeClaim, size resource.Quantity, err error, now metav1.Time) *v1.PersistentVolumeClaim {
 	claim = claim.DeepCopy()
-	givenUp := hasCondition(claim, v1.PersistentVolumeClaimNodeResizeError) && !claim.Spec.Resources.Requests.Storage().Equal(size)
-	if givenUp || slices.Contains([]codes.Code{codes.InvalidArgument, codes.OutOfRange, codes.NotFound}, codeOf(err)) {
+	sizeChanged := hasCondition(claim, v1.PersistentVolumeClaimNodeResizeError) && !claim.Spec.Resources.Requests.Storage().Equal(size)
+	if sizeChanged || slices.Contains([]codes.Code{codes.InvalidArgument, codes.OutOfRange, codes.NotFound}, codeOf(err)) {
 		claim.Status.AllocatedResourceStatuses[v1.ResourceStorage] = v1.PersistentVolumeClaimNodeResizeInfeasible
 	}
 	failure := v1.PersistentVolumeClaimCondition{

@@ -22,7 +22,7 @@ const (
 	volDataFile = "vol_data.json"
 )
 
-// An volumeID names a volume as its driver knows it.
+// A volumeID identifies a volume by its driver and its volume handle.
 type volumeID struct{ driver, handle string }
 
 func (i volumeID) uniqueName() v1.UniqueVolumeName {
@@ -36,33 +36,35 @@ func (i volumeID) plugin() string { return Plugin + ":" + i.driver }
 func digest(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
 
 func checkDriverName(name string) error {
-	if faults := validation.IsDNS1123Subdomain(strings.ToLower(name)); len(faults) > 0 {
-		return fmt.Errorf("%q is not the name of a CSI driver: %s", name, faults[0])
+	if problems := validation.IsDNS1123Subdomain(strings.ToLower(name)); len(problems) > 0 {
+		return fmt.Errorf("%q is not the name of a CSI driver: %s", name, problems[0])
 	}
 	return nil
 }
 
-// A podMount is one pod's hold on a volume. Its name is that of its folder or link.
+// A podMount identifies a volume as published for one pod. name is that of its directory, or of
+// its symlink in block mode.
 type podMount struct {
 	pod   types.UID
 	name  string
 	block bool
 }
 
-// A globalMount is what pods share of a volume. That of a raw device goes by its PersistentVolume's name.
+// A globalMount identifies a volume as staged for all pods. For a raw block volume, device is the
+// name of its PersistentVolume.
 type globalMount struct {
 	volumeID
 	device string
 }
 
-func (u podMount) globalMount(volume volumeID) globalMount {
-	if u.block {
-		return globalMount{volume, u.name}
+func (m podMount) globalMount(volume volumeID) globalMount {
+	if m.block {
+		return globalMount{volume, m.name}
 	}
 	return globalMount{volumeID: volume}
 }
 
-// A layout is the agent's root folder, and knows the paths beneath it.
+// A layout is the agent's root directory. Its methods return the paths beneath it.
 type layout string
 
 func (l layout) plugin(elements ...string) string {
@@ -73,43 +75,43 @@ func (l layout) devices(elements ...string) string {
 	return l.plugin("volumeDevices", filepath.Join(elements...))
 }
 
-// podPath is what a use leaves in its pod's folder: a folder with a record, or a link to a device.
-func (l layout) podPath(u podMount) string {
+// podPath is the volume's entry in the pod's directory: a directory with vol_data.json, or a symlink to the device.
+func (l layout) podPath(m podMount) string {
 	area := "volumes"
-	if u.block {
+	if m.block {
 		area = "volumeDevices"
 	}
-	return filepath.Join(string(l), "pods", string(u.pod), area, pluginDir, u.name)
+	return filepath.Join(string(l), "pods", string(m.pod), area, pluginDir, m.name)
 }
 
-// targetPath is where the driver publishes.
-func (l layout) targetPath(u podMount) string {
-	if u.block {
-		return l.devices("publish", u.name, string(u.pod))
+// targetPath is the target path of NodePublishVolume.
+func (l layout) targetPath(m podMount) string {
+	if m.block {
+		return l.devices("publish", m.name, string(m.pod))
 	}
-	return filepath.Join(l.podPath(u), "mount")
+	return filepath.Join(l.podPath(m), "mount")
 }
 
 // deviceBind is the bind mount by which a stock kubelet counts the pods of a raw device.
-func (l layout) deviceBind(u podMount) string { return l.devices(u.name, "dev", string(u.pod)) }
+func (l layout) deviceBind(m podMount) string { return l.devices(m.name, "dev", string(m.pod)) }
 
-// stagingPath is where the driver stages.
-func (l layout) stagingPath(s globalMount) string {
-	if s.device != "" {
-		return l.devices("staging", s.device)
+// stagingPath is the staging path of NodeStageVolume.
+func (l layout) stagingPath(g globalMount) string {
+	if g.device != "" {
+		return l.devices("staging", g.device)
 	}
-	return filepath.Join(l.globalDataDir(s), "globalmount")
+	return filepath.Join(l.globalDataDir(g), "globalmount")
 }
 
-// globalDataDir is the folder of a stage's record.
-func (l layout) globalDataDir(s globalMount) string {
-	if s.device != "" {
-		return l.devices(s.device, "data")
+// globalDataDir is the directory of a global mount's vol_data.json.
+func (l layout) globalDataDir(g globalMount) string {
+	if g.device != "" {
+		return l.devices(g.device, "data")
 	}
-	return l.plugin(s.driver, digest(s.handle))
+	return l.plugin(g.driver, digest(g.handle))
 }
 
-// volumeData is the contents of a record.
+// volumeData is the contents of vol_data.json.
 type volumeData struct {
 	Attachment string `json:"attachmentID,omitempty"`
 	Driver     string `json:"driverName"`
@@ -153,4 +155,4 @@ func writeVolData(dir string, data volumeData) error {
 }
 
 // linkDevice creates the pod's symlink to a raw block device.
-func (l layout) linkDevice(u podMount) error { return disk.Symlink(l.targetPath(u), l.podPath(u)) }
+func (l layout) linkDevice(m podMount) error { return disk.Symlink(l.targetPath(m), l.podPath(m)) }

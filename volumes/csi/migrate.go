@@ -8,7 +8,8 @@ import (
 	translation "k8s.io/csi-translation-lib"
 )
 
-// migratedPlugins tells the attach controller which in-tree kinds this node gives to CSI drivers.
+// migratedPlugins is the CSINode annotation that tells the attach/detach controller which in-tree
+// plugins this node migrates to CSI.
 const migratedPlugins = "kubernetes.io/aws-ebs,kubernetes.io/azure-disk,kubernetes.io/azure-file,kubernetes.io/cinder," +
 	"kubernetes.io/gce-pd,kubernetes.io/portworx-volume,kubernetes.io/vsphere-volume"
 

@@ -25,7 +25,7 @@ import (
 
 // A PublishedVolume is a volume that a pod's containers can use. Its exported fields never change.
 type PublishedVolume struct {
-	// Name is its name on disk, and Path the folder or device to give to containers.
+	// Name is its name on disk, and Path the directory or device to give to containers.
 	Name, Path string
 	// NeedsFSGroup means that the caller has still to apply the pod's fsGroup.
 	NeedsFSGroup bool
@@ -34,10 +34,10 @@ type PublishedVolume struct {
 
 	volumes *Volumes
 	request Request
-	// confirmed means that the driver has published it in this run.
+	// confirmed means that NodePublishVolume has succeeded in this run.
 	confirmed      bool
 	publishContext map[string]string
-	// tokensDue is when the driver's tokens can be replaced, or zero.
+	// tokensDue is when the service account tokens passed to the driver can be refreshed, or zero.
 	tokensDue time.Time
 	// size is the largest that the volume is known to have on this node.
 	size resource.Quantity
@@ -51,30 +51,30 @@ func (v *Volumes) MayBePublished(pod types.UID, name string) bool {
 	return v.tracker.mayBePublished(podMount{pod, name, false}) || v.tracker.mayBePublished(podMount{pod, name, true})
 }
 
-// Publish waits for a volume's driver and attachment, and has it staged and published.
-// Whatever the outcome, the volume is held until the pod's Release. A pod that is
-// already running on the volume gets it at once, and Tend later checks with the driver.
-func (v *Volumes) Publish(ctx context.Context, r Request) (*PublishedVolume, error) {
-	u := r.podMount()
+// SetUp waits for a volume's attachment and driver, then stages, publishes and expands it.
+// Whatever the outcome, the volume counts as in use until the pod's TearDown. For a pod that is
+// already running on the volume it returns at once, and Resync publishes the volume again later.
+func (v *Volumes) SetUp(ctx context.Context, r Request) (*PublishedVolume, error) {
+	m := r.podMount()
 	if err := checkDriverName(r.volumeID().driver); err != nil {
 		return nil, err
-	} else if u.block && (u.name == "staging" || u.name == "publish") {
-		return nil, fmt.Errorf("a raw block volume cannot be named %q, which is a folder that all of them share", u.name)
-	} else if u.name == "" || u.name == "." || u.name == ".." {
-		return nil, fmt.Errorf("%q cannot name a folder", u.name)
+	} else if m.block && (m.name == "staging" || m.name == "publish") {
+		return nil, fmt.Errorf("a raw block volume cannot be named %q, which is a folder that all of them share", m.name)
+	} else if m.name == "" || m.name == "." || m.name == ".." {
+		return nil, fmt.Errorf("%q cannot name a folder", m.name)
 	}
-	p := &PublishedVolume{Name: u.name, Path: v.layout.targetPath(u), volumes: v, request: r}
-	if u.block {
-		p.Path = v.layout.podPath(u)
+	p := &PublishedVolume{Name: m.name, Path: v.layout.targetPath(m), volumes: v, request: r}
+	if m.block {
+		p.Path = v.layout.podPath(m)
 	}
 	if r.Claim != nil {
 		p.size = *r.Claim.Status.Capacity.Storage()
 	}
-	state := v.tracker.addPodMount(u, r.volumeID(), r.Migrated)
+	state := v.tracker.addPodMount(m, r.volumeID(), r.Migrated)
 	if state.volumeID != r.volumeID() {
 		return nil, fmt.Errorf("%s is taken by the volume %s", p.Path, state.uniqueName())
 	}
-	if !state.mayBePublished || !r.isRunning() || !mayBeMounted(v.layout.targetPath(u)) {
+	if !state.mayBePublished || !r.isRunning() || !mayBeMounted(v.layout.targetPath(m)) {
 		var err error
 		if p.NeedsFSGroup, err = p.Publish(ctx); err != nil {
 			return nil, err
@@ -85,12 +85,13 @@ func (v *Volumes) Publish(ctx context.Context, r Request) (*PublishedVolume, err
 			}
 		}
 	}
-	p.Relabel = v.options.FileContext != "" && !r.ReadOnly && !u.block && supportsRelabel(p.Path)
+	p.Relabel = v.options.FileContext != "" && !r.ReadOnly && !m.block && supportsRelabel(p.Path)
 	return p, nil
 }
 
-// publish makes the calls that put the volume in place. All of them may be repeated.
-func (p *PublishedVolume) Publish(ctx context.Context) (needsGroup bool, err error) {
+// Publish stages and publishes the volume. It is idempotent, so it also restores a volume that was
+// unmounted on the node. It must not overlap Resync.
+func (p *PublishedVolume) Publish(ctx context.Context) (needsFSGroup bool, err error) {
 	v, r := p.volumes, p.request
 	if !p.confirmed {
 		if p.publishContext, err = p.awaitAttachment(ctx); err != nil {
@@ -129,11 +130,11 @@ func (p *PublishedVolume) Publish(ctx context.Context) (needsGroup bool, err err
 		return false, err
 	}
 
-	done, err := v.lockVolume(ctx, r.volumeID())
+	unlock, err := v.lockVolume(ctx, r.volumeID())
 	if err != nil {
 		return false, err
 	}
-	defer done()
+	defer unlock()
 	if r.isReadWriteOncePod() && !v.tracker.mayBePublished(r.podMount()) && v.tracker.publishedForAnother(r.volumeID(), r.Pod.UID) {
 		err := errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
 		if state, ok := v.tracker.globalMount(r.podMount().globalMount(r.volumeID())); ok && state.context != label {
@@ -154,29 +155,29 @@ func (p *PublishedVolume) Publish(ctx context.Context) (needsGroup bool, err err
 }
 
 func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request *spec.NodePublishVolumeRequest, label string) (err error) {
-	v, r, u := p.volumes, p.request, p.request.podMount()
-	first := !v.tracker.mayBePublished(u)
-	if u.block {
-		err = errors.Join(v.layout.linkDevice(u), os.MkdirAll(filepath.Dir(request.TargetPath), disk.Private))
+	v, r, m := p.volumes, p.request, p.request.podMount()
+	first := !v.tracker.mayBePublished(m)
+	if m.block {
+		err = errors.Join(v.layout.linkDevice(m), os.MkdirAll(filepath.Dir(request.TargetPath), disk.Private))
 	} else {
 		data := p.volData(label)
 		data.Lifecycle = string(r.lifecycle())
-		err = writeVolData(v.layout.podPath(u), data)
+		err = writeVolData(v.layout.podPath(m), data)
 	}
 	if err != nil {
 		return err
 	}
-	v.tracker.setPodMount(u, podMountState{r.volumeID(), true, r.Migrated})
+	v.tracker.setPodMount(m, podMountState{r.volumeID(), true, r.Migrated})
 	err = callToCompletion(ctx, c, spec.NodeClient.NodePublishVolume, request)
-	if state, ok := v.tracker.globalMount(u.globalMount(r.volumeID())); ok && codeOf(err) == codes.FailedPrecondition {
+	if state, ok := v.tracker.globalMount(m.globalMount(r.volumeID())); ok && codeOf(err) == codes.FailedPrecondition {
 		state.staged = false // this is how a driver says that the volume is not staged
-		v.tracker.setGlobalMount(u.globalMount(r.volumeID()), state)
+		v.tracker.setGlobalMount(m.globalMount(r.volumeID()), state)
 	}
 	switch {
-	case first && isFinal(err) && v.removePodPath(ctx, u) == nil:
-		v.tracker.setPodMount(u, podMountState{r.volumeID(), false, r.Migrated})
-	case err == nil && u.block:
-		return disk.BindFile(request.TargetPath, v.layout.deviceBind(u))
+	case first && isFinal(err) && v.removePodPath(ctx, m) == nil:
+		v.tracker.setPodMount(m, podMountState{r.volumeID(), false, r.Migrated})
+	case err == nil && m.block:
+		return disk.BindFile(request.TargetPath, v.layout.deviceBind(m))
 	}
 	return err
 }
@@ -186,7 +187,7 @@ func (p *PublishedVolume) volData(label string) volumeData {
 	return volumeData{Driver: volume.driver, Handle: volume.handle, Name: p.request.name(), Node: node, Attachment: volume.attachment(node), Context: label}
 }
 
-func (v *Volumes) lockVolume(ctx context.Context, volume volumeID) (done func(), err error) {
+func (v *Volumes) lockVolume(ctx context.Context, volume volumeID) (unlock func(), err error) {
 	return v.locks.Take(ctx, string(volume.uniqueName()))
 }
 
@@ -205,7 +206,7 @@ func (v *Volumes) secrets(ctx context.Context, ref *v1.SecretReference) (map[str
 	return values, nil
 }
 
-// addTokens puts among the attributes the tokens of the pod that the driver asks for, and returns them.
+// addTokens adds the service account tokens that the CSIDriver requests to the volume context, and returns them.
 func (p *PublishedVolume) addTokens(ctx context.Context, requests []storagev1.TokenRequest, attributes map[string]string) (tokens []string, err error) {
 	if p.tokensDue = (time.Time{}); len(requests) == 0 {
 		return nil, nil
@@ -239,7 +240,7 @@ func (p *PublishedVolume) warn(reason, message string) {
 	}
 }
 
-// warnStepFailed tells of a step that has failed so far, in the words that stock has for the volume's mode.
+// warnStepFailed records stock's event for a failed step, which is worded differently for a raw block volume.
 func (p *PublishedVolume) warnStepFailed(step string, err error) {
 	reason, operation := "FailedMount", "MountVolume"
 	if p.request.podMount().block {

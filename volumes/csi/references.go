@@ -8,8 +8,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 )
 
-// checkNoOtherMounts refuses a staging path whose file system is also mounted elsewhere, by
-// hand or for a pod whose record is lost. Once unstaged, it would be detached while in use.
+// checkNoOtherMounts fails if the staged file system is also mounted elsewhere, by hand or for a
+// pod whose vol_data.json is lost. After an unstage it would be detached while in use.
 func checkNoOtherMounts(staging string) error {
 	if !mayBeMounted(staging) {
 		return nil
@@ -24,8 +24,8 @@ func checkNoOtherMounts(staging string) error {
 	return nil
 }
 
-// references returns the other places at which a stage is mounted. A stage is known by the end
-// of its path, since the root folder may be a link, or may show in several places.
+// references returns the other mount points of a staged file system. It matches the staging path
+// by its suffix, because the root directory may be a symlink, or be mounted in several places.
 func references(mounts []*mountinfo.Info, staging string) (others []string) {
 	stages := filepath.Join("/plugins", Plugin) + "/"
 	own := staging[strings.LastIndex(staging, stages):]
@@ -39,7 +39,7 @@ func references(mounts []*mountinfo.Info, staging string) (others []string) {
 		switch {
 		case staged == nil, mount.Major != staged.Major, mount.Minor != staged.Minor, mount.Root != staged.Root, strings.Contains(mount.Mountpoint, own):
 		case strings.Contains(mount.Mountpoint, stages):
-			// Two volumes on one export would each wait for the other for ever.
+			// Two volumes staged from one export would block each other's unstage for ever.
 			return nil
 		default:
 			others = append(others, mount.Mountpoint)

@@ -7,7 +7,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 )
 
-func TestOnlyAStrangersMountOfTheSameFilesHoldsAStage(t *testing.T) {
+func TestOnlyAForeignMountOfTheSameFilesBlocksAnUnstage(t *testing.T) {
 	const staging = "/root/plugins/kubernetes.io/csi/d/1/globalmount"
 	at := func(path string, minor int, root string) *mountinfo.Info {
 		return &mountinfo.Info{Mountpoint: path, Major: 8, Minor: minor, Root: root}

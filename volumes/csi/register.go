@@ -14,8 +14,8 @@ import (
 	"keelson/internal/steps"
 )
 
-// Register starts to use a driver, and tells the cluster of it. It takes over from
-// any other registration of the name, which is used again if this one goes first.
+// Register adds a driver, and writes it to the Node and the CSINode. It supersedes any other
+// registration of the name, which is used again if this one is removed first.
 func (v *Volumes) Register(ctx context.Context, name, endpoint string, versions []string) error {
 	if err := checkDriverName(name); err != nil {
 		return err
@@ -80,7 +80,7 @@ func (v *Volumes) Deregister(name, endpoint string) {
 	}
 }
 
-// lookup returns a driver, or nil and a channel that closes when it is worth asking again.
+// lookup returns a driver, or nil and a channel that is closed at the next registration.
 func (v *Volumes) lookup(name string) (*driver, <-chan struct{}) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
@@ -90,9 +90,9 @@ func (v *Volumes) lookup(name string) (*driver, <-chan struct{}) {
 	return nil, v.registered
 }
 
-// awaitDriver waits, for at most patience, until a driver has registered.
-func (v *Volumes) awaitDriver(ctx context.Context, name string, patience time.Duration) (*driver, error) {
-	for limit := time.After(patience); ; {
+// awaitDriver waits up to timeout until a driver has registered.
+func (v *Volumes) awaitDriver(ctx context.Context, name string, timeout time.Duration) (*driver, error) {
+	for limit := time.After(timeout); ; {
 		d, registered := v.lookup(name)
 		if d != nil {
 			return d, nil

@@ -15,21 +15,21 @@ import (
 
 const attributePrefix = "csi.storage.k8s.io/"
 
-// A Request asks for one volume of one pod.
+// A Request is the input to the set-up of one volume of one pod.
 type Request struct {
 	Pod    *v1.Pod
 	Volume *v1.Volume
-	// PV has a CSI source. It is nil if Volume has one itself.
+	// PV has a CSI source. It is nil for an inline CSI volume.
 	PV *v1.PersistentVolume
 	// Claim is the one that PV is bound to, or nil.
 	Claim              *v1.PersistentVolumeClaim
 	ReadOnly, Migrated bool
 }
 
-// Plugin returns the volume's kind and driver, as metrics name them.
+// Plugin returns the plugin and driver name that label the volume's metrics.
 func (r Request) Plugin() string { return r.volumeID().plugin() }
 
-// source gives an inline volume the form of a persistent one.
+// source returns the CSI source of PV, or the equivalent for an inline volume.
 func (r Request) source() *v1.CSIPersistentVolumeSource {
 	if r.PV != nil {
 		return r.PV.Spec.CSI
@@ -85,7 +85,8 @@ func (r Request) security() v1.PodSecurityContext {
 	return ptr.Deref(r.Pod.Spec.SecurityContext, v1.PodSecurityContext{})
 }
 
-// checkLifecycle keeps a pod from handing attributes of its own to a driver that expects only an administrator's.
+// checkLifecycle checks the driver's volumeLifecycleModes. This keeps a pod from passing its own
+// attributes, in an inline volume, to a driver that expects only an administrator's.
 func (r Request) checkLifecycle(settings *storagev1.CSIDriverSpec) error {
 	switch mode := r.lifecycle(); {
 	case settings == nil && r.PV == nil:
@@ -96,10 +97,10 @@ func (r Request) checkLifecycle(settings *storagev1.CSIDriverSpec) error {
 	return nil
 }
 
-// capability says how the volume will be used. label is an SELinux context to mount it with, or "".
+// capability returns the CSI volume capability. label is an SELinux context to mount the volume with, or "".
 func (r Request) capability(d *driver, label string) *spec.VolumeCapability {
-	counts := d.capabilities.Has(spec.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER)
-	capability := &spec.VolumeCapability{AccessMode: &spec.VolumeCapability_AccessMode{Mode: accessMode(r.accessModes()[0], counts)}}
+	singleNodeModes := d.capabilities.Has(spec.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER)
+	capability := &spec.VolumeCapability{AccessMode: &spec.VolumeCapability_AccessMode{Mode: accessMode(r.accessModes()[0], singleNodeModes)}}
 	if r.podMount().block {
 		capability.AccessType = &spec.VolumeCapability_Block{Block: &spec.VolumeCapability_BlockVolume{}}
 		return capability
@@ -118,14 +119,15 @@ func (r Request) capability(d *driver, label string) *spec.VolumeCapability {
 	return capability
 }
 
-// accessMode translates a mode for a driver that may or may not tell one writer on a node from several.
-func accessMode(mode v1.PersistentVolumeAccessMode, countsWriters bool) spec.VolumeCapability_AccessMode_Mode {
+// accessMode translates an access mode to CSI's. singleNodeModes means that the driver has the
+// SINGLE_NODE_MULTI_WRITER capability.
+func accessMode(mode v1.PersistentVolumeAccessMode, singleNodeModes bool) spec.VolumeCapability_AccessMode_Mode {
 	switch {
 	case mode == v1.ReadOnlyMany:
 		return spec.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
 	case mode == v1.ReadWriteMany:
 		return spec.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER
-	case !countsWriters:
+	case !singleNodeModes:
 		return spec.VolumeCapability_AccessMode_SINGLE_NODE_WRITER
 	case mode == v1.ReadWriteOncePod:
 		return spec.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
@@ -134,7 +136,8 @@ func accessMode(mode v1.PersistentVolumeAccessMode, countsWriters bool) spec.Vol
 	}
 }
 
-// attributes returns the volume's own, and over them what the driver has asked to know of the pod.
+// attributes returns the volume context: the volume's attributes, and the pod's details if the
+// driver sets podInfoOnMount.
 func (r Request) attributes(settings storagev1.CSIDriverSpec) map[string]string {
 	attributes := map[string]string{}
 	maps.Copy(attributes, r.source().VolumeAttributes)
@@ -148,7 +151,7 @@ func (r Request) attributes(settings storagev1.CSIDriverSpec) map[string]string 
 	return attributes
 }
 
-// needsFSGroup reports whether it falls to the agent to give the files to the pod's fsGroup.
+// needsFSGroup reports whether the agent, and not the driver, must apply the pod's fsGroup.
 func (r Request) needsFSGroup(d *driver, settings storagev1.CSIDriverSpec) bool {
 	switch policy := ptr.Deref(settings.FSGroupPolicy, ""); {
 	case r.security().FSGroup == nil, r.ReadOnly, r.podMount().block, d.setsGroup(), policy == storagev1.NoneFSGroupPolicy:
@@ -160,7 +163,7 @@ func (r Request) needsFSGroup(d *driver, settings storagev1.CSIDriverSpec) bool 
 	}
 }
 
-// isRunning reports whether the pod has a container that was started with its volumes in place.
+// isRunning reports whether the pod has a running container, which implies that its volumes were set up.
 func (r Request) isRunning() bool {
 	return slices.ContainsFunc(slices.Concat(r.Pod.Status.InitContainerStatuses, r.Pod.Status.ContainerStatuses),
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil })

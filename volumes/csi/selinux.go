@@ -23,7 +23,7 @@ func FileContext(dir string) string {
 	return cmp.Or(setting(filepath.Join(dir, policy, "contexts", "lxc_contexts"), "file"), "system_u:object_r:container_file_t:s0")
 }
 
-// setting returns "" if the file or the key is missing.
+// setting returns the value of a key in a key=value file, or "" if the file or the key is missing.
 func setting(path, key string) string {
 	text, _ := os.ReadFile(path)
 	for line := range strings.Lines(string(text)) {
@@ -34,8 +34,8 @@ func setting(path, key string) string {
 	return ""
 }
 
-// seLinuxLabel returns the SELinux context to mount the volume with, which spares the runtime
-// from relabelling each file, or "". Only a volume that no other pod can have gets one.
+// seLinuxLabel returns the SELinux context to mount the volume with, or "". It saves the runtime from relabelling
+// each file. Only a ReadWriteOncePod volume gets one, because all pods of a volume share the context.
 func (r Request) seLinuxLabel(settings storagev1.CSIDriverSpec, fileContext string) (string, error) {
 	base := strings.SplitN(fileContext, ":", 4)
 	if len(base) < 3 || !ptr.Deref(settings.SELinuxMount, false) || !r.isReadWriteOncePod() || r.podMount().block ||

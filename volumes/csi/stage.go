@@ -22,33 +22,33 @@ func (p *PublishedVolume) stagingPath(d *driver) string {
 	return ""
 }
 
-// stage does what the pods of a volume share, unless it is known to be done. The caller has the turn.
+// stage calls NodeStageVolume, unless the volume is known to be staged. The caller holds the volume's lock.
 func (p *PublishedVolume) stage(ctx context.Context, d *driver, label string) error {
 	v, r := p.volumes, p.request
-	s, path := r.podMount().globalMount(r.volumeID()), p.stagingPath(d)
-	// A raw device has no other record, so it gets this one even if its driver does not stage.
-	if path == "" && s.device == "" {
+	g, path := r.podMount().globalMount(r.volumeID()), p.stagingPath(d)
+	// A raw block volume has no per-pod vol_data.json, so it needs the global one even if its driver does not stage.
+	if path == "" && g.device == "" {
 		return nil
 	}
 	for _, other := range v.tracker.allGlobalMounts() {
-		if s.device != "" && other.device == s.device && other != s {
+		if g.device != "" && other.device == g.device && other != g {
 			return fmt.Errorf("its folders are taken by %s, an earlier volume of this name that is not yet released", other.uniqueName())
 		}
 	}
-	state, recorded := v.tracker.globalMount(s)
+	state, recorded := v.tracker.globalMount(g)
 	if recorded && state.context != label && !v.tracker.mayBePublished(r.podMount()) && !v.tracker.publishedForAnother(r.volumeID(), r.Pod.UID) {
-		// The last pod's SELinux context lasts as long as the mount.
-		if err := v.unstage(ctx, d, s); err != nil {
+		// The global mount has the previous pod's SELinux context, which only a new mount can change.
+		if err := v.unstage(ctx, d, g); err != nil {
 			return err
 		}
 		state, recorded = globalMountState{}, false
 	}
-	// Publishing from a stage that someone has unmounted would give the pod an empty folder.
+	// Stage again if the staging path was unmounted on the node, or the pod would get an empty directory.
 	if state.staged && (!state.mounted || mayBeMounted(path)) {
 		return nil
 	}
 	request := &spec.NodeStageVolumeRequest{
-		VolumeId: s.handle, PublishContext: p.publishContext, StagingTargetPath: path,
+		VolumeId: g.handle, PublishContext: p.publishContext, StagingTargetPath: path,
 		VolumeCapability: r.capability(d, label), VolumeContext: r.source().VolumeAttributes,
 	}
 	var err error
@@ -57,15 +57,15 @@ func (p *PublishedVolume) stage(ctx context.Context, d *driver, label string) er
 			return err
 		}
 	}
-	data := volumeData{Driver: s.driver, Handle: s.handle, Context: label}
-	if s.device != "" {
+	data := volumeData{Driver: g.driver, Handle: g.handle, Context: label}
+	if g.device != "" {
 		data = p.volData("")
 	}
-	if err := writeVolData(v.layout.globalDataDir(s), data); err != nil {
+	if err := writeVolData(v.layout.globalDataDir(g), data); err != nil {
 		return err
 	}
 	state = globalMountState{context: label, migrated: r.Migrated}
-	v.tracker.setGlobalMount(s, state)
+	v.tracker.setGlobalMount(g, state)
 	if path != "" {
 		if err = makeMountPoint(path); err == nil {
 			err = callToCompletion(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeStageVolume, request)
@@ -73,15 +73,15 @@ func (p *PublishedVolume) stage(ctx context.Context, d *driver, label string) er
 	}
 	if err == nil {
 		state.staged, state.mounted = true, path != "" && mayBeMounted(path)
-		v.tracker.setGlobalMount(s, state)
-	} else if !recorded && isFinal(err) && v.removeGlobalDirs(ctx, s) == nil {
-		// A final error speaks only for this call, so a stage that an earlier one may have made is kept.
-		v.tracker.removeGlobalMount(s)
+		v.tracker.setGlobalMount(g, state)
+	} else if !recorded && isFinal(err) && v.removeGlobalDirs(ctx, g) == nil {
+		// A final error rules out only this call. An earlier one may have staged the volume, so its state is kept.
+		v.tracker.removeGlobalMount(g)
 	}
 	return err
 }
 
-// makeMountPoint does not look at a mount that is there already, which may be dead: its driver can repair it.
+// makeMountPoint creates a directory, unless it is a mount point. A broken mount is left for the driver to repair.
 func makeMountPoint(path string) error {
 	if mayBeMounted(path) {
 		return nil
@@ -89,52 +89,53 @@ func makeMountPoint(path string) error {
 	return os.MkdirAll(path, disk.Private)
 }
 
-// mayBeMounted takes a path that cannot be examined for a broken mount.
+// mayBeMounted reports whether path is a mount point. One that cannot be examined counts as a broken mount.
 func mayBeMounted(path string) bool {
 	mounted, err := safepath.IsMountPoint(path)
 	return mounted || err != nil
 }
 
-// unstage undoes stage. The caller has the turn.
-func (v *Volumes) unstage(ctx context.Context, d *driver, s globalMount) (err error) {
-	state, _ := v.tracker.globalMount(s)
-	defer func(began time.Time) { v.options.Observe(s.plugin(), "unmount_device", state.migrated, began, err) }(time.Now())
-	if err := checkNoOtherMounts(v.layout.stagingPath(s)); err != nil {
+// unstage undoes stage. The caller holds the volume's lock.
+func (v *Volumes) unstage(ctx context.Context, d *driver, g globalMount) (err error) {
+	state, _ := v.tracker.globalMount(g)
+	defer func(began time.Time) { v.options.Observe(g.plugin(), "unmount_device", state.migrated, began, err) }(time.Now())
+	if err := checkNoOtherMounts(v.layout.stagingPath(g)); err != nil {
 		return err
 	}
 	state.staged = false
-	v.tracker.setGlobalMount(s, state)
-	if path := v.layout.stagingPath(s); d.stages() {
-		request := &spec.NodeUnstageVolumeRequest{VolumeId: s.handle, StagingTargetPath: path}
+	v.tracker.setGlobalMount(g, state)
+	if path := v.layout.stagingPath(g); d.stages() {
+		request := &spec.NodeUnstageVolumeRequest{VolumeId: g.handle, StagingTargetPath: path}
 		if err := callToCompletion(ctx, call{driver: d, migrated: state.migrated}, spec.NodeClient.NodeUnstageVolume, request); !isUnmounted(err, path) {
 			return err
 		}
 	}
-	if err := v.removeGlobalDirs(ctx, s); err != nil {
+	if err := v.removeGlobalDirs(ctx, g); err != nil {
 		return err
 	}
-	v.tracker.removeGlobalMount(s)
+	v.tracker.removeGlobalMount(g)
 	return nil
 }
 
-// removeGlobalDirs removes a stage's folders, and its record last. It fails while anything is mounted there.
-func (v *Volumes) removeGlobalDirs(ctx context.Context, s globalMount) error {
-	if s.device == "" {
-		return removeVolumeDir(ctx, v.layout.globalDataDir(s), v.layout.stagingPath(s))
+// removeGlobalDirs removes a global mount's directories, and its vol_data.json last. It fails
+// while anything is mounted there.
+func (v *Volumes) removeGlobalDirs(ctx context.Context, g globalMount) error {
+	if g.device == "" {
+		return removeVolumeDir(ctx, v.layout.globalDataDir(g), v.layout.stagingPath(g))
 	}
-	// These must be empty first: a driver may keep in its staging folder what it needs to undo them.
-	if err := errors.Join(disk.Remove(v.layout.devices("publish", s.device)), disk.Remove(v.layout.devices(s.device, "dev"))); err != nil {
+	// These must be empty first: the driver may keep what it needs to unpublish in its staging directory.
+	if err := errors.Join(disk.Remove(v.layout.devices("publish", g.device)), disk.Remove(v.layout.devices(g.device, "dev"))); err != nil {
 		return err
 	}
 	// Some drivers leave the file at which they had bound the device.
-	if err := safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.stagingPath(s)); err != nil {
+	if err := safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.stagingPath(g)); err != nil {
 		return err
 	}
-	return safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.devices(s.device))
+	return safepath.RemoveAll(context.WithoutCancel(ctx), v.layout.devices(g.device))
 }
 
-// removeVolumeDir removes a folder with its record, but first its mount point, which must be
-// empty: files there were written while the mount was missing, and are someone's data.
+// removeVolumeDir removes a mount point, and then the directory with its vol_data.json. The mount
+// point must be empty: files there were written while the mount was missing, and may be a user's data.
 func removeVolumeDir(ctx context.Context, dir, mountPoint string) error {
 	if err := disk.Remove(mountPoint); err != nil {
 		return err
@@ -142,26 +143,26 @@ func removeVolumeDir(ctx context.Context, dir, mountPoint string) error {
 	return safepath.RemoveAll(context.WithoutCancel(ctx), dir)
 }
 
-// unstageAllUnused unstages the volumes that no pod wants.
+// unstageAllUnused unstages the volumes that no pod uses.
 func (v *Volumes) unstageAllUnused(ctx context.Context) error {
 	return inParallel(ctx, slices.DeleteFunc(v.tracker.allGlobalMounts(), v.tracker.hasPods), v.unstageIfUnused)
 }
 
-func (v *Volumes) unstageIfUnused(ctx context.Context, s globalMount) error {
-	done, err := v.lockVolume(ctx, s.volumeID)
+func (v *Volumes) unstageIfUnused(ctx context.Context, g globalMount) error {
+	unlock, err := v.lockVolume(ctx, g.volumeID)
 	if err != nil {
 		return err
 	}
-	defer done()
-	if _, recorded := v.tracker.globalMount(s); !recorded || v.tracker.hasPods(s) {
+	defer unlock()
+	if _, recorded := v.tracker.globalMount(g); !recorded || v.tracker.hasPods(g) {
 		return nil
 	}
-	d, err := v.awaitDriver(ctx, s.driver, 0)
+	d, err := v.awaitDriver(ctx, g.driver, 0)
 	if err == nil {
-		err = v.unstage(ctx, d, s)
+		err = v.unstage(ctx, d, g)
 	}
 	if err != nil {
-		return fmt.Errorf("unstage %s: %w", s.uniqueName(), err)
+		return fmt.Errorf("unstage %s: %w", g.uniqueName(), err)
 	}
 	return nil
 }

@@ -17,13 +17,13 @@ import (
 func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 	policy := admission.Policy{
 		AllowedUnsafeSysctls: s.cfg.AllowedUnsafeSysctls, AppArmor: admission.HostAppArmor(),
-		// A runtime that did not answer is a finding of its own.
+		// A runtime that did not answer is reported by another check.
 		SupplementalGroupsPolicy: features == nil || features.GetSupplementalGroupsPolicy(),
 	}
 	if err := policy.Validate(); err != nil {
 		s.add(fail, "config", err.Error(), "correct or remove it; Keelson would not start")
 	}
-	// Pressure and taints come and go, under either agent.
+	// Ignore pressure conditions and taints, which are transient and apply under either agent.
 	node := s.node.DeepCopy()
 	node.Status.Conditions, node.Spec.Taints = nil, nil
 	before, checked := len(s.Findings), 0
@@ -52,7 +52,7 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 	}
 }
 
-// unsupportedKind returns the kind of a volume, or of what it claims, if Keelson cannot mount it.
+// unsupportedKind returns the kind of a volume, or of its PersistentVolume, if Keelson cannot mount it.
 func (s *survey) unsupportedKind(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (string, error) {
 	claimName, isClaim := volumes.ClaimName(pod, volume)
 	if !isClaim {

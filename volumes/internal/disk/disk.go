@@ -1,4 +1,4 @@
-// Package disk owns the steps on folders and mounts that several kinds of volume take.
+// Package disk owns the operations on directories and mounts that several kinds of volume share.
 package disk
 
 import (
@@ -13,10 +13,10 @@ import (
 	"keelson/internal/safepath"
 )
 
-// Private is the mode of folders that no container sees.
+// Private is the mode of directories that no container sees.
 const Private fs.FileMode = 0o750
 
-// List returns the entries of a folder, which need not exist.
+// List returns the entries of a directory, which need not exist.
 func List(dir string) ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -25,7 +25,7 @@ func List(dir string) ([]fs.DirEntry, error) {
 	return entries, err
 }
 
-// Touch makes an empty file, and the folders above it, unless something is there.
+// Touch makes an empty file, and the directories above it, unless something is there.
 func Touch(path string) error {
 	if err := os.MkdirAll(filepath.Dir(path), Private); err != nil {
 		return err
@@ -39,7 +39,7 @@ func Touch(path string) error {
 	return file.Close()
 }
 
-// Remove removes a file or an empty folder, which need not exist.
+// Remove removes a file or an empty directory, which need not exist.
 func Remove(path string) error {
 	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return err

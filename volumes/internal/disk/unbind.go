@@ -15,11 +15,11 @@ import (
 	"keelson/internal/safepath"
 )
 
-// RemoveCovered removes the mount points, at or beneath path, at which one mount covers another.
+// RemoveCovered removes the mount points, at or beneath path, at which one mount is stacked on another.
 //
-// When the host mounts over the source of a bind, the kernel puts a copy over the bind,
-// and unmounting that copy would unmount the host's own. Removing the mount point from
-// another namespace is the one way to drop a mount without that being passed on.
+// When the host mounts over the source of a bind mount, the kernel propagates a copy on top of the
+// bind mount, and unmounting that copy would unmount the host's own. Removing the mount point from
+// another mount namespace is the only way to drop a mount without propagation.
 func RemoveCovered(path string) error {
 	if _, err := os.Lstat(filepath.Dir(path)); errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -42,13 +42,14 @@ func RemoveCovered(path string) error {
 	return nil
 }
 
-// inPrivateMountNamespace does work on a thread with a private copy of the mount table. The thread ends with it.
+// inPrivateMountNamespace runs work on a thread with a private copy of the mount table. The thread exits afterwards.
 func inPrivateMountNamespace(work func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
-			// The first thread cannot end, and /proc/self shows its mounts. Holding it makes the next one another.
+			// The main thread cannot exit, and /proc/self shows its mounts. Keep it locked, so that the next
+			// goroutine gets another thread.
 			defer runtime.UnlockOSThread()
 			done <- inPrivateMountNamespace(work)
 			return
@@ -65,8 +66,8 @@ func inPrivateMountNamespace(work func() error) error {
 	return <-done
 }
 
-// RemoveMountPoint unmounts a path and removes it. A folder that still has files
-// is an error: they were written while the mount was missing, and are someone's data.
+// RemoveMountPoint unmounts a path and removes it. It fails if the directory still has files: they
+// were written while the mount was missing, and may be a user's data.
 func RemoveMountPoint(path string) error {
 	if err := safepath.Unmount(path); err != nil {
 		return err

@@ -13,24 +13,24 @@ import (
 	"keelson/internal/kube"
 )
 
-// An immutable object is not watched, but it can be deleted and made again. So it is read
-// again for each new pod, and when a container or a pull needs it later on.
+// An immutable object is not watched, but it can be deleted and created again. So it is read again
+// for each new pod, and when a container or an image pull needs it later.
 const (
-	// immutableTTL is how long one read serves the pods that had arrived by then.
+	// immutableTTL is how long one read of an immutable object is used for the pods that were tracked before it.
 	immutableTTL = 10 * time.Second
 	// relistWait is how long a pod that already has a copy waits for a newer one.
 	relistWait = time.Second
 )
 
-// An previousCopy is what a watch's predecessor had, and the pods that it served.
+// A previousCopy is the object as a watch had it before a restart, and the pods that it was served to.
 type previousCopy struct {
 	object kube.Object
 	pods   sets.Set[types.UID]
-	// immutable means that those pods keep it when the object is deleted.
+	// immutable means that those pods keep the copy even if the object is deleted.
 	immutable bool
 }
 
-// mayBeStale reports whether a watch has stopped, or has been interrupted, since its first list.
+// mayBeStale reports whether a watch has stopped, or has failed, since its first list.
 func (w *watch) mayBeStale() bool {
 	return closed(w.synced) && (w.immutableAt.Load() != nil || w.lastError.Load() != nil)
 }
@@ -41,12 +41,12 @@ func (s *Store) restartWatch(old *watch, uid types.UID) *watch {
 	w := s.start(old.ref, uid)
 	w.pods, w.previous, w.restarted = old.pods, old.previous, true
 	if object, exists := old.get(); exists {
-		frozenAt := old.immutableAt.Load()
-		w.previous = &previousCopy{object: object, pods: sets.New[types.UID](), immutable: frozenAt != nil}
-		for uid, joined := range old.pods {
-			if frozenAt == nil || !joined.After(*frozenAt) || old.previous != nil && old.previous.pods.Has(uid) {
+		immutableAt := old.immutableAt.Load()
+		w.previous = &previousCopy{object: object, pods: sets.New[types.UID](), immutable: immutableAt != nil}
+		for uid, added := range old.pods {
+			if immutableAt == nil || !added.After(*immutableAt) || old.previous != nil && old.previous.pods.Has(uid) {
 				w.previous.pods.Insert(uid)
-				if secret, ok := object.(*v1.Secret); ok && frozenAt != nil {
+				if secret, ok := object.(*v1.Secret); ok && immutableAt != nil {
 					s.pods[uid].firstSecrets[secret.Name] = cmp.Or(s.pods[uid].firstSecrets[secret.Name], secret)
 				}
 			}
@@ -57,7 +57,7 @@ func (s *Store) restartWatch(old *watch, uid types.UID) *watch {
 	return w
 }
 
-// differsFromPrevious reports whether a watch's first list differs from what its predecessor had.
+// differsFromPrevious reports whether the first list of a restarted watch differs from its previous copy.
 func (s *Store) differsFromPrevious(w *watch) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -65,7 +65,7 @@ func (s *Store) differsFromPrevious(w *watch) bool {
 	return w.restarted && (exists != (w.previous != nil) || exists && object.GetResourceVersion() != w.previous.object.GetResourceVersion())
 }
 
-// current returns an object for the pod that asks. ok is false if no pod names it.
+// current returns an object for the pod in ctx. ok is false if no tracked pod refers to it.
 func (s *Store) current(ctx context.Context, ref reference) (object kube.Object, ok bool, err error) {
 	uid, asked := kube.PodOf(ctx), time.Now()
 	for {
@@ -78,15 +78,15 @@ func (s *Store) current(ctx context.Context, ref reference) (object kube.Object,
 		if w.isTooOld(uid, asked) {
 			w = s.restartWatch(w, uid)
 		}
-		earlier, joined := w.previous, w.pods[uid]
+		previous, added := w.previous, w.pods[uid]
 		s.mu.Unlock()
 
-		if earlier != nil && earlier.pods.Has(uid) {
-			object, err = w.readOrPrevious(ctx, earlier)
+		if previous != nil && previous.pods.Has(uid) {
+			object, err = w.readOrPrevious(ctx, previous)
 			return object, true, err
 		}
-		// The list that was under way may have been answered before the pod existed.
-		if object, err = w.read(ctx); err != nil || !w.isImmutableBefore(joined) {
+		// An immutable object that was listed before the pod was added must be read again.
+		if object, err = w.read(ctx); err != nil || !w.isImmutableBefore(added) {
 			return object, true, err
 		}
 	}
@@ -94,22 +94,22 @@ func (s *Store) current(ctx context.Context, ref reference) (object kube.Object,
 
 // isTooOld reports whether an immutable object has to be read again for a pod. The caller holds mu.
 func (w *watch) isTooOld(uid types.UID, now time.Time) bool {
-	joined, tracked := w.pods[uid]
-	return tracked && (w.isImmutableBefore(joined) || w.isImmutableBefore(now.Add(-immutableTTL)))
+	added, tracked := w.pods[uid]
+	return tracked && (w.isImmutableBefore(added) || w.isImmutableBefore(now.Add(-immutableTTL)))
 }
 
 func (w *watch) isImmutableBefore(t time.Time) bool {
-	frozenAt := w.immutableAt.Load()
-	return closed(w.synced) && frozenAt != nil && frozenAt.Before(t)
+	immutableAt := w.immutableAt.Load()
+	return closed(w.synced) && immutableAt != nil && immutableAt.Before(t)
 }
 
-// readOrPrevious is read for a pod that has an earlier copy, which an outage must not take from it.
-func (w *watch) readOrPrevious(ctx context.Context, earlier *previousCopy) (kube.Object, error) {
+// readOrPrevious is read for a pod that has a previous copy, which it keeps if the API server is unreachable.
+func (w *watch) readOrPrevious(ctx context.Context, previous *previousCopy) (kube.Object, error) {
 	ctx, cancel := context.WithDeadline(ctx, w.began.Add(relistWait))
 	defer cancel()
 	object, err := w.read(ctx)
-	if err != nil && (earlier.immutable || !apierrors.IsNotFound(err)) {
-		return earlier.object, nil
+	if err != nil && (previous.immutable || !apierrors.IsNotFound(err)) {
+		return previous.object, nil
 	}
 	return object, err
 }

@@ -13,7 +13,7 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// PodDirs returns the pods that have a folder on disk.
+// PodDirs returns the pods that have a directory on disk.
 func (v *Volumes) PodDirs() ([]types.UID, error) {
 	entries, err := disk.List(v.layout.pods())
 	var uids []types.UID
@@ -25,8 +25,8 @@ func (v *Volumes) PodDirs() ([]types.UID, error) {
 	return uids, err
 }
 
-// Release unmounts and removes the volumes of a pod whose containers have stopped.
-// It needs nothing but the disk, and never touches the files behind a mount.
+// Release tears down the volumes of a pod whose containers have stopped. It needs nothing from the
+// API, and never deletes the files inside a mount.
 func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 	if err := checkName("pod UID", string(uid)); err != nil {
 		return err
@@ -34,7 +34,7 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 	if err := v.cancelOperations(ctx, uid); err != nil {
 		return err
 	}
-	// These hold the volumes that they are parts of, so they go first.
+	// The bind mounts of subPaths keep their volumes busy, so remove them first.
 	if subPaths := v.layout.pod(uid, subPathsDir); exists(subPaths) {
 		if err := disk.RemoveCovered(subPaths); err != nil {
 			return err
@@ -43,7 +43,7 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 			return err
 		}
 	}
-	// Drivers come last, so that a slow one keeps no memory or disk from being freed.
+	// CSI comes last, so that a slow driver does not delay freeing memory and disk space.
 	err := errors.Join(safepath.RemoveAll(ctx, v.layout.readyFilesDir(uid)), safepath.RemoveAll(ctx, v.layout.pod(uid, claimsDir)),
 		v.tearDownAll(ctx, uid, volumesDir), v.tearDownAll(ctx, uid, devicesDir))
 	if v.csi != nil {
@@ -55,7 +55,7 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 	return errors.Join(safepath.RemoveAll(ctx, v.layout.pod(uid, volumesDir)), safepath.RemoveAll(ctx, v.layout.pod(uid, devicesDir)))
 }
 
-// RemovePodDir releases a pod's volumes and removes its folder.
+// RemovePodDir tears down a pod's volumes and removes its directory.
 func (v *Volumes) RemovePodDir(uid types.UID) error {
 	ctx, cancel := context.WithTimeout(context.Background(), operationTimeout)
 	defer cancel()

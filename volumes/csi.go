@@ -45,7 +45,7 @@ func (v *Volumes) setUpCSI(ctx context.Context, r request, publish csi.Request) 
 		needsFSGroup, err = rs.republish(ctx)
 	} else {
 		rs = &resync{busy: make(chan struct{}, 1), pod: r.pod}
-		if rs.published, err = v.csi.Publish(ctx, publish); err == nil {
+		if rs.published, err = v.csi.SetUp(ctx, publish); err == nil {
 			needsFSGroup, rs.run = rs.published.NeedsFSGroup, rs.published.Resync
 			rs.due.Store(new(rs.published.NextResync()))
 		}

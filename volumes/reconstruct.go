@@ -11,14 +11,14 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// existingFiles is the files that an earlier run left in a projection. They stand in for sources that cannot be read.
+// existingFiles are the files that an earlier run left in a projection. They are used while its sources cannot be read.
 type existingFiles struct {
 	files payload
-	// texts keeps equal files, of this pod and of others, at one copy in memory.
+	// texts interns the contents, so that equal files of all pods share one copy in memory.
 	texts []unique.Handle[string]
 }
 
-// readExistingFiles fails if the volume lacks a file that its links or its spec name.
+// readExistingFiles fails if a file is missing that a top-level symlink or the volume's spec names.
 func readExistingFiles(dir string, p projection) (*existingFiles, error) {
 	root, err := os.OpenRoot(dir)
 	if err != nil {

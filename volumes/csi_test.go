@@ -19,7 +19,7 @@ import (
 	"keelson/internal/safepath"
 )
 
-func TestPodsShareOneStageInStocksLayout(t *testing.T) {
+func TestPodsShareOneGlobalMountInStocksLayout(t *testing.T) {
 	c := newCluster(newFixture(t))
 	write(t, c.data+"/rows", "kept")
 	path := c.start(claimPod("a", 2000))
@@ -92,7 +92,7 @@ func TestAnAgentThatDiesAroundAnyCallLeavesNothingBehind(t *testing.T) {
 	}
 }
 
-func TestAFailedUnstageHoldsNoPodAndIsNotTrusted(t *testing.T) {
+func TestAFailedUnstageBlocksNoPodAndTheVolumeIsStagedAgain(t *testing.T) {
 	c := newCluster(newFixture(t))
 	c.start(claimPod("a", 0))
 	c.edit(func() { c.lost["Unstage"] = status.Error(codes.DeadlineExceeded, "slow") })
@@ -103,7 +103,7 @@ func TestAFailedUnstageHoldsNoPodAndIsNotTrusted(t *testing.T) {
 	c.wantCalls("Stage", "Publish", "Unpublish", "Unstage", "Stage", "Publish", "Unpublish", "Unstage")
 }
 
-// resync edits the pod, and waits for the upkeep that follows.
+// resync edits the pod, and waits for the resync that follows.
 func (c *cluster) resync(pod *v1.Pod) *v1.Pod {
 	pod = pod.DeepCopy()
 	pod.Annotations = map[string]string{"edits": pod.Annotations["edits"] + "x"}
@@ -113,7 +113,7 @@ func (c *cluster) resync(pod *v1.Pod) *v1.Pod {
 	return pod
 }
 
-func TestARunningPodIsAdoptedBeforeItsDriverRegisters(t *testing.T) {
+func TestARunningPodsVolumeIsReconstructedBeforeItsDriverRegisters(t *testing.T) {
 	c, pod := newCluster(newFixture(t)), claimPod("a", 0)
 	write(t, c.start(pod)+"/rows", "kept")
 	c.wantCalls("Stage", "Publish")
@@ -215,7 +215,7 @@ func TestExpansionIsCarriedOutAndRecordedOnTheClaim(t *testing.T) {
 	}
 }
 
-func TestTheClusterHearsOfADriverItsUpgradeAndItsRemoval(t *testing.T) {
+func TestCSINodeFollowsADriversRegistrationUpgradeAndRemoval(t *testing.T) {
 	c := newCluster(newFixture(t))
 	c.until("the driver was announced", func() bool {
 		return c.node.Labels["zone"] == "a" && c.node.Annotations["csi.volume.kubernetes.io/nodeid"] == `{"disk.example.com":"i-1"}` &&
@@ -281,7 +281,7 @@ func TestAnImageVolumeIsLeftToTheRuntime(t *testing.T) {
 	}
 }
 
-func TestAnNFSServerIsSpelledForTheMountProgram(t *testing.T) {
+func TestAnNFSExportIsFormattedForMount(t *testing.T) {
 	for server, want := range map[string]string{"files": "files:/x", "fd00::1": "[fd00::1]:/x", "[fd00::1]": "[fd00::1]:/x", "-o": ""} {
 		if got, err := exportOf(&v1.NFSVolumeSource{Server: server, Path: "/x"}); got != want || (err != nil) != (want == "") {
 			t.Errorf("%s gives %q, %v, want %q", server, got, err, want)

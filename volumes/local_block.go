@@ -13,7 +13,8 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// mapLocal gives a pod a link to a raw device of the node.
+// mapLocal sets up a local PersistentVolume in block mode: a symlink to the device, and a bind
+// mount that marks it in use.
 func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	device := pv.Spec.Local.Path
 	if fileType, err := localType(pv.Spec.Local); err != nil {
@@ -21,7 +22,7 @@ func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolu
 	} else if fileType != fs.ModeDevice {
 		return nil, fmt.Errorf("%s is not a block device", device)
 	}
-	// The link comes first: it is how Release learns of the record.
+	// Create the symlink first, because tear-down finds the bind mount through it.
 	link := v.layout.pod(uid, devicesDir, localPlugin.dir(), pv.Name)
 	if err := disk.Symlink(device, link); err != nil {
 		return nil, err

@@ -16,25 +16,25 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// Each version of a volume's files has a folder of its own. The names that a pod
-// reads are links through dataLink, so one rename changes them all. Programs that
-// reload their configuration watch for that rename.
+// Each version of a projection's files is in a directory of its own. The names that a pod reads
+// are symlinks through dataLink, so one rename updates them all atomically. Programs that reload
+// their configuration watch for that rename. This is the layout of stock's AtomicWriter.
 const (
 	dataLink      = "..data"
 	nextDataLink  = "..data_tmp"
 	versionPrefix = "..2006_01_02_15_04_05."
 )
 
-// A fileTree is what the folder of a projection should hold.
+// A fileTree is what the directory of a projection should hold.
 type fileTree struct {
 	files payload
-	// mountPoints are folders at which containers mount other volumes.
+	// mountPoints are directories at which containers mount other volumes.
 	mountPoints []string
 	// group is the pod's fsGroup, or nil.
 	group *int64
 }
 
-// links returns the top-level names that lead through dataLink.
+// symlinks returns the top-level names, each of which is a symlink through dataLink.
 func (t fileTree) links() sets.Set[string] {
 	names := sets.New[string]()
 	for path := range t.files {
@@ -43,7 +43,8 @@ func (t fileTree) links() sets.Set[string] {
 	return names
 }
 
-// isNestedMountDir reports whether a name is a folder that holds a mount point. Removing it would detach a container's mount.
+// isNestedMountDir reports whether a name is a directory that holds one of mountPoints. Removing
+// it would detach a container's mount.
 func (t fileTree) isNestedMountDir(root *os.Root, name string) bool {
 	for _, path := range t.mountPoints {
 		if firstElement(path) == name {
@@ -59,8 +60,8 @@ func firstElement(path string) string {
 	return top
 }
 
-// writeTree makes dir hold a tree, whatever it held before. finish is given the
-// path of a new version before any reader can see it.
+// writeTree makes dir hold a tree, whatever it held before. It calls finish with the path of a new
+// version directory before readers can see it.
 func writeTree(ctx context.Context, dir string, t fileTree, finish func(version string) error) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -81,7 +82,7 @@ func writeTree(ctx context.Context, dir string, t fileTree, finish func(version 
 			return err
 		}
 	}
-	// A new version may have taken away a mount point that lay behind a link.
+	// A mount point behind a symlink was in the old version directory, and must be created again.
 	return errors.Join(relink(ctx, root, version, t), makeMountPoints(dir, t.mountPoints))
 }
 
@@ -108,7 +109,7 @@ func writeVersion(ctx context.Context, root *os.Root, files payload, finish func
 	if err := root.Symlink(version, nextDataLink); err != nil {
 		return "", err
 	}
-	// A link cannot be renamed over a folder.
+	// A symlink cannot be renamed over a directory.
 	if info, err := root.Lstat(dataLink); err == nil && info.IsDir() {
 		if err := safepath.RemoveAll(ctx, filepath.Join(root.Name(), dataLink)); err != nil {
 			return "", err
@@ -117,7 +118,7 @@ func writeVersion(ctx context.Context, root *os.Root, files payload, finish func
 	return version, root.Rename(nextDataLink, dataLink)
 }
 
-// writeFiles fills an empty folder. It sets each mode after creating, since the umask must not narrow it.
+// writeFiles fills an empty directory. It sets each mode after creating, since the umask must not narrow it.
 func writeFiles(ctx context.Context, dir string, files payload) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -167,8 +168,8 @@ func writeFile(root *os.Root, path string, f file) error {
 	return errors.Join(err, out.Chmod(f.mode), out.Close())
 }
 
-// relink gives each top-level name a link, and removes other links and versions.
-// Other plain folders stay: they are mount points, or were made for a subPath.
+// relink creates the top-level symlinks, and removes stale symlinks and versions. Other
+// directories stay: they are mount points, or were created for a subPath.
 func relink(ctx context.Context, root *os.Root, version string, t fileTree) error {
 	visible := t.links()
 	for name := range visible {
@@ -196,7 +197,7 @@ func relink(ctx context.Context, root *os.Root, version string, t fileTree) erro
 	return nil
 }
 
-// isStale reports whether an entry of a projection's folder belongs to another version.
+// isStale reports whether an entry of a projection's directory belongs to another version.
 func (t fileTree) isStale(root *os.Root, entry fs.DirEntry, version string, visible sets.Set[string]) bool {
 	name := entry.Name()
 	return name != dataLink && name != version && !visible.Has(name) &&
@@ -207,7 +208,7 @@ func makeMountPoints(dir string, paths []string) error {
 	if len(paths) == 0 {
 		return nil
 	}
-	root, err := safepath.Pin(dir)
+	root, err := safepath.OpenRoot(dir)
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// reconstruct fills the ledger from the disk. It never looks into a mount, which may be dead.
+// reconstruct fills the tracker from the disk. It never looks inside a mount, which may hang.
 func (v *Volumes) reconstruct() {
 	for _, driver := range listNames(v.layout.plugin()) {
 		for _, name := range listNames(v.layout.plugin(driver)) {
@@ -28,23 +28,23 @@ func (v *Volumes) reconstruct() {
 		if name == "staging" || name == "publish" {
 			continue
 		}
-		s := globalMount{device: name}
-		if !v.reconstructGlobalMount(v.layout.globalDataDir(s), name, func() error { return v.removeGlobalDirs(context.Background(), s) }) {
+		g := globalMount{device: name}
+		if !v.reconstructGlobalMount(v.layout.globalDataDir(g), name, func() error { return v.removeGlobalDirs(context.Background(), g) }) {
 			continue
 		}
-		// A stock kubelet makes the pod's link last, and removes it before it unpublishes.
+		// A stock kubelet creates the pod's symlink last, and removes it before it unpublishes, so it may be missing.
 		for _, pod := range slices.Concat(listNames(v.layout.devices("publish", name)), listNames(v.layout.devices(name, "dev"))) {
 			logReconstructError(v.layout.linkDevice(podMount{types.UID(pod), name, true}))
 		}
 	}
 	for _, pod := range listNames(filepath.Join(string(v.layout), "pods")) {
-		for _, u := range v.layout.podMounts(types.UID(pod)) {
-			dir := v.layout.podPath(u)
-			if u.block {
-				dir = v.layout.globalDataDir(globalMount{device: u.name})
+		for _, m := range v.layout.podMounts(types.UID(pod)) {
+			dir := v.layout.podPath(m)
+			if m.block {
+				dir = v.layout.globalDataDir(globalMount{device: m.name})
 			}
 			if data, err := readVolData(dir); err == nil {
-				v.reconstructPodMount(u, data)
+				v.reconstructPodMount(m, data)
 			} else if !errors.Is(err, fs.ErrNotExist) {
 				logReconstructError(err)
 			}
@@ -52,22 +52,24 @@ func (v *Volumes) reconstruct() {
 	}
 }
 
-// reconstructPodMount also makes good a stage's lost record, without which the volume would be detached while it is mounted.
-func (v *Volumes) reconstructPodMount(u podMount, data volumeData) {
-	v.tracker.setPodMount(u, podMountState{volumeID: data.volumeID(), mayBePublished: true})
-	s := u.globalMount(data.volumeID())
-	if _, known := v.tracker.globalMount(s); !known && mayBeMounted(v.layout.stagingPath(s)) {
-		v.tracker.setGlobalMount(s, globalMountState{context: data.Context})
-		logReconstructError(writeVolData(v.layout.globalDataDir(s), volumeData{Driver: s.driver, Handle: s.handle, Context: data.Context}))
+// reconstructPodMount also rewrites a lost vol_data.json of the global mount. Without it, the
+// volume would be detached while mounted.
+func (v *Volumes) reconstructPodMount(m podMount, data volumeData) {
+	v.tracker.setPodMount(m, podMountState{volumeID: data.volumeID(), mayBePublished: true})
+	g := m.globalMount(data.volumeID())
+	if _, known := v.tracker.globalMount(g); !known && mayBeMounted(v.layout.stagingPath(g)) {
+		v.tracker.setGlobalMount(g, globalMountState{context: data.Context})
+		logReconstructError(writeVolData(v.layout.globalDataDir(g), volumeData{Driver: g.driver, Handle: g.handle, Context: data.Context}))
 	}
 }
 
-// reconstructGlobalMount reports whether dir has a record. A folder without one was being made or removed.
+// reconstructGlobalMount reports whether dir has a valid vol_data.json. If not, its creation or
+// removal was interrupted, and it is removed.
 func (v *Volumes) reconstructGlobalMount(dir, device string, remove func() error) bool {
 	data, err := readVolData(dir)
 	if err != nil {
-		if stuck := remove(); stuck != nil {
-			logReconstructError(errors.Join(err, stuck))
+		if removeErr := remove(); removeErr != nil {
+			logReconstructError(errors.Join(err, removeErr))
 		}
 		return false
 	}
@@ -75,7 +77,7 @@ func (v *Volumes) reconstructGlobalMount(dir, device string, remove func() error
 	return true
 }
 
-// podMounts returns the uses that have left something in a pod's folder.
+// podMounts lists the CSI volumes in a pod's directory.
 func (l layout) podMounts(pod types.UID) []podMount {
 	var found []podMount
 	for _, block := range []bool{false, true} {

@@ -8,12 +8,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// Tenants are pods that take up room on a node. Their total is kept as they come and
-// go, so that judging one more pod costs the same however many there are. The zero value has none.
+// Tenants is the set of pods that hold resources on the node. It keeps a running total of their
+// requests, so that the cost of a check does not grow with their number. The zero value is empty.
 type Tenants struct {
 	pods map[types.UID]*v1.Pod
 	used amounts
-	// ports has only the pods that hold some.
+	// ports has an entry for each pod that uses host ports.
 	ports map[types.UID][]v1.ContainerPort
 }
 
@@ -42,12 +42,12 @@ func (t *Tenants) Remove(uid types.UID) {
 	}
 }
 
-// except returns all but a pod itself.
+// except returns the pods other than this one.
 func (t *Tenants) except(pod *v1.Pod) []*v1.Pod {
 	return slices.DeleteFunc(slices.Collect(maps.Values(t.pods)), func(other *v1.Pod) bool { return other.UID == pod.UID })
 }
 
-// requestsExcept returns what all but a pod itself have asked for.
+// requestsExcept returns the total requests of the pods other than this one.
 func (t *Tenants) requestsExcept(pod *v1.Pod) amounts {
 	used := maps.Clone(t.used)
 	if own := t.pods[pod.UID]; own != nil {

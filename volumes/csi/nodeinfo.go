@@ -39,7 +39,8 @@ type CSINodes interface {
 	Delete(ctx context.Context, name string, options metav1.DeleteOptions) error
 }
 
-// watchNodeUID announces the drivers to each new Node: its CSINode and labels go with the old one.
+// watchNodeUID triggers syncNodeInfo each time the Node is created, because the old Node's CSINode
+// and labels are deleted with it.
 func (v *Volumes) watchNodeUID(ctx context.Context) {
 	for known := types.UID(""); ; {
 		var node *v1.Node
@@ -54,7 +55,7 @@ func (v *Volumes) watchNodeUID(ctx context.Context) {
 	}
 }
 
-// runWithRetry does some work at each signal, and again after a failure.
+// runWithRetry runs work at each signal, and retries a failure with back-off.
 func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
 	var retry <-chan time.Time
 	initial := wake.Backoff(time.Second, 2*time.Minute)
@@ -73,17 +74,17 @@ func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Con
 	}
 }
 
-// syncNodeInfo makes the Node and the CSINode tell of the registered drivers. What they
-// say of a driver that has not been heard from since the agent started is left alone.
+// syncNodeInfo writes the registered drivers to the Node and the CSINode. It leaves alone the
+// entries of drivers that have not registered since the agent started.
 func (v *Volumes) syncNodeInfo(ctx context.Context) (err error) {
 	defer func() { writes.Report(ctx, writes.Write{Target: writes.API, Kind: "CSINode"}, err) }()
 	ctx, cancel := context.WithTimeout(ctx, nodeInfoTimeout)
 	defer cancel()
-	done, err := v.locks.Take(ctx, "the CSINode")
+	unlock, err := v.locks.Take(ctx, "the CSINode")
 	if err != nil {
 		return err
 	}
-	defer done()
+	defer unlock()
 	drivers := map[string]*driver{}
 	v.mu.Lock()
 	for name, all := range v.drivers {
@@ -110,7 +111,8 @@ func (v *Volumes) syncNodeInfo(ctx context.Context) (err error) {
 	return nil
 }
 
-// nodePatch returns nil if the Node needs no change. Labels outlive their driver, since volumes are bound to them.
+// nodePatch returns nil if the Node needs no change. Topology labels stay when their driver goes,
+// because the node affinity of volumes refers to them.
 func nodePatch(node *v1.Node, drivers map[string]*driver) ([]byte, error) {
 	var before map[string]string
 	_ = json.Unmarshal([]byte(node.Annotations[nodeIDAnnotation]), &before) // what cannot be read is replaced
@@ -164,7 +166,7 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 			Name: node.Name, OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}},
 		}}
 	}
-	// A driver's entry cannot be edited, so one that differs is removed by one write and added by the next.
+	// A driver's entry is immutable, so one that differs is removed by one write and added by the next.
 	for {
 		next := nextCSINode(stored, drivers)
 		switch {
@@ -175,7 +177,7 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 			return nil
 		}
 		removes := len(next.Spec.Drivers) < len(stored.Spec.Drivers)
-		// Only the node writes these fields, so the patch need name no version, and cannot lose to another writer.
+		// Only this node writes these fields, so the patch has no resourceVersion and cannot conflict.
 		patch, err := json.Marshal(map[string]any{
 			"metadata": map[string]any{"uid": stored.UID, "annotations": map[string]string{v1.MigratedPluginsAnnotationKey: migratedPlugins}},
 			"spec":     next.Spec,

@@ -14,14 +14,14 @@ import (
 )
 
 const (
-	// A node may not watch claims, so it reads them at resyncInterval, and at busyInterval while one is being resized.
+	// A node may not watch claims, so it reads them every resyncInterval, or every fastResyncInterval during a resize.
 	resyncInterval     = time.Minute
 	fastResyncInterval = 5 * time.Second
-	// measureTimeout is long, since each call on a dead mount holds one of the driver's threads.
+	// measureTimeout is long, because each call on a hung mount blocks one of the driver's threads, even after it times out.
 	measureTimeout = 10 * time.Minute
 )
 
-// NextResync returns when Tend should first be called.
+// NextResync returns when Resync is next due.
 func (p *PublishedVolume) NextResync() time.Time {
 	if !p.confirmed {
 		return time.Now().Add(fastResyncInterval)
@@ -33,9 +33,9 @@ func (p *PublishedVolume) NextResync() time.Time {
 	return due
 }
 
-// Resync publishes the volume again if its driver asks for that, and expands it if its
-// claim does. It returns when to call again. A failure is an event, and leaves the
-// volume in use. Calls must not overlap.
+// Resync publishes the volume again if it is not yet confirmed or the driver sets
+// requiresRepublish, and expands it if its claim asks for that. It returns when to call again. A
+// failure is recorded as an event, and leaves the volume in use. Calls must not overlap.
 func (p *PublishedVolume) Resync(ctx context.Context) time.Time {
 	v, r := p.volumes, p.request
 	if d, _ := v.lookup(r.volumeID().driver); d == nil {
@@ -64,17 +64,18 @@ func (p *PublishedVolume) Resync(ctx context.Context) time.Time {
 	return p.NextResync()
 }
 
-// Paths returns the mounts and links through which the pod has the volume, and the records that its release needs.
-func (p *PublishedVolume) Paths() (places, records []string) {
-	l, u := p.volumes.layout, p.request.podMount()
-	staged := filepath.Join(l.globalDataDir(u.globalMount(p.request.volumeID())), volDataFile)
-	if u.block {
-		return []string{l.podPath(u), l.targetPath(u), l.deviceBind(u)}, []string{staged}
+// Paths returns the mounts and symlinks through which the pod has the volume, and the
+// vol_data.json files that tear-down needs.
+func (p *PublishedVolume) Paths() (paths, volData []string) {
+	l, m := p.volumes.layout, p.request.podMount()
+	staged := filepath.Join(l.globalDataDir(m.globalMount(p.request.volumeID())), volDataFile)
+	if m.block {
+		return []string{l.podPath(m), l.targetPath(m), l.deviceBind(m)}, []string{staged}
 	}
-	return []string{l.targetPath(u)}, []string{staged, filepath.Join(l.podPath(u), volDataFile)}
+	return []string{l.targetPath(m)}, []string{staged, filepath.Join(l.podPath(m), volDataFile)}
 }
 
-// Measure asks the driver what the volume holds. The error is errors.ErrUnsupported if it cannot say.
+// Measure calls NodeGetVolumeStats. The error is errors.ErrUnsupported if the driver reports no statistics.
 func (p *PublishedVolume) Measure(ctx context.Context) (statsapi.FsStats, error) {
 	v, r := p.volumes, p.request
 	d, err := v.awaitDriver(ctx, r.volumeID().driver, 0)

@@ -9,14 +9,14 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// SecretValues returns the values of the Secrets that a pod names, and whether they include
-// all that its containers were given. Those that are not at hand, as when the pod has
-// ended, are read from the server unless ctx has ended.
-func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte, whole bool) {
-	contained := *pod
-	contained.Spec.ImagePullSecrets = nil
-	given := references(&contained)
-	whole = true
+// SecretValues returns the values of the Secrets that a pod refers to. complete reports whether
+// they include all that its containers were given. Secrets that are not cached, as when the pod
+// has terminated, are read from the server unless ctx has ended.
+func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte, complete bool) {
+	withoutPullSecrets := *pod
+	withoutPullSecrets.Spec.ImagePullSecrets = nil
+	given := references(&withoutPullSecrets)
+	complete = true
 	for ref := range references(pod) {
 		if ref.kind != secret {
 			continue
@@ -31,8 +31,9 @@ func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte,
 				found, err = s.Secret(ctx, ref.namespace, ref.name)
 			}
 			if err != nil {
-				// A pod that lives may do without an optional Secret. That of one that has ended may have been deleted since.
-				whole = whole && tracked && apierrors.IsNotFound(err)
+				// For a tracked pod, NotFound is an optional Secret that is missing. For a terminated pod, the
+				// Secret may have been deleted since it was used.
+				complete = complete && tracked && apierrors.IsNotFound(err)
 				continue
 			}
 		}
@@ -40,10 +41,11 @@ func (s *Store) SecretValues(ctx context.Context, pod *v1.Pod) (values [][]byte,
 			values = slices.AppendSeq(values, maps.Values(found.Data))
 		}
 	}
-	return values, whole
+	return values, complete
 }
 
-// cachedSecret also returns the immutable Secret that the pod first had under that name, or nil.
+// cachedSecret returns a Secret from its watch, and the immutable Secret that the pod first had
+// under that name. Either may be nil.
 func (s *Store) cachedSecret(pod *v1.Pod, ref reference) (found, first *v1.Secret, tracked bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

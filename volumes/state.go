@@ -14,57 +14,56 @@ import (
 )
 
 const (
-	// A pod's projections follow refreshBurst edits at once, and then one in each refreshInterval.
+	// A pod's volumes are refreshed at once up to refreshBurst times, and after that once per refreshInterval.
 	refreshBurst    = 5
 	refreshInterval = time.Second
-	// maxDiskWrites is how many volumes of one pod are written at a time. Each takes a thread and some descriptors.
+	// maxDiskWrites is how many volumes of one pod are written at a time. Each write takes a thread
+	// and some file descriptors.
 	maxDiskWrites = 4
 )
 
-// podState is what is remembered of a pod between calls. It only saves work:
-// all of it can be rebuilt from the API and the disk.
+// podState caches the state of a pod's volumes between calls. All of it can be rebuilt from the API and the disk.
 type podState struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	volumes map[string]*volumeState
-	// diskWrites has an entry for each volume that is being written.
+	// diskWrites is a semaphore of maxDiskWrites.
 	diskWrites chan struct{}
 	refreshes  *rate.Limiter
 }
 
-// A volumeState runs the operations on one volume of one pod, one at a time. They run in a
-// goroutine of their own, so the caller can give up on a system call that never returns.
+// A volumeState is the state of one volume of one pod. Its run method serializes the operations on the volume.
 type volumeState struct {
-	// podCtx ends when the pod is released.
+	// podCtx is cancelled when the pod's tear-down begins.
 	podCtx     context.Context
 	busy       chan struct{}
 	diskWrites chan struct{}
 	ready      atomic.Pointer[mountedVolume]
-	// request is that of the latest Sync.
+	// request is the request of the latest Sync.
 	request atomic.Pointer[request]
-	// needsCheck means that Run should check the volume, and damaged that it has found it in need of repair.
+	// needsCheck asks Run to check the volume. damaged means that the last check found that it needs repair.
 	needsCheck, damaged atomic.Bool
-	// failedWrites counts the writes in a row that did not leave a projection as it should be.
+	// failedWrites counts the consecutive writes after which a projection's files were still wrong.
 	failedWrites atomic.Int32
-	// pollAt is when Run checks a volume that it could not watch or found busy, or zero. Only Run uses it.
+	// pollAt is when Run next checks a volume that it could not watch or that was busy, or zero. Only Run uses it.
 	pollAt time.Time
-	// outsidePodDir means that setting the volume up touches nothing in the pod's folder.
+	// outsidePodDir is copied from the volume's kind.
 	outsidePodDir bool
-	// device is set once the volume is known to be a raw one.
+	// device is set once the volume is known to be a raw block volume.
 	device atomic.Bool
-	// callerCtx has the values of the latest Sync's context.
+	// callerCtx carries the values of the latest caller's context.
 	callerCtx atomic.Pointer[context.Context]
 	labels    atomic.Pointer[metricLabels]
 }
 
-// operationContext is a context that ends with the slot's life. Its values are those of the latest
-// caller, so that progress is reported to whoever waits for the work now.
+// An operationContext is cancelled with podCtx, but has the values of callerCtx. An operation can outlive
+// the call that started it, and its progress must go to the step recorder of the call that is waiting now.
 type operationContext struct {
 	context.Context
 	state *volumeState
 }
 
-func (a operationContext) Value(key any) any { return (*a.state.callerCtx.Load()).Value(key) }
+func (c operationContext) Value(key any) any { return (*c.state.callerCtx.Load()).Value(key) }
 
 func (v *Volumes) podState(uid types.UID) *podState {
 	v.mu.Lock()
@@ -94,7 +93,7 @@ func (v *Volumes) volumeState(p *podState, volume *v1.Volume) *volumeState {
 	return s
 }
 
-// find returns a volume that has been set up, or nil.
+// find returns a volume's state, and the result of its last set-up. Either may be nil.
 func (v *Volumes) find(uid types.UID, name string) (*volumeState, *mountedVolume) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
@@ -104,7 +103,8 @@ func (v *Volumes) find(uid types.UID, name string) (*volumeState, *mountedVolume
 	return nil, nil
 }
 
-// cancelOperations cancels the work on a pod's volumes, and waits until none can touch its folder.
+// cancelOperations cancels the operations on a pod's volumes, waits for those that may write in
+// the pod's directory, and drops the pod's state.
 func (v *Volumes) cancelOperations(ctx context.Context, uid types.UID) error {
 	v.mu.Lock()
 	p := v.pods[uid]
@@ -131,8 +131,8 @@ func (v *Volumes) cancelOperations(ctx context.Context, uid types.UID) error {
 	return nil
 }
 
-// reconcile sets a volume up, refreshes or repairs it. The work runs under the pod's life and not the
-// caller's context, so that long work, such as a change of ownership, is not begun anew after each timeout.
+// reconcile sets up, refreshes or repairs a volume. The operation is not cancelled with ctx, so
+// that a long one, such as a recursive chown, does not start over after each timeout.
 func (v *Volumes) reconcile(ctx context.Context, s *volumeState) (err error) {
 	if ready := s.ready.Load(); ready == nil || ready.contents == nil {
 		var end func(error)
@@ -157,12 +157,14 @@ func (v *Volumes) reconcile(ctx context.Context, s *volumeState) (err error) {
 	})
 }
 
-// acquireDisk waits for a turn among the pod's diskWorkers, and returns the function that ends it.
+// acquireDisk waits until the pod has fewer than maxDiskWrites writes in progress. Call done after the write.
 func (s *volumeState) acquireDisk() (done func()) {
 	s.diskWrites <- struct{}{}
 	return func() { <-s.diskWrites }
 }
 
+// run waits for the previous operation on the volume, and then runs this one. It does so in a new goroutine,
+// so that the caller can give up on a system call that never returns.
 func (s *volumeState) run(ctx context.Context, operation func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, operationTimeout)
 	defer cancel()

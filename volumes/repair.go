@@ -21,22 +21,22 @@ import (
 )
 
 const (
-	// checkDelay lets whatever is removing files finish, and makes one check of many changes.
+	// checkDelay batches changes into one check, and lets a process that is removing files finish.
 	checkDelay = time.Second
-	// fullCheckInterval is how often all volumes are checked, for what the kernel does not report.
+	// fullCheckInterval is how often all volumes are checked, to catch changes that inotify does not report.
 	fullCheckInterval = 5 * time.Minute
-	// pollInterval is how often a volume is checked for which the kernel has refused a watch.
+	// pollInterval is how often a volume is checked if an inotify watch could not be added for it.
 	pollInterval = 10 * time.Second
-	// watchesPerVolume keeps one pod from using up the node's. Further folders are left to fullCheck.
+	// watchesPerVolume keeps one pod from using all of maxWatches. Only the full check covers further directories.
 	watchesPerVolume = 32
 	// maxWatches is half of the lowest default of fs.inotify.max_user_watches. The rest is for other programs.
 	maxWatches = 4096
-	// maxFailedWrites is when the repair of a volume's files is left to the next fullCheck, since each
-	// write causes another check. One failure is not enough: the files may have been removed during it.
+	// After maxFailedWrites, the repair of a volume's files waits for the next full check, because each write
+	// triggers another check. One failure is not enough: the files may have been removed during the write.
 	maxFailedWrites = 2
 )
 
-// A metadataFile is a small file beside a volume, which a later run needs in order to adopt or release it.
+// A metadataFile is a file such as vol_data.json, which a later run needs to reconstruct or tear down a volume.
 type metadataFile struct {
 	path string
 	data []byte
@@ -52,53 +52,54 @@ func (r metadataFile) restore() error {
 	return atomicfile.Write(r.path, r.data, 0o640)
 }
 
-// trackPaths notes paths as they are now, so that inPlace can tell when one has been unmounted or removed.
-func (p *mountedVolume) trackPaths(paths ...string) {
+// trackPaths adds each path that exists to mounts or to entries, so that isPresent can detect that it is gone.
+func (m *mountedVolume) trackPaths(paths ...string) {
 	for _, path := range paths {
 		if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
-			p.mounts = append(p.mounts, path)
+			m.mounts = append(m.mounts, path)
 		} else if _, err := os.Lstat(path); err == nil {
-			p.entries = append(p.entries, path)
+			m.entries = append(m.entries, path)
 		}
 	}
 }
 
-// isPresent reports whether a volume's mounts, links and folder are there. It never looks into a mount, which may be dead.
-func (p *mountedVolume) isPresent() bool {
-	for _, path := range p.entries {
+// isPresent reports whether a volume's mounts, symlinks and directory exist. It never looks inside
+// a mount, which may hang.
+func (m *mountedVolume) isPresent() bool {
+	for _, path := range m.entries {
 		// A privileged container may mount over its emptyDir, as FUSE sidecars do.
 		if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
 			continue
 		}
-		if info, err := os.Lstat(path); err != nil || p.dirInfo != nil && (!info.IsDir() || !os.SameFile(info, p.dirInfo)) {
+		if info, err := os.Lstat(path); err != nil || m.dirInfo != nil && (!info.IsDir() || !os.SameFile(info, m.dirInfo)) {
 			return false
 		}
 	}
-	return p.isMounted()
+	return m.isMounted()
 }
 
-// isMounted leaves a mount that cannot be examined to whoever serves it.
-func (p *mountedVolume) isMounted() bool {
-	return !slices.ContainsFunc(p.mounts, func(path string) bool {
+// isMounted reports whether all of the volume's mounts exist. One that cannot be examined counts as mounted.
+func (m *mountedVolume) isMounted() bool {
+	return !slices.ContainsFunc(m.mounts, func(path string) bool {
 		mounted, err := safepath.IsMountPoint(path)
 		return err == nil && !mounted
 	})
 }
 
-// isIntact reports whether a volume is as it was set up.
-func (p *mountedVolume) isIntact(watch watchFunc) bool {
-	for _, path := range p.entries {
+// isIntact reports whether a volume is present and, for a projection, has the right files.
+func (m *mountedVolume) isIntact(watch watchFunc) bool {
+	for _, path := range m.entries {
 		watch(filepath.Dir(path))
 	}
-	if inPlace := p.isPresent(); !inPlace || p.contents == nil {
-		return inPlace
+	if present := m.isPresent(); !present || m.contents == nil {
+		return present
 	}
-	t, err := p.contents.tree()
-	return err == nil && t.matches(p.path, watch)
+	t, err := m.contents.tree()
+	return err == nil && t.matches(m.path, watch)
 }
 
-// Run has volumes repaired when their files or mounts are removed or changed on the node, until ctx ends.
-// The kernel says when to look, so a node on which nothing changes does no more than the fullCheck.
+// Run detects volumes whose files or mounts are removed or changed on the node, and has them repaired, until
+// ctx ends. inotify and the mount table trigger the checks, so an idle node does only the periodic full check.
 func (v *Volumes) Run(ctx context.Context) error {
 	watcher := &inotify.Watcher[*volumeState]{MaxWatches: maxWatches}
 	defer watcher.Close()
@@ -151,7 +152,8 @@ func (v *Volumes) allVolumes() (all []*volumeState) {
 	return all
 }
 
-// check restores a volume's records. Any other repair may be slow, and is left to the pod's next Sync.
+// check restores a volume's metadata files and renews its watches. Any other repair may be slow,
+// so it only wakes the pod's worker, whose Sync does it.
 func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) {
 	s.pollAt = time.Time{}
 	select {
@@ -173,10 +175,10 @@ func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) 
 			s.pollAt = time.Now().Add(pollInterval)
 		}
 	}
-	for _, record := range ready.metadata {
-		watch(filepath.Dir(record.path))
-		if err := record.restore(); err != nil {
-			slog.Warn("Cannot restore the record of a volume", "path", record.path, "err", err)
+	for _, metadata := range ready.metadata {
+		watch(filepath.Dir(metadata.path))
+		if err := metadata.restore(); err != nil {
+			slog.Warn("Cannot restore the record of a volume", "path", metadata.path, "err", err)
 			s.pollAt = time.Now().Add(pollInterval)
 		}
 	}
@@ -184,7 +186,7 @@ func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) 
 	if damaged && s.failedWrites.Load() >= maxFailedWrites && ready.isPresent() {
 		return
 	}
-	if told := s.damaged.Swap(damaged); damaged && !told {
+	if wasDamaged := s.damaged.Swap(damaged); damaged && !wasDamaged {
 		v.warn(r.pod, "VolumeDamaged", fmt.Sprintf("Files or mounts of volume %q were removed or changed on the node. Setting it up again.", r.volume.Name))
 	}
 	if damaged || ready.resync != nil && ready.resync.scheduleIfGrown() {

@@ -15,12 +15,12 @@ import (
 	"keelson/volumes/internal/disk"
 )
 
-// A watchFunc is told of each folder before it is examined, so that no later change is missed.
+// A watchFunc is called with each directory before it is examined, so that no later change is missed.
 type watchFunc func(dir string)
 
 func noWatch(string) {}
 
-// matches reports whether publish has nothing to do in dir.
+// matches reports whether dir already holds the tree, so that writeTree would change nothing.
 func (t fileTree) matches(dir string, watch watchFunc) bool {
 	watch(dir)
 	root, err := os.OpenRoot(dir)
@@ -51,13 +51,13 @@ func (t fileTree) matches(dir string, watch watchFunc) bool {
 }
 
 func (t fileTree) isLinked(root *os.Root, name string) bool {
-	target, _ := root.Readlink(name) // "" unless it is a link
+	target, _ := root.Readlink(name) // "" unless it is a symlink
 	return target == dataLink+"/"+name || t.isNestedMountDir(root, name)
 }
 
-func isWorldReadable(folder fs.FileInfo) bool { return folder.Mode()&0o555 == 0o555 }
+func isWorldReadable(dir fs.FileInfo) bool { return dir.Mode()&0o555 == 0o555 }
 
-// matchesVersion reports whether a version has exactly the tree's files, with their modes and owners.
+// matchesVersion reports whether a version directory has exactly the tree's files, with their modes and owners.
 func (t fileTree) matchesVersion(root *os.Root, version string, watch watchFunc) bool {
 	found, buffer := 0, make([]byte, 8<<10)
 	err := fs.WalkDir(root.FS(), version, func(path string, entry fs.DirEntry, err error) error {

@@ -10,7 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-// A fakeNode is a Node that keeps the last report of volumes in use.
+// A fakeNode keeps the last report of volumes in use.
 type fakeNode struct {
 	Node
 	inUse []v1.UniqueVolumeName

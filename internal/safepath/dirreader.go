@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// bufferSize is how much of a folder's listing is read at a time.
+// bufferSize is how much of a directory's listing is read at a time.
 const bufferSize = 4096
 
-// A dirReader is open for listing. Unlike os.File's, its listing can go on in another descriptor.
+// A dirReader lists an open directory. Unlike with os.File, the listing can be resumed on another file descriptor.
 type dirReader struct {
 	*os.File
 	depth          int
@@ -25,7 +25,7 @@ type dirReader struct {
 	taken  string
 }
 
-// A direntPos finds an entry of a folder again, without its name.
+// A direntPos identifies a directory entry without storing its name.
 type direntPos struct {
 	// offset is the entry's place in the listing, as the file system numbers it.
 	offset int64
@@ -40,7 +40,7 @@ const (
 	nameAt   = unsafe.Offsetof(unix.Dirent{}.Name)
 )
 
-// peek returns the mark of the next entry, or io.EOF.
+// peek returns the position of the next entry, or io.EOF.
 func (f *dirReader) peek() (direntPos, error) {
 	for {
 		if len(f.unread) == 0 {
@@ -73,7 +73,7 @@ func (f *dirReader) take() {
 	f.unread = f.unread[binary.NativeEndian.Uint16(f.unread[lengthAt:]):]
 }
 
-// resume goes to a mark in a folder that was just opened, and takes the entry if it is still there.
+// resume seeks to a position in a directory that was just opened, and takes the entry if it is still there.
 func (f *dirReader) resume(at direntPos) (found bool, _ error) {
 	if _, err := unix.Seek(fd(f.File), at.offset, io.SeekStart); err != nil {
 		return false, &fs.PathError{Op: "seek", Path: Path(f.File), Err: err}
@@ -88,7 +88,7 @@ func (f *dirReader) resume(at direntPos) (found bool, _ error) {
 	return found, err
 }
 
-// rewind lists the folder from its start. It opens the folder anew: on ext4,
+// rewind lists the directory from its start. It opens the directory anew: on ext4,
 // one that was first read at its end shows nothing after a seek to 0.
 func (f *dirReader) rewind() error {
 	file, err := openDir(f.File, ".")

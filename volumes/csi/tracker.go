@@ -1,0 +1,187 @@
+package csi
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+)
+
+type podMountState struct {
+	volumeID
+	// mayBePublished means that NodePublishVolume may have been called. Until then the pod is only waiting for the volume.
+	mayBePublished bool
+	migrated       bool
+}
+
+// globalMountState is the state of a global mount that has a vol_data.json.
+type globalMountState struct {
+	// staged means that NodeStageVolume succeeded in this run, and no later call has put that in doubt.
+	staged bool
+	// mounted means that the staging path was a mount point after that call.
+	mounted  bool
+	context  string
+	migrated bool
+}
+
+// A tracker holds the pod mounts and global mounts that are on disk, and the pod mounts that are still being
+// set up. It derives the Node's volumesInUse from them. A global mount changes only under lockVolume.
+type tracker struct {
+	report func([]v1.UniqueVolumeName)
+
+	mu           sync.Mutex
+	podMounts    map[podMount]podMountState
+	globalMounts map[globalMount]globalMountState
+	// refCounts counts the pod mounts and global mounts of each volume.
+	refCounts map[v1.UniqueVolumeName]int
+	// attachable is the subset of those volumes that the attach/detach controller attaches.
+	attachable sets.Set[v1.UniqueVolumeName]
+	// reported is the last volumesInUse. It is nil until the Node has been read, because only its
+	// status shows what an earlier run had attached.
+	reported sets.Set[v1.UniqueVolumeName]
+}
+
+func newTracker(report func([]v1.UniqueVolumeName)) *tracker {
+	return &tracker{
+		report: report, podMounts: map[podMount]podMountState{}, globalMounts: map[globalMount]globalMountState{},
+		refCounts: map[v1.UniqueVolumeName]int{}, attachable: sets.New[v1.UniqueVolumeName](),
+	}
+}
+
+// update runs edit under the lock, and reports volumesInUse if that has changed.
+func (t *tracker) update(edit func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	edit()
+	if t.reported != nil && !t.reported.Equal(t.attachable) {
+		t.reported = t.attachable.Clone()
+		t.report(sets.List(t.reported))
+	}
+}
+
+// addRef changes a volume's reference count. The caller holds mu.
+func (t *tracker) addRef(volume volumeID, by int) {
+	name := volume.uniqueName()
+	if t.refCounts[name] += by; t.refCounts[name] == 0 {
+		delete(t.refCounts, name)
+		t.attachable.Delete(name)
+	}
+}
+
+// startReporting takes over the attachments that the Node lists, and sends the first volumesInUse.
+func (t *tracker) startReporting(stored *v1.Node) {
+	t.update(func() {
+		t.attachable.Insert(stored.Status.VolumesInUse...)
+		for _, attached := range stored.Status.VolumesAttached {
+			t.attachable.Insert(attached.Name)
+		}
+		t.attachable = t.attachable.Intersection(sets.KeySet(t.refCounts))
+		t.reported = sets.New[v1.UniqueVolumeName]("") // equal to no list, so the first is always sent
+	})
+}
+
+func (t *tracker) setAttachable(volume volumeID, attachable bool) {
+	t.update(func() {
+		name := volume.uniqueName()
+		if t.attachable.Delete(name); attachable && t.refCounts[name] > 0 {
+			t.attachable.Insert(name)
+		}
+	})
+}
+
+// addPodMount records that a pod needs a volume, and returns the pod mount's state. An existing pod mount keeps its
+// volumeID, so that the caller can detect an inline volume with the name of one of the pod's PersistentVolumes.
+func (t *tracker) addPodMount(m podMount, volume volumeID, migrated bool) (state podMountState) {
+	t.update(func() {
+		state = t.podMounts[m]
+		state.volumeID, state.migrated = cmp.Or(state.volumeID, volume), migrated
+		t.setPodMountLocked(m, state)
+	})
+	return state
+}
+
+func (t *tracker) setPodMount(m podMount, state podMountState) {
+	t.update(func() { t.setPodMountLocked(m, state) })
+}
+
+// setPodMountLocked is setPodMount for a caller that holds mu.
+func (t *tracker) setPodMountLocked(m podMount, state podMountState) {
+	t.addRef(state.volumeID, 1)
+	if before, known := t.podMounts[m]; known {
+		t.addRef(before.volumeID, -1)
+	}
+	t.podMounts[m] = state
+}
+
+func (t *tracker) removePodMount(m podMount) {
+	t.update(func() {
+		if before, known := t.podMounts[m]; known {
+			t.addRef(before.volumeID, -1)
+			delete(t.podMounts, m)
+		}
+	})
+}
+
+func (t *tracker) setGlobalMount(g globalMount, state globalMountState) {
+	t.update(func() {
+		if _, known := t.globalMounts[g]; !known {
+			t.addRef(g.volumeID, 1)
+		}
+		t.globalMounts[g] = state
+	})
+}
+
+func (t *tracker) removeGlobalMount(g globalMount) {
+	t.update(func() {
+		if _, known := t.globalMounts[g]; known {
+			t.addRef(g.volumeID, -1)
+			delete(t.globalMounts, g)
+		}
+	})
+}
+
+func (t *tracker) globalMount(g globalMount) (globalMountState, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	state, ok := t.globalMounts[g]
+	return state, ok
+}
+
+func (t *tracker) allGlobalMounts() []globalMount {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Keys(t.globalMounts))
+}
+
+// find returns the pod mounts that match.
+func (t *tracker) find(matches func(podMount, podMountState) bool) map[podMount]podMountState {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	found := map[podMount]podMountState{}
+	for m, state := range t.podMounts {
+		if matches(m, state) {
+			found[m] = state
+		}
+	}
+	return found
+}
+
+func (t *tracker) hasPods(g globalMount) bool {
+	return len(t.find(func(m podMount, state podMountState) bool { return m.globalMount(state.volumeID) == g })) > 0
+}
+
+func (t *tracker) mayBePublished(m podMount) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.podMounts[m].mayBePublished
+}
+
+func (t *tracker) publishedForAnother(volume volumeID, pod types.UID) bool {
+	return len(t.find(func(m podMount, state podMountState) bool {
+		return state.mayBePublished && state.volumeID == volume && m.pod != pod
+	})) > 0
+}

@@ -1,0 +1,104 @@
+package volumes
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/volumes/csi"
+)
+
+const (
+	// resyncWait is how long Sync waits for a resync to finish.
+	resyncWait = time.Second
+	// resyncRetry is when Sync is called again if a resync is still running.
+	resyncRetry = 5 * time.Second
+)
+
+// A resync is the periodic work on a mounted CSI or local volume: republishing and expansion. It is not serialized
+// with the volume's other operations, so that a driver that hangs blocks no container restart and no token refresh.
+type resync struct {
+	// run does the work, and returns when it is next due.
+	run func(context.Context) time.Time
+	// published is set for a CSI volume.
+	published *csi.PublishedVolume
+	// grown is set for a local block device, and reports whether its size has changed.
+	grown func() bool
+	due   atomic.Pointer[time.Time]
+	busy  chan struct{}
+	// pod is the pod at the last call of runIfDue. It is guarded by busy.
+	pod *v1.Pod
+}
+
+// runIfDue starts the resync if it is due, or if the pod's labels or annotations have changed,
+// which is how users request one. ctx bounds the wait, and podCtx the resync itself.
+func (r *resync) runIfDue(ctx, podCtx context.Context, pod *v1.Pod) {
+	select {
+	case r.busy <- struct{}{}:
+	default:
+		return
+	}
+	edited := !maps.Equal(r.pod.Annotations, pod.Annotations) || !maps.Equal(r.pod.Labels, pod.Labels)
+	if r.pod = pod; !edited && time.Now().Before(*r.due.Load()) {
+		<-r.busy
+		return
+	}
+	r.due.Store(new(time.Time))
+	done := make(chan struct{})
+	go func() {
+		r.due.Store(new(r.run(podCtx)))
+		<-r.busy
+		close(done)
+	}()
+	select {
+	case <-done:
+	case <-time.After(resyncWait):
+	case <-ctx.Done():
+	}
+}
+
+// republish mounts a CSI volume again after it was unmounted on the node.
+func (r *resync) republish(ctx context.Context) (needsFSGroup bool, err error) {
+	select {
+	case r.busy <- struct{}{}:
+		defer func() { <-r.busy }()
+		return r.published.Publish(ctx)
+	case <-ctx.Done():
+		return false, ctx.Err()
+	}
+}
+
+// scheduleIfGrown makes the resync due now if the device has grown, and reports whether it did.
+func (r *resync) scheduleIfGrown() (due bool) {
+	select {
+	case r.busy <- struct{}{}:
+		if due = r.grown != nil && r.grown(); due {
+			r.due.Store(new(time.Now()))
+		}
+		<-r.busy
+	default:
+	}
+	return due
+}
+
+func (r *resync) next() time.Time {
+	if due := *r.due.Load(); !due.IsZero() {
+		return due
+	}
+	return time.Now().Add(resyncRetry)
+}
+
+// wait returns when no resync is running.
+func (r *resync) wait(ctx context.Context) error {
+	select {
+	case r.busy <- struct{}{}:
+		<-r.busy
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("a call to its driver has not finished: %w", ctx.Err())
+	}
+}
