@@ -34,7 +34,7 @@ type fileTree struct {
 	group *int64
 }
 
-// symlinks returns the top-level names, each of which is a symlink through dataLink.
+// links returns the top-level names, each of which is a symlink through dataLink.
 func (t fileTree) links() sets.Set[string] {
 	names := sets.New[string]()
 	for path := range t.files {

@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 	"k8s.io/utils/ptr"
@@ -44,7 +45,7 @@ func (v *Volumes) setUpCSI(ctx context.Context, r request, publish csi.Request) 
 		rs = r.previous.resync
 		needsFSGroup, err = rs.republish(ctx)
 	} else {
-		rs = &resync{busy: make(chan struct{}, 1), pod: r.pod}
+		rs = &resync{busy: semaphore.NewWeighted(1), pod: r.pod}
 		if rs.published, err = v.csi.SetUp(ctx, publish); err == nil {
 			needsFSGroup, rs.run = rs.published.NeedsFSGroup, rs.published.Resync
 			rs.due.Store(new(rs.published.NextResync()))

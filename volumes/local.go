@@ -83,7 +83,7 @@ func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVo
 	// Use mount(8), which can parse every mount option.
 	open, sensitive := secret.Split(options)
 	if err := new(mountutils.Mounter).MountSensitive(source, dir, "", append(open, "bind"), sensitive); err != nil {
-		_ = safepath.Unmount(dir) // the bind may stand without its options
+		_ = safepath.Unmount(dir) // the bind mount may have been made without its options
 		return nil, err
 	}
 	return ready, nil

@@ -31,7 +31,6 @@ func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolu
 	return &mountedVolume{name: pv.Name, path: link, device: true, mounts: []string{bind}, entries: []string{link}}, disk.BindFile(device, bind)
 }
 
-// unmapLocal undoes mapLocal.
 func (v *Volumes) unmapLocal(uid types.UID, name string) error {
 	bind := v.layout.localDeviceBind(uid, name)
 	if err := disk.UnbindDevice(bind); err != nil {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	mountutils "k8s.io/mount-utils"
@@ -41,7 +42,7 @@ func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *resyn
 		return r.previous.resync
 	}
 	e := &localExpansion{volumes: v, request: r, binding: b}
-	rs := &resync{run: e.resync, busy: make(chan struct{}, 1), pod: r.pod}
+	rs := &resync{run: e.resync, busy: semaphore.NewWeighted(1), pod: r.pod}
 	// Only a device has a global mount. Do not stat a directory, which may be on a file server that hangs.
 	if isMountPoint(v.layout.localGlobalMount(b.pv.Name)) || r.asDevice {
 		e.sectors = deviceSize(b.pv.Spec.Local.Path)

@@ -1,7 +1,6 @@
 package volumes
 
 import (
-	"context"
 	"strconv"
 	"strings"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"keelson/volumes/csi"
 )
 
-// metricLabels are the labels of a volume's metrics.
 type metricLabels struct {
 	plugin   string
 	migrated bool
@@ -35,27 +33,15 @@ func (v *Volumes) observe(plugin, operation string, migrated bool, began time.Ti
 	v.operations.WithLabelValues(plugin, operation, status, strconv.FormatBool(migrated)).Observe(time.Since(began).Seconds())
 }
 
-// timedSetUp is setUp with a metric for each attempt at the first mount. Later refreshes are not counted.
-func (v *Volumes) timedSetUp(ctx context.Context, r request) (*mountedVolume, error) {
-	began := time.Now()
-	ready, err := v.setUp(ctx, r)
-	if p := r.state.labels.Load(); r.previous == nil && ctx.Err() == nil {
-		v.observe(p.plugin, "volume_mount", p.migrated, began, err)
-	}
-	return ready, err
-}
-
 func totalVolumes() *prometheus.Desc {
 	return prometheus.NewDesc("volume_manager_total_volumes", "How many volumes pods ask for, and how many they have.", []string{"plugin_name", "state"}, nil)
 }
 
-// Describe is part of prometheus.Collector.
 func (v *Volumes) Describe(out chan<- *prometheus.Desc) {
 	v.operations.Describe(out)
 	out <- totalVolumes()
 }
 
-// Collect is part of prometheus.Collector.
 func (v *Volumes) Collect(out chan<- prometheus.Metric) {
 	v.operations.Collect(out)
 	counts := map[[2]string]float64{}

@@ -80,12 +80,7 @@ func subPathError(volume string, c *v1.Container, err error) error {
 // reconcileFor refreshes the projections that a container uses, and sets up again those of its volumes that are missing.
 func (v *Volumes) reconcileFor(ctx context.Context, pod *v1.Pod, c *v1.Container) error {
 	names := sets.New[string]()
-	for _, mount := range c.VolumeMounts {
-		names.Insert(mount.Name)
-	}
-	for _, device := range c.VolumeDevices {
-		names.Insert(device.Name)
-	}
+	addUsedVolumes(c, names, names)
 	for name := range names {
 		if s, ready := v.find(pod.UID, name); ready != nil && (ready.contents != nil || !ready.isPresent()) {
 			if err := v.reconcile(ctx, s); err != nil {

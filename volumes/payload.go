@@ -13,6 +13,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
+
+	"keelson/internal/downward"
 )
 
 // A payload is the files of a volume, by path.
@@ -80,7 +82,9 @@ func (b *payloadBuilder) add(path string, f file) error {
 // inputs are everything that a projection's files are generated from. They are kept in memory instead
 // of the files, because all pods share the API objects, however many keys those have.
 type inputs struct {
-	projection
+	// name is the volume's name in the pod.
+	name        string
+	defaultMode *int32
 	pod         *v1.Pod
 	allocatable v1.ResourceList
 	// fetched has one entry for each source.
@@ -90,9 +94,9 @@ type inputs struct {
 // fetchInputs reads a projection's sources. previous may be nil. An object that was immutable in previous
 // is not read again: one that has since been created under the same name is only for new pods.
 func (v *Volumes) fetchInputs(ctx context.Context, pod *v1.Pod, p projection, previous *inputs) (_ *inputs, refreshAt time.Time, err error) {
-	in := &inputs{projection: p, pod: pod, allocatable: v.node().Status.Allocatable, fetched: make([]fetched, len(p.sources))}
+	in := &inputs{name: p.name, defaultMode: p.defaultMode, pod: pod, allocatable: v.node().Status.Allocatable, fetched: make([]fetched, len(p.sources))}
 	for i := range p.sources {
-		if previous != nil && previous.fetched[i].immutable() {
+		if previous != nil && previous.fetched[i].immutable {
 			in.fetched[i] = previous.fetched[i]
 		} else if in.fetched[i], err = sourceOf(&p.sources[i]).fetch(ctx, v.objects, pod); err != nil {
 			return nil, time.Time{}, err
@@ -106,8 +110,11 @@ func (v *Volumes) fetchInputs(ctx context.Context, pod *v1.Pod, p projection, pr
 func (in *inputs) files() (payload, error) {
 	b := newPayloadBuilder(maxPodPayload/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", maxPodPayload>>20))
 	mode := modeOr(in.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
-	for i, got := range in.fetched {
-		if err := sourceOf(&in.sources[i]).addFiles(b, in, got, mode); err != nil {
+	for _, got := range in.fetched {
+		if got.addFiles == nil {
+			continue
+		}
+		if err := got.addFiles(b, in, mode); err != nil {
 			return nil, err
 		}
 	}
@@ -151,6 +158,28 @@ func (b *payloadBuilder) addKeys(data objectData, items []v1.KeyToPath, optional
 			}
 		} else if !ptr.Deref(optional, false) {
 			return missing(item.Key)
+		}
+	}
+	return nil
+}
+
+func (b *payloadBuilder) addDownward(in *inputs, items []v1.DownwardAPIVolumeFile, mode fs.FileMode) error {
+	for _, item := range items {
+		var text string
+		var err error
+		if field := item.FieldRef; field != nil {
+			if text = b.fields[field.FieldPath]; text == "" {
+				text, err = downward.Field(in.pod, field.FieldPath)
+				b.fields[field.FieldPath] = text
+			}
+		} else if item.ResourceFieldRef != nil {
+			text, err = downward.Resource(in.pod, "", item.ResourceFieldRef, in.allocatable)
+		}
+		if err != nil {
+			return fmt.Errorf("file %q: %w", item.Path, err)
+		}
+		if err := b.add(item.Path, file{text: text, mode: modeOr(item.Mode, mode)}); err != nil {
+			return err
 		}
 	}
 	return nil

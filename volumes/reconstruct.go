@@ -44,7 +44,7 @@ func readExistingFiles(dir string, p projection) (*existingFiles, error) {
 		return nil, err
 	}
 	for i := range p.sources {
-		for _, path := range sourceOf(&p.sources[i]).requiredPaths() {
+		for _, path := range sourceOf(&p.sources[i]).requiredPaths {
 			if _, ok := f.files[filepath.Clean(path)]; !ok {
 				return nil, fmt.Errorf("%q is missing", path)
 			}

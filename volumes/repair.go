@@ -156,13 +156,11 @@ func (v *Volumes) allVolumes() (all []*volumeState) {
 // so it only wakes the pod's worker, whose Sync does it.
 func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) {
 	s.pollAt = time.Time{}
-	select {
-	case s.busy <- struct{}{}:
-		defer func() { <-s.busy }()
-	default:
+	if !s.busy.TryAcquire(1) {
 		s.pollAt = time.Now()
 		return
 	}
+	defer s.busy.Release(1)
 	if s.podCtx.Err() != nil {
 		return
 	}

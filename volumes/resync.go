@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/volumes/csi"
@@ -29,7 +30,7 @@ type resync struct {
 	// grown is set for a local block device, and reports whether its size has changed.
 	grown func() bool
 	due   atomic.Pointer[time.Time]
-	busy  chan struct{}
+	busy  *semaphore.Weighted
 	// pod is the pod at the last call of runIfDue. It is guarded by busy.
 	pod *v1.Pod
 }
@@ -37,21 +38,19 @@ type resync struct {
 // runIfDue starts the resync if it is due, or if the pod's labels or annotations have changed,
 // which is how users request one. ctx bounds the wait, and podCtx the resync itself.
 func (r *resync) runIfDue(ctx, podCtx context.Context, pod *v1.Pod) {
-	select {
-	case r.busy <- struct{}{}:
-	default:
+	if !r.busy.TryAcquire(1) {
 		return
 	}
 	edited := !maps.Equal(r.pod.Annotations, pod.Annotations) || !maps.Equal(r.pod.Labels, pod.Labels)
 	if r.pod = pod; !edited && time.Now().Before(*r.due.Load()) {
-		<-r.busy
+		r.busy.Release(1)
 		return
 	}
 	r.due.Store(new(time.Time))
 	done := make(chan struct{})
 	go func() {
 		r.due.Store(new(r.run(podCtx)))
-		<-r.busy
+		r.busy.Release(1)
 		close(done)
 	}()
 	select {
@@ -63,24 +62,20 @@ func (r *resync) runIfDue(ctx, podCtx context.Context, pod *v1.Pod) {
 
 // republish mounts a CSI volume again after it was unmounted on the node.
 func (r *resync) republish(ctx context.Context) (needsFSGroup bool, err error) {
-	select {
-	case r.busy <- struct{}{}:
-		defer func() { <-r.busy }()
-		return r.published.Publish(ctx)
-	case <-ctx.Done():
-		return false, ctx.Err()
+	if err := r.busy.Acquire(ctx, 1); err != nil {
+		return false, err
 	}
+	defer r.busy.Release(1)
+	return r.published.Publish(ctx)
 }
 
 // scheduleIfGrown makes the resync due now if the device has grown, and reports whether it did.
 func (r *resync) scheduleIfGrown() (due bool) {
-	select {
-	case r.busy <- struct{}{}:
-		if due = r.grown != nil && r.grown(); due {
+	if r.grown != nil && r.busy.TryAcquire(1) {
+		defer r.busy.Release(1)
+		if due = r.grown(); due {
 			r.due.Store(new(time.Now()))
 		}
-		<-r.busy
-	default:
 	}
 	return due
 }
@@ -94,11 +89,9 @@ func (r *resync) next() time.Time {
 
 // wait returns when no resync is running.
 func (r *resync) wait(ctx context.Context) error {
-	select {
-	case r.busy <- struct{}{}:
-		<-r.busy
-		return nil
-	case <-ctx.Done():
-		return fmt.Errorf("a call to its driver has not finished: %w", ctx.Err())
+	if err := r.busy.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("a call to its driver has not finished: %w", err)
 	}
+	r.busy.Release(1)
+	return nil
 }

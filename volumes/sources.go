@@ -4,196 +4,130 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
-	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/utils/ptr"
-
-	"keelson/internal/downward"
 )
 
 // A source is one entry in the sources of a projected volume.
-type source interface {
-	// fetch reads the source from the API. The result is empty for an optional object that does not exist.
-	fetch(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error)
-	// addFiles adds the source's files to a payload. mode is the volume's default mode.
-	addFiles(b *payloadBuilder, in *inputs, got fetched, mode fs.FileMode) error
-	// requiredPaths returns the files that the source has whatever the API's objects hold.
-	requiredPaths() []string
-	// unsupportedField returns the JSON path of a field that is set and is not implemented, or "".
-	unsupportedField() string
-}
-
-// sourceOf is the one list of the supported sources.
-func sourceOf(p *v1.VolumeProjection) source {
-	switch {
-	case p.ConfigMap != nil:
-		return configMapSource{p.ConfigMap}
-	case p.Secret != nil:
-		return secretSource{p.Secret}
-	case p.DownwardAPI != nil:
-		return downwardSource{p.DownwardAPI}
-	case p.ServiceAccountToken != nil:
-		return tokenSource{p.ServiceAccountToken}
-	default:
-		return unknownSource(fieldOf(p))
-	}
+type source struct {
+	fetch func(context.Context, Objects, *v1.Pod) (fetched, error)
+	// requiredPaths are the files that the source has whatever the API's objects hold.
+	requiredPaths []string
+	// unsupportedField is the JSON path of a field that is set and is not implemented, or "".
+	unsupportedField string
 }
 
 // fetched is what the API returned for one source.
 type fetched struct {
-	configMap *v1.ConfigMap
-	secret    *v1.Secret
-	token     string
+	// addFiles adds the source's files to a payload. mode is the volume's default mode.
+	// It is nil if there are none, as for an optional object that does not exist.
+	addFiles  func(b *payloadBuilder, in *inputs, mode fs.FileMode) error
+	immutable bool
 	// refreshAt is when to fetch the source again, or zero if a watch reports its changes.
 	refreshAt time.Time
 }
 
-func (f fetched) immutable() bool {
-	return f.configMap != nil && ptr.Deref(f.configMap.Immutable, false) || f.secret != nil && ptr.Deref(f.secret.Immutable, false)
-}
-
-type configMapSource struct{ *v1.ConfigMapProjection }
-
-func (s configMapSource) fetch(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
-	configMap, err := objects.ConfigMap(ctx, pod.Namespace, s.Name)
-	if apierrors.IsNotFound(err) && ptr.Deref(s.Optional, false) {
-		return fetched{}, nil
+// sourceOf is the one list of the supported sources. An entry with no field set has no files.
+func sourceOf(p *v1.VolumeProjection) source {
+	switch {
+	case p.ConfigMap != nil:
+		return configMapSource(p.ConfigMap)
+	case p.Secret != nil:
+		return secretSource(p.Secret)
+	case p.DownwardAPI != nil:
+		return downwardSource(p.DownwardAPI)
+	case p.ServiceAccountToken != nil:
+		return tokenSource(p.ServiceAccountToken)
 	}
-	return fetched{configMap: configMap}, err
-}
-
-func (s configMapSource) addFiles(b *payloadBuilder, in *inputs, got fetched, mode fs.FileMode) error {
-	if got.configMap == nil {
-		return nil
-	}
-	data := objectData{got.configMap.Data, got.configMap.BinaryData}
-	return b.addKeys(data, s.Items, s.Optional, mode, func(key string) error {
-		return fmt.Errorf("ConfigMap %s/%s has no key %q (it has: %s)", in.pod.Namespace, s.Name, key, data.summary())
-	})
-}
-
-func (s configMapSource) requiredPaths() []string { return requiredItems(s.Items, s.Optional) }
-
-func (s configMapSource) unsupportedField() string {
-	return fieldIf(setsUser(s.Items), "configMap.items.user")
-}
-
-type secretSource struct{ *v1.SecretProjection }
-
-func (s secretSource) fetch(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
-	secret, err := objects.Secret(ctx, pod.Namespace, s.Name)
-	if apierrors.IsNotFound(err) && ptr.Deref(s.Optional, false) {
-		return fetched{}, nil
-	}
-	return fetched{secret: secret}, err
-}
-
-func (s secretSource) addFiles(b *payloadBuilder, in *inputs, got fetched, mode fs.FileMode) error {
-	if got.secret == nil {
-		return nil
-	}
-	// The error does not list the other keys, because more users may read events than Secrets.
-	return b.addKeys(objectData{binary: got.secret.Data}, s.Items, s.Optional, mode, func(key string) error {
-		return fmt.Errorf("the Secret %s/%s has no key %q", in.pod.Namespace, s.Name, key)
-	})
-}
-
-func (s secretSource) requiredPaths() []string { return requiredItems(s.Items, s.Optional) }
-
-func (s secretSource) unsupportedField() string {
-	return fieldIf(setsUser(s.Items), "secret.items.user")
-}
-
-func requiredItems(items []v1.KeyToPath, optional *bool) (paths []string) {
-	if !ptr.Deref(optional, false) {
-		for _, item := range items {
-			paths = append(paths, item.Path)
+	field := fieldOf(p)
+	return source{unsupportedField: field, fetch: func(context.Context, Objects, *v1.Pod) (fetched, error) {
+		if field == "" {
+			return fetched{}, nil
 		}
-	}
-	return paths
+		return fetched{}, unsupportedError(field)
+	}}
 }
 
-func setsUser(items []v1.KeyToPath) bool {
-	return slices.ContainsFunc(items, func(item v1.KeyToPath) bool { return item.User != nil })
-}
-
-type downwardSource struct{ *v1.DownwardAPIProjection }
-
-func (downwardSource) fetch(context.Context, Objects, *v1.Pod) (fetched, error) {
-	return fetched{}, nil
-}
-
-func (s downwardSource) addFiles(b *payloadBuilder, in *inputs, _ fetched, mode fs.FileMode) error {
-	for _, item := range s.Items {
-		var text string
-		var err error
-		if field := item.FieldRef; field != nil {
-			if text = b.fields[field.FieldPath]; text == "" {
-				text, err = downward.Field(in.pod, field.FieldPath)
-				b.fields[field.FieldPath] = text
-			}
-		} else if item.ResourceFieldRef != nil {
-			text, err = downward.Resource(in.pod, "", item.ResourceFieldRef, in.allocatable)
-		}
+func configMapSource(p *v1.ConfigMapProjection) source {
+	s := itemsSource("configMap", p.Items, p.Optional)
+	s.fetch = func(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
+		configMap, err := objects.ConfigMap(ctx, pod.Namespace, p.Name)
 		if err != nil {
-			return fmt.Errorf("file %q: %w", item.Path, err)
+			return fetched{}, ignoreIfOptional(err, p.Optional)
 		}
-		if err := b.add(item.Path, file{text: text, mode: modeOr(item.Mode, mode)}); err != nil {
-			return err
+		data := objectData{configMap.Data, configMap.BinaryData}
+		return fetched{immutable: ptr.Deref(configMap.Immutable, false), addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error {
+			return b.addKeys(data, p.Items, p.Optional, mode, func(key string) error {
+				return fmt.Errorf("ConfigMap %s/%s has no key %q (it has: %s)", in.pod.Namespace, p.Name, key, data.summary())
+			})
+		}}, nil
+	}
+	return s
+}
+
+func secretSource(p *v1.SecretProjection) source {
+	s := itemsSource("secret", p.Items, p.Optional)
+	s.fetch = func(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
+		secret, err := objects.Secret(ctx, pod.Namespace, p.Name)
+		if err != nil {
+			return fetched{}, ignoreIfOptional(err, p.Optional)
+		}
+		return fetched{immutable: ptr.Deref(secret.Immutable, false), addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error {
+			// The error does not list the other keys, because more users may read events than Secrets.
+			return b.addKeys(objectData{binary: secret.Data}, p.Items, p.Optional, mode, func(key string) error {
+				return fmt.Errorf("the Secret %s/%s has no key %q", in.pod.Namespace, p.Name, key)
+			})
+		}}, nil
+	}
+	return s
+}
+
+// itemsSource returns the source of a ConfigMap or a Secret, without its fetch.
+func itemsSource(field string, items []v1.KeyToPath, optional *bool) (s source) {
+	for _, item := range items {
+		if !ptr.Deref(optional, false) {
+			s.requiredPaths = append(s.requiredPaths, item.Path)
+		}
+		if item.User != nil {
+			s.unsupportedField = field + ".items.user"
 		}
 	}
-	return nil
+	return s
 }
 
-func (s downwardSource) requiredPaths() (paths []string) {
-	for _, item := range s.Items {
-		paths = append(paths, item.Path)
+func ignoreIfOptional(err error, optional *bool) error {
+	if apierrors.IsNotFound(err) && ptr.Deref(optional, false) {
+		return nil
 	}
-	return paths
+	return err
 }
 
-func (s downwardSource) unsupportedField() string {
-	return fieldIf(slices.ContainsFunc(s.Items, func(item v1.DownwardAPIVolumeFile) bool { return item.User != nil }), "downwardAPI.items.user")
-}
-
-type tokenSource struct {
-	*v1.ServiceAccountTokenProjection
-}
-
-func (s tokenSource) fetch(ctx context.Context, objects Objects, pod *v1.Pod) (got fetched, err error) {
-	var audiences []string
-	if s.Audience != "" {
-		audiences = []string{s.Audience}
+func downwardSource(p *v1.DownwardAPIProjection) (s source) {
+	for _, item := range p.Items {
+		if s.requiredPaths = append(s.requiredPaths, item.Path); item.User != nil {
+			s.unsupportedField = "downwardAPI.items.user"
+		}
 	}
-	got.token, got.refreshAt, err = objects.Token(ctx, pod, audiences, ptr.Deref(s.ExpirationSeconds, 0))
-	return got, err
-}
-
-func (s tokenSource) addFiles(b *payloadBuilder, in *inputs, got fetched, mode fs.FileMode) error {
-	return b.add(s.Path, tokenFile(in.pod, in.name, got.token, mode))
-}
-
-func (s tokenSource) requiredPaths() []string { return []string{s.Path} }
-
-func (s tokenSource) unsupportedField() string {
-	return fieldIf(s.User != nil, "serviceAccountToken.user")
-}
-
-// An unknownSource is the JSON name of an unsupported source. It is "" for an entry with no field set, which is ignored.
-type unknownSource string
-
-func (s unknownSource) fetch(context.Context, Objects, *v1.Pod) (fetched, error) {
-	if s == "" {
-		return fetched{}, nil
+	s.fetch = func(context.Context, Objects, *v1.Pod) (fetched, error) {
+		return fetched{addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error { return b.addDownward(in, p.Items, mode) }}, nil
 	}
-	return fetched{}, unsupportedError(string(s))
+	return s
 }
 
-func (unknownSource) addFiles(*payloadBuilder, *inputs, fetched, fs.FileMode) error { return nil }
-
-func (unknownSource) requiredPaths() []string { return nil }
-
-func (s unknownSource) unsupportedField() string { return string(s) }
+func tokenSource(p *v1.ServiceAccountTokenProjection) source {
+	s := source{requiredPaths: []string{p.Path}, unsupportedField: fieldIf(p.User != nil, "serviceAccountToken.user")}
+	s.fetch = func(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
+		var audiences []string
+		if p.Audience != "" {
+			audiences = []string{p.Audience}
+		}
+		token, refreshAt, err := objects.Token(ctx, pod, audiences, ptr.Deref(p.ExpirationSeconds, 0))
+		return fetched{refreshAt: refreshAt, addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error {
+			return b.add(p.Path, tokenFile(in.pod, in.name, token, mode))
+		}}, err
+	}
+	return s
+}

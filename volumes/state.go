@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -36,18 +37,17 @@ type podState struct {
 type volumeState struct {
 	// podCtx is cancelled when the pod's tear-down begins.
 	podCtx     context.Context
-	busy       chan struct{}
+	busy       *semaphore.Weighted
 	diskWrites chan struct{}
 	ready      atomic.Pointer[mountedVolume]
-	// request is the request of the latest Sync.
+	// request is from the latest Sync.
 	request atomic.Pointer[request]
 	// needsCheck asks Run to check the volume. damaged means that the last check found that it needs repair.
 	needsCheck, damaged atomic.Bool
 	// failedWrites counts the consecutive writes after which a projection's files were still wrong.
 	failedWrites atomic.Int32
 	// pollAt is when Run next checks a volume that it could not watch or that was busy, or zero. Only Run uses it.
-	pollAt time.Time
-	// outsidePodDir is copied from the volume's kind.
+	pollAt        time.Time
 	outsidePodDir bool
 	// device is set once the volume is known to be a raw block volume.
 	device atomic.Bool
@@ -83,7 +83,7 @@ func (v *Volumes) volumeState(p *podState, volume *v1.Volume) *volumeState {
 	s := p.volumes[volume.Name]
 	if s == nil {
 		k := kindOf(&volume.VolumeSource)
-		s = &volumeState{podCtx: p.ctx, diskWrites: p.diskWrites, busy: make(chan struct{}, 1), outsidePodDir: k.outsidePodDir}
+		s = &volumeState{podCtx: p.ctx, diskWrites: p.diskWrites, busy: semaphore.NewWeighted(1), outsidePodDir: k.outsidePodDir}
 		// Set-up supplies the plugin of a claim, and that of a CSI volume, whose label includes the driver.
 		if s.setPlugin("N/A", false); k.plugin != "" && k.plugin != csiPlugin {
 			s.setPlugin(k.plugin, false)
@@ -145,7 +145,12 @@ func (v *Volumes) reconcile(ctx context.Context, s *volumeState) (err error) {
 		if r.previous = s.ready.Load(); r.previous != nil && r.previous.isUpToDate() {
 			return nil
 		}
-		ready, err := v.timedSetUp(operationContext{s.podCtx, s}, r)
+		began := time.Now()
+		ready, err := v.setUp(operationContext{s.podCtx, s}, r)
+		// The metric counts each attempt at the first mount, and no later refresh.
+		if labels := s.labels.Load(); r.previous == nil && s.podCtx.Err() == nil {
+			v.observe(labels.plugin, "volume_mount", labels.migrated, began, err)
+		}
 		if err != nil {
 			return err
 		}
@@ -168,15 +173,13 @@ func (s *volumeState) acquireDisk() (done func()) {
 func (s *volumeState) run(ctx context.Context, operation func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, operationTimeout)
 	defer cancel()
-	select {
-	case s.busy <- struct{}{}:
-	case <-ctx.Done():
-		return fmt.Errorf("an earlier operation on it has not finished: %w", ctx.Err())
+	if err := s.busy.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("an earlier operation on it has not finished: %w", err)
 	}
 	done := make(chan error, 1)
 	go func() {
 		err := operation()
-		<-s.busy
+		s.busy.Release(1)
 		done <- err
 	}()
 	select {

@@ -49,7 +49,7 @@ func UnsupportedFields(volume *v1.Volume) (paths []string) {
 	}
 	p := projectionOf(volume)
 	for i := range p.sources {
-		add(p.sourcesPath, sourceOf(&p.sources[i]).unsupportedField())
+		add(p.sourcesPath, sourceOf(&p.sources[i]).unsupportedField)
 	}
 	return paths
 }

@@ -56,10 +56,8 @@ type Error struct {
 	Err    error
 }
 
-// Error names the volume and the cause.
 func (e *Error) Error() string { return fmt.Sprintf("mount volume %q: %v", e.Volume, e.Err) }
 
-// Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }
 
 // Volumes sets up and tears down the volumes of all pods. A pod's tear-down must not overlap another call for that pod.
@@ -131,7 +129,10 @@ func (v *Volumes) Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err er
 	p := v.podState(pod.UID)
 	// Limit how often files are rewritten and claims are read, however fast a ConfigMap or the pod is edited.
 	throttled, deferred := !p.refreshes.Allow(), false
-	mounted, mapped := usedVolumes(pod)
+	mounted, mapped := sets.New[string](), sets.New[string]()
+	for c := range podspec.Containers(pod) {
+		addUsedVolumes(c, mounted, mapped)
+	}
 	failures := make([]error, len(pod.Spec.Volumes))
 	var states []*volumeState
 	var wg sync.WaitGroup
@@ -229,8 +230,8 @@ type mountedVolume struct {
 }
 
 // isUpToDate reports whether Sync can skip the volume's set-up.
-func (p *mountedVolume) isUpToDate() bool {
-	return p.contents == nil && !p.reconstructed && p.isPresent()
+func (m *mountedVolume) isUpToDate() bool {
+	return m.contents == nil && !m.reconstructed && m.isPresent()
 }
 
 // setUp calls the set-up function of the volume's kind. An in-tree cloud volume goes to its CSI driver.
@@ -263,18 +264,14 @@ func (v *Volumes) SupplementalGroups(pod *v1.Pod) []int64 {
 	return sets.List(groups)
 }
 
-// usedVolumes returns the names of the volumes in the pod's volumeMounts, and in its volumeDevices.
-func usedVolumes(pod *v1.Pod) (mounted, mapped sets.Set[string]) {
-	mounted, mapped = sets.New[string](), sets.New[string]()
-	for c := range podspec.Containers(pod) {
-		for _, mount := range c.VolumeMounts {
-			mounted.Insert(mount.Name)
-		}
-		for _, device := range c.VolumeDevices {
-			mapped.Insert(device.Name)
-		}
+// addUsedVolumes adds the names in a container's volumeMounts to mounted, and those in its volumeDevices to mapped.
+func addUsedVolumes(c *v1.Container, mounted, mapped sets.Set[string]) {
+	for _, mount := range c.VolumeMounts {
+		mounted.Insert(mount.Name)
 	}
-	return mounted, mapped
+	for _, device := range c.VolumeDevices {
+		mapped.Insert(device.Name)
+	}
 }
 
 // earliest returns the earlier of two times, where zero means never.

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -136,7 +137,7 @@ func TestMountsThatOthersOwnAreLeftWithTheirRecords(t *testing.T) {
 
 func TestAStuckOperationFreesItsCallerAndIsNotRepeated(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, stuck := &volumeState{busy: make(chan struct{}, 1)}, make(chan struct{})
+		s, stuck := &volumeState{busy: semaphore.NewWeighted(1)}, make(chan struct{})
 		began := make(chan struct{}, 3)
 		operation := func() error { began <- struct{}{}; <-stuck; return nil }
 		for range 2 {

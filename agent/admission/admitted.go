@@ -33,7 +33,7 @@ func (t *Tenants) Set(pod *v1.Pod) {
 	}
 }
 
-// Remove takes a pod out, if it is there.
+// Remove does nothing for a pod that is not in the set.
 func (t *Tenants) Remove(uid types.UID) {
 	if pod := t.pods[uid]; pod != nil {
 		t.used.add(pod, -1)

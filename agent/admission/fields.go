@@ -18,11 +18,8 @@ const ReasonUnsupported = "PodFeatureUnsupported"
 type unsupportedFields []string
 
 func (u *unsupportedFields) add(set bool, parent, field string) {
-	if !set {
-		return
-	}
-	if path := parent + "." + field; !slices.Contains(*u, path) {
-		*u = append(*u, path)
+	if set && !slices.Contains(*u, parent+"."+field) {
+		*u = append(*u, parent+"."+field)
 	}
 }
 

@@ -20,7 +20,6 @@ const (
 	lagLimit = 5 * time.Second
 )
 
-// ServiceAccount reads a ServiceAccount from the server.
 func (s *Store) ServiceAccount(ctx context.Context, namespace, name string) (*v1.ServiceAccount, error) {
 	return getOrLoadOffline(ctx, s, "serviceaccount/"+namespace, name, func(c *kube.Client) getter[*v1.ServiceAccount] { return c.ServiceAccounts(namespace) })
 }
@@ -71,8 +70,8 @@ func retryOnLag[T any](ctx context.Context, request func(context.Context) (T, er
 	}
 }
 
-// mayBeLag recognises the answers of a server whose caches trail a pod's binding:
-// the node authorizer's refusal, and admission not finding the pod of a token.
+// mayBeLag recognises the errors of an API server whose caches lag behind a pod's binding:
+// Forbidden from the node authorizer, and NotFound for the pod of a token request.
 func mayBeLag(err error) bool {
 	if status, ok := errors.AsType[*apierrors.StatusError](err); ok && apierrors.IsNotFound(err) {
 		details := status.Status().Details

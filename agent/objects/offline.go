@@ -13,7 +13,6 @@ import (
 	"keelson/internal/kube"
 )
 
-// RuntimeClass reads a RuntimeClass from the server.
 func (s *Store) RuntimeClass(ctx context.Context, name string) (*nodev1.RuntimeClass, error) {
 	return getOrLoadOffline(ctx, s, "runtimeclass", name, func(c *kube.Client) getter[*nodev1.RuntimeClass] { return c.RuntimeClasses() })
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
 	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -22,11 +23,10 @@ var errNoServer = errors.New("this node has no API server")
 type Store struct {
 	client *kube.Client
 	// ctx is the context of watches and token requests, which outlive the calls that start them.
-	ctx     context.Context
-	cancel  context.CancelFunc
-	running sync.WaitGroup
-	// tokenRefreshes is a semaphore of maxTokenRefreshes.
-	tokenRefreshes chan struct{}
+	ctx            context.Context
+	cancel         context.CancelFunc
+	running        sync.WaitGroup
+	tokenRefreshes *semaphore.Weighted
 
 	mu      sync.Mutex
 	pods    map[types.UID]trackedPod
@@ -56,7 +56,7 @@ func New(client *kube.Client) *Store {
 	ctx, cancel := context.WithCancel(context.Background())
 	return &Store{
 		client: client, ctx: ctx, cancel: cancel, offlineDrivers: client.OfflineStore("csidrivers"),
-		tokenRefreshes: make(chan struct{}, maxTokenRefreshes),
+		tokenRefreshes: semaphore.NewWeighted(maxTokenRefreshes),
 		pods:           map[types.UID]trackedPod{},
 		watches:        map[reference]*watch{},
 		tokens:         map[types.UID]map[tokenKey]*token{},

@@ -116,12 +116,10 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod, request *authenticationv1.TokenRequest) {
 	reply, err := retryOnLag(s.ctx, func(ctx context.Context) (*authenticationv1.TokenRequest, error) {
 		if pod.Status.Phase == v1.PodRunning {
-			select {
-			case s.tokenRefreshes <- struct{}{}:
-				defer func() { <-s.tokenRefreshes }()
-			case <-ctx.Done():
-				return nil, ctx.Err()
+			if err := s.tokenRefreshes.Acquire(ctx, 1); err != nil {
+				return nil, err
 			}
+			defer s.tokenRefreshes.Release(1)
 		}
 		return s.client.CreateToken(ctx, pod.Namespace, pod.Spec.ServiceAccountName, request)
 	})

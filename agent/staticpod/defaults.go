@@ -6,6 +6,7 @@ import (
 	"github.com/distribution/reference"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/util/validation/field"
 	podresource "k8s.io/component-helpers/resource"
 
 	"keelson/internal/podspec"
@@ -114,11 +115,11 @@ func defaultVolume(v *v1.VolumeSource) {
 	if v.Projected != nil {
 		orDefault(&v.Projected.DefaultMode, new(v1.ProjectedVolumeSourceDefaultMode))
 	}
-	for _, file := range downwardFiles(v, nil) {
+	forEachDownwardFile(v, nil, func(_ *field.Path, file v1.DownwardAPIVolumeFile) {
 		if file.FieldRef != nil {
 			orDefault(&file.FieldRef.APIVersion, "v1")
 		}
-	}
+	})
 }
 
 // defaultPodResources completes the resources of the pod as a whole. A missing

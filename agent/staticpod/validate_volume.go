@@ -1,7 +1,6 @@
 package staticpod
 
 import (
-	"iter"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -44,7 +43,7 @@ func (f *faults) volume(at *field.Path, v *v1.VolumeSource) {
 			f.reference(s.PodCertificate != nil, at.Child("podCertificate"), "podcertificates")
 		}
 	}
-	for at, file := range downwardFiles(v, at) {
+	forEachDownwardFile(v, at, func(at *field.Path, file v1.DownwardAPIVolumeFile) {
 		f.present(at.Child("path"), file.Path)
 		f.descending(at.Child("path"), file.Path)
 		require(f, !strings.HasPrefix(file.Path, ".."), at.Child("path"), file.Path, "must not start with '..'")
@@ -57,26 +56,23 @@ func (f *faults) volume(at *field.Path, v *v1.VolumeSource) {
 			f.present(at.Child("resourceFieldRef", "containerName"), ref.ContainerName)
 			f.resourceRef(at.Child("resourceFieldRef"), ref)
 		}
-	}
+	})
 }
 
-// downwardFiles yields the downward API's files in a volume, plain or projected.
-func downwardFiles(v *v1.VolumeSource, at *field.Path) iter.Seq2[*field.Path, v1.DownwardAPIVolumeFile] {
-	return func(yield func(*field.Path, v1.DownwardAPIVolumeFile) bool) {
-		each := func(at *field.Path, files []v1.DownwardAPIVolumeFile) bool {
-			for i, file := range files {
-				if !yield(at.Child("downwardAPI", "items").Index(i), file) {
-					return false
-				}
-			}
-			return true
+// forEachDownwardFile visits the files of a downwardAPI volume, or of the downwardAPI sources of a projected one.
+func forEachDownwardFile(v *v1.VolumeSource, at *field.Path, visit func(*field.Path, v1.DownwardAPIVolumeFile)) {
+	each := func(at *field.Path, files []v1.DownwardAPIVolumeFile) {
+		for i, file := range files {
+			visit(at.Child("downwardAPI", "items").Index(i), file)
 		}
-		if v.DownwardAPI != nil && !each(at, v.DownwardAPI.Items) || v.Projected == nil {
-			return
-		}
+	}
+	if v.DownwardAPI != nil {
+		each(at, v.DownwardAPI.Items)
+	}
+	if v.Projected != nil {
 		for i, s := range v.Projected.Sources {
-			if s.DownwardAPI != nil && !each(at.Child("projected", "sources").Index(i), s.DownwardAPI.Items) {
-				return
+			if s.DownwardAPI != nil {
+				each(at.Child("projected", "sources").Index(i), s.DownwardAPI.Items)
 			}
 		}
 	}

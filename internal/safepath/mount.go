@@ -43,8 +43,8 @@ func unmountTop(path string) error {
 	if err := unix.Unmount(path, unix.UMOUNT_NOFOLLOW); !errors.Is(err, unix.EBUSY) {
 		return err
 	}
-	// It is in use, or has mounts beneath it. Those may be peers of the host's own,
-	// which would be unmounted with them unless they are made private first.
+	// The mount is busy, or has submounts. Those may be peers of the host's own mounts, to which a
+	// lazy unmount would propagate unless they are made private first.
 	top, err := os.OpenFile(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err != nil {
 		return err

@@ -61,7 +61,7 @@ func mkdir(root *os.File, parent, name string, mode fs.FileMode) error {
 	} else if err != nil {
 		return fmt.Errorf("make folder %q: %w", filepath.Join(parent, name), err)
 	}
-	made, err := openEntry(dir, name, unix.O_RDONLY|unix.O_DIRECTORY)
+	made, err := openDir(dir, name)
 	if err != nil {
 		return err
 	}

@@ -39,7 +39,7 @@ type Objects interface {
 type Node interface {
 	// SetVolumesInUse must not block.
 	SetVolumesInUse([]v1.UniqueVolumeName)
-	// Await waits until the Node, as the API has it, passes a test.
+	// Await waits until test is true of the Node as the API server has it.
 	Await(ctx context.Context, test func(stored *v1.Node) bool) error
 }
 

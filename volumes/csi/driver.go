@@ -111,7 +111,7 @@ func (c call) Invoke(ctx context.Context, method string, request, reply any, opt
 	return &callError{c.name, name, status.New(answer.Code(), secret.Redact(answer.Message(), secrets))}
 }
 
-// NewStream completes grpc.ClientConnInterface.
+// NewStream is required by grpc.ClientConnInterface. CSI has no streaming calls.
 func (call) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
 	return nil, errors.ErrUnsupported
 }

@@ -25,13 +25,11 @@ const (
 	nodeInfoTimeout  = 30 * time.Second
 )
 
-// Nodes is the API's client for Nodes.
 type Nodes interface {
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1.Node, error)
 	Patch(ctx context.Context, name string, kind types.PatchType, data []byte, options metav1.PatchOptions, subresources ...string) (*v1.Node, error)
 }
 
-// CSINodes is the API's client for CSINodes.
 type CSINodes interface {
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*storagev1.CSINode, error)
 	Create(ctx context.Context, node *storagev1.CSINode, options metav1.CreateOptions) (*storagev1.CSINode, error)
@@ -115,7 +113,7 @@ func (v *Volumes) syncNodeInfo(ctx context.Context) (err error) {
 // because the node affinity of volumes refers to them.
 func nodePatch(node *v1.Node, drivers map[string]*driver) ([]byte, error) {
 	var before map[string]string
-	_ = json.Unmarshal([]byte(node.Annotations[nodeIDAnnotation]), &before) // what cannot be read is replaced
+	_ = json.Unmarshal([]byte(node.Annotations[nodeIDAnnotation]), &before) // an invalid annotation is replaced
 	ids, labels := map[string]string{}, map[string]string{}
 	maps.Copy(ids, before)
 	for name, d := range drivers {
@@ -155,7 +153,7 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 	stored, err := client.Get(ctx, node.Name, metav1.GetOptions{})
 	exists := err == nil
 	if exists && !slices.ContainsFunc(stored.OwnerReferences, func(owner metav1.OwnerReference) bool { return owner.UID == node.UID }) {
-		// It belongs to an earlier Node of this name, and the garbage collector may be about to take it.
+		// It belongs to an earlier Node of this name, so the garbage collector may delete it at any moment.
 		exists, err = false, client.Delete(ctx, node.Name, *metav1.NewPreconditionDeleteOptions(string(stored.UID)))
 	}
 	if err != nil && !apierrors.IsNotFound(err) {

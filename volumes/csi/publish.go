@@ -170,7 +170,7 @@ func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request 
 	v.tracker.setPodMount(m, podMountState{r.volumeID(), true, r.Migrated})
 	err = callToCompletion(ctx, c, spec.NodeClient.NodePublishVolume, request)
 	if state, ok := v.tracker.globalMount(m.globalMount(r.volumeID())); ok && codeOf(err) == codes.FailedPrecondition {
-		state.staged = false // this is how a driver says that the volume is not staged
+		state.staged = false // FailedPrecondition means that the volume is not staged
 		v.tracker.setGlobalMount(m.globalMount(r.volumeID()), state)
 	}
 	switch {

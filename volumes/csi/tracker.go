@@ -80,7 +80,7 @@ func (t *tracker) startReporting(stored *v1.Node) {
 			t.attachable.Insert(attached.Name)
 		}
 		t.attachable = t.attachable.Intersection(sets.KeySet(t.refCounts))
-		t.reported = sets.New[v1.UniqueVolumeName]("") // equal to no list, so the first is always sent
+		t.reported = sets.New[v1.UniqueVolumeName]("") // differs from every real list, so the first is always sent
 	})
 }
 
