@@ -146,8 +146,8 @@ func withTimeout[T any](ctx context.Context, call func(context.Context) T) (resu
 	return result, ctx.Err() == nil
 }
 
-// choosePod chooses among the pods of one name: the newest that a source has, unless that waits for an older one
-// to terminate.
+// choosePod chooses among the pods of one name: the newest that
+// a source has, unless that waits for an older one to terminate.
 func choosePod(all []pod.Diagnostics, namespace, name string) (chosen pod.Diagnostics, found bool) {
 	rank := func(d pod.Diagnostics) int {
 		switch {

@@ -13,12 +13,12 @@ import (
 	"keelson/internal/wake"
 )
 
-// housekeepingDelay keeps housekeeping out of the agent's start, and limits its rate if the runtime is listed
-// every second.
+// housekeepingDelay keeps housekeeping out of the agent's start,
+// and limits its rate if the runtime is listed every second.
 const housekeepingDelay = 10 * time.Second
 
-// housekeep runs after each list of the runtime, and checks what causes no event. It wakes only the workers that
-// have work to do.
+// housekeep runs after each list of the runtime, and checks what
+// causes no event. It wakes only the workers that have work to do.
 func (p *Pool) housekeep(ctx context.Context) {
 	rotated := map[types.UID]cri.Pod{}
 	for {
@@ -39,8 +39,8 @@ func (p *Pool) housekeep(ctx context.Context) {
 	}
 }
 
-// rotateWithoutWorker has the logs of the pods that have no worker rotated, as after a start
-// during an outage. rotated holds those pods, until a worker has taken over or they are gone.
+// rotateWithoutWorker keeps log rotation going for running pods that have no worker, as when the agent has started
+// while the API server is down. rotated holds those pods, until a worker has taken over or they are gone.
 func (p *Pool) rotateWithoutWorker(ctx context.Context, rotated map[types.UID]cri.Pod) {
 	p.mu.Lock()
 	for uid, listed := range p.runtimePods {

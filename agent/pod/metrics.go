@@ -13,9 +13,9 @@ import (
 
 // Metrics times the actions and the starts of pods.
 type Metrics struct {
-	actions                             *actions.Metrics
-	recorded                            *prometheus.HistogramVec
-	steps, cgroups, starts, wholeStarts *prometheus.HistogramVec
+	actions                                                           *actions.Metrics
+	stepDuration                                                      *prometheus.HistogramVec
+	workerDuration, cgroupDuration, startDuration, totalStartDuration *prometheus.HistogramVec
 }
 
 // NewMetrics adds the metrics of pods to a registry.
@@ -26,18 +26,18 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 		return vector
 	}
 	long := []float64{0.5, 1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45, 60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600}
-	recorded := prometheus.NewHistogramVec(prometheus.HistogramOpts{
+	stepDuration := prometheus.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "keelson_pod_step_duration_seconds", Help: "Time of one try at a step, as `keelson why` names them.",
 		Buckets: prometheus.ExponentialBuckets(0.004, 4, 10),
 	}, []string{"step", "outcome"})
-	registry.MustRegister(recorded)
+	registry.MustRegister(stepDuration)
 	return &Metrics{
-		recorded:    recorded,
-		steps:       histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
-		cgroups:     histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
-		starts:      histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
-		wholeStarts: histogram("pod_start_total", "Time from a pod's creation until it ran.", long),
-		actions:     actions.NewMetrics(registry),
+		stepDuration:       stepDuration,
+		workerDuration:     histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
+		cgroupDuration:     histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
+		startDuration:      histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
+		totalStartDuration: histogram("pod_start_total", "Time from a pod's creation until it ran.", long),
+		actions:            actions.NewMetrics(registry),
 	}
 }
 
@@ -53,10 +53,10 @@ func (m *Metrics) stepEnded(s *plan.State, kind plan.Kind, step steps.Step) {
 	if step.Error != "" {
 		outcome = "failed"
 	}
-	m.recorded.WithLabelValues(step.Kind, outcome).Observe(took)
-	m.steps.WithLabelValues(operation).Observe(took)
+	m.stepDuration.WithLabelValues(step.Kind, outcome).Observe(took)
+	m.workerDuration.WithLabelValues(operation).Observe(took)
 	if kind == plan.SetCgroup {
-		m.cgroups.WithLabelValues(cgroup).Observe(took)
+		m.cgroupDuration.WithLabelValues(cgroup).Observe(took)
 	}
 }
 
@@ -65,8 +65,8 @@ func (m *Metrics) phaseSet(s *plan.State, before v1.PodPhase, seen time.Time) {
 	if !pending(before) || s.Last.Phase != v1.PodRunning && s.Last.Phase != v1.PodSucceeded {
 		return
 	}
-	m.starts.WithLabelValues().Observe(s.Now.Sub(seen).Seconds())
+	m.startDuration.WithLabelValues().Observe(s.Now.Sub(seen).Seconds())
 	if created := s.Pod.CreationTimestamp; !created.IsZero() {
-		m.wholeStarts.WithLabelValues().Observe(max(0, s.Now.Sub(created.Time).Seconds()))
+		m.totalStartDuration.WithLabelValues().Observe(max(0, s.Now.Sub(created.Time).Seconds()))
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"keelson/cri"
 )
 
-// Settled is closed once the runtime, the API server's pods and the manifests have been listed. From then on, a
-// pod that Pods lacks is not wanted on this node.
+// Settled is closed once the runtime, the API server's pods and the manifests have all been listed. From then on,
+// a pod that Pods lacks is not wanted on this node.
 func (p *Pool) Settled() <-chan struct{} { return p.ready }
 
 // Active returns the pods that were admitted and still hold resources, each with its current status.

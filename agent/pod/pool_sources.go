@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -16,10 +17,7 @@ func (p *Pool) APIChanged(before, after *v1.Pod) {
 	if before != nil && after != nil && before.UID != after.UID {
 		p.APIChanged(before, nil)
 	}
-	pod := after
-	if after == nil {
-		pod = before
-	}
+	pod := cmp.Or(after, before)
 	if podspec.IsMirror(pod) {
 		p.change(func() { set(p.mirrors, podspec.Name(pod), after) })
 		return
@@ -30,6 +28,7 @@ func (p *Pool) APIChanged(before, after *v1.Pod) {
 	p.reconcile(pod.UID)
 }
 
+// set stores a pod, or deletes the key if pod is nil.
 func set[K comparable](pods map[K]*v1.Pod, key K, pod *v1.Pod) {
 	if pod == nil {
 		delete(pods, key)
@@ -80,13 +79,12 @@ func (p *Pool) Changed(uid types.UID) {
 
 // NodeChanged tells every pod that the node's network or addresses have changed.
 func (p *Pool) NodeChanged() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, w := range p.workers {
+	for _, w := range p.allWorkers() {
 		w.notify(nodeChanged)
 	}
 }
 
+// syncMirrorPods passes the static pods and the mirror pods to Manifests, once both are known. The caller holds the lock.
 func (p *Pool) syncMirrorPods() {
 	if p.apiSynced && p.static != nil {
 		// A static pod whose manifest is invalid keeps running, and keeps its mirror pod.

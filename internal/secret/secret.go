@@ -1,5 +1,5 @@
-// Package secret removes secret values from text that others may read: the errors of mounts, and the reports of
-// `keelson why`.
+// Package secret removes secret values from text that others may
+// read: the errors of mounts, and the reports of `keelson why`.
 package secret
 
 import (

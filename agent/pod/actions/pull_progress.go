@@ -14,8 +14,7 @@ import (
 
 const (
 	measureInterval, measureTimeout = 2 * time.Second, 5 * time.Second
-	// The interval between events about one pull doubles, because the event recorder limits the rate of each pod's
-	// events.
+	// The interval between events about one pull doubles, because the event recorder limits the rate of each pod's events.
 	firstProgressInterval, maxProgressInterval = 10 * time.Second, 5 * time.Minute
 )
 

@@ -135,8 +135,8 @@ func (a *Allocator) Evict(uid types.UID, eviction *plan.Eviction) {
 	}
 }
 
-// MarkTerminating records that a pod is going to release its resources. New pods then wait for those, and are not
-// rejected.
+// MarkTerminating records that a pod is going to release its
+// resources. New pods then wait for those, and are not rejected.
 func (a *Allocator) MarkTerminating(uid types.UID) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

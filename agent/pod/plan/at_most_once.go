@@ -17,8 +17,7 @@ const (
 	lostStartMessage    = "The runtime lost track of the container's start. It may have run, so it is not started again"
 )
 
-// RunsAtMostOnce reports whether a container must not get a second process, even if the fate of the first is
-// unknown.
+// RunsAtMostOnce reports whether a container must not get a second process, even if the fate of the first is unknown.
 func (s *State) RunsAtMostOnce(name string) bool {
 	return podspec.RestartPolicy(s.Pod, name) == v1.RestartPolicyNever
 }
@@ -48,8 +47,7 @@ func lostInstance(c *cri.Container) *cri.Container {
 	return &instance
 }
 
-// reportedLost reports whether a status has declared an instance lost. That is final, even if the runtime lists it
-// later.
+// reportedLost reports whether a status has declared an instance lost. That is final, even if the runtime lists it later.
 func reportedLost(last *v1.ContainerStatus, instance *cri.Container) bool {
 	end := last.State.Terminated
 	return end != nil && end.Reason == LostReason && RuntimeID(end.ContainerID) == instance.ID

@@ -134,8 +134,8 @@ func (s *State) mountCanWait() bool {
 	return true
 }
 
-// hasCgroupAndDevices is also true if only a resize of the cgroup has failed, which must not keep containers from
-// starting.
+// hasCgroupAndDevices is also true if only a resize of the cgroup
+// has failed, which must not keep containers from starting.
 func (s *State) hasCgroupAndDevices() bool {
 	_, refused := s.Failures[Key{Kind: SetCgroup}]
 	return (s.DevicesAllocated || !s.NeedsDevices) && (s.cgroupUpToDate() || s.Cgroup != nil && refused)

@@ -32,8 +32,7 @@ func isEndOf(end *v1.ContainerStateTerminated, instance *cri.Container) bool {
 	return end != nil && RuntimeID(end.ContainerID) == instance.ID
 }
 
-// statusSuffices reports whether the plan stays the same if a container's newest instance is known only from its
-// status.
+// statusSuffices reports whether the plan stays the same if a container's newest instance is known only from its status.
 func (s *State) statusSuffices(instance *cri.Container, status *v1.ContainerStatus) bool {
 	_, role := podspec.Container(s.Pod, instance.Name)
 	// The back-off is computed from the instance, so it stays until its restart has been tried and has failed.

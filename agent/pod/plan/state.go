@@ -162,8 +162,7 @@ type LocalState struct {
 	StartSeen time.Time
 	// Resources are the actuated ones: those last passed to the runtime for this instance.
 	Resources *v1.ResourceRequirements
-	// ResourcesUncertain is true if the runtime may have others, because an update failed or an earlier agent made
-	// it.
+	// ResourcesUncertain is true if the runtime may have others, because an update failed or an earlier agent made it.
 	ResourcesUncertain bool
 	// LogLinked is true once the link in /var/log/containers exists.
 	LogLinked bool

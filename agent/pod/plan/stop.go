@@ -96,16 +96,16 @@ func seconds(count int64) time.Duration {
 }
 
 // orderKill adds a KillOrder to the plan. An order replaces an earlier one only if it stops the instance sooner.
-func (p *planner) orderKill(instance *cri.Container, orderKill KillOrder) {
+func (p *planner) orderKill(instance *cri.Container, order KillOrder) {
 	// Even a forced deletion leaves a preStop hook a moment to run in.
-	orderKill.Deadline = p.Now.Add(max(orderKill.Grace, time.Second))
-	if orderKill.Kill = orderKill.Kill || p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; orderKill.Kill {
-		orderKill.Deadline = p.Now
+	order.Deadline = p.Now.Add(max(order.Grace, time.Second))
+	if order.Kill = order.Kill || p.Eviction != nil && p.Eviction.Grace != nil && *p.Eviction.Grace == 0; order.Kill {
+		order.Deadline = p.Now
 	}
 	earlier := p.Local[instance.ID].KillOrder
-	orderKill.KeepReady = orderKill.KeepReady && (earlier == nil || earlier.KeepReady)
-	if earlier == nil || orderKill.Kill && !earlier.Kill || orderKill.Grace < earlier.Grace && orderKill.Deadline.Before(earlier.Deadline) {
-		p.plan.KillOrders[instance.ID] = orderKill
+	order.KeepReady = order.KeepReady && (earlier == nil || earlier.KeepReady)
+	if earlier == nil || order.Kill && !earlier.Kill || order.Grace < earlier.Grace && order.Deadline.Before(earlier.Deadline) {
+		p.plan.KillOrders[instance.ID] = order
 	}
 }
 

@@ -50,9 +50,9 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 	return all
 }
 
-// readyForContainers reports whether a pod has its sandbox and its volumes, which may come in either order. A
-// restarted agent has mounted nothing yet, so the last condition or a container in the sandbox also counts as
-// proof.
+// readyForContainers reports whether a pod has its sandbox and its volumes,
+// which may come in either order. A restarted agent has mounted nothing yet,
+// so the last condition or a container in the sandbox also counts as proof.
 func readyForContainers(s *plan.State) bool {
 	sandbox, last := s.Sandbox(), podspec.Condition(s.Last.Conditions, v1.PodReadyToStartContainers)
 	return sandbox != nil && (s.Mounted || last != nil && last.Status == v1.ConditionTrue ||

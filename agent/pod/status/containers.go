@@ -165,9 +165,9 @@ func mounts(c *v1.Container, context Context) []v1.VolumeMountStatus {
 	return statuses
 }
 
-// terminateUnstarted marks as terminated the containers that were next to start when their pod ended, so that
-// nobody takes them to have succeeded or to be pending. Those behind an unfinished init container stay as they
-// are.
+// terminateUnstarted marks as terminated the containers that were next to
+// start when their pod ended, so that nobody takes them to have succeeded or
+// to be pending. Those behind an unfinished init container stay as they are.
 func terminateUnstarted(status *v1.PodStatus, s *plan.State) {
 	end := func(c *v1.ContainerStatus) {
 		if c.State.Terminated == nil {
