@@ -159,6 +159,14 @@ func (d *Dataplane) commit(ctx context.Context, tx *nfnl.Transaction, state *tab
 func (d *Dataplane) Cleanup(ctx context.Context) error {
 	d.state = nil
 	d.stopMonitor()
+	// A packet that is in the table as it is deleted misses the verdict map, but still matches
+	// the set of Service addresses and is rejected. So empty that set first.
+	for _, f := range families() {
+		tx := &nfnl.Transaction{Table: d.table}
+		tx.FlushSet(f.serviceIPs())
+		_ = d.conn.Commit(ctx, tx) // the set may be absent, and deleteTables reports any other fault
+	}
+	d.conn.Close()
 	return deleteTables(ctx, d.table)
 }
 
