@@ -68,5 +68,5 @@ func offlineCopy(cfg *config.Config, client *kube.Client, proxy Proxy, pool *pod
 	if proxy != nil {
 		proxy.UseOfflineStores(store.Open, pool.Pods)
 	}
-	return func(ctx context.Context) error { return store.Run(ctx, pool.Settled()) }, nil
+	return func(ctx context.Context) error { return store.Run(ctx, pool.Synced()) }, nil
 }

@@ -50,7 +50,7 @@ func (b *builder) setUpCgroups(ctx context.Context, n *node.Node) (*cgroup.Tree,
 		o.Reservations = append(o.Reservations, cgroup.Reservation(r))
 	}
 	if cfg.CPUManagerPolicy == "static" {
-		o.Unthrottled = spec.HasExclusiveCPUs
+		o.SkipCPUQuota = spec.HasExclusiveCPUs
 	}
 	tree, err := cgroup.New(o)
 	if err != nil {

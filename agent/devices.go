@@ -32,7 +32,7 @@ func (b *builder) devicePlugins(n *node.Node) (*devices.Devices, error) {
 	// Plugins have this folder compiled in, so it does not move with the root folder.
 	d, err := devices.New(devices.Options{
 		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: b.pool,
-		Containers: b.allContainers, Node: n, Overwrite: n.OverwriteResources, Metrics: b.metrics,
+		Containers: b.allContainers, Node: n, PatchNodeResources: n.OverwriteResources, Metrics: b.metrics,
 	})
 	if err != nil {
 		return nil, err

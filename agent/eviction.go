@@ -33,7 +33,7 @@ func (b *builder) evictor(n *node.Node, puller *images.Puller, usage *stats.Stat
 		return n.Current()
 	}
 	cfg := b.cfg
-	collector, err := images.NewCollector(puller, images.Collection{
+	collector, err := images.NewCollector(puller, images.GCOptions{
 		HighPercent: int64(*cfg.ImageGCHighThresholdPercent), LowPercent: int64(*cfg.ImageGCLowThresholdPercent),
 		MinAge: cfg.ImageMinimumGCAge.Duration, MaxAge: cfg.ImageMaximumGCAge.Duration,
 		Runtime: b.runtime, Disk: imageDisk, Active: b.pool.Active, Changed: n.ImagesChanged, Warn: b.warnOfPressure,
@@ -47,7 +47,7 @@ func (b *builder) evictor(n *node.Node, puller *images.Puller, usage *stats.Stat
 		EnforcePods: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), StorageLimits: *cfg.LocalStorageCapacityIsolation,
 	}, eviction.Node{
 		Stats: usage, Pods: b.pool, PodCgroup: b.podCgroup, Evict: b.evictPod, RemoveImages: collector.RemoveUnused,
-		PingRuntime: b.pingRuntime, Stored: storedNode, SetPressure: n.SetPressure, Warn: b.warnOfPressure,
+		PingRuntime: b.pingRuntime, WaitForNode: storedNode, SetPressure: n.SetPressure, Warn: b.warnOfPressure,
 	}, b.metrics)
 	if err != nil {
 		return nil, err
@@ -64,7 +64,7 @@ func (b *builder) podCgroup(ctx context.Context, p *v1.Pod) string {
 	return tree.Parent(p)
 }
 
-func (b *builder) evictPod(ctx context.Context, uid types.UID, order eviction.Order) error {
+func (b *builder) evictPod(ctx context.Context, uid types.UID, order eviction.Request) error {
 	e := pod.Eviction{Reason: eviction.Reason, Message: order.Message, Grace: order.Grace, Annotations: order.Annotations}
 	if order.Disruption {
 		e.Disruption = order.Message

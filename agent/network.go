@@ -25,7 +25,7 @@ func (b *builder) nodeAndNetwork() (*node.Node, error) {
 		},
 		ExplainNetwork: func(ctx context.Context, message string) []string {
 			if builtIn != nil {
-				if err := builtIn.Obstacle(); err != nil {
+				if err := builtIn.ConfigError(); err != nil {
 					return []string{"--pod-network=bridge: " + err.Error()}
 				}
 			}

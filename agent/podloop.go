@@ -26,7 +26,7 @@ type podLoop struct {
 func (b *builder) podLoop(n *node.Node, allocator *resources.Resources, static staticPods, deps pod.Dependencies) *podLoop {
 	l := &podLoop{pool: b.pool, callTimeout: b.callTimeout}
 	b.run(func(ctx context.Context) error {
-		version, err := b.runtime.Await(ctx)
+		version, err := b.runtime.WaitForRuntime(ctx)
 		if err != nil {
 			return err
 		}
@@ -59,8 +59,8 @@ func (b *builder) podLoop(n *node.Node, allocator *resources.Resources, static s
 
 // healthy fails when the runtime has not been listed for longer than two calls that time out would explain.
 func (l *podLoop) healthy() error {
-	if watcher := l.watcher.Load(); watcher != nil && watcher.Idle() > 2*l.callTimeout+time.Minute {
-		return fmt.Errorf("pods were last compared with the runtime %s ago", watcher.Idle().Round(time.Second))
+	if watcher := l.watcher.Load(); watcher != nil && watcher.SinceLastRelist() > 2*l.callTimeout+time.Minute {
+		return fmt.Errorf("pods were last compared with the runtime %s ago", watcher.SinceLastRelist().Round(time.Second))
 	}
 	return nil
 }

@@ -44,10 +44,10 @@ func (b *builder) podSettings(n *node.Node) (pod.Settings, error) {
 		},
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
 		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: admission.HostAppArmor()},
-		LogLinksDir: logLinksDir, CallTimeout: b.callTimeout, MaxRestartDelay: maxRestartDelay, Sizes: checkpoints,
+		LogLinksDir: logLinksDir, CallTimeout: b.callTimeout, MaxRestartBackOff: maxRestartDelay, Checkpoints: checkpoints,
 	}
 	if limit := cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {
-		settings.MaxRestartDelay = limit.Duration
+		settings.MaxRestartBackOff = limit.Duration
 	}
 	if swap := n.Current().Status.NodeInfo.Swap; swap != nil && swap.Capacity != nil {
 		settings.Spec.Swap = *swap.Capacity
@@ -113,14 +113,14 @@ func (b *builder) tracer() (pod.Tracer, error) {
 }
 
 // sizeCheckpoints keeps the checkpoints of containers' resources, which a stock kubelet needs to take the node back.
-func (b *builder) sizeCheckpoints() (*sizes.Book, error) {
+func (b *builder) sizeCheckpoints() (*sizes.Checkpoints, error) {
 	checkpoints, err := sizes.Open(b.cfg.RootDir)
 	if err != nil {
 		return nil, err
 	}
 	b.run(checkpoints.Run, func(ctx context.Context) error {
 		// A pod may have gone while no agent ran, which shows only once every source has synced.
-		if closed(ctx, b.pool.Settled()) {
+		if closed(ctx, b.pool.Synced()) {
 			gone := checkpoints.Pods()
 			for _, pod := range b.pool.Pods() {
 				gone.Delete(pod.UID)

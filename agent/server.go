@@ -42,7 +42,7 @@ func (b *builder) stats(n *node.Node, v *volumes.Volumes) *stats.Stats {
 // diagnosis returns the handler of `keelson why`, which it also serves on the node's own socket.
 func (b *builder) diagnosis(n *node.Node, evictor *eviction.Evictor, failures *writes.Failures) http.Handler {
 	handler := diagnose.Sources{
-		Diagnostics: b.pool.Diagnostics, Node: n.Current, Standings: evictor.Explain, Failures: failures,
+		Diagnostics: b.pool.Diagnostics, Node: n.Current, Signals: evictor.Explain, Failures: failures,
 		Reach: b.reachAPI, Secrets: b.objects.SecretValues, Proxy: b.proxy,
 		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, b.runtime, sandbox) },
 		PodNetwork: diagnose.PodNetwork{Namespace: func(ctx context.Context, sandbox string) (string, error) {

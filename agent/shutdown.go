@@ -31,9 +31,9 @@ func (s stoppingNode) SetShuttingDown(down bool) {
 	s.node.SetShuttingDown(down)
 	event := "The machine is shutting down."
 	if down {
-		s.pool.Refuse("NodeShutdown", "Pod was rejected as the node is shutting down.")
+		s.pool.RejectNewPods("NodeShutdown", "Pod was rejected as the node is shutting down.")
 	} else {
-		s.pool.Refuse("", "")
+		s.pool.RejectNewPods("", "")
 		event = "The machine's shutdown was cancelled."
 	}
 	s.events.Event(kube.NodeReference(s.cfg.NodeName), v1.EventTypeNormal, "Shutdown", event)

@@ -15,7 +15,7 @@ import (
 
 // staticPods joins the manifests and their mirror pods, for the pool.
 type staticPods struct {
-	*staticpod.Static
+	*staticpod.Manifests
 	mirrors *staticpod.Mirrors
 }
 
@@ -28,11 +28,11 @@ func (s staticPods) Mirror(static, mirrors []*v1.Pod) {
 func (b *builder) staticPods(n *node.Node) staticPods {
 	cfg, mirrors := b.cfg, staticpod.NewMirrors(b.client, n.Current)
 	b.run(mirrors.Run)
-	return staticPods{staticpod.NewStatic(staticpod.StaticOptions{
-		NodeName: cfg.NodeName, RootDir: cfg.RootDir, Admit: mirrors.Admit,
+	return staticPods{staticpod.NewManifests(staticpod.Options{
+		NodeName: cfg.NodeName, RootDir: cfg.RootDir, DryRunMirror: mirrors.DryRun,
 		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
 		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
-		Running: func(ctx context.Context) ([]*rt.PodSandbox, error) {
+		ListSandboxes: func(ctx context.Context) ([]*rt.PodSandbox, error) {
 			reply, err := b.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 			return reply.GetItems(), err
 		},
@@ -57,7 +57,7 @@ func (b *builder) watchAPIPods(n *node.Node) {
 			return nil
 		}
 		if store != nil && store.Offline() {
-			b.pool.APIRecalled()
+			b.pool.APIRestored()
 		}
 		if closed(ctx, pods.Listed()) {
 			b.pool.APISynced()

@@ -33,7 +33,7 @@ func (b *builder) volumes(n *node.Node, images volumeImages, selinux bool) *volu
 	b.metrics.MustRegister(v)
 	b.run(v.Run)
 	if drivers := v.CSI(); drivers != nil {
-		b.run(func(ctx context.Context) error { return drivers.Run(ctx, b.pool.Settled()) })
+		b.run(func(ctx context.Context) error { return drivers.Run(ctx, b.pool.Synced()) })
 	}
 	return v
 }

@@ -96,14 +96,14 @@ func (c *Client) Close() error {
 	return errors.Join(errs...)
 }
 
-// Await blocks until the runtime answers a Version call, and returns the answer.
-func (c *Client) Await(ctx context.Context) (version *rt.VersionResponse, err error) {
+// WaitForRuntime blocks until the runtime answers a Version call, and returns the answer.
+func (c *Client) WaitForRuntime(ctx context.Context) (version *rt.VersionResponse, err error) {
 	logged := false
 	err = wait.PollUntilContextCancel(ctx, 100*time.Millisecond, true, func(ctx context.Context) (bool, error) {
 		version, err = c.Version(ctx, &rt.VersionRequest{})
 		if err != nil && !logged && ctx.Err() == nil {
 			logged = true
-			slog.Warn("Waiting for the container runtime", "endpoint", c.endpoint, "cause", Message(err))
+			slog.Warn("Waiting for the container runtime", "endpoint", c.endpoint, "cause", ErrorMessage(err))
 		}
 		return err == nil, nil
 	})
@@ -122,8 +122,8 @@ func (c *Client) CgroupDriver(ctx context.Context) (string, error) {
 	return strings.ToLower(reply.GetLinux().GetCgroupDriver().String()), nil
 }
 
-// Message returns the text of a runtime's error without gRPC's prefix.
-func Message(err error) string { return status.Convert(err).Message() }
+// ErrorMessage returns the text of a runtime's error without gRPC's prefix.
+func ErrorMessage(err error) string { return status.Convert(err).Message() }
 
 // IgnoreNotFound drops the error of a call on something that is already gone.
 func IgnoreNotFound(err error) error {
@@ -133,20 +133,20 @@ func IgnoreNotFound(err error) error {
 	return err
 }
 
-// Interrupted reports whether a call was cancelled, timed out or lost its connection. Its outcome is then
+// IsInterrupted reports whether a call was cancelled, timed out or lost its connection. Its outcome is then
 // unknown: it may still succeed, or may have failed only because of the interruption.
-func Interrupted(err error) bool {
+func IsInterrupted(err error) bool {
 	code := status.Code(err)
 	return code == codes.Canceled || code == codes.DeadlineExceeded || code == codes.Unavailable
 }
 
-// StartUnderWay reports whether containerd refused a start because an earlier one has not finished.
-func StartUnderWay(err error) bool {
-	return strings.Contains(Message(err), "already in starting state")
+// IsAlreadyStarting reports whether containerd refused a start because an earlier one has not finished.
+func IsAlreadyStarting(err error) bool {
+	return strings.Contains(ErrorMessage(err), "already in starting state")
 }
 
-// NameReserved reports whether a create call failed because an earlier one for
+// IsNameReserved reports whether a create call failed because an earlier one for
 // the same name has not finished. containerd and CRI-O give this no code of its own.
-func NameReserved(err error) bool {
-	return strings.Contains(Message(err), "is reserved")
+func IsNameReserved(err error) bool {
+	return strings.Contains(ErrorMessage(err), "is reserved")
 }

@@ -36,13 +36,13 @@ type EventSource interface {
 	GetContainerEvents(context.Context, *rt.GetEventsRequest, ...grpc.CallOption) (grpc.ServerStreamingClient[rt.ContainerEventResponse], error)
 }
 
-// A Resident is a pod that has a sandbox or a container in the runtime, as a relist found it.
-type Resident struct {
+// A ListedPod is a pod that has a sandbox or a container in the runtime, as a relist found it.
+type ListedPod struct {
 	Namespace, Name string
 	// Static is true if the sandbox is annotated as a static pod's.
 	Static bool
-	// Live is true if the pod has a ready sandbox.
-	Live bool
+	// SandboxReady is true if the pod has a ready sandbox.
+	SandboxReady bool
 
 	// fingerprint changes when any sandbox or container is added, is removed or changes state.
 	fingerprint uint64
@@ -54,7 +54,7 @@ type Listener interface {
 	// Changed is called when a pod should be read from the runtime again.
 	Changed(uid types.UID)
 	// Listed is called with the result of each relist. The map is read-only.
-	Listed(pods map[types.UID]Resident)
+	Listed(pods map[types.UID]ListedPod)
 }
 
 // A Watcher reports which pods have changed in the runtime, from CRI events and periodic relists. It passes on
@@ -88,7 +88,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 	defer subscription.Wait()
 	subscription.Go(func() { w.subscribe(ctx) })
 
-	var known map[types.UID]Resident
+	var known map[types.UID]ListedPod
 	failing := false
 	for {
 		began := time.Now()
@@ -101,7 +101,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 		case ctx.Err() != nil:
 			return nil
 		case err != nil && !failing:
-			slog.Warn("Waiting for the container runtime", "cause", Message(err))
+			slog.Warn("Waiting for the container runtime", "cause", ErrorMessage(err))
 		case err == nil:
 			if failing {
 				slog.Info("The container runtime is back")
@@ -121,16 +121,16 @@ func (w *Watcher) Run(ctx context.Context) error {
 	}
 }
 
-// Idle returns how long ago the latest relist began. Relists go on while the runtime is down, but not while
+// SinceLastRelist returns how long ago the latest relist began. Relists go on while the runtime is down, but not while
 // the listener is blocked.
-func (w *Watcher) Idle() time.Duration {
+func (w *Watcher) SinceLastRelist() time.Duration {
 	if lastRelist := w.lastRelist.Load(); lastRelist != nil {
 		return time.Since(*lastRelist)
 	}
 	return 0
 }
 
-func (w *Watcher) notifyChanges(before, after map[types.UID]Resident) {
+func (w *Watcher) notifyChanges(before, after map[types.UID]ListedPod) {
 	w.listener.Listed(after)
 	for uid, pod := range after {
 		if before[uid] != pod {
@@ -144,7 +144,7 @@ func (w *Watcher) notifyChanges(before, after map[types.UID]Resident) {
 	}
 }
 
-func (w *Watcher) list(ctx context.Context) (map[types.UID]Resident, error) {
+func (w *Watcher) list(ctx context.Context) (map[types.UID]ListedPod, error) {
 	sandboxes, err := w.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 	if err != nil {
 		return nil, fmt.Errorf("list sandboxes: %w", err)
@@ -157,7 +157,7 @@ func (w *Watcher) list(ctx context.Context) (map[types.UID]Resident, error) {
 		id    string
 		state int32
 	}
-	pods := map[types.UID]Resident{}
+	pods := map[types.UID]ListedPod{}
 	for _, sandbox := range sandboxes.GetItems() {
 		// A sandbox without the label was not created by a kubelet.
 		uid := types.UID(sandbox.GetLabels()[spec.LabelPodUID])
@@ -167,7 +167,7 @@ func (w *Watcher) list(ctx context.Context) (map[types.UID]Resident, error) {
 		pod := pods[uid]
 		pod.Namespace, pod.Name = sandbox.GetMetadata().GetNamespace(), sandbox.GetMetadata().GetName()
 		pod.Static = podspec.IsStaticSource(sandbox.GetAnnotations())
-		pod.Live = pod.Live || sandbox.GetState() == rt.PodSandboxState_SANDBOX_READY
+		pod.SandboxReady = pod.SandboxReady || sandbox.GetState() == rt.PodSandboxState_SANDBOX_READY
 		pod.fingerprint += maphash.Comparable(w.seed, entry{sandbox.GetId(), int32(sandbox.GetState())})
 		pods[uid] = pod
 	}

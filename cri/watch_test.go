@@ -59,7 +59,7 @@ func (p *onePod) Recv() (*rt.ContainerEventResponse, error) {
 	}
 }
 
-func (p *onePod) Listed(map[types.UID]Resident) {}
+func (p *onePod) Listed(map[types.UID]ListedPod) {}
 
 func (p *onePod) Changed(uid types.UID) {
 	p.mu.Lock()

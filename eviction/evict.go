@@ -24,7 +24,7 @@ type evictedPod struct {
 }
 
 // evict starts an eviction, or shortens the grace period of one in progress.
-func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, order Order) {
+func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, order Request) {
 	e.forgetReleased()
 	e.mu.Lock()
 	defer e.mu.Unlock()

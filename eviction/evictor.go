@@ -55,16 +55,16 @@ type Stats interface {
 type Pods interface {
 	// Active returns the pods that hold resources.
 	Active() []*v1.Pod
-	// Settled is closed once Active is complete.
-	Settled() <-chan struct{}
-	// RemoveDead removes the dead containers that no status needs.
-	RemoveDead(ctx context.Context) error
-	// RemoveEnded removes those exited containers of a running pod that its status no longer needs.
-	RemoveEnded(ctx context.Context, uid types.UID) error
+	// Synced is closed once Active is complete.
+	Synced() <-chan struct{}
+	// RemoveTerminatedContainers removes the dead containers that no status needs.
+	RemoveTerminatedContainers(ctx context.Context) error
+	// RemoveExitedContainers removes those exited containers of a running pod that its status no longer needs.
+	RemoveExitedContainers(ctx context.Context, uid types.UID) error
 }
 
-// An Order holds the parameters of one pod's eviction.
-type Order struct {
+// An Request holds the parameters of one pod's eviction.
+type Request struct {
 	Message string
 	// Disruption is set if the node is the cause, and not the pod's own limit.
 	Disruption  bool
@@ -79,12 +79,12 @@ type Node struct {
 	// PodCgroup returns a pod's cgroup below the node's, or "" if it has none.
 	PodCgroup func(ctx context.Context, pod *v1.Pod) string
 	// Evict returns when the pod has released what it held.
-	Evict        func(ctx context.Context, uid types.UID, order Order) error
+	Evict        func(ctx context.Context, uid types.UID, order Request) error
 	RemoveImages func(ctx context.Context) error
 	// PingRuntime fails if the container runtime does not answer.
 	PingRuntime func(ctx context.Context) error
-	// Stored waits for the Node object from the API server, and returns nil if ctx ends first.
-	Stored func(ctx context.Context) *v1.Node
+	// WaitForNode waits for the Node object from the API server, and returns nil if ctx ends first.
+	WaitForNode func(ctx context.Context) *v1.Node
 	// SetPressure is given the conditions that are known so far. It must not block.
 	SetPressure func(map[v1.NodeConditionType]bool)
 	// Warn records an event about the node.
@@ -142,7 +142,7 @@ func (e *Evictor) Run(ctx context.Context) error {
 	if e.settings.StorageLimits {
 		e.running.Go(func() { e.enforceLimits(ctx) })
 	}
-	if stored := e.node.Stored(ctx); stored != nil {
+	if stored := e.node.WaitForNode(ctx); stored != nil {
 		e.restoreConditions(stored)
 	}
 	e.running.Wait()

@@ -31,7 +31,7 @@ type machine struct {
 	images   int64
 	pressure map[v1.NodeConditionType]bool
 	evicted  []string
-	orders   []Order
+	orders   []Request
 	measured []string
 	stored   v1.Node
 	settled  chan struct{}
@@ -101,7 +101,7 @@ func (m *machine) MeasureDisk(ctx context.Context, pods []*v1.Pod) error {
 	for _, pod := range pods {
 		m.with(func() { m.measured = append(m.measured, pod.Name) })
 	}
-	return m.RemoveDead(ctx)
+	return m.RemoveTerminatedContainers(ctx)
 }
 
 func (m *machine) RefreshDisk(ctx context.Context, pods []*v1.Pod) error {
@@ -113,7 +113,7 @@ func (m *machine) Recount(_ context.Context, pod *v1.Pod, _ func(statsapi.PodSta
 	return stats, nil
 }
 
-func (m *machine) RemoveEnded(_ context.Context, uid types.UID) error {
+func (m *machine) RemoveExitedContainers(_ context.Context, uid types.UID) error {
 	if uid != "unreported" {
 		m.with(func() { delete(m.ended, uid) })
 	}
@@ -125,16 +125,16 @@ func (m *machine) Active() (pods []*v1.Pod) {
 	return pods
 }
 
-func (m *machine) Settled() <-chan struct{} { return m.settled }
+func (m *machine) Synced() <-chan struct{} { return m.settled }
 
-func (m *machine) RemoveDead(ctx context.Context) error {
+func (m *machine) RemoveTerminatedContainers(ctx context.Context) error {
 	if m.hungDisk {
 		<-ctx.Done()
 	}
 	return ctx.Err()
 }
 
-func (m *machine) evict(ctx context.Context, uid types.UID, order Order) error {
+func (m *machine) evict(ctx context.Context, uid types.UID, order Request) error {
 	m.with(func() { m.evicted, m.orders = append(m.evicted, string(uid)), append(m.orders, order) })
 	if wake.Sleep(ctx, order.Grace+300*time.Millisecond, nil) && !m.hungRuntime {
 		m.with(func() { delete(m.uses, uid) })
@@ -164,7 +164,7 @@ func (m *machine) start(t *testing.T, settings Settings) *Evictor {
 			time.AfterFunc(time.Second, func() { m.with(func() { m.images = 0 }) })
 			return nil
 		},
-		Stored: func(ctx context.Context) *v1.Node {
+		WaitForNode: func(ctx context.Context) *v1.Node {
 			wake.Sleep(ctx, time.Second, nil)
 			return &m.stored
 		},

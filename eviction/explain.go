@@ -11,20 +11,20 @@ import (
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
-// A Standing is the latest observation of one signal, with its thresholds.
-type Standing struct {
-	Signal     Signal    `json:"signal"`
-	Measured   time.Time `json:"measured"`
-	Available  int64     `json:"available"`
-	Capacity   int64     `json:"capacity"`
-	Thresholds []Margin  `json:"thresholds,omitempty"`
+// A SignalStatus is the latest observation of one signal, with its thresholds.
+type SignalStatus struct {
+	Signal     Signal            `json:"signal"`
+	Measured   time.Time         `json:"measured"`
+	Available  int64             `json:"available"`
+	Capacity   int64             `json:"capacity"`
+	Thresholds []ThresholdStatus `json:"thresholds,omitempty"`
 	// Next is the "namespace/name" of the pod that would be evicted first. Why gives the reason, or says why none is named.
 	Next string `json:"next,omitempty"`
 	Why  string `json:"why,omitempty"`
 }
 
-// A Margin is one threshold and the signal's distance to it.
-type Margin struct {
+// A ThresholdStatus is one threshold and the signal's distance to it.
+type ThresholdStatus struct {
 	Level int64 `json:"level"`
 	// Headroom is negative beyond the threshold.
 	Headroom int64 `json:"headroom"`
@@ -34,7 +34,7 @@ type Margin struct {
 }
 
 // Explain returns the status of each signal that has been observed. It measures no disk.
-func (e *Evictor) Explain(ctx context.Context) []Standing {
+func (e *Evictor) Explain(ctx context.Context) []SignalStatus {
 	var snapshots []snapshot
 	e.mu.Lock()
 	for _, m := range e.monitors {
@@ -44,14 +44,14 @@ func (e *Evictor) Explain(ctx context.Context) []Standing {
 	pods := e.unevicted()
 	// Without pod stats no next pod is named, and the rest is still valid.
 	stats, _ := e.podStats(ctx, Memory, snapshots[0].observations[Memory], pods)
-	var all []Standing
+	var all []SignalStatus
 	for _, last := range snapshots {
 		for _, signal := range signals() {
 			obs, read := last.observations[signal]
 			if !read {
 				continue
 			}
-			s := Standing{Signal: signal, Measured: last.at, Available: obs.available, Capacity: obs.capacity, Thresholds: last.thresholdStatuses(signal)}
+			s := SignalStatus{Signal: signal, Measured: last.at, Available: obs.available, Capacity: obs.capacity, Thresholds: last.thresholdStatuses(signal)}
 			if len(s.Thresholds) > 0 {
 				s.Next, s.Why = nextToEvict(signal, obs, pods, stats)
 			}
@@ -82,13 +82,13 @@ func nextToEvict(signal Signal, obs observation, pods []*v1.Pod, stats []statsap
 	return ranked[0].pod.Namespace + "/" + ranked[0].pod.Name, rankReason(signal, ranked)
 }
 
-func (s snapshot) thresholdStatuses(signal Signal) (all []Margin) {
+func (s snapshot) thresholdStatuses(signal Signal) (all []ThresholdStatus) {
 	obs := s.observations[signal]
 	for _, t := range s.thresholds {
 		if t.signal != signal {
 			continue
 		}
-		m := Margin{Level: t.level.of(obs.capacity), GraceSeconds: t.grace.Seconds()}
+		m := ThresholdStatus{Level: t.level.of(obs.capacity), GraceSeconds: t.grace.Seconds()}
 		m.Headroom = obs.available - m.Level
 		if met, ok := findMet(s.met, t); ok {
 			m.MetSince = met.since
@@ -99,7 +99,7 @@ func (s snapshot) thresholdStatuses(signal Signal) (all []Margin) {
 }
 
 // String formats the status on one line.
-func (s Standing) String() string {
+func (s SignalStatus) String() string {
 	format := s.Signal.Format
 	parts := []string{fmt.Sprintf("%s: %s of %s", s.Signal, format(s.Available), format(s.Capacity))}
 	for _, m := range s.Thresholds {

@@ -60,7 +60,7 @@ func (e *Evictor) enforceLimit(ctx context.Context, pod *v1.Pod, limit string, s
 	if limit != volumeLimit {
 		removing, cancel := context.WithTimeout(ctx, limitsInterval)
 		defer cancel()
-		removeErr = e.node.Pods.RemoveEnded(removing, pod.UID)
+		removeErr = e.node.Pods.RemoveExitedContainers(removing, pod.UID)
 	}
 	counting, cancel := context.WithTimeout(ctx, recountTimeout)
 	defer cancel()
@@ -69,7 +69,7 @@ func (e *Evictor) enforceLimit(ctx context.Context, pod *v1.Pod, limit string, s
 		return limit != ""
 	})
 	if limit, message := overLimit(pod, stats, sharedImageFS); err == nil && limit != "" {
-		e.evict(ctx, pod, limit, Order{Message: message, Grace: minGracePeriod})
+		e.evict(ctx, pod, limit, Request{Message: message, Grace: minGracePeriod})
 	}
 	return errors.Join(removeErr, err)
 }

@@ -95,7 +95,7 @@ func (e *Evictor) reclaimDisk(ctx context.Context, m *monitor, t metThreshold) e
 		defer cancel()
 		return do(ctx)
 	}
-	errs := withTimeout(releaseTimeout, e.node.Pods.RemoveDead)
+	errs := withTimeout(releaseTimeout, e.node.Pods.RemoveTerminatedContainers)
 	if t.images {
 		errs = errors.Join(errs, withTimeout(diskTimeout, e.node.RemoveImages))
 	}
@@ -163,7 +163,7 @@ func (e *Evictor) recheck(ctx context.Context, m *monitor, t metThreshold) (metT
 // would shorten its grace period. There are none until all pods are known, since the right one may be missing.
 func (e *Evictor) candidates(t metThreshold) []*v1.Pod {
 	select {
-	case <-e.node.Pods.Settled():
+	case <-e.node.Pods.Synced():
 	default:
 		return nil
 	}
@@ -189,7 +189,7 @@ func (e *Evictor) evictNext(ctx context.Context, m *monitor, t metThreshold) err
 	t, due, err := e.recheck(ctx, m, t)
 	if due && !e.evictedMeanwhile(m) {
 		ranked := rank(t.signal, t.observation, pods, stats)
-		order := Order{Disruption: true, Grace: gracePeriod(t.threshold, ranked[0].pod, e.settings.MaxPodGracePeriod)}
+		order := Request{Disruption: true, Grace: gracePeriod(t.threshold, ranked[0].pod, e.settings.MaxPodGracePeriod)}
 		order.Message, order.Annotations = evictionMessage(t, ranked)
 		e.evict(ctx, ranked[0].pod, string(t.signal), order)
 	}

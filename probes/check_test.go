@@ -239,7 +239,7 @@ func TestHTTPSHookFallsBackToHTTPWithoutCredentials(t *testing.T) {
 	defer server.Close()
 	target, action := targetAt(server.Listener), get("/")
 	action.Scheme, action.HTTPHeaders = v1.URISchemeHTTPS, []v1.HTTPHeader{{Name: "Authorization", Value: "secret"}}
-	if err := Hook(t.Context(), nil, target.Pod, target.Container, "c1", target.PodIP, &v1.LifecycleHandler{HTTPGet: action}); err != nil {
+	if err := PostStartHook(t.Context(), nil, target.Pod, target.Container, "c1", target.PodIP, &v1.LifecycleHandler{HTTPGet: action}); err != nil {
 		t.Fatal(err)
 	}
 	if h := <-seen; h.Get("Authorization") != "" || h.Get("User-Agent") != "kube-lifecycle/1.34" {
@@ -251,7 +251,7 @@ func TestExecHookReportsItsExitCode(t *testing.T) {
 	runtime := execFunc(func(_ context.Context, in *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
 		return &rt.ExecSyncResponse{ExitCode: 2, Stderr: []byte("no luck in " + in.ContainerId)}, nil
 	})
-	err := Hook(t.Context(), runtime, &v1.Pod{}, &v1.Container{}, "c1", "", &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"a", "b"}}})
+	err := PostStartHook(t.Context(), runtime, &v1.Pod{}, &v1.Container{}, "c1", "", &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"a", "b"}}})
 	if want := `command "a b" exited with 2: no luck in c1`; err == nil || err.Error() != want {
 		t.Errorf("got %v, want %s", err, want)
 	}
@@ -262,10 +262,10 @@ func TestSleepHookEndsWithItsTimeOrItsContext(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
 		defer cancel()
 		start, hook := time.Now(), &v1.LifecycleHandler{Sleep: &v1.SleepAction{Seconds: 5}}
-		if err := Hook(ctx, nil, nil, nil, "", "", hook); err != nil || time.Since(start) != 5*time.Second {
+		if err := PostStartHook(ctx, nil, nil, nil, "", "", hook); err != nil || time.Since(start) != 5*time.Second {
 			t.Errorf("first sleep: %v after %s", err, time.Since(start))
 		}
-		if err := Hook(ctx, nil, nil, nil, "", "", hook); err == nil || time.Since(start) != 8*time.Second {
+		if err := PostStartHook(ctx, nil, nil, nil, "", "", hook); err == nil || time.Since(start) != 8*time.Second {
 			t.Errorf("second sleep: %v after %s", err, time.Since(start))
 		}
 	})

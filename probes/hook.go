@@ -27,9 +27,9 @@ const hookTimeout = 365 * 24 * time.Hour
 // largeReplyHooks holds the UIDs of the pods that are running a postStart hook without a limit on its reply.
 var largeReplyHooks sync.Map
 
-// Hook runs a postStart handler until it finishes or ctx ends. The
+// PostStartHook runs a postStart handler until it finishes or ctx ends. The
 // error can hold the command's output, so it is not fit for an event.
-func Hook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
+func PostStartHook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
 	return runHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h, func(ctx context.Context) error {
 		return execPostStart(ctx, runtime, pod.UID, containerID, h.Exec.Command)
 	})

@@ -47,8 +47,8 @@ func TestAPodsHooksHoldOneLargeReplyAtATime(t *testing.T) {
 	}{
 		"small preStop":   {PreStopHook, 10, 3, 3, true},
 		"large preStop":   {PreStopHook, 16 << 20, 3, 0, false},
-		"small postStart": {Hook, 10, 3, 3, true},
-		"large postStart": {Hook, 16 << 20, 5, 3, false},
+		"small postStart": {PostStartHook, 10, 3, 3, true},
+		"large postStart": {PostStartHook, 16 << 20, 5, 3, false},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			runtime, handler := &printer{size: c.size}, &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"print"}}}

@@ -139,9 +139,9 @@ func (s *Scheduler) Result(containerID string) (Result, bool) {
 	return c.result, true
 }
 
-// Finding returns the last failure message of the probe in Result.Failed, or else of a startup or readiness
+// FailureMessage returns the last failure message of the probe in Result.Failed, or else of a startup or readiness
 // probe that is failing.
-func (s *Scheduler) Finding(containerID string) string {
+func (s *Scheduler) FailureMessage(containerID string) string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c := s.containers[containerID]; c != nil {

@@ -48,7 +48,7 @@ func (v *Volumes) tearDownLocal(ctx context.Context, d volumeDir) error {
 }
 
 func (v *Volumes) lockPV(ctx context.Context, name string) (unlock func(), err error) {
-	return v.locks.Take(ctx, "PersistentVolume "+name)
+	return v.locks.Lock(ctx, "PersistentVolume "+name)
 }
 
 // mountLocal bind-mounts a host directory, or the global mount of a device, into the pod's

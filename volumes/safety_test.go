@@ -113,7 +113,7 @@ func TestAHungDriverDoesNotKeepTheAgentFromStopping(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	thaw := make(chan struct{})
 	c.edit(func() { c.onCall = func() { stop(); <-thaw } })
-	if err := c.Release(ctx, "a"); !strings.Contains(fmt.Sprint(err), "canceled") {
+	if err := c.TearDown(ctx, "a"); !strings.Contains(fmt.Sprint(err), "canceled") {
 		t.Errorf("got %v, want a cancellation", err)
 	}
 	close(thaw)

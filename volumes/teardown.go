@@ -25,9 +25,9 @@ func (v *Volumes) PodDirs() ([]types.UID, error) {
 	return uids, err
 }
 
-// Release tears down the volumes of a pod whose containers have stopped. It needs nothing from the
+// TearDown tears down the volumes of a pod whose containers have stopped. It needs nothing from the
 // API, and never deletes the files inside a mount.
-func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
+func (v *Volumes) TearDown(ctx context.Context, uid types.UID) error {
 	if err := checkName("pod UID", string(uid)); err != nil {
 		return err
 	}
@@ -59,7 +59,7 @@ func (v *Volumes) Release(ctx context.Context, uid types.UID) error {
 func (v *Volumes) RemovePodDir(uid types.UID) error {
 	ctx, cancel := context.WithTimeout(context.Background(), operationTimeout)
 	defer cancel()
-	if err := v.Release(ctx, uid); err != nil {
+	if err := v.TearDown(ctx, uid); err != nil {
 		return err
 	}
 	return safepath.RemoveAll(ctx, v.layout.pod(uid))

@@ -90,7 +90,7 @@ func advice(field string) string {
 // tearDownUnsupported unmounts a volume of an unsupported kind that a stock kubelet set up. For the
 // last pod it also unmounts the global mount, because another node may mount the file system next.
 func (v *Volumes) tearDownUnsupported(ctx context.Context, d volumeDir) error {
-	unlock, err := v.locks.Take(ctx, "volumes of the kind "+d.plugin.dir())
+	unlock, err := v.locks.Lock(ctx, "volumes of the kind "+d.plugin.dir())
 	if err != nil {
 		return err
 	}

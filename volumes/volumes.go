@@ -68,7 +68,7 @@ type Volumes struct {
 	workers Workers
 	event   func(pod *v1.Pod, kind, reason, message string)
 	// locks serializes the operations on what pods share, such as a local PersistentVolume.
-	locks turns.Turns
+	locks turns.KeyMutex
 	// csi and findImage are nil on a node that cannot have such volumes.
 	csi        *csi.Volumes
 	findImage  FindImage

@@ -22,8 +22,8 @@ type Policy struct {
 	SupplementalGroupsPolicy bool
 }
 
-// A Verdict is the result of Check. The pod is admitted if Reason is empty.
-type Verdict struct {
+// A Result is the result of Check. The pod is admitted if Reason is empty.
+type Result struct {
 	Reason, Message string
 	// Preempt are the pods to evict before this one, which is critical, may start.
 	Preempt []*v1.Pod
@@ -42,38 +42,38 @@ const (
 
 // Check decides whether a pod may run on the node. others are the admitted pods that have not
 // terminated, and may be nil.
-func Check(pod *v1.Pod, others *Tenants, node *v1.Node, policy Policy) Verdict {
-	for _, result := range []Verdict{
+func Check(pod *v1.Pod, others *AdmittedPods, node *v1.Node, policy Policy) Result {
+	for _, result := range []Result{
 		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy), checkPressure(pod, node),
 	} {
 		if result.Reason != "" {
 			return result
 		}
 	}
-	others = cmp.Or(others, &Tenants{})
+	others = cmp.Or(others, &AdmittedPods{})
 	placement := checkPlacement(pod, others, node)
 	short := shortages(pod, others, node)
 	switch {
 	case len(short) == 0, podspec.IsCritical(pod) && placement.Reason != "":
 		return placement
 	case !podspec.IsCritical(pod):
-		return Verdict{
+		return Result{
 			Reason: "OutOf" + string(short[0].name), Message: short[0].String(),
 			Shortage: placement.Reason == "" || placement.Shortage, Affinity: placement.Affinity,
 		}
 	}
 	victims, ok := chooseVictims(pod, others.except(pod), short)
 	if !ok {
-		return Verdict{Reason: "UnexpectedAdmissionError", Shortage: true, Message: fmt.Sprintf(
+		return Result{Reason: "UnexpectedAdmissionError", Shortage: true, Message: fmt.Sprintf(
 			"Unexpected error while attempting to recover from admission failure: preemption: no set of running pods found to reclaim resources: %s", short[0])}
 	}
-	return Verdict{Preempt: victims}
+	return Result{Preempt: victims}
 }
 
 // Resize decides whether a running pod may have the resources that it now asks
 // for. The reason is empty, v1.PodReasonDeferred or v1.PodReasonInfeasible.
 // Labels and taints play no part: the pod is on the node already.
-func Resize(desired *v1.Pod, others *Tenants, node *v1.Node) (reason, message string) {
+func Resize(desired *v1.Pod, others *AdmittedPods, node *v1.Node) (reason, message string) {
 	if podspec.IsStatic(desired) {
 		return v1.PodReasonInfeasible, "In-place resize of static-pods is not supported"
 	}

@@ -38,8 +38,8 @@ func pods(t *testing.T, specs ...string) (all []*v1.Pod) {
 	return all
 }
 
-func tenants(pods []*v1.Pod) *Tenants {
-	all := &Tenants{}
+func tenants(pods []*v1.Pod) *AdmittedPods {
+	all := &AdmittedPods{}
 	for _, pod := range pods {
 		all.Set(pod)
 	}

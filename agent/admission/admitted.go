@@ -8,9 +8,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// Tenants is the set of pods that hold resources on the node. It keeps a running total of their
+// AdmittedPods is the set of pods that hold resources on the node. It keeps a running total of their
 // requests, so that the cost of a check does not grow with their number. The zero value is empty.
-type Tenants struct {
+type AdmittedPods struct {
 	pods map[types.UID]*v1.Pod
 	used amounts
 	// ports has an entry for each pod that uses host ports.
@@ -18,12 +18,12 @@ type Tenants struct {
 }
 
 // Set adds a pod, or replaces its last version. The pod must not change afterwards.
-func (t *Tenants) Set(pod *v1.Pod) {
+func (t *AdmittedPods) Set(pod *v1.Pod) {
 	if t.pods[pod.UID] == pod {
 		return
 	}
 	if t.pods == nil {
-		*t = Tenants{map[types.UID]*v1.Pod{}, amounts{}, map[types.UID][]v1.ContainerPort{}}
+		*t = AdmittedPods{map[types.UID]*v1.Pod{}, amounts{}, map[types.UID][]v1.ContainerPort{}}
 	}
 	t.Remove(pod.UID)
 	t.pods[pod.UID] = pod
@@ -34,7 +34,7 @@ func (t *Tenants) Set(pod *v1.Pod) {
 }
 
 // Remove does nothing for a pod that is not in the set.
-func (t *Tenants) Remove(uid types.UID) {
+func (t *AdmittedPods) Remove(uid types.UID) {
 	if pod := t.pods[uid]; pod != nil {
 		t.used.add(pod, -1)
 		delete(t.pods, uid)
@@ -43,12 +43,12 @@ func (t *Tenants) Remove(uid types.UID) {
 }
 
 // except returns the pods other than this one.
-func (t *Tenants) except(pod *v1.Pod) []*v1.Pod {
+func (t *AdmittedPods) except(pod *v1.Pod) []*v1.Pod {
 	return slices.DeleteFunc(slices.Collect(maps.Values(t.pods)), func(other *v1.Pod) bool { return other.UID == pod.UID })
 }
 
 // requestsExcept returns the total requests of the pods other than this one.
-func (t *Tenants) requestsExcept(pod *v1.Pod) amounts {
+func (t *AdmittedPods) requestsExcept(pod *v1.Pod) amounts {
 	used := maps.Clone(t.used)
 	if own := t.pods[pod.UID]; own != nil {
 		used.add(own, -1)

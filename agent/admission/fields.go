@@ -23,7 +23,7 @@ func (u *unsupportedFields) add(set bool, parent, field string) {
 	}
 }
 
-func checkFields(pod *v1.Pod) Verdict {
+func checkFields(pod *v1.Pod) Result {
 	var u unsupportedFields
 	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
 	u.add(len(pod.Status.NodeAllocatableResourceClaimStatuses) > 0, "status", "nodeAllocatableResourceClaimStatuses")
@@ -39,9 +39,9 @@ func checkFields(pod *v1.Pod) Verdict {
 		}
 	}
 	if len(u) == 0 {
-		return Verdict{}
+		return Result{}
 	}
-	return Verdict{Reason: ReasonUnsupported, Message: "This node runs Keelson, which does not support " + strings.Join(u, ", ")}
+	return Result{Reason: ReasonUnsupported, Message: "This node runs Keelson, which does not support " + strings.Join(u, ", ")}
 }
 
 func (u *unsupportedFields) container(c *v1.Container, role podspec.Role) {

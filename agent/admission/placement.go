@@ -17,20 +17,20 @@ const (
 	anyAddress = "0.0.0.0"
 )
 
-func checkOS(pod *v1.Pod) Verdict {
+func checkOS(pod *v1.Pod) Result {
 	if label, ok := pod.Labels[v1.LabelOSStable]; ok && label != string(nodeOS) {
-		return Verdict{Reason: "PodOSSelectorNodeLabelDoesNotMatch", Message: "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label"}
+		return Result{Reason: "PodOSSelectorNodeLabelDoesNotMatch", Message: "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label"}
 	}
 	if pod.Spec.OS != nil && pod.Spec.OS.Name != nodeOS {
-		return Verdict{Reason: "PodOSNotSupported", Message: "Failed to admit pod as the OS field doesn't match node OS"}
+		return Result{Reason: "PodOSNotSupported", Message: "Failed to admit pod as the OS field doesn't match node OS"}
 	}
-	return Verdict{}
+	return Result{}
 }
 
 // checkPlacement repeats the scheduler's filters for node affinity, node name, host ports and taints.
-func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
-	failed := func(predicate, why string) Verdict {
-		return Verdict{Reason: predicate, Message: fmt.Sprintf("Predicate %s failed: %s", predicate, why)}
+func checkPlacement(pod *v1.Pod, others *AdmittedPods, node *v1.Node) Result {
+	failed := func(predicate, why string) Result {
+		return Result{Reason: predicate, Message: fmt.Sprintf("Predicate %s failed: %s", predicate, why)}
 	}
 	// A term that cannot be parsed matches nothing.
 	if matches, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node); !matches {
@@ -51,12 +51,12 @@ func checkPlacement(pod *v1.Pod, others *Tenants, node *v1.Node) Verdict {
 	if tainted {
 		return failed("TaintToleration", "node(s) had taints that the pod didn't tolerate: "+taint.ToString())
 	}
-	return Verdict{}
+	return Result{}
 }
 
 // portConflict describes the first host port of a pod that another pod uses. It does not name the
 // other pod, which may be in a namespace that the reader cannot see.
-func portConflict(pod *v1.Pod, others *Tenants) string {
+func portConflict(pod *v1.Pod, others *AdmittedPods) string {
 	for _, want := range hostPorts(pod) {
 		for holder, ports := range others.ports {
 			for _, held := range ports {

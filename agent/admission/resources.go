@@ -43,7 +43,7 @@ func (s shortage) String() string {
 }
 
 // shortages lists what the node lacks for a pod, in the order in which it is reported.
-func shortages(pod *v1.Pod, others *Tenants, node *v1.Node) []shortage {
+func shortages(pod *v1.Pod, others *AdmittedPods, node *v1.Node) []shortage {
 	requested, used := requests(pod), others.requestsExcept(pod)
 	names := []v1.ResourceName{v1.ResourcePods, v1.ResourceCPU, v1.ResourceMemory, v1.ResourceEphemeralStorage}
 	for _, name := range slices.Sorted(maps.Keys(requested)) {

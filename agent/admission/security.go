@@ -21,11 +21,11 @@ func HostAppArmor() bool {
 	return err == nil && strings.HasPrefix(string(enabled), "Y")
 }
 
-func checkAppArmor(pod *v1.Pod, policy Policy) Verdict {
+func checkAppArmor(pod *v1.Pod, policy Policy) Result {
 	if !policy.AppArmor && wantsAppArmor(pod) {
-		return Verdict{Reason: "AppArmor", Message: "Cannot enforce AppArmor: AppArmor is not enabled on the host"}
+		return Result{Reason: "AppArmor", Message: "Cannot enforce AppArmor: AppArmor is not enabled on the host"}
 	}
-	return Verdict{}
+	return Result{}
 }
 
 func wantsAppArmor(pod *v1.Pod) bool {
@@ -43,12 +43,12 @@ func wantsAppArmor(pod *v1.Pod) bool {
 	return false
 }
 
-func checkGroups(pod *v1.Pod, policy Policy) Verdict {
+func checkGroups(pod *v1.Pod, policy Policy) Result {
 	sc := pod.Spec.SecurityContext
 	if !policy.SupplementalGroupsPolicy && sc != nil && sc.SupplementalGroupsPolicy != nil && *sc.SupplementalGroupsPolicy == v1.SupplementalGroupsPolicyStrict {
-		return Verdict{Reason: "SupplementalGroupsPolicyNotSupported", Message: "SupplementalGroupsPolicy=Strict is not supported in this node"}
+		return Result{Reason: "SupplementalGroupsPolicyNotSupported", Message: "SupplementalGroupsPolicy=Strict is not supported in this node"}
 	}
-	return Verdict{}
+	return Result{}
 }
 
 // Validate rejects a pattern that would allow sysctls which are not namespaced.
@@ -61,9 +61,9 @@ func (p Policy) Validate() error {
 	return nil
 }
 
-func checkSysctls(pod *v1.Pod, policy Policy) Verdict {
+func checkSysctls(pod *v1.Pod, policy Policy) Result {
 	if pod.Spec.SecurityContext == nil {
-		return Verdict{}
+		return Result{}
 	}
 	for _, s := range pod.Spec.SecurityContext.Sysctls {
 		name := sysctl.NormalizeName(s.Name)
@@ -81,9 +81,9 @@ func checkSysctls(pod *v1.Pod, policy Policy) Verdict {
 		default:
 			continue
 		}
-		return Verdict{Reason: "SysctlForbidden", Message: fmt.Sprintf("forbidden sysctl: %q %s", name, why)}
+		return Result{Reason: "SysctlForbidden", Message: fmt.Sprintf("forbidden sysctl: %q %s", name, why)}
 	}
-	return Verdict{}
+	return Result{}
 }
 
 // isSafeSysctl reports whether any pod may set a sysctl. Each of these has been namespaced since Linux 4.15.

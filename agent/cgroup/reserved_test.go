@@ -43,7 +43,7 @@ func TestQOSReservedKeepsMemoryFromLowerClasses(t *testing.T) {
 
 func TestAPodWithExclusiveCPUsHasNoQuota(t *testing.T) {
 	m := newFakeHost(t, false)
-	must(t, m.tree(Options{Unthrottled: func(*v1.Pod) bool { return true }}).Ensure(burstable(t, "a", "1")))
+	must(t, m.tree(Options{SkipCPUQuota: func(*v1.Pod) bool { return true }}).Ensure(burstable(t, "a", "1")))
 	m.expect(map[string]string{"cpu/kubepods/burstable/poda/cpu.cfs_quota_us": "-1"})
 }
 

@@ -57,7 +57,7 @@ func podConfig(pod *v1.Pod, o Options) (config resourceConfig, requested request
 	}
 	if hasPodLimit(pod, v1.ResourceCPU) {
 		config.quota, config.period = unlimited, o.CPUCFSQuotaPeriod.Microseconds()
-		if o.CPUCFSQuota && (o.Unthrottled == nil || !o.Unthrottled(pod)) {
+		if o.CPUCFSQuota && (o.SkipCPUQuota == nil || !o.SkipCPUQuota(pod)) {
 			config.quota = max(podLimits.Cpu().MilliValue()*config.period/1000, minQuota)
 		}
 	}

@@ -45,7 +45,7 @@ type Options struct {
 	// QOSReservedPercent, if set, is the part of a QoS class's memory requests that lower classes may not use.
 	QOSReservedPercent *int64
 	// SkipCPUQuota, if set, reports whether a pod gets no CPU quota.
-	Unthrottled func(*v1.Pod) bool
+	SkipCPUQuota func(*v1.Pod) bool
 }
 
 // A Tree is the cgroups of a node's pods. Calls for different pods may run at
@@ -133,7 +133,7 @@ func (t *Tree) dirs(n cgroupName) (dirs []string) {
 }
 
 // QOSCgroups returns kubepods and then the Burstable and BestEffort cgroups, or nil without cgroupsPerQOS.
-func (t *Tree) Tiers() []string {
+func (t *Tree) QOSCgroups() []string {
 	if !t.options.PerQOS {
 		return nil
 	}

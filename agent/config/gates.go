@@ -30,7 +30,7 @@ func (l *loader) applyGates(c *Config) error {
 		c.ImagePullCredentialsVerificationPolicy = kubeletv1beta1.NeverVerify
 	}
 	_, noSELinux := os.Stat("/sys/fs/selinux/enforce")
-	warnings, err := gates.Judge(gates.Kubelet, c.FeatureGates, map[string]bool{
+	warnings, err := gates.Check(gates.Kubelet, c.FeatureGates, map[string]bool{
 		"cpuManagerPolicy":          c.CPUManagerPolicy == "static",
 		"memoryManagerPolicy":       c.MemoryManagerPolicy == kubeletv1beta1.StaticMemoryManagerPolicy,
 		"memorySwap":                c.MemorySwap.SwapBehavior == "LimitedSwap",

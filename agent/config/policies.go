@@ -59,7 +59,7 @@ func (v *validator) policies(c *Config) {
 	options, err := cpus.ParseOptions(c.CPUManagerPolicyOptions)
 	v.require(err == nil, cpuOptions, "%v", err)
 	v.require(len(c.CPUManagerPolicyOptions) == 0 || c.CPUManagerPolicy == "static", cpuOptions, "needs cpuManagerPolicy static")
-	v.require(!options.BySocket || c.TopologyManagerPolicy != topology.SingleNUMANode, cpuOptions, "align-by-socket conflicts with topologyManagerPolicy single-numa-node")
+	v.require(!options.AlignBySocket || c.TopologyManagerPolicy != topology.SingleNUMANode, cpuOptions, "align-by-socket conflicts with topologyManagerPolicy single-numa-node")
 	if reserved, err := c.Reserved(); err == nil && c.CPUManagerPolicy == "static" {
 		v.require(reserved.Cpu().Sign() > 0, "cpuManagerPolicy", "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved")
 	}

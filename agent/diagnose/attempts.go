@@ -49,7 +49,7 @@ func (c *podChain) attemptProblem(a pod.Attempt) *diagnosis.Problem {
 		return nil
 	}
 	problem := &diagnosis.Problem{
-		Summary: fmt.Sprintf("it has waited %s to %s", diagnosis.Span(waited), a.Action), Cause: a.Doing(), Step: failedPart(a.Step),
+		Summary: fmt.Sprintf("it has waited %s to %s", diagnosis.FormatDuration(waited), a.Action), Cause: a.Doing(), Step: failedPart(a.Step),
 	}
 	if a.Failure != nil {
 		problem.Cause = strings.TrimPrefix(problem.Cause+"; the last try: "+trimErrorPrefix(a.Failure.Message), "; ")
@@ -58,7 +58,7 @@ func (c *podChain) attemptProblem(a pod.Attempt) *diagnosis.Problem {
 		problem.Remedy = cmp.Or(failureRemedy(a.Action.Kind, problem.Cause), slownessRemedy(a.Action.Kind))
 	}
 	if left := a.Action.Deadline.Sub(c.now); left > 0 {
-		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", diagnosis.Span(left))
+		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", diagnosis.FormatDuration(left))
 	}
 	if info := c.Containers[a.Action.Container]; !c.Terminating && info.KillCause != "" && (a.Action.Kind == plan.PreStop || a.Action.Kind == plan.Stop) {
 		problem.Cause = strings.TrimSuffix(info.KillCause+"; "+problem.Cause, "; ")

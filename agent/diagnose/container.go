@@ -36,7 +36,7 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 		var problem *diagnosis.Problem
 		if role == podspec.Init && !c.Terminating {
 			problem = &diagnosis.Problem{
-				Summary: fmt.Sprintf("%s has run for %s and not finished", subject, diagnosis.Span(c.now.Sub(running.StartedAt.Time))),
+				Summary: fmt.Sprintf("%s has run for %s and not finished", subject, diagnosis.FormatDuration(c.now.Sub(running.StartedAt.Time))),
 				Remedy:  "its log may say what it waits for", Log: c.log(status.ContainerID),
 			}
 		}

@@ -146,7 +146,7 @@ func TestTheFirstBrokenLinkOfAService(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := serviceFacts{
-				Picture: service.Picture{
+				Snapshot: service.Snapshot{
 					Selector: "app=web", Endpoints: []service.Endpoint{{IP: backend.Addr(), Ready: true}},
 					Frontends: []service.Frontend{{Address: address, Backends: []service.Backend{{IP: backend.Addr(), Port: backend.Port()}}}},
 				},
@@ -164,8 +164,8 @@ func TestTheFirstBrokenLinkOfAService(t *testing.T) {
 
 func TestPressureIsExplainedByItsOwnSignal(t *testing.T) {
 	node := &v1.Node{Status: v1.NodeStatus{Conditions: []v1.NodeCondition{{Type: v1.NodeDiskPressure, Status: v1.ConditionTrue}, {Type: v1.NodeReady, Status: v1.ConditionTrue}}}}
-	crossed := []eviction.Margin{{Level: 10, Headroom: -1}}
-	r := explainNode(node, []eviction.Standing{{Signal: "pid.available", Thresholds: crossed}, {Signal: "nodefs.inodesFree", Thresholds: crossed, Next: "shop/web"}}, nil, now)
+	crossed := []eviction.ThresholdStatus{{Level: 10, Headroom: -1}}
+	r := explainNode(node, []eviction.SignalStatus{{Signal: "pid.available", Thresholds: crossed}, {Signal: "nodefs.inodesFree", Thresholds: crossed, Next: "shop/web"}}, nil, now)
 	expect(t, r, "DiskPressure", "nodefs.inodesFree")
 	if got := r.Signals[1]; r.Status != "Ready" || got.Next != "shop/web" || got.Unit != "inodes" {
 		t.Errorf("the node is %s, with the signal %+v", r.Status, got)

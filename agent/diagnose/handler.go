@@ -32,7 +32,7 @@ const (
 type Sources struct {
 	Diagnostics func() []pod.Diagnostics
 	Node        func() *v1.Node
-	Standings   func(context.Context) []eviction.Standing
+	Signals     func(context.Context) []eviction.SignalStatus
 	// Failures lists the writes that keep failing.
 	Failures *writes.Failures
 	// Reach makes one short request to the API server.
@@ -76,7 +76,7 @@ func (s Sources) Handler() http.Handler {
 func (s Sources) node(r *http.Request) ([]diagnosis.Report, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
 	defer cancel()
-	report := explainNode(s.Node(), s.Standings(ctx), s.Reach(r.Context()), time.Now())
+	report := explainNode(s.Node(), s.Signals(ctx), s.Reach(r.Context()), time.Now())
 	return []diagnosis.Report{withFailingWrites(report, s.Failures.List(), time.Now())}, nil
 }
 
@@ -128,7 +128,7 @@ func (s Sources) pod(r *http.Request) ([]diagnosis.Report, error) {
 // redacted removes secrets from all of a report but the fields that identify its subject.
 func redacted(report diagnosis.Report, secrets [][]byte) diagnosis.Report {
 	identity := report
-	report.Edit(secret.Redactor(secrets))
+	report.MapText(secret.Redactor(secrets))
 	report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
 	return report
 }

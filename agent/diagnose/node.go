@@ -13,7 +13,7 @@ import (
 )
 
 // explainNode takes the Node as it is known locally, and the outcome of a request to the API server.
-func explainNode(node *v1.Node, statuses []eviction.Standing, unreachable error, now time.Time) diagnosis.Report {
+func explainNode(node *v1.Node, statuses []eviction.SignalStatus, unreachable error, now time.Time) diagnosis.Report {
 	c := &chain{diagnosis.Report{Kind: "Node", Name: node.Name, Status: "NotReady"}, now}
 	for _, s := range statuses {
 		for _, threshold := range s.Thresholds {
@@ -60,7 +60,7 @@ func unitOf(signal eviction.Signal) string {
 	}
 }
 
-func conditionProblem(condition v1.NodeCondition, statuses []eviction.Standing) *diagnosis.Problem {
+func conditionProblem(condition v1.NodeCondition, statuses []eviction.SignalStatus) *diagnosis.Problem {
 	holds := condition.Status == v1.ConditionTrue
 	pressure := func(of, remedy string, signals ...string) *diagnosis.Problem {
 		problem := &diagnosis.Problem{
@@ -68,7 +68,7 @@ func conditionProblem(condition v1.NodeCondition, statuses []eviction.Standing) 
 			Cause: "no threshold is crossed now; the condition lasts for evictionPressureTransitionPeriod",
 		}
 		for _, s := range statuses {
-			crossed := slices.ContainsFunc(s.Thresholds, func(m eviction.Margin) bool { return m.Headroom < 0 })
+			crossed := slices.ContainsFunc(s.Thresholds, func(m eviction.ThresholdStatus) bool { return m.Headroom < 0 })
 			if crossed && slices.ContainsFunc(signals, func(prefix string) bool { return strings.HasPrefix(string(s.Signal), prefix) }) {
 				problem.Cause = s.String()
 				break

@@ -125,7 +125,7 @@ func (c *podChain) runtime() {
 	if r.Error != "" {
 		c.add(c.span("runtime", diagnosis.Failed, r.Start, r.End, r.Error), &diagnosis.Problem{Summary: "the container runtime cannot be read", Cause: r.Error, Remedy: remedy})
 	} else if waited := c.now.Sub(r.Start); !r.Start.IsZero() && r.End.IsZero() && waited > routineDuration {
-		c.add(c.span("runtime", diagnosis.Running, r.Start, r.End, ""), &diagnosis.Problem{Summary: "the container runtime has not answered for " + diagnosis.Span(waited), Remedy: remedy})
+		c.add(c.span("runtime", diagnosis.Running, r.Start, r.End, ""), &diagnosis.Problem{Summary: "the container runtime has not answered for " + diagnosis.FormatDuration(waited), Remedy: remedy})
 	}
 }
 

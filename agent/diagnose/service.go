@@ -22,7 +22,7 @@ import (
 type serviceFacts struct {
 	namespace, name string
 	asked           time.Time
-	service.Picture
+	service.Snapshot
 	// pods are this node's, in the Service's namespace.
 	pods       []*v1.Pod
 	mode       string

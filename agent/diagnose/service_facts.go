@@ -30,7 +30,7 @@ const (
 // A Proxy is the proxy half.
 type Proxy interface {
 	ServiceNames(namespace string) ([]string, error)
-	Service(namespace, name string) (model service.Picture, served bool, err error)
+	Service(namespace, name string) (model service.Snapshot, served bool, err error)
 	Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error)
 	FailingWrites(namespace, name string) []writes.Failure
 	ForwardingDrops(context.Context, service.Family) []string
@@ -72,7 +72,7 @@ func (s Sources) service(r *http.Request) ([]diagnosis.Report, error) {
 			return nil, fmt.Errorf("the proxy has no Service %s/%s: it does not exist, is labelled for another proxy, or has no cluster IP. "+
 				"A headless or ExternalName Service is only a name in DNS, which was not tried: look it up from a pod", f.namespace, f.name)
 		}
-		f.Picture = model
+		f.Snapshot = model
 		if f.mode, f.kernel, f.unreadable = s.Proxy.Kernel(ctx); f.unreadable != nil || len(f.differences()) == 0 {
 			break
 		}
@@ -109,7 +109,7 @@ func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []s
 
 // tryFromPod connects from the network of one of this node's pods. It runs nothing in the pod.
 func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
-	candidates := clientsFor(s.Diagnostics(), f.Picture, f.namespace)
+	candidates := clientsFor(s.Diagnostics(), f.Snapshot, f.namespace)
 	lookupCtx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	var none client
@@ -141,7 +141,7 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 }
 
 // clientsFor returns the pods from whose network a Service can be tried, the most suitable first.
-func clientsFor(all []pod.Diagnostics, model service.Picture, namespace string) []pod.Diagnostics {
+func clientsFor(all []pod.Diagnostics, model service.Snapshot, namespace string) []pod.Diagnostics {
 	all = slices.DeleteFunc(slices.Clone(all), func(d pod.Diagnostics) bool {
 		// A pod of another runtime class, such as gVisor, may have a network stack of its own.
 		return d.Terminating || d.Gone || d.Pod.Spec.HostNetwork || d.Pod.Spec.RuntimeClassName != nil ||

@@ -46,7 +46,7 @@ func TestAPodThatRedirectsItsConnectionsIsNoClient(t *testing.T) {
 				"meshed": newNamespace(t, program+" -w -t nat -A OUTPUT -p tcp -j REDIRECT --to-ports 15001"),
 				"plain":  newNamespace(t, program+" -w -A OUTPUT -p udp -j DROP"),
 			}
-			f := serviceFacts{Picture: service.Picture{Frontends: []service.Frontend{{
+			f := serviceFacts{Snapshot: service.Snapshot{Frontends: []service.Frontend{{
 				Address:  service.Address{IP: netip.MustParseAddr("10.96.0.5"), Port: 80, Protocol: service.TCP},
 				Backends: []service.Backend{{IP: netip.MustParseAddr("10.244.1.7"), Port: 80}},
 			}}}}

@@ -51,8 +51,8 @@ func TestAServiceGetsAnAllClearOnlyForWhatWasTried(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := serviceFacts{
-				Picture: service.Picture{Endpoints: []service.Endpoint{{IP: backend.Addr(), Ready: true}}, Frontends: []service.Frontend{web}},
-				dials:   map[netip.AddrPort]error{}, client: client{dials: map[netip.AddrPort]error{}}, drops: []string{"`iptables -P FORWARD DROP`"},
+				Snapshot: service.Snapshot{Endpoints: []service.Endpoint{{IP: backend.Addr(), Ready: true}}, Frontends: []service.Frontend{web}},
+				dials:    map[netip.AddrPort]error{}, client: client{dials: map[netip.AddrPort]error{}}, drops: []string{"`iptables -P FORWARD DROP`"},
 			}
 			if c.edit != nil {
 				c.edit(&f)

@@ -34,7 +34,7 @@ func withFailingWrites(report diagnosis.Report, failures []writes.Failure, now t
 		}
 		delete(count, f.Kind)
 		problem := &diagnosis.Problem{
-			Summary: fmt.Sprintf("a write to %s has failed %d times in %s: %s", f.Target, f.Tries, diagnosis.Span(now.Sub(f.Since)), subject),
+			Summary: fmt.Sprintf("a write to %s has failed %d times in %s: %s", f.Target, f.Tries, diagnosis.FormatDuration(now.Sub(f.Since)), subject),
 			Cause:   f.Err.Error(), Remedy: "Keelson keeps trying; remove the cause on the node",
 		}
 		if f.Target == writes.API {

@@ -46,8 +46,8 @@ func (p *Pool) Evict(ctx context.Context, uid types.UID, e Eviction) error {
 	return w.await(ctx, func(v *snapshot) bool { return v.released })
 }
 
-// RemoveDead removes the containers of terminated pods, with their logs, to reclaim disk space.
-func (p *Pool) RemoveDead(ctx context.Context) error {
+// RemoveTerminatedContainers removes the containers of terminated pods, with their logs, to reclaim disk space.
+func (p *Pool) RemoveTerminatedContainers(ctx context.Context) error {
 	// The containers are the only record of a static pod's exit, or of a final status that the API server lacks.
 	ended := slices.DeleteFunc(p.allWorkers(), func(w *worker) bool { return w.static || !w.snapshot.Load().released || w.publisher.Busy() })
 	for _, w := range ended {
@@ -61,8 +61,8 @@ func (p *Pool) RemoveDead(ctx context.Context) error {
 	return nil
 }
 
-// RemoveEnded removes those exited instances of a live pod that its stored status describes, with their logs.
-func (p *Pool) RemoveEnded(ctx context.Context, uid types.UID) error {
+// RemoveExitedContainers removes those exited instances of a live pod that its stored status describes, with their logs.
+func (p *Pool) RemoveExitedContainers(ctx context.Context, uid types.UID) error {
 	w := p.worker(uid)
 	if w == nil || w.static {
 		return nil
@@ -86,8 +86,8 @@ func (p *Pool) RemoveEnded(ctx context.Context, uid types.UID) error {
 	return failed
 }
 
-// Refuse rejects every new pod, until it is called with an empty reason. It may be called before Run.
-func (p *Pool) Refuse(reason, message string) {
+// RejectNewPods rejects every new pod, until it is called with an empty reason. It may be called before Run.
+func (p *Pool) RejectNewPods(reason, message string) {
 	if reason == "" {
 		p.rejectAll.Store(nil)
 	} else {

@@ -43,7 +43,7 @@ func TestRemoveDeadSparesLivePodsAndRunsNothingAgain(t *testing.T) {
 		r.create("web", v1.RestartPolicyAlways, nil, program("app", time.Hour, 0))
 		r.create("job", v1.RestartPolicyOnFailure, nil, program("task", time.Second, 0))
 		r.after(time.Minute, "job")
-		if err := r.pool.RemoveDead(t.Context()); err != nil {
+		if err := r.pool.RemoveTerminatedContainers(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 		r.stop()
@@ -65,7 +65,7 @@ func TestRemoveDeadKeepsTheOnlyRecordThatAJobHasRun(t *testing.T) {
 		time.Sleep(time.Nanosecond)
 		r.do(func() { r.apiDelay = 24 * time.Hour })
 		time.Sleep(10 * time.Second)
-		if err := r.pool.RemoveDead(t.Context()); err != nil {
+		if err := r.pool.RemoveTerminatedContainers(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 		r.stop()
@@ -83,7 +83,7 @@ func TestNoPodIsAdmittedWhileTheNodeRefuses(t *testing.T) {
 			reason string
 			want   v1.PodPhase
 		}{{"NodeShutdown", v1.PodFailed}, {"", v1.PodRunning}} {
-			r.pool.Refuse(c.reason, "the node is shutting down")
+			r.pool.RejectNewPods(c.reason, "the node is shutting down")
 			r.create("web"+c.reason, v1.RestartPolicyAlways, nil, program("app", time.Hour, 0))
 			if status := r.after(time.Minute, "web"+c.reason); status.Phase != c.want || status.Reason != c.reason {
 				t.Errorf("the pod is %s (%s), want %s (%s)", status.Phase, status.Reason, c.want, c.reason)
@@ -100,7 +100,7 @@ func TestRemoveEndedChangesNoStatusAndRunsNothingAgain(t *testing.T) {
 		before := r.after(6*time.Minute, "web")
 		var starts int
 		r.do(func() { starts = len(r.starts) })
-		if err := r.pool.RemoveEnded(t.Context(), r.pool.Active()[0].UID); err != nil {
+		if err := r.pool.RemoveExitedContainers(t.Context(), r.pool.Active()[0].UID); err != nil {
 			t.Fatal(err)
 		}
 		after := r.after(5*time.Second, "web")
@@ -137,7 +137,7 @@ func TestRemoveEndedKeepsAnInstanceWhoseExitTheAPILacks(t *testing.T) {
 		r.after(30*time.Second, "job")
 		r.do(func() { r.apiDelay = 24 * time.Hour })
 		time.Sleep(time.Minute)
-		if err := r.pool.RemoveEnded(t.Context(), r.pool.Active()[0].UID); err != nil {
+		if err := r.pool.RemoveExitedContainers(t.Context(), r.pool.Active()[0].UID); err != nil {
 			t.Fatal(err)
 		}
 		r.stop()

@@ -53,10 +53,10 @@ type Settings struct {
 	LogLinksDir string
 	// CallTimeout bounds a call to the runtime.
 	CallTimeout time.Duration
-	// MaxRestartDelay caps the back-off of a container that keeps exiting.
-	MaxRestartDelay time.Duration
-	// Sizes may be nil.
-	Sizes Sizes
+	// MaxRestartBackOff caps the back-off of a container that keeps exiting.
+	MaxRestartBackOff time.Duration
+	// Checkpoints may be nil.
+	Checkpoints ResourceCheckpoints
 }
 
 // Each of the next interfaces adds, to what the actions need, what the pool and the workers need.
@@ -118,7 +118,7 @@ type SocketHook = actions.SocketHook
 type Probes interface {
 	Sync(uid types.UID, targets []probes.Target, terminating bool, wake func())
 	Result(containerID string) (probes.Result, bool)
-	Finding(containerID string) string
+	FailureMessage(containerID string) string
 }
 
 // Logs rotates the logs of running containers.

@@ -143,7 +143,7 @@ func (w *worker) diagnostics() Diagnostics {
 	}
 	maps.Copy(d.Containers, v.containers)
 	for _, instance := range v.runtime.Containers {
-		if message := w.deps.Probes.Finding(instance.ID); message != "" {
+		if message := w.deps.Probes.FailureMessage(instance.ID); message != "" {
 			c := d.Containers[instance.Name]
 			c.ProbeMessage = message
 			d.Containers[instance.Name] = c

@@ -12,8 +12,8 @@ import (
 func TestPodsWithoutAWorkerNameTheSourceTheyWaitFor(t *testing.T) {
 	for want, pool := range map[Source]*Pool{
 		SourceRuntime:  {api: map[types.UID]*v1.Pod{"1": {}}},
-		SourceAPI:      {runtimePods: map[types.UID]cri.Resident{"1": {}}},
-		SourceManifest: {runtimePods: map[types.UID]cri.Resident{"1": {Static: true}}},
+		SourceAPI:      {runtimePods: map[types.UID]cri.ListedPod{"1": {}}},
+		SourceManifest: {runtimePods: map[types.UID]cri.ListedPod{"1": {Static: true}}},
 	} {
 		if got := pool.Diagnostics(); len(got) != 1 || got[0].AwaitedSource != want {
 			t.Errorf("got %+v, want one that waits for %s", got, want)

@@ -77,7 +77,7 @@ func withoutGRPCPrefix(err error) error {
 	if err == nil {
 		return nil
 	}
-	return errors.New(cri.Message(err))
+	return errors.New(cri.ErrorMessage(err))
 }
 
 // readProgress copies the progress messages of the running actions into the state.
@@ -112,7 +112,7 @@ func (d *dispatcher) finish(s *plan.State, r result) {
 	}
 
 	before := s.Failures[key]
-	failure := plan.Failure{Action: r.action, Message: cri.Message(r.err), Count: before.Count + 1}
+	failure := plan.Failure{Action: r.action, Message: cri.ErrorMessage(r.err), Count: before.Count + 1}
 	failure.RetryAt = time.Now().Add(plan.RetryDelay(failure.Count))
 	if waiting, ok := errors.AsType[*actions.WaitingError](r.err); ok {
 		failure.Reason, failure.RetryAt = waiting.Reason, cmp.Or(waiting.RetryAt, failure.RetryAt)

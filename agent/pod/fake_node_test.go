@@ -27,7 +27,7 @@ func (v fakeVolumes) Sync(ctx context.Context, pod *v1.Pod) (time.Time, error) {
 	return time.Time{}, act(ctx, v.process, "Mount", pod.UID, func() { v.folders[pod.UID], v.mounted[pod.UID], v.knows[pod.UID] = true, true, true })
 }
 
-func (v fakeVolumes) Release(ctx context.Context, uid types.UID) error {
+func (v fakeVolumes) TearDown(ctx context.Context, uid types.UID) error {
 	return act(ctx, v.process, "Unmount", uid, func() {
 		v.checkFree(uid, "volumes")
 		delete(v.mounted, uid)

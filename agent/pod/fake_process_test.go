@@ -59,7 +59,7 @@ func (w *world) launch(ctx context.Context) *process {
 	deps := Dependencies{
 		Manifests: idle{},
 		Settings: Settings{
-			RuntimeName: "fake", CallTimeout: callTimeout, MaxRestartDelay: 5 * time.Minute, LogLinksDir: w.root + "/links",
+			RuntimeName: "fake", CallTimeout: callTimeout, MaxRestartBackOff: 5 * time.Minute, LogLinksDir: w.root + "/links",
 			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"},
 		},
 		Runtime: runtime, Cluster: fakeAPI{p}, Volumes: fakeVolumes{p}, Cgroups: fakeCgroups{p}, Resources: fakeDevices{p},

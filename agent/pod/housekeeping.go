@@ -44,7 +44,7 @@ func (p *Pool) housekeep(ctx context.Context) {
 func (p *Pool) rotateWithoutWorker(ctx context.Context, rotated map[types.UID]cri.Pod) {
 	p.mu.Lock()
 	for uid, listed := range p.runtimePods {
-		if _, known := rotated[uid]; !known && listed.Live && p.workers[uid] == nil {
+		if _, known := rotated[uid]; !known && listed.SandboxReady && p.workers[uid] == nil {
 			rotated[uid] = cri.Pod{}
 		}
 	}

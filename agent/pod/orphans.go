@@ -29,7 +29,7 @@ func (p *Pool) adoptOrphans() {
 	}
 }
 
-func (p *Pool) adoptOrphan(uid types.UID, listed cri.Resident) {
+func (p *Pool) adoptOrphan(uid types.UID, listed cri.ListedPod) {
 	if !p.canStartWorkers() || p.workers[uid] != nil || p.static[uid] != nil || p.api[uid] != nil {
 		return
 	}
@@ -38,7 +38,7 @@ func (p *Pool) adoptOrphan(uid types.UID, listed cri.Resident) {
 		pod.Annotations = map[string]string{podspec.SourceAnnotation: podspec.SourceFile}
 	}
 	slog.Info("Removing a pod that no source has", "pod", podspec.Name(pod).String(), "uid", uid)
-	w := p.addWorker(pod, listed.Static, listed.Live)
+	w := p.addWorker(pod, listed.Static, listed.SandboxReady)
 	w.markGone()
 	p.startWorker(w)
 }
@@ -65,7 +65,7 @@ func (p *Pool) adoptLeftovers() {
 	defer p.mu.Unlock()
 	for _, uid := range slices.AppendSeq(uids, maps.Keys(logDirs)) {
 		if _, listed := p.runtimePods[uid]; !listed {
-			p.adoptOrphan(uid, cri.Resident{})
+			p.adoptOrphan(uid, cri.ListedPod{})
 		}
 	}
 }

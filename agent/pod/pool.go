@@ -52,7 +52,7 @@ type Pool struct {
 	apiRestored bool
 	// static is nil until the manifests have been read, and runtimePods until the runtime has been listed.
 	static      map[types.UID]*v1.Pod
-	runtimePods map[types.UID]cri.Resident
+	runtimePods map[types.UID]cri.ListedPod
 }
 
 // NewPool returns a pool that knows no pod yet. It takes changes from its sources, and answers lookups, before it runs.
@@ -103,7 +103,7 @@ func (p *Pool) change(edit func()) {
 	var added []*worker
 	for _, uid := range slices.Concat(slices.Collect(maps.Keys(p.static)), slices.Collect(maps.Keys(p.api))) {
 		if spec, _ := p.source(uid); spec != nil && p.workers[uid] == nil {
-			added = append(added, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].Live))
+			added = append(added, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].SandboxReady))
 		}
 	}
 	mountAt := time.Now()
@@ -142,7 +142,7 @@ func (p *Pool) reconcile(uid types.UID) {
 	spec, stored := p.source(uid)
 	switch w := p.workers[uid]; {
 	case w == nil && spec != nil && p.canStartWorkers():
-		w = p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].Live)
+		w = p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].SandboxReady)
 		w.update(spec, stored)
 		p.startWorker(w)
 	case w != nil && spec == nil:

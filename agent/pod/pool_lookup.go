@@ -10,9 +10,9 @@ import (
 	"keelson/cri"
 )
 
-// Settled is closed once the runtime, the API server's pods and the manifests have all been listed. From then on,
+// Synced is closed once the runtime, the API server's pods and the manifests have all been listed. From then on,
 // a pod that Pods lacks is not wanted on this node.
-func (p *Pool) Settled() <-chan struct{} { return p.ready }
+func (p *Pool) Synced() <-chan struct{} { return p.ready }
 
 // Active returns the pods that were admitted and still hold resources, each with its current status.
 func (p *Pool) Active() []*v1.Pod {

@@ -37,9 +37,9 @@ func set[K comparable](pods map[K]*v1.Pod, key K, pod *v1.Pod) {
 	}
 }
 
-// APIRecalled says that APIChanged has been given the pods from the offline store. They may run, but no pod counts
+// APIRestored says that APIChanged has been given the pods from the offline store. They may run, but no pod counts
 // as an orphan until APISynced.
-func (p *Pool) APIRecalled() { p.change(func() { p.apiRestored = true }) }
+func (p *Pool) APIRestored() { p.change(func() { p.apiRestored = true }) }
 
 // APISynced says that APIChanged has been given every pod of the API server's first list.
 func (p *Pool) APISynced() { p.change(func() { p.apiSynced = true }) }
@@ -55,7 +55,7 @@ func (p *Pool) SetStatic(pods []*v1.Pod) {
 }
 
 // Listed implements cri.Listener.
-func (p *Pool) Listed(pods map[types.UID]cri.Resident) {
+func (p *Pool) Listed(pods map[types.UID]cri.ListedPod) {
 	defer p.listed.Send()
 	pods = maps.Clone(pods)
 	p.mu.Lock()

@@ -41,7 +41,7 @@ func syncProbes(s *plan.State, prober Probes, hostIPs []string, wake func()) {
 				l.ReadyAt = s.Now
 			}
 			if result.Failed != probes.None {
-				l.FailedProbe, l.ProbeMessage = strings.ToLower(result.Failed.String()), prober.Finding(target.ContainerID)
+				l.FailedProbe, l.ProbeMessage = strings.ToLower(result.Failed.String()), prober.FailureMessage(target.ContainerID)
 			}
 		})
 	}

@@ -12,15 +12,15 @@ import (
 	"keelson/internal/podspec"
 )
 
-// Sizes checkpoints the allocated and the actuated resources of containers. No method blocks.
-type Sizes interface {
+// ResourceCheckpoints checkpoints the allocated and the actuated resources of containers. No method blocks.
+type ResourceCheckpoints interface {
 	Record(uid types.UID, container string, allocated, actuated v1.ResourceRequirements)
 	Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements)
 	Forget(uid types.UID)
 }
 
 // checkpointSizes includes the containers that do not run yet, since one may start just as the agent stops.
-func checkpointSizes(s *plan.State, sizes Sizes) {
+func checkpointSizes(s *plan.State, sizes ResourceCheckpoints) {
 	switch {
 	case sizes == nil:
 	case s.Purged:
@@ -36,7 +36,7 @@ func checkpointSizes(s *plan.State, sizes Sizes) {
 
 // recoverActuated finds the resources of each running instance for which the worker has none. It takes
 // them from the last status, or else from the checkpoint if an earlier agent started it, or else from the spec.
-func recoverActuated(s *plan.State, sizes Sizes, firstSeen time.Time) {
+func recoverActuated(s *plan.State, sizes ResourceCheckpoints, firstSeen time.Time) {
 	for c := range podspec.Containers(s.Pod) {
 		instance := s.Latest(c.Name)
 		if !instance.Running() || s.Local[instance.ID].Resources != nil {
@@ -56,8 +56,8 @@ func recoverActuated(s *plan.State, sizes Sizes, firstSeen time.Time) {
 
 // checkpointedAllocation returns what an earlier agent had allocated to a container, or nil.
 func (s *Settings) checkpointedAllocation(uid types.UID, container string) (allocated *v1.ResourceRequirements) {
-	if s.Sizes != nil {
-		allocated, _ = s.Sizes.Recorded(uid, container)
+	if s.Checkpoints != nil {
+		allocated, _ = s.Checkpoints.Recorded(uid, container)
 	}
 	return allocated
 }

@@ -72,7 +72,7 @@ func newWorker(deps *Dependencies, allocator *allocation.Allocator, table map[pl
 	w := &worker{
 		deps: deps, allocator: allocator, publisher: publisher.New(deps.Cluster.Pods(pod.Namespace)),
 		uid: pod.UID, static: static, dir: dir, firstSeen: time.Now(), log: log, wake: wake.New(),
-		state:   plan.State{Last: pod.Status, MaxBackOff: deps.MaxRestartDelay, Memory: plan.NewMemory()},
+		state:   plan.State{Last: pod.Status, MaxBackOff: deps.MaxRestartBackOff, Memory: plan.NewMemory()},
 		monitor: newContainerMonitor(deps, log),
 		events:  stateEvents{recorder: events, log: log},
 		stops:   stopCheckpoint{dir: dir, log: log},
@@ -134,7 +134,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 	detectInterruptedStarts(s, w.deps.RuntimeName)
 	abandonPostStartHooks(s)
 	w.monitor.sync(ctx, s)
-	recoverActuated(s, w.deps.Sizes, w.firstSeen)
+	recoverActuated(s, w.deps.Checkpoints, w.firstSeen)
 	syncProbes(s, w.deps.Probes, w.deps.Node.IPs(), w.wake.Send)
 	w.dispatcher.readProgress(s)
 
@@ -164,7 +164,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 		w.publisher.Publish(ctx, publisher.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Transient: s.ChangingImage()})
 	}
 	w.takeSnapshot(current)
-	checkpointSizes(s, w.deps.Sizes)
+	checkpointSizes(s, w.deps.Checkpoints)
 
 	due := []time.Time{next.WakeAt, s.RefreshVolumesAt, checkpointAt}
 	if !s.Admitted {

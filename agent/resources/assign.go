@@ -93,7 +93,7 @@ func (a *assignAttempt) run(ctx context.Context) error {
 		// Hints are valid only until another pod takes a device. There is one lock for each resource
 		// name, so that a hung plugin blocks only the pods that need it.
 		for _, name := range slices.Sorted(maps.Keys(a.devices.Hints(a.pod, nil))) {
-			unlock, err := a.deviceLocks.Take(ctx, "the devices of "+name)
+			unlock, err := a.deviceLocks.Lock(ctx, "the devices of "+name)
 			if err != nil {
 				return err
 			}

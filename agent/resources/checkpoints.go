@@ -83,7 +83,7 @@ func (r *Resources) running(ctx context.Context) (running []*rt.ContainerStatus,
 func (r *Resources) save(ctx context.Context) error {
 	var err error
 	for file, policy := range r.checkpointed {
-		unlock, cancelled := r.fileLocks.Take(ctx, file)
+		unlock, cancelled := r.fileLocks.Lock(ctx, file)
 		if cancelled != nil {
 			return cancelled
 		}

@@ -55,7 +55,7 @@ func TestCPUsArePlaced(t *testing.T) {
 		"restricted":         {regular(2, 2, 2, 8), with(cpus.Options{}, topology.Restricted), "6=1-3,9-11 6=4-6,12-14 3=TopologyAffinityError"},
 		"restricted, large":  {regular(2, 2, 2, 8), with(cpus.Options{}, topology.Restricted), "10=1,4-7,9,12-15"},
 		"best effort":        {regular(2, 2, 2, 8), with(cpus.Options{}, topology.BestEffort), "6=1-3,9-11 6=4-6,12-14 3=7-8,15"},
-		"by socket":          {regular(1, 2, 2, 8), with(cpus.Options{BySocket: true}, topology.Restricted), "6=1-3,9-11 6=4-6,12-14 3=7-8,15"},
+		"by socket":          {regular(1, 2, 2, 8), with(cpus.Options{AlignBySocket: true}, topology.Restricted), "6=1-3,9-11 6=4-6,12-14 3=7-8,15"},
 		"sockets in a node":  {recorded(t, "no-numa"), setup{}, "24=12-23,36-47"},
 		"reserved by a list": {two, setup{Settings: cpus.Settings{Reserved: cpuset.New(1, 13)}}, "2=3,15"},
 	} {
@@ -141,7 +141,7 @@ func TestCloserNodesArePreferred(t *testing.T) {
 }
 
 func TestNoCPUIsEverSharedOrLost(t *testing.T) {
-	options := []cpus.Options{{}, {FullPCPUsOnly: true}, {DistributeAcrossNUMA: true}, {DistributeAcrossNUMA: true, FullPCPUsOnly: true}, {DistributeAcrossCores: true}, {AlignByUncoreCache: true}, {BySocket: true}}
+	options := []cpus.Options{{}, {FullPCPUsOnly: true}, {DistributeAcrossNUMA: true}, {DistributeAcrossNUMA: true, FullPCPUsOnly: true}, {DistributeAcrossCores: true}, {AlignByUncoreCache: true}, {AlignBySocket: true}}
 	policies := []string{"", topology.BestEffort, topology.Restricted, topology.SingleNUMANode}
 	for seed := range len(options) * len(policies) {
 		random := rand.New(rand.NewPCG(uint64(seed), 0))
@@ -169,7 +169,7 @@ func TestNoCPUIsEverSharedOrLost(t *testing.T) {
 						nodes, cores[m.CPUs[id].Core] = nodes|topology.MaskOf(m.CPUs[id].Node), true
 					}
 					if own.Size() != spec.ExclusiveCPUs(pod, c) || !own.Intersection(busy).IsEmpty() || own.Contains(0) ||
-						s.FullPCPUsOnly && 2*len(cores) != own.Size() || s.policy == topology.SingleNUMANode && !s.BySocket && nodes.Count() != 1 {
+						s.FullPCPUsOnly && 2*len(cores) != own.Size() || s.policy == topology.SingleNUMANode && !s.AlignBySocket && nodes.Count() != 1 {
 						t.Fatalf("seed %d, step %d: %s/%s has %s while %s are in use", seed, step, pod.UID, c.Name, own, busy)
 					}
 					if all = all.Union(own); role != podspec.Init {

@@ -63,7 +63,7 @@ type Resources struct {
 	reconciler   *cpus.Reconciler // nil without the static CPU policy
 	unsaved      wake.Signal
 	// deviceLocks has a lock for each device resource, and fileLocks one for each checkpoint.
-	deviceLocks, fileLocks turns.Turns
+	deviceLocks, fileLocks turns.KeyMutex
 
 	// mu makes the local providers' hints and the allocation that follows one atomic step.
 	mu sync.Mutex

@@ -213,7 +213,7 @@ func (*busyNode) SandboxID(uid types.UID) (string, bool) { return digest(string(
 
 func (*busyNode) Parent(pod *v1.Pod) string { return "/kubepods/besteffort/pod" + string(pod.UID) }
 
-func (*busyNode) Tiers() []string { return []string{"/kubepods", "/kubepods/besteffort"} }
+func (*busyNode) QOSCgroups() []string { return []string{"/kubepods", "/kubepods/besteffort"} }
 
 func (*busyNode) PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {
 	return &rt.PodSandboxStatusResponse{Info: map[string]string{"info": `{"image":"registry.k8s.io/pause:3.10"}`}}, nil

@@ -18,7 +18,7 @@ const dryRunRetryDelay = time.Minute
 // checkAdoptions ends each adoption whose manifest differs from the mirror pod that the stock kubelet created. Such a
 // manifest was edited after that kubelet had stopped, so its pod must be replaced. Until the comparison can be made,
 // the pod keeps running.
-func (s *Static) checkAdoptions(ctx context.Context, entries []entry) {
+func (s *Manifests) checkAdoptions(ctx context.Context, entries []entry) {
 	s.unchecked.Store(slices.ContainsFunc(s.checkpoint.Adopted, func(a adoption) bool { return a.Unchecked }))
 	mirrors := s.mirrors.Load()
 	if mirrors == nil || time.Now().Before(s.nextDryRun) {
@@ -33,7 +33,7 @@ func (s *Static) checkAdoptions(ctx context.Context, entries []entry) {
 		mirror, manifest := (*mirrors)[m], entries[e].Pod
 		if !mirrorMatches(mirror, manifest, manifest) {
 			// Admission, such as a LimitRange or a webhook, may have caused the difference.
-			admitted, err := s.options.Admit(ctx, newPod(entries[e].manifest, a.UID, time.Now()))
+			admitted, err := s.options.DryRunMirror(ctx, newPod(entries[e].manifest, a.UID, time.Now()))
 			if err != nil {
 				slog.Debug("Cannot tell whether a static pod's manifest was edited", "pod", keyOf(manifest).String(), "err", err)
 				s.nextDryRun = time.Now().Add(dryRunRetryDelay)

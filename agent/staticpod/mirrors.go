@@ -169,8 +169,8 @@ func (m *Mirrors) apply(ctx context.Context, change mirrorChange) error {
 	return err
 }
 
-// Admit creates the pod's mirror pod as a dry run, under a generated name, and returns it as admission has changed it.
-func (m *Mirrors) Admit(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
+// DryRun creates the pod's mirror pod as a dry run, under a generated name, and returns it as admission has changed it.
+func (m *Mirrors) DryRun(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	dryRun := mirrorOf(pod, m.node())

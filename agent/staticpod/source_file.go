@@ -31,7 +31,7 @@ type fileSource struct {
 	known map[string]time.Time
 }
 
-func newFileSource(o StaticOptions, recorded []entry) *fileSource {
+func newFileSource(o Options, recorded []entry) *fileSource {
 	f := &fileSource{
 		path: filepath.Clean(o.Path), interval: o.FileInterval, known: map[string]time.Time{},
 		parser: parser{node: o.NodeName, source: podspec.SourceFile},

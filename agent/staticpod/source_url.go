@@ -24,7 +24,7 @@ type urlSource struct {
 	parser      parser
 }
 
-func newURLSource(o StaticOptions) *urlSource {
+func newURLSource(o Options) *urlSource {
 	s := &urlSource{
 		url: o.URL, origin: "staticPodURL", header: o.Header, interval: o.URLInterval,
 		parser: parser{node: o.NodeName, source: podspec.SourceHTTP},

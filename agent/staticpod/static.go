@@ -24,23 +24,23 @@ import (
 
 const runtimeRetryDelay = time.Second
 
-type StaticOptions struct {
+type Options struct {
 	// Path is a folder or one file. Path and URL may be empty.
 	NodeName, Path, URL string
 	// Header is sent with each request for URL.
 	Header                    http.Header
 	FileInterval, URLInterval time.Duration
-	// Running lists the runtime's sandboxes, and blocks until the runtime is up.
-	Running func(ctx context.Context) ([]*rt.PodSandbox, error)
-	// Admit returns a pod's mirror pod as the API server would store it.
-	Admit func(ctx context.Context, pod *v1.Pod) (*v1.Pod, error)
+	// ListSandboxes lists the runtime's sandboxes, and blocks until the runtime is up.
+	ListSandboxes func(ctx context.Context) ([]*rt.PodSandbox, error)
+	// DryRunMirror returns a pod's mirror pod as the API server would store it.
+	DryRunMirror func(ctx context.Context, pod *v1.Pod) (*v1.Pod, error)
 	// RootDir is the folder of the checkpoint.
 	RootDir string
 }
 
-// Static watches the static pod manifests and turns them into pods.
-type Static struct {
-	options  StaticOptions
+// Manifests watches the static pod manifests and turns them into pods.
+type Manifests struct {
+	options  Options
 	onChange func(pods []*v1.Pod)
 	held     atomic.Pointer[sets.Set[types.NamespacedName]]
 	mirrors  atomic.Pointer[[]*v1.Pod]
@@ -62,29 +62,29 @@ type batch struct {
 	results []readResult
 }
 
-// NewStatic reads nothing until Run is called. onChange gets all static pods, and must not modify them. It is
+// NewManifests reads nothing until Run is called. onChange gets all static pods, and must not modify them. It is
 // first called when every source has been read once, and then whenever the pods or a result of Holds change.
-func NewStatic(options StaticOptions, onChange func(pods []*v1.Pod)) *Static {
-	return &Static{options: options, onChange: onChange, mirrorsChanged: wake.New()}
+func NewManifests(options Options, onChange func(pods []*v1.Pod)) *Manifests {
+	return &Manifests{options: options, onChange: onChange, mirrorsChanged: wake.New()}
 }
 
 // Holds reports whether a running static pod must be left alone because its manifest cannot be read. If the checkpoint
 // has the last good version, onChange gets the pod too. If not, as on the first start after the stock kubelet, only
 // Holds keeps the pod from being removed as an orphan.
-func (s *Static) Holds(namespace, name string) bool {
+func (s *Manifests) Holds(namespace, name string) bool {
 	held := s.held.Load()
 	return held != nil && held.Has(types.NamespacedName{Namespace: namespace, Name: name})
 }
 
 // SetMirrors supplies this node's mirror pods in the API. It never blocks.
-func (s *Static) SetMirrors(mirrors []*v1.Pod) {
+func (s *Manifests) SetMirrors(mirrors []*v1.Pod) {
 	if s.mirrors.Store(&mirrors); s.unchecked.Load() {
 		s.mirrorsChanged.Send()
 	}
 }
 
 // Run reads the sources until ctx ends.
-func (s *Static) Run(ctx context.Context) error {
+func (s *Manifests) Run(ctx context.Context) error {
 	s.checkpoint = loadCheckpoint(s.options.RootDir)
 	if (s.options.Path != "" || s.options.URL != "") && !s.findSandboxes(ctx) {
 		return nil
@@ -125,10 +125,10 @@ func (s *Static) Run(ctx context.Context) error {
 }
 
 // findSandboxes lists the static pods' sandboxes, and retries until that succeeds. It returns false if ctx ends first.
-func (s *Static) findSandboxes(ctx context.Context) bool {
+func (s *Manifests) findSandboxes(ctx context.Context) bool {
 	warned := false
 	return wait.PollUntilContextCancel(ctx, runtimeRetryDelay, true, func(ctx context.Context) (bool, error) {
-		found, err := s.options.Running(ctx)
+		found, err := s.options.ListSandboxes(ctx)
 		if err == nil {
 			s.sandboxes = staticSandboxes(found)
 			s.checkpoint.forgetUnused(s.sandboxes)
@@ -141,7 +141,7 @@ func (s *Static) findSandboxes(ctx context.Context) bool {
 }
 
 // update merges the results into the checkpoint, and calls onChange if the pods have changed.
-func (s *Static) update(ctx context.Context, results []readResult) {
+func (s *Manifests) update(ctx context.Context, results []readResult) {
 	entries, held, problems := merge(s.checkpoint.Entries, results)
 	s.logProblems(problems)
 	s.sandboxes = s.checkpoint.takeOver(s.sandboxes, entries, results)
@@ -170,7 +170,7 @@ func (s *Static) update(ctx context.Context, results []readResult) {
 }
 
 // logProblems logs each problem once for as long as it lasts.
-func (s *Static) logProblems(problems []problem) {
+func (s *Manifests) logProblems(problems []problem) {
 	for _, p := range problems {
 		if !s.logged.Has(p) {
 			slog.Log(context.Background(), p.level, p.summary, "from", p.origin, "err", p.detail)

@@ -35,9 +35,9 @@ func version(tag string) string { return strings.Replace(web, "nginx:1", "nginx:
 
 // A fixture reads manifests from a folder, with checks so rare that only inotify can explain a change.
 type fixture struct {
-	*Static
+	*Manifests
 	t       *testing.T
-	options StaticOptions
+	options Options
 	sets    chan []*v1.Pod
 	stop    func()
 }
@@ -45,14 +45,14 @@ type fixture struct {
 func newFixture(t *testing.T) *fixture {
 	dir := filepath.Join(t.TempDir(), "manifests")
 	must(t, os.Mkdir(dir, 0o755))
-	return &fixture{t: t, stop: func() {}, options: StaticOptions{NodeName: "node1", Path: dir, RootDir: t.TempDir(), FileInterval: time.Hour}}
+	return &fixture{t: t, stop: func() {}, options: Options{NodeName: "node1", Path: dir, RootDir: t.TempDir(), FileInterval: time.Hour}}
 }
 
 // start (re)starts the fixture, with running sandboxes of web that have these UIDs, and returns the first set.
 func (r *fixture) start(running ...types.UID) []*v1.Pod {
 	r.t.Helper()
 	r.stop()
-	r.options.Running = func(context.Context) (all []*rt.PodSandbox, _ error) {
+	r.options.ListSandboxes = func(context.Context) (all []*rt.PodSandbox, _ error) {
 		for _, uid := range running {
 			all = append(all, &rt.PodSandbox{
 				Metadata:    &rt.PodSandboxMetadata{Namespace: "default", Name: "web-node1", Uid: string(uid)},
@@ -62,11 +62,11 @@ func (r *fixture) start(running ...types.UID) []*v1.Pod {
 		return all, nil
 	}
 	sets := make(chan []*v1.Pod, 100)
-	static := NewStatic(r.options, func(pods []*v1.Pod) { sets <- pods })
+	static := NewManifests(r.options, func(pods []*v1.Pod) { sets <- pods })
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() { done <- static.Run(ctx) }()
-	r.Static, r.sets, r.stop = static, sets, sync.OnceFunc(func() { cancel(); must(r.t, <-done) })
+	r.Manifests, r.sets, r.stop = static, sets, sync.OnceFunc(func() { cancel(); must(r.t, <-done) })
 	r.t.Cleanup(r.stop)
 	return r.next()
 }
@@ -234,12 +234,12 @@ func TestAnEditMadeAfterTheKubeletStoppedIsFoundByItsMirrorPod(t *testing.T) {
 	for _, edited := range []bool{false, true} {
 		r := newFixture(t)
 		r.write("web.yaml", version("2"))
-		r.options.Admit = func(_ context.Context, pod *v1.Pod) (*v1.Pod, error) {
+		r.options.DryRunMirror = func(_ context.Context, pod *v1.Pod) (*v1.Pod, error) {
 			mirror := mirrorOf(pod, &v1.Node{}).DeepCopy()
 			mirror.Spec.Containers[0].ImagePullPolicy, mirror.Annotations["admitted-by"] = v1.PullAlways, "a webhook"
 			return mirror, nil
 		}
-		mirror, err := r.options.Admit(t.Context(), r.start(kubeletUID)[0])
+		mirror, err := r.options.DryRunMirror(t.Context(), r.start(kubeletUID)[0])
 		must(t, err)
 		if edited {
 			mirror.Spec.Containers[0].Args = []string{"--removed-since"}

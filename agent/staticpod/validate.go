@@ -18,7 +18,7 @@ import (
 // validate applies the API server's validation to everything that a node acts on: each name and path that reaches the
 // disk or the runtime, and each value that the rest of the agent assumes to be valid. The pod must be defaulted.
 func validate(pod *v1.Pod) field.ErrorList {
-	f, spec, at := &faults{}, &pod.Spec, field.NewPath("spec")
+	f, spec, at := &validator{}, &pod.Spec, field.NewPath("spec")
 	f.add(metavalidation.ValidateObjectMeta(&pod.ObjectMeta, true, metavalidation.NameIsDNSSubdomain, field.NewPath("metadata"))...)
 	f.reference(spec.ServiceAccountName != "", at.Child("serviceAccountName"), "serviceaccounts")
 	f.reference(len(spec.ImagePullSecrets) > 0, at.Child("imagePullSecrets"), "secrets")
@@ -66,7 +66,7 @@ func validate(pod *v1.Pod) field.ErrorList {
 }
 
 // hostnameAndDNS checks the fields that go into the pod's host name, hosts file and resolv.conf.
-func (f *faults) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
+func (f *validator) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
 	if spec.Hostname != "" {
 		check(f, at.Child("hostname"), spec.Hostname, validation.IsDNS1123Label)
 	}
@@ -102,7 +102,7 @@ func (f *faults) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
 	}
 }
 
-func (f *faults) amounts(at *field.Path, list v1.ResourceList) {
+func (f *validator) amounts(at *field.Path, list v1.ResourceList) {
 	for _, name := range slices.Sorted(maps.Keys(list)) {
 		at, amount := at.Key(string(name)), list[name]
 		standard := name == v1.ResourceCPU || name == v1.ResourceMemory || name == v1.ResourceEphemeralStorage || isHugePages(name)
@@ -112,7 +112,7 @@ func (f *faults) amounts(at *field.Path, list v1.ResourceList) {
 	}
 }
 
-func (f *faults) resources(at *field.Path, r *v1.ResourceRequirements) {
+func (f *validator) resources(at *field.Path, r *v1.ResourceRequirements) {
 	f.amounts(at.Child("limits"), r.Limits)
 	f.amounts(at.Child("requests"), r.Requests)
 	f.reference(len(r.Claims) > 0, at.Child("claims"), "resourceclaims")
@@ -127,7 +127,7 @@ func (f *faults) resources(at *field.Path, r *v1.ResourceRequirements) {
 	}
 }
 
-func (f *faults) podResources(at *field.Path, pod *v1.Pod) {
+func (f *validator) podResources(at *field.Path, pod *v1.Pod) {
 	r := pod.Spec.Resources
 	if r == nil {
 		return

@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 )
 
-func (f *faults) container(at *field.Path, c *v1.Container, names, volumes sets.Set[string]) {
+func (f *validator) container(at *field.Path, c *v1.Container, names, volumes sets.Set[string]) {
 	f.name(at.Child("name"), c.Name, names)
 	if f.present(at.Child("image"), c.Image) {
 		require(f, c.Image == strings.TrimSpace(c.Image), at.Child("image"), c.Image, "must not have leading or trailing whitespace")
@@ -31,7 +31,7 @@ func (f *faults) container(at *field.Path, c *v1.Container, names, volumes sets.
 	}
 }
 
-func (f *faults) environment(at *field.Path, c *v1.Container) {
+func (f *validator) environment(at *field.Path, c *v1.Container) {
 	for i, from := range c.EnvFrom {
 		at := at.Child("envFrom").Index(i)
 		f.reference(from.SecretRef != nil, at.Child("secretRef"), "secrets")
@@ -54,7 +54,7 @@ func (f *faults) environment(at *field.Path, c *v1.Container) {
 }
 
 // fieldRef checks a reference to the pod's name, UID, one label or annotation, or one of the other fields.
-func (f *faults) fieldRef(at *field.Path, ref *v1.ObjectFieldSelector, others ...string) {
+func (f *validator) fieldRef(at *field.Path, ref *v1.ObjectFieldSelector, others ...string) {
 	if ref == nil {
 		return
 	}
@@ -66,7 +66,7 @@ func (f *faults) fieldRef(at *field.Path, ref *v1.ObjectFieldSelector, others ..
 	oneOf(f, at.Child("fieldPath"), ref.FieldPath, append([]string{"metadata.name", "metadata.namespace", "metadata.uid"}, others...)...)
 }
 
-func (f *faults) resourceRef(at *field.Path, ref *v1.ResourceFieldSelector) {
+func (f *validator) resourceRef(at *field.Path, ref *v1.ResourceFieldSelector) {
 	if ref == nil {
 		return
 	}
@@ -78,7 +78,7 @@ func (f *faults) resourceRef(at *field.Path, ref *v1.ResourceFieldSelector) {
 	require(f, ref.Divisor.Sign() >= 0, at.Child("divisor"), ref.Divisor.String(), "must not be negative")
 }
 
-func (f *faults) ports(at *field.Path, ports []v1.ContainerPort, hostNetwork bool, hostPorts sets.Set[string]) {
+func (f *validator) ports(at *field.Path, ports []v1.ContainerPort, hostNetwork bool, hostPorts sets.Set[string]) {
 	names := sets.New[string]()
 	for i, port := range ports {
 		at := at.Index(i)
@@ -97,7 +97,7 @@ func (f *faults) ports(at *field.Path, ports []v1.ContainerPort, hostNetwork boo
 }
 
 // probe checks a probe. kills is true for a startup or liveness probe.
-func (f *faults) probe(at *field.Path, p *v1.Probe, kills bool) {
+func (f *validator) probe(at *field.Path, p *v1.Probe, kills bool) {
 	if p == nil {
 		return
 	}
@@ -114,7 +114,7 @@ func (f *faults) probe(at *field.Path, p *v1.Probe, kills bool) {
 	}
 }
 
-func (f *faults) hook(at *field.Path, h *v1.LifecycleHandler) {
+func (f *validator) hook(at *field.Path, h *v1.LifecycleHandler) {
 	if h == nil {
 		return
 	}
@@ -125,7 +125,7 @@ func (f *faults) hook(at *field.Path, h *v1.LifecycleHandler) {
 	}
 }
 
-func (f *faults) action(at *field.Path, exec *v1.ExecAction, get *v1.HTTPGetAction, tcp *v1.TCPSocketAction) {
+func (f *validator) action(at *field.Path, exec *v1.ExecAction, get *v1.HTTPGetAction, tcp *v1.TCPSocketAction) {
 	if exec != nil && len(exec.Command) == 0 {
 		f.add(field.Required(at.Child("exec", "command"), ""))
 	}
@@ -141,7 +141,7 @@ func (f *faults) action(at *field.Path, exec *v1.ExecAction, get *v1.HTTPGetActi
 	}
 }
 
-func (f *faults) port(at *field.Path, port intstr.IntOrString) {
+func (f *validator) port(at *field.Path, port intstr.IntOrString) {
 	if port.Type == intstr.String {
 		check(f, at, port.StrVal, validation.IsValidPortName)
 	} else {

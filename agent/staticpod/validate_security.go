@@ -15,7 +15,7 @@ import (
 
 func isTrue(b *bool) bool { return b != nil && *b }
 
-func (f *faults) podSecurity(at *field.Path, spec *v1.PodSpec) {
+func (f *validator) podSecurity(at *field.Path, spec *v1.PodSpec) {
 	require(f, !spec.HostPID || !isTrue(spec.ShareProcessNamespace), at.Child("shareProcessNamespace"), true, "cannot be combined with hostPID")
 	if spec.HostUsers != nil && !*spec.HostUsers {
 		require(f, !spec.HostNetwork && !spec.HostPID && !spec.HostIPC, at.Child("hostUsers"), false, "cannot be combined with hostNetwork, hostPID or hostIPC")
@@ -40,7 +40,7 @@ func (f *faults) podSecurity(at *field.Path, spec *v1.PodSpec) {
 	f.profiles(at, sc.SeccompProfile, sc.AppArmorProfile)
 }
 
-func (f *faults) containerSecurity(at *field.Path, sc *v1.SecurityContext) {
+func (f *validator) containerSecurity(at *field.Path, sc *v1.SecurityContext) {
 	if sc == nil {
 		return
 	}
@@ -53,13 +53,13 @@ func (f *faults) containerSecurity(at *field.Path, sc *v1.SecurityContext) {
 	f.profiles(at, sc.SeccompProfile, sc.AppArmorProfile)
 }
 
-func (f *faults) id(at *field.Path, id *int64) {
+func (f *validator) id(at *field.Path, id *int64) {
 	if id != nil {
 		check(f, at, *id, validation.IsValidUserID)
 	}
 }
 
-func (f *faults) profiles(at *field.Path, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile) {
+func (f *validator) profiles(at *field.Path, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile) {
 	profile := func(at *field.Path, kind string, name *string) {
 		oneOf(f, at.Child("type"), kind, "RuntimeDefault", "Localhost", "Unconfined")
 		named := name != nil && strings.TrimSpace(*name) != ""
@@ -77,7 +77,7 @@ func (f *faults) profiles(at *field.Path, seccomp *v1.SeccompProfile, appArmor *
 }
 
 // profileAnnotations checks the deprecated AppArmor annotations, where a typo would leave a container unconfined.
-func (f *faults) profileAnnotations(pod *v1.Pod) {
+func (f *validator) profileAnnotations(pod *v1.Pod) {
 	for _, key := range slices.Sorted(maps.Keys(pod.Annotations)) {
 		name, ok := strings.CutPrefix(key, v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix)
 		if !ok {

@@ -9,7 +9,7 @@ import (
 	"k8s.io/utils/ptr"
 )
 
-func (f *faults) volume(at *field.Path, v *v1.VolumeSource) {
+func (f *validator) volume(at *field.Path, v *v1.VolumeSource) {
 	exactlyOne(f, at, *v, "volume type")
 	f.reference(v.ConfigMap != nil, at.Child("configMap"), "configmaps")
 	f.reference(v.Secret != nil, at.Child("secret"), "secrets")
@@ -78,13 +78,13 @@ func forEachDownwardFile(v *v1.VolumeSource, at *field.Path, visit func(*field.P
 	}
 }
 
-func (f *faults) mode(at *field.Path, mode *int32) {
+func (f *validator) mode(at *field.Path, mode *int32) {
 	if mode != nil {
 		require(f, *mode >= 0 && *mode <= 0o777, at, *mode, "must be a number between 0 and 0777 (octal), both inclusive")
 	}
 }
 
-func (f *faults) mounts(at *field.Path, c *v1.Container, volumes sets.Set[string]) {
+func (f *validator) mounts(at *field.Path, c *v1.Container, volumes sets.Set[string]) {
 	f.reference(len(c.VolumeDevices) > 0, at.Child("volumeDevices"), "persistentvolumeclaims")
 	privileged := c.SecurityContext != nil && isTrue(c.SecurityContext.Privileged)
 	paths := sets.New[string]()

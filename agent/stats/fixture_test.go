@@ -144,7 +144,7 @@ func (w *fixture) write(dir string, files map[string]string) {
 
 func (l layout) Parent(*v1.Pod) string { return l.pod }
 
-func (l layout) Tiers() []string { return strings.Fields(l.all) }
+func (l layout) QOSCgroups() []string { return strings.Fields(l.all) }
 
 type pool struct{ w *fixture }
 

@@ -46,7 +46,7 @@ type Runtime interface {
 // Tree says where the cgroups of pods are. Both results are empty without cgroupsPerQOS.
 type Tree interface {
 	Parent(pod *v1.Pod) string
-	Tiers() []string
+	QOSCgroups() []string
 }
 
 // Options are the settings and the dependencies of Stats.
@@ -136,7 +136,7 @@ func (s *Stats) cgroups(ctx context.Context) (*nodeCgroups, error) {
 	}
 	n.root = at("/")
 	n.pods = n.root
-	for i, path := range tree.Tiers() {
+	for i, path := range tree.QOSCgroups() {
 		if p := at(path); i == 0 {
 			n.pods = p
 		}

@@ -36,8 +36,8 @@ type GCRuntime interface {
 	Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error)
 }
 
-// Collection holds the policy and the dependencies of image garbage collection.
-type Collection struct {
+// GCOptions holds the policy and the dependencies of image garbage collection.
+type GCOptions struct {
 	// A disk that is HighPercent full is brought down to LowPercent. A HighPercent of 100 turns that off.
 	HighPercent, LowPercent int64
 	// No image is removed within MinAge of being first seen. One that is unused for MaxAge is removed, unless
@@ -57,7 +57,7 @@ type Collection struct {
 
 // A Collector garbage-collects unused images.
 type Collector struct {
-	Collection
+	GCOptions
 	usage   *usageTracker
 	records *records
 	// removing holds the IDs whose removal is in progress, perhaps since an earlier pass.
@@ -68,9 +68,9 @@ type Collector struct {
 }
 
 // NewCollector returns a Collector that shares p's usage and pull records.
-func NewCollector(p *Puller, options Collection, metrics prometheus.Registerer) (*Collector, error) {
+func NewCollector(p *Puller, options GCOptions, metrics prometheus.Registerer) (*Collector, error) {
 	c := &Collector{
-		Collection: options, usage: &p.usage, records: p.records, pass: semaphore.NewWeighted(1),
+		GCOptions: options, usage: &p.usage, records: p.records, pass: semaphore.NewWeighted(1),
 		removed: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "kubelet_image_garbage_collected_total", Help: "Images removed, for their age or for space.",
 		}, []string{"reason"}),

@@ -66,17 +66,17 @@ func TestCollection(t *testing.T) {
 		Volumes:        []v1.Volume{{VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "volume"}}}},
 	}}
 	for name, test := range map[string]struct {
-		Collection
+		GCOptions
 		after          time.Duration
 		pressure       bool
 		left, warnings string
 	}{
-		"below the high mark":       {Collection{HighPercent: 81}, time.Hour, false, " a b c", ""},
-		"least recently used first": {Collection{HighPercent: 80, LowPercent: 60}, 3 * time.Minute, false, " a", ""},
-		"too young":                 {Collection{HighPercent: 80}, time.Minute, true, " a b c", ""},
-		"not enough":                {Collection{HighPercent: 50}, 8 * time.Minute, false, "", "FreeDiskSpaceFailed FreeDiskSpaceFailed ImageGCFailed"},
-		"by age":                    {Collection{HighPercent: 100, MaxAge: 10 * time.Minute}, 11 * time.Minute, false, " a", ""},
-		"under pressure":            {Collection{HighPercent: 100}, 3 * time.Minute, true, "", ""},
+		"below the high mark":       {GCOptions{HighPercent: 81}, time.Hour, false, " a b c", ""},
+		"least recently used first": {GCOptions{HighPercent: 80, LowPercent: 60}, 3 * time.Minute, false, " a", ""},
+		"too young":                 {GCOptions{HighPercent: 80}, time.Minute, true, " a b c", ""},
+		"not enough":                {GCOptions{HighPercent: 50}, 8 * time.Minute, false, "", "FreeDiskSpaceFailed FreeDiskSpaceFailed ImageGCFailed"},
+		"by age":                    {GCOptions{HighPercent: 100, MaxAge: 10 * time.Minute}, 11 * time.Minute, false, " a", ""},
+		"under pressure":            {GCOptions{HighPercent: 100}, 3 * time.Minute, true, "", ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -85,7 +85,7 @@ func TestCollection(t *testing.T) {
 				test.Active = func() []*v1.Pod { return []*v1.Pod{pod} }
 				test.Warn = func(reason, _ string) { s.warnings = append(s.warnings, reason) }
 				test.Disk = func(context.Context) (int64, int64, error) { return int64(100 - 10*len(s.list())), 100, nil }
-				c, err := NewCollector(puller, test.Collection, prometheus.NewRegistry())
+				c, err := NewCollector(puller, test.GCOptions, prometheus.NewRegistry())
 				if err != nil {
 					t.Fatal(err)
 				}
@@ -149,7 +149,7 @@ func TestOneBadNameOrImageDoesNotBlockCollection(t *testing.T) {
 		const stay = "remove-fails remove-hangs status-fails status-hangs"
 		s := faultyImageStore{&fakeImageStore{ids: strings.Fields("a " + stay + " z")}}
 		pod := &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{Image: "status-fails"}, {Image: "status-hangs"}, {Image: "absent-status-fails"}, {Image: "not a name"}}}}
-		c, err := NewCollector(newNode(t, Options{}).Puller, Collection{Runtime: s, Changed: func() {}, Active: func() []*v1.Pod { return []*v1.Pod{pod} }}, prometheus.NewRegistry())
+		c, err := NewCollector(newNode(t, Options{}).Puller, GCOptions{Runtime: s, Changed: func() {}, Active: func() []*v1.Pod { return []*v1.Pod{pod} }}, prometheus.NewRegistry())
 		if err != nil {
 			t.Fatal(err)
 		}

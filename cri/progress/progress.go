@@ -20,12 +20,12 @@ import (
 // maxManifest is the manifest size that the OCI distribution spec expects registries to accept.
 const maxManifest = 4 << 20
 
-// A Meter reads pull progress from containerd's content store.
-type Meter struct{ store content.ContentClient }
+// A Reader reads pull progress from containerd's content store.
+type Reader struct{ store content.ContentClient }
 
 // New takes the connection to the runtime's image service.
-func New(connection grpc.ClientConnInterface) *Meter {
-	return &Meter{content.NewContentClient(connection)}
+func New(connection grpc.ClientConnInterface) *Reader {
+	return &Reader{content.NewContentClient(connection)}
 }
 
 type blob struct {
@@ -35,7 +35,7 @@ type blob struct {
 
 // Measure returns the bytes of an image's layers that the node has, and their total.
 // The total is zero if none of them is being downloaded.
-func (m *Meter) Measure(ctx context.Context, image string) (have, total int64, _ error) {
+func (m *Reader) Measure(ctx context.Context, image string) (have, total int64, _ error) {
 	name, err := reference.ParseNormalizedNamed(image)
 	if err != nil {
 		return 0, 0, err
@@ -79,7 +79,7 @@ func (m *Meter) Measure(ctx context.Context, image string) (have, total int64, _
 }
 
 // manifests returns the stored manifests that came from an image's repository, newest first.
-func (m *Meter) manifests(ctx context.Context, name reference.Named) ([]*content.Info, error) {
+func (m *Reader) manifests(ctx context.Context, name reference.Named) ([]*content.Info, error) {
 	host, _, _ := strings.Cut(reference.Domain(name), ":")
 	source := "containerd.io/distribution.source." + host
 	stream, err := m.store.List(ctx, &content.ListContentRequest{Filters: []string{
@@ -102,7 +102,7 @@ func (m *Meter) manifests(ctx context.Context, name reference.Named) ([]*content
 	return found, nil
 }
 
-func (m *Meter) layers(ctx context.Context, digest string) ([]blob, error) {
+func (m *Reader) layers(ctx context.Context, digest string) ([]blob, error) {
 	stream, err := m.store.Read(ctx, &content.ReadContentRequest{Digest: digest})
 	var text []byte
 	for err == nil {

@@ -56,7 +56,7 @@ func TestOnlyAnImagesOwnLayersCount(t *testing.T) {
 		image, download string
 		have, total     int64
 	}{{"app:1", "layer-sha256:b", 120, 160}, {"app:1", "layer-sha256:z", 0, 0}, {"other", "layer-sha256:b", 0, 0}} {
-		meter := &Meter{store{writing: []*content.Status{{Ref: c.download, Offset: 20}}}}
+		meter := &Reader{store{writing: []*content.Status{{Ref: c.download, Offset: 20}}}}
 		if have, total, err := meter.Measure(t.Context(), c.image); err != nil || have != c.have || total != c.total {
 			t.Errorf("%+v: got %d of %d, and %v", c, have, total, err)
 		}

@@ -52,10 +52,10 @@ func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, s
 	return result, nil
 }
 
-// EmptyAddresses returns the variables that refer to status.podIP or podIPs while the pod has no IP, as on the
+// EmptyPodIPVariables returns the variables that refer to status.podIP or podIPs while the pod has no IP, as on the
 // host network before the Node has an address. That is no error, since the cloud controller that sets the
 // Node's addresses may be such a pod.
-func EmptyAddresses(pod *v1.Pod, c *v1.Container) (names []string) {
+func EmptyPodIPVariables(pod *v1.Pod, c *v1.Container) (names []string) {
 	for _, variable := range c.Env {
 		if from := variable.ValueFrom; pod.Status.PodIP == "" && from != nil && from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP") {
 			names = append(names, variable.Name)

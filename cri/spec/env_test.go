@@ -96,9 +96,9 @@ func TestAnAddressThatIsNotKnownYetIsNeverEmptyInSilence(t *testing.T) {
 	}
 	pod := podFrom(t, `containers: [{env: [{name: A, valueFrom: {fieldRef: {fieldPath: status.podIPs}}}, {name: B}]}]`)
 	pod.Status = v1.PodStatus{}
-	same(t, EmptyAddresses(pod, &pod.Spec.Containers[0]), []string{"A"})
+	same(t, EmptyPodIPVariables(pod, &pod.Spec.Containers[0]), []string{"A"})
 	pod.Status.PodIP = "10.0.0.2"
-	same(t, len(EmptyAddresses(pod, &pod.Spec.Containers[0])), 0)
+	same(t, len(EmptyPodIPVariables(pod, &pod.Spec.Containers[0])), 0)
 }
 
 func TestCommandLineIsBounded(t *testing.T) {

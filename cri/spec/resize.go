@@ -8,8 +8,8 @@ import (
 	"keelson/internal/podspec"
 )
 
-// Infeasible returns why the node's CPU, memory or swap policy forbids resizing a pod from current to desired, or "".
-func Infeasible(node Node, current, desired *v1.Pod) string {
+// ResizeInfeasibleReason returns why the node's CPU, memory or swap policy forbids resizing a pod from current to desired, or "".
+func ResizeInfeasibleReason(node Node, current, desired *v1.Pod) string {
 	guaranteed := podspec.QOS(desired) == v1.PodQOSGuaranteed
 	for after := range podspec.Containers(desired) {
 		before, _ := podspec.Container(current, after.Name)

@@ -58,8 +58,10 @@ func sandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 	return r
 }
 
-// Shares converts a CPU request to CPU shares.
-func Shares(milliCPU int64) int64 { return min(max(milliCPU*1024/1000, minShares), maxShares) }
+// MilliCPUToShares converts a CPU request to CPU shares.
+func MilliCPUToShares(milliCPU int64) int64 {
+	return min(max(milliCPU*1024/1000, minShares), maxShares)
+}
 
 // Overhead returns what the pod's RuntimeClass adds for the sandbox itself.
 func Overhead(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
@@ -91,7 +93,7 @@ func cpuAndMemory(node Node, requests, limits v1.ResourceList) *rt.LinuxContaine
 		weight = limits[v1.ResourceCPU]
 	}
 	r := &rt.LinuxContainerResources{
-		CpuShares:          Shares(weight.MilliValue()),
+		CpuShares:          MilliCPUToShares(weight.MilliValue()),
 		MemoryLimitInBytes: limits.Memory().Value(),
 	}
 	if node.CPUCFSQuota {

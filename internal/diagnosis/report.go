@@ -75,8 +75,8 @@ type Signal struct {
 	Next string `json:"next,omitempty"`
 }
 
-// Edit replaces each text in the report that may come from a pod or a runtime with the result of edit.
-func (r *Report) Edit(edit func(string) string) {
+// MapText replaces each text in the report that may come from a pod or a runtime with the result of edit.
+func (r *Report) MapText(edit func(string) string) {
 	texts := []*string{&r.Kind, &r.Namespace, &r.Name, &r.Node, &r.Status}
 	if p := r.Problem; p != nil {
 		texts = append(texts, &p.Step, &p.Summary, &p.Cause, &p.Remedy)
@@ -104,8 +104,8 @@ func editSteps(steps []Step, edit func(string) string) {
 	}
 }
 
-// Span formats a duration with about two significant figures.
-func Span(d time.Duration) string {
+// FormatDuration formats a duration with about two significant figures.
+func FormatDuration(d time.Duration) string {
 	switch {
 	case d < time.Second:
 		return fmt.Sprintf("%dms", d.Milliseconds())

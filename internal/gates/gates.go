@@ -44,10 +44,10 @@ func gatesOfRelease() map[string]gate {
 	return all
 }
 
-// Judge checks the gates in set. A gate whose non-default value Keelson does not implement for this half gives an error
+// Check checks the gates in set. A gate whose non-default value Keelson does not implement for this half gives an error
 // or a warning, as the table says. inUse says which of the settings that gates depend on are in use on this node.
 // locate formats a field's name for a message, for example by adding the file that set it.
-func Judge(half Half, set, inUse map[string]bool, locate func(field string) string) (warnings []string, _ error) {
+func Check(half Half, set, inUse map[string]bool, locate func(field string) string) (warnings []string, _ error) {
 	if len(set) == 0 {
 		return nil, nil
 	}

@@ -39,7 +39,7 @@ func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 		if err := Parse(test.gates, &set); err != nil {
 			t.Fatal(err)
 		}
-		warnings, err := Judge(test.half, set, map[string]bool{test.inUse: true}, func(field string) string { return field })
+		warnings, err := Check(test.half, set, map[string]bool{test.inUse: true}, func(field string) string { return field })
 		if (err == nil) != (test.refusal == "") || !strings.Contains(fmt.Sprint(err), test.refusal) ||
 			len(warnings) != min(len(test.warning), 1) || !strings.Contains(strings.Join(warnings, ""), test.warning) {
 			t.Errorf("%s with %s: got %q and %v", test.half, test.gates, warnings, err)

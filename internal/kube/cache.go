@@ -39,9 +39,9 @@ type CacheOptions[T Object] struct {
 	// OnChange is called after each change, in order, and must not block. before is nil for an added object, and after
 	// is nil for a deleted one.
 	OnChange func(before, after T)
-	// PassOn makes the cache store only each object's resource version, for a caller that keeps its own state. Get and
+	// VersionsOnly makes the cache store only each object's resource version, for a caller that keeps its own state. Get and
 	// List then return nothing, and OnChange's before has only a namespace, name and resource version.
-	PassOn bool
+	VersionsOnly bool
 	// OnError is called for each failed list or watch request. The request is retried.
 	OnError func(error)
 	// OfflineStore, if set, gets a copy of each object, and supplies the first list while the node is offline.
@@ -175,11 +175,11 @@ func (c *Cache[T]) put(object T) {
 	}
 	c.mu.Lock()
 	before, found := c.lookupLocked(keyOf(object))
-	if found && before.GetResourceVersion() == object.GetResourceVersion() && (c.options.PassOn || before.GetUID() == object.GetUID()) {
+	if found && before.GetResourceVersion() == object.GetResourceVersion() && (c.options.VersionsOnly || before.GetUID() == object.GetUID()) {
 		c.mu.Unlock()
 		return
 	}
-	if c.options.PassOn {
+	if c.options.VersionsOnly {
 		c.versions[keyOf(object)] = object.GetResourceVersion()
 	} else {
 		c.objects[keyOf(object)] = object

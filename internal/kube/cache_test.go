@@ -61,7 +61,7 @@ func TestACacheWithVersionsOnlyKeepsNothingAndMissesNoChange(t *testing.T) {
 		return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name, ResourceVersion: version}}
 	}
 	var changes []string
-	store := reflectorStore[*v1.Pod]{NewCache(&restartingServer{}, CacheOptions[*v1.Pod]{PassOn: true, OnChange: func(before, after *v1.Pod) {
+	store := reflectorStore[*v1.Pod]{NewCache(&restartingServer{}, CacheOptions[*v1.Pod]{VersionsOnly: true, OnChange: func(before, after *v1.Pod) {
 		if after == nil {
 			changes = append(changes, "-"+before.Namespace+"/"+before.Name)
 		} else {

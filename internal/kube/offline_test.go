@@ -24,7 +24,7 @@ func (s memoryStore) Retain(names map[string]bool) {
 func TestAListLeavesJustItsObjectsInTheOfflineStore(t *testing.T) {
 	for _, versionsOnly := range []bool{false, true} {
 		store := memoryStore{items: map[string][]byte{"shop/gone": {}}}
-		m := NewCache(Source[*v1.ServiceList](nil), CacheOptions[*v1.Service]{PassOn: versionsOnly, OfflineStore: store})
+		m := NewCache(Source[*v1.ServiceList](nil), CacheOptions[*v1.Service]{VersionsOnly: versionsOnly, OfflineStore: store})
 		err := reflectorStore[*v1.Service]{m}.Replace([]any{&v1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web"}}}, "")
 		if kept := slices.Collect(maps.Keys(store.items)); err != nil || !slices.Equal(kept, []string{"shop/web"}) {
 			t.Errorf("with VersionsOnly = %v the store has %q, %v", versionsOnly, kept, err)

@@ -38,7 +38,7 @@ func (t Table) StoredRules(ctx context.Context, chain string, visit func(StoredR
 }
 
 // A RuleSummary lists the chain, the map and the constants that one rule refers to.
-type Digest struct {
+type RuleSummary struct {
 	Chain string
 	// Next is the chain that it goes to, and Map the map that it takes a value from.
 	Next, Map string
@@ -47,9 +47,9 @@ type Digest struct {
 }
 
 // Rules visits a summary of each of the table's rules.
-func (t Table) Rules(ctx context.Context, visit func(Digest)) error {
+func (t Table) Rules(ctx context.Context, visit func(RuleSummary)) error {
 	return t.StoredRules(ctx, "", func(rule StoredRule) {
-		summary := Digest{Chain: rule.Chain}
+		summary := RuleSummary{Chain: rule.Chain}
 		for name, data := range rule.Expressions() {
 			switch name {
 			case "lookup":

@@ -10,14 +10,14 @@ import (
 )
 
 // A KeyMutex is a set of mutexes, one for each name. Its zero value is ready for use.
-type Turns struct {
+type KeyMutex struct {
 	mu     sync.Mutex
 	locked map[string]chan struct{}
 }
 
 // Lock locks a name and returns the function that unlocks it. It fails if ctx ends first. While
 // it waits, the pod's waiting message shows the name.
-func (m *Turns) Take(ctx context.Context, name string) (unlock func(), err error) {
+func (m *KeyMutex) Lock(ctx context.Context, name string) (unlock func(), err error) {
 	for {
 		m.mu.Lock()
 		released, locked := m.locked[name]

@@ -10,12 +10,12 @@ import (
 
 func TestALockBlocksOnlyItsOwnNameAndOnlyUntilTheDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var turns Turns
+		var turns KeyMutex
 		take := func(name string, want error) (done func()) {
 			t.Helper()
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
-			done, err := turns.Take(ctx, name)
+			done, err := turns.Lock(ctx, name)
 			if !errors.Is(err, want) {
 				t.Fatalf("%s: got %v, want %v", name, err, want)
 			}

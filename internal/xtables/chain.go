@@ -11,8 +11,8 @@ func (t *Tool) ClearChain(ctx context.Context, table, chain string) error {
 	return t.call(ctx, func() error { return t.client.ClearChain(table, chain) })
 }
 
-// Chain returns the iptables commands that would recreate a chain: its policy or name, then its rules.
-func (t *Tool) Chain(ctx context.Context, table, chain string) (commands []string, _ error) {
+// ListChain returns the iptables commands that would recreate a chain: its policy or name, then its rules.
+func (t *Tool) ListChain(ctx context.Context, table, chain string) (commands []string, _ error) {
 	var lines []string
 	if err := t.call(ctx, func() (err error) { lines, err = t.client.List(table, chain); return err }); err != nil {
 		return nil, err

@@ -99,7 +99,7 @@ func Probe(ctx context.Context, family ipfamily.Family, variant Variant) (*Tool,
 	if t.nft {
 		_, err = nfnl.Generation() // listing a chain would fail on a native nftables rule in it
 	} else {
-		_, err = t.Chain(ctx, "nat", "OUTPUT")
+		_, err = t.ListChain(ctx, "nat", "OUTPUT")
 	}
 	switch {
 	case err == nil:

@@ -27,7 +27,7 @@ func (p *Proxy) ForwardingDrops(ctx context.Context, family ipfamily.Family) (fo
 	}
 	var commands []string
 	if tool, err := xtables.Open(ctx, family, xtables.System); err == nil {
-		commands, _ = tool.Chain(ctx, "filter", "FORWARD")
+		commands, _ = tool.ListChain(ctx, "filter", "FORWARD")
 	}
 	for _, command := range commands {
 		if strings.HasSuffix(command, " DROP") || strings.Contains(command, " -j REJECT") {

@@ -46,10 +46,10 @@ func (p *Proxy) ServiceNames(namespace string) ([]string, error) {
 }
 
 // Service returns what the API last said of a Service, or false if the proxy does not serve it.
-func (p *Proxy) Service(namespace, name string) (service.Picture, bool, error) {
+func (p *Proxy) Service(namespace, name string) (service.Snapshot, bool, error) {
 	state, err := p.syncedState()
 	if err != nil {
-		return service.Picture{}, false, err
+		return service.Snapshot{}, false, err
 	}
 	state.cluster.mu.Lock()
 	defer state.cluster.mu.Unlock()

@@ -42,7 +42,7 @@ func TestAServiceKeepsAFewKilobytes(t *testing.T) {
 			go func() { _ = proxy.Run(t.Context()) }()
 			select {
 			case <-proxy.Synced():
-			case <-time.After(30 * dataplanetest.Patience):
+			case <-time.After(30 * dataplanetest.Timeout):
 				t.Fatal("no first sync")
 			}
 			// What the removal of leftovers takes is soon garbage too.

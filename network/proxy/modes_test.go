@@ -71,18 +71,18 @@ func TestAChangeOfModeFailsNoRequestAndLeavesNothing(t *testing.T) {
 			t.Errorf("in mode %s, the kernel has\n%s", name, out)
 		}
 		for _, address := range addresses {
-			conn, err := n.Client.Dial(address, dataplanetest.Patience)
+			conn, err := n.Client.Dial(address, dataplanetest.Timeout)
 			must(t, err)
 			held = append(held, conn)
 		}
 		for _, conn := range held {
-			if _, err := dataplanetest.Exchange(conn, dataplanetest.Patience); err != nil {
+			if _, err := dataplanetest.Exchange(conn, dataplanetest.Timeout); err != nil {
 				t.Fatalf("in mode %s, an older connection failed: %v", name, err)
 			}
 		}
 	}
 	start("iptables", "iptables")
-	n.Client.Steadily(t, addresses, func() {
+	n.Client.ReachesDuring(t, addresses, func() {
 		for _, name := range []string{"nftables", "ebpf", "iptables", "ebpf", "auto", "ebpf-host", "nftables", "iptables", "ebpf"} {
 			start(name, strings.NewReplacer("auto", "nftables", "-host", "").Replace(name))
 		}

@@ -80,7 +80,7 @@ func captureLog(t *testing.T) *logBuffer {
 // eventually waits until what observe returns contains want.
 func eventually(t *testing.T, want string, observe func() string) {
 	t.Helper()
-	for deadline := time.Now().Add(3 * dataplanetest.Patience); ; time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(3 * dataplanetest.Timeout); ; time.Sleep(20 * time.Millisecond) {
 		if got := observe(); strings.Contains(got, want) {
 			return
 		} else if time.Now().After(deadline) {
@@ -91,7 +91,7 @@ func eventually(t *testing.T, want string, observe func() string) {
 
 func get(url string) func() string {
 	return func() string {
-		client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: dataplanetest.Patience}
+		client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: dataplanetest.Timeout}
 		response, err := client.Get("http://" + url)
 		if err != nil {
 			return err.Error()
@@ -175,7 +175,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	api.forbid("")
 	select {
 	case <-proxy.Synced():
-	case <-time.After(3 * dataplanetest.Patience):
+	case <-time.After(3 * dataplanetest.Timeout):
 		t.Fatal("no first sync")
 	}
 	if lines := strings.Count(log.String(), "waits for the API server"); lines != 1 {
@@ -193,7 +193,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	eventually(t, `major="1",minor="34"`, get("127.0.0.1:10249/metrics"))
 	eventually(t, "Starting", api.posts)
 	eventually(t, `"clusterCIDR":"10.0.0.0/14"`, get("127.0.0.1:10249/configz"))
-	_, err = n.Node.Ask(service.Address{IP: netip.MustParseAddr("127.0.0.1"), Port: 30080, Protocol: service.TCP}, dataplanetest.Patience)
+	_, err = n.Node.Request(service.Address{IP: netip.MustParseAddr("127.0.0.1"), Port: 30080, Protocol: service.TCP}, dataplanetest.Timeout)
 	must(t, err)
 	for _, metric := range []string{
 		"iptables_localhost_nodeports_accepted_packets_total 1\n", "iptables_ct_state_invalid_dropped_packets_total 0\n",
@@ -208,7 +208,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	})
 
 	t.Log("It follows a change, also for a UDP client that keeps its port")
-	flow, err := n.Client.Dial(service.Address{IP: web.IP, Port: 53, Protocol: service.UDP}, dataplanetest.Patience)
+	flow, err := n.Client.Dial(service.Address{IP: web.IP, Port: 53, Protocol: service.UDP}, dataplanetest.Timeout)
 	must(t, err)
 	answer := func() string { return fmt.Sprint(dataplanetest.Exchange(flow, time.Second)) }
 	eventually(t, "{a ", answer)

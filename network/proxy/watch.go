@@ -25,11 +25,11 @@ func (c *clusterState) watch(ctx context.Context, client *kube.Client, unconfigu
 	}{
 		kube.NewCache(client.Services(""), kube.CacheOptions[*v1.Service]{
 			LabelSelector: proxied, FieldSelector: "spec.clusterIP!=None",
-			PassOn: true, OnChange: c.onService, OnError: failures.of("services"), OfflineStore: client.OfflineStore("services"),
+			VersionsOnly: true, OnChange: c.onService, OnError: failures.of("services"), OfflineStore: client.OfflineStore("services"),
 		}),
 		kube.NewCache(client.EndpointSlices(""), kube.CacheOptions[*discoveryv1.EndpointSlice]{
 			LabelSelector: proxied,
-			PassOn:        true, OnChange: c.onSlice, OnError: failures.of("endpointslices"), OfflineStore: c.offline.store,
+			VersionsOnly:  true, OnChange: c.onSlice, OnError: failures.of("endpointslices"), OfflineStore: c.offline.store,
 		}),
 		kube.NewCache(client.Nodes(), kube.CacheOptions[*v1.Node]{
 			FieldSelector: fields.OneTermEqualSelector("metadata.name", c.nodeName).String(),

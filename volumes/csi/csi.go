@@ -65,7 +65,7 @@ type Volumes struct {
 	tracker *tracker
 	calls   *prometheus.HistogramVec
 	// locks allows one operation at a time on each volume, and on the CSINode.
-	locks turns.Turns
+	locks turns.KeyMutex
 	// unstageNeeded wakes the loop that runs unstageAllUnused, and nodeInfoStale the one that runs syncNodeInfo.
 	unstageNeeded, nodeInfoStale wake.Signal
 

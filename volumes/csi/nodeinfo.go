@@ -78,7 +78,7 @@ func (v *Volumes) syncNodeInfo(ctx context.Context) (err error) {
 	defer func() { writes.Report(ctx, writes.Write{Target: writes.API, Kind: "CSINode"}, err) }()
 	ctx, cancel := context.WithTimeout(ctx, nodeInfoTimeout)
 	defer cancel()
-	unlock, err := v.locks.Take(ctx, "the CSINode")
+	unlock, err := v.locks.Lock(ctx, "the CSINode")
 	if err != nil {
 		return err
 	}

@@ -188,7 +188,7 @@ func (p *PublishedVolume) volData(label string) volumeData {
 }
 
 func (v *Volumes) lockVolume(ctx context.Context, volume volumeID) (unlock func(), err error) {
-	return v.locks.Take(ctx, string(volume.uniqueName()))
+	return v.locks.Lock(ctx, string(volume.uniqueName()))
 }
 
 func (v *Volumes) secrets(ctx context.Context, ref *v1.SecretReference) (map[string]string, error) {

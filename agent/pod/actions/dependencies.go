@@ -59,7 +59,7 @@ type Volumes interface {
 	Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error)
 	Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error)
 	SupplementalGroups(pod *v1.Pod) []int64
-	Release(ctx context.Context, uid types.UID) error
+	TearDown(ctx context.Context, uid types.UID) error
 	RemovePodDir(uid types.UID) error
 }
 

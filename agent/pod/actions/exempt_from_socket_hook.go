@@ -45,7 +45,7 @@ func (a *ExemptFromSocketHook) exempt(ctx context.Context, sandboxID string) err
 		err = a.Hook.Exempt(namespace)
 	}
 	if err != nil {
-		return fmt.Errorf("cannot apply the annotation %s: %s", SocketHookAnnotation, cri.Message(err))
+		return fmt.Errorf("cannot apply the annotation %s: %s", SocketHookAnnotation, cri.ErrorMessage(err))
 	}
 	return nil
 }

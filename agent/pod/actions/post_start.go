@@ -14,7 +14,7 @@ func HasPostStart(c *v1.Container) bool { return c.Lifecycle != nil && c.Lifecyc
 // postStart runs an instance's hook, and returns its error message, or "".
 func (a *Start) postStart(ctx context.Context, r Request, id string) (failure string) {
 	c := r.container()
-	err := probes.Hook(ctx, a.Runtime, r.Pod, c, id, r.Pod.Status.PodIP, c.Lifecycle.PostStart)
+	err := probes.PostStartHook(ctx, a.Runtime, r.Pod, c, id, r.Pod.Status.PodIP, c.Lifecycle.PostStart)
 	// A hook that the agent's shutdown interrupted stays marked, so that the next agent runs it again.
 	if err == nil || r.AgentCtx.Err() == nil {
 		r.Dir.UnmarkPostStart(c.Name)

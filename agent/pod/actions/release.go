@@ -38,7 +38,7 @@ func (a *Release) Run(ctx context.Context, r Request) (Update, error) {
 			return nil, err
 		}
 	}
-	if err := a.Volumes.Release(ctx, uid); err != nil {
+	if err := a.Volumes.TearDown(ctx, uid); err != nil {
 		return nil, err
 	}
 	a.UserNamespaces.Release(uid)

@@ -38,7 +38,7 @@ func (a *RunSandbox) Run(ctx context.Context, r Request) (Update, error) {
 	err := a.create(ctx, r)
 	a.Metrics.sandboxTried(r.Pod, err)
 	// A reserved name means that an earlier call is still running. The runtime will list its sandbox.
-	if err != nil && ctx.Err() == nil && !cri.NameReserved(err) {
+	if err != nil && ctx.Err() == nil && !cri.IsNameReserved(err) {
 		a.Events.Warning(r.Pod, "", "FailedCreatePodSandBox", "Failed to create pod sandbox: %v", err)
 	}
 	return nil, err

@@ -113,7 +113,7 @@ func (a *Start) create(ctx context.Context, r Request) (string, error) {
 		var reply *rt.CreateContainerResponse
 		if reply, err = a.Runtime.CreateContainer(call, request); err == nil {
 			a.Events.Normal(r.Pod, c.Name, "Created", "Created container: %s", c.Name)
-			if names := spec.EmptyAddresses(r.Pod, c); len(names) > 0 {
+			if names := spec.EmptyPodIPVariables(r.Pod, c); len(names) > 0 {
 				a.Events.Warning(r.Pod, c.Name, "PodIPUnknown", "The Node has no address yet, so these variables of container %s are empty: %s", c.Name, strings.Join(names, ", "))
 			}
 			return reply.GetContainerId(), nil
@@ -121,7 +121,7 @@ func (a *Start) create(ctx context.Context, r Request) (string, error) {
 		reason = "CreateContainerError"
 	}
 	// After an interrupted call the instance may exist, and need its file.
-	if instance.TerminationLog != "" && !cri.Interrupted(err) {
+	if instance.TerminationLog != "" && !cri.IsInterrupted(err) {
 		_ = os.Remove(instance.TerminationLog) // at worst it goes with the pod's folder
 	}
 	return "", a.fail(r, reason, err)
@@ -131,7 +131,7 @@ func (a *Start) create(ctx context.Context, r Request) (string, error) {
 // existing instance, the error may be due to an earlier call that is still running. So it never counts
 // as refused: after a second failure the instance is replaced, and the new one's start decides.
 func classifyStartError(err error, existing, retry bool) (refused, unstartable bool) {
-	if cri.Interrupted(err) || cri.StartUnderWay(err) {
+	if cri.IsInterrupted(err) || cri.IsAlreadyStarting(err) {
 		return false, false
 	}
 	return !existing, !existing || retry
@@ -139,10 +139,10 @@ func classifyStartError(err error, existing, retry bool) (refused, unstartable b
 
 // fail counts and reports a failure, unless it is only a cancellation or a collision with an earlier call.
 func (a *Start) fail(r Request, reason string, err error) error {
-	if errors.Is(err, context.Canceled) || cri.NameReserved(err) || cri.StartUnderWay(err) {
+	if errors.Is(err, context.Canceled) || cri.IsNameReserved(err) || cri.IsAlreadyStarting(err) {
 		return err
 	}
 	a.Metrics.containerFailed(r, reason)
-	a.Events.Warning(r.Pod, r.Container, "Failed", "Error: %s", cri.Message(err))
-	return &WaitingError{Reason: reason, Message: cri.Message(err)}
+	a.Events.Warning(r.Pod, r.Container, "Failed", "Error: %s", cri.ErrorMessage(err))
+	return &WaitingError{Reason: reason, Message: cri.ErrorMessage(err)}
 }

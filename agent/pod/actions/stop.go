@@ -29,7 +29,7 @@ func (a *Stop) Run(ctx context.Context, r Request) (Update, error) {
 	defer cancel()
 	_, err := a.Runtime.StopContainer(call, &rt.StopContainerRequest{ContainerId: r.ID, Timeout: int64(math.Ceil(grace.Seconds()))})
 	if err = cri.IgnoreNotFound(err); err != nil && ctx.Err() == nil {
-		a.Events.Warning(r.Pod, "", "FailedKillPod", "error killing pod: stop container %s: %s", r.Container, cri.Message(err))
+		a.Events.Warning(r.Pod, "", "FailedKillPod", "error killing pod: stop container %s: %s", r.Container, cri.ErrorMessage(err))
 	}
 	return nil, err
 }

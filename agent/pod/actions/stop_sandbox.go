@@ -20,7 +20,7 @@ func (a *StopSandbox) Run(_ context.Context, r Request) (Update, error) {
 	call, cancel := r.uninterruptible(a.Runtime.CallTimeout)
 	defer cancel()
 	if _, err := a.Runtime.StopPodSandbox(call, &rt.StopPodSandboxRequest{PodSandboxId: r.ID}); cri.IgnoreNotFound(err) != nil {
-		a.Events.Warning(r.Pod, "", "FailedKillPod", "error killing pod: stop its sandbox: %s", cri.Message(err))
+		a.Events.Warning(r.Pod, "", "FailedKillPod", "error killing pod: stop its sandbox: %s", cri.ErrorMessage(err))
 		return nil, err
 	}
 	return r.editLocal(func(l *plan.LocalState) { l.SandboxStopped = true }), nil

@@ -37,7 +37,7 @@ type Allocator struct {
 	pods map[types.UID]*entry
 	// These are indexes of pods, and only reindex changes them. allocated are admitted and not released, and
 	// active are admitted and not terminating. pending wait for admission or for a resize.
-	allocated, active admission.Tenants
+	allocated, active admission.AdmittedPods
 	pending           map[types.UID]*entry
 	resizeCount       int
 }
@@ -69,7 +69,7 @@ func New(config Config) *Allocator {
 // reindex must follow each change to an entry. The indexes save a decision on one pod from reading all pods.
 func (a *Allocator) reindex(e *entry) {
 	uid := e.Pod.UID
-	set := func(pods *admission.Tenants, belongs bool) {
+	set := func(pods *admission.AdmittedPods, belongs bool) {
 		if belongs {
 			pods.Set(e.Pod)
 		} else {

@@ -67,7 +67,7 @@ func (a *Allocator) allocateResizes() {
 	for _, e := range waiting {
 		before := e.Resize
 		e.Resize.Reason, e.Resize.Message = admission.Resize(e.desired, &a.allocated, a.config.Node())
-		if message := spec.Infeasible(a.config.Spec, e.Pod, e.desired); message != "" {
+		if message := spec.ResizeInfeasibleReason(a.config.Spec, e.Pod, e.desired); message != "" {
 			e.Resize.Reason, e.Resize.Message = v1.PodReasonInfeasible, message
 		}
 		if e.Resize.Reason == "" {

@@ -66,7 +66,7 @@ func (p *Policy) Rebuild(running []*rt.ContainerStatus) {
 		r := c.GetResources().GetLinux()
 		cpus, err := cpuset.Parse(r.GetCpusetCpus())
 		limited := r.GetMemoryLimitInBytes() > 0 && (r.GetCpuQuota() != 0 || r.GetCpuPeriod() == 0)
-		if err == nil && limited && cpus.IsSubsetOf(p.Allocatable()) && spec.Shares(int64(cpus.Size())*1000) == r.GetCpuShares() && !cpus.IsEmpty() {
+		if err == nil && limited && cpus.IsSubsetOf(p.Allocatable()) && spec.MilliCPUToShares(int64(cpus.Size())*1000) == r.GetCpuShares() && !cpus.IsEmpty() {
 			assigned.set(types.UID(c.GetLabels()[spec.LabelPodUID]), c.GetMetadata().GetName(), cpus)
 		}
 	}

@@ -10,7 +10,7 @@ import (
 
 // Options are cpuManagerPolicyOptions.
 type Options struct {
-	FullPCPUsOnly, DistributeAcrossNUMA, BySocket, DistributeAcrossCores, StrictReservation, AlignByUncoreCache bool
+	FullPCPUsOnly, DistributeAcrossNUMA, AlignBySocket, DistributeAcrossCores, StrictReservation, AlignByUncoreCache bool
 }
 
 // ParseOptions reads cpuManagerPolicyOptions.
@@ -24,7 +24,7 @@ func ParseOptions(settings map[string]string) (Options, error) {
 	var o Options
 	known := map[string]*bool{
 		fullCores: &o.FullPCPUsOnly, acrossNUMA: &o.DistributeAcrossNUMA, acrossCores: &o.DistributeAcrossCores, byCache: &o.AlignByUncoreCache,
-		"align-by-socket": &o.BySocket, "strict-cpu-reservation": &o.StrictReservation,
+		"align-by-socket": &o.AlignBySocket, "strict-cpu-reservation": &o.StrictReservation,
 	}
 	for _, name := range slices.Sorted(maps.Keys(settings)) {
 		if known[name] == nil {

@@ -193,7 +193,7 @@ func (p picker) hints(free, own cpuset.CPUSet, n int) []topology.Hint {
 		func(nodes topology.Mask) bool { return count(nodes, p.all) >= n },
 		func(nodes topology.Mask) bool { return required&^nodes == 0 && count(nodes, usable) >= n })
 	for i, hint := range hints {
-		if p.BySocket && !hint.Preferred {
+		if p.AlignBySocket && !hint.Preferred {
 			perSocket := len(p.nodes) / len(p.sockets)
 			_, sockets := p.sockets.intersecting(p.onNodes(hint.Nodes))
 			hints[i].Preferred = sockets == (fewest+perSocket-1)/perSocket

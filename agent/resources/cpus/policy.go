@@ -61,7 +61,7 @@ func New(m *topology.Machine, s Settings) (*Policy, error) {
 	switch {
 	case p.reserved.IsEmpty():
 		return nil, errors.New("cpuManagerPolicy: static needs a CPU that no container can take: set reservedSystemCPUs, or cpu in kubeReserved or systemReserved")
-	case s.BySocket && len(p.sockets) > len(p.nodes):
+	case s.AlignBySocket && len(p.sockets) > len(p.nodes):
 		return nil, fmt.Errorf("cpuManagerPolicyOptions: align-by-socket needs a NUMA node for each socket, and the machine has %d for %d", len(p.nodes), len(p.sockets))
 	}
 	return p, nil
@@ -110,7 +110,7 @@ func (p *Policy) Allocate(_ context.Context, pod *v1.Pod, c *v1.Container, affin
 	} else if !own.IsEmpty() && !p.DistributeAcrossNUMA {
 		aligned = p.onNodes(p.nodesOf(own))
 	}
-	if p.BySocket {
+	if p.AlignBySocket {
 		aligned, _ = p.sockets.intersecting(aligned)
 	}
 	taken := cpuset.New()

@@ -36,7 +36,7 @@ func (d *Devices) allocate(ctx context.Context, pod *v1.Pod, c *v1.Container, wa
 	if r == nil || has {
 		return nil
 	}
-	unlock, err := d.allocating.Take(ctx, "the device plugin for "+want.resource)
+	unlock, err := d.allocating.Lock(ctx, "the device plugin for "+want.resource)
 	if err != nil {
 		return err
 	}
@@ -107,7 +107,7 @@ func (d *Devices) callAllocate(ctx context.Context, p *plugin, want request, req
 
 // callError rejects the pod if the plugin returned an error. If the plugin did not answer, the pod retries.
 func callError(call, name string, err error) error {
-	if cri.Interrupted(err) {
+	if cri.IsInterrupted(err) {
 		return fmt.Errorf("the device plugin for %s did not answer %s: %s", name, call, status.Convert(err).Message())
 	}
 	return reject("an error in %s of the device plugin for %s: %v", call, name, err)

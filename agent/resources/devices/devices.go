@@ -57,8 +57,8 @@ type Options struct {
 	Containers func(ctx context.Context) ([]*rt.Container, error)
 	Node       Node
 	// PatchNodeResources sets the capacity and the allocatable of some of the Node's resources, in one request.
-	Overwrite func(ctx context.Context, amounts v1.ResourceList) error
-	Metrics   prometheus.Registerer
+	PatchNodeResources func(ctx context.Context, amounts v1.ResourceList) error
+	Metrics            prometheus.Registerer
 }
 
 // Devices allocates the devices that plugins advertise. It is a topology.Provider.
@@ -71,7 +71,7 @@ type Devices struct {
 	// dirWasEmpty means that no agent has served device plugins from Dir before.
 	dirWasEmpty bool
 	// allocating is locked, by resource name, while a plugin is asked for devices.
-	allocating turns.Turns
+	allocating turns.KeyMutex
 	dirty      wake.Signal
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex

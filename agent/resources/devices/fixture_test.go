@@ -74,7 +74,7 @@ func (n *node) load() {
 		Dir: n.dir, Nodes: topology.MaskOf(0, 1), Pods: n, Metrics: prometheus.NewRegistry(),
 		Containers: func(context.Context) ([]*rt.Container, error) { return n.containers, nil },
 		Node:       n,
-		Overwrite: func(_ context.Context, amounts v1.ResourceList) error {
+		PatchNodeResources: func(_ context.Context, amounts v1.ResourceList) error {
 			maps.Copy(n.stored.Status.Capacity, amounts)
 			return nil
 		},

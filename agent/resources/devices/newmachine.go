@@ -40,7 +40,7 @@ func (d *Devices) zeroUnknown(ctx context.Context) error {
 	if len(zeroes) == 0 {
 		return nil
 	}
-	err := d.Overwrite(ctx, zeroes)
+	err := d.PatchNodeResources(ctx, zeroes)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.waitUnknownUntil = time.Now().Add(watchLag)

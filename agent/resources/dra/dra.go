@@ -49,7 +49,7 @@ type Claims struct {
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
 	// claimLocks has a lock for each claim, held while it is prepared or unprepared.
-	claimLocks turns.Turns
+	claimLocks turns.KeyMutex
 
 	mu     sync.Mutex
 	claims map[types.UID]*claimInfo

@@ -139,7 +139,7 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 
 // lockClaim waits until no other pod works on a claim. A recreated claim has a new UID, and so another lock.
 func (c *Claims) lockClaim(ctx context.Context, name string, uid types.UID) (unlock func(), err error) {
-	return c.claimLocks.Take(ctx, fmt.Sprintf("ResourceClaim %s (%s)", name, uid))
+	return c.claimLocks.Lock(ctx, fmt.Sprintf("ResourceClaim %s (%s)", name, uid))
 }
 
 // addPod adds a pod to the users of a claim.

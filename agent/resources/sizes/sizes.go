@@ -29,7 +29,7 @@ func batchDelay(pods int) time.Duration {
 }
 
 // Checkpoints holds both checkpoints in memory, and writes them in the background.
-type Book struct {
+type Checkpoints struct {
 	changed, resized wake.Signal
 
 	mu                  sync.Mutex
@@ -58,8 +58,8 @@ type checkpointFile struct {
 }
 
 // Open reads the checkpoints in the root folder, whether Keelson or stock wrote them.
-func Open(rootDir string) (*Book, error) {
-	c := &Book{changed: wake.New(), resized: wake.New()}
+func Open(rootDir string) (*Checkpoints, error) {
+	c := &Checkpoints{changed: wake.New(), resized: wake.New()}
 	return c, errors.Join(
 		c.allocated.load(filepath.Join(rootDir, "allocated_pods_state")),
 		c.actuated.load(filepath.Join(rootDir, "actuated_pods_state")))
@@ -81,7 +81,7 @@ func (f *stateFile) load(path string) error {
 }
 
 // Recorded returns a container's allocated and actuated resources. Either may be nil.
-func (c *Book) Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements) {
+func (c *Checkpoints) Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.allocated.get(uid, container), c.actuated.get(uid, container)
@@ -95,14 +95,14 @@ func (f *stateFile) get(uid types.UID, container string) *v1.ResourceRequirement
 }
 
 // Record sets a container's resources, which the caller must not change afterwards. It does no I/O.
-func (c *Book) Record(uid types.UID, container string, allocated, actuated v1.ResourceRequirements) {
+func (c *Checkpoints) Record(uid types.UID, container string, allocated, actuated v1.ResourceRequirements) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.set(&c.allocated, uid, container, allocated)
 	c.set(&c.actuated, uid, container, actuated)
 }
 
-func (c *Book) set(f *stateFile, uid types.UID, container string, size v1.ResourceRequirements) {
+func (c *Checkpoints) set(f *stateFile, uid types.UID, container string, size v1.ResourceRequirements) {
 	same := func(x, y v1.ResourceList) bool { return maps.EqualFunc(x, y, resource.Quantity.Equal) }
 	before, known := f.entries[uid].ContainerResources[container]
 	if known && same(before.Requests, size.Requests) && same(before.Limits, size.Limits) {
@@ -119,14 +119,14 @@ func (c *Book) set(f *stateFile, uid types.UID, container string, size v1.Resour
 }
 
 // Pods returns the pods that have a record.
-func (c *Book) Pods() sets.Set[types.UID] {
+func (c *Checkpoints) Pods() sets.Set[types.UID] {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return sets.KeySet(c.allocated.entries).Union(sets.KeySet(c.actuated.entries))
 }
 
 // Forget drops a pod's records.
-func (c *Book) Forget(uid types.UID) {
+func (c *Checkpoints) Forget(uid types.UID) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, f := range []*stateFile{&c.allocated, &c.actuated} {
@@ -139,7 +139,7 @@ func (c *Book) Forget(uid types.UID) {
 }
 
 // Run writes changes until ctx ends, and then once more.
-func (c *Book) Run(ctx context.Context) error {
+func (c *Checkpoints) Run(ctx context.Context) error {
 	for failing := false; ; {
 		select {
 		case <-ctx.Done():
@@ -159,7 +159,7 @@ func (c *Book) Run(ctx context.Context) error {
 	}
 }
 
-func (c *Book) save(f *stateFile) error {
+func (c *Checkpoints) save(f *stateFile) error {
 	c.mu.Lock()
 	if !f.dirty {
 		c.mu.Unlock()

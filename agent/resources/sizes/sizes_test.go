@@ -26,7 +26,7 @@ func size(cpu string) v1.ResourceRequirements {
 	return v1.ResourceRequirements{Requests: v1.ResourceList{"cpu": resource.MustParse(cpu)}, Limits: v1.ResourceList{"memory": resource.MustParse("64Mi")}}
 }
 
-func open(t *testing.T, dir string) *Book {
+func open(t *testing.T, dir string) *Checkpoints {
 	t.Helper()
 	book, err := Open(dir)
 	must(t, err)

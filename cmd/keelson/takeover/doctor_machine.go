@@ -27,7 +27,7 @@ func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 	status, statusErr := runtime.Status(ctx, &rt.StatusRequest{})
 	driver, driverErr := runtime.CgroupDriver(ctx)
 	if err := cmp.Or(versionErr, statusErr, driverErr); err != nil {
-		s.add(fail, "runtime", s.cfg.ContainerRuntimeEndpoint+": "+cri.Message(err), remedy)
+		s.add(fail, "runtime", s.cfg.ContainerRuntimeEndpoint+": "+cri.ErrorMessage(err), remedy)
 		return nil
 	}
 	s.pass("runtime", "%s %s answers", version.GetRuntimeName(), version.GetRuntimeVersion())

@@ -95,7 +95,7 @@ func (p *page) problem(problem *diagnosis.Problem) {
 	field("Cause:", problem.Cause)
 	field("Remedy:", problem.Remedy)
 	if wait := problem.RetryAt.Sub(p.now); wait >= time.Second {
-		field("Retry:", "in "+diagnosis.Span(wait))
+		field("Retry:", "in "+diagnosis.FormatDuration(wait))
 	} else if !problem.RetryAt.IsZero() {
 		field("Retry:", "now")
 	}
@@ -110,7 +110,7 @@ func appendSteps(rows []string, steps []diagnosis.Step, indent, blocking string)
 	for _, s := range steps {
 		took := ""
 		if !s.Started.IsZero() {
-			took = diagnosis.Span(time.Duration(s.Seconds * float64(time.Second)))
+			took = diagnosis.FormatDuration(time.Duration(s.Seconds * float64(time.Second)))
 		}
 		rows = append(rows, fmt.Sprintf("%s%s%s\t%s\t%s\t%s", marker(s.Name == blocking), indent, s.Name, s.State, took, shorten(s.Note)))
 		rows = appendSteps(rows, s.Parts, indent+"  ", blocking)

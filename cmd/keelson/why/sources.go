@@ -57,7 +57,7 @@ func fetchReports(ctx context.Context, from source, t target) ([]diagnosis.Repor
 	_ = group.Wait() // the errors are in failures
 	reports, failure := append([]diagnosis.Report{}, slices.Concat(replies...)...), errors.Join(failures...)
 	for i := range reports {
-		reports[i].Edit(printable)
+		reports[i].MapText(printable)
 	}
 	if failure == nil && len(reports) == 0 && (t.name != "" || t.resource == "node") {
 		failure = errors.New("the daemon's answer is empty")

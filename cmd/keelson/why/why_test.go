@@ -101,7 +101,7 @@ func TestNothingFromAPodControlsTheTerminal(t *testing.T) {
 	const hostile = "a\x1b[2J\r\u009b\u202e\x7f\n\tz"
 	r := stuck()
 	r.Signals = []diagnosis.Signal{{}}
-	r.Edit(func(string) string { return hostile })
+	r.MapText(func(string) string { return hostile })
 	for _, args := range [][]string{{"why", "web"}, {"pods"}, {"why", "web", "-ojson"}} {
 		got, err := execute(t, one(r), false, args...)
 		if err != nil || strings.ContainsFunc(got, func(r rune) bool { return r != '\n' && !unicode.IsGraphic(r) }) || strings.Contains(got, "\nz") {

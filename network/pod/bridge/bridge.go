@@ -67,8 +67,8 @@ func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOth
 // NodeChanged says that the node's pod CIDRs or addresses may be new.
 func (n *Network) NodeChanged() { n.changed.Send() }
 
-// Obstacle returns why the CNI configuration cannot be written, or nil. The presence of another network does not count.
-func (n *Network) Obstacle() error {
+// ConfigError returns why the CNI configuration cannot be written, or nil. The presence of another network does not count.
+func (n *Network) ConfigError() error {
 	if err := n.lastErr.Load(); err != nil && !isOther(*err) {
 		return *err
 	}
@@ -118,7 +118,7 @@ func (n *Network) sync(ctx context.Context, nodesListed bool) (err error) {
 		}
 	}()
 	// After an error, the operator may have changed the runtime's CNI directories, so they are read again.
-	if n.layout.ConfDir == "" || n.Obstacle() != nil {
+	if n.layout.ConfDir == "" || n.ConfigError() != nil {
 		layout, err := cni.Locate(ctx, n.runtime)
 		if err != nil {
 			return err

@@ -123,7 +123,7 @@ func (t *table) remove(ctx context.Context) error {
 // isInstalled reports whether the kernel's table is not dormant, and has the expected number of rules and elements.
 func (m masquerade) isInstalled(ctx context.Context, table nfnl.Table) bool {
 	var rules, elements int
-	if _, dormant, err := table.State(ctx); err != nil || dormant || table.Rules(ctx, func(nfnl.Digest) { rules++ }) != nil {
+	if _, dormant, err := table.State(ctx); err != nil || dormant || table.Rules(ctx, func(nfnl.RuleSummary) { rules++ }) != nil {
 		return false
 	}
 	for _, set := range m.sets {

@@ -101,7 +101,7 @@ func TestAFailureThatLastsIsReported(t *testing.T) {
 	failures := writes.New()
 	go func() { _ = Run(writes.With(t.Context(), failures)) }() // it only ever returns nil
 	await := func(want int) {
-		for deadline := time.Now().Add(dataplanetest.Patience); len(failures.List()) != want; time.Sleep(10 * time.Millisecond) {
+		for deadline := time.Now().Add(dataplanetest.Timeout); len(failures.List()) != want; time.Sleep(10 * time.Millisecond) {
 			if time.Now().After(deadline) {
 				t.Fatalf("the failing writes are %v, want %d", failures.List(), want)
 			}

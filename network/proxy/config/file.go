@@ -56,7 +56,7 @@ func Load(path string) (*Config, error) {
 
 func validateWithGates(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 	c, err := validate(source)
-	warnings, gatesErr := gates.Judge(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
+	warnings, gatesErr := gates.Check(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
 	if err := errors.Join(err, gatesErr); err != nil {
 		return nil, err
 	}

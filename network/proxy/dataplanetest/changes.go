@@ -25,7 +25,7 @@ func (s *scenario) dialAll(t *testing.T, frontends []service.Frontend, wanted fu
 	for _, f := range frontends {
 		for _, client := range []*Host{s.Client, s.Node, s.Outside} {
 			if wanted(f.Protocol) {
-				conn, err := client.Dial(f.Address, Patience)
+				conn, err := client.Dial(f.Address, Timeout)
 				must(t, err)
 				t.Cleanup(func() { _ = conn.Close() })
 				conns = append(conns, conn)
@@ -38,7 +38,7 @@ func (s *scenario) dialAll(t *testing.T, frontends []service.Frontend, wanted fu
 func answeredBy(t *testing.T, server *Host, conns []net.Conn) {
 	t.Helper()
 	for _, conn := range conns {
-		if reply, err := Exchange(conn, Patience); err != nil || reply.Server != server.Name {
+		if reply, err := Exchange(conn, Timeout); err != nil || reply.Server != server.Name {
 			t.Fatalf("%s to %s: got %v, %v; want a reply from %s", conn.LocalAddr(), conn.RemoteAddr(), reply, err, server.Name)
 		}
 	}
@@ -57,9 +57,9 @@ func (s *scenario) established(t *testing.T) {
 	answeredBy(t, s.A, conns)
 }
 
-// Steadily has a host make one request after another while change runs, and
+// ReachesDuring has a host make one request after another while change runs, and
 // fails the test if any fails.
-func (h *Host) Steadily(t *testing.T, to []service.Address, change func()) {
+func (h *Host) ReachesDuring(t *testing.T, to []service.Address, change func()) {
 	t.Helper()
 	ctx, stop := context.WithCancel(t.Context())
 	var client sync.WaitGroup
@@ -68,7 +68,7 @@ func (h *Host) Steadily(t *testing.T, to []service.Address, change func()) {
 	client.Go(func() {
 		// The bound keeps a slow change from using up the source ports.
 		for i := 0; i < 5000 && (i == 0 || ctx.Err() == nil); i++ {
-			if _, err := h.Ask(to[i%len(to)], Patience); err != nil {
+			if _, err := h.Request(to[i%len(to)], Timeout); err != nil {
 				t.Errorf("request %d, from %s to %s: %v", i, h.Name, to[i%len(to)], err)
 				return
 			}
@@ -88,7 +88,7 @@ func addressesOf(frontends []service.Frontend) []service.Address {
 
 func (s *scenario) steadyTraffic(t *testing.T) {
 	s.start(t, clusterIPAndNodePort(s.A))
-	s.Client.Steadily(t, addressesOf(s.buildAll(clusterIPAndNodePort())), func() {
+	s.Client.ReachesDuring(t, addressesOf(s.buildAll(clusterIPAndNodePort())), func() {
 		for range 2 {
 			s.update(t, clusterIPAndNodePort(s.A, s.B, s.Remote))
 			s.update(t, clusterIPAndNodePort(s.Remote))
@@ -109,7 +109,7 @@ func (s *scenario) udpFlows(t *testing.T) {
 		for range s.Families {
 			select {
 			case <-passes:
-			case <-time.After(Patience):
+			case <-time.After(Timeout):
 				t.Fatal("the conntrack table was not cleaned")
 			}
 		}
@@ -124,7 +124,7 @@ func (s *scenario) udpFlows(t *testing.T) {
 	for _, conn := range conns {
 		wait := time.Millisecond
 		if conn.RemoteAddr().(*net.UDPAddr).Port != 80 {
-			wait = Patience // for the node's refusal, which would otherwise fail a later request
+			wait = Timeout // for the node's refusal, which would otherwise fail a later request
 		}
 		if reply, err := Exchange(conn, wait); err == nil {
 			t.Fatalf("%s answered before there were rules", reply.Server)

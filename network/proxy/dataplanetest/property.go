@@ -29,7 +29,7 @@ func (s Suite) Property(t *testing.T) {
 			dataplane := s.Open(Settings())
 			must(t, dataplane.Replace(t.Context(), nil))
 			for step := 1; step <= 20; step++ {
-				cluster.Stir(model)
+				cluster.Mutate(model)
 				change := model.Advance()
 				must(t, dataplane.Update(t.Context(), change.Changed, change.Removed))
 				if step%5 == 0 {

@@ -177,7 +177,7 @@ func (s *scenario) affinity(t *testing.T) {
 	}
 	moved := func(t *testing.T, k trafficKind) (count int) {
 		for i := range byte(brief) {
-			reply, err := k.Client.Ask(k.vip(firstBrief+i), Patience)
+			reply, err := k.Client.Request(k.vip(firstBrief+i), Timeout)
 			must(t, err)
 			if reply.Server != k.A.Name {
 				count++
@@ -277,7 +277,7 @@ func (s *scenario) invalidPackets(t *testing.T) {
 			client, wait := open(s.Outside), silenceTimeout
 			passes := liberal || !s.DropsInvalid
 			if passes {
-				wait = Patience
+				wait = Timeout
 			}
 			_, err := open(s.Remote).WriteTo(segment, client.LocalAddr())
 			must(t, err)

@@ -38,7 +38,7 @@ func (s *scenario) manyEndpoints(t *testing.T) {
 			// The replicas answer under one name. Missing B in 600 tries has odds of 1 in 10^20.
 			seen := map[string]bool{}
 			for try := 0; len(seen) < 2 && try < 600; try++ {
-				reply, err := k.Client.Ask(f.Address, Patience)
+				reply, err := k.Client.Request(f.Address, Timeout)
 				must(t, err)
 				if seen[reply.Server] = true; (reply.Source == k.Client.IP(k.family)) != (f.Kind == service.ClusterIP) {
 					t.Fatalf("through %s %s, %s saw %s", f.Kind, f.Address, reply.Server, reply.Source)

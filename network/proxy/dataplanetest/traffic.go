@@ -21,8 +21,8 @@ import (
 const (
 	// Port is where every host's server listens.
 	Port = 8080
-	// Patience is the timeout for what must happen. Only a failing test waits that long.
-	Patience = 20 * time.Second
+	// Timeout is the timeout for what must happen. Only a failing test waits that long.
+	Timeout = 20 * time.Second
 	// silenceTimeout is how long a test waits for what must not happen. A slow machine can
 	// only make such a check pass.
 	silenceTimeout = 100 * time.Millisecond
@@ -152,8 +152,8 @@ func Exchange(conn net.Conn, timeout time.Duration) (Reply, error) {
 	}
 }
 
-// Ask makes one request on a new connection.
-func (h *Host) Ask(to service.Address, timeout time.Duration) (Reply, error) {
+// Request makes one request on a new connection.
+func (h *Host) Request(to service.Address, timeout time.Duration) (Reply, error) {
 	conn, err := h.Dial(to, timeout)
 	if err != nil {
 		return Reply{}, err
@@ -170,7 +170,7 @@ func (h *Host) Reaches(t *testing.T, to service.Address, servers ...*Host) map[*
 	const least, most = 8, 200
 	sources := map[*Host]netip.Addr{}
 	for try := 0; try < least || len(sources) < len(servers); try++ {
-		reply, err := h.Ask(to, Patience)
+		reply, err := h.Request(to, Timeout)
 		at := slices.IndexFunc(servers, func(s *Host) bool { return s.Name == reply.Server })
 		switch {
 		case err != nil:
@@ -208,7 +208,7 @@ func (h *Host) ReachesMasqueraded(t *testing.T, to service.Address, servers ...*
 // IsRefused checks that a request fails with an error, and not by waiting.
 func (h *Host) IsRefused(t *testing.T, to service.Address) {
 	t.Helper()
-	if reply, err := h.Ask(to, Patience); !errors.Is(err, syscall.ECONNREFUSED) && !h.blockedLocally(to, err) {
+	if reply, err := h.Request(to, Timeout); !errors.Is(err, syscall.ECONNREFUSED) && !h.blockedLocally(to, err) {
 		t.Errorf("%s to %s: got %v, %v; want a refusal", h.Name, to, reply, err)
 	}
 }
@@ -216,7 +216,7 @@ func (h *Host) IsRefused(t *testing.T, to service.Address) {
 // IsIgnored checks that a request gets neither a reply nor an error.
 func (h *Host) IsIgnored(t *testing.T, to service.Address) {
 	t.Helper()
-	reply, err := h.Ask(to, silenceTimeout)
+	reply, err := h.Request(to, silenceTimeout)
 	if failure, ok := errors.AsType[net.Error](err); (!ok || !failure.Timeout()) && !h.blockedLocally(to, err) {
 		t.Errorf("%s to %s: got %v, %v; want silence", h.Name, to, reply, err)
 	}
@@ -225,7 +225,7 @@ func (h *Host) IsIgnored(t *testing.T, to service.Address) {
 // IsNotServed checks that a request gets no reply.
 func (h *Host) IsNotServed(t *testing.T, to service.Address) {
 	t.Helper()
-	if reply, err := h.Ask(to, silenceTimeout); err == nil {
+	if reply, err := h.Request(to, silenceTimeout); err == nil {
 		t.Errorf("%s to %s: reached %s, want no server", h.Name, to, reply.Server)
 	}
 }

@@ -32,14 +32,14 @@ func (s Suite) Upgrade(t *testing.T, restore func()) {
 	s.checkList(t, all)
 	chosen := map[*Host]string{}
 	for _, client := range []*Host{n.Client, n.A, n.B, n.Node, n.Outside, n.Outside2} {
-		reply, err := client.Ask(all[0].Address, Patience)
+		reply, err := client.Request(all[0].Address, Timeout)
 		must(t, err)
 		chosen[client] = reply.Server
 	}
 	dataplane := s.Open(settings)
-	n.Outside.Steadily(t, addressesOf(all[:len(all)-2]), func() { must(t, dataplane.Replace(t.Context(), all)) })
+	n.Outside.ReachesDuring(t, addressesOf(all[:len(all)-2]), func() { must(t, dataplane.Replace(t.Context(), all)) })
 	for client, server := range chosen {
-		if reply, err := client.Ask(all[0].Address, Patience); err != nil || reply.Server != server {
+		if reply, err := client.Request(all[0].Address, Timeout); err != nil || reply.Server != server {
 			t.Errorf("%s was served by %s, and now got %v, %v", client.Name, server, reply, err)
 		}
 	}

@@ -267,7 +267,7 @@ func (r *hookTest) atomic(t *testing.T) {
 	// With nftables there, since a connection that crosses a change is left to it.
 	r.dataplane = New(dataplanetest.Settings(), r.options)
 	must(t, r.dataplane.Replace(t.Context(), r.frontends(1, r.A)))
-	r.Client.Steadily(t, []service.Address{vip(ipfamily.IPv4, 1)}, func() {
+	r.Client.ReachesDuring(t, []service.Address{vip(ipfamily.IPv4, 1)}, func() {
 		for range 500 {
 			must(t, r.dataplane.apply(r.frontends(1, r.A, r.B, r.Remote), nil))
 			must(t, r.dataplane.apply(r.frontends(1, r.B), nil))

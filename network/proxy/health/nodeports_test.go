@@ -16,7 +16,7 @@ import (
 
 func expect(t *testing.T, host, want string) {
 	t.Helper()
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: dataplanetest.Patience}
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: dataplanetest.Timeout}
 	got := "no reply"
 	if response, err := client.Get("http://" + host + ":31000/healthz"); err == nil {
 		body, _ := io.ReadAll(response.Body) // a short body fails the comparison

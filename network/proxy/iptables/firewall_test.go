@@ -51,7 +51,7 @@ func TestWhatPassedAClosedFirewallPassesInEveryMode(t *testing.T) {
 			t.Helper()
 			network.Outside.Reaches(t, nodePort.Address, network.A)
 			network.A.Reaches(t, clusterIP.Address, network.A)
-			must(t, connects(network.Outside, health.Address, dataplanetest.Patience))
+			must(t, connects(network.Outside, health.Address, dataplanetest.Timeout))
 			network.Client.IsIgnored(t, clusterIP.Address)
 			network.Outside.IsIgnored(t, service.Address{IP: network.A.IP(ipfamily.IPv4), Port: dataplanetest.Port, Protocol: service.TCP})
 		}
@@ -65,7 +65,7 @@ func TestWhatPassedAClosedFirewallPassesInEveryMode(t *testing.T) {
 				t.Errorf("beside nftables, iptables has:\n%s", left)
 			}
 		}
-		network.Outside.Steadily(t, []service.Address{clusterIP.Address}, func() {
+		network.Outside.ReachesDuring(t, []service.Address{clusterIP.Address}, func() {
 			toNFTables()
 			must(t, n.open(settings).Replace(t.Context(), all))
 			must(t, table.Cleanup(t.Context()))
@@ -94,7 +94,7 @@ func TestAcceptRulesFollowTheFirewallAndThePorts(t *testing.T) {
 			network.Outside.Reaches(t, nodePort.Address, network.A)
 		}
 		must(t, dataplane.Update(t.Context(), []service.Frontend{health}, nil))
-		must(t, connects(network.Outside, health.Address, dataplanetest.Patience))
+		must(t, connects(network.Outside, health.Address, dataplanetest.Timeout))
 		must(t, dataplane.Update(t.Context(), nil, []service.Address{health.Address}))
 		if connects(network.Outside, health.Address, 100*time.Millisecond) == nil {
 			t.Error("the health check port is still open")

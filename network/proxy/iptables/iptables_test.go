@@ -109,16 +109,16 @@ func TestTakesOverFromKubeProxyAndGivesBack(t *testing.T) {
 		n.restore(t, stock)
 		withStock := n.dump(t)
 		network.Client.Reaches(t, frontend.Address, network.A)
-		conn, err := network.Client.Dial(frontend.Address, dataplanetest.Patience)
+		conn, err := network.Client.Dial(frontend.Address, dataplanetest.Timeout)
 		must(t, err)
 
 		dataplane := n.open(dataplanetest.Settings())
-		network.Client.Steadily(t, []service.Address{frontend.Address}, func() {
+		network.Client.ReachesDuring(t, []service.Address{frontend.Address}, func() {
 			must(t, dataplane.Replace(t.Context(), []service.Frontend{frontend}))
 			must(t, dataplane.RemoveStock(t.Context()))
 		})
 		network.Client.Reaches(t, frontend.Address, network.B)
-		if reply, err := dataplanetest.Exchange(conn, dataplanetest.Patience); err != nil || reply.Server != "a" {
+		if reply, err := dataplanetest.Exchange(conn, dataplanetest.Timeout); err != nil || reply.Server != "a" {
 			t.Errorf("the connection from before the takeover got %v, %v", reply, err)
 		}
 		rules := n.dump(t)

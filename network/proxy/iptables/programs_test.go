@@ -63,7 +63,7 @@ func TestAHeldLockGivesErrBusyInBoundedTime(t *testing.T) {
 	must(t, err)
 	defer func() { _ = lock.Close() }()
 	must(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
-	ctx, cancel := context.WithTimeout(t.Context(), dataplanetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), dataplanetest.Timeout)
 	defer cancel()
 	if err := iptables.Supported(ctx, xtables.Legacy); !errors.Is(err, xtables.ErrBusy) || ctx.Err() != nil {
 		t.Errorf("got %v, want iptables to give up on the lock by itself", err)

@@ -299,7 +299,7 @@ func TestAddressesThatDifferAtEveryBitAreServed(t *testing.T) {
 		}
 		must(t, n.open(dataplanetest.Settings()).Replace(t.Context(), all))
 		for _, f := range all {
-			if reply, err := network.Outside.Ask(f.Address, dataplanetest.Patience); err != nil || reply.Server != "a" {
+			if reply, err := network.Outside.Request(f.Address, dataplanetest.Timeout); err != nil || reply.Server != "a" {
 				t.Fatalf("%s: got %v, %v", f.Address, reply, err)
 			}
 		}

@@ -24,7 +24,7 @@ func TestStatsCountWhatTheKernelHas(t *testing.T) {
 		must(t, dataplane.Update(t.Context(), nil, []service.Address{web(2, 3).Address}))
 
 		for _, ip := range []string{"127.0.0.1", "127.0.0.1", "0.0.0.0"} {
-			_, err := network.Node.Ask(service.Address{IP: netip.MustParseAddr(ip), Port: 30080, Protocol: service.TCP}, dataplanetest.Patience)
+			_, err := network.Node.Request(service.Address{IP: netip.MustParseAddr(ip), Port: 30080, Protocol: service.TCP}, dataplanetest.Timeout)
 			must(t, err)
 		}
 		network.Client.Do(func() {

@@ -101,7 +101,7 @@ func TestIPVSChoosesTheBackend(t *testing.T) {
 	must(t, New(dataplanetest.Settings()).Replace(t.Context(), []service.Frontend{f, balancer}))
 	var last string
 	for range 10 {
-		reply, err := n.Client.Ask(f.Address, dataplanetest.Patience)
+		reply, err := n.Client.Request(f.Address, dataplanetest.Timeout)
 		if must(t, err); reply.Server == last {
 			t.Fatalf("round robin chose %s twice running", last)
 		}

@@ -48,7 +48,7 @@ func (d *Dataplane) verify(ctx context.Context) error {
 		return errors.New("it was made dormant")
 	}
 	rules := map[string]int{}
-	if err := d.table.Rules(ctx, func(r nfnl.Digest) { rules[r.Chain]++ }); err != nil {
+	if err := d.table.Rules(ctx, func(r nfnl.RuleSummary) { rules[r.Chain]++ }); err != nil {
 		return err
 	}
 	for name, want := range d.state.chains {

@@ -35,9 +35,9 @@ func (d *Dataplane) ListInstalled(ctx context.Context) ([]service.Listing, error
 	if _, err := d.conn.Generation(); errors.Is(err, nfnl.ErrAbsent) {
 		return nil, nil
 	}
-	s := snapshot{rules: map[string][]nfnl.Digest{}, backends: map[elementID][]netip.AddrPort{}}
+	s := snapshot{rules: map[string][]nfnl.RuleSummary{}, backends: map[elementID][]netip.AddrPort{}}
 	backendMaps := map[string]bool{}
-	err := d.table.Rules(ctx, func(r nfnl.Digest) {
+	err := d.table.Rules(ctx, func(r nfnl.RuleSummary) {
 		s.rules[r.Chain] = append(s.rules[r.Chain], r)
 		if r.Map != "" && !isVerdictMap(r.Map) {
 			backendMaps[r.Map] = true
@@ -69,7 +69,7 @@ func (d *Dataplane) ListInstalled(ctx context.Context) ([]service.Listing, error
 
 // A snapshot is the table's rules, by chain, and its backends as read from the kernel.
 type snapshot struct {
-	rules map[string][]nfnl.Digest
+	rules map[string][]nfnl.RuleSummary
 	// backends are by map, and by the key without its index.
 	backends map[elementID][]netip.AddrPort
 }

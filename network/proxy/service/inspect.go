@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// A Picture holds a copy of the model's state of one Service, for `keelson why`.
-type Picture struct {
+// A Snapshot holds a copy of the model's state of one Service, for `keelson why`.
+type Snapshot struct {
 	// Selector is in the form of a label query, and empty if the Service has none.
 	Selector  string
 	Endpoints []Endpoint
@@ -23,12 +23,12 @@ type Endpoint struct {
 }
 
 // Snapshot returns a Service as of the last Advance, or false if the proxy does not serve it.
-func (m *Model) Snapshot(namespace, name string) (Picture, bool) {
+func (m *Model) Snapshot(namespace, name string) (Snapshot, bool) {
 	e := m.services[namespace+"/"+name]
 	if e == nil || e.spec == nil {
-		return Picture{}, false
+		return Snapshot{}, false
 	}
-	p := Picture{Selector: e.spec.selector, Problems: slices.Clone(e.spec.problems)}
+	p := Snapshot{Selector: e.spec.selector, Problems: slices.Clone(e.spec.problems)}
 	for _, s := range e.slices {
 		for _, end := range s.endpoints {
 			p.Endpoints = append(p.Endpoints, Endpoint{end.ip, end.ready, end.local})

@@ -172,7 +172,7 @@ func TestChangesAddUpToTheWholeInAnyOrder(t *testing.T) {
 		cluster, model := servicetest.NewCluster(seed, []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6}), service.NewModel(servicetest.NodeName)
 		sum := map[service.Address]service.Frontend{}
 		for step := range 50 {
-			cluster.Stir(model)
+			cluster.Mutate(model)
 			change := model.Advance()
 			for _, address := range change.Removed {
 				if _, had := sum[address]; !had {

@@ -41,8 +41,8 @@ func NewCluster(seed uint64, families []ipfamily.Family) *Cluster {
 	}
 }
 
-// Stir makes a few random changes, and applies each to the model.
-func (c *Cluster) Stir(model *service.Model) {
+// Mutate makes a few random changes, and applies each to the model.
+func (c *Cluster) Mutate(model *service.Model) {
 	for range 1 + c.random.IntN(8) {
 		number := c.random.IntN(services)
 		serviceName, sliceName := fmt.Sprint("s", number), fmt.Sprint("slice", c.random.IntN(3*services))
