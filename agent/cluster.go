@@ -9,7 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/objects"
-	"keelson/agent/pod/status"
+	"keelson/agent/pod/publisher"
 	"keelson/internal/kube"
 )
 
@@ -40,7 +40,7 @@ func (b *builder) cluster() *cluster {
 	return &cluster{b.client, b.objects, services}
 }
 
-func (c *cluster) Pods(namespace string) status.API {
+func (c *cluster) Pods(namespace string) publisher.API {
 	if c.client == nil {
 		return nil // and no pod is ever stored, so nothing is written
 	}

@@ -32,10 +32,10 @@ func (b *builder) podSettings(n *node.Node) (pod.Settings, error) {
 	if err != nil {
 		return pod.Settings{}, err
 	}
-	cfg := b.cfg
+	cfg, host := b.cfg, spec.ReadHost()
 	settings := pod.Settings{
 		Spec: spec.Node{
-			RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, Host: spec.ReadHost(), CgroupV2: cgroup.IsV2(),
+			RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, Host: host, CgroupV2: cgroup.IsV2(),
 			CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration,
 			SeccompDefault:       *cmp.Or(cfg.SeccompDefault, new(false)),
 			SingleProcessOOMKill: *cmp.Or(cfg.SingleProcessOOMKill, new(false)),
@@ -43,7 +43,7 @@ func (b *builder) podSettings(n *node.Node) (pod.Settings, error) {
 			LimitedSwap: cfg.MemorySwap.SwapBehavior == "LimitedSwap",
 		},
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
-		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: admission.HostAppArmor()},
+		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: host.AppArmor},
 		LogLinksDir: logLinksDir, CallTimeout: b.callTimeout, MaxRestartBackOff: maxRestartDelay, Checkpoints: checkpoints,
 	}
 	if limit := cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {

@@ -6,7 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/agent/diagnose"
-	"keelson/agent/pod"
+	"keelson/agent/pod/actions"
 	"keelson/internal/kube"
 	"keelson/internal/podspec"
 )
@@ -23,12 +23,12 @@ type Proxy interface {
 	UseOfflineStores(open func(name string) kube.OfflineStore, pods func() []*v1.Pod)
 	// MayHookSockets reports whether pods need SocketHook to opt out of the eBPF mode's hook.
 	MayHookSockets() bool
-	pod.SocketHook
+	actions.SocketHook
 	diagnose.Proxy
 }
 
 // socketHook returns nil on a node whose proxy mode has none.
-func (b *builder) socketHook() pod.SocketHook {
+func (b *builder) socketHook() actions.SocketHook {
 	if b.proxy == nil || !b.proxy.MayHookSockets() {
 		return nil
 	}

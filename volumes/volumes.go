@@ -20,8 +20,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
+	"keelson/internal/keymutex"
 	"keelson/internal/podspec"
-	"keelson/internal/turns"
 	"keelson/internal/wake"
 	"keelson/volumes/csi"
 )
@@ -68,7 +68,7 @@ type Volumes struct {
 	workers Workers
 	event   func(pod *v1.Pod, kind, reason, message string)
 	// locks serializes the operations on what pods share, such as a local PersistentVolume.
-	locks turns.KeyMutex
+	locks keymutex.KeyMutex
 	// csi and findImage are nil on a node that cannot have such volumes.
 	csi        *csi.Volumes
 	findImage  FindImage

@@ -2,7 +2,6 @@ package admission
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -11,15 +10,6 @@ import (
 
 	"keelson/internal/podspec"
 )
-
-// HostAppArmor reports whether the host can enforce AppArmor profiles.
-func HostAppArmor() bool {
-	if _, err := os.Stat("/sys/kernel/security/apparmor"); err != nil {
-		return false
-	}
-	enabled, err := os.ReadFile("/sys/module/apparmor/parameters/enabled")
-	return err == nil && strings.HasPrefix(string(enabled), "Y")
-}
 
 func checkAppArmor(pod *v1.Pod, policy Policy) Result {
 	if !policy.AppArmor && wantsAppArmor(pod) {

@@ -128,7 +128,8 @@ func (s Sources) pod(r *http.Request) ([]diagnosis.Report, error) {
 // redacted removes secrets from all of a report but the fields that identify its subject.
 func redacted(report diagnosis.Report, secrets [][]byte) diagnosis.Report {
 	identity := report
-	report.MapText(secret.Redactor(secrets))
+	const minLength = 6 // a Secret may hold such values as "true", which would blank out ordinary words
+	report.MapText(secret.Redactor(secrets, minLength))
 	report.Namespace, report.Name, report.Kind, report.Status = identity.Namespace, identity.Name, identity.Kind, identity.Status
 	return report
 }

@@ -14,6 +14,7 @@ import (
 
 	"keelson/agent/pod"
 	"keelson/internal/diagnosis"
+	"keelson/internal/ipfamily"
 	"keelson/internal/netns"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
@@ -33,7 +34,7 @@ type Proxy interface {
 	Service(namespace, name string) (model service.Snapshot, served bool, err error)
 	Kernel(ctx context.Context) (mode string, _ []service.Listing, _ error)
 	FailingWrites(namespace, name string) []writes.Failure
-	ForwardingDrops(context.Context, service.Family) []string
+	ForwardingDrops(context.Context, ipfamily.Family) []string
 }
 
 // A PodNetwork finds the network namespaces of pods.
@@ -95,7 +96,7 @@ func (s Sources) service(r *http.Request) ([]diagnosis.Report, error) {
 func (s Sources) forwardingDrops(ctx context.Context, f serviceFacts) (drops []string) {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	for _, family := range []service.Family{service.IPv4, service.IPv6} {
+	for _, family := range []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6} {
 		if slices.ContainsFunc(f.toTry(), func(frontend service.Frontend) bool {
 			err, tried := f.client.dials[addressOf(frontend)]
 			return frontend.Family() == family && (!tried || err != nil ||

@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"keelson/internal/diagnosis"
+	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
@@ -66,7 +67,7 @@ func (f serviceFacts) fromNode() (all []netip.AddrPort) {
 // neither does a cluster IP that the socket hook can only turn into its own.
 func (f serviceFacts) fromPod(own []netip.Addr) (all []netip.AddrPort) {
 	for _, frontend := range f.toTry() {
-		if !slices.ContainsFunc(own, func(ip netip.Addr) bool { return service.FamilyOf(ip) == frontend.Family() }) {
+		if !slices.ContainsFunc(own, func(ip netip.Addr) bool { return ipfamily.Of(ip) == frontend.Family() }) {
 			continue
 		}
 		others := slices.DeleteFunc(firstBackends(frontend), func(b netip.AddrPort) bool { return slices.Contains(own, b.Addr()) })

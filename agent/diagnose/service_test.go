@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"keelson/internal/ipfamily"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
 )
@@ -38,7 +39,7 @@ func TestAServiceGetsAnAllClearOnlyForWhatWasTried(t *testing.T) {
 		"a drop":                   {client: "10.244.1.9", fails: true, step: "from a pod", words: "FORWARD DROP"},
 		"UDP":                      {edit: also(func(f *service.Frontend) { f.Protocol = service.UDP }), client: "10.244.1.9", untried: "port 80/UDP"},
 		"SCTP":                     {edit: also(func(f *service.Frontend) { f.Protocol = service.SCTP }), client: "10.244.1.9", untried: "port 80/SCTP"},
-		"a NodePort": {edit: also(func(f *service.Frontend) { f.Kind, f.IP = service.NodePort, service.IPv4.Any() }),
+		"a NodePort": {edit: also(func(f *service.Frontend) { f.Kind, f.IP = service.NodePort, ipfamily.IPv4.Any() }),
 			client: "10.244.1.9", untried: "from outside to NodePort"},
 		"many backends": {edit: func(f *serviceFacts) {
 			for port := range uint16(10) {

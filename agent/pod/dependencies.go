@@ -38,7 +38,7 @@ type Dependencies struct {
 	Claims     Claims
 	PullMeter  actions.PullMeter
 	Tracer     Tracer
-	SocketHook SocketHook
+	SocketHook actions.SocketHook
 }
 
 // Settings are the parts of the configuration that shape pods.
@@ -110,9 +110,6 @@ type Claims interface {
 	actions.Claims
 	Pods() []types.UID
 }
-
-// SocketHook is the proxy's hook in connect(), from which a pod may opt out.
-type SocketHook = actions.SocketHook
 
 // Probes checks running containers.
 type Probes interface {

@@ -20,7 +20,7 @@ import (
 	"keelson/internal/podspec"
 )
 
-// The invariants. test/planted knows them by these names.
+// The invariants. test/suites/planted knows them by these names.
 const (
 	oneInstance      = "one instance"
 	startOrder       = "start order"

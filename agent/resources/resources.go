@@ -19,8 +19,8 @@ import (
 	"keelson/agent/resources/cpus"
 	"keelson/agent/resources/memory"
 	"keelson/agent/resources/topology"
+	"keelson/internal/keymutex"
 	"keelson/internal/steps"
-	"keelson/internal/turns"
 	"keelson/internal/wake"
 )
 
@@ -63,7 +63,7 @@ type Resources struct {
 	reconciler   *cpus.Reconciler // nil without the static CPU policy
 	unsaved      wake.Signal
 	// deviceLocks has a lock for each device resource, and fileLocks one for each checkpoint.
-	deviceLocks, fileLocks turns.KeyMutex
+	deviceLocks, fileLocks keymutex.KeyMutex
 
 	// mu makes the local providers' hints and the allocation that follows one atomic step.
 	mu sync.Mutex

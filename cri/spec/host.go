@@ -13,8 +13,8 @@ type Host struct {
 	// HugePageSizes are in the cgroup's notation, such as "2MB".
 	HugePageSizes []string
 	// SwapControl is set if cgroups can limit swap.
-	SwapControl bool
-	SELinux     bool
+	SwapControl       bool
+	SELinux, AppArmor bool
 	// ThermalPaths are the CPUs' throttle counters, a side channel that containers must not see.
 	ThermalPaths []string
 }
@@ -27,6 +27,7 @@ func ReadHost() Host {
 		HugePageSizes: cgroups.HugePageSizes(),
 		SwapControl:   hasSwapControl(),
 		SELinux:       hasSELinux(),
+		AppArmor:      hasAppArmor(),
 		ThermalPaths:  thermal,
 	}
 }
@@ -47,6 +48,11 @@ func hasSELinux() bool {
 	}
 	label, err := os.ReadFile("/proc/self/attr/current")
 	return err == nil && string(bytes.TrimRight(label, "\x00\n")) != "kernel"
+}
+
+func hasAppArmor() bool {
+	enabled, err := os.ReadFile("/sys/module/apparmor/parameters/enabled")
+	return err == nil && bytes.HasPrefix(enabled, []byte("Y")) && exists("/sys/kernel/security/apparmor")
 }
 
 func exists(path string) bool {

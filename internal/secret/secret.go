@@ -17,11 +17,11 @@ const minLength = 4
 var jwt = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`eyJ[\w-]+\.eyJ[\w-]+(\.[\w-]*)?`) })
 
 // Redact replaces secrets and tokens in a message with "[secret]".
-func Redact(message string, secrets []string) string { return Redactor(secrets)(message) }
+func Redact(message string, secrets []string) string { return Redactor(secrets, minLength)(message) }
 
-// Redactor returns a function that does what Redact does, for many messages.
+// Redactor returns a function that does what Redact does, for many messages and for secrets of at least minLength bytes.
 // Each line of a secret is also redacted alone, because logs are shown line by line.
-func Redactor[T string | []byte](secrets []T) func(message string) string {
+func Redactor[T string | []byte](secrets []T, minLength int) func(message string) string {
 	var values []string
 	for _, secret := range secrets {
 		for _, value := range append(strings.Split(string(secret), "\n"), string(secret)) {

@@ -34,7 +34,7 @@ func TestSplittingOptionsKeepsTheirOrder(t *testing.T) {
 }
 
 func TestEachLineOfASecretIsRedacted(t *testing.T) {
-	hide := Redactor([][]byte{[]byte("hunter2"), []byte("hunter2-and-more"), []byte("BEGIN KEY\r\nc2VjcmV0\n"), []byte("1")})
+	hide := Redactor([][]byte{[]byte("hunter2"), []byte("hunter2-and-more"), []byte("BEGIN KEY\r\nc2VjcmV0\n"), []byte("1")}, minLength)
 	if got := hide("1: hunter2-and-more c2VjcmV0 hunter2 eyJhbGci.eyJzdWIi.c2ln-_"); got != "1: [secret] [secret] [secret] [secret]" {
 		t.Errorf("got %q", got)
 	}

@@ -15,7 +15,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/client-go/tools/record"
 
-	"keelson/internal/turns"
+	"keelson/internal/keymutex"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
 )
@@ -65,7 +65,7 @@ type Volumes struct {
 	tracker *tracker
 	calls   *prometheus.HistogramVec
 	// locks allows one operation at a time on each volume, and on the CSINode.
-	locks turns.KeyMutex
+	locks keymutex.KeyMutex
 	// unstageNeeded wakes the loop that runs unstageAllUnused, and nodeInfoStale the one that runs syncNodeInfo.
 	unstageNeeded, nodeInfoStale wake.Signal
 

@@ -22,7 +22,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/resources/topology"
-	"keelson/internal/turns"
+	"keelson/internal/keymutex"
 	"keelson/internal/wake"
 )
 
@@ -71,7 +71,7 @@ type Devices struct {
 	// dirWasEmpty means that no agent has served device plugins from Dir before.
 	dirWasEmpty bool
 	// allocating is locked, by resource name, while a plugin is asked for devices.
-	allocating turns.KeyMutex
+	allocating keymutex.KeyMutex
 	dirty      wake.Signal
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex

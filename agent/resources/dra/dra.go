@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/internal/turns"
+	"keelson/internal/keymutex"
 )
 
 // Slices is the part of the ResourceSlice client that the package uses.
@@ -49,7 +49,7 @@ type Claims struct {
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
 	// claimLocks has a lock for each claim, held while it is prepared or unprepared.
-	claimLocks turns.KeyMutex
+	claimLocks keymutex.KeyMutex
 
 	mu     sync.Mutex
 	claims map[types.UID]*claimInfo

@@ -9,6 +9,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/admission"
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 	"keelson/volumes"
 )
@@ -16,7 +17,7 @@ import (
 // checkPods finds the pods that Keelson could not start again.
 func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 	policy := admission.Policy{
-		AllowedUnsafeSysctls: s.cfg.AllowedUnsafeSysctls, AppArmor: admission.HostAppArmor(),
+		AllowedUnsafeSysctls: s.cfg.AllowedUnsafeSysctls, AppArmor: spec.ReadHost().AppArmor,
 		// A runtime that did not answer is reported by another check.
 		SupplementalGroupsPolicy: features == nil || features.GetSupplementalGroupsPolicy(),
 	}
@@ -56,7 +57,7 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 func (s *survey) unsupportedKind(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (string, error) {
 	claimName, isClaim := volumes.ClaimName(pod, volume)
 	if !isClaim {
-		return lackingInline(volume, pod.Namespace)
+		return volumes.UnsupportedKind(volume, pod.Namespace)
 	}
 	claim, err := s.asNode.PersistentVolumeClaims(pod.Namespace).Get(ctx, claimName, metav1.GetOptions{})
 	if err != nil {
@@ -67,9 +68,4 @@ func (s *survey) unsupportedKind(ctx context.Context, pod *v1.Pod, volume *v1.Vo
 		return "", err
 	}
 	return volumes.UnsupportedPVKind(pv)
-}
-
-// lackingInline does not look at the sources of a projected volume, which admission checks.
-func lackingInline(volume *v1.Volume, namespace string) (string, error) {
-	return volumes.UnsupportedKind(volume, namespace)
 }

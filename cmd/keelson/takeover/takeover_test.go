@@ -116,7 +116,7 @@ func TestAVolumeOfALackingKindIsNamed(t *testing.T) {
 		{v1.VolumeSource{AWSElasticBlockStore: &v1.AWSElasticBlockStoreVolumeSource{VolumeID: "vol-1"}}, ""},
 		{v1.VolumeSource{ISCSI: &v1.ISCSIVolumeSource{}}, "iscsi"},
 	} {
-		if got, err := lackingInline(&v1.Volume{VolumeSource: test.source}, "default"); got != test.want || err != nil {
+		if got, err := volumes.UnsupportedKind(&v1.Volume{VolumeSource: test.source}, "default"); got != test.want || err != nil {
 			t.Errorf("got %q, %v; want %q", got, err, test.want)
 		}
 	}
@@ -139,7 +139,7 @@ func TestEachKindThatTheDoctorCallsLackingIsOneThatCannotBeMounted(t *testing.T)
 		if volume.PersistentVolumeClaim != nil || volume.Ephemeral != nil {
 			continue // their kind is the PersistentVolume's
 		}
-		kind, _ := lackingInline(&volume, "default") // an empty source of a migrated kind is an error
+		kind, _ := volumes.UnsupportedKind(&volume, "default") // an empty source of a migrated kind is an error
 		if kind == "" {
 			continue
 		}

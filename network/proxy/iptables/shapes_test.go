@@ -60,7 +60,7 @@ func (s shape) stockRules(detectsPods bool) int {
 	return s.services * s.ports * (rules + picked*(1+count(s.affinity)) + 2*reachable)
 }
 
-// test/services has the same shapes, and checks these counts against a real kube-proxy.
+// test/suites/services has the same shapes, and checks these counts against a real kube-proxy.
 func TestTheFormulaGivesWhatKubeProxyWrites(t *testing.T) {
 	for s, want := range map[shape]int{
 		{services: 2, ports: 1, local: 1, remote: 49, externalIPs: 20}:                                             348,

@@ -1,4 +1,4 @@
-package turns
+package keymutex
 
 import (
 	"context"

@@ -1,5 +1,5 @@
-// Package turns has a mutex for each key, which serialises work on things that several pods share.
-package turns
+// Package keymutex has a mutex for each key, which serialises work on things that several pods share.
+package keymutex
 
 import (
 	"context"
