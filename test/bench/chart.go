@@ -30,12 +30,15 @@ func chart(all results) []byte {
 		for _, name := range candidates() {
 			if value, measured := all.value(name, line.figure, line.q); measured {
 				y += barHeight
-				length := 1
+				length, label := 1, digits(2, value)
+				if withinNoise(all.samples(name, line.figure)) {
+					label = noise
+				}
 				if value > 0 {
 					length = max(int(barWidth*value/longest), 1)
 				}
 				fmt.Fprintf(&body, `<text x="%d" y="%d">%s</text><rect x="%d" y="%d" width="%d" height="%d" fill="%s"/><text x="%d" y="%[2]d">%[10]s</text>`+"\n",
-					x, y, title(name), x+labelWidth, y-barHeight+6, length, barHeight-4, colours[name], x+labelWidth+length+5, digits(3, value))
+					x, y, title(name), x+labelWidth, y-barHeight+6, length, barHeight-4, colours[name], x+labelWidth+length+5, label)
 			}
 		}
 		panels++

@@ -47,12 +47,19 @@ func printFigures(out io.Writer, all results) error {
 	return err
 }
 
+const noise = "within noise"
+
+// withinNoise reports whether the samples of a difference fall on both sides of zero, or below it.
+func withinNoise(samples []float64) bool { return len(samples) > 0 && quantile(samples, 0) < 0 }
+
 func cell(samples []float64, q float64) string {
 	if len(samples) == 0 {
 		return ""
+	} else if withinNoise(samples) {
+		return noise
 	}
-	text := digits(3, quantile(samples, q))
-	if least, most := digits(3, quantile(samples, 0)), digits(3, quantile(samples, 1)); q == median && least != most {
+	text := digits(2, quantile(samples, q))
+	if least, most := digits(2, quantile(samples, 0)), digits(2, quantile(samples, 1)); q == median && least != most {
 		text += " [" + least + " to " + most + "]"
 	}
 	return text
@@ -62,7 +69,10 @@ func ratios(all results, line row) string {
 	var parts []string
 	for _, t := range line.targets {
 		if ratio, met, compared := all.compare(line, t); compared {
-			text := fmt.Sprintf("%s× %s (%g)", digits(3, ratio), strings.ToLower(title(t.against)), t.limit)
+			text := fmt.Sprintf("%s× %s (%g)", digits(2, ratio), strings.ToLower(title(t.against)), t.limit)
+			if withinNoise(all.samples(keelson, line.figure)) {
+				text = fmt.Sprintf("%s (%g)", noise, t.limit)
+			}
 			if !met {
 				text += " **missed**"
 			}

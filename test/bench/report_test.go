@@ -34,13 +34,21 @@ func TestKeelsonIsJudgedAgainstTheBetterStock(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	var table bytes.Buffer
-	const want = "| Pod deletion (s) | 3 | 0.300 [0.200 to 0.400] |  | 2.00 | 1.00 | 0.300× stock (0.25) **missed** |"
+	const want = "| Pod deletion (s) | 3 | 0.30 [0.20 to 0.40] |  | 2.0 | 1.0 | 0.30× stock (0.25) **missed** |"
 	if err := printFigures(&table, all); err != nil || !strings.Contains(table.String(), want) {
 		t.Errorf("error %v, and the table is\n%s", err, &table)
 	}
 	delete(all, newStock)
 	if err := missedTargets(all); err != nil {
 		t.Errorf("against the slower release alone: %v", err)
+	}
+}
+
+func TestAFigureThatItsNoiseExceedsIsNotGiven(t *testing.T) {
+	var table bytes.Buffer
+	all := measured(addedCPU, map[string][]float64{keelson: {-25, -11, 22}, oldStock: {50}})
+	if err := printFigures(&table, all); err != nil || !strings.Contains(table.String(), "| 3 | within noise |  | 50 |  | within noise (0.25) |") {
+		t.Errorf("error %v, and the table is\n%s", err, &table)
 	}
 }
 
