@@ -54,10 +54,6 @@ func write(out io.Writer, format string, listings []proxy.Listing) error {
 		encoder.SetIndent("", "  ")
 		return encoder.Encode(rows)
 	}
-	return writeTable(out, rows)
-}
-
-func writeTable(out io.Writer, rows []row) error {
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	_, _ = fmt.Fprintln(table, "SERVICE\tADDRESS\tMODE\tBACKENDS") // Flush reports any failure
 	for _, r := range rows {

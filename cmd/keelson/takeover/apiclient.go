@@ -30,31 +30,30 @@ const (
 		"kubectl create clusterrolebinding " + roleName + " --clusterrole=" + roleName + " --group=system:nodes"
 )
 
+type access = authorizationv1.ResourceAttributes
+
 // An apiClient calls the API server under one identity. Kinds that the daemon never needs are sent as plain JSON, so
 // that their Go types are not linked and cost no memory.
 type apiClient struct{ *kube.Client }
 
-func connect(kubeconfig string, edit func(*rest.Config)) (*apiClient, error) {
+// connect reads a kubeconfig. If it is the kubelet's, node is the kubelet's configuration, and otherwise nil.
+func connect(kubeconfig string, node *config.Config) (*apiClient, error) {
 	connection, err := kube.ReadConfig(&reload.Files{}, kubeconfig)
 	if err != nil {
 		return nil, err
 	}
-	edit(connection)
+	if node != nil && node.RotateCertificates {
+		// The kubeconfig's own certificate may have expired long ago.
+		if pair, err := os.ReadFile(filepath.Join(node.CertDir, "kubelet-client-current.pem")); err == nil {
+			connection.CertData, connection.KeyData = pair, pair
+		}
+	}
 	connection.ContentType, connection.Timeout = runtime.ContentTypeJSON, callTimeout
 	client, err := kube.New(connection)
 	if err != nil {
 		return nil, err
 	}
 	return &apiClient{client}, nil
-}
-
-func connectAsNode(cfg *config.Config) (*apiClient, error) {
-	return connect(cfg.Kubeconfig, func(c *rest.Config) {
-		// The kubeconfig's own certificate may have expired long ago.
-		if pair, err := os.ReadFile(filepath.Join(cfg.CertDir, "kubelet-client-current.pem")); err == nil && cfg.RotateCertificates {
-			c.CertData, c.KeyData = pair, pair
-		}
-	})
 }
 
 func (a *apiClient) raw() rest.Interface { return a.Nodes().GetClient() }
@@ -69,39 +68,30 @@ func (a *apiClient) podsOn(ctx context.Context, node string) ([]v1.Pod, error) {
 
 // canWatchServices returns an error unless this identity may list and watch Services and EndpointSlices.
 func (a *apiClient) canWatchServices(ctx context.Context) error {
-	for _, wanted := range [][2]string{{"", "services"}, {"discovery.k8s.io", "endpointslices"}} {
-		for _, verb := range []string{"list", "watch"} {
-			allowed, err := a.can(ctx, authorizationv1.ResourceAttributes{Verb: verb, Group: wanted[0], Resource: wanted[1]})
-			if err != nil {
-				return fmt.Errorf("ask what the node may do: %w", err)
-			}
-			if !allowed {
-				return fmt.Errorf("the node may not %s %s, as the proxy half must", verb, wanted[1])
-			}
-		}
-	}
-	return nil
+	return a.can(ctx, "ask what the node may do: %w", "the node may not %s %s, as the proxy half must",
+		access{Verb: "list", Resource: "services"},
+		access{Verb: "watch", Resource: "services"},
+		access{Verb: "list", Group: "discovery.k8s.io", Resource: "endpointslices"},
+		access{Verb: "watch", Group: "discovery.k8s.io", Resource: "endpointslices"})
 }
 
 // canAdminister returns an error unless this identity may make all of these changes.
-func (a *apiClient) canAdminister(ctx context.Context, changes ...authorizationv1.ResourceAttributes) error {
-	for _, change := range changes {
-		if allowed, err := a.can(ctx, change); err != nil {
-			return fmt.Errorf("--admin-kubeconfig: %w", err)
-		} else if !allowed {
-			return fmt.Errorf("--admin-kubeconfig may not %s %s", change.Verb, change.Resource)
+func (a *apiClient) canAdminister(ctx context.Context, changes ...access) error {
+	return a.can(ctx, "--admin-kubeconfig: %w", "--admin-kubeconfig may not %s %s", changes...)
+}
+
+// can reviews each access. failed formats a request's error, and denied the first verb and resource that are refused.
+func (a *apiClient) can(ctx context.Context, failed, denied string, wanted ...access) error {
+	for _, what := range wanted {
+		review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &what}}
+		body, _ := json.Marshal(review) // it holds only strings
+		if err := a.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body).Do(ctx).Into(review); err != nil {
+			return fmt.Errorf(failed, err)
+		} else if !review.Status.Allowed {
+			return fmt.Errorf(denied, what.Verb, what.Resource)
 		}
 	}
 	return nil
-}
-
-func (a *apiClient) can(ctx context.Context, what authorizationv1.ResourceAttributes) (bool, error) {
-	review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &what}}
-	body, err := json.Marshal(review)
-	if err == nil {
-		err = a.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body).Do(ctx).Into(review)
-	}
-	return review.Status.Allowed, err
 }
 
 func (a *apiClient) post(path string, body []byte) *rest.Request {

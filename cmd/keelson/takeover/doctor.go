@@ -11,11 +11,15 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
 
 	"keelson/agent/config"
 	"keelson/cri/images"
 	proxyconfig "keelson/network/proxy/config"
+)
+
+const (
+	configRemedy = "correct or remove it; Keelson would not start"
+	proxyRemedy  = "correct that, or leave Services as they are with --no-proxy"
 )
 
 // A survey holds what the checks have found out about the node. install and uninstall derive their steps from it.
@@ -55,16 +59,15 @@ func runChecks(ctx context.Context, h host, o options) *survey {
 	s.checkCredentials(ctx)
 	s.checkProxy(ctx)
 	if mode := s.checkKernel(ctx); mode != "" {
-		s.checkCalico(ctx, s.servingMode, mode)
+		s.checkCalico(ctx, mode)
 	}
 	if s.node != nil {
 		s.checkVersions(ctx)
 		s.checkPods(ctx, features)
 	}
 	if s.byHand = s.unit == nil; s.Safe && !s.byHand {
-		if _, err := s.makePlan(ctx); err != nil {
-			s.add(fail, "install", err.Error(), "correct that, or leave Services as they are with --no-proxy")
-		}
+		_, err := s.makePlan(ctx)
+		s.require("install", err, proxyRemedy)
 	}
 	return s
 }
@@ -115,19 +118,14 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 
 // chdir changes to the kubelet's working directory, so that relative paths in its flags resolve.
 func (s *survey) chdir(dir string) bool {
-	err := os.Chdir(dir)
-	if err != nil {
-		s.add(fail, "kubelet", err.Error(), "run this as root")
-	}
-	return err == nil
+	return s.require("kubelet", os.Chdir(dir), "run this as root")
 }
 
 func (s *survey) proxyFlag() string { return "--proxy-config=" + s.proxyFile }
 
 func (s *survey) checkConfig() bool {
 	cfg, warnings, err := config.Load(s.args)
-	if err != nil {
-		s.add(fail, "config", err.Error(), "correct or remove it; Keelson would not start")
+	if !s.require("config", err, configRemedy) {
 		return false
 	}
 	for _, warning := range warnings {
@@ -146,33 +144,28 @@ func (s *survey) checkReferencedFiles() {
 		RootDir: s.cfg.RootDir, ProviderConfig: s.cfg.ImageCredentialProviderConfig, ProviderBinDir: s.cfg.ImageCredentialProviderBinDir,
 	})
 	_, proxyErr := proxyconfig.Load(s.cfg.ProxyConfig)
-	if err := errors.Join(err, proxyErr); err != nil {
-		s.add(fail, "config", err.Error(), "correct or remove it; Keelson would not start")
-	}
+	s.require("config", errors.Join(err, proxyErr), configRemedy)
 }
 
 func (s *survey) checkCredentials(ctx context.Context) {
 	var err error
 	if s.adminConfig != "" {
-		if s.asAdmin, err = connect(s.adminConfig, func(*rest.Config) {}); err != nil {
-			s.add(fail, "credentials", err.Error(), "give --admin-kubeconfig an administrator's, such as /etc/kubernetes/admin.conf")
-		}
+		s.asAdmin, err = connect(s.adminConfig, nil)
+		s.require("credentials", err, "give --admin-kubeconfig an administrator's, such as /etc/kubernetes/admin.conf")
 	}
 	if s.cfg.Kubeconfig == "" {
 		s.pass("credentials", "there is no kubeconfig, so only static pods run; they were not checked")
 		return
 	}
 	var node *v1.Node
-	if s.asNode, err = connectAsNode(s.cfg); err == nil {
+	if s.asNode, err = connect(s.cfg.Kubeconfig, s.cfg); err == nil {
 		node, err = s.asNode.Nodes().Get(ctx, s.cfg.NodeName, metav1.GetOptions{})
 	}
 	if err == nil {
 		s.pods, err = s.asNode.podsOn(ctx, s.cfg.NodeName)
 	}
-	if err != nil {
-		s.add(fail, "credentials", err.Error(), "the node must have joined and reach its API server: check "+s.cfg.Kubeconfig+" and its certificate")
-		return
+	if s.require("credentials", err, "the node must have joined and reach its API server: check "+s.cfg.Kubeconfig+" and its certificate") {
+		s.node = node
+		s.pass("credentials", "%s reaches %s as %s", s.cfg.Kubeconfig, s.asNode.Host(), node.Name)
 	}
-	s.node = node
-	s.pass("credentials", "%s reaches %s as %s", s.cfg.Kubeconfig, s.asNode.Host(), node.Name)
 }

@@ -26,13 +26,14 @@ type calico struct {
 }
 
 // checkCalico stops a switch that would make Calico rebuild the node's rules in another way.
-// from is the mode that serves now, if that is known, and to is the one that would.
-func (s *survey) checkCalico(ctx context.Context, from, to string) {
+// to is the mode that the proxy half would run in.
+func (s *survey) checkCalico(ctx context.Context, to string) {
 	agent, c := calicoContainer(s.pods), calico{usesNFTables: hasTable(ctx, "calico")}
 	if agent == nil && !c.usesNFTables && !slices.ContainsFunc(s.cniFiles, usesCalico) {
 		return
 	}
-	if from = modeForCalico(from, to, exists(s.proxyFile), hasTable(ctx, "kube-proxy")); from == "nftables" {
+	from := modeForCalico(s.servingMode, to, exists(s.proxyFile), hasTable(ctx, "kube-proxy"))
+	if from == "nftables" {
 		c.nftablesMode = s.nftablesMode(ctx, agent)
 	}
 	s.reportCalico(c, from, to)
@@ -89,7 +90,7 @@ func hasTable(ctx context.Context, name string) bool {
 	})
 }
 
-// nftablesMode follows Felix's precedence: its variables, the node's FelixConfiguration, the cluster's.
+// nftablesMode follows Felix's precedence: its environment, the node's FelixConfiguration, the cluster's.
 func (s *survey) nftablesMode(ctx context.Context, agent *v1.Container) string {
 	if agent != nil {
 		if i := slices.IndexFunc(agent.Env, func(e v1.EnvVar) bool { return strings.EqualFold(e.Name, "FELIX_NFTABLESMODE") }); i >= 0 {

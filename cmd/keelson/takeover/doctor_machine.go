@@ -18,8 +18,7 @@ import (
 func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 	const remedy = "start the runtime with its CRI service on, or correct containerRuntimeEndpoint"
 	runtime, err := cri.Dial(s.cfg.ContainerRuntimeEndpoint, s.cfg.ImageServiceEndpoint, callTimeout)
-	if err != nil {
-		s.add(fail, "runtime", err.Error(), remedy)
+	if !s.require("runtime", err, remedy) {
 		return nil
 	}
 	defer func() { _ = runtime.Close() }()
@@ -40,13 +39,14 @@ func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 	}
 	s.checkCgroups(cmp.Or(driver, s.cfg.CgroupDriver))
 
-	if layout, err := cni.Locate(ctx, runtime); err == nil {
-		s.cniFiles, _ = layout.Files() // the diagnosis names what cannot be read
-	}
-	faults, err := cni.Diagnose(ctx, runtime)
+	layout, err := cni.Locate(ctx, runtime)
 	if err != nil {
 		s.add(warn, "cni", "not checked: "+err.Error(), "see that a new pod gets an address before you switch")
-	} else if len(faults) == 0 {
+		return status.GetFeatures()
+	}
+	s.cniFiles, _ = layout.Files() // the diagnosis names what cannot be read
+	faults := layout.Diagnose(ctx)
+	if len(faults) == 0 {
 		s.pass("cni", "its configuration and plugins are sound")
 	}
 	for _, fault := range faults {
@@ -56,9 +56,8 @@ func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 }
 
 func (s *survey) checkCgroups(driver string) {
-	cfg := s.cfg
-	if _, err := cgroup.New(cgroup.Options{Driver: driver, Root: cfg.CgroupRoot, PerQOS: *cfg.CgroupsPerQOS, PodPIDsLimit: *cfg.PodPidsLimit}); err != nil {
-		s.add(fail, "cgroups", err.Error(), "mount the controller, or correct cgroupDriver and cgroupRoot")
+	_, err := cgroup.New(cgroup.Options{Driver: driver, Root: s.cfg.CgroupRoot, PerQOS: *s.cfg.CgroupsPerQOS, PodPIDsLimit: *s.cfg.PodPidsLimit})
+	if !s.require("cgroups", err, "mount the controller, or correct cgroupDriver and cgroupRoot") {
 		return
 	}
 	version := 1
@@ -71,9 +70,8 @@ func (s *survey) checkCgroups(driver string) {
 // checkKernel returns the mode that the proxy half would run in, or "" if it would not.
 func (s *survey) checkKernel(ctx context.Context) string {
 	if s.cfg.ProtectKernelDefaults {
-		if err := node.TuneKernel("/proc/sys", true); err != nil { // with protect set, it only reads
-			s.add(fail, "kernel", err.Error(), "set it in /etc/sysctl.d; Keelson would not start")
-		}
+		// With protect set, TuneKernel only reads.
+		s.require("kernel", node.TuneKernel("/proc/sys", true), "set it in /etc/sysctl.d; Keelson would not start")
 	}
 	// If the node is switched by hand, the kubelet's flags may turn the proxy half on.
 	asked := s.cfg.ProxyMode
@@ -86,9 +84,7 @@ func (s *survey) checkKernel(ctx context.Context) string {
 		return ""
 	}
 	mode, err := proxy.SupportedMode(ctx, asked)
-	if err != nil {
-		s.add(fail, "kernel", err.Error(), "add what is missing, or choose another mode: --proxy-mode=auto takes the best that works")
-	} else {
+	if s.require("kernel", err, "add what is missing, or choose another mode: --proxy-mode=auto takes the best that works") {
 		s.pass("kernel", "it has all that proxy mode %s needs", mode)
 	}
 	return mode

@@ -39,9 +39,8 @@ func (s *survey) checkProxy(ctx context.Context) {
 	if err == nil && (!s.proxyConfig.HealthzAddress.IsValid() || !s.proxyConfig.MetricsAddress.IsValid()) {
 		err = errors.New("the proxy's health or metrics port is off, and a safe handover needs both")
 	}
-	if err != nil {
+	if !s.require("proxy", err, proxyRemedy) {
 		s.proxyConfig = nil
-		s.add(fail, "proxy", err.Error(), "correct that, or leave Services as they are with --no-proxy")
 		return
 	}
 	s.proxyConfig.Mode = cmp.Or(s.proxyMode, s.proxyConfig.Mode)

@@ -89,7 +89,7 @@ func readiness(node *v1.Node) v1.NodeCondition {
 }
 
 // fetch gets a page from one of this node's own ports. It ignores HTTP_PROXY.
-func fetch(ctx context.Context, address string, port int, path string) (string, error) {
+func fetch(ctx context.Context, address string, port int, path string) ([]byte, error) {
 	if ip := net.ParseIP(address); ip.IsUnspecified() {
 		address = "localhost"
 	}
@@ -98,18 +98,18 @@ func fetch(ctx context.Context, address string, port int, path string) (string, 
 	url := "http://" + net.JoinHostPort(address, strconv.Itoa(port)) + path
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	reply, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
 	if err != nil {
-		return "", fmt.Errorf("%s: %w", url, err)
+		return nil, fmt.Errorf("%s: %w", url, err)
 	}
 	defer func() { _ = reply.Body.Close() }()
 	body, err := io.ReadAll(io.LimitReader(reply.Body, 16*maxFileSize))
 	if err == nil && reply.StatusCode != http.StatusOK {
 		err = fmt.Errorf("%s: %s: %.200q", url, reply.Status, body)
 	}
-	return string(body), err
+	return body, err
 }
 
 // keelsonServes returns nil if the proxy half has written its rules. kube-proxy must have left, since it uses the same
@@ -120,7 +120,7 @@ func keelsonServes(ctx context.Context, cfg *proxyconfig.Config) error {
 		return err
 	}
 	var report struct{ LastUpdated time.Time }
-	if err := json.Unmarshal([]byte(body), &report); err != nil {
+	if err := json.Unmarshal(body, &report); err != nil {
 		return err
 	}
 	if report.LastUpdated.IsZero() {

@@ -16,10 +16,6 @@ import (
 )
 
 const (
-	// proxyFile holds the proxy half's configuration. While it exists, Keelson may have rules in the kernel.
-	proxyFile = "/etc/keelson/kube-proxy.yaml"
-	// backupFile is a copy of the program, which uninstalls Keelson if the program itself is removed.
-	backupFile = "/var/lib/keelson/keelson"
 	// callTimeout bounds one request, and unitTimeout a restart, for which systemd allows 90 s each way.
 	callTimeout = 10 * time.Second
 	unitTimeout = 4 * time.Minute
@@ -27,11 +23,13 @@ const (
 
 // A host holds the paths and operations through which the commands change the machine. Tests replace them.
 type host struct {
-	// program is this binary.
-	program                         string
-	proc, dropIn, proxyFile, backup string
-	systemctl                       func(ctx context.Context, args ...string) (string, error)
-	removeRules                     func(context.Context) error
+	// program is this binary. backup is a copy, which uninstalls Keelson if the program itself is removed.
+	program, backup string
+	// proxyFile holds the proxy half's configuration. While it exists, Keelson may have rules in the kernel.
+	proxyFile    string
+	proc, dropIn string
+	systemctl    func(ctx context.Context, args ...string) (string, error)
+	removeRules  func(context.Context) error
 	// minHealthy is how long an agent must stay healthy for its start to count as a success.
 	minHealthy time.Duration
 }
@@ -39,8 +37,8 @@ type host struct {
 func realHost() (host, error) {
 	program, err := os.Executable()
 	return host{
-		program: program, proc: "/proc", dropIn: dropInFile, proxyFile: proxyFile, backup: backupFile, systemctl: systemctl,
-		removeRules: proxy.RemoveRules, minHealthy: 5 * time.Second,
+		program: program, backup: "/var/lib/keelson/keelson", proxyFile: "/etc/keelson/kube-proxy.yaml", proc: "/proc", dropIn: dropInFile,
+		systemctl: systemctl, removeRules: proxy.RemoveRules, minHealthy: 5 * time.Second,
 	}, err
 }
 
@@ -110,11 +108,6 @@ func (h host) findKubelet() process {
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return !errors.Is(err, os.ErrNotExist)
-}
-
-func hasContent(path, text string) bool {
-	have, err := os.ReadFile(path)
-	return err == nil && string(have) == text
 }
 
 func write(path, text string) error {

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 
-	authorizationv1 "k8s.io/api/authorization/v1"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -73,8 +73,8 @@ func (s *survey) rbacSteps(ctx context.Context) ([]step, error) {
 	}
 	const rbac = "rbac.authorization.k8s.io"
 	err := s.asAdmin.canAdminister(ctx,
-		authorizationv1.ResourceAttributes{Verb: "create", Group: rbac, Resource: "clusterroles"},
-		authorizationv1.ResourceAttributes{Verb: "create", Group: rbac, Resource: "clusterrolebindings"})
+		access{Verb: "create", Group: rbac, Resource: "clusterroles"},
+		access{Verb: "create", Group: rbac, Resource: "clusterrolebindings"})
 	if err != nil {
 		return nil, err
 	}
@@ -96,12 +96,13 @@ func (s *survey) unitSteps(ctx context.Context) (steps []step, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		// The operator may have edited it since.
+		// An existing copy may hold the operator's edits, so it is replaced only if it must be.
 		if have, err := proxyconfig.Load(s.proxyFile); err != nil || have.Mode != s.proxyConfig.Mode || s.copyIsStale {
 			steps = append(steps, step{"Write kube-proxy's configuration to " + s.proxyFile, func(context.Context) error { return write(s.proxyFile, text) }})
 		}
 	}
-	if text := s.unit.dropIn(s.program, s.backup, more...); !hasContent(s.dropIn, text) || !exists(s.backup) {
+	text := s.unit.dropIn(s.program, s.backup, more...)
+	if have, err := os.ReadFile(s.dropIn); err != nil || string(have) != text || !exists(s.backup) {
 		steps = append(steps, step{"Copy this program to " + s.backup + ", which gives the node back to stock if " + s.program + " is removed", s.writeBackup})
 		steps = append(steps, step{"Write " + s.dropIn + ":\n" + text, func(context.Context) error { return write(s.dropIn, text) }})
 	}
@@ -143,7 +144,7 @@ func (s *survey) kubeProxySteps(ctx context.Context, restarts bool) (steps []ste
 				"Unless it has been done for another node, run this, keeping any node affinity that it has:\n" + line + "\n" + rollingNote}), nil
 		}
 		if patch != "" {
-			change := authorizationv1.ResourceAttributes{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: metav1.NamespaceSystem, Name: s.daemonSet}
+			change := access{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: metav1.NamespaceSystem, Name: s.daemonSet}
 			if err := s.asAdmin.canAdminister(ctx, change); err != nil {
 				return nil, err
 			}

@@ -45,6 +45,14 @@ func (r *report) add(l level, check, message, remedy string) {
 	r.Safe = r.Safe && l != fail
 }
 
+// require records an error as a failure, and reports whether there was none.
+func (r *report) require(check string, err error, remedy string) bool {
+	if err != nil {
+		r.add(fail, check, err.Error(), remedy)
+	}
+	return err == nil
+}
+
 func (r *report) write(out io.Writer, format string) error {
 	if format == "json" {
 		encoder := json.NewEncoder(out)
@@ -52,23 +60,20 @@ func (r *report) write(out io.Writer, format string) error {
 		encoder.SetEscapeHTML(false)
 		return encoder.Encode(r)
 	}
-	var text strings.Builder
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	for _, f := range r.Findings {
-		fmt.Fprintf(&text, "%s\t%s\t%s\n", f.Level, f.Check, printable(f.Message))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\n", f.Level, f.Check, printable(f.Message)) // buffered until Flush
 		if f.Remedy != "" {
-			fmt.Fprintf(&text, "\t\tremedy: %s\n", printable(f.Remedy))
+			_, _ = fmt.Fprintf(table, "\t\tremedy: %s\n", printable(f.Remedy))
 		}
 	}
-	if r.Safe && r.byHand {
-		text.WriteString("\nIt is safe to start Keelson by hand with these flags. \"keelson install\" needs " + unitName + ", and takes its flags.\n")
-	} else if r.Safe {
-		text.WriteString("\nIt is safe to switch this node to Keelson.\n")
+	err := table.Flush()
+	if err == nil && r.Safe && r.byHand {
+		_, err = fmt.Fprintln(out, "\nIt is safe to start Keelson by hand with these flags. \"keelson install\" needs "+unitName+", and takes its flags.")
+	} else if err == nil && r.Safe {
+		_, err = fmt.Fprintln(out, "\nIt is safe to switch this node to Keelson.")
 	}
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	if _, err := io.WriteString(table, text.String()); err != nil {
-		return err
-	}
-	return table.Flush()
+	return err
 }
 
 // printable quotes a text that has control characters, so that they do not reach the terminal.

@@ -22,7 +22,7 @@ func runSteps(ctx context.Context, out io.Writer, dryRun bool, steps []step) err
 		if s.do != nil {
 			text = "* " + text
 		}
-		// A terminal that has gone must not leave the node half switched.
+		// A failed write to a closed terminal must not leave the node half switched.
 		_, _ = fmt.Fprintln(out, strings.ReplaceAll(strings.TrimSpace(text), "\n", "\n    "))
 		if dryRun || s.do == nil {
 			continue

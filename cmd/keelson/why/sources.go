@@ -21,6 +21,7 @@ import (
 
 	"keelson/internal/diagnosis"
 	"keelson/internal/kube"
+	"keelson/internal/podspec"
 )
 
 // A source fetches reports: from the daemon on this machine, or from any in a cluster.
@@ -68,9 +69,9 @@ func fetchReports(ctx context.Context, from source, t target) ([]diagnosis.Repor
 // localSource queries the daemon on this machine through its Unix socket. It needs no API server.
 type localSource struct{ client *http.Client }
 
-func newLocalSource(socket string) localSource {
+func newLocalSource() localSource {
 	return localSource{&http.Client{Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", socket)
+		return new(net.Dialer).DialContext(ctx, "unix", diagnosis.Socket)
 	}}}}
 }
 
@@ -157,11 +158,10 @@ func (c *clusterSource) nodes(ctx context.Context, t target) ([]string, error) {
 		}
 		names = append(names, node.Name)
 	}
-	if t.resource == "services" {
-		names = names[:min(len(names), 1)]
-	}
 	if len(names) == 0 {
 		return nil, errors.New("no node of this cluster runs Keelson")
+	} else if t.resource == "services" {
+		names = names[:1]
 	}
 	return names, nil
 }
@@ -170,10 +170,8 @@ func isReady(c v1.NodeCondition) bool { return c.Type == v1.NodeReady && c.Statu
 
 func unscheduled(pod *v1.Pod) error {
 	reason := "the scheduler has not looked at it yet"
-	for _, condition := range pod.Status.Conditions {
-		if condition.Type == v1.PodScheduled && condition.Message != "" {
-			reason = printable(condition.Message)
-		}
+	if c := podspec.Condition(pod.Status.Conditions, v1.PodScheduled); c != nil && c.Message != "" {
+		reason = c.Message
 	}
 	return fmt.Errorf("pod %s/%s is on no node: %s", pod.Namespace, pod.Name, reason)
 }

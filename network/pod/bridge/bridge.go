@@ -64,7 +64,7 @@ func New(name string, node Node, runtime cni.Runtime, client *kube.Client, onOth
 	return n
 }
 
-// NodeChanged says that the node's pod CIDRs or addresses may be new.
+// NodeChanged requests a sync, since the node's pod CIDRs or addresses may have changed.
 func (n *Network) NodeChanged() { n.changed.Send() }
 
 // ConfigError returns why the CNI configuration cannot be written, or nil. The presence of another network does not count.
@@ -78,11 +78,9 @@ func (n *Network) ConfigError() error {
 // Run works until ctx ends. Failures are reported and retried.
 func (n *Network) Run(ctx context.Context) error {
 	defer n.table.conn.Close()
-	var (
-		group  sync.WaitGroup
-		synced <-chan struct{}
-	)
+	var group sync.WaitGroup
 	defer group.Wait()
+	var synced <-chan struct{}
 	if n.nodes != nil {
 		synced = n.nodes.Synced()
 		group.Go(func() { _ = n.nodes.Run(ctx) }) // its failures go to OnError
@@ -90,8 +88,8 @@ func (n *Network) Run(ctx context.Context) error {
 	for wasOther := false; ; {
 		pause := repairPeriod
 		err := n.sync(ctx, synced == nil)
-		// With another network, no pod waits for the bridge. So only the first retry is early: a failure is logged the
-		// second time.
+		// With another network, no pod waits for the bridge, so only the first retry is early. That one is needed because
+		// writes.Report logs a failure only when it repeats.
 		other := isOther(err)
 		if n.lastErr.Store(&err); err != nil && (!other || !wasOther) {
 			pause = retryPeriod
@@ -154,21 +152,22 @@ func (n *Network) sync(ctx context.Context, nodesListed bool) (err error) {
 // syncRoutes syncs the routes to other nodes' pods, and the masquerade of traffic to anywhere else.
 func (n *Network) syncRoutes(ctx context.Context, own []netip.Prefix, ips []netip.Addr, nodesListed bool) {
 	installed, err := installedRoutes()
+	if err != nil {
+		report(ctx, "routes", err)
+		return
+	}
 	// Until the Nodes are listed, the last run's routes are taken as the list of peers.
 	peers := installed
-	if err == nil && nodesListed && n.nodes != nil {
+	if nodesListed && n.nodes != nil {
 		peers = peersOf(n.nodes.List(), n.name, own, ips)
-		report(ctx, "routes", setRoutes(installed, peers))
-	} else {
-		report(ctx, "routes", err)
+		err = setRoutes(installed, peers)
 	}
-	if err == nil {
-		cluster := slices.Clone(own)
-		for _, p := range peers {
-			cluster = append(cluster, p.pods)
-		}
-		report(ctx, "masquerade", n.table.ensure(ctx, own, cluster))
+	report(ctx, "routes", err)
+	cluster := slices.Clone(own)
+	for _, p := range peers {
+		cluster = append(cluster, p.pods)
 	}
+	report(ctx, "masquerade", n.table.ensure(ctx, own, cluster))
 }
 
 func report(ctx context.Context, part string, err error) {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
@@ -30,10 +32,12 @@ type allocation struct {
 	written time.Time
 }
 
-// readAllocations returns the allocations of CRI sandboxes in a network, whether or not the sandboxes still exist.
+type allocations map[attachmentID]*allocation
+
+// read adds the allocations of CRI sandboxes in a network, whether or not the sandboxes still exist.
 // records are libcni's cached attachments, of every program on the machine.
-func readAllocations(state string, network *libcni.NetworkConfigList, records []*libcni.NetworkAttachment) (map[attachmentID]*allocation, error) {
-	found, foreign := map[attachmentID]*allocation{}, map[string]bool{}
+func (found allocations) read(state string, network *libcni.NetworkConfigList, records []*libcni.NetworkAttachment) error {
+	foreign := map[string]bool{}
 	add := func(key attachmentID, file string) *allocation {
 		if found[key] == nil {
 			found[key] = &allocation{}
@@ -57,7 +61,7 @@ func readAllocations(state string, network *libcni.NetworkConfigList, records []
 	dir := leaseDir(state, network)
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
+		return err
 	}
 	for _, entry := range entries {
 		if _, err := netip.ParseAddr(entry.Name()); err != nil || !entry.Type().IsRegular() {
@@ -75,7 +79,7 @@ func readAllocations(state string, network *libcni.NetworkConfigList, records []
 			a.leases = append(a.leases, file)
 		}
 	}
-	return found, nil
+	return nil
 }
 
 // madeByCRI tells a sandbox's record from those of nerdctl, ctr and Podman.
@@ -91,11 +95,14 @@ func isSandboxID(id string) bool { return len(id) == 64 && strings.Trim(id, "012
 // leaseDir returns host-local's directory for a network. It does not check that the network names host-local, since
 // Flannel and others delegate to it implicitly.
 func leaseDir(state string, network *libcni.NetworkConfigList) string {
-	var dir string
 	for _, plugin := range network.Plugins {
-		dir = cmp.Or(dir, ipamOf(plugin).DataDir)
+		var config struct{ IPAM struct{ DataDir string } }
+		// Another plugin's fields may have other types.
+		if _ = json.Unmarshal(plugin.Bytes, &config); config.IPAM.DataDir != "" {
+			return filepath.Join(config.IPAM.DataDir, network.Name)
+		}
 	}
-	return filepath.Join(cmp.Or(dir, filepath.Join(state, "networks")), network.Name)
+	return filepath.Join(state, "networks", network.Name)
 }
 
 // release runs DEL for an attachment whose sandbox the runtime does not know.
@@ -118,17 +125,9 @@ func (a *allocation) release(ctx context.Context, plugins *libcni.CNIConfig, net
 			continue
 		}
 		// host-local wants a range, though DEL does not use it.
-		text, err := json.Marshal(struct {
-			Type string `json:"type"`
-			IPAM ipam   `json:"ipam"`
-		}{"host-local", ipam{"host-local", filepath.Dir(filepath.Dir(file)), "192.0.2.0/24"}})
-		if err != nil {
-			return err
-		}
-		plugin, err := libcni.NetworkPluginConfFromBytes(text)
-		if err != nil {
-			return err
-		}
+		ipam := map[string]string{"type": "host-local", "dataDir": filepath.Dir(filepath.Dir(file)), "subnet": "192.0.2.0/24"}
+		text, _ := json.Marshal(map[string]any{"type": "host-local", "ipam": ipam}) // it holds only strings
+		plugin := &libcni.PluginConfig{Network: &types.PluginConf{Type: "host-local"}, Bytes: text}
 		hostLocalOnly := &libcni.NetworkConfigList{Name: key.network, CNIVersion: "0.3.1", Plugins: []*libcni.PluginConfig{plugin}}
 		if err := plugins.DelNetworkList(ctx, hostLocalOnly, &libcni.RuntimeConf{ContainerID: key.id, IfName: key.ifName}); err != nil {
 			return err
@@ -140,7 +139,7 @@ func (a *allocation) release(ctx context.Context, plugins *libcni.CNIConfig, net
 // removeEmptyLeases deletes lease files that name no sandbox, which no DEL can free.
 func (a *allocation) removeEmptyLeases() (err error) {
 	for _, file := range a.leases {
-		if info, gone := os.Stat(file); gone == nil && info.Size() == 0 {
+		if info, statErr := os.Stat(file); statErr == nil && info.Size() == 0 {
 			err = errors.Join(err, os.Remove(file))
 		}
 	}
@@ -149,21 +148,25 @@ func (a *allocation) removeEmptyLeases() (err error) {
 
 // HasPods reports whether a sandbox that is ready holds an address from host-local in the named network.
 func HasPods(ctx context.Context, runtime Runtime, network string) (bool, error) {
-	allocations, err := readAllocations(stateDir, &libcni.NetworkConfigList{Name: network}, nil)
-	if err != nil || len(allocations) == 0 {
+	found := allocations{}
+	if err := found.read(stateDir, &libcni.NetworkConfigList{Name: network}, nil); err != nil || len(found) == 0 {
 		return false, err
 	}
-	ids := map[string]bool{}
-	for key := range allocations {
-		ids[key.id] = true
-	}
-	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
-	defer cancel()
-	reply, err := runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+	isReady, err := listSandboxes(ctx, runtime)
 	if err != nil {
 		return false, fmt.Errorf("ask the runtime which pods are on network %q: %w", network, err)
 	}
-	return slices.ContainsFunc(reply.GetItems(), func(s *rt.PodSandbox) bool {
-		return ids[s.GetId()] && s.GetState() == rt.PodSandboxState_SANDBOX_READY
-	}), nil
+	return slices.ContainsFunc(slices.Collect(maps.Keys(found)), func(key attachmentID) bool { return isReady[key.id] }), nil
+}
+
+// listSandboxes returns the ID of each sandbox that the runtime has, and whether it is ready.
+func listSandboxes(ctx context.Context, runtime Runtime) (map[string]bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
+	defer cancel()
+	reply, err := runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+	isReady := map[string]bool{}
+	for _, sandbox := range reply.GetItems() {
+		isReady[sandbox.GetId()] = sandbox.GetState() == rt.PodSandboxState_SANDBOX_READY
+	}
+	return isReady, err
 }

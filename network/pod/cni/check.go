@@ -51,7 +51,7 @@ func check(ctx context.Context, runtime Runtime, state, sandboxID string) error 
 		} else if _, fromPlugin := errors.AsType[*types.Error](err); fromPlugin {
 			return fmt.Errorf("CNI CHECK of %s on network %q: %w", attachment.IfName, network.Name, err)
 		} else if err != nil {
-			// A plugin that crashes or hangs has said nothing of the sandbox.
+			// A plugin's crash or timeout does not show that the sandbox's network is broken.
 			return fmt.Errorf("%w: network %q: %w", ErrUnchecked, network.Name, err)
 		} else {
 			checked = true

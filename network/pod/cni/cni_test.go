@@ -117,8 +117,8 @@ func TestADiagnosisNamesTheFault(t *testing.T) {
 			if c.file != "README" {
 				m.write(m.conf+"/unused.conflist", "broken")
 			}
-			faults, err := Diagnose(t.Context(), m)
-			if err != nil || len(faults) != min(len(c.want), 1) || !strings.Contains(strings.Join(faults, ""), c.want) {
+			layout, err := Locate(t.Context(), m)
+			if faults := layout.Diagnose(t.Context()); err != nil || len(faults) != min(len(c.want), 1) || !strings.Contains(strings.Join(faults, ""), c.want) {
 				t.Errorf("got %q and %v, want %q alone", faults, err, c.want)
 			}
 		})
@@ -128,7 +128,7 @@ func TestADiagnosisNamesTheFault(t *testing.T) {
 func TestAssumedFoldersAreSaidToBe(t *testing.T) {
 	layout, err := parseLayout("")
 	layout.ConfDir = t.TempDir()
-	if faults := layout.diagnose(t.Context()); err != nil || len(faults) != 2 || !strings.Contains(faults[1], "usual") {
+	if faults := layout.Diagnose(t.Context()); err != nil || len(faults) != 2 || !strings.Contains(faults[1], "usual") {
 		t.Errorf("got %q and %v", faults, err)
 	}
 }

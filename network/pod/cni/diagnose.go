@@ -26,15 +26,7 @@ const (
 
 // Diagnose returns a sentence for each fault in the runtime's CNI configuration and
 // plugins, and none if they are sound. It changes nothing.
-func Diagnose(ctx context.Context, runtime Runtime) ([]string, error) {
-	layout, err := Locate(ctx, runtime)
-	if err != nil {
-		return nil, err
-	}
-	return layout.diagnose(ctx), nil
-}
-
-func (l Layout) diagnose(ctx context.Context) (faults []string) {
+func (l Layout) Diagnose(ctx context.Context) (faults []string) {
 	ctx, cancel := context.WithTimeout(ctx, diagnosisTimeout)
 	defer cancel()
 	files, err := l.Files()
@@ -56,7 +48,7 @@ func (l Layout) diagnose(ctx context.Context) (faults []string) {
 			faults = append(faults, file+": "+fault.Error())
 		}
 	}
-	if _, err := l.Find("loopback"); err != nil && l.loopback {
+	if err := l.Require("loopback"); err != nil && l.loopback {
 		faults = append(faults, err.Error())
 	}
 	if l.Assumed && len(faults) > 0 {
@@ -100,14 +92,13 @@ func (l Layout) probePlugins(ctx context.Context, network *libcni.NetworkConfigL
 	plugins, wanted := l.plugins(stateDir), cmp.Or(network.CNIVersion, "0.1.0")
 	var names []string
 	for _, plugin := range network.Plugins {
-		for _, name := range []string{plugin.Network.Type, plugin.Network.IPAM.Type} {
-			if name != "" && !slices.Contains(names, name) {
-				names = append(names, name)
-			}
-		}
+		names = append(names, plugin.Network.Type, plugin.Network.IPAM.Type)
 	}
-	for _, name := range names {
-		if _, err := l.Find(name); err != nil {
+	for i, name := range names {
+		if name == "" || slices.Contains(names[:i], name) {
+			continue
+		}
+		if err := l.Require(name); err != nil {
 			faults = append(faults, err)
 		} else if info, err := plugins.GetVersionInfo(ctx, name); err != nil {
 			return append(faults, fmt.Errorf("VERSION: %w", err))
@@ -145,7 +136,7 @@ func (e *Explainer) Explain(ctx context.Context, message string) []string {
 	if err != nil {
 		e.faults = []string{err.Error()}
 	} else {
-		e.faults = layout.diagnose(ctx)
+		e.faults = layout.Diagnose(ctx)
 	}
 	return e.faults
 }

@@ -20,13 +20,12 @@ import (
 // stateDir holds libcni's record of each attachment, and host-local's leases.
 const stateDir = "/var/lib/cni"
 
-// Find returns the path of a plugin's binary.
-func (l Layout) Find(plugin string) (string, error) {
-	path, err := invoke.FindInPath(plugin, l.BinDirs)
-	if err != nil {
-		return "", fmt.Errorf("the plugin binary %q is not in %s", plugin, strings.Join(l.BinDirs, " or "))
+// Require returns an error unless a plugin's binary is installed.
+func (l Layout) Require(plugin string) error {
+	if _, err := invoke.FindInPath(plugin, l.BinDirs); err != nil {
+		return fmt.Errorf("the plugin binary %q is not in %s", plugin, strings.Join(l.BinDirs, " or "))
 	}
-	return path, nil
+	return nil
 }
 
 func (l Layout) plugins(state string) *libcni.CNIConfig {
@@ -58,19 +57,6 @@ func (*runner) ExecPlugin(ctx context.Context, path string, input []byte, enviro
 		return nil, fmt.Errorf("plugin %s: %w", filepath.Base(path), &pluginErr)
 	}
 	return nil, fmt.Errorf("plugin %s: %w: %.200q", filepath.Base(path), err, bytes.TrimSpace(stderr.Bytes()))
-}
-
-// An ipam is the part of a plugin's configuration that concerns addresses.
-type ipam struct {
-	Type    string `json:"type"`
-	DataDir string `json:"dataDir,omitempty"`
-	Subnet  string `json:"subnet,omitempty"`
-}
-
-func ipamOf(plugin *libcni.PluginConfig) ipam {
-	var config struct{ IPAM ipam }
-	_ = json.Unmarshal(plugin.Bytes, &config) // another plugin's fields may have other types
-	return config.IPAM
 }
 
 // asAdded returns the configuration and the arguments with which an attachment was made.

@@ -1,14 +1,13 @@
 package cni
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
-	"maps"
 	"time"
 
 	"golang.org/x/sys/unix"
-	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/internal/wake"
 )
@@ -78,22 +77,20 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 	if err != nil {
 		return err
 	}
-	allocations := map[attachmentID]*allocation{}
+	found := allocations{}
 	for _, network := range layout.networks {
 		if network.DisableGC {
 			continue
 		}
-		found, err := readAllocations(r.state, network, records)
-		if err != nil {
+		if err := found.read(r.state, network, records); err != nil {
 			return err
 		}
-		maps.Copy(allocations, found)
 	}
-	leaked, err := r.leaked(ctx, allocations)
+	leaked, err := r.leaked(ctx, found)
 	var released []string
 	for _, key := range leaked {
 		call, cancel := context.WithTimeout(ctx, releaseTimeout)
-		if failure := allocations[key].release(call, plugins, layout.network(key.network), key); failure == nil {
+		if failure := found[key].release(call, plugins, layout.network(key.network), key); failure == nil {
 			released = append(released, fmt.Sprintf("%.12s", key.id))
 			delete(r.missing, key)
 		} else if err == nil {
@@ -109,37 +106,27 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 
 // leaked returns the attachments whose sandboxes are gone. It lists the sandboxes, so it must be called after the disk
 // was read.
-func (r *Reclaimer) leaked(ctx context.Context, allocations map[attachmentID]*allocation) (leaked []attachmentID, err error) {
-	if len(allocations) == 0 {
+func (r *Reclaimer) leaked(ctx context.Context, found allocations) (leaked []attachmentID, err error) {
+	if len(found) == 0 {
 		r.missing = nil
 		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
-	defer cancel()
 	listedAt := time.Now()
-	reply, err := r.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+	sandboxes, err := listSandboxes(ctx, r.runtime)
 	if err != nil {
 		return nil, fmt.Errorf("list the sandboxes: %w", err)
-	}
-	listed := map[string]bool{}
-	for _, sandbox := range reply.GetItems() {
-		listed[sandbox.GetId()] = true
 	}
 	if booted := bootTime(); booted.Before(r.booted) {
 		r.booted = booted
 	}
 	missing := map[attachmentID]time.Time{}
-	for key, a := range allocations {
-		if listed[key.id] {
+	for key, a := range found {
+		if _, listed := sandboxes[key.id]; listed {
 			continue
 		}
-		since, known := r.missing[key]
-		if !known {
-			since = time.Now()
-		}
-		missing[key] = since
+		missing[key] = cmp.Or(r.missing[key], time.Now())
 		// An empty lease may belong to a sandbox that is being created, unless it is from before the boot.
-		if a.written.Before(r.booted) || key.id != "" && listedAt.Sub(since) >= r.period {
+		if a.written.Before(r.booted) || key.id != "" && listedAt.Sub(missing[key]) >= r.period {
 			leaked = append(leaked, key)
 		}
 	}

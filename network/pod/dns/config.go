@@ -92,12 +92,8 @@ func byPolicy(s Settings, pod *v1.Pod) (*rt.DNSConfig, []Warning, error) {
 }
 
 func loopbacks(nodeIPs []string) []string {
-	if len(nodeIPs) == 0 {
-		return []string{"127.0.0.1"}
-	}
-	servers := make([]string, len(nodeIPs))
+	servers := slices.Repeat([]string{"127.0.0.1"}, max(len(nodeIPs), 1))
 	for i, ip := range nodeIPs {
-		servers[i] = "127.0.0.1"
 		if strings.Contains(ip, ":") {
 			servers[i] = "::1"
 		}
