@@ -29,12 +29,11 @@ func (t *Tree) Ensure(pod *v1.Pod) error {
 		want = roundQuota(want)
 	}
 	t.mu.Lock()
-	have, known := t.applied[pod.UID]
-	current := known && have.equal(want)
+	current := t.applied[pod.UID].equal(want)
 	if !current {
 		delete(t.applied, pod.UID)
 	}
-	t.requests.set(pod.UID, requested)
+	t.setRequests(pod.UID, requested)
 	t.mu.Unlock()
 
 	if !current {
@@ -81,7 +80,7 @@ func (t *Tree) update(n cgroupName, config resourceConfig) error {
 // write sets the control files. It returns errInUse only after it has set all the other files.
 func (t *Tree) write(n cgroupName, config resourceConfig) error {
 	var refused error
-	for _, s := range settings(config, t.mounts.v2, t.pageSizes) {
+	for _, s := range settings(config, t.mounts.v2, t.hugeTLB) {
 		err := t.kernel.Write(filepath.Join(t.dir(s.controller, n), s.file), s.value)
 		switch {
 		case err == nil:
@@ -97,9 +96,6 @@ func (t *Tree) write(n cgroupName, config resourceConfig) error {
 // Lost reports whether something else has removed a pod's cgroup, which is possible while it has no
 // process. The next Ensure then creates it again. The runtime would create it too, but without limits.
 func (t *Tree) Lost(pod *v1.Pod) bool {
-	if !t.options.PerQOS {
-		return false
-	}
 	for _, dir := range t.dirs(t.cgroupOf(pod)) {
 		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
 			t.mu.Lock()

@@ -84,29 +84,27 @@ func children(dir string) (dirs []string) {
 	return dirs
 }
 
-// pageSizes lists the huge page sizes that a cgroup has control files for.
-func pageSizes(dir string) ([]pageSize, error) {
+// A hugeTLBFile is a control file that limits the usage or, from Linux 5.7, the reservations of one huge page size.
+type hugeTLBFile struct {
+	name     string
+	pageSize int64
+}
+
+// hugeTLBFiles lists a cgroup's files that have names such as hugetlb.2MB.max and hugetlb.2MB.rsvd.limit_in_bytes.
+func hugeTLBFiles(dir string) (files []hugeTLBFile, _ error) {
 	entries, err := os.ReadDir(dir)
-	if err != nil {
-		return nil, err
-	}
-	var sizes []pageSize
 	for _, entry := range entries {
 		parts := strings.Split(entry.Name(), ".")
-		if len(parts) != 3 || parts[0] != "hugetlb" || parts[2] != "max" && parts[2] != "limit_in_bytes" {
+		if last := parts[len(parts)-1]; len(parts) < 3 || parts[0] != "hugetlb" || last != "max" && last != "limit_in_bytes" {
 			continue
 		}
-		label := parts[1]
-		size, err := resource.ParseQuantity(strings.Replace(label, "B", "i", 1))
+		size, err := resource.ParseQuantity(strings.Replace(parts[1], "B", "i", 1))
 		if err != nil {
 			return nil, fmt.Errorf("read the page size in %s: %w", filepath.Join(dir, entry.Name()), err)
 		}
-		reserved := slices.ContainsFunc(entries, func(e os.DirEntry) bool {
-			return e.Name() == "hugetlb."+label+".rsvd."+parts[2]
-		})
-		sizes = append(sizes, pageSize{bytes: size.Value(), label: label, reserved: reserved})
+		files = append(files, hugeTLBFile{entry.Name(), size.Value()})
 	}
-	return sizes, nil
+	return files, err
 }
 
 // A kernel is the operations whose behaviour is special to the cgroup file system. Tests replace it.

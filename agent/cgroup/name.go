@@ -44,21 +44,15 @@ func (n cgroupName) path(systemd bool) string {
 // slice returns the name of the systemd unit. A dash there separates parent from child, so a dash
 // inside a component becomes an underscore.
 func (n cgroupName) slice() string {
-	parts := make([]string, len(n))
-	for i, part := range n {
-		parts[i] = strings.ReplaceAll(part, "-", "_")
-	}
-	return strings.Join(parts, "-") + ".slice"
+	escaped := strings.ReplaceAll(strings.Join(n, "/"), "-", "_")
+	return strings.ReplaceAll(escaped, "/", "-") + ".slice"
 }
 
 // parseSlice is the reverse of cgroupName.slice.
 func parseSlice(unit string) (cgroupName, bool) {
 	stem, ok := strings.CutSuffix(unit, ".slice")
-	parts := strings.Split(stem, "-")
-	for i, part := range parts {
-		parts[i] = strings.ReplaceAll(part, "_", "-")
-	}
-	return parts, ok
+	escaped := strings.ReplaceAll(stem, "-", "/")
+	return strings.Split(strings.ReplaceAll(escaped, "_", "-"), "/"), ok
 }
 
 // podUID returns the UID of the pod that a folder belongs to, if any.

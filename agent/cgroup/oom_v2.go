@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"keelson/internal/wake"
 )
 
 // minEventInterval limits the cost of a container that sits at its memory limit: other counters
@@ -72,10 +74,8 @@ func reread(fd int, key string) (int64, error) {
 }
 
 func (e *memoryEvents) wait(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
+	if !wake.Sleep(ctx, time.Until(e.lastWake.Add(minEventInterval)), nil) {
 		return ctx.Err()
-	case <-time.After(time.Until(e.lastWake.Add(minEventInterval))):
 	}
 	conn, err := e.poll.SyscallConn()
 	if err != nil {

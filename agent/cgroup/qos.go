@@ -7,36 +7,21 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// requests are the CPU and memory requests of one pod, or their sum over a QoS class.
+// requests are the CPU and memory requests of one pod.
 type requests struct {
 	class            v1.PodQOSClass
 	milliCPU, memory int64
 }
 
-// requestTotals keeps running sums of the pods' requests, so that an update does not iterate over all pods.
-type requestTotals struct {
-	byPod   map[types.UID]requests
-	byClass map[v1.PodQOSClass]requests
-}
-
-func (r requestTotals) set(uid types.UID, requested requests) {
-	r.forget(uid)
-	r.byPod[uid] = requested
-	r.add(requested, 1)
-}
-
-func (r requestTotals) forget(uid types.UID) (known bool) {
-	requested, known := r.byPod[uid]
-	if known {
-		delete(r.byPod, uid)
-		r.add(requested, -1)
-	}
-	return known
-}
-
-func (r requestTotals) add(requested requests, sign int64) {
-	sum := r.byClass[requested.class]
-	r.byClass[requested.class] = requests{requested.class, sum.milliCPU + sign*requested.milliCPU, sum.memory + sign*requested.memory}
+// setRequests replaces a pod's requests. It keeps running sums, so that an update does not iterate
+// over all pods. The caller holds the lock.
+func (t *Tree) setRequests(uid types.UID, requested requests) {
+	old := t.requests[uid]
+	t.requests[uid] = requested
+	t.milliCPU[old.class] -= old.milliCPU
+	t.milliCPU[requested.class] += requested.milliCPU
+	t.memory[old.class] -= old.memory
+	t.memory[requested.class] += requested.memory
 }
 
 // qosLimits are the settings of the Burstable and BestEffort cgroups that depend on the pods.
@@ -46,14 +31,13 @@ type qosLimits struct {
 	burstableMemory, bestEffortMemory int64
 }
 
-// qosLimitsFor gives the Burstable cgroup the CPU shares of all its pods. With qosReserved, each
+// desiredQOS gives the Burstable cgroup the CPU shares of all its pods. With qosReserved, each
 // QoS cgroup's memory limit leaves out that percentage of what the higher classes request.
-func qosLimitsFor(totals requestTotals, o Options) qosLimits {
-	guaranteed, burstable := totals.byClass[v1.PodQOSGuaranteed], totals.byClass[v1.PodQOSBurstable]
-	want := qosLimits{burstableShares: shares(burstable.milliCPU)}
-	if percent := o.QOSReservedPercent; percent != nil {
-		want.burstableMemory = max(o.Limit.Memory().Value()-guaranteed.memory**percent/100, 1)
-		want.bestEffortMemory = max(want.burstableMemory-burstable.memory**percent/100, 1)
+func (t *Tree) desiredQOS() qosLimits {
+	want := qosLimits{burstableShares: shares(t.milliCPU[v1.PodQOSBurstable])}
+	if percent := t.options.QOSReservedPercent; percent != nil {
+		want.burstableMemory = max(t.options.Limit.Memory().Value()-t.memory[v1.PodQOSGuaranteed]**percent/100, 1)
+		want.bestEffortMemory = max(want.burstableMemory-t.memory[v1.PodQOSBurstable]**percent/100, 1)
 	}
 	return want
 }
@@ -64,7 +48,7 @@ func (t *Tree) syncQOS() (err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for tried := t.qos; !t.syncingQOS; {
-		want := qosLimitsFor(t.requests, t.options)
+		want := t.desiredQOS()
 		if want == tried {
 			return err
 		}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 )
 
@@ -31,7 +32,9 @@ func (t *Tree) Remove(uid types.UID) error {
 		return err
 	}
 	t.mu.Lock()
-	known := t.requests.forget(uid)
+	_, known := t.requests[uid]
+	t.setRequests(uid, requests{})
+	delete(t.requests, uid)
 	delete(t.applied, uid)
 	t.mu.Unlock()
 	if known {
@@ -77,7 +80,6 @@ func (t *Tree) remove(n cgroupName) error {
 	return nil
 }
 
-// removeTree removes a cgroup and those below it.
 func (t *Tree) removeTree(dir string) error {
 	err := t.kernel.Rmdir(dir)
 	if errors.Is(err, unix.EBUSY) {
@@ -94,19 +96,18 @@ func (t *Tree) removeTree(dir string) error {
 	return err
 }
 
-// processes lists the processes in a cgroup and below it. It ignores errors: either the cgroup
+// processes lists the processes in cgroups and below them. It ignores errors: either the cgroup
 // has just been removed, or its removal will fail and report the problem.
-func processes(dir string) []int {
-	var pids []int
-	text, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
-	for part := range strings.FieldsSeq(string(text)) {
-		// A process of another PID namespace is listed as 0, which to kill(2) means our own group.
-		if pid, err := strconv.Atoi(part); err == nil && pid > 1 && pid != os.Getpid() {
-			pids = append(pids, pid)
+func processes(dirs ...string) (pids []int) {
+	for _, dir := range dirs {
+		text, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+		for part := range strings.FieldsSeq(string(text)) {
+			// A process of another PID namespace is listed as 0, which to kill(2) means our own group.
+			if pid, err := strconv.Atoi(part); err == nil && pid > 1 && pid != os.Getpid() {
+				pids = append(pids, pid)
+			}
 		}
-	}
-	for _, child := range children(dir) {
-		pids = append(pids, processes(child)...)
+		pids = append(pids, processes(children(dir)...)...)
 	}
 	return pids
 }
@@ -127,5 +128,24 @@ func kill(pids []int) {
 			_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(left))
 		}
 		_ = unix.Close(fd)
+	}
+}
+
+// Kill sends SIGKILL to every process in some of a pod's containers, without calling the runtime.
+// It spares the rest of the pod's cgroup, where a runtime may keep its monitor processes.
+func (t *Tree) Kill(pod *v1.Pod, containerIDs []string) {
+	if !t.options.PerQOS || checkUID(pod.UID) != nil {
+		return
+	}
+	var dirs []string
+	for _, id := range containerIDs {
+		if dir, found := containerDir(t.dir("memory", t.cgroupOf(pod)), id); found {
+			// cgroup.kill also catches processes that are forking, but needs cgroup v2 and Linux 5.14.
+			_ = t.kernel.Write(filepath.Join(dir, "cgroup.kill"), "1")
+			dirs = append(dirs, dir)
+		}
+	}
+	for range killRounds {
+		kill(processes(dirs...))
 	}
 }

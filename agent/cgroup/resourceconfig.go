@@ -2,6 +2,7 @@ package cgroup
 
 import (
 	"maps"
+	"strconv"
 	"strings"
 	"time"
 
@@ -115,4 +116,52 @@ func hugePages(list v1.ResourceList) map[int64]int64 {
 		}
 	}
 	return bySize
+}
+
+// A setting is one write to a control file.
+type setting struct {
+	controller, file, value string
+}
+
+// settings returns the writes that apply a resourceConfig on cgroup v1 or v2.
+func settings(config resourceConfig, v2 bool, hugeTLB []hugeTLBFile) []setting {
+	none, memoryFile := "-1", "memory.limit_in_bytes"
+	if v2 {
+		none, memoryFile = "max", "memory.max"
+	}
+	text := func(n int64) string {
+		if n == unlimited {
+			return none
+		}
+		return strconv.FormatInt(n, 10)
+	}
+	var all []setting
+	add := func(controller, file, value string) { all = append(all, setting{controller, file, value}) }
+	switch {
+	case config.shares != 0 && v2:
+		add("cpu", "cpu.weight", text(weight(config.shares)))
+	case config.shares != 0:
+		add("cpu", "cpu.shares", text(config.shares))
+	}
+	switch {
+	case config.quota != 0 && v2:
+		add("cpu", "cpu.max", text(config.quota)+" "+text(config.period))
+	case config.quota != 0:
+		add("cpu", "cpu.cfs_period_us", text(config.period))
+		add("cpu", "cpu.cfs_quota_us", text(config.quota))
+	}
+	if config.memory != 0 {
+		add("memory", memoryFile, text(config.memory))
+	}
+	if config.pids == unlimited {
+		add("pids", "pids.max", "max") // on cgroup v1 too
+	} else if config.pids != 0 {
+		add("pids", "pids.max", text(config.pids))
+	}
+	if config.hugePages != nil {
+		for _, file := range hugeTLB {
+			add("hugetlb", file.name, text(config.hugePages[file.pageSize]))
+		}
+	}
+	return all
 }

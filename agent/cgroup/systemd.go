@@ -14,7 +14,7 @@ import (
 
 const (
 	systemdTimeout  = 30 * time.Second
-	microsPerSecond = 1_000_000 // microseconds
+	microsPerSecond = 1_000_000
 )
 
 // A sliceClient starts, changes and stops systemd slices.

@@ -51,21 +51,22 @@ type Options struct {
 // A Tree is the cgroups of a node's pods. Calls for different pods may run at
 // the same time, once Setup has returned.
 type Tree struct {
-	options   Options
-	mount     string
-	mounts    hierarchies
-	kernel    kernel
-	systemd   sliceClient // nil under the cgroupfs driver
-	kubepods  cgroupName
-	pageSizes []pageSize
+	options  Options
+	mount    string
+	mounts   hierarchies
+	kernel   kernel
+	systemd  sliceClient // nil under the cgroupfs driver
+	kubepods cgroupName
+	hugeTLB  []hugeTLBFile
 	// retry wakes Run after the kernel has refused a limit.
 	retry wake.Signal
 
-	mu         sync.Mutex
-	applied    map[types.UID]resourceConfig
-	requests   requestTotals
-	qos        qosLimits // as last written
-	syncingQOS bool
+	mu               sync.Mutex
+	applied          map[types.UID]resourceConfig
+	requests         map[types.UID]requests
+	milliCPU, memory map[v1.PodQOSClass]int64 // the sums of requests
+	qos              qosLimits                // as last written
+	syncingQOS       bool
 }
 
 // New checks the options and finds the hierarchies. It changes nothing.
@@ -76,7 +77,7 @@ func New(o Options) (*Tree, error) {
 func newTree(o Options, mount string, k kernel, systemd sliceClient) (*Tree, error) {
 	o.CPUCFSQuotaPeriod = cmp.Or(o.CPUCFSQuotaPeriod, defaultPeriod)
 	t := &Tree{options: o, mount: mount, kernel: k, retry: wake.New(), applied: map[types.UID]resourceConfig{}}
-	t.requests = requestTotals{map[types.UID]requests{}, map[v1.PodQOSClass]requests{}}
+	t.requests, t.milliCPU, t.memory = map[types.UID]requests{}, map[v1.PodQOSClass]int64{}, map[v1.PodQOSClass]int64{}
 	switch o.Driver {
 	case "", "cgroupfs":
 	case "systemd":
@@ -124,7 +125,7 @@ func (t *Tree) dir(controller string, n cgroupName) string {
 	return filepath.Join(t.mounts.byController[controller], t.path(n))
 }
 
-// dirs returns a cgroup's folder in each hierarchy that Keelson sets limits in.
+// dirs returns a cgroup's folder in each hierarchy that Keelson sets limits in. There are none without cgroupsPerQOS.
 func (t *Tree) dirs(n cgroupName) (dirs []string) {
 	for _, controller := range t.mounts.limited() {
 		dirs = append(dirs, t.dir(controller, n))

@@ -23,7 +23,7 @@ import (
 func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
 	attempt := assignAttempt{Resources: r, pod: pod, ran: hasRun(pod)}
 	attempt.needed = slices.DeleteFunc(slices.Clone(r.local), func(p topology.Provider) bool { return !p.Needs(pod) })
-	if r.options.Devices != nil && r.options.Devices.Needs(pod) {
+	if r.options.Devices.Needs(pod) {
 		attempt.devices = r.options.Devices
 		if err := attempt.devices.Ready(pod); err != nil {
 			return err
@@ -31,9 +31,7 @@ func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
 	}
 	err := attempt.run(ctx)
 	if len(attempt.needed) > 0 {
-		if r.reconciler != nil {
-			r.reconciler.Changed() // the updates overlap the creation of the sandbox
-		}
+		r.cpusChanged.Send() // the updates overlap the creation of the sandbox
 		if err == nil && !attempt.ran {
 			return r.save(ctx)
 		}

@@ -1,6 +1,7 @@
 package resources
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+	podresourcesapi "k8s.io/kubelet/pkg/apis/podresources/v1"
 
 	"keelson/agent/resources/cpus"
 	"keelson/agent/resources/memory"
@@ -119,7 +121,7 @@ func newNode(t *testing.T, m *topology.Machine, s setup) *node {
 // boot replaces the agent, and keeps the disk and the containers.
 func (n *node) boot(m *topology.Machine, s setup) {
 	n.t.Helper()
-	o := Options{RootDir: n.dir, Runtime: n, Pods: n, PodScope: s.podScope, Devices: s.devices}
+	o := Options{RootDir: n.dir, Runtime: n, Pods: n, PodScope: s.podScope, Devices: cmp.Or[Devices](s.devices, fakeDevice{})}
 	s.ReservedCount = max(s.ReservedCount, 1)
 	var err error
 	o.CPUs, err = cpus.New(m, s.Settings)
@@ -161,6 +163,11 @@ func (n *node) admit(pod *v1.Pod) string {
 
 func (n *node) held(uid, container string) string {
 	return n.options.CPUs.Assigned(types.UID(uid), container).String()
+}
+
+func (n *node) memory(uid types.UID, container string) []*podresourcesapi.ContainerMemory {
+	_, pinned := n.Held(uid, container)
+	return pinned
 }
 
 // create makes a pod's first app container, and leaves it to be started.
@@ -238,7 +245,6 @@ func (n *node) UpdateContainerResources(ctx context.Context, r *rt.UpdateContain
 
 // A fakeDevice is a device on NUMA node 1, for pods whose UID begins with gpu. Its plugin answers when answer is closed.
 type fakeDevice struct {
-	topology.Provider
 	answer chan struct{}
 }
 
@@ -248,6 +254,10 @@ func (fakeDevice) Free(types.UID)         {}
 func (fakeDevice) Pods() []types.UID      { return nil }
 func (fakeDevice) Hints(*v1.Pod, *v1.Container) map[string][]topology.Hint {
 	return map[string][]topology.Hint{"example.com/gpu": {{Nodes: 2, Preferred: true}, {Nodes: 3}}}
+}
+
+func (fakeDevice) Apply(context.Context, *v1.Pod, *v1.Container, *rt.ContainerConfig) error {
+	return nil
 }
 
 func (c fakeDevice) Allocate(context.Context, *v1.Pod, *v1.Container, topology.Hint) error {

@@ -100,7 +100,7 @@ func TestMemoryStaysInItsGroupOfNodes(t *testing.T) {
 		return n.create(pod).GetResources().GetLinux().GetCpusetMems()
 	}
 	same(t, "after an init container", nodes(podOf("a", "init 100m 6Gi", "app 100m 7Gi")), "0")
-	same(t, "the init container's block", n.Memory("a", "init")[0].GetSize(), 0)
+	same(t, "the init container's block", n.memory("a", "init")[0].GetSize(), 0)
 	same(t, "the next", nodes(podOf("b", "app 100m 1Gi")), "1")
 	n.Free("a")
 	same(t, "two nodes, one in use", nodes(podOf("c", "app 100m 9Gi")), topology.ReasonUnexpected)

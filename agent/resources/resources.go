@@ -15,6 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	podresourcesapi "k8s.io/kubelet/pkg/apis/podresources/v1"
+	"k8s.io/utils/cpuset"
 
 	"keelson/agent/resources/cpus"
 	"keelson/agent/resources/memory"
@@ -24,14 +26,6 @@ import (
 	"keelson/internal/wake"
 )
 
-// Pods are the node's pods.
-type Pods interface {
-	// Active lists the pods that may hold resources.
-	Active() []*v1.Pod
-	// Refresh wakes a pod, so that it calls Assign again.
-	Refresh(uid types.UID)
-}
-
 // Devices is the one provider that a pod may have to wait for.
 type Devices interface {
 	topology.Provider
@@ -39,7 +33,7 @@ type Devices interface {
 	Ready(pod *v1.Pod) error
 }
 
-// Options are the providers and their settings. CPUs, Memory, Devices and Topology are each nil if turned off.
+// Options are the providers and their settings. CPUs, Memory and Topology are each nil if turned off.
 type Options struct {
 	CPUs     *cpus.Policy
 	Memory   *memory.Policy
@@ -50,7 +44,7 @@ type Options struct {
 	// RootDir holds the checkpoints.
 	RootDir string
 	Runtime Runtime
-	Pods    Pods
+	Pods    topology.Pods
 }
 
 // Resources allocates to pods through all providers. Restore must return before Run or any call about a pod.
@@ -59,9 +53,9 @@ type Resources struct {
 	// local are the CPU and memory policies, which allocate without I/O. all also has the devices.
 	local, all []topology.Provider
 	// checkpointed are the local providers by the path of their checkpoint.
-	checkpointed map[string]checkpointer
-	reconciler   *cpus.Reconciler // nil without the static CPU policy
-	unsaved      wake.Signal
+	checkpointed         map[string]checkpointer
+	reconciler           *cpus.Reconciler // nil without the static CPU policy
+	unsaved, cpusChanged wake.Signal
 	// deviceLocks has a lock for each device resource, and fileLocks one for each checkpoint.
 	deviceLocks, fileLocks keymutex.KeyMutex
 
@@ -73,18 +67,16 @@ type Resources struct {
 
 // New does no I/O.
 func New(o Options) *Resources {
-	r := &Resources{options: o, checkpointed: map[string]checkpointer{}, unsaved: wake.New(), waiting: sets.New[types.UID]()}
+	r := &Resources{options: o, checkpointed: map[string]checkpointer{}, unsaved: wake.New(), cpusChanged: wake.New(), waiting: sets.New[types.UID]()}
 	if o.CPUs != nil {
-		r.local, r.reconciler = append(r.local, o.CPUs), cpus.NewReconciler(o.CPUs, o.Runtime)
+		r.local, r.reconciler = append(r.local, o.CPUs), cpus.NewReconciler(o.CPUs, o.Runtime, r.cpusChanged)
 		r.checkpointed[filepath.Join(o.RootDir, cpuFile)] = o.CPUs
 	}
 	if o.Memory != nil {
 		r.local = append(r.local, o.Memory)
 		r.checkpointed[filepath.Join(o.RootDir, memoryFile)] = o.Memory
 	}
-	if r.all = slices.Clone(r.local); o.Devices != nil {
-		r.all = append(r.all, o.Devices)
-	}
+	r.all = append(slices.Clone(r.local), o.Devices)
 	return r
 }
 
@@ -163,9 +155,7 @@ func (r *Resources) Free(uid types.UID) {
 }
 
 func (r *Resources) release(uid types.UID) {
-	if r.options.Devices != nil {
-		r.options.Devices.Free(uid)
-	}
+	r.options.Devices.Free(uid)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if !slices.Contains(holders(r.local), uid) {
@@ -175,9 +165,7 @@ func (r *Resources) release(uid types.UID) {
 		provider.Free(uid)
 	}
 	r.unsaved.Send()
-	if r.reconciler != nil {
-		r.reconciler.Changed()
-	}
+	r.cpusChanged.Send()
 }
 
 // Pods lists the pods that hold anything.
@@ -189,4 +177,44 @@ func holders(providers []topology.Provider) (uids []types.UID) {
 	}
 	slices.Sort(uids)
 	return slices.Compact(uids)
+}
+
+// Held returns a container's exclusive CPUs and pinned memory, for the pod-resources API.
+func (r *Resources) Held(uid types.UID, container string) (ids []int64, pinned []*podresourcesapi.ContainerMemory) {
+	if r.options.CPUs != nil {
+		ids = cpuIDs(r.options.CPUs.Assigned(uid, container))
+	}
+	if r.options.Memory != nil {
+		pinned = containerMemory(r.options.Memory.Assigned(uid, container))
+	}
+	return ids, pinned
+}
+
+// Allocatable returns the CPUs that can be exclusive and the memory that can be pinned, whether or not they are.
+func (r *Resources) Allocatable() (ids []int64, pinnable []*podresourcesapi.ContainerMemory) {
+	if r.options.CPUs != nil {
+		ids = cpuIDs(r.options.CPUs.Allocatable())
+	}
+	if r.options.Memory != nil {
+		pinnable = containerMemory(r.options.Memory.Allocatable())
+	}
+	return ids, pinnable
+}
+
+func cpuIDs(cpus cpuset.CPUSet) (ids []int64) {
+	for _, id := range cpus.List() {
+		ids = append(ids, int64(id))
+	}
+	return ids
+}
+
+func containerMemory(blocks []memory.Block) (all []*podresourcesapi.ContainerMemory) {
+	for _, block := range blocks {
+		where := &podresourcesapi.TopologyInfo{}
+		for _, id := range block.NUMAAffinity {
+			where.Nodes = append(where.Nodes, &podresourcesapi.NUMANode{ID: int64(id)})
+		}
+		all = append(all, &podresourcesapi.ContainerMemory{MemoryType: string(block.Type), Size: block.Size, Topology: where})
+	}
+	return all
 }

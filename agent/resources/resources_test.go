@@ -93,7 +93,7 @@ func TestCPUsFollowADeviceWhoseHungPluginHoldsUpNoOtherPod(t *testing.T) {
 		same(t, "the other pod", n.admit(podOf("other", "app 2"))+n.held("other", "app"), "1,9")
 		close(plugin.answer)
 		same(t, "the device's pod", <-result+n.held("gpu", "app"), "4,12")
-		same(t, "its memory's node", n.Memory("gpu", "app")[0].GetTopology().GetNodes()[0].GetID(), 1)
+		same(t, "its memory's node", n.memory("gpu", "app")[0].GetTopology().GetNodes()[0].GetID(), 1)
 	})
 }
 
@@ -169,7 +169,7 @@ func TestAssignmentsOutliveTheAgentAndItsCheckpoints(t *testing.T) {
 			same(t, "adoption", n.admit(pod), "")
 			same(t, "own CPUs", n.held("own", "app"), "4,12")
 			same(t, "shared CPUs", n.options.CPUs.Shared().String(), "0-3,5-11,13-15")
-			same(t, "memory's node", n.Memory("own", "app")[0].GetTopology().GetNodes()[0].GetID(), 1)
+			same(t, "memory's node", n.memory("own", "app")[0].GetTopology().GetNodes()[0].GetID(), 1)
 			_, err := os.Stat(filepath.Join(n.dir, cpuFile+".rejected"))
 			same(t, "set aside", err == nil, name != "intact")
 		})

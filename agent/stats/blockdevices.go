@@ -50,9 +50,7 @@ type blockDevices struct {
 }
 
 func (d *blockDevices) text(device, file string) []byte {
-	if d.reader.Enter(d.dir) != nil {
-		return nil
-	}
+	_ = d.reader.Enter(d.dir) // If it fails, the text is empty.
 	return d.reader.Text(device + "/" + file)
 }
 

@@ -30,7 +30,7 @@ func newCgroupInfo(path string, started time.Time, ofPod bool) *cgroupInfo {
 	return &cgroupInfo{path: path, started: started, rate: &cpuRate{older: origin, newer: origin}, ofPod: ofPod}
 }
 
-// A containerCgroup is the cgroup of a running container, or of a sandbox, whose name is "".
+// A containerCgroup is the cgroup of a running container, of a system container, or of a sandbox, whose name is "".
 type containerCgroup struct {
 	name, id, image string
 	*cgroupInfo
@@ -61,11 +61,6 @@ func (p *podCgroups) running() bool {
 	return len(p.containers) > 0 || p.sandbox.id != "" && !podspec.IsTerminal(p.pod.Status.Phase)
 }
 
-func statuses(pod *v1.Pod) []v1.ContainerStatus {
-	return slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
-}
-
-// runningInstance returns the running instance of a container, or nil.
 func runningInstance(instances []*cri.Container, name string) *cri.Container {
 	if i := slices.IndexFunc(instances, func(c *cri.Container) bool { return c.Name == name && c.Running() }); i >= 0 {
 		return instances[i]
@@ -114,7 +109,7 @@ func (s *Stats) locate(n *nodeCgroups, pods []*v1.Pod) []*podCgroups {
 	for _, pod := range slices.Concat(pods, s.options.Pool.Pods()) {
 		present.Insert(pod.UID)
 	}
-	s.disk.retainPods(present)
+	s.disk.drop(func(k diskKey) bool { return k.pod != "" && !present.Has(k.pod) })
 	all := make([]*podCgroups, len(pods))
 	s.mu.Lock()
 	maps.DeleteFunc(s.pods, func(uid types.UID, _ *podCgroups) bool { return !present.Has(uid) })
@@ -141,9 +136,8 @@ func (s *Stats) runningPods(n *nodeCgroups) []*podCgroups {
 	seen := sets.New[types.NamespacedName]()
 	slices.Reverse(all)
 	return slices.DeleteFunc(all, func(p *podCgroups) bool {
-		name := types.NamespacedName{Namespace: p.pod.Namespace, Name: p.pod.Name}
-		defer seen.Insert(name)
-		return seen.Has(name)
+		defer seen.Insert(podspec.Name(p.pod))
+		return seen.Has(podspec.Name(p.pod))
 	})
 }
 

@@ -3,6 +3,7 @@ package stats
 import (
 	"context"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -64,7 +65,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 			pods++
 		}
 		instances := s.options.Pool.Containers(pod.UID)
-		for _, status := range statuses(pod) {
+		for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
 			if status.State.Terminated != nil || status.LastTerminationState.Terminated != nil {
 				exited++
 			}

@@ -49,7 +49,7 @@ func TestEphemeralStorageIsLayersLogsLocalVolumesAndHosts(t *testing.T) {
 	w.run()
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(w.Collector())
-	w.disk.refresh(t.Context(), []target{{volumeKey("u1", w.volumes[1]), time.Minute, sized(1e9)}}, func(diskKind) time.Duration { return 0 })
+	w.disk.refresh(t.Context(), []target{{volumeKey("u1", w.volumes[1]), sized(1e9)}}, func(diskKind) time.Duration { return 0 })
 	must(t, w.MeasureDisk(t.Context(), pool{w}.Pods()))
 
 	all, err := w.Pods(t.Context(), pool{w}.Pods())

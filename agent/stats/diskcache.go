@@ -12,9 +12,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 	"k8s.io/utils/ptr"
+
+	"keelson/internal/wake"
 )
 
 const (
@@ -61,8 +62,6 @@ type diskKey struct {
 // A target is a diskKey and the function that measures it. With an error, that may still return a lower bound.
 type target struct {
 	diskKey
-	// timeout is zero for a directory walk, which has no deadline.
-	timeout time.Duration
 	measure func(context.Context) (statsapi.FsStats, error)
 }
 
@@ -82,14 +81,14 @@ type diskEntry struct {
 	failed, slow bool
 }
 
-func (d *diskCache) get(k diskKey) *statsapi.FsStats {
+// entry returns a copy of a key's entry, which is zero if there is none.
+func (d *diskCache) entry(k diskKey) diskEntry {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if e := d.entries[k]; e != nil {
-		return e.stats
-	}
-	return nil
+	return ptr.Deref(d.entries[k], diskEntry{})
 }
+
+func (d *diskCache) get(k diskKey) *statsapi.FsStats { return d.entry(k).stats }
 
 // storePartial caches what a running measurement has counted so far, where that exceeds the cached value.
 func (d *diskCache) storePartial(k diskKey, partial statsapi.FsStats) {
@@ -103,24 +102,11 @@ func (d *diskCache) storePartial(k diskKey, partial statsapi.FsStats) {
 	}
 }
 
-// retainPods drops the entries of all other pods.
-func (d *diskCache) retainPods(pods sets.Set[types.UID]) {
+// drop removes the entries that are stale, except those that are being measured.
+func (d *diskCache) drop(stale func(diskKey) bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	maps.DeleteFunc(d.entries, func(k diskKey, e *diskEntry) bool { return k.pod != "" && e.done == nil && !pods.Has(k.pod) })
-}
-
-// dropStale drops these pods' entries of the kinds k that are not among targets.
-func (d *diskCache) dropStale(pods sets.Set[types.UID], k diskKind, targets []target) {
-	current := sets.New[diskKey]()
-	for _, t := range targets {
-		current.Insert(t.diskKey)
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	maps.DeleteFunc(d.entries, func(known diskKey, e *diskEntry) bool {
-		return known.kind&k != 0 && e.done == nil && pods.Has(known.pod) && !current.Has(known)
-	})
+	maps.DeleteFunc(d.entries, func(k diskKey, e *diskEntry) bool { return e.done == nil && stale(k) })
 }
 
 // refresh measures the targets whose cached values are older than maxAge.
@@ -128,57 +114,33 @@ func (d *diskCache) refresh(ctx context.Context, targets []target, maxAge func(d
 	var waits errgroup.Group
 	waits.SetLimit(parallelMeasurements)
 	for _, t := range targets {
-		if ctx.Err() != nil || d.fresh(t.diskKey, maxAge(t.kind)) {
-			continue
+		if ctx.Err() == nil && time.Since(d.entry(t.diskKey).ended) >= maxAge(t.kind) {
+			waits.Go(func() error {
+				done, until := d.start(ctx, t)
+				wake.Sleep(ctx, time.Until(until), done)
+				return nil
+			})
 		}
-		waits.Go(func() error {
-			done, until := d.start(ctx, t)
-			select {
-			case <-done:
-			case <-time.After(time.Until(until)):
-			case <-ctx.Done():
-			}
-			return nil
-		})
 	}
 	_ = waits.Wait()
-}
-
-func (d *diskCache) fresh(k diskKey, maxAge time.Duration) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	e := d.entries[k]
-	return e != nil && time.Since(e.ended) < maxAge
 }
 
 // coolingDown reports whether a target was measured too recently to measure it again. It pauses nine times
 // as long as the last measurement took, up to a minute, so that a pod with many files does not occupy a CPU.
 func (d *diskCache) coolingDown(t target) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	e := d.entries[t.diskKey]
-	return e != nil && e.done == nil && time.Since(e.ended) < min(9*e.ended.Sub(e.began), time.Minute)
+	e := d.entry(t.diskKey)
+	return e.done == nil && time.Since(e.ended) < min(9*e.ended.Sub(e.began), time.Minute)
 }
 
 // await waits for a running measurement, until evictionWait after its start.
 func (d *diskCache) await(ctx context.Context, k diskKey) {
-	var e diskEntry
-	d.mu.Lock()
-	if known := d.entries[k]; known != nil {
-		e = *known
-	}
-	d.mu.Unlock()
-	if e.done != nil {
-		select {
-		case <-e.done:
-		case <-time.After(evictionWait - time.Since(e.began)):
-		case <-ctx.Done():
-		}
+	if e := d.entry(k); e.done != nil {
+		wake.Sleep(ctx, evictionWait-time.Since(e.began), e.done)
 	}
 }
 
 // start measures a target in the background, unless that is already running. until is when to stop waiting for it.
-func (d *diskCache) start(ctx context.Context, t target) (done <-chan struct{}, until time.Time) {
+func (d *diskCache) start(ctx context.Context, t target) (done chan struct{}, until time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	e := d.entries[t.diskKey]
@@ -198,11 +160,6 @@ func (d *diskCache) start(ctx context.Context, t target) (done <-chan struct{}, 
 }
 
 func (d *diskCache) measure(ctx context.Context, t target, e *diskEntry) {
-	if t.timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, t.timeout)
-		defer cancel()
-	}
 	stats, err := t.measure(ctx)
 	absent := errors.Is(err, fs.ErrNotExist) || errors.Is(err, errors.ErrUnsupported)
 	failed := err != nil && !absent

@@ -20,26 +20,22 @@ type podDiskState struct {
 	deleted atomic.Pointer[map[diskKey]*statsapi.FsStats]
 }
 
-// deletedUsage returns the result of the last search for deleted files.
+// deletedUsage returns the result of the last search for deleted files. Only eviction keeps it up to date.
 func (f *podDiskState) deletedUsage() map[diskKey]*statsapi.FsStats {
 	return ptr.Deref(f.deleted.Load(), nil)
 }
 
-// addDisk fills in a pod's cached disk usage. Ephemeral storage is all that the pod has on the node's disks.
+// withDeleted returns a function that adds a key's deleted files to its cached usage.
+func (s *Stats) withDeleted(deleted map[diskKey]*statsapi.FsStats) func(diskKey) *statsapi.FsStats {
+	return func(k diskKey) *statsapi.FsStats { return addUsage(s.disk.get(k), deleted[k]) }
+}
+
+// addDisk fills in a pod's disk usage from usageOf. Ephemeral storage is all that the pod has on the node's disks.
 //
 // With forEviction, the parts add up to that total: a container's Rootfs includes its runtimeFiles, its Logs
 // include its termination messages, deleted files count toward their layer or volume, and a last container
 // with no name has whatever belongs to no running container. Otherwise the fields mean what they do on stock.
-func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podCgroups, nodefs, containerfs *statsapi.FsStats, forEviction bool) {
-	var deleted map[diskKey]*statsapi.FsStats
-	if forEviction { // only eviction keeps these up to date
-		deleted = pod.files.deletedUsage()
-	}
-	s.sumDisk(stats, pod, nodefs, containerfs, forEviction, func(k diskKey) *statsapi.FsStats { return addUsage(s.disk.get(k), deleted[k]) })
-}
-
-// sumDisk is addDisk with the usage of each key supplied by the caller.
-func (s *Stats) sumDisk(stats *statsapi.PodStats, pod *podCgroups, nodefs, containerfs *statsapi.FsStats, forEviction bool, usageOf func(diskKey) *statsapi.FsStats) {
+func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podCgroups, nodefs, containerfs *statsapi.FsStats, forEviction bool, usageOf func(diskKey) *statsapi.FsStats) {
 	uid := pod.pod.UID
 	get := func(k diskKind, name string) *statsapi.FsStats { return usageOf(diskKey{uid, k, name}) }
 	var total *statsapi.FsStats

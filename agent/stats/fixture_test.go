@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -159,7 +160,7 @@ func (pool) SandboxID(types.UID) (string, bool) { return "s1", true }
 // Containers goes by the pod's status, and adds what a status does not show.
 func (p pool) Containers(uid types.UID) (held []*cri.Container) {
 	for _, pod := range p.Pods() {
-		for _, status := range statuses(pod) {
+		for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
 			if running := status.State.Running; running != nil && pod.UID == uid {
 				held = append(held, &cri.Container{
 					ID: strings.TrimPrefix(status.ContainerID, "containerd://"), SandboxID: "s1", Name: status.Name, Image: status.Image,

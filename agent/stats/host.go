@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/kernelfile"
 )
@@ -45,11 +46,13 @@ func (s *Stats) Rlimit() (*statsapi.RlimitStats, error) {
 	return &statsapi.RlimitStats{Time: metav1.Now(), MaxPID: new(int64(limit)), NumOfRunningProcesses: new(int64(kernelfile.Number(tasks)))}, nil
 }
 
-// runtimeStores are the runtime's folders for images and for writable layers, with its count of each.
-type runtimeStores struct{ images, layers *rt.FilesystemUsage }
+// runtimeStores are the runtime's folders of "images" and of writable "layers", with its count of each.
+type runtimeStores map[string]*rt.FilesystemUsage
 
 // imageFsInfo asks the runtime for its stores, and caches the reply for their folders.
-func (s *Stats) imageFsInfo(ctx context.Context) (*runtimeStores, error) {
+func (s *Stats) imageFsInfo(ctx context.Context) (runtimeStores, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
 	reply, err := s.options.Runtime.ImageFsInfo(ctx, &rt.ImageFsInfoRequest{})
 	if err != nil {
 		return nil, fmt.Errorf("ask the runtime where it keeps images: %w", err)
@@ -61,8 +64,8 @@ func (s *Stats) imageFsInfo(ctx context.Context) (*runtimeStores, error) {
 	if len(layers) == 0 {
 		layers = images
 	}
-	stores := &runtimeStores{images[0], layers[0]}
-	s.stores.Store(stores)
+	stores := runtimeStores{"images": images[0], "layers": layers[0]}
+	s.stores.Store(&stores)
 	return stores, nil
 }
 
@@ -94,27 +97,24 @@ func (s *Stats) filesystems(ctx context.Context) (all [3]filesystem, err error) 
 		if err := unix.Stat(dir, &info); err != nil {
 			return &fs.PathError{Op: "stat", Path: dir, Err: err}
 		}
-		var statfs unix.Statfs_t
-		if err := unix.Statfs(dir, &statfs); err != nil {
-			return &fs.PathError{Op: "statfs", Path: dir, Err: err}
+		found, err := statFS(dir)
+		if err == nil {
+			all[i], all[i].device = found, info.Dev
+			all[i] = all[slices.IndexFunc(all[:], all[i].sameAs)]
 		}
-		all[i] = filesystem{info.Dev, btrfsID(&statfs), fsStats(&statfs)}
-		all[i] = all[slices.IndexFunc(all[:], all[i].sameAs)]
-		return nil
+		return err
 	}
 	if err := find(0, s.options.RootDir); err != nil {
 		return all, err
 	}
-	stores := s.stores.Load()
+	stores := ptr.Deref(s.stores.Load(), nil)
 	if stores == nil {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
 		if stores, err = s.imageFsInfo(ctx); err != nil {
 			return all, err
 		}
 	}
-	if err = find(1, stores.images.GetFsId().GetMountpoint()); err == nil {
-		err = find(2, stores.layers.GetFsId().GetMountpoint())
+	if err = find(1, stores["images"].GetFsId().GetMountpoint()); err == nil {
+		err = find(2, stores["layers"].GetFsId().GetMountpoint())
 	}
 	if err != nil {
 		s.stores.Store(nil) // The runtime may have moved them.
@@ -129,28 +129,22 @@ func (s *Stats) Filesystems(ctx context.Context) (nodefs, imagefs, containerfs *
 	return all[0].FsStats, all[1].FsStats, all[2].FsStats, err
 }
 
-func statFS(dir string) (*statsapi.FsStats, error) {
+// statFS describes the file system that holds a folder, except for its device number.
+func statFS(dir string) (filesystem, error) {
 	var info unix.Statfs_t
 	if err := unix.Statfs(dir, &info); err != nil {
-		return nil, &fs.PathError{Op: "statfs", Path: dir, Err: err}
+		return filesystem{}, &fs.PathError{Op: "statfs", Path: dir, Err: err}
 	}
-	return fsStats(&info), nil
-}
-
-func fsStats(info *unix.Statfs_t) *statsapi.FsStats {
 	block := uint64(info.Frsize)
-	return &statsapi.FsStats{
+	return filesystem{btrfsID: btrfsID(&info), FsStats: &statsapi.FsStats{
 		Time: metav1.Now(), CapacityBytes: new(info.Blocks * block), AvailableBytes: new(info.Bavail * block), UsedBytes: new((info.Blocks - info.Bfree) * block),
 		Inodes: new(info.Files), InodesFree: new(info.Ffree), InodesUsed: new(info.Files - info.Ffree),
-	}
+	}}, nil
 }
 
 // withCapacity combines the usage in used with the capacity and the free space of the file system that holds it.
 func withCapacity(filesystem, used *statsapi.FsStats) *statsapi.FsStats {
-	var stats statsapi.FsStats
-	if filesystem != nil {
-		stats = *filesystem
-	}
+	stats := ptr.Deref(filesystem, statsapi.FsStats{})
 	stats.UsedBytes, stats.InodesUsed = nil, nil
 	if used != nil {
 		stats.Time, stats.UsedBytes, stats.InodesUsed = used.Time, used.UsedBytes, used.InodesUsed

@@ -5,7 +5,7 @@ import (
 	"cmp"
 	"slices"
 	"strconv"
-	"strings"
+	"unicode/utf8"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
@@ -19,18 +19,14 @@ const (
 	inBytes, inPackets, inErrors, inDrops = 0, 1, 2, 3
 )
 
-// A netInterface is a network interface and its counters.
 type netInterface struct {
 	name    string
 	columns [12]uint64
 }
 
 // interfaces returns the interfaces in a process's network namespace, except those that stock leaves out.
-func (s *Stats) interfaces(r *kernelfile.Reader, process string) []netInterface {
-	if r.Enter(s.proc) != nil {
-		return nil
-	}
-	var all []netInterface
+func (s *Stats) interfaces(r *kernelfile.Reader, process string) (all []netInterface) {
+	_ = r.Enter(s.proc) // If it fails, there are no lines.
 	for line := range bytes.Lines(r.Text(process + "/net/dev")) {
 		name, counters, found := bytes.Cut(line, []byte{':'})
 		name = bytes.TrimSpace(name)
@@ -38,8 +34,8 @@ func (s *Stats) interfaces(r *kernelfile.Reader, process string) []netInterface 
 			continue
 		}
 		// A pod may name its interfaces, and one label that is not UTF-8 spoils a whole scrape.
-		iface := netInterface{name: string(name)}
-		if strings.ToValidUTF8(iface.name, "") == iface.name {
+		if utf8.Valid(name) {
+			iface := netInterface{name: string(name)}
 			kernelfile.Numbers(counters, iface.columns[:])
 			all = append(all, iface)
 		}

@@ -30,7 +30,7 @@ func (s *Stats) Recount(ctx context.Context, pod *v1.Pod, over func(statsapi.Pod
 	if named := s.sumWithoutExited(p, s.disk.get); over(named) {
 		return named, nil
 	}
-	if all := s.sumWithoutExited(p, func(k diskKey) *statsapi.FsStats { return addUsage(s.disk.get(k), deleted[k]) }); !over(all) {
+	if all := s.sumWithoutExited(p, s.withDeleted(deleted)); !over(all) {
 		return all, nil
 	}
 
@@ -79,7 +79,7 @@ func (s *Stats) sumWithoutExited(pod *podCgroups, usageOf func(diskKey) *statsap
 	for _, c := range pod.containers {
 		stats.Containers = append(stats.Containers, statsapi.ContainerStats{Name: c.name})
 	}
-	s.sumDisk(&stats, pod, nil, nil, true, func(k diskKey) *statsapi.FsStats {
+	s.addDisk(&stats, pod, nil, nil, true, func(k diskKey) *statsapi.FsStats {
 		if pod.onlyExited(k) {
 			return nil
 		}

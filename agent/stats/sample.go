@@ -2,7 +2,6 @@ package stats
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"time"
 
@@ -28,8 +27,6 @@ type readOptions struct {
 	maxAge  time.Duration
 }
 
-var errNoCgroup = errors.New("there is no cgroup")
-
 // A sample is the usage and the limits of a cgroup at one time.
 type sample struct {
 	cgroup.Usage
@@ -48,7 +45,7 @@ func (s *sample) empty() bool { return s.CPU == 0 || s.WorkingSet() == 0 }
 // read samples a cgroup. Opening files is most of a scrape's cost, so it skips those that cannot have changed.
 func (n *nodeCgroups) read(r *kernelfile.Reader, info *cgroupInfo, options readOptions) (usage sample, err error) {
 	if info.path == "" {
-		return sample{}, errNoCgroup
+		return sample{}, nil
 	}
 	if last := info.last.Load(); last != nil {
 		usage = *last

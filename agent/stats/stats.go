@@ -4,10 +4,12 @@
 package stats
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -78,19 +80,21 @@ type Stats struct {
 	stores     atomic.Pointer[runtimeStores]
 	pauseImage atomic.Pointer[string] // the image of sandboxes
 	started    time.Time
-	requests   refreshRequests
 	requested  wake.Signal
 
 	mu   sync.Mutex
 	pods map[types.UID]*podCgroups
+	// requestedKinds is what the next refresh must measure. refreshed is closed when that refresh ends.
+	requestedKinds diskKind
+	refreshed      chan struct{}
+	lastRequest    map[diskKind]time.Time
 }
 
 // New returns a Stats that has read nothing yet.
 func New(o Options) *Stats {
 	return &Stats{
 		options: o, proc: filepath.Join(o.HostRoot, "proc"), disk: &diskCache{entries: map[diskKey]*diskEntry{}}, started: time.Now(),
-		requests:  refreshRequests{done: make(chan struct{}), lastRequest: map[diskKind]time.Time{}},
-		requested: wake.New(), pods: map[types.UID]*podCgroups{},
+		requested: wake.New(), pods: map[types.UID]*podCgroups{}, refreshed: make(chan struct{}), lastRequest: map[diskKind]time.Time{},
 	}
 }
 
@@ -101,13 +105,8 @@ type nodeCgroups struct {
 	// pods is kubepods, or the root without cgroupsPerQOS.
 	root, pods *cgroupInfo
 	// system lists the system containers. all lists every cgroup above once.
-	system []systemContainer
+	system []containerCgroup
 	all    []*cgroupInfo
-}
-
-type systemContainer struct {
-	name string
-	*cgroupInfo
 }
 
 // cgroups returns the node's cgroups. The first call waits until the tree is set up.
@@ -125,14 +124,11 @@ func (s *Stats) cgroups(ctx context.Context) (*nodeCgroups, error) {
 	}
 	n, booted := &nodeCgroups{StatsReader: reader, tree: tree}, s.bootTime()
 	at := func(path string) *cgroupInfo {
-		for _, p := range n.all {
-			if p.path == path {
-				return p
-			}
+		if i := slices.IndexFunc(n.all, func(c *cgroupInfo) bool { return c.path == path }); i >= 0 {
+			return n.all[i]
 		}
-		p := newCgroupInfo(path, booted, false)
-		n.all = append(n.all, p)
-		return p
+		n.all = append(n.all, newCgroupInfo(path, booted, false))
+		return n.all[len(n.all)-1]
 	}
 	n.root = at("/")
 	n.pods = n.root
@@ -150,7 +146,7 @@ func (s *Stats) cgroups(ctx context.Context) (*nodeCgroups, error) {
 		{statsapi.SystemContainerMisc, s.options.SystemCgroup}, {statsapi.SystemContainerPods, n.pods.path},
 	} {
 		if system[1] != "" {
-			n.system = append(n.system, systemContainer{system[0], at(filepath.Join("/", system[1]))})
+			n.system = append(n.system, containerCgroup{name: system[0], cgroupInfo: at(filepath.Join("/", system[1]))})
 		}
 	}
 	s.node.CompareAndSwap(nil, n)
@@ -174,9 +170,7 @@ func (s *Stats) Memory(ctx context.Context) (node, pods *statsapi.MemoryStats, e
 	if err != nil {
 		return nil, nil, fmt.Errorf("read the pods' memory: %w", err)
 	}
-	if all.limits.Memory == 0 {
-		all.limits.Memory = root.limits.Memory
-	}
+	all.limits.Memory = cmp.Or(all.limits.Memory, root.limits.Memory)
 	return root.memory(), all.memory(), nil
 }
 
@@ -201,7 +195,7 @@ func (s *Stats) Pods(ctx context.Context, pods []*v1.Pod) ([]statsapi.PodStats, 
 	all := make([]statsapi.PodStats, len(pods))
 	for i, pod := range s.locate(n, pods) {
 		all[i] = n.readPod(&r, pod, readOptions{metrics: cgroup.Processes}).summary()
-		s.addDisk(&all[i], pod, nil, nil, true)
+		s.addDisk(&all[i], pod, nil, nil, true, s.withDeleted(pod.files.deletedUsage()))
 	}
 	return all, nil
 }

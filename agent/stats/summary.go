@@ -54,7 +54,7 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 		if !brief {
 			sandbox, _ := n.read(&r, pod.cgroups.sandbox.cgroupInfo, readOptions{metrics: cgroup.Processes})
 			stats.Network = networkSummary(s.podInterfaces(&r, &sandbox, pod))
-			s.addDisk(&stats, pod.cgroups, node.Fs, node.Runtime.ContainerFs, false)
+			s.addDisk(&stats, pod.cgroups, node.Fs, node.Runtime.ContainerFs, false, s.disk.get)
 		}
 		summary.Pods = append(summary.Pods, stats)
 	}

@@ -62,6 +62,8 @@ func (w *textWriter) series(labels, more string, value float64, at time.Time) {
 	_, _ = w.out.Write(append(line, '\n'))
 }
 
+var labelEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+
 // labelSet formats alternating label names and values, without braces.
 func labelSet(pairs ...string) string {
 	var text strings.Builder
@@ -76,16 +78,7 @@ func labelSet(pairs ...string) string {
 		}
 		text.WriteString(pairs[i])
 		text.WriteString(`="`)
-		for _, c := range pairs[i+1] {
-			switch c {
-			case '\\', '"':
-				text.WriteByte('\\')
-			case '\n':
-				text.WriteByte('\\')
-				c = 'n'
-			}
-			text.WriteRune(c)
-		}
+		text.WriteString(labelEscaper.Replace(strings.ToValidUTF8(pairs[i+1], "\uFFFD")))
 		text.WriteByte('"')
 	}
 	return text.String()

@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
-	"slices"
 	"strings"
 
 	"k8s.io/utils/dump"
@@ -23,10 +22,7 @@ import (
 // stock's, as in "cpus.cpuCheckpoint", "state.CPUManagerCheckpoint". If one name is a prefix of another, the
 // longer goes first. A pointer and its target hash differently, as do a nil and an empty map or slice.
 func Sum[T any](value T, names ...string) uint64 {
-	text := dump.ForHash(value)
-	for pair := range slices.Chunk(names, 2) {
-		text = strings.ReplaceAll(text, pair[0], pair[1])
-	}
+	text := strings.NewReplacer(names...).Replace(dump.ForHash(value))
 	hash := fnv.New32a()
 	_, _ = hash.Write([]byte(text)) // a hash never fails
 	return uint64(hash.Sum32())

@@ -77,7 +77,6 @@ func newPicker(m *topology.Machine, o Options) picker {
 	return p
 }
 
-// onNodes returns the CPUs of these NUMA nodes.
 func (p picker) onNodes(nodes topology.Mask) cpuset.CPUSet {
 	var ids []int
 	for _, cpu := range p.machine.CPUs {

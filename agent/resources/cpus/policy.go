@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
@@ -20,6 +22,7 @@ import (
 	"keelson/internal/podspec"
 )
 
+// Settings are the options of the policy and the CPUs that it reserves.
 type Settings struct {
 	Options
 	// Reserved is reservedSystemCPUs. If it is empty, ReservedCount CPUs are chosen.
@@ -74,7 +77,7 @@ func (p *Policy) Needs(pod *v1.Pod) bool { return spec.HasExclusiveCPUs(pod) }
 func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	n, own := topology.EffectiveRequest(pod, func(c *v1.Container) int { return spec.ExclusiveCPUs(pod, c) }), p.assigned.of(pod.UID)
+	n, own := podCPUs(pod), p.assigned.of(pod.UID)
 	if c != nil {
 		if n, own = spec.ExclusiveCPUs(pod, c), p.assigned[pod.UID][c.Name]; own.IsEmpty() {
 			own = p.reusable(pod, c)
@@ -84,6 +87,21 @@ func (p *Policy) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint 
 		return nil
 	}
 	return map[string][]topology.Hint{string(v1.ResourceCPU): p.hints(p.available(), own, n)}
+}
+
+// podCPUs returns the most exclusive CPUs that a pod's containers have at one time. An init
+// container runs together with the sidecars before it, and with nothing else.
+func podCPUs(pod *v1.Pod) int {
+	var longRunning, peak int
+	for c, role := range podspec.Containers(pod) {
+		switch role {
+		case podspec.Init:
+			peak = max(peak, longRunning+spec.ExclusiveCPUs(pod, c))
+		case podspec.Sidecar, podspec.App:
+			longRunning += spec.ExclusiveCPUs(pod, c)
+		}
+	}
+	return max(peak, longRunning)
 }
 
 // Allocate gives a container its exclusive CPUs, if it is to have any.
@@ -203,4 +221,39 @@ func (p *Policy) Pods() []types.UID {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return slices.Collect(maps.Keys(p.assigned))
+}
+
+// Options are cpuManagerPolicyOptions.
+type Options struct {
+	FullPCPUsOnly, DistributeAcrossNUMA, AlignBySocket, DistributeAcrossCores, StrictReservation, AlignByUncoreCache bool
+}
+
+// ParseOptions reads cpuManagerPolicyOptions.
+func ParseOptions(settings map[string]string) (Options, error) {
+	const (
+		fullCores   = "full-pcpus-only"
+		acrossNUMA  = "distribute-cpus-across-numa"
+		acrossCores = "distribute-cpus-across-cores"
+		byCache     = "prefer-align-cpus-by-uncorecache"
+	)
+	var o Options
+	known := map[string]*bool{
+		fullCores: &o.FullPCPUsOnly, acrossNUMA: &o.DistributeAcrossNUMA, acrossCores: &o.DistributeAcrossCores, byCache: &o.AlignByUncoreCache,
+		"align-by-socket": &o.AlignBySocket, "strict-cpu-reservation": &o.StrictReservation,
+	}
+	for _, name := range slices.Sorted(maps.Keys(settings)) {
+		if known[name] == nil {
+			return o, fmt.Errorf("unknown option %q, want one of %s", name, strings.Join(slices.Sorted(maps.Keys(known)), ", "))
+		}
+		var err error
+		if *known[name], err = strconv.ParseBool(settings[name]); err != nil {
+			return o, fmt.Errorf("%s: got %q, want true or false", name, settings[name])
+		}
+	}
+	for _, pair := range [][2]string{{fullCores, acrossCores}, {acrossNUMA, acrossCores}, {byCache, acrossCores}, {byCache, acrossNUMA}} {
+		if *known[pair[0]] && *known[pair[1]] {
+			return o, fmt.Errorf("%s and %s cannot both be true", pair[0], pair[1])
+		}
+	}
+	return o, nil
 }

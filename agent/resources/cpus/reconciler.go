@@ -50,12 +50,10 @@ type Reconciler struct {
 }
 
 // NewReconciler returns a Reconciler that knows no cpuset yet, so its first pass updates every container.
-func NewReconciler(policy *Policy, runtime Runtime) *Reconciler {
-	return &Reconciler{policy: policy, runtime: runtime, changed: wake.New(), applied: map[containerKey]string{}}
+// The caller sends changed after CPUs were allocated or freed.
+func NewReconciler(policy *Policy, runtime Runtime, changed wake.Signal) *Reconciler {
+	return &Reconciler{policy: policy, runtime: runtime, changed: changed, applied: map[containerKey]string{}}
 }
-
-// Changed starts a pass, after CPUs were allocated or freed.
-func (r *Reconciler) Changed() { r.changed.Send() }
 
 // Sync starts a pass and waits until it has tried to update every container.
 func (r *Reconciler) Sync(ctx context.Context) error {

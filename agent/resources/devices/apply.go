@@ -9,8 +9,10 @@ import (
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	podresourcesapi "k8s.io/kubelet/pkg/apis/podresources/v1"
 
 	"keelson/cri/spec"
 	"keelson/internal/expand"
@@ -125,10 +127,49 @@ func applyResponse(config *rt.ContainerConfig, response *api.ContainerAllocateRe
 	config.Annotations = annotations
 }
 
-// appendUnique appends an item unless one has the same key.
 func appendUnique[T any](list []T, item T, key func(T) string) []T {
 	if slices.ContainsFunc(list, func(other T) bool { return key(other) == key(item) }) {
 		return list
 	}
 	return append(list, item)
+}
+
+// Held lists a container's devices for the pod-resources API.
+func (d *Devices) Held(uid types.UID, c *v1.Container) []*podresourcesapi.ContainerDevices {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var all []*podresourcesapi.ContainerDevices
+	for _, want := range requests(c.Resources.Limits) {
+		if a := d.allocated[allocationKey{uid, c.Name, want.resource}]; a != nil {
+			all = append(all, containerDevices(want.resource, a.devices)...)
+		}
+	}
+	return all
+}
+
+// Allocatable lists the healthy devices, whether held or not, for the pod-resources API.
+func (d *Devices) Allocatable() []*podresourcesapi.ContainerDevices {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var all []*podresourcesapi.ContainerDevices
+	for _, name := range slices.Sorted(maps.Keys(d.resources)) {
+		r := d.resources[name]
+		all = append(all, containerDevices(name, r.devices.byNode(r.healthy()))...)
+	}
+	return all
+}
+
+// containerDevices returns one item for each device and NUMA node, as clients expect from stock.
+func containerDevices(name string, devices devicesPerNUMA) []*podresourcesapi.ContainerDevices {
+	var all []*podresourcesapi.ContainerDevices
+	for _, node := range slices.Sorted(maps.Keys(devices)) {
+		for _, id := range devices[node] {
+			item := &podresourcesapi.ContainerDevices{ResourceName: name, DeviceIds: []string{id}}
+			if node != noNode {
+				item.Topology = &podresourcesapi.TopologyInfo{Nodes: []*podresourcesapi.NUMANode{{ID: node}}}
+			}
+			all = append(all, item)
+		}
+	}
+	return all
 }

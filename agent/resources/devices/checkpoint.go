@@ -13,8 +13,11 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	v1 "k8s.io/api/core/v1"
+	quantity "k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
@@ -122,10 +125,8 @@ func (d *Devices) load() error {
 
 // rebuild restores the allocations from the containers' annotations, if there was no usable checkpoint.
 func (d *Devices) rebuild(ctx context.Context) error {
-	select {
-	case <-d.restored:
+	if d.freedDuringRebuild == nil { // Only load and rebuild assign this field.
 		return nil
-	default:
 	}
 	defer close(d.restored)
 	start := time.Now().UnixNano()
@@ -194,4 +195,42 @@ func (d *Devices) save() error {
 		return cmp.Or(cmp.Compare(a.PodUID, b.PodUID), cmp.Compare(a.ContainerName, b.ContainerName), cmp.Compare(a.ResourceName, b.ResourceName))
 	})
 	return checkpoint.Save(d.path(), checkpointFile{state, state.sum()})
+}
+
+const (
+	// watchLag is ample time for the agent's cached Node to show a change.
+	watchLag   = 30 * time.Second
+	resetRetry = 10 * time.Second
+)
+
+// resetExtendedResources zeroes the extended resources of a Node that a new machine has taken over. The
+// machine has no checkpoint to say that they belong to a plugin, so pods would start without their devices.
+func (d *Devices) resetExtendedResources(ctx context.Context) error {
+	select {
+	case <-d.Node.Synced():
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	return wait.PollUntilContextCancel(ctx, resetRetry, true, func(ctx context.Context) (bool, error) {
+		return d.zeroUnknown(ctx) == nil, nil
+	})
+}
+
+func (d *Devices) zeroUnknown(ctx context.Context) error {
+	capacity, zeroes := d.Node.Current().Status.Capacity, v1.ResourceList{}
+	d.mu.Lock()
+	for _, listed := range requests(capacity) {
+		if d.resources[listed.resource] == nil {
+			zeroes[v1.ResourceName(listed.resource)] = quantity.Quantity{}
+		}
+	}
+	d.mu.Unlock()
+	if len(zeroes) == 0 {
+		return nil
+	}
+	err := d.PatchNodeResources(ctx, zeroes)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.waitUnknownUntil = time.Now().Add(watchLag)
+	return err
 }

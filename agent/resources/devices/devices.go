@@ -29,14 +29,6 @@ import (
 // gracePeriod is how long the devices of a disconnected plugin stay in the node's capacity.
 const gracePeriod = 5 * time.Minute
 
-// Pods are the node's pods.
-type Pods interface {
-	// Active lists the pods that may hold devices, each with the agent's latest status.
-	Active() []*v1.Pod
-	// Refresh wakes a waiting pod, so that it tries again.
-	Refresh(uid types.UID)
-}
-
 // A Node is this machine's Node object.
 type Node interface {
 	Current() *v1.Node
@@ -52,7 +44,7 @@ type Options struct {
 	Dir string
 	// Nodes are the machine's NUMA nodes.
 	Nodes topology.Mask
-	Pods  Pods
+	Pods  topology.Pods
 	// Containers lists the runtime's containers. It fails only when ctx ends.
 	Containers func(ctx context.Context) ([]*rt.Container, error)
 	Node       Node

@@ -42,12 +42,8 @@ func running(pod *v1.Pod, container string) bool {
 // anyRunning reports whether any of a pod's containers runs. Ready and Allocate skip such a pod,
 // and Apply allocates for each container that starts later.
 func anyRunning(pod *v1.Pod) bool {
-	for c := range podspec.Containers(pod) {
-		if running(pod, c.Name) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses),
+		func(s v1.ContainerStatus) bool { return s.State.Running != nil })
 }
 
 // Needs reports whether a pod asks for an extended resource.

@@ -42,7 +42,7 @@ func (c *Claims) load() error {
 	})
 	if found {
 		c.restore(state.ClaimInfoStateList)
-		close(c.restored)
+		c.restored.Open()
 	}
 	return err
 }
@@ -80,11 +80,11 @@ func distinct(devices []device) []device {
 // rebuild restores the claims from the containers' annotations, if there was no usable checkpoint.
 func (c *Claims) rebuild(ctx context.Context) error {
 	select {
-	case <-c.restored:
+	case <-c.restored.Done():
 		return nil
 	default:
 	}
-	defer close(c.restored)
+	defer c.restored.Open()
 	containers, err := c.Containers(ctx)
 	if err != nil {
 		return err

@@ -4,9 +4,12 @@ package dra
 
 import (
 	"context"
+	"strconv"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	v1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -15,6 +18,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/internal/keymutex"
+	"keelson/internal/wake"
 )
 
 // Slices is the part of the ResourceSlice client that the package uses.
@@ -44,8 +48,8 @@ type Claims struct {
 	// Drivers handles the registration of DRA plugins.
 	Drivers    *Drivers
 	operations *prometheus.HistogramVec
-	// restored is closed once the claims have been loaded or rebuilt.
-	restored chan struct{}
+	// restored opens once the claims have been loaded or rebuilt.
+	restored *wake.Latch
 	// saving keeps an older state from being written over a newer one.
 	saving sync.Mutex
 	// claimLocks has a lock for each claim, held while it is prepared or unprepared.
@@ -78,12 +82,11 @@ type device struct {
 
 // New reads the checkpoint.
 func New(options Options) (*Claims, error) {
-	c := &Claims{Options: options, restored: make(chan struct{}), claims: map[types.UID]*claimInfo{}}
+	c := &Claims{Options: options, restored: wake.NewLatch(), claims: map[types.UID]*claimInfo{}}
 	c.Drivers = newDrivers(options)
 	c.operations = durations(options.Metrics, "dra_operations_duration_seconds",
 		"Time taken to prepare or unprepare all of a pod's claims.", "operation_name", "is_error")
-	options.Metrics.MustRegister(inUseCollector{c, prometheus.NewDesc("dra_resource_claims_in_use",
-		"ResourceClaims that are prepared, by driver and for <any>.", []string{"driver_name"}, nil)})
+	options.Metrics.MustRegister(c.inUseCollector())
 	return c, c.load()
 }
 
@@ -98,7 +101,7 @@ func (c *Claims) Run(ctx context.Context) error {
 
 // Pods lists the pods that have claims. Without a checkpoint, it waits for the rebuild.
 func (c *Claims) Pods() []types.UID {
-	<-c.restored
+	<-c.restored.Done()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	pods := sets.New[types.UID]()
@@ -118,11 +121,33 @@ func (c *Claims) find(pod *v1.Pod, name string) *claimInfo {
 	return nil
 }
 
-func (c *Claims) waitRestored(ctx context.Context) error {
-	select {
-	case <-c.restored:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+func durations(registry prometheus.Registerer, name, help string, labels ...string) *prometheus.HistogramVec {
+	return promauto.With(registry).NewHistogramVec(
+		prometheus.HistogramOpts{Name: name, Help: help, Buckets: prometheus.ExponentialBucketsRange(0.1, 40, 15)}, labels)
+}
+
+// observe records an operation's duration; defer it. Stock 1.34 inverts is_error. Here it is true for an error.
+func (c *Claims) observe(operation string, start time.Time, err *error) {
+	c.operations.WithLabelValues(operation, strconv.FormatBool(*err != nil)).Observe(time.Since(start).Seconds())
+}
+
+// inUseCollector counts prepared claims at each scrape, so that a driver with none left has no series.
+func (c *Claims) inUseCollector() prometheus.CollectorFunc {
+	desc := prometheus.NewDesc("dra_resource_claims_in_use", "ResourceClaims that are prepared, by driver and for <any>.", []string{"driver_name"}, nil)
+	return func(out chan<- prometheus.Metric) {
+		counts := map[string]float64{"<any>": 0}
+		c.mu.Lock()
+		for _, claim := range c.claims {
+			if claim.prepared {
+				counts["<any>"]++
+				for driver := range claim.DriverState {
+					counts[driver]++
+				}
+			}
+		}
+		c.mu.Unlock()
+		for driver, count := range counts {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, count, driver)
+		}
 	}
 }

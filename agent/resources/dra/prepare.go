@@ -49,8 +49,8 @@ func checkUsable(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.Reso
 // has not rebooted, so claims in the checkpoint are trusted without calling the API server or a driver.
 func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, hasSandbox bool) (err error) {
 	defer c.observe("PrepareResources", time.Now(), &err)
-	if err := c.waitRestored(ctx); err != nil {
-		return err
+	if !c.restored.Wait(ctx) {
+		return ctx.Err()
 	}
 	for _, entry := range pod.Spec.ResourceClaims {
 		name, err := claimName(pod, entry)
@@ -142,7 +142,6 @@ func (c *Claims) lockClaim(ctx context.Context, name string, uid types.UID) (unl
 	return c.claimLocks.Lock(ctx, fmt.Sprintf("ResourceClaim %s (%s)", name, uid))
 }
 
-// addPod adds a pod to the users of a claim.
 func (c *Claims) addPod(pod types.UID, object *resourcev1.ResourceClaim) (*claimInfo, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -169,8 +168,8 @@ func (c *Claims) addPod(pod types.UID, object *resourcev1.ResourceClaim) (*claim
 // Unprepare removes a pod from its claims, and unprepares those that no other pod uses. It needs
 // neither the pod's spec nor the API server.
 func (c *Claims) Unprepare(ctx context.Context, pod types.UID) (err error) {
-	if err := c.waitRestored(ctx); err != nil {
-		return err
+	if !c.restored.Wait(ctx) {
+		return ctx.Err()
 	}
 	c.mu.Lock()
 	used := slices.DeleteFunc(slices.Collect(maps.Values(c.claims)), func(claim *claimInfo) bool { return !claim.PodUIDs.Has(pod) })

@@ -76,21 +76,18 @@ func New(m *topology.Machine, reserved []kubeletv1beta1.MemoryReservation, withh
 	} else if total == 0 {
 		return nil, errors.New("reservedMemory: memoryManagerPolicy Static needs some")
 	}
-	for _, state := range p.idle {
-		for _, table := range state.MemoryMap {
-			table.Free = table.Allocatable
-		}
-	}
+	p.idle = p.idle.with(nil) // sets Free
 	return p, nil
 }
 
-// with returns a copy with the assignments subtracted. A block fills its NUMA nodes in order.
+// with returns a copy in which all but the assignments is free. A block fills its NUMA nodes in order.
 func (m numaNodeMap) with(assigned containerBlocks) numaNodeMap {
 	now := numaNodeMap{}
 	for id, idle := range m {
 		now[id] = &numaNodeState{MemoryMap: map[v1.ResourceName]*memoryTable{}, Cells: idle.Cells}
 		for kind, table := range idle.MemoryMap {
 			now[id].MemoryMap[kind] = new(*table)
+			now[id].MemoryMap[kind].Free = table.Allocatable
 		}
 	}
 	for _, containers := range assigned {

@@ -12,6 +12,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	helpers "k8s.io/component-helpers/resource"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/utils/cpuset"
 
@@ -50,23 +51,18 @@ func (a amounts) blocks(nodes topology.Mask) []Block {
 	return blocks
 }
 
-func isMemory(name v1.ResourceName) bool {
-	return name == v1.ResourceMemory || strings.HasPrefix(string(name), v1.ResourceHugePagesPrefix)
-}
-
 // requested returns what a container asks for, or the whole pod if c is nil.
 func requested(pod *v1.Pod, c *v1.Container) amounts {
+	var requests v1.ResourceList
+	if c != nil {
+		requests = c.Resources.Requests
+	} else {
+		requests = helpers.PodRequests(pod, helpers.PodResourcesOptions{ExcludeOverhead: true, SkipPodLevelResources: true})
+	}
 	want := amounts{}
-	for each := range podspec.Containers(pod) {
-		for name := range each.Resources.Requests {
-			size := func(c *v1.Container) uint64 { return uint64(new(c.Resources.Requests[name]).Value()) }
-			switch {
-			case !isMemory(name):
-			case c == nil:
-				want[name] = topology.EffectiveRequest(pod, size)
-			case c.Name == each.Name:
-				want[name] = size(c)
-			}
+	for name, amount := range requests {
+		if name == v1.ResourceMemory || strings.HasPrefix(string(name), v1.ResourceHugePagesPrefix) {
+			want[name] = uint64(amount.Value())
 		}
 	}
 	return want

@@ -16,7 +16,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	api "k8s.io/kubelet/pkg/apis/podresources/v1"
 
+	"keelson/agent/resources/dra"
 	"keelson/agent/resources/socket"
+	"keelson/agent/resources/topology"
 	"keelson/internal/podspec"
 )
 
@@ -26,35 +28,23 @@ const (
 	burst          = 10
 )
 
-// Pods lists the pods that may hold resources.
-type Pods interface {
-	Active() []*v1.Pod
-}
-
 // Devices reports the devices of device plugins.
 type Devices interface {
 	Held(uid types.UID, c *v1.Container) []*api.ContainerDevices
 	Allocatable() []*api.ContainerDevices
 }
 
-// Claims reports the ResourceClaims of DRA.
-type Claims interface {
-	Held(pod *v1.Pod, c *v1.Container) []*api.DynamicResource
-}
-
 // Pinned reports exclusive CPUs and the memory that is pinned to NUMA nodes.
 type Pinned interface {
-	CPUs(uid types.UID, container string) []int64
-	Memory(uid types.UID, container string) []*api.ContainerMemory
-	AllocatableCPUs() []int64
-	AllocatableMemory() []*api.ContainerMemory
+	Held(uid types.UID, container string) (cpus []int64, memory []*api.ContainerMemory)
+	Allocatable() (cpus []int64, memory []*api.ContainerMemory)
 }
 
 // Sources supply the responses. Claims is nil on a node with no API server.
 type Sources struct {
-	Pods    Pods
+	Pods    topology.Pods
 	Devices Devices
-	Claims  Claims
+	Claims  *dra.Claims
 	Pinned  Pinned
 }
 
@@ -135,9 +125,8 @@ func (s *Server) GetAllocatableResources(context.Context, *api.AllocatableResour
 	if err := s.beginCall(s.allocatables); err != nil {
 		return nil, err
 	}
-	return &api.AllocatableResourcesResponse{
-		Devices: s.sources.Devices.Allocatable(), CpuIds: s.sources.Pinned.AllocatableCPUs(), Memory: s.sources.Pinned.AllocatableMemory(),
-	}, nil
+	cpus, memory := s.sources.Pinned.Allocatable()
+	return &api.AllocatableResourcesResponse{Devices: s.sources.Devices.Allocatable(), CpuIds: cpus, Memory: memory}, nil
 }
 
 func (s *Server) describe(pod *v1.Pod) *api.PodResources {
@@ -146,10 +135,8 @@ func (s *Server) describe(pod *v1.Pod) *api.PodResources {
 		if role != podspec.Sidecar && role != podspec.App {
 			continue
 		}
-		item := &api.ContainerResources{
-			Name: c.Name, Devices: s.sources.Devices.Held(pod.UID, c),
-			CpuIds: s.sources.Pinned.CPUs(pod.UID, c.Name), Memory: s.sources.Pinned.Memory(pod.UID, c.Name),
-		}
+		item := &api.ContainerResources{Name: c.Name, Devices: s.sources.Devices.Held(pod.UID, c)}
+		item.CpuIds, item.Memory = s.sources.Pinned.Held(pod.UID, c.Name)
 		if s.sources.Claims != nil {
 			item.DynamicResources = s.sources.Claims.Held(pod, c)
 		}

@@ -30,19 +30,22 @@ func (machine) Active() []*v1.Pod {
 	}}}
 }
 
+func (machine) Refresh(types.UID) {}
+
 func device(id string) []*api.ContainerDevices {
 	return []*api.ContainerDevices{{DeviceIds: []string{id}}}
 }
 
 func (machine) Held(_ types.UID, c *v1.Container) []*api.ContainerDevices { return device(c.Name) }
 func (machine) Allocatable() []*api.ContainerDevices                      { return device("spare") }
-func (machine) CPUs(types.UID, string) []int64                            { return []int64{3} }
-func (machine) Memory(types.UID, string) []*api.ContainerMemory           { return nil }
-func (machine) AllocatableCPUs() []int64                                  { return []int64{2, 3} }
-func (machine) AllocatableMemory() []*api.ContainerMemory                 { return nil }
+
+type pinned struct{}
+
+func (pinned) Held(types.UID, string) ([]int64, []*api.ContainerMemory) { return []int64{3}, nil }
+func (pinned) Allocatable() ([]int64, []*api.ContainerMemory)           { return []int64{2, 3}, nil }
 
 func newServer(path string) *Server {
-	return New(path, Sources{Pods: machine{}, Devices: machine{}, Pinned: machine{}}, prometheus.NewRegistry())
+	return New(path, Sources{Pods: machine{}, Devices: machine{}, Pinned: pinned{}}, prometheus.NewRegistry())
 }
 
 func TestAClientSeesTheContainersThatKeepRunning(t *testing.T) {

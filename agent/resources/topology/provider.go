@@ -3,10 +3,13 @@ package topology
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/podspec"
 )
 
 // A Hint is a set of NUMA nodes that could meet a request. With no nodes it means any.
@@ -75,3 +78,18 @@ func (e *AdmissionError) Error() string { return e.Message }
 
 // Refusal returns the reason and the message for the pod's status.
 func (e *AdmissionError) Refusal() (reason, message string) { return e.Reason, e.Message }
+
+// Pods are the node's pods.
+type Pods interface {
+	// Active lists the pods that may hold resources, each with the agent's latest status.
+	Active() []*v1.Pod
+	// Refresh wakes a waiting pod, so that it tries again.
+	Refresh(uid types.UID)
+}
+
+// IsTerminating reports whether a pod is about to free its resources: it is deleted, finished or no longer active.
+func IsTerminating(active []*v1.Pod, uid types.UID) bool {
+	return !slices.ContainsFunc(active, func(pod *v1.Pod) bool {
+		return pod.UID == uid && pod.DeletionTimestamp == nil && !podspec.IsTerminal(pod.Status.Phase)
+	})
+}
