@@ -34,10 +34,8 @@ func (c *podChain) attempts(container string, kinds ...plan.Kind) {
 func (c *podChain) attemptProblem(a pod.Attempt) *diagnosis.Problem {
 	waited, running := c.now.Sub(a.Start), a.End.IsZero()
 	switch {
-	case c.Terminating && a.Action.Kind < plan.PreStop && !running:
-		return nil // it no longer matters
-	case !running && a.Failure != nil && c.obsolete(a):
-		return nil
+	case !running && (a.Failure == nil || c.Terminating && a.Action.Kind < plan.PreStop || c.obsolete(a)):
+		return nil // it has succeeded, or no longer matters
 	case a.Failure != nil && (!running || waited < routineDuration):
 		problem := &diagnosis.Problem{Summary: "it cannot " + a.Action.String(), Cause: trimErrorPrefix(a.Failure.Message), RetryAt: a.Failure.RetryAt}
 		problem.Remedy, problem.Step = failureRemedy(a.Action.Kind, problem.Cause), failedPart(a.Step)
@@ -45,7 +43,7 @@ func (c *podChain) attemptProblem(a pod.Attempt) *diagnosis.Problem {
 			problem.RetryAt = restart
 		}
 		return problem
-	case !running || waited < routineDuration && c.routine(a.Action.Kind):
+	case waited < routineDuration && c.routine(a.Action.Kind):
 		return nil
 	}
 	problem := &diagnosis.Problem{

@@ -57,14 +57,12 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	}
 	restarts := status.State.Terminated == nil
 	step := c.span(name, diagnosis.Done, last.StartedAt.Time, last.FinishedAt.Time, describeExit(last))
-	if last.ExitCode != 0 {
+	// A sidecar is stopped when the rest have ended, however they did.
+	stoppedSidecar := c.Terminating && role == podspec.Sidecar
+	if last.ExitCode != 0 && !stoppedSidecar {
 		step.State = diagnosis.Failed
 	}
-	// A sidecar is stopped when the rest have ended, however they did.
-	if c.Terminating && role == podspec.Sidecar {
-		step.State = diagnosis.Done
-	}
-	if last.ExitCode == 0 && (!restarts || role == podspec.Init) || c.Terminating && role == podspec.Sidecar || role == podspec.Ephemeral || c.deleted() {
+	if last.ExitCode == 0 && (!restarts || role == podspec.Init) || stoppedSidecar || role == podspec.Ephemeral || c.deleted() {
 		c.add(step, nil)
 		return
 	}
@@ -144,10 +142,8 @@ func (c *podChain) log(statusID string) []string {
 	} else if c.withheld {
 		return []string{"[withheld: its Secrets cannot be read, to blank them out]"}
 	}
-	for _, instance := range c.Runtime.Containers {
-		if instance.ID == plan.RuntimeID(statusID) {
-			return c.lastLines(instance.LogPath)
-		}
+	if instance := plan.Instance(c.Runtime, plan.RuntimeID(statusID)); instance != nil {
+		return c.lastLines(instance.LogPath)
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
 	"keelson/agent/pod"
 	"keelson/agent/pod/plan"
@@ -96,10 +97,7 @@ func podStatus(d pod.Diagnostics) string {
 }
 
 func condition(status v1.PodStatus, kind v1.PodConditionType) v1.PodCondition {
-	if i := slices.IndexFunc(status.Conditions, func(c v1.PodCondition) bool { return c.Type == kind }); i >= 0 {
-		return status.Conditions[i]
-	}
-	return v1.PodCondition{}
+	return ptr.Deref(podspec.Condition(status.Conditions, kind), v1.PodCondition{})
 }
 
 func (c *podChain) deleted() bool { return c.Status == "Terminating" }

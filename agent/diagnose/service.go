@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -75,18 +76,16 @@ func (c *serviceChain) endpoints() {
 			near = append(near, fmt.Sprintf("%s has %s", pod.Name, shared))
 		}
 	}
-	var ready, local int
+	var local int
 	var unready []string
 	for _, e := range c.Endpoints {
-		switch {
-		case !e.Ready:
+		if !e.Ready {
 			unready = append(unready, c.nameOf(e.IP))
-		case e.Local:
-			ready, local = ready+1, local+1
-		default:
-			ready++
+		} else if e.Local {
+			local++
 		}
 	}
+	ready := len(c.Endpoints) - len(unready)
 
 	var unselected, unserved *diagnosis.Problem
 	switch {
@@ -112,12 +111,8 @@ func (c *serviceChain) endpoints() {
 }
 
 func sharedKeys(has, wanted labels.Set) labels.Set {
-	shared := labels.Set{}
-	for key := range wanted {
-		if has.Has(key) {
-			shared[key] = has[key]
-		}
-	}
+	shared := maps.Clone(has)
+	maps.DeleteFunc(shared, func(key, _ string) bool { return !wanted.Has(key) })
 	return shared
 }
 
@@ -169,14 +164,11 @@ func backendsOf(f service.Frontend) (all []netip.AddrPort) {
 }
 
 func formatBackends(backends []netip.AddrPort) string {
-	if len(backends) == 0 {
-		return "nothing"
-	}
 	var words []string
 	for _, backend := range backends {
 		words = append(words, backend.String())
 	}
-	return firstFew(words)
+	return cmp.Or(firstFew(words), "nothing")
 }
 
 // differences compares the kernel with the model.

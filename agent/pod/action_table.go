@@ -13,11 +13,11 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 	runtime := actions.Runtime{RuntimeServiceClient: d.Runtime, CallTimeout: d.CallTimeout}
 	events, metrics := actions.Events{EventRecorder: d.Events}, d.Metrics.actions
 	sandbox := &actions.SandboxConfig{
-		NodeSpec: d.nodeSpec, DNS: d.DNS, Node: d.Node, Cluster: d.Cluster,
-		Cgroups: d.Cgroups, Volumes: d.Volumes, UserNamespaces: d.UserNamespaces,
+		NodeSpec: d.nodeSpec, DNS: d.DNS, Node: d.Node, ClassHandler: d.Cluster.RuntimeHandler,
+		Cgroups: d.Cgroups, Volumes: d.Volumes, UserNamespace: d.UserNamespaces.Get,
 	}
 	container := &actions.ContainerConfig{
-		Sandbox: sandbox, Cluster: d.Cluster, Objects: d.Objects, Volumes: d.Volumes,
+		Sandbox: sandbox, Services: d.Cluster.Services, Objects: d.Objects, Mounts: d.Volumes.Mounts,
 		Resources: d.Resources, Claims: d.Claims, PodLogsDir: d.Spec.PodLogsDir,
 	}
 	exempt := &actions.ExemptFromSocketHook{Runtime: runtime, Hook: d.SocketHook, Events: events}
@@ -29,7 +29,7 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 
 	return map[plan.Kind]actions.Action{
 		plan.SetCgroup:       &actions.SetCgroup{Cgroups: d.Cgroups, Events: events},
-		plan.Mount:           &actions.Mount{Volumes: d.Volumes, Events: events},
+		plan.Mount:           &actions.Mount{SyncVolumes: d.Volumes.Sync, Events: events},
 		plan.AllocateDevices: &actions.AllocateDevices{Resources: d.Resources, Claims: d.Claims, Events: events, Reject: reject},
 		plan.Pull:            &actions.Pull{Images: d.Images, Sandbox: sandbox, Node: d.Node, Events: events, Meter: d.PullMeter},
 		plan.RunSandbox:      &actions.RunSandbox{Runtime: runtime, Sandbox: sandbox, Node: d.Node, Cgroups: d.Cgroups, Events: events, Metrics: metrics},
@@ -46,7 +46,7 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 		plan.RemoveSandbox:        removeSandbox,
 		plan.Release: &actions.Release{
 			Cgroups: d.Cgroups, Resources: d.Resources, Allocator: allocator, Claims: d.Claims,
-			Volumes: d.Volumes, UserNamespaces: d.UserNamespaces, Objects: d.Objects, Images: d.Images,
+			TearDownVolumes: d.Volumes.TearDown, UserNamespaces: d.UserNamespaces, Objects: d.Objects, Images: d.Images,
 		},
 		plan.Purge: &actions.Purge{Containers: removeContainer, Sandboxes: removeSandbox, Volumes: d.Volumes, PodLogsDir: d.Spec.PodLogsDir},
 	}

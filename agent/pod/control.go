@@ -96,27 +96,18 @@ func (p *Pool) RejectNewPods(reason, message string) {
 }
 
 // Refresh updates a pod's volumes now, and ends the back-off of a failed mount, device allocation or start.
-func (p *Pool) Refresh(uid types.UID) {
-	if w := p.worker(uid); w != nil {
-		w.notify(objectsChanged)
-	}
-}
+func (p *Pool) Refresh(uid types.UID) { p.notify(uid, objectsChanged) }
 
 // RestartContainers restarts the current instances of the named containers, as after a failed liveness probe. It
 // skips a container whose restart policy is Never.
 func (p *Pool) RestartContainers(uid types.UID, names []string, message string) {
-	w := p.worker(uid)
-	if w == nil {
-		return
+	if w := p.worker(uid); w != nil {
+		w.send(func(u *updates) {
+			for _, name := range names {
+				u.restarts[name] = plan.RestartRequest{Before: time.Now(), Cause: message}
+			}
+		})
 	}
-	w.send(func(u *updates) {
-		if u.restarts == nil {
-			u.restarts = map[string]plan.RestartRequest{}
-		}
-		for _, name := range names {
-			u.restarts[name] = plan.RestartRequest{Before: time.Now(), Cause: message}
-		}
-	})
 }
 
 // Flush waits until the API has every pod's latest status.

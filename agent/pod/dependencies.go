@@ -26,7 +26,7 @@ type Dependencies struct {
 	Objects        Objects
 	Volumes        Volumes
 	Cgroups        Cgroups
-	Images         actions.Images
+	Images         Images
 	UserNamespaces UserNamespaces
 	Probes         Probes
 	Logs           Logs
@@ -59,55 +59,86 @@ type Settings struct {
 	Checkpoints ResourceCheckpoints
 }
 
-// Each of the next interfaces adds, to what the actions need, what the pool and the workers need.
-
 // Node is the current state of this node.
 type Node interface {
-	actions.Node
+	IPs() []string
+	NetworkError() error
+	RuntimeHandlers() []*rt.RuntimeHandler
+	ImagesChanged()
 	Current() *v1.Node
 	Refresh(ctx context.Context) *v1.Node
 }
 
 // Cluster is what pods need of the API server, apart from Objects.
 type Cluster interface {
-	actions.Cluster
+	// Services returns those that have a cluster IP. With wait, it blocks until they have been listed.
+	Services(ctx context.Context, wait bool) ([]*v1.Service, error)
+	RuntimeHandler(ctx context.Context, class string) (string, error)
 	Pods(namespace string) publisher.API
 }
 
 // Objects watches the ConfigMaps and Secrets that pods name.
 type Objects interface {
-	actions.Objects
+	spec.Objects
+	Forget(uid types.UID)
 	Track(pod *v1.Pod, wake func())
 }
 
 // Volumes owns what is mounted under each pod's folder.
 type Volumes interface {
-	actions.Volumes
+	Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error)
+	Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error)
+	SupplementalGroups(pod *v1.Pod) []int64
+	TearDown(ctx context.Context, uid types.UID) error
+	RemovePodDir(uid types.UID) error
 	PodDirs() ([]types.UID, error)
 }
 
 // Cgroups owns each pod's cgroup.
 type Cgroups interface {
-	actions.Cgroups
+	Parent(pod *v1.Pod) string
+	Ensure(pod *v1.Pod) error
+	Lost(pod *v1.Pod) bool
+	MemoryUsage(pod *v1.Pod) (int64, error)
+	Remove(uid types.UID) error
 	WatchOOM(ctx context.Context, pod *v1.Pod, containerID string, killed func(count int64)) error
 	Pods() ([]types.UID, error)
 }
 
+// Images pulls images according to their pull policy.
+type Images interface {
+	Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *v1.ObjectReference, sandbox *rt.PodSandboxConfig, handler string) (image *rt.Image, pulled bool, err error)
+	Forget(uid types.UID)
+}
+
 // UserNamespaces allocates ranges of host IDs.
 type UserNamespaces interface {
-	actions.UserNamespaces
+	Get(pod *v1.Pod, handler *rt.RuntimeHandler) (*rt.UserNamespace, error)
+	Release(uid types.UID)
 	Adopt(uid types.UID, running *rt.UserNamespace) error
 }
 
 // Resources allocates devices, exclusive CPUs and pinned memory.
 type Resources interface {
-	actions.Resources
+	// Needs reports, without I/O, whether Assign must be called for a pod.
+	Needs(pod *v1.Pod) bool
+	// Assign may be repeated. An error with a Refusal method rejects the pod; any other is retried.
+	Assign(ctx context.Context, pod *v1.Pod) error
+	// Apply completes the configuration of any container, and Adjust that of a resize.
+	Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error
+	Adjust(pod *v1.Pod, c *v1.Container, r *rt.LinuxContainerResources)
+	// Started is called between the creation of a container and its start.
+	Started(ctx context.Context, pod *v1.Pod, c *v1.Container, id string)
+	Free(uid types.UID)
 	Pods() []types.UID
 }
 
 // Claims prepares the ResourceClaims of pods.
 type Claims interface {
-	actions.Claims
+	// Prepare's live is true if the pod has a sandbox, and so has seen no reboot since it was last prepared.
+	Prepare(ctx context.Context, pod *v1.Pod, live bool) error
+	Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error
+	Unprepare(ctx context.Context, uid types.UID) error
 	Pods() []types.UID
 }
 

@@ -66,7 +66,8 @@ type ContainerDiagnostics struct {
 	PostStartError string
 }
 
-func containerDiagnostics(s *plan.State) (all map[string]ContainerDiagnostics) {
+func containerDiagnostics(s *plan.State) map[string]ContainerDiagnostics {
+	all := map[string]ContainerDiagnostics{}
 	for c := range podspec.Containers(s.Pod) {
 		instance := s.Latest(c.Name)
 		if instance == nil {
@@ -81,9 +82,6 @@ func containerDiagnostics(s *plan.State) (all map[string]ContainerDiagnostics) {
 			d.KillCause, d.ProbeMessage = local.KillOrder.Cause, local.ProbeMessage
 		}
 		if d != (ContainerDiagnostics{}) {
-			if all == nil {
-				all = map[string]ContainerDiagnostics{}
-			}
 			all[c.Name] = d
 		}
 	}
@@ -125,7 +123,7 @@ func (w *worker) diagnostics() Diagnostics {
 	v := w.snapshot.Load()
 	d := Diagnostics{
 		Pod: v.pod, Seen: w.firstSeen, Admitted: v.admittedAt, Terminating: v.terminating, Gone: v.gone, Released: v.released,
-		Runtime: v.runtime, Containers: map[string]ContainerDiagnostics{}, Unpublished: w.publisher.Busy(),
+		Runtime: v.runtime, Containers: maps.Clone(v.containers), Unpublished: w.publisher.Busy(),
 	}
 	if read := w.runtimeRead.Load(); read != nil {
 		d.RuntimeRead = read.Step()
@@ -141,7 +139,6 @@ func (w *worker) diagnostics() Diagnostics {
 		d.Attempts = slices.DeleteFunc(d.Attempts, func(old Attempt) bool { return old.Kind == latest.Kind && old.Subject == latest.Subject })
 		d.Attempts = append(d.Attempts, latest)
 	}
-	maps.Copy(d.Containers, v.containers)
 	for _, instance := range v.runtime.Containers {
 		if message := w.deps.Probes.FailureMessage(instance.ID); message != "" {
 			c := d.Containers[instance.Name]

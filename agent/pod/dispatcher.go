@@ -125,18 +125,14 @@ func (d *dispatcher) finish(s *plan.State, r result) {
 }
 
 func (d *dispatcher) addToHistory(ended *attempt) {
-	i := slices.IndexFunc(d.history, func(a *attempt) bool {
+	same := func(a *attempt) bool {
 		return a.action.Kind == ended.action.Kind && a.action.Container == ended.action.Container
-	})
-	if i < 0 {
-		d.history = append(slices.Clip(d.history), ended)
-		return
 	}
 	// A successful refresh of the volumes does not replace the record of their first mount.
-	if ended.action.Kind != plan.Mount || ended.recorder.Step().Error != "" || d.history[i].recorder.Step().Error != "" {
-		d.history = slices.Clone(d.history)
-		d.history[i] = ended
+	if i := slices.IndexFunc(d.history, same); i >= 0 && ended.action.Kind == plan.Mount && ended.recorder.Step().Error == "" && d.history[i].recorder.Step().Error == "" {
+		return
 	}
+	d.history = append(slices.DeleteFunc(slices.Clone(d.history), same), ended)
 }
 
 // changesRuntime reports whether the pod must be read from the runtime after an action.

@@ -25,13 +25,6 @@ type stateEvents struct {
 	reportedBackOff map[string]string
 }
 
-// killing reports an instance's first KillOrder. It must be called before the order is in the state.
-func (e *stateEvents) killing(s *plan.State, id string, order plan.KillOrder) {
-	if s.Local[id].KillOrder == nil {
-		e.recorder.Normal(s.Pod, plan.Instance(s.Runtime, id).Name, "Killing", "%s", order.Cause)
-	}
-}
-
 func (e *stateEvents) slowActions(s *plan.State, attempts map[plan.Key]*attempt) {
 	for key, running := range s.Running {
 		// A pull has events of its own, and a preStop hook may use the whole grace period.
@@ -59,9 +52,6 @@ func (e *stateEvents) transitions(s *plan.State) {
 	for c, role := range podspec.Containers(s.Pod) {
 		instance := s.Latest(c.Name)
 		if _, waiting := s.BackingOff(c, instance); waiting && s.ShouldRestart(instance, role) && e.reportedBackOff[c.Name] != instance.ID {
-			if e.reportedBackOff == nil {
-				e.reportedBackOff = map[string]string{}
-			}
 			e.reportedBackOff[c.Name] = instance.ID
 			e.recorder.Warning(s.Pod, c.Name, "BackOff", "Back-off restarting failed container %s in pod %s_%s(%s)", c.Name, s.Pod.Name, s.Pod.Namespace, s.Pod.UID)
 		}
@@ -87,7 +77,6 @@ func (e *stateEvents) terminating(s *plan.State, t *plan.Termination) {
 	}
 }
 
-// resourcesJSON describes the resources of a pod's containers as JSON.
 func resourcesJSON(pod *v1.Pod) []byte {
 	type size struct {
 		Name      string                  `json:"name"`

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/pod/actions"
@@ -21,22 +22,15 @@ type Metrics struct {
 // NewMetrics adds the metrics of pods to a registry.
 func NewMetrics(registry prometheus.Registerer) *Metrics {
 	histogram := func(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
-		vector := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: "kubelet_" + name + "_duration_seconds", Help: help, Buckets: buckets}, labels)
-		registry.MustRegister(vector)
-		return vector
+		return promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{Name: name + "_duration_seconds", Help: help, Buckets: buckets}, labels)
 	}
 	long := []float64{0.5, 1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45, 60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600}
-	stepDuration := prometheus.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "keelson_pod_step_duration_seconds", Help: "Time of one try at a step, as `keelson why` names them.",
-		Buckets: prometheus.ExponentialBuckets(0.004, 4, 10),
-	}, []string{"step", "outcome"})
-	registry.MustRegister(stepDuration)
 	return &Metrics{
-		stepDuration:       stepDuration,
-		workerDuration:     histogram("pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
-		cgroupDuration:     histogram("cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
-		startDuration:      histogram("pod_start", "Time from the node's first sight of a pod until it ran.", long),
-		totalStartDuration: histogram("pod_start_total", "Time from a pod's creation until it ran.", long),
+		stepDuration:       histogram("keelson_pod_step", "Time of one try at a step, as `keelson why` names them.", prometheus.ExponentialBuckets(0.004, 4, 10), "step", "outcome"),
+		workerDuration:     histogram("kubelet_pod_worker", "Time of one step of a pod's work.", nil, "operation_type"),
+		cgroupDuration:     histogram("kubelet_cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
+		startDuration:      histogram("kubelet_pod_start", "Time from the node's first sight of a pod until it ran.", long),
+		totalStartDuration: histogram("kubelet_pod_start_total", "Time from a pod's creation until it ran.", long),
 		actions:            actions.NewMetrics(registry),
 	}
 }

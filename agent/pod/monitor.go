@@ -15,24 +15,11 @@ import (
 
 // A containerMonitor has the log of each running instance linked and rotated, and reports OOM kills in it.
 type containerMonitor struct {
-	logs        Logs
-	logLinksDir string
-	cgroups     Cgroups
-	events      actions.Events
-	log         *slog.Logger
-	// groupOOMKill is true if the kernel kills a whole container, whose status then shows the reason.
-	groupOOMKill bool
-
+	deps *Dependencies
+	log  *slog.Logger
 	// watched holds, by instance ID, the function that stops its watch.
 	watched    map[string]context.CancelFunc
 	goroutines sync.WaitGroup
-}
-
-func newContainerMonitor(d *Dependencies, log *slog.Logger) containerMonitor {
-	return containerMonitor{
-		logs: d.Logs, logLinksDir: d.LogLinksDir, cgroups: d.Cgroups, events: actions.Events{EventRecorder: d.Events}, log: log,
-		groupOOMKill: d.Spec.CgroupV2 && !d.Spec.SingleProcessOOMKill, watched: map[string]context.CancelFunc{},
-	}
 }
 
 // sync watches every running instance of the pod, also one that the status does not show.
@@ -45,7 +32,7 @@ func (m *containerMonitor) sync(ctx context.Context, s *plan.State) {
 	for id, stop := range m.watched {
 		if !plan.Instance(s.Runtime, id).Running() {
 			stop()
-			m.logs.Forget(id)
+			m.deps.Logs.Forget(id)
 			delete(m.watched, id)
 		}
 	}
@@ -53,19 +40,19 @@ func (m *containerMonitor) sync(ctx context.Context, s *plan.State) {
 
 func (m *containerMonitor) watch(ctx context.Context, pod *v1.Pod, instance *cri.Container, linked bool) {
 	ctx, m.watched[instance.ID] = context.WithCancel(ctx)
-	m.logs.Track(instance.ID, instance.LogPath)
+	m.deps.Logs.Track(instance.ID, instance.LogPath)
 	// An agent that died just after the start made no link.
 	if !linked {
-		if err := logs.Link(m.logLinksDir, pod, instance.Name, instance.ID, instance.LogPath); err != nil {
+		if err := logs.Link(m.deps.LogLinksDir, pod, instance.Name, instance.ID, instance.LogPath); err != nil {
 			m.log.Warn("Cannot link a container's log", "container", instance.Name, "err", err)
 		}
 	}
-	if m.groupOOMKill {
-		return
+	if m.deps.Spec.CgroupV2 && !m.deps.Spec.SingleProcessOOMKill {
+		return // the kernel kills the whole container, whose status then shows the reason
 	}
 	m.goroutines.Go(func() {
-		err := m.cgroups.WatchOOM(ctx, pod, instance.ID, func(int64) {
-			m.events.Warning(pod, instance.Name, "ContainerOOM", "A process in container %s was killed for lack of memory", instance.Name)
+		err := m.deps.Cgroups.WatchOOM(ctx, pod, instance.ID, func(int64) {
+			actions.Events{EventRecorder: m.deps.Events}.Warning(pod, instance.Name, "ContainerOOM", "A process in container %s was killed for lack of memory", instance.Name)
 		})
 		if err != nil && ctx.Err() == nil {
 			m.log.Debug("Cannot watch a container for OOM kills", "container", instance.Name, "err", err)

@@ -95,25 +95,9 @@ func (p *Pool) change(edit func()) {
 	if !p.canStartWorkers() {
 		return
 	}
-	// All new workers are added before any is started, so that admission counts every pod that is already running.
-	for uid := range p.workers {
-		p.reconcile(uid)
-	}
+	p.reconcile(slices.Collect(maps.Keys(p.workers))...)
 	p.adoptOrphans()
-	var added []*worker
-	for _, uid := range slices.Concat(slices.Collect(maps.Keys(p.static)), slices.Collect(maps.Keys(p.api))) {
-		if spec, _ := p.source(uid); spec != nil && p.workers[uid] == nil {
-			added = append(added, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].SandboxReady))
-		}
-	}
-	mountAt := time.Now()
-	for _, w := range added {
-		if w.adopted {
-			w.state.MountAfter, mountAt = mountAt, mountAt.Add(remountInterval)
-		}
-		p.reconcile(w.uid)
-		p.startWorker(w)
-	}
+	p.reconcile(slices.AppendSeq(slices.Collect(maps.Keys(p.static)), maps.Keys(p.api))...)
 	p.syncMirrorPods()
 	if p.apiSynced && p.static != nil {
 		p.synced.Send()
@@ -137,26 +121,29 @@ func (p *Pool) source(uid types.UID) (spec, stored *v1.Pod) {
 	return spec, stored
 }
 
-// reconcile makes one pod's worker match its source.
-func (p *Pool) reconcile(uid types.UID) {
-	spec, stored := p.source(uid)
-	switch w := p.workers[uid]; {
-	case w == nil && spec != nil && p.canStartWorkers():
-		w = p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].SandboxReady)
-		w.update(spec, stored)
-		p.startWorker(w)
-	case w != nil && spec == nil:
-		w.markGone()
-	case w != nil:
-		w.update(spec, stored)
+// reconcile makes the workers of some pods match their source. All new workers are added
+// before any is started, so that admission counts every pod that is already running.
+func (p *Pool) reconcile(uids ...types.UID) {
+	var added []*worker
+	for _, uid := range uids {
+		spec, stored := p.source(uid)
+		switch w := p.workers[uid]; {
+		case w == nil && spec != nil && p.canStartWorkers():
+			added = append(added, p.addWorker(spec, p.static[uid] != nil, p.runtimePods[uid].SandboxReady))
+		case w != nil && spec == nil:
+			w.markGone()
+		case w != nil:
+			w.update(spec, stored)
+		}
 	}
-}
-
-// addWorker creates a worker, which does nothing until startWorker.
-func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
-	w := newWorker(p.deps, p.allocator, p.actions, pod, static, running)
-	p.workers[pod.UID] = w
-	return w
+	mountAt := time.Now()
+	for _, w := range added {
+		if w.adopted {
+			w.state.MountAfter, mountAt = mountAt, mountAt.Add(remountInterval)
+		}
+		w.update(p.source(w.uid))
+		p.startWorker(w)
+	}
 }
 
 func (p *Pool) startWorker(w *worker) {

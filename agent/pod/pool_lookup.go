@@ -16,37 +16,33 @@ func (p *Pool) Synced() <-chan struct{} { return p.ready }
 
 // Active returns the pods that were admitted and still hold resources, each with its current status.
 func (p *Pool) Active() []*v1.Pod {
-	var pods []*v1.Pod
-	for _, w := range p.allWorkers() {
-		if v := w.snapshot.Load(); v.admitted && !v.released {
-			pods = append(pods, v.pod)
-		}
-	}
-	return pods
+	return p.podsWhere(func(v *snapshot) bool { return v.admitted && !v.released })
 }
 
 // Pods returns the pods that have a spec, each with its current status.
 func (p *Pool) Pods() []*v1.Pod {
-	var pods []*v1.Pod
+	pods := p.podsWhere(func(v *snapshot) bool { return !v.gone })
+	slices.SortFunc(pods, byAge)
+	return pods
+}
+
+func (p *Pool) podsWhere(test func(*snapshot) bool) (pods []*v1.Pod) {
 	for _, w := range p.allWorkers() {
-		if v := w.snapshot.Load(); !v.gone {
+		if v := w.snapshot.Load(); test(v) {
 			pods = append(pods, v.pod)
 		}
 	}
-	slices.SortFunc(pods, byAge)
 	return pods
 }
 
 func byAge(a, b *v1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) }
 
 // Pod finds the newest of Pods that has a name.
-func (p *Pool) Pod(namespace, name string) (pod *v1.Pod, found bool) {
-	for _, w := range p.allWorkers() {
-		if v := w.snapshot.Load(); !v.gone && v.pod.Namespace == namespace && v.pod.Name == name && (!found || byAge(v.pod, pod) > 0) {
-			pod, found = v.pod, true
-		}
+func (p *Pool) Pod(namespace, name string) (*v1.Pod, bool) {
+	if pods := p.podsWhere(func(v *snapshot) bool { return !v.gone && v.pod.Namespace == namespace && v.pod.Name == name }); len(pods) > 0 {
+		return slices.MaxFunc(pods, byAge), true
 	}
-	return pod, found
+	return nil, false
 }
 
 // SandboxID returns the sandbox that a pod runs in.

@@ -28,7 +28,7 @@ func (p *Pool) APIChanged(before, after *v1.Pod) {
 	p.reconcile(pod.UID)
 }
 
-// set stores a pod, or deletes the key if pod is nil.
+// set deletes the key if pod is nil.
 func set[K comparable](pods map[K]*v1.Pod, key K, pod *v1.Pod) {
 	if pod == nil {
 		delete(pods, key)
@@ -71,9 +71,11 @@ func (p *Pool) Listed(pods map[types.UID]cri.ListedPod) {
 }
 
 // Changed implements cri.Listener.
-func (p *Pool) Changed(uid types.UID) {
+func (p *Pool) Changed(uid types.UID) { p.notify(uid, runtimeChanged) }
+
+func (p *Pool) notify(uid types.UID, what changes) {
 	if w := p.worker(uid); w != nil {
-		w.notify(runtimeChanged)
+		w.notify(what)
 	}
 }
 
@@ -87,19 +89,12 @@ func (p *Pool) NodeChanged() {
 // syncMirrorPods passes the static pods and the mirror pods to Manifests, once both are known. The caller holds the lock.
 func (p *Pool) syncMirrorPods() {
 	if p.apiSynced && p.static != nil {
+		static := slices.Collect(maps.Values(p.static))
 		// A static pod whose manifest is invalid keeps running, and keeps its mirror pod.
 		mirrors := slices.DeleteFunc(slices.Collect(maps.Values(p.mirrors)), func(mirror *v1.Pod) bool {
-			return p.deps.Manifests.Holds(mirror.Namespace, mirror.Name) && !p.hasStatic(podspec.Name(mirror))
+			sameName := func(pod *v1.Pod) bool { return podspec.Name(pod) == podspec.Name(mirror) }
+			return p.deps.Manifests.Holds(mirror.Namespace, mirror.Name) && !slices.ContainsFunc(static, sameName)
 		})
-		p.deps.Manifests.Mirror(slices.Collect(maps.Values(p.static)), mirrors)
+		p.deps.Manifests.Mirror(static, mirrors)
 	}
-}
-
-func (p *Pool) hasStatic(name types.NamespacedName) bool {
-	for _, pod := range p.static {
-		if podspec.Name(pod) == name {
-			return true
-		}
-	}
-	return false
 }

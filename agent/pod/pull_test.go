@@ -16,7 +16,7 @@ import (
 
 // lateModel is a registry that lacks the image "model" until a moment.
 type lateModel struct {
-	actions.Images
+	Images
 	until time.Time
 }
 

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+
+	"keelson/agent/pod/poddir"
 )
 
 func TestABackOffOutlivesTheAgent(t *testing.T) {
@@ -100,7 +102,7 @@ func TestARunningPodGetsItsHostsFileBack(t *testing.T) {
 		time.Sleep(time.Second)
 		r.do(func() { r.removeFiles("p", false) })
 		time.Sleep(time.Minute)
-		if dir := r.pool.allWorkers()[0].dir; dir.LacksHosts() {
+		if dir := r.pool.allWorkers()[0].dir; dir.Lacks(poddir.HostsFile) {
 			t.Errorf("the hosts file in %s is still missing", dir)
 		}
 	})

@@ -82,7 +82,7 @@ func (w *worker) takeUpdates() updates {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	in := w.updates
-	w.updates = updates{stored: in.stored, gone: in.gone}
+	w.updates = updates{stored: in.stored, gone: in.gone, restarts: map[string]plan.RestartRequest{}}
 	return in
 }
 

@@ -1,3 +1,15 @@
+// Package pod runs the pods on the node. A Pool keeps one worker for each pod, as stock's pod workers do.
+//
+// A worker sleeps until something wakes it, and then syncs its pod once:
+//
+//  1. It reads the pod from the runtime and the probes, into a plan.State.
+//  2. Package plan computes the actions that should be running.
+//  3. Package status computes the PodStatus, and package publisher writes it.
+//  4. The dispatcher starts and cancels the actions, which are in package actions.
+//
+// Every call that changes a container, a sandbox, a volume or a cgroup is such an action. Beside them a
+// worker only asks package allocation for admission, has running containers probed and monitored, records
+// events, and keeps its checkpoints and the files of package poddir. Package plan defines the word "instance".
 package pod
 
 import (
@@ -66,22 +78,26 @@ type worker struct {
 	traced bool
 }
 
-func newWorker(deps *Dependencies, allocator *allocation.Allocator, table map[plan.Kind]actions.Action, pod *v1.Pod, static, running bool) *worker {
+// addWorker creates a worker, which does nothing until startWorker.
+func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
+	deps := p.deps
 	log, events := slog.With("pod", podspec.Name(pod).String()), actions.Events{EventRecorder: deps.Events}
 	dir := poddir.New(deps.Spec.RootDir, pod.UID)
 	w := &worker{
-		deps: deps, allocator: allocator, publisher: publisher.New(deps.Cluster.Pods(pod.Namespace)),
+		deps: deps, allocator: p.allocator, publisher: publisher.New(deps.Cluster.Pods(pod.Namespace)),
 		uid: pod.UID, static: static, dir: dir, firstSeen: time.Now(), log: log, wake: wake.New(),
 		state:   plan.State{Last: pod.Status, MaxBackOff: deps.MaxRestartBackOff, Memory: plan.NewMemory()},
-		monitor: newContainerMonitor(deps, log),
-		events:  stateEvents{recorder: events, log: log},
+		monitor: containerMonitor{deps: deps, log: log, watched: map[string]context.CancelFunc{}},
+		events:  stateEvents{recorder: events, log: log, reportedBackOff: map[string]string{}},
 		stops:   stopCheckpoint{dir: dir, log: log},
+		updates: updates{restarts: map[string]plan.RestartRequest{}},
 		stale:   true, adopted: running, traced: running || pod.Status.StartTime != nil,
 	}
-	w.dispatcher = dispatcher{actions: table, metrics: deps.Metrics, log: log, deliver: w.deliver, running: map[plan.Key]*attempt{}}
+	w.dispatcher = dispatcher{actions: p.actions, metrics: deps.Metrics, log: log, deliver: w.deliver, running: map[plan.Key]*attempt{}}
 	pod = w.withSource(pod)
 	w.setSnapshot(snapshot{pod: pod, admitted: running})
-	allocator.Add(pod, running, w.wake.Send)
+	p.allocator.Add(pod, running, w.wake.Send)
+	p.workers[pod.UID] = w
 	return w
 }
 
@@ -91,19 +107,17 @@ func (w *worker) run(ctx context.Context) (purged bool) {
 	defer w.dispatcher.goroutines.Wait()
 	defer w.monitor.goroutines.Wait()
 	defer cancel()
-	timer := time.NewTimer(time.Hour)
-	defer timer.Stop()
 	for {
-		timer.Stop()
+		var due <-chan time.Time
 		if at := w.sync(ctx); w.state.Purged {
 			return true
 		} else if !at.IsZero() {
-			timer.Reset(time.Until(at))
+			due = time.After(time.Until(at))
 		}
 		select {
 		case <-ctx.Done():
 		case <-w.wake:
-		case <-timer.C:
+		case <-due:
 			// A call that failed may have taken effect since.
 			w.stale = true
 		}
@@ -142,7 +156,9 @@ func (w *worker) sync(ctx context.Context) time.Time {
 	next := plan.Compute(s)
 	if len(next.KillOrders) > 0 {
 		for id, order := range next.KillOrders {
-			w.events.killing(s, id, order)
+			if s.Local[id].KillOrder == nil {
+				w.events.recorder.Normal(s.Pod, plan.Instance(s.Runtime, id).Name, "Killing", "%s", order.Cause)
+			}
 			s.EditLocal(id, func(l *plan.LocalState) { l.KillOrder = &order })
 		}
 		next = plan.Compute(s)

@@ -1,5 +1,6 @@
 // Package actions carries out the actions that package plan asks for. Each plan.Kind has one type, in one
-// file, whose fields are the dependencies that it uses. Stock does this work in SyncPod and killPod.
+// file, whose fields are the dependencies that it uses; pod.Dependencies documents them, and which may be nil.
+// Stock does this work in SyncPod and killPod.
 //
 // An action keeps no state. It reads a copy of the pod's state, and returns an Update to the pod's
 // memory. Each is safe to repeat, because the agent may die at any point in it.
@@ -11,6 +12,8 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/record"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/pod/plan"
 	"keelson/agent/pod/poddir"
@@ -54,7 +57,6 @@ type WaitingError struct {
 
 func (e *WaitingError) Error() string { return e.Message }
 
-// container returns the spec of the container that the action is for.
 func (r Request) container() *v1.Container {
 	c, _ := podspec.Container(r.Pod, r.Container)
 	return c
@@ -83,4 +85,24 @@ func (r Request) uninterruptible(timeout time.Duration) (context.Context, contex
 		stop()
 		cancel()
 	}
+}
+
+// Runtime is the CRI runtime service.
+type Runtime struct {
+	rt.RuntimeServiceClient
+	// CallTimeout bounds one call.
+	CallTimeout time.Duration
+}
+
+// Events records events about a pod, or about one of its containers if container is not empty.
+type Events struct{ record.EventRecorder }
+
+// Normal records an event of the type Normal.
+func (e Events) Normal(pod *v1.Pod, container, reason, format string, args ...any) {
+	e.Eventf(podspec.Reference(pod, container), v1.EventTypeNormal, reason, format, args...)
+}
+
+// Warning records an event of the type Warning.
+func (e Events) Warning(pod *v1.Pod, container, reason, format string, args ...any) {
+	e.Eventf(podspec.Reference(pod, container), v1.EventTypeWarning, reason, format, args...)
 }

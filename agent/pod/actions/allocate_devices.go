@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/pod/plan"
@@ -11,9 +12,14 @@ import (
 
 // AllocateDevices gives the pod its devices, exclusive CPUs and pinned memory, and prepares its resource claims.
 type AllocateDevices struct {
-	Resources Resources
-	Claims    Claims
-	Events    Events
+	Resources interface {
+		Needs(*v1.Pod) bool
+		Assign(context.Context, *v1.Pod) error
+	}
+	Claims interface {
+		Prepare(ctx context.Context, pod *v1.Pod, live bool) error
+	}
+	Events Events
 	// Reject fails a pod whose request the node can never meet.
 	Reject func(uid types.UID, reason, message string)
 }
@@ -23,7 +29,6 @@ type refusal interface {
 	Refusal() (reason, message string)
 }
 
-// Run implements Action.
 func (a *AllocateDevices) Run(ctx context.Context, r Request) (Update, error) {
 	if a.Resources != nil && a.Resources.Needs(r.Pod) {
 		err := a.Resources.Assign(ctx, r.Pod)

@@ -19,14 +19,14 @@ type SocketHook interface {
 	Exempt(namespace string) error
 }
 
-// ExemptFromSocketHook makes the connections of a sandbox bypass the proxy's socket hook.
+// ExemptFromSocketHook makes the connections of a sandbox bypass the proxy's socket hook. It is planned for a pod
+// whose containers run already. Start does the same before each new container.
 type ExemptFromSocketHook struct {
 	Runtime Runtime
 	Hook    SocketHook
 	Events  Events
 }
 
-// Run implements Action.
 func (a *ExemptFromSocketHook) Run(ctx context.Context, r Request) (Update, error) {
 	if err := a.exempt(ctx, r.ID); err != nil {
 		if ctx.Err() == nil {

@@ -2,6 +2,7 @@ package actions
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/internal/podspec"
@@ -17,9 +18,7 @@ type Metrics struct {
 // NewMetrics adds the counters to a registry.
 func NewMetrics(registry prometheus.Registerer) *Metrics {
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
-		vector := prometheus.NewCounterVec(prometheus.CounterOpts{Name: "kubelet_started_" + name + "_total", Help: help}, labels)
-		registry.MustRegister(vector)
-		return vector
+		return promauto.With(registry).NewCounterVec(prometheus.CounterOpts{Name: "kubelet_started_" + name + "_total", Help: help}, labels)
 	}
 	return &Metrics{
 		pods:                 counter("pods", "Tries at creating a pod's sandbox.").With(nil),
@@ -44,8 +43,6 @@ func (m *Metrics) sandboxTried(pod *v1.Pod, err error) {
 	}
 }
 
-func (m *Metrics) containerTried(r Request) { m.containers.WithLabelValues(containerType(r)).Inc() }
-
 func (m *Metrics) containerFailed(r Request, reason string) {
 	m.containerErrors.WithLabelValues(containerType(r), reason).Inc()
 	if podspec.HasUserNamespace(r.Pod) && r.Attempt == 0 {
@@ -54,12 +51,6 @@ func (m *Metrics) containerFailed(r Request, reason string) {
 }
 
 func containerType(r Request) string {
-	switch _, role := podspec.Container(r.Pod, r.Container); role {
-	case podspec.App:
-		return "container"
-	case podspec.Ephemeral:
-		return "ephemeral_container"
-	default:
-		return "init_container"
-	}
+	_, role := podspec.Container(r.Pod, r.Container)
+	return [...]string{podspec.Init: "init_container", podspec.Sidecar: "init_container", podspec.App: "container", podspec.Ephemeral: "ephemeral_container"}[role]
 }

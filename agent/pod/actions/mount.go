@@ -3,6 +3,9 @@ package actions
 import (
 	"context"
 	"errors"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/pod/plan"
 	"keelson/volumes"
@@ -10,13 +13,12 @@ import (
 
 // Mount sets up the pod's volumes, or refreshes their content.
 type Mount struct {
-	Volumes Volumes
-	Events  Events
+	SyncVolumes func(context.Context, *v1.Pod) (next time.Time, err error)
+	Events      Events
 }
 
-// Run implements Action.
 func (a *Mount) Run(ctx context.Context, r Request) (Update, error) {
-	next, err := a.Volumes.Sync(ctx, r.Pod)
+	next, err := a.SyncVolumes(ctx, r.Pod)
 	if err == nil {
 		return func(m *plan.Memory) {
 			m.Mounted, m.VolumesSynced, m.RefreshVolumesAt = true, r.State.VolumeChanges, next

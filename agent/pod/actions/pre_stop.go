@@ -8,12 +8,12 @@ import (
 )
 
 // PreStop runs a container's preStop hook. The plan cancels it at the end of the grace period.
+// A hook that fails is not retried.
 type PreStop struct {
 	Runtime Runtime
 	Events  Events
 }
 
-// Run implements Action. A hook that fails is not retried.
 func (a *PreStop) Run(ctx context.Context, r Request) (Update, error) {
 	c := r.container()
 	if err := probes.PreStopHook(ctx, a.Runtime, r.Pod, c, r.ID, r.Pod.Status.PodIP, c.Lifecycle.PreStop); err != nil && ctx.Err() == nil {

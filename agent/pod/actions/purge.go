@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"keelson/agent/pod/plan"
 	"keelson/agent/pod/poddir"
 	"keelson/cri/spec"
@@ -14,19 +16,20 @@ import (
 type Purge struct {
 	Containers *RemoveContainer
 	Sandboxes  *RemoveSandbox
-	Volumes    Volumes
+	Volumes    interface{ RemovePodDir(types.UID) error }
 	PodLogsDir string
 }
 
-// Run implements Action.
 func (a *Purge) Run(ctx context.Context, r Request) (Update, error) {
 	for _, instance := range r.State.Runtime.Containers {
-		if err := a.Containers.remove(ctx, r, instance); err != nil {
+		r.ID = instance.ID
+		if _, err := a.Containers.Run(ctx, r); err != nil {
 			return nil, err
 		}
 	}
 	for _, sandbox := range r.State.Runtime.Sandboxes {
-		if err := a.Sandboxes.remove(ctx, sandbox.ID); err != nil {
+		r.ID = sandbox.ID
+		if _, err := a.Sandboxes.Run(ctx, r); err != nil {
 			return nil, err
 		}
 	}

@@ -11,17 +11,18 @@ import (
 
 // Release frees all that a stopped pod holds on the node, except its dead containers and their logs.
 type Release struct {
-	Cgroups        Cgroups
-	Resources      Resources
-	Allocator      interface{ Release(types.UID) }
-	Claims         Claims
-	Volumes        Volumes
-	UserNamespaces UserNamespaces
-	Objects        Objects
-	Images         Images
+	Cgroups   interface{ Remove(types.UID) error }
+	Resources interface{ Free(types.UID) }
+	Allocator interface{ Release(types.UID) }
+	Claims    interface {
+		Unprepare(context.Context, types.UID) error
+	}
+	TearDownVolumes func(context.Context, types.UID) error
+	UserNamespaces  interface{ Release(types.UID) }
+	Objects         interface{ Forget(types.UID) }
+	Images          interface{ Forget(types.UID) }
 }
 
-// Run implements Action.
 func (a *Release) Run(ctx context.Context, r Request) (Update, error) {
 	uid := r.Pod.UID
 	// The cgroup goes first, since that kills whatever might still use a volume.
@@ -38,7 +39,7 @@ func (a *Release) Run(ctx context.Context, r Request) (Update, error) {
 			return nil, err
 		}
 	}
-	if err := a.Volumes.TearDown(ctx, uid); err != nil {
+	if err := a.TearDownVolumes(ctx, uid); err != nil {
 		return nil, err
 	}
 	a.UserNamespaces.Release(uid)

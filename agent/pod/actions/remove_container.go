@@ -20,22 +20,18 @@ type RemoveContainer struct {
 	LogLinksDir string
 }
 
-// Run implements Action.
+// Run deletes the files first, because only the runtime's record of the instance has their paths.
 func (a *RemoveContainer) Run(ctx context.Context, r Request) (Update, error) {
-	return nil, a.remove(ctx, r, r.instance())
-}
-
-// remove deletes the files first, because only the runtime's record of the instance has their paths.
-func (a *RemoveContainer) remove(ctx context.Context, r Request, instance *cri.Container) error {
+	instance := r.instance()
 	a.Logs.Forget(instance.ID) // its log may have been tracked while the pod's spec was unknown
 	if err := logs.Remove(a.LogLinksDir, r.Pod.Namespace, r.Pod.Name, instance.Name, instance.ID, instance.LogPath); err != nil {
-		return fmt.Errorf("remove the logs of container %s: %w", instance.Name, err)
+		return nil, fmt.Errorf("remove the logs of container %s: %w", instance.Name, err)
 	}
 	if r.Dir.OwnsTerminationLog(instance) {
 		if err := os.Remove(instance.TerminationLog); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
+			return nil, err
 		}
 	}
 	_, err := a.Runtime.RemoveContainer(ctx, &rt.RemoveContainerRequest{ContainerId: instance.ID})
-	return cri.IgnoreNotFound(err)
+	return nil, cri.IgnoreNotFound(err)
 }

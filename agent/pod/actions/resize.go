@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/pod/plan"
@@ -14,10 +15,11 @@ import (
 type Resize struct {
 	Runtime   Runtime
 	NodeSpec  func() spec.Node
-	Resources Resources
+	Resources interface {
+		Adjust(*v1.Pod, *v1.Container, *rt.LinuxContainerResources)
+	}
 }
 
-// Run implements Action.
 func (a *Resize) Run(ctx context.Context, r Request) (Update, error) {
 	c := r.container()
 	before := r.State.Actuated(c, r.instance())

@@ -6,24 +6,23 @@ import (
 	"fmt"
 	"os"
 
+	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/pod/plan"
 	"keelson/cri"
-	"keelson/cri/spec"
 )
 
 // RunSandbox creates the pod's sandbox, and with it the pod's network.
 type RunSandbox struct {
 	Runtime Runtime
 	Sandbox *SandboxConfig
-	Node    Node
-	Cgroups Cgroups
+	Node    interface{ NetworkError() error }
+	Cgroups interface{ Lost(*v1.Pod) bool }
 	Events  Events
 	Metrics *Metrics
 }
 
-// Run implements Action.
 func (a *RunSandbox) Run(ctx context.Context, r Request) (Update, error) {
 	if r.Attempt > 0 && !r.isRetry() {
 		a.Events.Normal(r.Pod, "", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.")
@@ -45,14 +44,10 @@ func (a *RunSandbox) Run(ctx context.Context, r Request) (Update, error) {
 }
 
 func (a *RunSandbox) create(ctx context.Context, r Request) error {
-	pod, warnings, err := a.Sandbox.resolve(ctx, r, r.Attempt)
-	if err != nil {
-		return err
-	}
+	pod, config, warnings, err := a.Sandbox.build(ctx, r, r.Attempt)
 	for _, warning := range warnings {
 		a.Events.Warning(r.Pod, "", warning.Reason, "%s", warning.Message)
 	}
-	config, err := spec.Sandbox(a.Sandbox.NodeSpec(), pod)
 	if err != nil {
 		return err
 	}

@@ -13,11 +13,13 @@ import (
 
 // SetCgroup creates the pod's cgroup, or changes its limits.
 type SetCgroup struct {
-	Cgroups Cgroups
-	Events  Events
+	Cgroups interface {
+		Ensure(*v1.Pod) error
+		MemoryUsage(*v1.Pod) (int64, error)
+	}
+	Events Events
 }
 
-// Run implements Action.
 func (a *SetCgroup) Run(ctx context.Context, r Request) (Update, error) {
 	before, target := r.State.Cgroup, r.State.CgroupTarget()
 	if limit := memoryLimit(target); before != nil && shrinks(memoryLimit(before), limit) {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -14,15 +15,18 @@ import (
 	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/cri/spec"
+	"keelson/probes"
 )
 
 // Start creates an instance of a container, starts it, and runs its postStart hook. If the
 // request names an instance, which an earlier Start left, it does only the steps that remain.
 type Start struct {
-	Runtime     Runtime
-	Config      *ContainerConfig
-	SocketHook  *ExemptFromSocketHook
-	Resources   Resources
+	Runtime    Runtime
+	Config     *ContainerConfig
+	SocketHook *ExemptFromSocketHook
+	Resources  interface {
+		Started(ctx context.Context, pod *v1.Pod, c *v1.Container, id string)
+	}
 	Events      Events
 	Metrics     *Metrics
 	LogLinksDir string
@@ -30,7 +34,6 @@ type Start struct {
 	RuntimeChanged func(types.UID)
 }
 
-// Run implements Action.
 func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 	c, existing := r.container(), r.instance()
 	if existing.Running() {
@@ -52,7 +55,7 @@ func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 			m.BackOffs[c.Name] = r.State.BackOffAfterStart(c)
 		}
 	}
-	a.Metrics.containerTried(r)
+	a.Metrics.containers.WithLabelValues(containerType(r)).Inc()
 	if r.State.SocketHookOptOut {
 		if err := a.SocketHook.exempt(ctx, r.State.Sandbox().ID); err != nil {
 			return update, a.fail(r, socketHookFailure, cmp.Or(ctx.Err(), err))
@@ -101,8 +104,7 @@ func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 	return update, nil
 }
 
-// create creates an instance in the runtime, and returns its ID.
-func (a *Start) create(ctx context.Context, r Request) (string, error) {
+func (a *Start) create(ctx context.Context, r Request) (id string, _ error) {
 	c := r.container()
 	instance := spec.Instance{Container: c, Attempt: r.Attempt, Image: r.State.Images[c.Name].Info}
 	request, err := a.Config.createRequest(ctx, r, &instance)
@@ -145,4 +147,25 @@ func (a *Start) fail(r Request, reason string, err error) error {
 	a.Metrics.containerFailed(r, reason)
 	a.Events.Warning(r.Pod, r.Container, "Failed", "Error: %s", cri.ErrorMessage(err))
 	return &WaitingError{Reason: reason, Message: cri.ErrorMessage(err)}
+}
+
+// HasPostStart reports whether a container has a postStart hook.
+func HasPostStart(c *v1.Container) bool { return c.Lifecycle != nil && c.Lifecycle.PostStart != nil }
+
+// postStart runs an instance's hook, and returns its error message, or "".
+func (a *Start) postStart(ctx context.Context, r Request, id string) (failure string) {
+	c := r.container()
+	err := probes.PostStartHook(ctx, a.Runtime, r.Pod, c, id, r.Pod.Status.PodIP, c.Lifecycle.PostStart)
+	// A hook that the agent's shutdown interrupted stays marked, so that the next agent runs it again.
+	if err == nil || r.AgentCtx.Err() == nil {
+		r.Dir.UnmarkPostStart(c.Name)
+	}
+	if err == nil {
+		return ""
+	}
+	if ctx.Err() == nil {
+		// The hook's output may hold secrets, and events are widely readable.
+		a.Events.Warning(r.Pod, c.Name, "FailedPostStartHook", "PostStartHook failed")
+	}
+	return err.Error()
 }

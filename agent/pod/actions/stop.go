@@ -19,7 +19,6 @@ type Stop struct {
 	Events  Events
 }
 
-// Run implements Action.
 func (a *Stop) Run(ctx context.Context, r Request) (Update, error) {
 	grace := max(time.Until(r.Deadline), minGracePeriod)
 	if r.Kill {

@@ -15,7 +15,6 @@ type StopSandbox struct {
 	Events  Events
 }
 
-// Run implements Action.
 func (a *StopSandbox) Run(_ context.Context, r Request) (Update, error) {
 	call, cancel := r.uninterruptible(a.Runtime.CallTimeout)
 	defer cancel()

@@ -164,10 +164,9 @@ func (a *Allocator) Release(uid types.UID) {
 }
 
 // Terminating names the pods that are terminating and have not released their resources.
-func (a *Allocator) Terminating() []string {
+func (a *Allocator) Terminating() (names []string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	var names []string
 	for _, e := range a.pods {
 		if e.Admitted && e.terminating && !e.released {
 			names = append(names, podspec.Name(e.Pod).String())

@@ -24,8 +24,8 @@ func TestTheIndexesFollowTheEntries(t *testing.T) {
 	}
 	node := &v1.Node{Status: v1.NodeStatus{Allocatable: v1.ResourceList{v1.ResourceCPU: resource.MustParse(fmt.Sprint(cpus)), v1.ResourcePods: resource.MustParse("10")}}}
 	// A pod that wants the whole node is told how much of it is used.
-	used := func(tenants *admission.AdmittedPods) string {
-		_, message := admission.Resize(sized("whole", cpus), tenants, node)
+	used := func(pods *admission.AdmittedPods) string {
+		_, message := admission.Resize(sized("whole", cpus), pods, node)
 		return message
 	}
 	config := Config{

@@ -49,6 +49,5 @@ func lostInstance(c *cri.Container) *cri.Container {
 
 // reportedLost reports whether a status has declared an instance lost. That is final, even if the runtime lists it later.
 func reportedLost(last *v1.ContainerStatus, instance *cri.Container) bool {
-	end := last.State.Terminated
-	return end != nil && end.Reason == LostReason && RuntimeID(end.ContainerID) == instance.ID
+	return isEndOf(last.State.Terminated, instance) && last.State.Terminated.Reason == LostReason
 }

@@ -24,7 +24,6 @@ type Plan struct {
 	WakeAt time.Time
 }
 
-// planner builds one plan.
 type planner struct {
 	*State
 	plan Plan
@@ -117,9 +116,6 @@ func (p *planner) syncLive() {
 	p.startEphemeral(sandbox)
 }
 
-// readyToStart reports whether the pod has the volumes, cgroup and devices that its containers need.
-func (s *State) readyToStart() bool { return s.Mounted && s.hasCgroupAndDevices() }
-
 // mountCanWait reports whether MountAfter is still ahead, and no container needs its volumes before then.
 func (s *State) mountCanWait() bool {
 	_, begun := s.Running[Key{Kind: Mount}]
@@ -165,10 +161,6 @@ func (s *State) nextSandboxAttempt() uint32 {
 
 // collectGarbage removes old instances, and the stopped sandboxes that have no instance left.
 func (p *planner) collectGarbage() {
-	inUse := map[string]bool{}
-	for _, c := range p.Runtime.Containers {
-		inUse[c.SandboxID] = true
-	}
 	for c := range podspec.Containers(p.Pod) {
 		instances := p.Instances(c.Name)
 		for _, instance := range instances[min(keptInstances, len(instances)):] {
@@ -178,7 +170,8 @@ func (p *planner) collectGarbage() {
 		}
 	}
 	for i, sandbox := range p.Runtime.Sandboxes {
-		if i > 0 && !inUse[sandbox.ID] && p.Local[sandbox.ID].SandboxStopped {
+		inUse := slices.ContainsFunc(p.Runtime.Containers, func(c *cri.Container) bool { return c.SandboxID == sandbox.ID })
+		if i > 0 && !inUse && p.Local[sandbox.ID].SandboxStopped {
 			p.do(Action{Kind: RemoveSandbox, ID: sandbox.ID})
 		}
 	}

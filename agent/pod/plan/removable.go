@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -48,13 +47,13 @@ func (s *State) statusSuffices(instance *cri.Container, status *v1.ContainerStat
 	}
 	// The status has whole seconds, which do not prove that the instance ran in this sandbox. A later container
 	// must prove that the init containers up to this one have completed.
-	var later []string
 	passed := false
 	for c, other := range podspec.Containers(s.Pod) {
-		if other == podspec.App && s.Latest(c.Name).Running() || passed && other != podspec.Ephemeral && role != podspec.App {
-			later = append(later, c.Name)
+		later := other == podspec.App && s.Latest(c.Name).Running() || passed && other != podspec.Ephemeral && role != podspec.App
+		if later && s.ranIn(sandbox, c.Name) {
+			return true
 		}
 		passed = passed || c.Name == instance.Name
 	}
-	return slices.ContainsFunc(later, func(name string) bool { return s.ranIn(sandbox, name) })
+	return false
 }

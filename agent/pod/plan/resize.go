@@ -33,8 +33,7 @@ func (s *State) Resizing() bool {
 	return len(s.unactuated()) > 0 || s.Cgroup != nil && !s.cgroupUpToDate()
 }
 
-func (s *State) unactuated() []*v1.Container {
-	var containers []*v1.Container
+func (s *State) unactuated() (containers []*v1.Container) {
 	for c := range podspec.Containers(s.Pod) {
 		if !SameSize(c.Resources, s.Actuated(c, s.Latest(c.Name))) {
 			containers = append(containers, c)

@@ -42,10 +42,7 @@ func (s *State) RestartForced(instance *cri.Container) bool {
 		return true
 	}
 	last := s.LastStatus(instance.Name)
-	if last == nil || last.State.Waiting == nil || last.LastTerminationState.Terminated == nil {
-		return false
-	}
-	return RuntimeID(last.LastTerminationState.Terminated.ContainerID) == instance.ID
+	return last != nil && last.State.Waiting != nil && isEndOf(last.LastTerminationState.Terminated, instance)
 }
 
 // ChangingImage reports whether a container is being replaced for a change of its image.

@@ -129,7 +129,7 @@ func (p *planner) start(sandbox *cri.Sandbox, c *v1.Container) bool {
 	if action.ID == "" && p.Images[c.Name].Name != c.Image {
 		return slices.Contains(p.plan.Actions, pullAction(c)) || p.do(pullAction(c))
 	}
-	return !p.readyToStart() || p.do(action)
+	return !p.Mounted || !p.hasCgroupAndDevices() || p.do(action)
 }
 
 // resumePostStartHooks runs the postStart hooks that were interrupted, or never begun.

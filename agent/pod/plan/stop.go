@@ -30,7 +30,7 @@ func (p *planner) killUnhealthy(sandbox *cri.Sandbox) {
 func (s *State) killReason(instance *cri.Container) (KillOrder, bool) {
 	c, role := podspec.Container(s.Pod, instance.Name)
 	local := s.Local[instance.ID]
-	// A sidecar restarts by its own policy. In a pod that runs only once, its event does not promise that.
+	// A sidecar restarts by its own policy. In a Never pod its event does not say so, and stock's does not either.
 	mayRestart := !s.RunsAtMostOnce(instance.Name) && (role != podspec.Sidecar || podspec.RecreatesSandbox(s.Pod))
 	subject := "Container " + instance.Name
 	if role == podspec.Sidecar {
@@ -117,8 +117,10 @@ func (p *planner) stop(instance *cri.Container, due bool) {
 		return
 	}
 	deadline := local.KillOrder.Deadline
+	c, _ := podspec.Container(p.Pod, instance.Name)
+	hasHook := c != nil && c.Lifecycle != nil && c.Lifecycle.PreStop != nil
 	switch inTime := deadline.After(p.Now); {
-	case inTime && instance.Running() && !local.PreStopDone && p.preStopHook(instance) != nil:
+	case inTime && instance.Running() && !local.PreStopDone && hasHook:
 		p.do(Action{Kind: PreStop, Container: instance.Name, ID: instance.ID})
 		p.wakeAt(deadline)
 	case inTime && !due:
@@ -126,14 +128,6 @@ func (p *planner) stop(instance *cri.Container, due bool) {
 	default:
 		p.do(Action{Kind: Stop, Container: instance.Name, ID: instance.ID, Deadline: deadline, Kill: local.KillOrder.Kill})
 	}
-}
-
-// preStopHook returns a container's preStop hook, or nil.
-func (s *State) preStopHook(instance *cri.Container) *v1.LifecycleHandler {
-	if c, _ := podspec.Container(s.Pod, instance.Name); c != nil && c.Lifecycle != nil {
-		return c.Lifecycle.PreStop
-	}
-	return nil
 }
 
 // alive returns the instances that may have a process, except those that are still being started.
@@ -168,9 +162,6 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, forceRestart bool) (emp
 // mustOutlastOthers reports whether a sidecar must wait for another instance that is stopping, or for one that is
 // still being started and so may be running its postStart hook.
 func (s *State) mustOutlastOthers(instance *cri.Container, stopping []*cri.Container) bool {
-	if _, role := podspec.Container(s.Pod, instance.Name); role != podspec.Sidecar {
-		return false
-	}
 	for key := range s.Running {
 		if key.Kind == Start && s.stopsBefore(key.Subject, instance.Name) {
 			return true

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -16,7 +17,8 @@ import (
 	"keelson/network/pod/dns"
 )
 
-const hostsFile = "etc-hosts"
+// Files in the folder.
+const HostsFile, UserNamespaceFile = "etc-hosts", "userns"
 
 // A Dir is the path of one pod's folder.
 type Dir string
@@ -37,17 +39,12 @@ func (d Dir) WriteHosts(pod *v1.Pod, clusterDomain string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return d.Path(hostsFile), writeMounted(d.Path(hostsFile), hosts, 0o644)
+	return d.Path(HostsFile), writeMounted(d.Path(HostsFile), hosts, 0o644)
 }
 
-// LacksHosts reports whether the hosts file is missing.
-func (d Dir) LacksHosts() bool { return missing(d.Path(hostsFile)) }
-
-// LacksUserNamespace reports whether the record of the pod's user namespace is missing.
-func (d Dir) LacksUserNamespace() bool { return missing(d.Path("userns")) }
-
-func missing(path string) bool {
-	_, err := os.Lstat(path)
+// Lacks reports whether a file is missing from the folder.
+func (d Dir) Lacks(name string) bool {
+	_, err := os.Lstat(d.Path(name))
 	return errors.Is(err, fs.ErrNotExist)
 }
 
@@ -75,4 +72,40 @@ func readEnd(path string, limit int64) (string, error) {
 	}
 	end, err := io.ReadAll(io.NewSectionReader(file, max(info.Size()-limit, 0), limit))
 	return string(end), err
+}
+
+// MarkPostStart records that an instance's postStart hook has not ended. Neither the runtime nor the
+// status can tell a restarted agent that, and an interrupted hook may leave a container unfit for use.
+func (d Dir) MarkPostStart(container, id string) error {
+	return os.WriteFile(d.postStartFile(container), []byte(id), 0o600)
+}
+
+// UnmarkPostStart records that a container's hook has ended.
+func (d Dir) UnmarkPostStart(container string) {
+	_ = os.Remove(d.postStartFile(container)) // at worst the hook runs twice, which Kubernetes allows
+}
+
+// PendingPostStart returns the ID of the instance whose hook has not ended, or "".
+func (d Dir) PendingPostStart(container string) string {
+	const maxIDLength = 1024
+	id, _ := readEnd(d.postStartFile(container), maxIDLength) // with no file, no hook is pending
+	return id
+}
+
+func (d Dir) postStartFile(container string) string { return d.Path("keelson_poststart_" + container) }
+
+// LogDirs finds the pods' log folders under root, which are named <namespace>_<name>_<uid>, and returns their paths by UID.
+func LogDirs(root string) (map[types.UID][]string, error) {
+	entries, err := os.ReadDir(root)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	dirs := map[types.UID][]string{}
+	for _, entry := range entries {
+		if parts := strings.Split(entry.Name(), "_"); entry.IsDir() && len(parts) == 3 && parts[2] != "" {
+			uid := types.UID(parts[2])
+			dirs[uid] = append(dirs[uid], filepath.Join(root, entry.Name()))
+		}
+	}
+	return dirs, nil
 }

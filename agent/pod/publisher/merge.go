@@ -12,12 +12,10 @@ import (
 
 // ownedByNode reports whether the node alone writes conditions of a type.
 func ownedByNode(kind v1.PodConditionType) bool {
-	switch kind {
-	case v1.PodScheduled, v1.PodReadyToStartContainers, v1.PodInitialized, v1.ContainersReady, v1.PodReady,
-		v1.PodResizePending, v1.PodResizeInProgress:
-		return true
-	}
-	return false
+	return slices.Contains([]v1.PodConditionType{
+		v1.PodScheduled, v1.PodReadyToStartContainers, v1.PodInitialized, v1.ContainersReady, v1.PodReady,
+		v1.PodResizePending, v1.PodResizeInProgress,
+	}, kind)
 }
 
 // merge returns the status to store: the node's fields from local, and those of
@@ -46,9 +44,10 @@ func merge(stored, local *v1.PodStatus) v1.PodStatus {
 	merged.Conditions = append(theirs, mine...)
 	// The order of conditions has no meaning, so a difference in it must not cause a write.
 	if len(merged.Conditions) == len(stored.Conditions) {
-		slices.SortStableFunc(merged.Conditions, func(a, b v1.PodCondition) int {
-			return position(stored.Conditions, a.Type) - position(stored.Conditions, b.Type)
-		})
+		position := func(c v1.PodCondition) int {
+			return slices.IndexFunc(stored.Conditions, func(other v1.PodCondition) bool { return other.Type == c.Type })
+		}
+		slices.SortStableFunc(merged.Conditions, func(a, b v1.PodCondition) int { return position(a) - position(b) })
 	}
 	return merged
 }
@@ -65,8 +64,4 @@ func equal(a, b *v1.PodStatus) bool {
 	first, firstErr := a.Marshal()
 	second, secondErr := b.Marshal()
 	return firstErr == nil && secondErr == nil && bytes.Equal(first, second)
-}
-
-func position(conditions []v1.PodCondition, kind v1.PodConditionType) int {
-	return slices.IndexFunc(conditions, func(c v1.PodCondition) bool { return c.Type == kind })
 }

@@ -1,12 +1,14 @@
 package publisher
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"reflect"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -15,18 +17,13 @@ import (
 	"keelson/internal/podspec"
 )
 
-type patch struct {
-	kind types.PatchType
-	data []byte
-}
-
-// patches returns the patches that turn stored into update, without overwriting what others write meanwhile.
+// patch turns stored into update, without overwriting what others write meanwhile.
 //
 // A new phase must apply only if the phase is still as it was read, because another writer may have ended the pod.
 // A strategic merge patch cannot test for that, and a JSON patch cannot merge conditions, so two patches are
 // needed. The conditions go before a terminal phase, so that whoever sees the phase finds them, and after any
 // other, so that no Pending pod is Ready.
-func patches(stored, update *v1.Pod) ([]patch, error) {
+func (p *Publisher) patch(ctx context.Context, stored, update *v1.Pod) (reply *v1.Pod, _ error) {
 	from, to, rest := &stored.Status, &update.Status, *update
 	if from.Phase != to.Phase {
 		rest.Status = *from
@@ -39,16 +36,22 @@ func patches(stored, update *v1.Pod) ([]patch, error) {
 		rest.Status.Conditions = []v1.PodCondition{{Type: "unchanged"}}
 		base.Status.Conditions = slices.Concat(from.Conditions, rest.Status.Conditions)
 	}
+	type request struct {
+		kind types.PatchType
+		data []byte
+	}
 	data, err := kube.StrategicPatch(&base, &rest)
-	all := []patch{{types.StrategicMergePatchType, data}}
-	if err != nil || from.Phase == to.Phase {
-		return all, err
+	all := []request{{types.StrategicMergePatchType, data}}
+	if err == nil && from.Phase != to.Phase {
+		data, err = phasePatch(stored, to)
+		if all = append(all, request{types.JSONPatchType, data}); !podspec.IsTerminal(to.Phase) {
+			slices.Reverse(all)
+		}
 	}
-	data, err = phasePatch(stored, to)
-	if all = append(all, patch{types.JSONPatchType, data}); !podspec.IsTerminal(to.Phase) {
-		slices.Reverse(all)
+	for i := 0; i < len(all) && err == nil; i++ {
+		reply, err = p.api.Patch(ctx, stored.Name, all[i].kind, all[i].data, metav1.PatchOptions{}, "status")
 	}
-	return all, err
+	return reply, err
 }
 
 // phasePatch sets every field that differs, except the conditions. The container statuses must go with the phase:

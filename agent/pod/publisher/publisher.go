@@ -239,11 +239,3 @@ func (p *Publisher) send(ctx context.Context, stored, update *v1.Pod, local *v1.
 	}
 	return conflict, nil
 }
-
-func (p *Publisher) patch(ctx context.Context, stored, update *v1.Pod) (reply *v1.Pod, _ error) {
-	all, err := patches(stored, update)
-	for i := 0; i < len(all) && err == nil; i++ {
-		reply, err = p.api.Patch(ctx, stored.Name, all[i].kind, all[i].data, metav1.PatchOptions{}, "status")
-	}
-	return reply, err
-}

@@ -59,8 +59,7 @@ func readyForContainers(s *plan.State) bool {
 		slices.ContainsFunc(s.Runtime.Containers, func(instance *cri.Container) bool { return instance.SandboxID == sandbox.ID }))
 }
 
-func resizeConditions(s *plan.State, resize Resize) []v1.PodCondition {
-	var all []v1.PodCondition
+func resizeConditions(s *plan.State, resize Resize) (all []v1.PodCondition) {
 	if resize.Reason != "" {
 		all = append(all, condition(v1.PodResizePending, true, resize.Reason, resize.Message))
 	}

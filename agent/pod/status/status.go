@@ -58,7 +58,10 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 
 	setAddresses(&status, s, context.HostIPs)
 	setContainers(&status, s, context, termination != nil)
-	status.Phase = activePhase(s)
+	status.Phase = v1.PodRunning
+	if slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool { return s.Latest(c.Name) == nil }) {
+		status.Phase = v1.PodPending // an app container has never been started
+	}
 	if termination != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {
 		status.Phase, status.Reason, status.Message = termination.Phase, termination.Reason, termination.Message
 		if s.Stopped() {
@@ -72,16 +75,6 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 func anyRunning(status *v1.PodStatus) bool {
 	return slices.ContainsFunc(slices.Concat(status.InitContainerStatuses, status.ContainerStatuses, status.EphemeralContainerStatuses),
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil })
-}
-
-// activePhase is Running from the moment that every app container has been started.
-func activePhase(s *plan.State) v1.PodPhase {
-	for i := range s.Pod.Spec.Containers {
-		if s.Latest(s.Pod.Spec.Containers[i].Name) == nil {
-			return v1.PodPending
-		}
-	}
-	return v1.PodRunning
 }
 
 // setAddresses fills in the host's and the pod's addresses. A pod keeps its last

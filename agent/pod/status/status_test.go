@@ -88,11 +88,11 @@ func TestAContainerIsNotReadyOnceItIsToBeStoppedUnlessItsPodIsDeleted(t *testing
 		for _, cause := range c.causes {
 			cause(s)
 			note := s.Local["run"]
-			sentence, ordered := plan.Compute(s).KillOrders["run"]
+			order, ordered := plan.Compute(s).KillOrders["run"]
 			if !ordered {
 				t.Fatalf("%s does not stop the container", name)
 			}
-			note.KillOrder = &sentence
+			note.KillOrder = &order
 			s.Local["run"] = note
 		}
 		if status := Compute(s, onNode); holds(status, v1.PodReady) != c.ready || status.ContainerStatuses[0].Ready != c.ready {

@@ -7,28 +7,80 @@ import (
 	"os"
 	"path/filepath"
 
+	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/pod/poddir"
 	"keelson/cri"
 	"keelson/cri/spec"
+	"keelson/network/pod/dns"
 )
+
+// SandboxConfig builds the PodSandboxConfig, which the CRI wants
+// with each pull and each new container as well as with the sandbox itself.
+type SandboxConfig struct {
+	NodeSpec func() spec.Node
+	// DNS lacks the node's addresses.
+	DNS           dns.Settings
+	Node          interface{ IPs() []string }
+	ClassHandler  func(ctx context.Context, class string) (string, error)
+	Cgroups       interface{ Parent(*v1.Pod) string }
+	Volumes       interface{ SupplementalGroups(*v1.Pod) []int64 }
+	UserNamespace func(*v1.Pod, *rt.RuntimeHandler) (*rt.UserNamespace, error)
+}
+
+// build returns the pod with what the node decides for its sandbox, and the sandbox's configuration.
+func (s *SandboxConfig) build(ctx context.Context, r Request, attempt uint32) (pod spec.Pod, config *rt.PodSandboxConfig, warnings []dns.Warning, err error) {
+	pod = spec.Pod{Pod: r.Pod, Attempt: attempt, CgroupParent: s.Cgroups.Parent(r.Pod), VolumeGroups: s.Volumes.SupplementalGroups(r.Pod)}
+	switch class, sandbox := r.Pod.Spec.RuntimeClassName, r.State.Sandbox(); {
+	case class == nil || *class == "": // the default handler
+	case sandbox != nil:
+		pod.Handler = sandbox.Handler
+	default:
+		if pod.Handler, err = s.ClassHandler(ctx, *class); err != nil {
+			return pod, nil, nil, err
+		}
+	}
+	if pod.Hostname, err = dns.KernelHostname(r.Pod, s.DNS.ClusterDomain); err != nil {
+		return pod, nil, nil, err
+	}
+	node, handler := s.NodeSpec(), &rt.RuntimeHandler{Name: pod.Handler}
+	for _, known := range node.Handlers {
+		if known.GetName() == pod.Handler {
+			handler = known
+		}
+	}
+	if pod.UserNamespace, err = s.UserNamespace(r.Pod, handler); err != nil {
+		return pod, nil, nil, err
+	}
+	settings := s.DNS
+	settings.NodeIPs = s.Node.IPs()
+	if pod.DNS, warnings, err = dns.Config(settings, r.Pod); err != nil {
+		return pod, nil, nil, err
+	}
+	config, err = spec.Sandbox(node, pod)
+	return pod, config, warnings, err
+}
 
 // ContainerConfig builds the CRI request for a new instance, and creates the files that the instance mounts.
 type ContainerConfig struct {
 	Sandbox    *SandboxConfig
-	Cluster    Cluster
-	Objects    Objects
-	Volumes    Volumes
-	Resources  Resources
-	Claims     Claims
+	Services   func(ctx context.Context, wait bool) ([]*v1.Service, error)
+	Objects    spec.Objects
+	Mounts     func(context.Context, *v1.Pod, *v1.Container, map[string]string) ([]*rt.Mount, []*rt.Device, error)
+	Resources  configEditor
+	Claims     configEditor
 	PodLogsDir string
+}
+
+type configEditor interface {
+	Apply(context.Context, *v1.Pod, *v1.Container, *rt.ContainerConfig) error
 }
 
 // createRequest completes instance, and returns the request that creates it.
 func (b *ContainerConfig) createRequest(ctx context.Context, r Request, instance *spec.Instance) (*rt.CreateContainerRequest, error) {
-	node, sandbox, c := b.Sandbox.NodeSpec(), r.State.Sandbox(), instance.Container
-	pod, _, err := b.Sandbox.resolve(ctx, r, sandbox.Attempt)
+	sandbox, c := r.State.Sandbox(), instance.Container
+	pod, sandboxConfig, _, err := b.Sandbox.build(ctx, r, sandbox.Attempt)
 	if err != nil {
 		return nil, err
 	}
@@ -44,11 +96,8 @@ func (b *ContainerConfig) createRequest(ctx context.Context, r Request, instance
 		}
 	}
 
-	request := &rt.CreateContainerRequest{PodSandboxId: sandbox.ID}
-	if request.SandboxConfig, err = spec.Sandbox(node, pod); err != nil {
-		return nil, err
-	}
-	if request.Config, err = spec.Container(node, pod, *instance); err != nil {
+	request := &rt.CreateContainerRequest{PodSandboxId: sandbox.ID, SandboxConfig: sandboxConfig}
+	if request.Config, err = spec.Container(b.Sandbox.NodeSpec(), pod, *instance); err != nil {
 		return nil, err
 	}
 	if b.Resources != nil {
@@ -72,14 +121,14 @@ func (b *ContainerConfig) restoreFiles(ctx context.Context, r Request, existing 
 func (b *ContainerConfig) prepare(ctx context.Context, r Request, instance *spec.Instance) error {
 	c := instance.Container
 	// A static pod may be the API server, and cannot wait for it.
-	services, err := b.Cluster.Services(ctx, !r.Static)
+	services, err := b.Services(ctx, !r.Static)
 	if err != nil {
 		return err
 	}
 	if instance.Env, err = spec.Environment(ctx, b.Sandbox.NodeSpec(), r.Pod, c, services, b.Objects); err != nil {
 		return err
 	}
-	if instance.Mounts, instance.Devices, err = b.Volumes.Mounts(ctx, r.Pod, c, spec.EnvMap(instance.Env)); err != nil {
+	if instance.Mounts, instance.Devices, err = b.Mounts(ctx, r.Pod, c, spec.EnvMap(instance.Env)); err != nil {
 		return err
 	}
 	if err := errors.Join(os.MkdirAll(r.Dir.Path("containers", c.Name), 0o750), os.MkdirAll(filepath.Dir(b.logPath(r)), 0o755)); err != nil {
