@@ -33,8 +33,8 @@ type Dependencies struct {
 	Events         record.EventRecorder
 	Metrics        *Metrics
 	Manifests      Manifests
+	Resources      Resources
 	// These are nil on a node that has none.
-	Resources  Resources
 	Claims     Claims
 	PullMeter  actions.PullMeter
 	Tracer     Tracer
@@ -55,8 +55,7 @@ type Settings struct {
 	CallTimeout time.Duration
 	// MaxRestartBackOff caps the back-off of a container that keeps exiting.
 	MaxRestartBackOff time.Duration
-	// Checkpoints may be nil.
-	Checkpoints ResourceCheckpoints
+	Checkpoints       ResourceCheckpoints
 }
 
 // Node is the current state of this node.

@@ -195,3 +195,7 @@ func (idle) Release(types.UID)                                          {}
 func (idle) Holds(string, string) bool                                  { return false }
 func (idle) Mirror(_, _ []*v1.Pod)                                      {}
 func (idle) Get(*v1.Pod, *rt.RuntimeHandler) (*rt.UserNamespace, error) { return nil, nil }
+
+func (idle) Record(_ types.UID, _ string, _, _ v1.ResourceRequirements) {}
+func (idle) Recorded(types.UID, string) (_, _ *v1.ResourceRequirements) { return nil, nil }
+func (idle) Forget(types.UID)                                           {}

@@ -60,7 +60,7 @@ func (w *world) launch(ctx context.Context) *process {
 		Manifests: idle{},
 		Settings: Settings{
 			RuntimeName: "fake", CallTimeout: callTimeout, MaxRestartBackOff: 5 * time.Minute, LogLinksDir: w.root + "/links",
-			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"},
+			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"}, Checkpoints: idle{},
 		},
 		Runtime: runtime, Cluster: fakeAPI{p}, Volumes: fakeVolumes{p}, Cgroups: fakeCgroups{p}, Resources: fakeDevices{p},
 		Images: fakeImages{p}, Objects: fakeObjects{p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},

@@ -49,10 +49,7 @@ func (p *Pool) adoptLeftovers() {
 	d := p.deps
 	folders, foldersErr := d.Volumes.PodDirs()
 	cgroups, cgroupsErr := d.Cgroups.Pods()
-	uids := slices.Concat(folders, cgroups)
-	if d.Resources != nil {
-		uids = append(uids, d.Resources.Pods()...)
-	}
+	uids := slices.Concat(folders, cgroups, d.Resources.Pods())
 	if d.Claims != nil {
 		uids = append(uids, d.Claims.Pods()...)
 	}

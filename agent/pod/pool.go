@@ -69,7 +69,7 @@ func NewPool() *Pool {
 func (p *Pool) Run(ctx context.Context, deps Dependencies) error {
 	allocator := allocation.New(allocation.Config{
 		Policy: deps.Admission, Spec: deps.Spec, Node: deps.Node.Current,
-		Checkpointed: deps.checkpointedAllocation, RejectAll: p.rejectAll.Load,
+		Checkpointed: deps.Checkpoints.Recorded, RejectAll: p.rejectAll.Load,
 	})
 	p.change(func() {
 		p.ctx, p.deps, p.allocator, p.actions = ctx, &deps, allocator, newActions(&deps, allocator, p.Changed)

@@ -21,11 +21,9 @@ type ResourceCheckpoints interface {
 
 // checkpointSizes includes the containers that do not run yet, since one may start just as the agent stops.
 func checkpointSizes(s *plan.State, sizes ResourceCheckpoints) {
-	switch {
-	case sizes == nil:
-	case s.Purged:
+	if s.Purged {
 		sizes.Forget(s.Pod.UID)
-	case s.Admitted && !s.Gone:
+	} else if s.Admitted && !s.Gone {
 		for c, role := range podspec.Containers(s.Pod) {
 			if role == podspec.App || role == podspec.Sidecar {
 				sizes.Record(s.Pod.UID, c.Name, c.Resources, s.Actuated(c, s.Latest(c.Name)))
@@ -45,19 +43,11 @@ func recoverActuated(s *plan.State, sizes ResourceCheckpoints, firstSeen time.Ti
 		resources := &c.Resources
 		if lastStatusOf(s, instance).Resources != nil {
 			resources = status.OwnResources(s.Pod, &s.Last, c.Name)
-		} else if sizes != nil && instance.StartedAt.Before(firstSeen) {
+		} else if instance.StartedAt.Before(firstSeen) {
 			_, actuated := sizes.Recorded(s.Pod.UID, c.Name)
 			resources = cmp.Or(actuated, resources)
 		}
 		// These sources may lag behind the runtime, unless the spec has never changed.
 		s.EditLocal(instance.ID, func(l *plan.LocalState) { l.Resources, l.ResourcesUncertain = resources, s.Pod.Generation > 1 })
 	}
-}
-
-// checkpointedAllocation returns what an earlier agent had allocated to a container, or nil.
-func (s *Settings) checkpointedAllocation(uid types.UID, container string) (allocated *v1.ResourceRequirements) {
-	if s.Checkpoints != nil {
-		allocated, _ = s.Checkpoints.Recorded(uid, container)
-	}
-	return allocated
 }

@@ -30,7 +30,7 @@ type refusal interface {
 }
 
 func (a *AllocateDevices) Run(ctx context.Context, r Request) (Update, error) {
-	if a.Resources != nil && a.Resources.Needs(r.Pod) {
+	if a.Resources.Needs(r.Pod) {
 		err := a.Resources.Assign(ctx, r.Pod)
 		if refused, ok := errors.AsType[refusal](err); ok {
 			reason, message := refused.Refusal()

@@ -100,9 +100,7 @@ func (b *ContainerConfig) createRequest(ctx context.Context, r Request, instance
 	if request.Config, err = spec.Container(b.Sandbox.NodeSpec(), pod, *instance); err != nil {
 		return nil, err
 	}
-	if b.Resources != nil {
-		err = b.Resources.Apply(ctx, r.Pod, c, request.Config)
-	}
+	err = b.Resources.Apply(ctx, r.Pod, c, request.Config)
 	if err == nil && b.Claims != nil && len(r.Pod.Spec.ResourceClaims) > 0 {
 		err = b.Claims.Apply(ctx, r.Pod, c, request.Config)
 	}

@@ -29,9 +29,7 @@ func (a *Release) Run(ctx context.Context, r Request) (Update, error) {
 	if err := a.Cgroups.Remove(uid); err != nil {
 		return nil, err
 	}
-	if a.Resources != nil {
-		a.Resources.Free(uid)
-	}
+	a.Resources.Free(uid)
 	// Before the volumes, so that one that does not unmount keeps no other pod from the CPU and memory.
 	a.Allocator.Release(uid)
 	if a.Claims != nil {

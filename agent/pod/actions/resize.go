@@ -13,11 +13,9 @@ import (
 
 // Resize updates the resources of a running container in place.
 type Resize struct {
-	Runtime   Runtime
-	NodeSpec  func() spec.Node
-	Resources interface {
-		Adjust(*v1.Pod, *v1.Container, *rt.LinuxContainerResources)
-	}
+	Runtime         Runtime
+	NodeSpec        func() spec.Node
+	AdjustResources func(*v1.Pod, *v1.Container, *rt.LinuxContainerResources)
 }
 
 func (a *Resize) Run(ctx context.Context, r Request) (Update, error) {
@@ -34,9 +32,7 @@ func (a *Resize) Run(ctx context.Context, r Request) (Update, error) {
 		}
 	}
 	resources := spec.Resources(a.NodeSpec(), r.Pod, c)
-	if a.Resources != nil {
-		a.Resources.Adjust(r.Pod, c, resources)
-	}
+	a.AdjustResources(r.Pod, c, resources)
 	if _, err := a.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{ContainerId: r.ID, Linux: resources}); err != nil {
 		// The runtime may have applied some of the values before it failed.
 		return r.editLocal(func(l *plan.LocalState) { l.ResourcesUncertain = true }), err

@@ -21,12 +21,10 @@ import (
 // Start creates an instance of a container, starts it, and runs its postStart hook. If the
 // request names an instance, which an earlier Start left, it does only the steps that remain.
 type Start struct {
-	Runtime    Runtime
-	Config     *ContainerConfig
-	SocketHook *ExemptFromSocketHook
-	Resources  interface {
-		Started(ctx context.Context, pod *v1.Pod, c *v1.Container, id string)
-	}
+	Runtime     Runtime
+	Config      *ContainerConfig
+	SocketHook  *ExemptFromSocketHook
+	BeforeStart func(ctx context.Context, pod *v1.Pod, c *v1.Container, id string)
 	Events      Events
 	Metrics     *Metrics
 	LogLinksDir string
@@ -72,9 +70,7 @@ func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 	if ctx.Err() != nil {
 		return update, ctx.Err()
 	}
-	if a.Resources != nil {
-		a.Resources.Started(ctx, r.Pod, c, id)
-	}
+	a.BeforeStart(ctx, r.Pod, c, id)
 
 	if local.PostStartPending = HasPostStart(c); local.PostStartPending {
 		if err := r.Dir.MarkPostStart(c.Name, id); err != nil {

@@ -23,8 +23,8 @@ type Config struct {
 	Policy admission.Policy
 	Spec   spec.Node
 	Node   func() *v1.Node
-	// Checkpointed returns what an earlier agent had allocated to a container, or nil.
-	Checkpointed func(uid types.UID, container string) *v1.ResourceRequirements
+	// Checkpointed returns what an earlier agent had recorded for a container, or nil.
+	Checkpointed func(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements)
 	// RejectAll returns nil unless the node takes no new pod at all, as during its shutdown.
 	RejectAll func() *plan.Eviction
 }
@@ -94,7 +94,8 @@ func (a *Allocator) Add(pod *v1.Pod, running bool, wake func()) {
 	e := &entry{desired: pod, wake: wake}
 	e.Admitted, e.terminating, e.Resize.AllocatedGeneration = running, isTerminating(pod), pod.Generation
 	e.Pod = withResources(pod, func(name string) *v1.ResourceRequirements {
-		return cmp.Or(status.OwnResources(pod, &pod.Status, name), a.config.Checkpointed(pod.UID, name))
+		checkpointed, _ := a.config.Checkpointed(pod.UID, name)
+		return cmp.Or(status.OwnResources(pod, &pod.Status, name), checkpointed)
 	})
 	a.pods[pod.UID] = e
 	a.reindex(e)

@@ -30,7 +30,7 @@ func TestTheIndexesFollowTheEntries(t *testing.T) {
 	}
 	config := Config{
 		Node:         func() *v1.Node { return node },
-		Checkpointed: func(types.UID, string) *v1.ResourceRequirements { return nil },
+		Checkpointed: func(types.UID, string) (_, _ *v1.ResourceRequirements) { return nil, nil },
 		RejectAll:    func() *plan.Eviction { return nil },
 	}
 	a, random := New(config), rand.New(rand.NewPCG(1, 1))
