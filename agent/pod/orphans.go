@@ -19,7 +19,7 @@ import (
 // adoptOrphans starts a worker to terminate each pod that is in the runtime and has no spec, but only once the
 // source that could have it has been listed. The caller holds the lock.
 func (p *Pool) adoptOrphans() {
-	if p.static == nil {
+	if p.static == nil || !p.canStartWorkers() {
 		return
 	}
 	for uid, listed := range p.runtimePods {

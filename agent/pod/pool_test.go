@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/cri"
 	"keelson/internal/podspec"
 )
 
@@ -242,5 +243,16 @@ func TestAnAPIPodCannotPoseAsAStaticOne(t *testing.T) {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}}}
 	if podspec.IsCritical(new(worker).withSource(pod)) {
 		t.Error("the pod's own annotation made it critical")
+	}
+}
+
+func TestTheRuntimeMayBeListedTwiceBeforeThePoolRuns(t *testing.T) {
+	pool := NewPool()
+	pool.SetStatic(nil)
+	for range 2 {
+		pool.Listed(map[types.UID]cri.ListedPod{"1": {Static: true}})
+	}
+	if workers := pool.allWorkers(); len(workers) > 0 {
+		t.Errorf("a pool that does not run has %d workers", len(workers))
 	}
 }
