@@ -6,13 +6,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"time"
+	"fmt"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
 
+	"keelson/agent/cgroup"
 	"keelson/agent/config"
 	"keelson/agent/credentials"
 	"keelson/agent/node"
@@ -23,148 +26,99 @@ import (
 	"keelson/internal/writes"
 )
 
-// An Agent registers the node and runs its pods.
+// An Agent registers the node and runs its pods. It holds what most parts need, and the loops of all parts.
 type Agent struct {
-	// identity is nil without a kubeconfig.
+	cfg *config.Config
+	// proxy is nil unless the proxy half runs too.
+	proxy   Proxy
+	metrics *prometheus.Registry
+	// identity and client are nil on a node that runs static pods alone.
 	identity *credentials.Client
+	client   *kube.Client
 	runtime  *cri.Client
+	events   record.EventRecorder
+	objects  *objects.Store
 	node     *node.Node
-	pods     *podLoop
-	loops    []loop
+	// pool can exist before the parts that its workers use, since it is given those when it runs.
+	pool *pod.Pool
+
+	// These two need the runtime's answers, so runPods sets them. cgroups is valid once cgroupsReady is closed.
+	watcher      atomic.Pointer[cri.Watcher]
+	cgroups      *cgroup.Tree
+	cgroupsReady chan struct{}
+
+	loops []loop
+	// err is the error of the first part that could not be built.
+	err error
 }
 
 // A loop works until its context ends, or until it fails.
 type loop = func(context.Context) error
 
-// A builder holds what most parts need. Each of its methods returns one part, complete,
-// and lists that part's loops.
-type builder struct {
-	cfg *config.Config
-	// proxy is nil unless the proxy half runs too.
-	proxy   Proxy
-	metrics *prometheus.Registry
-	// client is nil on a node that runs static pods alone.
-	client      *kube.Client
-	runtime     *cri.Client
-	callTimeout time.Duration
-	events      record.EventRecorder
-	objects     *objects.Store
-	// pool can exist before the parts that its workers use, since it is given those when it runs.
-	pool    *pod.Pool
-	cgroups *pendingCgroups
-	loops   []loop
-}
-
 // New builds every part, and so checks all that can be checked without the runtime and the API server.
 // proxy is nil unless the proxy half runs too. failures is the list that the context of Run carries.
+//
+// Each method that New calls builds one part, complete, and lists its loops. A part that cannot be built is nil and
+// sets a.err, so New checks a.err before it builds parts that use earlier ones.
 func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, error) {
-	b, identity, err := newBuilder(cfg, proxy)
-	if err != nil {
+	a := &Agent{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroupsReady: make(chan struct{})}
+	a.metrics.MustRegister(failures)
+	if err := a.connect(failures); err != nil {
 		return nil, err
 	}
-	b.metrics.MustRegister(failures)
-	n, err := b.nodeAndNetwork()
-	if err != nil {
-		return nil, err
+	if a.node = a.nodeAndNetwork(); a.err != nil {
+		return nil, a.err
 	}
 
 	// What pods are made of.
-	settings, err := b.podSettings(n)
+	settings := a.podSettings()
+	puller := a.imagePuller()
+	userNamespaces := a.userNamespaces()
+	devices := a.devicePlugins()
+	claims := a.resourceClaims()
+	if a.err != nil {
+		return nil, a.err
+	}
+	resources, err := a.resourcePolicies(settings.Spec, devices)
 	if err != nil {
 		return nil, err
 	}
-	puller, err := b.imagePuller()
-	if err != nil {
-		return nil, err
-	}
-	userNamespaces, err := b.userNamespaces()
-	if err != nil {
-		return nil, err
-	}
-	rotator, err := b.logRotator()
-	if err != nil {
-		return nil, err
-	}
-	devices, err := b.devicePlugins(n)
-	if err != nil {
-		return nil, err
-	}
-	claims, err := b.resourceClaims()
-	if err != nil {
-		return nil, err
-	}
-	resources, err := b.resourcePolicies(n, settings.Spec, devices)
-	if err != nil {
-		return nil, err
-	}
-	tracer, err := b.tracer()
-	if err != nil {
-		return nil, err
-	}
-	cluster, prober := b.cluster(), b.prober()
-	volumes := b.volumes(n, volumeImages{puller, cluster, n}, settings.Spec.Host.SELinux)
-	b.registerPlugins(devices, claims, volumes.CSI())
-	b.servePodResources(devices, claims, resources)
+	cluster, prober := a.cluster(), a.prober()
+	volumes := a.volumes(puller, cluster, settings.Spec.Host.SELinux)
+	a.servePlugins(devices, claims, volumes.CSI(), resources)
 
 	// The pods.
-	static := b.staticPods(n)
-	pods := b.podLoop(n, resources, static, pod.Dependencies{
-		Settings: settings, Runtime: b.runtime, Node: n, Cluster: cluster, Objects: b.objects, Manifests: static,
-		Volumes: volumes, Images: puller, UserNamespaces: userNamespaces, Probes: prober, Logs: rotator,
-		Resources: resources, Claims: podClaims(claims), SocketHook: b.socketHook(),
-		Events: b.events, Metrics: pod.NewMetrics(b.metrics), Tracer: tracer,
-	})
-	b.watchAPIPods(n)
+	static := a.staticPods()
+	deps := pod.Dependencies{
+		Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects, Manifests: static,
+		Volumes: volumes, Images: puller, UserNamespaces: userNamespaces, Probes: prober, Logs: a.logRotator(),
+		Resources: resources, Events: a.events, Metrics: pod.NewMetrics(a.metrics), Tracer: a.tracer(),
+	}
+	if claims != nil {
+		deps.Claims = claims
+	}
+	if proxy != nil && proxy.MayHookSockets() {
+		deps.SocketHook = proxy
+	}
+	a.run(func(ctx context.Context) error { return a.runPods(ctx, resources, static, deps) })
+	a.watchAPIPods()
 
 	// What watches the pods and the node.
-	usage := b.stats(n, volumes)
-	evictor, err := b.evictor(n, puller, usage)
-	if err != nil {
-		return nil, err
+	usage := a.stats(volumes)
+	evictor := a.evictor(puller, usage)
+	if a.err != nil {
+		return nil, a.err
 	}
-	if err := b.serve(n, pods, usage, prober, b.diagnosis(n, evictor, failures)); err != nil {
-		return nil, err
-	}
-	if err := b.gracefulShutdown(n); err != nil {
-		return nil, err
-	}
-	return &Agent{identity: identity, runtime: b.runtime, node: n, pods: pods, loops: b.loops}, nil
-}
-
-func newBuilder(cfg *config.Config, proxy Proxy) (*builder, *credentials.Client, error) {
-	metrics, pool := prometheus.NewRegistry(), pod.NewPool()
-	identity, client, err := connect(cfg, metrics)
-	if err != nil {
-		return nil, nil, err
-	}
-	keepOffline, err := offlineCopy(cfg, client, proxy, pool)
-	if err != nil {
-		return nil, nil, err
-	}
-	timeout := cmp.Or(cfg.RuntimeRequestTimeout.Duration, 2*time.Minute)
-	runtime, err := cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, timeout)
-	if err != nil {
-		return nil, nil, err
-	}
-	events, err := kube.NewEvents(client, "kubelet", cfg.NodeName, float32(*cfg.EventRecordQPS), int(cfg.EventBurst))
-	if err != nil {
-		return nil, nil, err
-	}
-	runtime.RegisterMetrics(metrics)
-	client.RegisterMetrics(metrics)
-	store := objects.New(client)
-	loops := []loop{keepOffline, events.Run, store.Run}
-	if identity != nil {
-		loops = append(loops, identity.Run)
-	}
-	return &builder{
-		cfg: cfg, proxy: proxy, metrics: metrics, client: client, runtime: runtime, callTimeout: timeout,
-		events: events, objects: store, pool: pool, cgroups: &pendingCgroups{ready: make(chan struct{})}, loops: loops,
-	}, identity, nil
+	a.serve(usage, prober, a.diagnosis(evictor, failures))
+	a.gracefulShutdown()
+	return a, a.err
 }
 
 // run lists loops for Run to start.
-func (b *builder) run(loops ...loop) { b.loops = append(b.loops, loops...) }
+func (a *Agent) run(loops ...loop) { a.loops = append(a.loops, loops...) }
+
+// check records a part's error, unless an earlier part has failed.
+func (a *Agent) check(err error) { a.err = cmp.Or(a.err, err) }
 
 // Connection returns the way to the API server as this node, for the proxy half
 // to share. It may be called only on a node that has a kubeconfig.
@@ -187,12 +141,16 @@ func runAll(ctx context.Context, loops ...loop) error {
 	return nil
 }
 
-// closed waits for a channel to close, and reports false if ctx ends first.
-func closed(ctx context.Context, done <-chan struct{}) bool {
-	select {
-	case <-done:
-		return true
-	case <-ctx.Done():
-		return false
+// Status returns a few words for the service manager.
+func (a *Agent) Status() string {
+	state := "Ready"
+	if c := node.Condition(a.node.Current(), v1.NodeReady); c.Status != v1.ConditionTrue {
+		state = "NotReady (" + c.Message + ")"
 	}
+	select {
+	case <-a.node.Synced():
+	default:
+		state += ", waiting for the API server"
+	}
+	return fmt.Sprintf("%s; pods: %d", state, len(a.pool.Active()))
 }

@@ -8,7 +8,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
-	"keelson/agent/objects"
 	"keelson/agent/pod/publisher"
 	"keelson/internal/kube"
 )
@@ -17,18 +16,17 @@ const apiTimeout = 30 * time.Second
 
 // cluster is the API server as pods need it. Its client is nil on a node without one.
 type cluster struct {
-	client   *kube.Client
-	objects  *objects.Store
+	*Agent
 	services *kube.Cache[*v1.Service]
 }
 
-func (b *builder) cluster() *cluster {
-	if b.client == nil {
-		return &cluster{}
+func (a *Agent) cluster() *cluster {
+	if a.client == nil {
+		return &cluster{Agent: a}
 	}
-	services := kube.NewCache(b.client.Services(""), kube.CacheOptions[*v1.Service]{
+	services := kube.NewCache(a.client.Services(""), kube.CacheOptions[*v1.Service]{
 		FieldSelector: "spec.clusterIP!=" + v1.ClusterIPNone,
-		OfflineStore:  b.client.OfflineStore("service-links"),
+		OfflineStore:  a.client.OfflineStore("service-links"),
 		// Only what a container's environment shows is kept.
 		Trim: func(service *v1.Service) {
 			service.Labels, service.Annotations, service.OwnerReferences = nil, nil, nil
@@ -36,8 +34,8 @@ func (b *builder) cluster() *cluster {
 			service.Status = v1.ServiceStatus{}
 		},
 	})
-	b.run(services.Run)
-	return &cluster{b.client, b.objects, services}
+	a.run(services.Run)
+	return &cluster{a, services}
 }
 
 func (c *cluster) Pods(namespace string) publisher.API {

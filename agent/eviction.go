@@ -9,16 +9,15 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/node"
 	"keelson/agent/pod"
 	"keelson/agent/stats"
 	"keelson/cri/images"
 	"keelson/eviction"
-	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 // evictor builds eviction, and the image collection that it calls on.
-func (b *builder) evictor(n *node.Node, puller *images.Puller, usage *stats.Stats) (*eviction.Evictor, error) {
+func (a *Agent) evictor(puller *images.Puller, usage *stats.Stats) *eviction.Evictor {
 	imageDisk := func(ctx context.Context) (available, capacity int64, err error) {
 		_, fs, _, err := usage.Filesystems(ctx)
 		if err != nil || fs == nil || fs.AvailableBytes == nil || fs.CapacityBytes == nil {
@@ -27,59 +26,52 @@ func (b *builder) evictor(n *node.Node, puller *images.Puller, usage *stats.Stat
 		return int64(*fs.AvailableBytes), int64(*fs.CapacityBytes), nil
 	}
 	storedNode := func(ctx context.Context) *v1.Node {
-		if !closed(ctx, n.Synced()) {
+		if !wake.Await(ctx, a.node.Synced()) {
 			return nil
 		}
-		return n.Current()
+		return a.node.Current()
 	}
-	cfg := b.cfg
+	warn := func(reason, message string) { a.node.Event(v1.EventTypeWarning, reason, message) }
+	cfg := a.cfg
 	collector, err := images.NewCollector(puller, images.GCOptions{
 		HighPercent: int64(*cfg.ImageGCHighThresholdPercent), LowPercent: int64(*cfg.ImageGCLowThresholdPercent),
 		MinAge: cfg.ImageMinimumGCAge.Duration, MaxAge: cfg.ImageMaximumGCAge.Duration,
-		Runtime: b.runtime, Disk: imageDisk, Active: b.pool.Active, Changed: n.ImagesChanged, Warn: b.warnOfPressure,
-	}, b.metrics)
-	if err != nil {
-		return nil, err
-	}
+		Runtime: a.runtime, Disk: imageDisk, Active: a.pool.Active, Changed: a.node.ImagesChanged, Warn: warn,
+	}, a.metrics)
+	a.check(err)
 	evictor, err := eviction.New(eviction.Settings{
 		Hard: cfg.EvictionHard, Soft: cfg.EvictionSoft, SoftGracePeriod: cfg.EvictionSoftGracePeriod, MinimumReclaim: cfg.EvictionMinimumReclaim,
 		MaxPodGracePeriod: time.Duration(cfg.EvictionMaxPodGracePeriod) * time.Second, TransitionPeriod: cfg.EvictionPressureTransitionPeriod.Duration,
 		EnforcePods: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), StorageLimits: *cfg.LocalStorageCapacityIsolation,
 	}, eviction.Node{
-		Stats: usage, Pods: b.pool, PodCgroup: b.podCgroup, Evict: b.evictPod, RemoveImages: collector.RemoveUnused,
-		PingRuntime: b.pingRuntime, WaitForNode: storedNode, SetPressure: n.SetPressure, Warn: b.warnOfPressure,
-	}, b.metrics)
-	if err != nil {
-		return nil, err
-	}
-	b.run(collector.Run, evictor.Run)
-	return evictor, nil
+		Stats: usage, Pods: a.pool, PodCgroup: a.podCgroup, Evict: a.evictPod, RemoveImages: collector.RemoveUnused,
+		PingRuntime: a.pingRuntime, WaitForNode: storedNode, SetPressure: a.node.SetPressure, Warn: warn,
+	}, a.metrics)
+	a.check(err)
+	a.run(collector.Run, evictor.Run)
+	return evictor
 }
 
-func (b *builder) podCgroup(ctx context.Context, p *v1.Pod) string {
-	tree, err := b.cgroups.await(ctx)
+func (a *Agent) podCgroup(ctx context.Context, p *v1.Pod) string {
+	tree, err := a.awaitCgroups(ctx)
 	if err != nil {
 		return ""
 	}
 	return tree.Parent(p)
 }
 
-func (b *builder) evictPod(ctx context.Context, uid types.UID, order eviction.Request) error {
-	e := pod.Eviction{Reason: eviction.Reason, Message: order.Message, Grace: order.Grace, Annotations: order.Annotations}
-	if order.Disruption {
-		e.Disruption = order.Message
+func (a *Agent) evictPod(ctx context.Context, uid types.UID, request eviction.Request) error {
+	e := pod.Eviction{Reason: eviction.Reason, Message: request.Message, Grace: request.Grace, Annotations: request.Annotations}
+	if request.Disruption {
+		e.Disruption = request.Message
 	}
-	if tree, err := b.cgroups.await(ctx); err == nil && order.Grace == 0 {
+	if tree, err := a.awaitCgroups(ctx); err == nil && request.Grace == 0 {
 		e.Kill = tree.Kill
 	}
-	return b.pool.Evict(ctx, uid, e)
+	return a.pool.Evict(ctx, uid, e)
 }
 
-func (b *builder) pingRuntime(ctx context.Context) error {
-	_, err := b.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+func (a *Agent) pingRuntime(ctx context.Context) error {
+	_, err := a.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 	return err
-}
-
-func (b *builder) warnOfPressure(reason, message string) {
-	b.events.Event(kube.NodeReference(b.cfg.NodeName), v1.EventTypeWarning, reason, message)
 }

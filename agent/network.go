@@ -12,13 +12,13 @@ import (
 
 // nodeAndNetwork builds the node and the built-in pod network together, since each refers to the other:
 // the network takes its ranges from the node, whose Ready condition says what is wrong with the network.
-func (b *builder) nodeAndNetwork() (*node.Node, error) {
+func (a *Agent) nodeAndNetwork() *node.Node {
 	var builtIn *bridge.Network
-	explainer := &cni.Explainer{Runtime: b.runtime}
+	explainer := &cni.Explainer{Runtime: a.runtime}
 	options := node.Options{
-		Config: b.cfg, Client: b.client, Runtime: b.runtime, Events: b.events,
+		Config: a.cfg, Client: a.client, Runtime: a.runtime, Events: a.events,
 		OnChange: func() {
-			b.pool.NodeChanged()
+			a.pool.NodeChanged()
 			if builtIn != nil {
 				builtIn.NodeChanged()
 			}
@@ -32,34 +32,34 @@ func (b *builder) nodeAndNetwork() (*node.Node, error) {
 			return explainer.Explain(ctx, message)
 		},
 	}
-	if b.proxy != nil {
-		options.ProxySynced = b.proxy.Synced()
+	if a.proxy != nil {
+		options.ProxySynced = a.proxy.Synced()
 	}
 	n, err := node.New(options)
-	if err != nil {
-		return nil, err
+	if a.check(err); err != nil {
+		return nil
 	}
-	if b.cfg.PodNetwork == config.BridgeNetwork {
-		builtIn = b.bridge(n)
+	if a.cfg.PodNetwork == config.BridgeNetwork {
+		builtIn = a.bridge(n)
 	}
 	// A worker gives RunPodSandbox twice the time of other calls.
-	b.run(n.Run, cni.NewReclaimer(b.runtime, 2*b.callTimeout).Run)
-	if *b.cfg.MakeIPTablesUtilChains {
-		b.run(hostrules.Run)
+	a.run(n.Run, cni.NewReclaimer(a.runtime, 2*a.cfg.RuntimeRequestTimeout.Duration).Run)
+	if *a.cfg.MakeIPTablesUtilChains {
+		a.run(hostrules.Run)
 	}
-	return n, nil
+	return n
 }
 
-func (b *builder) bridge(n *node.Node) *bridge.Network {
-	network := bridge.New(b.cfg.NodeName, n, b.runtime, b.client, func(other error) {
+func (a *Agent) bridge(n *node.Node) *bridge.Network {
+	network := bridge.New(a.cfg.NodeName, n, a.runtime, a.client, func(other error) {
 		note := ""
 		if other != nil {
 			note = "--pod-network=bridge: " + other.Error()
 		}
 		n.SetNetworkNote(note)
-		b.setPodsInNodeCIDRs(bridge.IsInUse(other))
+		a.setPodsInNodeCIDRs(bridge.IsInUse(other))
 	})
-	b.setPodsInNodeCIDRs(true)
-	b.run(network.Run)
+	a.setPodsInNodeCIDRs(true)
+	a.run(network.Run)
 	return network
 }

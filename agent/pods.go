@@ -1,16 +1,16 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/resource"
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+	"k8s.io/utils/ptr"
 
 	"keelson/agent/admission"
 	"keelson/agent/cgroup"
-	"keelson/agent/node"
 	"keelson/agent/pod"
 	"keelson/agent/resources/sizes"
 	"keelson/agent/tracing"
@@ -18,6 +18,7 @@ import (
 	"keelson/cri/logs"
 	"keelson/cri/spec"
 	"keelson/cri/userns"
+	"keelson/internal/wake"
 	"keelson/network/pod/dns"
 	"keelson/probes"
 )
@@ -27,102 +28,94 @@ const (
 	maxRestartDelay = 5 * time.Minute
 )
 
-func (b *builder) podSettings(n *node.Node) (pod.Settings, error) {
-	checkpoints, err := b.sizeCheckpoints()
-	if err != nil {
-		return pod.Settings{}, err
-	}
-	cfg, host := b.cfg, spec.ReadHost()
+func (a *Agent) podSettings() pod.Settings {
+	cfg, host := a.cfg, spec.ReadHost()
 	settings := pod.Settings{
 		Spec: spec.Node{
 			RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, Host: host, CgroupV2: cgroup.IsV2(),
 			CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration,
-			SeccompDefault:       *cmp.Or(cfg.SeccompDefault, new(false)),
-			SingleProcessOOMKill: *cmp.Or(cfg.SingleProcessOOMKill, new(false)),
+			SeccompDefault:       ptr.Deref(cfg.SeccompDefault, false),
+			SingleProcessOOMKill: ptr.Deref(cfg.SingleProcessOOMKill, false),
 			StaticCPUs:           cfg.CPUManagerPolicy == "static", StaticMemory: cfg.MemoryManagerPolicy == "Static",
 			LimitedSwap: cfg.MemorySwap.SwapBehavior == "LimitedSwap",
 		},
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
 		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: host.AppArmor},
-		LogLinksDir: logLinksDir, CallTimeout: b.callTimeout, MaxRestartBackOff: maxRestartDelay, Checkpoints: checkpoints,
+		LogLinksDir: logLinksDir, CallTimeout: cfg.RuntimeRequestTimeout.Duration, MaxRestartBackOff: maxRestartDelay, Checkpoints: a.sizeCheckpoints(),
 	}
 	if limit := cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {
 		settings.MaxRestartBackOff = limit.Duration
 	}
-	if swap := n.Current().Status.NodeInfo.Swap; swap != nil && swap.Capacity != nil {
+	if swap := a.node.Current().Status.NodeInfo.Swap; swap != nil && swap.Capacity != nil {
 		settings.Spec.Swap = *swap.Capacity
 	}
 	if s := settings.Spec; s.LimitedSwap && (!s.CgroupV2 || !s.Host.SwapControl) {
 		slog.Warn("LimitedSwap needs cgroup v2 with swap accounting, so containers run as with NoSwap")
 	}
-	return settings, settings.Admission.Validate()
+	a.check(settings.Admission.Validate())
+	return settings
 }
 
-func (b *builder) imagePuller() (*images.Puller, error) {
-	cfg := b.cfg
-	return images.New(b.runtime, b.objects, b.events, images.Options{
-		Serialize:   *cmp.Or(cfg.SerializeImagePulls, new(false)),
-		MaxParallel: int(*cmp.Or(cfg.MaxParallelImagePulls, new(int32))),
+func (a *Agent) imagePuller() *images.Puller {
+	cfg := a.cfg
+	puller, err := images.New(a.runtime, a.objects, a.events, images.Options{
+		Serialize:   ptr.Deref(cfg.SerializeImagePulls, false),
+		MaxParallel: int(ptr.Deref(cfg.MaxParallelImagePulls, 0)),
 		QPS:         float32(*cfg.RegistryPullQPS), Burst: int(cfg.RegistryBurst),
-		RootDir: cfg.RootDir, Accounts: b.objects,
+		RootDir: cfg.RootDir, Accounts: a.objects,
 		Verification:   images.Verification{Policy: cfg.ImagePullCredentialsVerificationPolicy, Allowlist: cfg.PreloadedImagesVerificationAllowlist},
 		ProviderConfig: cfg.ImageCredentialProviderConfig, ProviderBinDir: cfg.ImageCredentialProviderBinDir,
 	})
+	a.check(err)
+	return puller
 }
 
-func (b *builder) userNamespaces() (*userns.Ranges, error) {
-	var idsPerPod int64
-	if settings := b.cfg.UserNamespaces; settings != nil && settings.IDsPerPod != nil {
-		idsPerPod = *settings.IDsPerPod
-	}
-	return userns.New(b.cfg.RootDir, int(b.cfg.MaxPods), idsPerPod)
+func (a *Agent) userNamespaces() *userns.Ranges {
+	settings := ptr.Deref(a.cfg.UserNamespaces, kubeletv1beta1.UserNamespaces{})
+	ranges, err := userns.New(a.cfg.RootDir, int(a.cfg.MaxPods), ptr.Deref(settings.IDsPerPod, 0))
+	a.check(err)
+	return ranges
 }
 
-func (b *builder) logRotator() (*logs.Rotator, error) {
-	size, err := resource.ParseQuantity(b.cfg.ContainerLogMaxSize)
-	if err != nil {
-		return nil, err
-	}
-	rotator := logs.NewRotator(b.runtime, size.Value(), int(*b.cfg.ContainerLogMaxFiles), b.cfg.ContainerLogMonitorInterval.Duration)
-	b.run(rotator.Run, func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) })
-	return rotator, nil
+func (a *Agent) logRotator() *logs.Rotator {
+	size, err := resource.ParseQuantity(a.cfg.ContainerLogMaxSize)
+	a.check(err)
+	rotator := logs.NewRotator(a.runtime, size.Value(), int(*a.cfg.ContainerLogMaxFiles), a.cfg.ContainerLogMonitorInterval.Duration)
+	a.run(rotator.Run, func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) })
+	return rotator
 }
 
-func (b *builder) prober() *probes.Scheduler {
-	var runtime probes.Runtime = b.runtime
-	if b.cfg.IgnoreExecProbeTimeouts {
+func (a *Agent) prober() *probes.Scheduler {
+	var runtime probes.Runtime = a.runtime
+	if a.cfg.IgnoreExecProbeTimeouts {
 		runtime = probes.IgnoringTimeouts{Runtime: runtime}
 	}
-	scheduler := probes.New(runtime, b.events)
-	b.run(scheduler.Run)
+	scheduler := probes.New(runtime, a.events)
+	a.run(scheduler.Run)
 	return scheduler
 }
 
 // tracer returns nil unless tracing is configured.
-func (b *builder) tracer() (pod.Tracer, error) {
-	settings := b.cfg.Tracing
+func (a *Agent) tracer() pod.Tracer {
+	settings := a.cfg.Tracing
 	if settings == nil {
-		return nil, nil
+		return nil
 	}
-	exporter, err := tracing.New(*cmp.Or(settings.Endpoint, new("")), *cmp.Or(settings.SamplingRatePerMillion, new(int32)), b.cfg.NodeName)
-	if err != nil {
-		return nil, err
-	}
-	b.run(exporter.Run)
-	return exporter, nil
+	exporter, err := tracing.New(ptr.Deref(settings.Endpoint, ""), ptr.Deref(settings.SamplingRatePerMillion, 0), a.cfg.NodeName)
+	a.check(err)
+	a.run(exporter.Run)
+	return exporter
 }
 
 // sizeCheckpoints keeps the checkpoints of containers' resources, which a stock kubelet needs to take the node back.
-func (b *builder) sizeCheckpoints() (*sizes.Checkpoints, error) {
-	checkpoints, err := sizes.Open(b.cfg.RootDir)
-	if err != nil {
-		return nil, err
-	}
-	b.run(checkpoints.Run, func(ctx context.Context) error {
+func (a *Agent) sizeCheckpoints() *sizes.Checkpoints {
+	checkpoints, err := sizes.Open(a.cfg.RootDir)
+	a.check(err)
+	a.run(checkpoints.Run, func(ctx context.Context) error {
 		// A pod may have gone while no agent ran, which shows only once every source has synced.
-		if closed(ctx, b.pool.Synced()) {
+		if wake.Await(ctx, a.pool.Synced()) {
 			gone := checkpoints.Pods()
-			for _, pod := range b.pool.Pods() {
+			for _, pod := range a.pool.Pods() {
 				gone.Delete(pod.UID)
 			}
 			for uid := range gone {
@@ -131,5 +124,5 @@ func (b *builder) sizeCheckpoints() (*sizes.Checkpoints, error) {
 		}
 		return nil
 	})
-	return checkpoints, nil
+	return checkpoints
 }

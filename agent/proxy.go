@@ -27,23 +27,15 @@ type Proxy interface {
 	diagnose.Proxy
 }
 
-// socketHook returns nil on a node whose proxy mode has none.
-func (b *builder) socketHook() actions.SocketHook {
-	if b.proxy == nil || !b.proxy.MayHookSockets() {
-		return nil
-	}
-	return b.proxy
-}
-
-func (b *builder) setPodsInNodeCIDRs(known bool) {
-	if b.proxy != nil {
-		b.proxy.SetPodsInNodeCIDRs(known)
+func (a *Agent) setPodsInNodeCIDRs(known bool) {
+	if a.proxy != nil {
+		a.proxy.SetPodsInNodeCIDRs(known)
 	}
 }
 
 // detectKubeProxy wraps the handler of changes to this node's pods, which is called in order.
-func (b *builder) detectKubeProxy(next func(before, after *v1.Pod)) func(before, after *v1.Pod) {
-	if b.proxy == nil {
+func (a *Agent) detectKubeProxy(next func(before, after *v1.Pod)) func(before, after *v1.Pod) {
+	if a.proxy == nil {
 		return next
 	}
 	running := sets.New[types.UID]()
@@ -54,7 +46,7 @@ func (b *builder) detectKubeProxy(next func(before, after *v1.Pod)) func(before,
 		if after != nil && podspec.RunsKubeProxy(after) {
 			running.Insert(after.UID)
 		}
-		b.proxy.Yield(len(running) > 0)
+		a.proxy.Yield(len(running) > 0)
 		next(before, after)
 	}
 }

@@ -10,7 +10,6 @@ import (
 
 	"keelson/agent/credentials"
 	"keelson/agent/diagnose"
-	"keelson/agent/node"
 	"keelson/agent/server"
 	"keelson/agent/stats"
 	"keelson/cri"
@@ -23,33 +22,33 @@ import (
 	"keelson/volumes"
 )
 
-func (b *builder) stats(n *node.Node, v *volumes.Volumes) *stats.Stats {
-	cfg := b.cfg
+func (a *Agent) stats(v *volumes.Volumes) *stats.Stats {
+	cfg := a.cfg
 	usage := stats.New(stats.Options{
 		NodeName: cfg.NodeName, RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, HostRoot: "/",
 		RuntimeCgroup: cfg.RuntimeCgroup, SystemCgroup: cfg.SystemCgroups, VolumePeriod: cfg.VolumeStatsAggPeriod.Duration,
-		Pool: b.pool, Runtime: b.runtime, Node: n.Current, Volumes: v.Usage,
+		Pool: a.pool, Runtime: a.runtime, Node: a.node.Current, Volumes: v.Usage,
 		UpperDir: func(ctx context.Context, snapshotter, key string) (string, error) {
-			return snapshot.UpperDir(ctx, b.runtime.ImageConnection(), snapshotter, key)
+			return snapshot.UpperDir(ctx, a.runtime.ImageConnection(), snapshotter, key)
 		},
-		Tree: func(ctx context.Context) (stats.Tree, error) { return b.cgroups.await(ctx) },
+		Tree: func(ctx context.Context) (stats.Tree, error) { return a.awaitCgroups(ctx) },
 	})
-	b.metrics.MustRegister(usage.Collector())
-	b.run(usage.Run)
+	a.metrics.MustRegister(usage.Collector())
+	a.run(usage.Run)
 	return usage
 }
 
 // diagnosis returns the handler of `keelson why`, which it also serves on the node's own socket.
-func (b *builder) diagnosis(n *node.Node, evictor *eviction.Evictor, failures *writes.Failures) http.Handler {
+func (a *Agent) diagnosis(evictor *eviction.Evictor, failures *writes.Failures) http.Handler {
 	handler := diagnose.Sources{
-		Diagnostics: b.pool.Diagnostics, Node: n.Current, Signals: evictor.Explain, Failures: failures,
-		Reach: b.reachAPI, Secrets: b.objects.SecretValues, Proxy: b.proxy,
-		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, b.runtime, sandbox) },
+		Diagnostics: a.pool.Diagnostics, Node: a.node.Current, Signals: evictor.Explain, Failures: failures,
+		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy,
+		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, a.runtime, sandbox) },
 		PodNetwork: diagnose.PodNetwork{Namespace: func(ctx context.Context, sandbox string) (string, error) {
-			return cri.NetworkNamespace(ctx, b.runtime, sandbox)
+			return cri.NetworkNamespace(ctx, a.runtime, sandbox)
 		}},
 	}.Handler()
-	b.run(func(ctx context.Context) error {
+	a.run(func(ctx context.Context) error {
 		if err := diagnose.Serve(ctx, diagnosis.Socket, handler); err != nil {
 			slog.Warn("`keelson why` will not work on the node itself", "err", err)
 		}
@@ -58,28 +57,25 @@ func (b *builder) diagnosis(n *node.Node, evictor *eviction.Evictor, failures *w
 	return handler
 }
 
-func (b *builder) reachAPI(ctx context.Context) error {
-	if b.client == nil {
+func (a *Agent) reachAPI(ctx context.Context) error {
+	if a.client == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	_, err := b.client.Nodes().Get(ctx, b.cfg.NodeName, metav1.GetOptions{ResourceVersion: "0"})
+	_, err := a.client.Nodes().Get(ctx, a.cfg.NodeName, metav1.GetOptions{ResourceVersion: "0"})
 	return err
 }
 
 // serve builds the kubelet API, and the rotation of its certificate.
-func (b *builder) serve(n *node.Node, pods *podLoop, usage *stats.Stats, prober *probes.Scheduler, why http.Handler) error {
+func (a *Agent) serve(usage *stats.Stats, prober *probes.Scheduler, why http.Handler) {
 	api, err := server.New(server.Options{
-		Config: b.cfg, Client: b.client, Runtime: b.runtime, Pods: b.pool, Healthy: pods.healthy,
-		Metrics: b.metrics, Usage: usage, ProbeMetrics: prober.Collector(), Why: why,
+		Config: a.cfg, Client: a.client, Runtime: a.runtime, Pods: a.pool, Healthy: a.Healthy,
+		Metrics: a.metrics, Usage: usage, ProbeMetrics: prober.Collector(), Why: why,
 	})
-	if err != nil {
-		return err
+	a.check(err)
+	a.run(api.Run)
+	if a.cfg.ServerTLSBootstrap {
+		a.run(credentials.NewServing(a.cfg, a.client.CertificateSigningRequests(), a.node, a.metrics).Run)
 	}
-	b.run(api.Run)
-	if b.cfg.ServerTLSBootstrap {
-		b.run(credentials.NewServing(b.cfg, b.client, n, b.metrics).Run)
-	}
-	return nil
 }

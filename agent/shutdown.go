@@ -9,23 +9,19 @@ import (
 
 	"keelson/agent/node"
 	"keelson/agent/pod"
-	"keelson/internal/kube"
 	"keelson/systemd/shutdown"
 )
 
-func (b *builder) gracefulShutdown(n *node.Node) error {
-	inhibitor, err := shutdown.New(&b.cfg.KubeletConfiguration, b.cfg.RootDir, stoppingNode{b, n}, b.metrics)
+func (a *Agent) gracefulShutdown() {
+	inhibitor, err := shutdown.New(&a.cfg.KubeletConfiguration, a.cfg.RootDir, stoppingNode{a}, a.metrics)
+	a.check(err)
 	if inhibitor != nil {
-		b.run(inhibitor.Run)
+		a.run(inhibitor.Run)
 	}
-	return err
 }
 
 // stoppingNode is the agent as a shutdown needs it. Controllers and alerts match on its reasons and messages.
-type stoppingNode struct {
-	*builder
-	node *node.Node
-}
+type stoppingNode struct{ *Agent }
 
 func (s stoppingNode) SetShuttingDown(down bool) {
 	s.node.SetShuttingDown(down)
@@ -36,7 +32,7 @@ func (s stoppingNode) SetShuttingDown(down bool) {
 		s.pool.RejectNewPods("", "")
 		event = "The machine's shutdown was cancelled."
 	}
-	s.events.Event(kube.NodeReference(s.cfg.NodeName), v1.EventTypeNormal, "Shutdown", event)
+	s.node.Event(v1.EventTypeNormal, "Shutdown", event)
 }
 
 func (s stoppingNode) Pods() []*v1.Pod { return s.pool.Active() }
@@ -50,5 +46,5 @@ func (s stoppingNode) Flush(ctx context.Context) error {
 	if s.client == nil {
 		return nil
 	}
-	return errors.Join(s.pool.Flush(ctx), s.node.Await(ctx, func(stored *v1.Node) bool { return readyCondition(stored).Status != v1.ConditionTrue }))
+	return errors.Join(s.pool.Flush(ctx), s.node.Await(ctx, func(stored *v1.Node) bool { return node.Condition(stored, v1.NodeReady).Status != v1.ConditionTrue }))
 }

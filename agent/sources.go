@@ -8,9 +8,9 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/node"
 	"keelson/agent/staticpod"
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 // staticPods joins the manifests and their mirror pods, for the pool.
@@ -24,43 +24,43 @@ func (s staticPods) Mirror(static, mirrors []*v1.Pod) {
 	s.mirrors.Set(static, mirrors)
 }
 
-// staticPods does not list the loop that reads the manifests: that needs the runtime, so podLoop runs it.
-func (b *builder) staticPods(n *node.Node) staticPods {
-	cfg, mirrors := b.cfg, staticpod.NewMirrors(b.client, n.Current)
-	b.run(mirrors.Run)
+// staticPods does not list the loop that reads the manifests: that needs the runtime, so runPods runs it.
+func (a *Agent) staticPods() staticPods {
+	cfg, mirrors := a.cfg, staticpod.NewMirrors(a.client, a.node.Current)
+	a.run(mirrors.Run)
 	return staticPods{staticpod.NewManifests(staticpod.Options{
 		NodeName: cfg.NodeName, RootDir: cfg.RootDir, DryRunMirror: mirrors.DryRun,
 		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
 		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
 		ListSandboxes: func(ctx context.Context) ([]*rt.PodSandbox, error) {
-			reply, err := b.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+			reply, err := a.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 			return reply.GetItems(), err
 		},
-	}, b.pool.SetStatic), mirrors}
+	}, a.pool.SetStatic), mirrors}
 }
 
 // watchAPIPods feeds the pool the pods that are bound to this node.
-func (b *builder) watchAPIPods(n *node.Node) {
-	if b.client == nil {
-		b.pool.APISynced()
+func (a *Agent) watchAPIPods() {
+	if a.client == nil {
+		a.pool.APISynced()
 		return
 	}
-	store := b.client.OfflineStore("pods")
-	pods := kube.NewCache(b.client.Pods(""), kube.CacheOptions[*v1.Pod]{
-		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", b.cfg.NodeName).String(),
-		OnChange:      b.detectKubeProxy(b.pool.APIChanged),
+	store := a.client.OfflineStore("pods")
+	pods := kube.NewCache(a.client.Pods(""), kube.CacheOptions[*v1.Pod]{
+		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", a.cfg.NodeName).String(),
+		OnChange:      a.detectKubeProxy(a.pool.APIChanged),
 		OfflineStore:  store,
 	})
-	b.run(pods.Run, func(ctx context.Context) error {
+	a.run(pods.Run, func(ctx context.Context) error {
 		// Admission needs the Node's labels and taints.
-		if !closed(ctx, pods.Synced()) || !closed(ctx, n.Synced()) {
+		if !wake.Await(ctx, pods.Synced()) || !wake.Await(ctx, a.node.Synced()) {
 			return nil
 		}
 		if store != nil && store.Offline() {
-			b.pool.APIRestored()
+			a.pool.APIRestored()
 		}
-		if closed(ctx, pods.Listed()) {
-			b.pool.APISynced()
+		if wake.Await(ctx, pods.Listed()) {
+			a.pool.APISynced()
 		}
 		return nil
 	})

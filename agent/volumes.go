@@ -6,51 +6,46 @@ import (
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/agent/node"
 	"keelson/cri/images"
 	"keelson/internal/podspec"
 	"keelson/volumes"
 	"keelson/volumes/csi"
 )
 
-func (b *builder) volumes(n *node.Node, images volumeImages, selinux bool) *volumes.Volumes {
+func (a *Agent) volumes(puller *images.Puller, c *cluster, selinux bool) *volumes.Volumes {
 	options := volumes.Options{
-		RootDir: b.cfg.RootDir, Objects: b.objects, Node: n.Current, Workers: b.pool, FindImage: images.find, SELinux: selinux,
+		RootDir: a.cfg.RootDir, Objects: a.objects, Node: a.node.Current, Workers: a.pool, SELinux: selinux,
+		FindImage: func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
+			return a.findVolumeImage(ctx, puller, c, pod, source)
+		},
 		Event: func(pod *v1.Pod, kind, reason, message string) {
-			b.events.Event(podspec.Reference(pod, ""), kind, reason, message)
+			a.events.Event(podspec.Reference(pod, ""), kind, reason, message)
 		},
 	}
-	if b.client != nil {
+	if a.client != nil {
 		options.CSI = &csi.Options{
-			NodeName: b.cfg.NodeName, Objects: b.objects, Node: n,
-			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics,
+			NodeName: a.cfg.NodeName, Objects: a.objects, Node: a.node,
+			Nodes: a.client.Nodes(), CSINodes: a.client.CSINodes(), Events: a.events, Metrics: a.metrics,
 		}
 		if selinux {
 			options.CSI.FileContext = csi.FileContext("/etc/selinux")
 		}
 	}
 	v := volumes.New(options)
-	b.metrics.MustRegister(v)
-	b.run(v.Run)
+	a.metrics.MustRegister(v)
+	a.run(v.Run)
 	if drivers := v.CSI(); drivers != nil {
-		b.run(func(ctx context.Context) error { return drivers.Run(ctx, b.pool.Synced()) })
+		a.run(func(ctx context.Context) error { return drivers.Run(ctx, a.pool.Synced()) })
 	}
 	return v
 }
 
-// volumeImages is the image puller as image volumes need it.
-type volumeImages struct {
-	puller  *images.Puller
-	cluster *cluster
-	node    *node.Node
-}
-
-// find pulls only an image that has been collected since the pod's worker pulled it.
-func (v volumeImages) find(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
+// findVolumeImage pulls only an image that has been collected since the pod's worker pulled it.
+func (a *Agent) findVolumeImage(ctx context.Context, puller *images.Puller, c *cluster, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
 	var handler string
 	if class := pod.Spec.RuntimeClassName; class != nil && *class != "" {
 		var err error
-		if handler, err = v.cluster.RuntimeHandler(ctx, *class); err != nil {
+		if handler, err = c.RuntimeHandler(ctx, *class); err != nil {
 			return nil, err
 		}
 	}
@@ -61,12 +56,12 @@ func (v volumeImages) find(ctx context.Context, pod *v1.Pod, source *v1.ImageVol
 	if source.PullPolicy == v1.PullAlways {
 		wanted.ImagePullPolicy = v1.PullIfNotPresent
 	}
-	image, pulled, err := v.puller.Ensure(ctx, pod, wanted, podspec.Reference(pod, ""), sandbox, handler)
+	image, pulled, err := puller.Ensure(ctx, pod, wanted, podspec.Reference(pod, ""), sandbox, handler)
 	if err != nil {
 		return nil, err
 	}
 	if pulled {
-		v.node.ImagesChanged()
+		a.node.ImagesChanged()
 	}
 	return &rt.ImageSpec{Image: image.GetId(), UserSpecifiedImage: source.Reference, RuntimeHandler: handler, Annotations: pod.Annotations}, nil
 }

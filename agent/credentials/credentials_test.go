@@ -199,7 +199,7 @@ func (a addresses) Await(ctx context.Context, test func(*v1.Node) bool) error {
 func TestTheServingCertificateFollowsTheNodesAddresses(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		cfg, api, node := testConfig(t), newCluster(t), make(addresses)
-		go func() { _ = newServing(cfg, api, node, prometheus.NewRegistry()).Run(t.Context()) }()
+		go func() { _ = NewServing(cfg, api, node, prometheus.NewRegistry()).Run(t.Context()) }()
 		served := ServingPair(cfg)
 		show := func(requests int, all ...v1.NodeAddress) {
 			t.Helper()

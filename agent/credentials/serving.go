@@ -17,7 +17,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/config"
-	"keelson/internal/kube"
 	"keelson/internal/reload"
 	"keelson/internal/wake"
 )
@@ -37,11 +36,7 @@ type Serving struct {
 }
 
 // NewServing registers the metrics. It makes no request.
-func NewServing(cfg *config.Config, client *kube.Client, node Node, metrics prometheus.Registerer) *Serving {
-	return newServing(cfg, client.CertificateSigningRequests(), node, metrics)
-}
-
-func newServing(cfg *config.Config, api csrClient, node Node, metrics prometheus.Registerer) *Serving {
+func NewServing(cfg *config.Config, api csrClient, node Node, metrics prometheus.Registerer) *Serving {
 	const hour, day = 3600, 24 * 3600
 	s := &Serving{
 		cfg: cfg, api: api, node: node,

@@ -50,16 +50,15 @@ type api struct {
 	unreachable atomic.Bool
 }
 
-func newAPI(client *kube.Client) (*api, error) {
-	status, err := client.WithLimit(5, 20)
-	if err != nil {
-		return nil, err
+// newAPI returns nil for a nil client.
+func newAPI(client *kube.Client) *api {
+	if client == nil {
+		return nil
 	}
-	lease, err := client.WithLimit(5, 10)
-	if err != nil {
-		return nil, err
+	return &api{
+		host: client.Host(), offline: client.OfflineStore("node"),
+		shared: client.Nodes(), nodes: client.WithLimit(5, 20).Nodes(), leases: client.WithLimit(5, 10).Leases(v1.NamespaceNodeLease),
 	}
-	return &api{host: client.Host(), shared: client.Nodes(), nodes: status.Nodes(), leases: lease.Leases(v1.NamespaceNodeLease), offline: client.OfflineStore("node")}, nil
 }
 
 // trackReachability takes the result of a request, and logs once when the API server becomes unreachable and once when

@@ -50,7 +50,7 @@ func conditions(before *v1.Node, local localState, now time.Time) []v1.NodeCondi
 	for _, own := range ownConditions() {
 		status, text := own.statusAndText(local.pressure[own.kind])
 		if own.kind != v1.NodeReady && local.pressure == nil {
-			status, text = own.statusAndText(findCondition(before, own.kind).Status == v1.ConditionTrue)
+			status, text = own.statusAndText(Condition(before, own.kind).Status == v1.ConditionTrue)
 		} else if own.kind == v1.NodeReady {
 			reasons := notReadyReasons(local, readyThisBoot(before, local.machine))
 			if status, text = own.statusAndText(len(reasons) == 0); len(reasons) > 0 {
@@ -98,10 +98,11 @@ func notReadyReasons(local localState, wasReady bool) []string {
 
 // readyThisBoot reports whether the Node is Ready, and that condition was written since the last reboot.
 func readyThisBoot(node *v1.Node, m machineInfo) bool {
-	return node.Status.NodeInfo.BootID == m.bootID && findCondition(node, v1.NodeReady).Status == v1.ConditionTrue
+	return node.Status.NodeInfo.BootID == m.bootID && Condition(node, v1.NodeReady).Status == v1.ConditionTrue
 }
 
-func findCondition(node *v1.Node, kind v1.NodeConditionType) v1.NodeCondition {
+// Condition returns the Node's condition of a type, or the zero value.
+func Condition(node *v1.Node, kind v1.NodeConditionType) v1.NodeCondition {
 	for _, condition := range node.Status.Conditions {
 		if condition.Type == kind {
 			return condition

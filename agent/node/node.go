@@ -31,12 +31,7 @@ type Node struct {
 	settings
 	host    host
 	api     *api // nil without an API server
-	runtime Runtime
-	events  record.EventRecorder
-
-	proxySynced    <-chan struct{}
-	onChange       func()
-	explainNetwork func(ctx context.Context, message string) []string
+	options Options
 
 	// runtimePolled opens after the first CRI Status call, and runtimeSeen after the first that succeeds.
 	synced, runtimePolled, runtimeSeen  *wake.Latch
@@ -66,7 +61,6 @@ type settings struct {
 // localState holds the inputs of the Node's status. Its maps and slices are replaced and never modified, so a shallow
 // copy is safe to read without the lock.
 type localState struct {
-	agentState
 	machine machineInfo
 	// ips is empty while no usable address is known.
 	ips     []string
@@ -75,6 +69,13 @@ type localState struct {
 	images []v1.ContainerImage
 	// awaitProxy delays the first Ready of this boot until the proxy half has synced.
 	awaitProxy bool
+
+	// The Set methods supply the rest. Until a field is first set, the Node keeps what the agent's previous run wrote.
+	pressure                          map[v1.NodeConditionType]bool
+	deviceCapacity, deviceAllocatable v1.ResourceList
+	volumesInUse                      []v1.UniqueVolumeName
+	shuttingDown                      bool
+	networkNote                       string
 }
 
 type Options struct {
@@ -97,14 +98,7 @@ func New(o Options) (*Node, error) {
 	if err := os.MkdirAll(o.Config.RootDir, 0o750); err != nil {
 		return nil, fmt.Errorf("--root-dir: %w", err)
 	}
-	var server *api
-	if o.Client != nil {
-		var err error
-		if server, err = newAPI(o.Client); err != nil {
-			return nil, err
-		}
-	}
-	return newWithHost(o, realHost(), server)
+	return newWithHost(o, realHost(), newAPI(o.Client))
 }
 
 func newWithHost(o Options, h host, server *api) (*Node, error) {
@@ -117,8 +111,7 @@ func newWithHost(o Options, h host, server *api) (*Node, error) {
 	}
 	n := &Node{
 		settings: settings{cfg, reserved, thresholds},
-		host:     h, api: server, runtime: o.Runtime, events: o.Events,
-		proxySynced: o.ProxySynced, onChange: o.OnChange, explainNetwork: o.ExplainNetwork,
+		host:     h, api: server, options: o,
 		synced: wake.NewLatch(), runtimePolled: wake.NewLatch(), runtimeSeen: wake.NewLatch(),
 		wakeStatus: wake.New(), wakeRuntime: wake.New(), wakeImages: wake.New(),
 		storedChanged: make(chan struct{}),
@@ -143,7 +136,7 @@ func newWithHost(o Options, h host, server *api) (*Node, error) {
 func (n *Node) Run(ctx context.Context) error {
 	loops := []func(context.Context){n.pollRuntime, n.pollHost}
 	if n.api != nil {
-		n.event(v1.EventTypeNormal, "Starting", "Starting Keelson.")
+		n.Event(v1.EventTypeNormal, "Starting", "Starting Keelson.")
 		loops = append(loops, n.watch, n.pollImages, n.awaitProxy, n.runStatus, n.runLease)
 	}
 	var group sync.WaitGroup
@@ -218,6 +211,9 @@ func (n *Node) CgroupLimit() v1.ResourceList {
 	return subtract(capacity, n.reserved)
 }
 
+// NonAllocatable returns what the reservations and the hard eviction thresholds keep back from pods.
+func (n *Node) NonAllocatable() v1.ResourceList { return n.nonAllocatable(n.Current().Status.Capacity) }
+
 func (n *Node) snapshot() localState {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -243,20 +239,19 @@ func (n *Node) update(change func(*localState)) {
 		n.wakeRuntime.Send()
 	}
 	if newCIDRs || errorText(networkBefore) != errorText(networkAfter) || !slices.Equal(before.Status.Addresses, after.Status.Addresses) {
-		n.onChange()
+		n.options.OnChange()
 	}
 }
 
 func (n *Node) awaitProxy(ctx context.Context) {
-	select {
-	case <-n.proxySynced:
+	if wake.Await(ctx, n.options.ProxySynced) {
 		n.update(func(local *localState) { local.awaitProxy = false })
-	case <-ctx.Done():
 	}
 }
 
-func (n *Node) event(kind, reason, text string) {
-	n.events.Event(kube.NodeReference(n.cfg.NodeName), kind, reason, text)
+// Event records an event about the Node.
+func (n *Node) Event(kind, reason, text string) {
+	n.options.Events.Event(kube.NodeReference(n.cfg.NodeName), kind, reason, text)
 }
 
 func errorText(err error) string {

@@ -79,7 +79,7 @@ func (f *fixture) edit(change func(*v1.Node)) *v1.Node {
 
 func (f *fixture) wantReady(node *v1.Node, status v1.ConditionStatus, says string) {
 	f.t.Helper()
-	if got := findCondition(node, v1.NodeReady); got.Status != status || !strings.Contains(got.Message, says) {
+	if got := Condition(node, v1.NodeReady); got.Status != status || !strings.Contains(got.Message, says) {
 		f.t.Errorf("Ready is %s (%s), want %s (%s)", got.Status, got.Message, status, says)
 	}
 }
@@ -163,7 +163,7 @@ func TestAChangeToTheNodeIsAnsweredAtOnce(t *testing.T) {
 			node.Status.Conditions = []v1.NodeCondition{{Type: v1.NodeReady, Status: v1.ConditionUnknown}, {Type: "KernelDeadlock", Status: v1.ConditionFalse}}
 		})
 		f.wantReady(node, v1.ConditionTrue, "")
-		equal(t, "another's condition", findCondition(node, "KernelDeadlock").Status, v1.ConditionFalse)
+		equal(t, "another's condition", Condition(node, "KernelDeadlock").Status, v1.ConditionFalse)
 		equal(t, "dongles", amounts(node.Status.Allocatable)[dongle], "3")
 		equal(t, "the runtime's CIDR", f.podCIDR, "10.244.1.0/24,fd01::/64")
 
@@ -181,7 +181,7 @@ func TestAStaleWatchDoesNotUndoAnothersWrite(t *testing.T) {
 		})
 		node := f.after(readyPollInterval)
 		f.wantReady(node, v1.ConditionFalse, "cni plugin not initialized")
-		equal(t, "another's condition", findCondition(node, "KernelDeadlock").Status, v1.ConditionTrue)
+		equal(t, "another's condition", Condition(node, "KernelDeadlock").Status, v1.ConditionTrue)
 	})
 }
 
@@ -230,7 +230,7 @@ func TestARestartKeepsAReadyNodeReadyAndItsLabels(t *testing.T) {
 		f.after(runtimeGrace / 2)
 		node := f.after(time.Minute, func() { f.runtimeDown = false })
 		f.wantReady(node, v1.ConditionTrue, "")
-		equal(t, "last transition", findCondition(node, v1.NodeReady).LastTransitionTime.Unix(), 5)
+		equal(t, "last transition", Condition(node, v1.NodeReady).LastTransitionTime.Unix(), 5)
 		equal(t, "metadata", []string{node.Labels["team"], node.Labels[v1.LabelTopologyZone], node.Annotations[attachDetachAnnotation]}, []string{"theirs", "a", "true"})
 	})
 }
@@ -288,16 +288,16 @@ func TestWhatOthersReportIsKeptUntilTheyFirstSetIt(t *testing.T) {
 			node.Status.VolumesInUse = []v1.UniqueVolumeName{"disk"}
 			node.Status.Conditions[1].Status = v1.ConditionTrue
 		})
-		equal(t, "pressure from an earlier run", findCondition(node, v1.NodeDiskPressure).Status, v1.ConditionTrue)
+		equal(t, "pressure from an earlier run", Condition(node, v1.NodeDiskPressure).Status, v1.ConditionTrue)
 		equal(t, "volumes from an earlier run", len(node.Status.VolumesInUse), 1)
 
 		f.agent.SetPressure(map[v1.NodeConditionType]bool{v1.NodeMemoryPressure: false})
-		equal(t, "pressure that is not measured yet", findCondition(f.after(0), v1.NodeDiskPressure).Status, v1.ConditionTrue)
+		equal(t, "pressure that is not measured yet", Condition(f.after(0), v1.NodeDiskPressure).Status, v1.ConditionTrue)
 
 		f.agent.SetPressure(map[v1.NodeConditionType]bool{v1.NodeDiskPressure: false})
 		f.agent.SetVolumesInUse(nil)
 		node = f.after(0)
-		equal(t, "pressure", findCondition(node, v1.NodeDiskPressure).Status, v1.ConditionFalse)
+		equal(t, "pressure", Condition(node, v1.NodeDiskPressure).Status, v1.ConditionFalse)
 		equal(t, "volumes", len(node.Status.VolumesInUse), 0)
 	})
 }

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -93,7 +94,7 @@ func (n *Node) pollRuntime(ctx context.Context) {
 		if state.seen {
 			n.runtimeSeen.Open()
 		}
-		if err == nil && cidr.send(ctx, n.runtime, strings.Join(n.PodCIDRs(), ",")) {
+		if err == nil && cidr.send(ctx, n.options.Runtime, strings.Join(n.PodCIDRs(), ",")) {
 			// The network may have been waiting only for the CIDR, so poll again soon.
 			backoff = initial
 		}
@@ -114,7 +115,7 @@ func (n *Node) pollRuntime(ctx context.Context) {
 func (n *Node) readRuntime(ctx context.Context) (runtimeState, error) {
 	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
-	reply, err := n.runtime.Status(ctx, &rt.StatusRequest{})
+	reply, err := n.options.Runtime.Status(ctx, &rt.StatusRequest{})
 	if err != nil {
 		return runtimeState{}, err
 	}
@@ -122,11 +123,11 @@ func (n *Node) readRuntime(ctx context.Context) (runtimeState, error) {
 		if c.Type == rt.NetworkReady && !c.Status {
 			// Half the timeout, so that a CNI plugin that hangs does not make the runtime look down.
 			call, cancel := context.WithTimeout(ctx, runtimeTimeout/2)
-			c.Message = strings.Join(append([]string{c.Message}, n.explainNetwork(call, c.Message)...), "; ")
+			c.Message = strings.Join(append([]string{c.Message}, n.options.ExplainNetwork(call, c.Message)...), "; ")
 			cancel()
 		}
 	}
-	release, err := n.runtime.Version(ctx, &rt.VersionRequest{})
+	release, err := n.options.Runtime.Version(ctx, &rt.VersionRequest{})
 	if err != nil {
 		return runtimeState{}, err
 	}
@@ -174,4 +175,50 @@ func (c *podCIDRUpdater) send(ctx context.Context, runtime Runtime, cidrs string
 		slog.Warn("Cannot give the pod CIDR to the runtime; retrying", "cidr", cidrs, "err", err)
 	}
 	return err == nil
+}
+
+const (
+	maxNamesPerImage = 5
+	// imagePollInterval bounds the time to notice an image that another program has pulled or removed.
+	imagePollInterval = time.Minute
+	// minImageListInterval coalesces a burst of pulls into one Node update.
+	minImageListInterval = 2 * time.Second
+)
+
+// pollImages keeps the list for status.images up to date.
+func (n *Node) pollImages(ctx context.Context) {
+	if !n.runtimeSeen.Wait(ctx) {
+		return
+	}
+	for {
+		call, cancel := context.WithTimeout(ctx, n.cfg.RuntimeRequestTimeout.Duration)
+		reply, err := n.options.Runtime.ListImages(call, &rt.ListImagesRequest{})
+		cancel()
+		if err == nil {
+			images := largestImages(reply.Images, int(*n.cfg.NodeStatusMaxImages))
+			n.update(func(local *localState) { local.images = images })
+		} else {
+			slog.Debug("Cannot list images for the Node's status", "err", err)
+		}
+		if !wake.Sleep(ctx, minImageListInterval, nil) || !wake.Sleep(ctx, imagePollInterval, n.wakeImages) {
+			return
+		}
+	}
+}
+
+// largestImages returns up to limit images, or all if it is negative, in an order
+// that does not depend on the runtime's. The result is never nil.
+func largestImages(listed []*rt.Image, limit int) []v1.ContainerImage {
+	listed = slices.SortedFunc(slices.Values(listed), func(a, b *rt.Image) int {
+		return cmp.Or(cmp.Compare(b.Size, a.Size), strings.Compare(a.Id, b.Id))
+	})
+	if limit >= 0 {
+		listed = listed[:min(limit, len(listed))]
+	}
+	images := make([]v1.ContainerImage, 0, len(listed))
+	for _, image := range listed {
+		names := slices.Concat(slices.Sorted(slices.Values(image.RepoDigests)), slices.Sorted(slices.Values(image.RepoTags)))
+		images = append(images, v1.ContainerImage{Names: names[:min(maxNamesPerImage, len(names))], SizeBytes: int64(image.Size)})
+	}
+	return images
 }

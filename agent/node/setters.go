@@ -7,16 +7,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-// agentState is the state that other parts of the agent supply through the Set methods. Until a field is first set, the
-// Node keeps the value that the previous run of the agent wrote.
-type agentState struct {
-	pressure                          map[v1.NodeConditionType]bool
-	deviceCapacity, deviceAllocatable v1.ResourceList
-	volumesInUse                      []v1.UniqueVolumeName
-	shuttingDown                      bool
-	networkNote                       string
-}
-
 // SetPressure sets the pressure conditions. One that is omitted has not been measured yet, and keeps its status.
 func (n *Node) SetPressure(pressure map[v1.NodeConditionType]bool) {
 	merged := map[v1.NodeConditionType]bool{}
@@ -57,16 +47,4 @@ func (n *Node) SetShuttingDown(down bool) {
 // SetNetworkNote adds text to the message of the Ready condition, and leaves its status as it is.
 func (n *Node) SetNetworkNote(text string) {
 	n.update(func(local *localState) { local.networkNote = text })
-}
-
-func (a agentState) setStatus(status *v1.NodeStatus) {
-	for name, amount := range a.deviceCapacity {
-		status.Capacity[name], status.Allocatable[name] = amount, count(0)
-		if healthy, listed := a.deviceAllocatable[name]; listed {
-			status.Allocatable[name] = healthy
-		}
-	}
-	if a.volumesInUse != nil {
-		status.VolumesInUse = a.volumesInUse
-	}
 }

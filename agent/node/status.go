@@ -72,7 +72,15 @@ func (s settings) desiredNode(before *v1.Node, local localState, now time.Time) 
 	status, m := &node.Status, local.machine
 	status.Capacity = s.capacity(m, status.Capacity)
 	status.Allocatable = s.allocatable(status.Capacity)
-	local.setStatus(status)
+	for name, amount := range local.deviceCapacity {
+		status.Capacity[name], status.Allocatable[name] = amount, count(0)
+		if healthy, listed := local.deviceAllocatable[name]; listed {
+			status.Allocatable[name] = healthy
+		}
+	}
+	if local.volumesInUse != nil {
+		status.VolumesInUse = local.volumesInUse
+	}
 	status.Addresses = s.addresses(status.Addresses, local.ips)
 	status.Conditions = conditions(before, local, now)
 	status.DeclaredFeatures = nil // A newer kubelet may have set these before a takeover.

@@ -2,11 +2,14 @@ package node
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log/slog"
 	"maps"
+	"slices"
 	"time"
 
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -14,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"keelson/internal/kube"
 	"keelson/internal/wake"
 )
 
@@ -123,10 +127,10 @@ func equalOwnFields(a, b *v1.Node) bool {
 // recordTransitions records an event for a reboot, and for each condition whose status has changed.
 func (n *Node) recordTransitions(before, after *v1.Node) {
 	if was, is := before.Status.NodeInfo.BootID, after.Status.NodeInfo.BootID; was != "" && was != is {
-		n.event(v1.EventTypeWarning, "Rebooted", fmt.Sprintf("Node %s has been rebooted, boot id: %s", after.Name, is))
+		n.Event(v1.EventTypeWarning, "Rebooted", fmt.Sprintf("Node %s has been rebooted, boot id: %s", after.Name, is))
 	}
 	for _, own := range ownConditions() {
-		was, is := findCondition(before, own.kind), findCondition(after, own.kind)
+		was, is := Condition(before, own.kind), Condition(after, own.kind)
 		isTrue := is.Status == v1.ConditionTrue
 		// A new node that has never been Ready gets no NodeNotReady event.
 		neverReady := own.kind == v1.NodeReady && was.Status == "" && !isTrue
@@ -140,5 +144,41 @@ func (n *Node) recordTransitions(before, after *v1.Node) {
 }
 
 func (n *Node) statusEvent(reason string) {
-	n.event(v1.EventTypeNormal, reason, fmt.Sprintf("Node %s status is now: %s", n.cfg.NodeName, reason))
+	n.Event(v1.EventTypeNormal, reason, fmt.Sprintf("Node %s status is now: %s", n.cfg.NodeName, reason))
+}
+
+// versionedPatch returns a merge patch that applies only if the Node still has the resource version of before. A merge
+// patch replaces whole lists, so without that check it could undo a condition that another writer has just set.
+func versionedPatch(before, after *v1.Node) ([]byte, error) {
+	unversioned := *before
+	unversioned.ResourceVersion = ""
+	from, err := json.Marshal(&unversioned)
+	if err != nil {
+		return nil, err
+	}
+	to, err := json.Marshal(after)
+	if err != nil {
+		return nil, err
+	}
+	return jsonpatch.CreateMergePatch(from, to)
+}
+
+// unversionedPatch returns a strategic merge patch, which merges conditions by type. It would merge addresses by type
+// too, but two addresses may have the same type, so the patch replaces that list.
+func unversionedPatch(before, after *v1.Node) ([]byte, error) {
+	base := *before
+	base.Status.Addresses = after.Status.Addresses
+	patch, err := kube.StrategicPatch(&base, after)
+	if err != nil || slices.Equal(before.Status.Addresses, after.Status.Addresses) {
+		return patch, err
+	}
+	addresses := []any{map[string]string{"$patch": "replace"}}
+	for _, address := range after.Status.Addresses {
+		addresses = append(addresses, address)
+	}
+	replacement, err := json.Marshal(map[string]any{"status": map[string]any{"addresses": addresses}})
+	if err != nil {
+		return nil, err
+	}
+	return jsonpatch.MergeMergePatches(patch, replacement)
 }

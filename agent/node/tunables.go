@@ -9,11 +9,12 @@ import (
 	"strings"
 )
 
-// A tunable is a node-wide sysctl and the value that stock gives it.
-type tunable struct{ name, want string }
-
-func tunables() []tunable {
-	return []tunable{
+// TuneKernel gives some node-wide sysctls under dir, which is normally /proc/sys, the values that stock does. A failure
+// is only logged, because a node that runs in a container may not change them. With protect (protectKernelDefaults),
+// it changes nothing and fails unless they all have the right values already.
+func TuneKernel(dir string, protect bool) error {
+	var errs []error
+	for _, t := range []struct{ name, want string }{
 		// cgroups limit memory, and running out of it should kill a process, not panic the kernel.
 		{"vm.overcommit_memory", "1"},
 		{"vm.panic_on_oom", "0"},
@@ -23,16 +24,8 @@ func tunables() []tunable {
 		// The runtime creates a session key, owned by root, for each container.
 		{"kernel.keys.root_maxkeys", "1000000"},
 		{"kernel.keys.root_maxbytes", "25000000"},
-	}
-}
-
-// TuneKernel sets the tunables under dir, which is normally /proc/sys. A failure is only logged, because a node that
-// runs in a container may not change them. With protect (protectKernelDefaults), it changes nothing and fails unless
-// they all have the right values already.
-func TuneKernel(dir string, protect bool) error {
-	var errs []error
-	for _, t := range tunables() {
-		switch err := t.ensure(dir, protect); {
+	} {
+		switch err := ensureSysctl(dir, t.name, t.want, protect); {
 		case err == nil:
 		case protect:
 			errs = append(errs, fmt.Errorf("protectKernelDefaults: %w", err))
@@ -43,22 +36,22 @@ func TuneKernel(dir string, protect bool) error {
 	return errors.Join(errs...)
 }
 
-func (t tunable) ensure(dir string, protect bool) error {
-	file := filepath.Join(dir, strings.ReplaceAll(t.name, ".", "/"))
+func ensureSysctl(dir, name, want string, protect bool) error {
+	file := filepath.Join(dir, strings.ReplaceAll(name, ".", "/"))
 	text, err := os.ReadFile(file)
 	if err != nil {
 		return err
 	}
 	have := strings.TrimSpace(string(text))
-	if have == t.want {
+	if have == want {
 		return nil
 	}
 	if protect {
-		return fmt.Errorf("%s is %s, want %s; set it with sysctl", t.name, have, t.want)
+		return fmt.Errorf("%s is %s, want %s; set it with sysctl", name, have, want)
 	}
-	if err := os.WriteFile(file, []byte(t.want+"\n"), 0o644); err != nil {
+	if err := os.WriteFile(file, []byte(want+"\n"), 0o644); err != nil {
 		return err
 	}
-	slog.Info("Set a kernel tunable", "name", t.name, "from", have, "to", t.want)
+	slog.Info("Set a kernel tunable", "name", name, "from", have, "to", want)
 	return nil
 }

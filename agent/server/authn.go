@@ -71,11 +71,11 @@ func bearerToken(header http.Header) string {
 }
 
 func (f *authFilter) tokenUser(ctx context.Context, token string) (authenticationv1.UserInfo, error) {
-	if f.reviews == nil {
+	if f.tokenReviews == nil {
 		return authenticationv1.UserInfo{}, errors.New("there is no API server to review the token")
 	}
 	status, err := f.tokens.get(ctx, []byte(token), func(ctx context.Context) (authenticationv1.TokenReviewStatus, time.Duration, error) {
-		reply, err := f.reviews.ReviewToken(ctx, &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token}})
+		reply, err := f.tokenReviews.ReviewToken(ctx, &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token}})
 		if err != nil {
 			slog.Warn("Cannot review a bearer token", "err", err)
 			return authenticationv1.TokenReviewStatus{}, 0, err

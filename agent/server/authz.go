@@ -67,7 +67,7 @@ func (f *authFilter) authorize(r *http.Request, user authenticationv1.UserInfo) 
 }
 
 func (f *authFilter) allowed(ctx context.Context, user authenticationv1.UserInfo, action, subresource string) (bool, error) {
-	if f.reviews == nil {
+	if f.accessReviews == nil {
 		return false, nil
 	}
 	spec := authorizationv1.SubjectAccessReviewSpec{
@@ -84,7 +84,7 @@ func (f *authFilter) allowed(ctx context.Context, user authenticationv1.UserInfo
 		return false, err
 	}
 	return f.decisions.get(ctx, request, func(ctx context.Context) (bool, time.Duration, error) {
-		reply, err := f.reviews.ReviewAccess(ctx, &authorizationv1.SubjectAccessReview{Spec: spec})
+		reply, err := f.accessReviews.ReviewAccess(ctx, &authorizationv1.SubjectAccessReview{Spec: spec})
 		switch {
 		case err != nil:
 			return false, 0, err

@@ -30,7 +30,7 @@ func (s *Server) checkpoint(w http.ResponseWriter, r *http.Request) error {
 			return statusErrorf(http.StatusBadRequest, "cannot parse value of timeout parameter: want a whole number of seconds")
 		}
 	}
-	dir := filepath.Join(s.cfg.RootDir, "checkpoints")
+	dir := filepath.Join(s.Config.RootDir, "checkpoints")
 	request := &rt.CheckpointContainerRequest{
 		Location: filepath.Join(dir, fmt.Sprintf("checkpoint-%s_%s-%s-%s.tar", pod.Name, pod.Namespace, name, time.Now().Format(time.RFC3339))),
 		Timeout:  int64(seconds),
@@ -46,7 +46,7 @@ func (s *Server) checkpoint(w http.ResponseWriter, r *http.Request) error {
 		err = os.MkdirAll(dir, 0o700)
 	}
 	if err == nil {
-		_, err = s.runtime.CheckpointContainer(ctx, request)
+		_, err = s.Runtime.CheckpointContainer(ctx, request)
 	}
 	if err != nil {
 		return fmt.Errorf("checkpointing of %s/%s/%s failed (%w)", pod.Namespace, pod.Name, name, err)

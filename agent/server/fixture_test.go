@@ -200,7 +200,7 @@ func start(t *testing.T, change func(*config.Config)) *fixture {
 	}
 	s, err := New(testOptions(cfg, &f.node))
 	must(t, err)
-	s.auth.reviews, s.nodeLogs = &f.api, filepath.Join(f.dir, "log")
+	s.auth.tokenReviews, s.auth.accessReviews, s.nodeLogs = &f.api, &f.api, filepath.Join(f.dir, "log")
 	var addresses []string
 	for _, p := range s.ports() {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")

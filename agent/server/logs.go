@@ -32,7 +32,7 @@ func (s *Server) containerLogs(w http.ResponseWriter, r *http.Request) error {
 	if c, _ := podspec.Container(pod, name); c == nil {
 		return statusErrorf(http.StatusNotFound, "container %q not found in pod %q", name, pod.Name)
 	}
-	id, err := logContainerID(pod, s.pods.Containers(pod.UID), name, boolParam(r.URL.Query(), "previous"))
+	id, err := logContainerID(pod, s.Pods.Containers(pod.UID), name, boolParam(r.URL.Query(), "previous"))
 	if err != nil {
 		return statusErrorf(http.StatusBadRequest, "%v", err)
 	}

@@ -20,7 +20,7 @@ func newPodList() *v1.PodList {
 
 func (s *Server) listPods(w http.ResponseWriter, _ *http.Request) error {
 	list := newPodList()
-	for _, pod := range s.pods.Pods() {
+	for _, pod := range s.Pods.Pods() {
 		list.Items = append(list.Items, *pod)
 	}
 	return writeJSON(w, list)
@@ -28,7 +28,7 @@ func (s *Server) listPods(w http.ResponseWriter, _ *http.Request) error {
 
 // runningPods lists the pods that the runtime is running, whether or not they are desired.
 func (s *Server) runningPods(w http.ResponseWriter, r *http.Request) error {
-	sandboxes, err := s.runtime.ListPodSandbox(r.Context(), &rt.ListPodSandboxRequest{
+	sandboxes, err := s.Runtime.ListPodSandbox(r.Context(), &rt.ListPodSandboxRequest{
 		Filter: &rt.PodSandboxFilter{State: &rt.PodSandboxStateValue{State: rt.PodSandboxState_SANDBOX_READY}},
 	})
 	if err != nil {
@@ -59,7 +59,7 @@ func (s *Server) runningPods(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) runningContainers(r *http.Request, labels map[string]string) ([]*rt.Container, error) {
-	reply, err := s.runtime.ListContainers(r.Context(), &rt.ListContainersRequest{
+	reply, err := s.Runtime.ListContainers(r.Context(), &rt.ListContainersRequest{
 		Filter: &rt.ContainerFilter{State: &rt.ContainerStateValue{State: rt.ContainerState_CONTAINER_RUNNING}, LabelSelector: labels},
 	})
 	if err != nil {
@@ -70,7 +70,7 @@ func (s *Server) runningContainers(r *http.Request, labels map[string]string) ([
 
 // podInPath returns the pod that the request's path names.
 func (s *Server) podInPath(r *http.Request) (*v1.Pod, error) {
-	pod, ok := s.pods.Pod(r.PathValue("namespace"), r.PathValue("pod"))
+	pod, ok := s.Pods.Pod(r.PathValue("namespace"), r.PathValue("pod"))
 	if uid := r.PathValue("uid"); !ok || uid != "" && uid != string(pod.UID) {
 		return nil, statusErrorf(http.StatusNotFound, "pod %q does not exist", r.PathValue("pod"))
 	}

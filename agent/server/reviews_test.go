@@ -24,18 +24,18 @@ func TestManyTokenReviewsDelayNoAccessReview(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		client, err := kube.New(&rest.Config{Host: "http://api.invalid", Transport: echoAPI{}})
 		must(t, err)
-		reviews, err := limitReviews(client)
+		filter, err := newAuthFilter(testConfig(t.TempDir()), client)
 		must(t, err)
 		began := time.Now()
 		for range reviewBurst + 1 {
-			_, err := reviews.ReviewToken(t.Context(), &authenticationv1.TokenReview{})
+			_, err := filter.tokenReviews.ReviewToken(t.Context(), &authenticationv1.TokenReview{})
 			must(t, err)
 		}
 		if time.Since(began) == 0 {
 			t.Error("token reviews have no limit")
 		}
 		began = time.Now()
-		_, err = reviews.ReviewAccess(t.Context(), &authorizationv1.SubjectAccessReview{})
+		_, err = filter.accessReviews.ReviewAccess(t.Context(), &authorizationv1.SubjectAccessReview{})
 		if waited := time.Since(began); err != nil || waited > 0 {
 			t.Errorf("the access review waited %v (%v)", waited, err)
 		}

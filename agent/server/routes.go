@@ -1,6 +1,10 @@
 package server
 
 import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
 	"net/http"
 	"net/http/pprof"
 	"runtime"
@@ -8,22 +12,30 @@ import (
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
+func (s *Server) healthRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.Handle("GET /healthz", route(s.healthz))
+	mux.Handle("GET /healthz/syncloop", route(s.healthz))
+	mux.HandleFunc("GET /healthz/ping", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok") })
+	return mux
+}
+
 func (s *Server) readOnlyRoutes() *http.ServeMux {
 	mux := s.healthRoutes()
 	mux.Handle("GET /pods", route(s.listPods))
 	mux.Handle("GET /pods/{$}", route(s.listPods))
-	mux.Handle("GET /metrics", s.serveRegistry(s.metrics))
+	mux.Handle("GET /metrics", s.serveRegistry(s.Metrics))
 	mux.Handle("GET /metrics/slis", s.serveRegistry(s.slis.registry))
-	mux.Handle("GET /metrics/probes", s.serveRegistry(s.probeMetrics))
-	mux.Handle("GET /metrics/resource", s.gzip.wrap(scrape(s.usage.WriteResource)))
-	mux.Handle("GET /metrics/cadvisor", s.gzip.wrap(scrape(s.usage.WriteCAdvisor)))
+	mux.Handle("GET /metrics/probes", s.serveRegistry(s.probes))
+	mux.Handle("GET /metrics/resource", s.serveUsage(s.Usage.WriteResource))
+	mux.Handle("GET /metrics/cadvisor", s.serveUsage(s.Usage.WriteCAdvisor))
 	mux.Handle("GET /stats/summary", route(s.summary))
 	return mux
 }
 
 func (s *Server) allRoutes() *http.ServeMux {
 	mux := s.readOnlyRoutes()
-	debugging := *s.cfg.EnableDebuggingHandlers
+	debugging := *s.Config.EnableDebuggingHandlers
 	debug := func(handler http.Handler, patterns ...string) {
 		if !debugging {
 			handler = disabled("Debug endpoints are disabled.")
@@ -32,11 +44,11 @@ func (s *Server) allRoutes() *http.ServeMux {
 			mux.Handle(pattern, handler)
 		}
 	}
-	debug(s.why, "GET /why/")
+	debug(s.Why, "GET /why/")
 	debug(route(s.configz), "GET /configz")
 	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
 	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
-	if !s.cfg.NoCheckpoints {
+	if !s.Config.NoCheckpoints {
 		debug(route(s.checkpoint), "POST /checkpoint/{namespace}/{pod}/{container}")
 	}
 	for _, pod := range []string{"/{namespace}/{pod}", "/{namespace}/{pod}/{uid}"} {
@@ -49,15 +61,15 @@ func (s *Server) allRoutes() *http.ServeMux {
 	}
 
 	nodeLogs := disabled("logs endpoint is disabled.")
-	if *s.cfg.EnableSystemLogHandler {
+	if *s.Config.EnableSystemLogHandler {
 		nodeLogs = http.StripPrefix("/logs", http.FileServerFS(confinedFS(s.nodeLogs)))
 	}
 	debug(nodeLogs, "GET /logs/")
 
 	profiles := disabled("profiling endpoint is disabled.")
-	if debugging && *s.cfg.EnableProfilingHandler {
+	if debugging && *s.Config.EnableProfilingHandler {
 		profiles = profileRoutes()
-		if s.cfg.EnableContentionProfiling {
+		if s.Config.EnableContentionProfiling {
 			runtime.SetBlockProfileRate(1)
 		}
 	}
@@ -76,7 +88,7 @@ func profileRoutes() *http.ServeMux {
 }
 
 func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
-	shown := s.cfg.DeepCopy()
+	shown := s.Config.DeepCopy()
 	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
 	for name := range shown.StaticPodURLHeader {
 		shown.StaticPodURLHeader[name] = []string{"<masked>"} // These carry credentials.
@@ -88,4 +100,46 @@ func disabled(message string) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		http.Error(w, message, http.StatusMethodNotAllowed)
 	})
+}
+
+// A route is a handler that may return an error, but only before it has written anything. The error becomes the
+// response, with the code of a statusError or else 500.
+type route func(http.ResponseWriter, *http.Request) error
+
+func (handle route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	err := handle(w, r)
+	if err == nil {
+		return
+	}
+	code := http.StatusInternalServerError
+	if known, ok := errors.AsType[*statusError](err); ok {
+		code = known.code
+	}
+	// The API server quotes the body in its own errors, so unlike http.Error this adds no newline.
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.WriteHeader(code)
+	_, _ = io.WriteString(w, err.Error())
+}
+
+// A statusError is an error with an HTTP status code.
+type statusError struct {
+	code    int
+	message string
+}
+
+func (r *statusError) Error() string { return r.message }
+
+func statusErrorf(code int, format string, args ...any) error {
+	return &statusError{code, fmt.Sprintf(format, args...)}
+}
+
+func writeJSON[T any](w http.ResponseWriter, value T) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = w.Write(data) // It fails only if the client has disconnected.
+	return nil
 }

@@ -56,7 +56,8 @@ func BenchmarkScrape(b *testing.B) {
 	options.Metrics, options.Usage = registry, usage
 	s, err := New(options)
 	must(b, err)
-	s.auth.reviews = &fakeAPI{}
+	api := &fakeAPI{}
+	s.auth.tokenReviews, s.auth.accessReviews = api, api
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(b, err)
 	go func() { _ = s.ports()[0].serve(b.Context(), listener) }()

@@ -50,22 +50,14 @@ type Runtime interface {
 
 // A Server serves the kubelet's ports.
 type Server struct {
-	cfg     *config.Config
-	runtime Runtime
-	pods    Pods
-	healthy func() error
-
-	auth         *authFilter
-	tls          *tls.Config
-	logs         *logs.Reader
-	streams      http.RoundTripper
-	metrics      prometheus.Gatherer
-	gzip         gzipFilter
-	slis         *sliMetrics
-	usage        Usage
-	probeMetrics *prometheus.Registry
-	// why serves the routes under /why/.
-	why http.Handler
+	Options
+	auth    *authFilter
+	tls     *tls.Config
+	logs    *logs.Reader
+	streams http.RoundTripper
+	gzip    gzipFilter
+	slis    *sliMetrics
+	probes  *prometheus.Registry
 	// nodeLogs is the folder that /logs serves.
 	nodeLogs string
 }
@@ -85,29 +77,18 @@ type Options struct {
 }
 
 // New validates the settings, and loads or generates the serving certificate. It opens no port.
-func New(o Options) (*Server, error) {
-	cfg := o.Config
+func New(o Options) (s *Server, err error) {
 	o.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	s := &Server{
-		cfg: cfg, runtime: o.Runtime, pods: o.Pods, healthy: o.Healthy, why: o.Why, usage: o.Usage,
-		logs: logs.NewReader(o.Runtime), streams: streamTransport(), nodeLogs: "/var/log",
-		metrics: o.Metrics, probeMetrics: prometheus.NewRegistry(), slis: newSLIMetrics(),
-	}
-	s.probeMetrics.MustRegister(o.ProbeMetrics, startTime())
-	if !*cfg.EnableServer {
+	s = &Server{Options: o, logs: logs.NewReader(o.Runtime), streams: streamTransport(), slis: newSLIMetrics(), nodeLogs: "/var/log"}
+	s.probes = registryOf(o.ProbeMetrics)
+	if !*o.Config.EnableServer {
 		return s, nil
 	}
-	reviews, err := limitReviews(o.Client)
-	if err != nil {
+	if s.auth, err = newAuthFilter(o.Config, o.Client); err != nil {
 		return nil, err
 	}
-	if s.auth, err = newAuthFilter(cfg, reviews); err != nil {
-		return nil, err
-	}
-	if s.tls, err = servingTLS(cfg, s.auth.clientCAs); err != nil {
-		return nil, err
-	}
-	return s, nil
+	s.tls, err = servingTLS(o.Config, s.auth.clientCAs)
+	return s, err
 }
 
 // A port is a listen address and its handler.
@@ -121,14 +102,14 @@ type port struct {
 
 func (s *Server) ports() []port {
 	var ports []port
-	if *s.cfg.EnableServer {
-		ports = append(ports, port{"kubelet API", s.cfg.Address, s.cfg.Port, s.auth.wrap(s.allRoutes()), s.tls})
+	if *s.Config.EnableServer {
+		ports = append(ports, port{"kubelet API", s.Config.Address, s.Config.Port, s.auth.wrap(s.allRoutes()), s.tls})
 	}
-	if s.cfg.ReadOnlyPort > 0 {
-		ports = append(ports, port{"read-only API", s.cfg.Address, s.cfg.ReadOnlyPort, s.readOnlyRoutes(), nil})
+	if s.Config.ReadOnlyPort > 0 {
+		ports = append(ports, port{"read-only API", s.Config.Address, s.Config.ReadOnlyPort, s.readOnlyRoutes(), nil})
 	}
-	if *s.cfg.HealthzPort > 0 {
-		ports = append(ports, port{"health check", s.cfg.HealthzBindAddress, *s.cfg.HealthzPort, s.healthRoutes(), nil})
+	if *s.Config.HealthzPort > 0 {
+		ports = append(ports, port{"health check", s.Config.HealthzBindAddress, *s.Config.HealthzPort, s.healthRoutes(), nil})
 	}
 	return ports
 }

@@ -94,7 +94,7 @@ func (s *Server) exec(r *http.Request, pod *v1.Pod) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	reply, err := s.runtime.Exec(r.Context(), &rt.ExecRequest{
+	reply, err := s.Runtime.Exec(r.Context(), &rt.ExecRequest{
 		ContainerId: id, Cmd: r.URL.Query()[v1.ExecCommandParam], Stdin: c.stdin, Stdout: c.stdout, Stderr: c.stderr, Tty: c.tty,
 	})
 	return reply.GetUrl(), err
@@ -113,7 +113,7 @@ func (s *Server) attach(r *http.Request, pod *v1.Pod) (string, error) {
 	} else if err != nil {
 		return "", err
 	}
-	reply, err := s.runtime.Attach(r.Context(), &rt.AttachRequest{
+	reply, err := s.Runtime.Attach(r.Context(), &rt.AttachRequest{
 		ContainerId: id, Stdin: c.stdin, Stdout: c.stdout, Stderr: c.stderr, Tty: spec.TTY,
 	})
 	return reply.GetUrl(), err
@@ -132,10 +132,10 @@ func (s *Server) portForward(r *http.Request, pod *v1.Pod) (string, error) {
 		}
 	}
 	var ok bool
-	if request.PodSandboxId, ok = s.pods.SandboxID(pod.UID); !ok {
+	if request.PodSandboxId, ok = s.Pods.SandboxID(pod.UID); !ok {
 		return "", fmt.Errorf("pod %q has no sandbox", pod.Name)
 	}
-	reply, err := s.runtime.PortForward(r.Context(), request)
+	reply, err := s.Runtime.PortForward(r.Context(), request)
 	return reply.GetUrl(), err
 }
 
@@ -153,7 +153,7 @@ func (s *Server) run(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	reply, err := s.runtime.ExecSync(r.Context(), &rt.ExecSyncRequest{ContainerId: id, Cmd: strings.Split(command, " ")})
+	reply, err := s.Runtime.ExecSync(r.Context(), &rt.ExecSyncRequest{ContainerId: id, Cmd: strings.Split(command, " ")})
 	if err != nil {
 		return err
 	}

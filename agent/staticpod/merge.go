@@ -8,6 +8,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"keelson/internal/podspec"
 )
 
 // A manifest is a pod that has the node's name as a suffix, is defaulted and valid, and has no UID yet.
@@ -16,11 +18,7 @@ type manifest struct {
 	Digest string  `json:"digest"`
 }
 
-func (m manifest) key() types.NamespacedName { return keyOf(m.Pod) }
-
-func keyOf(pod *v1.Pod) types.NamespacedName {
-	return types.NamespacedName{Namespace: pod.Namespace, Name: pod.Name}
-}
+func (m manifest) key() types.NamespacedName { return podspec.Name(m.Pod) }
 
 // A readResult is the result of reading one file or URL once.
 type readResult struct {

@@ -80,14 +80,14 @@ func planMirrors(static, mirrors []*v1.Pod) []mirrorChange {
 	var changes []mirrorChange
 	for _, mirror := range mirrors {
 		matches := func(pod *v1.Pod) bool {
-			return keyOf(pod) == keyOf(mirror) && pod.Annotations[podspec.HashAnnotation] == mirror.Annotations[podspec.MirrorAnnotation]
+			return podspec.Name(pod) == podspec.Name(mirror) && pod.Annotations[podspec.HashAnnotation] == mirror.Annotations[podspec.MirrorAnnotation]
 		}
 		if podspec.IsMirror(mirror) && (mirror.DeletionTimestamp != nil || !slices.ContainsFunc(static, matches)) {
 			changes = append(changes, mirrorChange{pod: mirror, delete: true})
 		}
 	}
 	for _, pod := range static {
-		sameName := func(other *v1.Pod) bool { return keyOf(other) == keyOf(pod) }
+		sameName := func(other *v1.Pod) bool { return podspec.Name(other) == podspec.Name(pod) }
 		newer := func(other *v1.Pod) bool { return sameName(other) && seenAt(other).After(seenAt(pod)) }
 		if pod.DeletionTimestamp == nil && !slices.ContainsFunc(mirrors, sameName) && !slices.ContainsFunc(static, newer) {
 			changes = append(changes, mirrorChange{pod: pod})
@@ -125,7 +125,7 @@ func (m *Mirrors) sync(ctx context.Context, changes []mirrorChange, before map[t
 		a, retry := before[change.pod.UID]
 		if !retry {
 			a.backoff = wake.Backoff(initialRetryDelay, maxRetryDelay)
-			a.write = writes.Write{Target: writes.API, Kind: "mirror pod", Object: keyOf(change.pod).String()}
+			a.write = writes.Write{Target: writes.API, Kind: "mirror pod", Object: podspec.Name(change.pod).String()}
 		}
 		if !time.Now().Before(a.next) {
 			err := m.apply(ctx, change)

@@ -7,14 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"slices"
 	"strings"
 
 	yamlv2 "go.yaml.in/yaml/v2"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	kjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
@@ -42,18 +40,11 @@ type parsed struct {
 func (p *parser) parse(origin string, text []byte) readResult {
 	sum := sha256.Sum256(text)
 	if p.last[origin].sum != sum {
-		if p.last == nil {
-			p.last = map[string]parsed{}
-		}
 		var r readResult
 		r.manifests, r.warnings, r.err = parse(text, p.node, p.source)
 		p.last[origin] = parsed{sum, r}
 	}
 	return p.last[origin].readResult
-}
-
-func (p *parser) retain(origins sets.Set[string]) {
-	maps.DeleteFunc(p.last, func(origin string, _ parsed) bool { return !origins.Has(origin) })
 }
 
 // parse reads Pods and lists of Pods from YAML or JSON. One error rejects the whole text.
@@ -177,9 +168,7 @@ func forNode(written *v1.Pod, node, source string) *v1.Pod {
 		Name: written.Name + "-" + strings.ToLower(node), Namespace: written.Namespace,
 		Labels: written.Labels, Annotations: written.Annotations,
 	}}
-	if pod.Namespace == "" {
-		pod.Namespace = metav1.NamespaceDefault
-	}
+	orDefault(&pod.Namespace, metav1.NamespaceDefault)
 	for _, key := range []string{podspec.HashAnnotation, podspec.SeenAnnotation, podspec.MirrorAnnotation} {
 		delete(pod.Annotations, key)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -34,7 +35,7 @@ type fileSource struct {
 func newFileSource(o Options, recorded []entry) *fileSource {
 	f := &fileSource{
 		path: filepath.Clean(o.Path), interval: o.FileInterval, known: map[string]time.Time{},
-		parser: parser{node: o.NodeName, source: podspec.SourceFile},
+		parser: parser{o.NodeName, podspec.SourceFile, map[string]parsed{}},
 	}
 	for _, e := range recorded {
 		if e.Origin == f.path || filepath.Dir(e.Origin) == f.path {
@@ -111,7 +112,7 @@ func (f *fileSource) scan(w *watcher) []readResult {
 			delete(f.known, path)
 		}
 	}
-	f.parser.retain(present)
+	maps.DeleteFunc(f.parser.last, func(path string, _ parsed) bool { return !present.Has(path) })
 	slices.SortFunc(results, func(a, b readResult) int { return strings.Compare(a.origin, b.origin) })
 	return results
 }

@@ -16,48 +16,34 @@ import (
 
 const fetchTimeout = 10 * time.Second
 
-// A urlSource reads the manifests at staticPodURL.
-type urlSource struct {
-	url, origin string
-	header      http.Header
-	interval    time.Duration
-	parser      parser
-}
-
-func newURLSource(o Options) *urlSource {
-	s := &urlSource{
-		url: o.URL, origin: "staticPodURL", header: o.Header, interval: o.URLInterval,
-		parser: parser{node: o.NodeName, source: podspec.SourceHTTP},
-	}
+// pollURL reads the manifests at staticPodURL at each interval and sends the result, until ctx ends.
+func (o Options) pollURL(ctx context.Context, send func([]readResult)) {
+	origin := "staticPodURL"
 	// The origin is logged, and these parts of the URL may hold credentials.
 	if u, err := url.Parse(o.URL); err == nil {
 		u.User, u.RawQuery = nil, ""
-		s.origin = u.String()
+		origin = u.String()
 	}
-	return s
-}
-
-// run fetches the URL at each interval and sends the result, until ctx ends.
-func (s *urlSource) run(ctx context.Context, send func([]readResult)) {
+	parser := parser{o.NodeName, podspec.SourceHTTP, map[string]parsed{}}
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		data, err := s.fetch(ctx)
+		data, err := fetch(ctx, o.URL, o.Header)
 		result := readResult{err: err}
 		if err == nil && len(data) > 0 { // An empty response means no pods.
-			result = s.parser.parse(s.origin, data)
+			result = parser.parse(origin, data)
 		}
-		result.source, result.origin = podspec.SourceHTTP, s.origin
+		result.source, result.origin = podspec.SourceHTTP, origin
 		send([]readResult{result})
-	}, s.interval)
+	}, o.URLInterval)
 }
 
-func (s *urlSource) fetch(ctx context.Context) ([]byte, error) {
+func fetch(ctx context.Context, address string, header http.Header) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, s.url, nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, withoutURL(err)
 	}
-	for name, values := range s.header {
+	for name, values := range header {
 		for _, value := range values {
 			request.Header.Add(name, value)
 		}

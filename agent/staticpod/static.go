@@ -50,7 +50,7 @@ type Manifests struct {
 
 	// Only Run uses the remaining fields.
 	checkpoint checkpoint
-	sandboxes  []sandbox // found at start, and not yet matched to a manifest
+	sandboxes  []*rt.PodSandbox // found at start, and not yet matched to a manifest
 	pods       map[types.UID]*v1.Pod
 	logged     sets.Set[problem]
 	nextDryRun time.Time
@@ -107,7 +107,7 @@ func (s *Manifests) Run(ctx context.Context) error {
 		start(podspec.SourceFile, newFileSource(s.options, s.checkpoint.Entries).run)
 	}
 	if s.options.URL != "" {
-		start(podspec.SourceHTTP, newURLSource(s.options).run)
+		start(podspec.SourceHTTP, s.options.pollURL)
 	}
 	latest := map[string][]readResult{}
 	for {
@@ -148,7 +148,7 @@ func (s *Manifests) update(ctx context.Context, results []readResult) {
 	s.checkpoint.Entries = entries
 	s.checkAdoptions(ctx, entries)
 	for _, sb := range s.sandboxes {
-		held.Insert(sb.pod)
+		held.Insert(podNameOf(sb))
 	}
 	pods, list := map[types.UID]*v1.Pod{}, make([]*v1.Pod, 0, len(entries))
 	for _, e := range entries {

@@ -2,6 +2,8 @@ package staticpod
 
 import (
 	"maps"
+	"path"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -30,15 +32,9 @@ func validate(pod *v1.Pod) field.ErrorList {
 	if spec.RuntimeClassName != nil {
 		check(f, at.Child("runtimeClassName"), *spec.RuntimeClassName, validation.IsDNS1123Subdomain)
 	}
-	if len(spec.Containers) == 0 {
-		f.add(field.Required(at.Child("containers"), ""))
-	}
-	if len(spec.EphemeralContainers) > 0 {
-		f.add(field.Forbidden(at.Child("ephemeralContainers"), "cannot be set on create"))
-	}
-	if len(spec.SchedulingGates) > 0 {
-		f.add(field.Forbidden(at.Child("schedulingGates"), "a static pod is never scheduled"))
-	}
+	f.addIf(len(spec.Containers) == 0, field.Required(at.Child("containers"), ""))
+	f.addIf(len(spec.EphemeralContainers) > 0, field.Forbidden(at.Child("ephemeralContainers"), "cannot be set on create"))
+	f.addIf(len(spec.SchedulingGates) > 0, field.Forbidden(at.Child("schedulingGates"), "a static pod is never scheduled"))
 	volumes, names, hostPorts := sets.New[string](), sets.New[string](), sets.New[string]()
 	for i := range spec.Volumes {
 		f.name(at.Child("volumes").Index(i).Child("name"), spec.Volumes[i].Name, volumes)
@@ -82,9 +78,7 @@ func (f *validator) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
 	}
 	oneOf(f, at.Child("dnsPolicy"), spec.DNSPolicy, v1.DNSClusterFirst, v1.DNSClusterFirstWithHostNet, v1.DNSDefault, v1.DNSNone)
 	dns, at := spec.DNSConfig, at.Child("dnsConfig")
-	if spec.DNSPolicy == v1.DNSNone && (dns == nil || len(dns.Nameservers) == 0) {
-		f.add(field.Required(at.Child("nameservers"), "dnsPolicy is None"))
-	}
+	f.addIf(spec.DNSPolicy == v1.DNSNone && (dns == nil || len(dns.Nameservers) == 0), field.Required(at.Child("nameservers"), "dnsPolicy is None"))
 	if dns == nil {
 		return
 	}
@@ -102,12 +96,15 @@ func (f *validator) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
 	}
 }
 
+func isStandard(name v1.ResourceName) bool {
+	return name == v1.ResourceCPU || name == v1.ResourceMemory || name == v1.ResourceEphemeralStorage || isHugePages(name)
+}
+
 func (f *validator) amounts(at *field.Path, list v1.ResourceList) {
 	for _, name := range slices.Sorted(maps.Keys(list)) {
 		at, amount := at.Key(string(name)), list[name]
-		standard := name == v1.ResourceCPU || name == v1.ResourceMemory || name == v1.ResourceEphemeralStorage || isHugePages(name)
 		prefixed := podspec.IsExtended(name) || strings.Contains(string(name), v1.ResourceDefaultNamespacePrefix)
-		require(f, standard || prefixed, at, name, "must be a standard resource or have a domain prefix, as example.com/gpu has")
+		require(f, isStandard(name) || prefixed, at, name, "must be a standard resource or have a domain prefix, as example.com/gpu has")
 		require(f, amount.Sign() >= 0, at, amount.String(), "must be greater than or equal to 0")
 	}
 }
@@ -146,4 +143,82 @@ func (f *validator) podResources(at *field.Path, pod *v1.Pod) {
 			require(f, limit.Cmp(c.Resources.Limits[name]) >= 0, at, limit.String(), "must be at least the limit of container "+c.Name)
 		}
 	}
+}
+
+// validator collects a pod's validation errors.
+type validator struct{ list field.ErrorList }
+
+func (f *validator) add(errs ...*field.Error) { f.list = append(f.list, errs...) }
+
+func (f *validator) addIf(invalid bool, err *field.Error) {
+	if invalid {
+		f.add(err)
+	}
+}
+
+// require adds an error unless ok.
+func require[T any](f *validator, ok bool, at *field.Path, value T, rule string) {
+	f.addIf(!ok, field.Invalid(at, value, rule))
+}
+
+// check adds the errors that one of apimachinery's validation functions returns.
+func check[T any](f *validator, at *field.Path, value T, validate func(T) []string) {
+	for _, rule := range validate(value) {
+		f.add(field.Invalid(at, value, rule))
+	}
+}
+
+func oneOf[T ~string](f *validator, at *field.Path, value T, allowed ...T) {
+	f.addIf(!slices.Contains(allowed, value), field.NotSupported(at, string(value), allowed))
+}
+
+// optionalOneOf is oneOf for a field that may be left out.
+func optionalOneOf[T ~string](f *validator, at *field.Path, value *T, allowed ...T) {
+	if value != nil {
+		oneOf(f, at, *value, allowed...)
+	}
+}
+
+// exactlyOne checks that one member of a union, a struct of pointers, is set.
+func exactlyOne[T any](f *validator, at *field.Path, choice T, what string) {
+	set := 0
+	for _, member := range reflect.ValueOf(choice).Fields() {
+		if !member.IsZero() {
+			set++
+		}
+	}
+	f.addIf(set != 1, field.Required(at, "must have exactly one "+what))
+}
+
+func (f *validator) present(at *field.Path, value string) bool {
+	f.addIf(value == "", field.Required(at, ""))
+	return value != ""
+}
+
+func (f *validator) unique(at *field.Path, value string, seen sets.Set[string]) {
+	f.addIf(seen.Has(value), field.Duplicate(at, value))
+	seen.Insert(value)
+}
+
+// name checks the name of a container or a volume, which becomes the name of a folder.
+func (f *validator) name(at *field.Path, name string, seen sets.Set[string]) {
+	if f.present(at, name) {
+		check(f, at, name, validation.IsDNS1123Label)
+		f.unique(at, name, seen)
+	}
+}
+
+func (f *validator) noParent(at *field.Path, p string) {
+	require(f, !slices.Contains(strings.Split(p, "/"), ".."), at, p, "must not contain '..'")
+}
+
+// descending checks that a path stays below the folder that it is joined to.
+func (f *validator) descending(at *field.Path, p string) {
+	require(f, !path.IsAbs(p), at, p, "must be a relative path")
+	f.noParent(at, p)
+}
+
+// reference rejects a field that names an API object. The node authorizer allows such reads only for API pods.
+func (f *validator) reference(used bool, at *field.Path, resource string) {
+	f.addIf(used, field.Forbidden(at, "static pods may not reference "+resource))
 }

@@ -71,9 +71,7 @@ func (f *validator) resourceRef(at *field.Path, ref *v1.ResourceFieldSelector) {
 		return
 	}
 	list, text, _ := strings.Cut(ref.Resource, ".")
-	name := v1.ResourceName(text)
-	known := name == v1.ResourceCPU || name == v1.ResourceMemory || name == v1.ResourceEphemeralStorage || isHugePages(name)
-	require(f, known && (list == "limits" || list == "requests"), at.Child("resource"), ref.Resource,
+	require(f, isStandard(v1.ResourceName(text)) && (list == "limits" || list == "requests"), at.Child("resource"), ref.Resource,
 		"must be limits or requests of cpu, memory, ephemeral-storage or huge pages, such as limits.cpu")
 	require(f, ref.Divisor.Sign() >= 0, at.Child("divisor"), ref.Divisor.String(), "must not be negative")
 }
@@ -126,9 +124,7 @@ func (f *validator) hook(at *field.Path, h *v1.LifecycleHandler) {
 }
 
 func (f *validator) action(at *field.Path, exec *v1.ExecAction, get *v1.HTTPGetAction, tcp *v1.TCPSocketAction) {
-	if exec != nil && len(exec.Command) == 0 {
-		f.add(field.Required(at.Child("exec", "command"), ""))
-	}
+	f.addIf(exec != nil && len(exec.Command) == 0, field.Required(at.Child("exec", "command"), ""))
 	if tcp != nil {
 		f.port(at.Child("tcpSocket", "port"), tcp.Port)
 	}

@@ -9,15 +9,14 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/podspec"
 )
 
-func isTrue(b *bool) bool { return b != nil && *b }
-
 func (f *validator) podSecurity(at *field.Path, spec *v1.PodSpec) {
-	require(f, !spec.HostPID || !isTrue(spec.ShareProcessNamespace), at.Child("shareProcessNamespace"), true, "cannot be combined with hostPID")
-	if spec.HostUsers != nil && !*spec.HostUsers {
+	require(f, !spec.HostPID || !ptr.Deref(spec.ShareProcessNamespace, false), at.Child("shareProcessNamespace"), true, "cannot be combined with hostPID")
+	if !ptr.Deref(spec.HostUsers, true) {
 		require(f, !spec.HostNetwork && !spec.HostPID && !spec.HostIPC, at.Child("hostUsers"), false, "cannot be combined with hostNetwork, hostPID or hostIPC")
 	}
 	sc, at := spec.SecurityContext, at.Child("securityContext")
@@ -48,7 +47,7 @@ func (f *validator) containerSecurity(at *field.Path, sc *v1.SecurityContext) {
 	f.id(at.Child("runAsGroup"), sc.RunAsGroup)
 	optionalOneOf(f, at.Child("procMount"), sc.ProcMount, v1.DefaultProcMount, v1.UnmaskedProcMount)
 	if allow := sc.AllowPrivilegeEscalation; allow != nil {
-		require(f, *allow || !isTrue(sc.Privileged), at.Child("allowPrivilegeEscalation"), false, "cannot be false in a privileged container")
+		require(f, *allow || !ptr.Deref(sc.Privileged, false), at.Child("allowPrivilegeEscalation"), false, "cannot be false in a privileged container")
 	}
 	f.profiles(at, sc.SeccompProfile, sc.AppArmorProfile)
 }

@@ -48,9 +48,7 @@ func (f *validator) volume(at *field.Path, v *v1.VolumeSource) {
 		f.descending(at.Child("path"), file.Path)
 		require(f, !strings.HasPrefix(file.Path, ".."), at.Child("path"), file.Path, "must not start with '..'")
 		f.mode(at.Child("mode"), file.Mode)
-		if (file.FieldRef == nil) == (file.ResourceFieldRef == nil) {
-			f.add(field.Required(at, "must have exactly one of fieldRef and resourceFieldRef"))
-		}
+		f.addIf((file.FieldRef == nil) == (file.ResourceFieldRef == nil), field.Required(at, "must have exactly one of fieldRef and resourceFieldRef"))
 		f.fieldRef(at.Child("fieldRef"), file.FieldRef, "metadata.labels", "metadata.annotations")
 		if ref := file.ResourceFieldRef; ref != nil {
 			f.present(at.Child("resourceFieldRef", "containerName"), ref.ContainerName)
@@ -86,13 +84,11 @@ func (f *validator) mode(at *field.Path, mode *int32) {
 
 func (f *validator) mounts(at *field.Path, c *v1.Container, volumes sets.Set[string]) {
 	f.reference(len(c.VolumeDevices) > 0, at.Child("volumeDevices"), "persistentvolumeclaims")
-	privileged := c.SecurityContext != nil && isTrue(c.SecurityContext.Privileged)
+	privileged := c.SecurityContext != nil && ptr.Deref(c.SecurityContext.Privileged, false)
 	paths := sets.New[string]()
 	for i, m := range c.VolumeMounts {
 		at := at.Child("volumeMounts").Index(i)
-		if !volumes.Has(m.Name) {
-			f.add(field.NotFound(at.Child("name"), m.Name))
-		}
+		f.addIf(!volumes.Has(m.Name), field.NotFound(at.Child("name"), m.Name))
 		if f.present(at.Child("mountPath"), m.MountPath) {
 			f.unique(at.Child("mountPath"), m.MountPath, paths)
 		}

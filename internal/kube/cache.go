@@ -66,6 +66,9 @@ type Cache[T Object] struct {
 
 // NewCache returns an empty cache. Run fills it.
 func NewCache[T Object, L runtime.Object](source Source[L], options CacheOptions[T]) *Cache[T] {
+	if options.OnChange == nil {
+		options.OnChange = func(T, T) {}
+	}
 	c := &Cache[T]{
 		options: options, synced: wake.NewLatch(), listed: wake.NewLatch(),
 		objects: map[types.NamespacedName]T{}, versions: map[types.NamespacedName]string{},
@@ -140,13 +143,6 @@ func (c *Cache[T]) List() []T {
 	return slices.Collect(maps.Values(c.objects))
 }
 
-// keys returns the keys of all objects, whether or not VersionsOnly is set.
-func (c *Cache[T]) keys() []types.NamespacedName {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return slices.AppendSeq(slices.Collect(maps.Keys(c.objects)), maps.Keys(c.versions))
-}
-
 func keyOf(object metav1.Object) types.NamespacedName {
 	return types.NamespacedName{Namespace: object.GetNamespace(), Name: object.GetName()}
 }
@@ -186,7 +182,7 @@ func (c *Cache[T]) put(object T) {
 	}
 	c.mu.Unlock()
 	SaveOffline(c.options.OfflineStore, keyOf(object).String(), object)
-	c.notify(before, object)
+	c.options.OnChange(before, object)
 }
 
 func (c *Cache[T]) remove(key types.NamespacedName) {
@@ -200,13 +196,7 @@ func (c *Cache[T]) remove(key types.NamespacedName) {
 	}
 	if found {
 		var gone T
-		c.notify(before, gone)
-	}
-}
-
-func (c *Cache[T]) notify(before, after T) {
-	if c.options.OnChange != nil {
-		c.options.OnChange(before, after)
+		c.options.OnChange(before, gone)
 	}
 }
 
@@ -234,7 +224,10 @@ func (s reflectorStore[T]) Replace(objects []any, _ string) error {
 	for _, object := range objects {
 		listed[keyOf(object.(T)).String()] = true
 	}
-	for _, key := range s.keys() {
+	s.mu.RLock()
+	keys := slices.AppendSeq(slices.Collect(maps.Keys(s.objects)), maps.Keys(s.versions))
+	s.mu.RUnlock()
+	for _, key := range keys {
 		if !listed[key.String()] {
 			s.remove(key)
 		}

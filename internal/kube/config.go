@@ -44,16 +44,11 @@ func parseConfig(files *reload.Files, data []byte, path string) (*rest.Config, e
 		return nil, err
 	}
 	// Relative paths in a kubeconfig are relative to its folder.
-	if path, err = filepath.Abs(path); err != nil {
+	dir, err := filepath.Abs(filepath.Dir(path))
+	if err != nil {
 		return nil, err
 	}
-	for _, cluster := range file.Clusters {
-		cluster.LocationOfOrigin = path
-	}
-	for _, user := range file.AuthInfos {
-		user.LocationOfOrigin = path
-	}
-	if err := clientcmd.ResolveLocalPaths(file); err != nil {
+	if err := clientcmd.ResolvePaths(clientcmd.GetConfigFileReferences(file), dir); err != nil {
 		return nil, err
 	}
 	current, ok := file.Contexts[file.CurrentContext]
@@ -91,14 +86,10 @@ func parseConfig(files *reload.Files, data []byte, path string) (*rest.Config, e
 	if err != nil {
 		return nil, err
 	}
-	if ca != nil {
-		config.CAData = ca
-	}
-	if cert != nil {
-		config.CertData = cert
-	}
-	if key != nil {
-		config.KeyData = key
+	for field, data := range map[*[]byte][]byte{&config.CAData: ca, &config.CertData: cert, &config.KeyData: key} {
+		if data != nil {
+			*field = data
+		}
 	}
 	if token != nil {
 		config.BearerToken, config.BearerTokenFile = string(bytes.TrimSpace(token)), ""

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net"
@@ -174,12 +175,10 @@ func dial(ctx context.Context, network, address string) (net.Conn, error) {
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: idleTimeout, Interval: idleTimeout / 3, Count: 3},
 		Control: func(_, _ string, raw syscall.RawConn) error {
 			var optionErr error
-			if err := raw.Control(func(fd uintptr) {
+			err := raw.Control(func(fd uintptr) {
 				optionErr = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(idleTimeout.Milliseconds()))
-			}); err != nil {
-				return err
-			}
-			return optionErr
+			})
+			return cmp.Or(err, optionErr)
 		},
 	}
 	return dialer.DialContext(ctx, network, address)

@@ -2,7 +2,6 @@ package kube
 
 import (
 	"context"
-	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -11,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/tools/record"
 
 	"keelson/internal/writes"
@@ -22,26 +22,19 @@ const eventTimeout = 30 * time.Second
 type Events struct {
 	record.EventRecorder
 	broadcaster record.EventBroadcaster
-	failures    *atomic.Pointer[writes.Failures]
 }
 
-// NewEvents returns a recorder with its own rate limit. With a nil client, events are discarded.
-func NewEvents(client *Client, component, host string, qps float32, burst int) (*Events, error) {
+// NewEvents returns a recorder with its own rate limit, which reports rejected events to failures. With a nil client,
+// events are discarded.
+func NewEvents(client *Client, source v1.EventSource, qps float32, burst int, failures *writes.Failures) *Events {
 	// The broadcaster must not log: during an API outage it would print every event in full at every retry.
 	broadcaster := record.NewBroadcaster(record.WithContext(logr.NewContext(context.Background(), logr.Discard())))
-	scheme := runtime.NewScheme()
-	if err := v1.AddToScheme(scheme); err != nil {
-		return nil, err
-	}
-	failures := &atomic.Pointer[writes.Failures]{}
 	if client != nil {
-		limited, err := client.WithLimit(qps, burst)
-		if err != nil {
-			return nil, err
-		}
-		broadcaster.StartRecordingToSink(eventSink{limited, failures})
+		broadcaster.StartRecordingToSink(eventSink{client.WithLimit(qps, burst), failures})
 	}
-	return &Events{broadcaster.NewRecorder(scheme, v1.EventSource{Component: component, Host: host}), broadcaster, failures}, nil
+	scheme := runtime.NewScheme()
+	utilruntime.Must(v1.AddToScheme(scheme))
+	return &Events{broadcaster.NewRecorder(scheme, source), broadcaster}
 }
 
 // NodeReference returns the involved object for a node's events. kubectl describe expects the name as the UID.
@@ -51,7 +44,6 @@ func NodeReference(name string) *v1.ObjectReference {
 
 // Run waits until ctx ends, and then stops sending events.
 func (e *Events) Run(ctx context.Context) error {
-	e.failures.Store(writes.From(ctx))
 	<-ctx.Done()
 	e.broadcaster.Shutdown()
 	return nil
@@ -59,7 +51,7 @@ func (e *Events) Run(ctx context.Context) error {
 
 type eventSink struct {
 	client   *Client
-	failures *atomic.Pointer[writes.Failures]
+	failures *writes.Failures
 }
 
 func (s eventSink) Create(event *v1.Event) (*v1.Event, error) {
@@ -83,7 +75,7 @@ func (s eventSink) Patch(event *v1.Event, patch []byte) (*v1.Event, error) {
 // send makes one write, and reports it as failing only if the API server rejects the event. Other errors are not
 // reported: an event is not retried until an outage ends, so nothing would clear the report.
 func (s eventSink) send(write func(context.Context) (*v1.Event, error)) (*v1.Event, error) {
-	ctx, cancel := context.WithTimeout(writes.With(context.Background(), s.failures.Load()), eventTimeout)
+	ctx, cancel := context.WithTimeout(writes.With(context.Background(), s.failures), eventTimeout)
 	defer cancel()
 	event, err := write(ctx)
 	refused := apierrors.IsForbidden(err) && !apierrors.HasStatusCause(err, v1.NamespaceTerminatingCause) || apierrors.IsInvalid(err)

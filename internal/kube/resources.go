@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"encoding/json"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
@@ -15,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/gentype"
 )
 
@@ -24,11 +26,14 @@ type Object interface {
 	metav1.Object
 }
 
-// resource returns the typed client for one resource. For a namespaced one, an empty namespace means all namespaces.
-func resource[T, L any, PT interface {
+// objectPointer is satisfied by *T, if that is an Object.
+type objectPointer[T any] interface {
 	*T
 	Object
-}, PL interface {
+}
+
+// resource returns the typed client for one resource. For a namespaced one, an empty namespace means all namespaces.
+func resource[T, L any, PT objectPointer[T], PL interface {
 	*L
 	runtime.Object
 }](c *Client, group schema.GroupVersion, name, namespace string) *gentype.ClientWithList[PT, PL] {
@@ -135,4 +140,22 @@ func (c *Client) ReviewAccess(ctx context.Context, review *authorizationv1.Subje
 	reply := &authorizationv1.SubjectAccessReview{}
 	err := c.groups[authorizationv1.SchemeGroupVersion].Post().Resource("subjectaccessreviews").Body(review).Do(ctx).Into(reply)
 	return reply, err
+}
+
+// StrategicPatch returns the strategic merge patch that turns before into after. It has no resource version, so it
+// cannot conflict with other writers, and it leaves their fields and conditions alone. It does include the UID, so the
+// API server rejects it as invalid if the object has been recreated under the same name.
+func StrategicPatch[T any, PT objectPointer[T]](before, after PT) ([]byte, error) {
+	withoutUID := *before
+	PT(&withoutUID).SetUID("")
+	PT(&withoutUID).SetResourceVersion(after.GetResourceVersion())
+	from, err := json.Marshal(&withoutUID)
+	if err != nil {
+		return nil, err
+	}
+	to, err := json.Marshal(after)
+	if err != nil {
+		return nil, err
+	}
+	return strategicpatch.CreateTwoWayMergePatch(from, to, after)
 }

@@ -3,10 +3,13 @@ package textfile
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"syscall"
+
+	"go.yaml.in/yaml/v2"
 )
 
 // Read returns the contents of a regular file, or of a link to one, without a
@@ -34,4 +37,20 @@ func Read(path string, limit int64) ([]byte, error) {
 		return nil, fmt.Errorf("%s is larger than the limit of %d bytes", path, limit)
 	}
 	return bytes.TrimPrefix(data, []byte("\ufeff")), nil
+}
+
+// CheckOneDocument fails if text has a second YAML document, which a parser would silently ignore.
+func CheckOneDocument(text []byte) error {
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	for first := true; ; first = false {
+		var document any
+		switch err := decoder.Decode(&document); {
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return err
+		case document != nil && !first:
+			return errors.New("it has more than one YAML document")
+		}
+	}
 }

@@ -1,0 +1,141 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	resourcev1 "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+	"k8s.io/utils/cpuset"
+
+	"keelson/agent/plugins"
+	"keelson/agent/resources"
+	"keelson/agent/resources/cpus"
+	"keelson/agent/resources/devices"
+	"keelson/agent/resources/dra"
+	"keelson/agent/resources/memory"
+	"keelson/agent/resources/podresources"
+	"keelson/agent/resources/topology"
+	"keelson/cri/spec"
+	"keelson/internal/wake"
+	"keelson/volumes/csi"
+)
+
+func (a *Agent) devicePlugins() *devices.Devices {
+	// Plugins have this folder compiled in, so it does not move with the root folder.
+	d, err := devices.New(devices.Options{
+		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: a.pool,
+		Containers: a.allContainers, Node: a.node, PatchNodeResources: a.node.OverwriteResources, Metrics: a.metrics,
+	})
+	a.check(err)
+	a.run(d.Run)
+	return d
+}
+
+// resourceClaims returns nil on a node without an API server.
+func (a *Agent) resourceClaims() *dra.Claims {
+	if a.client == nil {
+		return nil
+	}
+	claims, err := dra.New(dra.Options{
+		Dir: a.cfg.RootDir, NodeName: a.cfg.NodeName, Slices: a.client.ResourceSlices(),
+		Claim: func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
+			return a.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+		},
+		Containers: a.allContainers, Refresh: a.pool.Refresh, Metrics: a.metrics,
+	})
+	a.check(err)
+	a.run(claims.Run)
+	return claims
+}
+
+// servePlugins watches the folder where plugins register, and serves them the pod-resources API. claims and drivers are
+// nil without an API server.
+func (a *Agent) servePlugins(d *devices.Devices, claims *dra.Claims, drivers *csi.Volumes, pinned *resources.Resources) {
+	handlers := map[string]plugins.Handler{registration.DevicePlugin: d}
+	sources := podresources.Sources{Pods: a.pool, Devices: d, Pinned: pinned}
+	if a.client != nil {
+		handlers[registration.DRAPlugin], handlers[registration.CSIPlugin] = claims.Drivers, drivers
+		sources.Claims = claims
+	}
+	a.run(plugins.New(filepath.Join(a.cfg.RootDir, "plugins_registry"), handlers).Run)
+	a.run(podresources.New(filepath.Join(a.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, a.metrics).Run)
+}
+
+// numaNodes returns the machine's NUMA nodes. A kernel built without NUMA lists none, and has one.
+func numaNodes() topology.Mask {
+	text, _ := os.ReadFile("/sys/devices/system/node/online")
+	nodes, _ := cpuset.Parse(strings.TrimSpace(string(text)))
+	return cmp.Or(topology.MaskOf(nodes.List()...), topology.MaskOf(0))
+}
+
+// allContainers asks the runtime until it answers.
+func (a *Agent) allContainers(ctx context.Context) ([]*rt.Container, error) {
+	for backoff := wake.Backoff(50*time.Millisecond, time.Second); ; {
+		reply, err := a.runtime.ListContainers(ctx, &rt.ListContainersRequest{})
+		if err == nil {
+			return reply.Containers, nil
+		}
+		slog.Debug("Cannot ask the runtime which containers have devices", "err", err)
+		if !wake.Sleep(ctx, backoff.Step(), nil) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// resourcePolicies composes the CPU, memory and topology policies and the devices. runPods runs the result.
+func (a *Agent) resourcePolicies(settings spec.Node, plugins *devices.Devices) (*resources.Resources, error) {
+	cfg := a.cfg
+	o := resources.Options{Devices: plugins, PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: a.runtime, Pods: a.pool}
+	if aligns := cfg.TopologyManagerPolicy != topology.None; aligns || settings.StaticCPUs || settings.StaticMemory {
+		machine, err := topology.Read(os.DirFS("/sys"))
+		if err != nil {
+			return nil, err
+		}
+		var badCPUs, badMemory error
+		nonAllocatable := a.node.NonAllocatable()
+		if settings.StaticCPUs {
+			o.CPUs, badCPUs = a.cpuPolicy(machine, nonAllocatable.Cpu())
+		}
+		if settings.StaticMemory {
+			o.Memory, badMemory = memory.New(machine, cfg.ReservedMemory, uint64(nonAllocatable.Memory().Value()))
+		}
+		if aligns {
+			options, _ := topology.ParseOptions(cfg.TopologyManagerPolicyOptions) // validated
+			o.Topology, err = topology.NewPolicy(cfg.TopologyManagerPolicy, options, machine)
+		}
+		if err := errors.Join(badCPUs, badMemory, err); err != nil {
+			return nil, err
+		}
+	}
+	return resources.New(o), nil
+}
+
+func (a *Agent) cpuPolicy(machine *topology.Machine, reserved *resource.Quantity) (*cpus.Policy, error) {
+	// config.Load has validated both.
+	options, _ := cpus.ParseOptions(a.cfg.CPUManagerPolicyOptions)
+	listed, _ := cpuset.Parse(a.cfg.ReservedSystemCPUs)
+	// Value rounds up, so a fraction reserves a whole CPU.
+	policy, err := cpus.New(machine, cpus.Settings{Options: options, Reserved: listed, ReservedCount: int(reserved.Value())})
+	if err != nil {
+		return nil, err
+	}
+	shared := func() int { return policy.Shared().Intersection(policy.Allocatable()).Size() }
+	a.metrics.MustRegister(
+		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "kubelet_cpu_manager_shared_pool_size_millicores", Help: "The shared CPUs that are not reserved."},
+			func() float64 { return float64(1000 * shared()) }),
+		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "kubelet_cpu_manager_exclusive_cpu_allocation_count", Help: "The CPUs that containers have to themselves."},
+			func() float64 { return float64(policy.Allocatable().Size() - shared()) }))
+	return policy, nil
+}
