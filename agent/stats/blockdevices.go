@@ -44,20 +44,14 @@ func (s *Stats) writeFilesystems(ctx context.Context, out *textWriter, root *row
 
 // blockDevices looks up block devices by major:minor, and caches their labels for one scrape.
 type blockDevices struct {
-	reader *kernelfile.Reader
-	dir    string
+	reader *kernelfile.Reader // has entered /sys/dev/block
 	labels map[string]string
-}
-
-func (d *blockDevices) text(device, file string) []byte {
-	_ = d.reader.Enter(d.dir) // If it fails, the text is empty.
-	return d.reader.Text(device + "/" + file)
 }
 
 func (d *blockDevices) label(device string) string {
 	if d.labels[device] == "" {
 		name := device
-		if _, rest, found := bytes.Cut(d.text(device, "uevent"), []byte("DEVNAME=")); found {
+		if _, rest, found := bytes.Cut(d.reader.Text(device+"/uevent"), []byte("DEVNAME=")); found {
 			file, _, _ := bytes.Cut(rest, []byte{'\n'})
 			name = "/dev/" + string(file)
 		}
@@ -69,6 +63,6 @@ func (d *blockDevices) label(device string) string {
 func (d *blockDevices) ioStats(device string) cgroup.DiskUsage {
 	const sector = 512
 	var stat [7]uint64
-	kernelfile.Numbers(d.text(device, "stat"), stat[:])
+	kernelfile.Numbers(d.reader.Text(device+"/stat"), stat[:])
 	return cgroup.DiskUsage{Device: device, Reads: stat[0], ReadBytes: stat[2] * sector, Writes: stat[4], WriteBytes: stat[6] * sector}
 }

@@ -56,11 +56,6 @@ func (p *podCgroups) sandboxes() map[string]string {
 	return all
 }
 
-// running reports whether a pod has a running container, or has a sandbox and has not finished.
-func (p *podCgroups) running() bool {
-	return len(p.containers) > 0 || p.sandbox.id != "" && !podspec.IsTerminal(p.pod.Status.Phase)
-}
-
 func runningInstance(instances []*cri.Container, name string) *cri.Container {
 	if i := slices.IndexFunc(instances, func(c *cri.Container) bool { return c.Name == name && c.Running() }); i >= 0 {
 		return instances[i]
@@ -129,13 +124,16 @@ func (s *Stats) locate(n *nodeCgroups, pods []*v1.Pod) []*podCgroups {
 	return all
 }
 
-// runningPods returns the pods that the HTTP routes report.
+// runningPods returns the pods that the HTTP routes report: those with a running container, and unfinished ones with a sandbox.
 func (s *Stats) runningPods(n *nodeCgroups) []*podCgroups {
-	all := slices.DeleteFunc(s.locate(n, s.options.Pool.Pods()), func(p *podCgroups) bool { return !p.running() })
+	all := s.locate(n, s.options.Pool.Pods())
 	// A terminating pod may share its name with its replacement, and a series may appear only once.
 	seen := sets.New[types.NamespacedName]()
 	slices.Reverse(all)
 	return slices.DeleteFunc(all, func(p *podCgroups) bool {
+		if len(p.containers) == 0 && (p.sandbox.id == "" || podspec.IsTerminal(p.pod.Status.Phase)) {
+			return true
+		}
 		defer seen.Insert(podspec.Name(p.pod))
 		return seen.Has(podspec.Name(p.pod))
 	})

@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -93,14 +94,12 @@ func (s *Stats) addDisk(stats *statsapi.PodStats, pod *podCgroups, nodefs, conta
 
 // addUsage returns a copy of a with b's bytes and inodes added. Either may be nil, for unknown.
 func addUsage(a, b *statsapi.FsStats) *statsapi.FsStats {
-	if a == nil {
-		a, b = b, nil
-	}
-	if a == nil {
+	known := cmp.Or(a, b)
+	if known == nil {
 		return nil
 	}
-	sum := *a
-	if b != nil {
+	sum := *known
+	if a != nil && b != nil {
 		sum.UsedBytes, sum.InodesUsed = new(ptr.Deref(a.UsedBytes, 0)+ptr.Deref(b.UsedBytes, 0)), new(ptr.Deref(a.InodesUsed, 0)+ptr.Deref(b.InodesUsed, 0))
 	}
 	return &sum

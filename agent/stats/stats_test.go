@@ -200,3 +200,9 @@ func TestConcurrentCallersEachGetTheErrorOfAMissingImageFolder(t *testing.T) {
 	}
 	callers.Wait()
 }
+
+func TestLabelValuesAreEscapedAndValidUTF8(t *testing.T) {
+	if got, want := labelSet("id", "a\\b\"c\nd\xff", "pod", ""), `id="a\\b\"c\nd`+"\uFFFD"+`",pod=""`; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}

@@ -63,6 +63,14 @@ func Load[T any](path string, value *T, check func(*T) error) (bool, error) {
 	return false, nil
 }
 
+// Put sets one container's entry in a map by pod and container name.
+func Put[M ~map[K]map[string]V, K ~string, V any](entries M, pod K, container string, value V) {
+	if entries[pod] == nil {
+		entries[pod] = map[string]V{}
+	}
+	entries[pod][container] = value
+}
+
 // A PolicyState is the contents of the CPU or the memory policy's checkpoint.
 type PolicyState interface {
 	// Policy returns the name of the policy that wrote the file, and whether the checksum matches.

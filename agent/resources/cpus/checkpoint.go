@@ -49,7 +49,7 @@ func (p *Policy) Load(file string) (bool, error) {
 				if err != nil || !cpus.IsSubsetOf(remaining) {
 					return fmt.Errorf("container %s of pod %s has CPUs %q, which are reserved, offline or another pod's", name, uid, text)
 				}
-				assigned.set(types.UID(uid), name, cpus)
+				checkpoint.Put(assigned, types.UID(uid), name, cpus)
 			}
 			remaining = remaining.Difference(assigned.of(types.UID(uid)))
 		}
@@ -67,7 +67,7 @@ func (p *Policy) Rebuild(running []*rt.ContainerStatus) {
 		cpus, err := cpuset.Parse(r.GetCpusetCpus())
 		limited := r.GetMemoryLimitInBytes() > 0 && (r.GetCpuQuota() != 0 || r.GetCpuPeriod() == 0)
 		if err == nil && limited && cpus.IsSubsetOf(p.Allocatable()) && spec.MilliCPUToShares(int64(cpus.Size())*1000) == r.GetCpuShares() && !cpus.IsEmpty() {
-			assigned.set(types.UID(c.GetLabels()[spec.LabelPodUID]), c.GetMetadata().GetName(), cpus)
+			checkpoint.Put(assigned, types.UID(c.GetLabels()[spec.LabelPodUID]), c.GetMetadata().GetName(), cpus)
 		}
 	}
 	disjoint := assignments{}
@@ -96,9 +96,8 @@ func (p *Policy) Save(file string) error {
 	p.mu.Lock()
 	saved := cpuCheckpoint{PolicyName: "static", DefaultCPUSet: p.pool().String(), Entries: map[string]map[string]string{}}
 	for uid, containers := range p.assigned {
-		saved.Entries[string(uid)] = map[string]string{}
 		for name, cpus := range containers {
-			saved.Entries[string(uid)][name] = cpus.String()
+			checkpoint.Put(saved.Entries, string(uid), name, cpus.String())
 		}
 	}
 	p.mu.Unlock()

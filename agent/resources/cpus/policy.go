@@ -17,6 +17,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/utils/cpuset"
 
+	"keelson/agent/resources/checkpoint"
 	"keelson/agent/resources/topology"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
@@ -32,13 +33,6 @@ type Settings struct {
 
 // assignments are the exclusive CPUs by pod and container. A later container may reuse an init container's.
 type assignments map[types.UID]map[string]cpuset.CPUSet
-
-func (a assignments) set(uid types.UID, container string, cpus cpuset.CPUSet) {
-	if a[uid] == nil {
-		a[uid] = map[string]cpuset.CPUSet{}
-	}
-	a[uid][container] = cpus
-}
 
 func (a assignments) of(uid types.UID) cpuset.CPUSet {
 	return cpuset.New().Union(slices.Collect(maps.Values(a[uid]))...)
@@ -135,7 +129,7 @@ func (p *Policy) Allocate(_ context.Context, pod *v1.Pod, c *v1.Container, affin
 	for _, source := range []cpuset.CPUSet{own.Intersection(aligned), usable.Intersection(aligned), own, usable} {
 		taken = taken.Union(p.pick(source.Difference(taken), n-taken.Size()))
 	}
-	p.assigned.set(pod.UID, c.Name, taken)
+	checkpoint.Put(p.assigned, pod.UID, c.Name, taken)
 	p.unassigned = p.unassigned.Difference(taken)
 	return nil
 }

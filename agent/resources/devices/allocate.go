@@ -17,7 +17,7 @@ import (
 
 // Allocate gives a container its devices, unless it has them.
 func (d *Devices) Allocate(ctx context.Context, pod *v1.Pod, c *v1.Container, affinity topology.Hint) error {
-	if anyRunning(pod) {
+	if len(running(pod)) > 0 {
 		return nil
 	}
 	for _, want := range requests(c.Resources.Limits) {

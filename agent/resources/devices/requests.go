@@ -34,16 +34,15 @@ func requests(limits v1.ResourceList) []request {
 	return all
 }
 
-func running(pod *v1.Pod, container string) bool {
-	return slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses),
-		func(s v1.ContainerStatus) bool { return s.Name == container && s.State.Running != nil })
-}
-
-// anyRunning reports whether any of a pod's containers runs. Ready and Allocate skip such a pod,
-// and Apply allocates for each container that starts later.
-func anyRunning(pod *v1.Pod) bool {
-	return slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses),
-		func(s v1.ContainerStatus) bool { return s.State.Running != nil })
+// running lists a pod's running containers. Ready and Allocate skip a pod that has any, and Apply
+// allocates for each container that starts later.
+func running(pod *v1.Pod) (names []string) {
+	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
+		if status.State.Running != nil {
+			names = append(names, status.Name)
+		}
+	}
+	return names
 }
 
 // Needs reports whether a pod asks for an extended resource.
@@ -58,7 +57,7 @@ func (d *Devices) Needs(pod *v1.Pod) bool {
 
 // Ready returns why a pod must wait, or nil. A waiting pod is refreshed when that may have changed.
 func (d *Devices) Ready(pod *v1.Pod) error {
-	if anyRunning(pod) {
+	if len(running(pod)) > 0 {
 		return nil
 	}
 	active, capacity := d.Options.Pods.Active(), d.Node.Current().Status.Capacity
@@ -133,7 +132,7 @@ func (d *Devices) podWithUnknownDevices(name string, self types.UID, active []*v
 	for _, pod := range active {
 		for c := range podspec.Containers(pod) {
 			limit := c.Resources.Limits[v1.ResourceName(name)]
-			if pod.UID != self && limit.Sign() > 0 && d.allocated[allocationKey{pod.UID, c.Name, name}] == nil && running(pod, c.Name) {
+			if pod.UID != self && limit.Sign() > 0 && d.allocated[allocationKey{pod.UID, c.Name, name}] == nil && slices.Contains(running(pod), c.Name) {
 				return pod
 			}
 		}

@@ -59,7 +59,7 @@ func (p *Policy) Load(file string) (bool, error) {
 						return fmt.Errorf("container %s of pod %s has NUMA nodes %v, and the machine has %v", name, uid, block.NUMAAffinity, p.all.Nodes())
 					}
 				}
-				assigned.set(uid, name, blocks)
+				checkpoint.Put(assigned, uid, name, blocks)
 			}
 		}
 		p.replace(assigned)
@@ -87,7 +87,7 @@ func (p *Policy) Rebuild(running []*rt.ContainerStatus) {
 				sizes[v1.ResourceName(v1.ResourceHugePagesPrefix+strings.Replace(pages.GetPageSize(), "B", "i", 1))] = pages.GetLimit()
 			}
 		}
-		assigned.set(c.GetLabels()[spec.LabelPodUID], c.GetMetadata().GetName(), sizes.blocks(topology.MaskOf(nodes.List()...)))
+		checkpoint.Put(assigned, c.GetLabels()[spec.LabelPodUID], c.GetMetadata().GetName(), sizes.blocks(topology.MaskOf(nodes.List()...)))
 	}
 	p.replace(assigned)
 }
@@ -104,7 +104,7 @@ func (p *Policy) Save(file string) error {
 	saved := memoryCheckpoint{PolicyName: "Static", MachineState: p.idle.with(p.assigned), Entries: containerBlocks{}}
 	for uid, containers := range p.assigned {
 		for name, blocks := range containers {
-			saved.Entries.set(uid, name, slices.Clone(blocks))
+			checkpoint.Put(saved.Entries, uid, name, slices.Clone(blocks))
 		}
 	}
 	p.mu.Unlock()

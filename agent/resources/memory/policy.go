@@ -16,6 +16,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/utils/cpuset"
 
+	"keelson/agent/resources/checkpoint"
 	"keelson/agent/resources/topology"
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
@@ -33,13 +34,6 @@ func (b Block) nodes() topology.Mask { return topology.MaskOf(b.NUMAAffinity...)
 
 // containerBlocks are the blocks by pod UID and container name. One container's blocks share their NUMA nodes.
 type containerBlocks map[string]map[string][]Block
-
-func (b containerBlocks) set(uid, container string, blocks []Block) {
-	if b[uid] == nil {
-		b[uid] = map[string][]Block{}
-	}
-	b[uid][container] = blocks
-}
 
 type amounts map[v1.ResourceName]uint64
 
@@ -133,7 +127,7 @@ func (p *Policy) Allocate(_ context.Context, pod *v1.Pod, c *v1.Container, affin
 		// After a rebuild the app containers already have their blocks, which include what they reused.
 		for _, app := range pod.Spec.Containers {
 			if blocks := p.assigned[uid][app.Name]; len(blocks) > 0 {
-				p.assigned.set(uid, c.Name, amounts{v1.ResourceMemory: 0}.blocks(blocks[0].nodes()))
+				checkpoint.Put(p.assigned, uid, c.Name, amounts{v1.ResourceMemory: 0}.blocks(blocks[0].nodes()))
 				return nil
 			}
 		}
@@ -149,7 +143,7 @@ func (p *Policy) Allocate(_ context.Context, pod *v1.Pod, c *v1.Container, affin
 	if affinity.Preferred && best.Nodes != affinity.Nodes && (missing(best) > 0 || !best.Preferred) {
 		return topology.Reject(topology.ReasonUnexpected, "NUMA nodes %v lack the memory for container %s", affinity.Nodes.Nodes(), c.Name)
 	}
-	p.assigned.set(uid, c.Name, want.blocks(best.Nodes))
+	checkpoint.Put(p.assigned, uid, c.Name, want.blocks(best.Nodes))
 	for _, block := range p.reusable(pod, c, best.Nodes) {
 		reused := min(block.Size, want[block.Type])
 		block.Size, want[block.Type] = block.Size-reused, want[block.Type]-reused
