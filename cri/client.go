@@ -30,20 +30,21 @@ type Client struct {
 	rt.ImageServiceClient
 
 	endpoint    string
+	timeout     time.Duration
 	metrics     *metrics
 	connections []*grpc.ClientConn
 }
 
 // Dial returns a client that connects, and reconnects, on use. An empty imageEndpoint means endpoint.
 func Dial(endpoint, imageEndpoint string, timeout time.Duration) (*Client, error) {
-	c := &Client{endpoint: endpoint, metrics: newMetrics()}
-	connection, err := c.connect(endpoint, timeout)
+	c := &Client{endpoint: endpoint, timeout: timeout, metrics: newMetrics()}
+	connection, err := c.connect(endpoint)
 	if err != nil {
 		return nil, err
 	}
 	c.RuntimeServiceClient = rt.NewRuntimeServiceClient(connection)
 	if imageEndpoint != "" && imageEndpoint != endpoint {
-		if connection, err = c.connect(imageEndpoint, timeout); err != nil {
+		if connection, err = c.connect(imageEndpoint); err != nil {
 			return nil, errors.Join(err, c.Close())
 		}
 	}
@@ -56,7 +57,7 @@ func (c *Client) ImageConnection() grpc.ClientConnInterface {
 	return c.connections[len(c.connections)-1]
 }
 
-func (c *Client) connect(endpoint string, timeout time.Duration) (*grpc.ClientConn, error) {
+func (c *Client) connect(endpoint string) (*grpc.ClientConn, error) {
 	path := strings.TrimPrefix(endpoint, "unix://")
 	if !strings.HasPrefix(path, "/") {
 		return nil, fmt.Errorf("runtime endpoint %q: want unix:///path/to/socket", endpoint)
@@ -64,7 +65,7 @@ func (c *Client) connect(endpoint string, timeout time.Duration) (*grpc.ClientCo
 	connection, err := grpc.NewClient("unix://"+path,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)),
-		grpc.WithChainUnaryInterceptor(c.metrics.intercept, withDeadline(timeout)),
+		grpc.WithChainUnaryInterceptor(c.metrics.intercept, c.setDeadline),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, MaxDelay: time.Second},
 			MinConnectTimeout: 5 * time.Second,
@@ -76,15 +77,13 @@ func (c *Client) connect(endpoint string, timeout time.Duration) (*grpc.ClientCo
 	return connection, nil
 }
 
-func withDeadline(timeout time.Duration) grpc.UnaryClientInterceptor {
-	return func(ctx context.Context, method string, request, reply any, connection *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-		if _, has := ctx.Deadline(); !has && method != rt.ImageService_PullImage_FullMethodName {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(ctx, timeout)
-			defer cancel()
-		}
-		return invoke(ctx, method, request, reply, connection, options...)
+func (c *Client) setDeadline(ctx context.Context, method string, request, reply any, connection *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	if _, has := ctx.Deadline(); !has && method != rt.ImageService_PullImage_FullMethodName {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, c.timeout)
+		defer cancel()
 	}
+	return invoke(ctx, method, request, reply, connection, options...)
 }
 
 // Close drops the connections.

@@ -78,17 +78,13 @@ func (m *metrics) intercept(ctx context.Context, method string, request, reply a
 	return err
 }
 
-// A relistObserver is an EventSource that records the PLEG metrics of a Watcher's relists.
-type relistObserver interface {
-	observeRelist(previous *time.Time, began time.Time, err error)
-}
-
-func (c *Client) observeRelist(previous *time.Time, began time.Time, err error) {
-	c.metrics.listDurations.Observe(time.Since(began).Seconds())
+// observeRelist records the PLEG metrics of one relist. previous is nil for the first.
+func (m *metrics) observeRelist(previous *time.Time, began time.Time, err error) {
+	m.listDurations.Observe(time.Since(began).Seconds())
 	if previous != nil {
-		c.metrics.listIntervals.Observe(began.Sub(*previous).Seconds())
+		m.listIntervals.Observe(began.Sub(*previous).Seconds())
 	}
 	if err == nil {
-		c.metrics.lastList.SetToCurrentTime()
+		m.lastList.SetToCurrentTime()
 	}
 }

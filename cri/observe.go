@@ -3,6 +3,7 @@ package cri
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"time"
@@ -70,15 +71,10 @@ func (c *Container) Alive() bool {
 	return c.Running() || c != nil && c.State == rt.ContainerState_CONTAINER_UNKNOWN
 }
 
-// A Lister is the part of CRI that lists sandboxes and containers.
-type Lister interface {
+// A Reader is the part of CRI that lists sandboxes and containers, and reads their statuses.
+type Reader interface {
 	ListPodSandbox(context.Context, *rt.ListPodSandboxRequest, ...grpc.CallOption) (*rt.ListPodSandboxResponse, error)
 	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
-}
-
-// A Reader is a Lister that also reads their statuses.
-type Reader interface {
-	Lister
 	PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error)
 	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
@@ -198,4 +194,29 @@ func unixTime(nanoseconds int64) time.Time {
 		return time.Time{}
 	}
 	return time.Unix(0, nanoseconds)
+}
+
+// NetworkNamespace returns the path of a sandbox's network namespace. CRI has no
+// field for it, but containerd and CRI-O both put the OCI spec in the verbose status.
+func NetworkNamespace(ctx context.Context, runtime Reader, sandboxID string) (string, error) {
+	reply, err := runtime.PodSandboxStatus(ctx, &rt.PodSandboxStatusRequest{PodSandboxId: sandboxID, Verbose: true})
+	if err != nil {
+		return "", err
+	}
+	var info struct {
+		RuntimeSpec struct {
+			Linux struct {
+				Namespaces []struct{ Type, Path string }
+			}
+		}
+	}
+	if err := json.Unmarshal([]byte(reply.GetInfo()["info"]), &info); err != nil {
+		return "", fmt.Errorf("read the runtime's details of sandbox %s: %w", sandboxID, err)
+	}
+	for _, namespace := range info.RuntimeSpec.Linux.Namespaces {
+		if namespace.Type == "network" && namespace.Path != "" {
+			return namespace.Path, nil
+		}
+	}
+	return "", fmt.Errorf("the runtime names no network namespace for sandbox %s", sandboxID)
 }

@@ -30,9 +30,9 @@ const (
 	pollInterval = time.Second
 )
 
-// An EventSource is a runtime that can be listed and asked for its events.
+// An EventSource is a runtime that can be read and asked for its events.
 type EventSource interface {
-	Lister
+	Reader
 	GetContainerEvents(context.Context, *rt.GetEventsRequest, ...grpc.CallOption) (grpc.ServerStreamingClient[rt.ContainerEventResponse], error)
 }
 
@@ -89,13 +89,12 @@ func (w *Watcher) Run(ctx context.Context) error {
 	subscription.Go(func() { w.subscribe(ctx) })
 
 	var known map[types.UID]ListedPod
-	failing := false
-	for {
+	for failing := false; ctx.Err() == nil; {
 		began := time.Now()
 		previous := w.lastRelist.Swap(&began)
 		pods, err := w.list(ctx)
-		if observer, ok := w.runtime.(relistObserver); ok {
-			observer.observeRelist(previous, began, err)
+		if client, ok := w.runtime.(*Client); ok {
+			client.metrics.observeRelist(previous, began, err)
 		}
 		switch {
 		case ctx.Err() != nil:
@@ -115,10 +114,9 @@ func (w *Watcher) Run(ctx context.Context) error {
 		if failing || w.eventsUnreliable || !w.streaming.Load() {
 			interval = pollInterval
 		}
-		if !wake.Sleep(ctx, interval, w.relist) {
-			return nil
-		}
+		wake.Sleep(ctx, interval, w.relist)
 	}
+	return nil
 }
 
 // SinceLastRelist returns how long ago the latest relist began. Relists go on while the runtime is down, but not while
@@ -188,7 +186,7 @@ func (w *Watcher) list(ctx context.Context) (map[types.UID]ListedPod, error) {
 // subscribe keeps the CRI event stream open, and reopens it whenever it ends.
 func (w *Watcher) subscribe(ctx context.Context) {
 	logged := false
-	for {
+	for ctx.Err() == nil {
 		err := w.stream(ctx)
 		w.streaming.Store(false)
 		w.relist.Send()
@@ -201,9 +199,7 @@ func (w *Watcher) subscribe(ctx context.Context) {
 			}
 			logged, pause = true, relistInterval
 		}
-		if !wake.Sleep(ctx, pause, nil) {
-			return
-		}
+		wake.Sleep(ctx, pause, nil)
 	}
 }
 

@@ -20,6 +20,7 @@ import (
 
 // onePod is a runtime that holds one container, and the listener of its watcher.
 type onePod struct {
+	Reader
 	grpc.ClientStream
 	ctx    context.Context
 	events chan *rt.ContainerEventResponse

@@ -95,7 +95,7 @@ func (v Verification) exempts(preloadedAs []string) bool {
 // mayUse reports whether a pod may use an image that is present. If not, it must verify its credentials by a pull.
 func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 	preloadedAs, granted := p.records.lookup(image, r.name)
-	if p.verification.exempts(preloadedAs) {
+	if p.options.Verification.exempts(preloadedAs) {
 		return true
 	}
 	for _, g := range granted {
@@ -107,12 +107,7 @@ func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 		return true
 	}
 	for repository, g := range granted {
-		if secret, ok := p.grantedSecret(ctx, r.pod, repository, g); ok {
-			// Record this Secret too, so that it still matches after its password changes.
-			p.records.extend(image.GetId(), repository, grant{KubernetesSecrets: []configv1beta1.ImagePullSecret{secret}})
-			return true
-		}
-		if p.hasGrantedAccount(ctx, r.pod, g) {
+		if p.hasGrantedSecret(ctx, r.pod, image, repository, g) || p.hasGrantedAccount(ctx, r.pod, g) {
 			return true
 		}
 	}
@@ -140,30 +135,33 @@ func (p *Puller) alreadyUses(ctx context.Context, pod *v1.Pod, image *rt.Image) 
 	})
 }
 
-// grantedSecret finds a pull secret of the pod that has pulled the image, or that holds the same credential as
-// one that has.
-func (p *Puller) grantedSecret(ctx context.Context, pod *v1.Pod, repository string, g grant) (configv1beta1.ImagePullSecret, bool) {
-	if len(g.KubernetesSecrets) > 0 {
-		keys, _ := p.podKeyring(ctx, pod) // A malformed Secret is reported by the pull that follows.
-		for _, c := range keys.lookup(repository) {
-			if slices.ContainsFunc(g.KubernetesSecrets, func(s configv1beta1.ImagePullSecret) bool {
-				return s.CredentialHash == c.secret.CredentialHash || s.UID == c.secret.UID && s.Namespace == c.secret.Namespace && s.Name == c.secret.Name
-			}) {
-				return c.secret, true
+// hasGrantedSecret reports whether a pull secret of the pod has pulled the image, or holds the same credential
+// as one that has.
+func (p *Puller) hasGrantedSecret(ctx context.Context, pod *v1.Pod, image *rt.Image, repository string, g grant) bool {
+	if len(g.KubernetesSecrets) == 0 {
+		return false
+	}
+	keys, _ := p.podKeyring(ctx, pod) // A malformed Secret is reported by the pull that follows.
+	for _, c := range keys.lookup(repository) {
+		for _, s := range g.KubernetesSecrets {
+			if s.CredentialHash == c.secret.CredentialHash || s.UID == c.secret.UID && s.Namespace == c.secret.Namespace && s.Name == c.secret.Name {
+				// Record this Secret too, so that it still matches after its password changes.
+				p.records.extend(image.GetId(), repository, grant{KubernetesSecrets: []configv1beta1.ImagePullSecret{c.secret}})
+				return true
 			}
 		}
 	}
-	return configv1beta1.ImagePullSecret{}, false
+	return false
 }
 
 func (p *Puller) hasGrantedAccount(ctx context.Context, pod *v1.Pod, g grant) bool {
-	return p.accounts != nil && slices.ContainsFunc(g.KubernetesServiceAccounts, func(granted configv1beta1.ImagePullServiceAccount) bool {
+	return p.options.Accounts != nil && slices.ContainsFunc(g.KubernetesServiceAccounts, func(granted configv1beta1.ImagePullServiceAccount) bool {
 		if granted.Namespace != pod.Namespace || granted.Name != pod.Spec.ServiceAccountName {
 			return false
 		}
 		ctx, cancel := context.WithTimeout(ctx, secretsTimeout)
 		defer cancel()
-		account, err := p.accounts.ServiceAccount(ctx, granted.Namespace, granted.Name)
+		account, err := p.options.Accounts.ServiceAccount(ctx, granted.Namespace, granted.Name)
 		return err == nil && string(account.UID) == granted.UID
 	})
 }

@@ -33,7 +33,7 @@ func newPrivateNode(t *testing.T, v Verification) *node {
 func (n *node) restart(t *testing.T) {
 	t.Helper()
 	var err error
-	if n.Puller, err = New(n, n, n.recorder, Options{RootDir: n.root, Accounts: n, Verification: n.verification}); err != nil {
+	if n.Puller, err = New(n, n, n.recorder, Options{RootDir: n.root, Accounts: n, Verification: n.options.Verification}); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -115,7 +115,7 @@ func TestAPullTakesNoPreloadedImageFromOtherPods(t *testing.T) {
 			n.restart(t)
 			expect(t, preloaded+" after it", n.allows(podWith("stranger"), preloaded), true)
 			expect(t, "the pulled name", n.allows(podWith("stranger"), secretImage), true)
-			n.verification.Policy = configv1beta1.AlwaysVerify
+			n.options.Verification.Policy = configv1beta1.AlwaysVerify
 			expect(t, preloaded+" under AlwaysVerify", n.allows(podWith("stranger"), preloaded), false)
 		})
 	}

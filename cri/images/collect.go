@@ -1,6 +1,7 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,7 +12,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
-	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -27,15 +27,6 @@ const (
 	maxInspections     = 16
 )
 
-// GCRuntime is the part of CRI that garbage collection needs.
-type GCRuntime interface {
-	ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error)
-	ImageStatus(context.Context, *rt.ImageStatusRequest, ...grpc.CallOption) (*rt.ImageStatusResponse, error)
-	RemoveImage(context.Context, *rt.RemoveImageRequest, ...grpc.CallOption) (*rt.RemoveImageResponse, error)
-	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
-	Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error)
-}
-
 // GCOptions holds the policy and the dependencies of image garbage collection.
 type GCOptions struct {
 	// A disk that is HighPercent full is brought down to LowPercent. A HighPercent of 100 turns that off.
@@ -44,7 +35,7 @@ type GCOptions struct {
 	// MaxAge is zero.
 	MinAge, MaxAge time.Duration
 
-	Runtime GCRuntime
+	Runtime Runtime
 	// Disk measures the images' file system. It waits until the runtime has answered.
 	Disk func(context.Context) (available, capacity int64, err error)
 	// Active returns the pods whose images must be kept.
@@ -80,7 +71,7 @@ func NewCollector(p *Puller, options GCOptions, metrics prometheus.Registerer) (
 
 // Run collects by age and by disk usage until ctx ends.
 func (c *Collector) Run(ctx context.Context) error {
-	for failed := false; ; {
+	for failed := false; ctx.Err() == nil; {
 		wait, err := c.collect(ctx)
 		if err != nil && ctx.Err() == nil {
 			slog.Warn("Image collection failed", "err", err)
@@ -89,10 +80,9 @@ func (c *Collector) Run(ctx context.Context) error {
 			}
 		}
 		failed = err != nil
-		if !wake.Sleep(ctx, wait, nil) {
-			return nil
-		}
+		wake.Sleep(ctx, wait, nil)
 	}
+	return nil
 }
 
 // RemoveUnused removes every unused image that is older than MinAge. Eviction calls it under disk pressure.
@@ -151,7 +141,7 @@ func (c *Collector) freeSpace(ctx context.Context, bytes int64) (freed int64, wa
 	}
 	for _, image := range unused {
 		reason := "space"
-		if c.MaxAge > 0 && time.Since(image.idleSince()) >= c.MaxAge {
+		if c.MaxAge > 0 && time.Since(cmp.Or(image.lastUsed, image.firstSeen)) >= c.MaxAge {
 			reason = "age"
 		} else if freed >= bytes {
 			continue

@@ -18,6 +18,7 @@ import (
 
 // A fakeImageStore is a disk of 100 bytes, with images of 10 whose tag is their ID.
 type fakeImageStore struct {
+	Runtime
 	mu       sync.Mutex
 	ids      []string
 	warnings []string

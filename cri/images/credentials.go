@@ -15,6 +15,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"keelson/internal/podspec"
 	"keelson/internal/textfile"
 )
 
@@ -56,14 +57,9 @@ func (p *Puller) credentials(ctx context.Context, pod *v1.Pod, repository string
 // podKeyring returns the credentials of a pod's valid pull secrets, even if another is malformed.
 func (p *Puller) podKeyring(ctx context.Context, pod *v1.Pod) (keys keyring, malformed error) {
 	keys = keyring{}
-	for _, secret := range p.pullSecrets(ctx, pod, true) {
-		var data []byte
-		switch secret.Type {
-		case v1.SecretTypeDockerConfigJson:
-			data = secret.Data[v1.DockerConfigJsonKey]
-		case v1.SecretTypeDockercfg:
-			data = secret.Data[v1.DockerConfigKey]
-		}
+	dataKeys := map[v1.SecretType]string{v1.SecretTypeDockerConfigJson: v1.DockerConfigJsonKey, v1.SecretTypeDockercfg: v1.DockerConfigKey}
+	for _, secret := range p.pullSecrets(ctx, pod, secretsTimeout, true) {
+		data := secret.Data[dataKeys[secret.Type]]
 		if len(data) == 0 {
 			continue
 		}
@@ -81,20 +77,15 @@ func (p *Puller) checkSecrets(ctx context.Context, pod *v1.Pod) {
 		return
 	}
 	if _, checked := p.secretsChecked.LoadOrStore(pod.UID, nil); !checked {
-		p.pullSecrets(ctx, pod, false)
+		p.pullSecrets(ctx, pod, checkTimeout, false)
 	}
 }
 
-// pullSecrets returns the pod's pull secrets that it can get, and records an event for the others. Unless they
-// are needed, it waits only briefly, and reports only those that are NotFound.
-func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, needed bool) []*v1.Secret {
-	timeout := checkTimeout
-	if needed {
-		timeout = secretsTimeout
-	}
+// pullSecrets returns the pod's pull secrets that it can get in time, and records an event for the others. Unless
+// they are needed, it reports only those that are NotFound.
+func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, timeout time.Duration, needed bool) (secrets []*v1.Secret) {
 	bounded, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var secrets []*v1.Secret
 	var missing []string
 	for _, ref := range pod.Spec.ImagePullSecrets {
 		if ref.Name == "" {
@@ -108,9 +99,7 @@ func (p *Puller) pullSecrets(ctx context.Context, pod *v1.Pod, needed bool) []*v
 		}
 	}
 	if len(missing) > 0 && ctx.Err() == nil {
-		// The recorder cannot make this reference itself: a pod from a watch has no kind.
-		ref := &v1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}
-		p.events.Eventf(ref, v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
+		p.events.Eventf(podspec.Reference(pod, ""), v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
 			"Unable to retrieve some image pull secrets (%s); attempting to pull the image may not succeed.", strings.Join(missing, ", "))
 	}
 	return secrets

@@ -7,10 +7,18 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/wake"
 )
 
-// A request holds the arguments of one call to Ensure.
+const (
+	initialBackOff = 10 * time.Second
+	maxBackOff     = 300 * time.Second
+)
+
 type request struct {
 	pod *v1.Pod
 	// image is as the container's spec has it.
@@ -36,11 +44,6 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 		pod: pod, image: c.Image, always: c.ImagePullPolicy == v1.PullAlways,
 		ref: ref, sandbox: sandbox, handler: handler, finished: p.finished.Load(),
 	}
-	defer func() {
-		if image != nil {
-			p.usage.observe(image.GetId(), true, time.Now())
-		}
-	}()
 	if r.name, err = parseName(c.Image); err != nil {
 		message := fmt.Sprintf("Failed to apply default image tag %q: %v", c.Image, err)
 		p.event(r, v1.EventTypeWarning, "InspectFailed", message)
@@ -56,6 +59,7 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 			p.event(r, v1.EventTypeWarning, "InspectFailed", message)
 			return nil, false, &Error{ReasonInspect, message, time.Now().Add(initialBackOff)}
 		case image != nil && p.mayUse(ctx, r, image):
+			p.usage.observe(image.GetId(), true, time.Now())
 			p.checkSecrets(ctx, pod)
 			p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Container image %q already present on machine", c.Image))
 			return image, false, nil
@@ -72,10 +76,12 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 	return image, err == nil, err
 }
 
-// pullWithBackOff pulls unless the pod is in back-off for the image, and updates the back-off.
 func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, error) {
 	start, key := time.Now(), podImage{r.pod.UID, r.image}
-	if last := p.backoffs.lastFailure(key); start.Before(last.RetryAt) {
+	p.mu.Lock()
+	last := p.failures[key].err
+	p.mu.Unlock()
+	if start.Before(last.RetryAt) {
 		message := fmt.Sprintf("Back-off pulling image %q", r.image)
 		p.event(r, v1.EventTypeNormal, "BackOff", message)
 		return nil, &Error{ReasonBackOff, message + ": " + last.Error(), last.RetryAt}
@@ -87,9 +93,12 @@ func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, er
 	}
 	if err != nil {
 		p.event(r, v1.EventTypeWarning, "Failed", fmt.Sprintf("Failed to pull image %q: %v", r.image, err))
-		return nil, p.backoffs.fail(key, classify(r.image, err))
+		return nil, p.backOff(key, classify(r.image, err))
 	}
-	p.backoffs.reset(key)
+	p.mu.Lock()
+	delete(p.failures, key)
+	p.mu.Unlock()
+	p.usage.observe(got.image.GetId(), true, time.Now())
 	waited := time.Since(start).Truncate(time.Millisecond)
 	p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Successfully pulled image %q in %v (%v including waiting). Image size: %d bytes.",
 		r.image, min(got.took.Truncate(time.Millisecond), waited), waited, got.image.GetSize()))
@@ -98,14 +107,12 @@ func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, er
 
 // classify picks out the two failures that CRI marks with a word at the start of the message.
 func classify(image string, err error) Error {
-	text := err.Error()
-	if detail, ok := strings.CutPrefix(text, ReasonRegistryUnavailable); ok {
-		return Error{Reason: ReasonRegistryUnavailable, Message: "image pull failed for " + image + " because the registry is unavailable" + detail}
+	for reason, cause := range map[string]string{ReasonRegistryUnavailable: "the registry is unavailable", ReasonSignature: "the signature validation failed"} {
+		if detail, ok := strings.CutPrefix(err.Error(), reason); ok {
+			return Error{Reason: reason, Message: "image pull failed for " + image + " because " + cause + detail}
+		}
 	}
-	if detail, ok := strings.CutPrefix(text, ReasonSignature); ok {
-		return Error{Reason: ReasonSignature, Message: "image pull failed for " + image + " because the signature validation failed" + detail}
-	}
-	return Error{Reason: ReasonPull, Message: text}
+	return Error{Reason: ReasonPull, Message: err.Error()}
 }
 
 // inspect returns nil for an image that the node does not have.
@@ -118,4 +125,35 @@ func (p *Puller) event(r *request, kind, reason, message string) {
 	if r.ref != nil {
 		p.events.Event(r.ref, kind, reason, message)
 	}
+}
+
+type podImage struct {
+	pod   types.UID
+	image string
+}
+
+// A failure is the last failed pull of a podImage, and the delay that followed it.
+type failure struct {
+	err     Error
+	delay   time.Duration
+	backoff wait.Backoff
+}
+
+// backOff records a failed pull, and returns err with RetryAt set.
+func (p *Puller) backOff(key podImage, err Error) *Error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f, known := p.failures[key]
+	if !known {
+		f.backoff = wake.Backoff(initialBackOff, maxBackOff)
+	}
+	// Two containers of a pod that shared one failed pull advance the back-off once.
+	now := time.Now()
+	if !now.Before(f.err.RetryAt) {
+		f.delay = f.backoff.Step()
+	}
+	err.RetryAt = now.Add(f.delay)
+	f.err = err
+	p.failures[key] = f
+	return &err
 }

@@ -27,6 +27,7 @@ import (
 // image with "private" in its name needs the password "right", and one with
 // "stalled" never arrives.
 type node struct {
+	Runtime
 	*Puller
 	root     string
 	recorder *record.FakeRecorder

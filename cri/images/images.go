@@ -6,6 +6,7 @@ package images
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"sync"
 	"sync/atomic"
@@ -40,11 +41,13 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Reason + ": " + e.Message }
 
-// Runtime is the part of CRI that pulling needs.
+// Runtime is the part of CRI that pulls and garbage collection need.
 type Runtime interface {
 	ImageStatus(context.Context, *rt.ImageStatusRequest, ...grpc.CallOption) (*rt.ImageStatusResponse, error)
 	ListImages(context.Context, *rt.ListImagesRequest, ...grpc.CallOption) (*rt.ListImagesResponse, error)
 	PullImage(context.Context, *rt.PullImageRequest, ...grpc.CallOption) (*rt.PullImageResponse, error)
+	RemoveImage(context.Context, *rt.RemoveImageRequest, ...grpc.CallOption) (*rt.RemoveImageResponse, error)
+	Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error)
 	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
 	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
 }
@@ -84,18 +87,19 @@ type Puller struct {
 	events    record.EventRecorder
 	nodeFiles []string
 	providers []*provider
-	accounts  Accounts
-
-	verification Verification
-	records      *records
+	options   Options
+	records   *records
 
 	parallel       *semaphore.Weighted
 	rateLimit      *rate.Limiter
 	pulls          singleflight[pullKey, pullResult]
 	finished       atomic.Uint64 // counts successful pulls
-	backoffs       backoffs
 	usage          usageTracker
 	secretsChecked sync.Map // the UIDs of the pods for which checkSecrets has run
+
+	mu sync.Mutex
+	// failures holds each back-off until a pull succeeds or the pod is forgotten.
+	failures map[podImage]failure
 }
 
 // New returns a Puller, or says what is wrong with the credential providers or the records of pulls.
@@ -119,16 +123,17 @@ func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options 
 		qps = rate.Limit(options.QPS)
 	}
 	return &Puller{
-		runtime: runtime, secrets: secrets, events: events,
-		nodeFiles: nodeFiles(options.RootDir), providers: providers, accounts: options.Accounts,
-		verification: options.Verification, records: records,
+		runtime: runtime, secrets: secrets, events: events, options: options,
+		nodeFiles: nodeFiles(options.RootDir), providers: providers, records: records,
 		parallel: semaphore.NewWeighted(parallel), rateLimit: rate.NewLimiter(qps, max(options.Burst, 1)),
-		backoffs: backoffs{failures: map[podImage]failure{}}, usage: usageTracker{images: map[string]imageUsage{}},
+		failures: map[podImage]failure{}, usage: usageTracker{images: map[string]imageUsage{}},
 	}, nil
 }
 
 // Forget drops all that is kept for a pod.
 func (p *Puller) Forget(uid types.UID) {
-	p.backoffs.forget(uid)
 	p.secretsChecked.Delete(uid)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.DeleteFunc(p.failures, func(key podImage, _ failure) bool { return key.pod == uid })
 }

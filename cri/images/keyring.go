@@ -16,7 +16,6 @@ import (
 	configv1beta1 "k8s.io/kubelet/config/v1beta1"
 )
 
-// A credential is a user name and password for a registry.
 type credential struct {
 	Username string `json:"username"`
 	Password string `json:"password"`
@@ -25,7 +24,6 @@ type credential struct {
 	account configv1beta1.ImagePullServiceAccount
 }
 
-// withoutSource returns only the user name and password.
 func (c credential) withoutSource() credential {
 	return credential{Username: c.Username, Password: c.Password}
 }
@@ -100,11 +98,10 @@ func (e dockerEntry) hash() string {
 
 // addDockerConfig adds the credentials of a config.json, or of a legacy .dockercfg, which is the "auths"
 // object alone. from is the Secret that holds it, or nil for a file on the node.
-func (k keyring) addDockerConfig(data []byte, legacy bool, from *v1.Secret) error {
+func (k keyring) addDockerConfig(data []byte, legacy bool, from *v1.Secret) (err error) {
 	var config struct {
 		Auths map[string]dockerEntry `json:"auths"`
 	}
-	var err error
 	if legacy {
 		err = json.Unmarshal(data, &config.Auths)
 	} else {

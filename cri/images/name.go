@@ -11,7 +11,6 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// A name is a parsed image reference.
 type name struct {
 	// tagged is as the pod wrote it, plus the default tag: "nginx:latest".
 	tagged string
@@ -71,7 +70,6 @@ func (n name) mayHavePulled(image *rt.Image) bool {
 	return len(names) == 0 || slices.ContainsFunc(names, n.mayResolveTo) || !tagged && slices.ContainsFunc(names, n.mayAddName)
 }
 
-// namesOf returns an image's tags and digests.
 func namesOf(image *rt.Image) (names []name) {
 	for _, text := range slices.Concat(image.GetRepoTags(), image.GetRepoDigests()) {
 		if n, err := parseName(text); err == nil {

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"k8s.io/apimachinery/pkg/util/cache"
 	configv1 "k8s.io/kubelet/config/v1"
 	"sigs.k8s.io/yaml"
 
@@ -21,7 +22,6 @@ const (
 	pluginGroup = "credentialprovider.kubelet.k8s.io"
 )
 
-// loadProviders reads the configured credential providers and finds their programs.
 func loadProviders(options Options) ([]*provider, error) {
 	if options.ProviderConfig == "" {
 		return nil, nil
@@ -44,7 +44,7 @@ func loadProviders(options Options) ([]*provider, error) {
 			return nil, err
 		}
 		for i, config := range configs {
-			p := &provider{CredentialProvider: config, accounts: options.Accounts, cache: map[cacheKey]cacheEntry{}}
+			p := &provider{CredentialProvider: config, accounts: options.Accounts, cache: cache.NewExpiring()}
 			err := checkProvider(config)
 			if err == nil && slices.ContainsFunc(providers, func(other *provider) bool { return other.Name == p.Name }) {
 				err = fmt.Errorf("name %q is used twice", p.Name)
@@ -66,12 +66,8 @@ func loadProviders(options Options) ([]*provider, error) {
 
 // configFiles returns a file itself, or a directory's JSON and YAML files in name order.
 func configFiles(path string) ([]string, error) {
-	info, err := os.Stat(path)
-	if err != nil {
-		return nil, err
-	}
-	if !info.IsDir() {
-		return []string{path}, nil
+	if info, err := os.Stat(path); err != nil || !info.IsDir() {
+		return []string{path}, err
 	}
 	entries, err := os.ReadDir(path)
 	var files []string
@@ -119,19 +115,15 @@ func checkProvider(c configv1.CredentialProvider) error {
 			return fmt.Errorf("matchImages: %w", err)
 		}
 	}
-	if c.TokenAttributes == nil {
+	t := c.TokenAttributes
+	if t == nil {
 		return nil
 	}
-	if c.APIVersion != pluginGroup+"/v1" {
-		return fmt.Errorf("tokenAttributes needs apiVersion %s/v1", pluginGroup)
-	}
-	return checkTokenAttributes(c.TokenAttributes)
-}
-
-func checkTokenAttributes(t *configv1.ServiceAccountTokenAttributes) error {
 	keys := slices.Concat(t.RequiredServiceAccountAnnotationKeys, t.OptionalServiceAccountAnnotationKeys)
 	slices.Sort(keys)
 	switch listed := len(keys); {
+	case c.APIVersion != pluginGroup+"/v1":
+		return fmt.Errorf("tokenAttributes needs apiVersion %s/v1", pluginGroup)
 	case t.ServiceAccountTokenAudience == "":
 		return errors.New("tokenAttributes.serviceAccountTokenAudience is required")
 	case t.RequireServiceAccount == nil:

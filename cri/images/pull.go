@@ -47,8 +47,7 @@ func (p *Puller) pull(ctx context.Context, r *request) (pullResult, error) {
 	if err == nil {
 		// Another pod may have started the pull, with the same credential from a different Secret.
 		p.records.extend(got.image.GetId(), r.name.repository, grantOf(got.accepted, credentials))
-	}
-	if err != nil && len(failedProviders) > 0 {
+	} else if len(failedProviders) > 0 {
 		err = fmt.Errorf("%w (credential provider %s failed; the node's log has the cause)", err, strings.Join(failedProviders, ", "))
 	}
 	return got, err
@@ -110,7 +109,6 @@ func (p *Puller) recordIntent(ctx context.Context, r *request) error {
 	return p.records.begin(r.name)
 }
 
-// distinctCredentials returns each user name and password once, in order.
 func distinctCredentials(credentials []credential) (distinct []credential) {
 	for _, c := range credentials {
 		if !slices.Contains(distinct, c.withoutSource()) {

@@ -21,8 +21,7 @@ type call[V any] struct {
 	err   error
 }
 
-func (s *singleflight[K, V]) do(ctx context.Context, key K, run func(context.Context) (V, error)) (V, error) {
-	var zero V
+func (s *singleflight[K, V]) do(ctx context.Context, key K, run func(context.Context) (V, error)) (zero V, _ error) {
 	if err := ctx.Err(); err != nil {
 		return zero, err
 	}

@@ -6,13 +6,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/internal/podspec"
@@ -23,9 +24,6 @@ type unusedImage struct {
 	*rt.Image
 	imageUsage
 }
-
-// idleSince is when the image was last used, or else first seen.
-func (s unusedImage) idleSince() time.Time { return cmp.Or(s.lastUsed, s.firstSeen) }
 
 // unusedImages lists the unused images, least recently used first. It also updates the usage and pull records.
 func (c *Collector) unusedImages(ctx context.Context) ([]unusedImage, error) {
@@ -39,18 +37,16 @@ func (c *Collector) unusedImages(ctx context.Context) ([]unusedImage, error) {
 		return nil, fmt.Errorf("list containers: %w", err)
 	}
 	c.records.prune(images.GetImages(), now)
-	referenced := map[string]bool{}
+	referenced := sets.New[string]()
 	for _, container := range containers.GetContainers() {
-		for _, ref := range imageRefs(container) {
-			referenced[ref] = true
-		}
+		referenced.Insert(imageRefs(container)...)
 	}
 	var unused []unusedImage
 	present := map[string]bool{}
 	for _, image := range images.GetImages() {
 		id := image.GetId()
 		present[id] = true
-		inUse := referenced[id] || slices.ContainsFunc(image.GetRepoDigests(), func(digest string) bool { return referenced[digest] })
+		inUse := referenced.Has(id) || referenced.HasAny(image.GetRepoDigests()...)
 		if record := c.usage.observe(id, inUse, now); !inUse && !image.GetPinned() {
 			unused = append(unused, unusedImage{image, record})
 		}
@@ -85,7 +81,14 @@ func (c *Collector) isRequired(ctx context.Context, required *requiredImages, im
 		required.resolved, required.ids, names = map[string]bool{}, map[string]bool{}, []string{config.SandboxImage}
 	}
 	for _, pod := range c.Active() {
-		names = append(names, podImages(pod)...)
+		for container := range podspec.Containers(pod) {
+			names = append(names, container.Image)
+		}
+		for _, volume := range pod.Spec.Volumes {
+			if volume.Image != nil {
+				names = append(names, volume.Image.Reference)
+			}
+		}
 	}
 	slices.Sort(names)
 	names = slices.DeleteFunc(slices.Compact(names), func(text string) bool { return required.resolved[text] })
@@ -127,14 +130,35 @@ func (c *Collector) resolve(ctx context.Context, required *requiredImages, names
 	}
 }
 
-func podImages(pod *v1.Pod) (names []string) {
-	for container := range podspec.Containers(pod) {
-		names = append(names, container.Image)
+// A usageTracker holds, by image ID, when each image was first seen and last used. It is not checkpointed.
+type usageTracker struct {
+	mu     sync.Mutex
+	images map[string]imageUsage
+}
+
+type imageUsage struct {
+	firstSeen time.Time
+	// lastUsed is zero for an image that has not been used.
+	lastUsed time.Time
+}
+
+// observe records that an image exists and, if inUse, that it is used now.
+func (u *usageTracker) observe(id string, inUse bool, now time.Time) imageUsage {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	record, known := u.images[id]
+	if !known {
+		record.firstSeen = now
 	}
-	for _, volume := range pod.Spec.Volumes {
-		if volume.Image != nil {
-			names = append(names, volume.Image.Reference)
-		}
+	if inUse {
+		record.lastUsed = now
 	}
-	return names
+	u.images[id] = record
+	return record
+}
+
+func (u *usageTracker) forget(gone func(id string, record imageUsage) bool) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	maps.DeleteFunc(u.images, gone)
 }

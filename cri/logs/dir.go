@@ -6,10 +6,12 @@
 package logs
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,6 +19,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"keelson/internal/inotify"
 )
 
 // A rotated log is named <log>.<stamp>, then <log>.<stamp>.tmp while it is
@@ -27,7 +31,6 @@ const (
 	tempSuffix  = ".tmp"
 )
 
-// A logDir is the open directory of one container's log.
 type logDir struct {
 	dir *os.File
 	// live is the name of the file that the runtime writes.
@@ -62,25 +65,6 @@ func walkToLogDir(logPath string, before func(parent *os.File, path string) erro
 	return logDir{dir: dir, live: filepath.Base(logPath)}, nil
 }
 
-// makeLogDir creates the missing directories of a log. It returns those of the pod and the container that it created, even with an error.
-func makeLogDir(logPath string) (created []string, _ error) {
-	if err := os.MkdirAll(filepath.Join(logPath, "../../.."), 0o755); err != nil {
-		return nil, err
-	}
-	d, err := walkToLogDir(logPath, func(parent *os.File, path string) error {
-		if err := unix.Mkdirat(int(parent.Fd()), filepath.Base(path), 0o755); err == nil {
-			created = append(created, path)
-		} else if !errors.Is(err, fs.ErrExist) {
-			return &fs.PathError{Op: "mkdir", Path: path, Err: err}
-		}
-		return nil
-	})
-	if err == nil {
-		d.close()
-	}
-	return created, err
-}
-
 func openAt(dir *os.File, name string, flags int, mode fs.FileMode) (*os.File, error) {
 	path := filepath.Join(dir.Name(), name)
 	fd, err := unix.Openat(int(dir.Fd()), name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, uint32(mode.Perm()))
@@ -91,24 +75,6 @@ func openAt(dir *os.File, name string, flags int, mode fs.FileMode) (*os.File, e
 }
 
 func (d logDir) close() { _ = d.dir.Close() }
-
-// open opens a regular file for reading.
-func (d logDir) open(name string) (*os.File, fs.FileInfo, error) {
-	// Without O_NONBLOCK, a named pipe would hold this call for ever.
-	file, err := openAt(d.dir, name, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, nil, err
-	}
-	info, err := file.Stat()
-	if err == nil && !info.Mode().IsRegular() {
-		err = fmt.Errorf("%s is not a regular file", file.Name())
-	}
-	if err != nil {
-		_ = file.Close()
-		return nil, nil, err
-	}
-	return file, info, nil
-}
 
 func (d logDir) rename(from, to string) error {
 	if err := unix.Renameat(int(d.dir.Fd()), from, int(d.dir.Fd()), to); err != nil {
@@ -153,19 +119,33 @@ func (d logDir) rotated() ([]string, error) {
 	}
 }
 
-// stamp returns the time in the name of a rotated log.
 func (d logDir) stamp(name string) (time.Time, bool) {
 	text, ok := strings.CutPrefix(name, d.live+".")
 	at, err := time.Parse(stampLayout, text)
 	return at, ok && err == nil
 }
 
-// removeRotated deletes rotated logs in all their forms.
-func (d logDir) removeRotated(names []string) error {
-	var errs []error
+func (d logDir) removeRotated(names []string) (errs error) {
 	for _, name := range names {
 		// In this order, a compression in progress cannot leave its result behind.
-		errs = append(errs, d.remove(name, name+tempSuffix, name+gzipSuffix))
+		errs = errors.Join(errs, d.remove(name, name+tempSuffix, name+gzipSuffix))
 	}
-	return errors.Join(errs...)
+	return errs
+}
+
+// A notifier calls a function at the next change in a directory.
+type notifier struct{ inotify.Watcher[*func()] }
+
+// run delivers changes until ctx ends. If inotify fails, callers fall back on their timers.
+func (n *notifier) run(ctx context.Context) {
+	if err := n.Open(func(changed *func()) { (*changed)() }); err != nil {
+		slog.Warn("Cannot use inotify; container logs will be polled", "err", err)
+	}
+	<-ctx.Done()
+	n.Close()
+}
+
+// onLogChange calls changed at the next change in the directory of logPath, unless cancel is called first.
+func (n *notifier) onLogChange(logPath string, changed func()) (cancel func(), ok bool) {
+	return n.Once(filepath.Dir(logPath), unix.IN_MODIFY|unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_CLOSE_WRITE, &changed)
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
@@ -67,8 +68,20 @@ func rotate(ctx context.Context, runtime Runtime, containerID, logPath string, m
 
 // restore recreates a log whose directory was removed. Until then the runtime writes to an unlinked file.
 func restore(ctx context.Context, runtime Runtime, containerID, logPath string) error {
-	created, err := makeLogDir(logPath)
+	if err := os.MkdirAll(filepath.Join(logPath, "../../.."), 0o755); err != nil {
+		return err
+	}
+	var created []string
+	d, err := walkToLogDir(logPath, func(parent *os.File, path string) error {
+		if err := syscall.Mkdirat(int(parent.Fd()), filepath.Base(path), 0o755); err == nil {
+			created = append(created, path)
+		} else if !errors.Is(err, fs.ErrExist) {
+			return &fs.PathError{Op: "mkdir", Path: path, Err: err}
+		}
+		return nil
+	})
 	if err == nil {
+		d.close()
 		err = reopen(ctx, runtime, containerID)
 	}
 	if err != nil {
@@ -112,26 +125,26 @@ func compressOld(logPath string) error {
 }
 
 func (d logDir) compress(name string) error {
-	plain, info, err := d.open(name)
+	plain, err := d.openPlain(name)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = plain.Close() }()
+	defer plain.close()
 	temp := name + tempSuffix
 	if err := d.remove(temp); err != nil {
 		return err
 	}
-	file, err := openAt(d.dir, temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, info.Mode())
+	file, err := openAt(d.dir, temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, plain.info.Mode())
 	if err != nil {
 		return err
 	}
 	defer func() { _ = d.remove(temp) }()
 	zipped, _ := gzip.NewWriterLevel(file, gzip.BestSpeed) // Only an invalid level fails.
-	_, err = io.Copy(zipped, plain)
+	_, err = io.Copy(zipped, plain.file)
 	if err := errors.Join(err, zipped.Close(), file.Close()); err != nil {
 		return err
 	}
-	if _, err := os.Lstat(plain.Name()); err != nil {
+	if _, err := os.Lstat(plain.file.Name()); err != nil {
 		return err
 	}
 	if err := d.rename(temp, name+gzipSuffix); err != nil {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -26,6 +27,7 @@ const (
 	idleAfter = 2 * time.Second
 	// resyncInterval is the time between size checks of a log that inotify watches.
 	resyncInterval = time.Minute
+	forever        = time.Duration(math.MaxInt64)
 )
 
 // A Rotator keeps the logs of running containers within their size.
@@ -48,9 +50,9 @@ type Rotator struct {
 	wakesAt time.Time
 }
 
-// trackedLog is the log of one running container.
 type trackedLog struct {
 	containerID, path string
+	uncompressed      atomic.Bool
 
 	// The goroutine that has set busy owns these. Otherwise Rotator.mu guards them.
 	size int64
@@ -64,7 +66,6 @@ type trackedLog struct {
 	due time.Time
 	// busy is set while the log is measured or rotated. changed is set if inotify fired meanwhile.
 	busy, changed bool
-	uncompressed  bool
 }
 
 // NewRotator returns a rotator that keeps at most maxFiles files for each
@@ -98,6 +99,12 @@ func (r *Rotator) Forget(containerID string) {
 	delete(r.logs, containerID)
 }
 
+func (r *Rotator) tracked() []*trackedLog {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Collect(maps.Values(r.logs))
+}
+
 func (r *Rotator) isTracked(log *trackedLog) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -110,14 +117,7 @@ func (r *Rotator) Run(ctx context.Context) error {
 	defer work.Wait()
 	work.Go(func() { r.changes.run(ctx) })
 	work.Go(func() { r.compress(ctx) })
-	timer := time.NewTimer(0)
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-r.wake:
-		case <-timer.C:
-		}
+	for idle := time.Duration(0); wake.Sleep(ctx, idle, r.wake); {
 		for _, log := range r.takeDue() {
 			if delay, full := r.measure(log); full {
 				// In a goroutine, so that a hung CRI call delays no other container's log.
@@ -126,11 +126,12 @@ func (r *Rotator) Run(ctx context.Context) error {
 				r.release(log, delay)
 			}
 		}
-		timer.Stop()
+		idle = forever
 		if next, ok := r.nextDue(); ok {
-			timer.Reset(time.Until(next))
+			idle = time.Until(next)
 		}
 	}
+	return nil
 }
 
 func (r *Rotator) takeDue() (due []*trackedLog) {
@@ -204,9 +205,7 @@ func checkInterval(remaining, grown int64, elapsed time.Duration) time.Duration 
 
 func (r *Rotator) rotate(ctx context.Context, log *trackedLog, delay time.Duration) {
 	err := rotate(ctx, r.runtime, log.containerID, log.path, r.maxFiles)
-	r.mu.Lock()
-	log.uncompressed = true
-	r.mu.Unlock()
+	log.uncompressed.Store(true)
 	if err == nil {
 		log.retry = nil
 	} else if log.retry == nil {
@@ -258,20 +257,12 @@ func alignedTime(delay time.Duration) time.Time {
 
 // compress compresses rotated logs one at a time, in its own goroutine so that rotation does not wait for it.
 func (r *Rotator) compress(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-r.rotated:
-		}
-		r.mu.Lock()
-		pending := slices.DeleteFunc(slices.Collect(maps.Values(r.logs)), func(log *trackedLog) bool { return !log.uncompressed })
-		for _, log := range pending {
-			log.uncompressed = false
-		}
-		r.mu.Unlock()
+	for wake.Sleep(ctx, forever, r.rotated) {
 		began := time.Now()
-		for _, log := range pending {
+		for _, log := range r.tracked() {
+			if !log.uncompressed.Swap(false) {
+				continue
+			}
 			if err := compressOld(log.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				slog.Warn("Cannot compress a container's rotated log", "path", log.path, "err", err)
 			}

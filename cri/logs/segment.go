@@ -4,10 +4,13 @@ import (
 	"bufio"
 	"compress/gzip"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // A segment is one open file of a container's log, live or rotated. Rotation renames and compresses it, so it
@@ -34,9 +37,19 @@ func (s *segment) start() time.Time {
 	return s.began
 }
 
+// openPlain opens a regular file, and does not decompress it.
 func (d logDir) openPlain(name string) (*segment, error) {
-	file, info, err := d.open(name)
+	// Without O_NONBLOCK, a named pipe would hold this call for ever.
+	file, err := openAt(d.dir, name, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
+		return nil, err
+	}
+	info, err := file.Stat()
+	if err == nil && !info.Mode().IsRegular() {
+		err = fmt.Errorf("%s is not a regular file", file.Name())
+	}
+	if err != nil {
+		_ = file.Close()
 		return nil, err
 	}
 	return &segment{file: file, info: info, text: file}, nil

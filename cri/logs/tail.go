@@ -59,7 +59,6 @@ func (d logDir) seekTail(current *segment, dec *decoder, lines, maxScan int64) (
 	return 0, err
 }
 
-// lastBytes keeps the end of what is written to it.
 type lastBytes struct {
 	limit int
 	kept  []byte

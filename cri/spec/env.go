@@ -87,7 +87,6 @@ type origin struct {
 	key string
 }
 
-// An environment is one container's variables under construction.
 type environment struct {
 	node      Node
 	pod       *v1.Pod
@@ -145,15 +144,12 @@ func (e *environment) addAll(ctx context.Context, source v1.EnvFromSource) error
 		return errors.New("envFrom has a source that Keelson does not know")
 	}
 	data, err := e.data(ctx, from, optional)
-	if err != nil {
-		return err
-	}
 	for key, value := range data {
 		if err := e.set(source.Prefix+key, value, origin{from, key}); err != nil {
 			return err
 		}
 	}
-	return nil
+	return err
 }
 
 func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
@@ -189,14 +185,11 @@ func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
 
 func (e *environment) addKey(ctx context.Context, name string, from object, key string, optional *bool) error {
 	data, err := e.data(ctx, from, optional)
-	if err != nil {
-		return err
-	}
 	if value, ok := data[key]; ok {
 		return e.set(name, value, origin{from, key})
 	}
-	if ptr.Deref(optional, false) {
-		return nil
+	if err != nil || ptr.Deref(optional, false) {
+		return err
 	}
 	return fmt.Errorf("couldn't find key %s in %s %s/%s", key, from.kind, e.pod.Namespace, from.name)
 }

@@ -43,11 +43,8 @@ func hasSwapControl() bool {
 
 // hasSELinux reports whether a policy is loaded: without one, every process is labelled "kernel".
 func hasSELinux() bool {
-	if !exists("/sys/fs/selinux/enforce") {
-		return false
-	}
 	label, err := os.ReadFile("/proc/self/attr/current")
-	return err == nil && string(bytes.TrimRight(label, "\x00\n")) != "kernel"
+	return err == nil && string(bytes.TrimRight(label, "\x00\n")) != "kernel" && exists("/sys/fs/selinux/enforce")
 }
 
 func hasAppArmor() bool {

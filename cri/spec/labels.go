@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"hash/fnv"
@@ -52,10 +53,6 @@ func Hash(c *v1.Container) string {
 // ReadAnnotations decodes a container's annotations. One that is missing or
 // malformed leaves its field zero.
 func ReadAnnotations(annotations map[string]string) Recorded {
-	grace := decode[*int64](annotations[annotationDeletionGrace])
-	if grace == nil {
-		grace = decode[*int64](annotations[annotationTerminationGrace])
-	}
 	return Recorded{
 		Hash:                     annotations[annotationHash],
 		RestartCount:             decode[int32](annotations[annotationRestartCount]),
@@ -63,7 +60,7 @@ func ReadAnnotations(annotations map[string]string) Recorded {
 		TerminationMessagePolicy: v1.TerminationMessagePolicy(annotations[annotationMessagePolicy]),
 		PreStop:                  decode[*v1.LifecycleHandler](annotations[annotationPreStop]),
 		Ports:                    decode[[]v1.ContainerPort](annotations[annotationPorts]),
-		GracePeriod:              grace,
+		GracePeriod:              cmp.Or(decode[*int64](annotations[annotationDeletionGrace]), decode[*int64](annotations[annotationTerminationGrace])),
 	}
 }
 
@@ -90,20 +87,15 @@ func containerAnnotations(pod *v1.Pod, c *v1.Container, attempt uint32) map[stri
 		annotationMessagePath:   c.TerminationMessagePath,
 		annotationMessagePolicy: string(c.TerminationMessagePolicy),
 	}
-	if grace := pod.DeletionGracePeriodSeconds; grace != nil {
-		annotations[annotationDeletionGrace] = strconv.FormatInt(*grace, 10)
+	encode := func(key string, value any) {
+		text, _ := json.Marshal(value) // Values that were decoded from the API always marshal.
+		if string(text) != "null" && string(text) != "[]" {
+			annotations[key] = string(text)
+		}
 	}
-	if grace := pod.Spec.TerminationGracePeriodSeconds; grace != nil {
-		annotations[annotationTerminationGrace] = strconv.FormatInt(*grace, 10)
-	}
-	// Values that were decoded from the API always marshal.
-	if c.Lifecycle != nil && c.Lifecycle.PreStop != nil {
-		handler, _ := json.Marshal(c.Lifecycle.PreStop)
-		annotations[annotationPreStop] = string(handler)
-	}
-	if len(c.Ports) > 0 {
-		ports, _ := json.Marshal(c.Ports)
-		annotations[annotationPorts] = string(ports)
-	}
+	encode(annotationDeletionGrace, pod.DeletionGracePeriodSeconds)
+	encode(annotationTerminationGrace, pod.Spec.TerminationGracePeriodSeconds)
+	encode(annotationPreStop, cmp.Or(c.Lifecycle, &v1.Lifecycle{}).PreStop)
+	encode(annotationPorts, c.Ports)
 	return annotations
 }

@@ -20,14 +20,13 @@ const (
 )
 
 func seccompProfile(node Node, profile *v1.SeccompProfile) (*rt.SecurityProfile, error) {
-	kind := v1.SeccompProfileTypeUnconfined
-	switch {
-	case profile != nil:
-		kind = profile.Type
-	case node.SeccompDefault:
-		kind = v1.SeccompProfileTypeRuntimeDefault
+	if profile == nil {
+		profile = &v1.SeccompProfile{Type: v1.SeccompProfileTypeUnconfined}
+		if node.SeccompDefault {
+			profile.Type = v1.SeccompProfileTypeRuntimeDefault
+		}
 	}
-	switch kind {
+	switch profile.Type {
 	case v1.SeccompProfileTypeUnconfined:
 		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Unconfined}, nil
 	case v1.SeccompProfileTypeRuntimeDefault:
@@ -39,7 +38,7 @@ func seccompProfile(node Node, profile *v1.SeccompProfile) (*rt.SecurityProfile,
 		}
 		return &rt.SecurityProfile{ProfileType: rt.SecurityProfile_Localhost, LocalhostRef: filepath.Join(dir, name)}, nil
 	default:
-		return nil, fmt.Errorf("unknown seccompProfile.type %q", kind)
+		return nil, fmt.Errorf("unknown seccompProfile.type %q", profile.Type)
 	}
 }
 

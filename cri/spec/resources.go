@@ -3,6 +3,7 @@ package spec
 import (
 	"cmp"
 	"maps"
+	"math"
 	"strconv"
 	"strings"
 	"time"
@@ -48,7 +49,6 @@ func Resources(node Node, pod *v1.Pod, c *v1.Container) *rt.LinuxContainerResour
 	return r
 }
 
-// sandboxResources returns the sum of the resources of a pod's containers, without the overhead.
 func sandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 	options := podresource.PodResourcesOptions{ExcludeOverhead: true}
 	r := cpuAndMemory(node, podresource.PodRequests(pod, options), podresource.PodLimits(pod, options))
@@ -142,21 +142,15 @@ func oomScoreAdj(pod *v1.Pod, c *v1.Container, capacity int64) int64 {
 	reserved := c.Resources.Requests.Memory().Value()
 	if _, role := podspec.Container(pod, c.Name); role == podspec.Sidecar {
 		// A sidecar's score must not be higher than that of every app container.
-		reserved = max(reserved, smallestAppRequest(pod))
+		smallest := int64(math.MaxInt64)
+		for i := range pod.Spec.Containers {
+			smallest = min(smallest, pod.Spec.Containers[i].Resources.Requests.Memory().Value())
+		}
+		reserved = max(reserved, smallest)
 	}
 	reserved += podRequestShare(pod)
 	score := oomBestEffort - 1000*reserved/max(capacity, 1)
 	return min(max(score, 1000+oomGuaranteed), oomBestEffort-1)
-}
-
-func smallestAppRequest(pod *v1.Pod) int64 {
-	var smallest int64
-	for i := range pod.Spec.Containers {
-		if request := pod.Spec.Containers[i].Resources.Requests.Memory().Value(); i == 0 || request < smallest {
-			smallest = request
-		}
-	}
-	return smallest
 }
 
 // podRequestShare divides among the containers the part of the pod-level memory request that exceeds their own.

@@ -1,11 +1,12 @@
 package spec
 
 import (
+	"cmp"
 	"maps"
 	"slices"
-	"strings"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/node/util/sysctl"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/utils/ptr"
 
@@ -15,9 +16,21 @@ import (
 // Sandbox returns the configuration of a pod's sandbox.
 func Sandbox(node Node, p Pod) (*rt.PodSandboxConfig, error) {
 	pod := p.Pod
-	security, err := sandboxSecurity(p)
-	if err != nil {
+	podContext := podSecurity(pod)
+	policy, err := groupsPolicy(podContext)
+	if err := cmp.Or(err, checkUserNamespace(p)); err != nil {
 		return nil, err
+	}
+	security := &rt.LinuxSandboxSecurityContext{
+		NamespaceOptions:         p.namespaces(),
+		SelinuxOptions:           seLinux(podContext.SELinuxOptions),
+		RunAsUser:                int64Value(podContext.RunAsUser),
+		RunAsGroup:               int64Value(podContext.RunAsGroup),
+		SupplementalGroups:       slices.Concat(fsGroup(podContext), p.VolumeGroups, podContext.SupplementalGroups),
+		SupplementalGroupsPolicy: policy,
+		Privileged:               hasPrivileged(pod),
+		// The pod's own profile is for its containers, and may forbid the system calls of the pause container.
+		Seccomp: &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault},
 	}
 	labels := make(map[string]string, len(pod.Labels)+3)
 	maps.Copy(labels, pod.Labels)
@@ -43,7 +56,6 @@ func Sandbox(node Node, p Pod) (*rt.PodSandboxConfig, error) {
 	return config, nil
 }
 
-// namespaces returns which network, IPC, PID and user namespaces a pod's containers use.
 func (p Pod) namespaces() *rt.NamespaceOption {
 	pod := p.Pod
 	options := &rt.NamespaceOption{Network: rt.NamespaceMode_POD, Ipc: rt.NamespaceMode_POD, Pid: rt.NamespaceMode_CONTAINER, UsernsOptions: p.UserNamespace}
@@ -60,28 +72,6 @@ func (p Pod) namespaces() *rt.NamespaceOption {
 		options.Pid = rt.NamespaceMode_POD
 	}
 	return options
-}
-
-func sandboxSecurity(p Pod) (*rt.LinuxSandboxSecurityContext, error) {
-	podContext := podSecurity(p.Pod)
-	policy, err := groupsPolicy(podContext)
-	if err != nil {
-		return nil, err
-	}
-	if err := checkUserNamespace(p); err != nil {
-		return nil, err
-	}
-	return &rt.LinuxSandboxSecurityContext{
-		NamespaceOptions:         p.namespaces(),
-		SelinuxOptions:           seLinux(podContext.SELinuxOptions),
-		RunAsUser:                int64Value(podContext.RunAsUser),
-		RunAsGroup:               int64Value(podContext.RunAsGroup),
-		SupplementalGroups:       slices.Concat(fsGroup(podContext), p.VolumeGroups, podContext.SupplementalGroups),
-		SupplementalGroupsPolicy: policy,
-		Privileged:               hasPrivileged(p.Pod),
-		// The pod's own profile is for its containers, and may forbid the system calls of the pause container.
-		Seccomp: &rt.SecurityProfile{ProfileType: rt.SecurityProfile_RuntimeDefault},
-	}, nil
 }
 
 func hasPrivileged(pod *v1.Pod) bool {
@@ -120,20 +110,11 @@ func portMappings(pod *v1.Pod) []*rt.PortMapping {
 	return append(apps, sidecars...)
 }
 
+// sysctls returns a pod's sysctls with dots as separators, the only form that runc takes.
 func sysctls(pod *v1.Pod) map[string]string {
 	values := map[string]string{}
-	for _, sysctl := range podSecurity(pod).Sysctls {
-		values[sysctlWithDots(sysctl.Name)] = sysctl.Value
+	for _, setting := range podSecurity(pod).Sysctls {
+		values[sysctl.NormalizeName(setting.Name)] = setting.Value
 	}
 	return values
-}
-
-// sysctlWithDots converts a sysctl name to the only form that runc takes. As in
-// sysctl.d(5), the first separator tells which form a name is in, and the other
-// character is part of a component, as in an interface named eth0.100.
-func sysctlWithDots(name string) string {
-	if i := strings.IndexAny(name, "./"); i < 0 || name[i] == '.' {
-		return name
-	}
-	return strings.NewReplacer("/", ".", ".", "/").Replace(name)
 }

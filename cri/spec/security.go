@@ -111,14 +111,11 @@ func fsGroup(podContext *v1.PodSecurityContext) []int64 {
 }
 
 func groupsPolicy(podContext *v1.PodSecurityContext) (rt.SupplementalGroupsPolicy, error) {
-	switch policy := ptr.Deref(podContext.SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge); policy {
-	case v1.SupplementalGroupsPolicyMerge:
-		return rt.SupplementalGroupsPolicy_Merge, nil
-	case v1.SupplementalGroupsPolicyStrict:
-		return rt.SupplementalGroupsPolicy_Strict, nil
-	default:
-		return 0, fmt.Errorf("unsupported supplementalGroupsPolicy %q", policy)
+	policy := ptr.Deref(podContext.SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge)
+	if value, known := rt.SupplementalGroupsPolicy_value[string(policy)]; known {
+		return rt.SupplementalGroupsPolicy(value), nil
 	}
+	return 0, fmt.Errorf("unsupported supplementalGroupsPolicy %q", policy)
 }
 
 func capabilities(requested *v1.Capabilities) *rt.Capability {

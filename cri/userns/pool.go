@@ -62,10 +62,7 @@ func readDelegation(subuid, subgid, userID string) (idRange, error) {
 // readSubIDs finds the line of subIDUser, by name or number, in a subuid(5) file.
 func readSubIDs(path, userID string) (idRange, error) {
 	data, err := textfile.Read(path, maxFileSize)
-	if errors.Is(err, fs.ErrNotExist) {
-		return idRange{}, nil
-	}
-	if err != nil {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return idRange{}, err
 	}
 	var found idRange

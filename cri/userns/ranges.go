@@ -4,24 +4,32 @@ package userns
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/internal/atomicfile"
 	"keelson/internal/podspec"
+	"keelson/internal/textfile"
 )
 
 // defaultIDsPerPod is the number of IDs that a Linux system expects. Any other size is a multiple of it.
 const defaultIDsPerPod = 1 << 16
+
+// maxFileSize bounds each file that this package reads.
+const maxFileSize = 16 << 20
 
 // An idRange is a range of host IDs, the same for users and groups.
 type idRange struct{ first, length int64 }
@@ -66,7 +74,7 @@ func open(rootDir string, maxPods int, idsPerPod int64, delegated idRange) (*Ran
 		}
 		// A range that was allocated under other settings is kept, because its pod is running with it.
 		uid := types.UID(entry.Name())
-		switch ids, err := readFile(r.path(uid)); {
+		switch ids, err := readCheckpoint(r.path(uid)); {
 		case err == nil:
 			r.allocated[uid] = ids
 		case !errors.Is(err, fs.ErrNotExist):
@@ -94,17 +102,15 @@ func (r *Ranges) Get(pod *v1.Pod, handler *rt.RuntimeHandler) (*rt.UserNamespace
 		return nil, err
 	}
 	if fresh || r.fileMissing(pod.UID) {
-		if err := writeFile(r.path(pod.UID), ids); err != nil {
+		if err := writeCheckpoint(r.path(pod.UID), ids); err != nil {
 			if fresh {
 				r.Release(pod.UID)
 			}
 			return nil, err
 		}
 	}
-	mappings := func() []*rt.IDMapping {
-		return []*rt.IDMapping{{HostId: uint32(ids.first), Length: uint32(ids.length)}}
-	}
-	return &rt.UserNamespace{Mode: rt.NamespaceMode_POD, Uids: mappings(), Gids: mappings()}, nil
+	both := []*rt.IDMapping{{HostId: uint32(ids.first), Length: uint32(ids.length)}}
+	return &rt.UserNamespace{Mode: rt.NamespaceMode_POD, Uids: both, Gids: both}, nil
 }
 
 // Adopt records the user namespace that the runtime reports for a pod's
@@ -121,7 +127,7 @@ func (r *Ranges) Adopt(uid types.UID, running *rt.UserNamespace) error {
 	if known && !r.fileMissing(uid) {
 		return nil
 	}
-	return writeFile(r.path(uid), ids)
+	return writeCheckpoint(r.path(uid), ids)
 }
 
 // Release frees a pod's IDs. Call it once nothing of the pod runs.
@@ -150,23 +156,15 @@ func (r *Ranges) allocate(uid types.UID) (ids idRange, fresh bool, err error) {
 	// A random start makes it unlikely that a pod gets IDs that another had just now.
 	count := r.pool.length / r.idsPerPod
 	start := rand.Int64N(count)
+	taken := slices.Collect(maps.Values(r.allocated))
 	for i := range count {
 		ids = idRange{r.pool.first + (start+i)%count*r.idsPerPod, r.idsPerPod}
-		if !r.isAllocated(ids) {
+		if !slices.ContainsFunc(taken, ids.overlaps) {
 			r.allocated[uid] = ids
 			return ids, true, nil
 		}
 	}
 	return idRange{}, false, fmt.Errorf("create user namespace: all %d ranges of host IDs are in use", count)
-}
-
-func (r *Ranges) isAllocated(ids idRange) bool {
-	for _, other := range r.allocated {
-		if ids.overlaps(other) {
-			return true
-		}
-	}
-	return false
 }
 
 func (r *Ranges) fileMissing(uid types.UID) bool {
@@ -176,4 +174,47 @@ func (r *Ranges) fileMissing(uid types.UID) bool {
 
 func (r *Ranges) path(uid types.UID) string {
 	return filepath.Join(r.podsDir, string(uid), "userns")
+}
+
+type checkpoint struct {
+	UIDs []mapping `json:"uidMappings"`
+	GIDs []mapping `json:"gidMappings"`
+}
+
+type mapping struct {
+	HostID      uint32 `json:"hostId"`
+	ContainerID uint32 `json:"containerId"`
+	Length      uint32 `json:"length"`
+}
+
+func readCheckpoint(path string) (idRange, error) {
+	data, err := textfile.Read(path, maxFileSize)
+	if err != nil {
+		return idRange{}, err
+	}
+	var saved checkpoint
+	if err := json.Unmarshal(data, &saved); err != nil {
+		return idRange{}, fmt.Errorf("%s: %w", path, err)
+	}
+	if len(saved.UIDs) != 1 || !slices.Equal(saved.UIDs, saved.GIDs) {
+		return idRange{}, fmt.Errorf("%s: want one mapping, the same for users and groups", path)
+	}
+	m := saved.UIDs[0]
+	if m.ContainerID != 0 || m.HostID < defaultIDsPerPod || m.Length == 0 {
+		return idRange{}, fmt.Errorf("%s: want the pod's IDs from 0 mapped to host IDs of %d or more", path, defaultIDsPerPod)
+	}
+	return idRange{int64(m.HostID), int64(m.Length)}, nil
+}
+
+func writeCheckpoint(path string, ids idRange) error {
+	both := []mapping{{HostID: uint32(ids.first), Length: uint32(ids.length)}}
+	data, _ := json.Marshal(checkpoint{UIDs: both, GIDs: both}) // it holds only numbers
+	err := os.MkdirAll(filepath.Dir(path), 0o750)
+	if err == nil {
+		err = atomicfile.Write(path, data, 0o600)
+	}
+	if err != nil {
+		return fmt.Errorf("record user namespace: %w", err)
+	}
+	return nil
 }
