@@ -9,6 +9,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"keelson/internal/podspec"
 )
 
 // An evictedPod is an eviction that has started. All monitors share these, since one pod may cause several
@@ -24,24 +26,24 @@ type evictedPod struct {
 }
 
 // evict starts an eviction, or shortens the grace period of one in progress.
-func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, order Request) {
+func (e *Evictor) evict(ctx context.Context, pod *v1.Pod, cause string, request Request) {
 	e.forgetReleased()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if earlier := e.evicted[pod.UID]; earlier == nil {
 		e.evictions.WithLabelValues(cause).Inc()
-	} else if earlier.grace <= order.Grace {
+	} else if earlier.grace <= request.Grace {
 		return
 	}
-	p := &evictedPod{pod: pod, cause: cause, since: time.Now(), grace: order.Grace}
+	p := &evictedPod{pod: pod, cause: cause, since: time.Now(), grace: request.Grace}
 	e.evicted[pod.UID] = p
 	e.evictionCount++
 	e.running.Go(func() {
-		waiting, cancel := context.WithTimeout(ctx, order.Grace+releaseTimeout)
+		waiting, cancel := context.WithTimeout(ctx, request.Grace+releaseTimeout)
 		defer cancel()
 		log := slog.With("pod", pod.Namespace+"/"+pod.Name)
-		log.Warn("Evicting a pod", "why", order.Message)
-		if err := e.node.Evict(waiting, pod.UID, order); err != nil && ctx.Err() == nil {
+		log.Warn("Evicting a pod", "why", request.Message)
+		if err := e.node.Evict(waiting, pod.UID, request); err != nil && ctx.Err() == nil {
 			log.Warn("An evicted pod has not released its resources", "err", err)
 		}
 		e.mu.Lock()
@@ -90,10 +92,16 @@ func (e *Evictor) evictedMeanwhile(m *monitor) bool {
 	return m.evictionCount != e.evictionCount
 }
 
-// unevicted returns the pods that may be evicted, and have not been.
-func (e *Evictor) unevicted() []*v1.Pod {
-	pods := evictable(e.node.Pods.Active())
+// evictable returns the active pods that are neither critical nor in a terminal phase. One that is already
+// evicted is included only if t, which may be nil, would shorten its grace period.
+func (e *Evictor) evictable(t *threshold) []*v1.Pod {
+	pods := slices.Clone(e.node.Pods.Active())
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return slices.DeleteFunc(pods, func(pod *v1.Pod) bool { return e.evicted[pod.UID] != nil })
+	return slices.DeleteFunc(pods, func(pod *v1.Pod) bool {
+		if p := e.evicted[pod.UID]; p != nil && (t == nil || p.grace <= gracePeriod(*t, pod, e.settings.MaxPodGracePeriod)) {
+			return true
+		}
+		return podspec.IsCritical(pod) || podspec.IsTerminal(pod.Status.Phase)
+	})
 }

@@ -63,7 +63,7 @@ type Pods interface {
 	RemoveExitedContainers(ctx context.Context, uid types.UID) error
 }
 
-// An Request holds the parameters of one pod's eviction.
+// A Request holds the parameters of one pod's eviction.
 type Request struct {
 	Message string
 	// Disruption is set if the node is the cause, and not the pod's own limit.
@@ -79,7 +79,7 @@ type Node struct {
 	// PodCgroup returns a pod's cgroup below the node's, or "" if it has none.
 	PodCgroup func(ctx context.Context, pod *v1.Pod) string
 	// Evict returns when the pod has released what it held.
-	Evict        func(ctx context.Context, uid types.UID, order Request) error
+	Evict        func(ctx context.Context, uid types.UID, request Request) error
 	RemoveImages func(ctx context.Context) error
 	// PingRuntime fails if the container runtime does not answer.
 	PingRuntime func(ctx context.Context) error
@@ -130,7 +130,6 @@ func New(settings Settings, node Node, metrics prometheus.Registerer) (*Evictor,
 	for _, m := range e.monitors {
 		m.wake = wake.New()
 	}
-	e.monitors[0].notifiers = &memoryNotifiers{cgroupDirs: node.Stats.MemoryCgroups, notify: e.monitors[0].wake}
 	return e, metrics.Register(e.evictions)
 }
 

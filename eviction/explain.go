@@ -41,7 +41,7 @@ func (e *Evictor) Explain(ctx context.Context) []SignalStatus {
 		snapshots = append(snapshots, m.last)
 	}
 	e.mu.Unlock()
-	pods := e.unevicted()
+	pods := e.evictable(nil)
 	// Without pod stats no next pod is named, and the rest is still valid.
 	stats, _ := e.podStats(ctx, Memory, snapshots[0].observations[Memory], pods)
 	var all []SignalStatus
@@ -51,7 +51,14 @@ func (e *Evictor) Explain(ctx context.Context) []SignalStatus {
 			if !read {
 				continue
 			}
-			s := SignalStatus{Signal: signal, Measured: last.at, Available: obs.available, Capacity: obs.capacity, Thresholds: last.thresholdStatuses(signal)}
+			s := SignalStatus{Signal: signal, Measured: last.at, Available: obs.available, Capacity: obs.capacity}
+			for _, t := range last.thresholds {
+				if t.signal == signal {
+					level := t.level.of(obs.capacity)
+					met, _ := findMet(last.met, t)
+					s.Thresholds = append(s.Thresholds, ThresholdStatus{Level: level, Headroom: obs.available - level, GraceSeconds: t.grace.Seconds(), MetSince: met.since})
+				}
+			}
 			if len(s.Thresholds) > 0 {
 				s.Next, s.Why = nextToEvict(signal, obs, pods, stats)
 			}
@@ -80,22 +87,6 @@ func nextToEvict(signal Signal, obs observation, pods []*v1.Pod, stats []statsap
 	}
 	ranked := rank(signal, obs, pods, stats)
 	return ranked[0].pod.Namespace + "/" + ranked[0].pod.Name, rankReason(signal, ranked)
-}
-
-func (s snapshot) thresholdStatuses(signal Signal) (all []ThresholdStatus) {
-	obs := s.observations[signal]
-	for _, t := range s.thresholds {
-		if t.signal != signal {
-			continue
-		}
-		m := ThresholdStatus{Level: t.level.of(obs.capacity), GraceSeconds: t.grace.Seconds()}
-		m.Headroom = obs.available - m.Level
-		if met, ok := findMet(s.met, t); ok {
-			m.MetSince = met.since
-		}
-		all = append(all, m)
-	}
-	return all
 }
 
 // String formats the status on one line.

@@ -26,7 +26,7 @@ const (
 func (e *Evictor) enforceLimits(ctx context.Context) {
 	var errLog errorLog
 	for wake.Sleep(ctx, limitsInterval, nil) {
-		pods := slices.DeleteFunc(e.unevicted(), func(pod *v1.Pod) bool { return !hasStorageLimit(pod) })
+		pods := slices.DeleteFunc(e.evictable(nil), func(pod *v1.Pod) bool { return !hasStorageLimit(pod) })
 		if len(pods) > 0 {
 			errLog.log(ctx, "Pods' storage cannot be compared with its limits", e.checkLimits(ctx, pods))
 		}

@@ -26,8 +26,6 @@ type monitor struct {
 	// minInterval is the interval close to a threshold. pressureInterval is the longest one while a threshold is met.
 	minInterval, pressureInterval time.Duration
 	wake                          wake.Signal
-	// notifiers is nil except for memory.
-	notifiers *memoryNotifiers
 
 	// Only the monitor's own goroutine uses these.
 	evictionCount     int // Evictor.evictionCount when the current reclaim step began
@@ -51,7 +49,7 @@ type snapshot struct {
 }
 
 func (e *Evictor) runMonitor(ctx context.Context, m *monitor) {
-	defer m.notifiers.close()
+	notifiers := memoryNotifiers{e.node.Stats.MemoryCgroups, m.wake, map[Signal]*memoryNotifier{}}
 	var readErrors, reclaimErrors errorLog
 	for {
 		wait := m.pressureInterval
@@ -61,7 +59,7 @@ func (e *Evictor) runMonitor(ctx context.Context, m *monitor) {
 			if i := slices.IndexFunc(current.met, func(t metThreshold) bool { return t.due }); i >= 0 {
 				reclaimErrors.log(ctx, "Relief of "+string(m.condition)+" met a fault", m.reclaim(ctx, m, current.met[i]))
 			}
-			wait = m.interval(current, m.notifiers.arm(ctx, current))
+			wait = m.interval(current, notifiers.arm(ctx, current))
 		}
 		earliest := time.Now().Add(minWakeInterval)
 		if !wake.Sleep(ctx, wait, m.wake) {
@@ -116,5 +114,8 @@ func (e *Evictor) readDisks(ctx context.Context) (observations, error) {
 
 func (e *Evictor) readPIDs(context.Context) (observations, error) {
 	limit, err := e.node.Stats.Rlimit()
-	return pidObservations(limit), err
+	if limit == nil || limit.MaxPID == nil || limit.NumOfRunningProcesses == nil {
+		return nil, err
+	}
+	return observations{PIDs: {available: *limit.MaxPID - *limit.NumOfRunningProcesses, capacity: *limit.MaxPID}}, err
 }

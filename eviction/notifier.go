@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
 
 	"keelson/internal/wake"
 )
@@ -33,7 +34,7 @@ type memoryNotifier struct {
 	levels []int64
 	// watchesUsage is set if the levels are registered as cgroup v1 usage thresholds.
 	watchesUsage bool
-	stop         func()
+	stop         context.CancelFunc
 }
 
 // usageThreshold is the usage below which a memory threshold cannot be met.
@@ -41,15 +42,14 @@ func usageThreshold(t threshold, obs observation) int64 {
 	return max(0, obs.capacity-t.level.of(obs.capacity))
 }
 
-// arm registers the notifiers, again if a capacity has changed. It returns a test for whether a threshold
-// needs no polling.
+// arm registers a notifier for each memory signal, again if a capacity has changed. It returns a test for
+// whether a threshold needs no polling.
 func (n *memoryNotifiers) arm(ctx context.Context, current snapshot) func(threshold) bool {
-	if n == nil {
-		return func(threshold) bool { return false }
-	}
 	levels := map[Signal][]int64{}
 	for _, t := range current.thresholds {
-		levels[t.signal] = append(levels[t.signal], usageThreshold(t, current.observations[t.signal]))
+		if t.signal.resource() == v1.ResourceMemory {
+			levels[t.signal] = append(levels[t.signal], usageThreshold(t, current.observations[t.signal]))
+		}
 	}
 	for signal, wanted := range levels {
 		if old := n.bySignal[signal]; old == nil || !slices.Equal(old.levels, wanted) {
@@ -57,27 +57,25 @@ func (n *memoryNotifiers) arm(ctx context.Context, current snapshot) func(thresh
 		}
 	}
 	return func(t threshold) bool {
-		obs := current.observations[t.signal]
-		return n.bySignal[t.signal].watchesUsage && obs.usage < usageThreshold(t, obs)
+		notifier, obs := n.bySignal[t.signal], current.observations[t.signal]
+		return notifier != nil && notifier.watchesUsage && obs.usage < usageThreshold(t, obs)
 	}
 }
 
 func (n *memoryNotifiers) replace(ctx context.Context, signal Signal, levels []int64) {
-	if n.bySignal == nil {
-		n.bySignal = map[Signal]*memoryNotifier{}
-	}
 	old := n.bySignal[signal]
 	if old != nil {
 		old.stop()
 	}
-	fresh := &memoryNotifier{levels: levels, stop: func() {}}
+	ctx, stop := context.WithCancel(ctx)
+	fresh := &memoryNotifier{levels: levels, stop: stop}
 	n.bySignal[signal] = fresh
 	dir, podsDir, err := n.cgroupDirs(ctx)
 	if signal == AllocatableMemory {
 		dir = podsDir
 	}
 	if err == nil {
-		err = fresh.start(dir, n.notify)
+		err = fresh.start(ctx, dir, n.notify)
 	}
 	if err == nil {
 		n.notify.Send() // The kernel does not report a level that was passed before it was registered.
@@ -86,18 +84,10 @@ func (n *memoryNotifiers) replace(ctx context.Context, signal Signal, levels []i
 	}
 }
 
-func (n *memoryNotifiers) close() {
-	if n != nil {
-		for _, notifier := range n.bySignal {
-			notifier.stop()
-		}
-	}
-}
-
-func (n *memoryNotifier) start(dir string, notify wake.Signal) error {
+func (n *memoryNotifier) start(ctx context.Context, dir string, notify wake.Signal) error {
 	usage, err := os.Open(filepath.Join(dir, "memory.usage_in_bytes"))
 	if errors.Is(err, fs.ErrNotExist) {
-		return n.startPSI(dir, notify)
+		return startPSI(ctx, dir, notify)
 	}
 	if err != nil {
 		return err
@@ -114,7 +104,8 @@ func (n *memoryNotifier) start(dir string, notify wake.Signal) error {
 			return errors.Join(err, event.Close())
 		}
 	}
-	n.watchesUsage, n.stop = true, func() { _ = event.Close() }
+	n.watchesUsage = true
+	context.AfterFunc(ctx, func() { _ = event.Close() })
 	go func() {
 		for count := make([]byte, 8); ; notify.Send() {
 			if _, err := event.Read(count); err != nil {
@@ -126,7 +117,7 @@ func (n *memoryNotifier) start(dir string, notify wake.Signal) error {
 }
 
 // startPSI uses poll itself, because Go's poller does not wait for POLLPRI.
-func (n *memoryNotifier) startPSI(dir string, notify wake.Signal) error {
+func startPSI(ctx context.Context, dir string, notify wake.Signal) error {
 	path := filepath.Join(dir, "memory.pressure")
 	trigger, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -139,7 +130,7 @@ func (n *memoryNotifier) startPSI(dir string, notify wake.Signal) error {
 	if err != nil {
 		return errors.Join(fmt.Errorf("set a trigger on %s: %w", path, err), unix.Close(trigger))
 	}
-	n.stop = func() { _ = unix.Close(pipe[1]) }
+	context.AfterFunc(ctx, func() { _ = unix.Close(pipe[1]) })
 	go func() {
 		defer func() { _, _ = unix.Close(trigger), unix.Close(pipe[0]) }()
 		for {

@@ -26,14 +26,13 @@ func TestKernelNotifiesWhenUsagePassesTheThreshold(t *testing.T) {
 			t.Error(err)
 		}
 	})
-	a := &memoryNotifiers{notify: wake.New(), cgroupDirs: func(context.Context) (_, _ string, _ error) { return dir, "", nil }}
-	defer a.close()
+	a := &memoryNotifiers{bySignal: map[Signal]*memoryNotifier{}, notify: wake.New(), cgroupDirs: func(context.Context) (_, _ string, _ error) { return dir, "", nil }}
 	hard := threshold{signal: Memory, level: amount{fixed: 10 * mi}}
 	arm := func(r observation) bool {
 		return a.arm(t.Context(), snapshot{thresholds: []threshold{hard}, observations: observations{Memory: r}})(hard)
 	}
 	if !arm(observation{capacity: 1 << 40}) || arm(observation{capacity: 30 * mi, usage: 25 * mi}) {
-		t.Fatal("want polling above the line, and only there")
+		t.Fatal("want polling above the usage threshold, and only there")
 	}
 	<-a.notify
 	if out, err := exec.Command("sh", "-c", `echo $$ >"$0/cgroup.procs" && exec dd if=/dev/zero of=/dev/null bs=40M count=1`, dir).CombinedOutput(); err != nil {
@@ -42,6 +41,6 @@ func TestKernelNotifiesWhenUsagePassesTheThreshold(t *testing.T) {
 	select {
 	case <-a.notify:
 	case <-time.After(time.Minute):
-		t.Fatal("no alarm")
+		t.Fatal("no notification")
 	}
 }

@@ -10,11 +10,8 @@ import (
 	podresource "k8s.io/component-helpers/resource"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 	"k8s.io/utils/ptr"
-
-	"keelson/internal/podspec"
 )
 
-// A candidate is a pod with its usage and request of one signal's resource.
 type candidate struct {
 	pod           *v1.Pod
 	stats         statsapi.PodStats
@@ -23,13 +20,6 @@ type candidate struct {
 }
 
 func (c candidate) excess() int64 { return c.used - c.request }
-
-// evictable drops the critical pods, and those in a terminal phase.
-func evictable(pods []*v1.Pod) []*v1.Pod {
-	return slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool {
-		return podspec.IsCritical(pod) || podspec.IsTerminal(pod.Status.Phase)
-	})
-}
 
 func byUID(stats []statsapi.PodStats) map[types.UID]statsapi.PodStats {
 	index := make(map[types.UID]statsapi.PodStats, len(stats))
@@ -116,10 +106,8 @@ func fsUsage(name v1.ResourceName, fs *statsapi.FsStats) int64 {
 }
 
 func volumeStats(stats statsapi.PodStats, name string) *statsapi.FsStats {
-	for _, volume := range stats.VolumeStats {
-		if volume.Name == name {
-			return &volume.FsStats
-		}
+	if i := slices.IndexFunc(stats.VolumeStats, func(v statsapi.VolumeStats) bool { return v.Name == name }); i >= 0 {
+		return &stats.VolumeStats[i].FsStats
 	}
 	return nil
 }

@@ -46,14 +46,14 @@ type releaseWait struct {
 	others        int64
 }
 
-// shouldWait reports whether the memory that evicted pods hold would cover the shortfall, and the rest of the
+// shouldWait reports whether the memory that evicted pods hold would reach the target, and the rest of the
 // node's usage has grown by less than a quarter of the threshold.
 func (w *releaseWait) shouldWait(evictionCount int, t metThreshold, held int64) bool {
 	others := t.capacity - t.available - held
 	if w.evictionCount != evictionCount {
 		*w = releaseWait{evictionCount, others}
 	}
-	return held >= t.shortfall() && others-w.others < t.level.of(t.capacity)/4
+	return t.available+held >= t.target(t.observation) && others-w.others < t.level.of(t.capacity)/4
 }
 
 // reclaimMemory delays the next eviction for earlier ones only while shouldWait is true. So a hung unmount
@@ -159,21 +159,15 @@ func (e *Evictor) recheck(ctx context.Context, m *monitor, t metThreshold) (metT
 	return t, false, err
 }
 
-// candidates returns the pods that may be evicted. A pod that is already evicted is included only if this
-// would shorten its grace period. There are none until all pods are known, since the right one may be missing.
+// candidates returns the pods that t may evict. There are none until all pods are known, since the right one
+// may be missing.
 func (e *Evictor) candidates(t metThreshold) []*v1.Pod {
 	select {
 	case <-e.node.Pods.Synced():
+		return e.evictable(&t.threshold)
 	default:
 		return nil
 	}
-	pods := evictable(e.node.Pods.Active())
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return slices.DeleteFunc(pods, func(pod *v1.Pod) bool {
-		p := e.evicted[pod.UID]
-		return p != nil && p.grace <= gracePeriod(t.threshold, pod, e.settings.MaxPodGracePeriod)
-	})
 }
 
 // evictNext evicts the pod that ranks first, if a second observation still meets the threshold.
@@ -189,9 +183,9 @@ func (e *Evictor) evictNext(ctx context.Context, m *monitor, t metThreshold) err
 	t, due, err := e.recheck(ctx, m, t)
 	if due && !e.evictedMeanwhile(m) {
 		ranked := rank(t.signal, t.observation, pods, stats)
-		order := Request{Disruption: true, Grace: gracePeriod(t.threshold, ranked[0].pod, e.settings.MaxPodGracePeriod)}
-		order.Message, order.Annotations = evictionMessage(t, ranked)
-		e.evict(ctx, ranked[0].pod, string(t.signal), order)
+		request := Request{Disruption: true, Grace: gracePeriod(t.threshold, ranked[0].pod, e.settings.MaxPodGracePeriod)}
+		request.Message, request.Annotations = evictionMessage(t, ranked)
+		e.evict(ctx, ranked[0].pod, string(t.signal), request)
 	}
 	return errors.Join(statsErr, err)
 }

@@ -57,7 +57,6 @@ func (s Signal) Format(amount int64) string {
 	return resource.NewQuantity(amount&^1023, resource.BinarySI).String()
 }
 
-// An observation is the available amount and the capacity of one signal.
 type observation struct {
 	available, capacity int64
 	// usage is a memory cgroup's usage with all its page cache, which the kernel compares with its thresholds.
@@ -91,12 +90,4 @@ func diskObservations(nodefs, imagefs, containerfs *statsapi.FsStats) observatio
 	return all
 }
 
-func pidObservations(limit *statsapi.RlimitStats) observations {
-	if limit == nil || limit.MaxPID == nil || limit.NumOfRunningProcesses == nil {
-		return nil
-	}
-	return observations{PIDs: {available: *limit.MaxPID - *limit.NumOfRunningProcesses, capacity: *limit.MaxPID}}
-}
-
-// int64Value returns 0 for an absent statistic.
 func int64Value(value *uint64) int64 { return int64(ptr.Deref(value, 0)) }

@@ -138,7 +138,6 @@ func applicable(configured []threshold, now observations) []threshold {
 	return all
 }
 
-// A metThreshold is a threshold that is met, with the latest observation of its signal.
 type metThreshold struct {
 	threshold
 	observation
@@ -146,9 +145,6 @@ type metThreshold struct {
 	// due is set once the grace period has passed.
 	due bool
 }
-
-// shortfall is how much has to be freed.
-func (m metThreshold) shortfall() int64 { return m.target(m.observation) - m.available }
 
 // thresholdsMet returns the thresholds that are met, given those that were at the previous observation. One
 // that is due stays met until its minimum reclaim is available too.
@@ -179,14 +175,6 @@ func findMet(met []metThreshold, t threshold) (metThreshold, bool) {
 
 // timeToCross is how soon a signal could cross a threshold if it fell very fast.
 func timeToCross(signal Signal, headroom int64) time.Duration {
-	perSecond := float64(2 << 30)
-	switch signal.resource() {
-	case v1.ResourceEphemeralStorage:
-		perSecond = 512 << 20
-	case inodes:
-		perSecond = 20_000
-	case pids:
-		perSecond = 2_000
-	}
+	perSecond := map[v1.ResourceName]float64{v1.ResourceMemory: 2 << 30, v1.ResourceEphemeralStorage: 512 << 20, inodes: 20_000, pids: 2_000}[signal.resource()]
 	return time.Duration(min(float64(headroom)/perSecond, 3600) * float64(time.Second))
 }
