@@ -2,7 +2,6 @@ package probes
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 
@@ -15,7 +14,6 @@ import (
 // maxOutput is how much of a command's output or a reply's body is looked at.
 const maxOutput = 10 << 10
 
-// An outcome classifies one probe attempt.
 type outcome int
 
 const (
@@ -35,27 +33,22 @@ type checkResult struct {
 	detail  string
 }
 
-// check runs a probe's handler once.
 func check(ctx context.Context, runtime Runtime, t Target, spec *v1.Probe) checkResult {
 	timeout := seconds(orDefault(spec.TimeoutSeconds, 1))
-	var result checkResult
-	var err error
+	if spec.Exec != nil {
+		return checkExec(ctx, runtime, t, spec.Exec, timeout)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
 	switch {
-	case spec.Exec != nil:
-		result, err = checkExec(ctx, runtime, t, spec.Exec, timeout)
 	case spec.HTTPGet != nil:
-		result, err = checkHTTP(ctx, t, spec.HTTPGet, timeout)
+		return checkHTTP(ctx, t, spec.HTTPGet)
 	case spec.TCPSocket != nil:
-		result, err = checkTCP(ctx, t, spec.TCPSocket, timeout)
+		return checkTCP(ctx, t, spec.TCPSocket)
 	case spec.GRPC != nil:
-		result, err = checkGRPC(ctx, t, spec.GRPC, timeout)
-	default:
-		err = errors.New("the probe has no exec, httpGet, tcpSocket or grpc handler")
+		return checkGRPC(ctx, t, spec.GRPC, timeout)
 	}
-	if err != nil {
-		return checkResult{errored, err.Error()}
-	}
-	return result
+	return checkResult{errored, "the probe has no exec, httpGet, tcpSocket or grpc handler"}
 }
 
 // recordEvent records a warning event for any result but a plain success.

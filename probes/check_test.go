@@ -133,8 +133,8 @@ func TestSilentServerFailsAndItsConnectionIsClosed(t *testing.T) {
 			_ = conn.Close()
 		}
 	}()
-	if got, err := checkHTTP(ctx, targetAt(l), action, time.Hour); err != nil || got.outcome != failed {
-		t.Errorf("got %+v, %v; want a failure", got, err)
+	if got := checkHTTP(ctx, targetAt(l), action); got.outcome != failed {
+		t.Errorf("got %+v; want a failure", got)
 	}
 	<-closed
 }

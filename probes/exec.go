@@ -2,6 +2,7 @@ package probes
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -34,10 +35,10 @@ type Runtime interface {
 	ExecSync(ctx context.Context, in *rt.ExecSyncRequest, opts ...grpc.CallOption) (*rt.ExecSyncResponse, error)
 }
 
-func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAction, timeout time.Duration) (checkResult, error) {
+func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAction, timeout time.Duration) checkResult {
 	command, fits := expand.Words(action.Command, literalVariables(t.Container), maxCommand)
 	if !fits {
-		return checkResult{}, fmt.Errorf("the command expands to more than %d bytes", maxCommand)
+		return checkResult{errored, fmt.Sprintf("the command expands to more than %d bytes", maxCommand)}
 	}
 	request := &rt.ExecSyncRequest{ContainerId: t.ContainerID, Cmd: command, Timeout: int64(timeout / time.Second)}
 	ctx, cancel := context.WithTimeout(ctx, timeout+execOverhead)
@@ -46,13 +47,13 @@ func checkExec(ctx context.Context, runtime Runtime, t Target, action *v1.ExecAc
 		reply, err := runProbeCommand(ctx, runtime, t, request)
 		switch {
 		case err == nil && reply.ExitCode == 0:
-			return checkResult{outcome: succeeded}, nil
+			return checkResult{outcome: succeeded}
 		case err == nil:
-			return checkResult{failed, output(reply)}, nil
+			return checkResult{failed, output(reply)}
 		case status.Code(err) == codes.DeadlineExceeded:
-			return checkResult{failed, fmt.Sprintf("command timed out: %q timed out after %s", strings.Join(request.Cmd, " "), timeout)}, nil
+			return checkResult{failed, fmt.Sprintf("command timed out: %q timed out after %s", strings.Join(request.Cmd, " "), timeout)}
 		case attempt == execAttempts || ctx.Err() != nil:
-			return checkResult{}, err
+			return checkResult{errored, err.Error()}
 		}
 	}
 }
@@ -74,7 +75,6 @@ func runProbeCommand(ctx context.Context, runtime Runtime, t Target, request *rt
 	return runtime.ExecSync(ctx, request, truncateReply())
 }
 
-// largeReplies is a container's state for replies over smallReplyLimit.
 type largeReplies struct {
 	// seen is set once one of the container's probes has exceeded the limit.
 	seen atomic.Bool
@@ -83,8 +83,7 @@ type largeReplies struct {
 }
 
 func output(reply *rt.ExecSyncResponse) string {
-	head := func(b []byte) string { return string(b[:min(len(b), maxOutput)]) }
-	return truncate(head(reply.Stdout) + head(reply.Stderr))
+	return truncate(string(reply.Stdout) + string(reply.Stderr))
 }
 
 // literalVariables returns the variables' literal values in the spec. Values from Secrets are left out, since
@@ -95,4 +94,17 @@ func literalVariables(c *v1.Container) map[string]string {
 		vars[variable.Name] = variable.Value
 	}
 	return vars
+}
+
+// IgnoringTimeouts is a Runtime on which an exec probe that overruns its timeout neither
+// passes nor fails. That is what stock does with the feature gate ExecProbeTimeout off.
+type IgnoringTimeouts struct{ Runtime }
+
+// ExecSync is part of Runtime.
+func (r IgnoringTimeouts) ExecSync(ctx context.Context, in *rt.ExecSyncRequest, opts ...grpc.CallOption) (*rt.ExecSyncResponse, error) {
+	reply, err := r.Runtime.ExecSync(ctx, in, opts...)
+	if status.Code(err) == codes.DeadlineExceeded {
+		return nil, errors.New("command timed out, which does not count while the feature gate ExecProbeTimeout is off")
+	}
+	return reply, err
 }

@@ -16,20 +16,18 @@ import (
 	"k8s.io/utils/ptr"
 )
 
-func checkGRPC(ctx context.Context, t Target, action *v1.GRPCAction, timeout time.Duration) (checkResult, error) {
+func checkGRPC(ctx context.Context, t Target, action *v1.GRPCAction, timeout time.Duration) checkResult {
 	addr, err := address(t, "", intstr.FromInt32(action.Port))
 	if err != nil {
-		return checkResult{}, err
+		return checkResult{errored, err.Error()}
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
 	conn, err := grpc.NewClient("passthrough:///"+addr,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithUserAgent(userAgent("probe")),
 		grpc.WithMaxHeaderListSize(maxHeaders),
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return dial(ctx, addr) }))
 	if err != nil {
-		return checkResult{}, err
+		return checkResult{errored, err.Error()}
 	}
 	defer func() { _ = conn.Close() }()
 
@@ -38,14 +36,14 @@ func checkGRPC(ctx context.Context, t Target, action *v1.GRPCAction, timeout tim
 	switch status.Code(err) {
 	case codes.OK:
 		if reply.Status != health.HealthCheckResponse_SERVING {
-			return checkResult{failed, fmt.Sprintf("service unhealthy (responded with %q)", reply.Status)}, nil
+			return checkResult{failed, fmt.Sprintf("service unhealthy (responded with %q)", reply.Status)}
 		}
-		return checkResult{outcome: succeeded}, nil
+		return checkResult{outcome: succeeded}
 	case codes.Unimplemented:
-		return checkResult{failed, fmt.Sprintf("the server at %s does not implement grpc.health.v1.Health", addr)}, nil
+		return checkResult{failed, fmt.Sprintf("the server at %s does not implement grpc.health.v1.Health", addr)}
 	case codes.DeadlineExceeded:
-		return checkResult{failed, fmt.Sprintf("timeout: health rpc did not complete within %s", timeout)}, nil
+		return checkResult{failed, fmt.Sprintf("timeout: health rpc did not complete within %s", timeout)}
 	default:
-		return checkResult{failed, fmt.Sprintf("health rpc to %s: %v", addr, err)}, nil
+		return checkResult{failed, fmt.Sprintf("health rpc to %s: %v", addr, err)}
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 
@@ -22,28 +21,26 @@ const (
 	maxHeaders = 256 << 10
 )
 
-func checkHTTP(ctx context.Context, t Target, action *v1.HTTPGetAction, timeout time.Duration) (checkResult, error) {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
+func checkHTTP(ctx context.Context, t Target, action *v1.HTTPGetAction) checkResult {
 	request, err := newRequest(ctx, t, action, "probe")
 	if err != nil {
-		return checkResult{}, err
+		return checkResult{errored, err.Error()}
 	}
 	reply, err := send(request)
 	if err != nil {
-		return checkResult{failed, err.Error()}, nil
+		return checkResult{failed, err.Error()}
 	}
 	body, err := readBody(reply)
 	switch {
 	case reply.StatusCode < http.StatusOK || reply.StatusCode >= http.StatusBadRequest:
-		return checkResult{failed, fmt.Sprintf("HTTP probe failed with statuscode: %d", reply.StatusCode)}, nil
+		return checkResult{failed, fmt.Sprintf("HTTP probe failed with statuscode: %d", reply.StatusCode)}
 	case err != nil:
 		// A good status with a broken body kills no container on stock either.
-		return checkResult{}, fmt.Errorf("read the reply of %s: %w", request.URL, err)
+		return checkResult{errored, fmt.Sprintf("read the reply of %s: %v", request.URL, err)}
 	case reply.StatusCode >= http.StatusMultipleChoices:
-		return checkResult{warned, "Probe terminated redirects, Response body: " + string(body)}, nil
+		return checkResult{warned, "Probe terminated redirects, Response body: " + string(body)}
 	default:
-		return checkResult{outcome: succeeded}, nil
+		return checkResult{outcome: succeeded}
 	}
 }
 

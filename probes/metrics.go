@@ -31,16 +31,11 @@ func newMetrics() *metrics {
 }
 
 // Collector returns the series of /metrics/probes.
-func (s *Scheduler) Collector() prometheus.Collector { return s.metrics }
-
-func (m *metrics) Describe(out chan<- *prometheus.Desc) {
-	m.results.Describe(out)
-	m.durations.Describe(out)
-}
-
-func (m *metrics) Collect(out chan<- prometheus.Metric) {
-	m.results.Collect(out)
-	m.durations.Collect(out)
+func (s *Scheduler) Collector() prometheus.Collector {
+	return prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
+		s.metrics.results.Collect(out)
+		s.metrics.durations.Collect(out)
+	})
 }
 
 func (m *metrics) count(t Target, kind Kind, o outcome, took time.Duration) {

@@ -83,9 +83,9 @@ func TestProbesWithLargeRepliesKeepTheirOutcomesAndRunOneAtATime(t *testing.T) {
 			if command == "false" {
 				want = checkResult{failed, strings.Repeat("o", maxOutput)}
 			}
-			got, err := checkExec(t.Context(), runtime, scheduler.pods["pod"][i].target, &v1.ExecAction{Command: []string{command}}, time.Minute)
-			if err != nil || got != want {
-				t.Errorf("%s: verdict %d with %d bytes, and error %v", command, got.outcome, len(got.detail), err)
+			got := checkExec(t.Context(), runtime, scheduler.pods["pod"][i].target, &v1.ExecAction{Command: []string{command}}, time.Minute)
+			if got != want {
+				t.Errorf("%s: outcome %d with %d bytes: %.100s", command, got.outcome, len(got.detail), got.detail)
 			}
 		})
 	}

@@ -132,11 +132,10 @@ func (s *Scheduler) Sync(uid types.UID, targets []Target, terminating bool, wake
 func (s *Scheduler) Result(containerID string) (Result, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c, ok := s.containers[containerID]
-	if !ok {
-		return Result{}, false
+	if c := s.containers[containerID]; c != nil {
+		return c.result, true
 	}
-	return c.result, true
+	return Result{}, false
 }
 
 // FailureMessage returns the last failure message of the probe in Result.Failed, or else of a startup or readiness
@@ -161,10 +160,8 @@ type container struct {
 	failures [Liveness + 1]string
 }
 
-// A probe is one active check of a container.
 type probe struct {
 	kind   Kind
-	spec   *v1.Probe
 	state  probeState
 	timer  *time.Timer
 	cancel context.CancelFunc
@@ -183,8 +180,7 @@ func (c *container) stop(kinds ...Kind) {
 // syncProbes starts and stops a container's probes to match its state. The caller holds mu.
 func (s *Scheduler) syncProbes(c *container) {
 	for _, kind := range []Kind{Startup, Readiness, Liveness} {
-		spec := kind.Of(c.target.Container)
-		if spec == nil || s.closed || !applies(kind, c.result, c.terminating) {
+		if kind.Of(c.target.Container) == nil || s.closed || !applies(kind, c.result, c.terminating) {
 			c.stop(kind)
 			continue
 		}
@@ -192,7 +188,7 @@ func (s *Scheduler) syncProbes(c *container) {
 			continue
 		}
 		ctx, cancel := context.WithCancel(context.Background())
-		p := &probe{kind: kind, spec: spec, cancel: cancel, state: newProbeState(kind, c.target, time.Now())}
+		p := &probe{kind: kind, cancel: cancel, state: newProbeState(kind, c.target, time.Now())}
 		p.timer = time.AfterFunc(time.Until(p.state.next), func() { s.runProbe(ctx, c, p) })
 		c.probes[kind] = p
 	}
@@ -211,7 +207,7 @@ func (s *Scheduler) runProbe(ctx context.Context, c *container, p *probe) {
 	s.mu.Unlock()
 
 	began := time.Now()
-	checked := check(ctx, s.runtime, target, p.spec)
+	checked := check(ctx, s.runtime, target, p.state.spec)
 
 	s.mu.Lock()
 	if ctx.Err() != nil {

@@ -8,26 +8,23 @@ import (
 	"net"
 	"slices"
 	"strconv"
-	"time"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 )
 
-func checkTCP(ctx context.Context, t Target, action *v1.TCPSocketAction, timeout time.Duration) (checkResult, error) {
+func checkTCP(ctx context.Context, t Target, action *v1.TCPSocketAction) checkResult {
 	addr, err := address(t, action.Host, action.Port)
 	if err != nil {
-		return checkResult{}, err
+		return checkResult{errored, err.Error()}
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
 	conn, err := dial(ctx, addr)
 	if err != nil {
-		return checkResult{failed, err.Error()}, nil
+		return checkResult{failed, err.Error()}
 	}
 	_ = conn.Close() // The connection was the whole test.
-	return checkResult{outcome: succeeded}, nil
+	return checkResult{outcome: succeeded}
 }
 
 // dial connects for one attempt. The connection ends with ctx at the latest,

@@ -1,19 +1,18 @@
 package probes
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 )
 
-// initialResult is a container's state before any probe has run.
 func initialResult(t Target) Result {
 	started := t.Container.StartupProbe == nil || t.Adopted.Started || t.Adopted.Ready
 	return Result{Started: started, Ready: started && (t.Container.ReadinessProbe == nil || t.Adopted.Ready)}
 }
 
-// applies reports whether a kind of probe runs for a container in this state.
 func applies(kind Kind, r Result, terminating bool) bool {
 	switch kind {
 	case Startup:
@@ -25,7 +24,6 @@ func applies(kind Kind, r Result, terminating bool) bool {
 	}
 }
 
-// applyOutcome returns a container's state after a probe has reached a threshold.
 func applyOutcome(r Result, kind Kind, passed bool, c *v1.Container) Result {
 	switch {
 	case kind == Readiness:
@@ -126,9 +124,4 @@ func (s *probeState) period() time.Duration { return seconds(orDefault(s.spec.Pe
 func seconds(n int32) time.Duration { return time.Duration(n) * time.Second }
 
 // orDefault applies an API default to a value that is not positive, so that no spec can make a probe spin.
-func orDefault(n, fallback int32) int32 {
-	if n <= 0 {
-		return fallback
-	}
-	return n
-}
+func orDefault(n, fallback int32) int32 { return cmp.Or(max(n, 0), fallback) }
