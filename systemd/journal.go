@@ -56,18 +56,8 @@ func (w priorityWriter) Write(line []byte) (int, error) {
 // byLevel has a handler each for debug, info, warning and error records.
 type byLevel [4]slog.Handler
 
-func (h byLevel) of(level slog.Level) slog.Handler {
-	switch {
-	case level < slog.LevelInfo:
-		return h[0]
-	case level < slog.LevelWarn:
-		return h[1]
-	case level < slog.LevelError:
-		return h[2]
-	default:
-		return h[3]
-	}
-}
+// of relies on slog's named levels being 4 apart.
+func (h byLevel) of(level slog.Level) slog.Handler { return h[min(max(level-slog.LevelDebug, 0)/4, 3)] }
 
 func (h byLevel) Enabled(ctx context.Context, level slog.Level) bool {
 	return h.of(level).Enabled(ctx, level)

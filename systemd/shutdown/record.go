@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"keelson/internal/atomicfile"
 )
@@ -27,12 +28,11 @@ type times struct {
 
 func newRecord(rootDir string, metrics prometheus.Registerer) *record {
 	gauge := func(moment string) prometheus.Gauge {
-		return prometheus.NewGauge(prometheus.GaugeOpts{
+		return promauto.With(metrics).NewGauge(prometheus.GaugeOpts{
 			Name: "kubelet_graceful_shutdown_" + moment + "_time_seconds", Help: "The " + moment + " of the last graceful shutdown, in Unix time.",
 		})
 	}
 	r := &record{filepath.Join(rootDir, "graceful_node_shutdown_state"), gauge("start"), gauge("end")}
-	metrics.MustRegister(r.start, r.end)
 	var last times
 	data, err := os.ReadFile(r.path)
 	if err == nil {

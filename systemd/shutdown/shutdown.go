@@ -188,16 +188,12 @@ func (in *Inhibitor) stopAll(ctx context.Context, all stages) {
 		stage, cancel := context.WithTimeout(ctx, max(period, time.Second)+killMargin)
 		in.stop(stage, pods, period)
 		// Flush now, since the next stage may terminate the API server or the network path to it.
-		if anyPods(groups[i+1:]) {
+		if slices.ContainsFunc(groups[i+1:], func(later []*v1.Pod) bool { return len(later) > 0 }) {
 			in.flush(stage)
 		}
 		cancel()
 	}
 	in.flush(ctx)
-}
-
-func anyPods(groups [][]*v1.Pod) bool {
-	return slices.ContainsFunc(groups, func(pods []*v1.Pod) bool { return len(pods) > 0 })
 }
 
 func (in *Inhibitor) stop(ctx context.Context, pods []*v1.Pod, period time.Duration) {
