@@ -3,53 +3,31 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/record"
 
-	"keelson/agent/cgroup"
 	"keelson/agent/config"
 	"keelson/agent/credentials"
 	"keelson/agent/node"
-	"keelson/agent/objects"
 	"keelson/agent/pod"
 	"keelson/cri"
-	"keelson/internal/kube"
 	"keelson/internal/writes"
 )
 
-// An Agent registers the node and runs its pods. It holds what most parts need, and the loops of all parts.
+// An Agent registers the node and runs its pods.
 type Agent struct {
-	cfg *config.Config
-	// proxy is nil unless the proxy half runs too.
-	proxy   Proxy
-	metrics *prometheus.Registry
-	// identity and client are nil on a node that runs static pods alone.
+	// identity is nil without a kubeconfig.
 	identity *credentials.Client
-	client   *kube.Client
 	runtime  *cri.Client
-	events   record.EventRecorder
-	objects  *objects.Store
 	node     *node.Node
-	// pool can exist before the parts that its workers use, since it is given those when it runs.
-	pool *pod.Pool
-
-	// These two need the runtime's answers, so runPods sets them. cgroups is valid once cgroupsReady is closed.
-	watcher      atomic.Pointer[cri.Watcher]
-	cgroups      *cgroup.Tree
-	cgroupsReady chan struct{}
-
-	loops []loop
-	// err is the error of the first part that could not be built.
-	err error
+	pool     *pod.Pool
+	pods     *podLoop
+	loops    []loop
 }
 
 // A loop works until its context ends, or until it fails.
@@ -57,42 +35,56 @@ type loop = func(context.Context) error
 
 // New builds every part, and so checks all that can be checked without the runtime and the API server.
 // proxy is nil unless the proxy half runs too. failures is the list that the context of Run carries.
-//
-// Each method that New calls builds one part, complete, and lists its loops. A part that cannot be built is nil and
-// sets a.err, so New checks a.err before it builds parts that use earlier ones.
 func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, error) {
-	a := &Agent{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroupsReady: make(chan struct{})}
-	a.metrics.MustRegister(failures)
-	if err := a.connect(failures); err != nil {
-		return nil, err
-	}
-	if a.node = a.nodeAndNetwork(); a.err != nil {
-		return nil, a.err
-	}
-
-	// What pods are made of.
-	settings := a.podSettings()
-	puller := a.imagePuller()
-	userNamespaces := a.userNamespaces()
-	devices := a.devicePlugins()
-	claims := a.resourceClaims()
-	if a.err != nil {
-		return nil, a.err
-	}
-	resources, err := a.resourcePolicies(settings.Spec, devices)
+	// The clients and the node.
+	b, err := newBuilder(cfg, proxy, failures)
 	if err != nil {
 		return nil, err
 	}
-	cluster, prober := a.cluster(), a.prober()
-	volumes := a.volumes(puller, cluster, settings.Spec.Host.SELinux)
-	a.servePlugins(devices, claims, volumes.CSI(), resources)
+
+	// What pods are made of.
+	settings, err := b.podSettings()
+	if err != nil {
+		return nil, err
+	}
+	puller, err := b.imagePuller()
+	if err != nil {
+		return nil, err
+	}
+	userNamespaces, err := b.userNamespaces()
+	if err != nil {
+		return nil, err
+	}
+	rotator, err := b.logRotator()
+	if err != nil {
+		return nil, err
+	}
+	devices, err := b.devicePlugins()
+	if err != nil {
+		return nil, err
+	}
+	claims, err := b.resourceClaims()
+	if err != nil {
+		return nil, err
+	}
+	resources, err := b.resourcePolicies(settings.Spec, devices)
+	if err != nil {
+		return nil, err
+	}
+	tracer, err := b.tracer()
+	if err != nil {
+		return nil, err
+	}
+	cluster, prober := b.cluster(), b.prober()
+	volumes := b.volumes(puller, cluster, settings.Spec.Host.SELinux)
+	b.servePlugins(devices, claims, volumes.CSI(), resources)
 
 	// The pods.
-	static := a.staticPods()
+	static := b.staticPods()
 	deps := pod.Dependencies{
-		Settings: settings, Runtime: a.runtime, Node: a.node, Cluster: cluster, Objects: a.objects, Manifests: static,
-		Volumes: volumes, Images: puller, UserNamespaces: userNamespaces, Probes: prober, Logs: a.logRotator(),
-		Resources: resources, Events: a.events, Metrics: pod.NewMetrics(a.metrics), Tracer: a.tracer(),
+		Settings: settings, Runtime: b.runtime, Node: b.node, Cluster: cluster, Objects: b.objects, Manifests: static,
+		Volumes: volumes, Images: puller, UserNamespaces: userNamespaces, Probes: prober, Logs: rotator,
+		Resources: resources, Events: b.events, Metrics: pod.NewMetrics(b.metrics), Tracer: tracer,
 	}
 	if claims != nil {
 		deps.Claims = claims
@@ -100,25 +92,23 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 	if proxy != nil && proxy.MayHookSockets() {
 		deps.SocketHook = proxy
 	}
-	a.run(func(ctx context.Context) error { return a.runPods(ctx, resources, static, deps) })
-	a.watchAPIPods()
+	pods := b.podLoop(resources, static, deps)
+	b.watchAPIPods()
 
 	// What watches the pods and the node.
-	usage := a.stats(volumes)
-	evictor := a.evictor(puller, usage)
-	if a.err != nil {
-		return nil, a.err
+	usage := b.stats(volumes)
+	evictor, err := b.evictor(puller, usage)
+	if err != nil {
+		return nil, err
 	}
-	a.serve(usage, prober, a.diagnosis(evictor, failures))
-	a.gracefulShutdown()
-	return a, a.err
+	if err := b.serve(pods.healthy, usage, prober, b.diagnosis(evictor, failures)); err != nil {
+		return nil, err
+	}
+	if err := b.gracefulShutdown(); err != nil {
+		return nil, err
+	}
+	return &Agent{identity: b.identity, runtime: b.runtime, node: b.node, pool: b.pool, pods: pods, loops: b.loops}, nil
 }
-
-// run lists loops for Run to start.
-func (a *Agent) run(loops ...loop) { a.loops = append(a.loops, loops...) }
-
-// check records a part's error, unless an earlier part has failed.
-func (a *Agent) check(err error) { a.err = cmp.Or(a.err, err) }
 
 // Connection returns the way to the API server as this node, for the proxy half
 // to share. It may be called only on a node that has a kubeconfig.
@@ -140,6 +130,9 @@ func runAll(ctx context.Context, loops ...loop) error {
 	}
 	return nil
 }
+
+// Healthy fails when the runtime has not been listed for too long.
+func (a *Agent) Healthy() error { return a.pods.healthy() }
 
 // Status returns a few words for the service manager.
 func (a *Agent) Status() string {

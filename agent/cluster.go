@@ -8,6 +8,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/agent/objects"
 	"keelson/agent/pod/publisher"
 	"keelson/internal/kube"
 )
@@ -16,17 +17,18 @@ const apiTimeout = 30 * time.Second
 
 // cluster is the API server as pods need it. Its client is nil on a node without one.
 type cluster struct {
-	*Agent
+	client   *kube.Client
+	objects  *objects.Store
 	services *kube.Cache[*v1.Service]
 }
 
-func (a *Agent) cluster() *cluster {
-	if a.client == nil {
-		return &cluster{Agent: a}
+func (b *builder) cluster() *cluster {
+	if b.client == nil {
+		return &cluster{}
 	}
-	services := kube.NewCache(a.client.Services(""), kube.CacheOptions[*v1.Service]{
+	services := kube.NewCache(b.client.Services(""), kube.CacheOptions[*v1.Service]{
 		FieldSelector: "spec.clusterIP!=" + v1.ClusterIPNone,
-		OfflineStore:  a.client.OfflineStore("service-links"),
+		OfflineStore:  b.client.OfflineStore("service-links"),
 		// Only what a container's environment shows is kept.
 		Trim: func(service *v1.Service) {
 			service.Labels, service.Annotations, service.OwnerReferences = nil, nil, nil
@@ -34,8 +36,8 @@ func (a *Agent) cluster() *cluster {
 			service.Status = v1.ServiceStatus{}
 		},
 	})
-	a.run(services.Run)
-	return &cluster{a, services}
+	b.run(services.Run)
+	return &cluster{b.client, b.objects, services}
 }
 
 func (c *cluster) Pods(namespace string) publisher.API {

@@ -12,13 +12,13 @@ import (
 
 // nodeAndNetwork builds the node and the built-in pod network together, since each refers to the other:
 // the network takes its ranges from the node, whose Ready condition says what is wrong with the network.
-func (a *Agent) nodeAndNetwork() *node.Node {
+func (b *builder) nodeAndNetwork() (*node.Node, error) {
 	var builtIn *bridge.Network
-	explainer := &cni.Explainer{Runtime: a.runtime}
+	explainer := &cni.Explainer{Runtime: b.runtime}
 	options := node.Options{
-		Config: a.cfg, Client: a.client, Runtime: a.runtime, Events: a.events,
+		Config: b.cfg, Client: b.client, Runtime: b.runtime, Events: b.events,
 		OnChange: func() {
-			a.pool.NodeChanged()
+			b.pool.NodeChanged()
 			if builtIn != nil {
 				builtIn.NodeChanged()
 			}
@@ -32,34 +32,34 @@ func (a *Agent) nodeAndNetwork() *node.Node {
 			return explainer.Explain(ctx, message)
 		},
 	}
-	if a.proxy != nil {
-		options.ProxySynced = a.proxy.Synced()
+	if b.proxy != nil {
+		options.ProxySynced = b.proxy.Synced()
 	}
 	n, err := node.New(options)
-	if a.check(err); err != nil {
-		return nil
+	if err != nil {
+		return nil, err
 	}
-	if a.cfg.PodNetwork == config.BridgeNetwork {
-		builtIn = a.bridge(n)
+	if b.cfg.PodNetwork == config.BridgeNetwork {
+		builtIn = b.bridge(n)
 	}
 	// A worker gives RunPodSandbox twice the time of other calls.
-	a.run(n.Run, cni.NewReclaimer(a.runtime, 2*a.cfg.RuntimeRequestTimeout.Duration).Run)
-	if *a.cfg.MakeIPTablesUtilChains {
-		a.run(hostrules.Run)
+	b.run(n.Run, cni.NewReclaimer(b.runtime, 2*b.cfg.RuntimeRequestTimeout.Duration).Run)
+	if *b.cfg.MakeIPTablesUtilChains {
+		b.run(hostrules.Run)
 	}
-	return n
+	return n, nil
 }
 
-func (a *Agent) bridge(n *node.Node) *bridge.Network {
-	network := bridge.New(a.cfg.NodeName, n, a.runtime, a.client, func(other error) {
+func (b *builder) bridge(n *node.Node) *bridge.Network {
+	network := bridge.New(b.cfg.NodeName, n, b.runtime, b.client, func(other error) {
 		note := ""
 		if other != nil {
 			note = "--pod-network=bridge: " + other.Error()
 		}
 		n.SetNetworkNote(note)
-		a.setPodsInNodeCIDRs(bridge.IsInUse(other))
+		b.setPodsInNodeCIDRs(bridge.IsInUse(other))
 	})
-	a.setPodsInNodeCIDRs(true)
-	a.run(network.Run)
+	b.setPodsInNodeCIDRs(true)
+	b.run(network.Run)
 	return network
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"keelson/agent/cgroup"
@@ -17,55 +18,77 @@ import (
 	"keelson/internal/wake"
 )
 
-// runPods waits for the runtime, completes the workers' dependencies from its answers, and runs the pool.
-func (a *Agent) runPods(ctx context.Context, allocator *resources.Resources, static staticPods, deps pod.Dependencies) error {
-	version, err := a.runtime.WaitForRuntime(ctx)
-	if err != nil {
-		return err
-	}
-	if a.cgroups, err = a.setUpCgroups(ctx); err != nil {
-		return err
-	}
-	// No pod is worked on before it is known which CPUs and memory are taken.
-	if err := allocator.Restore(ctx); err != nil {
-		return err
-	}
-	close(a.cgroupsReady)
-	return runAll(ctx, a.cgroups.Run, allocator.Run, func(ctx context.Context) error {
-		if !wake.Await(ctx, a.node.RuntimeSeen()) {
-			return nil
-		}
-		deps.RuntimeName, deps.Cgroups = version.GetRuntimeName(), a.cgroups
-		deps.Admission.SupplementalGroupsPolicy = a.node.RuntimeFeatures().GetSupplementalGroupsPolicy()
-		if deps.RuntimeName == "containerd" {
-			deps.PullMeter = progress.New(a.runtime.ImageConnection())
-		}
-		slog.Info("Using the container runtime", "name", deps.RuntimeName, "version", version.GetRuntimeVersion())
-		watcher := cri.NewWatcher(a.runtime, version, a.pool)
-		a.watcher.Store(watcher)
-		return runAll(ctx, watcher.Run, static.Run, func(ctx context.Context) error { return a.pool.Run(ctx, deps) })
-	})
+// A podLoop runs the pool and the watch of the runtime, once the runtime has answered.
+type podLoop struct {
+	callTimeout time.Duration
+	// watcher is nil until the runtime has answered.
+	watcher atomic.Pointer[cri.Watcher]
 }
 
-// Healthy fails when the runtime has not been listed for longer than two calls that time out would explain.
-func (a *Agent) Healthy() error {
-	if watcher := a.watcher.Load(); watcher != nil && watcher.SinceLastRelist() > 2*a.cfg.RuntimeRequestTimeout.Duration+time.Minute {
+// podLoop takes the workers' dependencies, less the four that only the runtime's answers can give.
+func (b *builder) podLoop(allocator *resources.Resources, static staticPods, deps pod.Dependencies) *podLoop {
+	l := &podLoop{callTimeout: deps.CallTimeout}
+	b.run(func(ctx context.Context) error {
+		version, err := b.runtime.WaitForRuntime(ctx)
+		if err != nil {
+			return err
+		}
+		tree, err := b.setUpCgroups(ctx)
+		if err != nil {
+			return err
+		}
+		// No pod is worked on before it is known which CPUs and memory are taken.
+		if err := allocator.Restore(ctx); err != nil {
+			return err
+		}
+		b.cgroups.set(tree)
+		return runAll(ctx, tree.Run, allocator.Run, func(ctx context.Context) error {
+			if !wake.Await(ctx, b.node.RuntimeSeen()) {
+				return nil
+			}
+			deps.RuntimeName, deps.Cgroups = version.GetRuntimeName(), tree
+			deps.Admission.SupplementalGroupsPolicy = b.node.RuntimeFeatures().GetSupplementalGroupsPolicy()
+			if deps.RuntimeName == "containerd" {
+				deps.PullMeter = progress.New(b.runtime.ImageConnection())
+			}
+			slog.Info("Using the container runtime", "name", deps.RuntimeName, "version", version.GetRuntimeVersion())
+			watcher := cri.NewWatcher(b.runtime, version, b.pool)
+			l.watcher.Store(watcher)
+			return runAll(ctx, watcher.Run, static.Run, func(ctx context.Context) error { return b.pool.Run(ctx, deps) })
+		})
+	})
+	return l
+}
+
+// healthy fails when the runtime has not been listed for longer than two calls that time out would explain.
+func (l *podLoop) healthy() error {
+	if watcher := l.watcher.Load(); watcher != nil && watcher.SinceLastRelist() > 2*l.callTimeout+time.Minute {
 		return fmt.Errorf("pods were last compared with the runtime %s ago", watcher.SinceLastRelist().Round(time.Second))
 	}
 	return nil
 }
 
-// awaitCgroups waits for the cgroup tree, which cannot be made until the runtime has named its cgroup driver.
-func (a *Agent) awaitCgroups(ctx context.Context) (*cgroup.Tree, error) {
-	if !wake.Await(ctx, a.cgroupsReady) {
-		return nil, ctx.Err()
-	}
-	return a.cgroups, nil
+// pendingCgroups is the cgroup tree, which cannot be made until the runtime has named its cgroup driver.
+type pendingCgroups struct {
+	tree  *cgroup.Tree
+	ready chan struct{}
 }
 
-func (a *Agent) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
-	cfg := a.cfg
-	driver, err := a.runtime.CgroupDriver(ctx)
+func (p *pendingCgroups) set(tree *cgroup.Tree) {
+	p.tree = tree
+	close(p.ready)
+}
+
+func (p *pendingCgroups) await(ctx context.Context) (*cgroup.Tree, error) {
+	if !wake.Await(ctx, p.ready) {
+		return nil, ctx.Err()
+	}
+	return p.tree, nil
+}
+
+func (b *builder) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
+	cfg := b.cfg
+	driver, err := b.runtime.CgroupDriver(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -75,7 +98,7 @@ func (a *Agent) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
 	o := cgroup.Options{
 		Driver: cmp.Or(driver, cfg.CgroupDriver), Root: cfg.CgroupRoot, PerQOS: *cfg.CgroupsPerQOS,
 		CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration, PodPIDsLimit: *cfg.PodPidsLimit,
-		Enforce: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), Limit: a.node.CgroupLimit(),
+		Enforce: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), Limit: b.node.CgroupLimit(),
 	}
 	if o.QOSReservedPercent, err = cfg.QOSReservedPercent(); err != nil {
 		return nil, err

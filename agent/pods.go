@@ -28,8 +28,12 @@ const (
 	maxRestartDelay = 5 * time.Minute
 )
 
-func (a *Agent) podSettings() pod.Settings {
-	cfg, host := a.cfg, spec.ReadHost()
+func (b *builder) podSettings() (pod.Settings, error) {
+	checkpoints, err := b.sizeCheckpoints()
+	if err != nil {
+		return pod.Settings{}, err
+	}
+	cfg, host := b.cfg, spec.ReadHost()
 	settings := pod.Settings{
 		Spec: spec.Node{
 			RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, Host: host, CgroupV2: cgroup.IsV2(),
@@ -41,81 +45,82 @@ func (a *Agent) podSettings() pod.Settings {
 		},
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
 		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: host.AppArmor},
-		LogLinksDir: logLinksDir, CallTimeout: cfg.RuntimeRequestTimeout.Duration, MaxRestartBackOff: maxRestartDelay, Checkpoints: a.sizeCheckpoints(),
+		LogLinksDir: logLinksDir, CallTimeout: cfg.RuntimeRequestTimeout.Duration, MaxRestartBackOff: maxRestartDelay, Checkpoints: checkpoints,
 	}
 	if limit := cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {
 		settings.MaxRestartBackOff = limit.Duration
 	}
-	if swap := a.node.Current().Status.NodeInfo.Swap; swap != nil && swap.Capacity != nil {
+	if swap := b.node.Current().Status.NodeInfo.Swap; swap != nil && swap.Capacity != nil {
 		settings.Spec.Swap = *swap.Capacity
 	}
 	if s := settings.Spec; s.LimitedSwap && (!s.CgroupV2 || !s.Host.SwapControl) {
 		slog.Warn("LimitedSwap needs cgroup v2 with swap accounting, so containers run as with NoSwap")
 	}
-	a.check(settings.Admission.Validate())
-	return settings
+	return settings, settings.Admission.Validate()
 }
 
-func (a *Agent) imagePuller() *images.Puller {
-	cfg := a.cfg
-	puller, err := images.New(a.runtime, a.objects, a.events, images.Options{
+func (b *builder) imagePuller() (*images.Puller, error) {
+	cfg := b.cfg
+	return images.New(b.runtime, b.objects, b.events, images.Options{
 		Serialize:   ptr.Deref(cfg.SerializeImagePulls, false),
 		MaxParallel: int(ptr.Deref(cfg.MaxParallelImagePulls, 0)),
 		QPS:         float32(*cfg.RegistryPullQPS), Burst: int(cfg.RegistryBurst),
-		RootDir: cfg.RootDir, Accounts: a.objects,
+		RootDir: cfg.RootDir, Accounts: b.objects,
 		Verification:   images.Verification{Policy: cfg.ImagePullCredentialsVerificationPolicy, Allowlist: cfg.PreloadedImagesVerificationAllowlist},
 		ProviderConfig: cfg.ImageCredentialProviderConfig, ProviderBinDir: cfg.ImageCredentialProviderBinDir,
 	})
-	a.check(err)
-	return puller
 }
 
-func (a *Agent) userNamespaces() *userns.Ranges {
-	settings := ptr.Deref(a.cfg.UserNamespaces, kubeletv1beta1.UserNamespaces{})
-	ranges, err := userns.New(a.cfg.RootDir, int(a.cfg.MaxPods), ptr.Deref(settings.IDsPerPod, 0))
-	a.check(err)
-	return ranges
+func (b *builder) userNamespaces() (*userns.Ranges, error) {
+	settings := ptr.Deref(b.cfg.UserNamespaces, kubeletv1beta1.UserNamespaces{})
+	return userns.New(b.cfg.RootDir, int(b.cfg.MaxPods), ptr.Deref(settings.IDsPerPod, 0))
 }
 
-func (a *Agent) logRotator() *logs.Rotator {
-	size, err := resource.ParseQuantity(a.cfg.ContainerLogMaxSize)
-	a.check(err)
-	rotator := logs.NewRotator(a.runtime, size.Value(), int(*a.cfg.ContainerLogMaxFiles), a.cfg.ContainerLogMonitorInterval.Duration)
-	a.run(rotator.Run, func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) })
-	return rotator
+func (b *builder) logRotator() (*logs.Rotator, error) {
+	size, err := resource.ParseQuantity(b.cfg.ContainerLogMaxSize)
+	if err != nil {
+		return nil, err
+	}
+	rotator := logs.NewRotator(b.runtime, size.Value(), int(*b.cfg.ContainerLogMaxFiles), b.cfg.ContainerLogMonitorInterval.Duration)
+	b.run(rotator.Run, func(ctx context.Context) error { return rotator.KeepLinks(ctx, logLinksDir) })
+	return rotator, nil
 }
 
-func (a *Agent) prober() *probes.Scheduler {
-	var runtime probes.Runtime = a.runtime
-	if a.cfg.IgnoreExecProbeTimeouts {
+func (b *builder) prober() *probes.Scheduler {
+	var runtime probes.Runtime = b.runtime
+	if b.cfg.IgnoreExecProbeTimeouts {
 		runtime = probes.IgnoringTimeouts{Runtime: runtime}
 	}
-	scheduler := probes.New(runtime, a.events)
-	a.run(scheduler.Run)
+	scheduler := probes.New(runtime, b.events)
+	b.run(scheduler.Run)
 	return scheduler
 }
 
 // tracer returns nil unless tracing is configured.
-func (a *Agent) tracer() pod.Tracer {
-	settings := a.cfg.Tracing
+func (b *builder) tracer() (pod.Tracer, error) {
+	settings := b.cfg.Tracing
 	if settings == nil {
-		return nil
+		return nil, nil
 	}
-	exporter, err := tracing.New(ptr.Deref(settings.Endpoint, ""), ptr.Deref(settings.SamplingRatePerMillion, 0), a.cfg.NodeName)
-	a.check(err)
-	a.run(exporter.Run)
-	return exporter
+	exporter, err := tracing.New(ptr.Deref(settings.Endpoint, ""), ptr.Deref(settings.SamplingRatePerMillion, 0), b.cfg.NodeName)
+	if err != nil {
+		return nil, err
+	}
+	b.run(exporter.Run)
+	return exporter, nil
 }
 
 // sizeCheckpoints keeps the checkpoints of containers' resources, which a stock kubelet needs to take the node back.
-func (a *Agent) sizeCheckpoints() *sizes.Checkpoints {
-	checkpoints, err := sizes.Open(a.cfg.RootDir)
-	a.check(err)
-	a.run(checkpoints.Run, func(ctx context.Context) error {
+func (b *builder) sizeCheckpoints() (*sizes.Checkpoints, error) {
+	checkpoints, err := sizes.Open(b.cfg.RootDir)
+	if err != nil {
+		return nil, err
+	}
+	b.run(checkpoints.Run, func(ctx context.Context) error {
 		// A pod may have gone while no agent ran, which shows only once every source has synced.
-		if wake.Await(ctx, a.pool.Synced()) {
+		if wake.Await(ctx, b.pool.Synced()) {
 			gone := checkpoints.Pods()
-			for _, pod := range a.pool.Pods() {
+			for _, pod := range b.pool.Pods() {
 				gone.Delete(pod.UID)
 			}
 			for uid := range gone {
@@ -124,5 +129,5 @@ func (a *Agent) sizeCheckpoints() *sizes.Checkpoints {
 		}
 		return nil
 	})
-	return checkpoints
+	return checkpoints, nil
 }

@@ -27,15 +27,15 @@ type Proxy interface {
 	diagnose.Proxy
 }
 
-func (a *Agent) setPodsInNodeCIDRs(known bool) {
-	if a.proxy != nil {
-		a.proxy.SetPodsInNodeCIDRs(known)
+func (b *builder) setPodsInNodeCIDRs(known bool) {
+	if b.proxy != nil {
+		b.proxy.SetPodsInNodeCIDRs(known)
 	}
 }
 
 // detectKubeProxy wraps the handler of changes to this node's pods, which is called in order.
-func (a *Agent) detectKubeProxy(next func(before, after *v1.Pod)) func(before, after *v1.Pod) {
-	if a.proxy == nil {
+func (b *builder) detectKubeProxy(next func(before, after *v1.Pod)) func(before, after *v1.Pod) {
+	if b.proxy == nil {
 		return next
 	}
 	running := sets.New[types.UID]()
@@ -46,7 +46,7 @@ func (a *Agent) detectKubeProxy(next func(before, after *v1.Pod)) func(before, a
 		if after != nil && podspec.RunsKubeProxy(after) {
 			running.Insert(after.UID)
 		}
-		a.proxy.Yield(len(running) > 0)
+		b.proxy.Yield(len(running) > 0)
 		next(before, after)
 	}
 }

@@ -32,45 +32,49 @@ import (
 	"keelson/volumes/csi"
 )
 
-func (a *Agent) devicePlugins() *devices.Devices {
+func (b *builder) devicePlugins() (*devices.Devices, error) {
 	// Plugins have this folder compiled in, so it does not move with the root folder.
 	d, err := devices.New(devices.Options{
-		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: a.pool,
-		Containers: a.allContainers, Node: a.node, PatchNodeResources: a.node.OverwriteResources, Metrics: a.metrics,
+		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: b.pool,
+		Containers: b.allContainers, Node: b.node, PatchNodeResources: b.node.OverwriteResources, Metrics: b.metrics,
 	})
-	a.check(err)
-	a.run(d.Run)
-	return d
+	if err != nil {
+		return nil, err
+	}
+	b.run(d.Run)
+	return d, nil
 }
 
 // resourceClaims returns nil on a node without an API server.
-func (a *Agent) resourceClaims() *dra.Claims {
-	if a.client == nil {
-		return nil
+func (b *builder) resourceClaims() (*dra.Claims, error) {
+	if b.client == nil {
+		return nil, nil
 	}
 	claims, err := dra.New(dra.Options{
-		Dir: a.cfg.RootDir, NodeName: a.cfg.NodeName, Slices: a.client.ResourceSlices(),
+		Dir: b.cfg.RootDir, NodeName: b.cfg.NodeName, Slices: b.client.ResourceSlices(),
 		Claim: func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
-			return a.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+			return b.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 		},
-		Containers: a.allContainers, Refresh: a.pool.Refresh, Metrics: a.metrics,
+		Containers: b.allContainers, Refresh: b.pool.Refresh, Metrics: b.metrics,
 	})
-	a.check(err)
-	a.run(claims.Run)
-	return claims
+	if err != nil {
+		return nil, err
+	}
+	b.run(claims.Run)
+	return claims, nil
 }
 
 // servePlugins watches the folder where plugins register, and serves them the pod-resources API. claims and drivers are
 // nil without an API server.
-func (a *Agent) servePlugins(d *devices.Devices, claims *dra.Claims, drivers *csi.Volumes, pinned *resources.Resources) {
+func (b *builder) servePlugins(d *devices.Devices, claims *dra.Claims, drivers *csi.Volumes, pinned *resources.Resources) {
 	handlers := map[string]plugins.Handler{registration.DevicePlugin: d}
-	sources := podresources.Sources{Pods: a.pool, Devices: d, Pinned: pinned}
-	if a.client != nil {
+	sources := podresources.Sources{Pods: b.pool, Devices: d, Pinned: pinned}
+	if b.client != nil {
 		handlers[registration.DRAPlugin], handlers[registration.CSIPlugin] = claims.Drivers, drivers
 		sources.Claims = claims
 	}
-	a.run(plugins.New(filepath.Join(a.cfg.RootDir, "plugins_registry"), handlers).Run)
-	a.run(podresources.New(filepath.Join(a.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, a.metrics).Run)
+	b.run(plugins.New(filepath.Join(b.cfg.RootDir, "plugins_registry"), handlers).Run)
+	b.run(podresources.New(filepath.Join(b.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, b.metrics).Run)
 }
 
 // numaNodes returns the machine's NUMA nodes. A kernel built without NUMA lists none, and has one.
@@ -81,9 +85,9 @@ func numaNodes() topology.Mask {
 }
 
 // allContainers asks the runtime until it answers.
-func (a *Agent) allContainers(ctx context.Context) ([]*rt.Container, error) {
+func (b *builder) allContainers(ctx context.Context) ([]*rt.Container, error) {
 	for backoff := wake.Backoff(50*time.Millisecond, time.Second); ; {
-		reply, err := a.runtime.ListContainers(ctx, &rt.ListContainersRequest{})
+		reply, err := b.runtime.ListContainers(ctx, &rt.ListContainersRequest{})
 		if err == nil {
 			return reply.Containers, nil
 		}
@@ -94,19 +98,19 @@ func (a *Agent) allContainers(ctx context.Context) ([]*rt.Container, error) {
 	}
 }
 
-// resourcePolicies composes the CPU, memory and topology policies and the devices. runPods runs the result.
-func (a *Agent) resourcePolicies(settings spec.Node, plugins *devices.Devices) (*resources.Resources, error) {
-	cfg := a.cfg
-	o := resources.Options{Devices: plugins, PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: a.runtime, Pods: a.pool}
+// resourcePolicies composes the CPU, memory and topology policies and the devices. podLoop runs the result.
+func (b *builder) resourcePolicies(settings spec.Node, plugins *devices.Devices) (*resources.Resources, error) {
+	cfg := b.cfg
+	o := resources.Options{Devices: plugins, PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: b.runtime, Pods: b.pool}
 	if aligns := cfg.TopologyManagerPolicy != topology.None; aligns || settings.StaticCPUs || settings.StaticMemory {
 		machine, err := topology.Read(os.DirFS("/sys"))
 		if err != nil {
 			return nil, err
 		}
 		var badCPUs, badMemory error
-		nonAllocatable := a.node.NonAllocatable()
+		nonAllocatable := b.node.NonAllocatable()
 		if settings.StaticCPUs {
-			o.CPUs, badCPUs = a.cpuPolicy(machine, nonAllocatable.Cpu())
+			o.CPUs, badCPUs = b.cpuPolicy(machine, nonAllocatable.Cpu())
 		}
 		if settings.StaticMemory {
 			o.Memory, badMemory = memory.New(machine, cfg.ReservedMemory, uint64(nonAllocatable.Memory().Value()))
@@ -122,17 +126,17 @@ func (a *Agent) resourcePolicies(settings spec.Node, plugins *devices.Devices) (
 	return resources.New(o), nil
 }
 
-func (a *Agent) cpuPolicy(machine *topology.Machine, reserved *resource.Quantity) (*cpus.Policy, error) {
+func (b *builder) cpuPolicy(machine *topology.Machine, reserved *resource.Quantity) (*cpus.Policy, error) {
 	// config.Load has validated both.
-	options, _ := cpus.ParseOptions(a.cfg.CPUManagerPolicyOptions)
-	listed, _ := cpuset.Parse(a.cfg.ReservedSystemCPUs)
+	options, _ := cpus.ParseOptions(b.cfg.CPUManagerPolicyOptions)
+	listed, _ := cpuset.Parse(b.cfg.ReservedSystemCPUs)
 	// Value rounds up, so a fraction reserves a whole CPU.
 	policy, err := cpus.New(machine, cpus.Settings{Options: options, Reserved: listed, ReservedCount: int(reserved.Value())})
 	if err != nil {
 		return nil, err
 	}
 	shared := func() int { return policy.Shared().Intersection(policy.Allocatable()).Size() }
-	a.metrics.MustRegister(
+	b.metrics.MustRegister(
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "kubelet_cpu_manager_shared_pool_size_millicores", Help: "The shared CPUs that are not reserved."},
 			func() float64 { return float64(1000 * shared()) }),
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "kubelet_cpu_manager_exclusive_cpu_allocation_count", Help: "The CPUs that containers have to themselves."},

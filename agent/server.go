@@ -22,33 +22,33 @@ import (
 	"keelson/volumes"
 )
 
-func (a *Agent) stats(v *volumes.Volumes) *stats.Stats {
-	cfg := a.cfg
+func (b *builder) stats(v *volumes.Volumes) *stats.Stats {
+	cfg := b.cfg
 	usage := stats.New(stats.Options{
 		NodeName: cfg.NodeName, RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, HostRoot: "/",
 		RuntimeCgroup: cfg.RuntimeCgroup, SystemCgroup: cfg.SystemCgroups, VolumePeriod: cfg.VolumeStatsAggPeriod.Duration,
-		Pool: a.pool, Runtime: a.runtime, Node: a.node.Current, Volumes: v.Usage,
+		Pool: b.pool, Runtime: b.runtime, Node: b.node.Current, Volumes: v.Usage,
 		UpperDir: func(ctx context.Context, snapshotter, key string) (string, error) {
-			return snapshot.UpperDir(ctx, a.runtime.ImageConnection(), snapshotter, key)
+			return snapshot.UpperDir(ctx, b.runtime.ImageConnection(), snapshotter, key)
 		},
-		Tree: func(ctx context.Context) (stats.Tree, error) { return a.awaitCgroups(ctx) },
+		Tree: func(ctx context.Context) (stats.Tree, error) { return b.cgroups.await(ctx) },
 	})
-	a.metrics.MustRegister(usage.Collector())
-	a.run(usage.Run)
+	b.metrics.MustRegister(usage.Collector())
+	b.run(usage.Run)
 	return usage
 }
 
 // diagnosis returns the handler of `keelson why`, which it also serves on the node's own socket.
-func (a *Agent) diagnosis(evictor *eviction.Evictor, failures *writes.Failures) http.Handler {
+func (b *builder) diagnosis(evictor *eviction.Evictor, failures *writes.Failures) http.Handler {
 	handler := diagnose.Sources{
-		Diagnostics: a.pool.Diagnostics, Node: a.node.Current, Signals: evictor.Explain, Failures: failures,
-		Reach: a.reachAPI, Secrets: a.objects.SecretValues, Proxy: a.proxy,
-		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, a.runtime, sandbox) },
+		Diagnostics: b.pool.Diagnostics, Node: b.node.Current, Signals: evictor.Explain, Failures: failures,
+		Reach: b.reachAPI, Secrets: b.objects.SecretValues, Proxy: b.proxy,
+		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, b.runtime, sandbox) },
 		PodNetwork: diagnose.PodNetwork{Namespace: func(ctx context.Context, sandbox string) (string, error) {
-			return cri.NetworkNamespace(ctx, a.runtime, sandbox)
+			return cri.NetworkNamespace(ctx, b.runtime, sandbox)
 		}},
 	}.Handler()
-	a.run(func(ctx context.Context) error {
+	b.run(func(ctx context.Context) error {
 		if err := diagnose.Serve(ctx, diagnosis.Socket, handler); err != nil {
 			slog.Warn("`keelson why` will not work on the node itself", "err", err)
 		}
@@ -57,25 +57,28 @@ func (a *Agent) diagnosis(evictor *eviction.Evictor, failures *writes.Failures) 
 	return handler
 }
 
-func (a *Agent) reachAPI(ctx context.Context) error {
-	if a.client == nil {
+func (b *builder) reachAPI(ctx context.Context) error {
+	if b.client == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	_, err := a.client.Nodes().Get(ctx, a.cfg.NodeName, metav1.GetOptions{ResourceVersion: "0"})
+	_, err := b.client.Nodes().Get(ctx, b.cfg.NodeName, metav1.GetOptions{ResourceVersion: "0"})
 	return err
 }
 
 // serve builds the kubelet API, and the rotation of its certificate.
-func (a *Agent) serve(usage *stats.Stats, prober *probes.Scheduler, why http.Handler) {
+func (b *builder) serve(healthy func() error, usage *stats.Stats, prober *probes.Scheduler, why http.Handler) error {
 	api, err := server.New(server.Options{
-		Config: a.cfg, Client: a.client, Runtime: a.runtime, Pods: a.pool, Healthy: a.Healthy,
-		Metrics: a.metrics, Usage: usage, ProbeMetrics: prober.Collector(), Why: why,
+		Config: b.cfg, Client: b.client, Runtime: b.runtime, Pods: b.pool, Healthy: healthy,
+		Metrics: b.metrics, Usage: usage, ProbeMetrics: prober.Collector(), Why: why,
 	})
-	a.check(err)
-	a.run(api.Run)
-	if a.cfg.ServerTLSBootstrap {
-		a.run(credentials.NewServing(a.cfg, a.client.CertificateSigningRequests(), a.node, a.metrics).Run)
+	if err != nil {
+		return err
 	}
+	b.run(api.Run)
+	if b.cfg.ServerTLSBootstrap {
+		b.run(credentials.NewServing(b.cfg, b.client.CertificateSigningRequests(), b.node, b.metrics).Run)
+	}
+	return nil
 }

@@ -12,16 +12,16 @@ import (
 	"keelson/systemd/shutdown"
 )
 
-func (a *Agent) gracefulShutdown() {
-	inhibitor, err := shutdown.New(&a.cfg.KubeletConfiguration, a.cfg.RootDir, stoppingNode{a}, a.metrics)
-	a.check(err)
+func (b *builder) gracefulShutdown() error {
+	inhibitor, err := shutdown.New(&b.cfg.KubeletConfiguration, b.cfg.RootDir, stoppingNode{b}, b.metrics)
 	if inhibitor != nil {
-		a.run(inhibitor.Run)
+		b.run(inhibitor.Run)
 	}
+	return err
 }
 
 // stoppingNode is the agent as a shutdown needs it. Controllers and alerts match on its reasons and messages.
-type stoppingNode struct{ *Agent }
+type stoppingNode struct{ *builder }
 
 func (s stoppingNode) SetShuttingDown(down bool) {
 	s.node.SetShuttingDown(down)

@@ -24,43 +24,43 @@ func (s staticPods) Mirror(static, mirrors []*v1.Pod) {
 	s.mirrors.Set(static, mirrors)
 }
 
-// staticPods does not list the loop that reads the manifests: that needs the runtime, so runPods runs it.
-func (a *Agent) staticPods() staticPods {
-	cfg, mirrors := a.cfg, staticpod.NewMirrors(a.client, a.node.Current)
-	a.run(mirrors.Run)
+// staticPods does not list the loop that reads the manifests: that needs the runtime, so podLoop runs it.
+func (b *builder) staticPods() staticPods {
+	cfg, mirrors := b.cfg, staticpod.NewMirrors(b.client, b.node.Current)
+	b.run(mirrors.Run)
 	return staticPods{staticpod.NewManifests(staticpod.Options{
 		NodeName: cfg.NodeName, RootDir: cfg.RootDir, DryRunMirror: mirrors.DryRun,
 		Path: cfg.StaticPodPath, FileInterval: cfg.FileCheckFrequency.Duration,
 		URL: cfg.StaticPodURL, Header: http.Header(cfg.StaticPodURLHeader), URLInterval: cfg.HTTPCheckFrequency.Duration,
 		ListSandboxes: func(ctx context.Context) ([]*rt.PodSandbox, error) {
-			reply, err := a.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
+			reply, err := b.runtime.ListPodSandbox(ctx, &rt.ListPodSandboxRequest{})
 			return reply.GetItems(), err
 		},
-	}, a.pool.SetStatic), mirrors}
+	}, b.pool.SetStatic), mirrors}
 }
 
 // watchAPIPods feeds the pool the pods that are bound to this node.
-func (a *Agent) watchAPIPods() {
-	if a.client == nil {
-		a.pool.APISynced()
+func (b *builder) watchAPIPods() {
+	if b.client == nil {
+		b.pool.APISynced()
 		return
 	}
-	store := a.client.OfflineStore("pods")
-	pods := kube.NewCache(a.client.Pods(""), kube.CacheOptions[*v1.Pod]{
-		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", a.cfg.NodeName).String(),
-		OnChange:      a.detectKubeProxy(a.pool.APIChanged),
+	store := b.client.OfflineStore("pods")
+	pods := kube.NewCache(b.client.Pods(""), kube.CacheOptions[*v1.Pod]{
+		FieldSelector: fields.OneTermEqualSelector("spec.nodeName", b.cfg.NodeName).String(),
+		OnChange:      b.detectKubeProxy(b.pool.APIChanged),
 		OfflineStore:  store,
 	})
-	a.run(pods.Run, func(ctx context.Context) error {
+	b.run(pods.Run, func(ctx context.Context) error {
 		// Admission needs the Node's labels and taints.
-		if !wake.Await(ctx, pods.Synced()) || !wake.Await(ctx, a.node.Synced()) {
+		if !wake.Await(ctx, pods.Synced()) || !wake.Await(ctx, b.node.Synced()) {
 			return nil
 		}
 		if store != nil && store.Offline() {
-			a.pool.APIRestored()
+			b.pool.APIRestored()
 		}
 		if wake.Await(ctx, pods.Listed()) {
-			a.pool.APISynced()
+			b.pool.APISynced()
 		}
 		return nil
 	})

@@ -12,36 +12,36 @@ import (
 	"keelson/volumes/csi"
 )
 
-func (a *Agent) volumes(puller *images.Puller, c *cluster, selinux bool) *volumes.Volumes {
+func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volumes.Volumes {
 	options := volumes.Options{
-		RootDir: a.cfg.RootDir, Objects: a.objects, Node: a.node.Current, Workers: a.pool, SELinux: selinux,
+		RootDir: b.cfg.RootDir, Objects: b.objects, Node: b.node.Current, Workers: b.pool, SELinux: selinux,
 		FindImage: func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
-			return a.findVolumeImage(ctx, puller, c, pod, source)
+			return b.findVolumeImage(ctx, puller, c, pod, source)
 		},
 		Event: func(pod *v1.Pod, kind, reason, message string) {
-			a.events.Event(podspec.Reference(pod, ""), kind, reason, message)
+			b.events.Event(podspec.Reference(pod, ""), kind, reason, message)
 		},
 	}
-	if a.client != nil {
+	if b.client != nil {
 		options.CSI = &csi.Options{
-			NodeName: a.cfg.NodeName, Objects: a.objects, Node: a.node,
-			Nodes: a.client.Nodes(), CSINodes: a.client.CSINodes(), Events: a.events, Metrics: a.metrics,
+			NodeName: b.cfg.NodeName, Objects: b.objects, Node: b.node,
+			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics,
 		}
 		if selinux {
 			options.CSI.FileContext = csi.FileContext("/etc/selinux")
 		}
 	}
 	v := volumes.New(options)
-	a.metrics.MustRegister(v)
-	a.run(v.Run)
+	b.metrics.MustRegister(v)
+	b.run(v.Run)
 	if drivers := v.CSI(); drivers != nil {
-		a.run(func(ctx context.Context) error { return drivers.Run(ctx, a.pool.Synced()) })
+		b.run(func(ctx context.Context) error { return drivers.Run(ctx, b.pool.Synced()) })
 	}
 	return v
 }
 
 // findVolumeImage pulls only an image that has been collected since the pod's worker pulled it.
-func (a *Agent) findVolumeImage(ctx context.Context, puller *images.Puller, c *cluster, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
+func (b *builder) findVolumeImage(ctx context.Context, puller *images.Puller, c *cluster, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
 	var handler string
 	if class := pod.Spec.RuntimeClassName; class != nil && *class != "" {
 		var err error
@@ -61,7 +61,7 @@ func (a *Agent) findVolumeImage(ctx context.Context, puller *images.Puller, c *c
 		return nil, err
 	}
 	if pulled {
-		a.node.ImagesChanged()
+		b.node.ImagesChanged()
 	}
 	return &rt.ImageSpec{Image: image.GetId(), UserSpecifiedImage: source.Reference, RuntimeHandler: handler, Annotations: pod.Annotations}, nil
 }

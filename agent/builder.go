@@ -1,0 +1,127 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"github.com/prometheus/client_golang/prometheus"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/record"
+
+	"keelson/agent/config"
+	"keelson/agent/credentials"
+	"keelson/agent/node"
+	"keelson/agent/objects"
+	"keelson/agent/offline"
+	"keelson/agent/pod"
+	"keelson/cri"
+	"keelson/internal/kube"
+	"keelson/internal/writes"
+)
+
+// onlineMarker exists once the API server has answered in this boot. A reboot clears its folder.
+const onlineMarker = "/run/keelson-api-heard"
+
+// A builder holds what most parts need. Each of its methods returns one part, complete, and lists that part's loops.
+type builder struct {
+	cfg *config.Config
+	// proxy is nil unless the proxy half runs too.
+	proxy   Proxy
+	metrics *prometheus.Registry
+	// identity and client are nil on a node that runs static pods alone.
+	identity *credentials.Client
+	client   *kube.Client
+	runtime  *cri.Client
+	events   record.EventRecorder
+	objects  *objects.Store
+	node     *node.Node
+	// pool can exist before the parts that its workers use, since it is given those when it runs.
+	pool    *pod.Pool
+	cgroups *pendingCgroups
+	loops   []loop
+}
+
+// newBuilder prepares the clients of the API server and the runtime, and the node. It makes no request.
+func newBuilder(cfg *config.Config, proxy Proxy, failures *writes.Failures) (_ *builder, err error) {
+	b := &builder{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroups: &pendingCgroups{ready: make(chan struct{})}}
+	b.metrics.MustRegister(failures)
+	if b.identity, b.client, err = b.apiClient(); err != nil {
+		return nil, err
+	}
+	if err := b.offlineCopy(); err != nil {
+		return nil, err
+	}
+	if b.runtime, err = cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, cfg.RuntimeRequestTimeout.Duration); err != nil {
+		return nil, err
+	}
+	b.runtime.RegisterMetrics(b.metrics)
+	source := v1.EventSource{Component: "kubelet", Host: cfg.NodeName}
+	events := kube.NewEvents(b.client, source, float32(*cfg.EventRecordQPS), int(cfg.EventBurst), failures)
+	b.events, b.objects = events, objects.New(b.client)
+	b.run(events.Run, b.objects.Run)
+	b.node, err = b.nodeAndNetwork()
+	return b, err
+}
+
+// run lists loops for Run to start.
+func (b *builder) run(loops ...loop) { b.loops = append(b.loops, loops...) }
+
+// apiClient returns the node's credentials and a client that uses them. Both are nil without a kubeconfig.
+func (b *builder) apiClient() (*credentials.Client, *kube.Client, error) {
+	cfg := b.cfg
+	switch {
+	case cfg.Kubeconfig != "":
+	case cfg.BootstrapKubeconfig != "":
+		return nil, nil, errors.New("--bootstrap-kubeconfig needs --kubeconfig, the path to write the node's own to")
+	case cfg.ServerTLSBootstrap:
+		return nil, nil, errors.New("serverTLSBootstrap needs --kubeconfig, for an API server to ask")
+	default:
+		slog.Info("There is no kubeconfig, so only static pods will run")
+		return nil, nil, nil
+	}
+	identity, err := credentials.NewClient(cfg, b.metrics)
+	if err != nil {
+		return nil, nil, err
+	}
+	connection := identity.Connection()
+	connection.QPS, connection.Burst, connection.ContentType = float32(*cfg.KubeAPIQPS), int(cfg.KubeAPIBurst), cfg.ContentType
+	client, err := kube.New(connection)
+	if err != nil {
+		return nil, nil, fmt.Errorf("kubeconfig %s: %w", cfg.Kubeconfig, err)
+	}
+	client.RegisterMetrics(b.metrics)
+	b.run(identity.Run)
+	return identity, client, nil
+}
+
+// offlineCopy has both halves keep on disk what they read from the API server. Without --offline-restart it removes an
+// earlier copy. Nothing may use the client before this.
+func (b *builder) offlineCopy() error {
+	dir := filepath.Join(b.cfg.RootDir, offline.Folder)
+	if !b.cfg.OfflineRestart {
+		b.run(func(context.Context) error {
+			if err := os.RemoveAll(dir); err != nil {
+				slog.Warn("Cannot remove what --offline-restart kept, which may hold Secrets", "err", err)
+			}
+			return nil
+		})
+		return nil
+	}
+	if b.client == nil {
+		return errors.New("--offline-restart needs --kubeconfig: static pods restart without it")
+	}
+	store, err := offline.New(dir, onlineMarker)
+	if err != nil {
+		return fmt.Errorf("--offline-restart: %w", err)
+	}
+	b.client.UseOfflineStores(store.Open)
+	if b.proxy != nil {
+		b.proxy.UseOfflineStores(store.Open, b.pool.Pods)
+	}
+	b.run(func(ctx context.Context) error { return store.Run(ctx, b.pool.Synced()) })
+	return nil
+}
