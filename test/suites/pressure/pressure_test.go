@@ -61,8 +61,9 @@ func TestPageCacheEvictsNobody(t *testing.T) {
 	f := begin(t, usual)
 	// Holes take no disk, and fill the cache like any other page. Pages that are read again turn
 	// active. The second file brings usage to the node's limit, where no usage alarm can ring.
+	// It can also push the first off the active list, so that one is read again.
 	reader := f.Start(f.pod("reader", then(`cd /scratch && truncate -s 1000M hot && truncate -s 1200M cold &&
-		for file in hot hot hot cold; do dd if=$file of=/dev/null bs=1M || exit 1; done && echo filled`)))
+		for file in hot hot cold hot hot; do dd if=$file of=/dev/null bs=1M || exit 1; done && echo filled`)))
 	f.Eventually("the cache to fill", func() error {
 		log := f.Logs(reader.Name, v1.PodLogOptions{})
 		return labtest.Want(strings.Contains(log, "filled"), "the pod says %q", log)
