@@ -5,6 +5,8 @@ package ipfamily
 import (
 	"fmt"
 	"net/netip"
+
+	"golang.org/x/sys/unix"
 )
 
 // A Family is an IP version.
@@ -30,6 +32,14 @@ func (f Family) Any() netip.Addr {
 		return netip.IPv4Unspecified()
 	}
 	return netip.IPv6Unspecified()
+}
+
+// AF returns the kernel's number for the family: AF_INET or AF_INET6, which netfilter's NFPROTO constants equal.
+func (f Family) AF() uint8 {
+	if f == IPv4 {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
 }
 
 func (f Family) String() string { return fmt.Sprintf("IPv%d", uint8(f)) }

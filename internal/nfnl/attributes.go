@@ -1,5 +1,6 @@
 // Package nfnl is a netlink client for the kernel's nf_tables. It commits transactions of
 // any size, and streams dumps without holding them in memory. It needs no nft program.
+// Conn.Request also serves the other netfilter subsystems, such as conntrack.
 package nfnl
 
 import (

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,15 +12,10 @@ import (
 func dump(ctx context.Context, kind uint16, family uint8, filter Attributes, visit func(family uint8, object Attributes) bool) error {
 	var c Conn // a new one, since only closing the socket ends a dump early
 	defer c.Close()
-	if err := c.send(message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, unix.NLM_F_DUMP, 0, family, filter)); err != nil {
-		return err
-	}
-	var kernelErr error
-	err := c.receive(64<<10, func(reply syscall.NetlinkMessage) bool {
-		kernelErr = replyError(reply)
-		return reply.Header.Type >= unix.NLMSG_MIN_TYPE && len(reply.Data) >= 4 && ctx.Err() == nil && visit(reply.Data[0], reply.Data[4:])
+	err := c.Request(unix.NFNL_SUBSYS_NFTABLES<<8|kind, unix.NLM_F_DUMP, family, filter, func(family uint8, object Attributes) bool {
+		return ctx.Err() == nil && visit(family, object)
 	})
-	return errors.Join(err, kernelErr, ctx.Err())
+	return errors.Join(err, ctx.Err())
 }
 
 // dump visits only this table's objects. A missing table, chain or set has none, and is no error.
@@ -110,4 +104,37 @@ func (t Table) Elements(ctx context.Context, set string, visit func(Element) boo
 		}
 		return true
 	})
+}
+
+// A BaseChain is a chain that is attached to a netfilter hook.
+type BaseChain struct {
+	Table Table
+	Name  string
+}
+
+// DroppingChains returns the chains of every table that are on an IP hook and have the policy drop.
+func DroppingChains(ctx context.Context, hook uint32) ([]BaseChain, error) {
+	return baseChains(ctx, hook, hasDropPolicy)
+}
+
+// NATChains returns the chains of every table that are on an IP hook and can translate addresses.
+func NATChains(ctx context.Context, hook uint32) ([]BaseChain, error) {
+	return baseChains(ctx, hook, func(chain Attributes) bool { return chain.Find(unix.NFTA_CHAIN_TYPE).String() == "nat" })
+}
+
+func hasDropPolicy(chain Attributes) bool {
+	const drop = 0 // NF_DROP
+	policy := chain.Find(unix.NFTA_CHAIN_POLICY)
+	return policy != nil && policy.Uint() == drop
+}
+
+func baseChains(ctx context.Context, hook uint32, wanted func(chain Attributes) bool) (chains []BaseChain, err error) {
+	err = dump(ctx, unix.NFT_MSG_GETCHAIN, unix.NFPROTO_UNSPEC, nil, func(family uint8, chain Attributes) bool {
+		isIP := family == unix.NFPROTO_INET || family == unix.NFPROTO_IPV4 || family == unix.NFPROTO_IPV6
+		if number := chain.Find(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM); isIP && number != nil && number.Uint() == uint64(hook) && wanted(chain) {
+			chains = append(chains, BaseChain{Table{family, chain.Find(tableAttribute).String()}, chain.Find(unix.NFTA_CHAIN_NAME).String()})
+		}
+		return true
+	})
+	return chains, err
 }

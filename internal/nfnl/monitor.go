@@ -2,7 +2,6 @@ package nfnl
 
 import (
 	"fmt"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,13 +35,13 @@ func (m *Monitor) Close() { m.conn.Close() }
 
 // Transactions returns how many have changed the table since the last call. After an error, some may have been missed.
 func (m *Monitor) Transactions() (count int, err error) {
-	err = m.conn.receive(8<<10, func(event syscall.NetlinkMessage) bool {
-		if event.Header.Type == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWGEN { // which ends a transaction
+	err = m.conn.receive(8<<10, func(event reply) bool {
+		if event.kind == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWGEN { // which ends a transaction
 			if m.changed {
 				count++
 			}
 			m.changed = false
-		} else if len(event.Data) > 4 && event.Data[0] == m.table.Family && Attributes(event.Data[4:]).Find(tableAttribute).String() == m.table.Name {
+		} else if event.family == m.table.Family && event.attributes.Find(tableAttribute).String() == m.table.Name {
 			m.changed = true
 		}
 		return true

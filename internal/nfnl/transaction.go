@@ -3,6 +3,7 @@ package nfnl
 import (
 	"encoding/binary"
 	"errors"
+	"slices"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -30,7 +31,7 @@ func (t *Transaction) Empty() bool { return len(t.messages) == 0 }
 func (t *Transaction) add(description string, kind, flags uint16, attributes Attributes) {
 	t.descriptions = append(t.descriptions, description)
 	attributes = append(Attributes{}.Text(tableAttribute, t.Table.Name), attributes...)
-	t.messages = append(t.messages, message(unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, len(t.descriptions), t.Table.Family, attributes))
+	t.messages = append(t.messages, appendMessage(nil, unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, len(t.descriptions), t.Table.Family, attributes))
 }
 
 // AddTable creates the table if it does not exist, and clears its dormant flag.
@@ -158,13 +159,12 @@ func (t *Transaction) elements(description string, kind, flags uint16, elements 
 
 const headerSize = unix.NLMSG_HDRLEN + 4 // with struct nfgenmsg
 
-func message(kind, flags uint16, sequence int, family uint8, attributes Attributes) []byte {
-	m := make([]byte, headerSize, headerSize+len(attributes))
-	binary.NativeEndian.PutUint32(m, uint32(cap(m)))
-	binary.NativeEndian.PutUint16(m[4:], kind)
-	binary.NativeEndian.PutUint16(m[6:], flags|unix.NLM_F_REQUEST)
-	binary.NativeEndian.PutUint32(m[8:], uint32(sequence))
-	m[unix.NLMSG_HDRLEN] = family
-	binary.BigEndian.PutUint16(m[unix.NLMSG_HDRLEN+2:], unix.NFNL_SUBSYS_NFTABLES)
+func appendMessage(m []byte, kind, flags uint16, sequence int, family uint8, attributes Attributes) []byte {
+	size := headerSize + len(attributes)
+	m = binary.NativeEndian.AppendUint32(slices.Grow(m, size), uint32(size))
+	m = binary.NativeEndian.AppendUint16(m, kind)
+	m = binary.NativeEndian.AppendUint16(m, flags|unix.NLM_F_REQUEST)
+	m = binary.NativeEndian.AppendUint32(m, uint32(sequence))
+	m = append(m, 0, 0, 0, 0, family, 0, 0, unix.NFNL_SUBSYS_NFTABLES) // port ID, then nfgenmsg, whose res_id names a batch's subsystem
 	return append(m, attributes...)
 }

@@ -81,11 +81,11 @@ func (t *Tool) addFingerprint(s *fingerprint, tables []string) (err error) {
 // its number of rules and its size.
 func legacyLayout(family ipfamily.Family, table string) (string, error) {
 	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
-	domain, level := unix.AF_INET, unix.SOL_IP
+	level := unix.SOL_IP
 	if family == ipfamily.IPv6 {
-		domain, level = unix.AF_INET6, unix.SOL_IPV6
+		level = unix.SOL_IPV6
 	}
-	fd, err := unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
+	fd, err := unix.Socket(int(family.AF()), unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
 	if err != nil {
 		return "", err
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/coreos/go-iptables/iptables"
+	"golang.org/x/sync/semaphore"
 
 	"keelson/internal/ipfamily"
 )
@@ -27,7 +28,7 @@ const (
 var ErrBusy = errors.New("it may work later")
 
 // inFlight has a semaphore for each family. It is global because a hung process outlives its Tool.
-var inFlight = map[ipfamily.Family]chan struct{}{ipfamily.IPv4: make(chan struct{}, maxCalls), ipfamily.IPv6: make(chan struct{}, maxCalls)}
+var inFlight = map[ipfamily.Family]*semaphore.Weighted{ipfamily.IPv4: semaphore.NewWeighted(maxCalls), ipfamily.IPv6: semaphore.NewWeighted(maxCalls)}
 
 // call runs a go-iptables call, but returns as soon as ctx ends. The library cannot kill its
 // process, so an abandoned call goes on, and counts toward maxCalls until the process exits.
@@ -36,15 +37,11 @@ func (t *Tool) call(ctx context.Context, f func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	done := make(chan error, 1)
-	select {
-	case inFlight[t.Family] <- struct{}{}:
+	if inFlight[t.Family].Acquire(ctx, 1) == nil {
 		go func() {
-			defer func() { <-inFlight[t.Family] }()
-			if ctx.Err() == nil {
-				done <- f()
-			}
+			defer inFlight[t.Family].Release(1)
+			done <- f()
 		}()
-	case <-ctx.Done():
 	}
 	select {
 	case err := <-done:

@@ -19,24 +19,21 @@ import (
 
 // netlinkTable returns the table in which the nft variant keeps its rules.
 func (t *Tool) netlinkTable(name string) nfnl.Table {
-	if t.Family == ipfamily.IPv6 {
-		return nfnl.Table{Family: unix.NFPROTO_IPV6, Name: name}
-	}
-	return nfnl.Table{Family: unix.NFPROTO_IPV4, Name: name}
+	return nfnl.Table{Family: t.Family.AF(), Name: name}
 }
 
 // dump reads a table of the nft variant through netlink: all its chains, and
 // the rules of the named ones or, if none is named, all rules.
 func (t *Tool) dump(ctx context.Context, name string, chains []string, visit func(entry)) error {
-	table, all := t.netlinkTable(name), chains == nil
+	table := t.netlinkTable(name)
 	if err := table.Policies(ctx, func(chain string, dropPolicy bool) { visit(entry{chain: chain, dropPolicy: dropPolicy}) }); err != nil {
 		return err
 	}
 	add := func(r nfnl.StoredRule) { visit(entry{chain: r.Chain, rule: formatRule(t.Family, r), handle: r.Handle}) }
-	if all {
+	if chains == nil {
 		// A long dump skips or repeats rules if another process changes the table meanwhile. The
 		// built-in chains, which decide whether a jump is missing or duplicated, get dumps of their own.
-		chains = builtInChains()
+		chains = builtInChains
 		if err := table.StoredRules(ctx, "", func(r nfnl.StoredRule) {
 			if !IsBuiltIn(r.Chain) {
 				add(r)
@@ -173,9 +170,8 @@ func formatVerdict(verdict nfnl.Attributes) string {
 		return " -j DROP"
 	case expr.VerdictReturn:
 		return " -j RETURN"
-	default:
-		return ""
 	}
+	return ""
 }
 
 func formatTarget(family ipfamily.Family, name string, info []byte) string {

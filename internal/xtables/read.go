@@ -20,38 +20,29 @@ type entry struct {
 // Read returns the named tables. It runs iptables-save once for all of them,
 // because the nft variant fetches every table from the kernel to print any.
 func (t *Tool) Read(ctx context.Context, names ...string) (map[string]*Table, error) {
-	tables, printed := map[string]*Table{}, map[string]bool{}
+	tables := map[string]*Table{}
 	for _, name := range names {
 		tables[name] = newTable()
 	}
 	failure := t.save(ctx, func(name string, e entry) {
 		if table := tables[name]; table != nil {
 			table.add(e)
-			printed[name] = true
 		}
 	})
 	for _, name := range names {
-		var err error
-		table := newTable()
-		switch {
-		case t.nft && (failure != nil || !printed[name]):
-			// iptables-nft-save skips a table that holds a native nftables rule, and still succeeds.
-			err = t.dump(ctx, name, nil, table.add)
-		case failure != nil:
-			// The rule that iptables-save cannot print may be in another table.
-			err = t.save(ctx, func(_ string, e entry) { table.add(e) }, "-t", name)
-		default:
-			continue
+		// The rule that iptables-save cannot print may be in another table. And
+		// iptables-nft-save skips a table that holds a native nftables rule, but still succeeds.
+		if failure != nil || t.nft && len(tables[name].Chains) == 0 {
+			var err error
+			if tables[name], err = t.ReadChains(ctx, name); err != nil {
+				return nil, err
+			}
 		}
-		if err != nil {
-			return nil, err
-		}
-		tables[name] = table
 	}
 	return tables, nil
 }
 
-// ReadChains is Read for one table, but may omit the rules of all other chains. With the
+// ReadChains is Read for one table, but may omit the rules of all other chains, if any is named. With the
 // nft variant it runs no program, and its cost does not depend on the other rules.
 func (t *Tool) ReadChains(ctx context.Context, name string, chains ...string) (*Table, error) {
 	table := newTable()

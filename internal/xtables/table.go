@@ -2,6 +2,7 @@ package xtables
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -45,7 +46,7 @@ func (t *Table) add(e entry) {
 	if IsBuiltIn(e.chain) {
 		jump.Rule, jump.handle = e.rule, e.handle
 		t.RuleCounts[e.chain]++
-		if t.finalDrop[e.chain] == 0 && (target == "DROP" || target == "REJECT") && matchesAll(e.rule) {
+		if t.finalDrop[e.chain] == 0 && (target == "DROP" || target == "REJECT") && matchesAll.MatchString(e.rule) {
 			t.finalDrop[e.chain] = t.RuleCounts[e.chain]
 		}
 	}
@@ -54,38 +55,18 @@ func (t *Table) add(e entry) {
 	}
 }
 
-// matchesAll reports whether a rule has nothing but comments before its target.
-func matchesAll(rule string) bool {
-	for {
-		comment, ok := strings.CutPrefix(rule, "-m comment --comment ")
-		if !ok {
-			return strings.HasPrefix(rule, "-j ")
-		}
-		// A comment ends at the first space outside quotes.
-		end := 0
-		for quoted := false; end < len(comment) && (quoted || comment[end] != ' '); end++ {
-			switch comment[end] {
-			case '\\':
-				end++
-			case '"':
-				quoted = !quoted
-			}
-		}
-		rule = comment[min(end+1, len(comment)):]
-	}
-}
+// matchesAll matches a rule that has nothing but comments before its target. A comment ends at the first space outside quotes.
+var matchesAll = regexp.MustCompile(`^(-m comment --comment ("(\\.|[^"\\])*"|\\.|[^ "\\])* )*-j `)
 
 // HasJump reports whether some rule in one chain jumps to another.
 func (t *Table) HasJump(from, to string) bool {
 	return slices.ContainsFunc(t.Jumps, func(j Jump) bool { return j.From == from && j.To == to })
 }
 
-func builtInChains() []string {
-	return []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
-}
+var builtInChains = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
 // IsBuiltIn reports whether a chain is one of the kernel's own.
-func IsBuiltIn(chain string) bool { return slices.Contains(builtInChains(), chain) }
+func IsBuiltIn(chain string) bool { return slices.Contains(builtInChains, chain) }
 
 // Target returns what a rule jumps or goes to and, for DNAT, the destination.
 func Target(rule string) (string, netip.AddrPort) {

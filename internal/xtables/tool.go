@@ -22,16 +22,6 @@ import (
 	"keelson/internal/nfnl"
 )
 
-// A Variant is the suffix of the programs' names, which chooses the kernel interface.
-type Variant string
-
-// The variants. All software on a node must use the same one, so the product uses System.
-const (
-	System Variant = ""
-	NFT    Variant = "-nft"
-	Legacy Variant = "-legacy"
-)
-
 // ErrAbsent says that the node has no iptables for a family, and so no rules.
 var ErrAbsent = errors.New("not available on this node")
 
@@ -44,11 +34,12 @@ type Tool struct {
 	version []int              // major, minor and patch
 }
 
-// Open finds the programs in PATH, and reads their version and variant.
-func Open(ctx context.Context, family ipfamily.Family, variant Variant) (*Tool, error) {
-	t, protocol := &Tool{Family: family, program: "iptables" + string(variant)}, iptables.ProtocolIPv4
+// Open finds the programs in PATH, and reads their version and variant. All software
+// on a node must use the same variant, so it never runs iptables-nft or iptables-legacy by name.
+func Open(ctx context.Context, family ipfamily.Family) (*Tool, error) {
+	t, protocol := &Tool{Family: family, program: "iptables"}, iptables.ProtocolIPv4
 	if family == ipfamily.IPv6 {
-		t.program, protocol = "ip6tables"+string(variant), iptables.ProtocolIPv6
+		t.program, protocol = "ip6tables", iptables.ProtocolIPv6
 		if _, err := os.Stat("/proc/sys/net/ipv6"); errors.Is(err, fs.ErrNotExist) {
 			return nil, fmt.Errorf("IPv6 is %w", ErrAbsent)
 		}
@@ -91,8 +82,8 @@ func (t *Tool) CheckVersion() error {
 }
 
 // Probe is Open, and also returns ErrAbsent if the kernel has no nat table for the family.
-func Probe(ctx context.Context, family ipfamily.Family, variant Variant) (*Tool, error) {
-	t, err := Open(ctx, family, variant)
+func Probe(ctx context.Context, family ipfamily.Family) (*Tool, error) {
+	t, err := Open(ctx, family)
 	if err != nil {
 		return nil, err
 	}
@@ -113,13 +104,50 @@ func Probe(ctx context.Context, family ipfamily.Family, variant Variant) (*Tool,
 
 // ProbeAll returns a tool for each family that the node has iptables for. If one
 // family fails, it returns the error together with the other family's tool.
-func ProbeAll(ctx context.Context, variant Variant) (tools []*Tool, failure error) {
+func ProbeAll(ctx context.Context) (tools []*Tool, failure error) {
 	for _, family := range []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6} {
-		if tool, err := Probe(ctx, family, variant); err == nil {
+		if tool, err := Probe(ctx, family); err == nil {
 			tools = append(tools, tool)
 		} else if !errors.Is(err, ErrAbsent) {
 			failure = errors.Join(failure, err)
 		}
 	}
 	return tools, failure
+}
+
+// ClearChain creates an empty chain, or flushes it if it exists.
+func (t *Tool) ClearChain(ctx context.Context, table, chain string) error {
+	return t.call(ctx, func() error { return t.client.ClearChain(table, chain) })
+}
+
+// ListChain returns the iptables commands that would recreate a chain: its policy or name, then its rules.
+func (t *Tool) ListChain(ctx context.Context, table, chain string) (commands []string, _ error) {
+	var lines []string
+	if err := t.call(ctx, func() (err error) { lines, err = t.client.List(table, chain); return err }); err != nil {
+		return nil, err
+	}
+	for _, line := range lines {
+		if strings.HasPrefix(line, "-") { // others are warnings
+			commands = append(commands, t.program+" "+strings.TrimSpace(line))
+		}
+	}
+	return commands, nil
+}
+
+// Packets returns how many packets a chain's first rule has matched since it was written.
+func (t *Tool) Packets(ctx context.Context, table, chain string) (packets uint64, _ error) {
+	if t.nft {
+		// Each metrics scrape calls this, and a process costs far more than a netlink request.
+		return t.netlinkTable(table).Packets(ctx, chain)
+	}
+	var lines []string
+	if err := t.call(ctx, func() (err error) { lines, err = t.client.ListWithCounters(table, chain); return err }); err != nil {
+		return 0, err
+	}
+	rules := strings.Join(lines, "\n")
+	_, counters, _ := strings.Cut(rules, " -c ")
+	if _, err := fmt.Sscan(counters, &packets); err != nil {
+		return 0, fmt.Errorf("%s: chain %s has no counter in %q", t.program, chain, rules)
+	}
+	return packets, nil
 }

@@ -26,7 +26,7 @@ func fakeIPTables(t *testing.T, script string) string {
 func TestTheVariantIsReadFromTheVersion(t *testing.T) {
 	for version, nft := range map[string]bool{"v1.6.2": false, "v1.8.7 (legacy)": false, "v1.8.7 (nf_tables)": true} {
 		fakeIPTables(t, "echo 'iptables "+version+"'")
-		if tool, err := Open(t.Context(), ipfamily.IPv4, System); err != nil || tool.nft != nft {
+		if tool, err := Open(t.Context(), ipfamily.IPv4); err != nil || tool.nft != nft {
 			t.Errorf("%s: got %+v, %v", version, tool, err)
 		}
 	}
@@ -49,7 +49,7 @@ func TestAFailureKeepsItsOutputAndItsKind(t *testing.T) {
 				continue
 			}
 			fakeIPTables(t, before+"\necho '"+c.stderr+"' >&2; "+c.end)
-			_, err := Probe(t.Context(), ipfamily.IPv4, System)
+			_, err := Probe(t.Context(), ipfamily.IPv4)
 			if err == nil || !strings.HasSuffix(err.Error(), ": "+c.stderr) ||
 				errors.Is(err, ErrBusy) != (c.kind == ErrBusy) || errors.Is(err, ErrAbsent) != (c.kind == ErrAbsent) {
 				t.Errorf("got %v, want %q and %v", err, c.stderr, c.kind)
@@ -60,7 +60,7 @@ func TestAFailureKeepsItsOutputAndItsKind(t *testing.T) {
 
 func TestTheWaitForTheLockIsBounded(t *testing.T) {
 	fakeIPTables(t, `case "$*" in --version) echo "iptables v1.8.9 (legacy)" ;; *"--wait 5") ;; *) exit 1 ;; esac`)
-	if _, err := Probe(t.Context(), ipfamily.IPv4, System); err != nil {
+	if _, err := Probe(t.Context(), ipfamily.IPv4); err != nil {
 		t.Error(err)
 	}
 }
@@ -69,7 +69,7 @@ func TestAHungProgramBlocksNoCallerAndDoesNotPileUp(t *testing.T) {
 	path := fakeIPTables(t, `echo >>"$0.runs"; while [ -e "$0" ]; do sleep 0.05; done`)
 	for range 3 * maxCalls {
 		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-		if _, err := Open(ctx, ipfamily.IPv4, System); !errors.Is(err, ErrBusy) || !errors.Is(err, context.DeadlineExceeded) {
+		if _, err := Open(ctx, ipfamily.IPv4); !errors.Is(err, ErrBusy) || !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("got %v, want a timeout that may be retried", err)
 		}
 		cancel()
@@ -82,7 +82,7 @@ func TestAHungProgramBlocksNoCallerAndDoesNotPileUp(t *testing.T) {
 	if err := os.Remove(path); err != nil { // which ends the hung processes
 		t.Fatal(err)
 	}
-	if _, err := Open(t.Context(), ipfamily.IPv4, System); err != nil {
+	if _, err := Open(t.Context(), ipfamily.IPv4); err != nil {
 		t.Errorf("after the processes ended: %v", err)
 	}
 }

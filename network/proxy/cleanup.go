@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"keelson/internal/xtables"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
 )
@@ -32,7 +31,7 @@ func removeLeftovers(ctx context.Context, active mode) error {
 	for _, m := range modes() {
 		if m.name == "iptables" && active.name != "" && active.name != m.name {
 			// The active mode keeps rules of its own in the filter table.
-			failures = append(failures, iptables.RemoveServices(ctx, xtables.System))
+			failures = append(failures, iptables.RemoveServices(ctx))
 			continue
 		}
 		dataplane := m.open(service.Settings{})

@@ -26,7 +26,7 @@ func (p *Proxy) ForwardingDrops(ctx context.Context, family ipfamily.Family) (fo
 		found = append(found, "the sysctl "+strings.ReplaceAll(sysctl, "/", ".")+" is 0")
 	}
 	var commands []string
-	if tool, err := xtables.Open(ctx, family, xtables.System); err == nil {
+	if tool, err := xtables.Open(ctx, family); err == nil {
 		commands, _ = tool.ListChain(ctx, "filter", "FORWARD")
 	}
 	for _, command := range commands {

@@ -16,7 +16,6 @@ import (
 
 	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
-	"keelson/internal/xtables"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
 )
@@ -26,7 +25,7 @@ var errNoRules = errors.New("kube-proxy has written no rules yet")
 // kubeProxyHasRules returns nil if the kernel has kube-proxy's rules in each family in which Keelson's lead to a
 // backend.
 func kubeProxyHasRules(ctx context.Context) error {
-	families, err := iptables.StockFamilies(ctx, xtables.System)
+	families, err := iptables.StockFamilies(ctx)
 	for family, number := range map[ipfamily.Family]uint8{ipfamily.IPv4: unix.NFPROTO_IPV4, ipfamily.IPv6: unix.NFPROTO_IPV6} {
 		chains, _ := nfnl.Table{Family: number, Name: "kube-proxy"}.Chains(ctx) // a kernel without nftables has none
 		if slices.ContainsFunc(chains, func(chain string) bool { return strings.HasPrefix(chain, "service-") }) {

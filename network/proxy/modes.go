@@ -3,7 +3,6 @@ package proxy
 import (
 	"context"
 
-	"keelson/internal/xtables"
 	"keelson/network/proxy/ebpf"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/ipvs"
@@ -37,8 +36,8 @@ func modes() []mode {
 		supported: nftables.Supported,
 	}, {
 		name:      "iptables",
-		open:      func(s service.Settings) service.Dataplane { return iptables.New(s, xtables.System) },
-		supported: func(ctx context.Context) error { return iptables.Supported(ctx, xtables.System) },
+		open:      func(s service.Settings) service.Dataplane { return iptables.New(s) },
+		supported: func(ctx context.Context) error { return iptables.Supported(ctx) },
 	}, {
 		// Last, since kube-proxy's IP sets can go only after its iptables rules.
 		name:      "ipvs",
@@ -88,7 +87,7 @@ func (t nftablesDataplane) List(ctx context.Context) ([]service.Listing, error) 
 func (m mode) withFirewall() mode {
 	if open := m.open; m.name != "iptables" {
 		m.open = func(s service.Settings) service.Dataplane {
-			return iptables.WithFirewall(open(s), s, xtables.System, m.name == "ipvs")
+			return iptables.WithFirewall(open(s), s, m.name == "ipvs")
 		}
 	}
 	return m

@@ -59,7 +59,7 @@ func (s *syncer) sync(ctx context.Context) error {
 
 func (s *familySyncer) sync(ctx context.Context, family ipfamily.Family) (err error) {
 	if s.tool == nil && !s.absent {
-		s.tool, err = xtables.Probe(ctx, family, xtables.System)
+		s.tool, err = xtables.Probe(ctx, family)
 		s.absent = errors.Is(err, xtables.ErrAbsent)
 	}
 	if s.absent {

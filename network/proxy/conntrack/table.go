@@ -1,6 +1,7 @@
 package conntrack
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -24,24 +25,23 @@ const (
 	ctaFilter          = 25
 	ctaFilterOrigFlags = 1
 	filterByProtocol   = 1 << 3
+	ctnetlink          = unix.NFNL_SUBSYS_CTNETLINK << 8
 )
 
 // deleteUDP deletes the UDP flows for which isStale is true. Its memory use does not depend on the size of the table,
 // or on the number of deletions.
 func deleteUDP(ctx context.Context, family ipfamily.Family, isStale func(flow) bool) (deleted int, err error) {
-	var dump, deletions socket
-	defer dump.close()
-	defer deletions.close()
-	if err := errors.Join(dump.open(), deletions.open()); err != nil {
-		return 0, fmt.Errorf("open a conntrack socket: %w", err)
-	}
+	var dump, deletions nfnl.Conn
+	defer dump.Close()
+	defer deletions.Close()
 	var none, identity nfnl.Attributes
 	filter := none.Nested(nl.CTA_TUPLE_ORIG, none.Nested(nl.CTA_TUPLE_PROTO, none.Bytes(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP}))).
 		Nested(ctaFilter, none.Bytes(ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol)))
-	err = dump.execute(family, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, filter, func(entry nfnl.Attributes) error {
+	var deleteErr error
+	err = dump.Request(ctnetlink|nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, family.AF(), filter, func(_ uint8, entry nfnl.Attributes) bool {
 		f, isUDP := parseFlow(entry)
 		if !isUDP || !isStale(f) {
-			return ctx.Err()
+			return ctx.Err() == nil
 		}
 		// Without the tuple, the request would empty the whole table.
 		identity = identity[:0].Nested(nl.CTA_TUPLE_ORIG, entry.Find(nl.CTA_TUPLE_ORIG))
@@ -50,14 +50,14 @@ func deleteUDP(ctx context.Context, family ipfamily.Family, isStale func(flow) b
 				identity = identity.Bytes(kind, value)
 			}
 		}
-		if err := deletions.execute(family, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, identity, nil); err == nil {
+		if err := deletions.Request(ctnetlink|nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, family.AF(), identity, nil); err == nil {
 			deleted++
 		} else if !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("delete the flow to %s: %w", f.destination, err)
+			deleteErr = fmt.Errorf("delete the flow to %s: %w", f.destination, err)
 		}
-		return ctx.Err()
+		return deleteErr == nil && ctx.Err() == nil
 	})
-	if err != nil {
+	if err = cmp.Or(err, deleteErr, ctx.Err()); err != nil {
 		return deleted, fmt.Errorf("go through the %s conntrack table: %w", family, err)
 	}
 	return deleted, nil

@@ -46,16 +46,15 @@ func CleanTableOf(t *testing.T, family ipfamily.Family, total int) {
 		{flow{other, leaves}, unix.IPPROTO_UDP, false},
 		{flow{changing, leaves}, unix.IPPROTO_TCP, false},
 	}
-	var s socket
-	defer s.close()
-	must(t, s.open())
+	var conn nfnl.Conn
+	defer conn.Close()
 	others, stale, want := entries(t), 0, map[flow]int{}
 	for i := range total {
 		kind, client := kinds[i%len(kinds)], netip.AddrPortFrom(ip(family, 9, byte(1+i>>15)), uint16(1024+i&(1<<15-1)))
 		entry := appendTuple(nil, nl.CTA_TUPLE_ORIG, kind.protocol, client, kind.destination)
 		entry = appendTuple(entry, nl.CTA_TUPLE_REPLY, kind.protocol, kind.replier, client)
 		entry = nfnl.Attributes.Bytes(entry, nl.CTA_TIMEOUT, binary.BigEndian.AppendUint32(nil, 3600))
-		must(t, s.execute(family, nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, entry, nil))
+		must(t, conn.Request(ctnetlink|nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, family.AF(), entry, nil))
 		if kind.stale {
 			stale++
 		} else if kind.protocol == unix.IPPROTO_UDP {

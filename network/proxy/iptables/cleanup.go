@@ -22,29 +22,29 @@ type owners struct{ keelsonHasShared, kubeProxyHasFilter bool }
 // with kube-proxy stay if kube-proxy has taken them over. KUBE-FIREWALL stays too: the kubelet
 // keeps it as well, and route_localnet, which makes it necessary, may have other users.
 func (d *Dataplane) Cleanup(ctx context.Context) error {
-	return remove(ctx, d.variant, func(o owners, table, chain string) bool {
+	return remove(ctx, func(o owners, table, chain string) bool {
 		return isOwn(chain) || o.keelsonHasShared && isShared(chain) || !o.kubeProxyHasFilter && table == "filter" && isFirewall(chain)
 	})
 }
 
 // RemoveStock removes kube-proxy's chains, and the shared ones unless this back end is using them.
 func (d *Dataplane) RemoveStock(ctx context.Context) error {
-	return remove(ctx, d.variant, func(o owners, _, chain string) bool {
+	return remove(ctx, func(o owners, _, chain string) bool {
 		return isKubeProxyOnly(chain) || !o.keelsonHasShared && isShared(chain)
 	})
 }
 
 // RemoveServices is Cleanup and RemoveStock for a node that another back end
 // serves. It keeps the chains that WithFirewall maintains for that back end.
-func RemoveServices(ctx context.Context, variant xtables.Variant) error {
-	return remove(ctx, variant, func(_ owners, table, chain string) bool {
+func RemoveServices(ctx context.Context) error {
+	return remove(ctx, func(_ owners, table, chain string) bool {
 		return (isOwn(chain) || isKubeProxyOnly(chain) || isShared(chain)) && (table != "filter" || !isFirewall(chain))
 	})
 }
 
 // StockFamilies returns the IP families in which kube-proxy's rules are in use, in its iptables or IPVS mode.
-func StockFamilies(ctx context.Context, variant xtables.Variant) (families []ipfamily.Family, _ error) {
-	tools, err := xtables.ProbeAll(ctx, variant)
+func StockFamilies(ctx context.Context) (families []ipfamily.Family, _ error) {
+	tools, err := xtables.ProbeAll(ctx)
 	for _, tool := range tools {
 		nat, failure := tool.ReadChains(ctx, "nat", servicesChain)
 		if err = errors.Join(err, failure); slices.ContainsFunc(nat.Jumps, func(j xtables.Jump) bool {
@@ -56,8 +56,8 @@ func StockFamilies(ctx context.Context, variant xtables.Variant) (families []ipf
 	return families, err
 }
 
-func remove(ctx context.Context, variant xtables.Variant, selector chainSelector) error {
-	tools, err := xtables.ProbeAll(ctx, variant)
+func remove(ctx context.Context, selector chainSelector) error {
+	tools, err := xtables.ProbeAll(ctx)
 	for _, tool := range tools {
 		err = errors.Join(err, removeFromFamily(ctx, tool, selector))
 	}

@@ -23,7 +23,6 @@ import (
 type firewall struct {
 	service.Dataplane
 	settings service.Settings
-	variant  xtables.Variant
 	ipvs     bool
 
 	tools   []*xtables.Tool // nil until both families have been probed without an error
@@ -38,8 +37,8 @@ type firewall struct {
 // WithFirewall returns a back end that also keeps accept rules in iptables' filter table, if the
 // node has iptables. A failure to write them fails no sync: it is reported, and retried in Check.
 // With ipvs the rules are always there, and otherwise only if that table can drop a packet.
-func WithFirewall(d service.Dataplane, settings service.Settings, variant xtables.Variant, ipvs bool) service.Dataplane {
-	return &firewall{Dataplane: d, settings: settings, variant: variant, ipvs: ipvs, backoff: newBackoff()}
+func WithFirewall(d service.Dataplane, settings service.Settings, ipvs bool) service.Dataplane {
+	return &firewall{Dataplane: d, settings: settings, ipvs: ipvs, backoff: newBackoff()}
 }
 
 func (f *firewall) Replace(ctx context.Context, all []service.Frontend) error {
@@ -97,7 +96,7 @@ func (f *firewall) sync(ctx context.Context) {
 	}
 	tools, err := f.tools, error(nil)
 	if tools == nil {
-		if tools, err = xtables.ProbeAll(ctx, f.variant); err == nil {
+		if tools, err = xtables.ProbeAll(ctx); err == nil {
 			f.tools = tools
 		}
 	}

@@ -57,9 +57,9 @@ func TestWhatPassedAClosedFirewallPassesInEveryMode(t *testing.T) {
 		}
 		table := nftables.New(settings)
 		toNFTables := func() {
-			dataplane := iptables.WithFirewall(table, settings, n.variant, false)
+			dataplane := iptables.WithFirewall(table, settings, false)
 			must(t, dataplane.Replace(t.Context(), all))
-			must(t, iptables.RemoveServices(t.Context(), n.variant))
+			must(t, iptables.RemoveServices(t.Context()))
 			passes()
 			if left := n.dump(t); strings.Contains(left, "KUBE-SERVICES") || strings.Contains(left, "KEELSON") || strings.Contains(left, "KUBE-PROXY") {
 				t.Errorf("beside nftables, iptables has:\n%s", left)
@@ -83,7 +83,7 @@ func TestAcceptRulesFollowTheFirewallAndThePorts(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
 		_, nodePort, health := exposed(t)
-		dataplane := iptables.WithFirewall(nftables.New(settings), settings, n.variant, false)
+		dataplane := iptables.WithFirewall(nftables.New(settings), settings, false)
 		must(t, dataplane.Replace(t.Context(), []service.Frontend{nodePort}))
 		if rules := n.dump(t); rules != "" {
 			t.Errorf("an open firewall got:\n%s", rules)
@@ -107,7 +107,7 @@ func TestNewAcceptRulesOverruleOnlyTheDefault(t *testing.T) {
 		network, settings := dataplanetest.NewNetwork(t), dataplanetest.Settings()
 		_, nodePort, _ := exposed(t)
 		n.restore(t, "*filter\n-A FORWARD -s 10.100.0.3 -j DROP\n-A FORWARD -j REJECT\nCOMMIT\n")
-		must(t, iptables.WithFirewall(nftables.New(settings), settings, n.variant, false).Replace(t.Context(), []service.Frontend{nodePort}))
+		must(t, iptables.WithFirewall(nftables.New(settings), settings, false).Replace(t.Context(), []service.Frontend{nodePort}))
 		network.Outside.Reaches(t, nodePort.Address, network.A)
 		network.Outside2.IsIgnored(t, nodePort.Address)
 	})
@@ -122,8 +122,8 @@ func TestWhatGoesAroundIPVSPassesAClosedFirewall(t *testing.T) {
 		local.Kind, local.IP, local.Port, local.LocalPolicy, local.InCluster = service.NodePort, ipfamily.IPv4.Any(), 30080, true, local.Backends
 		n.restore(t, dropByDefault)
 		front := nftables.NewForIPVS(settings, []netip.Addr{network.Node.IP(ipfamily.IPv4)})
-		must(t, iptables.WithFirewall(front, settings, n.variant, true).Replace(t.Context(), []service.Frontend{sticky, local}))
-		must(t, iptables.RemoveServices(t.Context(), n.variant))
+		must(t, iptables.WithFirewall(front, settings, true).Replace(t.Context(), []service.Frontend{sticky, local}))
+		must(t, iptables.RemoveServices(t.Context()))
 		network.Client.ReachesAsItself(t, sticky.Address, network.A)
 		network.Client.ReachesAsItself(t, local.Address, network.B)
 
@@ -135,7 +135,7 @@ func TestWhatGoesAroundIPVSPassesAClosedFirewall(t *testing.T) {
 func TestAFirewallThatCannotBeWrittenIsReportedAndFailsNoSync(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
 		failures, settings := writes.New(), dataplanetest.Settings()
-		ctx, dataplane := writes.With(t.Context(), failures), iptables.WithFirewall(nftables.New(settings), settings, n.variant, true)
+		ctx, dataplane := writes.With(t.Context(), failures), iptables.WithFirewall(nftables.New(settings), settings, true)
 		broken := n.wrapRestore(t, `if [ -e "$input.fail" ]; then exit 1; fi`) + ".fail"
 		must(t, os.WriteFile(broken, nil, 0o600))
 		for range 2 {
@@ -158,7 +158,7 @@ func TestAcceptRulesComeBeforeAFinalDropThatHasAComment(t *testing.T) {
 		_, nodePort, _ := exposed(t)
 		for _, last := range []string{`"999 drop all" -j DROP`, `last -j REJECT`, `"it's \"all\" -j ACCEPT" -j DROP`} {
 			n.restore(t, "*filter\n-F\n-X\n-A FORWARD -m comment --comment one -m iprange --src-range 10.100.0.3-10.100.0.3 -j DROP\n-A FORWARD -m comment --comment "+last+"\nCOMMIT\n")
-			must(t, iptables.WithFirewall(nftables.New(settings), settings, n.variant, false).Replace(t.Context(), []service.Frontend{nodePort}))
+			must(t, iptables.WithFirewall(nftables.New(settings), settings, false).Replace(t.Context(), []service.Frontend{nodePort}))
 			network.Outside.Reaches(t, nodePort.Address, network.A)
 			network.Outside2.IsIgnored(t, nodePort.Address)
 		}

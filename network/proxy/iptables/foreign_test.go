@@ -4,7 +4,6 @@ import (
 	"strings"
 	"testing"
 
-	"keelson/internal/xtables"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/service"
 )
@@ -16,7 +15,7 @@ func withNativeRules(t *testing.T, test func(*testing.T, node)) {
 	if !dataplanetest.InNode(t) {
 		return
 	}
-	n := node{xtables.NFT}
+	n := newNode(t, "nft")
 	for _, program := range []string{"iptables", "ip6tables"} {
 		// This makes the built-in chains.
 		dataplanetest.Run(t, "*nat\n-A OUTPUT -j RETURN\n-F\nCOMMIT\n*filter\n-A FORWARD -j RETURN\n-F\nCOMMIT\n", program+"-nft-restore", "--noflush")

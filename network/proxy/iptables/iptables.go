@@ -19,22 +19,21 @@ import (
 // A Dataplane programs frontends with iptables. It implements service.Dataplane.
 type Dataplane struct {
 	settings service.Settings
-	variant  xtables.Variant
 	rulesets []*ruleset
 	outage   *outage // nil while both families have a ruleset
 	changes  xtables.ChangeDetector
 }
 
 // New prepares the back end, and changes nothing.
-func New(settings service.Settings, variant xtables.Variant) *Dataplane {
-	return &Dataplane{settings: settings, variant: variant}
+func New(settings service.Settings) *Dataplane {
+	return &Dataplane{settings: settings}
 }
 
 // Supported returns what the node lacks for this back end. One IP family is enough.
-func Supported(ctx context.Context, variant xtables.Variant) error {
-	tool, err := xtables.Probe(ctx, ipfamily.IPv4, variant)
+func Supported(ctx context.Context) error {
+	tool, err := xtables.Probe(ctx, ipfamily.IPv4)
 	if errors.Is(err, xtables.ErrAbsent) {
-		if v6, v6Err := xtables.Probe(ctx, ipfamily.IPv6, variant); v6Err == nil {
+		if v6, v6Err := xtables.Probe(ctx, ipfamily.IPv6); v6Err == nil {
 			tool, err = v6, nil
 		}
 	}
@@ -67,7 +66,7 @@ func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) (failur
 
 // replaceFamily installs exactly those of the frontends that are in one IP family.
 func (d *Dataplane) replaceFamily(ctx context.Context, family ipfamily.Family, all []service.Frontend, refused service.Refused) (*ruleset, error) {
-	tool, err := xtables.Open(ctx, family, d.variant)
+	tool, err := xtables.Open(ctx, family)
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package iptables_test
 import (
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -19,19 +20,37 @@ import (
 )
 
 // A node is a test's own network namespace, with one variant of the programs.
-type node struct{ variant xtables.Variant }
+type node struct{ variant string }
 
-func onEachVariant(t *testing.T, test func(*testing.T, node)) {
-	for _, variant := range []xtables.Variant{xtables.NFT, xtables.Legacy} {
-		t.Run(string(variant[1:]), func(t *testing.T) {
-			t.Parallel()
-			if !dataplanetest.InNode(t) {
-				return
-			}
-			if _, err := xtables.Probe(t.Context(), ipfamily.IPv4, variant); errors.Is(err, xtables.ErrAbsent) {
+// newNode puts programs first in PATH that run those of a variant, "nft" or "legacy". Call it after InNode.
+func newNode(t *testing.T, variant string) node {
+	folder := t.TempDir()
+	for _, name := range []string{"iptables", "ip6tables"} {
+		for _, suffix := range []string{"", "-save", "-restore"} {
+			program, err := exec.LookPath(name + "-" + variant + suffix)
+			if err != nil {
 				t.Skip(err)
 			}
-			test(t, node{variant})
+			must(t, os.Symlink(program, filepath.Join(folder, name+suffix)))
+		}
+	}
+	must(t, os.Setenv("PATH", folder+":"+os.Getenv("PATH"))) // the process is this test's alone
+	if _, err := xtables.Probe(t.Context(), ipfamily.IPv4); errors.Is(err, xtables.ErrAbsent) {
+		t.Skip(err)
+	}
+	if version := dataplanetest.Run(t, "", "iptables", "--version"); strings.Contains(version, "nf_tables") != (variant == "nft") {
+		t.Fatalf("the %s variant is %s", variant, version)
+	}
+	return node{variant}
+}
+
+func onEachVariant(t *testing.T, test func(*testing.T, node)) {
+	for _, variant := range []string{"nft", "legacy"} {
+		t.Run(variant, func(t *testing.T) {
+			t.Parallel()
+			if dataplanetest.InNode(t) {
+				test(t, newNode(t, variant))
+			}
 		})
 	}
 }
@@ -44,17 +63,17 @@ func must(t *testing.T, err error) {
 }
 
 func (n node) open(settings service.Settings) service.Dataplane {
-	return iptables.New(settings, n.variant)
+	return iptables.New(settings)
 }
 
 func (n node) restore(t *testing.T, script string) {
 	t.Helper()
-	dataplanetest.Run(t, script, "iptables"+string(n.variant)+"-restore", "--noflush")
+	dataplanetest.Run(t, script, "iptables-restore", "--noflush")
 }
 
 // dump returns the chains and rules of both families, by chain and then in order.
 func (n node) dump(t *testing.T) string {
-	tools, err := xtables.ProbeAll(t.Context(), n.variant)
+	tools, err := xtables.ProbeAll(t.Context())
 	must(t, err)
 	var lines [][2]string
 	for _, tool := range tools {
@@ -262,11 +281,11 @@ func TestABusyLockIsNotTakenForAMissingModule(t *testing.T) {
 
 // breakProgram makes one of a family's programs fail until repair is called.
 func (n node) breakProgram(t *testing.T, family ipfamily.Family, suffix string) (repair func()) {
-	if _, err := xtables.Probe(t.Context(), ipfamily.IPv6, n.variant); err != nil {
+	if _, err := xtables.Probe(t.Context(), ipfamily.IPv6); err != nil {
 		t.Skip(err)
 	}
 	name := map[ipfamily.Family]string{ipfamily.IPv4: "iptables", ipfamily.IPv6: "ip6tables"}[family]
-	broken := filepath.Join(t.TempDir(), name+string(n.variant)+suffix)
+	broken := filepath.Join(t.TempDir(), name+suffix)
 	must(t, os.WriteFile(broken, []byte("#!/bin/sh\nexit 1\n"), 0o755))
 	must(t, os.Setenv("PATH", filepath.Dir(broken)+":"+os.Getenv("PATH")))
 	return func() { must(t, os.Remove(broken)) }

@@ -14,7 +14,7 @@ import (
 
 // List reads the frontends from the kernel's rules.
 func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
-	tools, err := xtables.ProbeAll(ctx, d.variant)
+	tools, err := xtables.ProbeAll(ctx)
 	if err != nil {
 		return nil, err
 	}

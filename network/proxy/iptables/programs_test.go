@@ -21,7 +21,7 @@ import (
 func (n node) wrap(t *testing.T, before string, suffixes ...string) {
 	folder := t.TempDir()
 	for _, suffix := range suffixes {
-		name := "iptables" + string(n.variant) + suffix
+		name := "iptables" + suffix
 		program, err := exec.LookPath(name)
 		must(t, err)
 		must(t, os.WriteFile(filepath.Join(folder, name), []byte("#!/bin/sh\n"+before+"\nexec "+program+" \"$@\"\n"), 0o755))
@@ -40,11 +40,11 @@ func TestFewProgramsAreRun(t *testing.T) {
 				t.Errorf("%s should run %d programs, and ran:\n%s", step, want, got)
 			}
 		}
-		dataplane := iptables.New(dataplanetest.Settings(), n.variant)
+		dataplane := iptables.New(dataplanetest.Settings())
 		runs("a full sync", 3, func() error { return dataplane.Replace(t.Context(), []service.Frontend{web(1, 3)}) })
 		runs("the first check", 1, func() error { return dataplane.Check(t.Context()) })
 		runs("the next check", 0, func() error { return dataplane.Check(t.Context()) })
-		runs("a scrape", map[xtables.Variant]int{xtables.NFT: 0, xtables.Legacy: 1}[n.variant], func() error {
+		runs("a scrape", map[string]int{"nft": 0, "legacy": 1}[n.variant], func() error {
 			_, err := dataplane.Stats().InvalidDropped(t.Context())
 			return err
 		})
@@ -56,7 +56,8 @@ func TestAHeldLockGivesErrBusyInBoundedTime(t *testing.T) {
 	if !dataplanetest.InNode(t) {
 		return
 	}
-	if _, err := xtables.Probe(t.Context(), ipfamily.IPv4, xtables.Legacy); err != nil {
+	newNode(t, "legacy")
+	if _, err := xtables.Probe(t.Context(), ipfamily.IPv4); err != nil {
 		t.Skip(err)
 	}
 	lock, err := os.Create(os.Getenv("XTABLES_LOCKFILE")) // InNode gives each test its own
@@ -65,7 +66,7 @@ func TestAHeldLockGivesErrBusyInBoundedTime(t *testing.T) {
 	must(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
 	ctx, cancel := context.WithTimeout(t.Context(), dataplanetest.Timeout)
 	defer cancel()
-	if err := iptables.Supported(ctx, xtables.Legacy); !errors.Is(err, xtables.ErrBusy) || ctx.Err() != nil {
+	if err := iptables.Supported(ctx); !errors.Is(err, xtables.ErrBusy) || ctx.Err() != nil {
 		t.Errorf("got %v, want iptables to give up on the lock by itself", err)
 	}
 }

@@ -16,7 +16,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/ipfamily"
-	"keelson/internal/xtables"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
@@ -205,7 +204,7 @@ func TestNoShapeHasMoreNATRulesThanUnderKubeProxy(t *testing.T) {
 		if !detectsPods {
 			settings.Pods = service.PodTraffic{}
 		}
-		must(t, iptables.New(settings, xtables.System).Replace(t.Context(), frontends(rand.New(rand.NewPCG(uint64(seed), 1)), family, shapes...)))
+		must(t, iptables.New(settings).Replace(t.Context(), frontends(rand.New(rand.NewPCG(uint64(seed), 1)), family, shapes...)))
 		stock := 0
 		for _, s := range shapes {
 			stock += s.stockRules(detectsPods)
@@ -253,7 +252,7 @@ func TestAConnectionTraversesFewRulesAndAChangeWritesFew(t *testing.T) {
 		all := frontends(rand.New(rand.NewPCG(1, 1)), family,
 			shape{services: 8000, ports: 1, remote: 1}, shape{services: 2000, ports: 1, remote: 1, nodePort: true, balancers: 1},
 			shape{services: 1, ports: 600, remote: 1})
-		dataplane := iptables.New(dataplanetest.Settings(), xtables.System)
+		dataplane := iptables.New(dataplanetest.Settings())
 		must(t, dataplane.Replace(t.Context(), all))
 		chains, _ := natChains(take(family))
 		most := 0
@@ -314,7 +313,7 @@ func TestRulesHaveOnlyFormsThatOldReleasesWrite(t *testing.T) {
 	for _, family := range families() {
 		all := frontends(rand.New(rand.NewPCG(1, 1)), family, shape{services: 50, ports: 1, nodePort: true},
 			shape{services: 20, ports: 20, local: 2, remote: 1, balancers: 2, ranges: 2, nodePort: true, affinity: true, externalLocal: true})
-		must(t, iptables.New(dataplanetest.Settings(), xtables.System).Replace(t.Context(), all))
+		must(t, iptables.New(dataplanetest.Settings()).Replace(t.Context(), all))
 		for line := range strings.Lines(take(family)) {
 			words := strings.Fields(line)
 			if len(words) == 0 {

@@ -19,7 +19,7 @@ func TestStatsCountWhatTheKernelHas(t *testing.T) {
 		settings.LocalhostNodePorts = true
 		nodePort := web(1, 3)
 		nodePort.Kind, nodePort.IP, nodePort.Port = service.NodePort, ipfamily.IPv4.Any(), 30080
-		dataplane := iptables.New(settings, n.variant)
+		dataplane := iptables.New(settings)
 		must(t, dataplane.Replace(t.Context(), []service.Frontend{nodePort, web(1, 3), web(2, 3)}))
 		must(t, dataplane.Update(t.Context(), nil, []service.Address{web(2, 3).Address}))
 

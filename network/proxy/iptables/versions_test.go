@@ -4,7 +4,6 @@ import (
 	"strings"
 	"testing"
 
-	"keelson/internal/xtables"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
@@ -19,7 +18,7 @@ func TestReleasesThatAreNotServedAreRefused(t *testing.T) {
 		"v1.8.2 (nf_tables)": false, "v1.8.3 (nf_tables)": false, "v1.8.4 (nf_tables)": true, "v1.8.11 (nf_tables)": true,
 	} {
 		fakePrograms(t, version)
-		if err := iptables.Supported(t.Context(), xtables.System); (err == nil) != served || err != nil && !strings.Contains(err.Error(), "too old") {
+		if err := iptables.Supported(t.Context()); (err == nil) != served || err != nil && !strings.Contains(err.Error(), "too old") {
 			t.Errorf("%s: got %v", version, err)
 		}
 	}
@@ -31,7 +30,7 @@ func TestChainsAreDeclaredAsRelease184CanReadThem(t *testing.T) {
 	if !dataplanetest.InNode(t) {
 		return
 	}
-	n, network := node{xtables.NFT}, dataplanetest.NewNetwork(t)
+	n, network := newNode(t, "nft"), dataplanetest.NewNetwork(t)
 	n.wrap(t, `if [ "$1" = --version ]; then echo "iptables v1.8.4 (nf_tables)"; exit; fi`, "")
 	input, dataplane := n.wrapRestore(t, ""), n.open(dataplanetest.Settings())
 	must(t, dataplane.Replace(t.Context(), []service.Frontend{web(1, 3)}))
@@ -44,7 +43,7 @@ func TestChainsAreDeclaredAsRelease184CanReadThem(t *testing.T) {
 
 func TestTheFirstReleasesRulesAreReplacedInPlace(t *testing.T) {
 	onEachVariant(t, func(t *testing.T, n node) {
-		if strings.Contains(dataplanetest.Run(t, "", "iptables"+string(n.variant), "--version"), "v1.8.7 (nf_tables)") {
+		if strings.Contains(dataplanetest.Run(t, "", "iptables", "--version"), "v1.8.7 (nf_tables)") {
 			t.Skip("this program cannot write those rules")
 		}
 		n.suite().Upgrade(t, func() { n.restore(t, readFile(t, "testdata/first-release.rules")) })
