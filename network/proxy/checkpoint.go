@@ -68,13 +68,11 @@ func (s *syncer) waitForCacheSync(ctx context.Context) {
 			}
 			recheck = time.After(min(max(checkPeriod, 5*checkCostFactor*time.Since(start)), s.config.SyncPeriod(s.mode.name)))
 		}
-		if first {
-			close(s.healthRestored)
-		}
+		s.healthRestored.Open()
 		select {
 		case <-ctx.Done():
 			return
-		case <-s.cluster.synced:
+		case <-s.cluster.synced.Done():
 			return
 		case <-recheck:
 		}

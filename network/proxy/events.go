@@ -81,10 +81,8 @@ func (e *conflictEvents) send(ctx context.Context, client *kube.Client) (failure
 
 // recordStarting records kube-proxy's Starting event on the Node, after the first lists have succeeded.
 func (c *clusterState) recordStarting(ctx context.Context, client *kube.Client) error {
-	select {
-	case <-ctx.Done():
+	if !c.synced.Wait(ctx) {
 		return nil
-	case <-c.synced:
 	}
 	retryWrite(ctx, writes.Write{Target: writes.API, Kind: "proxy's Starting event"}, slowBackoff(), func() error {
 		return createEvent(ctx, client, c.nodeName, v1.Event{

@@ -12,8 +12,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"keelson/internal/ipfamily"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/iptables"
@@ -26,8 +24,8 @@ var errNoRules = errors.New("kube-proxy has written no rules yet")
 // backend.
 func kubeProxyHasRules(ctx context.Context) error {
 	families, err := iptables.StockFamilies(ctx)
-	for family, number := range map[ipfamily.Family]uint8{ipfamily.IPv4: unix.NFPROTO_IPV4, ipfamily.IPv6: unix.NFPROTO_IPV6} {
-		chains, _ := nfnl.Table{Family: number, Name: "kube-proxy"}.Chains(ctx) // a kernel without nftables has none
+	for _, family := range []ipfamily.Family{ipfamily.IPv4, ipfamily.IPv6} {
+		chains, _ := nfnl.Table{Family: family.AF(), Name: "kube-proxy"}.Chains(ctx) // a kernel without nftables has none
 		if slices.ContainsFunc(chains, func(chain string) bool { return strings.HasPrefix(chain, "service-") }) {
 			families = append(families, family)
 		}

@@ -1,10 +1,13 @@
 package proxy
 
 import (
+	"context"
+	"log/slog"
 	"maps"
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -14,13 +17,15 @@ import (
 
 	"keelson/internal/ipfamily"
 	"keelson/internal/version"
+	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
 )
 
 // metrics are kube-proxy's, under its names, so that dashboards carry over.
 type metrics struct {
 	registry *prometheus.Registry
-	iptables *iptablesMetrics
+	// iptables is nil in other modes, and before the first sync.
+	iptables atomic.Pointer[iptables.Stats]
 
 	syncTime, fullSyncTime, partialSyncTime, programmingTime, cleanTime *prometheus.HistogramVec
 	lastSync, lastQueued, noLocalEndpoints                              *prometheus.GaugeVec
@@ -29,7 +34,7 @@ type metrics struct {
 	servicesPending, endpointsPending                                   prometheus.Gauge
 
 	// Only the sync loop uses these.
-	families      []ipfamily.Family               // that have ever had a frontend
+	families      sets.Set[ipfamily.Family]       // that have ever had a frontend
 	failingFamily ipfamily.Family                 // whose rules cannot be written, or zero
 	dropping      map[service.Address]localPolicy // frontends under a Local policy with no endpoint here
 }
@@ -57,7 +62,6 @@ func newMetrics(mode string) *metrics {
 	long := slices.Concat([]float64{0.25, 0.5}, prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7))
 	m := &metrics{
 		registry:         registry,
-		iptables:         newIPTablesMetrics(),
 		syncTime:         histogram("sync_proxy_rules_duration_seconds", "Time to write rules.", short),
 		fullSyncTime:     histogram("sync_full_proxy_rules_duration_seconds", "Time to write all rules.", short),
 		partialSyncTime:  histogram("sync_partial_proxy_rules_duration_seconds", "Time to write the rules of one change.", short),
@@ -73,16 +77,42 @@ func newMetrics(mode string) *metrics {
 		endpointChanges:  counter("sync_proxy_rules_endpoint_changes_total", "Changes of EndpointSlices seen.").WithLabelValues(),
 		servicesPending:  gauge("sync_proxy_rules_service_changes_pending", "Changes of Services that wait.").WithLabelValues(),
 		endpointsPending: gauge("sync_proxy_rules_endpoint_changes_pending", "Changes of EndpointSlices that wait.").WithLabelValues(),
+		families:         sets.New[ipfamily.Family](),
 		dropping:         map[service.Address]localPolicy{},
 	}
 	if mode == "iptables" {
-		registry.MustRegister(m.iptables)
+		registry.MustRegister(prometheus.CollectorFunc(m.collectIPTables))
 		m.failures = counter("sync_proxy_rules_iptables_restore_failures_total", "Failures to write rules.", family)
 		m.partialFailures = counter("sync_proxy_rules_iptables_partial_restore_failures_total", "Failures to write the rules of one change.", family)
 	} else {
 		m.failures = counter("sync_proxy_rules_"+strings.TrimSuffix(mode, "-host")+"_sync_failures_total", "Failures to write rules.", family)
 	}
 	return m
+}
+
+// collectIPTables reads the packet counters from the kernel at each scrape, and leaves out one that cannot be read.
+func (m *metrics) collectIPTables(out chan<- prometheus.Metric) {
+	stats := m.iptables.Load()
+	if stats == nil {
+		return
+	}
+	total := prometheus.NewDesc("kubeproxy_sync_proxy_rules_iptables_total", "Rules in the proxy's chains.", []string{"table", "ip_family"}, nil)
+	last := prometheus.NewDesc("kubeproxy_sync_proxy_rules_iptables_last", "Rules that the last sync wrote.", []string{"table", "ip_family"}, nil)
+	for _, t := range stats.Tables {
+		out <- prometheus.MustNewConstMetric(total, prometheus.GaugeValue, float64(t.Total), t.Name, t.Family.String())
+		out <- prometheus.MustNewConstMetric(last, prometheus.GaugeValue, float64(t.Last), t.Name, t.Family.String())
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second) // less than Prometheus's default for a whole scrape
+	defer cancel()
+	count := func(name, help string, read func(context.Context) (uint64, error)) {
+		if packets, err := read(ctx); err == nil {
+			out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, nil), prometheus.CounterValue, float64(packets))
+		} else {
+			slog.Debug("Cannot read a packet counter", "err", err)
+		}
+	}
+	count("kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Packets dropped because conntrack marked them invalid.", stats.InvalidDropped)
+	count("kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "First packets of connections to NodePorts on localhost.", stats.LocalhostAccepted)
 }
 
 func buildInfo() prometheus.Gauge {
@@ -111,9 +141,7 @@ func familiesOf(change service.Change) []ipfamily.Family {
 // queued records a change that the sync loop has taken, before it is applied.
 func (m *metrics) queued(change service.Change) {
 	for _, family := range familiesOf(change) {
-		if !slices.Contains(m.families, family) {
-			m.families = append(m.families, family)
-		}
+		m.families.Insert(family)
 		m.lastQueued.WithLabelValues(family.String()).SetToCurrentTime()
 	}
 	for _, address := range change.Removed {
@@ -130,7 +158,10 @@ func (m *metrics) queued(change service.Change) {
 }
 
 // synced records that a change was written to the kernel.
-func (m *metrics) synced(change service.Change, full bool, start time.Time, triggers []trigger) {
+func (m *metrics) synced(dataplane service.Dataplane, change service.Change, full bool, start time.Time, triggers []trigger) {
+	if d, ok := dataplane.(*iptables.Dataplane); ok {
+		m.iptables.Store(d.Stats())
+	}
 	took, byKind := time.Since(start).Seconds(), m.partialSyncTime
 	if full {
 		byKind = m.fullSyncTime
@@ -146,7 +177,7 @@ func (m *metrics) synced(change service.Change, full bool, start time.Time, trig
 	for p := range sets.New(slices.Collect(maps.Values(m.dropping))...) {
 		counts[localPolicy{policy: p.policy, family: p.family}]++
 	}
-	for _, family := range m.families {
+	for family := range m.families {
 		for _, policy := range []string{"internal", "external"} {
 			m.noLocalEndpoints.WithLabelValues(policy, family.String()).Set(counts[localPolicy{policy: policy, family: family}])
 		}
@@ -155,7 +186,7 @@ func (m *metrics) synced(change service.Change, full bool, start time.Time, trig
 }
 
 func (m *metrics) upToDate() {
-	for _, family := range m.families {
+	for family := range m.families {
 		if family != m.failingFamily {
 			m.lastSync.WithLabelValues(family.String()).SetToCurrentTime()
 		}

@@ -10,7 +10,6 @@ func TestMetricNamesNeedNoQuotingInAnyMode(t *testing.T) {
 	for _, choice := range selectableModes() {
 		m := newMetrics(choice.name)
 		m.failures.WithLabelValues("IPv4").Inc()
-		m.registry.Unregister(m.iptables) // it would run programs
 		families, err := m.registry.Gather()
 		must(t, err)
 		for _, family := range families {

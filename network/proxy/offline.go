@@ -19,18 +19,12 @@ import (
 // offlineGrace is how long the control plane gets to learn the pods' new addresses, once the API server is back.
 const offlineGrace = time.Minute
 
-// offlineConfig is what the proxy needs to start without an API server. The zero value turns that off.
-type offlineConfig struct {
-	openStore func(name string) kube.OfflineStore
-	pods      func() []*v1.Pod
-}
-
 // UseOfflineStores makes the proxy save its API objects for an offline restart. It must be called before Run.
 //
 // pods returns this node's pods with their current status. This is the proxy's only use of pods: a reboot gives
 // them new addresses, and without an API server nothing else corrects the saved EndpointSlices.
 func (p *Proxy) UseOfflineStores(openStore func(name string) kube.OfflineStore, pods func() []*v1.Pod) {
-	p.offline = offlineConfig{openStore, pods}
+	p.openStore, p.pods = openStore, pods
 }
 
 // A localPod is what an endpoint needs to know of a pod on this node.

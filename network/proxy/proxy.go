@@ -7,14 +7,17 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
-	"sync"
 	"sync/atomic"
+	"time"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 	"keelson/network/proxy/config"
 	"keelson/network/proxy/ebpf"
 )
@@ -38,18 +41,19 @@ type Proxy struct {
 	config  *config.Config
 	options Options
 	client  *kube.Client // nil until Run if the connection is shared
-	synced  chan struct{}
+	synced  *wake.Latch
 	// state is nil until Run has chosen a mode, and while kube-proxy serves the node.
 	state      atomic.Pointer[runState]
 	exemptions ebpf.Exemptions
 	step       stepTimer
-	offline    offlineConfig
+	// openStore and pods are nil unless the proxy may start without an API server.
+	openStore func(name string) kube.OfflineStore
+	pods      func() []*v1.Pod
 	// standalone is set if the half has the process to itself, and stands in for kube-proxy.
 	standalone bool
 	// mayHook is whether the mode was ebpf at the start. The kubelet half reads it only once.
 	mayHook         bool
 	yielder         *yielder
-	markSynced      func()
 	podsInNodeCIDRs atomic.Bool
 	checkpointFile  string
 }
@@ -69,10 +73,9 @@ func NewStandalone(cfg *config.Config, nodeName string) (*Proxy, error) {
 }
 
 func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, error) {
-	synced := make(chan struct{})
 	p := &Proxy{
 		options: options, standalone: standalone, mayHook: cmp.Or(options.Mode, cfg.Mode) == ebpfMode, checkpointFile: checkpointPath,
-		synced: synced, markSynced: sync.OnceFunc(func() { close(synced) }), yielder: newYielder(),
+		synced: wake.NewLatch(), yielder: newYielder(),
 	}
 	if err := p.setConfig(cfg); err != nil {
 		return nil, err
@@ -81,7 +84,7 @@ func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, err
 }
 
 // Synced is closed once the rules for all Services are first in place, or are left to kube-proxy.
-func (p *Proxy) Synced() <-chan struct{} { return p.synced }
+func (p *Proxy) Synced() <-chan struct{} { return p.synced.Done() }
 
 // MayHookSockets reports whether the mode may put a socket hook on other network namespaces than the node's.
 func (p *Proxy) MayHookSockets() bool { return p.mayHook }
@@ -89,8 +92,7 @@ func (p *Proxy) MayHookSockets() bool { return p.mayHook }
 // Exempt turns the socket hook off in the network namespace at a path. It also holds for a hook that is installed
 // later.
 func (p *Proxy) Exempt(namespace string) error {
-	_, err := ebpf.Exempt(ebpf.Options{Exemptions: &p.exemptions}, namespace)
-	return err
+	return ebpf.Exempt(ebpf.Options{Exemptions: &p.exemptions}, namespace)
 }
 
 // Yield tells the proxy whether kube-proxy runs on the node, and so whether to stand by. It does not block.
@@ -101,7 +103,7 @@ func (p *Proxy) Run(ctx context.Context) error {
 	for {
 		err := p.yielder.run(ctx, p.run, func(ctx context.Context) error {
 			p.state.Store(nil)
-			p.markSynced() // the node's readiness does not depend on kube-proxy
+			p.synced.Open() // the node's readiness does not depend on kube-proxy
 			return standBy(ctx, p.config.MetricsAddress)
 		})
 		if ctx.Err() != nil {
@@ -117,5 +119,38 @@ func (p *Proxy) Run(ctx context.Context) error {
 		if err := p.setConfig(change.next); err != nil {
 			return err
 		}
+	}
+}
+
+// stuckAfter is far longer than writing the rules of the largest cluster takes.
+const stuckAfter = 10 * time.Minute
+
+// A stepTimer holds the time at which the sync loop's current step began, and nil between
+// steps. That tells a hung loop from one that is idle or retrying.
+type stepTimer struct{ began atomic.Pointer[time.Time] }
+
+func (t *stepTimer) begin() (done func()) {
+	t.began.Store(new(time.Now()))
+	return func() { t.began.Store(nil) }
+}
+
+// Healthy fails only while one step of the sync loop hangs, which a restart may cure.
+func (p *Proxy) Healthy() error {
+	if began := p.step.began.Load(); began != nil && time.Since(*began) > stuckAfter {
+		return fmt.Errorf("one change to Service rules has been under way for %s", time.Since(*began).Round(time.Second))
+	}
+	return nil
+}
+
+// Status returns the proxy half's part of the line that `systemctl status` shows.
+func (p *Proxy) Status() string {
+	if p.yielder.yielding.Load() {
+		return "Services left to kube-proxy"
+	}
+	select {
+	case <-p.Synced():
+		return "serving Services"
+	default:
+		return "Service rules not yet in place"
 	}
 }

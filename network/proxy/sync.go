@@ -41,7 +41,6 @@ type syncer struct {
 	nodePorts       *health.NodePorts
 	flows           flowCleaner
 	step            *stepTimer
-	onFirstSync     func()
 	removeLeftovers func(context.Context) error
 	// freeMemory returns garbage to the system, and must not block.
 	freeMemory func()
@@ -52,8 +51,8 @@ type syncer struct {
 	hasBackends        func(ctx context.Context, mode string) (bool, error)
 	installedFrontends func(context.Context) []service.Listing
 	checkpointFile     string
-	// healthRestored is closed once the health ports reply from the checkpoint, or there is known to be none.
-	healthRestored chan struct{}
+	// healthRestored opens once the health ports reply from the checkpoint, or there is known to be none.
+	healthRestored, firstSync *wake.Latch
 
 	dataplane  service.Dataplane
 	settings   service.Settings
@@ -73,7 +72,7 @@ func (s *syncer) Run(ctx context.Context) error {
 	if s.syncWithRetry(ctx); ctx.Err() != nil {
 		return nil
 	}
-	s.onFirstSync()
+	s.firstSync.Open()
 
 	cleanup, check := time.NewTimer(0), time.NewTimer(checkPeriod)
 	cleanupBackoff := slowBackoff()
@@ -205,8 +204,7 @@ func (s *syncer) sync(ctx context.Context) error {
 		if err == nil {
 			s.nodePorts.Update(ctx, change.Changed, change.Removed)
 			s.flows.Update(change.Changed, change.Removed)
-			s.metrics.iptables.observe(s.dataplane)
-			s.metrics.synced(change, false, start, triggers)
+			s.metrics.synced(s.dataplane, change, false, start, triggers)
 			return nil
 		}
 		if s.inSync = false; ctx.Err() != nil {
@@ -225,8 +223,7 @@ func (s *syncer) sync(ctx context.Context) error {
 	s.inSync, s.hasGarbage, s.written = true, true, true
 	s.nodePorts.Replace(ctx, s.settings, whole.Changed)
 	s.flows.Replace(whole.Changed)
-	s.metrics.iptables.observe(s.dataplane)
-	s.metrics.synced(whole, true, start, triggers)
+	s.metrics.synced(s.dataplane, whole, true, start, triggers)
 	return nil
 }
 
@@ -265,9 +262,8 @@ func (s *syncer) reportRefused(err error, frontends []service.Frontend) error {
 // itself. The node stays healthy: it serves its primary family, and a restart would not help the other.
 func (s *syncer) reportOutage(err error) bool {
 	outage, ok := errors.AsType[service.Outage](err)
-	if !ok {
-		return false
+	if ok {
+		s.metrics.outage(outage.Family)
 	}
-	s.metrics.outage(outage.Family)
-	return true
+	return ok
 }

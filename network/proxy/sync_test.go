@@ -20,6 +20,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/ipfamily"
+	"keelson/internal/wake"
 	"keelson/internal/writes"
 	"keelson/internal/xtables"
 	"keelson/network/proxy/config"
@@ -139,7 +140,7 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *clusterStat
 		kernel, status, metrics := &fakeKernel{}, health.NewStatus(time.Minute), newMetrics("iptables")
 		c := newClusterState(Options{NodeName: "here"}, command.Config, "iptables", status, metrics)
 		s := &syncer{
-			step: &stepTimer{}, checkpointFile: filepath.Join(t.TempDir(), "answers"), healthRestored: make(chan struct{}),
+			step: &stepTimer{}, checkpointFile: filepath.Join(t.TempDir(), "answers"), healthRestored: wake.NewLatch(),
 			mode: mode{name: "iptables", open: func(settings service.Settings) service.Dataplane {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
@@ -147,7 +148,7 @@ func withSyncer(t *testing.T, flags []string, test func(*testing.T, *clusterStat
 				return kernel
 			}},
 			config: command.Config, cluster: c, metrics: metrics, status: status,
-			nodePorts: health.NewNodePorts(status), flows: fakeFlows{kernel}, onFirstSync: func() {},
+			nodePorts: health.NewNodePorts(status), flows: fakeFlows{kernel}, firstSync: wake.NewLatch(),
 			freeMemory: func() {
 				kernel.mu.Lock()
 				defer kernel.mu.Unlock()
@@ -177,7 +178,7 @@ func TestNothingIsWrittenBeforeTheClusterIsKnownAndNothingWaitsAfter(t *testing.
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		time.Sleep(time.Hour)
 		kernel.has(t, 0)
-		close(c.synced)
+		c.synced.Open()
 		kernel.has(t, 1, "a")
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		kernel.has(t, 1, "a", "b")
@@ -191,7 +192,7 @@ func TestNothingIsWrittenBeforeTheClusterIsKnownAndNothingWaitsAfter(t *testing.
 func TestLeftoversGoOnlyOnceTheRulesAreInPlace(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
 		kernel.with(func(s *kernelState) { s.broken = true })
-		close(c.synced)
+		c.synced.Open()
 		time.Sleep(time.Minute)
 		kernel.with(func(s *kernelState) { s.broken = false })
 		time.Sleep(time.Hour)
@@ -205,7 +206,7 @@ func TestLeftoversGoOnlyOnceTheRulesAreInPlace(t *testing.T) {
 
 func TestAFailedUpdateOrAFlushLeadsToAReplace(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
-		close(c.synced)
+		c.synced.Open()
 		kernel.with(func(s *kernelState) { s.updatesBroken = true })
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		kernel.has(t, 2, "a", "b")
@@ -225,7 +226,7 @@ func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
 				t.Errorf("/livez gave %d, want %d", got, want)
 			}
 		}
-		close(c.synced)
+		c.synced.Open()
 		kernel.with(func(s *kernelState) { s.broken = true })
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		livezAfter(59*time.Second, http.StatusOK)
@@ -242,7 +243,7 @@ func TestLastingFailureIsLoggedOnceAndFailsLivez(t *testing.T) {
 func TestARefusedServiceIsReportedAndBlocksNoOther(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, log *logBuffer) {
 		kernel.with(func(s *kernelState) { s.refuses = "shop/a" })
-		close(c.synced)
+		c.synced.Open()
 		kernel.has(t, 1)
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		kernel.has(t, 1, "b")
@@ -254,7 +255,7 @@ func TestARefusedServiceIsReportedAndBlocksNoOther(t *testing.T) {
 
 func TestSettingsFollowTheNode(t *testing.T) {
 	withSyncer(t, []string{"--detect-local-mode=NodeCIDR"}, func(t *testing.T, c *clusterState, kernel *fakeKernel, log *logBuffer) {
-		close(c.synced)
+		c.synced.Open()
 		kernel.has(t, 0)
 		if !strings.Contains(log.String(), "the Node has no pod CIDR") {
 			t.Error("the log does not say what is missing")
@@ -273,7 +274,7 @@ func TestSettingsFollowTheNode(t *testing.T) {
 
 func TestFlowsAreCheckedAgainOnceLeftoversAreGone(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
-		close(c.synced)
+		c.synced.Open()
 		time.Sleep(time.Minute)
 		kernel.with(func(s *kernelState) {
 			if !slices.Equal(s.flowsCheckedAfter, []int{0, 1}) {
@@ -285,7 +286,7 @@ func TestFlowsAreCheckedAgainOnceLeftoversAreGone(t *testing.T) {
 
 func TestACheckThatHangsFailsLivez(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
-		close(c.synced)
+		c.synced.Open()
 		kernel.with(func(s *kernelState) { s.hung = true })
 		time.Sleep(2 * time.Minute)
 		if got := c.status.Livez(httptest.NewRecorder()); got != http.StatusServiceUnavailable {
@@ -299,7 +300,7 @@ func TestAnOutageOfOneFamilyIsCountedAndLeavesTheNodeHealthy(t *testing.T) {
 		kernel.with(func(s *kernelState) { s.outage = service.Outage{Family: ipfamily.IPv6, Err: errors.New("broken")} })
 		c.onNode(nil, testNode())
 		c.onService(nil, plainService("six", "fd00::1"))
-		close(c.synced)
+		c.synced.Open()
 		time.Sleep(time.Hour)
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		kernel.has(t, 1, "a", "b")
@@ -314,7 +315,7 @@ func TestAnOutageOfOneFamilyIsCountedAndLeavesTheNodeHealthy(t *testing.T) {
 
 func TestMemoryIsFreedOnceAfterEachFullSync(t *testing.T) {
 	withSyncer(t, nil, func(t *testing.T, c *clusterState, kernel *fakeKernel, _ *logBuffer) {
-		close(c.synced)
+		c.synced.Open()
 		time.Sleep(time.Minute)
 		c.onService(nil, plainService("b", "10.96.0.2"))
 		time.Sleep(time.Minute)

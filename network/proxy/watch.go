@@ -2,11 +2,14 @@ package proxy
 
 import (
 	"context"
+	"log/slog"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
@@ -53,13 +56,59 @@ func (c *clusterState) watch(ctx context.Context, client *kube.Client, unconfigu
 		}
 	}
 	// The subnet must be known before the first sync, or a restart would briefly write rules without it.
-	if markSynced := sync.OnceFunc(func() { close(c.synced) }); unconfigured {
+	if unconfigured {
 		c.fetchClusterCIDRs(ctx, func(ctx context.Context) (*v1.ConfigMap, error) {
 			// kubeadm lets every node read this one.
 			return client.ConfigMaps(metav1.NamespaceSystem).Get(ctx, "kubeadm-config", metav1.GetOptions{})
-		}, subnets, markSynced)
+		}, subnets, c.synced.Open)
 	} else {
-		markSynced()
+		c.synced.Open()
 	}
 	return group.Wait()
+}
+
+// watchFailures logs one line for each streak of list or watch failures of one kind.
+type watchFailures struct {
+	server string
+
+	mu      sync.Mutex
+	streaks map[string]streak
+}
+
+// A streak is a series of failures that are at most a minute apart.
+type streak struct {
+	first, last time.Time
+	logged      bool
+}
+
+func (w *watchFailures) of(resource string) func(error) {
+	return func(err error) {
+		switch {
+		case apierrors.IsForbidden(err):
+			// An API server that has just started refuses everyone until it has read its roles.
+			if w.shouldLog(resource, 5*time.Second) {
+				slog.Error("The proxy half may not list and watch "+resource+", so Services are not kept up to date. On the node's own identity, "+
+					"run: kubectl apply -f deploy/node-rbac.yaml. Otherwise bind its user to the ClusterRole system:node-proxier", "err", err)
+			}
+		case apierrors.IsUnauthorized(err):
+			if w.shouldLog("credentials", 0) {
+				slog.Error("The API server does not accept the proxy half's credentials", "server", w.server, "err", err)
+			}
+		case w.shouldLog("connection", 0):
+			slog.Info("The proxy half waits for the API server; Service rules stay as they are", "server", w.server, "err", err)
+		}
+	}
+}
+
+// shouldLog records a failure. It returns true once for each streak, when that has lasted for the given time.
+func (w *watchFailures) shouldLog(kind string, after time.Duration) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	now, s := time.Now(), w.streaks[kind]
+	if now.Sub(s.last) > time.Minute {
+		s = streak{first: now}
+	}
+	due := !s.logged && now.Sub(s.first) >= after
+	w.streaks[kind] = streak{s.first, now, s.logged || due}
+	return due
 }

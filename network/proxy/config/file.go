@@ -3,7 +3,6 @@ package config
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -17,7 +16,6 @@ import (
 	strictjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
 
-	"keelson/internal/gates"
 	"keelson/internal/textfile"
 )
 
@@ -40,7 +38,7 @@ func Load(path string) (*Config, error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	setDefaults(&source)
-	c, err := validateWithGates(source)
+	c, err := validate(source)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
@@ -51,16 +49,6 @@ func Load(path string) (*Config, error) {
 	for _, field := range unknown {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %v is ignored", path, field))
 	}
-	return c, nil
-}
-
-func validateWithGates(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
-	c, err := validate(source)
-	warnings, gatesErr := gates.Check(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
-	if err := errors.Join(err, gatesErr); err != nil {
-		return nil, err
-	}
-	c.Warnings = append(c.Warnings, warnings...)
 	return c, nil
 }
 

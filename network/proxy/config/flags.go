@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/spf13/pflag"
+	cliflag "k8s.io/component-base/cli/flag"
 	"k8s.io/kube-proxy/config/v1alpha1"
 	netutils "k8s.io/utils/net"
 
@@ -70,7 +71,7 @@ func Parse(args []string) (*Command, error) {
 		line.Verbosity = line.verbosity
 	}
 	flags.Visit(func(flag *pflag.Flag) {
-		if ignored.Lookup(flag.Name) != nil && flag.Annotations[noWarning] == nil {
+		if ignored.Lookup(flag.Name) != nil && !slices.Contains(silentFlags, flag.Name) {
 			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s has no effect", flag.Name))
 		} else if line.file != "" && fields.Lookup(flag.Name) != nil {
 			line.Warnings = append(line.Warnings, fmt.Sprintf("--%s is ignored, since --config is given", flag.Name))
@@ -85,7 +86,7 @@ func (line *commandLine) fromFlags(source v1alpha1.KubeProxyConfiguration) (*Con
 	source.NFTables.MasqueradeAll = source.IPTables.MasqueradeAll
 	source.BindAddress = cmp.Or(plainIP(source.BindAddress), "0.0.0.0")
 	source.HealthzBindAddress, source.MetricsBindAddress = plainIP(source.HealthzBindAddress), plainIP(source.MetricsBindAddress)
-	c, err := validateWithGates(source)
+	c, err := validate(source)
 	if err != nil {
 		return nil, fmt.Errorf("the flags give a bad configuration: %w", err)
 	}
@@ -114,7 +115,7 @@ func Usage() string {
 func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fields, ignored *pflag.FlagSet) {
 	all = pflag.NewFlagSet("proxy", pflag.ContinueOnError)
 	all.SetOutput(io.Discard)
-	all.SetNormalizeFunc(underscoresToDashes)
+	all.SetNormalizeFunc(cliflag.WordSepNormalizeFunc)
 	all.StringVar(&line.file, "config", "", "the KubeProxyConfiguration, which replaces the flags that set its fields")
 	all.StringVar(&line.master, "master", "", "the API server's address, in place of the kubeconfig's")
 	all.StringVar(&line.hostname, "hostname-override", "", "the Node's name, if it is not the host's")
@@ -134,14 +135,10 @@ func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fi
 	fields.Func("feature-gates", "sets featureGates", func(text string) error { return gates.Parse(text, &source.FeatureGates) })
 
 	ignored = pflag.NewFlagSet("", pflag.ContinueOnError)
-	ignored.SetNormalizeFunc(underscoresToDashes)
-	for _, name := range []string{"boot-id-file", "machine-id-file", "show-hidden-metrics-for-version", "log-flush-frequency"} {
-		ignored.String(name, "", "has no effect")
-		ignored.Lookup(name).Annotations = map[string][]string{noWarning: {}}
-	}
-	for _, name := range []string{"healthz-port", "metrics-port", "proxy-port-range",
+	ignored.SetNormalizeFunc(cliflag.WordSepNormalizeFunc)
+	for _, name := range append([]string{"healthz-port", "metrics-port", "proxy-port-range",
 		"vmodule", "log-json-info-buffer-size", "log-text-info-buffer-size",
-		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold"} {
+		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold"}, silentFlags...) {
 		ignored.String(name, "", "has no effect")
 	}
 	for _, name := range []string{"log-json-split-stream", "log-text-split-stream", "add_dir_header",
@@ -153,12 +150,8 @@ func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fi
 	return all, fields, ignored
 }
 
-// noWarning annotates an ignored flag that would make no difference to Keelson anyway.
-const noWarning = "needless"
-
-func underscoresToDashes(_ *pflag.FlagSet, name string) pflag.NormalizedName {
-	return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
-}
+// silentFlags are ignored without a warning, since they would make no difference to Keelson anyway.
+var silentFlags = []string{"boot-id-file", "machine-id-file", "show-hidden-metrics-for-version", "log-flush-frequency"}
 
 func fieldFlags(c *v1alpha1.KubeProxyConfiguration) *pflag.FlagSet {
 	f := pflag.NewFlagSet("", pflag.ContinueOnError)

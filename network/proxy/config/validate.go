@@ -4,13 +4,17 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
 
 	"k8s.io/kube-proxy/config/v1alpha1"
+	"k8s.io/utils/cpuset"
 
+	"keelson/internal/gates"
 	"keelson/network/proxy/conntrack"
 	"keelson/network/proxy/service"
 )
@@ -72,9 +76,11 @@ func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
 		c.Warnings = append(c.Warnings, "minSyncPeriod is ignored: a change is applied as soon as the last one is done")
 	}
-	if len(f) > 0 {
-		return nil, errors.Join(f...)
+	warnings, err := gates.Check(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
+	if err = errors.Join(append(f, err)...); err != nil {
+		return nil, err
 	}
+	c.Warnings = append(c.Warnings, warnings...)
 	return c, nil
 }
 
@@ -158,4 +164,12 @@ func (f *fieldErrors) duration(field string, value time.Duration) time.Duration 
 		f.add(field, "%v is negative", value)
 	}
 	return value
+}
+
+// machineCPUs counts the CPUs that are online. runtime.NumCPU counts only those that this
+// process may run on, which says nothing of how many connections the machine has.
+func machineCPUs() int {
+	text, _ := os.ReadFile("/sys/devices/system/cpu/online") // without it, the set is empty
+	online, _ := cpuset.Parse(strings.TrimSpace(string(text)))
+	return max(online.Size(), runtime.NumCPU())
 }

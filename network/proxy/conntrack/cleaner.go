@@ -6,7 +6,6 @@ import (
 	"context"
 	"maps"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -127,7 +126,7 @@ func (c *Cleaner) stillStale(f flow, onNode map[netip.Addr]bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	backends, _ := c.serving.of(f.destination, onNode)
-	return !leadsTo(backends, f.replier)
+	return !service.HasBackend(backends, f.replier)
 }
 
 // A flow is an entry of the table: where the client sent it, and where it went.
@@ -137,19 +136,14 @@ type flow struct{ destination, replier netip.AddrPort }
 // its backends: to one that has left, or nowhere since there were no rules yet.
 func (t targets) stale(f flow, onNode map[netip.Addr]bool) bool {
 	backends, found := t.of(f.destination, onNode)
-	return found && !leadsTo(backends, f.replier)
+	return found && !service.HasBackend(backends, f.replier)
 }
 
 func (t targets) of(destination netip.AddrPort, onNode map[netip.Addr]bool) ([]service.Backend, bool) {
-	ip := destination.Addr()
-	backends, found := t[service.Address{IP: ip, Port: destination.Port(), Protocol: service.UDP}]
-	if !found && (onNode[ip] || ip.IsLoopback()) {
-		backends, found = t[service.Address{IP: ipfamily.Of(ip).Any(), Port: destination.Port(), Protocol: service.UDP}]
+	address := service.AddressOf(destination, service.UDP)
+	backends, found := t[address]
+	if !found && (onNode[address.IP] || address.IP.IsLoopback()) {
+		backends, found = t[address.AsNodePort()]
 	}
 	return backends, found
-}
-
-func leadsTo(backends []service.Backend, replier netip.AddrPort) bool {
-	_, found := slices.BinarySearchFunc(backends, replier, func(b service.Backend, to netip.AddrPort) int { return b.AddrPort().Compare(to) })
-	return found
 }

@@ -12,8 +12,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
-	"slices"
 
 	"keelson/network/proxy/nftables"
 	"keelson/network/proxy/service"
@@ -35,8 +33,7 @@ type Options struct {
 	Exemptions *Exemptions
 }
 
-// A Dataplane programs frontends with socket hooks over nftables. It implements
-// service.Dataplane.
+// A Dataplane programs frontends with socket hooks over nftables. It implements service.Dataplane.
 type Dataplane struct {
 	settings service.Settings
 	options  Options
@@ -107,7 +104,7 @@ func (d *Dataplane) fillMaps(all []service.Frontend) error {
 
 func (d *Dataplane) closeMaps() {
 	if d.maps != nil {
-		d.maps.close()
+		_ = errors.Join(d.maps.frontends.Close(), d.maps.backends.Close())
 		d.maps = nil
 	}
 }
@@ -161,18 +158,7 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the socket hooks' maps: %w", err)
 	}
-	for i := range all {
-		l := &all[i]
-		l.Backends = append(l.Backends, inMaps[l.Address]...)
-		slices.SortFunc(l.Backends, netip.AddrPort.Compare)
-		l.Backends = slices.Compact(l.Backends)
-		delete(inMaps, l.Address)
-	}
-	for address, backends := range inMaps {
-		all = append(all, service.Listing{Address: address, Backends: backends})
-	}
-	slices.SortFunc(all, func(a, b service.Listing) int { return a.Compare(b.Address) })
-	return all, nil
+	return service.Normalize(append(all, inMaps...)), nil
 }
 
 // Cleanup removes the hooks, their maps and the nftables table.

@@ -30,8 +30,8 @@ func suite(t *testing.T, options Options) dataplanetest.Suite {
 			inMaps, err := options.pins().list()
 			must(t, err)
 			lines := []string{fmt.Sprintln("backends:", countBackends(t, options))}
-			for address, backends := range inMaps {
-				lines = append(lines, fmt.Sprintln(address, backends))
+			for _, l := range service.Normalize(inMaps) {
+				lines = append(lines, fmt.Sprintln(l.Address, l.Backends))
 			}
 			slices.Sort(lines)
 			return strings.Join(lines, "")
@@ -228,8 +228,8 @@ func (r *hookTest) hostOnly(t *testing.T) {
 func (r *hookTest) exempt(t *testing.T) {
 	r.options.Exemptions = &Exemptions{}
 	pod := namespaceWith(t, r.B.IP(ipfamily.IPv4))
-	if done, err := Exempt(r.options, pod); done || err != nil {
-		t.Errorf("without hooks, Exempt says %t, %v", done, err)
+	if err := Exempt(r.options, pod); Installed(r.options) || err != nil {
+		t.Errorf("without hooks, Exempt installed them or says %v", err)
 	}
 	r.start(t, r.frontends(1, r.A))
 	r.serves(t, r.B)
@@ -240,9 +240,7 @@ func (r *hookTest) exempt(t *testing.T) {
 	must(t, r.dataplane.RemoveHooks())
 	r.start(t, r.frontends(1, r.A))
 	r.serves(t, r.B, r.A)
-	if done, err := Exempt(r.options, pod); !done || err != nil {
-		t.Fatalf("Exempt says %t, %v", done, err)
-	}
+	must(t, Exempt(r.options, pod))
 	r.start(t, r.frontends(1, r.A))
 	r.serves(t, r.B)
 	r.serves(t, r.Client, r.A)

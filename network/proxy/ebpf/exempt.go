@@ -42,14 +42,17 @@ func (e *Exemptions) writeTo(exempt *ebpf.Map) error {
 
 // Exempt leaves all connections from one network namespace, such as /proc/PID/ns/net,
 // to nftables, so that a service mesh there sees Services' addresses. The exemption
-// is kept in the pinned map, and in options.Exemptions if that is set. Exempt
-// reports whether the hooks are installed.
-func Exempt(options Options, namespace string) (bool, error) {
-	cookie, err := cookieOf(namespace)
+// is kept in the pinned map, and in options.Exemptions if that is set.
+func Exempt(options Options, namespace string) error {
+	var cookie uint64
+	err := netns.Do(namespace, func() (err error) {
+		cookie, err = namespaceCookie()
+		return err
+	})
 	if errors.Is(err, unix.ENOPROTOOPT) {
-		return false, nil // a kernel without cookies never has hooks
+		return nil // a kernel without cookies never has hooks
 	} else if err != nil {
-		return false, fmt.Errorf("identify network namespace %s: %w", namespace, err)
+		return fmt.Errorf("identify network namespace %s: %w", namespace, err)
 	}
 	// Replace pins the map and then reads the exemptions, so either it or this call writes the cookie.
 	if options.Exemptions != nil {
@@ -57,22 +60,14 @@ func Exempt(options Options, namespace string) (bool, error) {
 	}
 	exempt, err := options.pins().open("exempt")
 	if errors.Is(err, os.ErrNotExist) {
-		return false, nil
+		return nil
 	} else if err == nil {
 		err = errors.Join(exempt.Put(cookie, uint8(1)), exempt.Close())
 	}
 	if err != nil {
-		return false, fmt.Errorf("exempt network namespace %s from the socket hook: %w", namespace, err)
+		return fmt.Errorf("exempt network namespace %s from the socket hook: %w", namespace, err)
 	}
-	return true, nil
-}
-
-func cookieOf(namespace string) (cookie uint64, err error) {
-	err = netns.Do(namespace, func() (err error) {
-		cookie, err = namespaceCookie()
-		return err
-	})
-	return cookie, err
+	return nil
 }
 
 // namespaceCookie identifies the calling thread's network namespace.

@@ -113,15 +113,3 @@ func (p pins) verify(programs programIDs) error {
 	}
 	return nil
 }
-
-// detach detaches the hooks now. After unpinning alone, the kernel would do so a little later.
-func (p pins) detach() error {
-	entries, err := os.ReadDir(p.path(linksFolder))
-	if errors.Is(err, os.ErrNotExist) {
-		return nil
-	}
-	for _, entry := range entries {
-		err = errors.Join(err, withLink(p.path(linksFolder, entry.Name()), link.Link.Detach))
-	}
-	return err
-}

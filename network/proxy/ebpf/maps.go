@@ -22,8 +22,6 @@ type hookMaps struct {
 	warned bool
 }
 
-func (m *hookMaps) close() { _ = errors.Join(m.frontends.Close(), m.backends.Close()) }
-
 // load reads the maps as an earlier process left them. It deletes the backends of
 // any list that the process was writing or deleting when it was killed.
 func (m *hookMaps) load() error {

@@ -64,7 +64,7 @@ func (d onOneMachine) Replace(ctx context.Context, all []service.Frontend) error
 	err := d.Dataplane.Replace(ctx, all)
 	for _, subnet := range []byte{dataplanetest.LinkSubnet, dataplanetest.RemoteSubnet} {
 		if path := namespaceWith(d.t, dataplanetest.IP(ipfamily.IPv4, subnet, 2)); path != "" && err == nil {
-			_, err = Exempt(d.options, path)
+			err = Exempt(d.options, path)
 		}
 	}
 	return err

@@ -7,9 +7,9 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
 	"keelson/network/proxy/service"
@@ -86,13 +86,21 @@ func (p pins) removeOtherVersions() error {
 	return err
 }
 
-// remove detaches the hooks, and unpins their maps.
+// remove detaches the hooks, and unpins their maps. After unpinning alone, the kernel would detach them a little later.
 func (p pins) remove() error {
 	if !hasFilesystem(string(p), unix.BPF_FS_MAGIC) {
 		return nil
 	}
-	if err := p.detach(); err != nil {
+	entries, err := os.ReadDir(p.path(linksFolder))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
+	}
+	var failure error
+	for _, entry := range entries {
+		failure = errors.Join(failure, withLink(p.path(linksFolder, entry.Name()), link.Link.Detach))
+	}
+	if failure != nil {
+		return failure
 	}
 	return os.RemoveAll(string(p))
 }
@@ -106,8 +114,8 @@ func (p pins) open(name string) (*ebpf.Map, error) {
 	return ebpf.LoadPinnedMap(path, nil)
 }
 
-// list returns the sorted backends of each frontend in the pinned maps.
-func (p pins) list() (map[service.Address][]netip.AddrPort, error) {
+// list returns the frontends in the pinned maps.
+func (p pins) list() (all []service.Listing, _ error) {
 	frontends, err := p.open("frontends")
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -121,13 +129,12 @@ func (p pins) list() (map[service.Address][]netip.AddrPort, error) {
 	}
 	defer func() { _ = backends.Close() }()
 
-	lists, all := map[uint64][]netip.AddrPort{}, map[service.Address][]netip.AddrPort{}
+	lists := map[uint64][]netip.AddrPort{}
 	err = forEach(backends, func(key hooksSlot, backend hooksEndpoint) {
 		lists[key.List] = append(lists[key.List], backend.addrPort())
 	})
-	return all, errors.Join(err, forEach(frontends, func(key hooksEndpoint, list hooksList) {
-		at := key.addrPort()
-		slices.SortFunc(lists[list.Id], netip.AddrPort.Compare)
-		all[service.Address{IP: at.Addr(), Port: at.Port(), Protocol: service.TCP}] = lists[list.Id]
+	err = errors.Join(err, forEach(frontends, func(key hooksEndpoint, list hooksList) {
+		all = append(all, service.Listing{Address: service.AddressOf(key.addrPort(), service.TCP), Backends: lists[list.Id]})
 	}))
+	return all, err
 }

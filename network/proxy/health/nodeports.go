@@ -50,7 +50,7 @@ type Check struct {
 // Frontend returns a frontend that gets the same reply.
 func (c Check) Frontend() service.Frontend {
 	return service.Frontend{
-		Address: service.Address{IP: c.Address.Addr(), Port: c.Address.Port(), Protocol: service.TCP},
+		Address: service.AddressOf(c.Address, service.TCP),
 		Kind:    service.HealthCheck, Service: c.Service, Backends: make([]service.Backend, c.LocalEndpoints),
 	}
 }

@@ -33,13 +33,10 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 			continue
 		}
 		for address, name := range s.names {
-			found := s.reachable(s.entries[address])
-			slices.SortFunc(found, netip.AddrPort.Compare)
-			all = append(all, service.Listing{Address: address, Service: name, Backends: slices.Compact(found)})
+			all = append(all, service.Listing{Address: address, Service: name, Backends: s.reachable(s.entries[address])})
 		}
 	}
-	slices.SortFunc(all, func(a, b service.Listing) int { return a.Compare(b.Address) })
-	return all, nil
+	return service.Normalize(all), nil
 }
 
 // A snapshot is one family's frontends as the kernel has them.

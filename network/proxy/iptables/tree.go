@@ -85,13 +85,11 @@ type tree struct {
 	rules  map[key][]string
 	keys   []key        // sorted, as of the last call of stage
 	dirty  map[key]bool // changed since then
-	// budget is how many rules may jump to branches. layout has the chains as last staged.
+	// budget is how many rules may jump to branches. layout has the parts of each chain as last
+	// staged. A part is a jump to a branch or, for a full key, that key's rules.
 	budget int
-	layout map[prefix][]part
+	layout map[prefix][]prefix
 }
-
-// A part of a chain is a jump to a branch or, for a full key, that key's rules.
-type part = prefix
 
 func (p prefix) isFullKey() bool { return p.bits == 8*len(p.key) }
 
@@ -130,7 +128,7 @@ func (t *tree) stage(budget int, write func(chain string, rules []string), remov
 	layout := buildLayout(t.keys, budget)
 	for at, parts := range layout {
 		old, existed := t.layout[at]
-		if !existed || !slices.Equal(old, parts) || slices.ContainsFunc(parts, func(p part) bool { return p.isFullKey() && t.dirty[p.key] }) {
+		if !existed || !slices.Equal(old, parts) || slices.ContainsFunc(parts, func(p prefix) bool { return p.isFullKey() && t.dirty[p.key] }) {
 			write(t.chain(at), t.render(parts))
 		}
 	}
@@ -149,7 +147,7 @@ func (t *tree) chain(at prefix) string {
 	return branchPrefix + hash(fmt.Sprint(t.root, at.key, at.bits))
 }
 
-func (t *tree) render(parts []part) (rules []string) {
+func (t *tree) render(parts []prefix) (rules []string) {
 	for _, p := range parts {
 		if p.isFullKey() {
 			rules = append(rules, t.rules[p.key]...)
@@ -161,9 +159,9 @@ func (t *tree) render(parts []part) (rules []string) {
 }
 
 // buildLayout returns the chains for sorted keys, with the smallest leaves that the budget allows.
-func buildLayout(keys []key, budget int) map[prefix][]part {
+func buildLayout(keys []key, budget int) map[prefix][]prefix {
 	for size := leafSize; ; size *= 2 {
-		layout := map[prefix][]part{}
+		layout := map[prefix][]prefix{}
 		if addBranch(layout, prefix{}, keys, size, 0); len(layout)-1 <= budget {
 			return layout
 		}
@@ -171,8 +169,8 @@ func buildLayout(keys []key, budget int) map[prefix][]part {
 }
 
 // addBranch adds to the layout the chain for the keys of one prefix, and those below it.
-func addBranch(layout map[prefix][]part, at prefix, keys []key, size, depth int) {
-	parts := []part{}
+func addBranch(layout map[prefix][]prefix, at prefix, keys []key, size, depth int) {
+	parts := []prefix{}
 	if len(keys) <= size || depth == maxDepth {
 		for _, k := range keys {
 			parts = append(parts, prefix{k, 8 * len(k)})

@@ -20,7 +20,7 @@ import (
 // the node's addresses that belong to one of these frontends. Other programs' virtual servers stay.
 func deleteLinkAndServers(link netlink.Link, frontends map[service.Address]bool) error {
 	err := eachVirtual(link, func(c client, virtual service.Address, local, bound bool) error {
-		if bound || local && (frontends[virtual] || frontends[asNodePort(virtual)]) {
+		if bound || local && (frontends[virtual] || frontends[virtual.AsNodePort()]) {
 			return c.deleteService(virtual)
 		}
 		return nil
@@ -76,7 +76,7 @@ func (d *Dataplane) RemoveStock(context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, set := range sets {
+	for _, set := range slices.CompactFunc(sets, func(a, b netlink.IPSetResult) bool { return a.SetName == b.SetName }) {
 		if failure := netlink.IpsetDestroy(set.SetName); failure != nil {
 			err = errors.Join(err, fmt.Errorf("destroy IP set %s: %w", set.SetName, failure))
 		}
@@ -84,6 +84,7 @@ func (d *Dataplane) RemoveStock(context.Context) error {
 	return err
 }
 
+// kubeProxyIPSets lists kube-proxy's sets. A large one comes in several consecutive parts.
 func kubeProxyIPSets() ([]netlink.IPSetResult, error) {
 	all, err := netlink.IpsetListAll()
 	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPROTONOSUPPORT) {
@@ -91,21 +92,11 @@ func kubeProxyIPSets() ([]netlink.IPSetResult, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("list IP sets: %w", err)
 	}
-	all = slices.DeleteFunc(all, func(set netlink.IPSetResult) bool {
+	return slices.DeleteFunc(all, func(set netlink.IPSetResult) bool {
 		name := strings.Replace(set.SetName, "KUBE-6-", "KUBE-", 1)
 		return !slices.ContainsFunc([]string{"LOOP-BACK", "CLUSTER-IP", "EXTERNAL-IP", "LOAD-BALANCER", "NODE-PORT", "HEALTH-CHECK", "IPVS-IPS"},
 			func(kind string) bool { return strings.HasPrefix(name, "KUBE-"+kind) })
-	})
-	// A large set comes in several parts.
-	var sets []netlink.IPSetResult
-	for _, part := range all {
-		if last := len(sets) - 1; last >= 0 && sets[last].SetName == part.SetName {
-			sets[last].Entries = append(sets[last].Entries, part.Entries...)
-		} else {
-			sets = append(sets, part)
-		}
-	}
-	return sets, nil
+	}), nil
 }
 
 // kubeProxyFrontends reads from kube-proxy's sets which addresses it served.

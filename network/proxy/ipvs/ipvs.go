@@ -63,12 +63,11 @@ func Supported(ctx context.Context) error {
 // other virtual servers that are not within ExcludeCIDRs.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 	d.reset()
-	s := &state{
+	d.state = &state{
 		settings: d.settings, frontends: map[service.Address]*service.Frontend{},
 		addressRefs: map[netip.Addr]int{}, virtuals: map[service.Address]bool{}, draining: map[service.Address]bool{},
 	}
-	d.state = s
-	return d.resetOnError(s.replace(ctx, all))
+	return d.resetOnError(d.state.replace(ctx, all))
 }
 
 // resetOnError discards the state after an error that leaves the kernel's state unknown.
@@ -118,7 +117,7 @@ func (s *state) replace(ctx context.Context, all []service.Frontend) (err error)
 		if s.frontendFor(virtual) != nil {
 			s.virtuals[virtual] = true
 			err = s.client.putService(setService, virtual, s.settings.IPVS.Scheduler)
-		} else if !within(s.settings.IPVS.ExcludeCIDRs, virtual.IP) {
+		} else if !slices.ContainsFunc(s.settings.IPVS.ExcludeCIDRs, func(p netip.Prefix) bool { return p.Contains(virtual.IP) }) {
 			err = s.client.deleteService(virtual)
 		}
 		if err != nil {
@@ -184,8 +183,8 @@ func (d *Dataplane) Check(ctx context.Context) error {
 	s.unchecked = s.unchecked[len(batch):]
 	batch = slices.DeleteFunc(batch, func(virtual service.Address) bool { return !s.virtuals[virtual] })
 	for _, virtual := range batch {
-		if exists, err := s.client.hasService(virtual); !exists {
-			return d.resetOnError(cmp.Or(err, fmt.Errorf("IPVS service %s was deleted", virtual)))
+		if err := s.client.checkService(virtual); err != nil {
+			return d.resetOnError(err)
 		}
 	}
 	for _, virtual := range slices.Concat(batch, slices.Collect(maps.Keys(s.draining))) {

@@ -3,7 +3,6 @@ package ipvs
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"runtime"
@@ -73,10 +72,7 @@ func containsIP(sorted []netip.Addr, ip netip.Addr) bool {
 }
 
 func hostAddr(ip netip.Addr) *netlink.Addr {
-	return &netlink.Addr{
-		IPNet: &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(ip.BitLen(), ip.BitLen())},
-		Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE,
-	}
+	return &netlink.Addr{IPNet: netlink.NewIPNet(ip.AsSlice()), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}
 }
 
 func bind(link netlink.Link, ip netip.Addr) error {

@@ -3,8 +3,6 @@ package ipvs
 import (
 	"context"
 	"errors"
-	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 
@@ -29,7 +27,7 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 	err = eachVirtual(link, func(c client, virtual service.Address, local, _ bool) error {
 		l := index[virtual]
 		if l == nil && local {
-			l = index[asNodePort(virtual)]
+			l = index[virtual.AsNodePort()]
 		}
 		if l == nil {
 			return nil
@@ -40,11 +38,9 @@ func (d *Dataplane) List(ctx context.Context) ([]service.Listing, error) {
 				l.Backends = append(l.Backends, s.address)
 			}
 		}
-		slices.SortFunc(l.Backends, netip.AddrPort.Compare)
-		l.Backends = slices.Compact(l.Backends)
 		return err
 	})
-	return all, err
+	return service.Normalize(all), err
 }
 
 // eachVirtual visits the virtual servers. local says that one is at an address of

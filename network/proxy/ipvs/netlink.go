@@ -97,18 +97,19 @@ func (c client) services() ([]service.Address, error) {
 	for _, reply := range replies {
 		if s := reply.Find(serviceAttribute); s.Find(serviceIP) != nil {
 			at := parseAddrPort(s.Find(serviceIP), s.Find(servicePort), binary.NativeEndian.Uint16(s.Find(serviceFamily)) == unix.AF_INET)
-			all = append(all, service.Address{IP: at.Addr(), Port: at.Port(), Protocol: service.Protocol(binary.NativeEndian.Uint16(s.Find(serviceProtocol)))})
+			all = append(all, service.AddressOf(at, service.Protocol(binary.NativeEndian.Uint16(s.Find(serviceProtocol)))))
 		}
 	}
 	return all, nil
 }
 
-func (c client) hasService(virtual service.Address) (bool, error) {
+// checkService returns an error if a virtual server does not exist.
+func (c client) checkService(virtual service.Address) error {
 	_, err := c.call(getService, 0, serviceRef(virtual))
 	if errors.Is(err, unix.ESRCH) {
-		return false, nil
+		return fmt.Errorf("IPVS service %s was deleted", virtual)
 	}
-	return err == nil, err
+	return err
 }
 
 var errScheduler = errors.New("the kernel lacks the IPVS scheduler")
@@ -175,11 +176,7 @@ func (c client) setTimeouts(s service.IPVSSettings) error {
 }
 
 func serviceIdentity(virtual service.Address) nfnl.Attributes {
-	family := uint16(unix.AF_INET6)
-	if virtual.IP.Is4() {
-		family = unix.AF_INET
-	}
-	return nfnl.Attributes{}.Bytes(serviceFamily, binary.NativeEndian.AppendUint16(nil, family)).
+	return nfnl.Attributes{}.Bytes(serviceFamily, binary.NativeEndian.AppendUint16(nil, uint16(virtual.Family().AF()))).
 		Bytes(serviceProtocol, binary.NativeEndian.AppendUint16(nil, uint16(virtual.Protocol))).
 		Bytes(serviceIP, ipBytes(virtual.IP)).Bytes(servicePort, portBytes(virtual.Port))
 }

@@ -2,7 +2,6 @@ package ipvs
 
 import (
 	"net/netip"
-	"slices"
 
 	"keelson/network/proxy/service"
 )
@@ -35,8 +34,8 @@ func planFor(f *service.Frontend, have []realServer) plan {
 	for _, s := range have {
 		weights[s.address] = s.weight
 		switch {
-		case containsBackend(wanted, s.address):
-		case f.Protocol == service.UDP && !containsBackend(f.Serving, s.address), s.weight == 0 && s.connections == 0:
+		case service.HasBackend(wanted, s.address):
+		case f.Protocol == service.UDP && !service.HasBackend(f.Serving, s.address), s.weight == 0 && s.connections == 0:
 			p.shrink = append(p.shrink, step{deleteServer, s.address, 0})
 		default:
 			if p.draining++; s.weight != 0 {
@@ -52,19 +51,4 @@ func planFor(f *service.Frontend, have []realServer) plan {
 		}
 	}
 	return p
-}
-
-func containsBackend(sorted []service.Backend, address netip.AddrPort) bool {
-	_, found := slices.BinarySearchFunc(sorted, address, func(b service.Backend, a netip.AddrPort) int { return b.AddrPort().Compare(a) })
-	return found
-}
-
-func within(prefixes []netip.Prefix, ip netip.Addr) bool {
-	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(ip) })
-}
-
-// asNodePort returns the NodePort that has the same number as a virtual server.
-func asNodePort(virtual service.Address) service.Address {
-	virtual.IP = virtual.Family().Any()
-	return virtual
 }

@@ -15,7 +15,7 @@ func (s *state) needsLink(address service.Address) bool {
 }
 
 func (s *state) servesNodePorts(ip netip.Addr) bool {
-	return containsIP(s.nodeIPs, ip) && within(s.settings.NodePortPrefixes(ipfamily.Of(ip)), ip)
+	return containsIP(s.nodeIPs, ip) && s.settings.ServesNodePorts(ip)
 }
 
 // virtualsOf returns the virtual servers that a frontend can have.
@@ -35,7 +35,7 @@ func (s *state) virtualsOf(address service.Address) (all []service.Address) {
 func (s *state) frontendFor(virtual service.Address) *service.Frontend {
 	f := s.frontends[virtual]
 	if f == nil && s.servesNodePorts(virtual.IP) {
-		f = s.frontends[asNodePort(virtual)]
+		f = s.frontends[virtual.AsNodePort()]
 	}
 	if f == nil || f.Kind == service.HealthCheck {
 		return nil

@@ -26,7 +26,6 @@ func rule(clauses ...clause) nfnl.Rule { return slices.Concat(clauses...) }
 type family struct {
 	ipfamily.Family
 	name                      string
-	nfproto                   uint8
 	source, destination, size uint32 // offsets in the header, and an address's length
 	field                     nfnl.Field
 	loopback                  netip.Prefix
@@ -34,16 +33,16 @@ type family struct {
 
 func familyOf(f ipfamily.Family) family {
 	if f == ipfamily.IPv4 {
-		return family{f, "v4", unix.NFPROTO_IPV4, 12, 16, 4, nfnl.IPv4Field(), netip.PrefixFrom(netip.AddrFrom4([4]byte{127}), 8)}
+		return family{f, "v4", 12, 16, 4, nfnl.IPv4Field(), netip.PrefixFrom(netip.AddrFrom4([4]byte{127}), 8)}
 	}
-	return family{f, "v6", unix.NFPROTO_IPV6, 8, 24, 16, nfnl.IPv6Field(), netip.PrefixFrom(netip.IPv6Loopback(), 128)}
+	return family{f, "v6", 8, 24, 16, nfnl.IPv6Field(), netip.PrefixFrom(netip.IPv6Loopback(), 128)}
 }
 
 func families() []family { return []family{familyOf(ipfamily.IPv4), familyOf(ipfamily.IPv6)} }
 
 // rule returns a rule that matches only this family. nft needs that match to print addresses.
 func (f family) rule(clauses ...clause) nfnl.Rule {
-	return rule(meta(expr.MetaKeyNFPROTO, first), compare(expr.CmpOpEq, f.nfproto), rule(clauses...))
+	return rule(meta(expr.MetaKeyNFPROTO, first), compare(expr.CmpOpEq, f.AF()), rule(clauses...))
 }
 
 // second is the register after an address.
@@ -73,7 +72,7 @@ func (f family) fromPod(op expr.CmpOp, pods service.PodTraffic) clause {
 
 // dnat translates to the address and port in the first registers.
 func (f family) dnat() clause {
-	return clause{&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(f.nfproto), RegAddrMin: first, RegProtoMin: f.second()}}
+	return clause{&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(f.AF()), RegAddrMin: first, RegProtoMin: f.second()}}
 }
 
 func (f family) dnatTo(backend service.Backend) clause {

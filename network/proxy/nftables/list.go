@@ -63,8 +63,7 @@ func (d *Dataplane) ListInstalled(ctx context.Context) ([]service.Listing, error
 			}))
 		}
 	}
-	slices.SortFunc(all, func(a, b service.Listing) int { return a.Compare(b.Address) })
-	return all, err
+	return service.Normalize(all), err
 }
 
 // A snapshot is the table's rules, by chain, and its backends as read from the kernel.
@@ -77,8 +76,7 @@ type snapshot struct {
 func (s snapshot) listing(f family, entry nfnl.Element) service.Listing {
 	cut := len(entry.Key) - 8
 	ip, protocol, port := entry.Key[:cut], entry.Key[cut], entry.Key[cut+4:]
-	at := parseAddrPort(ip, port)
-	l := service.Listing{Address: service.Address{IP: at.Addr(), Port: at.Port(), Protocol: service.Protocol(protocol)}, Service: entry.Comment}
+	l := service.Listing{Address: service.AddressOf(parseAddrPort(ip, port), service.Protocol(protocol)), Service: entry.Comment}
 	if ip == "" {
 		l.IP = f.Any()
 	}
@@ -93,8 +91,6 @@ func (s snapshot) listing(f family, entry nfnl.Element) service.Listing {
 			}
 		}
 	}
-	slices.SortFunc(l.Backends, netip.AddrPort.Compare)
-	l.Backends = slices.Compact(l.Backends)
 	return l
 }
 

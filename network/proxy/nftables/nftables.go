@@ -166,19 +166,17 @@ func (d *Dataplane) Cleanup(ctx context.Context) error {
 		tx.FlushSet(f.serviceIPs())
 		_ = d.conn.Commit(ctx, tx) // the set may be absent, and deleteTables reports any other fault
 	}
-	d.conn.Close()
-	return deleteTables(ctx, d.table)
+	return d.deleteTables(ctx, d.table)
 }
 
 // RemoveStock removes the tables of kube-proxy's nftables mode.
 func (d *Dataplane) RemoveStock(ctx context.Context) error {
-	return deleteTables(ctx, nfnl.Table{Family: unix.NFPROTO_IPV4, Name: "kube-proxy"}, nfnl.Table{Family: unix.NFPROTO_IPV6, Name: "kube-proxy"})
+	return d.deleteTables(ctx, nfnl.Table{Family: unix.NFPROTO_IPV4, Name: "kube-proxy"}, nfnl.Table{Family: unix.NFPROTO_IPV6, Name: "kube-proxy"})
 }
 
-func deleteTables(ctx context.Context, tables ...nfnl.Table) error {
-	var conn nfnl.Conn
-	defer conn.Close()
-	if _, err := conn.Generation(); errors.Is(err, nfnl.ErrAbsent) {
+func (d *Dataplane) deleteTables(ctx context.Context, tables ...nfnl.Table) error {
+	defer d.conn.Close()
+	if _, err := d.conn.Generation(); errors.Is(err, nfnl.ErrAbsent) {
 		return nil
 	}
 	for _, table := range tables {
@@ -186,7 +184,7 @@ func deleteTables(ctx context.Context, tables ...nfnl.Table) error {
 		if exists {
 			tx := &nfnl.Transaction{Table: table}
 			tx.DeleteTable()
-			err = conn.Commit(ctx, tx)
+			err = d.conn.Commit(ctx, tx)
 		}
 		if err != nil {
 			return err

@@ -45,14 +45,26 @@ type Listing struct {
 	Backends []netip.AddrPort
 }
 
+// Normalize sorts listings by address, and merges those of one address, so that each has its backends sorted and once.
+func Normalize(all []Listing) []Listing {
+	slices.SortStableFunc(all, func(a, b Listing) int { return a.Compare(b.Address) })
+	merged := all[:0]
+	for _, l := range all {
+		if last := len(merged) - 1; last >= 0 && merged[last].Address == l.Address {
+			l.Service, l.Backends, merged = merged[last].Service, append(merged[last].Backends, l.Backends...), merged[:last]
+		}
+		slices.SortFunc(l.Backends, netip.AddrPort.Compare)
+		l.Backends = slices.Compact(l.Backends)
+		merged = append(merged, l)
+	}
+	return merged
+}
+
 // Refused is the error of a Replace or Update that did all it was asked, except
-// that these frontends could not be programmed and are now absent.
+// that these frontends could not be programmed and are now absent. It is never empty: see OrNil.
 type Refused map[Address]error
 
 func (r Refused) Error() string {
-	if len(r) == 0 {
-		return "no frontend was refused"
-	}
 	first := slices.MinFunc(slices.Collect(maps.Keys(r)), Address.Compare)
 	return fmt.Sprintf("%d frontends were refused; %s: %v", len(r), first, r[first])
 }

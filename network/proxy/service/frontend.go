@@ -44,6 +44,14 @@ type Address struct {
 	Protocol Protocol
 }
 
+// AddressOf returns the address of a protocol's port.
+func AddressOf(at netip.AddrPort, protocol Protocol) Address {
+	return Address{at.Addr(), at.Port(), protocol}
+}
+
+// AsNodePort returns the port on the node that has the same family, number and protocol.
+func (a Address) AsNodePort() Address { return Address{a.Family().Any(), a.Port, a.Protocol} }
+
 // Family returns the address's IP version.
 func (a Address) Family() ipfamily.Family { return ipfamily.Of(a.IP) }
 
@@ -89,6 +97,12 @@ type Backend struct {
 
 // AddrPort returns where the backend listens.
 func (b Backend) AddrPort() netip.AddrPort { return netip.AddrPortFrom(b.IP, b.Port) }
+
+// HasBackend reports whether one of some sorted backends listens on an address.
+func HasBackend(sorted []Backend, address netip.AddrPort) bool {
+	_, found := slices.BinarySearchFunc(sorted, address, func(b Backend, a netip.AddrPort) int { return b.AddrPort().Compare(a) })
+	return found
+}
 
 // A Frontend is one address of one Service port, and what becomes of a new
 // connection to it. Its lists are sorted, hold no duplicates, and are shared:

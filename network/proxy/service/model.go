@@ -77,9 +77,7 @@ func (m *Model) SetNode(node Node) {
 		return
 	}
 	m.node = node
-	for name, e := range m.services {
-		m.dirty[name] = e
-	}
+	maps.Copy(m.dirty, m.services)
 }
 
 // SetService records a new or changed Service.
