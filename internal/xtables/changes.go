@@ -32,7 +32,13 @@ type fingerprint struct {
 func (d *ChangeDetector) Verify(tools []*Tool, tables []string, verify func() error) error {
 	var now fingerprint
 	for _, tool := range tools {
-		if err := tool.addFingerprint(&now, tables); err != nil {
+		var err error
+		if !tool.nft {
+			now.layout, err = appendLayouts(now.layout, tool.Family, tables)
+		} else if now.generation == 0 { // the families share it
+			now.generation, err = nfnl.Generation()
+		}
+		if err != nil {
 			return fmt.Errorf("ask the kernel whether %s rules changed: %w", tool.program, err)
 		}
 	}
@@ -60,26 +66,9 @@ func (d *ChangeDetector) Applied(script *Script) {
 	}
 }
 
-func (t *Tool) addFingerprint(s *fingerprint, tables []string) (err error) {
-	if t.nft {
-		if s.generation == 0 { // the families share it
-			s.generation, err = nfnl.Generation()
-		}
-		return err
-	}
-	for _, table := range tables {
-		layout, err := legacyLayout(t.Family, table)
-		if err != nil {
-			return err
-		}
-		s.layout += layout
-	}
-	return nil
-}
-
-// legacyLayout returns a table's struct ipt_getinfo: the offsets of its hooks,
+// appendLayouts appends each legacy table's struct ipt_getinfo: the offsets of its hooks,
 // its number of rules and its size.
-func legacyLayout(family ipfamily.Family, table string) (string, error) {
+func appendLayouts(layout string, family ipfamily.Family, tables []string) (string, error) {
 	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
 	level := unix.SOL_IP
 	if family == ipfamily.IPv6 {
@@ -90,12 +79,15 @@ func legacyLayout(family ipfamily.Family, table string) (string, error) {
 		return "", err
 	}
 	defer func() { _ = unix.Close(fd) }()
-	var info [84]byte
-	copy(info[:], table)
-	size := uint32(len(info))
-	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), getInfo,
-		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
-		return "", errno
+	for _, table := range tables {
+		var info [84]byte
+		copy(info[:], table)
+		size := uint32(len(info))
+		if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), getInfo,
+			uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
+			return "", errno
+		}
+		layout += string(info[:])
 	}
-	return string(info[:]), nil
+	return layout, nil
 }

@@ -33,7 +33,7 @@ type checkpoint struct {
 
 // saveCheckpoint writes the file if its content would change. After a failure, the next call writes it again.
 func (s *syncer) saveCheckpoint() error {
-	current := checkpoint{Mode: s.mode.name, NodePortAddresses: s.settings.NodePortAddresses, Checks: s.nodePorts.Checks(), Claimants: s.cluster.order()}
+	current := checkpoint{Mode: s.mode.name, NodePortAddresses: s.settings.NodePortAddresses, Checks: s.nodePorts.Checks(), Claimants: queryModel(s.cluster, (*service.Model).Order)}
 	current.Healthy, current.NodeEligible = s.status.Current()
 	text, err := json.Marshal(current)
 	if err != nil || bytes.Equal(text, s.saved) {
@@ -61,8 +61,12 @@ func (s *syncer) waitForCacheSync(ctx context.Context) {
 		if usable {
 			start := time.Now()
 			// If the rules cannot be read, the replies stay as they are.
-			if serving, err := s.hasBackends(ctx, last.Mode); err == nil {
-				s.restoreHealth(ctx, last, serving)
+			if serving, err := s.hasBackends(ctx, last.Mode); err == nil && serving {
+				s.status.Restore(true, last.NodeEligible)
+				s.nodePorts.Restore(ctx, last.NodePortAddresses, last.Checks)
+			} else if err == nil {
+				s.status.Restore(false, false)
+				s.nodePorts.Restore(ctx, nil, nil)
 			} else if first {
 				slog.Warn("Cannot tell whether the last run's Service rules are in place", "err", err)
 			}
@@ -77,17 +81,4 @@ func (s *syncer) waitForCacheSync(ctx context.Context) {
 		case <-recheck:
 		}
 	}
-}
-
-// restoreHealth makes the health ports reply from the checkpoint or, without its rules, as if there were none.
-func (s *syncer) restoreHealth(ctx context.Context, last checkpoint, serving bool) {
-	if !serving {
-		last = checkpoint{}
-	}
-	s.status.Restore(serving, last.NodeEligible)
-	var frontends []service.Frontend
-	for _, check := range last.Checks {
-		frontends = append(frontends, check.Frontend())
-	}
-	s.nodePorts.Replace(ctx, service.Settings{NodePortAddresses: last.NodePortAddresses}, frontends)
 }

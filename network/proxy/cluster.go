@@ -3,6 +3,7 @@ package proxy
 import (
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -64,12 +65,15 @@ func (c *clusterState) takeChanges() (service.Change, nodeInfo, []trigger) {
 	return c.model.Advance(), c.node, triggers
 }
 
-// frontends returns every frontend as of the last takeChanges.
-func (c *clusterState) frontends() []service.Frontend {
+// queryModel calls a function of the model under the lock.
+func queryModel[T any](c *clusterState, query func(*service.Model) T) T {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.model.All()
+	return query(c.model)
 }
+
+// frontends returns every frontend as of the last takeChanges.
+func (c *clusterState) frontends() []service.Frontend { return queryModel(c, (*service.Model).All) }
 
 // restoreHolders gives each contested address to the Service that the kernel serves on it, and returns what that
 // changed.
@@ -80,12 +84,6 @@ func (c *clusterState) restoreHolders(kernel []service.Listing) service.Change {
 	return c.model.Advance()
 }
 
-func (c *clusterState) order() []service.Claimant {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.model.Order()
-}
-
 func (c *clusterState) restoreOrder(order []service.Claimant) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -93,9 +91,7 @@ func (c *clusterState) restoreOrder(order []service.Claimant) {
 }
 
 func (c *clusterState) hasConflict(conflict service.Conflict) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.model.HasConflict(conflict)
+	return queryModel(c, func(m *service.Model) bool { return m.HasConflict(conflict) })
 }
 
 func (c *clusterState) onService(before, after *v1.Service) {
@@ -153,24 +149,19 @@ func (c *clusterState) onNode(_, node *v1.Node) {
 }
 
 func (c *clusterState) setNode(node *v1.Node) {
-	info := nodeInfo{ips: primaryIPs(c.givenIPs, node.Status.Addresses)}
-	for _, text := range node.Spec.PodCIDRs {
-		if cidr, err := netip.ParsePrefix(text); err == nil {
-			info.podCIDRs = append(info.podCIDRs, cidr)
-		}
-	}
-	nodePortIPs := slices.Clone(info.ips)
+	ips, podCIDRs := primaryIPs(c.givenIPs, node.Status.Addresses), parseSubnets(strings.Join(node.Spec.PodCIDRs, ","))
+	nodePortIPs := slices.Clone(ips)
 	for _, address := range node.Status.Addresses {
 		if ip, err := netip.ParseAddr(address.Address); err == nil && !slices.Contains(nodePortIPs, ip) {
 			nodePortIPs = append(nodePortIPs, ip)
 		}
 	}
-	settings, _ := c.config.Settings(c.mode, info.ips, info.podCIDRs) // after an error, no rule is written
+	settings, _ := c.config.Settings(c.mode, ips, podCIDRs) // after an error, no rule is written
 	nodePortIPs = slices.DeleteFunc(nodePortIPs, func(ip netip.Addr) bool { return !settings.ServesNodePorts(ip) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.node.ips, c.node.podCIDRs = info.ips, info.podCIDRs
-	c.model.SetNode(service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: info.ips, NodePortIPs: nodePortIPs})
+	c.node.ips, c.node.podCIDRs = ips, podCIDRs
+	c.model.SetNode(service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: ips, NodePortIPs: nodePortIPs})
 	c.changed.Send()
 }
 

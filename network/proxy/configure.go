@@ -57,7 +57,7 @@ func (p *Proxy) connect(cfg *config.Config) (_ *kube.Client, err error) {
 		}
 	}
 	connection.Host = cmp.Or(cfg.Master, connection.Host)
-	connection.ContentType, connection.QPS, connection.Burst = cfg.ContentType, cfg.QPS, cfg.Burst
+	connection.ContentType, connection.QPS, connection.Burst = cfg.ContentType, cfg.QPS, int(cfg.Burst)
 	return kube.New(connection)
 }
 

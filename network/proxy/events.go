@@ -21,16 +21,15 @@ import (
 // conflictEvents records an AddressInUse event on a Service whose address another Service holds. The event's name
 // depends only on the two Services, so all nodes together create one event.
 type conflictEvents struct {
-	node           string
-	stillConflicts func(service.Conflict) bool
-	added          wake.Signal
+	cluster *clusterState
+	added   wake.Signal
 
 	mu      sync.Mutex
 	pending map[string]service.Conflict // by the event's name
 }
 
-func newConflictEvents(node string, stillConflicts func(service.Conflict) bool) *conflictEvents {
-	return &conflictEvents{node: node, stillConflicts: stillConflicts, added: wake.New(), pending: map[string]service.Conflict{}}
+func newConflictEvents(cluster *clusterState) *conflictEvents {
+	return &conflictEvents{cluster: cluster, added: wake.New(), pending: map[string]service.Conflict{}}
 }
 
 // add queues the event for a conflict. It does not block.
@@ -62,11 +61,11 @@ func (e *conflictEvents) send(ctx context.Context, client *kube.Client) (failure
 	e.pending = map[string]service.Conflict{}
 	e.mu.Unlock()
 	for name, c := range batch {
-		if !e.stillConflicts(c) {
+		if !e.cluster.hasConflict(c) {
 			continue
 		}
 		namespace, serviceName, _ := cache.SplitMetaNamespaceKey(c.Service)
-		if err := createEvent(ctx, client, e.node, v1.Event{
+		if err := createEvent(ctx, client, e.cluster.nodeName, v1.Event{
 			ObjectMeta:     metav1.ObjectMeta{Namespace: namespace, Name: name},
 			InvolvedObject: v1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: namespace, Name: serviceName, UID: c.UID},
 			Type:           v1.EventTypeWarning, Reason: "AddressInUse", Action: "ServeAddress",

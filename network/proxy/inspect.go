@@ -46,9 +46,7 @@ func (p *Proxy) ServiceNames(namespace string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	state.cluster.mu.Lock()
-	defer state.cluster.mu.Unlock()
-	return state.cluster.model.Names(namespace), nil
+	return queryModel(state.cluster, func(m *service.Model) []string { return m.Names(namespace) }), nil
 }
 
 // Service returns what the API last said of a Service, or false if the proxy does not serve it.

@@ -104,8 +104,8 @@ func (m *metrics) collectIPTables(out chan<- prometheus.Metric) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second) // less than Prometheus's default for a whole scrape
 	defer cancel()
-	count := func(name, help string, read func(context.Context) (uint64, error)) {
-		if packets, err := read(ctx); err == nil {
+	count := func(name, help string, counter iptables.Counter) {
+		if packets, err := counter.Read(ctx); err == nil {
 			out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, nil), prometheus.CounterValue, float64(packets))
 		} else {
 			slog.Debug("Cannot read a packet counter", "err", err)

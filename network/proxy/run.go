@@ -52,7 +52,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	cluster.offline.store = p.client.OfflineStore("endpointslices")
 	p.state.Store(&runState{active, cluster, failures})
 	flows := conntrack.NewCleaner(metrics.cleaned)
-	events := newConflictEvents(p.options.NodeName, cluster.hasConflict)
+	events := newConflictEvents(cluster)
 	loop := &syncer{
 		mode: active.withFirewall(), config: p.config, cluster: cluster, metrics: metrics,
 		status: status, nodePorts: health.NewNodePorts(status), flows: flows, step: &p.step,

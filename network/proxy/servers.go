@@ -50,16 +50,14 @@ func (p *Proxy) serve(ctx context.Context, address netip.AddrPort, listener net.
 	if !address.IsValid() {
 		return nil
 	}
-	defer writes.Report(ctx, kernelWrite(portKind, address.String()), nil)
+	write := kernelWrite(portKind, address.String())
+	defer writes.Report(ctx, write, nil)
 	for listener == nil {
 		var err error
 		listener, err = net.Listen("tcp", address.String())
-		if writes.Report(ctx, kernelWrite(portKind, address.String()), err); err == nil {
-			break
-		} else if p.config.BindHardFail {
+		if writes.Report(ctx, write, err); err != nil && p.config.BindHardFail {
 			return fmt.Errorf("proxy half: %w", err)
-		}
-		if !wake.Sleep(ctx, 5*time.Second, nil) {
+		} else if err != nil && !wake.Sleep(ctx, 5*time.Second, nil) {
 			return ctx.Err()
 		}
 	}

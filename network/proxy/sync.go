@@ -138,7 +138,8 @@ func (s *syncer) check(ctx context.Context) time.Duration {
 	return next
 }
 
-// syncWithRetry syncs until it succeeds or ctx ends.
+// syncWithRetry syncs until it succeeds or ctx ends. Changes do not cut the back-off
+// short, or a busy cluster would make full syncs fail back to back.
 func (s *syncer) syncWithRetry(ctx context.Context) {
 	s.status.Queued()
 	var reported string
@@ -159,17 +160,14 @@ func (s *syncer) syncWithRetry(ctx context.Context) {
 		if err == nil {
 			return
 		}
-		if s.dataplane != nil {
-			// Changes do not cut this short, or a busy cluster would make full syncs fail back to back.
-			if !wake.Sleep(ctx, backoff.Step(), nil) {
+		if s.dataplane == nil {
+			select {
+			case <-ctx.Done():
 				return
+			case <-s.cluster.changed: // the settings are incomplete, so only a change of the Node can help
 			}
-			continue
-		}
-		select {
-		case <-ctx.Done():
+		} else if !wake.Sleep(ctx, backoff.Step(), nil) {
 			return
-		case <-s.cluster.changed: // the settings are incomplete, so only a change of the Node can help
 		}
 	}
 }

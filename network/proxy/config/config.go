@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"time"
 
+	componentbase "k8s.io/component-base/config/v1alpha1"
 	"k8s.io/kube-proxy/config/v1alpha1"
 
 	"keelson/network/proxy/conntrack"
@@ -22,11 +23,9 @@ type Config struct {
 	Mode string
 	// HostnameOverride is the node's name, if one was given.
 	HostnameOverride string
-	// Kubeconfig and Master, each if set, say where the API server is.
-	Kubeconfig, Master string
-	ContentType        string
-	QPS                float32
-	Burst              int
+	componentbase.ClientConnectionConfiguration
+	// Master, if set, replaces the API server's address in Kubeconfig.
+	Master string
 	// BindAddress overrides the node's primary address, unless it is unspecified.
 	BindAddress netip.Addr
 	// HealthzAddress and MetricsAddress are invalid if the port is turned off.

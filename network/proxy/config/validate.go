@@ -29,13 +29,12 @@ func (f *fieldErrors) add(field, format string, args ...any) {
 // validate turns a defaulted KubeProxyConfiguration into a Config.
 func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 	var f fieldErrors
+	f.within("clientConnection.burst", source.ClientConnection.Burst, 0, 1<<30)
 	c := &Config{
+		ClientConnectionConfiguration: source.ClientConnection,
+
 		Mode:             string(source.Mode),
 		HostnameOverride: source.HostnameOverride,
-		Kubeconfig:       source.ClientConnection.Kubeconfig,
-		ContentType:      source.ClientConnection.ContentType,
-		QPS:              source.ClientConnection.QPS,
-		Burst:            int(f.within("clientConnection.burst", source.ClientConnection.Burst, 0, 1<<30)),
 		HealthzAddress:   f.listenAddress("healthzBindAddress", source.HealthzBindAddress, 10256),
 		MetricsAddress:   f.listenAddress("metricsBindAddress", source.MetricsBindAddress, 10249),
 		BindHardFail:     source.BindAddressHardFail,

@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 
 	"keelson/network/proxy/nftables"
 	"keelson/network/proxy/service"
@@ -86,17 +87,15 @@ func (d *Dataplane) fillMaps(all []service.Frontend) error {
 	if err := d.maps.load(); err != nil {
 		return err
 	}
-	wanted := make(map[hooksEndpoint]bool, len(all))
+	stale := maps.Clone(d.maps.lists)
 	for _, f := range all {
 		if servedByHook(f, d.settings) {
-			wanted[endpoint(f.IP, f.Port)] = true
+			delete(stale, endpoint(f.IP, f.Port))
 		}
 	}
-	for key := range d.maps.lists {
-		if !wanted[key] {
-			if err := d.maps.remove(key); err != nil {
-				return err
-			}
+	for key := range stale {
+		if err := d.maps.remove(key); err != nil {
+			return err
 		}
 	}
 	return d.apply(all, nil)

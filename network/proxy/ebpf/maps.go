@@ -112,7 +112,6 @@ func backendKeys(list hooksList) []hooksSlot {
 	return all
 }
 
-// forEach visits a map's entries.
 func forEach[K, V any](m *ebpf.Map, visit func(K, V)) error {
 	const batch = 1024
 	var cursor ebpf.MapBatchCursor

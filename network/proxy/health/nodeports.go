@@ -47,12 +47,16 @@ type Check struct {
 	LocalEndpoints uint16         `json:"localEndpoints"`
 }
 
-// Frontend returns a frontend that gets the same reply.
-func (c Check) Frontend() service.Frontend {
-	return service.Frontend{
-		Address: service.AddressOf(c.Address, service.TCP),
-		Kind:    service.HealthCheck, Service: c.Service, Backends: make([]service.Backend, c.LocalEndpoints),
+// Restore serves exactly these checks of an earlier run, on the node's addresses within some prefixes.
+func (n *NodePorts) Restore(ctx context.Context, addresses []netip.Prefix, checks []Check) {
+	var all []service.Frontend
+	for _, c := range checks {
+		all = append(all, service.Frontend{
+			Address: service.AddressOf(c.Address, service.TCP),
+			Kind:    service.HealthCheck, Service: c.Service, Backends: make([]service.Backend, c.LocalEndpoints),
+		})
 	}
+	n.Replace(ctx, service.Settings{NodePortAddresses: addresses}, all)
 }
 
 // Checks returns the Check of each port, sorted by address.

@@ -74,29 +74,26 @@ func (j jump) rule() string {
 	return fmt.Sprintf(`%s-m comment --comment "kubernetes %s" -j %s`, j.match, j.comment, j.to)
 }
 
-func natJumps() []jump {
-	return []jump{
-		{"OUTPUT", "", "service portals", servicesChain},
-		{"PREROUTING", "", "service portals", servicesChain},
-		{"POSTROUTING", "", "postrouting rules", postroutingChain},
-	}
+var natJumps = []jump{
+	{"OUTPUT", "", "service portals", servicesChain},
+	{"PREROUTING", "", "service portals", servicesChain},
+	{"POSTROUTING", "", "postrouting rules", postroutingChain},
 }
 
-func filterJumps() []jump {
-	const isNew = "-m conntrack --ctstate NEW "
-	return []jump{
-		{"INPUT", isNew, "externally-visible service portals", externalChain},
-		{"FORWARD", isNew, "externally-visible service portals", externalChain},
-		{"INPUT", "", "health check service ports", nodePortsChain},
-		{"FORWARD", isNew, "service portals", servicesChain},
-		{"OUTPUT", isNew, "service portals", servicesChain},
-		{"FORWARD", "", "forwarding rules", forwardChain},
-	}
+const isNew = "-m conntrack --ctstate NEW "
+
+var filterJumps = []jump{
+	{"INPUT", isNew, "externally-visible service portals", externalChain},
+	{"FORWARD", isNew, "externally-visible service portals", externalChain},
+	{"INPUT", "", "health check service ports", nodePortsChain},
+	{"FORWARD", isNew, "service portals", servicesChain},
+	{"OUTPUT", isNew, "service portals", servicesChain},
+	{"FORWARD", "", "forwarding rules", forwardChain},
 }
 
 // newNAT returns the nat table without frontends.
 func newNAT(family ipfamily.Family, settings service.Settings) *table {
-	t := newTable("nat", natJumps())
+	t := newTable("nat", natJumps)
 	mark := settings.MasqueradeMark
 	t.set(servicesChain, append([]string{"-j " + addressTree}, nodePortRules(family, settings, nodePortsChain)...))
 	t.set(nodePortsChain, []string{"-j " + portTree})
@@ -120,7 +117,7 @@ func newNAT(family ipfamily.Family, settings service.Settings) *table {
 
 // newFilter returns the filter table without frontends.
 func newFilter(family ipfamily.Family, settings service.Settings) *table {
-	t := newTable("filter", filterJumps())
+	t := newTable("filter", filterJumps)
 	t.set(servicesChain, []string{"-j " + addressTree})
 	external := []string{"-j " + addressTree}
 	if loopback := excludedLoopback(family, settings); loopback != "" {

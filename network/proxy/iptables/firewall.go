@@ -126,7 +126,7 @@ func (f *firewall) syncFamily(ctx context.Context, tool *xtables.Tool) error {
 	if f.ipvs || canDrop(kernel, "INPUT") || canDrop(kernel, "FORWARD") {
 		chains = f.chains(tool.Family)
 	}
-	jumps := append([]jump{{"FORWARD", "-m conntrack --ctstate DNAT ", "translated service traffic", translatedChain}}, filterJumps()...)
+	jumps := append([]jump{{"FORWARD", "-m conntrack --ctstate DNAT ", "translated service traffic", translatedChain}}, filterJumps...)
 	t := newTable("filter", slices.DeleteFunc(jumps, func(j jump) bool { return chains[j.to] == nil }))
 	// A jump that kube-proxy does not have in the same mode goes last, so that it overrules only the
 	// chain's default and no network policy's rule. A jump left by an earlier mode keeps its place.

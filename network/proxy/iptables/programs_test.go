@@ -45,7 +45,7 @@ func TestFewProgramsAreRun(t *testing.T) {
 		runs("the first check", 1, func() error { return dataplane.Check(t.Context()) })
 		runs("the next check", 0, func() error { return dataplane.Check(t.Context()) })
 		runs("a scrape", map[string]int{"nft": 0, "legacy": 1}[n.variant], func() error {
-			_, err := dataplane.Stats().InvalidDropped(t.Context())
+			_, err := dataplane.Stats().InvalidDropped.Read(t.Context())
 			return err
 		})
 	})

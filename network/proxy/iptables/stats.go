@@ -11,8 +11,9 @@ import (
 // they are safe for concurrent use.
 type Stats struct {
 	Tables []TableStats
-	// invalid and localhost have a tool for each IP family that has the rule with that counter.
-	invalid, localhost []*xtables.Tool
+	// InvalidDropped counts the packets that were dropped because conntrack marked
+	// them invalid, and LocalhostAccepted the connections to NodePorts on localhost.
+	InvalidDropped, LocalhostAccepted Counter
 }
 
 // TableStats count the rules in the back end's chains of one table.
@@ -25,36 +26,31 @@ type TableStats struct {
 
 // Stats returns the state after a Replace or Update that succeeded.
 func (d *Dataplane) Stats() *Stats {
-	s := &Stats{}
+	s := &Stats{InvalidDropped: Counter{table: "filter", chain: forwardChain}, LocalhostAccepted: Counter{table: "nat", chain: externalMasqChain}}
 	for _, r := range d.rulesets {
 		for _, t := range []*table{r.nat, r.filter} {
 			s.Tables = append(s.Tables, TableStats{r.tool.Family, t.name, t.total, t.last})
 		}
 		if !d.settings.TCPBeLiberal {
-			s.invalid = append(s.invalid, r.tool)
+			s.InvalidDropped.tools = append(s.InvalidDropped.tools, r.tool)
 		}
 		if r.servesLoopback() {
-			s.localhost = append(s.localhost, r.tool)
+			s.LocalhostAccepted.tools = append(s.LocalhostAccepted.tools, r.tool)
 		}
 	}
 	return s
 }
 
-// InvalidDropped reads how many packets that conntrack marked invalid were
-// dropped since the last Replace.
-func (s *Stats) InvalidDropped(ctx context.Context) (uint64, error) {
-	return packets(ctx, s.invalid, "filter", forwardChain)
+// A Counter is the packet counter of a chain's first rule, in each IP family that has the rule.
+type Counter struct {
+	tools        []*xtables.Tool
+	table, chain string
 }
 
-// LocalhostAccepted reads how many connections to NodePorts on localhost were
-// accepted since the last Replace.
-func (s *Stats) LocalhostAccepted(ctx context.Context) (uint64, error) {
-	return packets(ctx, s.localhost, "nat", externalMasqChain)
-}
-
-func packets(ctx context.Context, tools []*xtables.Tool, table, chain string) (sum uint64, err error) {
-	for _, tool := range tools {
-		count, err := tool.Packets(ctx, table, chain)
+// Read returns the number of packets since the last Replace.
+func (c Counter) Read(ctx context.Context) (sum uint64, _ error) {
+	for _, tool := range c.tools {
+		count, err := tool.Packets(ctx, c.table, c.chain)
 		if err != nil {
 			return 0, err
 		}

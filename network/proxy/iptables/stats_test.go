@@ -37,10 +37,10 @@ func TestStatsCountWhatTheKernelHas(t *testing.T) {
 		must(t, dataplane.Update(t.Context(), []service.Frontend{web(1, 4)}, nil))
 
 		stats := dataplane.Stats()
-		if got, err := stats.LocalhostAccepted(t.Context()); got != 2 || err != nil {
+		if got, err := stats.LocalhostAccepted.Read(t.Context()); got != 2 || err != nil {
 			t.Errorf("%d connections on localhost, %v; want 2", got, err)
 		}
-		if got, err := stats.InvalidDropped(t.Context()); got != 1 || err != nil {
+		if got, err := stats.InvalidDropped.Read(t.Context()); got != 1 || err != nil {
 			t.Errorf("%d invalid packets, %v; want 1", got, err)
 		}
 		rules := 0

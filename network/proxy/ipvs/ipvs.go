@@ -15,6 +15,8 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
 
 	"keelson/internal/sysctl"
 	"keelson/network/proxy/nftables"
@@ -24,17 +26,14 @@ import (
 // A Dataplane programs frontends with IPVS. It implements service.Dataplane.
 type Dataplane struct {
 	settings service.Settings
-	// state is set by a Replace that succeeds.
-	state *state
-}
 
-type state struct {
-	settings service.Settings
-	client   client
-	nft      *nftables.Dataplane
-	link     netlink.Link
-	watch    addressWatch
-	nodeIPs  []netip.Addr
+	// The rest is set by a Replace that succeeds.
+	client  client
+	nft     *nftables.Dataplane
+	link    netlink.Link
+	nodeIPs []netip.Addr
+	// addressEvents spares Check from listing thousands of unchanged addresses.
+	addressEvents *nl.NetlinkSocket
 
 	frontends map[service.Address]*service.Frontend
 	// addressRefs counts the frontends at each address that is bound to the link.
@@ -63,11 +62,9 @@ func Supported(ctx context.Context) error {
 // other virtual servers that are not within ExcludeCIDRs.
 func (d *Dataplane) Replace(ctx context.Context, all []service.Frontend) error {
 	d.reset()
-	d.state = &state{
-		settings: d.settings, frontends: map[service.Address]*service.Frontend{},
-		addressRefs: map[netip.Addr]int{}, virtuals: map[service.Address]bool{}, draining: map[service.Address]bool{},
-	}
-	return d.resetOnError(d.state.replace(ctx, all))
+	d.frontends, d.addressRefs = map[service.Address]*service.Frontend{}, map[netip.Addr]int{}
+	d.virtuals, d.draining = map[service.Address]bool{}, map[service.Address]bool{}
+	return d.resetOnError(d.replace(ctx, all))
 }
 
 // resetOnError discards the state after an error that leaves the kernel's state unknown.
@@ -79,59 +76,59 @@ func (d *Dataplane) resetOnError(err error) error {
 }
 
 func (d *Dataplane) reset() {
-	if d.state != nil {
-		_ = d.state.watch.socket.Close() // a nil file only returns an error
-		d.state = nil
+	if d.addressEvents != nil {
+		d.addressEvents.Close()
 	}
+	*d = Dataplane{settings: d.settings}
 }
 
-func (s *state) replace(ctx context.Context, all []service.Frontend) (err error) {
-	if s.client, err = loadModule(ctx); err != nil {
+func (d *Dataplane) replace(ctx context.Context, all []service.Frontend) (err error) {
+	if d.client, err = loadModule(ctx); err != nil {
 		return err
 	}
-	if err := errors.Join(setSysctls(s.settings.IPVS), s.client.setTimeouts(s.settings.IPVS)); err != nil {
+	if err := errors.Join(setSysctls(d.settings.IPVS), d.client.setTimeouts(d.settings.IPVS)); err != nil {
 		return err
 	}
-	if s.link, err = ensureLink(); err != nil {
+	if d.link, err = ensureLink(); err != nil {
 		return err
 	}
-	if s.watch, err = watchAddresses(); err != nil {
+	if d.addressEvents, err = nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR); err != nil {
 		return err
 	}
 	var bound []netip.Addr
-	if s.nodeIPs, bound, err = addresses(s.link); err != nil {
+	if d.nodeIPs, bound, err = addresses(d.link); err != nil {
 		return err
 	}
-	s.nft = nftables.NewForIPVS(s.settings, s.nodeIPs)
-	if err := s.nft.Replace(ctx, all); err != nil {
+	d.nft = nftables.NewForIPVS(d.settings, d.nodeIPs)
+	if err := d.nft.Replace(ctx, all); err != nil {
 		return err
 	}
-	existing, err := s.client.services()
+	existing, err := d.client.services()
 	if err != nil {
 		return err
 	}
 	for _, f := range all {
-		s.record(f)
+		d.record(f)
 	}
 	for _, virtual := range existing {
-		if s.frontendFor(virtual) != nil {
-			s.virtuals[virtual] = true
-			err = s.client.putService(setService, virtual, s.settings.IPVS.Scheduler)
-		} else if !slices.ContainsFunc(s.settings.IPVS.ExcludeCIDRs, func(p netip.Prefix) bool { return p.Contains(virtual.IP) }) {
-			err = s.client.deleteService(virtual)
+		if d.frontendFor(virtual) != nil {
+			d.virtuals[virtual] = true
+			err = d.client.putService(setService, virtual, d.settings.IPVS.Scheduler)
+		} else if !slices.ContainsFunc(d.settings.IPVS.ExcludeCIDRs, func(p netip.Prefix) bool { return p.Contains(virtual.IP) }) {
+			err = d.client.deleteService(virtual)
 		}
 		if err != nil {
 			return err
 		}
 	}
 	for _, ip := range bound {
-		if s.addressRefs[ip] == 0 {
-			if err := unbind(s.link, ip); err != nil {
+		if d.addressRefs[ip] == 0 {
+			if err := unbind(d.link, ip); err != nil {
 				return err
 			}
 		}
 	}
-	return s.install(ctx, all)
+	return d.install(ctx, all)
 }
 
 // setSysctls leaves conn_reuse_mode at the kernel's default, which has worked correctly
@@ -157,10 +154,10 @@ var errNotInstalled = errors.New("the IPVS services have not been installed")
 
 // Update applies one change.
 func (d *Dataplane) Update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
-	if d.state == nil {
+	if d.nft == nil {
 		return errNotInstalled
 	}
-	return d.resetOnError(d.state.update(ctx, changed, removed))
+	return d.resetOnError(d.update(ctx, changed, removed))
 }
 
 // checkBatchSize bounds the cost of a Check. IPVS sends no change events, so Check polls a few virtual servers each time.
@@ -169,43 +166,42 @@ const checkBatchSize = 8
 // Check verifies the nftables table, the addresses and the next few virtual servers, whose real
 // servers it repairs. It also deletes the real servers that have finished draining.
 func (d *Dataplane) Check(ctx context.Context) error {
-	s := d.state
-	if s == nil {
+	if d.nft == nil {
 		return errNotInstalled
 	}
-	if err := errors.Join(s.nft.Check(ctx), s.checkAddresses()); err != nil {
+	if err := errors.Join(d.nft.Check(ctx), d.checkAddresses()); err != nil {
 		return d.resetOnError(err)
 	}
-	if len(s.unchecked) == 0 {
-		s.unchecked = slices.Collect(maps.Keys(s.virtuals))
+	if len(d.unchecked) == 0 {
+		d.unchecked = slices.Collect(maps.Keys(d.virtuals))
 	}
-	batch := s.unchecked[:min(len(s.unchecked), checkBatchSize)]
-	s.unchecked = s.unchecked[len(batch):]
-	batch = slices.DeleteFunc(batch, func(virtual service.Address) bool { return !s.virtuals[virtual] })
+	batch := d.unchecked[:min(len(d.unchecked), checkBatchSize)]
+	d.unchecked = d.unchecked[len(batch):]
+	batch = slices.DeleteFunc(batch, func(virtual service.Address) bool { return !d.virtuals[virtual] })
 	for _, virtual := range batch {
-		if err := s.client.checkService(virtual); err != nil {
+		if err := d.client.checkService(virtual); err != nil {
 			return d.resetOnError(err)
 		}
 	}
-	for _, virtual := range slices.Concat(batch, slices.Collect(maps.Keys(s.draining))) {
-		if err := s.sync(virtual, true); err != nil {
+	for _, virtual := range slices.Concat(batch, slices.Collect(maps.Keys(d.draining))) {
+		if err := d.sync(virtual, true); err != nil {
 			return d.resetOnError(err)
 		}
 	}
 	return nil
 }
 
-func (s *state) checkAddresses() error {
-	if !s.watch.changed() {
+func (d *Dataplane) checkAddresses() error {
+	if !drain(d.addressEvents) {
 		return nil
 	}
-	local, bound, err := addresses(s.link)
+	local, bound, err := addresses(d.link)
 	if err != nil {
 		return err
-	} else if !slices.Equal(local, s.nodeIPs) {
-		return fmt.Errorf("the node's addresses changed from %v to %v", s.nodeIPs, local)
+	} else if !slices.Equal(local, d.nodeIPs) {
+		return fmt.Errorf("the node's addresses changed from %v to %v", d.nodeIPs, local)
 	}
-	for ip := range s.addressRefs {
+	for ip := range d.addressRefs {
 		if !containsIP(bound, ip) {
 			return fmt.Errorf("%s was removed from %s", ip, linkName)
 		}

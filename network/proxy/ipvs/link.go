@@ -4,11 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"runtime"
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -89,23 +89,11 @@ func unbind(link netlink.Link, ip netip.Addr) error {
 	return nil
 }
 
-// An addressWatch subscribes to address events, so that Check need not list thousands of unchanged addresses.
-type addressWatch struct{ socket *os.File }
-
-func watchAddresses() (addressWatch, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
-	if err != nil {
-		return addressWatch{}, err
-	}
-	w := addressWatch{os.NewFile(uintptr(fd), "netlink")}
-	return w, unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR})
-}
-
-// changed reports whether any address has come or gone since it was last called.
-func (w addressWatch) changed() (changed bool) {
-	defer runtime.KeepAlive(w.socket)
+// drain discards the events that wait on a socket, and reports whether there were any.
+func drain(events *nl.NetlinkSocket) (changed bool) {
+	defer runtime.KeepAlive(events)
 	for {
-		_, _, err := unix.Recvfrom(int(w.socket.Fd()), make([]byte, 1), unix.MSG_DONTWAIT)
+		_, _, err := unix.Recvfrom(events.GetFd(), make([]byte, 1), unix.MSG_DONTWAIT)
 		if err != nil && !errors.Is(err, unix.ENOBUFS) {
 			return changed || !errors.Is(err, unix.EAGAIN)
 		}

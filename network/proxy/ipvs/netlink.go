@@ -156,7 +156,7 @@ func (c client) servers(virtual service.Address) ([]realServer, error) {
 }
 
 func (c client) apply(virtual service.Address, s step) error {
-	attributes := nfnl.Attributes{}.Bytes(serverIP, ipBytes(s.address.Addr())).Bytes(serverPort, portBytes(s.address.Port())).
+	attributes := nfnl.Attributes{}.Bytes(serverIP, ipBytes(s.address.Addr())).Bytes(serverPort, nl.BEUint16Attr(s.address.Port())).
 		Bytes(serverMethod, u32(natMode)).Bytes(serverWeight, u32(s.weight)).Bytes(serverUpperLimit, u32(0)).Bytes(serverLowerLimit, u32(0))
 	if err := c.do(s.command, serviceRef(virtual).Nested(serverAttribute, attributes)); err != nil {
 		return fmt.Errorf("change server %s of %s: %w", s.address, virtual, err)
@@ -176,9 +176,9 @@ func (c client) setTimeouts(s service.IPVSSettings) error {
 }
 
 func serviceIdentity(virtual service.Address) nfnl.Attributes {
-	return nfnl.Attributes{}.Bytes(serviceFamily, binary.NativeEndian.AppendUint16(nil, uint16(virtual.Family().AF()))).
-		Bytes(serviceProtocol, binary.NativeEndian.AppendUint16(nil, uint16(virtual.Protocol))).
-		Bytes(serviceIP, ipBytes(virtual.IP)).Bytes(servicePort, portBytes(virtual.Port))
+	return nfnl.Attributes{}.Bytes(serviceFamily, nl.Uint16Attr(uint16(virtual.Family().AF()))).
+		Bytes(serviceProtocol, nl.Uint16Attr(uint16(virtual.Protocol))).
+		Bytes(serviceIP, ipBytes(virtual.IP)).Bytes(servicePort, nl.BEUint16Attr(virtual.Port))
 }
 
 func serviceRef(virtual service.Address) nfnl.Attributes {
@@ -186,8 +186,6 @@ func serviceRef(virtual service.Address) nfnl.Attributes {
 }
 
 func u32(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
-
-func portBytes(port uint16) []byte { return binary.BigEndian.AppendUint16(nil, port) }
 
 // ipBytes returns a union nf_inet_addr.
 func ipBytes(ip netip.Addr) []byte { return append(ip.AsSlice(), make([]byte, 16-ip.BitLen()/8)...) }

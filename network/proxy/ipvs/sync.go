@@ -3,28 +3,30 @@ package ipvs
 import (
 	"context"
 	"errors"
+	"maps"
 	"net/netip"
+	"slices"
 
 	"keelson/internal/ipfamily"
 	"keelson/network/proxy/service"
 )
 
 // needsLink reports whether a frontend's address must be bound to the dummy link.
-func (s *state) needsLink(address service.Address) bool {
-	return !address.OnNode() && !containsIP(s.nodeIPs, address.IP)
+func (d *Dataplane) needsLink(address service.Address) bool {
+	return !address.OnNode() && !containsIP(d.nodeIPs, address.IP)
 }
 
-func (s *state) servesNodePorts(ip netip.Addr) bool {
-	return containsIP(s.nodeIPs, ip) && s.settings.ServesNodePorts(ip)
+func (d *Dataplane) servesNodePorts(ip netip.Addr) bool {
+	return containsIP(d.nodeIPs, ip) && d.settings.ServesNodePorts(ip)
 }
 
 // virtualsOf returns the virtual servers that a frontend can have.
-func (s *state) virtualsOf(address service.Address) (all []service.Address) {
+func (d *Dataplane) virtualsOf(address service.Address) (all []service.Address) {
 	if !address.OnNode() {
 		return []service.Address{address}
 	}
-	for _, ip := range s.nodeIPs {
-		if ipfamily.Of(ip) == address.Family() && s.servesNodePorts(ip) {
+	for _, ip := range d.nodeIPs {
+		if ipfamily.Of(ip) == address.Family() && d.servesNodePorts(ip) {
 			all = append(all, service.Address{IP: ip, Port: address.Port, Protocol: address.Protocol})
 		}
 	}
@@ -32,10 +34,10 @@ func (s *state) virtualsOf(address service.Address) (all []service.Address) {
 }
 
 // frontendFor returns the frontend that a virtual server implements, or nil.
-func (s *state) frontendFor(virtual service.Address) *service.Frontend {
-	f := s.frontends[virtual]
-	if f == nil && s.servesNodePorts(virtual.IP) {
-		f = s.frontends[virtual.AsNodePort()]
+func (d *Dataplane) frontendFor(virtual service.Address) *service.Frontend {
+	f := d.frontends[virtual]
+	if f == nil && d.servesNodePorts(virtual.IP) {
+		f = d.frontends[virtual.AsNodePort()]
 	}
 	if f == nil || f.Kind == service.HealthCheck {
 		return nil
@@ -43,74 +45,74 @@ func (s *state) frontendFor(virtual service.Address) *service.Frontend {
 	return f
 }
 
-func (s *state) record(f service.Frontend) {
-	if s.frontends[f.Address] == nil && s.needsLink(f.Address) {
-		s.addressRefs[f.IP]++
+func (d *Dataplane) record(f service.Frontend) {
+	if d.frontends[f.Address] == nil && d.needsLink(f.Address) {
+		d.addressRefs[f.IP]++
 	}
-	s.frontends[f.Address] = &f
+	d.frontends[f.Address] = &f
 }
 
 // update adds real servers, then changes the nftables table, then does the rest. So IPVS has a real
 // server for whatever the table accepts, and a new address is not served before the table filters it.
-func (s *state) update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
+func (d *Dataplane) update(ctx context.Context, changed []service.Frontend, removed []service.Address) error {
 	for _, f := range changed {
-		known := s.frontends[f.Address] != nil
-		if s.record(f); known {
-			for _, virtual := range s.virtualsOf(f.Address) {
-				_ = s.sync(virtual, false) // install tries again, and reports
+		known := d.frontends[f.Address] != nil
+		if d.record(f); known {
+			for _, virtual := range d.virtualsOf(f.Address) {
+				_ = d.sync(virtual, false) // install tries again, and reports
 			}
 		}
 	}
-	if err := s.remove(removed); err != nil {
+	if err := d.remove(removed); err != nil {
 		return err
 	}
-	if err := s.nft.Update(ctx, changed, removed); err != nil {
+	if err := d.nft.Update(ctx, changed, removed); err != nil {
 		return err
 	}
-	return s.install(ctx, changed)
+	return d.install(ctx, changed)
 }
 
 // install programs frontends that have been recorded, and removes again those that the kernel refuses.
-func (s *state) install(ctx context.Context, frontends []service.Frontend) error {
+func (d *Dataplane) install(ctx context.Context, frontends []service.Frontend) error {
 	refused := service.Refused{}
-	var addresses []service.Address
 	for _, f := range frontends {
 		var err error
-		for _, virtual := range s.virtualsOf(f.Address) {
-			err = errors.Join(err, s.sync(virtual, true))
+		for _, virtual := range d.virtualsOf(f.Address) {
+			err = errors.Join(err, d.sync(virtual, true))
 		}
-		if err == nil && s.needsLink(f.Address) {
-			err = bind(s.link, f.IP)
+		if err == nil && d.needsLink(f.Address) {
+			err = bind(d.link, f.IP)
 		}
 		if ctx.Err() != nil || errors.Is(err, errScheduler) {
 			return errors.Join(ctx.Err(), err)
 		} else if err != nil {
-			refused[f.Address], addresses = err, append(addresses, f.Address)
+			refused[f.Address] = err
 		}
 	}
 	if len(refused) == 0 {
 		return nil
 	}
-	if err := errors.Join(s.remove(addresses), s.nft.Update(ctx, nil, addresses)); err != nil {
+	addresses := slices.Collect(maps.Keys(refused))
+	if err := errors.Join(d.remove(addresses), d.nft.Update(ctx, nil, addresses)); err != nil {
 		return err
 	}
 	return refused
 }
 
-func (s *state) remove(addresses []service.Address) (err error) {
+func (d *Dataplane) remove(addresses []service.Address) (err error) {
 	for _, address := range addresses {
-		if s.frontends[address] == nil {
+		if d.frontends[address] == nil {
 			continue
 		}
-		delete(s.frontends, address)
-		if s.needsLink(address) {
-			if s.addressRefs[address.IP]--; s.addressRefs[address.IP] == 0 {
-				delete(s.addressRefs, address.IP)
-				err = errors.Join(err, unbind(s.link, address.IP))
+		delete(d.frontends, address)
+		if d.needsLink(address) {
+			if d.addressRefs[address.IP]--; d.addressRefs[address.IP] == 0 {
+				delete(d.addressRefs, address.IP)
+				err = errors.Join(err, unbind(d.link, address.IP))
 			}
 		}
-		for _, virtual := range s.virtualsOf(address) {
-			err = errors.Join(err, s.sync(virtual, true))
+		for _, virtual := range d.virtualsOf(address) {
+			err = errors.Join(err, d.sync(virtual, true))
 		}
 	}
 	return err
@@ -118,38 +120,38 @@ func (s *state) remove(addresses []service.Address) (err error) {
 
 // sync makes one virtual server match its frontend. The virtual server exists while it has real
 // servers. Without shrink, sync only adds real servers and restores their weights.
-func (s *state) sync(virtual service.Address, shrink bool) (err error) {
+func (d *Dataplane) sync(virtual service.Address, shrink bool) (err error) {
 	var p plan
-	if f := s.frontendFor(virtual); f != nil {
+	if f := d.frontendFor(virtual); f != nil {
 		var have []realServer
-		if s.virtuals[virtual] {
-			if have, err = s.client.servers(virtual); err != nil {
+		if d.virtuals[virtual] {
+			if have, err = d.client.servers(virtual); err != nil {
 				return err
 			}
 		}
 		p = planFor(f, have)
 	}
-	if p.serving > 0 && !s.virtuals[virtual] {
-		if err := s.client.putService(newService, virtual, s.settings.IPVS.Scheduler); err != nil {
+	if p.serving > 0 && !d.virtuals[virtual] {
+		if err := d.client.putService(newService, virtual, d.settings.IPVS.Scheduler); err != nil {
 			return err
 		}
-		s.virtuals[virtual] = true
+		d.virtuals[virtual] = true
 	}
 	steps := p.grow
 	if shrink {
 		steps = append(steps, p.shrink...)
 	}
 	for _, next := range steps {
-		if err := s.client.apply(virtual, next); err != nil {
+		if err := d.client.apply(virtual, next); err != nil {
 			return err
 		}
 	}
-	if delete(s.draining, virtual); p.draining > 0 {
-		s.draining[virtual] = true
+	if delete(d.draining, virtual); p.draining > 0 {
+		d.draining[virtual] = true
 	}
-	if shrink && p.serving+p.draining == 0 && s.virtuals[virtual] {
-		delete(s.virtuals, virtual)
-		return s.client.deleteService(virtual)
+	if shrink && p.serving+p.draining == 0 && d.virtuals[virtual] {
+		delete(d.virtuals, virtual)
+		return d.client.deleteService(virtual)
 	}
 	return nil
 }

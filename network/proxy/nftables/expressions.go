@@ -136,8 +136,6 @@ func changeMark(mask, xor uint32) clause {
 		clause{&expr.Meta{Key: expr.MetaKeyMARK, Register: first, SourceRegister: true}})
 }
 
-func masquerade() clause { return clause{&expr.Masq{FullyRandom: true}} }
-
 func goTo(chain string) clause { return clause{&expr.Verdict{Kind: expr.VerdictGoto, Chain: chain}} }
 
 func drop() clause { return clause{&expr.Verdict{Kind: expr.VerdictDrop}} }

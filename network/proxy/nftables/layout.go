@@ -59,7 +59,7 @@ func (l layout) base() (sets []nfnl.Set, chains []nfnl.Chain) {
 	}
 	// Clear the mark, or the packet would be masqueraded again once a tunnel has encapsulated it.
 	postrouting = append(postrouting,
-		rule(meta(expr.MetaKeyMARK, first), anyBit(l.MasqueradeMark), changeMark(^l.MasqueradeMark, 0), masquerade()))
+		rule(meta(expr.MetaKeyMARK, first), anyBit(l.MasqueradeMark), changeMark(^l.MasqueradeMark, 0), clause{&expr.Masq{FullyRandom: true}}))
 
 	enter := []nfnl.Rule{goTo(servicesChain)}
 	chains = []nfnl.Chain{

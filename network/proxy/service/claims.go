@@ -67,12 +67,6 @@ func compareClaims(a, b *claim) int {
 	return cmp.Or(order, cmp.Compare(a.spec.created, b.spec.created), strings.Compare(a.Service, b.Service), cmp.Compare(a.Kind, b.Kind))
 }
 
-// compareAge orders Services that are first seen together, in the same way on every node. The creation timestamp has
-// whole seconds, so the resource version breaks ties.
-func compareAge(a, b *spec) int {
-	return cmp.Or(cmp.Compare(a.created, b.created), cmp.Compare(a.version, b.version))
-}
-
 // RestoreHolders makes the next Advance give each address to the Service that an earlier run's rules serve on it. The
 // API does not say which of two Services claimed it first.
 func (m *Model) RestoreHolders(kernel []Listing) {

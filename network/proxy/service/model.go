@@ -182,11 +182,13 @@ func (m *Model) Advance() Change {
 	return change
 }
 
-// dirtyByAge returns the names of the touched Services, the oldest first.
+// dirtyByAge returns the names of the touched Services, the oldest first, and so in the same order on
+// every node. The creation timestamp has whole seconds, so the resource version breaks ties.
 func (m *Model) dirtyByAge() []string {
 	gone := &spec{}
 	return slices.SortedFunc(maps.Keys(m.dirty), func(a, b string) int {
-		return cmp.Or(compareAge(cmp.Or(m.dirty[a].spec, gone), cmp.Or(m.dirty[b].spec, gone)), strings.Compare(a, b))
+		x, y := cmp.Or(m.dirty[a].spec, gone), cmp.Or(m.dirty[b].spec, gone)
+		return cmp.Or(cmp.Compare(x.created, y.created), cmp.Compare(x.version, y.version), strings.Compare(a, b))
 	})
 }
 
@@ -203,3 +205,52 @@ func (m *Model) All() []Frontend {
 }
 
 func byAddress(a, b Frontend) int { return a.Compare(b.Address) }
+
+// A Snapshot holds a copy of the model's state of one Service, for `keelson why`.
+type Snapshot struct {
+	// Selector is in the form of a label query, and empty if the Service has none.
+	Selector  string
+	Endpoints []Endpoint
+	Frontends []Frontend
+	Problems  []error
+}
+
+// An Endpoint is one address in a Service's slices.
+type Endpoint struct {
+	IP           netip.Addr
+	Ready, Local bool
+}
+
+// Snapshot returns a Service as of the last Advance, or false if the proxy does not serve it.
+func (m *Model) Snapshot(namespace, name string) (Snapshot, bool) {
+	e := m.services[namespace+"/"+name]
+	if e == nil || e.spec == nil {
+		return Snapshot{}, false
+	}
+	p := Snapshot{Selector: e.spec.selector, Problems: slices.Clone(e.spec.problems)}
+	for _, s := range e.slices {
+		for _, end := range s.endpoints {
+			p.Endpoints = append(p.Endpoints, Endpoint{end.ip, end.ready, end.local})
+		}
+	}
+	for i := range e.claims {
+		c := &e.claims[i]
+		if m.holder(c.Address) == c {
+			p.Frontends = append(p.Frontends, c.Frontend)
+		}
+		if conflict, lost := m.conflict(c); lost {
+			p.Problems = append(p.Problems, conflict)
+		}
+	}
+	return p, true
+}
+
+// Names returns the sorted names of the Services in a namespace.
+func (m *Model) Names(namespace string) (names []string) {
+	for _, key := range slices.Sorted(maps.Keys(m.services)) {
+		if name, ok := strings.CutPrefix(key, namespace+"/"); ok && m.services[key].spec != nil {
+			names = append(names, name)
+		}
+	}
+	return names
+}

@@ -85,7 +85,7 @@ func parseService(svc *v1.Service) *spec {
 		s.parseLoadBalancer(svc)
 	}
 	for _, p := range svc.Spec.Ports {
-		protocol, known := parseProtocol(p.Protocol)
+		protocol, known := protocols[p.Protocol]
 		if !known || !isPort(p.Port) || p.NodePort != 0 && !isPort(p.NodePort) {
 			s.problems = append(s.problems, fmt.Errorf("port %d/%q with node port %d is not valid", p.Port, p.Protocol, p.NodePort))
 			continue
@@ -155,7 +155,7 @@ func parseSlice(object *discoveryv1.EndpointSlice, nodeName string) slice {
 		return s
 	}
 	for _, p := range object.Ports {
-		if protocol, known := parseProtocol(ptr.Deref(p.Protocol, "")); known && isPort(ptr.Deref(p.Port, 0)) {
+		if protocol, known := protocols[ptr.Deref(p.Protocol, "")]; known && isPort(ptr.Deref(p.Port, 0)) {
 			s.ports = append(s.ports, port{name: ptr.Deref(p.Name, ""), protocol: protocol, number: uint16(*p.Port)})
 		}
 	}
@@ -199,16 +199,6 @@ func parseIP(text string) (netip.Addr, bool) {
 	return ip, ok && !ip.IsUnspecified()
 }
 
-func parseProtocol(protocol v1.Protocol) (Protocol, bool) {
-	switch protocol {
-	case v1.ProtocolTCP, "":
-		return TCP, true
-	case v1.ProtocolUDP:
-		return UDP, true
-	case v1.ProtocolSCTP:
-		return SCTP, true
-	}
-	return 0, false
-}
+var protocols = map[v1.Protocol]Protocol{"": TCP, v1.ProtocolTCP: TCP, v1.ProtocolUDP: UDP, v1.ProtocolSCTP: SCTP}
 
 func isPort(number int32) bool { return number > 0 && number <= 65535 }
