@@ -62,7 +62,7 @@ func Check(pod *v1.Pod, others *AdmittedPods, node *v1.Node, policy Policy) Resu
 			Shortage: placement.Reason == "" || placement.Shortage, Affinity: placement.Affinity,
 		}
 	}
-	victims, ok := chooseVictims(pod, others.except(pod), short)
+	victims, ok := chooseVictims(pod, others, short)
 	if !ok {
 		return Result{Reason: "UnexpectedAdmissionError", Shortage: true, Message: fmt.Sprintf(
 			"Unexpected error while attempting to recover from admission failure: preemption: no set of running pods found to reclaim resources: %s", short[0])}

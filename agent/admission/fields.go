@@ -27,14 +27,13 @@ func checkFields(pod *v1.Pod) Result {
 	var u unsupportedFields
 	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
 	u.add(len(pod.Status.NodeAllocatableResourceClaimStatuses) > 0, "status", "nodeAllocatableResourceClaimStatuses")
-	u.add(pod.Spec.HostNetwork && pod.Spec.HostUsers != nil && !*pod.Spec.HostUsers, "spec", "hostUsers: false with spec.hostNetwork")
+	u.add(pod.Spec.HostNetwork && podspec.HasUserNamespace(pod), "spec", "hostUsers: false with spec.hostNetwork")
 	u.add(pod.Spec.HostnameOverride != nil, "spec", "hostnameOverride")
 	for c, role := range podspec.Containers(pod) {
 		u.container(c, role)
 	}
-	for i := range pod.Spec.Volumes {
-		volume := &pod.Spec.Volumes[i]
-		for _, field := range volumes.UnsupportedFields(volume) {
+	for _, volume := range pod.Spec.Volumes {
+		for _, field := range volumes.UnsupportedFields(&volume) {
 			u.add(true, fmt.Sprintf("spec.volumes[%s]", volume.Name), field)
 		}
 	}
@@ -45,14 +44,8 @@ func checkFields(pod *v1.Pod) Result {
 }
 
 func (u *unsupportedFields) container(c *v1.Container, role podspec.Role) {
-	list := "initContainers"
-	switch role {
-	case podspec.App:
-		list = "containers"
-	case podspec.Ephemeral:
-		list = "ephemeralContainers"
-	}
-	at := fmt.Sprintf("spec.%s[%s]", list, c.Name)
+	lists := [...]string{podspec.Init: "initContainers", podspec.Sidecar: "initContainers", podspec.App: "containers", podspec.Ephemeral: "ephemeralContainers"}
+	at := fmt.Sprintf("spec.%s[%s]", lists[role], c.Name)
 	u.add(c.RestartPolicy != nil && role != podspec.Sidecar, at, "restartPolicy")
 	u.add(len(c.RestartPolicyRules) > 0, at, "restartPolicyRules")
 	for _, env := range c.Env {

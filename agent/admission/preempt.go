@@ -17,15 +17,15 @@ type candidate struct {
 
 // chooseVictims picks the pods to preempt for a critical pod. It takes pods of a QoS class only for what
 // all the lower classes together cannot free. Within a class it prefers fewer pods, and then smaller ones.
-func chooseVictims(pod *v1.Pod, others []*v1.Pod, short []shortage) (victims []*v1.Pod, enough bool) {
+func chooseVictims(pod *v1.Pod, others *AdmittedPods, short []shortage) (victims []*v1.Pod, enough bool) {
 	need := amounts{}
 	for _, s := range short {
 		need[s.name] = s.requested - (s.capacity - s.used)
 	}
 	classes := []v1.PodQOSClass{v1.PodQOSBestEffort, v1.PodQOSBurstable, v1.PodQOSGuaranteed}
 	tiers := make([][]candidate, len(classes))
-	for _, other := range others {
-		if i := slices.Index(classes, podspec.QOS(other)); i >= 0 && canPreempt(pod, other) {
+	for _, other := range others.pods {
+		if i := slices.Index(classes, podspec.QOS(other)); i >= 0 && other.UID != pod.UID && canPreempt(pod, other) {
 			tiers[i] = append(tiers[i], candidate{other, requests(other)})
 		}
 	}

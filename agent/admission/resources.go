@@ -7,6 +7,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/types"
 	podresource "k8s.io/component-helpers/resource"
 
 	"keelson/internal/podspec"
@@ -32,6 +33,12 @@ func requests(pod *v1.Pod) amounts {
 	return all
 }
 
+func (a amounts) add(pod *v1.Pod, times int64) {
+	for name, n := range requests(pod) {
+		a[name] += times * n
+	}
+}
+
 // A shortage is a resource of which a pod requests more than is free.
 type shortage struct {
 	name                      v1.ResourceName
@@ -44,7 +51,10 @@ func (s shortage) String() string {
 
 // shortages lists what the node lacks for a pod, in the order in which it is reported.
 func shortages(pod *v1.Pod, others *AdmittedPods, node *v1.Node) []shortage {
-	requested, used := requests(pod), others.requestsExcept(pod)
+	requested, used := requests(pod), maps.Clone(others.used)
+	if own := others.pods[pod.UID]; own != nil {
+		used.add(own, -1)
+	}
 	names := []v1.ResourceName{v1.ResourcePods, v1.ResourceCPU, v1.ResourceMemory, v1.ResourceEphemeralStorage}
 	for _, name := range slices.Sorted(maps.Keys(requested)) {
 		if !slices.Contains(names, name) {
@@ -70,4 +80,38 @@ func shortages(pod *v1.Pod, others *AdmittedPods, node *v1.Node) []shortage {
 		}
 	}
 	return short
+}
+
+// AdmittedPods is the set of pods that hold resources on the node. It keeps a running total of their
+// requests, so that the cost of a check does not grow with their number. The zero value is empty.
+type AdmittedPods struct {
+	pods map[types.UID]*v1.Pod
+	used amounts
+	// ports has an entry for each pod that uses host ports.
+	ports map[types.UID][]v1.ContainerPort
+}
+
+// Set adds a pod, or replaces its last version. The pod must not change afterwards.
+func (a *AdmittedPods) Set(pod *v1.Pod) {
+	if a.pods[pod.UID] == pod {
+		return
+	}
+	if a.pods == nil {
+		*a = AdmittedPods{map[types.UID]*v1.Pod{}, amounts{}, map[types.UID][]v1.ContainerPort{}}
+	}
+	a.Remove(pod.UID)
+	a.pods[pod.UID] = pod
+	a.used.add(pod, 1)
+	if ports := hostPorts(pod); len(ports) > 0 {
+		a.ports[pod.UID] = ports
+	}
+}
+
+// Remove does nothing for a pod that is not in the set.
+func (a *AdmittedPods) Remove(uid types.UID) {
+	if pod := a.pods[uid]; pod != nil {
+		a.used.add(pod, -1)
+		delete(a.pods, uid)
+		delete(a.ports, uid)
+	}
 }

@@ -12,25 +12,19 @@ import (
 )
 
 func checkAppArmor(pod *v1.Pod, policy Policy) Result {
-	if !policy.AppArmor && wantsAppArmor(pod) {
-		return Result{Reason: "AppArmor", Message: "Cannot enforce AppArmor: AppArmor is not enabled on the host"}
-	}
-	return Result{}
-}
-
-func wantsAppArmor(pod *v1.Pod) bool {
 	confined := func(p *v1.AppArmorProfile) bool { return p != nil && p.Type != v1.AppArmorProfileTypeUnconfined }
-	if pod.Spec.SecurityContext != nil && confined(pod.Spec.SecurityContext.AppArmorProfile) {
-		return true
-	}
+	wanted := pod.Spec.SecurityContext != nil && confined(pod.Spec.SecurityContext.AppArmorProfile)
 	for c := range podspec.Containers(pod) {
 		profile := pod.Annotations[v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix+c.Name]
 		if profile != "" && profile != v1.DeprecatedAppArmorBetaProfileNameUnconfined ||
 			c.SecurityContext != nil && confined(c.SecurityContext.AppArmorProfile) {
-			return true
+			wanted = true
 		}
 	}
-	return false
+	if wanted && !policy.AppArmor {
+		return Result{Reason: "AppArmor", Message: "Cannot enforce AppArmor: AppArmor is not enabled on the host"}
+	}
+	return Result{}
 }
 
 func checkGroups(pod *v1.Pod, policy Policy) Result {
@@ -58,7 +52,7 @@ func checkSysctls(pod *v1.Pod, policy Policy) Result {
 	for _, s := range pod.Spec.SecurityContext.Sysctls {
 		name := sysctl.NormalizeName(s.Name)
 		namespace, _, _ := sysctl.GetNamespace(name)
-		allowed := isSafeSysctl(name) || slices.ContainsFunc(policy.AllowedUnsafeSysctls, func(pattern string) bool {
+		allowed := slices.Contains(safeSysctls, name) || slices.ContainsFunc(policy.AllowedUnsafeSysctls, func(pattern string) bool {
 			_, stem, isPrefix := sysctl.GetNamespace(pattern)
 			return name == stem || isPrefix && strings.HasPrefix(name, stem)
 		})
@@ -76,15 +70,11 @@ func checkSysctls(pod *v1.Pod, policy Policy) Result {
 	return Result{}
 }
 
-// isSafeSysctl reports whether any pod may set a sysctl. Each of these has been namespaced since Linux 4.15.
-func isSafeSysctl(name string) bool {
-	switch name {
-	case "kernel.shm_rmid_forced",
-		"net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start",
-		"net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout", "net.ipv4.tcp_syncookies",
-		"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
-		"net.ipv4.tcp_rmem", "net.ipv4.tcp_wmem":
-		return true
-	}
-	return false
+// safeSysctls are those that any pod may set. Each has been namespaced since Linux 4.15.
+var safeSysctls = []string{
+	"kernel.shm_rmid_forced",
+	"net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start",
+	"net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout", "net.ipv4.tcp_syncookies",
+	"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
+	"net.ipv4.tcp_rmem", "net.ipv4.tcp_wmem",
 }

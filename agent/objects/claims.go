@@ -59,15 +59,11 @@ func sameResize(a, b *v1.PersistentVolumeClaim) bool {
 	return equality.Semantic.DeepEqual(resize(a), resize(b))
 }
 
-func claimWrite(claim *v1.PersistentVolumeClaim) writes.Write {
-	return writes.Write{Kind: "claim status", Object: claim.Namespace + "/" + claim.Name}
-}
-
 func (s *Store) reportClaim(ctx context.Context, before *v1.PersistentVolumeClaim, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	uid := kube.PodOf(ctx)
-	s.report(ctx, uid, claimWrite(before), err)
+	s.report(ctx, uid, writes.Write{Kind: "claim status", Object: before.Namespace + "/" + before.Name}, err)
 	if delete(s.pods[uid].failedClaims, before.Name); err != nil && s.pods[uid].failedClaims != nil {
 		s.pods[uid].failedClaims[before.Name] = before
 	}

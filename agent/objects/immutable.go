@@ -30,11 +30,6 @@ type previousCopy struct {
 	immutable bool
 }
 
-// mayBeStale reports whether a watch has stopped, or has failed, since its first list.
-func (w *watch) mayBeStale() bool {
-	return closed(w.synced) && (w.immutableAt.Load() != nil || w.lastError.Load() != nil)
-}
-
 // restartWatch replaces a watch with one that lists the object afresh. The caller holds mu.
 func (s *Store) restartWatch(old *watch, uid types.UID) *watch {
 	old.stop()
@@ -75,10 +70,11 @@ func (s *Store) current(ctx context.Context, ref reference) (object kube.Object,
 			s.mu.Unlock()
 			return nil, false, nil
 		}
-		if w.isTooOld(uid, asked) {
+		added, tracked := w.pods[uid]
+		if tracked && (w.isImmutableBefore(added) || w.isImmutableBefore(asked.Add(-immutableTTL))) {
 			w = s.restartWatch(w, uid)
 		}
-		previous, added := w.previous, w.pods[uid]
+		previous := w.previous
 		s.mu.Unlock()
 
 		if previous != nil && previous.pods.Has(uid) {
@@ -90,12 +86,6 @@ func (s *Store) current(ctx context.Context, ref reference) (object kube.Object,
 			return object, true, err
 		}
 	}
-}
-
-// isTooOld reports whether an immutable object has to be read again for a pod. The caller holds mu.
-func (w *watch) isTooOld(uid types.UID, now time.Time) bool {
-	added, tracked := w.pods[uid]
-	return tracked && (w.isImmutableBefore(added) || w.isImmutableBefore(now.Add(-immutableTTL)))
 }
 
 func (w *watch) isImmutableBefore(t time.Time) bool {

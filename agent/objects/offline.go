@@ -2,20 +2,11 @@ package objects
 
 import (
 	"context"
-	"fmt"
-	"time"
 
-	authenticationv1 "k8s.io/api/authentication/v1"
-	nodev1 "k8s.io/api/node/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/kube"
 )
-
-func (s *Store) RuntimeClass(ctx context.Context, name string) (*nodev1.RuntimeClass, error) {
-	return getOrLoadOffline(ctx, s, "runtimeclass", name, func(c *kube.Client) getter[*nodev1.RuntimeClass] { return c.RuntimeClasses() })
-}
 
 // openOfflineStore returns the offline store for a pod's tokens and for the objects that are read for it, or nil.
 func (s *Store) openOfflineStore(uid types.UID) kube.OfflineStore {
@@ -61,24 +52,6 @@ func getOrLoadOffline[T kube.Object, C getter[T]](ctx context.Context, s *Store,
 	}
 	return object, err
 }
-
-func (k tokenKey) String() string { return fmt.Sprintf("token/%s/%d", k.audiences, k.seconds) }
-
-func (t *token) saveOffline(offline kube.OfflineStore, key tokenKey) {
-	kube.SaveOffline(offline, key.String(), &authenticationv1.TokenRequest{
-		Status: authenticationv1.TokenRequestStatus{Token: t.value, ExpirationTimestamp: metav1.NewTime(t.expiresAt)},
-	})
-}
-
-// loadOffline loads the saved token, even if it has expired: most pods mount a token that they
-// never use, and none can use it while the API server is unreachable.
-func (t *token) loadOffline(offline kube.OfflineStore, key tokenKey) {
-	if saved, found := loadOffline[*authenticationv1.TokenRequest](offline, key.String()); found {
-		t.value, t.expiresAt, t.fromOffline = saved.Status.Token, saved.Status.ExpirationTimestamp.Time, true
-	}
-}
-
-func (t *token) valid() bool { return t.fromOffline || time.Now().Before(t.expiresAt) }
 
 // hasOfflineCopy reports whether the cache is about to load the object from the offline store.
 func (w *watch) hasOfflineCopy() bool {

@@ -149,3 +149,17 @@ func (s *Store) wake(uid types.UID) {
 		wake()
 	}
 }
+
+// report records the outcome of a pod's write in the list of failing writes. Forget clears a
+// failure, because nothing retries the write after that. The caller holds mu.
+func (s *Store) report(ctx context.Context, uid types.UID, write writes.Write, err error) {
+	pod, tracked := s.pods[uid]
+	if !tracked {
+		return
+	}
+	write.Target, write.Pod = writes.API, uid
+	if delete(pod.failedWrites, write); err != nil {
+		pod.failedWrites[write] = func() { writes.Report(ctx, write, nil) }
+	}
+	writes.Report(ctx, write, err)
+}

@@ -9,7 +9,9 @@ import (
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"keelson/internal/kube"
 	"keelson/internal/writes"
 )
 
@@ -30,6 +32,9 @@ type tokenKey struct {
 	audiences string
 	seconds   int64
 }
+
+// String names the token in the offline store.
+func (k tokenKey) String() string { return fmt.Sprintf("token/%s/%d", k.audiences, k.seconds) }
 
 // audience returns the suffix that distinguishes a pod's tokens in messages.
 func (k tokenKey) audience() string {
@@ -54,6 +59,22 @@ type token struct {
 	fromOffline bool
 }
 
+func (t *token) valid() bool { return t.fromOffline || time.Now().Before(t.expiresAt) }
+
+func (t *token) saveOffline(offline kube.OfflineStore, key tokenKey) {
+	kube.SaveOffline(offline, key.String(), &authenticationv1.TokenRequest{
+		Status: authenticationv1.TokenRequestStatus{Token: t.value, ExpirationTimestamp: metav1.NewTime(t.expiresAt)},
+	})
+}
+
+// loadOffline loads the saved token, even if it has expired: most pods mount a token that they
+// never use, and none can use it while the API server is unreachable.
+func (t *token) loadOffline(offline kube.OfflineStore, key tokenKey) {
+	if saved, found := loadOffline[*authenticationv1.TokenRequest](offline, key.String()); found {
+		t.value, t.expiresAt, t.fromOffline = saved.Status.Token, saved.Status.ExpirationTimestamp.Time, true
+	}
+}
+
 // Token returns a token of the pod's service account, bound to the pod, and when
 // to ask again. It waits only if it holds no valid token: a refresh runs in the
 // background and wakes the pod. An expirationSeconds of 0 means the server's default.
@@ -69,6 +90,7 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 	}
 	key := tokenKey{fmt.Sprintf("%q", audiences), expirationSeconds}
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.tokens[pod.UID] == nil {
 		s.tokens[pod.UID] = map[tokenKey]*token{}
 	}
@@ -87,28 +109,25 @@ func (s *Store) ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []stri
 			t.pending = make(chan struct{})
 		}
 	}
-	seen := *t
-	if !seen.valid() && seen.pending != nil {
+	var gaveUp error
+	if pending := t.pending; pending != nil && !t.valid() {
 		t.waiters++
 		s.mu.Unlock()
 		select {
-		case <-seen.pending:
+		case <-pending:
 		case <-ctx.Done():
 		}
 		s.mu.Lock()
 		t.waiters--
-		seen = *t
-		seen.err = cmp.Or(ctx.Err(), seen.err)
+		gaveUp = ctx.Err()
 	}
-	s.mu.Unlock()
-
 	switch {
-	case !seen.valid():
-		return "", time.Time{}, time.Time{}, fmt.Errorf("failed to fetch token of service account %s/%s: %w", pod.Namespace, pod.Spec.ServiceAccountName, seen.err)
-	case seen.pending != nil:
-		return seen.value, time.Now().Add(refreshRetry), seen.expiresAt, nil
+	case !t.valid():
+		return "", time.Time{}, time.Time{}, fmt.Errorf("failed to fetch token of service account %s/%s: %w", pod.Namespace, pod.Spec.ServiceAccountName, cmp.Or(gaveUp, t.err))
+	case t.pending != nil:
+		return t.value, time.Now().Add(refreshRetry), t.expiresAt, nil
 	default:
-		return seen.value, seen.requestAt, seen.expiresAt, nil
+		return t.value, t.requestAt, t.expiresAt, nil
 	}
 }
 

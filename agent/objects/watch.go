@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -13,8 +12,10 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 )
 
 // idleWatchTTL is how long a watch is kept after its last pod, for the next pod of a Job or a rollout.
@@ -27,8 +28,8 @@ type watch struct {
 	get     func() (kube.Object, bool)
 	synced  <-chan struct{}
 	offline kube.OfflineStore
-	// timedOut is closed when readers should no longer wait for the first list.
-	timedOut  chan struct{}
+	// timedOut opens when readers should no longer wait for the first list.
+	timedOut  *wake.Latch
 	lastError atomic.Pointer[error]
 	began     time.Time
 	// immutableAt is set once the object is seen to be immutable, which stops the watch. It is when
@@ -56,9 +57,10 @@ func (s *Store) addPod(ref reference, uid types.UID) {
 		w.expiry.Stop()
 		w.expiry = nil
 	}
-	// A new pod must not get a stale object. The node authorizer also revokes access to an object with
-	// its last pod, so an idle watch may have been refused.
-	if w.mayBeStale() || wasIdle && w.lastError.Load() != nil {
+	// A new pod must not get its object from a watch that has stopped or failed since its first list. The node
+	// authorizer also revokes access to an object with its last pod, so an idle watch may have been refused.
+	failed := w.lastError.Load() != nil
+	if closed(w.synced) && (failed || w.immutableAt.Load() != nil) || wasIdle && failed {
 		w = s.restartWatch(w, uid)
 	}
 	w.pods[uid] = now
@@ -96,9 +98,8 @@ func (s *Store) removePod(ref reference, uid types.UID) {
 
 func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit requestLimit, source kube.Source[L], immutable func(T) *bool) *watch {
 	ctx, stop := context.WithCancel(s.ctx)
-	w := &watch{ref: ref, stop: stop, timedOut: make(chan struct{}), began: time.Now(), pods: map[types.UID]time.Time{}}
+	w := &watch{ref: ref, stop: stop, timedOut: wake.NewLatch(), began: time.Now(), pods: map[types.UID]time.Time{}}
 	w.offline = s.client.OfflineStore(string(ref.kind) + "/" + ref.namespace + "/" + ref.name)
-	giveUp := sync.OnceFunc(func() { close(w.timedOut) })
 	var asked time.Time
 	cache := kube.NewCache(source, kube.CacheOptions[T]{
 		FieldSelector: fields.OneTermEqualSelector("metadata.name", ref.name).String(),
@@ -106,7 +107,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 		// kubectl apply keeps a second copy of the data in an annotation.
 		Trim: func(object T) { object.SetAnnotations(nil) },
 		OnChange: func(_, after T) {
-			if _, exists := w.get(); exists && immutable(after) != nil && *immutable(after) {
+			if _, exists := w.get(); exists && ptr.Deref(immutable(after), false) {
 				if closed(w.synced) {
 					w.immutableAt.Store(new(time.Now()))
 				} else {
@@ -123,10 +124,9 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 				return
 			}
 			w.lastError.Store(&err)
-			if w.hasOfflineCopy() {
-				return
+			if !w.hasOfflineCopy() {
+				w.timedOut.Open()
 			}
-			giveUp()
 		},
 	})
 	w.synced = cache.Synced()
@@ -135,14 +135,14 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 		done := limit.acquire(ctx)
 		asked = time.Now()
 		s.running.Go(func() { _ = cache.Run(ctx) })
-		defer time.AfterFunc(requestTimeout, giveUp).Stop()
+		defer time.AfterFunc(requestTimeout, w.timedOut.Open).Stop()
 		select {
 		case <-w.synced:
 		case <-ctx.Done():
 		}
 		done()
 		// Until the watch times out, readers are blocked on the first list and need no wake-up.
-		if s.differsFromPrevious(w) || closed(w.timedOut) {
+		if s.differsFromPrevious(w) || closed(w.timedOut.Done()) {
 			s.wakeAll(w)
 		}
 	})
@@ -164,7 +164,7 @@ func (w *watch) read(ctx context.Context) (kube.Object, error) {
 	case <-w.synced:
 	case <-ctx.Done():
 		cause = ctx.Err()
-	case <-w.timedOut:
+	case <-w.timedOut.Done():
 		cause = errors.New("the API server has not answered")
 		if last := w.lastError.Load(); last != nil {
 			// Keep only the text, so that a NotFound from the list is never taken to mean that the object does not exist.

@@ -11,35 +11,24 @@ import (
 
 // A KeyMutex is a set of mutexes, one for each name. Its zero value is ready for use.
 type KeyMutex struct {
-	mu     sync.Mutex
-	locked map[string]chan struct{}
+	// locked has, for each locked name, a channel that is closed when it is unlocked.
+	locked sync.Map
 }
 
 // Lock locks a name and returns the function that unlocks it. It fails if ctx ends first. While
 // it waits, the pod's waiting message shows the name.
 func (m *KeyMutex) Lock(ctx context.Context, name string) (unlock func(), err error) {
-	for {
-		m.mu.Lock()
-		released, locked := m.locked[name]
-		if !locked {
-			released = make(chan struct{})
-			if m.locked == nil {
-				m.locked = map[string]chan struct{}{}
-			}
-			m.locked[name] = released
-		}
-		m.mu.Unlock()
+	for released := make(chan struct{}); ; {
+		holder, locked := m.locked.LoadOrStore(name, released)
 		if !locked {
 			return func() {
-				m.mu.Lock()
-				defer m.mu.Unlock()
-				delete(m.locked, name)
+				m.locked.Delete(name)
 				close(released)
 			}, nil
 		}
 		steps.Report(ctx, "waiting for other work on %s", name)
 		select {
-		case <-released:
+		case <-holder.(chan struct{}):
 		case <-ctx.Done():
 			return nil, fmt.Errorf("wait for other work on %s: %w", name, ctx.Err())
 		}

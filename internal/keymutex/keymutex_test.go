@@ -10,12 +10,12 @@ import (
 
 func TestALockBlocksOnlyItsOwnNameAndOnlyUntilTheDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var turns KeyMutex
+		var locks KeyMutex
 		take := func(name string, want error) (done func()) {
 			t.Helper()
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
-			done, err := turns.Lock(ctx, name)
+			done, err := locks.Lock(ctx, name)
 			if !errors.Is(err, want) {
 				t.Fatalf("%s: got %v, want %v", name, err, want)
 			}
