@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,6 +15,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"keelson/internal/inotify"
+	"keelson/internal/wake"
 )
 
 // rescanInterval is how often the folder is polled while inotify cannot watch all of it.
@@ -52,49 +56,40 @@ func (r *Registry) Run(ctx context.Context) error {
 	if err := os.MkdirAll(r.dir, 0o750); err != nil {
 		return fmt.Errorf("make the plugin registry: %w", err)
 	}
-	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
-	if err != nil {
+	watcher, changed := &inotify.Watcher[struct{}]{}, wake.New()
+	if err := watcher.Open(func(struct{}) { changed.Send() }); err != nil {
 		return fmt.Errorf("watch %s (is fs.inotify.max_user_instances too low?): %w", r.dir, err)
 	}
-	events := os.NewFile(uintptr(fd), "inotify")
-	defer func() { _ = events.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = events.SetReadDeadline(time.Now()) })()
+	defer watcher.Close()
 	var running sync.WaitGroup
 	defer running.Wait()
 
 	sessions := map[string]*session{}
-	buffer := make([]byte, 4096)
-	for {
-		sockets, mustPoll := r.scan(fd)
-		var rescan time.Time
-		if mustPoll {
-			rescan = time.Now().Add(rescanInterval)
-		}
-		_ = events.SetReadDeadline(rescan)
-		if ctx.Err() != nil {
-			return nil
+	for pause := time.Duration(0); wake.Sleep(ctx, pause, changed); {
+		sockets, mustPoll := r.scan(watcher)
+		if pause = math.MaxInt64; mustPoll {
+			pause = rescanInterval
 		}
 		r.reconcile(ctx, &running, sessions, sockets)
-		_, _ = events.Read(buffer) // whatever happened, the next scan finds it
 	}
+	return nil
 }
 
 // scan returns the sockets in the folder and below it, and watches each folder before reading it.
 // mustPoll is true if inotify could miss a change: a watch has failed, or there is a symlink.
-func (r *Registry) scan(inotify int) (sockets map[string]fs.FileInfo, mustPoll bool) {
+func (r *Registry) scan(watcher *inotify.Watcher[struct{}]) (sockets map[string]fs.FileInfo, mustPoll bool) {
 	sockets = map[string]fs.FileInfo{}
 	// If a plugin's pod has the folder mounted, only a watch on the parent reports its removal.
-	_, watchErr := unix.InotifyAddWatch(inotify, filepath.Dir(r.dir), unix.IN_DELETE)
+	// A trailing slash makes the watch, and WalkDir below, follow a symlink.
+	_, watchErr := watcher.Watch(filepath.Dir(r.dir)+"/", unix.IN_DELETE, struct{}{})
 	_ = os.MkdirAll(r.dir, 0o750) // a failure shows below
 	_, linkErr := os.Readlink(r.dir)
 	mustPoll = watchErr != nil || linkErr == nil
-	// The trailing slash makes WalkDir follow a root that is a symlink.
-	root := r.dir + "/"
-	_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+	_ = filepath.WalkDir(r.dir+"/", func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
 		case entry.IsDir():
-			_, err = unix.InotifyAddWatch(inotify, path, unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_DELETE_SELF|unix.IN_MOVE_SELF)
+			_, err = watcher.Watch(path, unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE, struct{}{})
 		case !strings.HasPrefix(entry.Name(), "."):
 			if info, err := os.Stat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
 				sockets[path] = info

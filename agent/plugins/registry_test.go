@@ -9,9 +9,10 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+
+	"keelson/internal/inotify"
 )
 
 // A recorder is a Handler that records its calls and the statuses that plugins receive.
@@ -41,8 +42,8 @@ func (d *recorder) want(t *testing.T, lines ...string) {
 
 type plugin struct {
 	registration.UnimplementedRegistrationServer
-	name  string
-	diary *recorder
+	name     string
+	recorder *recorder
 }
 
 func (p plugin) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
@@ -50,7 +51,7 @@ func (p plugin) GetInfo(context.Context, *registration.InfoRequest) (*registrati
 }
 
 func (p plugin) NotifyRegistrationStatus(_ context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
-	p.diary.lines <- "told " + p.name + " " + status.GetError()
+	p.recorder.lines <- "told " + p.name + " " + status.GetError()
 	return &registration.RegistrationStatusResponse{}, nil
 }
 
@@ -68,7 +69,7 @@ func TestAPluginIsRegisteredWhileItsSocketExists(t *testing.T) {
 		listener, err := net.Listen("unix", path)
 		must(err)
 		server := grpc.NewServer()
-		registration.RegisterRegistrationServer(server, plugin{name: name, diary: d})
+		registration.RegisterRegistrationServer(server, plugin{name: name, recorder: d})
 		go func() { _ = server.Serve(listener) }()
 		t.Cleanup(server.Stop)
 	}
@@ -103,19 +104,19 @@ func TestAPluginIsRegisteredWhileItsSocketExists(t *testing.T) {
 }
 
 func TestTheFolderIsPolledOnlyIfInotifyCannotFollowIt(t *testing.T) {
-	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC)
-	if err != nil {
+	watcher := &inotify.Watcher[struct{}]{}
+	if err := watcher.Open(func(struct{}) {}); err != nil {
 		t.Fatal(err)
 	}
-	defer func() { _ = unix.Close(fd) }()
+	defer watcher.Close()
 	r := New(filepath.Join(t.TempDir(), "registry"), nil)
-	if _, blind := r.scan(fd); blind {
+	if _, mustPoll := r.scan(watcher); mustPoll {
 		t.Error("a plain folder is polled")
 	}
 	if err := os.Symlink("../elsewhere.sock", filepath.Join(r.dir, "link.sock")); err != nil {
 		t.Fatal(err)
 	}
-	if _, blind := r.scan(fd); !blind {
+	if _, mustPoll := r.scan(watcher); !mustPoll {
 		t.Error("a link to a socket that may appear elsewhere is not polled")
 	}
 }

@@ -48,39 +48,43 @@ func (w *Watcher[K]) Close() {
 	w.reading.Wait()
 }
 
-// Once arranges for key to be reported at the next of events (unix.IN_*) in dir, or when dir itself
-// is moved or removed. It returns false if it cannot, and the caller must then poll.
+// Watch arranges for key to be reported at the next of events (unix.IN_*) in dir, or when dir itself
+// is moved or removed. If it fails, the caller must poll.
 // Calling cancel, which is never nil, is optional and withdraws the key.
-func (w *Watcher[K]) Once(dir string, events uint32, key K) (cancel func(), ok bool) {
+func (w *Watcher[K]) Watch(dir string, events uint32, key K) (cancel func(), err error) {
 	const always = unix.IN_DELETE_SELF | unix.IN_MOVE_SELF | unix.IN_ONESHOT | unix.IN_ONLYDIR | unix.IN_DONT_FOLLOW
 	// The lock spans the system call, or the event could be read before its key is stored.
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.keys == nil {
-		return func() {}, false
+		return func() {}, os.ErrClosed
 	}
 	watch, err := unix.InotifyAddWatch(w.fd, dir, events|always)
 	if err != nil {
-		return func() {}, false
+		return func() {}, err
 	}
 	keys, known := w.keys[watch]
 	if !known && w.MaxWatches > 0 && len(w.keys) >= w.MaxWatches {
 		_, _ = unix.InotifyRmWatch(w.fd, uint32(watch)) // It fails if the watch has fired already.
-		return func() {}, false
+		return func() {}, unix.ENOSPC
 	}
 	if !slices.Contains(keys, key) {
 		w.keys[watch] = append(keys, key)
 	}
-	return func() { w.cancel(watch, key) }, true
+	// The kernel's watch stays in place until it fires, at the latest when its directory is removed.
+	return func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if i := slices.Index(w.keys[watch], key); i >= 0 {
+			w.keys[watch] = slices.Delete(w.keys[watch], i, i+1)
+		}
+	}, nil
 }
 
-// cancel leaves the kernel's watch in place until it fires, at the latest when its directory is removed.
-func (w *Watcher[K]) cancel(watch int, key K) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if i := slices.Index(w.keys[watch], key); i >= 0 {
-		w.keys[watch] = slices.Delete(w.keys[watch], i, i+1)
-	}
+// Once is Watch for a caller that does not need the cause of a failure.
+func (w *Watcher[K]) Once(dir string, events uint32, key K) (cancel func(), ok bool) {
+	cancel, err := w.Watch(dir, events, key)
+	return cancel, err == nil
 }
 
 func (w *Watcher[K]) read(changed func(K)) {
