@@ -205,16 +205,8 @@ func (t fileTree) isStale(root *os.Root, entry fs.DirEntry, version string, visi
 }
 
 func makeMountPoints(dir string, paths []string) error {
-	if len(paths) == 0 {
-		return nil
-	}
-	root, err := safepath.OpenRoot(dir)
-	if err != nil {
-		return err
-	}
-	defer discard(root)
 	for _, path := range paths {
-		if err := safepath.MkdirAll(root, path, 0o755); err != nil {
+		if err := safepath.MkdirAll(dir, path, 0o755); err != nil {
 			return fmt.Errorf("make the mount point of a nested volume: %w", err)
 		}
 	}

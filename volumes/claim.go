@@ -3,8 +3,10 @@ package volumes
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -12,7 +14,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"k8s.io/utils/ptr"
 
@@ -41,7 +42,7 @@ func referencedClaimName(_ *v1.Pod, volume *v1.Volume) string {
 func ephemeralClaimName(pod *v1.Pod, volume *v1.Volume) string { return pod.Name + "-" + volume.Name }
 
 // setUpClaim sets up the PersistentVolume of a claim. It reads the API only the first time. If
-// that fails, a volume that is still mounted is reconstructed from its claimRecord.
+// that fails, a volume that is still mounted is reconstructed from its record on disk.
 func (v *Volumes) setUpClaim(ctx context.Context, r request) (*mountedVolume, error) {
 	if r.previous != nil && r.previous.binding != nil {
 		return v.setUpBinding(ctx, r, r.previous.binding.claim, r.previous.binding.pv)
@@ -71,17 +72,17 @@ func (v *Volumes) setUpBinding(ctx context.Context, r request, claim *v1.Persist
 	if err != nil {
 		return nil, fmt.Errorf("PersistentVolume %s: %w", pv.Name, err)
 	}
-	if ready.device {
-		v.event(r.pod, v1.EventTypeNormal, "SuccessfulMountVolume",
-			fmt.Sprintf("MapVolume.MapPodDevice succeeded for volume %q volumeMapPath %q", pv.Name, filepath.Dir(ready.path)))
+	if ready.Device {
+		v.options.Event(r.pod, v1.EventTypeNormal, "SuccessfulMountVolume",
+			fmt.Sprintf("MapVolume.MapPodDevice succeeded for volume %q volumeMapPath %q", pv.Name, filepath.Dir(ready.Path)))
 	}
-	ready.claim, ready.binding = claim.Name, &binding{claim: claim, pv: pv}
+	ready.Claim, ready.binding = claim.Name, &binding{claim: claim, pv: pv}
 	if k := kindOf(&pv.Spec.PersistentVolumeSource); k.expandPV != nil {
 		ready.resync = k.expandPV(v, ctx, r, ready.binding)
 	}
-	ready.readOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
+	ready.ReadOnly = r.volume.PersistentVolumeClaim != nil && r.volume.PersistentVolumeClaim.ReadOnly
 	if group, err := strconv.ParseInt(pv.Annotations[groupAnnotation], 10, 64); err == nil {
-		ready.group = &group
+		ready.Group = &group
 	}
 	return ready, writeClaimRecord(v.layout.pod(r.pod.UID, claimsDir, r.volume.Name), ready)
 }
@@ -98,7 +99,8 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 	}
 	pv = cmp.Or(migrated, pv)
 	// A pod keeps a volume that it has, even if the node's labels have changed since.
-	if err := checkAffinity(pv, v.node()); err != nil && r.previous == nil && !v.isPVSetUp(r.pod.UID, pv.Name) {
+	isSetUp := func(k kind) bool { return k.hasPV != nil && k.hasPV(v, r.pod.UID, pv.Name) }
+	if err := checkAffinity(pv, v.options.Node()); err != nil && r.previous == nil && !slices.ContainsFunc(kinds(), isSetUp) {
 		return nil, err
 	}
 	k := kindOf(&pv.Spec.PersistentVolumeSource)
@@ -106,11 +108,6 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 		return nil, unsupportedError(fieldOf(&pv.Spec.PersistentVolumeSource))
 	}
 	return k.setUpPV(v, ctx, r, binding{claim, pv, migrated != nil})
-}
-
-// isPVSetUp reports whether the named PersistentVolume is set up for a pod, as a directory or as a device.
-func (v *Volumes) isPVSetUp(uid types.UID, name string) bool {
-	return slices.ContainsFunc(kinds(), func(k kind) bool { return k.hasPV != nil && k.hasPV(v, uid, name) })
 }
 
 // mountsReadOnly reports whether every volume of the pod that names this claim is read-only. They all share one mount.
@@ -125,7 +122,7 @@ func (r request) mountsReadOnly() bool {
 // boundVolume reads a claim and its PersistentVolume, and checks that they are bound to each other.
 func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volume) (*v1.PersistentVolumeClaim, *v1.PersistentVolume, error) {
 	name, _ := ClaimName(pod, volume)
-	claim, err := v.objects.PersistentVolumeClaim(ctx, pod.Namespace, name)
+	claim, err := v.options.Objects.PersistentVolumeClaim(ctx, pod.Namespace, name)
 	id := pod.Namespace + "/" + name
 	switch {
 	case err != nil:
@@ -137,7 +134,7 @@ func (v *Volumes) boundVolume(ctx context.Context, pod *v1.Pod, volume *v1.Volum
 	case claim.Status.Phase != v1.ClaimBound || claim.Spec.VolumeName == "":
 		return nil, nil, fmt.Errorf("PVC %s is not bound", id)
 	}
-	pv, err := v.objects.PersistentVolume(ctx, claim.Spec.VolumeName)
+	pv, err := v.options.Objects.PersistentVolume(ctx, claim.Spec.VolumeName)
 	if err != nil {
 		return nil, nil, fmt.Errorf("read PersistentVolume %s of PVC %s: %w", claim.Spec.VolumeName, id, err)
 	}
@@ -176,4 +173,28 @@ func mountOptions(pv *v1.PersistentVolume) []string {
 		return strings.Split(text, ",")
 	}
 	return slices.Clone(pv.Spec.MountOptions)
+}
+
+// writeClaimRecord saves a claim's mountedVolume, so that containers can restart on it when the agent has restarted
+// and cannot read the claim. It does not fsync: the record is valid only while the mounts exist, which a reboot ends.
+func writeClaimRecord(path string, ready *mountedVolume) error {
+	data, err := json.Marshal(ready)
+	if err != nil {
+		return err
+	}
+	ready.metadata = append(ready.metadata, metadataFile{path, data})
+	if err := os.MkdirAll(filepath.Dir(path), disk.Private); err != nil {
+		return err
+	}
+	return os.WriteFile(path, data, 0o640)
+}
+
+// readClaimRecord returns the volume that a record describes, or nil unless it is still mounted.
+func readClaimRecord(path string) *mountedVolume {
+	data, err := os.ReadFile(path)
+	ready := &mountedVolume{reconstructed: true, metadata: []metadataFile{{path, data}}}
+	if err != nil || json.Unmarshal(data, ready) != nil || len(ready.Mounts) == 0 && !ready.OnHost || !ready.isMounted() {
+		return nil
+	}
+	return ready
 }

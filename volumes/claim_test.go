@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -166,4 +167,12 @@ func TestAPodKeepsItsVolumeWhenTheNodeNoLongerMatches(t *testing.T) {
 	f.restart()
 	f.start(claimPod("a", 0))
 	f.wantFailure(claimPod("b", 0), "NodeAffinity check failed")
+}
+
+func TestAClaimRecordKeepsItsFormat(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "data")
+	must(t, writeClaimRecord(path, &mountedVolume{
+		Claim: "c", Name: "n", Path: "/p", Mounts: []string{"/m"}, Device: true, ReadOnly: true, Relabel: true, OnHost: true, Group: new(int64(7)), ephemeral: true,
+	}))
+	wantText(t, path, `{"claim":"c","name":"n","path":"/p","mounts":["/m"],"device":true,"readOnly":true,"relabel":true,"onHost":true,"group":7}`)
 }

@@ -59,7 +59,7 @@ func (v *Volumes) setUpCSI(ctx context.Context, r request, publish csi.Request) 
 		return nil, err
 	}
 	ready := &mountedVolume{
-		name: published.Name, path: published.Path, device: r.asDevice, readOnly: publish.ReadOnly, relabel: published.Relabel, resync: rs,
+		Name: published.Name, Path: published.Path, Device: r.asDevice, ReadOnly: publish.ReadOnly, Relabel: published.Relabel, resync: rs,
 		measure: singleFlight(published.Path, func() (statsapi.FsStats, error) { return published.Measure(r.state.podCtx) }),
 	}
 	paths, volData := published.Paths()

@@ -269,7 +269,7 @@ func TestReleasingABindSparesWhatTheHostMountedOverItsSource(t *testing.T) {
 
 func TestAnImageVolumeIsLeftToTheRuntime(t *testing.T) {
 	f, pod := newFixture(t), podWith("a", v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "model:1"}})
-	f.findImage = func(_ context.Context, _ *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
+	f.options.FindImage = func(_ context.Context, _ *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
 		return &rt.ImageSpec{Image: "id of " + source.Reference}, nil
 	}
 	pod.Spec.Containers[0].VolumeMounts[0].SubPath = "weights"

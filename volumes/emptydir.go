@@ -61,9 +61,9 @@ func (v *Volumes) ensureEmptyDir(ctx context.Context, r request, plugin pluginNa
 	if replaced && (onDisk || plugin != emptyDirPlugin) {
 		v.restartContainers(r, plugin)
 	}
-	ready := &mountedVolume{name: name, path: dir, relabel: true, ephemeral: onDisk, metadata: []metadataFile{{path: readyFile}}}
+	ready := &mountedVolume{Name: name, Path: dir, Relabel: true, ephemeral: onDisk, metadata: []metadataFile{{path: readyFile}}}
 	if !onDisk {
-		ready.measure, ready.mounts = measureMount(dir), []string{dir}
+		ready.measure, ready.Mounts = measureMount(dir), []string{dir}
 		return ready, nil
 	}
 	if ready.entries = []string{dir}; !mounted {
@@ -111,7 +111,7 @@ func (v *Volumes) restartContainers(r request, plugin pluginName) {
 		}
 	}
 	if len(names) > 0 {
-		v.workers.RestartContainers(r.pod.UID, names, fmt.Sprintf("the folder of volume %q was removed or unmounted on the node", r.volume.Name))
+		v.options.Workers.RestartContainers(r.pod.UID, names, fmt.Sprintf("the folder of volume %q was removed or unmounted on the node", r.volume.Name))
 	}
 }
 
@@ -131,7 +131,7 @@ func (v *Volumes) mountMedium(pod *v1.Pod, dir string, source *v1.EmptyDirVolume
 	case medium == v1.StorageMediumDefault:
 		return nil
 	case medium == v1.StorageMediumMemory:
-		return v.mountTmpfs(dir, tmpfsSize(pod, source.SizeLimit, v.node().Status.Allocatable))
+		return v.mountTmpfs(dir, tmpfsSize(pod, source.SizeLimit, v.options.Node().Status.Allocatable))
 	case medium == v1.StorageMediumHugePages, strings.HasPrefix(string(medium), string(v1.StorageMediumHugePagesPrefix)):
 		size, err := hugePageSize(pod, medium)
 		if err != nil {
@@ -183,13 +183,10 @@ func tmpfsSize(pod *v1.Pod, sizeLimit *resource.Quantity, allocatable v1.Resourc
 	if sizeLimit != nil {
 		bounds = append(bounds, sizeLimit.Value())
 	}
-	var size int64
-	for _, bound := range bounds {
-		if bound > 0 && (size == 0 || bound < size) {
-			size = bound
-		}
+	if bounds = slices.DeleteFunc(bounds, func(bound int64) bool { return bound <= 0 }); len(bounds) == 0 {
+		return 0
 	}
-	return size
+	return slices.Min(bounds)
 }
 
 // podMemoryLimit returns 0 for a pod in which some container is unbounded.

@@ -214,3 +214,12 @@ func wantAbsent(t *testing.T, path string) {
 		t.Errorf("%s should not exist: %v", path, err)
 	}
 }
+
+// wait returns when no resync is running.
+func (r *resync) wait(ctx context.Context) error {
+	err := r.busy.Acquire(ctx, 1)
+	if err == nil {
+		r.busy.Release(1)
+	}
+	return err
+}

@@ -31,7 +31,7 @@ func hostPathVolume(name string, source *v1.HostPathVolumeSource) (*mountedVolum
 			return nil, fmt.Errorf("hostPath type check failed: %w", err)
 		}
 	}
-	return &mountedVolume{name: name, path: source.Path, onHost: true}, nil
+	return &mountedVolume{Name: name, Path: source.Path, OnHost: true}, nil
 }
 
 func checkHostPath(path string, pathType v1.HostPathType) error {

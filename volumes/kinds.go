@@ -56,10 +56,7 @@ type kind struct {
 // `keelson doctor` all read it. In-tree cloud volumes are not listed: CSI migration turns them into csi ones.
 func kinds() []kind {
 	projected := func(field string, plugin pluginName, describe func(*v1.Volume) projection) kind {
-		return kind{
-			field: field, plugin: plugin, projection: describe, unsupportedField: unsupportedProjectionField,
-			setUp: (*Volumes).setUpProjection, tearDown: (*Volumes).tearDownEmptyDir,
-		}
+		return kind{field: field, plugin: plugin, projection: describe, setUp: (*Volumes).setUpProjection, tearDown: (*Volumes).tearDownEmptyDir}
 	}
 	return []kind{
 		{field: "persistentVolumeClaim", setUp: (*Volumes).setUpClaim, claimName: referencedClaimName},

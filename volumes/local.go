@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	mountutils "k8s.io/mount-utils"
@@ -56,13 +58,10 @@ func (v *Volumes) lockPV(ctx context.Context, name string) (unlock func(), err e
 func (v *Volumes) mountLocal(ctx context.Context, r request, pv *v1.PersistentVolume) (*mountedVolume, error) {
 	readOnly := r.mountsReadOnly()
 	dir := v.layout.volume(r.pod.UID, localPlugin, pv.Name)
-	ready := &mountedVolume{name: pv.Name, path: dir, relabel: !readOnly, measure: measureMount(dir), mounts: []string{dir}}
-	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
-		return ready, err
-	}
+	ready := &mountedVolume{Name: pv.Name, Path: dir, Relabel: !readOnly, measure: measureMount(dir), Mounts: []string{dir}}
 	// Create the directory first, because tear-down finds the device's global mount through it.
-	if err := os.MkdirAll(dir, disk.Private); err != nil {
-		return nil, err
+	if mounted, err := disk.MakeMountPoint(dir); err != nil || mounted {
+		return ready, err
 	}
 	options := mountOptions(pv)
 	if readOnly {
@@ -102,11 +101,8 @@ func (v *Volumes) mountLocalDevice(pv *v1.PersistentVolume, options []string) (s
 		return "", fmt.Errorf("%s is neither a directory nor a block device", local.Path)
 	}
 	globalMount := v.layout.localGlobalMount(pv.Name)
-	if mounted, err := safepath.IsMountPoint(globalMount); err != nil || mounted {
+	if mounted, err := disk.MakeMountPoint(globalMount); err != nil || mounted {
 		return globalMount, err
-	}
-	if err := os.MkdirAll(globalMount, disk.Private); err != nil {
-		return "", err
 	}
 	fsType := cmp.Or(ptr.Deref(local.FSType, ""), "ext4")
 	formatter := mountutils.NewSafeFormatAndMount(new(mountutils.Mounter), exec.New())
@@ -192,4 +188,31 @@ func (v *Volumes) unmountLocal(uid types.UID, name string) error {
 		}
 	}
 	return disk.RemoveMountPoint(dir)
+}
+
+// mapLocal sets up a local PersistentVolume in block mode: a symlink to the device, and a bind
+// mount that marks it in use.
+func (v *Volumes) mapLocal(uid types.UID, pv *v1.PersistentVolume) (*mountedVolume, error) {
+	device := pv.Spec.Local.Path
+	if fileType, err := localType(pv.Spec.Local); err != nil {
+		return nil, err
+	} else if fileType != fs.ModeDevice {
+		return nil, fmt.Errorf("%s is not a block device", device)
+	}
+	// Create the symlink first, because tear-down finds the bind mount through it.
+	link := v.layout.pod(uid, devicesDir, localPlugin.dir(), pv.Name)
+	if err := disk.Symlink(device, link); err != nil {
+		return nil, err
+	}
+	bind := v.layout.localDeviceBind(uid, pv.Name)
+	return &mountedVolume{Name: pv.Name, Path: link, Device: true, Mounts: []string{bind}, entries: []string{link}}, disk.BindFile(device, bind)
+}
+
+func (v *Volumes) unmapLocal(uid types.UID, name string) error {
+	bind := v.layout.localDeviceBind(uid, name)
+	if err := disk.UnbindDevice(bind); err != nil {
+		return err
+	}
+	_ = unix.Rmdir(filepath.Dir(bind)) // stays while other pods have binds in it
+	return os.Remove(v.layout.pod(uid, devicesDir, localPlugin.dir(), name))
 }

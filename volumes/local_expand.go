@@ -30,7 +30,7 @@ const (
 type localExpansion struct {
 	volumes *Volumes
 	request request
-	binding *binding
+	pv      *v1.PersistentVolume
 	// sectors is the device's size when the volume was last set up or expanded. It is empty for a directory.
 	sectors string
 }
@@ -41,7 +41,7 @@ func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *resyn
 	if r.previous != nil && r.previous.resync != nil {
 		return r.previous.resync
 	}
-	e := &localExpansion{volumes: v, request: r, binding: b}
+	e := &localExpansion{volumes: v, request: r, pv: b.pv}
 	rs := &resync{run: e.resync, busy: semaphore.NewWeighted(1), pod: r.pod}
 	// Only a device has a global mount. Do not stat a directory, which may be on a file server that hangs.
 	if isMountPoint(v.layout.localGlobalMount(b.pv.Name)) || r.asDevice {
@@ -54,14 +54,14 @@ func (v *Volumes) expandLocal(ctx context.Context, r request, b *binding) *resyn
 
 func (e *localExpansion) resync(ctx context.Context) (next time.Time) {
 	claim, pv, err := e.volumes.boundVolume(ctx, e.request.pod, e.request.volume)
-	if err != nil || pv.UID != e.binding.pv.UID {
+	if err != nil || pv.UID != e.pv.UID {
 		return time.Now().Add(expansionRetry)
 	}
 	return e.expand(ctx, claim, pv)
 }
 
 func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) (next time.Time) {
-	v, r, device := e.volumes, e.request, e.binding.pv.Spec.Local.Path
+	v, r, device := e.volumes, e.request, e.pv.Spec.Local.Path
 	expanded, sectors := csi.Expanded(claim, pv), e.sectors
 	if sectors != "" {
 		sectors = deviceSize(device)
@@ -80,25 +80,24 @@ func (e *localExpansion) expand(ctx context.Context, claim *v1.PersistentVolumeC
 		err = e.resize(ctx, device)
 	}
 	if err == nil {
-		_, err = v.objects.UpdateClaimStatus(ctx, claim, expanded)
+		_, err = v.options.Objects.UpdateClaimStatus(ctx, claim, expanded)
 	}
 	if err != nil {
 		v.warn(r.pod, "VolumeResizeFailed", fmt.Sprintf("NodeExpandVolume.NodeExpandVolume failed for volume %q : %v", pv.Name, err))
 		return time.Now().Add(expansionRetry)
 	}
 	e.sectors = sectors
-	v.event(r.pod, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", pv.Name, v.node().Name))
+	v.options.Event(r.pod, v1.EventTypeNormal, "FileSystemResizeSuccessful", fmt.Sprintf("MountVolume.NodeExpandVolume succeeded for volume %q %s", pv.Name, v.options.Node().Name))
 	return time.Now().Add(expansionCheck)
 }
 
 func (e *localExpansion) resize(ctx context.Context, device string) error {
-	name := e.binding.pv.Name
-	unlock, err := e.volumes.lockPV(ctx, name)
+	unlock, err := e.volumes.lockPV(ctx, e.pv.Name)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	_, err = mountutils.NewResizeFs(exec.New()).Resize(device, e.volumes.layout.volume(e.request.pod.UID, localPlugin, name))
+	_, err = mountutils.NewResizeFs(exec.New()).Resize(device, e.volumes.layout.volume(e.request.pod.UID, localPlugin, e.pv.Name))
 	return err
 }
 

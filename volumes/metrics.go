@@ -33,31 +33,24 @@ func (v *Volumes) observe(plugin, operation string, migrated bool, began time.Ti
 	v.operations.WithLabelValues(plugin, operation, status, strconv.FormatBool(migrated)).Observe(time.Since(began).Seconds())
 }
 
-func totalVolumes() *prometheus.Desc {
-	return prometheus.NewDesc("volume_manager_total_volumes", "How many volumes pods ask for, and how many they have.", []string{"plugin_name", "state"}, nil)
-}
+var totalVolumes = prometheus.NewDesc("volume_manager_total_volumes", "How many volumes pods ask for, and how many they have.", []string{"plugin_name", "state"}, nil)
 
 func (v *Volumes) Describe(out chan<- *prometheus.Desc) {
 	v.operations.Describe(out)
-	out <- totalVolumes()
+	out <- totalVolumes
 }
 
 func (v *Volumes) Collect(out chan<- prometheus.Metric) {
 	v.operations.Collect(out)
 	counts := map[[2]string]float64{}
-	v.mu.Lock()
-	for _, p := range v.pods {
-		for _, s := range p.volumes {
-			name := s.labels.Load().plugin
-			counts[[2]string{name, "desired_state_of_world"}]++
-			if s.ready.Load() != nil {
-				counts[[2]string{name, "actual_state_of_world"}]++
-			}
+	for _, s := range v.allVolumes() {
+		name := s.labels.Load().plugin
+		counts[[2]string{name, "desired_state_of_world"}]++
+		if s.ready.Load() != nil {
+			counts[[2]string{name, "actual_state_of_world"}]++
 		}
 	}
-	v.mu.Unlock()
-	total := totalVolumes()
 	for labels, count := range counts {
-		out <- prometheus.MustNewConstMetric(total, prometheus.GaugeValue, count, strings.ToValidUTF8(labels[0], "?"), labels[1])
+		out <- prometheus.MustNewConstMetric(totalVolumes, prometheus.GaugeValue, count, strings.ToValidUTF8(labels[0], "?"), labels[1])
 	}
 }

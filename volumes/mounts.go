@@ -4,11 +4,19 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/ptr"
 )
+
+var propagations = map[v1.MountPropagationMode]rt.MountPropagation{
+	v1.MountPropagationNone:            rt.MountPropagation_PROPAGATION_PRIVATE,
+	v1.MountPropagationHostToContainer: rt.MountPropagation_PROPAGATION_HOST_TO_CONTAINER,
+	v1.MountPropagationBidirectional:   rt.MountPropagation_PROPAGATION_BIDIRECTIONAL,
+}
 
 // Mounts returns a container's CRI mounts and devices. Sync must have set the volumes up. Mounts repairs
 // them and binds each subPath again, so call it before each container instance starts. env supplies the
@@ -21,17 +29,17 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 	copies := map[string][]subPathMount{}
 	for i, mount := range c.VolumeMounts {
 		s, ready := v.find(pod.UID, mount.Name)
-		if ready == nil || ready.device {
+		if ready == nil || ready.Device {
 			return nil, nil, fmt.Errorf("cannot find volume %q to mount into container %q", mount.Name, c.Name)
 		}
-		propagation, err := propagationOf(mount.MountPropagation)
-		if err != nil {
-			return nil, nil, fmt.Errorf("volumeMount %q of container %q: %w", mount.Name, c.Name, err)
+		propagation, known := propagations[ptr.Deref(mount.MountPropagation, v1.MountPropagationNone)]
+		if !known {
+			return nil, nil, fmt.Errorf("volumeMount %q of container %q: unknown mountPropagation %q", mount.Name, c.Name, *mount.MountPropagation)
 		}
-		hostPath := ready.path
+		hostPath := ready.Path
 		subPath, err := subPathOf(&mount, env)
 		if err == nil && subPath != "" && ready.image == nil {
-			hostPath, err = v.layout.subPath(pod.UID, ready.name, c.Name, i)
+			hostPath, err = v.layout.subPath(pod.UID, ready.Name, c.Name, i)
 			if ready.contents != nil && filepath.Clean(subPath) != "." {
 				copies[mount.Name] = append(copies[mount.Name], subPathMount{subPath, hostPath})
 			} else if err == nil {
@@ -41,20 +49,16 @@ func (v *Volumes) Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env 
 		if err != nil {
 			return nil, nil, subPathError(mount.Name, c, err)
 		}
-		containerPath := mount.MountPath
-		if !filepath.IsAbs(containerPath) {
-			containerPath = "/" + containerPath
-		}
 		mounts = append(mounts, &rt.Mount{
-			ContainerPath:  containerPath,
+			ContainerPath:  "/" + strings.TrimPrefix(mount.MountPath, "/"),
 			HostPath:       hostPath,
-			Readonly:       mount.ReadOnly || ready.readOnly,
-			SelinuxRelabel: ready.relabel,
+			Readonly:       mount.ReadOnly || ready.ReadOnly,
+			SelinuxRelabel: ready.Relabel,
 			Propagation:    propagation,
 		})
 		if ready.image != nil {
 			mounts[i].ImageSubPath = subPath
-			if mounts[i].Image, err = v.findImage(ctx, pod, ready.image); err != nil {
+			if mounts[i].Image, err = v.options.FindImage(ctx, pod, ready.image); err != nil {
 				return nil, nil, fmt.Errorf("image of volume %q: %w", mount.Name, err)
 			}
 		}
@@ -84,7 +88,7 @@ func (v *Volumes) reconcileFor(ctx context.Context, pod *v1.Pod, c *v1.Container
 	for name := range names {
 		if s, ready := v.find(pod.UID, name); ready != nil && (ready.contents != nil || !ready.isPresent()) {
 			if err := v.reconcile(ctx, s); err != nil {
-				return &Error{Volume: name, Device: ready.device, Err: err}
+				return &Error{Volume: name, Device: ready.Device, Err: err}
 			}
 		}
 	}
@@ -95,30 +99,29 @@ func (v *Volumes) devices(pod *v1.Pod, c *v1.Container) ([]*rt.Device, error) {
 	var devices []*rt.Device
 	for _, device := range c.VolumeDevices {
 		_, ready := v.find(pod.UID, device.Name)
-		if ready == nil || !ready.device {
+		if ready == nil || !ready.Device {
 			return nil, fmt.Errorf("cannot find block volume %q to pass into container %q", device.Name, c.Name)
 		}
 		if !filepath.IsAbs(device.DevicePath) {
 			return nil, fmt.Errorf("devicePath %q of container %q must be an absolute path", device.DevicePath, c.Name)
 		}
 		permissions := "mrw"
-		if ready.readOnly {
+		if ready.ReadOnly {
 			permissions = "r"
 		}
-		devices = append(devices, &rt.Device{ContainerPath: device.DevicePath, HostPath: ready.path, Permissions: permissions})
+		devices = append(devices, &rt.Device{ContainerPath: device.DevicePath, HostPath: ready.Path, Permissions: permissions})
 	}
 	return devices, nil
 }
 
-func propagationOf(mode *v1.MountPropagationMode) (rt.MountPropagation, error) {
-	switch {
-	case mode == nil || *mode == v1.MountPropagationNone:
-		return rt.MountPropagation_PROPAGATION_PRIVATE, nil
-	case *mode == v1.MountPropagationHostToContainer:
-		return rt.MountPropagation_PROPAGATION_HOST_TO_CONTAINER, nil
-	case *mode == v1.MountPropagationBidirectional:
-		return rt.MountPropagation_PROPAGATION_BIDIRECTIONAL, nil
-	default:
-		return 0, fmt.Errorf("unknown mountPropagation %q", *mode)
+// A FindImage returns the runtime's reference to the image of an image volume. It is called each
+// time a container that mounts the volume starts; the image is pulled along with that container's
+// own. The runtime mounts the image, so the volume leaves nothing in the pod's directory.
+type FindImage func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error)
+
+func (v *Volumes) setUpImage(_ context.Context, r request) (*mountedVolume, error) {
+	if v.options.FindImage == nil {
+		return nil, unsupportedError("image")
 	}
+	return &mountedVolume{Name: r.volume.Name, image: r.volume.Image, ReadOnly: true}, nil
 }

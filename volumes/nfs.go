@@ -5,14 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	mountutils "k8s.io/mount-utils"
 
-	"keelson/internal/safepath"
 	"keelson/internal/secret"
 	"keelson/internal/steps"
 	"keelson/volumes/internal/disk"
@@ -42,16 +40,13 @@ func (v *Volumes) tearDownNFS(ctx context.Context, d volumeDir) error {
 func (v *Volumes) mountNFS(ctx context.Context, r request, name string, source *v1.NFSVolumeSource, readOnly bool, options []string) (*mountedVolume, error) {
 	r.state.setPlugin(nfsPlugin, false)
 	dir := v.layout.volume(r.pod.UID, nfsPlugin, name)
-	ready := &mountedVolume{name: name, path: dir, readOnly: readOnly, measure: measureMount(dir), mounts: []string{dir}}
-	if mounted, err := safepath.IsMountPoint(dir); err != nil || mounted {
-		return ready, err
-	}
+	ready := &mountedVolume{Name: name, Path: dir, ReadOnly: readOnly, measure: measureMount(dir), Mounts: []string{dir}}
 	export, err := exportOf(source)
 	if err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(dir, disk.Private); err != nil {
-		return nil, err
+	if mounted, err := disk.MakeMountPoint(dir); err != nil || mounted {
+		return ready, err
 	}
 	if readOnly {
 		options = append(options, "ro")

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/safepath"
 	"keelson/internal/steps"
@@ -102,9 +103,8 @@ func hasGroupAccess(info fs.FileInfo, group int64, access fs.FileMode) bool {
 
 func groupOf(info fs.FileInfo) int64 { return int64(info.Sys().(*syscall.Stat_t).Gid) }
 
-func fsGroup(pod *v1.Pod) *int64 {
-	if pod.Spec.SecurityContext == nil {
-		return nil
-	}
-	return pod.Spec.SecurityContext.FSGroup
+func fsGroup(pod *v1.Pod) *int64 { return securityOf(pod).FSGroup }
+
+func securityOf(pod *v1.Pod) v1.PodSecurityContext {
+	return ptr.Deref(pod.Spec.SecurityContext, v1.PodSecurityContext{})
 }

@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -9,10 +10,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
+	"unique"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/utils/ptr"
 
 	"keelson/internal/downward"
 )
@@ -20,12 +20,14 @@ import (
 // A payload is the files of a volume, by path.
 type payload map[string]file
 
-// A file holds either text or binary. Both share memory with the API object that they come from.
+// A file holds either text or binary. Either shares memory with the API object that it comes from.
 type file struct {
 	text   string
 	binary []byte
 	mode   fs.FileMode
 	owner  *int64
+	// interned is set for a file that was read from disk, so that equal files of all pods share one text.
+	interned unique.Handle[string]
 }
 
 func (f file) size() int { return len(f.text) + len(f.binary) }
@@ -79,42 +81,31 @@ func (b *payloadBuilder) add(path string, f file) error {
 	return nil
 }
 
-// inputs are everything that a projection's files are generated from. They are kept in memory instead
-// of the files, because all pods share the API objects, however many keys those have.
-type inputs struct {
-	// name is the volume's name in the pod.
-	name        string
-	defaultMode *int32
-	pod         *v1.Pod
-	allocatable v1.ResourceList
-	// fetched has one entry for each source.
-	fetched []fetched
-}
-
-// fetchInputs reads a projection's sources. previous may be nil. An object that was immutable in previous
+// fetchContents reads a projection's sources. previous may be nil. An object that was immutable in previous
 // is not read again: one that has since been created under the same name is only for new pods.
-func (v *Volumes) fetchInputs(ctx context.Context, pod *v1.Pod, p projection, previous *inputs) (_ *inputs, refreshAt time.Time, err error) {
-	in := &inputs{name: p.name, defaultMode: p.defaultMode, pod: pod, allocatable: v.node().Status.Allocatable, fetched: make([]fetched, len(p.sources))}
+func (v *Volumes) fetchContents(ctx context.Context, r request, p projection, previous []fetched) (c contents, err error) {
+	all := make([]fetched, len(p.sources))
 	for i := range p.sources {
-		if previous != nil && previous.fetched[i].immutable {
-			in.fetched[i] = previous.fetched[i]
-		} else if in.fetched[i], err = sourceOf(&p.sources[i]).fetch(ctx, v.objects, pod); err != nil {
-			return nil, time.Time{}, err
+		if previous != nil && previous[i].immutable {
+			all[i] = previous[i]
+		} else if all[i], err = sourceOf(&p.sources[i]).fetch(ctx, v, r); err != nil {
+			return contents{}, err
 		}
-		refreshAt = earliest(refreshAt, in.fetched[i].refreshAt)
+		c.refreshAt = earliest(c.refreshAt, all[i].refreshAt)
 	}
-	return in, refreshAt, nil
+	limit, mode := maxPodPayload/len(r.pod.Spec.Volumes), modeOr(p.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
+	c.fetched, c.files = all, func() (payload, error) { return generateFiles(all, limit, mode) }
+	return c, nil
 }
 
-// files generates the volume's files. Where two sources name the same path, the later one wins.
-func (in *inputs) files() (payload, error) {
-	b := newPayloadBuilder(maxPodPayload/len(in.pod.Spec.Volumes), fmt.Sprintf("the %d MiB that a pod's projected files may hold", maxPodPayload>>20))
-	mode := modeOr(in.defaultMode, fs.FileMode(v1.ProjectedVolumeSourceDefaultMode))
-	for _, got := range in.fetched {
+// generateFiles returns the files of a volume's sources. Where two name the same path, the later one wins.
+func generateFiles(sources []fetched, limit int, defaultMode fs.FileMode) (payload, error) {
+	b := newPayloadBuilder(limit, fmt.Sprintf("the %d MiB that a pod's projected files may hold", maxPodPayload>>20))
+	for _, got := range sources {
 		if got.addFiles == nil {
 			continue
 		}
-		if err := got.addFiles(b, in, mode); err != nil {
+		if err := got.addFiles(b, defaultMode); err != nil {
 			return nil, err
 		}
 	}
@@ -123,27 +114,31 @@ func (in *inputs) files() (payload, error) {
 
 // objectData is the data of a ConfigMap or a Secret.
 type objectData struct {
-	text   map[string]string
-	binary map[string][]byte
+	name              string
+	text              map[string]string
+	binary            map[string][]byte
+	secret, immutable bool
 }
 
 func (d objectData) keys() []string {
 	return slices.AppendSeq(slices.Collect(maps.Keys(d.text)), maps.Keys(d.binary))
 }
 
-func (d objectData) summary() string {
+// missingKey does not list the keys of a Secret, because more users may read events than Secrets.
+func (d objectData) missingKey(key string) error {
 	const shown = 10
+	if d.secret {
+		return fmt.Errorf("the Secret %s has no key %q", d.name, key)
+	}
 	names := d.keys()
-	if slices.Sort(names); len(names) == 0 {
-		return "none"
-	} else if len(names) > shown {
+	if slices.Sort(names); len(names) > shown {
 		names = append(names[:shown], fmt.Sprintf("and %d more", len(names)-shown))
 	}
-	return strings.Join(names, ", ")
+	return fmt.Errorf("ConfigMap %s has no key %q (it has: %s)", d.name, key, cmp.Or(strings.Join(names, ", "), "none"))
 }
 
 // addKeys adds the keys that items choose, or all of them if there are no items.
-func (b *payloadBuilder) addKeys(data objectData, items []v1.KeyToPath, optional *bool, mode fs.FileMode, missing func(key string) error) error {
+func (b *payloadBuilder) addKeys(data objectData, items []v1.KeyToPath, optional bool, mode fs.FileMode) error {
 	if len(items) == 0 {
 		for _, key := range data.keys() {
 			items = append(items, v1.KeyToPath{Key: key, Path: key})
@@ -156,24 +151,24 @@ func (b *payloadBuilder) addKeys(data objectData, items []v1.KeyToPath, optional
 			if err := b.add(item.Path, file{text: text, binary: binary, mode: modeOr(item.Mode, mode)}); err != nil {
 				return err
 			}
-		} else if !ptr.Deref(optional, false) {
-			return missing(item.Key)
+		} else if !optional {
+			return data.missingKey(item.Key)
 		}
 	}
 	return nil
 }
 
-func (b *payloadBuilder) addDownward(in *inputs, items []v1.DownwardAPIVolumeFile, mode fs.FileMode) error {
+func (b *payloadBuilder) addDownward(pod *v1.Pod, allocatable v1.ResourceList, items []v1.DownwardAPIVolumeFile, mode fs.FileMode) error {
 	for _, item := range items {
 		var text string
 		var err error
 		if field := item.FieldRef; field != nil {
 			if text = b.fields[field.FieldPath]; text == "" {
-				text, err = downward.Field(in.pod, field.FieldPath)
+				text, err = downward.Field(pod, field.FieldPath)
 				b.fields[field.FieldPath] = text
 			}
 		} else if item.ResourceFieldRef != nil {
-			text, err = downward.Resource(in.pod, "", item.ResourceFieldRef, in.allocatable)
+			text, err = downward.Resource(pod, "", item.ResourceFieldRef, allocatable)
 		}
 		if err != nil {
 			return fmt.Errorf("file %q: %w", item.Path, err)

@@ -25,21 +25,16 @@ const (
 
 // contents describes the files in a projection.
 type contents struct {
-	// Until the sources have been read in this run, inputs is nil and existing is set.
-	inputs      *inputs
-	existing    *existingFiles
+	// files generates the files. They are not kept in memory, because all pods share the API objects
+	// that they come from, however many keys those have.
+	files func() (payload, error)
+	// fetched has one entry for each source. It is nil until they have been read in this run.
+	fetched     []fetched
 	mountPoints []string
 	group       *int64
 	refreshAt   time.Time
 	// lastWarning is the last error reported in an event, so that it is not repeated.
 	lastWarning string
-}
-
-func (c *contents) files() (payload, error) {
-	if c.inputs == nil {
-		return c.existing.files, nil
-	}
-	return c.inputs.files()
 }
 
 func (c *contents) tree() (fileTree, error) {
@@ -49,8 +44,6 @@ func (c *contents) tree() (fileTree, error) {
 
 // A projection is the common form of configMap, secret, downwardAPI and projected volumes.
 type projection struct {
-	// name is the volume's name in the pod.
-	name   string
 	plugin pluginName
 	medium v1.StorageMedium
 	// sourcesPath prefixes the JSON path of a source's field, to make it relative to the volume.
@@ -64,7 +57,7 @@ type projection struct {
 func projectionOf(volume *v1.Volume) (p projection) {
 	if k := kindOf(&volume.VolumeSource); k.projection != nil {
 		p = k.projection(volume)
-		p.name, p.plugin = volume.Name, k.plugin
+		p.plugin = k.plugin
 	}
 	return p
 }
@@ -92,10 +85,6 @@ func combinedProjection(volume *v1.Volume) projection {
 	return projection{medium: v1.StorageMediumMemory, sourcesPath: "projected.sources.", sources: p.Sources, defaultMode: p.DefaultMode, defaultUser: p.DefaultUser}
 }
 
-func unsupportedProjectionField(volume *v1.Volume) string {
-	return fieldIf(projectionOf(volume).defaultUser != nil, "defaultUser")
-}
-
 // setUpProjection writes a projection's files. If a source is deleted or cannot be read, the volume keeps the
 // files that it has, so containers can still start. It fails only if there are no such files, or a write fails.
 func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolume, error) {
@@ -114,10 +103,10 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolum
 		fetchCtx, cancel = context.WithTimeout(ctx, wait)
 		defer cancel()
 	}
-	in, refreshAt, err := v.fetchInputs(fetchCtx, r.pod, p, previous.inputs)
+	fresh, err := v.fetchContents(fetchCtx, r, p, previous.fetched)
 	var ready *mountedVolume
 	if err == nil {
-		ready, err = v.writeProjection(ctx, r, p, contents{inputs: in, refreshAt: refreshAt})
+		ready, err = v.writeProjection(ctx, r, p, fresh)
 	}
 	if err == nil || wait == 0 || ctx.Err() != nil {
 		return ready, err
@@ -127,7 +116,7 @@ func (v *Volumes) setUpProjection(ctx context.Context, r request) (*mountedVolum
 	kept.refreshAt = time.Now().Add(staleRetry)
 	var unusable error
 	if r.previous == nil {
-		kept.existing, unusable = readExistingFiles(dir, p)
+		kept.files, unusable = readExistingFiles(dir, p)
 	}
 	if unusable == nil {
 		ready, unusable = v.writeProjection(ctx, r, p, kept)
@@ -154,20 +143,18 @@ func (v *Volumes) writeProjection(ctx context.Context, r request, p projection, 
 	if err != nil {
 		return nil, err
 	}
-	ready.readOnly, ready.contents = true, &c
-	if t.matches(ready.path, noWatch) {
-		r.state.failedWrites.Store(0)
-		return ready, nil
+	ready.ReadOnly, ready.contents = true, &c
+	if !t.matches(ready.Path, noWatch) {
+		// The next check adds watches for the new version directory.
+		defer v.checkSoon(r.state)
+		err := writeTree(ctx, ready.Path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
+		if err != nil || !t.matches(ready.Path, noWatch) {
+			r.state.failedWrites.Add(1)
+			return ready, err
+		}
 	}
-	// The next check adds watches for the new version directory.
-	defer v.checkSoon(r.state)
-	err = writeTree(ctx, ready.path, t, func(version string) error { return v.applyFSGroup(ctx, r.pod, version, readOnly) })
-	if err == nil && t.matches(ready.path, noWatch) {
-		r.state.failedWrites.Store(0)
-	} else {
-		r.state.failedWrites.Add(1)
-	}
-	return ready, err
+	r.state.failedWrites.Store(0)
+	return ready, nil
 }
 
 // nestedMountPoints returns the paths in a volume at which containers mount other

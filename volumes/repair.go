@@ -15,7 +15,6 @@ import (
 
 	"keelson/internal/atomicfile"
 	"keelson/internal/inotify"
-	"keelson/internal/safepath"
 	"keelson/internal/wake"
 	"keelson/volumes/internal/disk"
 )
@@ -52,11 +51,11 @@ func (r metadataFile) restore() error {
 	return atomicfile.Write(r.path, r.data, 0o640)
 }
 
-// trackPaths adds each path that exists to mounts or to entries, so that isPresent can detect that it is gone.
+// trackPaths adds each path that exists to Mounts or to entries, so that isPresent can detect that it is gone.
 func (m *mountedVolume) trackPaths(paths ...string) {
 	for _, path := range paths {
-		if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
-			m.mounts = append(m.mounts, path)
+		if disk.MayBeMounted(path) {
+			m.Mounts = append(m.Mounts, path)
 		} else if _, err := os.Lstat(path); err == nil {
 			m.entries = append(m.entries, path)
 		}
@@ -68,7 +67,7 @@ func (m *mountedVolume) trackPaths(paths ...string) {
 func (m *mountedVolume) isPresent() bool {
 	for _, path := range m.entries {
 		// A privileged container may mount over its emptyDir, as FUSE sidecars do.
-		if mounted, err := safepath.IsMountPoint(path); mounted || err != nil {
+		if disk.MayBeMounted(path) {
 			continue
 		}
 		if info, err := os.Lstat(path); err != nil || m.dirInfo != nil && (!info.IsDir() || !os.SameFile(info, m.dirInfo)) {
@@ -80,10 +79,7 @@ func (m *mountedVolume) isPresent() bool {
 
 // isMounted reports whether all of the volume's mounts exist. One that cannot be examined counts as mounted.
 func (m *mountedVolume) isMounted() bool {
-	return !slices.ContainsFunc(m.mounts, func(path string) bool {
-		mounted, err := safepath.IsMountPoint(path)
-		return err == nil && !mounted
-	})
+	return !slices.ContainsFunc(m.Mounts, func(path string) bool { return !disk.MayBeMounted(path) })
 }
 
 // isIntact reports whether a volume is present and, for a projection, has the right files.
@@ -95,7 +91,7 @@ func (m *mountedVolume) isIntact(watch watchFunc) bool {
 		return present
 	}
 	t, err := m.contents.tree()
-	return err == nil && t.matches(m.path, watch)
+	return err == nil && t.matches(m.Path, watch)
 }
 
 // Run detects volumes whose files or mounts are removed or changed on the node, and has them repaired, until
@@ -169,7 +165,7 @@ func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) 
 		if watches++; watches > watchesPerVolume {
 			return
 		}
-		if _, ok := watcher.Once(dir, unix.IN_DELETE|unix.IN_MOVE|unix.IN_MODIFY|unix.IN_ATTRIB, s); !ok {
+		if _, err := watcher.Watch(dir, unix.IN_DELETE|unix.IN_MOVE|unix.IN_MODIFY|unix.IN_ATTRIB, s); err != nil {
 			s.pollAt = time.Now().Add(pollInterval)
 		}
 	}
@@ -188,6 +184,6 @@ func (v *Volumes) check(s *volumeState, watcher *inotify.Watcher[*volumeState]) 
 		v.warn(r.pod, "VolumeDamaged", fmt.Sprintf("Files or mounts of volume %q were removed or changed on the node. Setting it up again.", r.volume.Name))
 	}
 	if damaged || ready.resync != nil && ready.resync.scheduleIfGrown() {
-		v.workers.Refresh(r.pod.UID)
+		v.options.Workers.Refresh(r.pod.UID)
 	}
 }

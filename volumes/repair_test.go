@@ -259,7 +259,7 @@ func TestARepairThatDoesNotHelpIsNotRepeatedUntilTheFullCheck(t *testing.T) {
 	if len(f.refreshes) != 1 {
 		t.Fatalf("%d repairs were asked for, want one", len(f.refreshes))
 	}
-	must(t, os.RemoveAll(ready.path))
+	must(t, os.RemoveAll(ready.Path))
 	if f.check(s, &inotify.Watcher[*volumeState]{}); len(f.refreshes) != 2 {
 		t.Error("the loss of the whole folder was left to the full check")
 	}

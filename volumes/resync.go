@@ -2,7 +2,6 @@ package volumes
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"sync/atomic"
 	"time"
@@ -10,6 +9,7 @@ import (
 	"golang.org/x/sync/semaphore"
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/internal/wake"
 	"keelson/volumes/csi"
 )
 
@@ -47,17 +47,13 @@ func (r *resync) runIfDue(ctx, podCtx context.Context, pod *v1.Pod) {
 		return
 	}
 	r.due.Store(new(time.Time))
-	done := make(chan struct{})
+	done := wake.New()
 	go func() {
 		r.due.Store(new(r.run(podCtx)))
 		r.busy.Release(1)
-		close(done)
+		done.Send()
 	}()
-	select {
-	case <-done:
-	case <-time.After(resyncWait):
-	case <-ctx.Done():
-	}
+	wake.Sleep(ctx, resyncWait, done)
 }
 
 // republish mounts a CSI volume again after it was unmounted on the node.
@@ -85,13 +81,4 @@ func (r *resync) next() time.Time {
 		return due
 	}
 	return time.Now().Add(resyncRetry)
-}
-
-// wait returns when no resync is running.
-func (r *resync) wait(ctx context.Context) error {
-	if err := r.busy.Acquire(ctx, 1); err != nil {
-		return fmt.Errorf("a call to its driver has not finished: %w", err)
-	}
-	r.busy.Release(1)
-	return nil
 }

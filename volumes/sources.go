@@ -2,7 +2,6 @@ package volumes
 
 import (
 	"context"
-	"fmt"
 	"io/fs"
 	"time"
 
@@ -13,7 +12,7 @@ import (
 
 // A source is one entry in the sources of a projected volume.
 type source struct {
-	fetch func(context.Context, Objects, *v1.Pod) (fetched, error)
+	fetch func(context.Context, *Volumes, request) (fetched, error)
 	// requiredPaths are the files that the source has whatever the API's objects hold.
 	requiredPaths []string
 	// unsupportedField is the JSON path of a field that is set and is not implemented, or "".
@@ -24,7 +23,7 @@ type source struct {
 type fetched struct {
 	// addFiles adds the source's files to a payload. mode is the volume's default mode.
 	// It is nil if there are none, as for an optional object that does not exist.
-	addFiles  func(b *payloadBuilder, in *inputs, mode fs.FileMode) error
+	addFiles  func(b *payloadBuilder, mode fs.FileMode) error
 	immutable bool
 	// refreshAt is when to fetch the source again, or zero if a watch reports its changes.
 	refreshAt time.Time
@@ -43,7 +42,7 @@ func sourceOf(p *v1.VolumeProjection) source {
 		return tokenSource(p.ServiceAccountToken)
 	}
 	field := fieldOf(p)
-	return source{unsupportedField: field, fetch: func(context.Context, Objects, *v1.Pod) (fetched, error) {
+	return source{unsupportedField: field, fetch: func(context.Context, *Volumes, request) (fetched, error) {
 		if field == "" {
 			return fetched{}, nil
 		}
@@ -52,57 +51,43 @@ func sourceOf(p *v1.VolumeProjection) source {
 }
 
 func configMapSource(p *v1.ConfigMapProjection) source {
-	s := itemsSource("configMap", p.Items, p.Optional)
-	s.fetch = func(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
-		configMap, err := objects.ConfigMap(ctx, pod.Namespace, p.Name)
+	return objectSource("configMap", p.Items, ptr.Deref(p.Optional, false), func(ctx context.Context, objects Objects, namespace string) (objectData, error) {
+		configMap, err := objects.ConfigMap(ctx, namespace, p.Name)
 		if err != nil {
-			return fetched{}, ignoreIfOptional(err, p.Optional)
+			return objectData{}, err
 		}
-		data := objectData{configMap.Data, configMap.BinaryData}
-		return fetched{immutable: ptr.Deref(configMap.Immutable, false), addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error {
-			return b.addKeys(data, p.Items, p.Optional, mode, func(key string) error {
-				return fmt.Errorf("ConfigMap %s/%s has no key %q (it has: %s)", in.pod.Namespace, p.Name, key, data.summary())
-			})
-		}}, nil
-	}
-	return s
+		return objectData{name: namespace + "/" + p.Name, text: configMap.Data, binary: configMap.BinaryData, immutable: ptr.Deref(configMap.Immutable, false)}, nil
+	})
 }
 
 func secretSource(p *v1.SecretProjection) source {
-	s := itemsSource("secret", p.Items, p.Optional)
-	s.fetch = func(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
-		secret, err := objects.Secret(ctx, pod.Namespace, p.Name)
+	return objectSource("secret", p.Items, ptr.Deref(p.Optional, false), func(ctx context.Context, objects Objects, namespace string) (objectData, error) {
+		secret, err := objects.Secret(ctx, namespace, p.Name)
 		if err != nil {
-			return fetched{}, ignoreIfOptional(err, p.Optional)
+			return objectData{}, err
 		}
-		return fetched{immutable: ptr.Deref(secret.Immutable, false), addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error {
-			// The error does not list the other keys, because more users may read events than Secrets.
-			return b.addKeys(objectData{binary: secret.Data}, p.Items, p.Optional, mode, func(key string) error {
-				return fmt.Errorf("the Secret %s/%s has no key %q", in.pod.Namespace, p.Name, key)
-			})
-		}}, nil
-	}
-	return s
+		return objectData{name: namespace + "/" + p.Name, binary: secret.Data, secret: true, immutable: ptr.Deref(secret.Immutable, false)}, nil
+	})
 }
 
-// itemsSource returns the source of a ConfigMap or a Secret, without its fetch.
-func itemsSource(field string, items []v1.KeyToPath, optional *bool) (s source) {
+// objectSource returns the source of a ConfigMap or a Secret, which get reads.
+func objectSource(field string, items []v1.KeyToPath, optional bool, get func(ctx context.Context, objects Objects, namespace string) (objectData, error)) (s source) {
 	for _, item := range items {
-		if !ptr.Deref(optional, false) {
+		if !optional {
 			s.requiredPaths = append(s.requiredPaths, item.Path)
 		}
 		if item.User != nil {
 			s.unsupportedField = field + ".items.user"
 		}
 	}
-	return s
-}
-
-func ignoreIfOptional(err error, optional *bool) error {
-	if apierrors.IsNotFound(err) && ptr.Deref(optional, false) {
-		return nil
+	s.fetch = func(ctx context.Context, v *Volumes, r request) (fetched, error) {
+		data, err := get(ctx, v.options.Objects, r.pod.Namespace)
+		if optional && apierrors.IsNotFound(err) {
+			return fetched{}, nil
+		}
+		return fetched{immutable: data.immutable, addFiles: func(b *payloadBuilder, mode fs.FileMode) error { return b.addKeys(data, items, optional, mode) }}, err
 	}
-	return err
+	return s
 }
 
 func downwardSource(p *v1.DownwardAPIProjection) (s source) {
@@ -111,22 +96,25 @@ func downwardSource(p *v1.DownwardAPIProjection) (s source) {
 			s.unsupportedField = "downwardAPI.items.user"
 		}
 	}
-	s.fetch = func(context.Context, Objects, *v1.Pod) (fetched, error) {
-		return fetched{addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error { return b.addDownward(in, p.Items, mode) }}, nil
+	s.fetch = func(_ context.Context, v *Volumes, r request) (fetched, error) {
+		// Capturing r would keep every earlier version of the volume in memory, through r.previous.
+		pod, allocatable := r.pod, v.options.Node().Status.Allocatable
+		return fetched{addFiles: func(b *payloadBuilder, mode fs.FileMode) error { return b.addDownward(pod, allocatable, p.Items, mode) }}, nil
 	}
 	return s
 }
 
 func tokenSource(p *v1.ServiceAccountTokenProjection) source {
 	s := source{requiredPaths: []string{p.Path}, unsupportedField: fieldIf(p.User != nil, "serviceAccountToken.user")}
-	s.fetch = func(ctx context.Context, objects Objects, pod *v1.Pod) (fetched, error) {
+	s.fetch = func(ctx context.Context, v *Volumes, r request) (fetched, error) {
 		var audiences []string
 		if p.Audience != "" {
 			audiences = []string{p.Audience}
 		}
-		token, refreshAt, err := objects.Token(ctx, pod, audiences, ptr.Deref(p.ExpirationSeconds, 0))
-		return fetched{refreshAt: refreshAt, addFiles: func(b *payloadBuilder, in *inputs, mode fs.FileMode) error {
-			return b.add(p.Path, tokenFile(in.pod, in.name, token, mode))
+		token, refreshAt, err := v.options.Objects.Token(ctx, r.pod, audiences, ptr.Deref(p.ExpirationSeconds, 0))
+		pod, volume := r.pod, r.volume.Name
+		return fetched{refreshAt: refreshAt, addFiles: func(b *payloadBuilder, mode fs.FileMode) error {
+			return b.add(p.Path, tokenFile(pod, volume, token, mode))
 		}}, err
 	}
 	return s

@@ -106,23 +106,20 @@ func (v *Volumes) find(uid types.UID, name string) (*volumeState, *mountedVolume
 // cancelOperations cancels the operations on a pod's volumes, waits for those that may write in
 // the pod's directory, and drops the pod's state.
 func (v *Volumes) cancelOperations(ctx context.Context, uid types.UID) error {
-	v.mu.Lock()
-	p := v.pods[uid]
-	v.mu.Unlock()
-	if p == nil {
-		return nil
-	}
+	p := v.podState(uid)
 	p.cancel()
 	for name, s := range p.volumes {
 		if s.outsidePodDir && s.ready.Load() == nil {
 			continue
 		}
-		err := s.run(ctx, func() error { return nil })
-		if ready := s.ready.Load(); err == nil && ready != nil && ready.resync != nil {
-			err = ready.resync.wait(ctx)
-		}
-		if err != nil {
+		if err := s.run(ctx, func() error { return nil }); err != nil {
 			return fmt.Errorf("release volume %q: %w", name, err)
+		}
+		if ready := s.ready.Load(); ready != nil && ready.resync != nil {
+			if err := ready.resync.busy.Acquire(ctx, 1); err != nil {
+				return fmt.Errorf("release volume %q: a call to its driver has not finished: %w", name, err)
+			}
+			ready.resync.busy.Release(1)
 		}
 	}
 	v.mu.Lock()

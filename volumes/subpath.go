@@ -79,12 +79,15 @@ func bindSubPath(volume *mountedVolume, subPath, target string) error {
 			return err
 		}
 	}
-	return rebind(safepath.ProcPath(source), info, target)
+	return rebind(safepath.ProcPath(source), target)
 }
 
 // rebind bind-mounts source at target, replacing the mount of an earlier container instance.
-func rebind(source string, info fs.FileInfo, target string) error {
-	err := disk.RemoveMountPoint(target)
+func rebind(source string, target string) error {
+	info, err := os.Stat(source)
+	if err == nil {
+		err = disk.RemoveMountPoint(target)
+	}
 	if err == nil && info.IsDir() {
 		err = os.MkdirAll(target, disk.Private)
 	} else if err == nil {
@@ -98,14 +101,14 @@ func rebind(source string, info fs.FileInfo, target string) error {
 
 // openSubPath opens a subPath with O_PATH. It creates missing elements as directories with the volume's own mode.
 func openSubPath(volume *mountedVolume, subPath string) (*os.File, error) {
-	root, err := safepath.OpenRoot(volume.path)
+	root, err := safepath.OpenRoot(volume.Path)
 	if err != nil {
 		return nil, err
 	}
 	defer discard(root)
 	source, err := safepath.Open(root, subPath)
-	if errors.Is(err, safepath.ErrEscapes) && volume.onHost {
-		subPath = resolveHostLinks(volume.path, subPath)
+	if errors.Is(err, safepath.ErrEscapes) && volume.OnHost {
+		subPath = resolveHostLinks(volume.Path, subPath)
 		source, err = safepath.Open(root, subPath)
 	}
 	if !errors.Is(err, fs.ErrNotExist) {
@@ -115,7 +118,7 @@ func openSubPath(volume *mountedVolume, subPath string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := safepath.MkdirAll(root, subPath, info.Mode()); err != nil {
+	if err := safepath.MkdirAll(volume.Path, subPath, info.Mode()); err != nil {
 		return nil, err
 	}
 	return safepath.Open(root, subPath)

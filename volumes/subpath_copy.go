@@ -34,7 +34,7 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, s
 	if err != nil {
 		return err
 	}
-	limit := copyLimit(pod, v.node().Status.Allocatable)
+	limit := copyLimit(pod, v.options.Node().Status.Allocatable)
 	files, err := selectSubPaths(all, subPaths, limit)
 	if err != nil {
 		return err
@@ -52,12 +52,7 @@ func (v *Volumes) bindCopies(ctx context.Context, pod *v1.Pod, from *contents, s
 		return err
 	}
 	for _, p := range subPaths {
-		source := filepath.Join(dir, inVersion(p.subPath))
-		info, err := os.Stat(source)
-		if err == nil {
-			err = rebind(source, info, p.target)
-		}
-		if err != nil {
+		if err := rebind(filepath.Join(dir, inVersion(p.subPath)), p.target); err != nil {
 			return err
 		}
 	}
@@ -68,18 +63,13 @@ func (v *Volumes) fillCopy(ctx context.Context, pod *v1.Pod, dir string, files p
 	if err := writeFiles(ctx, dir, files); err != nil {
 		return err
 	}
-	root, err := safepath.OpenRoot(dir)
-	if err != nil {
-		return err
-	}
-	defer discard(root)
 	// A subPath that the volume does not have becomes an empty directory.
 	for _, p := range subPaths {
-		if err := safepath.MkdirAll(root, inVersion(p.subPath), fs.ModePerm); err != nil {
+		if err := safepath.MkdirAll(dir, inVersion(p.subPath), fs.ModePerm); err != nil {
 			return err
 		}
 	}
-	if err := v.applyFSGroup(ctx, pod, dir, readOnly); err != nil || v.selinux {
+	if err := v.applyFSGroup(ctx, pod, dir, readOnly); err != nil || v.options.SELinux {
 		return err
 	}
 	// From here on, nothing on the node can remove or change the files.
@@ -124,23 +114,18 @@ func selectSubPaths(all payload, subPaths []subPathMount, limit int) (payload, e
 // copyLimit returns the size limit of one container's copy of one volume. The copies are not charged to the pod's
 // cgroup, so together they are limited to maxPodPayload, and to the size that one of the pod's tmpfs volumes may have.
 func copyLimit(pod *v1.Pod, allocatable v1.ResourceList) int {
-	copies := int64(countSubPathCopies(pod))
+	pairs := sets.New[[2]string]()
+	for c := range podspec.Containers(pod) {
+		for _, mount := range c.VolumeMounts {
+			if mount.SubPath != "" || mount.SubPathExpr != "" {
+				pairs.Insert([2]string{c.Name, mount.Name})
+			}
+		}
+	}
+	copies := int64(max(pairs.Len(), 1))
 	limit := maxPodPayload / copies
 	if size := tmpfsSize(pod, nil, allocatable); size > 0 {
 		limit = min(limit, max(size/copies, minCopyLimit))
 	}
 	return int(limit)
-}
-
-// countSubPathCopies counts the pairs of a container and a volume of which it mounts a subPath. It returns at least 1.
-func countSubPathCopies(pod *v1.Pod) int {
-	copies := sets.New[[2]string]()
-	for c := range podspec.Containers(pod) {
-		for _, mount := range c.VolumeMounts {
-			if mount.SubPath != "" || mount.SubPathExpr != "" {
-				copies.Insert([2]string{c.Name, mount.Name})
-			}
-		}
-	}
-	return max(copies.Len(), 1)
 }

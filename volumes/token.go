@@ -59,7 +59,7 @@ func soleUserWithoutAccess(pod *v1.Pod, volume string, mode fs.FileMode) *int64 
 			return nil
 		}
 		// Without a runAsGroup, the group is root's unless the image names another.
-		inRootGroup := ptr.Deref(group, 0) == 0 || pod.Spec.SecurityContext != nil && slices.Contains(pod.Spec.SecurityContext.SupplementalGroups, 0)
+		inRootGroup := ptr.Deref(group, 0) == 0 || slices.Contains(securityOf(pod).SupplementalGroups, 0)
 		reads := mode&0o004 != 0 || inRootGroup && mode&0o040 != 0
 		sole, lockedOut = user, lockedOut || !reads
 	}
@@ -83,6 +83,6 @@ func obeysFileModes(c *v1.Container) bool {
 
 // runAs returns the user and group that the spec gives a container. Each is nil if it is left to the image.
 func runAs(pod *v1.Pod, c *v1.Container) (user, group *int64) {
-	own, shared := ptr.Deref(c.SecurityContext, v1.SecurityContext{}), ptr.Deref(pod.Spec.SecurityContext, v1.PodSecurityContext{})
+	own, shared := ptr.Deref(c.SecurityContext, v1.SecurityContext{}), securityOf(pod)
 	return cmp.Or(own.RunAsUser, shared.RunAsUser), cmp.Or(own.RunAsGroup, shared.RunAsGroup)
 }

@@ -44,10 +44,11 @@ func UnsupportedFields(volume *v1.Volume) (paths []string) {
 			paths = append(paths, prefix+field)
 		}
 	}
-	if k := kindOf(&volume.VolumeSource); k.unsupportedField != nil {
+	k, p := kindOf(&volume.VolumeSource), projectionOf(volume)
+	if k.unsupportedField != nil {
 		add(k.field+".", k.unsupportedField(volume))
 	}
-	p := projectionOf(volume)
+	add(k.field+".", fieldIf(p.defaultUser != nil, "defaultUser"))
 	for i := range p.sources {
 		add(p.sourcesPath, sourceOf(&p.sources[i]).unsupportedField)
 	}
@@ -63,28 +64,20 @@ func fieldIf(set bool, field string) string {
 
 // unsupportedError is the error for a volume or a projected source with this JSON name, which may be "".
 func unsupportedError(field string) error {
-	if field == "" {
-		return errors.New("it has no source of a kind that this node's agent, Keelson, knows")
-	}
-	return fmt.Errorf("this node's agent, Keelson, does not support %s volumes%s", field, advice(field))
-}
-
-// advice returns the suffix of an error message that says what to use instead of an unsupported kind.
-func advice(field string) string {
+	var advice string
 	switch field {
+	case "":
+		return errors.New("it has no source of a kind that this node's agent, Keelson, knows")
 	case "iscsi":
-		return ": use the CSI driver iscsi.csi.k8s.io, or that of the storage's vendor"
-	case "rbd":
-		return ": use the CSI driver rbd.csi.ceph.com"
-	case "cephfs":
-		return ": use the CSI driver cephfs.csi.ceph.com"
+		advice = ": use the CSI driver iscsi.csi.k8s.io, or that of the storage's vendor"
+	case "rbd", "cephfs":
+		advice = ": use the CSI driver " + field + ".csi.ceph.com"
 	case "gitRepo":
-		return ": clone into an emptyDir from an init container"
+		advice = ": clone into an emptyDir from an init container"
 	case "fc", "flexVolume", "glusterfs", "flocker", "quobyte", "scaleIO", "storageos", "photonPersistentDisk":
-		return ": use the CSI driver of the storage's vendor"
-	default:
-		return ""
+		advice = ": use the CSI driver of the storage's vendor"
 	}
+	return fmt.Errorf("this node's agent, Keelson, does not support %s volumes%s", field, advice)
 }
 
 // tearDownUnsupported unmounts a volume of an unsupported kind that a stock kubelet set up. For the

@@ -35,7 +35,7 @@ func (v *Volumes) Usage(uid types.UID) []Usage {
 	if p := v.pods[uid]; p != nil && p.ctx.Err() == nil {
 		for name, s := range p.volumes {
 			if ready := s.ready.Load(); ready != nil && (ready.ephemeral || ready.measure != nil) {
-				all = append(all, Usage{Name: name, Claim: ready.claim, Ephemeral: ready.ephemeral, Measure: ready.measure, Dir: ready.path})
+				all = append(all, Usage{Name: name, Claim: ready.Claim, Ephemeral: ready.ephemeral, Measure: ready.measure, Dir: ready.Path})
 			}
 		}
 	}

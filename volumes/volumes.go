@@ -62,21 +62,15 @@ func (e *Error) Unwrap() error { return e.Err }
 
 // Volumes sets up and tears down the volumes of all pods. A pod's tear-down must not overlap another call for that pod.
 type Volumes struct {
+	options Options
 	layout  layout
-	objects Objects
-	node    func() *v1.Node
-	workers Workers
-	event   func(pod *v1.Pod, kind, reason, message string)
 	// locks serializes the operations on what pods share, such as a local PersistentVolume.
 	locks keymutex.KeyMutex
-	// csi and findImage are nil on a node that cannot have such volumes.
+	// csi is nil on a node without an API server.
 	csi        *csi.Volumes
-	findImage  FindImage
 	operations *prometheus.HistogramVec
 	// noswapUnsupported is set once the kernel has rejected the tmpfs option noswap.
 	noswapUnsupported atomic.Bool
-	// selinux means that the runtime changes the SELinux labels of the files that it mounts.
-	selinux bool
 	// checkNeeded wakes Run.
 	checkNeeded wake.Signal
 
@@ -91,19 +85,18 @@ type Options struct {
 	Node    func() *v1.Node
 	Workers Workers
 	// Event records an event for a problem that does not stop the pod, such as a failed refresh of a ConfigMap volume.
-	Event     func(pod *v1.Pod, kind, reason, message string)
+	Event func(pod *v1.Pod, kind, reason, message string)
+	// FindImage is nil on a node that cannot have image volumes.
 	FindImage FindImage
-	SELinux   bool
+	// SELinux means that the runtime changes the SELinux labels of the files that it mounts.
+	SELinux bool
 	// CSI is nil on a node without an API server.
 	CSI *csi.Options
 }
 
 // New returns the Volumes for the agent's root directory.
 func New(o Options) *Volumes {
-	v := &Volumes{
-		layout: layout(o.RootDir), objects: o.Objects, node: o.Node, workers: o.Workers, event: o.Event, findImage: o.FindImage,
-		selinux: o.SELinux, pods: map[types.UID]*podState{}, operations: newOperations(), checkNeeded: wake.New(),
-	}
+	v := &Volumes{options: o, layout: layout(o.RootDir), pods: map[types.UID]*podState{}, operations: newOperations(), checkNeeded: wake.New()}
 	if o.CSI != nil {
 		options := *o.CSI
 		options.RootDir, options.Observe = o.RootDir, v.observe
@@ -117,7 +110,7 @@ func New(o Options) *Volumes {
 func (v *Volumes) CSI() *csi.Volumes { return v.csi }
 
 func (v *Volumes) warn(pod *v1.Pod, reason, message string) {
-	v.event(pod, v1.EventTypeWarning, reason, message)
+	v.options.Event(pod, v1.EventTypeWarning, reason, message)
 }
 
 // Sync concurrently sets up, repairs and refreshes the volumes that the pod's containers use. next is
@@ -192,38 +185,39 @@ type request struct {
 }
 
 // A mountedVolume is the result of a set-up: a volume that containers can use. It is immutable
-// once published in volumeState.
+// once published in volumeState. The exported fields are those of a claim's record on disk.
 type mountedVolume struct {
-	// name is the volume's name on disk, which is that of its PersistentVolume if it has one.
-	name     string
-	path     string
-	device   bool
-	readOnly bool
-	// relabel lets the runtime give the files the pod's SELinux label.
-	relabel bool
-	// onHost means that path is a hostPath, which the agent does not own.
-	onHost bool
-	// group is a supplemental group that the PersistentVolume grants, or nil.
-	group *int64
+	// Claim names the volume's PersistentVolumeClaim, if it has one.
+	Claim string `json:"claim"`
+	// Name is the volume's name on disk, which is that of its PersistentVolume if it has one.
+	Name string `json:"name"`
+	Path string `json:"path"`
+	// Mounts are the paths that must stay mounted.
+	Mounts   []string `json:"mounts,omitempty"`
+	Device   bool     `json:"device,omitempty"`
+	ReadOnly bool     `json:"readOnly,omitempty"`
+	// Relabel lets the runtime give the files the pod's SELinux label.
+	Relabel bool `json:"relabel,omitempty"`
+	// OnHost means that Path is a hostPath, which the agent does not own.
+	OnHost bool `json:"onHost,omitempty"`
+	// Group is a supplemental group that the PersistentVolume grants, or nil.
+	Group *int64 `json:"group,omitempty"`
+
 	// contents is set for a projection.
 	contents *contents
 	// resync is set for a CSI or local volume.
 	resync *resync
-	// image is set, and path is not, for a volume that the runtime mounts from an image.
+	// image is set, and Path is not, for a volume that the runtime mounts from an image.
 	image *v1.ImageVolumeSource
-	// claim names the volume's PersistentVolumeClaim, if it has one.
-	claim string
 	// ephemeral means that the files are on the file system of the agent's root directory.
 	ephemeral bool
 	// measure is set if the volume is a file system or a device of its own.
 	measure func(context.Context) (statsapi.FsStats, error)
-	// binding is set for a claim that was read from the API, and reconstructed for one that is known
-	// only from its claimRecord.
+	// binding is set for a claim that was read from the API, and reconstructed for one that is known only from its record.
 	binding       *binding
 	reconstructed bool
-
-	// mounts are the paths that must stay mounted, and entries those that must exist.
-	mounts, entries []string
+	// entries are the paths that must exist.
+	entries []string
 	// dirInfo identifies the inode of an emptyDir's or a projection's directory, which running containers have mounted.
 	dirInfo  fs.FileInfo
 	metadata []metadataFile
@@ -254,13 +248,11 @@ func (v *Volumes) setUp(ctx context.Context, r request) (*mountedVolume, error) 
 func (v *Volumes) SupplementalGroups(pod *v1.Pod) []int64 {
 	groups := sets.New[int64]()
 	for i := range pod.Spec.Volumes {
-		if _, ready := v.find(pod.UID, pod.Spec.Volumes[i].Name); ready != nil && ready.group != nil {
-			groups.Insert(*ready.group)
+		if _, ready := v.find(pod.UID, pod.Spec.Volumes[i].Name); ready != nil && ready.Group != nil {
+			groups.Insert(*ready.Group)
 		}
 	}
-	if security := pod.Spec.SecurityContext; security != nil {
-		groups.Delete(security.SupplementalGroups...)
-	}
+	groups.Delete(securityOf(pod).SupplementalGroups...)
 	return sets.List(groups)
 }
 

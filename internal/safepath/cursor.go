@@ -27,12 +27,6 @@ type cursor struct {
 	spare []byte
 }
 
-// newCursor begins in a directory, which it opens as name in dir.
-func newCursor(dir *os.File, name string) (*cursor, error) {
-	c := &cursor{}
-	return c, c.enter(dir, name)
-}
-
 func (c *cursor) close() {
 	for _, f := range c.open {
 		discard(f.File)
@@ -53,7 +47,7 @@ func (c *cursor) next() (name string, err error) {
 	return f.taken, nil
 }
 
-// enter goes down into the directory that next returned, which it opens as name in dir.
+// enter goes down into the directory that next returned, or the root of a new cursor. It opens it as name in dir.
 func (c *cursor) enter(dir *os.File, name string) error {
 	file, err := openDir(dir, name)
 	if err == nil {

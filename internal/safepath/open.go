@@ -38,8 +38,13 @@ func OpenRoot(path string) (*os.File, error) {
 	return os.OpenFile(path, unix.O_PATH|unix.O_DIRECTORY, 0)
 }
 
-// MkdirAll makes the missing directories of path beneath root, with exactly this mode.
-func MkdirAll(root *os.File, path string, mode fs.FileMode) error {
+// MkdirAll makes the missing directories of path beneath the trusted directory dir, with exactly this mode.
+func MkdirAll(dir, path string, mode fs.FileMode) error {
+	root, err := OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer discard(root)
 	parent := "."
 	for name := range strings.SplitSeq(filepath.Clean(path), "/") {
 		if err := mkdir(root, parent, name, mode); err != nil {

@@ -35,8 +35,8 @@ func removeTree(ctx context.Context, path string, unmount bool) error {
 	if gone, err := removeEntry(parent, name, unmount); gone || err != nil {
 		return err
 	}
-	c, err := newCursor(parent, name)
-	if err != nil {
+	c := &cursor{}
+	if err := c.enter(parent, name); err != nil {
 		return removalError(parent, name, err)
 	}
 	defer c.close()

@@ -37,7 +37,7 @@ func TestNothingIsOpenedOrMadeThroughALinkThatLeadsOut(t *testing.T) {
 		if _, err := Open(root, link+"/file"); !errors.Is(err, ErrEscapes) {
 			t.Errorf("Open through %s: %v", link, err)
 		}
-		if err := MkdirAll(root, link+"/new", 0o755); !errors.Is(err, ErrEscapes) {
+		if err := MkdirAll(root.Name(), link+"/new", 0o755); !errors.Is(err, ErrEscapes) {
 			t.Errorf("MkdirAll through %s: %v", link, err)
 		}
 	}

@@ -22,7 +22,8 @@ func Walk(ctx context.Context, path string, visit Visitor) error {
 	if err != nil {
 		return err
 	}
-	c, err := newCursor(root, ".")
+	c := &cursor{}
+	err = c.enter(root, ".")
 	discard(root)
 	if err != nil {
 		return err

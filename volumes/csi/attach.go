@@ -67,16 +67,16 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 	return nil, cmp.Or(ctx.Err(), fmt.Errorf("still waiting for the volume to be attached (VolumeAttachment %s): %w", name, cause))
 }
 
-// awaitNodeStatus waits up to recheckInterval until isAttachedAndInUse equals listed, and reports whether it does.
+// awaitNodeStatus waits up to recheckInterval until the Node lists the volume as attached and in use, or
+// with listed false until it does not. It returns false on a timeout.
 func (v *Volumes) awaitNodeStatus(ctx context.Context, volume volumeID, listed bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, recheckInterval)
 	defer cancel()
-	return v.options.Node.Await(ctx, func(stored *v1.Node) bool { return isAttachedAndInUse(stored, volume.uniqueName()) == listed }) == nil
-}
-
-func isAttachedAndInUse(node *v1.Node, name v1.UniqueVolumeName) bool {
-	return slices.Contains(node.Status.VolumesInUse, name) &&
-		slices.ContainsFunc(node.Status.VolumesAttached, func(attached v1.AttachedVolume) bool { return attached.Name == name })
+	name := volume.uniqueName()
+	return v.options.Node.Await(ctx, func(node *v1.Node) bool {
+		attached := slices.ContainsFunc(node.Status.VolumesAttached, func(a v1.AttachedVolume) bool { return a.Name == name })
+		return listed == (attached && slices.Contains(node.Status.VolumesInUse, name))
+	}) == nil
 }
 
 // checkAttached returns nil if the volume is attached, and otherwise the reason. err is the error

@@ -7,6 +7,7 @@ package csi
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -66,7 +67,7 @@ type Volumes struct {
 	calls   *prometheus.HistogramVec
 	// locks allows one operation at a time on each volume, and on the CSINode.
 	locks keymutex.KeyMutex
-	// unstageNeeded wakes the loop that runs unstageAllUnused, and nodeInfoStale the one that runs syncNodeInfo.
+	// unstageNeeded wakes the loop that unstages unused volumes, and nodeInfoStale the one that runs syncNodeInfo.
 	unstageNeeded, nodeInfoStale wake.Signal
 
 	mu sync.Mutex
@@ -103,7 +104,7 @@ func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
 	case <-settled:
 		v.unstageNeeded.Send()
 		runWithRetry(ctx, v.unstageNeeded, func(ctx context.Context) error {
-			err := v.unstageAllUnused(ctx)
+			err := inParallel(ctx, slices.DeleteFunc(v.tracker.allGlobalMounts(), v.tracker.hasPods), v.unstageIfUnused)
 			writes.Report(ctx, writes.Write{Target: writes.Kernel, Kind: "unstaging of unused volumes"}, err)
 			return err
 		})

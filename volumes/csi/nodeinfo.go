@@ -25,6 +25,11 @@ const (
 	nodeInfoTimeout  = 30 * time.Second
 )
 
+// migratedPlugins is the CSINode annotation that tells the attach/detach controller which in-tree
+// plugins this node migrates to CSI.
+const migratedPlugins = "kubernetes.io/aws-ebs,kubernetes.io/azure-disk,kubernetes.io/azure-file,kubernetes.io/cinder," +
+	"kubernetes.io/gce-pd,kubernetes.io/portworx-volume,kubernetes.io/vsphere-volume"
+
 type Nodes interface {
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1.Node, error)
 	Patch(ctx context.Context, name string, kind types.PatchType, data []byte, options metav1.PatchOptions, subresources ...string) (*v1.Node, error)
@@ -55,19 +60,11 @@ func (v *Volumes) watchNodeUID(ctx context.Context) {
 
 // runWithRetry runs work at each signal, and retries a failure with back-off.
 func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
-	var retry <-chan time.Time
+	const forever = time.Duration(math.MaxInt64)
 	initial := wake.Backoff(time.Second, 2*time.Minute)
-	for backoff := initial; ; {
-		select {
-		case <-signal:
-		case <-retry:
-		case <-ctx.Done():
-			return
-		}
-		if err := work(ctx); err != nil && ctx.Err() == nil {
-			retry = time.After(backoff.Step())
-		} else {
-			backoff, retry = initial, nil
+	for backoff, pause := initial, forever; wake.Sleep(ctx, pause, signal); {
+		if pause = backoff.Step(); work(ctx) == nil {
+			backoff, pause = initial, forever
 		}
 	}
 }
@@ -131,21 +128,16 @@ func nodePatch(node *v1.Node, drivers map[string]*driver) ([]byte, error) {
 	if len(labels) == 0 && maps.Equal(ids, before) {
 		return nil, nil
 	}
-	var patch struct {
-		Metadata struct {
-			Annotations map[string]*string `json:"annotations"`
-			Labels      map[string]string  `json:"labels,omitempty"`
-		} `json:"metadata"`
-	}
-	patch.Metadata.Labels, patch.Metadata.Annotations = labels, map[string]*string{nodeIDAnnotation: nil}
+	annotations := map[string]*string{nodeIDAnnotation: nil}
 	if len(ids) > 0 {
-		text, err := json.Marshal(ids)
-		if err != nil {
-			return nil, err
-		}
-		patch.Metadata.Annotations[nodeIDAnnotation] = new(string(text))
+		text, _ := json.Marshal(ids) // a map of strings cannot fail
+		annotations[nodeIDAnnotation] = new(string(text))
 	}
-	return json.Marshal(patch)
+	metadata := map[string]any{"annotations": annotations}
+	if len(labels) > 0 {
+		metadata["labels"] = labels
+	}
+	return json.Marshal(map[string]any{"metadata": metadata})
 }
 
 func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[string]*driver) error {
@@ -160,18 +152,14 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 		return err
 	}
 	if !exists {
-		stored = &storagev1.CSINode{ObjectMeta: metav1.ObjectMeta{
-			Name: node.Name, OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}},
-		}}
+		meta := metav1.ObjectMeta{Name: node.Name, OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}}}
+		_, err = client.Create(ctx, nextCSINode(&storagev1.CSINode{ObjectMeta: meta}, drivers), metav1.CreateOptions{})
+		return err
 	}
 	// A driver's entry is immutable, so one that differs is removed by one write and added by the next.
 	for {
 		next := nextCSINode(stored, drivers)
-		switch {
-		case !exists:
-			_, err = client.Create(ctx, next, metav1.CreateOptions{})
-			return err
-		case equality.Semantic.DeepEqual(stored, next):
+		if equality.Semantic.DeepEqual(stored, next) {
 			return nil
 		}
 		removes := len(next.Spec.Drivers) < len(stored.Spec.Drivers)
@@ -202,15 +190,12 @@ func nextCSINode(stored *storagev1.CSINode, drivers map[string]*driver) *storage
 		return next
 	}
 	for _, name := range slices.Sorted(maps.Keys(drivers)) {
-		if d := drivers[name]; d != nil && !hasDriver(next, name) {
+		listed := slices.ContainsFunc(next.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool { return entry.Name == name })
+		if d := drivers[name]; d != nil && !listed {
 			next.Spec.Drivers = append(next.Spec.Drivers, csiNodeDriver(d))
 		}
 	}
 	return next
-}
-
-func hasDriver(node *storagev1.CSINode, name string) bool {
-	return slices.ContainsFunc(node.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool { return entry.Name == name })
 }
 
 func csiNodeDriver(d *driver) storagev1.CSINodeDriver {

@@ -74,7 +74,7 @@ func (v *Volumes) SetUp(ctx context.Context, r Request) (*PublishedVolume, error
 	if state.volumeID != r.volumeID() {
 		return nil, fmt.Errorf("%s is taken by the volume %s", p.Path, state.uniqueName())
 	}
-	if !state.mayBePublished || !r.isRunning() || !mayBeMounted(v.layout.targetPath(m)) {
+	if !state.mayBePublished || !r.isRunning() || !disk.MayBeMounted(v.layout.targetPath(m)) {
 		var err error
 		if p.NeedsFSGroup, err = p.Publish(ctx); err != nil {
 			return nil, err

@@ -6,10 +6,10 @@ import (
 	"errors"
 	"io/fs"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"slices"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/volumes/internal/disk"
@@ -57,7 +57,7 @@ func (v *Volumes) reconstruct() {
 func (v *Volumes) reconstructPodMount(m podMount, data volumeData) {
 	v.tracker.setPodMount(m, podMountState{volumeID: data.volumeID(), mayBePublished: true})
 	g := m.globalMount(data.volumeID())
-	if _, known := v.tracker.globalMount(g); !known && mayBeMounted(v.layout.stagingPath(g)) {
+	if _, known := v.tracker.globalMount(g); !known && disk.MayBeMounted(v.layout.stagingPath(g)) {
 		v.tracker.setGlobalMount(g, globalMountState{context: data.Context})
 		logReconstructError(writeVolData(v.layout.globalDataDir(g), volumeData{Driver: g.driver, Handle: g.handle, Context: data.Context}))
 	}
@@ -67,19 +67,16 @@ func (v *Volumes) reconstructPodMount(m podMount, data volumeData) {
 // removal was interrupted, and it is removed.
 func (v *Volumes) reconstructGlobalMount(dir, device string, remove func() error) bool {
 	data, err := readVolData(dir)
-	if err != nil {
-		if removeErr := remove(); removeErr != nil {
-			logReconstructError(errors.Join(err, removeErr))
-		}
-		return false
+	if err == nil {
+		v.tracker.setGlobalMount(globalMount{data.volumeID(), device}, globalMountState{context: data.Context})
+	} else if removeErr := remove(); removeErr != nil {
+		logReconstructError(errors.Join(err, removeErr))
 	}
-	v.tracker.setGlobalMount(globalMount{data.volumeID(), device}, globalMountState{context: data.Context})
-	return true
+	return err == nil
 }
 
 // podMounts lists the CSI volumes in a pod's directory.
-func (l layout) podMounts(pod types.UID) []podMount {
-	var found []podMount
+func (l layout) podMounts(pod types.UID) (found []podMount) {
 	for _, block := range []bool{false, true} {
 		for _, name := range listNames(l.podPath(podMount{pod: pod, block: block})) {
 			found = append(found, podMount{pod, name, block})
@@ -88,13 +85,11 @@ func (l layout) podMounts(pod types.UID) []podMount {
 	return found
 }
 
-func listNames(dir string) []string {
-	if info, err := os.Stat(dir); err == nil && !info.IsDir() {
-		return nil
-	}
+func listNames(dir string) (all []string) {
 	entries, err := disk.List(dir)
-	logReconstructError(err)
-	var all []string
+	if !errors.Is(err, unix.ENOTDIR) {
+		logReconstructError(err)
+	}
 	for _, entry := range entries {
 		all = append(all, entry.Name())
 	}

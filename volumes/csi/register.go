@@ -3,6 +3,7 @@ package csi
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -38,14 +39,14 @@ func (v *Volumes) Register(ctx context.Context, name, endpoint string, versions 
 	for _, capability := range reply.GetCapabilities() {
 		d.capabilities.Insert(capability.GetRpc().GetType())
 	}
-	var collision error
-	if err := v.options.Node.Await(ctx, func(stored *v1.Node) bool {
-		collision = checkTopology(d, stored)
-		return true
-	}); err != nil {
+	var labels map[string]string
+	if err := v.options.Node.Await(ctx, func(stored *v1.Node) bool { labels = maps.Clone(stored.Labels); return true }); err != nil {
 		return fmt.Errorf("wait for the node to be registered: %w", err)
-	} else if collision != nil {
-		return collision
+	}
+	for key, value := range d.info.GetAccessibleTopology().GetSegments() {
+		if label, ok := labels[key]; ok && label != value {
+			return fmt.Errorf("detected topology value collision: driver %s reports %s=%s, but the node has the label %s=%s", name, key, value, key, label)
+		}
 	}
 
 	v.mu.Lock()
@@ -58,15 +59,6 @@ func (v *Volumes) Register(ctx context.Context, name, endpoint string, versions 
 		return err
 	}
 	v.unstageNeeded.Send()
-	return nil
-}
-
-func checkTopology(d *driver, node *v1.Node) error {
-	for key, value := range d.info.GetAccessibleTopology().GetSegments() {
-		if label, ok := node.Labels[key]; ok && label != value {
-			return fmt.Errorf("detected topology value collision: driver %s reports %s=%s, but the node has the label %s=%s", d.name, key, value, key, label)
-		}
-	}
 	return nil
 }
 

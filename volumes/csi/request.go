@@ -8,8 +8,10 @@ import (
 	"strings"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/go-logr/logr"
 	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	translation "k8s.io/csi-translation-lib"
 	"k8s.io/utils/ptr"
 )
 
@@ -167,4 +169,27 @@ func (r Request) needsFSGroup(d *driver, settings storagev1.CSIDriverSpec) bool 
 func (r Request) isRunning() bool {
 	return slices.ContainsFunc(slices.Concat(r.Pod.Status.InitContainerStatuses, r.Pod.Status.ContainerStatuses),
 		func(c v1.ContainerStatus) bool { return c.State.Running != nil })
+}
+
+// Migrate returns the CSI form of an in-tree cloud PersistentVolume, or nil for any other.
+func Migrate(pv *v1.PersistentVolume) (*v1.PersistentVolume, error) {
+	if !translation.New().IsPVMigratable(pv) {
+		return nil, nil
+	}
+	return translated(translation.New().TranslateInTreePVToCSI(logr.Discard(), pv))
+}
+
+// MigrateInline is Migrate for a volume that a pod in the given namespace describes itself.
+func MigrateInline(volume *v1.Volume, namespace string) (*v1.PersistentVolume, error) {
+	if !translation.New().IsInlineMigratable(volume) {
+		return nil, nil
+	}
+	return translated(translation.New().TranslateInTreeInlineVolumeToCSI(logr.Discard(), volume.DeepCopy(), namespace))
+}
+
+func translated(pv *v1.PersistentVolume, err error) (*v1.PersistentVolume, error) {
+	if err != nil {
+		return nil, fmt.Errorf("translate it for its CSI driver: %w", err)
+	}
+	return pv, nil
 }

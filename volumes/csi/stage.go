@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
+	"path/filepath"
+	"strings"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/moby/sys/mountinfo"
 
 	"keelson/internal/safepath"
 	"keelson/volumes/internal/disk"
@@ -44,7 +46,7 @@ func (p *PublishedVolume) stage(ctx context.Context, d *driver, label string) er
 		state, recorded = globalMountState{}, false
 	}
 	// Stage again if the staging path was unmounted on the node, or the pod would get an empty directory.
-	if state.staged && (!state.mounted || mayBeMounted(path)) {
+	if state.staged && (!state.mounted || disk.MayBeMounted(path)) {
 		return nil
 	}
 	request := &spec.NodeStageVolumeRequest{
@@ -67,32 +69,21 @@ func (p *PublishedVolume) stage(ctx context.Context, d *driver, label string) er
 	state = globalMountState{context: label, migrated: r.Migrated}
 	v.tracker.setGlobalMount(g, state)
 	if path != "" {
-		if err = makeMountPoint(path); err == nil {
+		if !disk.MayBeMounted(path) { // a broken mount is left for the driver to repair
+			err = os.MkdirAll(path, disk.Private)
+		}
+		if err == nil {
 			err = callToCompletion(ctx, call{driver: d, migrated: r.Migrated}, spec.NodeClient.NodeStageVolume, request)
 		}
 	}
 	if err == nil {
-		state.staged, state.mounted = true, path != "" && mayBeMounted(path)
+		state.staged, state.mounted = true, path != "" && disk.MayBeMounted(path)
 		v.tracker.setGlobalMount(g, state)
 	} else if !recorded && isFinal(err) && v.removeGlobalDirs(ctx, g) == nil {
 		// A final error rules out only this call. An earlier one may have staged the volume, so its state is kept.
 		v.tracker.removeGlobalMount(g)
 	}
 	return err
-}
-
-// makeMountPoint creates a directory, unless it is a mount point. A broken mount is left for the driver to repair.
-func makeMountPoint(path string) error {
-	if mayBeMounted(path) {
-		return nil
-	}
-	return os.MkdirAll(path, disk.Private)
-}
-
-// mayBeMounted reports whether path is a mount point. One that cannot be examined counts as a broken mount.
-func mayBeMounted(path string) bool {
-	mounted, err := safepath.IsMountPoint(path)
-	return mounted || err != nil
 }
 
 // unstage undoes stage. The caller holds the volume's lock.
@@ -143,11 +134,6 @@ func removeVolumeDir(ctx context.Context, dir, mountPoint string) error {
 	return safepath.RemoveAll(context.WithoutCancel(ctx), dir)
 }
 
-// unstageAllUnused unstages the volumes that no pod uses.
-func (v *Volumes) unstageAllUnused(ctx context.Context) error {
-	return inParallel(ctx, slices.DeleteFunc(v.tracker.allGlobalMounts(), v.tracker.hasPods), v.unstageIfUnused)
-}
-
 func (v *Volumes) unstageIfUnused(ctx context.Context, g globalMount) error {
 	unlock, err := v.lockVolume(ctx, g.volumeID)
 	if err != nil {
@@ -165,4 +151,44 @@ func (v *Volumes) unstageIfUnused(ctx context.Context, g globalMount) error {
 		return fmt.Errorf("unstage %s: %w", g.uniqueName(), err)
 	}
 	return nil
+}
+
+// checkNoOtherMounts fails if the staged file system is also mounted elsewhere, by hand or for a
+// pod whose vol_data.json is lost. After an unstage it would be detached while in use.
+func checkNoOtherMounts(staging string) error {
+	if !disk.MayBeMounted(staging) {
+		return nil
+	}
+	mounts, err := mountinfo.GetMounts(nil)
+	if err != nil {
+		return err
+	}
+	if others := references(mounts, staging); len(others) > 0 {
+		return fmt.Errorf("%s is still mounted by other references %q", staging, others)
+	}
+	return nil
+}
+
+// references returns the other mount points of a staged file system. It matches the staging path
+// by its suffix, because the root directory may be a symlink, or be mounted in several places.
+func references(mounts []*mountinfo.Info, staging string) (others []string) {
+	stages := filepath.Join("/plugins", Plugin) + "/"
+	own := staging[strings.LastIndex(staging, stages):]
+	var staged *mountinfo.Info
+	for _, mount := range mounts {
+		if strings.HasSuffix(mount.Mountpoint, own) {
+			staged = mount
+		}
+	}
+	for _, mount := range mounts {
+		switch {
+		case staged == nil, mount.Major != staged.Major, mount.Minor != staged.Minor, mount.Root != staged.Root, strings.Contains(mount.Mountpoint, own):
+		case strings.Contains(mount.Mountpoint, stages):
+			// Two volumes staged from one export would block each other's unstage for ever.
+			return nil
+		default:
+			others = append(others, mount.Mountpoint)
+		}
+	}
+	return others
 }

@@ -5,13 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
-	"slices"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/safepath"
 	"keelson/internal/wake"
@@ -28,14 +27,10 @@ const (
 // TearDown concurrently unpublishes a pod's volumes, and unstages those that no other pod uses. It
 // needs nothing from the API, and must not overlap other calls for the pod.
 func (v *Volumes) TearDown(ctx context.Context, pod types.UID) error {
-	podMounts := v.tracker.find(func(m podMount, _ podMountState) bool { return m.pod == pod })
-	for _, m := range v.layout.podMounts(pod) {
-		if _, known := podMounts[m]; !known {
-			podMounts[m] = podMountState{}
-		}
-	}
-	return inParallel(ctx, slices.Collect(maps.Keys(podMounts)), func(ctx context.Context, m podMount) error {
-		if err := v.tearDown(ctx, m, podMounts[m]); err != nil {
+	states := v.tracker.find(func(m podMount, _ podMountState) bool { return m.pod == pod })
+	all := sets.KeySet(states).Insert(v.layout.podMounts(pod)...)
+	return inParallel(ctx, all.UnsortedList(), func(ctx context.Context, m podMount) error {
+		if err := v.tearDown(ctx, m, states[m]); err != nil {
 			return fmt.Errorf("release volume %q: %w", m.name, err)
 		}
 		return nil
@@ -67,7 +62,7 @@ func (v *Volumes) tearDown(ctx context.Context, m podMount, state podMountState)
 		if v.options.Observe(state.plugin(), "volume_unmount", state.migrated, began, err); err != nil {
 			return err
 		}
-	} else if mayBeMounted(v.layout.targetPath(m)) {
+	} else if disk.MayBeMounted(v.layout.targetPath(m)) {
 		return fmt.Errorf("%s is mounted, but no %s that can be read says by which driver", v.layout.targetPath(m), volDataFile)
 	} else if err := v.removePodPath(ctx, m); err != nil {
 		return err
@@ -122,7 +117,7 @@ func (v *Volumes) unpublish(ctx context.Context, m podMount, state podMountState
 // isUnmounted reports whether an unpublish or unstage call has left nothing mounted at path. It
 // accepts NotFound, or a volume that its driver no longer has would be retried for ever.
 func isUnmounted(err error, path string) bool {
-	return err == nil || codeOf(err) == codes.NotFound && !mayBeMounted(path)
+	return err == nil || codeOf(err) == codes.NotFound && !disk.MayBeMounted(path)
 }
 
 // removePodPath removes the target path, and then the volume's entry in the pod's directory. It

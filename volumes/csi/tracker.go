@@ -36,9 +36,7 @@ type tracker struct {
 	mu           sync.Mutex
 	podMounts    map[podMount]podMountState
 	globalMounts map[globalMount]globalMountState
-	// refCounts counts the pod mounts and global mounts of each volume.
-	refCounts map[v1.UniqueVolumeName]int
-	// attachable is the subset of those volumes that the attach/detach controller attaches.
+	// attachable is the subset of their volumes that the attach/detach controller attaches.
 	attachable sets.Set[v1.UniqueVolumeName]
 	// reported is the last volumesInUse. It is nil until the Node has been read, because only its
 	// status shows what an earlier run had attached.
@@ -48,7 +46,7 @@ type tracker struct {
 func newTracker(report func([]v1.UniqueVolumeName)) *tracker {
 	return &tracker{
 		report: report, podMounts: map[podMount]podMountState{}, globalMounts: map[globalMount]globalMountState{},
-		refCounts: map[v1.UniqueVolumeName]int{}, attachable: sets.New[v1.UniqueVolumeName](),
+		attachable: sets.New[v1.UniqueVolumeName](),
 	}
 }
 
@@ -57,18 +55,19 @@ func (t *tracker) update(edit func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	edit()
-	if t.reported != nil && !t.reported.Equal(t.attachable) {
+	if t.reported == nil {
+		return
+	}
+	inUse := sets.New[v1.UniqueVolumeName]()
+	for _, state := range t.podMounts {
+		inUse.Insert(state.uniqueName())
+	}
+	for g := range t.globalMounts {
+		inUse.Insert(g.uniqueName())
+	}
+	if t.attachable = t.attachable.Intersection(inUse); !t.reported.Equal(t.attachable) {
 		t.reported = t.attachable.Clone()
 		t.report(sets.List(t.reported))
-	}
-}
-
-// addRef changes a volume's reference count. The caller holds mu.
-func (t *tracker) addRef(volume volumeID, by int) {
-	name := volume.uniqueName()
-	if t.refCounts[name] += by; t.refCounts[name] == 0 {
-		delete(t.refCounts, name)
-		t.attachable.Delete(name)
 	}
 }
 
@@ -79,7 +78,6 @@ func (t *tracker) startReporting(stored *v1.Node) {
 		for _, attached := range stored.Status.VolumesAttached {
 			t.attachable.Insert(attached.Name)
 		}
-		t.attachable = t.attachable.Intersection(sets.KeySet(t.refCounts))
 		t.reported = sets.New[v1.UniqueVolumeName]("") // differs from every real list, so the first is always sent
 	})
 }
@@ -87,7 +85,7 @@ func (t *tracker) startReporting(stored *v1.Node) {
 func (t *tracker) setAttachable(volume volumeID, attachable bool) {
 	t.update(func() {
 		name := volume.uniqueName()
-		if t.attachable.Delete(name); attachable && t.refCounts[name] > 0 {
+		if t.attachable.Delete(name); attachable {
 			t.attachable.Insert(name)
 		}
 	})
@@ -99,49 +97,25 @@ func (t *tracker) addPodMount(m podMount, volume volumeID, migrated bool) (state
 	t.update(func() {
 		state = t.podMounts[m]
 		state.volumeID, state.migrated = cmp.Or(state.volumeID, volume), migrated
-		t.setPodMountLocked(m, state)
+		t.podMounts[m] = state
 	})
 	return state
 }
 
 func (t *tracker) setPodMount(m podMount, state podMountState) {
-	t.update(func() { t.setPodMountLocked(m, state) })
-}
-
-// setPodMountLocked is setPodMount for a caller that holds mu.
-func (t *tracker) setPodMountLocked(m podMount, state podMountState) {
-	t.addRef(state.volumeID, 1)
-	if before, known := t.podMounts[m]; known {
-		t.addRef(before.volumeID, -1)
-	}
-	t.podMounts[m] = state
+	t.update(func() { t.podMounts[m] = state })
 }
 
 func (t *tracker) removePodMount(m podMount) {
-	t.update(func() {
-		if before, known := t.podMounts[m]; known {
-			t.addRef(before.volumeID, -1)
-			delete(t.podMounts, m)
-		}
-	})
+	t.update(func() { delete(t.podMounts, m) })
 }
 
 func (t *tracker) setGlobalMount(g globalMount, state globalMountState) {
-	t.update(func() {
-		if _, known := t.globalMounts[g]; !known {
-			t.addRef(g.volumeID, 1)
-		}
-		t.globalMounts[g] = state
-	})
+	t.update(func() { t.globalMounts[g] = state })
 }
 
 func (t *tracker) removeGlobalMount(g globalMount) {
-	t.update(func() {
-		if _, known := t.globalMounts[g]; known {
-			t.addRef(g.volumeID, -1)
-			delete(t.globalMounts, g)
-		}
-	})
+	t.update(func() { delete(t.globalMounts, g) })
 }
 
 func (t *tracker) globalMount(g globalMount) (globalMountState, bool) {

@@ -3,14 +3,9 @@ package disk
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-
-	"golang.org/x/sys/unix"
-
-	"keelson/internal/safepath"
 )
 
 // Private is the mode of directories that no container sees.
@@ -56,23 +51,4 @@ func Symlink(target, path string) error {
 		return err
 	}
 	return nil
-}
-
-// Bind mounts source at target, which must exist.
-func Bind(source, target string) error {
-	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("bind mount at %s: %w", target, err)
-	}
-	return nil
-}
-
-// BindFile mounts a file or device at target, unless something is mounted there.
-func BindFile(source, target string) error {
-	if mounted, err := safepath.IsMountPoint(target); err != nil || mounted {
-		return err
-	}
-	if err := Touch(target); err != nil {
-		return err
-	}
-	return Bind(source, target)
 }

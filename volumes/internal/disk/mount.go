@@ -3,6 +3,7 @@ package disk
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -14,6 +15,64 @@ import (
 
 	"keelson/internal/safepath"
 )
+
+// MayBeMounted reports whether path is a mount point. One that cannot be examined counts as a broken mount.
+func MayBeMounted(path string) bool {
+	mounted, err := safepath.IsMountPoint(path)
+	return mounted || err != nil
+}
+
+// MakeMountPoint creates a directory to mount at, unless something is mounted there.
+func MakeMountPoint(dir string) (mounted bool, err error) {
+	if mounted, err = safepath.IsMountPoint(dir); err != nil || mounted {
+		return mounted, err
+	}
+	return false, os.MkdirAll(dir, Private)
+}
+
+// Mounts returns the entries of the mount table that a filter selects for path. It resolves
+// symlinks only in the path's parent, because the path itself may be a hung mount.
+func Mounts(path string, filter func(string) mountinfo.FilterFunc) ([]*mountinfo.Info, error) {
+	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
+	if err != nil {
+		return nil, err
+	}
+	return mountinfo.GetMounts(filter(filepath.Join(parent, filepath.Base(path))))
+}
+
+// WatchMounts calls changed, which must not block, after each change of the mount table, until the result is closed.
+func WatchMounts(changed func()) (io.Closer, error) {
+	file, err := os.Open("/proc/self/mountinfo")
+	if err != nil {
+		return nil, err
+	}
+	go func() {
+		// The file is always readable, but Go's poller is edge-triggered, and each change of the table is an edge.
+		if conn, err := file.SyscallConn(); err == nil {
+			_ = conn.Read(func(uintptr) bool { changed(); return false }) // returns when the file is closed
+		}
+	}()
+	return file, nil
+}
+
+// Bind mounts source at target, which must exist.
+func Bind(source, target string) error {
+	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("bind mount at %s: %w", target, err)
+	}
+	return nil
+}
+
+// BindFile mounts a file or device at target, unless something is mounted there.
+func BindFile(source, target string) error {
+	if mounted, err := safepath.IsMountPoint(target); err != nil || mounted {
+		return err
+	}
+	if err := Touch(target); err != nil {
+		return err
+	}
+	return Bind(source, target)
+}
 
 // RemoveCovered removes the mount points, at or beneath path, at which one mount is stacked on another.
 //

@@ -2,6 +2,7 @@ package volumes
 
 import (
 	"bytes"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"unique"
 
 	"k8s.io/utils/ptr"
 
@@ -110,3 +112,45 @@ func (f file) matches(root *os.Root, path string, group *int64, buffer []byte) b
 }
 
 func ownerOf(info fs.FileInfo) int64 { return int64(info.Sys().(*syscall.Stat_t).Uid) }
+
+// readExistingFiles reads the files that an earlier run left in a projection, for use while its sources cannot
+// be read. It fails if a file is missing that a top-level symlink or the volume's spec names.
+func readExistingFiles(dir string, p projection) (func() (payload, error), error) {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = root.Close() }()
+	files := payload{}
+	err = fs.WalkDir(root.FS(), dataLink, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		info, err := root.Lstat(path)
+		if err != nil {
+			return err
+		}
+		data, err := root.ReadFile(path)
+		text := unique.Make(string(data))
+		files[strings.TrimPrefix(path, dataLink+"/")] = file{text: text.Value(), interned: text, mode: info.Mode().Perm(), owner: new(ownerOf(info))}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	for i := range p.sources {
+		for _, path := range sourceOf(&p.sources[i]).requiredPaths {
+			if _, ok := files[filepath.Clean(path)]; !ok {
+				return nil, fmt.Errorf("%q is missing", path)
+			}
+		}
+	}
+	entries, err := disk.List(dir)
+	visible := fileTree{files: files}.links()
+	for _, entry := range entries {
+		if name := entry.Name(); entry.Type() == fs.ModeSymlink && !strings.HasPrefix(name, "..") && !visible.Has(name) {
+			return nil, fmt.Errorf("%q is missing", name)
+		}
+	}
+	return func() (payload, error) { return files, nil }, err
+}
