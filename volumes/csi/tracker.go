@@ -55,7 +55,8 @@ func (t *tracker) update(edit func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	edit()
-	if t.reported == nil {
+	// Most nodes attach nothing, and then no mount needs to be looked at.
+	if t.reported == nil || len(t.reported)+len(t.attachable) == 0 {
 		return
 	}
 	inUse := sets.New[v1.UniqueVolumeName]()
