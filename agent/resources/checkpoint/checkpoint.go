@@ -21,7 +21,7 @@ import (
 // fields, so the fields must be named and ordered as stock's are, and names must pair each of our types with
 // stock's, as in "cpus.cpuCheckpoint", "state.CPUManagerCheckpoint". If one name is a prefix of another, the
 // longer goes first. A pointer and its target hash differently, as do a nil and an empty map or slice.
-func Sum[T any](value T, names ...string) uint64 {
+func Sum(value any, names ...string) uint64 {
 	text := strings.NewReplacer(names...).Replace(dump.ForHash(value))
 	hash := fnv.New32a()
 	_, _ = hash.Write([]byte(text)) // a hash never fails
