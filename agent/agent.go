@@ -1,5 +1,5 @@
 // Package agent is the kubelet half of Keelson. It builds that half's parts, in the order that New
-// shows, and holds the adapters between them. It decides nothing about a pod.
+// shows, and holds the adapters between them.
 package agent
 
 import (
@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
@@ -14,8 +15,10 @@ import (
 	"keelson/agent/config"
 	"keelson/agent/credentials"
 	"keelson/agent/node"
+	"keelson/agent/objects"
 	"keelson/agent/pod"
 	"keelson/cri"
+	"keelson/internal/kube"
 	"keelson/internal/writes"
 )
 
@@ -81,18 +84,16 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 
 	// The pods.
 	static := b.staticPods()
-	deps := pod.Dependencies{
-		Settings: settings, Runtime: b.runtime, Node: b.node, Cluster: cluster, Objects: b.objects, Manifests: static,
-		Volumes: volumes, Images: puller, UserNamespaces: userNamespaces, Probes: prober, Logs: rotator,
-		Resources: resources, Events: b.events, Metrics: pod.NewMetrics(b.metrics), Tracer: tracer,
-	}
-	if claims != nil {
-		deps.Claims = claims
-	}
-	if proxy != nil && proxy.MayHookSockets() {
-		deps.SocketHook = proxy
-	}
-	pods := b.podLoop(resources, static, deps)
+	podMetrics := pod.NewMetrics(b.metrics)
+	pods := b.podLoop(resources, static, func(r runtimeParts) pod.Dependencies {
+		settings.RuntimeName, settings.Admission.SupplementalGroupsPolicy = r.name, r.features.GetSupplementalGroupsPolicy()
+		return pod.Dependencies{
+			Settings: settings, Runtime: b.runtime, Node: b.node, Cluster: cluster, Objects: b.objects, Manifests: static,
+			Cgroups: r.cgroups, Volumes: volumes, Images: puller, PullMeter: r.pullMeter, UserNamespaces: userNamespaces,
+			Resources: resources, Claims: podClaims(claims), SocketHook: b.socketHook(),
+			Probes: prober, Logs: rotator, Events: b.events, Metrics: podMetrics, Tracer: tracer,
+		}
+	})
 	b.watchAPIPods()
 
 	// What watches the pods and the node.
@@ -108,6 +109,28 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 		return nil, err
 	}
 	return &Agent{identity: b.identity, runtime: b.runtime, node: b.node, pool: b.pool, pods: pods, loops: b.loops}, nil
+}
+
+// newBuilder prepares the clients of the API server and the runtime, and the node. It makes no request.
+func newBuilder(cfg *config.Config, proxy Proxy, failures *writes.Failures) (_ *builder, err error) {
+	b := &builder{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroups: &pendingCgroups{ready: make(chan struct{})}}
+	b.metrics.MustRegister(failures)
+	if b.identity, b.client, err = b.apiClient(); err != nil {
+		return nil, err
+	}
+	if err := b.offlineCopy(); err != nil {
+		return nil, err
+	}
+	if b.runtime, err = cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, cfg.RuntimeRequestTimeout.Duration); err != nil {
+		return nil, err
+	}
+	b.runtime.RegisterMetrics(b.metrics)
+	source := v1.EventSource{Component: "kubelet", Host: cfg.NodeName}
+	events := kube.NewEvents(b.client, source, float32(*cfg.EventRecordQPS), int(cfg.EventBurst), failures)
+	b.events, b.objects = events, objects.New(b.client)
+	b.run(events.Run, b.objects.Run)
+	b.node, err = b.nodeAndNetwork()
+	return b, err
 }
 
 // Connection returns the way to the API server as this node, for the proxy half

@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 
 	"github.com/prometheus/client_golang/prometheus"
-	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/record"
 
 	"keelson/agent/config"
@@ -20,13 +19,12 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri"
 	"keelson/internal/kube"
-	"keelson/internal/writes"
 )
 
 // onlineMarker exists once the API server has answered in this boot. A reboot clears its folder.
 const onlineMarker = "/run/keelson-api-heard"
 
-// A builder holds what most parts need. Each of its methods returns one part, complete, and lists that part's loops.
+// A builder holds what most parts need. Its methods build one part each and list its loops, or adapt one part to another.
 type builder struct {
 	cfg *config.Config
 	// proxy is nil unless the proxy half runs too.
@@ -43,28 +41,6 @@ type builder struct {
 	pool    *pod.Pool
 	cgroups *pendingCgroups
 	loops   []loop
-}
-
-// newBuilder prepares the clients of the API server and the runtime, and the node. It makes no request.
-func newBuilder(cfg *config.Config, proxy Proxy, failures *writes.Failures) (_ *builder, err error) {
-	b := &builder{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroups: &pendingCgroups{ready: make(chan struct{})}}
-	b.metrics.MustRegister(failures)
-	if b.identity, b.client, err = b.apiClient(); err != nil {
-		return nil, err
-	}
-	if err := b.offlineCopy(); err != nil {
-		return nil, err
-	}
-	if b.runtime, err = cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, cfg.RuntimeRequestTimeout.Duration); err != nil {
-		return nil, err
-	}
-	b.runtime.RegisterMetrics(b.metrics)
-	source := v1.EventSource{Component: "kubelet", Host: cfg.NodeName}
-	events := kube.NewEvents(b.client, source, float32(*cfg.EventRecordQPS), int(cfg.EventBurst), failures)
-	b.events, b.objects = events, objects.New(b.client)
-	b.run(events.Run, b.objects.Run)
-	b.node, err = b.nodeAndNetwork()
-	return b, err
 }
 
 // run lists loops for Run to start.

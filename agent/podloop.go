@@ -9,8 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
 	"keelson/agent/cgroup"
 	"keelson/agent/pod"
+	"keelson/agent/pod/actions"
 	"keelson/agent/resources"
 	"keelson/cri"
 	"keelson/cri/progress"
@@ -25,9 +28,18 @@ type podLoop struct {
 	watcher atomic.Pointer[cri.Watcher]
 }
 
-// podLoop takes the workers' dependencies, less the four that only the runtime's answers can give.
-func (b *builder) podLoop(allocator *resources.Resources, static staticPods, deps pod.Dependencies) *podLoop {
-	l := &podLoop{callTimeout: deps.CallTimeout}
+// runtimeParts are what the workers need, and only the runtime's answers can give.
+type runtimeParts struct {
+	name     string
+	features *rt.RuntimeFeatures
+	cgroups  *cgroup.Tree
+	// pullMeter is nil unless the runtime is containerd.
+	pullMeter actions.PullMeter
+}
+
+// podLoop calls dependencies once, when the runtime has answered.
+func (b *builder) podLoop(allocator *resources.Resources, static staticPods, dependencies func(runtimeParts) pod.Dependencies) *podLoop {
+	l := &podLoop{callTimeout: b.cfg.RuntimeRequestTimeout.Duration}
 	b.run(func(ctx context.Context) error {
 		version, err := b.runtime.WaitForRuntime(ctx)
 		if err != nil {
@@ -46,15 +58,14 @@ func (b *builder) podLoop(allocator *resources.Resources, static staticPods, dep
 			if !wake.Await(ctx, b.node.RuntimeSeen()) {
 				return nil
 			}
-			deps.RuntimeName, deps.Cgroups = version.GetRuntimeName(), tree
-			deps.Admission.SupplementalGroupsPolicy = b.node.RuntimeFeatures().GetSupplementalGroupsPolicy()
-			if deps.RuntimeName == "containerd" {
-				deps.PullMeter = progress.New(b.runtime.ImageConnection())
+			r := runtimeParts{name: version.GetRuntimeName(), features: b.node.RuntimeFeatures(), cgroups: tree}
+			if r.name == "containerd" {
+				r.pullMeter = progress.New(b.runtime.ImageConnection())
 			}
-			slog.Info("Using the container runtime", "name", deps.RuntimeName, "version", version.GetRuntimeVersion())
+			slog.Info("Using the container runtime", "name", r.name, "version", version.GetRuntimeVersion())
 			watcher := cri.NewWatcher(b.runtime, version, b.pool)
 			l.watcher.Store(watcher)
-			return runAll(ctx, watcher.Run, static.Run, func(ctx context.Context) error { return b.pool.Run(ctx, deps) })
+			return runAll(ctx, watcher.Run, static.Run, func(ctx context.Context) error { return b.pool.Run(ctx, dependencies(r)) })
 		})
 	})
 	return l

@@ -11,7 +11,7 @@ import (
 	"keelson/internal/podspec"
 )
 
-// A Proxy is the proxy half, as far as the kubelet half knows it. Nothing else crosses between them.
+// A Proxy is the proxy half, as far as the kubelet half knows it. Beside it, they share only credentials and the list of failing writes.
 type Proxy interface {
 	// Synced is closed after the first sync, which gates the node's first Ready.
 	Synced() <-chan struct{}
@@ -25,6 +25,14 @@ type Proxy interface {
 	MayHookSockets() bool
 	actions.SocketHook
 	diagnose.Proxy
+}
+
+// socketHook returns nil on a node whose proxy mode has none.
+func (b *builder) socketHook() actions.SocketHook {
+	if b.proxy == nil || !b.proxy.MayHookSockets() {
+		return nil
+	}
+	return b.proxy
 }
 
 func (b *builder) setPodsInNodeCIDRs(known bool) {

@@ -1,13 +1,11 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -20,6 +18,7 @@ import (
 	"k8s.io/utils/cpuset"
 
 	"keelson/agent/plugins"
+	"keelson/agent/pod"
 	"keelson/agent/resources"
 	"keelson/agent/resources/cpus"
 	"keelson/agent/resources/devices"
@@ -35,7 +34,7 @@ import (
 func (b *builder) devicePlugins() (*devices.Devices, error) {
 	// Plugins have this folder compiled in, so it does not move with the root folder.
 	d, err := devices.New(devices.Options{
-		Dir: pluginapi.DevicePluginPath, Nodes: numaNodes(), Pods: b.pool,
+		Dir: pluginapi.DevicePluginPath, Nodes: topology.OnlineNodes(), Pods: b.pool,
 		Containers: b.allContainers, Node: b.node, PatchNodeResources: b.node.OverwriteResources, Metrics: b.metrics,
 	})
 	if err != nil {
@@ -64,6 +63,14 @@ func (b *builder) resourceClaims() (*dra.Claims, error) {
 	return claims, nil
 }
 
+// podClaims keeps a nil pointer from becoming an interface that is not nil.
+func podClaims(claims *dra.Claims) pod.Claims {
+	if claims == nil {
+		return nil
+	}
+	return claims
+}
+
 // servePlugins watches the folder where plugins register, and serves them the pod-resources API. claims and drivers are
 // nil without an API server.
 func (b *builder) servePlugins(d *devices.Devices, claims *dra.Claims, drivers *csi.Volumes, pinned *resources.Resources) {
@@ -75,13 +82,6 @@ func (b *builder) servePlugins(d *devices.Devices, claims *dra.Claims, drivers *
 	}
 	b.run(plugins.New(filepath.Join(b.cfg.RootDir, "plugins_registry"), handlers).Run)
 	b.run(podresources.New(filepath.Join(b.cfg.RootDir, "pod-resources", "kubelet.sock"), sources, b.metrics).Run)
-}
-
-// numaNodes returns the machine's NUMA nodes. A kernel built without NUMA lists none, and has one.
-func numaNodes() topology.Mask {
-	text, _ := os.ReadFile("/sys/devices/system/node/online")
-	nodes, _ := cpuset.Parse(strings.TrimSpace(string(text)))
-	return cmp.Or(topology.MaskOf(nodes.List()...), topology.MaskOf(0))
 }
 
 // allContainers asks the runtime until it answers.

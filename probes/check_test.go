@@ -43,7 +43,7 @@ func wantResult(t *testing.T, target Target, handler v1.ProbeHandler, want outco
 	t.Helper()
 	got := check(t.Context(), nil, target, &v1.Probe{ProbeHandler: handler, TimeoutSeconds: 60})
 	if got.outcome != want || !strings.Contains(got.detail, detail) || len(got.detail) > 2*maxOutput {
-		t.Fatalf("verdict %d with %.200q; want %d with %q", got.outcome, got.detail, want, detail)
+		t.Fatalf("outcome %d with %.200q; want %d with %q", got.outcome, got.detail, want, detail)
 	}
 }
 

@@ -38,7 +38,7 @@ func pods(t *testing.T, specs ...string) (all []*v1.Pod) {
 	return all
 }
 
-func tenants(pods []*v1.Pod) *AdmittedPods {
+func admittedPods(pods []*v1.Pod) *AdmittedPods {
 	all := &AdmittedPods{}
 	for _, pod := range pods {
 		all.Set(pod)
@@ -94,7 +94,7 @@ func TestCheck(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			all := pods(t, c.specs...)
-			got := Check(all[0], tenants(all), testNode(t), Policy{AllowedUnsafeSysctls: []string{"net.core.*"}})
+			got := Check(all[0], admittedPods(all), testNode(t), Policy{AllowedUnsafeSysctls: []string{"net.core.*"}})
 			if got.Reason != c.reason || !strings.Contains(got.Message, c.message) || got.Shortage != c.shortage || got.Affinity != c.affinity || got.Preempt != nil {
 				t.Errorf("got %+v, want %+v", got, c)
 			}
@@ -128,7 +128,7 @@ func TestCriticalPodPreemptsAsLittleAsItCan(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			all := pods(t, c.specs...)
-			result := Check(all[0], tenants(all[1:]), testNode(t), Policy{})
+			result := Check(all[0], admittedPods(all[1:]), testNode(t), Policy{})
 			var uids []string
 			for _, victim := range result.Preempt {
 				uids = append(uids, string(victim.UID))
@@ -142,7 +142,7 @@ func TestCriticalPodPreemptsAsLittleAsItCan(t *testing.T) {
 
 func TestAdmittedPodsCountOnlyTheLatestVersionOfEachPod(t *testing.T) {
 	all := pods(t, asks("cpu: 1500m"), port(""), asks("cpu: 1"), port(""))
-	others := tenants(all[:2])
+	others := admittedPods(all[:2])
 	expect := func(when, forCPU, forPort string) {
 		t.Helper()
 		if cpu, port := Check(all[2], others, testNode(t), Policy{}), Check(all[3], others, testNode(t), Policy{}); cpu.Reason != forCPU || port.Reason != forPort {
@@ -168,7 +168,7 @@ func TestResize(t *testing.T) {
 		{asks("cpu: 3, memory: 1001"), v1.PodReasonInfeasible, "Node didn't have enough capacity: memory, requested: 1001, capacity: 1000"},
 	} {
 		all := pods(t, c.spec, asks("cpu: 1"))
-		if reason, message := Resize(all[0], tenants(all), testNode(t)); reason != c.reason || message != c.message {
+		if reason, message := Resize(all[0], admittedPods(all), testNode(t)); reason != c.reason || message != c.message {
 			t.Errorf("%s: got %q, %q", c.spec, reason, message)
 		}
 	}

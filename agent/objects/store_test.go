@@ -191,12 +191,12 @@ func TestANewPodsTokenDoesNotQueueBehindThoseOfRunningPods(t *testing.T) {
 		api.with(func() { api.gate = gate })
 		var asking sync.WaitGroup
 		for i := range 11 {
-			asker := pod(types.UID(fmt.Sprint(i)))
+			requester := pod(types.UID(fmt.Sprint(i)))
 			if i < 10 {
-				asker.Status.Phase = v1.PodRunning
+				requester.Status.Phase = v1.PodRunning
 			}
 			asking.Go(func() {
-				if _, _, err := store.Token(t.Context(), asker, nil, 3600); err != nil {
+				if _, _, err := store.Token(t.Context(), requester, nil, 3600); err != nil {
 					t.Error(err)
 				}
 			})

@@ -13,6 +13,7 @@ import (
 	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/internal/steps"
+	"keelson/internal/wake"
 )
 
 // A dispatcher runs one pod's actions, each in a goroutine. Only the worker's loop calls its methods.
@@ -113,7 +114,7 @@ func (d *dispatcher) finish(s *plan.State, r result) {
 
 	before := s.Failures[key]
 	failure := plan.Failure{Action: r.action, Message: cri.ErrorMessage(r.err), Count: before.Count + 1}
-	failure.RetryAt = time.Now().Add(plan.RetryDelay(failure.Count))
+	failure.RetryAt = time.Now().Add(retryDelay(failure.Count))
 	if waiting, ok := errors.AsType[*actions.WaitingError](r.err); ok {
 		failure.Reason, failure.RetryAt = waiting.Reason, cmp.Or(waiting.RetryAt, failure.RetryAt)
 	}
@@ -149,4 +150,13 @@ func retryNow(s *plan.State, kinds ...plan.Kind) {
 			s.Failures[key] = failure
 		}
 	}
+}
+
+// retryDelay returns the pause after an action has failed count times in a row.
+func retryDelay(count int) (delay time.Duration) {
+	const limit = 15 * time.Second
+	for backoff := wake.Backoff(250*time.Millisecond, limit); count > 0 && delay < limit; count-- {
+		delay = backoff.Step()
+	}
+	return delay
 }

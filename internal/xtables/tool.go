@@ -2,7 +2,8 @@
 //
 // Single commands (the version, a probe, listing or creating a chain, inserting a jump) go
 // through github.com/coreos/go-iptables. Whole tables are read with iptables-save, or through
-// netlink where that cannot print them. Changes that must be atomic go to iptables-restore.
+// netlink where that cannot print them. Changes that must be atomic, the proxy's jumps among them,
+// go to iptables-restore. The library has no call for either of those programs.
 package xtables
 
 import (

@@ -7,6 +7,7 @@ package csi
 
 import (
 	"context"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -112,4 +113,15 @@ func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
 	}
 	running.Wait()
 	return nil
+}
+
+// runWithRetry runs work at each signal, and retries a failure with back-off.
+func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
+	const forever = time.Duration(math.MaxInt64)
+	initial := wake.Backoff(time.Second, 2*time.Minute)
+	for backoff, pause := initial, forever; wake.Sleep(ctx, pause, signal); {
+		if pause = backoff.Step(); work(ctx) == nil {
+			backoff, pause = initial, forever
+		}
+	}
 }

@@ -16,7 +16,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"keelson/internal/wake"
 	"keelson/internal/writes"
 )
 
@@ -55,17 +54,6 @@ func (v *Volumes) watchNodeUID(ctx context.Context) {
 		}
 		known = node.UID
 		v.nodeInfoStale.Send()
-	}
-}
-
-// runWithRetry runs work at each signal, and retries a failure with back-off.
-func runWithRetry(ctx context.Context, signal wake.Signal, work func(context.Context) error) {
-	const forever = time.Duration(math.MaxInt64)
-	initial := wake.Backoff(time.Second, 2*time.Minute)
-	for backoff, pause := initial, forever; wake.Sleep(ctx, pause, signal); {
-		if pause = backoff.Step(); work(ctx) == nil {
-			backoff, pause = initial, forever
-		}
 	}
 }
 

@@ -1,6 +1,6 @@
 // Package allocation tracks which pods are admitted to the node, and with which resources. It admits,
-// preempts and resizes under one lock and with no I/O, and is the only place where pods affect each
-// other. Stock's counterpart is the allocation manager.
+// preempts and resizes under one lock and with no I/O.
+// Stock's counterpart is the allocation manager.
 package allocation
 
 import (

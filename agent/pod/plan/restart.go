@@ -92,11 +92,6 @@ func (s *State) BackingOff(c *v1.Container, instance *cri.Container) (time.Time,
 	return until, until.After(s.Now) && until.Sub(s.Now) <= delay
 }
 
-// RetryDelay returns the pause after an action has failed count times in a row.
-func RetryDelay(count int) time.Duration {
-	return min(250*time.Millisecond<<min(count-1, 8), 15*time.Second)
-}
-
 // RecoverBackOff derives, after a restart of the agent, the back-off that follows a container's newest instance.
 // The pause between its last two instances shows the back-off before that.
 func (s *State) RecoverBackOff(name string) time.Duration {

@@ -28,9 +28,9 @@ func size(cpu string) v1.ResourceRequirements {
 
 func open(t *testing.T, dir string) *Checkpoints {
 	t.Helper()
-	book, err := Open(dir)
+	checkpoints, err := Open(dir)
 	must(t, err)
-	return book
+	return checkpoints
 }
 
 // onDisk returns the CPU that the files say was granted and given.
@@ -50,11 +50,11 @@ func TestTheFilesAreStocksToTheByte(t *testing.T) {
 	if got := onDisk(t, theirs); got != "200m 100m" {
 		t.Errorf("read %s", got)
 	}
-	book := open(t, ours)
-	book.Record("one", "app", size("200m"), size("100m"))
+	checkpoints := open(t, ours)
+	checkpoints.Record("one", "app", size("200m"), size("100m"))
 	stopped, stop := context.WithCancel(t.Context())
 	stop()
-	must(t, book.Run(stopped))
+	must(t, checkpoints.Run(stopped))
 	for _, name := range []string{"allocated_pods_state", "actuated_pods_state"} {
 		want, err := os.ReadFile(filepath.Join("testdata", name))
 		must(t, err)
@@ -71,8 +71,8 @@ func TestTheFilesAreStocksToTheByte(t *testing.T) {
 func TestANewPodIsWrittenLaterAndAResizeAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
-		book := open(t, dir)
-		go func() { _ = book.Run(t.Context()) }()
+		checkpoints := open(t, dir)
+		go func() { _ = checkpoints.Run(t.Context()) }()
 		expect := func(after time.Duration, want string) {
 			t.Helper()
 			time.Sleep(after)
@@ -81,12 +81,12 @@ func TestANewPodIsWrittenLaterAndAResizeAtOnce(t *testing.T) {
 				t.Errorf("got %s, want %s", got, want)
 			}
 		}
-		book.Record("one", "app", size("1"), size("1"))
+		checkpoints.Record("one", "app", size("1"), size("1"))
 		expect(0, "none")
 		expect(batchDelay(1), "1 1")
-		book.Record("one", "app", size("2"), size("1"))
+		checkpoints.Record("one", "app", size("2"), size("1"))
 		expect(0, "2 1")
-		book.Forget("one")
+		checkpoints.Forget("one")
 		expect(batchDelay(1), "none")
 	})
 }
@@ -95,17 +95,17 @@ func TestTheBytesWrittenForEachPodDoNotGrowWithTheNode(t *testing.T) {
 	perPod := func(pods int) (written int) {
 		synctest.Test(t, func(t *testing.T) {
 			dir := t.TempDir()
-			book := open(t, dir)
-			go func() { _ = book.Run(t.Context()) }()
+			checkpoints := open(t, dir)
+			go func() { _ = checkpoints.Run(t.Context()) }()
 			var last int64
 			// Five pods start each second, and then the node is left alone for two minutes.
 			for i := range pods + 600 {
 				if i < pods {
-					book.Record(types.UID(strconv.Itoa(i)), "app", size("1"), size("1"))
+					checkpoints.Record(types.UID(strconv.Itoa(i)), "app", size("1"), size("1"))
 				}
 				time.Sleep(200 * time.Millisecond)
 				synctest.Wait()
-				if info, err := os.Stat(book.allocated.path); err == nil && info.Size() != last {
+				if info, err := os.Stat(checkpoints.allocated.path); err == nil && info.Size() != last {
 					last, written = info.Size(), written+int(info.Size())
 				}
 			}

@@ -1,9 +1,11 @@
 package topology
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"slices"
 	"strconv"
@@ -143,4 +145,11 @@ func (r *sysfsReader) keepError(file string, err error) {
 	if r.err == nil && err != nil {
 		r.err = fmt.Errorf("%s: %w", file, err)
 	}
+}
+
+// OnlineNodes returns the machine's NUMA nodes. A kernel built without NUMA lists none, and has one.
+func OnlineNodes() Mask {
+	text, _ := os.ReadFile("/sys/devices/system/node/online")
+	nodes, _ := cpuset.Parse(strings.TrimSpace(string(text)))
+	return cmp.Or(MaskOf(nodes.List()...), MaskOf(0))
 }

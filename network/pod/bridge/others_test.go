@@ -35,16 +35,16 @@ func TestOnlyANetworkThatTheRuntimeWouldUseDisplacesTheBridge(t *testing.T) {
 		{"87-podman.conflist", "87-podman.conflist", false},
 		{configFile + " 05-other.conflist", "05-other.conflist", false},
 	} {
-		var heard error
-		n := New("here", unaddressedNode{}, nil, nil, func(other error) { heard = other })
+		var reported error
+		n := New("here", unaddressedNode{}, nil, nil, func(other error) { reported = other })
 		n.layout = cni.Layout{ConfDir: t.TempDir()}
 		for file := range strings.FieldsSeq(c.files) {
 			must(t, os.WriteFile(filepath.Join(n.layout.ConfDir, file), []byte(texts[file]), 0o644))
 		}
 		err := n.sync(t.Context(), true)
 		n.table.conn.Close()
-		if isOther(err) == c.inUse || IsInUse(heard) != c.inUse || (heard == nil) != (c.named == "") || heard != nil && !strings.Contains(heard.Error(), c.named) {
-			t.Errorf("%s: got %v, and heard %v", c.files, err, heard)
+		if isOther(err) == c.inUse || IsInUse(reported) != c.inUse || (reported == nil) != (c.named == "") || reported != nil && !strings.Contains(reported.Error(), c.named) {
+			t.Errorf("%s: got %v, and reported %v", c.files, err, reported)
 		}
 		if _, absent := os.Stat(filepath.Join(n.layout.ConfDir, configFile)); (absent == nil) != (c.inUse && strings.Contains(c.files, configFile)) {
 			t.Errorf("%s: Keelson's file: %v", c.files, absent)

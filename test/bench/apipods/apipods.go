@@ -25,18 +25,18 @@ type Runner struct {
 	seen    cache.Store
 
 	mu sync.Mutex
-	// news is closed when seen changes.
-	news chan struct{}
+	// changes is closed when seen changes.
+	changes chan struct{}
 }
 
 // Follow returns a Runner that works until ctx ends.
 func Follow(ctx context.Context, cluster *lab.Cluster) (*Runner, error) {
-	a := &Runner{Cluster: cluster, news: make(chan struct{})}
+	a := &Runner{Cluster: cluster, changes: make(chan struct{})}
 	changed := func(any) {
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		close(a.news)
-		a.news = make(chan struct{})
+		close(a.changes)
+		a.changes = make(chan struct{})
 	}
 	var informer cache.Controller
 	a.seen, informer = cache.NewInformerWithOptions(cache.InformerOptions{
@@ -62,14 +62,14 @@ func (a *Runner) Latest(pod *v1.Pod) *v1.Pod {
 func (a *Runner) Await(ctx context.Context, what string, pods []*v1.Pod, holds func(*v1.Pod) bool) error {
 	for len(pods) > 0 {
 		a.mu.Lock()
-		news := a.news
+		changes := a.changes
 		a.mu.Unlock()
 		if holds(a.Latest(pods[0])) {
 			pods = pods[1:]
 			continue
 		}
 		select {
-		case <-news:
+		case <-changes:
 		case <-ctx.Done():
 			return fmt.Errorf("wait for %s to be %s: %w", pods[0].Name, what, ctx.Err())
 		}

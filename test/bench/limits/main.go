@@ -39,7 +39,7 @@ func main() {
 	}
 	subset("who", "the agents", &who)
 	subset("cases", "what is tried", &names)
-	waitTimeout := flag.Duration("patience", time.Minute, "how long each step is awaited; a busy machine needs more")
+	waitTimeout := flag.Duration("wait", time.Minute, "how long each step is awaited; a busy machine needs more")
 	flag.Parse()
 	if flag.NArg() > 0 {
 		fmt.Fprintln(os.Stderr, "limits: takes only flags")
