@@ -72,7 +72,9 @@ type reply struct {
 // receive visits the waiting replies, until there is none or visit returns false. size bounds a datagram.
 func (c *Conn) receive(size int, visit func(reply) bool) error {
 	defer runtime.KeepAlive(c.socket)
-	c.reply = slices.Grow(c.reply, size)
+	if len(c.reply) < size {
+		c.reply = make([]byte, size)
+	}
 	for {
 		n, err := unix.Read(int(c.socket.Fd()), c.reply[:size])
 		if errors.Is(err, unix.EAGAIN) {
