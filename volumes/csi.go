@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sync/semaphore"
@@ -67,6 +68,11 @@ func (v *Volumes) setUpCSI(ctx context.Context, r request, publish csi.Request) 
 	for _, path := range volData {
 		if data, err := os.ReadFile(path); err == nil {
 			ready.metadata = append(ready.metadata, metadataFile{path, data})
+		} else if r.previous != nil {
+			// Whatever unmounted the volume has removed the file too, so the next check restores it.
+			if i := slices.IndexFunc(r.previous.metadata, func(m metadataFile) bool { return m.path == path }); i >= 0 {
+				ready.metadata = append(ready.metadata, r.previous.metadata[i])
+			}
 		}
 	}
 	return ready, nil

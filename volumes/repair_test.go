@@ -264,3 +264,27 @@ func TestARepairThatDoesNotHelpIsNotRepeatedUntilTheFullCheck(t *testing.T) {
 		t.Error("the loss of the whole folder was left to the full check")
 	}
 }
+
+func TestVolDataThatIsRemovedDuringADriversCallIsRestored(t *testing.T) {
+	t.Parallel()
+	c, pod := newCluster(newFixture(t)), claimPod("a", 0)
+	records := []string{c.root + "/pods/a/volumes/kubernetes.io~csi/pv/vol_data.json"}
+	c.onCall = func() {
+		for _, record := range records {
+			_ = os.Remove(record) // it may not have been written yet
+		}
+	}
+	path := c.start(pod)
+	if !exists(records[0]) {
+		t.Fatal("the first set-up left no vol_data.json")
+	}
+
+	staged, err := filepath.Glob(c.root + "/plugins/kubernetes.io/csi/*/*/vol_data.json")
+	must(t, errors.Join(err, safepath.Unmount(path)))
+	c.mu.Lock()
+	records = append(records, staged[0])
+	c.mu.Unlock()
+	c.mustMount(pod)
+	c.run()
+	eventually(t, "both records were back", func() bool { return exists(records[0]) && exists(records[1]) })
+}

@@ -157,11 +157,11 @@ func (p *PublishedVolume) Publish(ctx context.Context) (needsFSGroup bool, err e
 func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request *spec.NodePublishVolumeRequest, label string) (err error) {
 	v, r, m := p.volumes, p.request, p.request.podMount()
 	first := !v.tracker.mayBePublished(m)
+	data := p.volData(label)
+	data.Lifecycle = string(r.lifecycle())
 	if m.block {
 		err = errors.Join(v.layout.linkDevice(m), os.MkdirAll(filepath.Dir(request.TargetPath), disk.Private))
 	} else {
-		data := p.volData(label)
-		data.Lifecycle = string(r.lifecycle())
 		err = writeVolData(v.layout.podPath(m), data)
 	}
 	if err != nil {
@@ -178,6 +178,10 @@ func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request 
 		v.tracker.setPodMount(m, podMountState{r.volumeID(), false, r.Migrated})
 	case err == nil && m.block:
 		return disk.BindFile(request.TargetPath, v.layout.deviceBind(m))
+	case err == nil:
+		if _, err := os.Lstat(filepath.Join(v.layout.podPath(m), volDataFile)); err != nil {
+			return writeVolData(v.layout.podPath(m), data) // it was removed during the call
+		}
 	}
 	return err
 }
