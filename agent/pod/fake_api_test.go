@@ -113,7 +113,9 @@ func revived(before *v1.Pod, status *v1.PodStatus) string {
 		if was == nil || is == nil || was.State.Terminated == nil || is.State.Terminated != nil || role == podspec.Sidecar {
 			continue
 		}
-		if role == podspec.Ephemeral || policy == v1.RestartPolicyNever || policy == v1.RestartPolicyOnFailure && was.State.Terminated.ExitCode == 0 {
+		// For an init container, the API server looks only at the pod's policy.
+		code := was.State.Terminated.ExitCode
+		if role == podspec.Init && (policy == v1.RestartPolicyNever || policy == v1.RestartPolicyOnFailure && code == 0) || role != podspec.Init && !runsAgain(before, c.Name, code) {
 			return c.Name
 		}
 	}
@@ -148,6 +150,9 @@ func summary(pod *v1.Pod) string {
 		fmt.Fprintf(&text, " restart=%s", pod.Spec.RestartPolicy)
 		for c := range podspec.Containers(pod) {
 			fmt.Fprintf(&text, " %s%q", c.Name, c.Command)
+			if c.RestartPolicy != nil {
+				fmt.Fprintf(&text, "(restart=%s, %d rules)", *c.RestartPolicy, len(c.RestartPolicyRules))
+			}
 		}
 	}
 	for _, c := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {

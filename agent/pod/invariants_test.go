@@ -93,7 +93,7 @@ func (w *world) checkStart(c *fakeContainer) {
 	if previous != nil && c.Metadata.Attempt <= previous.Metadata.Attempt {
 		w.violate(countsRise, "%s was started after %s", c.Id, previous.Id)
 	}
-	if previous != nil && !previous.signalled && !life.edited[c.name()] && !previous.suspect && previous.sandbox.ready() && !runsAgain(pod, role, previous) {
+	if previous != nil && !previous.signalled && !life.edited[c.name()] && !previous.suspect && previous.sandbox.ready() && !runsAgain(pod, c.name(), previous.ExitCode) {
 		w.violate(justCause, "%s was started although %s had ended for good", c.Id, previous.Id)
 	}
 
@@ -118,8 +118,10 @@ func (w *world) checkStart(c *fakeContainer) {
 // countProcess checks, and then records, that a container's process has begun.
 func (w *world) countProcess(c *fakeContainer) {
 	life := w.lives[c.uid()]
-	_, role := podspec.Container(life.pod, c.name())
-	once := role == podspec.Ephemeral || role != podspec.Sidecar && life.pod.Spec.RestartPolicy == v1.RestartPolicyNever
+	own, role := podspec.Container(life.pod, c.name())
+	// A new sandbox needs its init containers again. checkStart judges what a rule restarts.
+	again := role == podspec.Init && life.pod.Spec.RestartPolicy != v1.RestartPolicyNever || len(own.RestartPolicyRules) > 0
+	once := role == podspec.Ephemeral || policyOf(life.pod, own) == v1.RestartPolicyNever && !again
 	if life.processes[c.name()]++; once && life.processes[c.name()] > 1 && !life.edited[c.name()] {
 		w.violate(atMostOnce, "%s is a second run", c.Id)
 	}
@@ -181,13 +183,32 @@ func (w *world) checkStaysUnready(pod *v1.Pod, shown *v1.ContainerStatus) {
 	c.shownStopping = !shown.Ready
 }
 
-func runsAgain(pod *v1.Pod, role podspec.Role, run *fakeContainer) bool {
-	switch policy := pod.Spec.RestartPolicy; {
+func policyOf(pod *v1.Pod, c *v1.Container) v1.RestartPolicy {
+	if c.RestartPolicy != nil {
+		return v1.RestartPolicy(*c.RestartPolicy)
+	}
+	return pod.Spec.RestartPolicy
+}
+
+// runsAgain knows the one rule that the simulation's containers may have: to restart after any failure.
+func runsAgain(pod *v1.Pod, name string, code int32) bool {
+	c, role := podspec.Container(pod, name)
+	switch policy := policyOf(pod, c); {
 	case role == podspec.Sidecar, role == podspec.App && policy == v1.RestartPolicyAlways:
 		return true
 	default:
-		return role != podspec.Ephemeral && policy != v1.RestartPolicyNever && run.ExitCode != 0
+		return role != podspec.Ephemeral && (policy != v1.RestartPolicyNever || len(c.RestartPolicyRules) > 0) && code != 0
 	}
+}
+
+// mayEndAs reports whether the policies of a pod and its containers let it come to a phase by itself.
+func mayEndAs(pod *v1.Pod, phase v1.PodPhase) bool {
+	mayFail, maySucceed := pod.Spec.RestartPolicy == v1.RestartPolicyNever, true
+	for c, role := range podspec.Containers(pod) {
+		mayFail = mayFail || role != podspec.Ephemeral && !runsAgain(pod, c.Name, 1)
+		maySucceed = maySucceed && (role != podspec.App || !runsAgain(pod, c.Name, 0))
+	}
+	return phase == v1.PodFailed && mayFail || phase == v1.PodSucceeded && maySucceed
 }
 
 // checkStop judges a signal to a running container.
@@ -282,8 +303,7 @@ func (w *world) unsettled(pod *v1.Pod) string {
 		return "has a status of an older spec"
 	case podspec.IsTerminal(status.Phase) && (held != "" || live):
 		return "has ended, and holds a network or " + held
-	case status.Reason == "" && (status.Phase == v1.PodFailed && pod.Spec.RestartPolicy != v1.RestartPolicyNever ||
-		status.Phase == v1.PodSucceeded && pod.Spec.RestartPolicy == v1.RestartPolicyAlways):
+	case status.Reason == "" && podspec.IsTerminal(status.Phase) && !mayEndAs(pod, status.Phase):
 		return "has ended against its restart policy"
 	case podspec.IsTerminal(status.Phase):
 		return ""
@@ -340,7 +360,7 @@ func unsettledRun(pod *v1.Pod, c *v1.Container, role podspec.Role, run *fakeCont
 	switch {
 	case plan.RuntimeID(shown.ContainerID) != run.Id || shown.RestartCount != int32(run.Metadata.Attempt):
 		return "is not the run in the status"
-	case !run.running() && runsAgain(pod, role, run):
+	case !run.running() && runsAgain(pod, c.Name, run.ExitCode):
 		return "has no successor"
 	case !run.running() && (shown.State.Terminated == nil || shown.State.Terminated.ExitCode != run.ExitCode):
 		return "is not shown as it ended"

@@ -288,7 +288,34 @@ func (d *director) invent(name string) *v1.Pod {
 	for i := range pick(d.random, 1, 1, 2) {
 		pod.Spec.Containers = append(pod.Spec.Containers, d.inventContainer(pod, fmt.Sprint("app", i), podspec.App))
 	}
+	d.inventPolicies(pod)
 	return pod
+}
+
+// inventPolicies gives the containers of a few pods restart policies and rules of their own. It has its own dice,
+// so that it changes no other history.
+func (d *director) inventPolicies(pod *v1.Pod) {
+	var dice *rand.Rand
+	d.do(func() { dice = d.dice("policies", string(pod.UID)) })
+	if d.luck == nil || dice.IntN(6) != 0 {
+		return
+	}
+	for c, role := range podspec.Containers(pod) {
+		if role == podspec.Sidecar || dice.IntN(4) == 0 {
+			continue
+		}
+		c.RestartPolicy = new(pick(dice, v1.ContainerRestartPolicyNever, v1.ContainerRestartPolicyNever, v1.ContainerRestartPolicyOnFailure))
+		// A container that ends by itself would never settle under Always. Its command starts with how long it lasts.
+		if role == podspec.App && strings.HasPrefix(c.Command[0], "0 ") && dice.IntN(4) == 0 {
+			c.RestartPolicy = new(v1.ContainerRestartPolicyAlways)
+		}
+		if dice.IntN(3) == 0 {
+			c.RestartPolicyRules = []v1.ContainerRestartRule{{
+				Action:    v1.ContainerRestartRuleActionRestart,
+				ExitCodes: &v1.ContainerRestartRuleOnExitCodes{Operator: v1.ContainerRestartRuleOnExitCodesOpNotIn, Values: []int32{0}},
+			}}
+		}
+	}
 }
 
 func (d *director) inventContainer(pod *v1.Pod, name string, role podspec.Role) v1.Container {

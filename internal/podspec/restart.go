@@ -1,15 +1,19 @@
 package podspec
 
-import v1 "k8s.io/api/core/v1"
+import (
+	"slices"
 
-// RestartPolicy returns the restart policy that applies to one container of a pod.
-// A container that the spec lacks has the pod's.
+	v1 "k8s.io/api/core/v1"
+)
+
+// RestartPolicy returns the restart policy that applies to one container of a pod: its own, or else what the pod's
+// means for its role. A container that the spec lacks has the pod's.
 func RestartPolicy(pod *v1.Pod, container string) v1.RestartPolicy {
-	switch _, role := Container(pod, container); {
-	case role == Sidecar:
-		return v1.RestartPolicyAlways
+	switch c, role := Container(pod, container); {
 	case role == Ephemeral:
 		return v1.RestartPolicyNever
+	case c != nil && c.RestartPolicy != nil:
+		return v1.RestartPolicy(*c.RestartPolicy)
 	case role == Init && pod.Spec.RestartPolicy != v1.RestartPolicyNever:
 		return v1.RestartPolicyOnFailure
 	default:
@@ -17,5 +21,25 @@ func RestartPolicy(pod *v1.Pod, container string) v1.RestartPolicy {
 	}
 }
 
-// RecreatesSandbox reports whether a pod that has run may get a new sandbox, in which all its containers run again.
+// RestartsAfter reports whether a container runs again after it exits with a code: a rule of its own says so, or
+// its RestartPolicy does. An init container that succeeds has completed, whatever its rules.
+func RestartsAfter(pod *v1.Pod, container string, code int32) bool {
+	c, role := Container(pod, container)
+	if role == Ephemeral || role == Init && code == 0 {
+		return false
+	}
+	// Admission lets through no action but Restart, so the order of the rules does not matter.
+	if c != nil && slices.ContainsFunc(c.RestartPolicyRules, func(rule v1.ContainerRestartRule) bool { return matches(rule.ExitCodes, code) }) {
+		return true
+	}
+	policy := RestartPolicy(pod, container)
+	return policy != v1.RestartPolicyNever && (policy != v1.RestartPolicyOnFailure || code != 0)
+}
+
+func matches(codes *v1.ContainerRestartRuleOnExitCodes, code int32) bool {
+	return codes != nil && slices.Contains(codes.Values, code) == (codes.Operator == v1.ContainerRestartRuleOnExitCodesOpIn)
+}
+
+// RecreatesSandbox reports whether a pod that has run may get a new sandbox, in which its init containers run again.
+// As in stock, the containers' own policies have no say in that.
 func RecreatesSandbox(pod *v1.Pod) bool { return pod.Spec.RestartPolicy != v1.RestartPolicyNever }

@@ -18,8 +18,9 @@ const (
 )
 
 // RunsAtMostOnce reports whether a container must not get a second process, even if the fate of the first is unknown.
+// An exit that was not observed has LostExitCode, for a container's rules too.
 func (s *State) RunsAtMostOnce(name string) bool {
-	return podspec.RestartPolicy(s.Pod, name) == v1.RestartPolicyNever
+	return !podspec.RestartsAfter(s.Pod, name, LostExitCode)
 }
 
 // mayHaveRun is true of a failed start, unless containerd says that it gave up before the process began.

@@ -22,14 +22,13 @@ func (s *State) ShouldRestart(instance *cri.Container, role podspec.Role) bool {
 	if role != podspec.Ephemeral && s.RestartForced(instance) {
 		return true
 	}
-	switch podspec.RestartPolicy(s.Pod, instance.Name) {
-	case v1.RestartPolicyNever:
-		return false
-	case v1.RestartPolicyOnFailure:
-		return instance.ExitCode != 0
-	default:
-		return true
-	}
+	return podspec.RestartsAfter(s.Pod, instance.Name, instance.ExitCode)
+}
+
+// mayForceRestart reports whether a container that the node stops may run again whatever its exit code. If not,
+// its rules may still restart it.
+func (s *State) mayForceRestart(name string) bool {
+	return podspec.RestartPolicy(s.Pod, name) != v1.RestartPolicyNever
 }
 
 // RestartForced reports whether an instance is followed by another whatever its exit code: the node stopped it to

@@ -31,7 +31,7 @@ func (s *State) killReason(instance *cri.Container) (KillOrder, bool) {
 	c, role := podspec.Container(s.Pod, instance.Name)
 	local := s.Local[instance.ID]
 	// A sidecar restarts by its own policy. In a Never pod its event does not say so, and stock's does not either.
-	mayRestart := !s.RunsAtMostOnce(instance.Name) && (role != podspec.Sidecar || podspec.RecreatesSandbox(s.Pod))
+	mayRestart := s.mayForceRestart(instance.Name) && (role != podspec.Sidecar || podspec.RecreatesSandbox(s.Pod))
 	subject := "Container " + instance.Name
 	if role == podspec.Sidecar {
 		subject = "Init container " + instance.Name
@@ -77,7 +77,7 @@ func (s *State) killReason(instance *cri.Container) (KillOrder, bool) {
 
 // RestartRequested reports whether a RestartRequest covers an instance, and its restart policy allows another.
 func (s *State) RestartRequested(instance *cri.Container) bool {
-	return instance.StartedAt.Before(s.RestartRequests[instance.Name].Before) && !s.RunsAtMostOnce(instance.Name)
+	return instance.StartedAt.Before(s.RestartRequests[instance.Name].Before) && s.mayForceRestart(instance.Name)
 }
 
 // grace returns the time that the pod's containers get to stop in.
@@ -143,7 +143,8 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, forceRestart bool) (emp
 	}
 	stopping := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
 	for _, instance := range stopping {
-		p.orderKill(instance, KillOrder{Cause: "Stopping container " + instance.Name, Grace: p.grace(), ForceRestart: forceRestart, KeepReady: p.Pod.DeletionTimestamp != nil})
+		restart := forceRestart && p.mayForceRestart(instance.Name)
+		p.orderKill(instance, KillOrder{Cause: "Stopping container " + instance.Name, Grace: p.grace(), ForceRestart: restart, KeepReady: p.Pod.DeletionTimestamp != nil})
 		p.stop(instance, !p.mustOutlastOthers(instance, stopping))
 	}
 	if len(stopping) > 0 || current == nil && p.busy(Start) {

@@ -30,11 +30,14 @@ func (s *State) Termination() *Termination {
 	if deadline, has := s.deadline(); has && !s.Now.Before(deadline) && (!finished || !finishedAt.Before(deadline)) {
 		return &Termination{v1.PodFailed, "DeadlineExceeded", "Pod was active on the node longer than the specified deadline"}
 	}
-	if !finished && !s.Gone && s.Pod.DeletionTimestamp == nil {
+	deleted := s.Gone || s.Pod.DeletionTimestamp != nil
+	if !finished && !deleted {
 		return nil
 	}
 	for i := range s.Pod.Spec.Containers {
-		if instance := s.Latest(s.Pod.Spec.Containers[i].Name); !instance.Exited() || instance.ExitCode != 0 {
+		// A container that should run again, and cannot for lack of a sandbox or an init container, has not succeeded.
+		instance := s.Latest(s.Pod.Spec.Containers[i].Name)
+		if !instance.Exited() || instance.ExitCode != 0 || !deleted && s.ShouldRestart(instance, podspec.App) {
 			return &Termination{Phase: v1.PodFailed}
 		}
 	}

@@ -199,3 +199,29 @@ func TestAnInheritedLimitIsShownAndIsNotTakenForTheContainersOwn(t *testing.T) {
 		t.Errorf("shown %v, read back as %v", shown, OwnResources(s.Pod, &status, "app"))
 	}
 }
+
+func TestAContainersOwnPolicyDecidesThePhase(t *testing.T) {
+	for _, test := range []struct {
+		pod   v1.RestartPolicy
+		own   v1.ContainerRestartPolicy
+		init  bool
+		phase v1.PodPhase
+		ended bool
+	}{
+		{v1.RestartPolicyAlways, v1.ContainerRestartPolicyNever, false, v1.PodFailed, true},
+		{v1.RestartPolicyAlways, v1.ContainerRestartPolicyNever, true, v1.PodFailed, true},
+		{v1.RestartPolicyNever, v1.ContainerRestartPolicyOnFailure, false, v1.PodRunning, true},
+		// The API server would hold this one to its end.
+		{v1.RestartPolicyNever, v1.ContainerRestartPolicyOnFailure, true, v1.PodPending, false},
+	} {
+		s := oneInstance(test.pod, rt.ContainerState_CONTAINER_EXITED, 1)
+		s.Pod.Spec.Containers[0].RestartPolicy = &test.own
+		if test.init {
+			s.Pod.Spec.InitContainers, s.Pod.Spec.Containers = s.Pod.Spec.Containers, []v1.Container{{Name: "next"}}
+		}
+		status := Compute(s, onNode)
+		if c := plan.ContainerStatus(&status, "app"); status.Phase != test.phase || (c.State.Terminated != nil) != test.ended {
+			t.Errorf("%+v: phase %s, container %+v", test, status.Phase, c)
+		}
+	}
+}
