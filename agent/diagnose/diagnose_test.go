@@ -69,6 +69,12 @@ func TestTheFirstBrokenLinkOfAPod(t *testing.T) {
 			w.Parts = []steps.Step{{Kind: "volume", Subject: "ok", End: now}, {Kind: "volume", Subject: "db", End: now, Error: "x"}}
 			d.Attempts = []pod.Attempt{w}
 		}, "volume db", "create it"},
+		"a missing env file": {func(d *pod.Diagnostics) {
+			d.Attempts = []pod.Attempt{failed(plan.Start, "app", `variable "A": cannot read key "K" from env file "env" of volume "v": open "env": no such file or directory`)}
+		}, "start app", "have an init container write that file"},
+		"a missing key of an env file": {func(d *pod.Diagnostics) {
+			d.Attempts = []pod.Attempt{failed(plan.Start, "app", `variable "A": environment variable key "K" not found in file "env" of volume "v", or its value is empty`)}
+		}, "start app", "write a line KEY='value'"},
 		"an init container before a later pull": {func(d *pod.Diagnostics) {
 			d.Attempts, d.Pod.Status.InitContainerStatuses = []pod.Attempt{failed(plan.Pull, "app", "not found")}, crashed("init", 3, "Error")
 		}, "run init", "last words"},

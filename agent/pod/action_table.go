@@ -17,7 +17,7 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 		Cgroups: d.Cgroups, Volumes: d.Volumes, UserNamespace: d.UserNamespaces.Get,
 	}
 	container := &actions.ContainerConfig{
-		Sandbox: sandbox, Services: d.Cluster.Services, Objects: d.Objects, Mounts: d.Volumes.Mounts,
+		Sandbox: sandbox, Services: d.Cluster.Services, Objects: d.Objects, ReadFile: d.Volumes.ReadFile, Mounts: d.Volumes.Mounts,
 		Resources: d.Resources, Claims: d.Claims, PodLogsDir: d.Spec.PodLogsDir,
 	}
 	exempt := &actions.ExemptFromSocketHook{Runtime: runtime, Hook: d.SocketHook, Events: events}

@@ -87,6 +87,7 @@ type Objects interface {
 type Volumes interface {
 	Sync(ctx context.Context, pod *v1.Pod) (next time.Time, err error)
 	Mounts(ctx context.Context, pod *v1.Pod, c *v1.Container, env map[string]string) ([]*rt.Mount, []*rt.Device, error)
+	ReadFile(ctx context.Context, pod *v1.Pod, volume, path string, limit int64) ([]byte, error)
 	SupplementalGroups(pod *v1.Pod) []int64
 	TearDown(ctx context.Context, uid types.UID) error
 	RemovePodDir(uid types.UID) error

@@ -3,6 +3,7 @@ package pod
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"maps"
 	"os"
 	"slices"
@@ -47,6 +48,10 @@ func (v fakeVolumes) RemovePodDir(uid types.UID) error {
 
 func (v fakeVolumes) PodDirs() ([]types.UID, error)    { return keysOf(v.world, v.folders), nil }
 func (fakeVolumes) SupplementalGroups(*v1.Pod) []int64 { return nil }
+
+func (fakeVolumes) ReadFile(context.Context, *v1.Pod, string, string, int64) ([]byte, error) {
+	return nil, fs.ErrNotExist
+}
 
 // Mounts puts back the files of a container's volumes, as the real one does.
 func (v fakeVolumes) Mounts(_ context.Context, pod *v1.Pod, c *v1.Container, _ map[string]string) ([]*rt.Mount, []*rt.Device, error) {

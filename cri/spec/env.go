@@ -27,10 +27,11 @@ type Objects interface {
 // Environment returns a container's variables, sorted by name. env overrides
 // envFrom, which overrides the variables of Services. services may hold those
 // of any namespace; the ones that the pod may not see are skipped.
-func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, services []*v1.Service, objects Objects) ([]*rt.KeyValue, error) {
+func Environment(ctx context.Context, node Node, pod *v1.Pod, c *v1.Container, services []*v1.Service, objects Objects, readFile ReadFile) ([]*rt.KeyValue, error) {
 	e := environment{
 		node: node, pod: pod, container: c, objects: objects,
 		vars: serviceVariables(pod, services), origins: map[string]origin{}, read: map[object]map[string]string{}, bytesLeft: maxText,
+		readFile: readFile, fileKeys: fileKeys(c), files: map[volumePath]envFile{},
 	}
 	for _, source := range c.EnvFrom {
 		if err := e.addAll(ctx, source); err != nil {
@@ -92,11 +93,14 @@ type environment struct {
 	pod       *v1.Pod
 	container *v1.Container
 	objects   Objects
+	readFile  ReadFile
+	fileKeys  map[string]bool
 
 	vars    map[string]string
 	origins map[string]origin
 	// read keeps each object as first seen, so that all its keys come from one version.
 	read      map[object]map[string]string
+	files     map[volumePath]envFile
 	bytesLeft int
 }
 
@@ -108,16 +112,23 @@ func (e *environment) set(name, value string, from origin) error {
 	return nil
 }
 
-// check rejects a value that would not reach the process unchanged. CRI carries any bytes, but runtimes pass
-// them on in JSON, which replaces invalid UTF-8, and a NUL ends a variable.
-func (e *environment) check(name string) error {
-	var problem string
-	switch value := e.vars[name]; {
+// unfit says why a value would not reach the process unchanged, or returns "". CRI carries any bytes, but runtimes
+// pass them on in JSON, which replaces invalid UTF-8, and a NUL ends a variable.
+func unfit(value string) string {
+	switch {
 	case !utf8.ValidString(value):
-		problem = "is not valid UTF-8"
+		return "is not valid UTF-8"
 	case strings.ContainsRune(value, 0):
-		problem = "has a NUL byte"
+		return "has a NUL byte"
 	default:
+		return ""
+	}
+}
+
+// check rejects a variable whose value is unfit.
+func (e *environment) check(name string) error {
+	problem := unfit(e.vars[name])
+	if problem == "" {
 		return nil
 	}
 	if from := e.origins[name]; from.key != "" {
@@ -173,7 +184,7 @@ func (e *environment) add(ctx context.Context, variable v1.EnvVar) error {
 	case from.ResourceFieldRef != nil:
 		value, err = downward.Resource(e.pod, e.container.Name, from.ResourceFieldRef, e.node.Allocatable)
 	case from.FileKeyRef != nil:
-		err = errors.New("valueFrom.fileKeyRef needs the EnvFiles feature, which Keelson lacks")
+		return e.addFileKey(ctx, variable.Name, from.FileKeyRef)
 	default:
 		err = errors.New("valueFrom has a source that Keelson does not know")
 	}

@@ -33,7 +33,7 @@ func (objects) Secret(_ context.Context, _, name string) (*v1.Secret, error) {
 func environmentOf(t *testing.T, spec string, services ...*v1.Service) (map[string]string, error) {
 	t.Helper()
 	pod := podFrom(t, spec)
-	env, err := Environment(t.Context(), Node{}, pod, &pod.Spec.Containers[0], services, objects{})
+	env, err := Environment(t.Context(), Node{}, pod, &pod.Spec.Containers[0], services, objects{}, nil)
 	return EnvMap(env), err
 }
 
@@ -61,7 +61,6 @@ func TestEnvironmentErrors(t *testing.T) {
 	for container, want := range map[string]string{
 		`envFrom: [{configMapRef: {name: absent}}]`:                                            `configmap "absent" not found`,
 		`env: [{name: A, valueFrom: {secretKeyRef: {name: secret, key: k}}}]`:                  "couldn't find key k in Secret shop/secret",
-		`env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: p, key: k}}}]`:          "EnvFiles",
 		`env: [{name: A, value: x}` + strings.Repeat(`, {name: A, value: $(A)$(A)}`, 60) + `]`: "exceeds 6 MiB",
 	} {
 		_, err := environmentOf(t, "containers: [{"+container+"}]")
@@ -91,7 +90,7 @@ func TestAnAddressThatIsNotKnownYetIsNeverEmptyInSilence(t *testing.T) {
 	for _, path := range []string{"status.hostIP", "status.hostIPs"} {
 		pod := podFrom(t, `containers: [{env: [{name: A, valueFrom: {fieldRef: {fieldPath: `+path+`}}}]}]`)
 		pod.Status = v1.PodStatus{}
-		_, err := Environment(t.Context(), Node{}, pod, &pod.Spec.Containers[0], nil, objects{})
+		_, err := Environment(t.Context(), Node{}, pod, &pod.Spec.Containers[0], nil, objects{}, nil)
 		fails(t, err, `variable "A": host IP unknown`)
 	}
 	pod := podFrom(t, `containers: [{env: [{name: A, valueFrom: {fieldRef: {fieldPath: status.podIPs}}}, {name: B}]}]`)

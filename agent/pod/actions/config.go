@@ -67,6 +67,7 @@ type ContainerConfig struct {
 	Sandbox    *SandboxConfig
 	Services   func(ctx context.Context, wait bool) ([]*v1.Service, error)
 	Objects    spec.Objects
+	ReadFile   spec.ReadFile
 	Mounts     func(context.Context, *v1.Pod, *v1.Container, map[string]string) ([]*rt.Mount, []*rt.Device, error)
 	Resources  configEditor
 	Claims     configEditor
@@ -123,7 +124,7 @@ func (b *ContainerConfig) prepare(ctx context.Context, r Request, instance *spec
 	if err != nil {
 		return err
 	}
-	if instance.Env, err = spec.Environment(ctx, b.Sandbox.NodeSpec(), r.Pod, c, services, b.Objects); err != nil {
+	if instance.Env, err = spec.Environment(ctx, b.Sandbox.NodeSpec(), r.Pod, c, services, b.Objects, b.ReadFile); err != nil {
 		return err
 	}
 	if instance.Mounts, instance.Devices, err = b.Mounts(ctx, r.Pod, c, spec.EnvMap(instance.Env)); err != nil {
