@@ -86,9 +86,10 @@ func TestCheck(t *testing.T) {
 		"AppArmor":           {specs: []string{"containers: [securityContext: {appArmorProfile: {type: RuntimeDefault}}]"}, reason: "AppArmor"},
 		"unconfined":         {specs: []string{"securityContext: {appArmorProfile: {type: Unconfined}}"}},
 		"strict groups":      {specs: []string{"securityContext: {supplementalGroupsPolicy: Strict}"}, reason: "SupplementalGroupsPolicyNotSupported"},
-		"hostname override":  {specs: []string{"hostnameOverride: a"}, reason: ReasonUnsupported, message: "spec.hostnameOverride"},
-		"restart rules":      {specs: []string{"containers: [{name: c, restartPolicyRules: [action: Restart]}]"}, reason: ReasonUnsupported, message: "spec.containers[c].restartPolicyRules"},
-		"env file":           {specs: []string{"containers: [env: [valueFrom: {fileKeyRef: {key: k}}]]"}, reason: ReasonUnsupported, message: "fileKeyRef"},
+		"hostname override":  {specs: []string{"hostnameOverride: a"}},
+		"restart rules":      {specs: []string{"containers: [{name: c, restartPolicyRules: [action: Restart]}]"}},
+		"restart of all":     {specs: []string{"containers: [{name: c, restartPolicyRules: [action: RestartAllContainers]}]"}, reason: ReasonUnsupported, message: "spec.containers[c].restartPolicyRules.action: RestartAllContainers"},
+		"env file":           {specs: []string{"containers: [env: [valueFrom: {fileKeyRef: {key: k}}]]"}},
 		"critical misplaced": {[]string{critical + "nodeSelector: {zone: b}, " + asks("cpu: 1"), asks("cpu: 2")}, "NodeAffinity", "", false, true},
 		"critical vs equal":  {[]string{critical + asks("cpu: 1"), critical + asks("cpu: 2")}, "UnexpectedAdmissionError", "no set of running pods", true, false},
 	} {

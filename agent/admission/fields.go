@@ -14,7 +14,7 @@ import (
 // ReasonUnsupported is the reason for rejecting a pod that sets a field which Keelson does not implement.
 const ReasonUnsupported = "PodFeatureUnsupported"
 
-// unsupportedFields collects the paths of such fields: those that Kubernetes 1.34 lacks or disables by default.
+// unsupportedFields collects the paths of such fields. Kubernetes 1.34 lacks each, or disables it by default.
 type unsupportedFields []string
 
 func (u *unsupportedFields) add(set bool, parent, field string) {
@@ -28,7 +28,6 @@ func checkFields(pod *v1.Pod) Result {
 	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
 	u.add(len(pod.Status.NodeAllocatableResourceClaimStatuses) > 0, "status", "nodeAllocatableResourceClaimStatuses")
 	u.add(pod.Spec.HostNetwork && podspec.HasUserNamespace(pod), "spec", "hostUsers: false with spec.hostNetwork")
-	u.add(pod.Spec.HostnameOverride != nil, "spec", "hostnameOverride")
 	for c, role := range podspec.Containers(pod) {
 		u.container(c, role)
 	}
@@ -46,10 +45,8 @@ func checkFields(pod *v1.Pod) Result {
 func (u *unsupportedFields) container(c *v1.Container, role podspec.Role) {
 	lists := [...]string{podspec.Init: "initContainers", podspec.Sidecar: "initContainers", podspec.App: "containers", podspec.Ephemeral: "ephemeralContainers"}
 	at := fmt.Sprintf("spec.%s[%s]", lists[role], c.Name)
-	u.add(c.RestartPolicy != nil && role != podspec.Sidecar, at, "restartPolicy")
-	u.add(len(c.RestartPolicyRules) > 0, at, "restartPolicyRules")
-	for _, env := range c.Env {
-		u.add(env.ValueFrom != nil && env.ValueFrom.FileKeyRef != nil, at, "env.valueFrom.fileKeyRef")
+	for _, rule := range c.RestartPolicyRules {
+		u.add(rule.Action != "" && rule.Action != v1.ContainerRestartRuleActionRestart, at, "restartPolicyRules.action: "+string(rule.Action))
 	}
 	for _, mount := range c.VolumeMounts {
 		u.add(len(mount.BindMountOptions) > 0, at, "volumeMounts.bindMountOptions")

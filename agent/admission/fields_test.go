@@ -44,8 +44,18 @@ func TestEveryFieldNewerThan134IsRefusedByNameWhereverItOccurs(t *testing.T) {
 	notForNodes := []string{
 		"PodSpec.SchedulingGroup",    // the scheduler's
 		"PodSpec.EvictionResponders", // read by the controller of eviction requests
+		// The API server forbids these two.
+		"EphemeralContainerCommon.RestartPolicy", "EphemeralContainerCommon.RestartPolicyRules",
 	}
 	known, pod, refused := fieldsOf134(t), &v1.Pod{}, 0
+	for _, implemented := range []string{
+		"PodSpec.HostnameOverride",
+		"Container.RestartPolicy", "Container.RestartPolicyRules", "ContainerRestartRule.Action", "ContainerRestartRule.ExitCodes",
+		"ContainerRestartRuleOnExitCodes.Operator", "ContainerRestartRuleOnExitCodes.Values",
+		"EnvVarSource.FileKeyRef", "FileKeySelector.VolumeName", "FileKeySelector.Path", "FileKeySelector.Key", "FileKeySelector.Optional",
+	} {
+		known[implemented] = true
+	}
 	var walk func(v reflect.Value, path string)
 	walk = func(v reflect.Value, path string) {
 		if v.Kind() != reflect.Struct || v.Type().PkgPath() != reflect.TypeFor[v1.Pod]().PkgPath() {

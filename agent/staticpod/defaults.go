@@ -59,6 +59,9 @@ func defaultContainer(c *v1.Container, hostNetwork bool) {
 		if env.ValueFrom != nil && env.ValueFrom.FieldRef != nil {
 			orDefault(&env.ValueFrom.FieldRef.APIVersion, "v1")
 		}
+		if env.ValueFrom != nil && env.ValueFrom.FileKeyRef != nil {
+			orDefault(&env.ValueFrom.FileKeyRef.Optional, new(false))
+		}
 	}
 	fillFrom(&c.Resources.Requests, c.Resources.Limits, func(v1.ResourceName) bool { return true })
 	roundUp(c.Resources.Requests, c.Resources.Limits)

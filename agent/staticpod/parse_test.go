@@ -171,6 +171,18 @@ func TestErrorsNameTheLineAndField(t *testing.T) {
 		{web + "  securityContext: {seccompProfile: {type: Localhost, localhostProfile: ../x}}\n", "localhostProfile"},
 		{web + "  securityContext: {sysctls: [{name: net/../x, value: a}]}\n", "sysctls[0].name"},
 		{web + "  hostAliases: [{ip: 10.0.0.1, hostnames: [\"a\\nb\"]}]\n", "hostnames[0]"},
+		{web + "  hostnameOverride: A_b\n", "spec.hostnameOverride: Invalid"},
+		{web + "  hostnameOverride: " + strings.Repeat("a.", 32) + "a\n", "no more than 64"},
+		{web + "  hostnameOverride: a\n  hostNetwork: true\n", "spec.hostnameOverride: Forbidden"},
+		{web + "    restartPolicy: Sometimes\n", "containers[0].restartPolicy: Unsupported"},
+		{web + "    restartPolicyRules: [{action: Restart, exitCodes: {operator: In}}]\n", "containers[0].restartPolicy: Required"},
+		{web + "    restartPolicy: Never\n    restartPolicyRules: [action: Restart]\n", "restartPolicyRules[0].exitCodes: Required"},
+		{web + "    restartPolicy: Never\n    restartPolicyRules: [{action: Stop, exitCodes: {operator: In}}]\n", "restartPolicyRules[0].action"},
+		{web + "    restartPolicy: Never\n    restartPolicyRules: [{action: Restart, exitCodes: {operator: Is}}]\n", "exitCodes.operator"},
+		{web + "  initContainers: [{name: i, image: a, restartPolicy: Never, startupProbe: {grpc: {port: 1}}}]\n", "only with restartPolicy: Always"},
+		{web + "    env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: ../p, key: k}}}]\n  volumes: [name: v]\n", "fileKeyRef.path"},
+		{web + "    env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: p}}}]\n  volumes: [name: v]\n", "fileKeyRef.key"},
+		{web + "    env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: p, key: k}}}]\n  volumes: [{name: v, hostPath: {path: /srv}}]\n", "must name an emptyDir"},
 		{web + "  serviceAccount: robot\n", "may not reference serviceaccounts"},
 		{web + "  volumes: [{name: v, secret: {secretName: s}}]\n", "may not reference secrets"},
 		{web + "    envFrom: [configMapRef: {name: c}]\n", "may not reference configmaps"},
@@ -187,5 +199,17 @@ func TestUnknownFieldsOnlyWarn(t *testing.T) {
 	manifests, warnings, err := parse([]byte(web+"    comand: [sh]\n"), "node1", podspec.SourceFile)
 	if diff := cmp.Diff([]string{"line 9: spec.containers[0].comand: unknown field"}, warnings); err != nil || len(manifests) != 1 || diff != "" {
 		t.Errorf("err %v, %d pods, %s", err, len(manifests), diff)
+	}
+}
+
+func TestAManifestMayHaveRestartRulesEnvFilesAndAHostnameOverride(t *testing.T) {
+	pod := mustParse(t, web+`    restartPolicy: Never
+    restartPolicyRules: [{action: Restart, exitCodes: {operator: NotIn, values: [0]}}]
+    env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: env, key: K}}}]
+  volumes: [name: v]
+  hostnameOverride: mail.example.test
+`)[0].Pod
+	if optional := pod.Spec.Containers[0].Env[0].ValueFrom.FileKeyRef.Optional; optional == nil || *optional {
+		t.Errorf("optional is %v, want false", optional)
 	}
 }

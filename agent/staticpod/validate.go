@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	podresource "k8s.io/component-helpers/resource"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/podspec"
 )
@@ -43,14 +44,16 @@ func validate(pod *v1.Pod) field.ErrorList {
 	for i := range spec.InitContainers {
 		c, at := &spec.InitContainers[i], at.Child("initContainers").Index(i)
 		f.container(at, c, names, volumes)
+		f.fileKeys(at, c, spec.Volumes)
 		f.ports(at.Child("ports"), c.Ports, spec.HostNetwork, sets.New[string]())
-		if c.RestartPolicy == nil && (c.Lifecycle != nil || c.StartupProbe != nil || c.LivenessProbe != nil || c.ReadinessProbe != nil) {
+		if !podspec.IsSidecar(c) && (c.Lifecycle != nil || c.StartupProbe != nil || c.LivenessProbe != nil || c.ReadinessProbe != nil) {
 			f.add(field.Forbidden(at, "an init container may have probes and hooks only with restartPolicy: Always"))
 		}
 	}
 	for i := range spec.Containers {
 		c, at := &spec.Containers[i], at.Child("containers").Index(i)
 		f.container(at, c, names, volumes)
+		f.fileKeys(at, c, spec.Volumes)
 		f.ports(at.Child("ports"), c.Ports, spec.HostNetwork, hostPorts)
 	}
 	f.hostnameAndDNS(at, spec)
@@ -68,6 +71,12 @@ func (f *validator) hostnameAndDNS(at *field.Path, spec *v1.PodSpec) {
 	}
 	if spec.Subdomain != "" {
 		check(f, at.Child("subdomain"), spec.Subdomain, validation.IsDNS1123Label)
+	}
+	if name := spec.HostnameOverride; name != nil {
+		at := at.Child("hostnameOverride")
+		check(f, at, *name, validation.IsDNS1123Subdomain)
+		require(f, len(*name) <= 64, at, *name, validation.MaxLenError(64))
+		f.addIf(spec.HostNetwork || ptr.Deref(spec.SetHostnameAsFQDN, false), field.Forbidden(at, "may not be set with hostNetwork or setHostnameAsFQDN"))
 	}
 	for i, alias := range spec.HostAliases {
 		at := at.Child("hostAliases").Index(i)

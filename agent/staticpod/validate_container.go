@@ -2,6 +2,7 @@ package staticpod
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -18,6 +19,7 @@ func (f *validator) container(at *field.Path, c *v1.Container, names, volumes se
 	}
 	oneOf(f, at.Child("imagePullPolicy"), c.ImagePullPolicy, v1.PullAlways, v1.PullIfNotPresent, v1.PullNever)
 	oneOf(f, at.Child("terminationMessagePolicy"), c.TerminationMessagePolicy, v1.TerminationMessageReadFile, v1.TerminationMessageFallbackToLogsOnError)
+	f.restartRules(at, c)
 	f.environment(at, c)
 	f.mounts(at, c, volumes)
 	f.resources(at.Child("resources"), &c.Resources)
@@ -28,6 +30,38 @@ func (f *validator) container(at *field.Path, c *v1.Container, names, volumes se
 	if c.Lifecycle != nil {
 		f.hook(at.Child("lifecycle", "postStart"), c.Lifecycle.PostStart)
 		f.hook(at.Child("lifecycle", "preStop"), c.Lifecycle.PreStop)
+	}
+}
+
+func (f *validator) restartRules(at *field.Path, c *v1.Container) {
+	policy, rules := at.Child("restartPolicy"), at.Child("restartPolicyRules")
+	optionalOneOf(f, policy, c.RestartPolicy, v1.ContainerRestartPolicyAlways, v1.ContainerRestartPolicyOnFailure, v1.ContainerRestartPolicyNever)
+	f.addIf(c.RestartPolicy == nil && len(c.RestartPolicyRules) > 0, field.Required(policy, "the container has restartPolicyRules"))
+	f.addIf(len(c.RestartPolicyRules) > 20, field.TooMany(rules, len(c.RestartPolicyRules), 20))
+	for i, rule := range c.RestartPolicyRules {
+		oneOf(f, rules.Index(i).Child("action"), rule.Action, v1.ContainerRestartRuleActionRestart, v1.ContainerRestartRuleActionRestartAllContainers)
+		at := rules.Index(i).Child("exitCodes")
+		f.addIf(rule.ExitCodes == nil, field.Required(at, ""))
+		if codes := rule.ExitCodes; codes != nil {
+			oneOf(f, at.Child("operator"), codes.Operator, v1.ContainerRestartRuleOnExitCodesOpIn, v1.ContainerRestartRuleOnExitCodesOpNotIn)
+			f.addIf(len(codes.Values) > 255, field.TooMany(at.Child("values"), len(codes.Values), 255))
+		}
+	}
+}
+
+// fileKeys checks the variables that a container takes from files.
+func (f *validator) fileKeys(at *field.Path, c *v1.Container, volumes []v1.Volume) {
+	for i, env := range c.Env {
+		if env.ValueFrom == nil || env.ValueFrom.FileKeyRef == nil {
+			continue
+		}
+		at, ref := at.Child("env").Index(i).Child("valueFrom", "fileKeyRef"), env.ValueFrom.FileKeyRef
+		check(f, at.Child("key"), ref.Key, validation.IsRelaxedEnvVarName)
+		if f.present(at.Child("path"), ref.Path) {
+			f.noParent(at.Child("path"), ref.Path)
+		}
+		isEmptyDir := slices.ContainsFunc(volumes, func(v v1.Volume) bool { return v.Name == ref.VolumeName && v.EmptyDir != nil })
+		require(f, isEmptyDir, at.Child("volumeName"), ref.VolumeName, "must name an emptyDir volume of the pod")
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 //go:embed gates.txt
 var table string
 
-// release selects the table's rows.
+// release selects the table's rows. A gate's row of a later release follows, and replaces, its row of this one.
 const release = "1.34"
 
 // A Half is the kubelet half or the proxy half.
@@ -37,7 +37,7 @@ type gate struct {
 func gatesOfRelease() map[string]gate {
 	all := map[string]gate{}
 	for line := range strings.Lines(table) {
-		if row := append(strings.Fields(line), make([]string, 7)...); row[0] != "#" && row[1] == release {
+		if row := append(strings.Fields(line), make([]string, 7)...); row[0] != "#" && row[1] >= release {
 			all[row[0]] = gate{row[2], row[3] == "true", row[4], row[5], row[6], strings.TrimSpace(strings.Join(row[7:], " "))}
 		}
 	}

@@ -126,3 +126,10 @@ func TestHosts(t *testing.T) {
 		t.Errorf("host network: got %q, %v", got, err)
 	}
 }
+
+func TestAHostnameOverrideIsTheOnlyNameInTheHostsFile(t *testing.T) {
+	file, err := Hosts(podFrom(t, `{hostname: h, subdomain: s, hostnameOverride: a.b}`), []string{"10.0.0.2"}, "k8s")
+	if !strings.HasSuffix(string(file), "\n10.0.0.2\ta.b\n") {
+		t.Errorf("got %q and %v", file, err)
+	}
+}
