@@ -70,7 +70,7 @@ quick: lab $(NEEDS_AGENT)
 test: setup lint unit cluster quick
 
 conformance: lab $(NEEDS_AGENT)
-	bin/lab conformance -suite=$(SUITE) -agent=$(AGENT) -jobs=$(JOBS) -focus="$$FOCUS" -skip="$$SKIP" \
+	bin/lab $(if $(GATES),-gates=$(GATES)) conformance -suite=$(SUITE) -agent=$(AGENT) -jobs=$(JOBS) -focus="$$FOCUS" -skip="$$SKIP" \
 		$(if $(MODE),-mode=$(MODE)) $(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
 
 # What takes minutes of waiting, or a long build of someone else's program.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -48,6 +49,9 @@ func (c *Cluster) startControlPlane(ctx context.Context, serving chan<- struct{}
 	}
 	close(serving)
 	common := []string{"--kubeconfig", c.AdminKubeconfig(), "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
+	if c.gates != "" {
+		common = append(common, "--feature-gates="+c.gates)
+	}
 	if err := hub.StartDaemon(ctx, "kube-scheduler", append([]string{"kube-scheduler"}, common...)...); err != nil {
 		return err
 	}
@@ -83,7 +87,7 @@ func (c *Cluster) StartAPIServer(ctx context.Context) error {
 		"--enable-admission-plugins=NodeRestriction", "--enable-bootstrap-token-auth", "--client-ca-file", c.pki("ca.crt"),
 		"--tls-cert-file", c.pki("apiserver.crt"), "--tls-private-key-file", c.pki("apiserver.key"),
 		"--kubelet-client-certificate", c.pki("kubelet-client.crt"), "--kubelet-client-key", c.pki("kubelet-client.key"),
-		"--kubelet-preferred-address-types=InternalIP", "--feature-gates=ImageVolume=true",
+		"--kubelet-preferred-address-types=InternalIP", strings.TrimSuffix("--feature-gates=ImageVolume=true,"+c.gates, ","),
 		"--service-account-issuer=https://kubernetes.default.svc.cluster.local",
 		"--service-account-key-file", c.pki("sa.key"), "--service-account-signing-key-file", c.pki("sa.key"),
 		"--enable-aggregator-routing", "--requestheader-client-ca-file", c.pki("front-proxy-ca.crt"),

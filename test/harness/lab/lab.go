@@ -40,6 +40,7 @@ type Options struct {
 	DNS      bool      // deploy CoreDNS and wait for it
 	Audit    bool      // record the agents' requests to the API server, for Cluster.Requests
 	Version  string    // of Kubernetes; the default is $KUBERNETES_VERSION, or else programs.DefaultVersion
+	Gates    string    // feature gates of the control plane alone, as in "EnvFiles=true,HostnameOverride=true"
 	Progress io.Writer // the default is standard error
 	KeepLogs string    // a folder to which Down, or a failed Up, copies every log
 }
@@ -55,6 +56,7 @@ type Cluster struct {
 	Client *kubernetes.Clientset // from Config
 
 	checkout string
+	gates    string
 	keepLogs string
 	guard    *os.File // a pipe to "labinit guard", which destroys the instance if it closes with nothing written
 }
@@ -64,6 +66,7 @@ type record struct {
 	Cache    programs.Cache
 	Checkout string
 	Nodes    int
+	Gates    string
 }
 
 // Setup installs and builds what a cluster needs, and with suite what upstream's e2e suite needs too.
@@ -108,7 +111,7 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 	if o.DNS && !slices.ContainsFunc(o.Nodes, func(a Agent) bool { return a.Kind != None }) {
 		return nil, errors.New("CoreDNS needs a node with an agent")
 	}
-	r := record{Nodes: len(o.Nodes)}
+	r := record{Nodes: len(o.Nodes), Gates: o.Gates}
 	if r.Cache, err = Setup(ctx, o, false); err != nil {
 		return nil, err
 	}
@@ -200,7 +203,7 @@ func Attach(name string) (*Cluster, error) {
 }
 
 func newCluster(name, dir string, r record) *Cluster {
-	c := &Cluster{Name: name, Dir: dir, Cache: r.Cache, checkout: r.Checkout}
+	c := &Cluster{Name: name, Dir: dir, Cache: r.Cache, checkout: r.Checkout, gates: r.Gates}
 	c.Hub = &Host{Name: "hub", IP: sandbox.HubIP, cluster: c, home: filepath.Join(dir, "hub")}
 	for number := 1; number <= r.Nodes; number++ {
 		name := fmt.Sprint("node", number)

@@ -25,7 +25,7 @@ var (
 
 func TestMain(m *testing.M) {
 	agent := lab.Agent{Kind: lab.Keelson}
-	labtest.Main(m, lab.Options{Name: "test", Nodes: []lab.Agent{agent, agent}, DNS: true}, func(c *lab.Cluster) (err error) {
+	labtest.Main(m, lab.Options{Name: "test", Nodes: []lab.Agent{agent, agent}, DNS: true, Gates: podGates}, func(c *lab.Cluster) (err error) {
 		cluster, client, nodes, node1, node2 = c, c.Client, c.Nodes, c.Nodes[0], c.Nodes[1]
 		keelson, err = labtest.Program()
 		return err

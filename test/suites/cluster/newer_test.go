@@ -36,6 +36,13 @@ func (f *fixture) newerPod(name, spec, container string) *v1.Pod {
 	return pod
 }
 
+// stores reports whether a pod's spec has a field of this name, at any depth.
+func (f *fixture) stores(pod *v1.Pod, field string) bool {
+	stored, err := json.Marshal(pod.Spec)
+	f.Must(err)
+	return strings.Contains(string(stored), `"`+field+`"`)
+}
+
 func (f *fixture) assertRefusedFor(pod *v1.Pod, field string) {
 	status := f.AwaitEnd(pod.Name, v1.PodFailed).Status
 	if status.Reason != "PodFeatureUnsupported" || !strings.Contains(status.Message, "."+field) {
@@ -49,19 +56,14 @@ func (f *fixture) assertRefusedFor(pod *v1.Pod, field string) {
 // A default API server drops the fields that are still alpha. The unit tests of admission cover those.
 func TestFieldsOfALaterControlPlaneAreRefusedByName(t *testing.T) {
 	f := parallel(t)
-	minor := f.since(35)
+	minor := f.since(36)
 	const projected = "volumes: [{name: v, projected: {sources: [%s]}}]"
 	for i, c := range []struct {
 		field           string
 		since           uint // the release that has it on by default
 		spec, container string
 	}{
-		{"hostnameOverride", 35, "hostnameOverride: other", ""},
-		{"restartPolicy", 35, "", "restartPolicy: Never"},
-		{"restartPolicyRules", 35, "", "{restartPolicy: Never, restartPolicyRules: [{action: Restart, exitCodes: {operator: In, values: [42]}}]}"},
 		{"restartPolicyRules", 36, "", "{restartPolicy: Never, restartPolicyRules: [{action: RestartAllContainers, exitCodes: {operator: In, values: [42]}}]}"},
-		{"restartPolicy", 35, "initContainers: [{name: init, image: '" + lab.Busybox + "', restartPolicy: OnFailure}]", ""},
-		{"fileKeyRef", 35, "volumes: [{name: v, emptyDir: {}}]", "env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: env, key: A}}}]"},
 		{"clusterTrustBundle", 37, fmt.Sprintf(projected, "{clusterTrustBundle: {name: roots, path: roots.pem}}"), ""},
 		{"podCertificate", 37, fmt.Sprintf(projected, "{podCertificate: {signerName: example.com/pods, keyType: ED25519, credentialBundlePath: id.pem}}"), ""},
 	} {
@@ -69,9 +71,7 @@ func TestFieldsOfALaterControlPlaneAreRefusedByName(t *testing.T) {
 			continue
 		}
 		pod := f.Create(f.newerPod(fmt.Sprint("newer-", i), c.spec, c.container))
-		stored, err := json.Marshal(pod.Spec)
-		f.Must(err)
-		f.Must(labtest.Want(strings.Contains(string(stored), `"`+c.field+`"`), "the API server dropped %s: %s", c.field, stored))
+		f.Must(labtest.Want(f.stores(pod, c.field), "the API server dropped %s", c.field))
 		f.assertRefusedFor(pod, c.field)
 	}
 }

@@ -30,6 +30,7 @@ type Options struct {
 	On          string // a running instance to use, in place of new ones
 	Jobs        int    // specs at a time in a lane
 	Version     string // of Kubernetes
+	Gates       string // feature gates of new clusters: of the control plane and the kubelet half
 	Out         io.Writer
 }
 
@@ -201,13 +202,17 @@ func (r run) nodes(lane string) []lab.Agent {
 	if r.Mode != "" {
 		agent.ProxyConfig = fmt.Sprintf("mode: %q", r.Mode)
 	}
+	if r.Gates != "" {
+		agent.Flags = []string{"--feature-gates=" + r.Gates}
+	}
 	if lane != zonesLane {
 		return []lab.Agent{agent, agent}
 	}
 	var nodes []lab.Agent
 	for _, zone := range []string{"a", "b", "c"} {
-		agent.Flags = []string{"--node-labels=topology.kubernetes.io/zone=" + zone}
-		nodes = append(nodes, agent, agent)
+		zoned := agent
+		zoned.Flags = append(slices.Clip(agent.Flags), "--node-labels=topology.kubernetes.io/zone="+zone)
+		nodes = append(nodes, zoned, zoned)
 	}
 	return nodes
 }
@@ -220,7 +225,7 @@ func (r run) track(ctx context.Context, t track) (err error) {
 	} else {
 		c, err = lab.Up(ctx, lab.Options{
 			Name: fmt.Sprintf("e2e%d-%s", os.Getpid(), name), Nodes: r.nodes(name),
-			DNS: true, Version: r.Version, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
+			DNS: true, Version: r.Version, Gates: r.Gates, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
 		})
 	}
 	if err != nil {

@@ -11,7 +11,7 @@ import (
 )
 
 func runConformance(ctx context.Context, cluster lab.Options, args []string) error {
-	o := conformance.Options{Version: cluster.Version, Out: os.Stdout}
+	o := conformance.Options{Version: cluster.Version, Gates: cluster.Gates, Out: os.Stdout}
 	flags := flag.NewFlagSet("lab conformance", flag.ExitOnError)
 	flags.StringVar(&o.Suite, "suite", "conformance", "conformance, pods, network, storage, quick or all")
 	flags.StringVar(&o.Focus, "focus", "", "run only the suite's specs that match this `regexp`")

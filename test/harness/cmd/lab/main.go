@@ -17,7 +17,7 @@ import (
 	"keelson/test/harness/lab"
 )
 
-const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] COMMAND
+const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=true,…] COMMAND
 
   setup [suite]            install what a cluster needs, and what upstream's e2e suite needs
   up [AGENT…]              start a node for each AGENT (keelson, stock or none; two keelson by default) and CoreDNS
@@ -38,6 +38,7 @@ func main() {
 	var o lab.Options
 	flag.StringVar(&o.Name, "name", lab.DefaultName, "")
 	flag.StringVar(&o.Version, "version", "", "")
+	flag.StringVar(&o.Gates, "gates", "", "")
 	flag.Usage = func() { fmt.Fprint(os.Stderr, usage) }
 	flag.Parse()
 	if flag.NArg() == 0 {
