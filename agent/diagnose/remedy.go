@@ -58,6 +58,7 @@ func failureRemedy(kind plan.Kind, cause string) string {
 			hint{`network`, "look at the log of the network add-on on this node"})
 	case plan.Start:
 		hints = append(hints,
+			hint{`from env file.*not an emptyDir`, "name an emptyDir in the fileKeyRef, and mount it in the container that writes the file"},
 			hint{`from env file.*no such file`, "have an init container write that file to the volume, or correct the path, or mark the reference optional"},
 			hint{`key ".*" not found in file`, "write a line KEY='value' to that file, or correct the key, or mark the reference optional"},
 			hint{`(from|in) env file`, "correct what writes that file: it must be a regular file in the emptyDir, of at most 1 MiB, with lines of KEY='value'"},

@@ -125,9 +125,9 @@ func setWaiting(status *v1.ContainerStatus, s *plan.State, c *v1.Container, inst
 	} else if last != nil && last.ContainerID == status.ContainerID && last.State.Waiting != nil {
 		// The next instance is about to start. Keep the last reason until then, so that the status does not flap.
 		waiting = last.State.Waiting
-	} else if _, role := podspec.Container(s.Pod, c.Name); s.RestartForced(instance) || role == podspec.Init && c.RestartPolicy != nil {
-		// The API server treats a terminated state as final if the restart policy would not restart it. For an
-		// init container, that of 1.34 looks only at the pod's policy.
+	} else if _, role := podspec.Container(s.Pod, c.Name); s.RestartForced(instance) || role != podspec.Sidecar && c.RestartPolicy != nil {
+		// The API server treats a terminated state as final if the restart policy would not restart it. That of 1.34
+		// looks only at the pod's policy for an init container, and for a mirror pod while its gate is off.
 		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
 	}
 	if waiting != nil {

@@ -210,8 +210,8 @@ func TestAContainersOwnPolicyDecidesThePhase(t *testing.T) {
 	}{
 		{v1.RestartPolicyAlways, v1.ContainerRestartPolicyNever, false, v1.PodFailed, true},
 		{v1.RestartPolicyAlways, v1.ContainerRestartPolicyNever, true, v1.PodFailed, true},
-		{v1.RestartPolicyNever, v1.ContainerRestartPolicyOnFailure, false, v1.PodRunning, true},
-		// The API server would hold this one to its end.
+		// The API server could take a terminated state of these for final.
+		{v1.RestartPolicyNever, v1.ContainerRestartPolicyOnFailure, false, v1.PodRunning, false},
 		{v1.RestartPolicyNever, v1.ContainerRestartPolicyOnFailure, true, v1.PodPending, false},
 	} {
 		s := oneInstance(test.pod, rt.ContainerState_CONTAINER_EXITED, 1)

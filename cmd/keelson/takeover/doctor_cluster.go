@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -90,6 +92,10 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 		if result := admission.Check(pod, nil, node, policy); result.Reason != "" && !result.Shortage && !result.Affinity {
 			s.add(fail, "pods", fmt.Sprintf("%s would be refused: %s: %s", name, result.Reason, result.Message), "change the pod, or move it to another node")
 		}
+		if readsUnquotedEnvFile(pod, s.node.Status.NodeInfo.KubeletVersion) {
+			s.add(fail, "pods", name+" has a fileKeyRef, whose file this kubelet reads as KEY=value and Keelson as KEY='value'",
+				"move the pod to another node, and quote the values before it runs on Keelson")
+		}
 		for _, volume := range pod.Spec.Volumes {
 			kind, err := s.unsupportedKind(ctx, pod, &volume)
 			if err != nil {
@@ -103,6 +109,19 @@ func (s *survey) checkPods(ctx context.Context, features *rt.RuntimeFeatures) {
 	if len(s.Findings) == before {
 		s.pass("pods", "Keelson can run all %d", checked)
 	}
+}
+
+// readsUnquotedEnvFile reports whether a pod has a fileKeyRef under stock 1.34, whose alpha syntax later releases refuse.
+func readsUnquotedEnvFile(pod *v1.Pod, agentVersion string) bool {
+	if !strings.HasPrefix(agentVersion, "v1.34.") || strings.Contains(agentVersion, "keelson") {
+		return false
+	}
+	for c := range podspec.Containers(pod) {
+		if slices.ContainsFunc(c.Env, func(e v1.EnvVar) bool { return e.ValueFrom != nil && e.ValueFrom.FileKeyRef != nil }) {
+			return true
+		}
+	}
+	return false
 }
 
 // unsupportedKind returns the kind of a volume, or of its PersistentVolume, if Keelson cannot mount it.

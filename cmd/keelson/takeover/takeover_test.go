@@ -219,3 +219,16 @@ func TestBadFlagsAreRefusedByName(t *testing.T) {
 		}
 	}
 }
+
+func TestAnEnvFileOfStock134IsNotTakenOver(t *testing.T) {
+	pod := &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{Env: []v1.EnvVar{{Name: "PLAIN"}}}}}}
+	if readsUnquotedEnvFile(pod, "v1.34.3") {
+		t.Error("a pod without a fileKeyRef was named")
+	}
+	pod.Spec.Containers[0].Env[0].ValueFrom = &v1.EnvVarSource{FileKeyRef: &v1.FileKeySelector{}}
+	for agent, want := range map[string]bool{"v1.34.3": true, "v1.34.3+keelson.0.1.0": false, "v1.35.4": false} {
+		if got := readsUnquotedEnvFile(pod, agent); got != want {
+			t.Errorf("under %s: got %t", agent, got)
+		}
+	}
+}
