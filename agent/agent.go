@@ -19,6 +19,7 @@ import (
 	"keelson/agent/pod"
 	"keelson/cri"
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 	"keelson/internal/writes"
 )
 
@@ -113,7 +114,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 
 // newBuilder prepares the clients of the API server and the runtime, and the node. It makes no request.
 func newBuilder(cfg *config.Config, proxy Proxy, failures *writes.Failures) (_ *builder, err error) {
-	b := &builder{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroups: &pendingCgroups{ready: make(chan struct{})}}
+	b := &builder{cfg: cfg, proxy: proxy, metrics: prometheus.NewRegistry(), pool: pod.NewPool(), cgroups: &pendingCgroups{ready: wake.NewLatch()}}
 	b.metrics.MustRegister(failures)
 	if b.identity, b.client, err = b.apiClient(); err != nil {
 		return nil, err

@@ -73,8 +73,12 @@ func (b *builder) podLoop(allocator *resources.Resources, static staticPods, dep
 
 // healthy fails when the runtime has not been listed for longer than two calls that time out would explain.
 func (l *podLoop) healthy() error {
-	if watcher := l.watcher.Load(); watcher != nil && watcher.SinceLastRelist() > 2*l.callTimeout+time.Minute {
-		return fmt.Errorf("pods were last compared with the runtime %s ago", watcher.SinceLastRelist().Round(time.Second))
+	watcher := l.watcher.Load()
+	if watcher == nil {
+		return nil
+	}
+	if since := watcher.SinceLastRelist(); since > 2*l.callTimeout+time.Minute {
+		return fmt.Errorf("pods were last compared with the runtime %s ago", since.Round(time.Second))
 	}
 	return nil
 }
@@ -82,16 +86,16 @@ func (l *podLoop) healthy() error {
 // pendingCgroups is the cgroup tree, which cannot be made until the runtime has named its cgroup driver.
 type pendingCgroups struct {
 	tree  *cgroup.Tree
-	ready chan struct{}
+	ready *wake.Latch
 }
 
 func (p *pendingCgroups) set(tree *cgroup.Tree) {
 	p.tree = tree
-	close(p.ready)
+	p.ready.Open()
 }
 
 func (p *pendingCgroups) await(ctx context.Context) (*cgroup.Tree, error) {
-	if !wake.Await(ctx, p.ready) {
+	if !p.ready.Wait(ctx) {
 		return nil, ctx.Err()
 	}
 	return p.tree, nil

@@ -147,5 +147,6 @@ func (n *notifier) run(ctx context.Context) {
 
 // onLogChange calls changed at the next change in the directory of logPath, unless cancel is called first.
 func (n *notifier) onLogChange(logPath string, changed func()) (cancel func(), ok bool) {
-	return n.Once(filepath.Dir(logPath), unix.IN_MODIFY|unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_CLOSE_WRITE, &changed)
+	cancel, err := n.Watch(filepath.Dir(logPath), unix.IN_MODIFY|unix.IN_CREATE|unix.IN_DELETE|unix.IN_MOVE|unix.IN_CLOSE_WRITE, &changed)
+	return cancel, err == nil
 }

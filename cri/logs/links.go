@@ -128,7 +128,7 @@ func (r *Rotator) KeepLinks(ctx context.Context, containersDir string) error {
 	// The pause lets a bulk removal finish, so that one pass repairs all of it.
 	for failing := false; wake.Sleep(ctx, pollInterval, nil); {
 		err := os.MkdirAll(containersDir, 0o755)
-		cancel, _ := r.changes.Once(containersDir+"/.", unix.IN_DELETE|unix.IN_MOVED_FROM, new(removed.Send))
+		cancel, _ := r.changes.Watch(containersDir+"/.", unix.IN_DELETE|unix.IN_MOVED_FROM, new(removed.Send))
 		if err == nil {
 			err = r.relink(containersDir)
 		}

@@ -81,12 +81,6 @@ func (w *Watcher[K]) Watch(dir string, events uint32, key K) (cancel func(), err
 	}, nil
 }
 
-// Once is Watch for a caller that does not need the cause of a failure.
-func (w *Watcher[K]) Once(dir string, events uint32, key K) (cancel func(), ok bool) {
-	cancel, err := w.Watch(dir, events, key)
-	return cancel, err == nil
-}
-
 func (w *Watcher[K]) read(changed func(K)) {
 	buffer := make([]byte, 4096)
 	for {

@@ -11,17 +11,17 @@ import (
 func TestOnlyKeysThatAreStillWantedAreReportedOnce(t *testing.T) {
 	w := Watcher[string]{MaxWatches: 1}
 	dir, reported := t.TempDir(), make(chan string, 10)
-	if _, ok := w.Once(dir, unix.IN_CREATE, "early"); ok {
+	if _, err := w.Watch(dir, unix.IN_CREATE, "early"); err == nil {
 		t.Error("a watch was added before Open")
 	}
 	if err := w.Open(func(key string) { reported <- key }); err != nil {
 		t.Fatal(err)
 	}
-	cancel, _ := w.Once(dir, unix.IN_CREATE, "cancelled")
-	w.Once(dir, unix.IN_CREATE, "wanted")
-	w.Once(dir, unix.IN_CREATE, "wanted")
+	cancel, _ := w.Watch(dir, unix.IN_CREATE, "cancelled")
+	_, _ = w.Watch(dir, unix.IN_CREATE, "wanted")
+	_, _ = w.Watch(dir, unix.IN_CREATE, "wanted")
 	cancel()
-	if _, ok := w.Once(t.TempDir(), unix.IN_CREATE, "extra"); ok {
+	if _, err := w.Watch(t.TempDir(), unix.IN_CREATE, "extra"); err == nil {
 		t.Error("a watch was added beyond MaxWatches")
 	}
 	for _, name := range []string{"a", "b"} {
@@ -34,7 +34,7 @@ func TestOnlyKeysThatAreStillWantedAreReportedOnce(t *testing.T) {
 	if first != "wanted" || len(reported) > 0 {
 		t.Errorf("reported %q and %d more", first, len(reported))
 	}
-	if _, ok := w.Once(dir, unix.IN_CREATE, "late"); ok {
+	if _, err := w.Watch(dir, unix.IN_CREATE, "late"); err == nil {
 		t.Error("a watch was added after Close")
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"keelson/test/bench/apipods"
 	"keelson/test/harness/lab"
+	"keelson/test/harness/labtest"
 )
 
 const (
@@ -92,7 +93,7 @@ for i in $(seq %[1]d); do (head -c %[2]d /dev/zero; echo) & sleep 1; wait; done`
 	}
 	return t.during(ctx, pod, func(ctx context.Context) error {
 		go func() {
-			for pause(ctx, time.Second) {
+			for labtest.Sleep(ctx, time.Second) == nil {
 				_, _ = read(ctx, v1.PodLogOptions{TailLines: new(int64(1))}) // The follower shows that logs can be read.
 			}
 		}()

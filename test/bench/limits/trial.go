@@ -16,6 +16,7 @@ import (
 	"keelson/test/bench/apipods"
 	"keelson/test/bench/proc"
 	"keelson/test/harness/lab"
+	"keelson/test/harness/labtest"
 )
 
 const (
@@ -81,7 +82,7 @@ func (t *trial) run(ctx context.Context, l load) (r result, err error) {
 	beside.Go(func() error {
 		for {
 			took, err := t.startOther(ctx)
-			if r.underLoad = append(r.underLoad, took); err != nil || !pause(loaded, time.Second) {
+			if r.underLoad = append(r.underLoad, took); err != nil || labtest.Sleep(loaded, time.Second) != nil {
 				return err
 			}
 		}
@@ -148,16 +149,6 @@ func descriptors(pids []int) (total float64, _ error) {
 		total += float64(len(open))
 	}
 	return total, nil
-}
-
-// pause reports false if ctx ends first.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }
 
 func (t *trial) poll(ctx context.Context, what string, met func(context.Context) bool) error {
