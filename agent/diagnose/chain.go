@@ -13,6 +13,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/internal/diagnosis"
+	"keelson/internal/podspec"
 	"keelson/internal/steps"
 	"keelson/internal/writes"
 )
@@ -68,7 +69,7 @@ func (c *chain) step(s steps.Step) diagnosis.Step {
 // writesOf picks a pod's failures. The API knows a static pod by its name, under another UID.
 func writesOf(pod *v1.Pod, all []writes.Failure) []writes.Failure {
 	return slices.DeleteFunc(slices.Clone(all), func(f writes.Failure) bool {
-		return f.Pod != pod.UID && (f.Target != writes.API || f.Pod != "" || f.Object != pod.Namespace+"/"+pod.Name)
+		return f.Pod != pod.UID && (f.Target != writes.API || f.Pod != "" || f.Object != podspec.Name(pod).String())
 	})
 }
 

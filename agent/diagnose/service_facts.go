@@ -22,6 +22,7 @@ import (
 	"keelson/internal/ipfamily"
 	"keelson/internal/netns"
 	"keelson/internal/nfnl"
+	"keelson/internal/podspec"
 	"keelson/internal/writes"
 	"keelson/network/proxy/service"
 )
@@ -121,7 +122,7 @@ func (s Sources) tryFromPod(ctx context.Context, f serviceFacts) client {
 	defer cancel()
 	var none client
 	for _, d := range candidates[:min(len(candidates), maxClients)] {
-		c := client{name: "pod " + d.Pod.Namespace + "/" + d.Pod.Name}
+		c := client{name: "pod " + podspec.Name(d.Pod).String()}
 		addresses := f.fromPod(ipsOf(d))
 		if len(addresses) == 0 {
 			none.unavailable = cmp.Or(none.unavailable, c.name+unsuited)

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/kube"
+	"keelson/internal/podspec"
 	"keelson/internal/writes"
 )
 
@@ -148,7 +149,7 @@ func (s *Store) refresh(ctx context.Context, t *token, key tokenKey, pod *v1.Pod
 	defer s.mu.Unlock()
 	// The failure of a pod that has not started shows in its events, so it is not listed as a failing write.
 	if err == nil || pod.Status.Phase == v1.PodRunning {
-		s.report(ctx, pod.UID, writes.Write{Kind: "token request", Object: pod.Namespace + "/" + pod.Name + key.audience()}, err)
+		s.report(ctx, pod.UID, writes.Write{Kind: "token request", Object: podspec.Name(pod).String() + key.audience()}, err)
 	}
 	close(t.pending)
 	t.pending = nil

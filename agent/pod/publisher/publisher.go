@@ -177,7 +177,7 @@ func (p *Publisher) write(ctx context.Context, done chan<- struct{}) {
 		if contended = err == nil && (contended || conflict); !conflict {
 			coalesceUntil = time.Time{}
 		}
-		subject = writes.Write{Target: writes.API, Kind: "pod status", Object: stored.Namespace + "/" + stored.Name}
+		subject = writes.Write{Target: writes.API, Kind: "pod status", Object: podspec.Name(stored).String()}
 		writes.Report(ctx, subject, err)
 		if err == nil {
 			retry = wake.Backoff(firstRetry, maxRetry)
