@@ -6,6 +6,9 @@ import (
 	"net/netip"
 
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+
+	"keelson/internal/gates"
+	"keelson/internal/version"
 )
 
 // BridgeNetwork is the value of --pod-network that turns the built-in pod network on.
@@ -28,6 +31,9 @@ type Config struct {
 	ExternalCloudProvider bool
 	// AllocatableIgnoresEviction means that the hard eviction thresholds are not subtracted from allocatable.
 	AllocatableIgnoresEviction bool
+	// Release is the release that the node behaves as, and Gates are featureGates over that release's defaults.
+	Release *version.Current
+	Gates   gates.Set
 	// Version is the one that the Node reports.
 	Version string
 	// IgnoreExecProbeTimeouts and NoCheckpoints are true if the gates ExecProbeTimeout and ContainerCheckpoint are off.

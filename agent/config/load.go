@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"keelson/internal/gates"
 	"keelson/internal/version"
 )
 
@@ -57,6 +58,8 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	if err := c.complete(); err != nil {
 		return nil, nil, err
 	}
+	c.Release = version.NewCurrent(version.Oldest)
+	c.Gates = gates.Set{Given: c.FeatureGates, Current: c.Release}
 	if err := errors.Join(l.validate(c), l.checkUnsupported(c), l.applyGates(c)); err != nil {
 		return nil, nil, err
 	}

@@ -37,7 +37,7 @@ type gate struct {
 func gatesOfRelease() map[string]gate {
 	all := map[string]gate{}
 	for line := range strings.Lines(table) {
-		if row := append(strings.Fields(line), make([]string, 7)...); row[0] != "#" && row[1] >= release {
+		if row := append(strings.Fields(line), make([]string, 7)...); row[0] != "#" && (row[1] == release || row[4] != "") {
 			all[row[0]] = gate{row[2], row[3] == "true", row[4], row[5], row[6], strings.TrimSpace(strings.Join(row[7:], " "))}
 		}
 	}

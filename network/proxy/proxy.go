@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"keelson/internal/kube"
+	"keelson/internal/version"
 	"keelson/internal/wake"
 	"keelson/network/proxy/config"
 	"keelson/network/proxy/ebpf"
@@ -34,6 +35,8 @@ type Options struct {
 	Connection func() *rest.Config
 	// NodeIPs, if set, are used in place of the Node's addresses.
 	NodeIPs []netip.Addr
+	// Release is the release that the process behaves as.
+	Release *version.Current
 }
 
 // A Proxy implements Services on one node.
