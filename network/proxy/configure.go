@@ -11,6 +11,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"keelson/internal/gates"
 	"keelson/internal/kube"
 	"keelson/internal/wake"
 	"keelson/network/proxy/config"
@@ -35,6 +36,11 @@ func (p *Proxy) setConfig(cfg *config.Config) (err error) {
 		slog.Warn(warning)
 	}
 	return nil
+}
+
+// gates returns the feature gates of the current configuration, which are the proxy half's own.
+func (p *Proxy) gates() gates.Set {
+	return gates.Set{Given: p.config.FeatureGates(), Current: p.options.Release}
 }
 
 func (p *Proxy) sharesConnection(cfg *config.Config) bool {

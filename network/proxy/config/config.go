@@ -53,6 +53,9 @@ func (c *Config) InEffect(mode string) v1alpha1.KubeProxyConfiguration {
 	return source
 }
 
+// FeatureGates returns the gates that the configuration sets.
+func (c *Config) FeatureGates() map[string]bool { return c.source.FeatureGates }
+
 // SameAs reports whether two configurations have the same fields after defaulting.
 func (c *Config) SameAs(other *Config) bool { return reflect.DeepEqual(c.source, other.source) }
 
