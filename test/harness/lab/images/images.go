@@ -65,6 +65,7 @@ func Build(ctx context.Context, cache programs.Cache, suite bool) error {
 			{"build-image/distroless-iptables:v0.7.13", shell, on(busybox, p.hostPrograms("conntrack"))},
 			{"etcd:3.6.4-0", registry.Config{Cmd: []string{"etcd"}}, on(busybox, p.program("etcd", "usr/local/bin/etcd"))},
 			{e2e + "agnhost:2.54", entrypoint("/agnhost", "pause"), on(busybox, tools, coredns, agnhost)},
+			{e2e + "glibc-dns-testing:2.1.1", shell, on(busybox, tools, coredns)},
 			{e2e + "ipc-utils:1.3", shell, on(busybox, p.hostPrograms("ipcmk", "ipcs", "ipcrm"))},
 			{e2e + "jessie-dnsutils:1.7", shell, on(busybox, tools, coredns)},
 			{e2e + "kitten:1.7", web, on(busybox, tools, coredns, agnhost, p.upstreamFiles("kitten/html/*"))},
@@ -76,6 +77,9 @@ func Build(ctx context.Context, cache programs.Cache, suite bool) error {
 	}
 	if p.err != nil {
 		return p.err
+	}
+	if all, err = withReleaseTags(all, source); err != nil {
+		return err
 	}
 	for _, i := range all {
 		if err := i.put(Store(cache)); err != nil {

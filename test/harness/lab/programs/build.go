@@ -88,6 +88,11 @@ func (c Cache) KubernetesTool(ctx context.Context, name, pkg string) (string, er
 }
 
 func (c Cache) installKubernetes(ctx context.Context) error {
+	return c.InstallKubernetes(ctx, "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl", "kubeadm")
+}
+
+// InstallKubernetes makes sure of some of the release's programs, for a test that needs no more of it.
+func (c Cache) InstallKubernetes(ctx context.Context, names ...string) error {
 	if c.conda(ctx, c.kubernetesDir(""), "kube-apiserver",
 		"kubernetes-server="+c.Version, "kubernetes-node="+c.Version, "kubernetes-client="+c.Version) {
 		return nil
@@ -97,7 +102,7 @@ func (c Cache) installKubernetes(ctx context.Context) error {
 		flags += fmt.Sprintf(" -X %[1]s.gitVersion=v%[2]s -X %[1]s.gitMajor=1 -X %[1]s.gitMinor=%[3]s",
 			pkg, c.Version, strings.Split(c.Version, ".")[1])
 	}
-	for _, name := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl", "kubeadm"} {
+	for _, name := range names {
 		if err := c.buildKubernetes(ctx, name, "build", flags, "k8s.io/kubernetes/cmd/"+name); err != nil {
 			return err
 		}

@@ -16,11 +16,14 @@ import (
 	"time"
 )
 
-// DefaultVersion is the Kubernetes release that Keelson follows.
+// DefaultVersion is the oldest release that Keelson serves, and the only one that conda-forge has.
 const DefaultVersion = "1.34.3"
 
 // NewestVersion is the newest release whose control plane Keelson serves.
 const NewestVersion = "1.37.2"
+
+// Versions lists every release that Keelson serves, oldest first.
+func Versions() []string { return []string{DefaultVersion, "1.35.4", "1.36.3", NewestVersion} }
 
 // A Cache holds the programs for one Kubernetes version, outside the checkout.
 type Cache struct {
