@@ -126,11 +126,11 @@ func (*fakeNode) ExecSync(_ context.Context, in *rt.ExecSyncRequest, _ ...grpc.C
 }
 
 func (n *fakeNode) Exec(_ context.Context, in *rt.ExecRequest, _ ...grpc.CallOption) (*rt.ExecResponse, error) {
-	return &rt.ExecResponse{Url: fmt.Sprintf("%s/exec %s %v %v", n.streamURL, in.ContainerId, in.Cmd, streamOptions{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
+	return &rt.ExecResponse{Url: fmt.Sprintf("%s/exec %s %v %v", n.streamURL, in.ContainerId, in.Cmd, struct{ stdin, stdout, stderr, tty bool }{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
 }
 
 func (n *fakeNode) Attach(_ context.Context, in *rt.AttachRequest, _ ...grpc.CallOption) (*rt.AttachResponse, error) {
-	return &rt.AttachResponse{Url: fmt.Sprintf("%s/attach %s %v", n.streamURL, in.ContainerId, streamOptions{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
+	return &rt.AttachResponse{Url: fmt.Sprintf("%s/attach %s %v", n.streamURL, in.ContainerId, struct{ stdin, stdout, stderr, tty bool }{in.Stdin, in.Stdout, in.Stderr, in.Tty})}, nil
 }
 
 func (n *fakeNode) PortForward(_ context.Context, in *rt.PortForwardRequest, _ ...grpc.CallOption) (*rt.PortForwardResponse, error) {

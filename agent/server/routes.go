@@ -54,9 +54,9 @@ func (s *Server) allRoutes() *http.ServeMux {
 	for _, pod := range []string{"/{namespace}/{pod}", "/{namespace}/{pod}/{uid}"} {
 		debug(route(s.run), "POST /run"+pod+"/{container}")
 		for _, method := range []string{"GET", "POST"} {
-			debug(s.stream(s.exec), method+" /exec"+pod+"/{container}")
-			debug(s.stream(s.attach), method+" /attach"+pod+"/{container}")
-			debug(s.stream(s.portForward), method+" /portForward"+pod)
+			debug(s.stream("exec", s.exec), method+" /exec"+pod+"/{container}")
+			debug(s.stream("attach", s.attach), method+" /attach"+pod+"/{container}")
+			debug(s.stream(portForward, s.portForward), method+" /portForward"+pod)
 		}
 	}
 

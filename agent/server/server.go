@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
@@ -58,6 +59,8 @@ type Server struct {
 	gzip    gzipFilter
 	slis    *sliMetrics
 	probes  *prometheus.Registry
+	// webSockets counts the sessions that are translated.
+	webSockets *prometheus.CounterVec
 	// nodeLogs is the folder that /logs serves.
 	nodeLogs string
 }
@@ -81,6 +84,9 @@ func New(o Options) (s *Server, err error) {
 	o.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	s = &Server{Options: o, logs: logs.NewReader(o.Runtime), streams: streamTransport(), slis: newSLIMetrics(), nodeLogs: "/var/log"}
 	s.probes = registryOf(o.ProbeMetrics)
+	s.webSockets = promauto.With(o.Metrics).NewCounterVec(prometheus.CounterOpts{
+		Name: "kubelet_websocket_streaming_requests_total", Help: "Requests for exec, attach and port-forward in kubectl's WebSocket protocols.",
+	}, []string{"subresource"})
 	if !*o.Config.EnableServer {
 		return s, nil
 	}
