@@ -1,14 +1,12 @@
 package gates
 
-import (
-	"strings"
-	"sync"
-
-	"keelson/internal/version"
-)
+import "keelson/internal/version"
 
 // A Set says which gates are on for one half: those that its configuration gives, over the defaults of the current
 // release. The zero Set has the newest release's defaults.
+//
+// Stock refuses to change a gate that its release has locked. A Set does not, since the release changes under a node
+// that runs.
 type Set struct {
 	// Given is the configuration's featureGates.
 	Given   map[string]bool
@@ -17,51 +15,30 @@ type Set struct {
 
 // On reports whether a gate is on now. The answer may change with the release, so do not keep it.
 func (s Set) On(name string) bool {
-	row := s.row(name)
-	if on, given := s.given(name, row); given {
-		return on
-	}
-	return row.byDefault
+	on, _ := s.lookUp(name)
+	return on
 }
 
-// TurnedOff reports whether the configuration turns a gate off, whatever its default.
+// TurnedOff reports whether the configuration turns a gate off: by its name, whatever its default, or through AllBeta.
+// It is for what Keelson does in every release unless it is told not to.
 func (s Set) TurnedOff(name string) bool {
-	row := s.row(name)
-	on, given := s.given(name, row)
-	return given && !on && row.byDefault
+	on, chosen := s.lookUp(name)
+	return chosen && !on
 }
 
 // Changed returns a channel that is closed when the release next changes. Call it before On.
 func (s Set) Changed() <-chan struct{} { return s.Current.Changed() }
 
-func (s Set) given(name string, row stage) (on, given bool) {
-	if on, given = s.Given[name]; !given {
-		on, given = s.Given[map[string]string{"alpha": "AllAlpha", "beta": "AllBeta"}[row.name]]
+// lookUp returns a gate's value, and whether that is the operator's choice. A group that repeats a default is none.
+func (s Set) lookUp(name string) (on, chosen bool) {
+	if on, named := s.Given[name]; named {
+		return on, true
 	}
-	return on, given
-}
-
-// A stage is a gate's maturity and default from one release on.
-type stage struct {
-	release, name string
-	byDefault     bool
-}
-
-func (s Set) row(name string) (last stage) {
-	for _, row := range stages()[name] {
-		if row.release <= s.Current.Release().String() {
-			last = row
+	now := table()[name].stageIn(s.Current.Release())
+	if group, grouped := groups[now.name]; grouped {
+		if on, set := s.Given[group]; set {
+			return on, on != now.byDefault
 		}
 	}
-	return last
+	return now.byDefault, false
 }
-
-var stages = sync.OnceValue(func() map[string][]stage {
-	all := map[string][]stage{}
-	for line := range strings.Lines(table) {
-		if row := strings.Fields(line); len(row) >= 4 && row[0] != "#" {
-			all[row[0]] = append(all[row[0]], stage{row[1], row[2], row[3] == "true"})
-		}
-	}
-	return all
-})
