@@ -92,11 +92,13 @@ func (n *Node) writeFiles() error {
 		"/etc/containerd/config.toml":    containerdConfig,
 		// Every registry name resolves to the lab's own registry, and nothing else is tried.
 		"/etc/containerd/certs.d/_default/hosts.toml": fmt.Sprintf("server = \"http://%s:%d\"\n", sandbox.HubIP, sandbox.RegistryPort),
-		"/etc/kubernetes/pki/ca.crt":                  string(ca),
-		KubeletKubeconfig:                             string(kubelet),
-		KubeletConfigFile:                             kubeletConfig,
-		"/var/lib/kube-proxy/kubeconfig.conf":         string(proxy),
-		ProxyConfigFile:                               proxyConfig,
+		// The exception is the registry that upstream's specs run on the node itself.
+		"/etc/containerd/certs.d/localhost:5000/hosts.toml": "server = \"http://localhost:5000\"\n",
+		"/etc/kubernetes/pki/ca.crt":                        string(ca),
+		KubeletKubeconfig:                                   string(kubelet),
+		KubeletConfigFile:                                   kubeletConfig,
+		"/var/lib/kube-proxy/kubeconfig.conf":               string(proxy),
+		ProxyConfigFile:                                     proxyConfig,
 	} {
 		mode := fs.FileMode(0o644)
 		if text == string(kubelet) || text == string(proxy) {

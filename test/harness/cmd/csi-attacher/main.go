@@ -17,6 +17,7 @@ import (
 func main() {
 	socket := flag.String("csi-address", "", "the driver's socket")
 	flag.Int("v", 0, "ignored")
+	flag.String("feature-gates", "", "ignored")
 	flag.Parse()
 	if err := run(context.Background(), *socket); err != nil {
 		log.Fatal(err)

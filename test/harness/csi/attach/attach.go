@@ -5,6 +5,7 @@ package attach
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -124,11 +125,12 @@ func (a Attacher) attach(ctx context.Context, va *storagev1.VolumeAttachment) er
 		return err
 	}
 	reply, err := a.Controller.ControllerPublishVolume(ctx, request)
+	outcome := map[string]any{"attached": true, "attachmentMetadata": reply.GetPublishContext(), "attachError": nil}
 	if err != nil {
-		return err
+		// An API server before 1.35 drops the code.
+		outcome = map[string]any{"attachError": map[string]any{"message": err.Error(), "errorCode": int32(status.Code(err))}}
 	}
-	attached := storagev1.VolumeAttachmentStatus{Attached: true, AttachmentMetadata: reply.PublishContext}
-	return patch(ctx, a.Client, va.Name, map[string]storagev1.VolumeAttachmentStatus{"status": attached}, "status")
+	return errors.Join(err, patch(ctx, a.Client, va.Name, map[string]any{"status": outcome}, "status"))
 }
 
 func (a Attacher) detach(ctx context.Context, va *storagev1.VolumeAttachment) error {

@@ -3,16 +3,29 @@ package images
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 
 	"keelson/test/harness/lab/programs"
 	"keelson/test/harness/lab/registry"
 )
 
-// BuildCSI stores the images of upstream's CSI mock specs, under the tags that their manifests name. The
+// BuildCSI stores the images of upstream's CSI mock specs, under the tags that the release's manifests name. The
 // provisioner, resizer and registrar are later releases of the real ones, and take minutes to build.
 func BuildCSI(ctx context.Context, cache programs.Cache) error {
+	source, err := cache.KubernetesSource(ctx)
+	if err != nil {
+		return err
+	}
+	wanted, err := mockImages(source)
+	if err != nil {
+		return err
+	}
 	p := &parts{ctx: ctx, cache: cache}
-	all := []image{{"e2e-test-images/busybox:1.36.1-1", registry.Config{Cmd: []string{"sh"}}, on(p.busybox())}}
+	standIns := map[string]image{"e2e-test-images/busybox": {config: registry.Config{Cmd: []string{"sh"}}, layers: on(p.busybox())}}
 	if p.err != nil {
 		return p.err
 	}
@@ -20,22 +33,46 @@ func BuildCSI(ctx context.Context, cache programs.Cache) error {
 		return func() (string, error) { return cache.CSITool(ctx, command) }
 	}
 	for name, build := range map[string]func() (string, error){
-		"csi-provisioner:v5.1.0":            sidecar("external-provisioner/v6/cmd/csi-provisioner"),
-		"csi-resizer:v1.13.1":               sidecar("external-resizer/v2/cmd/csi-resizer"),
-		"csi-node-driver-registrar:v2.13.0": sidecar("node-driver-registrar/cmd/csi-node-driver-registrar"),
-		"csi-attacher:v4.8.0":               func() (string, error) { return cache.LocalTool(ctx, "csi-attacher") },
-		"hostpathplugin:v1.16.1":            func() (string, error) { return cache.MockDriver(ctx) },
+		"csi-provisioner":           sidecar("external-provisioner/v6/cmd/csi-provisioner"),
+		"csi-resizer":               sidecar("external-resizer/v2/cmd/csi-resizer"),
+		"csi-node-driver-registrar": sidecar("node-driver-registrar/cmd/csi-node-driver-registrar"),
+		"csi-attacher":              func() (string, error) { return cache.LocalTool(ctx, "csi-attacher") },
+		"hostpathplugin":            func() (string, error) { return cache.MockDriver(ctx) },
 	} {
 		path, err := build()
 		if err != nil {
 			return err
 		}
-		all = append(all, image{"sig-storage/" + name, entrypoint("/program"), on(registry.Layer{"program": {Source: path}})})
+		standIns["sig-storage/"+name] = image{config: entrypoint("/program"), layers: on(registry.Layer{"program": {Source: path}})}
 	}
-	for _, i := range all {
-		if err := i.put(Store(cache)); err != nil {
-			return fmt.Errorf("build image %s: %w", i.name, err)
+	for _, name := range wanted {
+		repository, _, _ := strings.Cut(name, ":")
+		if i, known := standIns[repository]; known {
+			if err := (image{name, i.config, i.layers}).put(Store(cache)); err != nil {
+				return fmt.Errorf("build image %s: %w", name, err)
+			}
 		}
 	}
 	return nil
+}
+
+// mockImages returns each "repository:tag" that the manifests of a release's mock driver name.
+func mockImages(source string) (names []string, _ error) {
+	pattern := filepath.Join(source, "test/e2e/testing-manifests/storage-csi/mock/*.yaml")
+	paths, _ := filepath.Glob(pattern)
+	imageField := regexp.MustCompile(`image: [^/\s]+/(\S+)`)
+	for _, path := range paths {
+		manifest, err := os.ReadFile(path)
+		if err != nil {
+			return nil, err
+		}
+		for _, match := range imageField.FindAllStringSubmatch(string(manifest), -1) {
+			names = append(names, match[1])
+		}
+	}
+	if len(names) == 0 {
+		return nil, fmt.Errorf("%s names no image", pattern)
+	}
+	slices.Sort(names)
+	return slices.Compact(names), nil
 }

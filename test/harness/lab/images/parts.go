@@ -120,6 +120,7 @@ func (p *parts) tools() registry.Layer {
 
 func (p *parts) agnhost() registry.Layer {
 	layer := p.upstreamFiles("agnhost/porter/localhost.*")
+	maps.Copy(layer, p.fakeRegistry())
 	maps.Copy(layer, registry.Layer{
 		"agnhost":    {Source: p.find("agnhost")},
 		"agnhost-2":  {Link: "agnhost"},

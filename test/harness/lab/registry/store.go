@@ -82,17 +82,34 @@ func (s Store) Put(name string, config Config, layers []Blob) (string, error) {
 
 // Layers returns the layers of a stored image.
 func (s Store) Layers(name string) ([]Blob, error) {
-	digest, err := s.resolve(name)
+	_, m, err := s.readManifest(name)
+	return m.Layers, err
+}
+
+// Export returns the digest of a stored image's manifest, and by digest the manifest and all that it refers to.
+func (s Store) Export(name string) (digest string, blobs map[string][]byte, _ error) {
+	digest, m, err := s.readManifest(name)
 	if err != nil {
-		return nil, err
+		return "", nil, err
+	}
+	blobs = map[string][]byte{}
+	for _, blob := range append(m.Layers, m.Config, Blob{Digest: digest}) {
+		if blobs[blob.Digest], err = os.ReadFile(s.blobFile(blob.Digest)); err != nil {
+			return "", nil, err
+		}
+	}
+	return digest, blobs, nil
+}
+
+func (s Store) readManifest(name string) (digest string, m manifest, err error) {
+	if digest, err = s.resolve(name); err != nil {
+		return "", m, err
 	}
 	text, err := os.ReadFile(s.blobFile(digest))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		err = json.Unmarshal(text, &m)
 	}
-	var m manifest
-	err = json.Unmarshal(text, &m)
-	return m.Layers, err
+	return digest, m, err
 }
 
 func (s Store) resolve(name string) (string, error) {
