@@ -122,6 +122,7 @@ func newBuilder(cfg *config.Config, proxy Proxy, failures *writes.Failures) (_ *
 	if err := b.offlineCopy(); err != nil {
 		return nil, err
 	}
+	b.followControlPlane()
 	if b.runtime, err = cri.Dial(cfg.ContainerRuntimeEndpoint, cfg.ImageServiceEndpoint, cfg.RuntimeRequestTimeout.Duration); err != nil {
 		return nil, err
 	}

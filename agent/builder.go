@@ -18,6 +18,7 @@ import (
 	"keelson/agent/offline"
 	"keelson/agent/pod"
 	"keelson/cri"
+	"keelson/internal/follower"
 	"keelson/internal/kube"
 )
 
@@ -30,9 +31,10 @@ type builder struct {
 	// proxy is nil unless the proxy half runs too.
 	proxy   Proxy
 	metrics *prometheus.Registry
-	// identity and client are nil on a node that runs static pods alone.
+	// identity, client and follower are nil on a node that runs static pods alone.
 	identity *credentials.Client
 	client   *kube.Client
+	follower *follower.Follower
 	runtime  *cri.Client
 	events   record.EventRecorder
 	objects  *objects.Store
@@ -72,6 +74,15 @@ func (b *builder) apiClient() (*credentials.Client, *kube.Client, error) {
 	client.RegisterMetrics(b.metrics)
 	b.run(identity.Run)
 	return identity, client, nil
+}
+
+// followControlPlane keeps the release of both halves in step with the API server's.
+func (b *builder) followControlPlane() {
+	b.metrics.MustRegister(b.cfg.Release.BuildInfo())
+	if b.client != nil {
+		b.follower = follower.New(b.client, b.cfg.Release, b.cfg.RootDir)
+		b.run(b.follower.Run)
+	}
 }
 
 // offlineCopy has both halves keep on disk what they read from the API server. Without --offline-restart it removes an

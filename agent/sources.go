@@ -60,6 +60,7 @@ func (b *builder) watchAPIPods() {
 			b.pool.APIRestored()
 		}
 		if wake.Await(ctx, pods.Listed()) {
+			b.follower.Ensure(ctx)
 			b.pool.APISynced()
 		}
 		return nil

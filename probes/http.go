@@ -80,7 +80,7 @@ func newRequest(ctx context.Context, t Target, action *v1.HTTPGetAction, purpose
 
 // userAgent returns stock's, such as kube-probe/1.34, which servers use to keep probes out of their logs.
 func userAgent(purpose string) string {
-	return "kube-" + purpose + "/" + version.Kubernetes[1:strings.LastIndexByte(version.Kubernetes, '.')]
+	return "kube-" + purpose + "/" + version.Oldest.String()
 }
 
 // send makes a request on connections of its own, which end with its context.

@@ -34,8 +34,8 @@ type Config struct {
 	// Release is the release that the node behaves as, and Gates are featureGates over that release's defaults.
 	Release *version.Current
 	Gates   gates.Set
-	// Version is the one that the Node reports.
-	Version string
+	// PinnedRelease is --kubernetes-release, or 0.
+	PinnedRelease version.Release
 	// IgnoreExecProbeTimeouts and NoCheckpoints are true if the gates ExecProbeTimeout and ContainerCheckpoint are off.
 	IgnoreExecProbeTimeouts, NoCheckpoints bool
 

@@ -6,13 +6,11 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
-
-	"keelson/internal/version"
 )
 
 // Default returns the settings of a node with no flags and no files. NodeName and Hostname are empty.
 func Default() *Config {
-	c := &Config{RootDir: "/var/lib/kubelet", CertDir: "/var/lib/kubelet/pki", Version: version.String()}
+	c := &Config{RootDir: "/var/lib/kubelet", CertDir: "/var/lib/kubelet/pki"}
 	fillDefaults(&c.KubeletConfiguration)
 	return c
 }

@@ -1,6 +1,10 @@
 package config
 
-import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"keelson/internal/version"
+)
 
 // A flag describes one command-line flag.
 type flag struct {
@@ -27,6 +31,7 @@ func unused(name string, v value) flag       { return flag{name: name, help: noE
 // bound to c, which must be defaulted.
 func (l *loader) flags(c *Config) []flag {
 	return []flag{
+		option("kubernetes-release", version.PinUsage, value{kind: "release", set: l.version.SetPin}),
 		option("offline-restart", "keep pods and what they need, Secrets too, on disk, to start them after a reboot with no API server", toggle(&c.OfflineRestart)),
 		option("pod-network", `"bridge" to give pods a network with no add-on`, text(&c.PodNetwork)),
 		option("proxy-config", "also run the proxy half, on this KubeProxyConfiguration", text(&c.ProxyConfig)),
@@ -47,7 +52,7 @@ func (l *loader) flags(c *Config) []flag {
 		option("node-labels", "labels to register the Node with", labels(&c.NodeLabels)),
 		option("root-dir", "the folder for pods' volumes and state", text(&c.RootDir)),
 		option("runtime-cgroups", "the cgroup of the container runtime, whose usage is reported", text(&c.RuntimeCgroup)),
-		option("version", `print the version and exit, in full with "raw"; or the version to report, such as v1.34.3-1`, value{kind: boolKind, set: l.version.Set}),
+		option("version", `print the version and exit, in full with "raw"; or the version to report, such as v1.34.3-1`, value{kind: boolKind, set: l.version.SetVersion}),
 
 		sets("address", "address", address(&c.Address)),
 		sets("allowed-unsafe-sysctls", "allowedUnsafeSysctls", list(&c.AllowedUnsafeSysctls)),

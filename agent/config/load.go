@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"keelson/internal/follower"
 	"keelson/internal/gates"
 	"keelson/internal/version"
 )
@@ -26,7 +27,7 @@ func (VersionRequest) Error() string { return "version requested" }
 // A loader holds what is needed only while the settings are read.
 type loader struct {
 	file, dropInDir string
-	version         version.Flag
+	version         version.Flags
 	help            bool
 	// origins maps a field's dotted path to the file or flag that last set it.
 	origins  map[string]string
@@ -38,16 +39,18 @@ type loader struct {
 func Load(args []string) (c *Config, warnings []string, err error) {
 	// The flags name the files and also override them, so they are read twice.
 	first := &loader{origins: map[string]string{}}
-	if err := first.parseFlags(Default(), args); err != nil {
+	c = Default()
+	if err := first.parseFlags(c, args); err != nil {
 		return nil, nil, err
 	}
 	if first.help {
 		return nil, nil, ErrHelp
 	}
-	if line := first.version.Output(); line != "" {
+	l := &loader{origins: map[string]string{}}
+	release := l.startingRelease(&first.version, c.RootDir)
+	if line := first.version.Output(release); line != "" {
 		return nil, nil, VersionRequest{line}
 	}
-	l := &loader{origins: map[string]string{}}
 	c = Default()
 	if c.KubeletConfiguration, err = l.readFiles(first.file, first.dropInDir); err != nil {
 		return nil, nil, err
@@ -58,19 +61,28 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	if err := c.complete(); err != nil {
 		return nil, nil, err
 	}
-	c.Release = version.NewCurrent(version.Oldest)
+	c.Release, c.PinnedRelease = release, l.version.Pinned()
 	c.Gates = gates.Set{Given: c.FeatureGates, Current: c.Release}
 	if err := errors.Join(l.validate(c), l.checkUnsupported(c), l.applyGates(c)); err != nil {
 		return nil, nil, err
-	}
-	var warning string
-	if c.Version, warning = l.version.Reported(); warning != "" {
-		l.warn("%s", warning)
 	}
 	if l.file == "" {
 		l.warn("no --config: unlike stock, anonymous access, AlwaysAllow and the read-only port stay off unless they are set")
 	}
 	return c, l.warnings, nil
+}
+
+// startingRelease returns the release that holds until the API server answers: the one that the node last had, or else
+// the pinned or the oldest one.
+func (l *loader) startingRelease(flags *version.Flags, rootDir string) *version.Current {
+	release, warning := flags.Current()
+	if warning != "" {
+		l.warn("%s", warning)
+	}
+	if err := follower.Restore(rootDir, release); err != nil {
+		l.warn("behaving as %s until the API server answers: %v", release.Release(), err)
+	}
+	return release
 }
 
 // complete fills in the settings that depend on the host.

@@ -193,14 +193,14 @@ func TestEachFlagMeansWhatItDoesToStock(t *testing.T) {
 		"--address=", "--healthz-bind-address=127.0.0.010", `--cluster-dns="10.0.0.1",10.0.0.2`, `--enforce-node-allocatable=""`, "-v=010", "--help=false",
 		"--register-with-taints=a:NoSchedule", "--register-with-taints=b:NoExecute,c-", "--reserved-memory=", "--kube-api-content-type=", "--pod-infra-container-image=pause")
 	equal(t, "labels", c.NodeLabels, map[string]string{"node.kubernetes.io/node": "", "a": "b", "c": ""})
-	equal(t, "texts", []string{c.Version, c.Address, c.HealthzBindAddress, c.ContentType, warnings}, []string{"v1.34.1-gke.1", "192.0.2.1", "127.0.0.10", "application/json", ""})
+	equal(t, "texts", []string{c.Release.String(), c.Address, c.HealthzBindAddress, c.ContentType, warnings}, []string{"v1.34.1-gke.1", "192.0.2.1", "127.0.0.10", "application/json", ""})
 	equal(t, "a quoted item", c.ClusterDNS, []string{"10.0.0.1", "10.0.0.2"})
 	equal(t, "numbers", []int{int(c.Logging.Verbosity), len(c.EnforceNodeAllocatable), len(c.ReservedMemory), len(c.RegisterWithTaints)}, []int{10, 0, 1, 1})
 	equal(t, "the taint", c.RegisterWithTaints[0].Key, "b")
 
 	c, warnings = load(t, "--config", file, "--version=v1.33.0", "--node-ip=unset")
-	if c.Version != Default().Version || len(c.NodeIPs) > 0 || !strings.Contains(warnings, "--version=v1.33.0") || !strings.Contains(warnings, `"unset"`) {
-		t.Errorf("got %s and %v, with warnings %q", c.Version, c.NodeIPs, warnings)
+	if c.Release.String() != "v1.34.3+keelson.0.1.0" || len(c.NodeIPs) > 0 || !strings.Contains(warnings, "--version=v1.33.0") || !strings.Contains(warnings, `"unset"`) {
+		t.Errorf("got %s and %v, with warnings %q", c.Release, c.NodeIPs, warnings)
 	}
 }
 

@@ -22,6 +22,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/config"
+	"keelson/internal/follower"
 	"keelson/internal/kube"
 	"keelson/internal/wake"
 )
@@ -69,6 +70,9 @@ type localState struct {
 	images []v1.ContainerImage
 	// awaitProxy delays the first Ready of this boot until the proxy half has synced.
 	awaitProxy bool
+	// version and features are those of the release in effect.
+	version  string
+	features []string
 
 	// The Set methods supply the rest. Until a field is first set, the Node keeps what the agent's previous run wrote.
 	pressure                          map[v1.NodeConditionType]bool
@@ -80,10 +84,11 @@ type localState struct {
 
 type Options struct {
 	Config *config.Config
-	// Client is nil without an API server.
-	Client  *kube.Client
-	Runtime Runtime
-	Events  record.EventRecorder
+	// Client and Follower are nil without an API server.
+	Client   *kube.Client
+	Follower *follower.Follower
+	Runtime  Runtime
+	Events   record.EventRecorder
 	// ProxySynced is closed after the proxy half's first sync, and nil without that half.
 	ProxySynced <-chan struct{}
 	// OnChange is called when NetworkError, IPs or PodCIDRs change.
@@ -125,6 +130,7 @@ func newWithHost(o Options, h host, server *api) (*Node, error) {
 		machine: m, ips: ips, awaitProxy: o.ProxySynced != nil,
 		runtime: runtimeState{network: errNotPolled},
 	}
+	n.readRelease(&n.state)
 	n.current = n.desiredNode(n.newNode(), n.state, time.Now())
 	if server == nil {
 		n.synced.Open()
@@ -137,7 +143,7 @@ func (n *Node) Run(ctx context.Context) error {
 	loops := []func(context.Context){n.pollRuntime, n.pollHost}
 	if n.api != nil {
 		n.Event(v1.EventTypeNormal, "Starting", "Starting Keelson.")
-		loops = append(loops, n.watch, n.pollImages, n.awaitProxy, n.runStatus, n.runLease)
+		loops = append(loops, n.watch, n.pollImages, n.awaitProxy, n.followRelease, n.runStatus, n.runLease)
 	}
 	var group sync.WaitGroup
 	for _, loop := range loops {

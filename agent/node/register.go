@@ -40,6 +40,7 @@ func (n *Node) createIfAbsent(ctx context.Context) error {
 	if _, err := n.api.nodes.Get(ctx, n.cfg.NodeName, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
 		return err
 	}
+	n.ensureRelease(ctx)
 	now := time.Now()
 	node := n.desiredNode(n.newNode(), n.snapshot(), now)
 	stampHeartbeat(node, now)

@@ -83,13 +83,13 @@ func (s settings) desiredNode(before *v1.Node, local localState, now time.Time) 
 	}
 	status.Addresses = s.addresses(status.Addresses, local.ips)
 	status.Conditions = conditions(before, local, now)
-	status.DeclaredFeatures = nil // A newer kubelet may have set these before a takeover.
+	status.DeclaredFeatures = local.features
 	status.DaemonEndpoints.KubeletEndpoint.Port = s.cfg.Port
 	status.NodeInfo = v1.NodeSystemInfo{
 		MachineID: m.machineID, SystemUUID: m.systemUUID, BootID: m.bootID,
 		KernelVersion: m.kernel, OSImage: m.osImage,
 		OperatingSystem: runtime.GOOS, Architecture: runtime.GOARCH,
-		KubeletVersion:          s.cfg.Version,
+		KubeletVersion:          local.version,
 		ContainerRuntimeVersion: status.NodeInfo.ContainerRuntimeVersion,
 	}
 	if m.swap > 0 {

@@ -38,6 +38,7 @@ func (n *Node) runStatus(ctx context.Context) {
 	if !n.runtimePolled.Wait(ctx) || !n.register(ctx) || !n.synced.Wait(ctx) {
 		return
 	}
+	n.ensureRelease(ctx)
 	s := statusSyncer{Node: n}
 	initial := wake.Backoff(initialRetryDelay, maxRetryDelay)
 	for backoff, retrying := initial, false; ; {
@@ -124,11 +125,12 @@ func equalOwnFields(a, b *v1.Node) bool {
 	return maps.Equal(a.Labels, b.Labels) && maps.Equal(a.Annotations, b.Annotations) && equality.Semantic.DeepEqual(a.Status, b.Status)
 }
 
-// recordTransitions records an event for a reboot, and for each condition whose status has changed.
+// recordTransitions records an event for a reboot, for a change of version, and for each condition whose status has changed.
 func (n *Node) recordTransitions(before, after *v1.Node) {
 	if was, is := before.Status.NodeInfo.BootID, after.Status.NodeInfo.BootID; was != "" && was != is {
 		n.Event(v1.EventTypeWarning, "Rebooted", fmt.Sprintf("Node %s has been rebooted, boot id: %s", after.Name, is))
 	}
+	n.recordReleaseChange(before, after)
 	for _, own := range ownConditions() {
 		was, is := Condition(before, own.kind), Condition(after, own.kind)
 		isTrue := is.Status == v1.ConditionTrue

@@ -2,23 +2,20 @@ package stats
 
 import (
 	"context"
-	"runtime"
 	"slices"
-	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/podspec"
-	"keelson/internal/version"
 )
 
 // A collector supplies the series of /metrics that describe the node, its pods and their PersistentVolumeClaims.
 type collector struct {
-	stats                                 *Stats
-	node, build, pods, containers, logged *prometheus.Desc
-	claims                                [6]*prometheus.Desc
+	stats                          *Stats
+	node, pods, containers, logged *prometheus.Desc
+	claims                         [6]*prometheus.Desc
 }
 
 // Collector returns the series that belong in /metrics.
@@ -26,14 +23,9 @@ func (s *Stats) Collector() prometheus.Collector {
 	describe := func(name, help string, labels ...string) *prometheus.Desc {
 		return prometheus.NewDesc(name, help, labels, nil)
 	}
-	release := strings.Split(strings.TrimPrefix(version.Kubernetes, "v"), ".")
 	c := &collector{
-		stats: s,
-		node:  prometheus.NewDesc("kubelet_node_name", "Always 1, with the node's name.", nil, prometheus.Labels{"node": s.options.NodeName}),
-		build: prometheus.NewDesc("kubernetes_build_info", "Always 1, with the agent's version.", nil, prometheus.Labels{
-			"major": release[0], "minor": release[1], "git_version": version.String(), "git_commit": "", "git_tree_state": "", "build_date": "",
-			"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
-		}),
+		stats:      s,
+		node:       prometheus.NewDesc("kubelet_node_name", "Always 1, with the node's name.", nil, prometheus.Labels{"node": s.options.NodeName}),
 		pods:       describe("kubelet_running_pods", "Pods that have a sandbox and have not ended."),
 		containers: describe("kubelet_running_containers", "Containers that run, and those whose last run has ended.", "container_state"),
 		logged:     describe("kubelet_container_log_filesystem_used_bytes", "Space that a container's logs take.", "uid", "namespace", "pod", "container"),
@@ -45,7 +37,7 @@ func (s *Stats) Collector() prometheus.Collector {
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range append(c.claims[:], c.node, c.build, c.pods, c.containers, c.logged) {
+	for _, desc := range append(c.claims[:], c.node, c.pods, c.containers, c.logged) {
 		out <- desc
 	}
 }
@@ -88,7 +80,6 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 	emit(c.node, new(uint64(1)))
-	emit(c.build, new(uint64(1)))
 	emit(c.pods, &pods)
 	emit(c.containers, &running, "running")
 	emit(c.containers, &exited, "exited")

@@ -91,7 +91,7 @@ func (e *Exporter) export(ctx context.Context, trace []*tracepb.Span) error {
 	defer cancel()
 	request := &tracepb.TracesData{ResourceSpans: []*tracepb.ResourceSpans{{
 		Resource:   &resourcepb.Resource{Attributes: attributes("service.name", "kubelet", "host.name", e.node, "k8s.node.name", e.node)},
-		ScopeSpans: []*tracepb.ScopeSpans{{Scope: &commonpb.InstrumentationScope{Name: "keelson", Version: version.String()}, Spans: trace}},
+		ScopeSpans: []*tracepb.ScopeSpans{{Scope: &commonpb.InstrumentationScope{Name: "keelson", Version: version.Keelson}, Spans: trace}},
 	}}}
 	return e.connection.Invoke(ctx, exportMethod, request, &emptypb.Empty{}, grpc.WaitForReady(true))
 }

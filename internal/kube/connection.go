@@ -42,7 +42,7 @@ func Connect(host string, read func(*reload.Files) (*rest.Config, error)) *rest.
 		}
 		return newSession(config)
 	}
-	return &rest.Config{Host: host, UserAgent: "keelson/" + version.String(), Transport: t}
+	return &rest.Config{Host: host, UserAgent: "keelson/" + version.Keelson, Transport: t}
 }
 
 // A reloadingTransport sends each request through the session for the current credentials.
@@ -67,6 +67,9 @@ func (t *reloadingTransport) RoundTrip(request *http.Request) (*http.Response, e
 	if request.URL.Query().Get("watch") == "true" {
 		return s.watch(request)
 	}
+	if request.Context().Value(newConnectionKey{}) != nil {
+		return s.unpooled.RoundTrip(request)
+	}
 	return s.authenticated.RoundTrip(request)
 }
 
@@ -90,6 +93,8 @@ type session struct {
 	host          string
 	pool          *http.Transport
 	authenticated http.RoundTripper
+	// unpooled opens a connection for each request.
+	unpooled http.RoundTripper
 	// inUse is cancelled when the credentials are replaced.
 	inUse      context.Context
 	endWatches context.CancelFunc
@@ -115,6 +120,11 @@ func newSession(config *rest.Config) (*session, error) {
 	}}
 	if config.Proxy != nil {
 		s.pool.Proxy = config.Proxy
+	}
+	unpooled := s.pool.Clone()
+	unpooled.DisableKeepAlives = true
+	if s.unpooled, err = transport.HTTPWrappersForConfig(settings, unpooled); err != nil {
+		return nil, err
 	}
 	if s.authenticated, err = transport.HTTPWrappersForConfig(settings, s.pool); err != nil {
 		return nil, err

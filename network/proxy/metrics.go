@@ -4,7 +4,6 @@ import (
 	"context"
 	"log/slog"
 	"maps"
-	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -16,7 +15,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/ipfamily"
-	"keelson/internal/version"
 	"keelson/network/proxy/iptables"
 	"keelson/network/proxy/service"
 )
@@ -48,7 +46,7 @@ type localPolicy struct {
 func newMetrics(mode string) *metrics {
 	const prefix, family = "kubeproxy_", "ip_family"
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), buildInfo())
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	histogram := func(name, help string, buckets []float64) *prometheus.HistogramVec {
 		return promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: buckets}, []string{family})
 	}
@@ -113,17 +111,6 @@ func (m *metrics) collectIPTables(out chan<- prometheus.Metric) {
 	}
 	count("kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Packets dropped because conntrack marked them invalid.", stats.InvalidDropped)
 	count("kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "First packets of connections to NodePorts on localhost.", stats.LocalhostAccepted)
-}
-
-func buildInfo() prometheus.Gauge {
-	major, rest, _ := strings.Cut(strings.TrimPrefix(version.String(), "v"), ".")
-	minor, _, _ := strings.Cut(rest, ".")
-	info := prometheus.NewGauge(prometheus.GaugeOpts{Name: "kubernetes_build_info", Help: "Always 1, with the proxy's version.", ConstLabels: prometheus.Labels{
-		"major": major, "minor": minor, "git_version": version.String(), "git_commit": "", "git_tree_state": "", "build_date": "",
-		"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
-	}})
-	info.Set(1)
-	return info
 }
 
 // familiesOf returns the families that a change touches.

@@ -71,8 +71,8 @@ func New(options Options) (*Proxy, error) {
 }
 
 // NewStandalone is New for a process that runs only the proxy half, in place of kube-proxy.
-func NewStandalone(cfg *config.Config, nodeName string) (*Proxy, error) {
-	return newProxy(cfg, Options{NodeName: nodeName, ConfigFile: cfg.File}, true)
+func NewStandalone(cfg *config.Config, nodeName string, release *version.Current) (*Proxy, error) {
+	return newProxy(cfg, Options{NodeName: nodeName, ConfigFile: cfg.File, Release: release}, true)
 }
 
 func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, error) {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"keelson/internal/follower"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
 	"keelson/network/proxy/conntrack"
@@ -42,6 +43,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	}
 	status := health.NewStatus(2 * p.config.SyncPeriod(active.name))
 	metrics := newMetrics(active.name)
+	metrics.registry.MustRegister(p.options.Release.BuildInfo())
 	p.client.RegisterMetrics(metrics.registry)
 	failures := writes.From(ctx)
 	if failures != nil {
@@ -79,6 +81,9 @@ func (p *Proxy) run(ctx context.Context) error {
 	group.Go(func() error { return events.Run(ctx, p.client) })
 	group.Go(func() error { return p.afterFirstSync(ctx, active, loop.firstSync) })
 	group.Go(func() error { return p.watchConfig(ctx, p.config) })
+	if p.standalone {
+		group.Go(func() error { return follower.New(p.client, p.options.Release, "").Run(ctx) })
+	}
 	group.Go(func() error { return flows.Run(ctx) })
 	group.Go(func() error { return loop.Run(ctx) })
 	return group.Wait()

@@ -12,7 +12,6 @@ import (
 
 	"keelson/cmd/keelson/internal/process"
 	"keelson/cmd/keelson/internal/subcommand"
-	"keelson/internal/version"
 	"keelson/internal/writes"
 	"keelson/network/proxy"
 	"keelson/network/proxy/config"
@@ -46,11 +45,11 @@ func Main(ctx context.Context, args []string, out io.Writer) error {
 		}
 	}
 	name = strings.ToLower(strings.TrimSpace(name))
-	half, err := proxy.NewStandalone(command.Config, name)
+	half, err := proxy.NewStandalone(command.Config, name, command.Release)
 	if err != nil {
 		return err
 	}
-	slog.Info("Starting Keelson's proxy half", "version", version.String(), "node", name)
+	slog.Info("Starting Keelson's proxy half", "version", command.Release, "node", name)
 	process.SetOOMScoreAdj(command.OOMScoreAdj)
 	go systemd.Supervise(ctx, half)
 	return half.Run(writes.With(ctx, writes.New()))

@@ -17,7 +17,6 @@ import (
 	"keelson/agent/node"
 	"keelson/cmd/keelson/internal/lock"
 	"keelson/cmd/keelson/internal/process"
-	"keelson/internal/version"
 	"keelson/internal/writes"
 	"keelson/network/proxy"
 	"keelson/systemd"
@@ -37,7 +36,7 @@ func Main(ctx context.Context, args []string, usage string, out io.Writer) error
 		return err
 	}
 	process.SetLogger(cfg.Logging.Format, int(cfg.Logging.Verbosity))
-	slog.Info("Starting Keelson", "version", version.String(), "node", cfg.NodeName)
+	slog.Info("Starting Keelson", "version", cfg.Release, "node", cfg.NodeName)
 	for _, warning := range warnings {
 		slog.Warn(warning)
 	}

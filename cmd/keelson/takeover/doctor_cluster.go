@@ -2,14 +2,12 @@ package takeover
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	utilversion "k8s.io/apimachinery/pkg/util/version"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/admission"
@@ -19,49 +17,41 @@ import (
 	"keelson/volumes"
 )
 
-const (
-	// sameHashSince is the first minor release whose kubelet computes a container's hash as Keelson does.
-	sameHashSince = 31
-	// maxSkew is how many minor releases a node may be behind its API server.
-	maxSkew = 3
-)
+// sameHashSince is the first release whose kubelet computes a container's hash as Keelson does.
+const sameHashSince version.Release = 31
 
 func (s *survey) checkVersions(ctx context.Context) {
-	var server struct{ GitVersion string }
-	body, err := s.asNode.raw().Get().AbsPath("/version").DoRaw(ctx)
+	server, err := s.asNode.Version(ctx, false)
 	if err == nil {
-		err = json.Unmarshal(body, &server)
-	}
-	if err == nil {
-		err = s.compareVersions(s.node.Status.NodeInfo.KubeletVersion, server.GitVersion)
+		s.cfg.Release.Follow(server) // for the checks that read a gate
+		err = s.compareVersions(s.node.Status.NodeInfo.KubeletVersion, server, s.cfg.Release.Release())
 	}
 	if err != nil {
-		s.add(warn, "version", "not checked: "+err.Error(), `compare "kubectl version" and "kubelet --version" with `+version.Kubernetes)
+		s.add(warn, "version", "not checked: "+err.Error(),
+			fmt.Sprintf(`see that "kubectl version" and "kubelet --version" are from %s to %s`, version.Oldest, version.Newest))
 	}
 }
 
-// compareVersions compares the node's current agent and its API server with the release that Keelson implements.
-func (r *report) compareVersions(agent, server string) error {
-	var minors []uint
-	for _, text := range []string{version.Kubernetes, agent, server} {
-		parsed, err := utilversion.ParseGeneric(text)
-		if err != nil {
-			return err
-		}
-		minors = append(minors, parsed.Minor())
+// compareVersions compares the node's current agent and its API server with the release that Keelson would behave as.
+func (r *report) compareVersions(agent string, server version.Kubernetes, own version.Release) error {
+	parsed, err := version.Parse(agent)
+	if err != nil {
+		return err
 	}
-	own, agentMinor, serverMinor := minors[0], minors[1], minors[2]
 	before := len(r.Findings)
-	switch {
-	case agentMinor < sameHashSince:
+	switch was := parsed.Release; {
+	case was < sameHashSince:
 		r.add(fail, "version", fmt.Sprintf("the kubelet is %s, so the switch would restart every container, and so would the way back", agent),
-			fmt.Sprintf("upgrade the kubelet to 1.%d first", own))
-	case agentMinor != own:
-		r.add(warn, "version", fmt.Sprintf("the kubelet is %s and Keelson behaves as 1.%d, so the switch also changes the node's release", agent, own),
-			"try a node that you can drain first")
+			fmt.Sprintf("upgrade the kubelet to %s first", version.Oldest))
+	case was != own:
+		remedy := "try a node that you can drain first"
+		if version.Oldest <= was && was < own {
+			remedy = fmt.Sprintf("to keep the release, add --kubernetes-release=%s to Keelson's flags", was)
+		}
+		r.add(warn, "version", fmt.Sprintf("the kubelet is %s and Keelson would behave as %s, so the switch also changes the node's release", agent, own), remedy)
 	}
-	if serverMinor < own || serverMinor > own+maxSkew {
-		r.add(fail, "version", fmt.Sprintf("the API server is %s, and a node of 1.%d needs 1.%[2]d to 1.%d", server, own, own+maxSkew),
+	if server.Release < own || server.Release > own+version.MaxSkew {
+		r.add(fail, "version", fmt.Sprintf("the API server is %s, and a node of %s needs %[2]s to %s", server, own, own+version.MaxSkew),
 			"stay on stock while the control plane is outside that range")
 	}
 	if len(r.Findings) == before {

@@ -12,6 +12,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"keelson/agent/config"
+	"keelson/internal/version"
 	proxyconfig "keelson/network/proxy/config"
 	"keelson/volumes"
 )
@@ -161,15 +162,19 @@ func TestVersionsThatMakeASwitchUnsafeAreNamed(t *testing.T) {
 		want          level
 	}{
 		{"v1.34.0", "v1.34.3", pass},
-		{"v1.34.3+keelson.0.1.0", "v1.37.2-eks-1a2b3c", pass},
+		{"v1.37.2+keelson.0.1.0", "v1.37.2-eks-1a2b3c", pass},
+		{"v1.34.3", "v1.37.2", warn},
+		{"v1.37.0", "v1.38.0", pass},
 		{"v1.31.9", "v1.34.3", warn},
-		{"v1.36.1", "v1.36.1", warn},
+		{"v1.36.1", "v1.36.1", pass},
 		{"v1.30.14", "v1.34.3", fail},
 		{"v1.34.3", "v1.33.5", fail},
-		{"v1.34.3", "v1.38.0", fail},
+		{"v1.38.0", "v1.41.0", fail},
 	} {
 		r := report{Safe: true}
-		must(t, r.compareVersions(test.agent, test.server))
+		server, err := version.Parse(test.server)
+		must(t, err)
+		must(t, r.compareVersions(test.agent, server, version.Under(server, 0).Release))
 		if len(r.Findings) != 1 || r.Findings[0].Level != test.want || r.Safe == (test.want == fail) {
 			t.Errorf("%s under %s: got %+v, want one finding of level %s", test.agent, test.server, r, test.want)
 		}

@@ -25,6 +25,8 @@ type Command struct {
 	WriteConfigTo           string
 	// VersionLine is the text to print, if --version was given.
 	VersionLine string
+	// Release is the release to behave as until the API server answers.
+	Release *version.Current
 }
 
 // commandLine holds the flags that set no field of the configuration.
@@ -32,7 +34,7 @@ type commandLine struct {
 	Command
 	file, master, hostname, logFormat string
 	verbosity                         int
-	version                           version.Flag
+	version                           version.Flags
 }
 
 // Parse reads kube-proxy's flags. As in kube-proxy, --config overrides the flags that set its fields, except those for
@@ -49,7 +51,9 @@ func Parse(args []string) (*Command, error) {
 			return nil, fmt.Errorf("unexpected argument %q", arg)
 		}
 	}
-	if line.VersionLine = line.version.Output(); line.Help || line.VersionLine != "" {
+	var ignoredVersion string
+	line.Release, ignoredVersion = line.version.Current()
+	if line.VersionLine = line.version.Output(line.Release); line.Help || line.VersionLine != "" {
 		return &line.Command, nil
 	}
 
@@ -61,6 +65,9 @@ func Parse(args []string) (*Command, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if ignoredVersion != "" {
+		line.Warnings = append(line.Warnings, ignoredVersion)
 	}
 	line.Master = line.master
 	line.HostnameOverride = cmp.Or(line.hostname, line.HostnameOverride)
@@ -128,8 +135,8 @@ func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fi
 	all.BoolVar(&line.InitOnly, "init-only", false, "set the sysctls that need full privileges, and exit")
 	all.StringVar(&line.WriteConfigTo, "write-config-to", "", "write the configuration to this file, and exit")
 	all.BoolVarP(&line.Help, "help", "h", false, "print this text, and exit")
-	all.Var(&line.version, "version", `print the version and exit, in full with "raw"`)
-	all.Lookup("version").NoOptDefVal = "true"
+	all.BoolFunc("version", `print the version and exit, in full with "raw"`, line.version.SetVersion)
+	all.Func("kubernetes-release", version.PinUsage, line.version.SetPin)
 
 	fields = fieldFlags(source)
 	fields.Func("feature-gates", "sets featureGates", func(text string) error { return gates.Parse(text, &source.FeatureGates) })
