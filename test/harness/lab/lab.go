@@ -43,6 +43,8 @@ type Options struct {
 	Gates    string    // feature gates of the control plane alone, as in "EnvFiles=true,HostnameOverride=true"
 	Progress io.Writer // the default is standard error
 	KeepLogs string    // a folder to which Down, or a failed Up, copies every log
+
+	NoControlPlane bool // for nodes with no agent, on which a test brings its own
 }
 
 // A Cluster is a running instance of the lab.
@@ -108,8 +110,12 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 	if len(o.Nodes) > sandbox.MaxNodes {
 		return nil, fmt.Errorf("a lab has at most %d nodes", sandbox.MaxNodes)
 	}
-	if o.DNS && !slices.ContainsFunc(o.Nodes, func(a Agent) bool { return a.Kind != None }) {
+	hasAgent := slices.ContainsFunc(o.Nodes, func(a Agent) bool { return a.Kind != None })
+	if o.DNS && !hasAgent {
 		return nil, errors.New("CoreDNS needs a node with an agent")
+	}
+	if o.NoControlPlane && hasAgent {
+		return nil, errors.New("an agent needs a control plane")
 	}
 	r := record{Nodes: len(o.Nodes), Gates: o.Gates}
 	if r.Cache, err = Setup(ctx, o, false); err != nil {
@@ -131,7 +137,7 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 		}
 	}()
 	start := time.Now()
-	c.report("starting the control plane and %d nodes", len(o.Nodes))
+	c.report("starting the hub and %d nodes", len(o.Nodes))
 	text, err := json.Marshal(r)
 	if err != nil {
 		return nil, err
@@ -143,7 +149,7 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 		func() error { return c.writeAuditPolicy(o.Audit) },
 		c.connect,
 		func() error { return c.startHub(ctx) },
-		func() error { return c.boot(ctx, o.Nodes) },
+		func() error { return c.boot(ctx, o.Nodes, !o.NoControlPlane) },
 	} {
 		if err := step(); err != nil {
 			return nil, err
@@ -160,10 +166,12 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 }
 
 // boot starts the control plane and the nodes side by side.
-func (c *Cluster) boot(ctx context.Context, agents []Agent) error {
+func (c *Cluster) boot(ctx context.Context, agents []Agent, controlPlane bool) error {
 	group, ctx := errgroup.WithContext(ctx)
 	serving := make(chan struct{})
-	group.Go(func() error { return c.startControlPlane(ctx, serving) })
+	if controlPlane {
+		group.Go(func() error { return c.startControlPlane(ctx, serving) })
+	}
 	for i, node := range c.Nodes {
 		group.Go(func() error {
 			if err := node.boot(ctx); err != nil || agents[i].Kind == None {

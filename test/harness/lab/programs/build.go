@@ -97,17 +97,22 @@ func (c Cache) InstallKubernetes(ctx context.Context, names ...string) error {
 		"kubernetes-server="+c.Version, "kubernetes-node="+c.Version, "kubernetes-client="+c.Version) {
 		return nil
 	}
+	for _, name := range names {
+		if err := c.buildKubernetes(ctx, name, "build", c.versionFlags(), "k8s.io/kubernetes/cmd/"+name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// versionFlags make a program of Kubernetes know its release.
+func (c Cache) versionFlags() string {
 	flags := "-ldflags=-s -w"
 	for _, pkg := range []string{"k8s.io/component-base/version", "k8s.io/client-go/pkg/version"} {
 		flags += fmt.Sprintf(" -X %[1]s.gitVersion=v%[2]s -X %[1]s.gitMajor=1 -X %[1]s.gitMinor=%[3]s",
 			pkg, c.Version, strings.Split(c.Version, ".")[1])
 	}
-	for _, name := range names {
-		if err := c.buildKubernetes(ctx, name, "build", flags, "k8s.io/kubernetes/cmd/"+name); err != nil {
-			return err
-		}
-	}
-	return nil
+	return flags
 }
 
 // buildKubernetes runs "go verb args" in a module that requires k8s.io/kubernetes.
