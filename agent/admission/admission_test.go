@@ -88,7 +88,7 @@ func TestCheck(t *testing.T) {
 		"strict groups":      {specs: []string{"securityContext: {supplementalGroupsPolicy: Strict}"}, reason: "SupplementalGroupsPolicyNotSupported"},
 		"hostname override":  {specs: []string{"hostnameOverride: a"}},
 		"restart rules":      {specs: []string{"containers: [{name: c, restartPolicyRules: [action: Restart]}]"}},
-		"restart of all":     {specs: []string{"containers: [{name: c, restartPolicyRules: [action: RestartAllContainers]}]"}, reason: ReasonUnsupported, message: "spec.containers[c].restartPolicyRules.action: RestartAllContainers"},
+		"unknown action":     {specs: []string{"containers: [{name: c, restartPolicyRules: [action: Terminate]}]"}, reason: ReasonUnsupported, message: "spec.containers[c].restartPolicyRules.action: Terminate"},
 		"env file":           {specs: []string{"containers: [env: [valueFrom: {fileKeyRef: {key: k}}]]"}},
 		"critical misplaced": {[]string{critical + "nodeSelector: {zone: b}, " + asks("cpu: 1"), asks("cpu: 2")}, "NodeAffinity", "", false, true},
 		"critical vs equal":  {[]string{critical + asks("cpu: 1"), critical + asks("cpu: 2")}, "UnexpectedAdmissionError", "no set of running pods", true, false},

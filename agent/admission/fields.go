@@ -46,7 +46,8 @@ func (u *unsupportedFields) container(c *v1.Container, role podspec.Role) {
 	lists := [...]string{podspec.Init: "initContainers", podspec.Sidecar: "initContainers", podspec.App: "containers", podspec.Ephemeral: "ephemeralContainers"}
 	at := fmt.Sprintf("spec.%s[%s]", lists[role], c.Name)
 	for _, rule := range c.RestartPolicyRules {
-		u.add(rule.Action != "" && rule.Action != v1.ContainerRestartRuleActionRestart, at, "restartPolicyRules.action: "+string(rule.Action))
+		known := []v1.ContainerRestartRuleAction{"", v1.ContainerRestartRuleActionRestart, v1.ContainerRestartRuleActionRestartAllContainers}
+		u.add(!slices.Contains(known, rule.Action), at, "restartPolicyRules.action: "+string(rule.Action))
 	}
 	for _, mount := range c.VolumeMounts {
 		u.add(len(mount.BindMountOptions) > 0, at, "volumeMounts.bindMountOptions")

@@ -11,6 +11,8 @@ import (
 	"keelson/agent/pod/plan"
 	"keelson/agent/pod/poddir"
 	"keelson/cri"
+	"keelson/cri/logs"
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
 
@@ -34,13 +36,31 @@ func recoverMemory(s *plan.State, dir poddir.Dir, stops *stopCheckpoint) {
 	stops.load(s)
 }
 
-// abandonPostStartHooks fails the pending hooks of the instances that must stop with their pod or their sandbox.
+// recoverAttempts reads the restart counts of the containers that were removed to restart them all, since the status
+// may be older. Without the logs, the status decides.
+func recoverAttempts(s *plan.State, podLogsDir string) {
+	if !podspec.MayRestartAll(s.Pod) || len(s.Runtime.Sandboxes) == 0 {
+		return
+	}
+	s.LoggedAttempts = map[string]uint32{}
+	dir := spec.PodLogDir(podLogsDir, s.Pod.Namespace, s.Pod.Name, s.Pod.UID)
+	for c := range podspec.Containers(s.Pod) {
+		next, _ := logs.NextAttempt(filepath.Join(dir, spec.LogPath(c.Name, 0)))
+		// An instance speaks for its own log, and may be one whose start is to be repeated.
+		if !slices.ContainsFunc(s.Runtime.Containers, func(i *cri.Container) bool { return i.Name == c.Name && uint32(i.RestartCount)+1 >= next }) {
+			s.LoggedAttempts[c.Name] = next
+		}
+	}
+}
+
+// abandonPostStartHooks fails the pending hooks of the instances that must stop with their pod, their sandbox or
+// all other containers.
 func abandonPostStartHooks(s *plan.State) {
 	for _, instance := range s.Runtime.Containers {
 		if !s.Local[instance.ID].PostStartPending {
 			continue
 		}
-		if sandbox := s.Sandbox(); sandbox == nil || sandbox.ID != instance.SandboxID || s.Termination() != nil {
+		if sandbox := s.Sandbox(); sandbox == nil || sandbox.ID != instance.SandboxID || s.Termination() != nil || s.RestartingAll() {
 			s.EditLocal(instance.ID, func(l *plan.LocalState) { l.PostStartPending, l.PostStartError = false, "the hook was cut short" })
 		}
 	}

@@ -143,6 +143,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 	resize := w.observeSpec(ctx, in)
 	if !w.recovered {
 		w.recovered = true
+		recoverAttempts(s, w.deps.Spec.PodLogsDir)
 		recoverMemory(s, w.dir, &w.stops)
 	}
 	detectInterruptedStarts(s, w.deps.RuntimeName)

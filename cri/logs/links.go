@@ -69,6 +69,11 @@ func Remove(containersDir, podNamespace, podName, containerName, containerID, lo
 	if logPath == "" {
 		return nil
 	}
+	return removeLog(logPath)
+}
+
+// removeLog deletes a log and its rotated parts.
+func removeLog(logPath string) error {
 	d, err := openLogDir(logPath)
 	if errors.Is(err, syscall.ENOTDIR) {
 		// A symlink has replaced the directory. No log is left, and an error would block the pod's removal for ever.

@@ -28,16 +28,43 @@ func RestartsAfter(pod *v1.Pod, container string, code int32) bool {
 	if role == Ephemeral || role == Init && code == 0 {
 		return false
 	}
-	// Admission lets through no action but Restart, so the order of the rules does not matter.
-	if c != nil && slices.ContainsFunc(c.RestartPolicyRules, func(rule v1.ContainerRestartRule) bool { return matches(rule.ExitCodes, code) }) {
+	// Each action that admission lets through restarts the container itself.
+	if ruleAction(c, code) != "" {
 		return true
 	}
 	policy := RestartPolicy(pod, container)
 	return policy != v1.RestartPolicyNever && (policy != v1.RestartPolicyOnFailure || code != 0)
 }
 
-func matches(codes *v1.ContainerRestartRuleOnExitCodes, code int32) bool {
-	return codes != nil && slices.Contains(codes.Values, code) == (codes.Operator == v1.ContainerRestartRuleOnExitCodesOpIn)
+// ruleAction returns the action of the first of a container's rules that matches an exit code, or "". c may be nil.
+func ruleAction(c *v1.Container, code int32) v1.ContainerRestartRuleAction {
+	if c == nil {
+		return ""
+	}
+	for _, rule := range c.RestartPolicyRules {
+		if codes := rule.ExitCodes; codes != nil && slices.Contains(codes.Values, code) == (codes.Operator == v1.ContainerRestartRuleOnExitCodesOpIn) {
+			return rule.Action
+		}
+	}
+	return ""
+}
+
+// RestartsAllAfter reports whether all of a pod's containers run again after one of them exits with a code.
+func RestartsAllAfter(pod *v1.Pod, container string, code int32) bool {
+	c, _ := Container(pod, container)
+	return ruleAction(c, code) == v1.ContainerRestartRuleActionRestartAllContainers
+}
+
+// MayRestartAll reports whether any container of a pod has a rule with the action RestartAllContainers.
+func MayRestartAll(pod *v1.Pod) bool {
+	for c := range Containers(pod) {
+		for _, rule := range c.RestartPolicyRules {
+			if rule.Action == v1.ContainerRestartRuleActionRestartAllContainers {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // RecreatesSandbox reports whether a pod that has run may get a new sandbox, in which its init containers run again.

@@ -8,7 +8,9 @@ import (
 
 	"keelson/agent/pod/plan"
 	"keelson/agent/pod/poddir"
+	"keelson/cri/logs"
 	"keelson/cri/spec"
+	"keelson/internal/podspec"
 	"keelson/internal/safepath"
 )
 
@@ -35,6 +37,12 @@ func (a *Purge) Run(ctx context.Context, r Request) (Update, error) {
 	}
 	if err := errors.Join(a.removeLogs(ctx, r), a.Volumes.RemovePodDir(r.Pod.UID)); err != nil {
 		return nil, err
+	}
+	// A log that was kept has a link, and no instance to name it. An orphan has no spec to tell whether it has such logs.
+	if podspec.MayRestartAll(r.Pod) || r.Pod.Spec.RestartPolicy == "" {
+		if err := logs.RemoveDanglingLinks(a.Containers.LogLinksDir); err != nil {
+			return nil, err
+		}
 	}
 	return func(m *plan.Memory) { m.Purged = true }, nil
 }

@@ -24,7 +24,7 @@ type RemoveContainer struct {
 func (a *RemoveContainer) Run(ctx context.Context, r Request) (Update, error) {
 	instance := r.instance()
 	a.Logs.Forget(instance.ID) // its log may have been tracked while the pod's spec was unknown
-	if err := logs.Remove(a.LogLinksDir, r.Pod.Namespace, r.Pod.Name, instance.Name, instance.ID, instance.LogPath); err != nil {
+	if err := a.removeLogs(r, instance); err != nil {
 		return nil, fmt.Errorf("remove the logs of container %s: %w", instance.Name, err)
 	}
 	if r.Dir.OwnsTerminationLog(instance) {
@@ -34,4 +34,12 @@ func (a *RemoveContainer) Run(ctx context.Context, r Request) (Update, error) {
 	}
 	_, err := a.Runtime.RemoveContainer(ctx, &rt.RemoveContainerRequest{ContainerId: instance.ID})
 	return nil, cri.IgnoreNotFound(err)
+}
+
+// removeLogs deletes the instance's log, or else the one that was kept before, so that kept logs do not pile up.
+func (a *RemoveContainer) removeLogs(r Request, instance *cri.Container) error {
+	if !r.KeepLog || instance.LogPath == "" {
+		return logs.Remove(a.LogLinksDir, r.Pod.Namespace, r.Pod.Name, instance.Name, instance.ID, instance.LogPath)
+	}
+	return errors.Join(logs.RemoveEarlier(instance.LogPath, uint32(instance.RestartCount)), logs.RemoveDanglingLinks(a.LogLinksDir))
 }

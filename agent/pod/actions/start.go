@@ -85,7 +85,7 @@ func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 		return update, a.fail(r, "RunContainerError", err)
 	}
 	ran = true
-	a.Events.Normal(r.Pod, c.Name, "Started", "Started container %s", c.Name)
+	a.Events.Normal(r.Pod, c.Name, "Started", "Container started")
 	if err := logs.Link(a.LogLinksDir, r.Pod, c.Name, id, a.Config.logPath(r)); err != nil {
 		r.Log.Warn("Cannot link a container's log", "container", c.Name, "err", err)
 	} else {
@@ -110,7 +110,7 @@ func (a *Start) create(ctx context.Context, r Request) (id string, _ error) {
 		defer cancel()
 		var reply *rt.CreateContainerResponse
 		if reply, err = a.Runtime.CreateContainer(call, request); err == nil {
-			a.Events.Normal(r.Pod, c.Name, "Created", "Created container: %s", c.Name)
+			a.Events.Normal(r.Pod, c.Name, "Created", "Container created")
 			if names := spec.EmptyPodIPVariables(r.Pod, c); len(names) > 0 {
 				a.Events.Warning(r.Pod, c.Name, "PodIPUnknown", "The Node has no address yet, so these variables of container %s are empty: %s", c.Name, strings.Join(names, ", "))
 			}

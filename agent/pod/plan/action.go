@@ -61,6 +61,8 @@ type Action struct {
 	Deadline  time.Time
 	// Kill is true of a Stop that sends no SIGTERM first.
 	Kill bool
+	// KeepLog is true of a RemoveContainer that leaves the instance's log.
+	KeepLog bool
 }
 
 // A Key names what an action works on. Actions with one key never overlap.

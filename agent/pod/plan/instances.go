@@ -144,7 +144,7 @@ func (s *State) instanceFromStatus(last *v1.ContainerStatus) *cri.Container {
 	instance.RestartCount = last.RestartCount
 	// The status keeps whole seconds, so this errs toward an earlier sandbox, and
 	// so toward running init containers again.
-	if sandbox := s.Sandbox(); sandbox != nil && instance.StartedAt.After(sandbox.CreatedAt) {
+	if sandbox := s.Sandbox(); sandbox != nil && instance.StartedAt.After(sandbox.CreatedAt) && !s.mayBeRemovedForRestart(instance.ID) {
 		instance.SandboxID = sandbox.ID
 	}
 	return instance

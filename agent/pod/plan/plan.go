@@ -93,6 +93,10 @@ func (p *planner) syncLive() {
 		p.do(Action{Kind: AllocateDevices})
 	}
 	p.pullAhead()
+	if p.RestartingAll() {
+		p.restartAll()
+		return
+	}
 	p.collectGarbage()
 
 	sandbox := p.Sandbox()

@@ -39,7 +39,8 @@ func (s *State) statusSuffices(instance *cri.Container, status *v1.ContainerStat
 		return false
 	}
 	sandbox := s.Sandbox()
-	if sandbox == nil {
+	// In a pod that may restart all its containers, one without an instance would run again.
+	if sandbox == nil || role != podspec.Ephemeral && podspec.MayRestartAll(s.Pod) {
 		return false
 	}
 	if role == podspec.Ephemeral || instance.SandboxID != sandbox.ID || len(s.Pod.Spec.InitContainers) == 0 || instance.StartedAt.Truncate(time.Second).After(sandbox.CreatedAt) {

@@ -19,7 +19,12 @@ const (
 
 // ShouldRestart reports whether an exited instance is followed by another, unless the pod terminates.
 func (s *State) ShouldRestart(instance *cri.Container, role podspec.Role) bool {
-	if role != podspec.Ephemeral && s.RestartForced(instance) {
+	return s.restartsAlone(instance, role) || s.Superseded(instance)
+}
+
+// restartsAlone is ShouldRestart for a pod that is not RestartingAll.
+func (s *State) restartsAlone(instance *cri.Container, role podspec.Role) bool {
+	if role != podspec.Ephemeral && s.RestartForced(instance) || s.removedForRestart(instance) {
 		return true
 	}
 	return podspec.RestartsAfter(s.Pod, instance.Name, instance.ExitCode)
@@ -57,6 +62,9 @@ func (s *State) ChangingImage() bool {
 // BackOff returns how long after an instance's exit the next may start. The first restart is immediate, as is one
 // with a new image or after backOffResetAfter.
 func (s *State) BackOff(c *v1.Container, instance *cri.Container) time.Duration {
+	if s.Superseded(instance) {
+		return s.restartAllBackOff(instance)
+	}
 	if s.BackOffs[c.Name] == 0 || instance.Hash != spec.Hash(c) || resetsBackOff(instance) {
 		return 0
 	}
@@ -74,7 +82,7 @@ func nextBackOff(delay, limit time.Duration) time.Duration {
 
 // BackOffAfterStart returns the back-off that a container has once its next instance has started.
 func (s *State) BackOffAfterStart(c *v1.Container) time.Duration {
-	if previous := s.Latest(c.Name); previous != nil {
+	if previous := s.Latest(c.Name); previous != nil && !s.Superseded(previous) {
 		return nextBackOff(s.BackOff(c, previous), s.MaxBackOff)
 	}
 	return 0

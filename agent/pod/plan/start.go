@@ -34,15 +34,7 @@ func pullAction(c *v1.Container) Action { return Action{Kind: Pull, Container: c
 // initialize runs the init containers in order, keeps the sidecars among them
 // running, and reports whether the app containers may start.
 func (p *planner) initialize(sandbox *cri.Sandbox) bool {
-	// A container that has run in this sandbox proves that all init containers before it have completed.
-	reached, i := -1, 0
-	for c, role := range podspec.Containers(p.Pod) {
-		_, starting := p.Running[Key{Start, c.Name}]
-		if role != podspec.Ephemeral && (starting || p.ranIn(sandbox, c.Name)) {
-			reached = i
-		}
-		i++
-	}
+	reached := p.reached(sandbox)
 	for i := range p.Pod.Spec.InitContainers {
 		c := &p.Pod.Spec.InitContainers[i]
 		instance, passed := p.Latest(c.Name), i < reached
@@ -57,6 +49,25 @@ func (p *planner) initialize(sandbox *cri.Sandbox) bool {
 		}
 	}
 	return true
+}
+
+// reached returns the position of the last init or app container that has run in a sandbox, or -1. That container
+// proves that all init containers before it have completed.
+func (s *State) reached(sandbox *cri.Sandbox) int {
+	reached, i := -1, 0
+	for c, role := range podspec.Containers(s.Pod) {
+		_, starting := s.Running[Key{Start, c.Name}]
+		if role != podspec.Ephemeral && (starting || s.ranIn(sandbox, c.Name)) {
+			reached = i
+		}
+		i++
+	}
+	return reached
+}
+
+// Passed reports whether a container that comes after an init container has run in the current sandbox.
+func (s *State) Passed(init string) bool {
+	return slices.IndexFunc(s.Pod.Spec.InitContainers, func(c v1.Container) bool { return c.Name == init }) < s.reached(s.Sandbox())
 }
 
 // startApps starts the app containers one by one, as pods that order them with postStart hooks expect. A container
@@ -104,10 +115,7 @@ func (p *planner) start(sandbox *cri.Sandbox, c *v1.Container) bool {
 		return false
 	}
 
-	action := Action{Kind: Start, Container: c.Name, Image: c.Image}
-	if instance != nil {
-		action.Attempt = uint32(instance.RestartCount) + 1
-	}
+	action := Action{Kind: Start, Container: c.Name, Image: c.Image, Attempt: p.NextAttempt(c.Name)}
 	// An earlier Start may have left an instance that holds this attempt's name.
 	for _, left := range p.Runtime.Containers {
 		if left.Name != c.Name || uint32(left.RestartCount) < action.Attempt {

@@ -67,6 +67,11 @@ type Memory struct {
 	BackOffs map[string]time.Duration
 	// RestartRequests holds the latest request for each container name.
 	RestartRequests map[string]RestartRequest
+	// LoggedAttempts holds, for the containers that were found with logs and no instance, the restart count that
+	// follows those logs. It is never changed in place.
+	LoggedAttempts map[string]uint32
+	// Terminating is true once the pod has had a Termination, which no later exit may undo.
+	Terminating bool
 
 	// Cgroup is the pod whose resources the pod's cgroup was last set to.
 	Cgroup *v1.Pod

@@ -37,7 +37,7 @@ func (s *State) Termination() *Termination {
 	for i := range s.Pod.Spec.Containers {
 		// A container that should run again, and cannot for lack of a sandbox or an init container, has not succeeded.
 		instance := s.Latest(s.Pod.Spec.Containers[i].Name)
-		if !instance.Exited() || instance.ExitCode != 0 || !deleted && s.ShouldRestart(instance, podspec.App) {
+		if !instance.Exited() || instance.ExitCode != 0 || !deleted && s.ShouldRestart(instance, podspec.App) || s.removedForRestart(instance) {
 			return &Termination{Phase: v1.PodFailed}
 		}
 	}
@@ -54,11 +54,19 @@ func (s *State) deadline() (time.Time, bool) {
 
 // finished reports whether no container of the pod is left to run, and since when.
 func (s *State) finished() (at time.Time, finished bool) {
+	if s.RestartingAll() {
+		return time.Time{}, false
+	}
+	return s.ranItsCourse()
+}
+
+// ranItsCourse is finished for a pod that is not RestartingAll.
+func (s *State) ranItsCourse() (at time.Time, over bool) {
 	appsDone, anyRan := true, false
 	for c, role := range podspec.Containers(s.Pod) {
 		instance := s.Latest(c.Name)
-		over := instance.Exited() && !s.ShouldRestart(instance, role)
-		anyRan = anyRan || instance != nil
+		over := instance.Exited() && !s.restartsAlone(instance, role)
+		anyRan = anyRan || instance != nil && !s.removedForRestart(instance)
 		switch {
 		case role == podspec.Init && over && instance.ExitCode != 0:
 			return instance.FinishedAt, true

@@ -14,7 +14,7 @@ import (
 func ownedByNode(kind v1.PodConditionType) bool {
 	return slices.Contains([]v1.PodConditionType{
 		v1.PodScheduled, v1.PodReadyToStartContainers, v1.PodInitialized, v1.ContainersReady, v1.PodReady,
-		v1.PodResizePending, v1.PodResizeInProgress,
+		v1.PodResizePending, v1.PodResizeInProgress, v1.AllContainersRestarting,
 	}, kind)
 }
 

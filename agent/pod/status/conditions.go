@@ -31,12 +31,15 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 	}
 	containers := containersReady(status, s.Pod)
 	all = append(all,
-		condition(v1.PodReadyToStartContainers, !terminal && readyForContainers(s), "", ""),
+		readyToStart(s, terminal),
 		initialized(status, s),
 		ready(containers, s.Pod),
 		containers,
 		condition(v1.PodScheduled, true, "", ""),
 	)
+	if podspec.MayRestartAll(s.Pod) {
+		all = append(all, allRestarting(s, status.Phase))
+	}
 	for i := range all {
 		c := &all[i]
 		c.ObservedGeneration, c.LastTransitionTime = s.Pod.Generation, apiTime(s.Now)
@@ -48,6 +51,19 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 		}
 	}
 	return all
+}
+
+func readyToStart(s *plan.State, terminal bool) v1.PodCondition {
+	message := "pod sandbox is not ready"
+	switch {
+	case !terminal && readyForContainers(s):
+		return condition(v1.PodReadyToStartContainers, true, "", "")
+	case len(s.Runtime.Sandboxes) == 0:
+		message = "no pod sandbox exists"
+	case !terminal && s.Sandbox() != nil:
+		message = "the pod's volumes are not mounted yet"
+	}
+	return condition(v1.PodReadyToStartContainers, false, "PodSandboxNotReady", message)
 }
 
 // readyForContainers reports whether a pod has its sandbox and its volumes,
@@ -83,6 +99,10 @@ func resizeConditions(s *plan.State, resize Resize) (all []v1.PodCondition) {
 func initialized(status *v1.PodStatus, s *plan.State) v1.PodCondition {
 	if status.Phase == v1.PodSucceeded {
 		return condition(v1.PodInitialized, true, "PodCompleted", "")
+	}
+	// A restart of all containers does not undo it.
+	if last := podspec.Condition(s.Last.Conditions, v1.PodInitialized); last != nil && last.Status == v1.ConditionTrue && podspec.MayRestartAll(s.Pod) {
+		return condition(v1.PodInitialized, true, "", "")
 	}
 	var incomplete []string
 	for c, role := range podspec.Containers(s.Pod) {

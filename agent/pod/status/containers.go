@@ -22,8 +22,17 @@ func setContainers(status *v1.PodStatus, s *plan.State, context Context, termina
 	due := true
 	for c, role := range podspec.Containers(s.Pod) {
 		reported := containerStatus(s, context, c, role)
-		if instance := s.Latest(c.Name); !termination && (instance == nil || instance.Exited() && s.ShouldRestart(instance, role)) {
+		switch instance := s.Latest(c.Name); {
+		case role == podspec.Init && instance == nil && completedUnseen(s, c.Name, termination):
+			reported.Ready, reported.State = true, v1.ContainerState{Terminated: &v1.ContainerStateTerminated{
+				Reason: "Completed", Message: "The runtime no longer has the container. A later one has run, so it has succeeded",
+			}}
+		case termination:
+		case instance == nil || instance.Exited() && s.ShouldRestart(instance, role):
 			setWaiting(&reported, s, c, instance, due || instance != nil || role == podspec.Ephemeral)
+		}
+		if !termination && s.Superseded(s.Latest(c.Name)) {
+			setSuperseded(&reported, s)
 		}
 		switch role {
 		case podspec.App:
@@ -50,15 +59,16 @@ func initDone(status *v1.ContainerStatus, role podspec.Role) bool {
 // containerStatus returns a container's status as its instances show it.
 func containerStatus(s *plan.State, context Context, c *v1.Container, role podspec.Role) v1.ContainerStatus {
 	status := v1.ContainerStatus{Name: c.Name, Image: c.Image, VolumeMounts: mounts(c, context)}
-	status.State.Waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
-	if len(s.Pod.Spec.InitContainers) > 0 {
-		status.State.Waiting.Reason = "PodInitializing"
-	}
+	status.State.Waiting = notYetCreated(s.Pod)
 	if role != podspec.Ephemeral {
 		status.Started = new(false)
 	}
 	instances := s.Instances(c.Name)
 	if len(instances) == 0 {
+		// Stock's status of a container that it has removed names no instance.
+		if last := s.LastStatus(c.Name); last != nil {
+			status.RestartCount, status.LastTerminationState = last.RestartCount, last.LastTerminationState
+		}
 		return status
 	}
 
@@ -97,6 +107,20 @@ func containerStatus(s *plan.State, context Context, c *v1.Container, role podsp
 	return status
 }
 
+func notYetCreated(pod *v1.Pod) *v1.ContainerStateWaiting {
+	if len(pod.Spec.InitContainers) > 0 {
+		return &v1.ContainerStateWaiting{Reason: "PodInitializing"}
+	}
+	return &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
+}
+
+// completedUnseen reports whether an init container with no instance has completed, as in a static pod whose dead
+// containers were removed. The proof goes with the sandbox, so a pod that terminates keeps the last answer.
+func completedUnseen(s *plan.State, name string, termination bool) bool {
+	last := s.LastStatus(name)
+	return s.Passed(name) && !s.RestartingAll() || termination && last != nil && last.Ready
+}
+
 // previousTermination returns, from the last status, how the instance before the current one terminated.
 func previousTermination(last *v1.ContainerStatus, current string) *v1.ContainerStateTerminated {
 	if last == nil {
@@ -122,6 +146,8 @@ func setWaiting(status *v1.ContainerStatus, s *plan.State, c *v1.Container, inst
 		status.State.Waiting.Message = message
 	} else if last := s.LastStatus(c.Name); message != "" {
 		waiting = &v1.ContainerStateWaiting{Reason: "ContainerCreating", Message: message}
+	} else if s.Superseded(instance) {
+		waiting = supersededWaiting(s)
 	} else if last != nil && last.ContainerID == status.ContainerID && last.State.Waiting != nil {
 		// The next instance is about to start. Keep the last reason until then, so that the status does not flap.
 		waiting = last.State.Waiting

@@ -59,7 +59,7 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 	setAddresses(&status, s, context.HostIPs)
 	setContainers(&status, s, context, termination != nil)
 	status.Phase = v1.PodRunning
-	if slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool { return s.Latest(c.Name) == nil }) {
+	if slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool { return s.NextAttempt(c.Name) == 0 }) {
 		status.Phase = v1.PodPending // an app container has never been started
 	}
 	if termination != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {
