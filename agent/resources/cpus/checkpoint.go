@@ -21,13 +21,19 @@ type cpuCheckpoint struct {
 
 type checksum uint64
 
-func (c cpuCheckpoint) sum() checksum {
+// stockType is the name under which every release accepts the checksum. Stock 1.37 writes these fields
+// too, beside a newer form of them. Stock 1.36 may sum them under a name with a version.
+const stockType = "state.CPUManagerCheckpoint"
+
+func (c cpuCheckpoint) sum(typeName string) checksum {
 	c.Checksum = 0
-	return checksum(checkpoint.Sum(&c, "cpus.cpuCheckpoint", "state.CPUManagerCheckpoint", "cpus.checksum", "checksum.Checksum"))
+	return checksum(checkpoint.Sum(&c, "cpus.cpuCheckpoint", typeName, "cpus.checksum", "checksum.Checksum"))
 }
 
 // Policy implements checkpoint.PolicyState.
-func (c cpuCheckpoint) Policy() (string, bool) { return c.PolicyName, c.Checksum == c.sum() }
+func (c cpuCheckpoint) Policy() (string, bool) {
+	return c.PolicyName, c.Checksum == c.sum(stockType) || c.Checksum == c.sum(stockType+"V2")
+}
 
 // emptyCheckpoint has the empty map that the checksum covers but the file omits.
 func emptyCheckpoint() *cpuCheckpoint { return &cpuCheckpoint{Entries: map[string]map[string]string{}} }
@@ -101,6 +107,6 @@ func (p *Policy) Save(file string) error {
 		}
 	}
 	p.mu.Unlock()
-	saved.Checksum = saved.sum()
+	saved.Checksum = saved.sum(stockType)
 	return checkpoint.Save(file, saved)
 }

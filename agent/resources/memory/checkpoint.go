@@ -24,16 +24,22 @@ type memoryCheckpoint struct {
 
 type checksum uint64
 
-func (c memoryCheckpoint) sum() checksum {
+// stockType is the name under which every release accepts the checksum. Stock 1.37 writes these fields
+// too, beside a newer form of them. Stock 1.36 may sum them under a name with a version.
+const stockType = "state.MemoryManagerCheckpoint"
+
+func (c memoryCheckpoint) sum(typeName string) checksum {
 	c.Checksum = 0
 	return checksum(checkpoint.Sum(&c,
-		"memory.memoryCheckpoint", "state.MemoryManagerCheckpoint", "memory.numaNodeMap", "state.NUMANodeMap",
+		"memory.memoryCheckpoint", typeName, "memory.numaNodeMap", "state.NUMANodeMap",
 		"memory.numaNodeState", "state.NUMANodeState", "memory.memoryTable", "state.MemoryTable",
 		"memory.containerBlocks", "state.ContainerMemoryAssignments", "memory.Block", "state.Block", "memory.checksum", "checksum.Checksum"))
 }
 
 // Policy implements checkpoint.PolicyState.
-func (c memoryCheckpoint) Policy() (string, bool) { return c.PolicyName, c.Checksum == c.sum() }
+func (c memoryCheckpoint) Policy() (string, bool) {
+	return c.PolicyName, c.Checksum == c.sum(stockType) || c.Checksum == c.sum(stockType+"V1")
+}
 
 // emptyCheckpoint has the empty maps that the checksum covers but the file omits.
 func emptyCheckpoint() *memoryCheckpoint {
@@ -108,6 +114,6 @@ func (p *Policy) Save(file string) error {
 		}
 	}
 	p.mu.Unlock()
-	saved.Checksum = saved.sum()
+	saved.Checksum = saved.sum(stockType)
 	return checkpoint.Save(file, saved)
 }

@@ -1,9 +1,12 @@
 // Package sizes keeps stock's two checkpoints for in-place resize: the allocated and the actuated resources of
-// each container. Without them, a stock kubelet that takes the node back restarts containers whose resizePolicy
+// each container and pod. Without them, a stock kubelet that takes the node back restarts containers whose resizePolicy
 // says so, and rejects pods whose resize was deferred. Stock's counterpart is the allocation manager's state.
+//
+// The container name "" stands for the resources at pod level.
 package sizes
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -39,13 +42,15 @@ type Checkpoints struct {
 // A stateFile is one of the two checkpoints.
 type stateFile struct {
 	path string
-	// The map in a podResources is replaced, never edited, so a shallow copy can be encoded without the lock.
+	// What a podResources refers to is replaced, never edited, so a shallow copy can be encoded without the lock.
 	entries map[types.UID]podResources
 	dirty   bool
 }
 
 type podResources struct {
 	ContainerResources map[string]v1.ResourceRequirements
+	// Stock 1.34 ignores this field.
+	PodLevelResources *v1.ResourceRequirements `json:",omitempty"`
 }
 
 type checkpointData struct {
@@ -80,7 +85,8 @@ func (f *stateFile) load(path string) error {
 	return err
 }
 
-// Recorded returns a container's allocated and actuated resources. Either may be nil.
+// Recorded returns a container's allocated and actuated resources. Either may be nil. At pod level they are
+// empty, and not nil, for a pod that was recorded without any.
 func (c *Checkpoints) Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -88,8 +94,11 @@ func (c *Checkpoints) Recorded(uid types.UID, container string) (allocated, actu
 }
 
 func (f *stateFile) get(uid types.UID, container string) *v1.ResourceRequirements {
-	if size, ok := f.entries[uid].ContainerResources[container]; ok {
+	entry, known := f.entries[uid]
+	if size, ok := entry.ContainerResources[container]; ok {
 		return &size
+	} else if known && container == "" {
+		return cmp.Or(entry.PodLevelResources, &v1.ResourceRequirements{})
 	}
 	return nil
 }
@@ -104,16 +113,21 @@ func (c *Checkpoints) Record(uid types.UID, container string, allocated, actuate
 
 func (c *Checkpoints) set(f *stateFile, uid types.UID, container string, size v1.ResourceRequirements) {
 	same := func(x, y v1.ResourceList) bool { return maps.EqualFunc(x, y, resource.Quantity.Equal) }
-	before, known := f.entries[uid].ContainerResources[container]
-	if known && same(before.Requests, size.Requests) && same(before.Limits, size.Limits) {
+	before := f.get(uid, container)
+	if before != nil && same(before.Requests, size.Requests) && same(before.Limits, size.Limits) {
 		return
 	}
-	containers := map[string]v1.ResourceRequirements{}
-	maps.Copy(containers, f.entries[uid].ContainerResources)
-	containers[container] = size
-	f.entries[uid], f.dirty = podResources{containers}, true
+	entry := f.entries[uid]
+	if container == "" {
+		entry.PodLevelResources = new(size)
+	} else {
+		containers := map[string]v1.ResourceRequirements{}
+		maps.Copy(containers, entry.ContainerResources)
+		containers[container], entry.ContainerResources = size, containers
+	}
+	f.entries[uid], f.dirty = entry, true
 	c.changed.Send()
-	if known { // a stale entry is worse than a missing one, so skip the batch delay
+	if before != nil { // a stale entry is worse than a missing one, so skip the batch delay
 		c.resized.Send()
 	}
 }
