@@ -113,7 +113,7 @@ func (b *builder) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
 	o := cgroup.Options{
 		Driver: cmp.Or(driver, cfg.CgroupDriver), Root: cfg.CgroupRoot, PerQOS: *cfg.CgroupsPerQOS,
 		CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration, PodPIDsLimit: *cfg.PodPidsLimit,
-		Enforce: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), Limit: b.node.CgroupLimit(),
+		Enforce: slices.Contains(cfg.EnforceNodeAllocatable, "pods"), Limit: b.node.CgroupLimit(), MemoryQoS: b.memoryQoS(),
 	}
 	if o.QOSReservedPercent, err = cfg.QOSReservedPercent(); err != nil {
 		return nil, err
@@ -128,6 +128,7 @@ func (b *builder) setUpCgroups(ctx context.Context) (*cgroup.Tree, error) {
 	if err != nil {
 		return nil, err
 	}
+	b.exportProtectedMemory(tree)
 	if cfg.KubeletCgroups != "" {
 		if err := tree.Join(cfg.KubeletCgroups); err != nil {
 			slog.Warn("Keelson stays in the cgroup that it was started in", "err", err)

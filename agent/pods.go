@@ -41,7 +41,7 @@ func (b *builder) podSettings() (pod.Settings, error) {
 			SeccompDefault:       ptr.Deref(cfg.SeccompDefault, false),
 			SingleProcessOOMKill: ptr.Deref(cfg.SingleProcessOOMKill, false),
 			StaticCPUs:           cfg.CPUManagerPolicy == "static", StaticMemory: cfg.MemoryManagerPolicy == "Static",
-			LimitedSwap: cfg.MemorySwap.SwapBehavior == "LimitedSwap",
+			LimitedSwap: cfg.MemorySwap.SwapBehavior == "LimitedSwap", MemoryQoS: b.memoryQoS(),
 		},
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
 		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: host.AppArmor},
@@ -56,6 +56,7 @@ func (b *builder) podSettings() (pod.Settings, error) {
 	if s := settings.Spec; s.LimitedSwap && (!s.CgroupV2 || !s.Host.SwapControl) {
 		slog.Warn("LimitedSwap needs cgroup v2 with swap accounting, so containers run as with NoSwap")
 	}
+	warnOfIdleMemoryQoS(settings.Spec)
 	return settings, settings.Admission.Validate()
 }
 

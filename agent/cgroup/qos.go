@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"cmp"
 	"errors"
 
 	v1 "k8s.io/api/core/v1"
@@ -24,11 +25,13 @@ func (t *Tree) setRequests(uid types.UID, requested requests) {
 	t.memory[requested.class] += requested.memory
 }
 
-// qosLimits are the settings of the Burstable and BestEffort cgroups that depend on the pods.
+// qosLimits are the settings of kubepods and the QoS cgroups that depend on the pods.
 type qosLimits struct {
 	burstableShares int64
 	// The memory limits are zero without qosReserved.
 	burstableMemory, bestEffortMemory int64
+	// The protections are zero without TieredReservation.
+	memoryMin, memoryLow int64
 }
 
 // desiredQOS gives the Burstable cgroup the CPU shares of all its pods. With qosReserved, each
@@ -38,6 +41,9 @@ func (t *Tree) desiredQOS() qosLimits {
 	if percent := t.options.QOSReservedPercent; percent != nil {
 		want.burstableMemory = max(t.options.Limit.Memory().Value()-t.memory[v1.PodQOSGuaranteed]**percent/100, 1)
 		want.bestEffortMemory = max(want.burstableMemory-t.memory[v1.PodQOSBurstable]**percent/100, 1)
+	}
+	if hard, soft := t.protected(); t.options.MemoryQoS.Tiered {
+		want.memoryMin, want.memoryLow = cmp.Or(hard+soft, unprotected), cmp.Or(soft, unprotected)
 	}
 	return want
 }
@@ -54,7 +60,10 @@ func (t *Tree) syncQOS() (err error) {
 		}
 		t.syncingQOS = true
 		t.mu.Unlock()
-		err = t.updateQOS(v1.PodQOSBurstable, resourceConfig{shares: want.burstableShares, memory: want.burstableMemory})
+		err = t.updateQOS(v1.PodQOSBurstable, resourceConfig{shares: want.burstableShares, memory: want.burstableMemory, memoryLow: want.memoryLow})
+		if want.memoryMin != 0 && t.mounts.v2 {
+			err = errors.Join(err, t.update(t.kubepods, resourceConfig{memoryMin: want.memoryMin, memoryLow: want.memoryLow}))
+		}
 		if want.bestEffortMemory != 0 {
 			err = errors.Join(err, t.updateQOS(v1.PodQOSBestEffort, resourceConfig{memory: want.bestEffortMemory}))
 		}

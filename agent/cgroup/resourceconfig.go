@@ -24,7 +24,9 @@ const (
 )
 
 const (
-	unlimited     = -1
+	unlimited = -1
+	// unprotected stands for a memory.min or memory.low of 0.
+	unprotected   = -2
 	defaultPeriod = 100 * time.Millisecond
 )
 
@@ -34,12 +36,15 @@ type resourceConfig struct {
 	quota, period int64 // microseconds
 	memory        int64
 	pids          int64
+	// These three exist only on cgroup v2.
+	memoryMin, memoryLow, memoryHigh int64
 	// hugePages maps a page size to a limit in bytes. Unless it is nil, a missing size is limited to zero.
 	hugePages map[int64]int64
 }
 
 func (c resourceConfig) equal(o resourceConfig) bool {
 	return c.shares == o.shares && c.quota == o.quota && c.period == o.period &&
+		c.memoryMin == o.memoryMin && c.memoryLow == o.memoryLow && c.memoryHigh == o.memoryHigh &&
 		c.memory == o.memory && c.pids == o.pids && maps.Equal(c.hugePages, o.hugePages)
 }
 
@@ -52,34 +57,15 @@ func podConfig(pod *v1.Pod, o Options) (config resourceConfig, requested request
 		return config, requested
 	}
 	config.shares = shares(requested.milliCPU)
-	podLimits := podresource.PodLimits(pod, podresource.PodResourcesOptions{})
-	if hasPodLimit(pod, v1.ResourceMemory) {
-		config.memory = podLimits.Memory().Value()
-	}
-	if hasPodLimit(pod, v1.ResourceCPU) {
+	config.memory = podspec.Limit(pod, v1.ResourceMemory).Value()
+	if milliCPU := podspec.Limit(pod, v1.ResourceCPU).MilliValue(); milliCPU > 0 {
 		config.quota, config.period = unlimited, o.CPUCFSQuotaPeriod.Microseconds()
 		if o.CPUCFSQuota && (o.SkipCPUQuota == nil || !o.SkipCPUQuota(pod)) {
-			config.quota = max(podLimits.Cpu().MilliValue()*config.period/1000, minQuota)
+			config.quota = max(milliCPU*config.period/1000, minQuota)
 		}
 	}
+	setMemoryQoS(&config, pod, requested, o.MemoryQoS)
 	return config, requested
-}
-
-// hasPodLimit reports whether the pod as a whole has a limit: at pod level, or on every container.
-func hasPodLimit(pod *v1.Pod, name v1.ResourceName) bool {
-	limited := func(r *v1.ResourceRequirements) bool {
-		limit := r.Limits[name]
-		return limit.Sign() > 0
-	}
-	if pod.Spec.Resources != nil && limited(pod.Spec.Resources) {
-		return true
-	}
-	for c, role := range podspec.Containers(pod) {
-		if role != podspec.Ephemeral && !limited(&c.Resources) {
-			return false
-		}
-	}
-	return true
 }
 
 // nodeConfig returns the settings of the cgroup that holds all pods.
@@ -87,6 +73,10 @@ func nodeConfig(o Options) resourceConfig {
 	config := resourceConfig{memory: unlimited, pids: unlimited}
 	if cpu, ok := o.Limit[v1.ResourceCPU]; ok {
 		config.shares = shares(cpu.MilliValue())
+	}
+	if !o.MemoryQoS.Tiered {
+		// An earlier run may have had the policy. No cgroup is protected more than its parent.
+		config.memoryMin, config.memoryLow = unprotected, unprotected
 	}
 	if o.Enforce {
 		config.memory, config.hugePages = o.Limit.Memory().Value(), hugePages(o.Limit)
@@ -133,7 +123,7 @@ func settings(config resourceConfig, v2 bool, hugeTLB []hugeTLBFile) []setting {
 		if n == unlimited {
 			return none
 		}
-		return strconv.FormatInt(n, 10)
+		return strconv.FormatInt(max(n, 0), 10)
 	}
 	var all []setting
 	add := func(controller, file, value string) { all = append(all, setting{controller, file, value}) }
@@ -152,6 +142,11 @@ func settings(config resourceConfig, v2 bool, hugeTLB []hugeTLBFile) []setting {
 	}
 	if config.memory != 0 {
 		add("memory", memoryFile, text(config.memory))
+	}
+	if v2 {
+		for _, s := range memoryQoSSettings(config) {
+			add("memory", s.file, text(s.value))
+		}
 	}
 	if config.pids == unlimited {
 		add("pids", "pids.max", "max") // on cgroup v1 too

@@ -36,7 +36,7 @@ func TestPodLimits(t *testing.T) {
 		"sidecar":             {"initContainers: [{restartPolicy: Always, " + full + "}], containers: [" + full + "]", resourceConfig{shares: 204, quota: 20000, memory: 2000}},
 		"ephemeral":           {"ephemeralContainers: [{}], containers: [" + full + "]", resourceConfig{shares: 102, quota: 10000, memory: 1000}},
 		"overhead":            {"overhead: {" + small + "}, containers: [" + full + "]", resourceConfig{shares: 204, quota: 20000, memory: 2000}},
-		"pod level":           {uses("cpu: 1", "cpu: 2, memory: 5000") + ", containers: [{}, " + full + "]", resourceConfig{shares: 1024, quota: 200000, memory: 5000}},
+		"pod level":           {uses("cpu: 1", "cpu: 2, memory: 5000") + ", containers: [{}, " + full + "]", resourceConfig{shares: 1024, quota: 200000, memory: 5000, memoryHigh: unlimited}},
 		"kernel's minimums":   {"containers: [" + uses("cpu: 1m", "cpu: 1m") + "]", resourceConfig{shares: 2, quota: 1000}},
 		"kernel's maximum":    {"containers: [" + uses("cpu: 300", "") + "]", resourceConfig{shares: 262144}},
 		"huge pages":          {"containers: [" + uses("memory: 1, hugepages-2Mi: 4Mi", "") + "]", resourceConfig{shares: 2, hugePages: map[int64]int64{2 << 20: 4 << 20}}},

@@ -22,6 +22,7 @@ func (t *Tree) Setup() error {
 	if !t.options.PerQOS {
 		return nil
 	}
+	t.releaseChanged = t.options.MemoryQoS.Gates.Changed()
 	for _, class := range qosClasses() {
 		if err := t.create(t.qosCgroup(class), resourceConfig{}); err != nil {
 			return err
@@ -42,12 +43,16 @@ func (t *Tree) Setup() error {
 	} else if inUse != nil {
 		t.retry.Send()
 	}
-	bestEffort := resourceConfig{shares: minShares}
-	if t.options.QOSReservedPercent == nil { // an earlier run may have had qosReserved set
-		bestEffort.memory = unlimited
-		if err := t.update(t.qosCgroup(v1.PodQOSBurstable), resourceConfig{memory: unlimited}); err != nil {
-			return err
-		}
+	// An earlier run may have had qosReserved or memoryReservationPolicy set.
+	burstable, bestEffort := resourceConfig{}, resourceConfig{shares: minShares}
+	if t.options.QOSReservedPercent == nil {
+		burstable.memory, bestEffort.memory = unlimited, unlimited
+	}
+	if !t.options.MemoryQoS.Tiered {
+		burstable.memoryLow = unprotected
+	}
+	if err := t.update(t.qosCgroup(v1.PodQOSBurstable), burstable); err != nil {
+		return err
 	}
 	return t.update(t.qosCgroup(v1.PodQOSBestEffort), bestEffort)
 }
@@ -72,10 +77,13 @@ func (t *Tree) enforceNodeAllocatable() (inUse, _ error) {
 }
 
 // Run retries the limits of kubepods, the QoS cgroups and the reserved cgroups until the kernel accepts them.
+// It also sets them again when the release changes.
 func (t *Tree) Run(ctx context.Context) error {
 	for {
 		select {
 		case <-t.retry:
+		case <-t.releaseChanged:
+			t.releaseChanged = t.options.MemoryQoS.Gates.Changed()
 		case <-ctx.Done():
 			return nil
 		}
@@ -127,6 +135,9 @@ func (t *Tree) enforceReservation(r Reservation) error {
 	config := resourceConfig{memory: r.Amounts.Memory().Value(), pids: pids.Value()}
 	if cpu, ok := r.Amounts[v1.ResourceCPU]; ok {
 		config.shares = shares(cpu.MilliValue())
+	}
+	if t.options.MemoryQoS.On() {
+		config.memoryMin = config.memory
 	}
 	switch err := t.update(n, config); {
 	case errors.Is(err, fs.ErrNotExist):

@@ -48,6 +48,8 @@ func properties(config resourceConfig, v2 bool) []systemd.Property {
 	add := func(name string, value int64) {
 		switch value {
 		case 0:
+		case unprotected:
+			all = append(all, property(name, uint64(0)))
 		case unlimited:
 			all = append(all, property(name, uint64(math.MaxUint64)))
 		default:
@@ -59,6 +61,9 @@ func properties(config resourceConfig, v2 bool) []systemd.Property {
 			add("CPUWeight", weight(config.shares))
 		}
 		add("MemoryMax", config.memory)
+		for _, s := range memoryQoSSettings(config) {
+			add(s.property, s.value)
+		}
 	} else {
 		add("CPUShares", config.shares)
 		add("MemoryLimit", config.memory)

@@ -23,6 +23,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
 )
@@ -44,6 +45,7 @@ type Options struct {
 	Reservations []Reservation
 	// QOSReservedPercent, if set, is the part of a QoS class's memory requests that lower classes may not use.
 	QOSReservedPercent *int64
+	MemoryQoS          spec.MemoryQoS
 	// SkipCPUQuota, if set, reports whether a pod gets no CPU quota.
 	SkipCPUQuota func(*v1.Pod) bool
 }
@@ -60,6 +62,8 @@ type Tree struct {
 	hugeTLB  []hugeTLBFile
 	// retry wakes Run after the kernel has refused a limit.
 	retry wake.Signal
+	// releaseChanged is nil without cgroupsPerQOS.
+	releaseChanged <-chan struct{}
 
 	mu               sync.Mutex
 	applied          map[types.UID]resourceConfig

@@ -88,7 +88,7 @@ func fillDefaults(k *kubeletv1beta1.KubeletConfiguration) {
 	ifNil(&k.CPUCFSQuotaPeriod, metav1.Duration{Duration: 100 * time.Millisecond})
 	ifNil(&k.PodPidsLimit, -1)
 	*k.PodPidsLimit = max(*k.PodPidsLimit, -1)
-	ifNil(&k.MemoryThrottlingFactor, 0.9)
+	ifZero(&k.MemoryReservationPolicy, kubeletv1beta1.NoneMemoryReservationPolicy)
 	ifZero(&k.CPUManagerPolicy, "none")
 	ifZero(&k.CPUManagerReconcilePeriod.Duration, 10*time.Second)
 	ifZero(&k.MemoryManagerPolicy, kubeletv1beta1.NoneMemoryManagerPolicy)

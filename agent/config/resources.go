@@ -189,6 +189,7 @@ func (v *validator) policies(c *Config) {
 	v.require(err == nil || c.TopologyManagerPolicy == topology.None, "topologyManagerPolicyOptions", "%v", err)
 	_, err = c.QOSReservedPercent()
 	v.add(err)
+	v.memoryQoS(c)
 
 	var seen []string
 	for _, r := range c.ReservedCgroups() {

@@ -26,7 +26,6 @@ func unsupportedSettings(c *Config) []unsupportedSetting {
 	const fatal, warning = true, false
 	text, json := c.Logging.Options.Text, c.Logging.Options.JSON
 	return []unsupportedSetting{
-		{"memoryReservationPolicy", c.MemoryReservationPolicy != "" && c.MemoryReservationPolicy != "None", fatal, "memory requests would not be protected from reclaim"},
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
 		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, fatal, "Go's default curves would be offered"},

@@ -35,12 +35,15 @@ func Resources(node Node, pod *v1.Pod, c *v1.Container) *rt.LinuxContainerResour
 	r := cpuAndMemory(node, c.Resources.Requests, limits)
 	r.OomScoreAdj = oomScoreAdj(pod, c, node.Capacity.Memory().Value())
 	r.HugepageLimits = hugePageLimits(node.Host.HugePageSizes, limits)
-	switch {
-	case !node.Host.SwapControl:
-	case node.CgroupV2:
+	if node.CgroupV2 {
 		if r.Unified == nil {
 			r.Unified = map[string]string{}
 		}
+		setMemoryQoS(node, pod, c, r.Unified)
+	}
+	switch {
+	case !node.Host.SwapControl:
+	case node.CgroupV2:
 		r.Unified["memory.swap.max"] = strconv.FormatInt(swapLimit(node, pod, c), 10)
 	default:
 		// On cgroup v1 this limit counts memory and swap together.
@@ -56,6 +59,19 @@ func sandboxResources(node Node, pod *v1.Pod) *rt.LinuxContainerResources {
 		r.CpuQuota = -1
 	}
 	return r
+}
+
+// ResizedSandbox returns the request that tells the runtime of a pod's new size.
+func ResizedSandbox(node Node, pod *v1.Pod, sandboxID string) *rt.UpdatePodSandboxResourcesRequest {
+	r := sandboxResources(node, pod)
+	// A sum that leaves out an unlimited container is no limit of the pod.
+	if podspec.Limit(pod, v1.ResourceMemory).IsZero() {
+		r.MemoryLimitInBytes = 0
+	}
+	if podspec.Limit(pod, v1.ResourceCPU).IsZero() {
+		r.CpuQuota = min(r.CpuQuota, 0)
+	}
+	return &rt.UpdatePodSandboxResourcesRequest{PodSandboxId: sandboxID, Overhead: Overhead(node, pod), Resources: r}
 }
 
 // MilliCPUToShares converts a CPU request to CPU shares.
@@ -160,5 +176,5 @@ func podRequestShare(pod *v1.Pod) int64 {
 	}
 	claimed := podresource.AggregateContainerRequests(pod, podresource.PodResourcesOptions{})
 	unclaimed := pod.Spec.Resources.Requests.Memory().Value() - claimed.Memory().Value()
-	return unclaimed / int64(len(pod.Spec.InitContainers)+len(pod.Spec.Containers))
+	return max(unclaimed, 0) / int64(len(pod.Spec.InitContainers)+len(pod.Spec.Containers))
 }

@@ -24,9 +24,9 @@ func TestResources(t *testing.T) {
 		"no swap on v1": {Node{Host: Host{SwapControl: true}}, `containers: [{name: a, resources: {requests: {cpu: 300, memory: 1Mi}, limits: {cpu: 300, memory: 1Mi}}}]`,
 			&rt.LinuxContainerResources{CpuShares: 262144, MemoryLimitInBytes: 1 << 20, MemorySwapLimitInBytes: 1 << 20, OomScoreAdj: -997}},
 		"no swap and group kill on v2": {Node{CgroupV2: true, Host: Host{SwapControl: true}}, `containers: [{name: a, resources: {requests: {memory: 250Mi}}}]`,
-			&rt.LinuxContainerResources{CpuShares: 2, OomScoreAdj: 750, Unified: map[string]string{"memory.oom.group": "1", "memory.swap.max": "0"}}},
+			&rt.LinuxContainerResources{CpuShares: 2, OomScoreAdj: 750, Unified: map[string]string{"memory.oom.group": "1", "memory.swap.max": "0", "memory.min": "0", "memory.low": "0"}}},
 		"single process kill": {Node{CgroupV2: true, SingleProcessOOMKill: true}, `containers: [{name: a, resources: {requests: {memory: 1000Mi}}}]`,
-			&rt.LinuxContainerResources{CpuShares: 2, OomScoreAdj: 3}},
+			&rt.LinuxContainerResources{CpuShares: 2, OomScoreAdj: 3, Unified: map[string]string{"memory.min": "0", "memory.low": "0"}}},
 		"node critical": {Node{}, `{priority: 2000001000, priorityClassName: system-node-critical, containers: [{name: a}]}`,
 			&rt.LinuxContainerResources{CpuShares: 2, OomScoreAdj: -997}},
 		"a sidecar outlasts the smallest app": {Node{}, `

@@ -25,6 +25,7 @@ type Node struct {
 	// LimitedSwap shares Swap, in bytes, among the Burstable containers.
 	LimitedSwap bool
 	Swap        int64
+	MemoryQoS   MemoryQoS
 
 	Handlers []*rt.RuntimeHandler
 	// Host comes from ReadHost.

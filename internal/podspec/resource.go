@@ -5,6 +5,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
+	podresource "k8s.io/component-helpers/resource"
 )
 
 // IsExtended reports whether a resource is outside Kubernetes' own domain, as
@@ -22,7 +23,7 @@ func QOS(pod *v1.Pod) v1.PodQOSClass {
 		return pod.Status.QOSClass
 	}
 	var all []v1.ResourceRequirements
-	if pod.Spec.Resources != nil {
+	if podresource.IsPodLevelResourcesSet(pod) {
 		all = append(all, *pod.Spec.Resources)
 	} else {
 		for c, role := range Containers(pod) {
@@ -33,7 +34,7 @@ func QOS(pod *v1.Pod) v1.PodQOSClass {
 	}
 	anySet, guaranteed := false, true
 	for _, resources := range all {
-		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
+		for _, name := range Resizable() {
 			request, limit := resources.Requests[name], resources.Limits[name]
 			anySet = anySet || request.Sign() > 0 || limit.Sign() > 0
 			guaranteed = guaranteed && limit.Sign() > 0 && limit.Equal(request)
