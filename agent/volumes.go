@@ -6,6 +6,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/agent/podcert"
 	"keelson/cri/images"
 	"keelson/internal/podspec"
 	"keelson/volumes"
@@ -14,7 +15,7 @@ import (
 
 func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volumes.Volumes {
 	options := volumes.Options{
-		RootDir: b.cfg.RootDir, Objects: b.objects, Node: b.node.Current, Workers: b.pool, SELinux: selinux,
+		RootDir: b.cfg.RootDir, Objects: b.objects, Node: b.node.Current, Workers: b.pool, SELinux: selinux, Gates: b.cfg.Gates,
 		FindImage: func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
 			return b.findVolumeImage(ctx, puller, c, pod, source)
 		},
@@ -23,6 +24,7 @@ func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volu
 		},
 	}
 	if b.client != nil {
+		options.Certificates = b.podCertificates()
 		options.CSI = &csi.Options{
 			NodeName: b.cfg.NodeName, Objects: b.objects, Node: b.node,
 			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics,
@@ -38,6 +40,18 @@ func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volu
 		b.run(func(ctx context.Context) error { return drivers.Run(ctx, b.pool.Synced()) })
 	}
 	return v
+}
+
+func (b *builder) podCertificates() *podcert.Store {
+	store := podcert.New(podcert.Options{
+		API: b.client, ServiceAccount: b.objects.ServiceAccount, Node: b.node.Current, Changed: b.pool.Refresh,
+		Warn: func(pod *v1.Pod, reason, message string) {
+			b.events.Event(podspec.Reference(pod, ""), v1.EventTypeWarning, reason, message)
+		},
+	})
+	b.metrics.MustRegister(store)
+	b.run(store.Run)
+	return store
 }
 
 // findVolumeImage pulls only an image that has been collected since the pod's worker pulled it.

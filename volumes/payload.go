@@ -84,6 +84,11 @@ func (b *payloadBuilder) add(path string, f file) error {
 // fetchContents reads a projection's sources. previous may be nil. An object that was immutable in previous
 // is not read again: one that has since been created under the same name is only for new pods.
 func (v *Volumes) fetchContents(ctx context.Context, r request, p projection, previous []fetched) (c contents, err error) {
+	for i := range p.sources {
+		if prefetch := sourceOf(&p.sources[i]).prefetch; prefetch != nil {
+			prefetch(ctx, v, r)
+		}
+	}
 	all := make([]fetched, len(p.sources))
 	for i := range p.sources {
 		if previous != nil && previous[i].immutable {

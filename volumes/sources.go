@@ -13,6 +13,8 @@ import (
 // A source is one entry in the sources of a projected volume.
 type source struct {
 	fetch func(context.Context, *Volumes, request) (fetched, error)
+	// prefetch, if set, starts slow work for fetch, so that it overlaps that of the volume's other sources.
+	prefetch func(context.Context, *Volumes, request)
 	// requiredPaths are the files that the source has whatever the API's objects hold.
 	requiredPaths []string
 	// unsupportedField is the JSON path of a field that is set and is not implemented, or "".
@@ -40,6 +42,10 @@ func sourceOf(p *v1.VolumeProjection) source {
 		return downwardSource(p.DownwardAPI)
 	case p.ServiceAccountToken != nil:
 		return tokenSource(p.ServiceAccountToken)
+	case p.ClusterTrustBundle != nil:
+		return trustBundleSource(p.ClusterTrustBundle)
+	case p.PodCertificate != nil:
+		return podCertificateSource(p.PodCertificate)
 	}
 	field := fieldOf(p)
 	return source{unsupportedField: field, fetch: func(context.Context, *Volumes, request) (fetched, error) {

@@ -34,6 +34,9 @@ func (v *Volumes) TearDown(ctx context.Context, uid types.UID) error {
 	if err := v.cancelOperations(ctx, uid); err != nil {
 		return err
 	}
+	if v.options.Certificates != nil {
+		v.options.Certificates.Forget(uid)
+	}
 	// The bind mounts of subPaths keep their volumes busy, so remove them first.
 	if subPaths := v.layout.pod(uid, subPathsDir); exists(subPaths) {
 		if err := disk.RemoveCovered(subPaths); err != nil {

@@ -12,7 +12,8 @@ import (
 	"keelson/internal/podspec"
 )
 
-// tokenFile returns a token's file. Its mode is 0600 if the pod has an fsGroup, or one user for all containers.
+// tokenFile returns the file of a token, a pod certificate or a trust bundle. Its mode is 0600 if the pod has an
+// fsGroup, or one user for all containers.
 func tokenFile(pod *v1.Pod, volume, token string, mode fs.FileMode) file {
 	if owner := tokenOwner(pod); owner != nil || fsGroup(pod) != nil {
 		return file{text: token, mode: 0o600, owner: owner}

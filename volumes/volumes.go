@@ -15,11 +15,13 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	certificatesv1 "k8s.io/api/certificates/v1"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
+	"keelson/internal/gates"
 	"keelson/internal/keymutex"
 	"keelson/internal/podspec"
 	"keelson/internal/wake"
@@ -35,6 +37,8 @@ type Objects interface {
 	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
 	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
 	Token(ctx context.Context, pod *v1.Pod, audiences []string, expirationSeconds int64) (token string, refreshAt time.Time, err error)
+	// TrustBundles returns all ClusterTrustBundles. Each holds its distinct certificates as plain PEM blocks, sorted.
+	TrustBundles(ctx context.Context, pod *v1.Pod) ([]*certificatesv1.ClusterTrustBundle, error)
 	PersistentVolumeClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error)
 	PersistentVolume(ctx context.Context, name string) (*v1.PersistentVolume, error)
 	UpdateClaimStatus(ctx context.Context, before, after *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
@@ -90,8 +94,10 @@ type Options struct {
 	FindImage FindImage
 	// SELinux means that the runtime changes the SELinux labels of the files that it mounts.
 	SELinux bool
-	// CSI is nil on a node without an API server.
-	CSI *csi.Options
+	Gates   gates.Set
+	// CSI and Certificates are nil on a node without an API server.
+	CSI          *csi.Options
+	Certificates Certificates
 }
 
 // New returns the Volumes for the agent's root directory.

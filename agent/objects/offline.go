@@ -53,11 +53,11 @@ func getOrLoadOffline[T kube.Object, C getter[T]](ctx context.Context, s *Store,
 	return object, err
 }
 
-// hasOfflineCopy reports whether the cache is about to load the object from the offline store.
-func (w *watch) hasOfflineCopy() bool {
-	if w.offline == nil || !w.offline.Offline() {
+// hasOfflineCopy reports whether a cache is about to load its objects from its offline store, which may be nil.
+func hasOfflineCopy(offline kube.OfflineStore) bool {
+	if offline == nil || !offline.Offline() {
 		return false
 	}
-	_, complete := w.offline.Items()
+	_, complete := offline.Items()
 	return complete
 }

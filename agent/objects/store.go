@@ -1,5 +1,5 @@
-// Package objects owns the API objects that pods depend on: watched ConfigMaps and Secrets, service account
-// tokens, claims and their volumes. It does the job of stock's ConfigMap, Secret and token managers.
+// Package objects owns the API objects that pods depend on: watched ConfigMaps, Secrets and ClusterTrustBundles,
+// service account tokens, claims and their volumes. It does the job of stock's managers of the first four.
 package objects
 
 import (
@@ -32,6 +32,8 @@ type Store struct {
 	pods    map[types.UID]trackedPod
 	watches map[reference]*watch
 	tokens  map[types.UID]map[tokenKey]*token
+	// bundles is nil while no pod uses a ClusterTrustBundle.
+	bundles *bundleWatch
 	// drivers is nil until a CSIDriver is first asked for.
 	drivers        *kube.Cache[*storagev1.CSIDriver]
 	offlineDrivers kube.OfflineStore
@@ -74,7 +76,7 @@ func (s *Store) Run(ctx context.Context) error {
 }
 
 // Track watches every ConfigMap and Secret that a pod names, until Forget. wake,
-// which must not block, is called when one of them or a token of the pod changes.
+// which must not block, is called when one of them, or a token or trust bundle of the pod, changes.
 func (s *Store) Track(pod *v1.Pod, wake func()) {
 	if s.client == nil {
 		return
@@ -106,6 +108,7 @@ func (s *Store) Forget(uid types.UID) {
 	for ref := range s.pods[uid].references {
 		s.removePod(ref, uid)
 	}
+	s.leaveBundles(uid)
 	for _, clearFailure := range s.pods[uid].failedWrites {
 		clearFailure()
 	}

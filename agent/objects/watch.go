@@ -124,7 +124,7 @@ func startWatch[T kube.Object, L runtime.Object](s *Store, ref reference, limit 
 				return
 			}
 			w.lastError.Store(&err)
-			if !w.hasOfflineCopy() {
+			if !hasOfflineCopy(w.offline) {
 				w.timedOut.Open()
 			}
 		},

@@ -68,6 +68,8 @@ func groups() map[schema.GroupVersion]func(*runtime.Scheme) error {
 		discoveryv1.SchemeGroupVersion:      discoveryv1.AddToScheme,
 		nodev1.SchemeGroupVersion:           nodev1.AddToScheme,
 		certificatesv1.SchemeGroupVersion:   certificatesv1.AddToScheme,
+		certificatesVersion("v1beta1"):      addEarlyCertificates("v1beta1"),
+		certificatesVersion("v1alpha1"):     addEarlyCertificates("v1alpha1"),
 		resourcev1.SchemeGroupVersion:       resourcev1.AddToScheme,
 		storagev1.SchemeGroupVersion:        storagev1.AddToScheme,
 	}

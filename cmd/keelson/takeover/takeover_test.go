@@ -123,11 +123,11 @@ func TestAVolumeOfALackingKindIsNamed(t *testing.T) {
 	}
 }
 
-func TestAProjectedSourceThatKeelsonLacksIsNamedOnce(t *testing.T) {
-	bundle := &v1.ProjectedVolumeSource{Sources: []v1.VolumeProjection{{ClusterTrustBundle: &v1.ClusterTrustBundleProjection{}}}}
+func TestAFieldOfAProjectedSourceThatKeelsonLacksIsNamedOnce(t *testing.T) {
+	bundle := &v1.ProjectedVolumeSource{Sources: []v1.VolumeProjection{{ClusterTrustBundle: &v1.ClusterTrustBundleProjection{User: new(int64(1000))}}}}
 	s := &survey{cfg: &config.Config{}, node: &v1.Node{}, pods: []v1.Pod{{Spec: v1.PodSpec{Volumes: []v1.Volume{{VolumeSource: v1.VolumeSource{Projected: bundle}}}}}}}
 	s.checkPods(t.Context(), nil)
-	if len(s.Findings) != 1 || s.Findings[0].Level != fail || !strings.Contains(s.Findings[0].Message, "clusterTrustBundle") {
+	if len(s.Findings) != 1 || s.Findings[0].Level != fail || !strings.Contains(s.Findings[0].Message, "clusterTrustBundle.user") {
 		t.Errorf("got %+v", s.Findings)
 	}
 }
