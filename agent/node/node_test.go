@@ -16,6 +16,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/config"
+	"keelson/internal/gates"
 )
 
 func TestMain(m *testing.M) {
@@ -235,13 +236,13 @@ func TestARestartKeepsAReadyNodeReadyAndItsLabels(t *testing.T) {
 	})
 }
 
-func TestFeaturesThatANewerKubeletDeclaredAreWithdrawn(t *testing.T) {
+func TestFeaturesThatOnlyTheKubeletHadAreWithdrawn(t *testing.T) {
 	scenario(t, func(t *testing.T, f *fixture) {
 		taken := readyNode("this-boot")
-		taken.Status.DeclaredFeatures = []string{"InPlacePodLevelResourcesVerticalScaling"}
+		taken.Status.DeclaredFeatures = []string{"VolumeBindMountOptions"}
 		f.store(taken)
 		f.start()
-		equal(t, "declared features", len(f.after(time.Second).Status.DeclaredFeatures), 0)
+		equal(t, "declared features", f.after(time.Second).Status.DeclaredFeatures, declaredFeatures(gates.Set{}))
 	})
 }
 

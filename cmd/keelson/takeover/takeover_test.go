@@ -169,7 +169,7 @@ func TestVersionsThatMakeASwitchUnsafeAreNamed(t *testing.T) {
 		{"v1.36.1", "v1.36.1", pass},
 		{"v1.30.14", "v1.34.3", fail},
 		{"v1.34.3", "v1.33.5", fail},
-		{"v1.38.0", "v1.41.0", fail},
+		{"v1.37.2", "v1.41.0", fail},
 	} {
 		r := report{Safe: true}
 		server, err := version.Parse(test.server)
