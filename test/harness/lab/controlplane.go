@@ -48,19 +48,7 @@ func (c *Cluster) startControlPlane(ctx context.Context, serving chan<- struct{}
 		return err
 	}
 	close(serving)
-	common := []string{"--kubeconfig", c.AdminKubeconfig(), "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
-	if c.gates != "" {
-		common = append(common, "--feature-gates="+c.gates)
-	}
-	if err := hub.StartDaemon(ctx, "kube-scheduler", append([]string{"kube-scheduler"}, common...)...); err != nil {
-		return err
-	}
-	if err := hub.StartDaemon(ctx, "kube-controller-manager", append([]string{
-		"kube-controller-manager", "--controllers=*,bootstrapsigner", "--concurrent-namespace-syncs=30",
-		"--root-ca-file", c.pki("ca.crt"), "--service-account-private-key-file", c.pki("sa.key"),
-		"--cluster-signing-cert-file", c.pki("ca.crt"), "--cluster-signing-key-file", c.pki("ca.key"),
-		"--flex-volume-plugin-dir", filepath.Join(c.Dir, "flexvolume"),
-	}, common...)...); err != nil {
+	if err := c.startControllers(ctx); err != nil {
 		return err
 	}
 	if _, err := c.Client.RbacV1().ClusterRoleBindings().Create(ctx, &rbacv1.ClusterRoleBinding{
@@ -79,9 +67,46 @@ func (c *Cluster) startControlPlane(ctx context.Context, serving chan<- struct{}
 	})
 }
 
+func (c *Cluster) startControllers(ctx context.Context) error {
+	common := []string{"--kubeconfig", c.AdminKubeconfig(), "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
+	if c.gates != "" {
+		common = append(common, "--feature-gates="+c.gates)
+	}
+	if err := c.Hub.StartDaemon(ctx, "kube-scheduler", append([]string{c.controlPlane.Find("kube-scheduler")}, common...)...); err != nil {
+		return err
+	}
+	return c.Hub.StartDaemon(ctx, "kube-controller-manager", append([]string{
+		c.controlPlane.Find("kube-controller-manager"), "--controllers=*,bootstrapsigner", "--concurrent-namespace-syncs=30",
+		"--root-ca-file", c.pki("ca.crt"), "--service-account-private-key-file", c.pki("sa.key"),
+		"--cluster-signing-cert-file", c.pki("ca.crt"), "--cluster-signing-key-file", c.pki("ca.key"),
+		"--flex-volume-plugin-dir", filepath.Join(c.Dir, "flexvolume"),
+	}, common...)...)
+}
+
+// UpgradeControlPlane restarts the API server, the controller manager and the scheduler as another release, which it
+// installs if need be. The nodes, the images and kubectl stay as they are.
+func (c *Cluster) UpgradeControlPlane(ctx context.Context, version string) error {
+	next := c.Cache
+	next.Version = version
+	daemons := []string{"kube-scheduler", "kube-controller-manager", "kube-apiserver"}
+	if err := next.InstallKubernetes(ctx, daemons...); err != nil {
+		return err
+	}
+	for _, daemon := range daemons {
+		if err := c.Hub.StopDaemon(ctx, daemon, syscall.SIGKILL); err != nil {
+			return err
+		}
+	}
+	c.controlPlane = next
+	if err := c.StartAPIServer(ctx); err != nil {
+		return err
+	}
+	return c.startControllers(ctx)
+}
+
 // StartAPIServer starts the API server, after StopAPIServer, and waits until it is ready.
 func (c *Cluster) StartAPIServer(ctx context.Context) error {
-	if err := c.Hub.StartDaemon(ctx, "kube-apiserver", "kube-apiserver",
+	if err := c.Hub.StartDaemon(ctx, "kube-apiserver", c.controlPlane.Find("kube-apiserver"),
 		"--etcd-servers=http://127.0.0.1:2379", "--advertise-address", c.Hub.IP,
 		"--service-cluster-ip-range", sandbox.ServiceCIDR, "--allow-privileged", "--authorization-mode=Node,RBAC",
 		"--enable-admission-plugins=NodeRestriction", "--enable-bootstrap-token-auth", "--client-ca-file", c.pki("ca.crt"),

@@ -57,10 +57,12 @@ type Cluster struct {
 	Config *rest.Config          // an administrator's, with a dialer that enters the hub
 	Client *kubernetes.Clientset // from Config
 
-	checkout string
-	gates    string
-	keepLogs string
-	guard    *os.File // a pipe to "labinit guard", which destroys the instance if it closes with nothing written
+	// controlPlane is Cache, until UpgradeControlPlane.
+	controlPlane programs.Cache
+	checkout     string
+	gates        string
+	keepLogs     string
+	guard        *os.File // a pipe to "labinit guard", which destroys the instance if it closes with nothing written
 }
 
 // record is what Attach needs to know of an instance.
@@ -211,7 +213,7 @@ func Attach(name string) (*Cluster, error) {
 }
 
 func newCluster(name, dir string, r record) *Cluster {
-	c := &Cluster{Name: name, Dir: dir, Cache: r.Cache, checkout: r.Checkout, gates: r.Gates}
+	c := &Cluster{Name: name, Dir: dir, Cache: r.Cache, controlPlane: r.Cache, checkout: r.Checkout, gates: r.Gates}
 	c.Hub = &Host{Name: "hub", IP: sandbox.HubIP, cluster: c, home: filepath.Join(dir, "hub")}
 	for number := 1; number <= r.Nodes; number++ {
 		name := fmt.Sprint("node", number)

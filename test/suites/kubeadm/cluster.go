@@ -19,6 +19,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"keelson/test/harness/lab"
+	"keelson/test/harness/lab/programs"
 )
 
 // A Host is a lab node or a virtual machine.
@@ -43,6 +44,8 @@ type Cluster struct {
 	Settings    Settings
 	WaitTimeout time.Duration // limits each wait
 
+	// release is the lab's, until UpgradeTo.
+	release  programs.Cache
 	machines []Machine
 	client   *kubernetes.Clientset
 }
@@ -128,7 +131,7 @@ func (c *Cluster) kubectl(input string, args ...string) {
 // Init runs kubeadm init, applies the package's RBAC, and waits for the control plane and CoreDNS.
 func (c *Cluster) Init() {
 	c.Helper()
-	c.machines = append(c.machines, c.First)
+	c.release, c.machines = c.Lab.Cache, append(c.machines, c.First)
 	c.pushImages()
 	c.Must(c.First.WriteFile(c.Context(), "/etc/kubeadm/init.yaml", c.initConfig(), 0o644))
 	for target, patch := range patches() {
@@ -166,7 +169,20 @@ func (c *Cluster) Join(m Machine, flags string) {
 	c.AwaitReady()
 }
 
-// Upgrade goes to the version that the cluster has, with a change to some components' manifests.
+// UpgradeTo installs the next release's kubeadm, and upgrades the cluster with it. No kubelet is replaced.
+func (c *Cluster) UpgradeTo(version, nodeFlags string) {
+	c.Helper()
+	c.release.Version = version
+	changed := []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"}
+	c.Must(c.release.InstallKubernetes(c.Context(), append(changed, "kubeadm")...))
+	c.pushImages()
+	for _, m := range c.machines {
+		c.On(m, "ln -sf "+c.release.Find("kubeadm")+" /usr/local/bin/")
+	}
+	c.Upgrade(nodeFlags, changed...)
+}
+
+// Upgrade runs kubeadm's upgrade to its own version, with a change to some components' manifests.
 // Then each worker is upgraded, with further flags, and each kubelet restarted.
 func (c *Cluster) Upgrade(nodeFlags string, components ...string) {
 	c.Helper()

@@ -49,7 +49,7 @@ scheduler: {extraArgs: [%[11]s]}
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 %[8]s
-`, c.First.IP, patchFolder, fmt.Sprintf(timeouts, c.WaitTimeout), c.Settings.Init, c.Lab.Cache.Version, PodSubnet,
+`, c.First.IP, patchFolder, fmt.Sprintf(timeouts, c.WaitTimeout), c.Settings.Init, c.release.Version, PodSubnet,
 		c.Settings.Controllers, c.Settings.Kubelet, c.Settings.Etcd, c.Settings.APIServer, c.Settings.Scheduler)
 }
 
@@ -58,7 +58,7 @@ func (c *Cluster) upgradeConfig() string {
 kind: UpgradeConfiguration
 apply: {kubernetesVersion: v%s, forceUpgrade: true, etcdUpgrade: false, certificateRenewal: false, patches: {directory: %s}, %s}
 %s
-`, c.Lab.Cache.Version, patchFolder, c.Settings.Upgrade, fmt.Sprintf(timeouts, c.WaitTimeout))
+`, c.release.Version, patchFolder, c.Settings.Upgrade, fmt.Sprintf(timeouts, c.WaitTimeout))
 }
 
 func controlPlane() []string {
@@ -85,7 +85,7 @@ func patches() map[string]string {
 
 // pushImages gives the lab's registry its real programs, under the names that kubeadm asks for.
 func (c *Cluster) pushImages() {
-	list, err := c.Lab.Hub.Run(c.Context(), "kubeadm", "config", "images", "list", "--kubernetes-version", "v"+c.Lab.Cache.Version)
+	list, err := c.Lab.Hub.Run(c.Context(), c.release.Find("kubeadm"), "config", "images", "list", "--kubernetes-version", "v"+c.release.Version)
 	c.Must(err)
 	for _, image := range strings.Fields(list) {
 		_, name, _ := strings.Cut(image, "/")
@@ -93,7 +93,7 @@ func (c *Cluster) pushImages() {
 		if program == "pause" || program == "kube-proxy" {
 			continue // the lab has the one, and nothing may run the other
 		}
-		layer := registry.Layer{"usr/local/bin/" + program: {Source: c.Lab.Cache.Find(program)}}
+		layer := registry.Layer{"usr/local/bin/" + program: {Source: c.release.Find(program)}}
 		var config registry.Config
 		if program == "coredns" {
 			layer["Corefile"] = registry.File{Text: corefile, Mode: 0o644}

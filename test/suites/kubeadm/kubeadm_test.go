@@ -3,6 +3,7 @@ package kubeadm
 import (
 	"context"
 	_ "embed"
+	"flag"
 	"strings"
 	"testing"
 	"time"
@@ -17,6 +18,8 @@ var systemctl string
 
 // cluster is set once. Its first two nodes are for kubeadm, and the others join the lab's own control plane.
 var cluster *lab.Cluster
+
+var upgradeTo = flag.String("upgrade-to", "", "the next release, to upgrade to in place of the lab's own")
 
 func TestMain(m *testing.M) {
 	labtest.Main(m, lab.Options{Name: "kubeadm", Nodes: make([]lab.Agent, 4)}, func(c *lab.Cluster) error {
@@ -80,7 +83,11 @@ func TestInitJoinUpgradeAndReset(t *testing.T) {
 	c.Call(worker)
 
 	before := c.ReadyPod("default", "app=web").Status.ContainerStatuses[0].ContainerID
-	c.Upgrade("--ignore-preflight-errors="+ignored, "kube-apiserver", "kube-scheduler")
+	if *upgradeTo == "" {
+		c.Upgrade("--ignore-preflight-errors="+ignored, "kube-apiserver", "kube-scheduler")
+	} else {
+		c.UpgradeTo(*upgradeTo, "--ignore-preflight-errors="+ignored)
+	}
 	c.Call(worker)
 	if after := c.ReadyPod("default", "app=web").Status.ContainerStatuses[0].ContainerID; after != before {
 		t.Errorf("the upgrade replaced the container %s with %s", before, after)

@@ -25,7 +25,7 @@ func (c *Cluster) mirror(component string) (pod *v1.Pod) {
 	return pod
 }
 
-// Node returns a machine's Node, once Keelson has reported it Ready in this boot.
+// Node returns a machine's Node, once Keelson has reported it Ready in this boot, at the control plane's version.
 func (c *Cluster) Node(m Machine) (node *v1.Node) {
 	c.Helper()
 	boot := c.On(m, "cat /proc/sys/kernel/random/boot_id")
@@ -35,7 +35,7 @@ func (c *Cluster) Node(m Machine) (node *v1.Node) {
 		}
 		info := node.Status.NodeInfo
 		ready := slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool { return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue })
-		return labtest.Want(ready && info.BootID == boot && strings.Contains(info.KubeletVersion, "+keelson"), "it has %+v and %+v", info, node.Status.Conditions)
+		return labtest.Want(ready && info.BootID == boot && strings.HasPrefix(info.KubeletVersion, "v"+c.release.Version+"+keelson"), "it has %+v and %+v", info, node.Status.Conditions)
 	})
 	return node
 }

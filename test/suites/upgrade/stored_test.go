@@ -38,14 +38,7 @@ func (n node) assertNothingSetAside() {
 // bootOffline boots with no API server, from the copy that the release wrote. The pods have been
 // deleted since, and their folders with them, so all that they now get comes from that copy.
 func (n node) bootOffline() {
-	today := n.lab.Agent()
-	n.Must(n.lab.Stop(n.Ctx))
-	n.Must(n.lab.PowerOff(n.Ctx))
-	_, err := n.Cluster.Hub.Run(n.Ctx, "iptables", "-w", "-A", "INPUT", "-s", n.lab.IP, "-p", "tcp", "--dport", "6443", "-j", "DROP")
-	n.Must(err)
-	n.Must(n.lab.PowerOn(n.Ctx))
-	n.On(n.lab, "rm -r "+offlineCopy+" && cp -a "+releasedCopy+" "+offlineCopy)
-	n.Must(n.lab.Start(n.Ctx, today))
+	n.rebootWithoutAPIServer(func() { n.On(n.lab, "rm -r "+offlineCopy+" && cp -a "+releasedCopy+" "+offlineCopy) })
 
 	// The copy has the backend that has left the Services since.
 	n.awaitAnswer(n.Cluster.Hub.Dial, n.nodePort, "leaving")
@@ -61,6 +54,17 @@ func (n node) bootOffline() {
 	}
 	n.assertFinishedOnce()
 	n.assertNothingSetAside()
+}
+
+func (n node) rebootWithoutAPIServer(beforeAgent func()) {
+	today := n.lab.Agent()
+	n.Must(n.lab.Stop(n.Ctx))
+	n.Must(n.lab.PowerOff(n.Ctx))
+	_, err := n.Cluster.Hub.Run(n.Ctx, "iptables", "-w", "-A", "INPUT", "-s", n.lab.IP, "-p", "tcp", "--dport", "6443", "-j", "DROP")
+	n.Must(err)
+	n.Must(n.lab.PowerOn(n.Ctx))
+	beforeAgent()
+	n.Must(n.lab.Start(n.Ctx, today))
 }
 
 // runsApp asks the runtime, and so needs no API server.

@@ -1,5 +1,6 @@
 // Package upgrade tests that a busy node goes from each released Keelson to this checkout's in place:
-// no container restarts, no request fails, and all that the release stored opens.
+// no container restarts, no request fails, and all that the release stored opens. The same holds
+// while the control plane goes through each release of Kubernetes.
 //
 // It needs root, bin/keelson and the repository's history. Each release gets a lab with a node for each mode.
 package upgrade
@@ -38,28 +39,34 @@ func TestMain(m *testing.M) {
 func TestABusyNodeIsUpgradedInPlace(t *testing.T) {
 	for _, commit := range releases() {
 		t.Run(commit[:7], func(t *testing.T) {
-			nodes := startLab(t, commit)
-			// Every node has rules for the others' Services, so they take each step together.
-			for _, step := range []struct {
-				name string
-				take func(node)
-			}{
-				{"the release runs pods", node.startPods},
-				{"and serves traffic", node.startTraffic},
-				{"it is replaced", node.replace},
-				{"nothing is disturbed", node.assertUndisturbed},
-				{"Services follow changes", node.changeServices},
-				{"pods follow changes and restart", node.changePods},
-				{"the rules are those of a fresh node", node.assertFreshRules},
-				{"pods go without a trace", node.deletePods},
-				{"the release's offline copy boots", node.bootOffline},
-			} {
-				if !t.Run(step.name, func(t *testing.T) { together(t, nodes, step.take) }) {
-					return
-				}
-			}
+			take(t, startLab(t, "", buildRelease(t, commit)),
+				step{"the release runs pods", node.startPods},
+				step{"and serves traffic", node.startTraffic},
+				step{"it is replaced", node.replace},
+				step{"nothing is disturbed", node.assertUndisturbed},
+				step{"Services follow changes", node.changeServices},
+				step{"pods follow changes and restart", node.changePods},
+				step{"the rules are those of a fresh node", node.assertFreshRules},
+				step{"pods go without a trace", node.deletePods},
+				step{"the release's offline copy boots", node.bootOffline},
+			)
 		})
 	}
+}
+
+type step struct {
+	name string
+	take func(node)
+}
+
+// take reports whether all steps passed. Every node has rules for the others' Services, so they take each step together.
+func take(t *testing.T, nodes []node, steps ...step) bool {
+	for _, s := range steps {
+		if !t.Run(s.name, func(t *testing.T) { together(t, nodes, s.take) }) {
+			return false
+		}
+	}
+	return true
 }
 
 func together(t *testing.T, nodes []node, take func(node)) {
@@ -92,35 +99,42 @@ func agent(program, mode string) lab.Agent {
 	}
 }
 
-func startLab(t *testing.T, commit string) (nodes []node) {
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	t.Cleanup(cancel)
-	options := lab.Options{Name: fmt.Sprint("upgrade-", os.Getpid())}
+}
+
+func buildRelease(t *testing.T, commit string) (program string) {
 	_, err := labtest.Program()
-	must(err)
+	must(t, err)
 	checkout, err := repo.Root()
-	must(err)
-	cache, err := lab.Setup(ctx, options, false)
-	must(err)
-	released, err := cache.Release(ctx, checkout, commit)
+	must(t, err)
+	cache, err := lab.Setup(t.Context(), lab.Options{}, false)
+	must(t, err)
+	program, err = cache.Release(t.Context(), checkout, commit)
 	if errors.Is(err, programs.ErrNoHistory) {
 		t.Skip("not run:", err)
 	}
-	must(err)
+	must(t, err)
+	return program
+}
+
+// startLab starts a control plane of a version, which may be empty, a node with program for each mode, and the others.
+func startLab(t *testing.T, version, program string, others ...lab.Agent) (nodes []node) {
+	ctx, cancel := context.WithCancel(context.Background())
+	t.Cleanup(cancel)
+	options := lab.Options{Name: fmt.Sprint("upgrade-", os.Getpid()), Version: version}
 	for _, mode := range modes() {
-		options.Nodes = append(options.Nodes, agent(released, mode))
+		options.Nodes = append(options.Nodes, agent(program, mode))
 	}
+	options.Nodes = append(options.Nodes, others...)
 	cluster, err := lab.Up(ctx, options)
-	must(err)
-	t.Cleanup(func() { must(cluster.Down()) })
-	must(labtest.PushPeer(ctx, cluster))
-	must(prepareHub(ctx, cluster))
+	must(t, err)
+	t.Cleanup(func() { must(t, cluster.Down()) })
+	must(t, labtest.PushPeer(ctx, cluster))
+	must(t, prepareHub(ctx, cluster))
 	for i, mode := range modes() {
 		// The lab goes as a whole, so no namespace needs to be removed.
 		f := &labtest.Fixture{T: t, Ctx: ctx, Cluster: cluster, Client: cluster.Client, NS: mode, Pods: cluster.Client.CoreV1().Pods(mode), WaitTimeout: labtest.WaitTimeout}
