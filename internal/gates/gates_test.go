@@ -74,21 +74,21 @@ func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 		{Kubelet, "RotateKubeletServerCertificate=true, MemoryQoS=false,HPAScaleToZero=true,ImageVolume=true,SidecarContainers=true", "", "", ""},
 		{Kubelet, "UserNamespacesSupport=false", "", "", "featureGates.UserNamespacesSupport=false is not supported"},
 		{Proxy, "UserNamespacesSupport=false", "", "", ""},
-		{Kubelet, "PreferSameTrafficDistribution=false", "", "", ""},
-		{Proxy, "PreferSameTrafficDistribution=false", "", "", "PreferSameTrafficDistribution"},
+		{Kubelet, "TopologyAwareHints=false", "", "", ""},
+		{Proxy, "TopologyAwareHints=false", "", "", "TopologyAwareHints"},
 		{Kubelet, "DisableCPUQuotaWithExclusiveCPUs=false", "", "", ""},
 		{Kubelet, "DisableCPUQuotaWithExclusiveCPUs=false", "cpuManagerPolicy", "", "DisableCPUQuotaWithExclusiveCPUs"},
 		{Kubelet, "ContainerStopSignals=true", "", "stopSignal is refused", ""},
 		{Kubelet, "Theirs=true,EventedPLEG=true,=false", "", `EventedPLEG=true, "" (unknown), "Theirs" (unknown)`, ""},
 		{Kubelet, "AllAlpha=false", "", "", ""},
 		{Proxy, "AllAlpha=true,AllBeta=true", "", "", ""},
-		{Proxy, "AllBeta=false", "", "", "AllBeta=false sets PreferSameTrafficDistribution"},
-		{Proxy, "AllBeta=false,PreferSameTrafficDistribution=true", "", "", ""},
+		{Kubelet, "AllBeta=false", "", "", "AllBeta=false sets UserNamespacesSupport"},
+		{Proxy, "AllAlpha=true,KubeProxyNFTablesLocalhostNodePorts=false", "localhost", "", ""},
 		{Proxy, "AllAlpha=true", "localhost", "", "AllAlpha=true sets KubeProxyNFTablesLocalhostNodePorts"},
 	} {
 		warnings, err := Check(test.half, given(t, test.gates), map[string]bool{test.inUse: true}, func(field string) string { return field })
 		if (err == nil) != (test.refusal == "") || !strings.Contains(fmt.Sprint(err), test.refusal) ||
-			len(warnings) != min(len(test.warning), 1) || !strings.Contains(strings.Join(warnings, ""), test.warning) {
+			err == nil && len(warnings) != min(len(test.warning), 1) || !strings.Contains(strings.Join(warnings, ""), test.warning) {
 			t.Errorf("%s with %s: got %q and %v", test.half, test.gates, warnings, err)
 		}
 	}

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
+	"keelson/internal/gates"
 	"keelson/internal/ipfamily"
 	"keelson/internal/wake"
 	"keelson/network/proxy/config"
@@ -22,6 +24,7 @@ import (
 type clusterState struct {
 	nodeName string
 	config   *config.Config
+	gates    gates.Set
 	mode     string
 	givenIPs []netip.Addr
 	status   *health.Status
@@ -33,6 +36,7 @@ type clusterState struct {
 	mu       sync.Mutex
 	model    *service.Model
 	node     nodeInfo
+	topology service.Node // as last given to the model
 	triggers []trigger
 	offline  offlineSlices
 }
@@ -47,7 +51,7 @@ type trigger struct {
 func newClusterState(options Options, cfg *config.Config, mode string, status *health.Status, metrics *metrics) *clusterState {
 	c := &clusterState{
 		nodeName: options.NodeName, givenIPs: append([]netip.Addr{cfg.BindAddress}, options.NodeIPs...),
-		config: cfg, mode: mode, status: status, metrics: metrics, started: time.Now(),
+		config: cfg, gates: cfg.Gates(options.Release), mode: mode, status: status, metrics: metrics, started: time.Now(),
 		synced: wake.NewLatch(), changed: wake.New(), model: service.NewModel(options.NodeName),
 	}
 	c.setNode(&v1.Node{})
@@ -161,7 +165,33 @@ func (c *clusterState) setNode(node *v1.Node) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.node.ips, c.node.podCIDRs = ips, podCIDRs
-	c.model.SetNode(service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: ips, NodePortIPs: nodePortIPs})
+	c.topology = service.Node{Zone: node.Labels[v1.LabelTopologyZone], IPs: ips, NodePortIPs: nodePortIPs}
+	c.applyGates()
+}
+
+// followGates applies the gates again at each change of release, until ctx ends.
+func (c *clusterState) followGates(ctx context.Context) error {
+	for {
+		changed := c.gates.Changed()
+		c.mu.Lock()
+		c.applyGates()
+		c.mu.Unlock()
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-changed:
+		}
+	}
+}
+
+// applyGates gives the model the node, with what the gates now leave out. The caller holds the lock.
+func (c *clusterState) applyGates() {
+	c.topology.Omit = service.Omissions{
+		ExternalIPs:      !c.gates.On("AllowServiceExternalIPs"),
+		NodeHints:        !c.gates.On("PreferSameTrafficDistribution"),
+		LabelledHeadless: !c.gates.On("ServeServicesLabelledHeadless"),
+	}
+	c.model.SetNode(c.topology)
 	c.changed.Send()
 }
 

@@ -39,9 +39,7 @@ func (p *Proxy) setConfig(cfg *config.Config) (err error) {
 }
 
 // gates returns the feature gates of the current configuration, which are the proxy half's own.
-func (p *Proxy) gates() gates.Set {
-	return gates.Set{Given: p.config.FeatureGates(), Current: p.options.Release}
-}
+func (p *Proxy) gates() gates.Set { return p.config.Gates(p.options.Release) }
 
 func (p *Proxy) sharesConnection(cfg *config.Config) bool {
 	return cfg.Kubeconfig == "" && p.options.Connection != nil

@@ -76,6 +76,7 @@ func (p *Proxy) run(ctx context.Context) error {
 	})
 	group.Go(func() error { return p.serve(ctx, p.config.MetricsAddress, nil, p.metricsRoutes(active, metrics)) })
 	group.Go(func() error { return cluster.watch(ctx, p.client, unconfigured) })
+	group.Go(func() error { return cluster.followGates(ctx) })
 	group.Go(func() error { return cluster.recordStarting(ctx, p.client) })
 	group.Go(func() error { return cluster.syncLocalPods(ctx, p.pods) })
 	group.Go(func() error { return events.Run(ctx, p.client) })

@@ -20,7 +20,7 @@ import (
 // watch keeps the state up to date until ctx ends. If unconfigured, it also reads the pod subnet from kubeadm's
 // ConfigMap.
 func (c *clusterState) watch(ctx context.Context, client *kube.Client, unconfigured bool) error {
-	const proxied = "!" + service.LabelProxyName + ",!" + v1.IsHeadlessService
+	const proxied = "!" + service.LabelProxyName
 	failures := &watchFailures{server: client.Host(), streaks: map[string]streak{}}
 	caches := []interface {
 		Run(context.Context) error
@@ -31,7 +31,7 @@ func (c *clusterState) watch(ctx context.Context, client *kube.Client, unconfigu
 			VersionsOnly: true, OnChange: c.onService, OnError: failures.of("services"), OfflineStore: client.OfflineStore("services"),
 		}),
 		kube.NewCache(client.EndpointSlices(""), kube.CacheOptions[*discoveryv1.EndpointSlice]{
-			LabelSelector: proxied,
+			LabelSelector: proxied + ",!" + v1.IsHeadlessService,
 			VersionsOnly:  true, OnChange: c.onSlice, OnError: failures.of("endpointslices"), OfflineStore: c.offline.store,
 		}),
 		kube.NewCache(client.Nodes(), kube.CacheOptions[*v1.Node]{

@@ -6,11 +6,14 @@ import (
 	"errors"
 	"net/netip"
 	"reflect"
+	"slices"
 	"time"
 
 	componentbase "k8s.io/component-base/config/v1alpha1"
 	"k8s.io/kube-proxy/config/v1alpha1"
 
+	"keelson/internal/gates"
+	"keelson/internal/version"
 	"keelson/network/proxy/conntrack"
 	"keelson/network/proxy/service"
 )
@@ -53,8 +56,10 @@ func (c *Config) InEffect(mode string) v1alpha1.KubeProxyConfiguration {
 	return source
 }
 
-// FeatureGates returns the gates that the configuration sets.
-func (c *Config) FeatureGates() map[string]bool { return c.source.FeatureGates }
+// Gates returns featureGates over the defaults of a release.
+func (c *Config) Gates(release *version.Current) gates.Set {
+	return gates.Set{Given: c.source.FeatureGates, Current: release}
+}
 
 // SameAs reports whether two configurations have the same fields after defaulting.
 func (c *Config) SameAs(other *Config) bool { return reflect.DeepEqual(c.source, other.source) }
@@ -82,7 +87,7 @@ func (c *Config) Settings(mode string, nodeIPs []netip.Addr, podCIDRs []netip.Pr
 		MasqueradeMark:     1 << *c.source.NFTables.MasqueradeBit,
 		MasqueradeAll:      c.source.NFTables.MasqueradeAll,
 		Pods:               c.pods,
-		NodePortAddresses:  c.nodePortAddresses,
+		NodePortAddresses:  slices.Clone(c.nodePortAddresses),
 		LocalhostNodePorts: mode == "iptables" && *c.source.IPTables.LocalhostNodePorts,
 		TCPBeLiberal:       c.Conntrack.TCPBeLiberal,
 		IPVS:               c.ipvs,

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"keelson/internal/ipfamily"
 )
 
 const header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
@@ -74,19 +76,19 @@ func TestAnExplicitZeroTurnsASettingOff(t *testing.T) {
 
 func TestABadFileIsNamedWithItsFieldAndCause(t *testing.T) {
 	for text, want := range map[string]string{
-		"- a list":                                          "want a KubeProxyConfiguration",
-		"kind: KubeletConfiguration":                        `kind: got "KubeletConfiguration"`,
-		"kind: KubeProxyConfiguration":                      `apiVersion: got ""`,
-		header + "mode: [":                                  "line 3",
-		header + "iptables: {syncPeriod: soon}":             `iptables: time: invalid duration "soon"`,
-		header + "iptables: {masqueradeBit: 32}":            "iptables.masqueradeBit: 32 is not between 0 and 31",
-		header + "clusterCIDR: 10.244.0.0":                  `clusterCIDR: "10.244.0.0" is not a CIDR`,
-		header + "clusterCIDR: 10.1.0.0/16,10.2.0.0/16":     "more than one CIDR of a family",
-		header + "nodePortAddresses: [primary, 10.0.0.0/8]": `nodePortAddresses: "primary" is not a CIDR`,
-		header + "detectLocalMode: Guess":                   `detectLocalMode: got "Guess"`,
-		header + "healthzBindAddress: localhost:1":          "healthzBindAddress:",
-		header + "conntrack: {udpTimeout: -1s}":             "conntrack.udpTimeout: -1s is negative",
-		header + "#" + strings.Repeat("x", maxFileSize):     "read the proxy configuration",
+		"- a list":                                        "want a KubeProxyConfiguration",
+		"kind: KubeletConfiguration":                      `kind: got "KubeletConfiguration"`,
+		"kind: KubeProxyConfiguration":                    `apiVersion: got ""`,
+		header + "mode: [":                                "line 3",
+		header + "iptables: {syncPeriod: soon}":           `iptables: time: invalid duration "soon"`,
+		header + "iptables: {masqueradeBit: 32}":          "iptables.masqueradeBit: 32 is not between 0 and 31",
+		header + "clusterCIDR: 10.244.0.0":                `clusterCIDR: "10.244.0.0" is not a CIDR`,
+		header + "clusterCIDR: 10.1.0.0/16,10.2.0.0/16":   "more than one CIDR of a family",
+		header + "nodePortAddresses: [primary, loopback]": `localhost or all): "loopback" is not a CIDR`,
+		header + "detectLocalMode: Guess":                 `detectLocalMode: got "Guess"`,
+		header + "healthzBindAddress: localhost:1":        "healthzBindAddress:",
+		header + "conntrack: {udpTimeout: -1s}":           "conntrack.udpTimeout: -1s is negative",
+		header + "#" + strings.Repeat("x", maxFileSize):   "read the proxy configuration",
 		header + "detectLocalMode: BridgeInterface\ndetectLocal: {bridgeInterface: 'a -j DROP'}": "detectLocal.bridgeInterface:",
 	} {
 		path := write(t, text)
@@ -128,6 +130,21 @@ func TestSettingsDependOnTheMode(t *testing.T) {
 	}
 	if _, err := c.Settings("nftables", nil, nil); err == nil {
 		t.Error("NodePorts on the primary addresses were set up without any")
+	}
+}
+
+func TestNodePortAddressesMixKeywordsAndCIDRs(t *testing.T) {
+	for list, want := range map[string]string{
+		"all":                    "[0.0.0.0/0] [::/0]",
+		"localhost":              "[127.0.0.0/8] [::1/128]",
+		"localhost,primary":      "[127.0.0.0/8 192.0.2.1/32] [::1/128]",
+		"primary,10.0.0.0/8":     "[10.0.0.0/8 192.0.2.1/32] [::/0]",
+		"primary,all,10.0.0.0/8": "[0.0.0.0/0] [::/0]",
+	} {
+		s, err := parse(t, "--nodeport-addresses="+list).Settings("nftables", []netip.Addr{netip.MustParseAddr("192.0.2.1")}, nil)
+		if got := fmt.Sprint(s.NodePortPrefixes(ipfamily.IPv4), s.NodePortPrefixes(ipfamily.IPv6)); err != nil || got != want {
+			t.Errorf("%s: got %s, %v; want %s", list, got, err, want)
+		}
 	}
 }
 

@@ -25,3 +25,18 @@ func TestAGateThatChangesServicesStopsTheStart(t *testing.T) {
 		}
 	}
 }
+
+func TestAGateStopsTheStartOnlyInAModeThatItConcerns(t *testing.T) {
+	const localhost = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true "
+	for line, starts := range map[string]bool{
+		"--feature-gates=KubeProxyIPVS=false":                                      true,
+		"--feature-gates=KubeProxyIPVS=false --proxy-mode=ipvs":                    false,
+		localhost + "--nodeport-addresses=localhost":                               true,
+		localhost + "--nodeport-addresses=all --proxy-mode=nftables":               true,
+		localhost + "--nodeport-addresses=primary,localhost --proxy-mode=nftables": false,
+	} {
+		if _, err := Parse(strings.Fields(line)); (err == nil) != starts {
+			t.Errorf("%s: got %v", line, err)
+		}
+	}
+}

@@ -45,7 +45,7 @@ func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 		Verbosity:        int(source.Logging.Verbosity),
 		source:           source,
 		pods:             f.podTraffic(source),
-		nodePortsPrimary: slices.Equal(source.NodePortAddresses, []string{"primary"}),
+		nodePortsPrimary: slices.Contains(source.NodePortAddresses, "primary"),
 		ipvs: service.IPVSSettings{
 			Scheduler:     source.IPVS.Scheduler,
 			StrictARP:     source.IPVS.StrictARP,
@@ -59,9 +59,7 @@ func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 	if c.BindAddress, err = netip.ParseAddr(source.BindAddress); err != nil {
 		f.add("bindAddress", "%q is not an IP address", source.BindAddress)
 	}
-	if !c.nodePortsPrimary {
-		c.nodePortAddresses = f.prefixes("nodePortAddresses", source.NodePortAddresses)
-	}
+	c.nodePortAddresses = f.nodePortPrefixes(source.NodePortAddresses)
 	if c.LogFormat != "text" && c.LogFormat != "json" {
 		f.add("logging.format", "got %q, want text or json", c.LogFormat)
 	}
@@ -75,7 +73,10 @@ func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
 		c.Warnings = append(c.Warnings, "minSyncPeriod is ignored: a change is applied as soon as the last one is done")
 	}
-	warnings, err := gates.Check(gates.Proxy, source.FeatureGates, nil, func(field string) string { return field })
+	warnings, err := gates.Check(gates.Proxy, source.FeatureGates, map[string]bool{
+		"ipvs":      c.Mode == "ipvs",
+		"localhost": !usesIPTablesSection(c.Mode) && slices.ContainsFunc(c.nodePortAddresses, func(p netip.Prefix) bool { return p.Addr().IsLoopback() }),
+	}, func(field string) string { return field })
 	if err = errors.Join(append(f, err)...); err != nil {
 		return nil, err
 	}
@@ -126,6 +127,20 @@ func (f *fieldErrors) conntrack(c v1alpha1.KubeProxyConntrackConfiguration) conn
 		s.Max = max(int(perCore)*machineCPUs(), int(least))
 	}
 	return s
+}
+
+// nodePortPrefixes reads CIDRs and keywords. It leaves out "primary", whose addresses are not yet known.
+func (f *fieldErrors) nodePortPrefixes(items []string) []netip.Prefix {
+	keywords := map[string][]string{"primary": nil, "localhost": {"127.0.0.0/8", "::1/128"}, "all": {"0.0.0.0/0", "::/0"}}
+	var prefixes []netip.Prefix
+	for _, item := range items {
+		cidrs, isKeyword := keywords[item]
+		if !isKeyword {
+			cidrs = []string{item}
+		}
+		prefixes = append(prefixes, f.prefixes("nodePortAddresses (CIDRs, primary, localhost or all)", cidrs)...)
+	}
+	return prefixes
 }
 
 func (f *fieldErrors) prefixes(field string, texts []string) []netip.Prefix {

@@ -32,8 +32,8 @@ func candidatesFor(p port, family ipfamily.Family, from []slice) []candidate {
 }
 
 // choose prefers ready endpoints, and falls back on those that serve while they terminate.
-func choose(all []candidate, zone string, s *spec, protocol Protocol) choice {
-	inTopology := topologyFilter(all, zone)
+func choose(all []candidate, node Node, s *spec, protocol Protocol) choice {
+	inTopology := topologyFilter(all, node)
 	var c choice
 	if c.cluster = backends(all, func(e candidate) bool { return e.ready && inTopology(e) }); c.cluster == nil {
 		c.cluster = backends(all, func(e candidate) bool { return e.serving && e.terminating })
@@ -52,16 +52,16 @@ func choose(all []candidate, zone string, s *spec, protocol Protocol) choice {
 
 // topologyFilter returns the filter that topology hints impose. Hints apply only if all ready endpoints have them and
 // some name this node or zone. Otherwise they are still being updated.
-func topologyFilter(all []candidate, zone string) func(candidate) bool {
+func topologyFilter(all []candidate, node Node) func(candidate) bool {
 	applies := func(hinted, here func(candidate) bool) bool {
 		return !slices.ContainsFunc(all, func(e candidate) bool { return e.ready && !hinted(e) }) &&
 			slices.ContainsFunc(all, func(e candidate) bool { return e.ready && here(e) })
 	}
 	sameNode := func(e candidate) bool { return e.forThisNode }
-	if applies(func(e candidate) bool { return e.hasNodeHints }, sameNode) {
+	if !node.Omit.NodeHints && applies(func(e candidate) bool { return e.hasNodeHints }, sameNode) {
 		return sameNode
 	}
-	sameZone := func(e candidate) bool { return slices.Contains(e.zones, zone) }
+	sameZone := func(e candidate) bool { return slices.Contains(e.zones, node.Zone) }
 	if applies(func(e candidate) bool { return len(e.zones) > 0 }, sameZone) {
 		return sameZone
 	}

@@ -15,7 +15,7 @@ func frontends(name string, s *spec, from []slice, node Node) []Frontend {
 		var readyHere []candidate
 		for _, p := range s.ports {
 			candidates := candidatesFor(p, family, from)
-			all = append(all, portFrontends(name, s, p, clusterIP, choose(candidates, node.Zone, s, p.protocol), node)...)
+			all = append(all, portFrontends(name, s, p, clusterIP, choose(candidates, node, s, p.protocol), node)...)
 			for _, e := range candidates {
 				if s.healthCheckPort != 0 && e.local && e.ready {
 					readyHere = append(readyHere, candidate{endpoint: e.endpoint})

@@ -17,6 +17,7 @@ type Node struct {
 	IPs  []netip.Addr
 	// NodePortIPs are those of its addresses that serve NodePorts.
 	NodePortIPs []netip.Addr
+	Omit        Omissions
 }
 
 // A Model follows Services and their slices, and says which frontends changed.
@@ -71,9 +72,9 @@ func NewModel(nodeName string) *Model {
 	}
 }
 
-// SetNode records the node's zone and addresses.
+// SetNode records the node's properties.
 func (m *Model) SetNode(node Node) {
-	if node.Zone == m.node.Zone && slices.Equal(node.IPs, m.node.IPs) && slices.Equal(node.NodePortIPs, m.node.NodePortIPs) {
+	if node.Zone == m.node.Zone && node.Omit == m.node.Omit && slices.Equal(node.IPs, m.node.IPs) && slices.Equal(node.NodePortIPs, m.node.NodePortIPs) {
 		return
 	}
 	m.node = node
@@ -149,13 +150,14 @@ func (m *Model) Advance() Change {
 			}
 			continue
 		}
-		e.claims = m.renew(e.claims, e.spec, frontends(name, e.spec, e.slices, m.node))
+		served := m.node.Omit.from(e.spec)
+		e.claims = m.renew(e.claims, e.spec, frontends(name, served, e.slices, m.node))
 		for i := range e.claims {
 			c := &e.claims[i]
 			remember(c.Address)
 			m.claims[c.Address] = append(m.claims[c.Address], c)
 		}
-		for _, err := range e.spec.problems {
+		for _, err := range served.problems {
 			change.Problems = append(change.Problems, Problem{name, err})
 		}
 	}
@@ -227,7 +229,7 @@ func (m *Model) Snapshot(namespace, name string) (Snapshot, bool) {
 	if e == nil || e.spec == nil {
 		return Snapshot{}, false
 	}
-	p := Snapshot{Selector: e.spec.selector, Problems: slices.Clone(e.spec.problems)}
+	p := Snapshot{Selector: e.spec.selector, Problems: slices.Clone(m.node.Omit.from(e.spec).problems)}
 	for _, s := range e.slices {
 		for _, end := range s.endpoints {
 			p.Endpoints = append(p.Endpoints, Endpoint{end.ip, end.ready, end.local})

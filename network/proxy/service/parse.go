@@ -35,6 +35,7 @@ type spec struct {
 	affinity                                 time.Duration
 	healthCheckPort                          uint16
 	internalLocal, externalLocal             bool
+	labelledHeadless                         bool
 	problems                                 []error
 }
 
@@ -75,6 +76,7 @@ func parseService(svc *v1.Service) *spec {
 		externalLocal: svc.Spec.ExternalTrafficPolicy == v1.ServiceExternalTrafficPolicyLocal,
 		affinity:      affinityOf(&svc.Spec),
 	}
+	_, s.labelledHeadless = svc.Labels[v1.IsHeadlessService]
 	clusterIPs := svc.Spec.ClusterIPs
 	if len(clusterIPs) == 0 {
 		clusterIPs = []string{svc.Spec.ClusterIP}
