@@ -15,8 +15,8 @@ func Default() *Config {
 	return c
 }
 
-// fillDefaults gives each unset field stock 1.34's default. The exception is serializeImagePulls, which is false so
-// that one stalled pull does not block the others.
+// fillDefaults gives each unset field stock's default. The exceptions are serializeImagePulls, which is false so that
+// one stalled pull does not block the others, and failCgroupV1, which applyGates may turn on.
 func fillDefaults(k *kubeletv1beta1.KubeletConfiguration) {
 	for _, on := range []**bool{
 		&k.EnableServer, &k.Authentication.Webhook.Enabled, &k.EnableDebuggingHandlers,

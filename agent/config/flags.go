@@ -27,8 +27,8 @@ func option(name, help string, v value) flag { return flag{name: name, help: hel
 func ignore(name string, v value) flag       { return flag{name: name, help: ignored, value: v} }
 func unused(name string, v value) flag       { return flag{name: name, help: noEffect, value: v} }
 
-// flags returns Keelson's own flags and every flag of the stock 1.34 kubelet,
-// bound to c, which must be defaulted.
+// flags returns Keelson's own flags and every flag that stock's kubelet has in any served release, bound to c, which
+// must be defaulted.
 func (l *loader) flags(c *Config) []flag {
 	return []flag{
 		option("kubernetes-release", version.PinUsage, value{kind: "release", set: l.version.SetPin}),

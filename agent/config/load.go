@@ -63,7 +63,8 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	}
 	c.Release, c.PinnedRelease = release, l.version.Pinned()
 	c.Gates = gates.Set{Given: c.FeatureGates, Current: c.Release}
-	if err := errors.Join(l.validate(c), l.checkUnsupported(c), l.applyGates(c)); err != nil {
+	l.applyGates(c)
+	if err := errors.Join(l.validate(c), l.checkUnsupported(c), l.checkGates(c)); err != nil {
 		return nil, nil, err
 	}
 	if l.file == "" {

@@ -3,11 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"os"
-
-	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
-
-	"keelson/internal/gates"
 )
 
 // An unsupportedSetting is a setting that Keelson parses but does not implement.
@@ -30,7 +25,7 @@ func unsupportedSettings(c *Config) []unsupportedSetting {
 
 		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, fatal, "Go's default curves would be offered"},
 		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, fatal, "pods would run without these sysctls"},
-		{"runOnce", c.RunOnce, fatal, "stock 1.34 has no such mode either"},
+		{"runOnce", c.RunOnce, fatal, "stock has no such mode either"},
 
 		{"enableSystemLogQuery", c.EnableSystemLogQuery != nil && *c.EnableSystemLogQuery, warning, "the journal cannot be queried through /logs"},
 		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},
@@ -51,33 +46,4 @@ func (l *loader) checkUnsupported(c *Config) error {
 		}
 	}
 	return errors.Join(errs...)
-}
-
-// gateOff reports whether the first of the gates that is set, if any, is set to false.
-func (c *Config) gateOff(names ...string) bool {
-	for _, name := range names {
-		if on, set := c.FeatureGates[name]; set {
-			return !on
-		}
-	}
-	return false
-}
-
-// applyGates applies the feature gates that Keelson implements, and checks the others.
-func (l *loader) applyGates(c *Config) error {
-	c.IgnoreExecProbeTimeouts = c.gateOff("ExecProbeTimeout")
-	c.NoCheckpoints = c.gateOff("ContainerCheckpoint", "AllBeta")
-	if c.gateOff("KubeletEnsureSecretPulledImages") && c.ImagePullCredentialsVerificationPolicy == "" {
-		c.ImagePullCredentialsVerificationPolicy = kubeletv1beta1.NeverVerify
-	}
-	_, noSELinux := os.Stat("/sys/fs/selinux/enforce")
-	warnings, err := gates.Check(gates.Kubelet, c.FeatureGates, map[string]bool{
-		"cpuManagerPolicy":          c.CPUManagerPolicy == "static",
-		"memoryManagerPolicy":       c.MemoryManagerPolicy == kubeletv1beta1.StaticMemoryManagerPolicy,
-		"memorySwap":                c.MemorySwap.SwapBehavior == "LimitedSwap",
-		"evictionMaxPodGracePeriod": c.EvictionMaxPodGracePeriod > 0,
-		"SELinux":                   noSELinux == nil,
-	}, l.locate)
-	l.warnings = append(l.warnings, warnings...)
-	return err
 }

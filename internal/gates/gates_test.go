@@ -72,8 +72,8 @@ func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 		gates, inUse, warning, refusal string
 	}{
 		{Kubelet, "RotateKubeletServerCertificate=true, MemoryQoS=false,HPAScaleToZero=true,ImageVolume=true,SidecarContainers=true", "", "", ""},
-		{Kubelet, "UserNamespacesSupport=false", "", "", "featureGates.UserNamespacesSupport=false is not supported"},
-		{Proxy, "UserNamespacesSupport=false", "", "", ""},
+		{Kubelet, "PodLevelResources=false", "", "", "featureGates.PodLevelResources=false is not supported"},
+		{Proxy, "PodLevelResources=false", "", "", ""},
 		{Kubelet, "TopologyAwareHints=false", "", "", ""},
 		{Proxy, "TopologyAwareHints=false", "", "", "TopologyAwareHints"},
 		{Kubelet, "DisableCPUQuotaWithExclusiveCPUs=false", "", "", ""},
@@ -82,7 +82,7 @@ func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 		{Kubelet, "Theirs=true,EventedPLEG=true,=false", "", `EventedPLEG=true, "" (unknown), "Theirs" (unknown)`, ""},
 		{Kubelet, "AllAlpha=false", "", "", ""},
 		{Proxy, "AllAlpha=true,AllBeta=true", "", "", ""},
-		{Kubelet, "AllBeta=false", "", "", "AllBeta=false sets UserNamespacesSupport"},
+		{Kubelet, "AllBeta=false", "", "", "AllBeta=false sets PodLevelResources"},
 		{Proxy, "AllAlpha=true,KubeProxyNFTablesLocalhostNodePorts=false", "localhost", "", ""},
 		{Proxy, "AllAlpha=true", "localhost", "", "AllAlpha=true sets KubeProxyNFTablesLocalhostNodePorts"},
 	} {

@@ -145,11 +145,11 @@ func (line *commandLine) flags(source *v1alpha1.KubeProxyConfiguration) (all, fi
 	ignored.SetNormalizeFunc(cliflag.WordSepNormalizeFunc)
 	for _, name := range append([]string{"healthz-port", "metrics-port", "proxy-port-range",
 		"vmodule", "log-json-info-buffer-size", "log-text-info-buffer-size",
-		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold"}, silentFlags...) {
+		"log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "stderrthreshold", "alsologtostderrthreshold"}, silentFlags...) {
 		ignored.String(name, "", "has no effect")
 	}
 	for _, name := range []string{"log-json-split-stream", "log-text-split-stream", "add_dir_header",
-		"alsologtostderr", "logtostderr", "one_output", "skip_headers", "skip_log_headers"} {
+		"alsologtostderr", "logtostderr", "one_output", "skip_headers", "skip_log_headers", "legacy_stderr_threshold_behavior"} {
 		ignored.Bool(name, false, "has no effect")
 	}
 	all.AddFlagSet(fields)

@@ -9,7 +9,6 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"keelson/test/harness/lab/programs"
 	"keelson/test/harness/labtest"
 	"keelson/test/harness/repo"
 )
@@ -18,12 +17,6 @@ import (
 func (f *fixture) stockHelp(name string) (program, help string) {
 	f.Helper()
 	program = cluster.Cache.Find(name)
-	if own, stock := f.On(node1, keelson+" --version"), f.On(node1, program+" --version"); own[:len("Kubernetes v1.00")] != stock[:len("Kubernetes v1.00")] {
-		if cluster.Cache.Version == programs.DefaultVersion {
-			f.Fatalf("Keelson reports %s, but stock's default release reports %s", own, stock)
-		}
-		f.Skipf("the lab has %s, and Keelson follows %s", stock, own)
-	}
 	return program, f.On(node1, program+" --help")
 }
 
@@ -94,9 +87,17 @@ func TestTheTableOfGatesHasStocksStagesAndDefaults(t *testing.T) {
 		gates := regexp.MustCompile(`(\w+)=true\|false \((\w+) - default=(\w+)\)`).FindAllStringSubmatch(help, -1)
 		f.Must(labtest.Want(len(gates) > 50, "the help of %s lists %d gates", name, len(gates)))
 		for _, gate := range gates {
-			row := regexp.MustCompile(`(?m)^` + gate[1] + ` +[\d.]+ +` + strings.ToLower(gate[2]) + ` +` + gate[3])
-			if gate[1] != "AllAlpha" && gate[1] != "AllBeta" && !row.Match(table) {
-				t.Errorf("no row for %s of %s", gate[0], name)
+			row := regexp.MustCompile(`(?m)^` + gate[1] + ` +\|.*`).Find(table)
+			got, want := "", strings.ToLower(gate[2])+map[string]string{"true": " on", "false": " off"}[gate[3]]
+			for _, stage := range regexp.MustCompile(`(1\.\d+) (\w+ o\w+)`).FindAllSubmatch(row, -1) {
+				if string(stage[1]) <= cluster.Cache.Version {
+					got = string(stage[2])
+				}
+			}
+			if row != nil && got != want {
+				t.Errorf("%s has %s, and the table has %q", name, gate[0], got)
+			} else if !slices.Contains(append(strings.Fields(string(table)), "AllAlpha", "AllBeta"), gate[1]) {
+				t.Errorf("%s has %s, and the table does not", name, gate[0])
 			}
 		}
 	}
@@ -104,9 +105,9 @@ func TestTheTableOfGatesHasStocksStagesAndDefaults(t *testing.T) {
 
 func TestGatesAreHonouredOrStopTheStart(t *testing.T) {
 	f := serial(t)
-	_, err := node2.Run(f.Ctx, keelson, "--feature-gates=MemoryQoS=true")
-	if !strings.Contains(fmt.Sprint(err), "MemoryQoS=true is not supported") {
-		t.Errorf("with MemoryQoS: got %v", err)
+	_, err := node2.Run(f.Ctx, keelson, "--feature-gates=PodLevelResources=false")
+	if !strings.Contains(fmt.Sprint(err), "PodLevelResources=false is not supported") {
+		t.Errorf("without PodLevelResources: got %v", err)
 	}
 
 	f.Reconfigure(node2, "authorization: {mode: AlwaysAllow}\nfeatureGates: {ExecProbeTimeout: false, ContainerCheckpoint: false, RotateKubeletServerCertificate: true}")
