@@ -44,6 +44,12 @@ func failureRemedy(kind plan.Kind, cause string) string {
 			hint{`no such host|timeout|connection refused|unreachable`, "check this node's DNS and its route to the registry"})
 	case plan.Mount, plan.Release:
 		hints = append(hints,
+			hint{`serves no version of`, "turn that API on in the API server's --feature-gates and --runtime-config, or upgrade the control plane"},
+			hint{`feature gate \w+ is off`, "turn that gate on in this node's featureGates, or remove the source"},
+			hint{`PodCertificateRequest \S+ was denied`, "correct the source or the signer's policy, and create the pod again"},
+			hint{`PodCertificateRequest \S+ failed`, "look at the log of that signer's controller; the request is made again"},
+			hint{`not answered PodCertificateRequest|before the signer answered`, "start the controller of that signer, or correct signerName; the pod goes on at once"},
+			hint{`no ClusterTrustBundle|ClusterTrustBundle "[^"]+" not found`, "create the bundle, or correct the source, or mark it optional; the pod goes on at once"},
 			hint{`driver.*regist`, "start that CSI driver's node plugin on this node"},
 			hint{`attach`, "look at the VolumeAttachment, and at the driver's controller"},
 			hint{`persistentvolumeclaim|not bound`, "look at the claim with `kubectl describe pvc`"},

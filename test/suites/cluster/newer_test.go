@@ -57,15 +57,12 @@ func (f *fixture) assertRefusedFor(pod *v1.Pod, field string) {
 func TestFieldsOfALaterControlPlaneAreRefusedByName(t *testing.T) {
 	f := parallel(t)
 	minor := f.since(36)
-	const projected = "volumes: [{name: v, projected: {sources: [%s]}}]"
 	for i, c := range []struct {
 		field           string
 		since           uint // the release that has it on by default
 		spec, container string
 	}{
 		{"restartPolicyRules", 36, "", "{restartPolicy: Never, restartPolicyRules: [{action: RestartAllContainers, exitCodes: {operator: In, values: [42]}}]}"},
-		{"clusterTrustBundle", 37, fmt.Sprintf(projected, "{clusterTrustBundle: {name: roots, path: roots.pem}}"), ""},
-		{"podCertificate", 37, fmt.Sprintf(projected, "{podCertificate: {signerName: example.com/pods, keyType: ED25519, credentialBundlePath: id.pem}}"), ""},
 	} {
 		if minor < c.since {
 			continue
