@@ -66,7 +66,7 @@ func (b *builder) imagePuller() (*images.Puller, error) {
 		Serialize:   ptr.Deref(cfg.SerializeImagePulls, false),
 		MaxParallel: int(ptr.Deref(cfg.MaxParallelImagePulls, 0)),
 		QPS:         float32(*cfg.RegistryPullQPS), Burst: int(cfg.RegistryBurst),
-		RootDir: cfg.RootDir, Accounts: b.objects,
+		RootDir: cfg.RootDir, Accounts: b.objects, Gates: cfg.Gates, Metrics: b.metrics,
 		Verification:   images.Verification{Policy: cfg.ImagePullCredentialsVerificationPolicy, Allowlist: cfg.PreloadedImagesVerificationAllowlist},
 		ProviderConfig: cfg.ImageCredentialProviderConfig, ProviderBinDir: cfg.ImageCredentialProviderBinDir,
 	})

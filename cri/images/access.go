@@ -61,7 +61,7 @@ func grantOf(accepted credential, credentials []credential) (g grant) {
 type Verification struct {
 	// Policy is NeverVerifyPreloadedImages if it is empty.
 	Policy configv1beta1.ImagePullCredentialsVerificationPolicy
-	// Allowlist holds repositories, and prefixes that end in "/*".
+	// Allowlist holds repositories, and prefixes that end in "/*". An entry matches a repository in any of its spellings.
 	Allowlist []string
 }
 
@@ -71,7 +71,7 @@ func IsAllowlistEntry(text string) bool {
 		return prefix != "" && !strings.ContainsAny(prefix, "* \t")
 	}
 	n, err := parseName(text)
-	return err == nil && n.repository == text
+	return err == nil && n.tagged != text // the default tag was added, so it has neither tag nor digest
 }
 
 // exempts reports whether the policy skips verification for an image that is preloaded under these repositories.
@@ -82,9 +82,13 @@ func (v Verification) exempts(preloadedAs []string) bool {
 	case configv1beta1.AlwaysVerify:
 		return false
 	case configv1beta1.NeverVerifyAllowlistedImages:
+		var repositories []string
+		for _, repository := range preloadedAs {
+			repositories = append(repositories, spellings(repository)...)
+		}
 		return slices.ContainsFunc(v.Allowlist, func(pattern string) bool {
 			prefix, wild := strings.CutSuffix(pattern, "*")
-			return slices.ContainsFunc(preloadedAs, func(repository string) bool {
+			return slices.ContainsFunc(repositories, func(repository string) bool {
 				return pattern == repository || wild && strings.HasPrefix(repository, prefix)
 			})
 		})
@@ -95,19 +99,28 @@ func (v Verification) exempts(preloadedAs []string) bool {
 // mayUse reports whether a pod may use an image that is present. If not, it must verify its credentials by a pull.
 func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 	preloadedAs, granted := p.records.lookup(image, r.name)
+	result := "mustAuthenticate"
 	if p.options.Verification.exempts(preloadedAs) {
-		return true
+		result = "credentialPolicyAllowed"
+	} else if p.isGranted(ctx, r.pod, image, granted) {
+		result = "credentialRecordFound"
 	}
+	p.metrics.checks.WithLabelValues(result).Inc()
+	return result != "mustAuthenticate"
+}
+
+// isGranted reports whether one of an image's grants, which are by repository, covers a pod.
+func (p *Puller) isGranted(ctx context.Context, pod *v1.Pod, image *rt.Image, granted map[string]grant) bool {
 	for _, g := range granted {
 		if g.NodePodsAccessible {
 			return true
 		}
 	}
-	if p.alreadyUses(ctx, r.pod, image) {
+	if p.alreadyUses(ctx, pod, image) {
 		return true
 	}
 	for repository, g := range granted {
-		if p.hasGrantedSecret(ctx, r.pod, image, repository, g) || p.hasGrantedAccount(ctx, r.pod, g) {
+		if p.hasGrantedSecret(ctx, pod, image, repository, g) || p.hasGrantedAccount(ctx, pod, g) {
 			return true
 		}
 	}
@@ -118,7 +131,6 @@ func (p *Puller) mayUse(ctx context.Context, r *request, image *rt.Image) bool {
 // Secret is deleted. It asks the runtime, because clients other than the node can write a pod's status.
 func (p *Puller) alreadyUses(ctx context.Context, pod *v1.Pod, image *rt.Image) bool {
 	is := func(ref string) bool { return ref == image.GetId() || slices.Contains(image.GetRepoDigests(), ref) }
-	mountsImages := slices.ContainsFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Image != nil })
 	// After an error, the pod's credentials are checked as usual.
 	list, _ := p.runtime.ListContainers(ctx, &rt.ListContainersRequest{
 		Filter: &rt.ContainerFilter{LabelSelector: map[string]string{spec.LabelPodUID: string(pod.UID)}},
@@ -127,11 +139,11 @@ func (p *Puller) alreadyUses(ctx context.Context, pod *v1.Pod, image *rt.Image) 
 		if slices.ContainsFunc(imageRefs(c), is) {
 			return true
 		}
-		if !mountsImages {
+		if !hasImageVolume(pod) {
 			return false
 		}
-		reply, _ := p.runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: c.GetId()})
-		return slices.ContainsFunc(reply.GetStatus().GetMounts(), func(m *rt.Mount) bool { return is(m.GetImage().GetImage()) })
+		mounted, _ := mountedImages(ctx, p.runtime, c)
+		return slices.ContainsFunc(mounted, is)
 	})
 }
 
@@ -141,7 +153,7 @@ func (p *Puller) hasGrantedSecret(ctx context.Context, pod *v1.Pod, image *rt.Im
 	if len(g.KubernetesSecrets) == 0 {
 		return false
 	}
-	keys, _ := p.podKeyring(ctx, pod) // A malformed Secret is reported by the pull that follows.
+	keys, _, _ := p.podKeyring(ctx, pod) // A malformed Secret is reported by the pull that follows.
 	for _, c := range keys.lookup(repository) {
 		for _, s := range g.KubernetesSecrets {
 			if s.CredentialHash == c.secret.CredentialHash || s.UID == c.secret.UID && s.Namespace == c.secret.Namespace && s.Name == c.secret.Name {

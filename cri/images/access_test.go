@@ -5,8 +5,11 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -250,5 +253,39 @@ func TestStocksRecordsAreReadAndABrokenOneGrantsNothing(t *testing.T) {
 		expect(t, "by its account", n.allows(byAccount, secretImage), sound)
 		expect(t, "by its login", n.allows(podWith("peer", "right"), secretImage), sound)
 		expect(t, "a stranger", n.allows(podWith("stranger"), secretImage), false)
+	}
+}
+
+func TestARecordServesStockUnderEverySpellingOfItsRepository(t *testing.T) {
+	const hub = "app docker.io/app docker.io/library/app index.docker.io/app index.docker.io/library/app library/app"
+	for key, want := range map[string]string{
+		"app": hub, "docker.io/library/app": hub, "registry.test/app": "registry.test/app",
+		"docker.io/registry.test/app": "docker.io/registry.test/app index.docker.io/registry.test/app",
+	} {
+		n := newPrivateNode(t, Verification{Policy: configv1beta1.AlwaysVerify})
+		full, _ := parseName(key)
+		n.ids[full.canonical], n.present[full.canonical] = secretID, true
+		stock := fmt.Sprintf(`{"apiVersion":"kubelet.config.k8s.io/v1beta1","imageRef":%q,"credentialMapping":{%q:{"nodePodsAccessible":true}}}`, secretID, key)
+		expect(t, "stock's write", n.records.pulledDir.put(fileName(secretID), []byte(stock)), nil)
+		n.restart(t)
+		expect(t, key+" by its full name", n.allows(podWith("stranger"), full.canonical), true)
+		n.records.prune([]*rt.Image{{Id: secretID}}, time.Now())
+		files, err := readAll[configv1beta1.ImagePulledRecord](n.records.pulledDir)
+		expect(t, "the read", err, nil)
+		grants := files[fileName(secretID)].CredentialMapping
+		maps.DeleteFunc(grants, func(_ string, g grant) bool { return !g.NodePodsAccessible })
+		expect(t, "the keys for "+key, strings.Join(slices.Sorted(maps.Keys(grants)), " "), want)
+	}
+}
+
+func TestAnAllowlistMaySpellARepositoryAsPodsDo(t *testing.T) {
+	for entry, valid := range map[string]bool{"nginx": true, "team/app": true, "team/*": true, "host:5000/app": true, "nginx:1": false, "nginx:latest": false, "*": false, "a/*/*": false} {
+		expect(t, entry+" is valid", IsAllowlistEntry(entry), valid)
+	}
+	v := Verification{configv1beta1.NeverVerifyAllowlistedImages, []string{"nginx", "team/*", "registry.test/*"}}
+	for repository, want := range map[string]bool{
+		"docker.io/library/nginx": true, "docker.io/team/app": true, "other.test/nginx": false, "other.test/team/app": false, "docker.io/registry.test/app": false,
+	} {
+		expect(t, repository+" is exempt", v.exempts([]string{repository}), want)
 	}
 }

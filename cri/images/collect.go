@@ -105,7 +105,8 @@ func (c *Collector) collect(ctx context.Context) (time.Duration, error) {
 	}
 	freed, wait, err := c.freeSpace(ctx, excess)
 	if err == nil && freed < excess && wait == collectInterval {
-		text := fmt.Sprintf("Failed to garbage collect required amount of images. Attempted to free %d bytes, but only found %d bytes eligible to free.", excess, freed)
+		text := fmt.Sprintf("Insufficient free disk space on the node's image filesystem (%d%% of %.1f GiB used). Unused images gave %d of the %d bytes needed; "+
+			"the rest is taken by images in use, logs, volumes or other files.", 100-available*100/capacity, float64(capacity)/(1<<30), freed, excess)
 		c.Warn("FreeDiskSpaceFailed", text)
 		err = errors.New(text)
 	}

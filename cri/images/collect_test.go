@@ -53,7 +53,11 @@ func (s *fakeImageStore) RemoveImage(_ context.Context, r *rt.RemoveImageRequest
 }
 
 func (*fakeImageStore) ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error) {
-	return &rt.ListContainersResponse{Containers: []*rt.Container{{ImageRef: "held@digest"}}}, nil
+	return &rt.ListContainersResponse{Containers: []*rt.Container{{ImageRef: "held@digest", Labels: map[string]string{"io.kubernetes.pod.uid": "mounting"}}}}, nil
+}
+
+func (*fakeImageStore) ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error) {
+	return &rt.ContainerStatusResponse{Status: &rt.ContainerStatus{Mounts: []*rt.Mount{{}, {Image: &rt.ImageSpec{Image: "mounted"}}}}}, nil
 }
 
 func (*fakeImageStore) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
@@ -163,4 +167,14 @@ func TestOneBadNameOrImageDoesNotBlockCollection(t *testing.T) {
 		}
 		time.Sleep(2 * time.Minute)
 	})
+}
+
+func TestAMountedImageIsKeptAfterItsTagHasMoved(t *testing.T) {
+	store, pod := &fakeImageStore{ids: []string{"mounted", "volume", "unused"}}, podWith("mounting")
+	pod.Spec.Volumes = []v1.Volume{{VolumeSource: v1.VolumeSource{Image: &v1.ImageVolumeSource{Reference: "volume"}}}}
+	options := GCOptions{Runtime: store, Active: func() []*v1.Pod { return []*v1.Pod{pod} }, Changed: func() {}}
+	c, err := NewCollector(newNode(t, Options{}).Puller, options, prometheus.NewRegistry())
+	expect(t, "the collector", err, nil)
+	expect(t, "the pass", c.RemoveUnused(t.Context()), nil)
+	expect(t, "the images left", strings.Join(store.list(), " "), "mounted volume")
 }

@@ -47,16 +47,16 @@ func TestSecretsAreTriedBeforeTheNodesFile(t *testing.T) {
 	write(t, n.root, "config.json", "\ufeff{\"auths\": {\"registry.test\": {\"auth\": \"dTpyaWdodA\"}}}\r\n")
 	expect(t, "reason", n.ensure(t.Context(), podWith("a", "wrong", "absent", "legacy"), "registry.test/private", v1.PullAlways).Reason, "")
 	expect(t, "passwords", fmt.Sprint(n.passwords), "[wrong a:b right]")
-	expect(t, "events", n.reasons(), "Pulling FailedToRetrieveImagePullSecret Pulled")
+	expect(t, "events", n.reasons(), "Pulling Pulled")
 }
 
-func TestMissingSecretIsReportedOnceForAPresentImage(t *testing.T) {
+func TestMissingSecretIsReportedOnlyWhenAPullFails(t *testing.T) {
 	n := newNode(t, Options{})
 	n.present["here:latest"] = true
-	for range 2 {
-		_ = n.ensure(t.Context(), podWith("a", "absent"), "here", v1.PullIfNotPresent)
+	for image, want := range map[string]string{"here": "Pulled", "registry.test/private": "Pulling FailedToRetrieveImagePullSecret Failed"} {
+		_ = n.ensure(t.Context(), podWith("a", "absent"), image, v1.PullIfNotPresent)
+		expect(t, "events for "+image, n.reasons(), want)
 	}
-	expect(t, "events", n.reasons(), "FailedToRetrieveImagePullSecret Pulled Pulled")
 }
 
 func TestMalformedSecretIsNamed(t *testing.T) {
@@ -161,7 +161,7 @@ func TestBadProviderConfigNamesFileAndCause(t *testing.T) {
 		write(t, dir, "plugin", "#!/bin/sh\n")
 		write(t, dir, "a.yaml", providerConfig)
 		write(t, dir, "b.yml", strings.Replace(providerConfig, test.old, test.replacement, 1))
-		_, err := loadProviders(Options{ProviderConfig: dir, ProviderBinDir: dir})
+		_, err := loadProviders(Options{ProviderConfig: dir, ProviderBinDir: dir}, nil)
 		if err == nil || !strings.Contains(err.Error(), test.want) || !strings.Contains(err.Error(), "b.yml") {
 			t.Errorf("got %v, want %q", err, test.want)
 		}

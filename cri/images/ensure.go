@@ -3,6 +3,7 @@ package images
 import (
 	"context"
 	"fmt"
+	"strconv"
 	"strings"
 	"time"
 
@@ -44,13 +45,19 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 		pod: pod, image: c.Image, always: c.ImagePullPolicy == v1.PullAlways,
 		ref: ref, sandbox: sandbox, handler: handler, finished: p.finished.Load(),
 	}
+	present, needsPull := "unknown", "unknown"
+	defer func() {
+		p.metrics.requests.WithLabelValues(strings.ToLower(string(c.ImagePullPolicy)), present, needsPull).Inc()
+	}()
 	if r.name, err = parseName(c.Image); err != nil {
 		message := fmt.Sprintf("Failed to apply default image tag %q: %v", c.Image, err)
 		p.event(r, v1.EventTypeWarning, "InspectFailed", message)
 		return nil, false, &Error{Reason: ReasonInvalidName, Message: message}
 	}
 	if !r.always {
-		image, err = p.inspect(ctx, r.spec(r.name.tagged))
+		if image, err = p.inspect(ctx, r.spec(r.name.tagged)); err == nil {
+			present = strconv.FormatBool(image != nil)
+		}
 		switch {
 		case ctx.Err() != nil:
 			return nil, false, ctx.Err()
@@ -60,18 +67,24 @@ func (p *Puller) Ensure(ctx context.Context, pod *v1.Pod, c *v1.Container, ref *
 			return nil, false, &Error{ReasonInspect, message, time.Now().Add(initialBackOff)}
 		case image != nil && p.mayUse(ctx, r, image):
 			p.usage.observe(image.GetId(), true, time.Now())
-			p.checkSecrets(ctx, pod)
-			p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Container image %q already present on machine", c.Image))
+			needsPull = "false"
+			message := fmt.Sprintf("Container image %q already present on machine", c.Image)
+			if p.options.Gates.On("KubeletEnsureSecretPulledImages") {
+				message += " and can be accessed by the pod"
+			}
+			p.event(r, v1.EventTypeNormal, "Pulled", message)
 			return image, false, nil
 		case c.ImagePullPolicy == v1.PullNever:
 			message := fmt.Sprintf("Container image %q is not present with pull policy of Never", c.Image)
 			if image != nil {
+				needsPull = "true"
 				message += ", or the pod lacks the credentials that it was pulled with"
 			}
 			p.event(r, v1.EventTypeWarning, ReasonNeverPull, message)
 			return nil, false, &Error{ReasonNeverPull, message, time.Now().Add(initialBackOff)}
 		}
 	}
+	needsPull = "true"
 	image, err = p.pullWithBackOff(ctx, r)
 	return image, err == nil, err
 }
@@ -100,6 +113,7 @@ func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, er
 	p.mu.Unlock()
 	p.usage.observe(got.image.GetId(), true, time.Now())
 	waited := time.Since(start).Truncate(time.Millisecond)
+	p.metrics.pullTimes.WithLabelValues(sizeLabel(got.image.GetSize())).Observe(waited.Seconds())
 	p.event(r, v1.EventTypeNormal, "Pulled", fmt.Sprintf("Successfully pulled image %q in %v (%v including waiting). Image size: %d bytes.",
 		r.image, min(got.took.Truncate(time.Millisecond), waited), waited, got.image.GetSize()))
 	return got.image, nil

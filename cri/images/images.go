@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
@@ -19,6 +20,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/gates"
 )
 
 // Reasons for which a container waits for its image.
@@ -78,6 +81,9 @@ type Options struct {
 	ProviderConfig, ProviderBinDir string
 	// Accounts may be nil.
 	Accounts Accounts
+	Gates    gates.Set
+	// Metrics may be nil.
+	Metrics prometheus.Registerer
 }
 
 // A Puller gets images for all the pods of a node.
@@ -89,13 +95,13 @@ type Puller struct {
 	providers []*provider
 	options   Options
 	records   *records
+	metrics   *metrics
 
-	parallel       *semaphore.Weighted
-	rateLimit      *rate.Limiter
-	pulls          singleflight[pullKey, pullResult]
-	finished       atomic.Uint64 // counts successful pulls
-	usage          usageTracker
-	secretsChecked sync.Map // the UIDs of the pods for which checkSecrets has run
+	parallel  *semaphore.Weighted
+	rateLimit *rate.Limiter
+	pulls     singleflight[pullKey, pullResult]
+	finished  atomic.Uint64 // counts successful pulls
+	usage     usageTracker
 
 	mu sync.Mutex
 	// failures holds each back-off until a pull succeeds or the pod is forgotten.
@@ -104,13 +110,14 @@ type Puller struct {
 
 // New returns a Puller, or says what is wrong with the credential providers or the records of pulls.
 func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options Options) (*Puller, error) {
-	providers, err := loadProviders(options)
-	if err != nil {
-		return nil, fmt.Errorf("image credential providers: %w", err)
-	}
 	records, err := loadRecords(options.RootDir)
 	if err != nil {
 		return nil, fmt.Errorf("read the records of image pulls: %w", err)
+	}
+	metrics := newMetrics(options.Metrics, records)
+	providers, err := loadProviders(options, metrics)
+	if err != nil {
+		return nil, fmt.Errorf("image credential providers: %w", err)
 	}
 	parallel := int64(math.MaxInt64)
 	if options.Serialize {
@@ -124,7 +131,7 @@ func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options 
 	}
 	return &Puller{
 		runtime: runtime, secrets: secrets, events: events, options: options,
-		nodeFiles: nodeFiles(options.RootDir), providers: providers, records: records,
+		nodeFiles: nodeFiles(options.RootDir), providers: providers, records: records, metrics: metrics,
 		parallel: semaphore.NewWeighted(parallel), rateLimit: rate.NewLimiter(qps, max(options.Burst, 1)),
 		failures: map[podImage]failure{}, usage: usageTracker{images: map[string]imageUsage{}},
 	}, nil
@@ -132,7 +139,6 @@ func New(runtime Runtime, secrets Secrets, events record.EventRecorder, options 
 
 // Forget drops all that is kept for a pod.
 func (p *Puller) Forget(uid types.UID) {
-	p.secretsChecked.Delete(uid)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	maps.DeleteFunc(p.failures, func(key podImage, _ failure) bool { return key.pod == uid })

@@ -35,6 +35,22 @@ func parseName(image string) (name, error) {
 	return n, nil
 }
 
+// spellings returns the ways in which a pod can write a repository. Only Docker Hub's have more than one.
+func spellings(repository string) []string {
+	all := []string{repository}
+	if path, onHub := strings.CutPrefix(repository, "docker.io/"); onHub {
+		for _, path := range slices.Compact([]string{path, strings.TrimPrefix(path, "library/")}) {
+			for _, registry := range []string{"", "docker.io/", "index.docker.io/"} {
+				// Without its registry, a path that begins like a host's name would be another repository.
+				if n, err := parseName(registry + path); err == nil && n.repository == repository && registry+path != repository {
+					all = append(all, registry+path)
+				}
+			}
+		}
+	}
+	return all
+}
+
 func (n name) hasDigest() bool { return strings.HasPrefix(n.version, "@") }
 
 // isID reports whether the name is "sha256:" and an ID, which parses as a repository and a tag.

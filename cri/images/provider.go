@@ -33,6 +33,7 @@ type provider struct {
 	configv1.CredentialProvider
 	program  string
 	accounts Accounts
+	metrics  *metrics
 
 	runs singleflight[cacheKey, map[string]credential]
 	// cache maps a cacheKey to the map[string]credential of a response.
@@ -124,8 +125,13 @@ func (p *provider) fetch(ctx context.Context, id identity, repository string) (m
 			return credentials.(map[string]credential), nil
 		}
 	}
+	began := time.Now()
 	reply, err := p.run(ctx, id, repository)
+	p.metrics.providerTimes.WithLabelValues(p.Name).Observe(time.Since(began).Seconds())
 	if err != nil {
+		if ctx.Err() == nil {
+			p.metrics.providerErrors.WithLabelValues(p.Name).Inc()
+		}
 		return nil, err
 	}
 	for _, c := range reply.Auth {

@@ -22,7 +22,7 @@ const (
 	pluginGroup = "credentialprovider.kubelet.k8s.io"
 )
 
-func loadProviders(options Options) ([]*provider, error) {
+func loadProviders(options Options, metrics *metrics) ([]*provider, error) {
 	if options.ProviderConfig == "" {
 		return nil, nil
 	}
@@ -44,7 +44,7 @@ func loadProviders(options Options) ([]*provider, error) {
 			return nil, err
 		}
 		for i, config := range configs {
-			p := &provider{CredentialProvider: config, accounts: options.Accounts, cache: cache.NewExpiring()}
+			p := &provider{CredentialProvider: config, accounts: options.Accounts, metrics: metrics, cache: cache.NewExpiring()}
 			err := checkProvider(config)
 			if err == nil && slices.ContainsFunc(providers, func(other *provider) bool { return other.Name == p.Name }) {
 				err = fmt.Errorf("name %q is used twice", p.Name)

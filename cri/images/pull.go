@@ -11,7 +11,10 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/podspec"
 )
 
 // A pullKey is what requests must agree on to share a pull. It includes the credentials, so that a pod neither
@@ -32,7 +35,7 @@ type pullResult struct {
 
 // pull joins the pull that serves a request, or starts it.
 func (p *Puller) pull(ctx context.Context, r *request) (pullResult, error) {
-	credentials, failedProviders, err := p.credentials(ctx, r.pod, r.name.repository)
+	credentials, lacking, err := p.credentials(ctx, r.pod, r.name.repository)
 	if err != nil {
 		return pullResult{}, err
 	}
@@ -47,8 +50,14 @@ func (p *Puller) pull(ctx context.Context, r *request) (pullResult, error) {
 	if err == nil {
 		// Another pod may have started the pull, with the same credential from a different Secret.
 		p.records.extend(got.image.GetId(), r.name.repository, grantOf(got.accepted, credentials))
-	} else if len(failedProviders) > 0 {
-		err = fmt.Errorf("%w (credential provider %s failed; the node's log has the cause)", err, strings.Join(failedProviders, ", "))
+		return got, nil
+	}
+	if len(lacking.secrets) > 0 && ctx.Err() == nil {
+		p.events.Eventf(podspec.Reference(r.pod, ""), v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
+			"Unable to retrieve some image pull secrets (%s); attempting to pull the image may not succeed.", strings.Join(lacking.secrets, ", "))
+	}
+	if len(lacking.providers) > 0 {
+		err = fmt.Errorf("%w (credential provider %s failed; the node's log has the cause)", err, strings.Join(lacking.providers, ", "))
 	}
 	return got, err
 }

@@ -22,7 +22,7 @@ type recordDir string
 
 func fileName(key string) string { return fmt.Sprintf("%s%x", filePrefix, sha256.Sum256([]byte(key))) }
 
-// typeMeta uses v1alpha1, which every stock release reads. v1beta1 has the same fields.
+// typeMeta uses v1alpha1, which every stock release reads. Those from 1.35 on write v1beta1, which has the same fields.
 func typeMeta(kind string) metav1.TypeMeta {
 	return metav1.TypeMeta{Kind: kind, APIVersion: "kubelet.config.k8s.io/v1alpha1"}
 }

@@ -62,7 +62,9 @@ func loadRecords(rootDir string) (*records, error) {
 	}
 	pulled, pulledErr := readAll[configv1beta1.ImagePulledRecord](r.pulledDir)
 	for file, stored := range pulled {
-		r.pulled[file] = &pulledRecord{ImagePulledRecord: stored}
+		keys := len(stored.CredentialMapping)
+		stored.CredentialMapping = byRepository(stored.CredentialMapping)
+		r.pulled[file] = &pulledRecord{ImagePulledRecord: stored, unsaved: len(bySpelling(stored.CredentialMapping)) != keys}
 	}
 	intents, intentsErr := readAll[configv1beta1.ImagePullIntent](r.pullingDir)
 	for file, stored := range intents {
@@ -70,6 +72,44 @@ func loadRecords(rootDir string) (*records, error) {
 		r.intents[file] = &intent{name: name, abandoned: time.Now()}
 	}
 	return r, errors.Join(pulledErr, intentsErr)
+}
+
+// bySpelling repeats each grant under all the spellings of its repository, for the file. Stock 1.34 looks up the full
+// name, and later releases the name as the pod has it.
+func bySpelling(grants map[string]grant) map[string]grant {
+	all := map[string]grant{}
+	for repository, g := range grants {
+		for _, key := range spellings(repository) {
+			all[key] = g
+		}
+	}
+	return all
+}
+
+// byRepository undoes bySpelling, and joins the grants that stock has recorded under different spellings.
+func byRepository(grants map[string]grant) map[string]grant {
+	all := map[string]grant{}
+	for key, g := range grants {
+		if n, err := parseName(key); err == nil {
+			key = n.repository
+		}
+		all[key], _ = merge(all[key], g)
+	}
+	return all
+}
+
+// text returns the contents of the record's file.
+func (p *pulledRecord) text() []byte {
+	stored := p.ImagePulledRecord
+	stored.CredentialMapping = bySpelling(stored.CredentialMapping)
+	text, _ := json.Marshal(stored) // it holds only strings and a time
+	return text
+}
+
+func (r *records) counts() (pulled, intents int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.pulled), len(r.intents)
 }
 
 // lookup returns the repositories under which an image is preloaded, and the grants that apply to a name. An
@@ -90,8 +130,8 @@ func (r *records) lookup(image *rt.Image, n name) (preloadedAs []string, granted
 	for key, g := range stored.CredentialMapping {
 		if repository, marked := strings.CutSuffix(key, preloadedSuffix); marked {
 			preloadedAs = append(preloadedAs, repository)
-		} else if other, err := parseName(key); err == nil && (other.repository == n.repository || n.isID() || g.NodePodsAccessible) {
-			granted[other.repository], _ = merge(granted[other.repository], g)
+		} else if key == n.repository || n.isID() || g.NodePodsAccessible {
+			granted[key] = g
 		}
 	}
 	return preloadedAs, granted
@@ -174,7 +214,7 @@ func (r *records) extend(id, repository string, g grant) bool {
 	file := fileName(id)
 	r.mu.Lock()
 	stored := r.pulled[file]
-	if stored == nil || stored.CredentialMapping == nil {
+	if stored == nil || stored.ImageRef == "" { // a damaged record has no ImageRef
 		r.mu.Unlock()
 		return false
 	}
@@ -204,9 +244,6 @@ func (r *records) recordOf(image *rt.Image, pulledAs name) *pulledRecord {
 			}
 		}
 		r.pulled[file] = stored
-	}
-	if stored.CredentialMapping == nil {
-		stored.CredentialMapping = map[string]grant{}
 	}
 	stored.ImageRef, stored.lastPulled = image.GetId(), time.Now()
 	return stored
@@ -277,14 +314,13 @@ func (r *records) savePulled(file string) (err error) {
 	stored := r.pulled[file]
 	if stored != nil {
 		stored.TypeMeta, stored.LastUpdatedTime = typeMeta("ImagePulledRecord"), metav1.Now()
-		text, _ = json.Marshal(stored.ImagePulledRecord) // it holds only strings and a time
+		text = stored.text()
 	}
 	r.mu.Unlock()
 	if err = r.pulledDir.put(file, text); err == nil && stored != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		now, _ := json.Marshal(stored.ImagePulledRecord)
-		stored.unsaved = !slices.Equal(now, text)
+		stored.unsaved = !slices.Equal(stored.text(), text)
 	}
 	return err
 }

@@ -13,9 +13,11 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
 
@@ -37,9 +39,20 @@ func (c *Collector) unusedImages(ctx context.Context) ([]unusedImage, error) {
 		return nil, fmt.Errorf("list containers: %w", err)
 	}
 	c.records.prune(images.GetImages(), now)
-	referenced := sets.New[string]()
+	referenced, mounting := sets.New[string](), map[string]bool{}
+	for _, pod := range c.Active() {
+		mounting[string(pod.UID)] = hasImageVolume(pod)
+	}
 	for _, container := range containers.GetContainers() {
 		referenced.Insert(imageRefs(container)...)
+		// A volume's name does not protect the image that it has mounted, once its tag has moved to another.
+		if mounting[container.GetLabels()[spec.LabelPodUID]] {
+			mounted, err := mountedImages(ctx, c.Runtime, container)
+			if err != nil {
+				slog.Warn("Image collection goes on without knowing a container's image volumes", "container", container.GetId(), "err", err)
+			}
+			referenced.Insert(mounted...)
+		}
 	}
 	var unused []unusedImage
 	present := map[string]bool{}
@@ -56,6 +69,23 @@ func (c *Collector) unusedImages(ctx context.Context) ([]unusedImage, error) {
 		return cmp.Or(a.lastUsed.Compare(b.lastUsed), a.firstSeen.Compare(b.firstSeen), cmp.Compare(a.GetId(), b.GetId()))
 	})
 	return unused, nil
+}
+
+func hasImageVolume(pod *v1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Image != nil })
+}
+
+// mountedImages returns the references of the images that a container has as volumes.
+func mountedImages(ctx context.Context, runtime Runtime, c *rt.Container) (refs []string, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, imageCallTimeout)
+	defer cancel()
+	reply, err := runtime.ContainerStatus(ctx, &rt.ContainerStatusRequest{ContainerId: c.GetId()})
+	for _, mount := range reply.GetStatus().GetMounts() {
+		if ref := mount.GetImage().GetImage(); ref != "" {
+			refs = append(refs, ref)
+		}
+	}
+	return refs, err
 }
 
 // requiredImages caches, for one pass, the IDs of the sandbox image and of the images in active pods' specs.

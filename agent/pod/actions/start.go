@@ -109,7 +109,8 @@ func (a *Start) create(ctx context.Context, r Request) (id string, _ error) {
 		call, cancel := r.uninterruptible(a.Runtime.CallTimeout)
 		defer cancel()
 		var reply *rt.CreateContainerResponse
-		if reply, err = a.Runtime.CreateContainer(call, request); err == nil {
+		reply, err = a.Runtime.CreateContainer(call, request)
+		if a.Metrics.imageVolumesTried(request.GetConfig().GetMounts(), err); err == nil {
 			a.Events.Normal(r.Pod, c.Name, "Created", "Container created")
 			if names := spec.EmptyPodIPVariables(r.Pod, c); len(names) > 0 {
 				a.Events.Warning(r.Pod, c.Name, "PodIPUnknown", "The Node has no address yet, so these variables of container %s are empty: %s", c.Name, strings.Join(names, ", "))
