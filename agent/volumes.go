@@ -27,7 +27,7 @@ func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volu
 		options.Certificates = b.podCertificates()
 		options.CSI = &csi.Options{
 			NodeName: b.cfg.NodeName, Objects: b.objects, Node: b.node,
-			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics,
+			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics, Gates: b.cfg.Gates,
 		}
 		if selinux {
 			options.CSI.FileContext = csi.FileContext("/etc/selinux")

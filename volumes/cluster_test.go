@@ -3,7 +3,6 @@ package volumes
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"net"
 	"os"
 	"path/filepath"
@@ -28,6 +27,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
 
+	"keelson/internal/gates"
 	"keelson/internal/kube/kubetest"
 	"keelson/internal/safepath"
 	"keelson/volumes/csi"
@@ -51,6 +51,10 @@ type cluster struct {
 	data     string
 	events   *record.FakeRecorder
 	settings storagev1.CSIDriverSpec
+	metrics  *prometheus.Registry
+	// gates and fileContext take effect at the next boot.
+	gates       gates.Set
+	fileContext string
 
 	mu      sync.Mutex
 	changed chan struct{}
@@ -62,6 +66,8 @@ type cluster struct {
 	failures, lost map[string]error
 	published      *spec.NodePublishVolumeRequest
 	size           int64
+	// flags has the mount flags of each Stage and Publish.
+	flags []string
 	// onCall runs before the driver takes up a call.
 	onCall func()
 }
@@ -95,9 +101,10 @@ func newCluster(f *fixture) *cluster {
 // boot starts a new agent, which knows only what is on disk.
 func (c *cluster) boot() {
 	c.stop()
-	c.settled = make(chan struct{})
+	c.settled, c.metrics = make(chan struct{}), prometheus.NewRegistry()
 	c.restartWith(&csi.Options{
-		NodeName: "node", Objects: c, Node: c, Nodes: nodes{c}, CSINodes: csiNodes{c}, Events: c.events, Metrics: prometheus.NewRegistry(),
+		NodeName: "node", Objects: c, Node: c, Nodes: nodes{c}, CSINodes: csiNodes{c}, Events: c.events, Metrics: c.metrics,
+		Gates: c.gates, FileContext: c.fileContext,
 	})
 	c.drivers = c.CSI()
 	ctx, cancel := context.WithCancel(context.Background())
@@ -178,9 +185,12 @@ func (c *cluster) SetVolumesInUse(names []v1.UniqueVolumeName) {
 	})
 }
 
-func (c *cluster) CSIDriver(context.Context, string) (*storagev1.CSIDriverSpec, error) {
-	return &c.settings, nil
+func (c *cluster) CSIDriver(context.Context, string) (settings *storagev1.CSIDriverSpec, _ error) {
+	c.edit(func() { settings = c.settings.DeepCopy() })
+	return settings, nil
 }
+
+func (c *cluster) CSIDriversChanged() <-chan struct{} { return nil }
 
 func (c *cluster) VolumeAttachment(context.Context, string) (*storagev1.VolumeAttachment, error) {
 	return &storagev1.VolumeAttachment{Status: storagev1.VolumeAttachmentStatus{Attached: true, AttachmentMetadata: map[string]string{"lun": "7"}}}, nil
@@ -229,7 +239,7 @@ func (n csiNodes) Patch(_ context.Context, _ string, kind types.PatchType, patch
 			return
 		}
 		if before, after := n.csiNode.Spec.Drivers, node.Spec.Drivers; len(before) > 0 && len(after) > 0 && !equality.Semantic.DeepEqual(before[0], after[0]) {
-			err = errors.New("field is immutable")
+			err = apierrors.NewInvalid(storagev1.SchemeGroupVersion.WithKind("CSINode").GroupKind(), "node", nil) // an entry is immutable
 		} else {
 			n.csiNode = node
 		}
@@ -251,6 +261,9 @@ func (c *cluster) intercept(ctx context.Context, request any, info *grpc.UnarySe
 	c.edit(func() {
 		if !strings.HasPrefix(method, "Get") {
 			c.calls = append(c.calls, method)
+		}
+		if r, ok := request.(interface{ GetVolumeCapability() *spec.VolumeCapability }); ok {
+			c.flags = append(c.flags, strings.Join(r.GetVolumeCapability().GetMount().GetMountFlags(), ","))
 		}
 		if err = c.failures[method]; err == nil {
 			if reply, err = handle(ctx, request); err == nil {

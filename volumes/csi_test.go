@@ -147,10 +147,12 @@ func TestAnInlineVolumeGetsWhatItsDriverAsksForAndKeepsItsSecrets(t *testing.T) 
 	}})
 	c.wantFailure(pod, `volume mode "Ephemeral" not supported`)
 	c.config["key"], c.token = "hunter2", "first-token"
-	c.settings = storagev1.CSIDriverSpec{
-		VolumeLifecycleModes: []storagev1.VolumeLifecycleMode{storagev1.VolumeLifecycleEphemeral},
-		PodInfoOnMount:       new(true), RequiresRepublish: new(true), TokenRequests: []storagev1.TokenRequest{{Audience: "vault"}},
-	}
+	c.edit(func() {
+		c.settings = storagev1.CSIDriverSpec{
+			VolumeLifecycleModes: []storagev1.VolumeLifecycleMode{storagev1.VolumeLifecycleEphemeral},
+			PodInfoOnMount:       new(true), RequiresRepublish: new(true), TokenRequests: []storagev1.TokenRequest{{Audience: "vault"}},
+		}
+	})
 	c.edit(func() { c.failures["Publish"] = status.Error(codes.Internal, "login hunter2 first-token failed") })
 	c.wantFailure(pod, "login [secret] [secret] failed")
 	c.edit(func() { clear(c.failures) })
@@ -164,6 +166,26 @@ func TestAnInlineVolumeGetsWhatItsDriverAsksForAndKeepsItsSecrets(t *testing.T) 
 		t.Errorf("the driver got %v", c.published)
 	}
 	c.wantClean("a")
+}
+
+func TestTokensGoInTheSecretsOfADriverThatAsksForThat(t *testing.T) {
+	for _, login := range []*v1.SecretReference{nil, {Name: "login"}} {
+		c := newCluster(newFixture(t))
+		c.pv.Spec.CSI.NodePublishSecretRef, c.token = login, "the-token"
+		c.edit(func() {
+			c.settings.TokenRequests, c.settings.ServiceAccountTokenInSecrets = []storagev1.TokenRequest{{Audience: "vault"}}, new(true)
+			c.failures["Publish"] = status.Error(codes.Internal, "the-token has expired")
+		})
+		c.wantFailure(claimPod("a", 0), "[secret] has expired")
+		c.edit(func() { clear(c.failures) })
+		c.start(claimPod("a", 0))
+		secrets := c.published.GetSecrets()
+		if !strings.Contains(secrets["csi.storage.k8s.io/serviceAccount.tokens"], `"the-token"`) || (secrets["key"] == "one") != (login != nil) ||
+			len(c.published.GetVolumeContext()) > 0 {
+			t.Errorf("the driver got %v", c.published)
+		}
+		c.wantClean("a")
+	}
 }
 
 func TestAPasswordAmongMountOptionsStaysOutOfADriversErrors(t *testing.T) {
@@ -239,7 +261,7 @@ func TestCSINodeFollowsADriversRegistrationUpgradeAndRemoval(t *testing.T) {
 
 func TestAnInTreeCloudVolumeGoesToItsCSIDriver(t *testing.T) {
 	c := newCluster(newFixture(t))
-	c.settings.AttachRequired = new(false)
+	c.edit(func() { c.settings.AttachRequired = new(false) })
 	must(t, c.drivers.Register(t.Context(), "ebs.csi.aws.com", c.socket, []string{"1.0.0"}))
 	c.pv.Spec.PersistentVolumeSource = v1.PersistentVolumeSource{AWSElasticBlockStore: &v1.AWSElasticBlockStoreVolumeSource{VolumeID: "vol-1"}}
 	c.wantFailure(claimPod("a", 0), "NodeStageVolume of driver ebs.csi.aws.com")
@@ -279,6 +301,8 @@ func TestAnImageVolumeIsLeftToTheRuntime(t *testing.T) {
 	if m := mounts[0]; m.GetImage().GetImage() != "id of model:1" || m.GetImageSubPath() != "weights" || m.GetHostPath() != "" || !m.GetReadonly() {
 		t.Errorf("the mount is %v", m)
 	}
+	f.options.Gates.Given = map[string]bool{"ImageVolume": false}
+	f.wantFailure(podWith("b", pod.Spec.Volumes[0].VolumeSource), "turn ImageVolume off")
 }
 
 func TestAnNFSExportIsFormattedForMount(t *testing.T) {

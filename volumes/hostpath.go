@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,18 +37,16 @@ func hostPathVolume(name string, source *v1.HostPathVolumeSource) (*mountedVolum
 
 func checkHostPath(path string, pathType v1.HostPathType) error {
 	var want fs.FileMode
-	var noun string
 	switch pathType {
 	case v1.HostPathDirectory, v1.HostPathDirectoryOrCreate:
-		want, noun = fs.ModeDir, "directory"
+		want = fs.ModeDir
 	case v1.HostPathFile, v1.HostPathFileOrCreate:
-		want, noun = 0, "file"
 	case v1.HostPathSocket:
-		want, noun = fs.ModeSocket, "socket file"
+		want = fs.ModeSocket
 	case v1.HostPathCharDev:
-		want, noun = fs.ModeDevice|fs.ModeCharDevice, "character device"
+		want = fs.ModeDevice | fs.ModeCharDevice
 	case v1.HostPathBlockDev:
-		want, noun = fs.ModeDevice, "block device"
+		want = fs.ModeDevice
 	default:
 		return fmt.Errorf("%q is not a type of hostPath", pathType)
 	}
@@ -63,9 +62,16 @@ func checkHostPath(path string, pathType v1.HostPathType) error {
 		}
 		return file.Close()
 	case err != nil:
-		return fmt.Errorf("%s is not a %s: %w", path, noun, errors.Unwrap(err))
+		return fmt.Errorf("%s is not a %s: %w", path, typeName(want), errors.Unwrap(err))
 	case info.Mode().Type() != want:
-		return fmt.Errorf("%s is not a %s", path, noun)
+		return fmt.Errorf("%s is not a %s, it's a %s", path, typeName(want), typeName(info.Mode().Type()))
 	}
 	return nil
+}
+
+func typeName(fileType fs.FileMode) string {
+	return cmp.Or(map[fs.FileMode]string{
+		0: "file", fs.ModeDir: "directory", fs.ModeSocket: "socket file", fs.ModeNamedPipe: "named pipe",
+		fs.ModeDevice: "block device", fs.ModeDevice | fs.ModeCharDevice: "character device",
+	}[fileType], "file of an unknown type")
 }

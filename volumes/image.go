@@ -2,6 +2,7 @@ package volumes
 
 import (
 	"context"
+	"errors"
 
 	v1 "k8s.io/api/core/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -15,6 +16,9 @@ type FindImage func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSour
 func (v *Volumes) setUpImage(_ context.Context, r request) (*mountedVolume, error) {
 	if v.options.FindImage == nil {
 		return nil, unsupportedError("image")
+	}
+	if v.options.Gates.TurnedOff("ImageVolume") {
+		return nil, errors.New("this node's featureGates turn ImageVolume off")
 	}
 	return &mountedVolume{Name: r.volume.Name, image: r.volume.Image, ReadOnly: true}, nil
 }

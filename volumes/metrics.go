@@ -25,6 +25,12 @@ func newOperations() *prometheus.HistogramVec {
 	}, []string{"volume_plugin", "operation_name", "status", "migrated"})
 }
 
+func newWaits() *prometheus.HistogramVec {
+	return prometheus.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "volume_operation_total_seconds", Help: "How long a pod waited for a volume, over all attempts.", Buckets: csi.Buckets(),
+	}, []string{"plugin_name", "operation_name"})
+}
+
 func (v *Volumes) observe(plugin, operation string, migrated bool, began time.Time, err error) {
 	status := "success"
 	if err != nil {
@@ -37,11 +43,13 @@ var totalVolumes = prometheus.NewDesc("volume_manager_total_volumes", "How many 
 
 func (v *Volumes) Describe(out chan<- *prometheus.Desc) {
 	v.operations.Describe(out)
+	v.waits.Describe(out)
 	out <- totalVolumes
 }
 
 func (v *Volumes) Collect(out chan<- prometheus.Metric) {
 	v.operations.Collect(out)
+	v.waits.Collect(out)
 	counts := map[[2]string]float64{}
 	for _, s := range v.allVolumes() {
 		name := s.labels.Load().plugin

@@ -75,7 +75,9 @@ func TestARunningPodIsNotGivenAVolumeThatWasNeverMounted(t *testing.T) {
 
 func TestAnInlineVolumeCannotTakeThePlaceOfAPersistentOne(t *testing.T) {
 	c, pod := newCluster(newFixture(t)), claimPod("a", 0)
-	c.settings.VolumeLifecycleModes = append(c.settings.VolumeLifecycleModes, storagev1.VolumeLifecycleEphemeral)
+	c.edit(func() {
+		c.settings.VolumeLifecycleModes = append(c.settings.VolumeLifecycleModes, storagev1.VolumeLifecycleEphemeral)
+	})
 	c.edit(func() { c.failures["Publish"] = status.Error(codes.Internal, "no luck") })
 	c.wantFailure(pod, "no luck")
 	pod.Spec.Volumes[0] = v1.Volume{Name: "pv", VolumeSource: v1.VolumeSource{CSI: &v1.CSIVolumeSource{Driver: driverName}}}

@@ -49,6 +49,8 @@ type volumeState struct {
 	// pollAt is when Run next checks a volume that it could not watch or that was busy, or zero. Only Run uses it.
 	pollAt        time.Time
 	outsidePodDir bool
+	// wanted is when Sync first saw the volume.
+	wanted time.Time
 	// device is set once the volume is known to be a raw block volume.
 	device atomic.Bool
 	// callerCtx carries the values of the latest caller's context.
@@ -83,7 +85,7 @@ func (v *Volumes) volumeState(p *podState, volume *v1.Volume) *volumeState {
 	s := p.volumes[volume.Name]
 	if s == nil {
 		k := kindOf(&volume.VolumeSource)
-		s = &volumeState{podCtx: p.ctx, diskWrites: p.diskWrites, busy: semaphore.NewWeighted(1), outsidePodDir: k.outsidePodDir}
+		s = &volumeState{podCtx: p.ctx, diskWrites: p.diskWrites, busy: semaphore.NewWeighted(1), outsidePodDir: k.outsidePodDir, wanted: time.Now()}
 		// Set-up supplies the plugin of a claim, and that of a CSI volume, whose label includes the driver.
 		if s.setPlugin("N/A", false); k.plugin != "" && k.plugin != csiPlugin {
 			s.setPlugin(k.plugin, false)
@@ -146,7 +148,9 @@ func (v *Volumes) reconcile(ctx context.Context, s *volumeState) (err error) {
 		ready, err := v.setUp(operationContext{s.podCtx, s}, r)
 		// The metric counts each attempt at the first mount, and no later refresh.
 		if labels := s.labels.Load(); r.previous == nil && s.podCtx.Err() == nil {
-			v.observe(labels.plugin, "volume_mount", labels.migrated, began, err)
+			if v.observe(labels.plugin, "volume_mount", labels.migrated, began, err); err == nil {
+				v.waits.WithLabelValues(labels.plugin, "overall_volume_mount").Observe(time.Since(s.wanted).Seconds())
+			}
 		}
 		if err != nil {
 			return err

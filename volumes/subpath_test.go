@@ -129,3 +129,22 @@ func TestCopiesForSubPathsAreBoundedByThePodsMemoryLimit(t *testing.T) {
 		f.wantFailure(smallPod(items...), "copies for subPaths")
 	}
 }
+
+func TestASubPathWhoseMountHasGoneStaleIsBoundAgain(t *testing.T) {
+	f, pod := newFixture(t), withSubPath(podWith("a", v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}}), "part")
+	target := f.start(pod)
+	write(t, target+"/rows", "kept")
+	// A FUSE mount whose server is gone fails every call, as a stale NFS mount does.
+	server, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
+	if err != nil {
+		t.Skip("needs FUSE:", err)
+	}
+	must(t, unix.Unmount(target, 0))
+	err = unix.Mount("gone", target, "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", server.Fd()))
+	must(t, errors.Join(err, server.Close()))
+	if _, err := os.Stat(target); !errors.Is(err, unix.ENOTCONN) {
+		t.Fatalf("the mount is not stale: %v", err)
+	}
+	wantText(t, f.start(pod)+"/rows", "kept")
+	f.remove("a")
+}

@@ -73,6 +73,7 @@ type Volumes struct {
 	// csi is nil on a node without an API server.
 	csi        *csi.Volumes
 	operations *prometheus.HistogramVec
+	waits      *prometheus.HistogramVec
 	// noswapUnsupported is set once the kernel has rejected the tmpfs option noswap.
 	noswapUnsupported atomic.Bool
 	// checkNeeded wakes Run.
@@ -102,7 +103,7 @@ type Options struct {
 
 // New returns the Volumes for the agent's root directory.
 func New(o Options) *Volumes {
-	v := &Volumes{options: o, layout: layout(o.RootDir), pods: map[types.UID]*podState{}, operations: newOperations(), checkNeeded: wake.New()}
+	v := &Volumes{options: o, layout: layout(o.RootDir), pods: map[types.UID]*podState{}, operations: newOperations(), waits: newWaits(), checkNeeded: wake.New()}
 	if o.CSI != nil {
 		options := *o.CSI
 		options.RootDir, options.Observe = o.RootDir, v.observe

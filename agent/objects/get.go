@@ -46,7 +46,7 @@ func (s *Store) PersistentVolume(ctx context.Context, name string) (*v1.Persiste
 }
 
 // CSIDriver returns the spec of a CSIDriver, or nil if there is none. The first call starts a
-// watch, so a node without CSI volumes has none.
+// watch, so a node without CSI drivers has none.
 func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDriverSpec, error) {
 	if s.client == nil {
 		return nil, errNoServer
@@ -56,6 +56,7 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 	if drivers == nil {
 		drivers = kube.NewCache(s.client.CSIDrivers(), kube.CacheOptions[*storagev1.CSIDriver]{
 			Trim:         func(driver *storagev1.CSIDriver) { driver.Annotations = nil },
+			OnChange:     func(_, _ *storagev1.CSIDriver) { s.driversChanged.Send() },
 			OfflineStore: s.offlineDrivers,
 		})
 		s.drivers = drivers
@@ -74,6 +75,9 @@ func (s *Store) CSIDriver(ctx context.Context, name string) (*storagev1.CSIDrive
 	}
 	return nil, nil
 }
+
+// CSIDriversChanged receives a value after a change in the watch that CSIDriver starts. It has one receiver.
+func (s *Store) CSIDriversChanged() <-chan struct{} { return s.driversChanged }
 
 // VolumeAttachment reads a VolumeAttachment from the server. A node may not watch one. It is never
 // saved offline: by the next boot the volume may be attached elsewhere.

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/kube"
+	"keelson/internal/wake"
 	"keelson/internal/writes"
 )
 
@@ -37,6 +38,7 @@ type Store struct {
 	// drivers is nil until a CSIDriver is first asked for.
 	drivers        *kube.Cache[*storagev1.CSIDriver]
 	offlineDrivers kube.OfflineStore
+	driversChanged wake.Signal
 }
 
 type trackedPod struct {
@@ -57,7 +59,7 @@ type trackedPod struct {
 func New(client *kube.Client) *Store {
 	ctx, cancel := context.WithCancel(context.Background())
 	return &Store{
-		client: client, ctx: ctx, cancel: cancel, offlineDrivers: client.OfflineStore("csidrivers"),
+		client: client, ctx: ctx, cancel: cancel, offlineDrivers: client.OfflineStore("csidrivers"), driversChanged: wake.New(),
 		tokenRefreshes: semaphore.NewWeighted(maxTokenRefreshes),
 		pods:           map[types.UID]trackedPod{},
 		watches:        map[reference]*watch{},

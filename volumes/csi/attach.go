@@ -28,11 +28,15 @@ const (
 
 // awaitAttachment waits until the volume is attached, and returns the VolumeAttachment's publish
 // context. By then the Node's volumesInUse lists the volume, so it will not be detached.
+//
+// The error is ErrAttachLimit only if the node has no room for the volume at the end of the wait, because a detachment
+// that is in progress may still make some.
 func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext map[string]string, err error) {
 	v, volume := p.volumes, p.request.volumeID()
 	name, began := volume.attachment(v.options.NodeName), time.Now()
 	cause := errors.New("the Node's status does not list it")
 	steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s)", name)
+	var noRoom error
 	for round := 1; ctx.Err() == nil && time.Since(began) < waitLimit; round++ {
 		// A driver's CSIDriver may be created after its first pod.
 		settings, err := v.options.Objects.CSIDriver(ctx, volume.driver)
@@ -58,10 +62,19 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 		steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s): %v", name, cause)
 		if attachment != nil && attachment.Status.AttachError != nil {
 			p.warnStepFailed("WaitForAttach", cause)
+			if noRoom == nil {
+				noRoom = v.checkAttachLimit(ctx, volume.driver, attachment)
+			}
 		}
 		// The Node's status is older than the VolumeAttachment. Wait for it to change, or this loop would spin.
 		if listed {
 			v.awaitNodeStatus(ctx, volume, false)
+		}
+	}
+	if noRoom != nil && ctx.Err() == nil {
+		attachment, err := v.options.Objects.VolumeAttachment(ctx, name)
+		if err == nil && v.checkAttachLimit(ctx, volume.driver, attachment) != nil {
+			return nil, fmt.Errorf("%w: %w", noRoom, checkAttached(attachment, p.request.PV, nil))
 		}
 	}
 	return nil, cmp.Or(ctx.Err(), fmt.Errorf("still waiting for the volume to be attached (VolumeAttachment %s): %w", name, cause))

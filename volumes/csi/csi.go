@@ -17,6 +17,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/client-go/tools/record"
 
+	"keelson/internal/gates"
 	"keelson/internal/keymutex"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
@@ -29,6 +30,8 @@ const Plugin = "kubernetes.io/csi"
 type Objects interface {
 	// CSIDriver returns the settings of a driver, or nil if it has none.
 	CSIDriver(ctx context.Context, name string) (*storagev1.CSIDriverSpec, error)
+	// CSIDriversChanged receives a value after a CSIDriver is added, changed or deleted.
+	CSIDriversChanged() <-chan struct{}
 	VolumeAttachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error)
 	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
 	ExpiringToken(ctx context.Context, pod *v1.Pod, audiences []string, seconds int64) (token string, refreshAt, expiresAt time.Time, err error)
@@ -54,6 +57,7 @@ type Options struct {
 	CSINodes          CSINodes
 	Events            record.EventRecorder
 	Metrics           prometheus.Registerer
+	Gates             gates.Set
 	// Observe records the metric of each unpublish and unstage operation.
 	Observe func(plugin, operation string, migrated bool, began time.Time, err error)
 	// FileContext is the SELinux context of containers' files, or "" on a node without SELinux.
@@ -66,6 +70,7 @@ type Volumes struct {
 	layout  layout
 	tracker *tracker
 	calls   *prometheus.HistogramVec
+	labels  labelMetrics
 	// locks allows one operation at a time on each volume, and on the CSINode.
 	locks keymutex.KeyMutex
 	// unstageNeeded wakes the loop that unstages unused volumes, and nodeInfoStale the one that runs syncNodeInfo.
@@ -83,6 +88,7 @@ func New(options Options) *Volumes {
 	v := &Volumes{
 		options: options, layout: layout(options.RootDir), tracker: newTracker(options.Node.SetVolumesInUse),
 		unstageNeeded: wake.New(), nodeInfoStale: wake.New(), drivers: map[string][]*driver{}, registered: make(chan struct{}),
+		labels: newLabelMetrics(options.Metrics),
 		calls: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "csi_operations_seconds", Help: "How long calls to CSI drivers took, by their gRPC status.", Buckets: Buckets(),
 		}, []string{"driver_name", "method_name", "grpc_status_code", "migrated"}),
@@ -100,6 +106,7 @@ func Buckets() []float64 { return []float64{.1, .25, .5, 1, 2.5, 5, 10, 15, 25, 
 func (v *Volumes) Run(ctx context.Context, settled <-chan struct{}) error {
 	var running sync.WaitGroup
 	running.Go(func() { v.watchNodeUID(ctx) })
+	running.Go(func() { v.followLimits(ctx) })
 	running.Go(func() { runWithRetry(ctx, v.nodeInfoStale, v.syncNodeInfo) })
 	select {
 	case <-settled:

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
@@ -25,12 +26,13 @@ import (
 
 const callTimeout = 2 * time.Minute
 
-// A driver is one registration of a CSI driver. It never changes once registered.
+// A driver is one registration of a CSI driver. Only its limit changes once it is registered.
 type driver struct {
 	name, endpoint string
 	info           *spec.NodeGetInfoResponse
 	capabilities   sets.Set[spec.NodeServiceCapability_RPC_Type]
 	calls          *prometheus.HistogramVec
+	limit          atomic.Pointer[limit]
 }
 
 func (d *driver) stages() bool {

@@ -68,15 +68,7 @@ func (v *Volumes) syncNodeInfo(ctx context.Context) (err error) {
 		return err
 	}
 	defer unlock()
-	drivers := map[string]*driver{}
-	v.mu.Lock()
-	for name, all := range v.drivers {
-		if drivers[name] = nil; len(all) > 0 {
-			drivers[name] = all[len(all)-1]
-		}
-	}
-	v.mu.Unlock()
-
+	drivers, _ := v.newestDrivers()
 	node, err := v.options.Nodes.Get(ctx, v.options.NodeName, metav1.GetOptions{})
 	if err != nil {
 		return fmt.Errorf("read the Node: %w", err)
@@ -141,12 +133,13 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 	}
 	if !exists {
 		meta := metav1.ObjectMeta{Name: node.Name, OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}}}
-		_, err = client.Create(ctx, nextCSINode(&storagev1.CSINode{ObjectMeta: meta}, drivers), metav1.CreateOptions{})
+		_, err = client.Create(ctx, nextCSINode(&storagev1.CSINode{ObjectMeta: meta}, drivers, false), metav1.CreateOptions{})
 		return err
 	}
-	// A driver's entry is immutable, so one that differs is removed by one write and added by the next.
-	for {
-		next := nextCSINode(stored, drivers)
+	// A driver's entry is immutable, so one that differs is removed by one write and added by the next. Meanwhile
+	// nothing can be attached and the scheduler sees no limit, so a limit is changed in place where that is allowed.
+	for mutableLimits := v.options.Gates.On("MutableCSINodeAllocatableCount"); ; {
+		next := nextCSINode(stored, drivers, mutableLimits)
 		if equality.Semantic.DeepEqual(stored, next) {
 			return nil
 		}
@@ -159,28 +152,44 @@ func (v *Volumes) writeCSINode(ctx context.Context, node *v1.Node, drivers map[s
 		if err != nil {
 			return err
 		}
-		if stored, err = client.Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil || !removes {
+		switch patched, err := client.Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{}); {
+		case mutableLimits && apierrors.IsInvalid(err): // the API server has the feature turned off
+			mutableLimits = false
+		case err != nil || !removes:
 			return err
+		default:
+			stored = patched
 		}
 	}
 }
 
-// nextCSINode removes the entries that are wrong or, if there are none, adds those that are missing.
-func nextCSINode(stored *storagev1.CSINode, drivers map[string]*driver) *storagev1.CSINode {
+// nextCSINode removes the entries that are wrong or, if there are none, adds those that are missing. With mutableLimits, it
+// corrects an entry's limit in place.
+func nextCSINode(stored *storagev1.CSINode, drivers map[string]*driver, mutableLimits bool) *storagev1.CSINode {
 	next := stored.DeepCopy()
 	metav1.SetMetaDataAnnotation(&next.ObjectMeta, v1.MigratedPluginsAnnotationKey, migratedPlugins)
+	wanted := map[string]storagev1.CSINodeDriver{} // a limit may change at any time, so it is read once
+	for name, d := range drivers {
+		if d != nil {
+			wanted[name] = csiNodeDriver(d)
+		}
+	}
+	for i, entry := range next.Spec.Drivers {
+		if want, registered := wanted[entry.Name]; registered && mutableLimits {
+			next.Spec.Drivers[i].Allocatable = want.Allocatable
+		}
+	}
 	next.Spec.Drivers = slices.DeleteFunc(next.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool {
-		d, known := drivers[entry.Name]
+		_, known := drivers[entry.Name]
 		entry.TopologyKeys = slices.Sorted(slices.Values(entry.TopologyKeys))
-		return known && (d == nil || !equality.Semantic.DeepEqual(entry, csiNodeDriver(d)))
+		return known && !equality.Semantic.DeepEqual(entry, wanted[entry.Name])
 	})
 	if len(next.Spec.Drivers) < len(stored.Spec.Drivers) {
 		return next
 	}
-	for _, name := range slices.Sorted(maps.Keys(drivers)) {
-		listed := slices.ContainsFunc(next.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool { return entry.Name == name })
-		if d := drivers[name]; d != nil && !listed {
-			next.Spec.Drivers = append(next.Spec.Drivers, csiNodeDriver(d))
+	for _, name := range slices.Sorted(maps.Keys(wanted)) {
+		if !slices.ContainsFunc(next.Spec.Drivers, func(entry storagev1.CSINodeDriver) bool { return entry.Name == name }) {
+			next.Spec.Drivers = append(next.Spec.Drivers, wanted[name])
 		}
 	}
 	return next
@@ -190,7 +199,7 @@ func csiNodeDriver(d *driver) storagev1.CSINodeDriver {
 	entry := storagev1.CSINodeDriver{
 		Name: d.name, NodeID: d.info.GetNodeId(), TopologyKeys: slices.Sorted(maps.Keys(d.info.GetAccessibleTopology().GetSegments())),
 	}
-	if limit := d.info.GetMaxVolumesPerNode(); limit > 0 {
+	if limit := d.limit.Load().volumes; limit > 0 {
 		entry.Allocatable = &storagev1.VolumeNodeResources{Count: new(int32(min(limit, math.MaxInt32)))}
 	}
 	return entry

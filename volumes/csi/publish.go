@@ -70,7 +70,8 @@ func (v *Volumes) SetUp(ctx context.Context, r Request) (*PublishedVolume, error
 	if r.Claim != nil {
 		p.size = *r.Claim.Status.Capacity.Storage()
 	}
-	state := v.tracker.addPodMount(m, r.volumeID(), r.Migrated)
+	podLabel, _ := r.podLabel(v.options.FileContext) // Publish reports the error, if it matters
+	state := v.tracker.addPodMount(m, r.volumeID(), r.Migrated, podLabel)
 	if state.volumeID != r.volumeID() {
 		return nil, fmt.Errorf("%s is taken by the volume %s", p.Path, state.uniqueName())
 	}
@@ -114,18 +115,14 @@ func (p *PublishedVolume) Publish(ctx context.Context) (needsFSGroup bool, err e
 		return false, err
 	}
 	settings := ptr.Deref(stored, storagev1.CSIDriverSpec{})
-	label, err := r.seLinuxLabel(settings, v.options.FileContext)
-	if err != nil {
-		return false, err
-	}
 	request := &spec.NodePublishVolumeRequest{
 		VolumeId: r.volumeID().handle, PublishContext: p.publishContext, StagingTargetPath: p.stagingPath(d), TargetPath: v.layout.targetPath(r.podMount()),
-		VolumeCapability: r.capability(d, label), Readonly: r.ReadOnly, VolumeContext: r.attributes(settings),
+		Readonly: r.ReadOnly, VolumeContext: r.attributes(settings),
 	}
 	if request.Secrets, err = v.secrets(ctx, r.source().NodePublishSecretRef); err != nil {
 		return false, err
 	}
-	tokens, err := p.addTokens(ctx, settings.TokenRequests, request.VolumeContext)
+	tokens, err := p.addTokens(ctx, settings, request)
 	if err != nil {
 		return false, err
 	}
@@ -135,13 +132,14 @@ func (p *PublishedVolume) Publish(ctx context.Context) (needsFSGroup bool, err e
 		return false, err
 	}
 	defer unlock()
-	if r.isReadWriteOncePod() && !v.tracker.mayBePublished(r.podMount()) && v.tracker.publishedForAnother(r.volumeID(), r.Pod.UID) {
-		err := errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
-		if state, ok := v.tracker.globalMount(r.podMount().globalMount(r.volumeID())); ok && state.context != label {
-			err = fmt.Errorf("conflicting SELinux labels of volume %s: %q and %q: %w", r.name(), state.context, label, err)
-		}
+	label, err := p.mountContext(settings)
+	if err != nil {
 		return false, err
 	}
+	if r.isReadWriteOncePod() && !v.tracker.mayBePublished(r.podMount()) && v.tracker.publishedForAnother(r.volumeID(), r.Pod.UID) {
+		return false, errors.New("volume uses the ReadWriteOncePod access mode and is already in use by another pod")
+	}
+	request.VolumeCapability = r.capability(d, label)
 	if err := p.stage(ctx, d, label); err != nil {
 		return false, err
 	} else if ctx.Err() != nil {
@@ -167,7 +165,7 @@ func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request 
 	if err != nil {
 		return err
 	}
-	v.tracker.setPodMount(m, podMountState{r.volumeID(), true, r.Migrated})
+	v.tracker.setPublished(m, true, label)
 	err = callToCompletion(ctx, c, spec.NodeClient.NodePublishVolume, request)
 	if state, ok := v.tracker.globalMount(m.globalMount(r.volumeID())); ok && codeOf(err) == codes.FailedPrecondition {
 		state.staged = false // FailedPrecondition means that the volume is not staged
@@ -175,7 +173,7 @@ func (p *PublishedVolume) recordAndPublish(ctx context.Context, c call, request 
 	}
 	switch {
 	case first && isFinal(err) && v.removePodPath(ctx, m) == nil:
-		v.tracker.setPodMount(m, podMountState{r.volumeID(), false, r.Migrated})
+		v.tracker.setPublished(m, false, "")
 	case err == nil && m.block:
 		return disk.BindFile(request.TargetPath, v.layout.deviceBind(m))
 	case err == nil:
@@ -210,13 +208,13 @@ func (v *Volumes) secrets(ctx context.Context, ref *v1.SecretReference) (map[str
 	return values, nil
 }
 
-// addTokens adds the service account tokens that the CSIDriver requests to the volume context, and returns them.
-func (p *PublishedVolume) addTokens(ctx context.Context, requests []storagev1.TokenRequest, attributes map[string]string) (tokens []string, err error) {
-	if p.tokensDue = (time.Time{}); len(requests) == 0 {
+// addTokens adds the service account tokens that the CSIDriver asks for to a request, and returns them.
+func (p *PublishedVolume) addTokens(ctx context.Context, settings storagev1.CSIDriverSpec, to *spec.NodePublishVolumeRequest) (tokens []string, err error) {
+	if p.tokensDue = (time.Time{}); len(settings.TokenRequests) == 0 {
 		return nil, nil
 	}
 	byAudience := map[string]authenticationv1.TokenRequestStatus{}
-	for _, request := range requests {
+	for _, request := range settings.TokenRequests {
 		var audiences []string
 		if request.Audience != "" {
 			audiences = []string{request.Audience}
@@ -232,7 +230,15 @@ func (p *PublishedVolume) addTokens(ctx context.Context, requests []storagev1.To
 		byAudience[request.Audience] = authenticationv1.TokenRequestStatus{Token: token, ExpirationTimestamp: metav1.NewTime(expiresAt)}
 	}
 	text, err := json.Marshal(byAudience)
-	attributes[attributePrefix+"serviceAccount.tokens"] = string(text)
+	// Drivers log the volume context, and keep secrets out of their logs.
+	values := to.VolumeContext
+	if ptr.Deref(settings.ServiceAccountTokenInSecrets, false) {
+		if to.Secrets == nil {
+			to.Secrets = map[string]string{}
+		}
+		values = to.Secrets
+	}
+	values[attributePrefix+"serviceAccount.tokens"] = string(text)
 	return tokens, err
 }
 

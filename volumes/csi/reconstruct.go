@@ -55,7 +55,7 @@ func (v *Volumes) reconstruct() {
 // reconstructPodMount also rewrites a lost vol_data.json of the global mount. Without it, the
 // volume would be detached while mounted.
 func (v *Volumes) reconstructPodMount(m podMount, data volumeData) {
-	v.tracker.setPodMount(m, podMountState{volumeID: data.volumeID(), mayBePublished: true})
+	v.tracker.setPodMount(m, podMountState{volumeID: data.volumeID(), mayBePublished: true, labelUse: labelUse{context: data.Context}})
 	g := m.globalMount(data.volumeID())
 	if _, known := v.tracker.globalMount(g); !known && disk.MayBeMounted(v.layout.stagingPath(g)) {
 		v.tracker.setGlobalMount(g, globalMountState{context: data.Context})

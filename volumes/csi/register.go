@@ -32,6 +32,7 @@ func (v *Volumes) Register(ctx context.Context, name, endpoint string, versions 
 	} else if d.info.GetNodeId() == "" {
 		return fmt.Errorf("NodeGetInfo of driver %s gave no node ID", name)
 	}
+	d.limit.Store(&limit{d.info.GetMaxVolumesPerNode(), time.Now()})
 	reply, err := client.NodeGetCapabilities(ctx, &spec.NodeGetCapabilitiesRequest{})
 	if err != nil {
 		return err
@@ -80,6 +81,20 @@ func (v *Volumes) lookup(name string) (*driver, <-chan struct{}) {
 		return all[len(all)-1], nil
 	}
 	return nil, v.registered
+}
+
+// newestDrivers returns the registration in use for each name, which is nil if the driver has deregistered, and a
+// channel that is closed at the next registration.
+func (v *Volumes) newestDrivers() (map[string]*driver, <-chan struct{}) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	drivers := map[string]*driver{}
+	for name, all := range v.drivers {
+		if drivers[name] = nil; len(all) > 0 {
+			drivers[name] = all[len(all)-1]
+		}
+	}
+	return drivers, v.registered
 }
 
 // awaitDriver waits up to timeout until a driver has registered.

@@ -46,21 +46,3 @@ func TestFSGroupIsAppliedAsTheDriverAsks(t *testing.T) {
 		}
 	}
 }
-
-func TestOnlyAVolumeForOnePodIsMountedWithItsLabel(t *testing.T) {
-	const base = "system_u:object_r:container_file_t:s0"
-	for _, row := range []struct {
-		mode        v1.PersistentVolumeAccessMode
-		supported   bool
-		files, want string
-	}{
-		{v1.ReadWriteOncePod, true, base, base + ":c1,c2"},
-		{v1.ReadWriteOncePod, true, "", ""},
-		{v1.ReadWriteOncePod, false, base, ""},
-		{v1.ReadWriteOnce, true, base, ""},
-	} {
-		if got, err := request(row.mode, "").seLinuxLabel(storagev1.CSIDriverSpec{SELinuxMount: &row.supported}, row.files); got != row.want || err != nil {
-			t.Errorf("%+v gives %q, %v", row, got, err)
-		}
-	}
-}

@@ -2,6 +2,7 @@ package csi
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -34,12 +35,24 @@ func setting(path, key string) string {
 	return ""
 }
 
-// seLinuxLabel returns the SELinux context to mount the volume with, or "". It saves the runtime from relabelling
-// each file. Only a ReadWriteOncePod volume gets one, because all pods of a volume share the context.
-func (r Request) seLinuxLabel(settings storagev1.CSIDriverSpec, fileContext string) (string, error) {
+var (
+	errBadLabel    = errors.New("invalid SELinux label")
+	errMixedLabels = errors.New("volume is used with conflicting SELinux labels")
+)
+
+// A labelUse is how one pod's mount of a volume is labelled.
+type labelUse struct {
+	// podLabel is the result of Request.podLabel. It is "" for a reconstructed mount until its pod is set up.
+	podLabel string
+	// context is the label in the mount's options, which saves the runtime from relabelling each file, or "".
+	context string
+}
+
+// podLabel returns the SELinux label that the pod's containers need on the volume's files. It is "" if the runtime must
+// label them one by one: only it knows the level of a container that sets none.
+func (r Request) podLabel(fileContext string) (string, error) {
 	base := strings.SplitN(fileContext, ":", 4)
-	if len(base) < 3 || !ptr.Deref(settings.SELinuxMount, false) || !r.isReadWriteOncePod() || r.podMount().block ||
-		ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive {
+	if len(base) < 3 || r.podMount().block || ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive {
 		return "", nil
 	}
 	var labels []string
@@ -56,11 +69,68 @@ func (r Request) seLinuxLabel(settings storagev1.CSIDriverSpec, fileContext stri
 	case len(labels) == 0:
 		return "", nil
 	case len(labels) > 1:
-		return "", fmt.Errorf("it is used with conflicting SELinux labels: %q", labels)
+		return "", fmt.Errorf("%w by the pod's containers: %q", errMixedLabels, labels)
 	case strings.ContainsAny(labels[0], "\"\\"):
-		return "", fmt.Errorf("%q is not an SELinux label", labels[0])
+		return "", fmt.Errorf("%w %q", errBadLabel, labels[0])
 	}
 	return labels[0], nil
+}
+
+// chooseContext returns the context for a pod's new mount of a volume, given the mounts of the volume's other pods.
+// byContext means that a volume which no pod has yet is mounted with its pod's label.
+//
+// All pods of a volume share its context, which lasts until the last of them is gone. So a pod with the same label as
+// the others takes the volume as it is, even if byContext has changed since it was mounted. conflict is another pod
+// whose label differs. That is fatal, unless every pod leaves the labelling to the runtime.
+func chooseContext(podLabel string, byContext bool, others []labelUse) (context string, conflict *labelUse, fatal bool) {
+	if byContext {
+		context = podLabel
+	}
+	for _, other := range others {
+		switch {
+		case cmp.Or(other.context, other.podLabel) == podLabel:
+			context = other.context
+		case byContext || other.context != "":
+			return "", &other, true
+		default:
+			conflict = &other
+		}
+	}
+	return context, conflict, false
+}
+
+// mountContext returns the SELinux context to mount the volume with, or "". The caller holds the volume's lock.
+func (p *PublishedVolume) mountContext(settings storagev1.CSIDriverSpec) (string, error) {
+	v, r := p.volumes, p.request
+	if v.options.FileContext == "" || r.PV == nil || r.podMount().block {
+		return "", nil
+	}
+	var others []labelUse
+	for m, state := range v.tracker.find(func(_ podMount, s podMountState) bool { return s.mayBePublished && s.volumeID == r.volumeID() }) {
+		if m == r.podMount() {
+			return state.context, nil // a pod keeps its mount as it is, whatever release made it
+		}
+		others = append(others, state.labelUse)
+	}
+	supported, gates := ptr.Deref(settings.SELinuxMount, false), v.options.Gates
+	byContext := supported && gates.On("SELinuxMountReadWriteOncePod") && (r.isReadWriteOncePod() || gates.On("SELinuxMount"))
+	label, problem := r.podLabel(v.options.FileContext)
+	context, conflict, fatal := chooseContext(label, byContext, others)
+	if problem != nil {
+		fatal = fatal || byContext
+	} else if conflict != nil {
+		problem = fmt.Errorf("conflicting SELinux labels of volume %s: %q and %q; pods that share it need the same seLinuxOptions and seLinuxChangePolicy, or all the policy Recursive",
+			r.name(), cmp.Or(conflict.context, conflict.podLabel), label)
+	}
+	if problem != nil && (supported || fatal) {
+		v.labels.countProblem(r, problem, fatal)
+	} else if supported && label != "" && len(others) == 0 {
+		v.labels.countAdmitted(r)
+	}
+	if fatal {
+		return "", problem
+	}
+	return context, nil
 }
 
 // supportsRelabel reports whether the files at a path can be labelled one by one. Those mounted with a context cannot.

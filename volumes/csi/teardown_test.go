@@ -24,7 +24,7 @@ func TestAHungUnstageHoldsItsVolumeButNotItsPod(t *testing.T) {
 		v := New(Options{RootDir: t.TempDir(), Node: node, Metrics: prometheus.NewRegistry(), Observe: func(string, string, bool, time.Time, error) {}})
 		v.drivers[volume.driver] = []*driver{{name: volume.driver}}
 		v.tracker.startReporting(&v1.Node{})
-		v.tracker.addPodMount(podMount{pod: "a", name: "pv"}, volume, false)
+		v.tracker.addPodMount(podMount{pod: "a", name: "pv"}, volume, false, "")
 		v.tracker.setAttachable(volume, true)
 		v.tracker.setGlobalMount(globalMount{volumeID: volume}, globalMountState{})
 		answer, err := v.lockVolume(t.Context(), volume)

@@ -16,6 +16,7 @@ type podMountState struct {
 	// mayBePublished means that NodePublishVolume may have been called. Until then the pod is only waiting for the volume.
 	mayBePublished bool
 	migrated       bool
+	labelUse
 }
 
 // globalMountState is the state of a global mount that has a vol_data.json.
@@ -94,10 +95,10 @@ func (t *tracker) setAttachable(volume volumeID, attachable bool) {
 
 // addPodMount records that a pod needs a volume, and returns the pod mount's state. An existing pod mount keeps its
 // volumeID, so that the caller can detect an inline volume with the name of one of the pod's PersistentVolumes.
-func (t *tracker) addPodMount(m podMount, volume volumeID, migrated bool) (state podMountState) {
+func (t *tracker) addPodMount(m podMount, volume volumeID, migrated bool, podLabel string) (state podMountState) {
 	t.update(func() {
 		state = t.podMounts[m]
-		state.volumeID, state.migrated = cmp.Or(state.volumeID, volume), migrated
+		state.volumeID, state.migrated, state.podLabel = cmp.Or(state.volumeID, volume), migrated, podLabel
 		t.podMounts[m] = state
 	})
 	return state
@@ -105,6 +106,16 @@ func (t *tracker) addPodMount(m podMount, volume volumeID, migrated bool) (state
 
 func (t *tracker) setPodMount(m podMount, state podMountState) {
 	t.update(func() { t.podMounts[m] = state })
+}
+
+// setPublished records whether a pod mount may be published, and with which SELinux context.
+func (t *tracker) setPublished(m podMount, mayBePublished bool, context string) {
+	t.update(func() {
+		if state, known := t.podMounts[m]; known {
+			state.mayBePublished, state.context = mayBePublished, context
+			t.podMounts[m] = state
+		}
+	})
 }
 
 func (t *tracker) removePodMount(m podMount) {
