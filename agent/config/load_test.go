@@ -209,7 +209,7 @@ func TestAGateThatChangesNothingDrawsNoWarningAndAnotherIsNamed(t *testing.T) {
 	c, warnings := load(t, "--config", file)
 	equal(t, "warnings", warnings, "")
 	equal(t, "the policy", c.ImagePullCredentialsVerificationPolicy, "NeverVerify")
-	if _, _, err := Load([]string{"--config", file, "--feature-gates=PodLevelResources=false"}); err == nil || !strings.Contains(err.Error(), "--feature-gates: featureGates.PodLevelResources=false") {
+	if _, _, err := Load([]string{"--config", file, "--feature-gates=KubeletPSI=false"}); err == nil || !strings.Contains(err.Error(), "--feature-gates: featureGates.KubeletPSI=false") {
 		t.Errorf("got %v", err)
 	}
 }

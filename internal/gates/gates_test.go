@@ -72,8 +72,8 @@ func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 		gates, inUse, warning, refusal string
 	}{
 		{Kubelet, "RotateKubeletServerCertificate=true, MemoryQoS=false,HPAScaleToZero=true,ImageVolume=true,SidecarContainers=true", "", "", ""},
-		{Kubelet, "PodLevelResources=false", "", "", "featureGates.PodLevelResources=false is not supported"},
-		{Proxy, "PodLevelResources=false", "", "", ""},
+		{Kubelet, "KubeletPSI=false", "", "", "featureGates.KubeletPSI=false is not supported"},
+		{Proxy, "KubeletPSI=false", "", "", ""},
 		{Kubelet, "TopologyAwareHints=false", "", "", ""},
 		{Proxy, "TopologyAwareHints=false", "", "", "TopologyAwareHints"},
 		{Kubelet, "DisableCPUQuotaWithExclusiveCPUs=false", "", "", ""},
@@ -82,7 +82,7 @@ func TestAGateIsCheckedByWhatItChanges(t *testing.T) {
 		{Kubelet, "Theirs=true,EventedPLEG=true,=false", "", `EventedPLEG=true, "" (unknown), "Theirs" (unknown)`, ""},
 		{Kubelet, "AllAlpha=false", "", "", ""},
 		{Proxy, "AllAlpha=true,AllBeta=true", "", "", ""},
-		{Kubelet, "AllBeta=false", "", "", "AllBeta=false sets PodLevelResources"},
+		{Kubelet, "AllBeta=false", "", "", "AllBeta=false sets KubeletPSI"},
 		{Proxy, "AllAlpha=true,KubeProxyNFTablesLocalhostNodePorts=false", "localhost", "", ""},
 		{Proxy, "AllAlpha=true", "localhost", "", "AllAlpha=true sets KubeProxyNFTablesLocalhostNodePorts"},
 	} {

@@ -105,9 +105,9 @@ func TestTheTableOfGatesHasStocksStagesAndDefaults(t *testing.T) {
 
 func TestGatesAreHonouredOrStopTheStart(t *testing.T) {
 	f := serial(t)
-	_, err := node2.Run(f.Ctx, keelson, "--feature-gates=PodLevelResources=false")
-	if !strings.Contains(fmt.Sprint(err), "PodLevelResources=false is not supported") {
-		t.Errorf("without PodLevelResources: got %v", err)
+	_, err := node2.Run(f.Ctx, keelson, "--feature-gates=KubeletPSI=false")
+	if !strings.Contains(fmt.Sprint(err), "KubeletPSI=false is not supported") {
+		t.Errorf("without KubeletPSI: got %v", err)
 	}
 
 	f.Reconfigure(node2, "authorization: {mode: AlwaysAllow}\nfeatureGates: {ExecProbeTimeout: false, ContainerCheckpoint: false, RotateKubeletServerCertificate: true}")

@@ -33,11 +33,11 @@ func TestInstallGivesOneVerdict(t *testing.T) {
 	}
 }
 
-func TestDoctorStopsAtAGateThatChangesPods(t *testing.T) {
+func TestDoctorStopsAtAGateThatKeelsonCannotHonour(t *testing.T) {
 	f := begin(t)
-	f.setExtraFlags("--feature-gates=UserNamespacesSupport=false")
+	f.setExtraFlags("--feature-gates=KubeletPSI=false")
 	out, err := f.unchangedBy("doctor", asAdmin)
-	f.assertStopped(out, err, "UserNamespacesSupport=false")
+	f.assertStopped(out, err, "KubeletPSI=false")
 }
 
 const felixConfigurations = `apiVersion: apiextensions.k8s.io/v1
