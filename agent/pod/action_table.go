@@ -28,7 +28,7 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 	}
 
 	return map[plan.Kind]actions.Action{
-		plan.SetCgroup:       &actions.SetCgroup{Cgroups: d.Cgroups, Events: events},
+		plan.SetCgroup:       &actions.SetCgroup{Cgroups: d.Cgroups, Runtime: runtime, NodeSpec: d.nodeSpec, Events: events},
 		plan.Mount:           &actions.Mount{SyncVolumes: d.Volumes.Sync, Events: events, Reject: reject},
 		plan.AllocateDevices: &actions.AllocateDevices{Resources: d.Resources, Claims: d.Claims, Events: events, Reject: reject},
 		plan.Pull:            &actions.Pull{Images: d.Images, Sandbox: sandbox, Node: d.Node, Events: events, Meter: d.PullMeter},

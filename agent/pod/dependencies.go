@@ -13,6 +13,7 @@ import (
 	"keelson/agent/pod/actions"
 	"keelson/agent/pod/publisher"
 	"keelson/cri/spec"
+	"keelson/internal/gates"
 	"keelson/network/pod/dns"
 	"keelson/probes"
 )
@@ -44,6 +45,7 @@ type Dependencies struct {
 // Settings are the parts of the configuration that shape pods.
 type Settings struct {
 	RuntimeName string
+	Gates       gates.Set
 	// Spec lacks what only the Node knows: capacity and runtime handlers.
 	Spec spec.Node
 	// DNS lacks the node's addresses.
@@ -169,4 +171,9 @@ func (d *Dependencies) nodeSpec() spec.Node {
 	node.Capacity, node.Allocatable = current.Status.Capacity, current.Status.Allocatable
 	node.Handlers = d.Node.RuntimeHandlers()
 	return node
+}
+
+// resizesPodLevel reports whether the release in effect has resources at pod level in a pod's status and checkpoints.
+func (d *Dependencies) resizesPodLevel() bool {
+	return d.Gates.On("InPlacePodLevelResourcesVerticalScaling")
 }

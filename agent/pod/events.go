@@ -1,7 +1,6 @@
 package pod
 
 import (
-	"encoding/json"
 	"log/slog"
 	"strings"
 	"time"
@@ -20,7 +19,6 @@ type stateEvents struct {
 	log      *slog.Logger
 
 	reportedTermination, reportedSlowAdmission bool
-	wasResizing                                bool
 	// reportedBackOff holds, by container name, the ID of the instance whose back-off was reported.
 	reportedBackOff map[string]string
 }
@@ -43,7 +41,7 @@ func (e *stateEvents) slowAdmission(s *plan.State, firstSeen time.Time, allocato
 	}
 }
 
-// transitions reports the pod's termination, a container's back-off, and the end of a resize.
+// transitions reports the pod's termination, and a container's back-off.
 func (e *stateEvents) transitions(s *plan.State) {
 	if t := s.Termination(); t != nil {
 		e.terminating(s, t)
@@ -56,11 +54,6 @@ func (e *stateEvents) transitions(s *plan.State) {
 			e.recorder.Warning(s.Pod, c.Name, "BackOff", "Back-off restarting failed container %s in pod %s_%s(%s)", c.Name, s.Pod.Name, s.Pod.Namespace, s.Pod.UID)
 		}
 	}
-	resizing := s.Resizing()
-	if e.wasResizing && !resizing {
-		e.recorder.Normal(s.Pod, "", "ResizeCompleted", "Pod resize completed: %s", resourcesJSON(s.Pod))
-	}
-	e.wasResizing = resizing
 }
 
 func (e *stateEvents) terminating(s *plan.State, t *plan.Termination) {
@@ -75,23 +68,4 @@ func (e *stateEvents) terminating(s *plan.State, t *plan.Termination) {
 		message := strings.TrimPrefix(t.Message, allocation.RejectedPrefix)
 		e.recorder.AnnotatedEventf(podspec.Reference(s.Pod, ""), s.Eviction.Annotations, v1.EventTypeWarning, t.Reason, "%s", message)
 	}
-}
-
-func resourcesJSON(pod *v1.Pod) []byte {
-	type size struct {
-		Name      string                  `json:"name"`
-		Resources v1.ResourceRequirements `json:"resources"`
-	}
-	var all struct {
-		Init []size `json:"initContainers,omitempty"`
-		Apps []size `json:"containers"`
-	}
-	for _, c := range pod.Spec.InitContainers {
-		all.Init = append(all.Init, size{c.Name, c.Resources})
-	}
-	for _, c := range pod.Spec.Containers {
-		all.Apps = append(all.Apps, size{c.Name, c.Resources})
-	}
-	text, _ := json.Marshal(all) // names and quantities always encode
-	return text
 }

@@ -15,6 +15,7 @@ import (
 // Metrics times the actions and the starts of pods.
 type Metrics struct {
 	actions                                                           *actions.Metrics
+	resizes                                                           *resizeMetrics
 	stepDuration                                                      *prometheus.HistogramVec
 	workerDuration, cgroupDuration, startDuration, totalStartDuration *prometheus.HistogramVec
 }
@@ -32,6 +33,7 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 		startDuration:      histogram("kubelet_pod_start", "Time from the node's first sight of a pod until it ran.", long),
 		totalStartDuration: histogram("kubelet_pod_start_total", "Time from a pod's creation until it ran.", long),
 		actions:            actions.NewMetrics(registry),
+		resizes:            newResizeMetrics(registry),
 	}
 }
 

@@ -68,7 +68,7 @@ func NewPool() *Pool {
 // Run syncs pods until ctx ends, and then waits for the CRI calls in flight.
 func (p *Pool) Run(ctx context.Context, deps Dependencies) error {
 	allocator := allocation.New(allocation.Config{
-		Policy: deps.Admission, Spec: deps.Spec, Node: deps.Node.Current,
+		Policy: deps.Admission, Spec: deps.Spec, Gates: deps.Gates, Node: deps.Node.Current,
 		Checkpointed: deps.Checkpoints.Recorded, RejectAll: p.rejectAll.Load,
 	})
 	p.change(func() {

@@ -12,7 +12,8 @@ import (
 	"keelson/internal/podspec"
 )
 
-// ResourceCheckpoints checkpoints the allocated and the actuated resources of containers. No method blocks.
+// ResourceCheckpoints checkpoints the allocated and the actuated resources of containers, and under the
+// name "" those at pod level. No method blocks.
 type ResourceCheckpoints interface {
 	Record(uid types.UID, container string, allocated, actuated v1.ResourceRequirements)
 	Recorded(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements)
@@ -20,14 +21,24 @@ type ResourceCheckpoints interface {
 }
 
 // checkpointSizes includes the containers that do not run yet, since one may start just as the agent stops.
-func checkpointSizes(s *plan.State, sizes ResourceCheckpoints) {
+// Only a stock that resizes at pod level counts inherited limits as actuated. Any other would take them for a resize.
+func checkpointSizes(s *plan.State, sizes ResourceCheckpoints, withInherited bool) {
 	if s.Purged {
 		sizes.Forget(s.Pod.UID)
-	} else if s.Admitted && !s.Gone {
-		for c, role := range podspec.Containers(s.Pod) {
-			if role == podspec.App || role == podspec.Sidecar {
-				sizes.Record(s.Pod.UID, c.Name, c.Resources, s.Actuated(c, s.Latest(c.Name)))
-			}
+	}
+	if s.Purged || !s.Admitted || s.Gone {
+		return
+	}
+	if s.Pod.Spec.Resources != nil {
+		sizes.Record(s.Pod.UID, "", *s.Pod.Spec.Resources, s.ActuatedPodLevel())
+	}
+	for c, role := range podspec.Containers(s.Pod) {
+		actuated := s.Actuated(c, s.Latest(c.Name))
+		if !withInherited && s.Pod.Spec.Resources != nil {
+			actuated = *podspec.WithoutInherited(s.Pod, c, &actuated)
+		}
+		if role != podspec.Ephemeral {
+			sizes.Record(s.Pod.UID, c.Name, c.Resources, actuated)
 		}
 	}
 }
@@ -40,6 +51,10 @@ func recoverActuated(s *plan.State, sizes ResourceCheckpoints, firstSeen time.Ti
 		if !instance.Running() || s.Local[instance.ID].Resources != nil {
 			continue
 		}
+		if s.Cgroup == nil && s.AdoptedPodLevel == nil {
+			_, actuated := sizes.Recorded(s.Pod.UID, "")
+			s.AdoptedPodLevel = status.PodLevelResources(s.Pod, &s.Last, actuated)
+		}
 		resources := &c.Resources
 		if lastStatusOf(s, instance).Resources != nil {
 			resources = status.OwnResources(s.Pod, &s.Last, c.Name)
@@ -47,6 +62,7 @@ func recoverActuated(s *plan.State, sizes ResourceCheckpoints, firstSeen time.Ti
 			_, actuated := sizes.Recorded(s.Pod.UID, c.Name)
 			resources = cmp.Or(actuated, resources)
 		}
+		resources = podspec.WithInherited(cmp.Or(s.AdoptedPodLevel, s.Pod.Spec.Resources), resources)
 		// These sources may lag behind the runtime, unless the spec has never changed.
 		s.EditLocal(instance.ID, func(l *plan.LocalState) { l.Resources, l.ResourcesUncertain = resources, s.Pod.Generation > 1 })
 	}

@@ -64,6 +64,7 @@ type worker struct {
 	dispatcher dispatcher
 	monitor    containerMonitor
 	events     stateEvents
+	resizes    resizeReporter
 	stops      stopCheckpoint
 	admittedAt time.Time
 	// stale is true while state.Runtime must be read again.
@@ -89,6 +90,7 @@ func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
 		state:   plan.State{Last: pod.Status, MaxBackOff: deps.MaxRestartBackOff, Memory: plan.NewMemory()},
 		monitor: containerMonitor{deps: deps, log: log, watched: map[string]context.CancelFunc{}},
 		events:  stateEvents{recorder: events, log: log, reportedBackOff: map[string]string{}},
+		resizes: resizeReporter{events: events, metrics: deps.Metrics.resizes},
 		stops:   stopCheckpoint{dir: dir, log: log},
 		updates: updates{restarts: map[string]plan.RestartRequest{}},
 		stale:   true, adopted: running, traced: running || pod.Status.StartTime != nil,
@@ -109,6 +111,7 @@ func (w *worker) run(ctx context.Context) (purged bool) {
 	defer cancel()
 	for {
 		var due <-chan time.Time
+		releaseChanged := w.deps.Gates.Changed()
 		if at := w.sync(ctx); w.state.Purged {
 			return true
 		} else if !at.IsZero() {
@@ -117,6 +120,7 @@ func (w *worker) run(ctx context.Context) (purged bool) {
 		select {
 		case <-ctx.Done():
 		case <-w.wake:
+		case <-releaseChanged:
 		case <-due:
 			// A call that failed may have taken effect since.
 			w.stale = true
@@ -169,6 +173,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 	w.events.transitions(s)
 	clearCgroupWrite(ctx, s)
 	current := w.computeStatus(resize)
+	w.resizes.report(s, resize)
 	w.traceStart()
 
 	// Act.
@@ -181,7 +186,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 		w.publisher.Publish(ctx, publisher.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Transient: s.ChangingImage()})
 	}
 	w.takeSnapshot(current)
-	checkpointSizes(s, w.deps.Checkpoints)
+	checkpointSizes(s, w.deps.Checkpoints, w.deps.resizesPodLevel())
 
 	due := []time.Time{next.WakeAt, s.RefreshVolumesAt, checkpointAt}
 	if !s.Admitted {
@@ -209,7 +214,10 @@ func (w *worker) computeStatus(resize status.Resize) *v1.Pod {
 	}
 	if s.Admitted || s.Termination() != nil {
 		before := s.Last.Phase
-		s.Last = status.Compute(s, status.Context{Runtime: w.deps.RuntimeName, HostIPs: w.deps.Node.IPs(), Resize: resize, RecursiveReadOnly: recursiveReadOnly})
+		s.Last = status.Compute(s, status.Context{
+			Runtime: w.deps.RuntimeName, HostIPs: w.deps.Node.IPs(), RecursiveReadOnly: recursiveReadOnly,
+			Resize: resize, PodResources: w.deps.resizesPodLevel(),
+		})
 		if !w.adopted {
 			w.deps.Metrics.phaseSet(s, before, w.firstSeen)
 		}

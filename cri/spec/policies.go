@@ -50,8 +50,9 @@ func swapLimit(node Node, pod *v1.Pod, c *v1.Container) int64 {
 	return int64(float64(request) / float64(memory) * float64(node.Swap))
 }
 
-// ResizeInfeasibleReason returns why the node's CPU, memory or swap policy forbids resizing a pod from current to desired, or "".
-func ResizeInfeasibleReason(node Node, current, desired *v1.Pod) string {
+// ResizeObstacle returns why the node's CPU, memory or swap policy forbids resizing a pod from current to
+// desired, as a metric's label and as a message. Both are empty if none does.
+func ResizeObstacle(node Node, current, desired *v1.Pod) (label, message string) {
 	guaranteed := podspec.QOS(desired) == v1.PodQOSGuaranteed
 	for after := range podspec.Containers(desired) {
 		before, _ := podspec.Container(current, after.Name)
@@ -61,12 +62,12 @@ func ResizeInfeasibleReason(node Node, current, desired *v1.Pod) string {
 		restarts := slices.Contains(after.ResizePolicy, v1.ContainerResizePolicy{ResourceName: v1.ResourceMemory, RestartPolicy: v1.RestartContainer})
 		switch {
 		case guaranteed && node.StaticCPUs && changes(v1.ResourceCPU):
-			return `Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"`
+			return "guaranteed_pod_cpu_manager_static_policy", `Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"`
 		case guaranteed && node.StaticMemory && changes(v1.ResourceMemory):
-			return `Resize is infeasible for Guaranteed Pods alongside Memory Manager policy "Static"`
+			return "guaranteed_pod_memory_manager_static_policy", `Resize is infeasible for Guaranteed Pods alongside Memory Manager policy "Static"`
 		case changes(v1.ResourceMemory) && !restarts && (maySwap(node, current, before) || maySwap(node, desired, after)):
-			return "In-place resize of containers with swap is not supported."
+			return "swap_limitation", "In-place resize of containers with swap is not supported."
 		}
 	}
-	return ""
+	return "", ""
 }

@@ -46,7 +46,7 @@ func TestPoliciesRuleOutSomeResizes(t *testing.T) {
 		{swappingNode(), sized("1", "1", "9"), sized("1", "2", "9"), "swap"},
 		{swappingNode(), sized("1", "1", "9"), restarting, ""},
 	} {
-		if got := ResizeInfeasibleReason(c.node, c.has, c.wants); !strings.Contains(got, c.want) || (got == "") != (c.want == "") {
+		if _, got := ResizeObstacle(c.node, c.has, c.wants); !strings.Contains(got, c.want) || (got == "") != (c.want == "") {
 			t.Errorf("case %d: got %q, want %q", i, got, c.want)
 		}
 	}

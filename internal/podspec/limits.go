@@ -9,6 +9,18 @@ import (
 // Resizable lists the resources that can change while a pod runs.
 func Resizable() [2]v1.ResourceName { return [...]v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} }
 
+// SetAmount sets an entry of a list that may be nil, or removes it if the amount is not positive.
+func SetAmount(list *v1.ResourceList, name v1.ResourceName, amount resource.Quantity) {
+	switch {
+	case amount.Sign() <= 0:
+		delete(*list, name)
+	case *list == nil:
+		*list = v1.ResourceList{name: amount}
+	default:
+		(*list)[name] = amount
+	}
+}
+
 // Limit returns the limit of a pod as a whole, overhead included. It is zero, for none, unless the
 // pod has one at pod level or on every container.
 func Limit(pod *v1.Pod, name v1.ResourceName) *resource.Quantity {
@@ -38,10 +50,8 @@ func WithInherited(podLevel, own *v1.ResourceRequirements) *v1.ResourceRequireme
 	all := own
 	for _, name := range Resizable() {
 		if Inherits(podLevel, own, name) {
-			if all = all.DeepCopy(); all.Limits == nil {
-				all.Limits = v1.ResourceList{}
-			}
-			all.Limits[name] = podLevel.Limits[name]
+			all = all.DeepCopy()
+			SetAmount(&all.Limits, name, podLevel.Limits[name])
 		}
 	}
 	return all

@@ -20,24 +20,27 @@ type Resize struct {
 
 func (a *Resize) Run(ctx context.Context, r Request) (Update, error) {
 	c := r.container()
-	before := r.State.Actuated(c, r.instance())
+	before, after := r.State.Actuated(c, r.instance()), r.State.Allocated(c)
 	// A limit below what is in use would have the kernel kill the container.
-	if limit := c.Resources.Limits.Memory().Value(); shrinks(before.Limits.Memory().Value(), limit) {
+	limit := after.Limits.Memory().Value()
+	lower := shrinks(before.Limits.Memory().Value(), limit)
+	if lower || limit > 0 && r.State.Local[r.ID].ResourcesUncertain {
 		stats, err := a.Runtime.ContainerStats(ctx, &rt.ContainerStatsRequest{ContainerId: r.ID})
 		if err != nil {
 			return nil, err
 		}
-		if usage := int64(stats.GetStats().GetMemory().GetUsageBytes().GetValue()); usage >= limit {
+		// A container that already has the limit may have reached it.
+		if usage := int64(stats.GetStats().GetMemory().GetUsageBytes().GetValue()); usage > limit || lower && usage == limit {
 			return nil, belowUsage(fmt.Sprintf("container %q", c.Name), limit, usage)
 		}
 	}
-	resources := spec.Resources(a.NodeSpec(), r.Pod, c)
+	resources := spec.ResizedResources(a.NodeSpec(), r.Pod, c)
 	a.AdjustResources(r.Pod, c, resources)
 	if _, err := a.Runtime.UpdateContainerResources(ctx, &rt.UpdateContainerResourcesRequest{ContainerId: r.ID, Linux: resources}); err != nil {
 		// The runtime may have applied some of the values before it failed.
 		return r.editLocal(func(l *plan.LocalState) { l.ResourcesUncertain = true }), err
 	}
-	return r.editLocal(func(l *plan.LocalState) { l.Resources, l.ResourcesUncertain = &c.Resources, false }), nil
+	return r.editLocal(func(l *plan.LocalState) { l.Resources, l.ResourcesUncertain = after, false }), nil
 }
 
 // shrinks compares two limits, of which 0 means none.

@@ -39,7 +39,7 @@ func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 		return r.editLocal(func(l *plan.LocalState) { l.PostStartPending, l.PostStartError = false, failure }), nil
 	}
 
-	id, local, ran := r.ID, plan.LocalState{Resources: &c.Resources}, false
+	id, local, ran := r.ID, plan.LocalState{Resources: r.State.Allocated(c)}, false
 	if existing != nil {
 		// An instance keeps the resources that it was created with.
 		local.Resources, local.PostStartPending = r.State.Local[id].Resources, HasPostStart(c)

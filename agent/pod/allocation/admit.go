@@ -57,7 +57,7 @@ func (a *Allocator) Admit(uid types.UID, node *v1.Node, fresh bool) (needsFreshN
 	e.Admitted, e.Resize.AllocatedGeneration = true, e.Pod.Generation
 	a.reindex(e)
 	if e.Pod != e.desired {
-		a.allocateResizes()
+		a.allocateResizes(podAdded)
 	}
 	return false
 }

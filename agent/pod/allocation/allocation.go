@@ -15,6 +15,7 @@ import (
 	"keelson/agent/pod/plan"
 	"keelson/agent/pod/status"
 	"keelson/cri/spec"
+	"keelson/internal/gates"
 	"keelson/internal/podspec"
 )
 
@@ -22,8 +23,9 @@ import (
 type Config struct {
 	Policy admission.Policy
 	Spec   spec.Node
+	Gates  gates.Set
 	Node   func() *v1.Node
-	// Checkpointed returns what an earlier agent had recorded for a container, or nil.
+	// Checkpointed returns what an earlier agent had recorded for a container, or for "" at pod level, or nil.
 	Checkpointed func(uid types.UID, container string) (allocated, actuated *v1.ResourceRequirements)
 	// RejectAll returns nil unless the node takes no new pod at all, as during its shutdown.
 	RejectAll func() *plan.Eviction
@@ -93,7 +95,8 @@ func (a *Allocator) Add(pod *v1.Pod, running bool, wake func()) {
 	defer a.mu.Unlock()
 	e := &entry{desired: pod, wake: wake}
 	e.Admitted, e.terminating, e.Resize.AllocatedGeneration = running, isTerminating(pod), pod.Generation
-	e.Pod = withResources(pod, func(name string) *v1.ResourceRequirements {
+	_, podLevel := a.config.Checkpointed(pod.UID, "")
+	e.Pod = withResources(pod, status.PodLevelResources(pod, &pod.Status, podLevel), func(name string) *v1.ResourceRequirements {
 		checkpointed, _ := a.config.Checkpointed(pod.UID, name)
 		return cmp.Or(status.OwnResources(pod, &pod.Status, name), checkpointed)
 	})
@@ -110,7 +113,9 @@ func (a *Allocator) Get(uid types.UID) Result {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if e := a.pods[uid]; e != nil {
-		return e.Result
+		result := e.Result
+		result.Resize.Desired = e.desired
+		return result
 	}
 	return Result{}
 }
@@ -156,7 +161,7 @@ func (a *Allocator) Release(uid types.UID) {
 	}
 	e.terminating, e.released = true, true
 	a.reindex(e)
-	a.allocateResizes()
+	a.allocateResizes(podTerminated)
 	for _, waiting := range a.pending {
 		if !waiting.Admitted {
 			waiting.wake()

@@ -75,6 +75,8 @@ type Memory struct {
 
 	// Cgroup is the pod whose resources the pod's cgroup was last set to.
 	Cgroup *v1.Pod
+	// AdoptedPodLevel has, until Cgroup is first set, the resources at pod level that an earlier agent had set it to.
+	AdoptedPodLevel *v1.ResourceRequirements
 	// Mounted is true once the volumes have been set up. VolumesDue is true
 	// whenever they may be out of date.
 	Mounted, VolumesDue bool

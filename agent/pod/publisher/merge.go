@@ -27,6 +27,7 @@ func merge(stored, local *v1.PodStatus) v1.PodStatus {
 	merged.QOSClass, merged.StartTime = cmp.Or(stored.QOSClass, local.QOSClass), local.StartTime
 	merged.HostIP, merged.HostIPs = local.HostIP, local.HostIPs
 	merged.PodIP, merged.PodIPs = local.PodIP, local.PodIPs
+	merged.Resources, merged.AllocatedResources = local.Resources, local.AllocatedResources
 	merged.InitContainerStatuses = local.InitContainerStatuses
 	merged.ContainerStatuses = local.ContainerStatuses
 	merged.EphemeralContainerStatuses = local.EphemeralContainerStatuses

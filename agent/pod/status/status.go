@@ -23,6 +23,8 @@ type Context struct {
 	// RecursiveReadOnly reports whether a read-only mount is recursively read-only.
 	RecursiveReadOnly func(*v1.VolumeMount) bool
 	Resize            Resize
+	// PodResources is true if the status has the resources of the pod as a whole.
+	PodResources bool
 }
 
 // Resize is the state of a pod's request for other resources.
@@ -31,6 +33,10 @@ type Resize struct {
 	Reason, Message string
 	// AllocatedGeneration is the generation of the pod whose resources were last allocated.
 	AllocatedGeneration int64
+	// Desired is the newest spec as it is, whatever is allocated to it.
+	Desired *v1.Pod
+	// These label metrics: what makes the request infeasible, and what made room for it once it is granted.
+	Obstacle, GrantedAfter string
 }
 
 // Compute returns a pod's status.
@@ -67,6 +73,9 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 		if s.Stopped() {
 			terminateUnstarted(&status, s)
 		}
+	}
+	if context.PodResources {
+		setPodResources(&status, s)
 	}
 	status.Conditions = conditions(&status, s, context.Resize)
 	return status
