@@ -88,6 +88,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 	podMetrics := pod.NewMetrics(b.metrics)
 	pods := b.podLoop(resources, static, func(r runtimeParts) pod.Dependencies {
 		settings.RuntimeName, settings.Admission.SupplementalGroupsPolicy = r.name, r.features.GetSupplementalGroupsPolicy()
+		settings.Admission.Gates = b.cfg.Gates
 		return pod.Dependencies{
 			Settings: settings, Runtime: b.runtime, Node: b.node, Cluster: cluster, Objects: b.objects, Manifests: static,
 			Cgroups: r.cgroups, Volumes: volumes, Images: puller, PullMeter: r.pullMeter, UserNamespaces: userNamespaces,

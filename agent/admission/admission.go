@@ -9,6 +9,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/internal/gates"
 	"keelson/internal/podspec"
 )
 
@@ -20,6 +21,8 @@ type Policy struct {
 	AppArmor bool
 	// SupplementalGroupsPolicy says that the runtime supports the Strict policy.
 	SupplementalGroupsPolicy bool
+	// Gates matter only where the operator has turned one off.
+	Gates gates.Set
 }
 
 // A Result is the result of Check. The pod is admitted if Reason is empty.
@@ -44,7 +47,8 @@ const (
 // terminated, and may be nil.
 func Check(pod *v1.Pod, others *AdmittedPods, node *v1.Node, policy Policy) Result {
 	for _, result := range []Result{
-		checkOS(pod), checkFields(pod), checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy), checkPressure(pod, node),
+		checkOS(pod), checkFields(pod), checkGates(pod, policy),
+		checkSysctls(pod, policy), checkGroups(pod, policy), checkAppArmor(pod, policy), checkPressure(pod, node),
 	} {
 		if result.Reason != "" {
 			return result

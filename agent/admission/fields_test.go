@@ -53,6 +53,11 @@ func TestEveryFieldNewerThan134IsRefusedByNameWhereverItOccurs(t *testing.T) {
 		"Container.RestartPolicy", "Container.RestartPolicyRules", "ContainerRestartRule.Action", "ContainerRestartRule.ExitCodes",
 		"ContainerRestartRuleOnExitCodes.Operator", "ContainerRestartRuleOnExitCodes.Values",
 		"EnvVarSource.FileKeyRef", "FileKeySelector.VolumeName", "FileKeySelector.Path", "FileKeySelector.Key", "FileKeySelector.Optional",
+		"VolumeProjection.ClusterTrustBundle", "ClusterTrustBundleProjection.Name", "ClusterTrustBundleProjection.SignerName",
+		"ClusterTrustBundleProjection.LabelSelector", "ClusterTrustBundleProjection.Optional", "ClusterTrustBundleProjection.Path",
+		"VolumeProjection.PodCertificate", "PodCertificateProjection.SignerName", "PodCertificateProjection.KeyType",
+		"PodCertificateProjection.MaxExpirationSeconds", "PodCertificateProjection.CredentialBundlePath", "PodCertificateProjection.KeyPath",
+		"PodCertificateProjection.CertificateChainPath", "PodCertificateProjection.UserAnnotations",
 	} {
 		known[implemented] = true
 	}

@@ -60,7 +60,8 @@ func checkSysctls(pod *v1.Pod, policy Policy) Result {
 		switch {
 		case !allowed, namespace == sysctl.UnknownNamespace:
 			why = "not allowlisted"
-		case namespace == sysctl.NetNamespace && pod.Spec.HostNetwork, namespace == sysctl.IPCNamespace && pod.Spec.HostIPC:
+		case namespace == sysctl.NetNamespace && pod.Spec.HostNetwork, namespace == sysctl.IPCNamespace && pod.Spec.HostIPC,
+			namespace == sysctl.UserNamespace && !podspec.HasUserNamespace(pod):
 			why = fmt.Sprintf("not allowed with host %s enabled", namespace)
 		default:
 			continue
@@ -76,5 +77,5 @@ var safeSysctls = []string{
 	"net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start",
 	"net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout", "net.ipv4.tcp_syncookies",
 	"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
-	"net.ipv4.tcp_rmem", "net.ipv4.tcp_wmem",
+	"net.ipv4.tcp_rmem", "net.ipv4.tcp_wmem", "net.ipv4.tcp_notsent_lowat", "net.ipv4.tcp_slow_start_after_idle",
 }

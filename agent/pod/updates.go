@@ -43,9 +43,10 @@ func (w *worker) update(pod, stored *v1.Pod) {
 	}
 }
 
-// withSource annotates a pod from the API server with its source, whatever its
+// withSource returns a pod as the node runs it. One from the API server is annotated with its source, whatever its
 // own annotations claim, and with the time at which the node first saw it.
 func (w *worker) withSource(pod *v1.Pod) *v1.Pod {
+	pod = w.deps.Admission.WithoutIgnoredFields(pod)
 	if w.static {
 		return pod
 	}
