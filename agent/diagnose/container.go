@@ -59,10 +59,11 @@ func (c *podChain) container(spec *v1.Container, role podspec.Role) {
 	step := c.span(name, diagnosis.Done, last.StartedAt.Time, last.FinishedAt.Time, describeExit(last))
 	// A sidecar is stopped when the rest have ended, however they did.
 	stoppedSidecar := c.Terminating && role == podspec.Sidecar
-	if last.ExitCode != 0 && !stoppedSidecar {
+	blameless := stoppedSidecar || restarts && last.Reason == plan.RestartingAllReason
+	if last.ExitCode != 0 && !blameless {
 		step.State = diagnosis.Failed
 	}
-	if last.ExitCode == 0 && (!restarts || role == podspec.Init) || stoppedSidecar || role == podspec.Ephemeral || c.deleted() {
+	if last.ExitCode == 0 && (!restarts || role == podspec.Init) || blameless || role == podspec.Ephemeral || c.deleted() {
 		c.add(step, nil)
 		return
 	}
@@ -119,6 +120,8 @@ func describeExit(instance *v1.ContainerStateTerminated) string {
 		return fmt.Sprintf("was killed for lack of memory (exit code %d)", instance.ExitCode)
 	case instance.Reason == "StartError":
 		return "could not be started"
+	case instance.Reason == plan.RestartingAllReason:
+		return "was removed to restart all containers"
 	case instance.Reason == plan.LostReason:
 		return "is no longer known to the runtime"
 	case instance.ExitCode > 128 && signal != "":

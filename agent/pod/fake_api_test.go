@@ -110,7 +110,7 @@ func revived(before *v1.Pod, status *v1.PodStatus) string {
 	policy := before.Spec.RestartPolicy
 	for c, role := range podspec.Containers(before) {
 		was, is := plan.ContainerStatus(&before.Status, c.Name), plan.ContainerStatus(status, c.Name)
-		if was == nil || is == nil || was.State.Terminated == nil || is.State.Terminated != nil || role == podspec.Sidecar {
+		if was == nil || is == nil || was.State.Terminated == nil || is.State.Terminated != nil || role == podspec.Sidecar || podspec.MayRestartAll(before) {
 			continue
 		}
 		// For an init container, the API server looks only at the pod's policy.

@@ -16,6 +16,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/cri/spec"
+	"keelson/internal/podspec"
 )
 
 // fakeRuntime is the world's runtime. As containerd does, it reserves names, and
@@ -67,6 +68,8 @@ type fakeContainer struct {
 	shownStopping bool
 	// hooked is true once a postStart command has run in it.
 	hooked bool
+	// superseded is true once its pod has begun again, to restart all containers.
+	superseded bool
 }
 
 func (c *fakeContainer) uid() types.UID { return c.sandbox.uid() }
@@ -290,6 +293,9 @@ func (f fakeRuntime) StartContainer(ctx context.Context, r *rt.StartContainerReq
 		f.checkStart(c)
 		f.checkFiles(c)
 		f.countProcess(c)
+		if podspec.MayRestartAll(f.lives[c.uid()].pod) {
+			_ = os.WriteFile(c.LogPath, nil, 0o600) // others may have removed its folder
+		}
 		f.starts = append(f.starts, c.Labels[spec.LabelPodName]+"/"+c.name())
 		c.State, c.StartedAt, c.unforeseen = rt.ContainerState_CONTAINER_RUNNING, time.Now().UnixNano(), f.late
 		if c.Metadata.Attempt < c.crashes {
@@ -332,6 +338,7 @@ func (f fakeRuntime) StopContainer(ctx context.Context, r *rt.StopContainerReque
 func (f fakeRuntime) RemoveContainer(ctx context.Context, r *rt.RemoveContainerRequest, _ ...grpc.CallOption) (*rt.RemoveContainerResponse, error) {
 	return call(ctx, f.process, request{what: "RemoveContainer", subject: r.ContainerId}, func() (*rt.RemoveContainerResponse, error) {
 		if c := find(f.containers, r.ContainerId); c != nil {
+			f.checkRemoval(c)
 			f.kill(func(o *fakeContainer) bool { return o == c })
 			f.containers = slices.DeleteFunc(f.containers, func(o *fakeContainer) bool { return o == c })
 			f.emit(rt.ContainerEventType_CONTAINER_DELETED_EVENT, c.Id, c.sandbox)

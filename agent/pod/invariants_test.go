@@ -37,6 +37,7 @@ const (
 	exactValues      = "exact values"
 	statusArrives    = "status arrives"
 	othersKept       = "other writers"
+	restartOfAll     = "restart of all"
 )
 
 // A life is what the world knows of one pod, also after the API has lost it.
@@ -90,10 +91,14 @@ func (w *world) checkStart(c *fakeContainer) {
 	if podspec.IsTerminal(pod.Status.Phase) && !w.late {
 		w.violate(endsAreFinal, "%s was started in a pod that is %s", c.Id, pod.Status.Phase)
 	}
-	if previous != nil && c.Metadata.Attempt <= previous.Metadata.Attempt {
+	if slices.Contains(w.triggers(uid), previous) && !w.late {
+		w.violate(restartOfAll, "%s was started alone after %s", c.Id, previous.Id)
+	}
+	// Only its log and the status record the restart count of an instance that was removed.
+	if previous != nil && c.Metadata.Attempt <= previous.Metadata.Attempt && (!previous.superseded || life.tidied.IsZero()) {
 		w.violate(countsRise, "%s was started after %s", c.Id, previous.Id)
 	}
-	if previous != nil && !previous.signalled && !life.edited[c.name()] && !previous.suspect && previous.sandbox.ready() && !runsAgain(pod, c.name(), previous.ExitCode) {
+	if previous != nil && !previous.signalled && !previous.superseded && !life.edited[c.name()] && !previous.suspect && previous.sandbox.ready() && !runsAgain(pod, c.name(), previous.ExitCode) {
 		w.violate(justCause, "%s was started although %s had ended for good", c.Id, previous.Id)
 	}
 
@@ -190,14 +195,15 @@ func policyOf(pod *v1.Pod, c *v1.Container) v1.RestartPolicy {
 	return pod.Spec.RestartPolicy
 }
 
-// runsAgain knows the one rule that the simulation's containers may have: to restart after any failure.
+// runsAgain knows the rules that the simulation's containers may have: to restart all, or to restart after any failure.
 func runsAgain(pod *v1.Pod, name string, code int32) bool {
 	c, role := podspec.Container(pod, name)
+	ruled := slices.ContainsFunc(c.RestartPolicyRules, func(r v1.ContainerRestartRule) bool { return r.Action == v1.ContainerRestartRuleActionRestart })
 	switch policy := policyOf(pod, c); {
-	case role == podspec.Sidecar, role == podspec.App && policy == v1.RestartPolicyAlways:
+	case restartsAll(c, code), role == podspec.Sidecar, role == podspec.App && policy == v1.RestartPolicyAlways:
 		return true
 	default:
-		return role != podspec.Ephemeral && (policy != v1.RestartPolicyNever || len(c.RestartPolicyRules) > 0) && code != 0
+		return role != podspec.Ephemeral && (policy != v1.RestartPolicyNever || ruled) && code != 0
 	}
 }
 
@@ -205,7 +211,7 @@ func runsAgain(pod *v1.Pod, name string, code int32) bool {
 func mayEndAs(pod *v1.Pod, phase v1.PodPhase) bool {
 	mayFail, maySucceed := pod.Spec.RestartPolicy == v1.RestartPolicyNever, true
 	for c, role := range podspec.Containers(pod) {
-		mayFail = mayFail || role != podspec.Ephemeral && !runsAgain(pod, c.Name, 1)
+		mayFail = mayFail || role != podspec.Ephemeral && !runsAgain(pod, c.Name, 143)
 		maySucceed = maySucceed && (role != podspec.App || !runsAgain(pod, c.Name, 0))
 	}
 	return phase == v1.PodFailed && mayFail || phase == v1.PodSucceeded && maySucceed
@@ -215,7 +221,7 @@ func mayEndAs(pod *v1.Pod, phase v1.PodPhase) bool {
 func (p *process) checkStop(c *fakeContainer, grace time.Duration) {
 	life := p.lives[c.uid()]
 	pod := life.pod
-	if c.suspect || c.signalled || life.edited[c.name()] || p.late {
+	if c.suspect || c.signalled || life.edited[c.name()] || p.late || len(p.triggers(pod.UID)) > 0 {
 		return
 	}
 	own, role := podspec.Container(pod, c.name())
@@ -252,6 +258,9 @@ func (w *world) checkFree(uid types.UID, what string) {
 func (w *world) checkStatus(pod *v1.Pod, status *v1.PodStatus) {
 	if podspec.IsTerminal(pod.Status.Phase) && status.Phase != pod.Status.Phase {
 		w.violate(endsAreFinal, "%s went from %s to %s", pod.UID, pod.Status.Phase, status.Phase)
+	}
+	if status.Phase == v1.PodSucceeded {
+		w.checkSuccess(pod)
 	}
 	if theirs := otherCondition(&pod.Status); theirs != otherCondition(status) {
 		w.violate(othersKept, "%s lost another writer's condition %q", pod.UID, theirs)

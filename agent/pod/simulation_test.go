@@ -289,6 +289,7 @@ func (d *director) invent(name string) *v1.Pod {
 		pod.Spec.Containers = append(pod.Spec.Containers, d.inventContainer(pod, fmt.Sprint("app", i), podspec.App))
 	}
 	d.inventPolicies(pod)
+	d.inventRestartOfAll(pod)
 	return pod
 }
 

@@ -14,6 +14,9 @@ import (
 // The runtime is the only record of it. The triggers, whose exit codes asked for the restart, are removed last. So
 // while one is there the removal goes on, and after that each container without an instance has yet to run again.
 
+// RestartingAllReason is the reason, in a status, of a container that was removed to restart them all.
+const RestartingAllReason = "RestartingAllContainers"
+
 // RestartingAll reports whether a pod's containers are being stopped and removed, to start again.
 func (s *State) RestartingAll() bool { return len(s.triggers()) > 0 }
 

@@ -68,7 +68,7 @@ func (s *State) ranItsCourse() (at time.Time, over bool) {
 		over := instance.Exited() && !s.restartsAlone(instance, role)
 		anyRan = anyRan || instance != nil && !s.removedForRestart(instance)
 		switch {
-		case role == podspec.Init && over && instance.ExitCode != 0:
+		case role == podspec.Init && over && instance.ExitCode != 0 && !s.mayBeRemovedForRestart(instance.ID):
 			return instance.FinishedAt, true
 		case role == podspec.App && !over:
 			appsDone = false

@@ -7,8 +7,6 @@ import (
 	"keelson/internal/podspec"
 )
 
-const reasonRestartingAll = "RestartingAllContainers"
-
 func allRestarting(s *plan.State, phase v1.PodPhase) v1.PodCondition {
 	switch {
 	case phase == v1.PodSucceeded:
@@ -24,7 +22,7 @@ func allRestarting(s *plan.State, phase v1.PodPhase) v1.PodCondition {
 // supersededWaiting returns the state of a container that waits only for the restart of all containers to reach it.
 func supersededWaiting(s *plan.State) *v1.ContainerStateWaiting {
 	if s.RestartingAll() {
-		return &v1.ContainerStateWaiting{Reason: reasonRestartingAll, Message: "A container exited with a code whose rule restarts all containers"}
+		return &v1.ContainerStateWaiting{Reason: plan.RestartingAllReason, Message: "A container exited with a code whose rule restarts all containers"}
 	}
 	return notYetCreated(s.Pod)
 }
@@ -35,7 +33,7 @@ func setSuperseded(status *v1.ContainerStatus, s *plan.State) {
 	// Stock, if it takes over, fails the pod for an exit that has neither this reason nor a rule to restart it.
 	if end := status.LastTerminationState.Terminated; status.State.Waiting != nil && end != nil && !podspec.RestartsAllAfter(s.Pod, status.Name, end.ExitCode) {
 		renamed := *end
-		renamed.Reason = reasonRestartingAll
+		renamed.Reason = plan.RestartingAllReason
 		status.LastTerminationState.Terminated = &renamed
 	}
 }

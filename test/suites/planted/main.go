@@ -83,6 +83,10 @@ func bugs() []bug {
 		"a variable is empty while the Node has no address", "exact values", "cri/spec/env.go",
 		`value == "" && (path ==`,
 		`false && (path ==`,
+	}, {
+		"the container that restarts all is removed before the others", "restart of all", "agent/pod/plan/restart_all.go",
+		"if others || p.busy(Start) {",
+		"if _ = others; p.busy(Start) {",
 	}}
 }
 
