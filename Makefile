@@ -19,7 +19,7 @@ NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm test-old-iptables
-.PHONY: simulate fuzz chaos conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
+.PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -69,7 +69,8 @@ quick: lab $(NEEDS_AGENT)
 
 test: setup lint unit cluster quick
 
-conformance: lab $(NEEDS_AGENT)
+node-conformance: override SUITE := node
+conformance node-conformance: lab $(NEEDS_AGENT)
 	bin/lab $(if $(GATES),-gates=$(GATES)) conformance -suite=$(SUITE) -agent=$(AGENT) -jobs=$(JOBS) -focus="$$FOCUS" -skip="$$SKIP" \
 		$(if $(MODE),-mode=$(MODE)) $(if $(ON),-on=$(ON)) $(if $(RERUN),-rerun=$(RERUN)) $(if $(KNOWN),-known)
 

@@ -54,19 +54,39 @@ func (s specReport) name() string {
 	return strings.Join(texts, " ")
 }
 
+// reached is false for a spec that was out of focus, or that came after the end of the run.
+func (s specReport) reached() bool { return s.State != "skipped" || s.Failure.Message != "" }
+
+// readReports returns what ginkgo reported of a lane, in one run or in several.
+func readReports(dir string, l lane) ([]specReport, error) {
+	paths, err := fs.Glob(os.DirFS(dir), l.name+"-*.json")
+	var reports []specReport
+	for _, path := range append(paths, l.name+".json") {
+		var suites []struct{ SpecReports []specReport }
+		if text, readErr := os.ReadFile(filepath.Join(dir, path)); !errors.Is(readErr, fs.ErrNotExist) { // or its specs show as not run
+			err = errors.Join(err, cmp.Or(readErr, json.Unmarshal(text, &suites)))
+		}
+		for _, suite := range suites {
+			reports = append(reports, suite.SpecReports...)
+		}
+	}
+	return reports, err
+}
+
+// unreached returns the lane's specs that have yet to run.
+func unreached(l lane, reports []specReport) []string {
+	done := map[string]bool{}
+	for _, report := range reports {
+		if report.reached() {
+			done[report.name()] = true
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(l.specs), func(name string) bool { return done[name] })
+}
+
 // collect reads a lane's report, and writes each spec's output to a file of its own.
 func collect(dir string, l lane) ([]result, error) {
-	var suites []struct{ SpecReports []specReport }
-	text, err := os.ReadFile(filepath.Join(dir, l.name+".json"))
-	if err == nil {
-		err = json.Unmarshal(text, &suites)
-	} else if errors.Is(err, fs.ErrNotExist) {
-		err = nil // its specs show as not run
-	}
-	var reports []specReport
-	for _, suite := range suites {
-		reports = append(reports, suite.SpecReports...)
-	}
+	reports, err := readReports(dir, l)
 	results := resultsOf(l, reports)
 	for _, r := range results {
 		if r.output != "" {
@@ -85,7 +105,7 @@ func resultsOf(l lane, reports []specReport) []result {
 	}
 	var results []result
 	for _, name := range l.specs {
-		ran := slices.DeleteFunc(byName[name], func(s specReport) bool { return s.State == "skipped" && s.Failure.Message == "" })
+		ran := slices.DeleteFunc(byName[name], func(s specReport) bool { return !s.reached() })
 		if len(ran) == 0 {
 			results = append(results, result{name: name, outcome: failed, message: "it did not run", file: l.name + ".log"})
 		}

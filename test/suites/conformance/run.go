@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 
 	"keelson/test/harness/lab"
 	"keelson/test/harness/lab/images"
+	"keelson/test/harness/lab/programs"
 	"keelson/test/harness/repo"
 )
 
@@ -39,7 +41,14 @@ func Run(ctx context.Context, o Options) error {
 	if o.Jobs < 1 {
 		return fmt.Errorf("jobs is %d: want at least 1", o.Jobs)
 	}
-	if o.Rerun != "" {
+	onNodes, program, link := o.Suite == NodeSuite, "e2e.test", "last-"
+	if onNodes {
+		if o.On != "" || o.Mode != "" {
+			return errors.New("the node suite makes its own nodes, and runs no proxy: it takes no instance and no mode")
+		}
+		program, link = "e2e_node.test", "last-node-"
+		o.Version = cmp.Or(o.Version, os.Getenv("KUBERNETES_VERSION"), programs.NewestVersion)
+	} else if o.Rerun != "" {
 		o.Suite = "all"
 	}
 	wanted, err := selector(o.Suite, o.Focus, o.Skip)
@@ -61,14 +70,17 @@ func Run(ctx context.Context, o Options) error {
 		return fmt.Errorf("agent %q: want keelson or stock", o.Agent)
 	}
 	cache, err := lab.Setup(ctx, lab.Options{Version: o.Version}, true)
+	if err == nil && onNodes {
+		err = cache.InstallNodeSuite(ctx)
+	}
 	if err != nil {
 		return err
 	}
-	list, err := exec.CommandContext(ctx, cache.Find("e2e.test"), "-list-tests").Output()
+	list, err := exec.CommandContext(ctx, cache.Find(program), "--list-tests").Output()
 	if err != nil {
 		return fmt.Errorf("list the specs: %w", err)
 	}
-	last := filepath.Join(cache.Dir, "results", "last-"+string(o.Agent))
+	last := filepath.Join(cache.Dir, "results", link+string(o.Agent))
 	specs, skipped, err := o.choose(parseList(string(list)), wanted, last)
 	if err != nil {
 		return err
@@ -89,7 +101,17 @@ func Run(ctx context.Context, o Options) error {
 		}
 	}
 	r.printf("Running %d specs on %s. Results go to %s\n", len(specs), o.Agent, r.dir)
-	results, runErr := r.all(ctx, plan(specs, o.Jobs, clusters))
+	var results []result
+	var runErr error
+	if onNodes {
+		results, runErr = r.onNodes(ctx, cache, specs)
+	} else {
+		tracks := plan(specs, o.Jobs, clusters)
+		results, runErr = r.all(ctx, tracks, len(tracks), r.track)
+	}
+	if len(results) == 0 {
+		return runErr
+	}
 	results = append(results, skipped...)
 	summary := summarize(results) + fmt.Sprintf("\nTook %s on %s. The report, each spec's output (specs/) and the agents' logs (logs/) are in\n%s\n",
 		time.Since(start).Round(time.Second), o.Agent, r.dir)
@@ -139,7 +161,7 @@ func (o Options) choose(all []string, wanted func(string) bool, last string) (sp
 type run struct {
 	Options
 	dir string
-	// program is Keelson under the name kubelet, by which some specs find its process.
+	// program is Keelson under the name kubelet, by which some specs find its process. The node suite also has stock's here.
 	program string
 }
 
@@ -156,17 +178,21 @@ func linkAsKubelet() (string, error) {
 
 func (r run) printf(format string, args ...any) { _, _ = fmt.Fprintf(r.Out, format, args...) }
 
-// all returns a result for every spec, even one whose cluster did not start.
-func (r run) all(ctx context.Context, tracks []track) ([]result, error) {
-	var lanes []lane
-	var running sync.WaitGroup
+// all runs the tracks in order, some at once. It returns a result for every spec, even one whose cluster did not start.
+func (r run) all(ctx context.Context, tracks []track, atOnce int, runTrack func(context.Context, track) error) ([]result, error) {
+	lanes := slices.Concat(slices.Concat(tracks...)...)
 	errs := make([]error, len(tracks))
-	for i, t := range tracks {
-		lanes = append(lanes, slices.Concat(t...)...)
-		running.Go(func() { errs[i] = r.track(ctx, t) })
-	}
 	done := make(chan struct{})
-	go func() { running.Wait(); close(done) }()
+	go func() {
+		defer close(done)
+		var running sync.WaitGroup
+		slots := make(chan struct{}, atOnce)
+		for i, t := range tracks {
+			slots <- struct{}{}
+			running.Go(func() { errs[i] = runTrack(ctx, t); <-slots })
+		}
+		running.Wait()
+	}()
 	for start, waiting := time.Now(), true; waiting; {
 		select {
 		case <-time.After(time.Minute):
@@ -252,18 +278,24 @@ func (r run) track(ctx context.Context, t track) (err error) {
 }
 
 func (r run) ginkgo(ctx context.Context, c *lab.Cluster, l lane) error {
-	log, err := os.Create(filepath.Join(r.dir, l.name+".log"))
+	return r.runLane(c.Hub.Command(ctx, append(r.ginkgoCommand(l, l.name),
+		c.Cache.Find("e2e.test"), "--", "--kubeconfig", c.AdminKubeconfig(), "--provider=skeleton", "--disable-log-dump",
+		fmt.Sprint("--num-nodes=", len(c.Nodes)))...), l)
+}
+
+// ginkgoCommand lacks only the suite's program and its flags.
+func (r run) ginkgoCommand(l lane, report string) []string {
+	return append([]string{"ginkgo", "--no-color", "--silence-skips", "--timeout=3h", "--grace-period=10s", fmt.Sprint("--procs=", l.procs),
+		"--output-dir", r.dir, "--json-report", report + ".json"}, l.focusFlags()...)
+}
+
+// runLane runs ginkgo, and adds what it prints to the lane's log.
+func (r run) runLane(cmd *exec.Cmd, l lane) error {
+	log, err := os.OpenFile(filepath.Join(r.dir, l.name+".log"), os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o644)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = log.Close() }()
-	cmd := c.Hub.Command(ctx, slices.Concat(
-		[]string{"ginkgo", "--no-color", "--silence-skips", "--timeout=3h", "--grace-period=10s", fmt.Sprint("--procs=", l.procs),
-			"--output-dir", r.dir, "--json-report", l.name + ".json"},
-		l.focusFlags(),
-		[]string{c.Cache.Find("e2e.test"), "--", "--kubeconfig", c.AdminKubeconfig(), "--provider=skeleton", "--disable-log-dump",
-			fmt.Sprint("--num-nodes=", len(c.Nodes))},
-	)...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = r.dir, log, log
 	// Once interrupted, ginkgo still writes its report.
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGINT) }

@@ -1,4 +1,4 @@
-// Package conformance runs upstream's unmodified e2e suite in the lab: it owns which specs run, where, and the report.
+// Package conformance runs upstream's unmodified e2e and node suites in the lab: it owns which specs run, where, and the report.
 package conformance
 
 import (
@@ -51,7 +51,7 @@ func selector(suite, focus, skip string) (func(string) bool, error) {
 	if suite != "all" {
 		var err error
 		if text, err = files.ReadFile("suites/" + suite + ".txt"); err != nil {
-			return nil, fmt.Errorf("suite %q: want conformance, pods, network, storage, quick or all", suite)
+			return nil, fmt.Errorf("suite %q: want conformance, pods, network, storage, quick, all or node", suite)
 		}
 	}
 	asked := []string{"(?:)" + focus}
@@ -143,17 +143,26 @@ func plan(specs []string, jobs, clusters int) []track {
 	if shards == 0 && len(serial) > 0 {
 		tracks[0] = append(tracks[0], []lane{{"serial", serial, 1}})
 	}
-	for shard := range shards {
-		l := lane{name: fmt.Sprint("serial", shard+1), procs: 1}
-		for i := shard; i < len(serial); i += shards {
-			l.specs = append(l.specs, serial[i])
-		}
+	for _, l := range deal("serial", serial, shards) {
 		tracks = append(tracks, track{{l}})
 	}
 	if len(zoned) > 0 {
 		tracks = append(tracks, track{{{zonesLane, zoned, min(jobs, len(zoned))}}})
 	}
 	return tracks
+}
+
+// deal divides specs among serial lanes, in turn, since neighbours take about as long as each other.
+func deal(name string, specs []string, count int) []lane {
+	var lanes []lane
+	for shard := range count {
+		l := lane{name: fmt.Sprint(name, shard+1), procs: 1}
+		for i := shard; i < len(specs); i += count {
+			l.specs = append(l.specs, specs[i])
+		}
+		lanes = append(lanes, l)
+	}
+	return lanes
 }
 
 // focusFlags selects exactly the lane's specs, in arguments that stay below the kernel's size limit.
@@ -164,7 +173,7 @@ func (l lane) focusFlags() []string {
 		for _, spec := range chunk {
 			quoted = append(quoted, regexp.QuoteMeta(spec))
 		}
-		flags = append(flags, "--focus=^Kubernetes e2e suite (?:"+strings.Join(quoted, "|")+")$")
+		flags = append(flags, "--focus=^(?:Kubernetes e2e suite|E2eNode Suite) (?:"+strings.Join(quoted, "|")+")$")
 	}
 	return flags
 }
