@@ -15,6 +15,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	api "k8s.io/kubelet/pkg/apis/podresources/v1"
+	alpha "k8s.io/kubelet/pkg/apis/podresources/v1alpha1"
 
 	"keelson/agent/resources/dra"
 	"keelson/agent/resources/socket"
@@ -77,16 +78,25 @@ func New(path string, sources Sources, metrics prometheus.Registerer) *Server {
 func (s *Server) Run(ctx context.Context) error {
 	server := grpc.NewServer()
 	api.RegisterPodResourcesListerServer(server, s)
+	alpha.RegisterPodResourcesListerServer(server, alphaServer{server: s})
 	return socket.Serve(ctx, server, s.path)
 }
 
-func (s *Server) beginCall(kind *prometheus.CounterVec) error {
+// admit applies the rate limit to a call of either version of the API, and counts it.
+func (s *Server) admit(version string) error {
 	if !s.limiter.Allow() {
 		return status.Error(codes.ResourceExhausted, "rejected by rate limit")
 	}
-	s.calls.WithLabelValues("v1").Inc()
-	kind.WithLabelValues("v1").Inc()
+	s.calls.WithLabelValues(version).Inc()
 	return nil
+}
+
+func (s *Server) beginCall(kind *prometheus.CounterVec) error {
+	err := s.admit("v1")
+	if err == nil {
+		kind.WithLabelValues("v1").Inc()
+	}
+	return err
 }
 
 // List describes every pod that has not ended.

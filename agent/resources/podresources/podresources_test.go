@@ -16,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	api "k8s.io/kubelet/pkg/apis/podresources/v1"
+	alpha "k8s.io/kubelet/pkg/apis/podresources/v1alpha1"
 
 	"keelson/agent/resources/socket"
 )
@@ -82,6 +83,12 @@ func TestAClientSeesTheContainersThatKeepRunning(t *testing.T) {
 	all, err := client.GetAllocatableResources(ctx, &api.AllocatableResourcesRequest{})
 	if !proto.Equal(all, &api.AllocatableResourcesResponse{Devices: device("spare"), CpuIds: []int64{2, 3}}) {
 		t.Errorf("GetAllocatableResources: %v, %v", all, err)
+	}
+	old, err := alpha.NewPodResourcesListerClient(connection).List(ctx, &alpha.ListPodResourcesRequest{})
+	if !proto.Equal(old, &alpha.ListPodResourcesResponse{PodResources: []*alpha.PodResources{{Namespace: "shop", Name: "web", Containers: []*alpha.ContainerResources{
+		{Name: "app", Devices: []*alpha.ContainerDevices{{DeviceIds: []string{"app"}}}},
+	}}}}) {
+		t.Errorf("List of v1alpha1: %v, %v", old, err)
 	}
 }
 
