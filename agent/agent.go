@@ -92,7 +92,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 		return pod.Dependencies{
 			Settings: settings, Runtime: b.runtime, Node: b.node, Cluster: cluster, Objects: b.objects, Manifests: static,
 			Cgroups: r.cgroups, Volumes: volumes, Images: puller, PullMeter: r.pullMeter, UserNamespaces: userNamespaces,
-			Resources: resources, Claims: podClaims(claims), SocketHook: b.socketHook(),
+			Resources: resources, Claims: podClaims(claims), DeviceHealth: deviceHealth(devices, claims), SocketHook: b.socketHook(),
 			Probes: prober, Logs: rotator, Events: b.events, Metrics: podMetrics, Tracer: tracer,
 		}
 	})

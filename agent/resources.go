@@ -36,6 +36,7 @@ func (b *builder) devicePlugins() (*devices.Devices, error) {
 	d, err := devices.New(devices.Options{
 		Dir: pluginapi.DevicePluginPath, Nodes: topology.OnlineNodes(), Pods: b.pool,
 		Containers: b.allContainers, Node: b.node, PatchNodeResources: b.node.OverwriteResources, Metrics: b.metrics,
+		StatusChanged: b.pool.StatusChanged, Gates: b.cfg.Gates,
 	})
 	if err != nil {
 		return nil, err
@@ -54,7 +55,7 @@ func (b *builder) resourceClaims() (*dra.Claims, error) {
 		Claim: func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
 			return b.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 		},
-		Containers: b.allContainers, Refresh: b.pool.Refresh, Metrics: b.metrics,
+		Containers: b.allContainers, Refresh: b.pool.Refresh, StatusChanged: b.pool.StatusChanged, Gates: b.cfg.Gates, Metrics: b.metrics,
 	})
 	if err != nil {
 		return nil, err
@@ -69,6 +70,13 @@ func podClaims(claims *dra.Claims) pod.Claims {
 		return nil
 	}
 	return claims
+}
+
+func deviceHealth(plugins *devices.Devices, claims *dra.Claims) []pod.DeviceHealth {
+	if claims == nil {
+		return []pod.DeviceHealth{plugins}
+	}
+	return []pod.DeviceHealth{plugins, claims}
 }
 
 // servePlugins watches the folder where plugins register, and serves them the pod-resources API. claims and drivers are

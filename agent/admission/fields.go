@@ -25,7 +25,6 @@ func (u *unsupportedFields) add(set bool, parent, field string) {
 
 func checkFields(pod *v1.Pod) Result {
 	var u unsupportedFields
-	u.add(pod.Status.ExtendedResourceClaimStatus != nil, "status", "extendedResourceClaimStatus")
 	u.add(len(pod.Status.NodeAllocatableResourceClaimStatuses) > 0, "status", "nodeAllocatableResourceClaimStatuses")
 	u.add(pod.Spec.HostNetwork && podspec.HasUserNamespace(pod), "spec", "hostUsers: false with spec.hostNetwork")
 	for c, role := range podspec.Containers(pod) {

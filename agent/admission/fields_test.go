@@ -97,7 +97,6 @@ func TestEveryFieldNewerThan134IsRefusedByNameWhereverItOccurs(t *testing.T) {
 func TestNewerUsesOfAPodAreRefusedByName(t *testing.T) {
 	for text, want := range map[string]string{
 		"spec: {hostNetwork: true, hostUsers: false}":                              "spec.hostUsers",
-		"status: {extendedResourceClaimStatus: {resourceClaimName: a}}":            "status.extendedResourceClaimStatus",
 		"status: {nodeAllocatableResourceClaimStatuses: [resourceClaimName: a]}":   "status.nodeAllocatableResourceClaimStatuses",
 		"spec: {initContainers: [restartPolicy: Always], hostUsers: false}":        "",
 		"spec: {containers: [readinessProbe: {httpGet: {protocol: HTTP1}}]}":       "",

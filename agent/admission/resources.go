@@ -26,7 +26,7 @@ func amount(name v1.ResourceName, q resource.Quantity) int64 {
 // requests returns a pod's requests, including one of the node's pod count.
 func requests(pod *v1.Pod) amounts {
 	all := amounts{}
-	for name, q := range podresource.PodRequests(pod, podresource.PodResourcesOptions{}) {
+	for name, q := range podresource.PodRequests(podspec.WithoutClaimed(pod), podresource.PodResourcesOptions{}) {
 		all[name] = amount(name, q)
 	}
 	all[v1.ResourcePods] = 1

@@ -35,6 +35,7 @@ type Dependencies struct {
 	Metrics        *Metrics
 	Manifests      Manifests
 	Resources      Resources
+	DeviceHealth   []DeviceHealth
 	// These are nil on a node that has none.
 	Claims     Claims
 	PullMeter  actions.PullMeter
@@ -141,6 +142,8 @@ type Claims interface {
 	Prepare(ctx context.Context, pod *v1.Pod, live bool) error
 	Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error
 	Unprepare(ctx context.Context, uid types.UID) error
+	// Holds reports, without I/O, whether Unprepare has anything left to do.
+	Holds(uid types.UID) bool
 	Pods() []types.UID
 }
 

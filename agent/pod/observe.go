@@ -88,7 +88,7 @@ func (w *worker) observeSpec(ctx context.Context, in updates) status.Resize {
 	if s.Admitted && w.admittedAt.IsZero() {
 		w.admittedAt = s.Now
 	}
-	s.NeedsDevices = len(pod.Spec.ResourceClaims) > 0 || deps.Resources.Needs(pod)
+	s.NeedsDevices = podspec.HasClaims(pod) || deps.Resources.Needs(pod)
 	// The exemption of a pod on the host's network would be the whole node's.
 	s.SocketHookOptOut = deps.SocketHook != nil && !pod.Spec.HostNetwork && pod.Annotations[actions.SocketHookAnnotation] == "false"
 	s.VolumesDue = s.VolumesSynced != s.VolumeChanges || !s.RefreshVolumesAt.IsZero() && !s.Now.Before(s.RefreshVolumesAt)

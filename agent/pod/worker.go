@@ -217,15 +217,23 @@ func (w *worker) computeStatus(resize status.Resize) *v1.Pod {
 		s.Last = status.Compute(s, status.Context{
 			Runtime: w.deps.RuntimeName, HostIPs: w.deps.Node.IPs(), RecursiveReadOnly: recursiveReadOnly,
 			Resize: resize, PodResources: w.deps.resizesPodLevel(),
+			DeviceHealth: w.deviceHealth, ClaimsHeld: w.holdsClaims(),
 		})
 		if !w.adopted {
 			w.deps.Metrics.phaseSet(s, before, w.firstSeen)
 		}
 	}
+	return w.currentPod()
+}
+
+// currentPod returns the pod with the status in state.Last.
+func (w *worker) currentPod() *v1.Pod {
+	s := &w.state
 	current := *s.Pod
 	current.Status = s.Last
 	// The control plane writes these, and containers need them.
 	current.Status.ResourceClaimStatuses = s.Pod.Status.ResourceClaimStatuses
+	current.Status.ExtendedResourceClaimStatus = s.Pod.Status.ExtendedResourceClaimStatus
 	return &current
 }
 

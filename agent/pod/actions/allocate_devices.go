@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/agent/pod/plan"
+	"keelson/internal/podspec"
 )
 
 // AllocateDevices gives the pod its devices, exclusive CPUs and pinned memory, and prepares its resource claims.
@@ -40,7 +41,7 @@ func (a *AllocateDevices) Run(ctx context.Context, r Request) (Update, error) {
 			return nil, err
 		}
 	}
-	if len(r.Pod.Spec.ResourceClaims) > 0 {
+	if podspec.HasClaims(r.Pod) {
 		if a.Claims == nil {
 			return nil, errors.New("resource claims cannot be read without an API server")
 		}

@@ -13,6 +13,7 @@ import (
 	"keelson/agent/pod/poddir"
 	"keelson/cri"
 	"keelson/cri/spec"
+	"keelson/internal/podspec"
 	"keelson/network/pod/dns"
 )
 
@@ -102,7 +103,7 @@ func (b *ContainerConfig) createRequest(ctx context.Context, r Request, instance
 		return nil, err
 	}
 	err = b.Resources.Apply(ctx, r.Pod, c, request.Config)
-	if err == nil && b.Claims != nil && len(r.Pod.Spec.ResourceClaims) > 0 {
+	if err == nil && b.Claims != nil && podspec.HasClaims(r.Pod) {
 		err = b.Claims.Apply(ctx, r.Pod, c, request.Config)
 	}
 	return request, err

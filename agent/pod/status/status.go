@@ -23,6 +23,10 @@ type Context struct {
 	// RecursiveReadOnly reports whether a read-only mount is recursively read-only.
 	RecursiveReadOnly func(*v1.VolumeMount) bool
 	Resize            Resize
+	// DeviceHealth returns the health of a container's devices.
+	DeviceHealth func(*v1.Container) []v1.ResourceStatus
+	// ClaimsHeld is true while a driver may have one of the pod's ResourceClaims prepared.
+	ClaimsHeld bool
 	// PodResources is true if the status has the resources of the pod as a whole.
 	PodResources bool
 }
@@ -64,11 +68,13 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 
 	setAddresses(&status, s, context.HostIPs)
 	setContainers(&status, s, context, termination != nil)
+	setDeviceHealth(&status, s, context, termination != nil && s.Stopped())
 	status.Phase = v1.PodRunning
 	if slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool { return s.NextAttempt(c.Name) == 0 }) {
 		status.Phase = v1.PodPending // an app container has never been started
 	}
-	if termination != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {
+	// A terminal phase lets the control plane give the devices of the pod's claims to another pod.
+	if termination != nil && (s.Stopped() && !context.ClaimsHeld || podspec.IsTerminal(s.Last.Phase)) {
 		status.Phase, status.Reason, status.Message = termination.Phase, termination.Reason, termination.Message
 		if s.Stopped() {
 			terminateUnstarted(&status, s)

@@ -20,7 +20,7 @@ func (d *Devices) Allocate(ctx context.Context, pod *v1.Pod, c *v1.Container, af
 	if len(running(pod)) > 0 {
 		return nil
 	}
-	for _, want := range requests(c.Resources.Limits) {
+	for _, want := range requestsOf(pod, c) {
 		if err := d.allocate(ctx, pod, c, want, affinity.Nodes); err != nil {
 			return err
 		}

@@ -26,7 +26,7 @@ const maxCommand = 16 << 20
 func (d *Devices) Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error {
 	var entries []podDevicesEntry
 	variables := len(config.Envs)
-	for _, want := range requests(c.Resources.Limits) {
+	for _, want := range requestsOf(pod, c) {
 		p, err := d.waitReady(ctx, pod, c, want)
 		if err != nil {
 			return err

@@ -60,7 +60,12 @@ func choose(count int, required, candidates, preferred []string) []string {
 // returns false if the plugin reports no topology.
 func (all inventory) hints(machine topology.Mask, count int, required, free []string) ([]topology.Hint, bool) {
 	every := slices.Collect(maps.Keys(all))
-	if len(all.onNodes(machine, every)) == 0 {
+	// A machine may have dozens of NUMA nodes with no device, and each would double the sets to try.
+	var attached topology.Mask
+	for _, d := range all {
+		attached |= d.nodes
+	}
+	if machine &= attached; machine == 0 {
 		return nil, false
 	}
 	required = all.onNodes(machine, required)

@@ -22,6 +22,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/agent/resources/topology"
+	"keelson/internal/gates"
 	"keelson/internal/keymutex"
 	"keelson/internal/wake"
 )
@@ -50,7 +51,10 @@ type Options struct {
 	Node       Node
 	// PatchNodeResources sets the capacity and the allocatable of some of the Node's resources, in one request.
 	PatchNodeResources func(ctx context.Context, amounts v1.ResourceList) error
-	Metrics            prometheus.Registerer
+	// StatusChanged has a pod compute its status again.
+	StatusChanged func(uid types.UID)
+	Gates         gates.Set
+	Metrics       prometheus.Registerer
 }
 
 // Devices allocates the devices that plugins advertise. It is a topology.Provider.
@@ -84,7 +88,9 @@ type Devices struct {
 // A resource is one extended resource of a plugin. It is never forgotten, so that no pod that
 // requests it starts without its devices.
 type resource struct {
-	plugin *plugin
+	// plugins are the connected instances, oldest first; two overlap in a rolling update. plugin is the newest, or nil.
+	plugins []*plugin
+	plugin  *plugin
 	// devices is replaced, never changed.
 	devices inventory
 	// staleSince is when the plugin disconnected, or the resource became known without a device list.
@@ -97,7 +103,7 @@ type resource struct {
 func (r *resource) current() bool { return r.staleSince.IsZero() }
 
 // ready reports whether the current plugin has listed its devices, which may differ from its predecessor's.
-func (r *resource) ready() bool { return r.plugin != nil && r.plugin.listed }
+func (r *resource) ready() bool { return r.plugin != nil && r.plugin.devices != nil }
 
 func (r *resource) expired() bool { return !r.current() && time.Since(r.staleSince) >= gracePeriod }
 
@@ -136,7 +142,7 @@ func New(options Options) (*Devices, error) {
 	return d, nil
 }
 
-// Run serves plugin registrations, and keeps the Node and the checkpoint up to date.
+// Run serves plugin registrations, and keeps the Node, the checkpoint and the pods' statuses up to date.
 func (d *Devices) Run(ctx context.Context) error {
 	defer d.disconnectAll()
 	group, ctx := errgroup.WithContext(ctx)
@@ -152,13 +158,16 @@ func (d *Devices) Run(ctx context.Context) error {
 
 func (d *Devices) syncLoop(ctx context.Context) error {
 	for {
-		expiry := d.publish()
+		expiry, released := d.publish(), d.Gates.Changed()
 		d.mu.Lock()
 		waiting := d.waiting
 		d.waiting = sets.New[types.UID]()
 		d.mu.Unlock()
 		for uid := range waiting {
 			d.Options.Pods.Refresh(uid)
+		}
+		for _, uid := range d.Pods() {
+			d.StatusChanged(uid)
 		}
 		var retry <-chan time.Time
 		if err := d.save(); err != nil {
@@ -170,6 +179,7 @@ func (d *Devices) syncLoop(ctx context.Context) error {
 			return ctx.Err()
 		case <-d.dirty:
 		case <-expiry:
+		case <-released:
 		case <-retry:
 		}
 	}

@@ -19,6 +19,7 @@ import (
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"keelson/agent/resources/topology"
+	"keelson/internal/version"
 )
 
 func same[T any](t *testing.T, got, want T) {
@@ -118,7 +119,7 @@ func TestTheEndOfAReplacedPluginChangesNothing(t *testing.T) {
 	old := n.plug(&fakePlugin{}, gpu, "a")
 	endpoint := n.resources[gpu].plugin.endpoint
 	n.plug(&fakePlugin{}, gpu, "a", "b")
-	old.server.GracefulStop()
+	old.server.Stop()
 	n.Deregister(gpu, endpoint)
 	same(t, n.run(n.admit("pod", 2)), "a,b")
 }
@@ -169,6 +170,73 @@ func TestANewPluginIsNotAskedForItsPredecessorsDevices(t *testing.T) {
 	p.lists <- healthy("new", "newer")
 	eventually(t, "the new devices", func() bool { return n.offers(gpu, 2, 2) })
 	same(t, n.run(pod), "new")
+}
+
+func TestEitherOfTwoInstancesOfAPluginMayGo(t *testing.T) {
+	n := newNode(t).start()
+	first, second := n.plug(&fakePlugin{}, gpu, "a"), n.plug(&fakePlugin{}, gpu, "a", "b")
+	third := n.plug(&fakePlugin{}, gpu, "a", "b", "c")
+	second.server.Stop()
+	first.lists <- healthy("w", "x", "y", "z")
+	same(t, n.run(n.admit("one", 3)), "a,b,c")
+	third.server.Stop()
+	eventually(t, "the first instance's devices", func() bool { return n.offers(gpu, 4, 4) })
+	same(t, n.run(n.admit("two", 1)), "w")
+	first.server.Stop()
+	eventually(t, "no device to be allocatable", func() bool { return n.offers(gpu, 4, 0) })
+}
+
+func TestAResourceThatComesFromAClaimIsNotTakenFromThePlugin(t *testing.T) {
+	n := newNode(t).start()
+	n.plug(&fakePlugin{}, gpu, "a")
+	claimed := n.admit("claimed", 5)
+	claimed.Status.ExtendedResourceClaimStatus = &v1.PodExtendedResourceClaimStatus{
+		RequestMappings: []v1.ContainerExtendedResourceRequest{{ContainerName: "main", ResourceName: gpu}},
+	}
+	same(t, n.Needs(claimed), false)
+	same(t, n.run(claimed), "")
+	// It runs with no allocation, and must not be taken for a pod whose record was lost.
+	claimed.Status.ContainerStatuses = []v1.ContainerStatus{{Name: "main", State: v1.ContainerState{Running: &v1.ContainerStateRunning{}}}}
+	same(t, n.run(n.admit("plain", 1)), "a")
+}
+
+func TestAStatusFollowsTheHealthOfItsDevices(t *testing.T) {
+	n := newNode(t)
+	n.gates.Current = version.NewCurrent(version.Oldest)
+	p, pod := n.start().plug(&fakePlugin{}, gpu, "a", "b", "c"), n.admit("pod", 3)
+	n.run(pod)
+	// publish does what the pod's worker does.
+	publish := func() (text string) {
+		pod.Status.ContainerStatuses = []v1.ContainerStatus{{Name: "main", AllocatedResourcesStatus: n.Health(pod, &pod.Spec.Containers[0])}}
+		for _, status := range pod.Status.ContainerStatuses[0].AllocatedResourcesStatus {
+			for _, d := range status.Resources {
+				text += string(d.ResourceID) + ":" + string(d.Health) + " "
+			}
+		}
+		return text
+	}
+	await := func(want string) {
+		t.Helper()
+		eventually(t, want, func() bool { _, woken := n.woken.LoadAndDelete(pod.UID); return woken && publish() == want })
+	}
+	same(t, publish(), "")
+	n.gates.Current.Set(version.Newest)
+	await("a:Healthy b:Healthy c:Healthy ")
+	p.lists <- append(healthy("a"), &api.Device{ID: "b", Health: api.Unhealthy})
+	await("a:Healthy b:Unhealthy c:Unknown ")
+
+	n.stop()
+	synctest.Test(t, func(t *testing.T) {
+		n.load()
+		same(t, publish(), "a:Healthy b:Unhealthy c:Unknown ")
+		time.Sleep(gracePeriod)
+		same(t, publish(), "a:Unknown b:Unknown c:Unknown ")
+	})
+}
+
+func TestHintsNameOnlyNodesThatHaveDevices(t *testing.T) {
+	hints, _ := inventory{"a": {nodes: topology.MaskOf(40)}}.hints(^topology.Mask(0), 1, nil, []string{"a"})
+	same(t, hints, []topology.Hint{{Nodes: topology.MaskOf(40), Preferred: true}})
 }
 
 func TestOnANewMachinePodsWaitForThePluginsOfTheOldOne(t *testing.T) {

@@ -24,6 +24,7 @@ import (
 	"keelson/agent/resources/socket"
 	"keelson/agent/resources/topology"
 	"keelson/cri/spec"
+	"keelson/internal/gates"
 	"keelson/internal/podspec"
 )
 
@@ -53,6 +54,9 @@ type node struct {
 	stop func()
 	// stored is the API's Node, less what the agent publishes.
 	stored v1.Node
+	gates  gates.Set
+	// woken has the pods whose status may have changed.
+	woken sync.Map
 
 	mu                    sync.Mutex
 	active                []*v1.Pod
@@ -73,7 +77,8 @@ func (n *node) load() {
 	d, err := New(Options{
 		Dir: n.dir, Nodes: topology.MaskOf(0, 1), Pods: n, Metrics: prometheus.NewRegistry(),
 		Containers: func(context.Context) ([]*rt.Container, error) { return n.containers, nil },
-		Node:       n,
+		Node:       n, Gates: n.gates,
+		StatusChanged: func(uid types.UID) { n.woken.Store(uid, true) },
 		PatchNodeResources: func(_ context.Context, amounts v1.ResourceList) error {
 			maps.Copy(n.stored.Status.Capacity, amounts)
 			return nil

@@ -31,11 +31,11 @@ const (
 // A plugin is the connection to one instance of a device plugin.
 type plugin struct {
 	api.DevicePluginClient
-	connection             *grpc.ClientConn
-	endpoint               string
-	hasPreferredAllocation bool
-	// listed is true once the plugin has sent a device list. Devices.mu guards it.
-	listed bool
+	connection                       *grpc.ClientConn
+	endpoint                         string
+	hasPreferredAllocation, preStart bool
+	// devices is the latest list, and nil before the first. Devices.mu guards it.
+	devices inventory
 }
 
 // close also ends ListAndWatch. Its only error is for a connection that is already closed.
@@ -73,7 +73,7 @@ func (r registrar) Register(ctx context.Context, request *api.RegisterRequest) (
 	return &api.Empty{}, err
 }
 
-// Register connects to a plugin, which takes the place of any other for the same resource.
+// Register connects to a plugin, which is called in place of any other for the same resource for as long as it stays.
 func (d *Devices) Register(ctx context.Context, name, endpoint string, versions []string) error {
 	if !podspec.IsExtended(v1.ResourceName(name)) {
 		return fmt.Errorf("the ResourceName %q is invalid: want a name such as example.com/gpu", name)
@@ -94,7 +94,7 @@ func (d *Devices) Register(ctx context.Context, name, endpoint string, versions 
 		p.close()
 		return fmt.Errorf("ask the device plugin for %s at %s for its options: %w", name, endpoint, err)
 	}
-	p.hasPreferredAllocation = options.GetPreferredAllocationAvailable
+	p.hasPreferredAllocation, p.preStart = options.GetPreferredAllocationAvailable, options.PreStartRequired
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -103,22 +103,29 @@ func (d *Devices) Register(ctx context.Context, name, endpoint string, versions 
 		return errors.New("the node agent is stopping")
 	}
 	r := d.ensureResource(name)
-	if r.plugin != nil {
-		go r.plugin.close()
-	}
-	r.plugin, r.preStart = p, options.PreStartRequired
-	d.notify()
+	r.disconnect(endpoint)
+	r.plugins = append(r.plugins, p)
+	d.useNewest(name)
 	slog.Info("A device plugin has registered", "resource", name, "socket", endpoint)
 	go d.watch(context.WithoutCancel(ctx), name, p)
 	return nil
 }
 
-// Deregister drops a plugin, unless another has taken its place.
+// Deregister drops one instance of a plugin, and leaves the others.
 func (d *Devices) Deregister(name, endpoint string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if r := d.resources[name]; r != nil && r.plugin != nil && r.plugin.endpoint == endpoint {
-		go r.plugin.close()
+	if r := d.resources[name]; r != nil {
+		r.disconnect(endpoint)
+	}
+}
+
+// disconnect closes the connection to a socket, whose watch then removes the plugin. The caller holds the lock.
+func (r *resource) disconnect(endpoint string) {
+	for _, p := range r.plugins {
+		if p.endpoint == endpoint {
+			go p.close()
+		}
 	}
 }
 
@@ -127,8 +134,8 @@ func (d *Devices) disconnectAll() {
 	defer d.mu.Unlock()
 	d.stopped = true
 	for _, r := range d.resources {
-		if r.plugin != nil {
-			go r.plugin.close()
+		for _, p := range r.plugins {
+			go p.close()
 		}
 	}
 }
@@ -146,32 +153,45 @@ func (d *Devices) watch(ctx context.Context, name string, p *plugin) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	r := d.resources[name]
-	if r.plugin != p || d.stopped {
-		return
+	r.plugins = slices.DeleteFunc(r.plugins, func(other *plugin) bool { return other == p })
+	if r.plugin == p && !d.stopped {
+		slog.Warn("A device plugin has gone; containers keep their devices", "resource", name, "instancesLeft", len(r.plugins), "err", err)
+		d.useNewest(name)
 	}
-	slog.Warn("A device plugin has gone; containers keep their devices", "resource", name, "err", err)
-	r.plugin = nil
-	if r.current() {
-		r.staleSince = time.Now()
-	}
-	d.notify()
 }
 
 func (d *Devices) updateDevices(name string, p *plugin, devices inventory) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	r := d.resources[name]
 	// Some plugins repeat their list every few seconds.
-	if r.plugin != p || p.listed && maps.Equal(r.devices, devices) {
+	if p.devices != nil && maps.Equal(p.devices, devices) {
 		return
 	}
-	r.devices, r.staleSince, p.listed = devices, time.Time{}, true
+	if p.devices = devices; d.resources[name].plugin == p {
+		d.useNewest(name)
+	}
+}
+
+// useNewest gives a resource the options and the devices of its newest plugin. The caller holds the lock.
+func (d *Devices) useNewest(name string) {
+	defer d.notify()
+	r := d.resources[name]
+	if len(r.plugins) == 0 {
+		if r.plugin = nil; r.current() {
+			r.staleSince = time.Now()
+		}
+		return
+	}
+	r.plugin = r.plugins[len(r.plugins)-1]
+	if r.preStart = r.plugin.preStart; !r.ready() {
+		return
+	}
+	r.devices, r.staleSince = r.plugin.devices, time.Time{}
 	for key, a := range d.allocated {
-		if key.resource == name && len(devices.unhealthy(a.ids())) == 0 {
+		if key.resource == name && len(r.devices.unhealthy(a.ids())) == 0 {
 			a.confirmed = true
 		}
 	}
-	d.notify()
 }
 
 func inventoryOf(list []*api.Device) inventory {

@@ -34,6 +34,14 @@ func requests(limits v1.ResourceList) []request {
 	return all
 }
 
+// requestsOf lists what a container needs of extended resources, other than those that come from a ResourceClaim.
+func requestsOf(pod *v1.Pod, c *v1.Container) []request {
+	if pod.Status.ExtendedResourceClaimStatus != nil {
+		c, _ = podspec.Container(podspec.WithoutClaimed(pod), c.Name)
+	}
+	return requests(c.Resources.Limits)
+}
+
 // running lists a pod's running containers. Ready and Allocate skip a pod that has any, and Apply
 // allocates for each container that starts later.
 func running(pod *v1.Pod) (names []string) {
@@ -45,10 +53,10 @@ func running(pod *v1.Pod) (names []string) {
 	return names
 }
 
-// Needs reports whether a pod asks for an extended resource.
+// Needs reports whether a pod asks for an extended resource that no ResourceClaim provides.
 func (d *Devices) Needs(pod *v1.Pod) bool {
 	for c := range podspec.Containers(pod) {
-		if len(requests(c.Resources.Limits)) > 0 {
+		if len(requestsOf(pod, c)) > 0 {
 			return true
 		}
 	}
@@ -64,7 +72,7 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for c := range podspec.Containers(pod) {
-		for _, want := range requests(c.Resources.Limits) {
+		for _, want := range requestsOf(pod, c) {
 			d.dropVanished(allocationKey{pod.UID, c.Name, want.resource})
 			err := d.waitReason(pod, c, want, active)
 			// After the grace period a resource leaves the checkpoint, but stays on the Node with a capacity of 0.
@@ -130,7 +138,7 @@ func (d *Devices) waitReason(pod *v1.Pod, c *v1.Container, want request, active 
 // happens only if the checkpoint was lost and stock created the container. The caller holds the lock.
 func (d *Devices) podWithUnknownDevices(name string, self types.UID, active []*v1.Pod) *v1.Pod {
 	for _, pod := range active {
-		for c := range podspec.Containers(pod) {
+		for c := range podspec.Containers(podspec.WithoutClaimed(pod)) {
 			limit := c.Resources.Limits[v1.ResourceName(name)]
 			if pod.UID != self && limit.Sign() > 0 && d.allocated[allocationKey{pod.UID, c.Name, name}] == nil && slices.Contains(running(pod), c.Name) {
 				return pod
@@ -171,14 +179,14 @@ func (d *Devices) reusable(pod *v1.Pod, c *v1.Container, name string) []string {
 
 // Hints lists where the devices of a container could come from, or those of the whole pod if c is nil.
 func (d *Devices) Hints(pod *v1.Pod, c *v1.Container) map[string][]topology.Hint {
-	limits := helpers.PodLimits(pod, helpers.PodResourcesOptions{ExcludeOverhead: true})
+	wanted := requests(helpers.PodLimits(podspec.WithoutClaimed(pod), helpers.PodResourcesOptions{ExcludeOverhead: true}))
 	if c != nil {
-		limits = c.Resources.Limits
+		wanted = requestsOf(pod, c)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	all := map[string][]topology.Hint{}
-	for _, want := range requests(limits) {
+	for _, want := range wanted {
 		r := d.resources[want.resource]
 		if r == nil {
 			continue

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/internal/gates"
 	"keelson/internal/keymutex"
 	"keelson/internal/wake"
 )
@@ -29,7 +30,7 @@ type Slices interface {
 
 // Options are the dependencies of Claims.
 type Options struct {
-	// Dir holds the checkpoint.
+	// Dir holds the checkpoints.
 	Dir      string
 	NodeName string
 	// Claim reads a ResourceClaim from the API.
@@ -39,7 +40,10 @@ type Options struct {
 	Containers func(ctx context.Context) ([]*rt.Container, error)
 	// Refresh wakes a pod that waits for a driver, so that it tries again.
 	Refresh func(uid types.UID)
-	Metrics prometheus.Registerer
+	// StatusChanged has a pod compute its status again.
+	StatusChanged func(uid types.UID)
+	Gates         gates.Set
+	Metrics       prometheus.Registerer
 }
 
 // Claims calls the drivers to prepare and unprepare the claims of the node's pods.
@@ -55,8 +59,11 @@ type Claims struct {
 	// claimLocks has a lock for each claim, held while it is prepared or unprepared.
 	claimLocks keymutex.KeyMutex
 
+	// mu is locked before Drivers.mu.
 	mu     sync.Mutex
 	claims map[types.UID]*claimInfo
+	// shown is the health that statuses show of the claims' devices. It is the zero report if unknown.
+	shown map[deviceID]report
 }
 
 // A claimInfo is a claim that a driver may have prepared. The exported fields are stock's checkpoint format.
@@ -74,28 +81,34 @@ type claimInfo struct {
 type driverState struct{ Devices []device }
 
 type device struct {
-	PoolName     string
-	DeviceName   string
+	PoolName   string
+	DeviceName string
+	// ShareID tells apart the allocations of a device that several claims share.
+	ShareID      *string `json:",omitempty"`
 	RequestNames []string
 	CDIDeviceIDs []string
 }
 
-// New reads the checkpoint.
+// New reads the checkpoints.
 func New(options Options) (*Claims, error) {
 	c := &Claims{Options: options, restored: wake.NewLatch(), claims: map[types.UID]*claimInfo{}}
 	c.Drivers = newDrivers(options)
+	c.Drivers.savedReports = c.loadHealth()
 	c.operations = durations(options.Metrics, "dra_operations_duration_seconds",
 		"Time taken to prepare or unprepare all of a pod's claims.", "operation_name", "is_error")
 	options.Metrics.MustRegister(c.inUseCollector())
 	return c, c.load()
 }
 
-// Run rebuilds a lost checkpoint, and then removes the ResourceSlices of drivers that are gone.
+// Run rebuilds a lost checkpoint, and then follows the devices' health and removes the ResourceSlices of drivers that are gone.
 func (c *Claims) Run(ctx context.Context) error {
 	defer c.Drivers.closeAll()
 	if err := c.rebuild(ctx); err != nil {
 		return err
 	}
+	var health sync.WaitGroup
+	defer health.Wait()
+	health.Go(func() { c.followHealth(ctx) })
 	return c.Drivers.wipeAbsent(ctx)
 }
 
@@ -109,6 +122,18 @@ func (c *Claims) Pods() []types.UID {
 		pods.Insert(claim.PodUIDs.UnsortedList()...)
 	}
 	return sets.List(pods)
+}
+
+// Holds reports whether a pod has a claim that may still be prepared.
+func (c *Claims) Holds(pod types.UID) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, claim := range c.claims {
+		if claim.PodUIDs.Has(pod) {
+			return true
+		}
+	}
+	return false
 }
 
 // find returns a pod's claim by the name of the ResourceClaim, or nil. The caller holds the lock.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -12,10 +13,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	api "k8s.io/kubelet/pkg/apis/dra/v1"
 	beta "k8s.io/kubelet/pkg/apis/dra/v1beta1"
 )
@@ -63,6 +66,43 @@ func TestAContainerGetsOnlyTheRequestsThatItNames(t *testing.T) {
 		[][]string{nil, {"a", "common"}, {"b", "common"}, {"a", "b", "common"}})
 	held := n.Held(pod, &v1.Container{Resources: v1.ResourceRequirements{Claims: []v1.ResourceClaim{second}}})
 	same(t, []string{held[0].ClaimName, held[0].ClaimResources[0].DeviceName}, []string{"gpu", "b"})
+}
+
+func TestExtendedResourcesGoToTheContainersThatTheSchedulerMapped(t *testing.T) {
+	n := newNode(t)
+	driver, pod := n.plug(api.DRAPluginService), n.pod("pod")
+	pod.Spec.ResourceClaims = nil
+	pod.Status.ExtendedResourceClaimStatus = &v1.PodExtendedResourceClaimStatus{ResourceClaimName: "gpu", RequestMappings: []v1.ContainerExtendedResourceRequest{
+		{ContainerName: "one", ResourceName: "example.com/gpu", RequestName: "first"},
+		{ContainerName: "two", ResourceName: "example.com/gpu", RequestName: "second"},
+	}}
+	must(t, n.Prepare(t.Context(), pod, false))
+	for name, want := range map[string][]string{"one": {"a", "common"}, "two": {"b share", "common"}, "three": nil} {
+		c := &v1.Container{Name: name, Resources: v1.ResourceRequirements{Requests: v1.ResourceList{"example.com/gpu": resource.MustParse("1")}}}
+		config := &rt.ContainerConfig{Annotations: map[string]string{}}
+		// The restart shows that the checkpoint has the share IDs.
+		must(t, n.start().Apply(t.Context(), pod, c, config))
+		var held []string
+		for _, claim := range n.Held(pod, c) {
+			for i, d := range claim.ClaimResources {
+				same(t, config.CDIDevices[i].Name, d.DeviceName)
+				held = append(held, strings.TrimSpace(d.DeviceName+" "+d.GetShareId()))
+			}
+		}
+		same(t, held, want)
+		same(t, len(config.CDIDevices), len(want))
+		same(t, len(n.Health(pod, c)), 0)
+	}
+	same(t, n.Holds(pod.UID), true)
+	must(t, errors.Join(n.Drivers.Register(t.Context(), driverName, driver.endpoint, []string{api.DRAPluginService}), n.Unprepare(t.Context(), pod.UID)))
+	same(t, driver.state(), [2]int{0, 2})
+	same(t, n.Holds(pod.UID), false)
+}
+
+func TestAClaimThatWouldSkipItsDriverIsRefusedByName(t *testing.T) {
+	n := newNode(t)
+	n.object.Status.Allocation.Devices.Results[0].SkipNodeOperations = []resourcev1.SkipNodeOperation{resourcev1.SkipNodeOperationAll}
+	fails(t, n.Prepare(t.Context(), n.pod("pod"), false), "skipNodeOperations")
 }
 
 func TestAPodMayUseOnlyWhatIsMeantForIt(t *testing.T) {

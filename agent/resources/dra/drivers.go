@@ -28,6 +28,8 @@ type Drivers struct {
 	calls   *prometheus.HistogramVec
 	// disconnected is sent when an instance loses its connection or is removed.
 	disconnected wake.Signal
+	// healthChanged is sent when a report changes, or the devices that pods have.
+	healthChanged wake.Signal
 
 	mu sync.Mutex
 	// instances are in the order of their registration.
@@ -36,11 +38,14 @@ type Drivers struct {
 	disconnectedAt map[string]time.Time
 	waiting        sets.Set[types.UID]
 	stopped        bool
+	// savedReports are from the health checkpoint, for the devices of which no driver has spoken since.
+	savedReports map[deviceID]report
 }
 
 func newDrivers(options Options) *Drivers {
 	return &Drivers{
-		options: options, disconnected: wake.New(), disconnectedAt: map[string]time.Time{}, waiting: sets.New[types.UID](),
+		options: options, disconnected: wake.New(), healthChanged: wake.New(),
+		disconnectedAt: map[string]time.Time{}, waiting: sets.New[types.UID](),
 		calls: durations(options.Metrics, "dra_grpc_operations_duration_seconds", "Time that DRA drivers took to answer.",
 			"driver_name", "method_name", "grpc_status_code"),
 	}
@@ -57,7 +62,8 @@ func (d *Drivers) Register(ctx context.Context, name, endpoint string, services 
 	if err != nil {
 		return err
 	}
-	i := &instance{driver: name, endpoint: endpoint, service: supported[best], connection: connection, calls: d.calls}
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	i := &instance{driver: name, endpoint: endpoint, service: supported[best], connection: connection, cancel: cancel, calls: d.calls}
 	d.Deregister(name, endpoint)
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -67,6 +73,7 @@ func (d *Drivers) Register(ctx context.Context, name, endpoint string, services 
 	}
 	d.instances = append(d.instances, i)
 	go d.monitor(context.WithoutCancel(ctx), i)
+	go d.watchHealth(ctx, i, healthService(services))
 	return nil
 }
 
@@ -156,12 +163,19 @@ type instance struct {
 	service    string
 	connection *grpc.ClientConn
 	calls      *prometheus.HistogramVec
-	// connected is guarded by Drivers.mu.
+	// cancel ends the watch of the devices' health.
+	cancel      context.CancelFunc
+	warnDropped sync.Once
+	// connected and reports are guarded by Drivers.mu. reports are those of the open health stream.
 	connected bool
+	reports   map[deviceID]report
 }
 
 // close ignores the only possible error, which is for a connection that is already closed.
-func (i *instance) close() { _ = i.connection.Close() }
+func (i *instance) close() {
+	i.cancel()
+	_ = i.connection.Close()
+}
 
 func (i *instance) call(ctx context.Context, method string, request, reply proto.Message) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
@@ -199,7 +213,7 @@ func (i *instance) prepare(ctx context.Context, claim *claimInfo) ([]device, err
 	result, answered := reply.Claims[string(claim.ClaimUID)]
 	var devices []device
 	for _, d := range result.GetDevices() {
-		devices = append(devices, device{d.PoolName, d.DeviceName, d.RequestNames, d.CdiDeviceIds})
+		devices = append(devices, device{d.PoolName, d.DeviceName, d.ShareId, d.RequestNames, d.CdiDeviceIds})
 	}
 	return devices, i.claimError(method, answered, result.GetError())
 }

@@ -19,8 +19,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+	healthapi "k8s.io/kubelet/pkg/apis/dra-health/v1"
 	api "k8s.io/kubelet/pkg/apis/dra/v1"
 	beta "k8s.io/kubelet/pkg/apis/dra/v1beta1"
+
+	"keelson/internal/gates"
 )
 
 const driverName = "gpu.example.com"
@@ -55,6 +58,9 @@ type node struct {
 	containers []*rt.Container
 	refreshed  chan types.UID
 	registry   *prometheus.Registry
+	gates      gates.Set
+	// woken has the pods whose status may have changed.
+	woken sync.Map
 }
 
 func newNode(t *testing.T) *node {
@@ -76,6 +82,7 @@ func (n *node) start() *node {
 	refreshed := n.refreshed
 	c, err := New(Options{
 		Dir: n.dir, Metrics: n.registry, Refresh: func(uid types.UID) { refreshed <- uid },
+		Gates: n.gates, StatusChanged: func(uid types.UID) { n.woken.Store(uid, true) },
 		Containers: func(context.Context) ([]*rt.Container, error) { return n.containers, nil },
 		Claim: func(context.Context, string, string) (*resourcev1.ResourceClaim, error) {
 			if n.object == nil {
@@ -114,7 +121,11 @@ func (n *node) create(pod *v1.Pod, uses ...v1.ResourceClaim) (names []string) {
 
 type fakeDriver struct {
 	api.UnimplementedDRAPluginServer
+	healthapi.UnimplementedDRAResourceHealthServer
 	endpoint string
+	server   *grpc.Server
+	// health takes the messages of the health stream.
+	health chan []*healthapi.DeviceHealth
 
 	mu       sync.Mutex
 	prepared sets.Set[string]
@@ -122,10 +133,11 @@ type fakeDriver struct {
 	problem  string
 }
 
-func (n *node) plug(service string) *fakeDriver {
+// plug starts a driver that offers a version of the DRA service, and any versions of the health service.
+func (n *node) plug(service string, health ...string) *fakeDriver {
 	dir, err := os.MkdirTemp(n.dir, "")
 	must(n.T, err)
-	d := &fakeDriver{endpoint: filepath.Join(dir, "dra.sock"), prepared: sets.New[string]()}
+	d := &fakeDriver{endpoint: filepath.Join(dir, "dra.sock"), prepared: sets.New[string](), health: make(chan []*healthapi.DeviceHealth)}
 	listener, err := net.Listen("unix", d.endpoint)
 	must(n.T, err)
 	server := grpc.NewServer()
@@ -134,10 +146,29 @@ func (n *node) plug(service string) *fakeDriver {
 	} else {
 		beta.RegisterDRAPluginServer(server, beta.V1ServerWrapper{DRAPluginServer: d})
 	}
+	for _, version := range health {
+		description := healthapi.DRAResourceHealth_ServiceDesc
+		description.ServiceName = version
+		server.RegisterService(&description, d)
+	}
+	d.server = server
 	go func() { _ = server.Serve(listener) }()
 	n.Cleanup(server.Stop)
-	must(n.T, n.Drivers.Register(n.Context(), driverName, d.endpoint, []string{service}))
+	must(n.T, n.Drivers.Register(n.Context(), driverName, d.endpoint, append(health, service)))
 	return d
+}
+
+func (d *fakeDriver) NodeWatchResources(_ *healthapi.NodeWatchResourcesRequest, stream healthapi.DRAResourceHealth_NodeWatchResourcesServer) error {
+	for {
+		select {
+		case <-stream.Context().Done():
+			return nil
+		case devices := <-d.health:
+			if err := stream.Send(&healthapi.NodeWatchResourcesResponse{Devices: devices}); err != nil {
+				return err
+			}
+		}
+	}
 }
 
 // state returns how many claims are prepared, and how many calls were made.
@@ -161,7 +192,7 @@ func (d *fakeDriver) NodePrepareResources(_ context.Context, request *api.NodePr
 	d.prepared.Insert(uid)
 	return &api.NodePrepareResourcesResponse{Claims: map[string]*api.NodePrepareResourceResponse{uid: {Error: d.problem, Devices: []*api.Device{
 		{DeviceName: "a", RequestNames: []string{"first"}, CdiDeviceIds: []string{"a"}},
-		{DeviceName: "b", RequestNames: []string{"second/large"}, CdiDeviceIds: []string{"b"}},
+		{DeviceName: "b", ShareId: new("share"), RequestNames: []string{"second/large"}, CdiDeviceIds: []string{"b"}},
 		{DeviceName: "common", CdiDeviceIds: []string{"common"}},
 	}}}}, nil
 }

@@ -14,33 +14,21 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/utils/ptr"
 
 	"keelson/internal/steps"
 )
 
-// claimName returns the name of the ResourceClaim behind an entry of a pod's spec, or "" if it needs none.
-func claimName(pod *v1.Pod, entry v1.PodResourceClaim) (string, error) {
-	if entry.ResourceClaimName != nil {
-		return *entry.ResourceClaimName, nil
-	}
-	for _, status := range pod.Status.ResourceClaimStatuses {
-		if status.Name == entry.Name {
-			return ptr.Deref(status.ResourceClaimName, ""), nil
-		}
-	}
-	return "", fmt.Errorf("claim %q: ResourceClaim not created yet", entry.Name)
-}
-
 // checkUsable returns why a pod may not use a claim, or nil.
-func checkUsable(pod *v1.Pod, entry v1.PodResourceClaim, object *resourcev1.ResourceClaim) error {
+func checkUsable(pod *v1.Pod, ref reference, object *resourcev1.ResourceClaim) error {
 	switch {
-	case entry.ResourceClaimName == nil && !metav1.IsControlledBy(object, pod):
+	case ref.generated && !metav1.IsControlledBy(object, pod):
 		return fmt.Errorf("it was not created for pod %s (pod is not owner)", pod.Name)
 	case !slices.ContainsFunc(object.Status.ReservedFor, func(user resourcev1.ResourceClaimConsumerReference) bool { return user.UID == pod.UID }):
 		return fmt.Errorf("pod %s is not allowed to use it, since it is not in status.reservedFor", pod.Name)
 	case object.Status.Allocation == nil:
 		return errors.New("it is not allocated")
+	case slices.ContainsFunc(object.Status.Allocation.Devices.Results, func(r resourcev1.DeviceRequestAllocationResult) bool { return len(r.SkipNodeOperations) > 0 }):
+		return errors.New("this node runs Keelson, which does not support status.allocation.devices.results.skipNodeOperations")
 	}
 	return nil
 }
@@ -52,23 +40,23 @@ func (c *Claims) Prepare(ctx context.Context, pod *v1.Pod, hasSandbox bool) (err
 	if !c.restored.Wait(ctx) {
 		return ctx.Err()
 	}
-	for _, entry := range pod.Spec.ResourceClaims {
-		name, err := claimName(pod, entry)
-		if err != nil {
-			return err
-		}
+	claims, err := references(pod)
+	if err != nil {
+		return err
+	}
+	for _, ref := range claims {
 		c.mu.Lock()
-		claim := c.find(pod, name)
+		claim := c.find(pod, ref.name)
 		if hasSandbox && claim != nil && claim.hasAllDevices() {
 			claim.prepared = true
 		}
-		done := name == "" || claim != nil && claim.prepared
+		done := claim != nil && claim.prepared
 		c.mu.Unlock()
 		if done {
 			continue
 		}
-		if err := c.prepare(ctx, pod, entry, name); err != nil {
-			return fmt.Errorf("ResourceClaim %s/%s: %w", pod.Namespace, name, err)
+		if err := c.prepare(ctx, pod, ref); err != nil {
+			return fmt.Errorf("ResourceClaim %s/%s: %w", pod.Namespace, ref.name, err)
 		}
 	}
 	return nil
@@ -79,7 +67,8 @@ func (claim *claimInfo) hasAllDevices() bool {
 	return !slices.ContainsFunc(slices.Collect(maps.Values(claim.DriverState)), func(s driverState) bool { return len(s.Devices) == 0 })
 }
 
-func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceClaim, name string) error {
+func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, ref reference) error {
+	name := ref.name
 	steps.Report(ctx, "reading ResourceClaim %s", name)
 	call, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
@@ -87,7 +76,7 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 	if err != nil {
 		return err
 	}
-	if err := checkUsable(pod, entry, object); err != nil {
+	if err := checkUsable(pod, ref, object); err != nil {
 		return err
 	}
 	unlock, err := c.lockClaim(ctx, name, object.UID)
@@ -127,6 +116,7 @@ func (c *Claims) prepare(ctx context.Context, pod *v1.Pod, entry v1.PodResourceC
 		c.mu.Lock()
 		claim.DriverState[driver] = driverState{devices}
 		c.mu.Unlock()
+		c.Drivers.healthChanged.Send()
 	}
 	if err := c.save(); err != nil {
 		return err
@@ -213,8 +203,10 @@ func (c *Claims) removePod(ctx context.Context, pod types.UID, claim *claimInfo)
 	claim.PodUIDs.Delete(pod)
 	if last {
 		delete(c.claims, claim.ClaimUID)
+		c.Drivers.healthChanged.Send()
 	}
 	c.mu.Unlock()
+	c.StatusChanged(pod) // its final phase has waited for this
 	// A full disk must not block the removal of the pod's volumes, which follows. A stale record only repeats the call.
 	if err := c.save(); err != nil {
 		slog.Warn("Cannot record that a pod has given up a claim", "claim", claim.Namespace+"/"+claim.ClaimName, "err", err)
