@@ -20,12 +20,8 @@ func BuildCSI(ctx context.Context, cache programs.Cache) error {
 	if err != nil {
 		return err
 	}
-	wanted, err := mockImages(source)
-	if err != nil {
-		return err
-	}
 	p := &parts{ctx: ctx, cache: cache}
-	standIns := map[string]image{"e2e-test-images/busybox": {config: registry.Config{Cmd: []string{"sh"}}, layers: on(p.busybox())}}
+	standIns := map[string]image{"e2e-test-images/busybox": {config: registry.Config{Cmd: []string{"sh"}}, layers: on(p.busybox())}, mockDriverImage: p.mockDriver()}
 	if p.err != nil {
 		return p.err
 	}
@@ -37,13 +33,21 @@ func BuildCSI(ctx context.Context, cache programs.Cache) error {
 		"csi-resizer":               sidecar("external-resizer/v2/cmd/csi-resizer"),
 		"csi-node-driver-registrar": sidecar("node-driver-registrar/cmd/csi-node-driver-registrar"),
 		"csi-attacher":              func() (string, error) { return cache.LocalTool(ctx, "csi-attacher") },
-		"hostpathplugin":            func() (string, error) { return cache.MockDriver(ctx) },
 	} {
 		path, err := build()
 		if err != nil {
 			return err
 		}
 		standIns["sig-storage/"+name] = image{config: entrypoint("/program"), layers: on(registry.Layer{"program": {Source: path}})}
+	}
+	return putMockImages(cache, source, standIns)
+}
+
+// putMockImages stores stand-ins, given by repository, under the tags of mockImages.
+func putMockImages(cache programs.Cache, source string, standIns map[string]image) error {
+	wanted, err := mockImages(source)
+	if err != nil {
+		return err
 	}
 	for _, name := range wanted {
 		repository, _, _ := strings.Cut(name, ":")

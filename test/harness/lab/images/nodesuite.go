@@ -21,16 +21,12 @@ func BuildNodeSuite(ctx context.Context, cache programs.Cache) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	plugin, err := cache.KubernetesTool(ctx, "sample-device-plugin", "k8s.io/kubernetes/test/images/sample-device-plugin")
-	if err != nil {
-		return "", err
-	}
 	p := &parts{ctx: ctx, cache: cache}
 	busybox, shell := p.busybox(), registry.Config{Cmd: []string{"sh"}}
 	all := []image{
 		{BusyboxByDigest, shell, on(busybox)},
 		{"e2e-test-images/busybox:1.36.1-1", shell, on(busybox)},
-		{"e2e-test-images/sample-device-plugin:1.8.0", entrypoint("/sampledeviceplugin", "-alsologtostderr"), on(busybox, registry.Layer{"sampledeviceplugin": {Source: plugin}})},
+		p.sampleDevicePlugin(),
 	}
 	// The suite pulls these before it starts. Only specs that cannot run in the lab would use them.
 	for _, name := range []string{
