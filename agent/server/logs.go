@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/http"
 	"net/url"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,8 +15,10 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"keelson/agent/pod/plan"
 	"keelson/cri"
 	"keelson/cri/logs"
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
 
@@ -37,6 +40,9 @@ func (s *Server) containerLogs(w http.ResponseWriter, r *http.Request) error {
 		return statusErrorf(http.StatusBadRequest, "%v", err)
 	}
 	log, err := s.logs.Open(r.Context(), bareID(id))
+	if err != nil && cri.IgnoreNotFound(err) == nil && podspec.MayRestartAll(pod) {
+		log, err = s.logs.OpenAt(bareID(id), keptLogPath(s.Config.PodLogsDir, pod, name, id))
+	}
 	if err != nil {
 		return statusErrorf(http.StatusBadRequest, "unable to retrieve container logs for %s: %v", id, err)
 	}
@@ -57,6 +63,18 @@ func (s *Server) containerLogs(w http.ResponseWriter, r *http.Request) error {
 		panic(http.ErrAbortHandler)
 	}
 	return nil
+}
+
+// keptLogPath returns the log of an instance that was removed to restart all containers. The status names that
+// instance as the container's current or its previous one.
+func keptLogPath(podLogsDir string, pod *v1.Pod, name, id string) string {
+	var attempt int32
+	if status := plan.ContainerStatus(&pod.Status, name); status != nil {
+		if attempt = status.RestartCount; status.ContainerID != id {
+			attempt--
+		}
+	}
+	return filepath.Join(spec.PodLogDir(podLogsDir, pod.Namespace, pod.Name, pod.UID), spec.LogPath(name, uint32(max(attempt, 0))))
 }
 
 // A flushWriter flushes the response after each write.

@@ -72,7 +72,12 @@ func (r *Reader) Open(ctx context.Context, containerID string) (*Log, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Log{reader: r, containerID: containerID, path: reply.GetStatus().GetLogPath(), began: time.Now()}
+	return r.OpenAt(containerID, reply.GetStatus().GetLogPath())
+}
+
+// OpenAt is Open for a log whose path is known, so the runtime need not have the container.
+func (r *Reader) OpenAt(containerID, path string) (_ *Log, err error) {
+	l := &Log{reader: r, containerID: containerID, path: path, began: time.Now()}
 	if l.dir, err = openLogDir(l.path); err != nil {
 		return nil, err
 	}

@@ -28,6 +28,8 @@ type podCase struct {
 	// Report is a script for the first container, which runs once. Its output becomes the
 	// termination message, so what a pod sees from inside is compared too.
 	Report string
+	// Since is the first minor release that has the case's feature on by default.
+	Since uint
 	// Scheduled lets the scheduler bind the pod, which waits for its claims.
 	Scheduled bool
 	// Then is done to the pod once it is Ready.

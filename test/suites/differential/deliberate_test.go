@@ -7,7 +7,7 @@ import (
 	"keelson/test/harness/repo"
 )
 
-// A deliberate difference is one that docs/compatibility.md explains, under a phrase.
+// A deliberate difference is one that docs/compatibility.md or docs/containers.md explains, under a phrase.
 type deliberate struct {
 	phrase string
 	covers func(d difference, stock facts) bool
@@ -32,6 +32,15 @@ func deliberates() []deliberate {
 		{"1970", func(d difference, _ facts) bool { // the start time of a container that failed to start
 			return strings.HasSuffix(d.path, ".terminated.startedAt") && d.stock == "1970-01-01T00:00:00Z" && d.keelson == absent
 		}},
+		{"PodSandboxNotReady", func(d difference, _ facts) bool { // older releases give no reason
+			field, found := strings.CutPrefix(d.path, "status.conditions[PodReadyToStartContainers].")
+			return found && (field == "reason" || field == "message") && d.stock == absent
+		}},
+		{"the real exit", func(d difference, stock facts) bool {
+			container, _, found := strings.Cut(d.path, ".lastState.terminated.")
+			return found && stock[container+".lastState.terminated.reason"] == "RestartingAllContainers" && d.keelson != absent ||
+				found && strings.HasSuffix(d.path, ".message") && strings.Contains(d.stock, "RestartAllContainers")
+		}},
 		{"pulled ahead", func(d difference, stock facts) bool {
 			return d.path == "events[Normal Pulled]" && d.stock == absent && stock["status.phase"] == "Pending"
 		}},
@@ -50,10 +59,12 @@ func excuse(d difference, stock facts) (phrase string, found bool) {
 func TestDeliberateDifferencesAreDocumented(t *testing.T) {
 	page, err := repo.ReadFile("docs/compatibility.md")
 	must(t, err)
-	text := strings.ToLower(strings.Join(strings.Fields(string(page)), " "))
+	more, err := repo.ReadFile("docs/containers.md")
+	must(t, err)
+	text := strings.ToLower(strings.Join(strings.Fields(string(page)+string(more)), " "))
 	for _, entry := range deliberates() {
 		if !strings.Contains(text, strings.ToLower(entry.phrase)) {
-			t.Errorf("docs/compatibility.md does not say %q", entry.phrase)
+			t.Errorf("neither docs/compatibility.md nor docs/containers.md says %q", entry.phrase)
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/version"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/harness/criproxy"
@@ -40,6 +41,9 @@ func TestKeelsonTreatsPodsAsStockDoes(t *testing.T) {
 	wanted, err := regexp.Compile(*only)
 	must(t, err)
 	stock, keelson := startLab(t)
+	server, err := stock.cluster.Client.Discovery().ServerVersion()
+	must(t, err)
+	minor := version.MustParseGeneric(server.GitVersion).Minor()
 
 	run := func(i int) {
 		ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
@@ -63,7 +67,7 @@ func TestKeelsonTreatsPodsAsStockDoes(t *testing.T) {
 	var all sync.WaitGroup
 	slots := make(chan struct{}, window)
 	for i := 1; i < len(stock.cases) && stockWorks && keelsonWorks; i++ {
-		if !wanted.MatchString(stock.cases[i].Name) {
+		if !wanted.MatchString(stock.cases[i].Name) || minor < stock.cases[i].Since {
 			continue
 		}
 		sent = append(sent, i)

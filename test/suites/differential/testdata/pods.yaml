@@ -532,3 +532,71 @@
   spec:
     runtimeClassName: heavy
     containers: [{resources: {requests: {cpu: 10m}, limits: {cpu: 500m, memory: 64Mi}}}]
+
+# Features of later releases
+
+- name: own-restart-policies
+  since: 35
+  spec:
+    initContainers: [{restartPolicy: Never, command: ["true"]}]
+    containers: [{restartPolicy: Never, command: ["false"]}, {restartPolicy: OnFailure, command: ["true"]}, {}]
+  want: Running Completed Error Completed ready
+- name: restart-rule
+  since: 35
+  spec:
+    restartPolicy: Never
+    volumes: [{name: v, emptyDir: {}}]
+    containers:
+    - command: [sh, -c, "[ -e /v/ran ] && exit 7; touch /v/ran; exit 42"]
+      volumeMounts: [{name: v, mountPath: /v}]
+      restartPolicy: Never
+      restartPolicyRules: [{action: Restart, exitCodes: {operator: In, values: [42]}}]
+  want: Failed Error+1
+- name: restart-all
+  since: 36
+  spec:
+    restartPolicy: Never
+    volumes: [{name: v, emptyDir: {}}]
+    initContainers: [{}, {restartPolicy: Always}]
+    containers:
+    - {}
+    - command: [sh, -c, "[ -e /v/ran ] && exec sleep 3600; touch /v/ran; sleep 3; exit 42"]
+      volumeMounts: [{name: v, mountPath: /v}]
+      restartPolicy: Never
+      restartPolicyRules: [{action: RestartAllContainers, exitCodes: {operator: In, values: [42]}}]
+  want: Running Completed+1 ready+1 ready+1 ready+1
+- name: restart-all-unmatched
+  since: 36
+  spec:
+    containers:
+    - command: ["true"]
+      restartPolicy: Never
+      restartPolicyRules: [{action: RestartAllContainers, exitCodes: {operator: NotIn, values: [0]}}]
+  want: Succeeded Completed
+- name: env-file
+  since: 35
+  spec:
+    volumes: [{name: v, emptyDir: {}}]
+    initContainers:
+    - command:
+      - sh
+      - -c
+      - printf "A='two\nlines' \043 note\nEMPTY=''\nA='later'\n" >/v/env
+      volumeMounts: [{name: v, mountPath: /v}]
+    containers:
+    - env:
+      - {name: A, valueFrom: {fileKeyRef: {volumeName: v, path: env, key: A}}}
+      - {name: EMPTY, valueFrom: {fileKeyRef: {volumeName: v, path: env, key: EMPTY, optional: true}}}
+      - {name: ABSENT, valueFrom: {fileKeyRef: {volumeName: v, path: env, key: ABSENT, optional: true}}}
+      - {name: B, value: "$(A)!"}
+    - env: [{name: EMPTY, valueFrom: {fileKeyRef: {volumeName: v, path: env, key: EMPTY}}}]
+  want: Pending Completed ready CreateContainerConfigError
+- name: hostname-override
+  since: 35
+  report: hostname; cat /etc/hosts
+  spec: {hostname: web, subdomain: headless, hostnameOverride: custom.example}
+- name: newer-safe-sysctls
+  since: 37
+  report: cat /proc/sys/net/ipv4/tcp_notsent_lowat /proc/sys/net/ipv4/tcp_slow_start_after_idle
+  spec:
+    securityContext: {sysctls: [{name: net.ipv4.tcp_notsent_lowat, value: "16384"}, {name: net.ipv4.tcp_slow_start_after_idle, value: "0"}]}
