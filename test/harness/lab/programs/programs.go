@@ -96,7 +96,7 @@ func (c Cache) InstallSuite(ctx context.Context) error {
 		{"ginkgo", "build", "github.com/onsi/ginkgo/v2/ginkgo"},
 		{"nonewprivs", "build", "k8s.io/kubernetes/test/images/nonewprivs"},
 		{"regression-issue-74839", "build", "k8s.io/kubernetes/test/images/regression-issue-74839"},
-		{"e2e.test", "test", "-c", "-vet=off", "-ldflags=-s -w", "k8s.io/kubernetes/test/e2e"},
+		{"e2e.test", "test", "-c", "-vet=off", c.versionFlags(), "k8s.io/kubernetes/test/e2e"},
 		{"sample-apiserver", "build", "-ldflags=-s -w", "k8s.io/sample-apiserver"},
 	} {
 		if err := c.buildKubernetes(ctx, program[0], program[1], program[2:]...); err != nil {
