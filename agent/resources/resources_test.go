@@ -114,25 +114,26 @@ func TestOnlyALastingLackOfAlignedDevicesRefusesAPod(t *testing.T) {
 
 func TestStocksCheckpointsAreReadAndWrittenAlike(t *testing.T) {
 	m, s := regular(2, 2, 2, 4), setup{memory: true}
-	for _, state := range []string{"idle", "busy"} {
+	for _, state := range []string{"idle", "busy", "busy-1.36", "busy-1.37"} {
 		n := &node{t: t, dir: t.TempDir()}
-		files := map[string]string{cpuFile: read(t, "testdata/cpu-"+state+".json"), memoryFile: read(t, "testdata/memory-"+state+".json")}
-		for file, text := range files {
-			must(t, os.WriteFile(filepath.Join(n.dir, file), []byte(text), 0o600))
+		files := map[string]string{cpuFile: "testdata/cpu-", memoryFile: "testdata/memory-"}
+		for file, source := range files {
+			must(t, os.WriteFile(filepath.Join(n.dir, file), []byte(read(t, source+state+".json")), 0o600))
 		}
 		n.boot(m, s)
 		for file := range files {
 			must(t, os.Remove(filepath.Join(n.dir, file))) // it is gone if it was set aside
 		}
 		must(t, n.save(t.Context()))
-		for file, text := range files {
-			same(t, state+" "+file, read(t, n.dir, file), text)
+		oldest, _, _ := strings.Cut(state, "-")
+		for file, source := range files {
+			same(t, state+" "+file, read(t, n.dir, file), read(t, source+oldest+".json"))
 		}
 	}
 }
 
 func TestWithoutThePoliciesOnlyTheirCheckpointsAreSetAside(t *testing.T) {
-	for state, kept := range map[string]bool{"none": true, "busy": false} {
+	for state, kept := range map[string]bool{"none": true, "none-1.37": true, "busy": false} {
 		dir := t.TempDir()
 		for file, source := range map[string]string{cpuFile: "cpu-", memoryFile: "memory-"} {
 			must(t, os.WriteFile(filepath.Join(dir, file), []byte(read(t, "testdata", source+state+".json")), 0o600))

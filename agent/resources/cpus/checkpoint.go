@@ -22,7 +22,7 @@ type cpuCheckpoint struct {
 type checksum uint64
 
 // stockType is the name under which every release accepts the checksum. Stock 1.37 writes these fields
-// too, beside a newer form of them. Stock 1.36 may sum them under a name with a version.
+// too, beside a newer form of them. Early versions of 1.36 sum them under a name with a version.
 const stockType = "state.CPUManagerCheckpoint"
 
 func (c cpuCheckpoint) sum(typeName string) checksum {

@@ -68,6 +68,26 @@ func TestTheFilesAreStocksToTheByte(t *testing.T) {
 	}
 }
 
+// The code of Kubernetes 1.37.2 has added resources at pod level to those files.
+func TestResourcesAtPodLevelAreReadAndKept(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.CopyFS(dir, os.DirFS("testdata/1.37")))
+	checkpoints := open(t, dir)
+	checkpoints.Record("two", "app", size("1"), size("1"))
+	checkpoints.Record("three", "", size("4"), size("3"))
+	must(t, checkpoints.save(&checkpoints.allocated))
+	must(t, checkpoints.save(&checkpoints.actuated))
+	for uid, want := range map[types.UID]string{"one": "2 1", "two": "0 0", "three": "4 3"} {
+		allocated, actuated := open(t, dir).Recorded(uid, "")
+		if got := allocated.Requests.Cpu().String() + " " + actuated.Requests.Cpu().String(); got != want {
+			t.Errorf("pod %s: got %s, want %s", uid, got, want)
+		}
+	}
+	if got := onDisk(t, dir); got != "200m 100m" {
+		t.Errorf("the container has %s", got)
+	}
+}
+
 func TestANewPodIsWrittenLaterAndAResizeAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
