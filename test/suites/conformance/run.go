@@ -85,6 +85,11 @@ func Run(ctx context.Context, o Options) error {
 	if err != nil {
 		return err
 	}
+	if slices.ContainsFunc(specs, needsDRADriver) {
+		if err := images.BuildDRA(ctx, cache); err != nil {
+			return err
+		}
+	}
 	if slices.ContainsFunc(specs, needsMockDriver) {
 		if err := images.BuildCSI(ctx, cache); err != nil {
 			return err

@@ -51,7 +51,7 @@ func selector(suite, focus, skip string) (func(string) bool, error) {
 	if suite != "all" {
 		var err error
 		if text, err = files.ReadFile("suites/" + suite + ".txt"); err != nil {
-			return nil, fmt.Errorf("suite %q: want conformance, pods, network, storage, quick, all or node", suite)
+			return nil, fmt.Errorf("suite %q: want conformance, pods, network, storage, devices, quick, all or node", suite)
 		}
 	}
 	asked := []string{"(?:)" + focus}
@@ -115,6 +115,8 @@ func needsZones(spec string) bool {
 func isConformance(spec string) bool { return strings.Contains(spec, "[Conformance]") }
 
 func needsMockDriver(spec string) bool { return strings.Contains(spec, "CSI Mock") }
+
+func needsDRADriver(spec string) bool { return strings.Contains(spec, "[DRA]") }
 
 // plan spreads specs over the given number of clusters, and one more for those that need zones. Serial
 // specs need a cluster to themselves. Slow specs only wait, so they have a lane of their own and start at once.

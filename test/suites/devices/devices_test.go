@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"keelson/test/harness/lab"
 	"keelson/test/harness/labtest"
 )
 
@@ -82,6 +81,20 @@ func TestAClaimStaysPreparedUntilItsLastPodHasGone(t *testing.T) {
 	})
 }
 
+// The terminal phase lets the control plane give the claim's devices to another pod.
+func TestAPodEndsOnlyOnceItsClaimIsUnprepared(t *testing.T) {
+	f := begin(t)
+	pod := f.claimPod("pod", f.createClaim())
+	pod.Spec.RestartPolicy = v1.RestartPolicyNever
+	pod = f.Start(pod)
+	f.kill(driver)
+	f.crash(pod)
+	pod = f.Await(pod.Name, "shows that its container has ended", func(pod *v1.Pod) bool { return labtest.StatusOf(pod, "app").State.Terminated != nil })
+	f.Must(labtest.Want(pod.Status.Phase == v1.PodRunning, "the pod is %s while its claim is prepared", pod.Status.Phase))
+	f.start(driver)
+	f.AwaitEnd(pod.Name, v1.PodFailed)
+}
+
 func TestAPodGetsAClaimFromATemplate(t *testing.T) {
 	f := begin(t)
 	template := &resourcev1.ResourceClaimTemplate{ObjectMeta: metav1.ObjectMeta{Name: "gpu"}, Spec: resourcev1.ResourceClaimTemplateSpec{Spec: claimSpec()}}
@@ -147,40 +160,18 @@ func TestCorruptCheckpointsAreRebuiltFromTheRuntime(t *testing.T) {
 	f.AssertUndisturbed(claim)
 }
 
-// This comes last: stock removes the ResourceSlices when it starts, and the driver takes 30 seconds to bring them back.
+// This comes last of its file: stock removes the ResourceSlices when it starts, and the driver takes 30 seconds to bring them back.
 func TestStockAndKeelsonTakeOverEachOthersDevices(t *testing.T) {
 	f := begin(t)
 	claim, device := f.Start(f.claimPod("claim", f.createClaim())), f.startWithSecondDevice()
-	handOver := func(to lab.Agent, listed ...string) {
-		f.Helper()
-		f.kill(plugin)
-		f.awaitAllocatable(0)
-		f.StopAgent(f.node, syscall.SIGTERM)
-		f.Must(f.node.Start(f.Ctx, to))
-		f.awaitListed(listed...)
-		f.start(plugin)
-		f.awaitAllocatable(2)
-		f.Settle(f.node)
-	}
-	undisturbed := func(pods ...*v1.Pod) {
-		f.Helper()
-		for _, pod := range pods {
-			f.Must(f.RunsOnly(f.node, pod))
-			if status := f.Get(pod.Name).Status; status.Phase != v1.PodRunning {
-				t.Fatalf("pod %s is %s: %s: %s", pod.Name, status.Phase, status.Reason, status.Message)
-			}
-		}
-	}
-
-	// Stock reports a change of devices only as often as it looks at the node's status.
-	handOver(lab.Agent{Kind: lab.Stock, NoProxy: true, Config: "nodeStatusUpdateFrequency: 1s"}, "device Dev-2", listedClaim)
-	undisturbed(device, claim)
+	f.handOver(stock(), "device Dev-2", listedClaim)
+	f.assertRunning(device, claim)
 	second := f.Start(f.devicePod("second", 1))
 	f.awaitGiven(second, "Dev-1")
 	sharer := f.Start(f.claimPod("sharer", claim.Spec.ResourceClaims[0]))
 
-	handOver(keelson(), "device Dev-2", "second Dev-1", listedClaim, "sharer gpu "+driverName)
-	undisturbed(device, claim, second, sharer)
+	f.handOver(keelson(), "device Dev-2", "second Dev-1", listedClaim, "sharer gpu "+driverName)
+	f.assertRunning(device, claim, second, sharer)
 	f.crash(second)
 	f.awaitGiven(f.Await(second.Name, "has restarted", labtest.Restarted("app", 1)), "Dev-1")
 }

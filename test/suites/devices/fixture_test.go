@@ -72,6 +72,30 @@ func (f fixture) kill(daemons ...string) {
 	}
 }
 
+// handOver gives the node to another agent, which must list these in the pod-resources API.
+func (f fixture) handOver(to lab.Agent, listed ...string) {
+	f.Helper()
+	f.kill(plugin)
+	f.awaitAllocatable(0)
+	f.StopAgent(f.node, syscall.SIGTERM)
+	f.Must(f.node.Start(f.Ctx, to))
+	f.awaitListed(listed...)
+	f.start(plugin)
+	f.awaitAllocatable(2)
+	f.Settle(f.node)
+}
+
+// assertRunning checks that pods still run the containers that they had.
+func (f fixture) assertRunning(pods ...*v1.Pod) {
+	f.Helper()
+	for _, pod := range pods {
+		f.Must(f.RunsOnly(f.node, pod))
+		if status := f.Get(pod.Name).Status; status.Phase != v1.PodRunning {
+			f.Fatalf("pod %s is %s: %s: %s", pod.Name, status.Phase, status.Reason, status.Message)
+		}
+	}
+}
+
 func (f fixture) awaitAllocatable(count int64) {
 	f.Helper()
 	f.Eventually(fmt.Sprint("the Node to have 2 devices, of which allocatable: ", count), func() error {

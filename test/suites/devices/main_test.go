@@ -33,6 +33,11 @@ var (
 
 func keelson() lab.Agent { return lab.Agent{Kind: lab.Keelson, NoProxy: true} }
 
+// stock reports a change of devices only as often as it looks at the node's status.
+func stock() lab.Agent {
+	return lab.Agent{Kind: lab.Stock, NoProxy: true, Config: "nodeStatusUpdateFrequency: 1s"}
+}
+
 func TestMain(m *testing.M) {
 	labtest.Main(m, lab.Options{Name: "devices", Nodes: []lab.Agent{keelson()}}, func(c *lab.Cluster) error {
 		ctx, node := context.Background(), c.Nodes[0]
