@@ -49,6 +49,11 @@ echo '{"kind": "CredentialProviderResponse", "apiVersion": "credentialprovider.k
 for dir in /sys/kernel/mm/hugepages /sys/devices/system/node/node*/hugepages; do
 	if [ -d "$dir" ]; then mount -t tmpfs -o ro tmpfs "$dir"; fi
 done`
+	// On cgroup v1 stock reports the page faults of the root cgroup alone, where a real machine ran its boot.
+	runInRootCgroup = `
+[ -d /sys/fs/cgroup/memory ] || exit 0
+echo 0 >/sys/fs/cgroup/memory/cgroup.procs
+for _ in $(seq 50); do /bin/true; done`
 	// The image is pinned, since it could not be pulled again.
 	nameByDigest = `
 export CONTAINERD_NAMESPACE=k8s.io
@@ -143,6 +148,7 @@ func (r nodeRun) prepare(ctx context.Context, node *lab.Node, kind nodeKind) err
 	}
 	return errors.Join(
 		node.StartSystemd(ctx),
+		script(runInRootCgroup),
 		script(nameByDigest, fmt.Sprintf("%s:%d/%s", sandbox.HubIP, sandbox.RegistryPort, images.BusyboxByDigest), r.digestName),
 		node.WriteFile(ctx, baseFile, baseConfig, 0o644),
 		node.WriteFile(ctx, providersFile, providersConfig, 0o644),

@@ -12,6 +12,7 @@ evictionHard: {memory.available: 250Mi, nodefs.available: 10%, nodefs.inodesFree
 evictionMinimumReclaim: {nodefs.available: 5%, nodefs.inodesFree: 5%}
 
 cgroupDriver: cgroupfs
+systemCgroups: /system
 failSwapOn: false
 failCgroupV1: false
 oomScoreAdj: 0
