@@ -109,12 +109,13 @@ func (b *builder) allContainers(ctx context.Context) ([]*rt.Container, error) {
 // resourcePolicies composes the CPU, memory and topology policies and the devices. podLoop runs the result.
 func (b *builder) resourcePolicies(settings spec.Node, plugins *devices.Devices) (*resources.Resources, error) {
 	cfg := b.cfg
-	o := resources.Options{Devices: plugins, PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: b.runtime, Pods: b.pool}
+	o := resources.Options{Devices: plugins, PodScope: cfg.TopologyManagerScope == "pod", RootDir: cfg.RootDir, Runtime: b.runtime, Pods: b.pool, Metrics: b.metrics}
 	if aligns := cfg.TopologyManagerPolicy != topology.None; aligns || settings.StaticCPUs || settings.StaticMemory {
 		machine, err := topology.Read(os.DirFS("/sys"))
 		if err != nil {
 			return nil, err
 		}
+		o.Machine = machine
 		var badCPUs, badMemory error
 		nonAllocatable := b.node.NonAllocatable()
 		if settings.StaticCPUs {

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -29,7 +30,11 @@ func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
 			return err
 		}
 	}
+	began := time.Now()
 	err := attempt.run(ctx)
+	if !attempt.ran {
+		r.metrics.podTried(began, err)
+	}
 	if len(attempt.needed) > 0 {
 		r.cpusChanged.Send() // the updates overlap the creation of the sandbox
 		if err == nil && !attempt.ran {
@@ -138,10 +143,15 @@ func (a *assignAttempt) allocateLocal(ctx context.Context, scope *v1.Container, 
 	if affinity, err = a.align(scope); err != nil {
 		a.owners = deviceHolders
 	}
+	if !a.ran {
+		a.metrics.alignmentTried(scope, affinity, err)
+	}
 	for _, c := range containers {
 		for _, provider := range a.needed {
 			if err == nil {
-				err = provider.Allocate(ctx, a.pod, c, affinity)
+				if err = provider.Allocate(ctx, a.pod, c, affinity); !a.ran {
+					a.metrics.containerTried(provider, a.pod, c, err)
+				}
 			}
 			if err != nil && a.ran {
 				slog.Warn("A container that has run before goes on unpinned", "namespace", a.pod.Namespace, "pod", a.pod.Name, "container", c.Name, "err", err)

@@ -121,7 +121,7 @@ func newNode(t *testing.T, m *topology.Machine, s setup) *node {
 // boot replaces the agent, and keeps the disk and the containers.
 func (n *node) boot(m *topology.Machine, s setup) {
 	n.t.Helper()
-	o := Options{RootDir: n.dir, Runtime: n, Pods: n, PodScope: s.podScope, Devices: cmp.Or[Devices](s.devices, fakeDevice{})}
+	o := Options{Machine: m, RootDir: n.dir, Runtime: n, Pods: n, PodScope: s.podScope, Devices: cmp.Or[Devices](s.devices, fakeDevice{})}
 	s.ReservedCount = max(s.ReservedCount, 1)
 	var err error
 	o.CPUs, err = cpus.New(m, s.Settings)

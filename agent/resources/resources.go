@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -39,17 +40,21 @@ type Options struct {
 	Memory   *memory.Policy
 	Devices  Devices
 	Topology *topology.Policy
+	// Machine is needed with CPUs.
+	Machine *topology.Machine
 	// PodScope aligns all of a pod's containers together.
 	PodScope bool
 	// RootDir holds the checkpoints.
 	RootDir string
 	Runtime Runtime
 	Pods    topology.Pods
+	Metrics prometheus.Registerer
 }
 
 // Resources allocates to pods through all providers. Restore must return before Run or any call about a pod.
 type Resources struct {
 	options Options
+	metrics *metrics
 	// local are the CPU and memory policies, which allocate without I/O. all also has the devices.
 	local, all []topology.Provider
 	// checkpointed are the local providers by the path of their checkpoint.
@@ -67,7 +72,7 @@ type Resources struct {
 
 // New does no I/O.
 func New(o Options) *Resources {
-	r := &Resources{options: o, checkpointed: map[string]checkpointer{}, unsaved: wake.New(), cpusChanged: wake.New(), waiting: sets.New[types.UID]()}
+	r := &Resources{options: o, metrics: newMetrics(o), checkpointed: map[string]checkpointer{}, unsaved: wake.New(), cpusChanged: wake.New(), waiting: sets.New[types.UID]()}
 	if o.CPUs != nil {
 		r.local, r.reconciler = append(r.local, o.CPUs), cpus.NewReconciler(o.CPUs, o.Runtime, r.cpusChanged)
 		r.checkpointed[filepath.Join(o.RootDir, cpuFile)] = o.CPUs
