@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moby/sys/userns"
 	"golang.org/x/sys/unix"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -40,7 +41,7 @@ func realHost() host {
 type machineInfo struct {
 	machineID, systemUUID, bootID, kernel, osImage string
 
-	cgroupV2                             bool
+	cgroupV2, inUserNamespace            bool
 	cpus                                 cpuset.CPUSet
 	memory, swap, storage, maxProcessIDs int64
 	// hugePages maps a page size to the bytes in pages of that size.
@@ -80,6 +81,8 @@ func (h host) readMachine(rootDir string) (machineInfo, error) {
 		osImage:    strings.Trim(lineValue(h.readFirst("etc/os-release", "usr/lib/os-release"), "PRETTY_NAME="), `"'`),
 		cgroupV2:   h.readFirst("sys/fs/cgroup/cgroup.controllers") != "",
 		hugePages:  h.readHugePages(),
+
+		inUserNamespace: userns.RunningInUserNS(),
 	}
 	var err error
 	if m.cpus, err = cpuset.Parse(h.readFirst("sys/devices/system/cpu/online")); err != nil || m.cpus.IsEmpty() {

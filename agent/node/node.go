@@ -257,7 +257,11 @@ func (n *Node) awaitProxy(ctx context.Context) {
 
 // Event records an event about the Node.
 func (n *Node) Event(kind, reason, text string) {
-	n.options.Events.Event(kube.NodeReference(n.cfg.NodeName), kind, reason, text)
+	reference := kube.NodeReference(n.cfg.NodeName)
+	if uid := n.Current().UID; uid != "" {
+		reference.UID = uid
+	}
+	n.options.Events.Event(reference, kind, reason, text)
 }
 
 func errorText(err error) string {

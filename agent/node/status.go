@@ -95,6 +95,9 @@ func (s settings) desiredNode(before *v1.Node, local localState, now time.Time) 
 	if m.swap > 0 {
 		status.NodeInfo.Swap = &v1.NodeSwapStatus{Capacity: &m.swap}
 	}
+	if s.cfg.Gates.On("KubeletInUserNamespace") {
+		status.NodeInfo.RunningInUserNamespace = &m.inUserNamespace
+	}
 	if local.images != nil {
 		status.Images = local.images
 	}

@@ -37,9 +37,10 @@ func NewEvents(client *Client, source v1.EventSource, qps float32, burst int, fa
 	return &Events{broadcaster.NewRecorder(scheme, source), broadcaster}
 }
 
-// NodeReference returns the involved object for a node's events. kubectl describe expects the name as the UID.
+// NodeReference returns the involved object for a node's events. Where the UID is not known, kubectl describe
+// accepts the name in its place.
 func NodeReference(name string) *v1.ObjectReference {
-	return &v1.ObjectReference{Kind: "Node", Name: name, UID: types.UID(name)}
+	return &v1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: name, UID: types.UID(name)}
 }
 
 // Run waits until ctx ends, and then stops sending events.
