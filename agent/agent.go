@@ -85,7 +85,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 
 	// The pods.
 	static := b.staticPods()
-	podMetrics := pod.NewMetrics(b.metrics)
+	podMetrics, podsAPI := pod.NewMetrics(b.metrics), b.podsAPI()
 	pods := b.podLoop(resources, static, func(r runtimeParts) pod.Dependencies {
 		settings.RuntimeName, settings.Admission.SupplementalGroupsPolicy = r.name, r.features.GetSupplementalGroupsPolicy()
 		settings.Admission.Gates = b.cfg.Gates
@@ -93,7 +93,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 			Settings: settings, Runtime: b.runtime, Node: b.node, Cluster: cluster, Objects: b.objects, Manifests: static,
 			Cgroups: r.cgroups, Volumes: volumes, Images: puller, PullMeter: r.pullMeter, UserNamespaces: userNamespaces,
 			Resources: resources, Claims: podClaims(claims), DeviceHealth: deviceHealth(devices, claims), SocketHook: b.socketHook(),
-			Probes: prober, Logs: rotator, Events: b.events, Metrics: podMetrics, Tracer: tracer,
+			Probes: prober, Logs: rotator, Events: b.events, Metrics: podMetrics, Tracer: tracer, Observer: podsAPI.Update,
 		}
 	})
 	b.watchAPIPods()

@@ -11,6 +11,7 @@ import (
 	"keelson/agent/credentials"
 	"keelson/agent/diagnose"
 	"keelson/agent/server"
+	"keelson/agent/server/podsapi"
 	"keelson/agent/stats"
 	"keelson/cri"
 	"keelson/cri/snapshot"
@@ -27,13 +28,13 @@ func (b *builder) stats(v *volumes.Volumes) *stats.Stats {
 	usage := stats.New(stats.Options{
 		NodeName: cfg.NodeName, RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, HostRoot: "/",
 		RuntimeCgroup: cfg.RuntimeCgroup, SystemCgroup: cfg.SystemCgroups, VolumePeriod: cfg.VolumeStatsAggPeriod.Duration,
-		Pool: b.pool, Runtime: b.runtime, Node: b.node.Current, Volumes: v.Usage,
+		Gates: cfg.Gates, Pool: b.pool, Runtime: b.runtime, Node: b.node.Current, Volumes: v.Usage,
 		UpperDir: func(ctx context.Context, snapshotter, key string) (string, error) {
 			return snapshot.UpperDir(ctx, b.runtime.ImageConnection(), snapshotter, key)
 		},
 		Tree: func(ctx context.Context) (stats.Tree, error) { return b.cgroups.await(ctx) },
 	})
-	b.metrics.MustRegister(usage.Collector())
+	b.metrics.MustRegister(usage.Collector(), b.pool.Collector(), cfg.Gates.Collector())
 	b.run(usage.Run)
 	return usage
 }
@@ -65,6 +66,12 @@ func (b *builder) reachAPI(ctx context.Context) error {
 	defer cancel()
 	_, err := b.client.Nodes().Get(ctx, b.cfg.NodeName, metav1.GetOptions{ResourceVersion: "0"})
 	return err
+}
+
+func (b *builder) podsAPI() *podsapi.Server {
+	api := podsapi.New(b.cfg.RootDir, b.cfg.Gates, b.pool.Synced(), b.metrics)
+	b.run(api.Run)
+	return api
 }
 
 // serve builds the kubelet API, and the rotation of its certificate.

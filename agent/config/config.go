@@ -34,6 +34,8 @@ type Config struct {
 	// Release is the release that the node behaves as, and Gates are featureGates over that release's defaults.
 	Release *version.Current
 	Gates   gates.Set
+	// Flags holds the value of each flag, without secrets.
+	Flags map[string]string
 	// PinnedRelease is --kubernetes-release, or 0.
 	PinnedRelease version.Release
 	// IgnoreExecProbeTimeouts and NoCheckpoints are true if the gates ExecProbeTimeout and ContainerCheckpoint are off.

@@ -32,6 +32,8 @@ type loader struct {
 	// origins maps a field's dotted path to the file or flag that last set it.
 	origins  map[string]string
 	warnings []string
+	// given has the texts of each flag on the command line.
+	given map[string][]string
 }
 
 // Load reads the settings: defaults, then --config, then --config-dir in name order, then the other flags. The warnings
@@ -70,6 +72,7 @@ func Load(args []string) (c *Config, warnings []string, err error) {
 	if l.file == "" {
 		l.warn("no --config: unlike stock, anonymous access, AlwaysAllow and the read-only port stay off unless they are set")
 	}
+	c.Flags = l.shownFlags(c)
 	return c, l.warnings, nil
 }
 
@@ -107,6 +110,7 @@ func (c *Config) complete() (err error) {
 
 func (l *loader) parseFlags(c *Config, args []string) error {
 	set := l.flagSet(c)
+	l.given = map[string][]string{}
 	if err := set.Parse(args); err != nil {
 		return err
 	}
@@ -126,6 +130,7 @@ func (l *loader) flagSet(c *Config) *pflag.FlagSet {
 	for _, f := range l.flags(c) {
 		v := f.value
 		v.set = func(text string) error {
+			l.given[f.name] = append(l.given[f.name], text)
 			switch f.help {
 			case ignored:
 				l.warn("--%s is ignored", f.name)

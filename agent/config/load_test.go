@@ -129,23 +129,24 @@ featureGates: {A: true}
 
 func TestAFileWorksAsPeopleSaveIt(t *testing.T) {
 	clean := header + "maxPods: 7\n"
-	want, _ := load(t, "--config", write(t, t.TempDir(), "c", clean))
+	dir := t.TempDir()
+	want, _ := load(t, "--config", write(t, dir, "c", clean))
 	for name, text := range map[string]string{
 		"CRLF and BOM": "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),
 		"separators":   "# ours\n---\n" + clean + "---\n",
 		"repeated key": header + "maxPods: 6\nmaxPods: 7\n",
 		"JSON":         "{\n\t\"apiVersion\": \"kubelet.config.k8s.io/v1beta1\",\n\t\"kind\": \"KubeletConfiguration\",\n\t\"maxPods\": 7\n}",
 	} {
-		if got, _ := load(t, "--config", write(t, t.TempDir(), "c", text)); !reflect.DeepEqual(got, want) {
+		if got, _ := load(t, "--config", write(t, dir, "c", text)); !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v", name, got)
 		}
 	}
 }
 
 func TestWhatHasNoEffectIsNamed(t *testing.T) {
-	file := write(t, t.TempDir(), "c.yaml", header+"maxpods: 3\nauthorization: {mod: x}\nfeatureGates: {Odd: true}\nenableSystemLogQuery: true\n")
+	file := write(t, t.TempDir(), "c.yaml", header+"maxpods: 3\nauthorization: {mod: x}\nfeatureGates: {Odd: true}\nlogging: {vmodule: [{filePattern: a, verbosity: 1}]}\n")
 	_, warnings := load(t, "--config", file, "--lock-file=/x")
-	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, `"Odd"`, "c.yaml: enableSystemLogQuery", "--lock-file"} {
+	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, `"Odd"`, "c.yaml: logging.vmodule", "--lock-file"} {
 		if !strings.Contains(warnings, want) {
 			t.Errorf("no %s in:\n%s", want, warnings)
 		}

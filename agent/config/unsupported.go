@@ -23,11 +23,9 @@ func unsupportedSettings(c *Config) []unsupportedSetting {
 	return []unsupportedSetting{
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
-		{"tlsCurvePreferences", len(c.TLSCurvePreferences) > 0, fatal, "Go's default curves would be offered"},
 		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, fatal, "pods would run without these sysctls"},
 		{"runOnce", c.RunOnce, fatal, "stock has no such mode either"},
 
-		{"enableSystemLogQuery", c.EnableSystemLogQuery != nil && *c.EnableSystemLogQuery, warning, "the journal cannot be queried through /logs"},
 		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},
 		{"logging.options", text.SplitStream || json.SplitStream, warning, "every log line goes to standard error, unbuffered"},
 	}

@@ -13,7 +13,9 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/validation"
+	cliflag "k8s.io/component-base/cli/flag"
 	kubeletapis "k8s.io/kubelet/pkg/apis"
+	"k8s.io/utils/ptr"
 
 	"keelson/cri/images"
 )
@@ -68,6 +70,9 @@ func (v *validator) serving(c *Config) {
 	v.oneOf("authorization.mode", string(c.Authorization.Mode), "Webhook", "AlwaysAllow")
 	v.require(c.TLSCertFile == "" || c.TLSPrivateKeyFile != "", "tlsCertFile", "needs tlsPrivateKeyFile")
 	v.require(c.TLSPrivateKeyFile == "" || c.TLSCertFile != "", "tlsPrivateKeyFile", "needs tlsCertFile")
+	_, err := cliflag.TLSCurvePreferences(c.TLSCurvePreferences)
+	v.require(err == nil, "tlsCurvePreferences", "%v", err)
+	v.require(!ptr.Deref(c.EnableSystemLogQuery, false) || *c.EnableSystemLogHandler, "enableSystemLogQuery", "needs enableSystemLogHandler")
 	if c.TLSMinVersion != "" {
 		v.oneOf("tlsMinVersion", c.TLSMinVersion, "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13")
 	}

@@ -41,6 +41,8 @@ type Dependencies struct {
 	PullMeter  actions.PullMeter
 	Tracer     Tracer
 	SocketHook actions.SocketHook
+	// Observer, if set, is given each pod after each sync, and nil once no source has it. It must not block.
+	Observer func(types.UID, *v1.Pod)
 }
 
 // Settings are the parts of the configuration that shape pods.

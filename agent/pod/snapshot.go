@@ -54,6 +54,9 @@ func (w *worker) setSnapshot(next snapshot) {
 	if last := w.snapshot.Swap(&next); last != nil {
 		close(last.superseded)
 	}
+	if w.deps.Observer != nil {
+		w.deps.Observer(w.uid, next.observed())
+	}
 }
 
 // await waits for a snapshot that passes a test.

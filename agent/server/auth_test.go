@@ -3,6 +3,7 @@ package server
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,6 +22,8 @@ func TestEveryRouteNeedsItsOwnPermission(t *testing.T) {
 		{"GET /pods", "get:pods get:proxy", 200, `"kind":"PodList"`},
 		{"GET /runningpods/", "get:pods get:proxy", 200, `"uid":"u1"},"spec":{"containers":[{"name":"app"`},
 		{"GET /configz", "get:configz get:proxy", 200, `{"kubeletconfig":{"kind":"KubeletConfiguration"`},
+		{"GET /flagz", "get:configz", 200, "kubelet flagz"},
+		{"GET /statusz", "get:statusz", 200, "Paths: /configz /debug/pprof/ /flagz /healthz /metrics"},
 		{"GET /stats/summary?only_cpu_and_memory=true", "get:stats", 200, `"nodeName":"brief"`},
 		{"GET /metrics/resource", "get:metrics", 200, "resource figures"},
 		{"GET /metrics/cadvisor", "get:metrics", 500, "no cgroups"},
@@ -46,8 +49,8 @@ func TestEveryRouteNeedsItsOwnPermission(t *testing.T) {
 	} {
 		caller{}.want(t, f.secure, tc.line, 401, "Unauthorized")
 		caller{token: "forged"}.want(t, f.secure, tc.line, 401, "Unauthorized")
-		for user := range strings.FieldsSeq("nobody get:healthz get:pods get:configz get:metrics get:stats create:checkpoint get:log get:proxy create:proxy") {
-			if strings.Contains(tc.rights, user) {
+		for user := range strings.FieldsSeq("nobody get:healthz get:pods get:configz get:statusz get:metrics get:stats create:checkpoint get:log get:proxy create:proxy") {
+			if slices.Contains(strings.Fields(tc.rights), user) {
 				caller{token: user}.want(t, f.secure, tc.line, tc.code, tc.fragment)
 			} else {
 				caller{token: user}.want(t, f.secure, tc.line, 403, "Forbidden (user="+user)

@@ -20,8 +20,10 @@ func subresources(path string) []string {
 		return []string{"pods", "proxy"}
 	case "healthz", "configz":
 		return []string{first, "proxy"}
-	case "stats", "metrics", "checkpoint":
+	case "stats", "metrics", "checkpoint", "statusz":
 		return []string{first}
+	case "flagz":
+		return []string{"configz"}
 	case "logs":
 		return []string{"log"}
 	default:

@@ -8,8 +8,13 @@ import (
 	"net/http"
 	"net/http/pprof"
 	"runtime"
+	"time"
 
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+	"k8s.io/utils/ptr"
+
+	"keelson/agent/server/nodelog"
+	"keelson/internal/zpages"
 )
 
 func (s *Server) healthRoutes() *http.ServeMux {
@@ -25,7 +30,7 @@ func (s *Server) readOnlyRoutes() *http.ServeMux {
 	mux.Handle("GET /pods", route(s.listPods))
 	mux.Handle("GET /pods/{$}", route(s.listPods))
 	mux.Handle("GET /metrics", s.serveRegistry(s.Metrics))
-	mux.Handle("GET /metrics/slis", s.serveRegistry(s.slis.registry))
+	mux.Handle("GET /metrics/slis", s.serveRegistry(s.slis))
 	mux.Handle("GET /metrics/probes", s.serveRegistry(s.probes))
 	mux.Handle("GET /metrics/resource", s.serveUsage(s.Usage.WriteResource))
 	mux.Handle("GET /metrics/cadvisor", s.serveUsage(s.Usage.WriteCAdvisor))
@@ -46,6 +51,15 @@ func (s *Server) allRoutes() *http.ServeMux {
 	}
 	debug(s.Why, "GET /why/")
 	debug(route(s.configz), "GET /configz")
+	pages := zpages.Pages{
+		Component: "kubelet", Gates: s.Config.Gates, Flags: s.Config.Flags, Started: time.Now(),
+		Paths: []string{"/configz", "/healthz", "/metrics"},
+	}
+	if *s.Config.EnableProfilingHandler {
+		pages.Paths = append(pages.Paths, "/debug/pprof/")
+	}
+	debug(http.HandlerFunc(pages.Flagz), "GET /flagz")
+	debug(http.HandlerFunc(pages.Statusz), "GET /statusz")
 	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
 	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
 	if !s.Config.NoCheckpoints {
@@ -62,7 +76,7 @@ func (s *Server) allRoutes() *http.ServeMux {
 
 	nodeLogs := disabled("logs endpoint is disabled.")
 	if *s.Config.EnableSystemLogHandler {
-		nodeLogs = http.StripPrefix("/logs", http.FileServerFS(confinedFS(s.nodeLogs)))
+		nodeLogs = http.StripPrefix("/logs", nodelog.New(s.nodeLogs, ptr.Deref(s.Config.EnableSystemLogQuery, false), s.Config.Gates))
 	}
 	debug(nodeLogs, "GET /logs/")
 

@@ -26,6 +26,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/internal/kube"
+	"keelson/internal/zpages"
 )
 
 // Pods are the pods of this node, each with its current, local status.
@@ -57,7 +58,7 @@ type Server struct {
 	logs    *logs.Reader
 	streams http.RoundTripper
 	gzip    gzipFilter
-	slis    *sliMetrics
+	slis    *zpages.SLIs
 	probes  *prometheus.Registry
 	// webSockets counts the sessions that are translated.
 	webSockets *prometheus.CounterVec
@@ -82,8 +83,8 @@ type Options struct {
 // New validates the settings, and loads or generates the serving certificate. It opens no port.
 func New(o Options) (s *Server, err error) {
 	o.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	s = &Server{Options: o, logs: logs.NewReader(o.Runtime), streams: streamTransport(), slis: newSLIMetrics(), nodeLogs: "/var/log"}
-	s.probes = registryOf(o.ProbeMetrics)
+	s = &Server{Options: o, logs: logs.NewReader(o.Runtime), streams: streamTransport(), slis: zpages.NewSLIs(), nodeLogs: "/var/log"}
+	s.probes = zpages.NewRegistry(o.ProbeMetrics)
 	s.webSockets = promauto.With(o.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "kubelet_websocket_streaming_requests_total", Help: "Requests for exec, attach and port-forward in kubectl's WebSocket protocols.",
 	}, []string{"subresource"})

@@ -30,6 +30,9 @@ func servingTLS(cfg *config.Config, clientCAs *reload.Value[*x509.CertPool]) (*t
 	if base.CipherSuites, err = cipherSuites(cfg.TLSCipherSuites); err != nil {
 		return nil, err
 	}
+	if base.CurvePreferences, err = cliflag.TLSCurvePreferences(cfg.TLSCurvePreferences); err != nil {
+		return nil, fmt.Errorf("tlsCurvePreferences: %w", err)
+	}
 	pair, err := servingPair(cfg)
 	if err != nil {
 		return nil, err

@@ -22,6 +22,7 @@ import (
 
 	"keelson/agent/cgroup"
 	"keelson/cri"
+	"keelson/internal/gates"
 	"keelson/internal/kernelfile"
 	"keelson/internal/wake"
 	"keelson/volumes"
@@ -60,6 +61,7 @@ type Options struct {
 	RuntimeCgroup, SystemCgroup string
 	// VolumePeriod is how long a volume's usage is cached. If it is negative, HTTP requests measure no volumes.
 	VolumePeriod time.Duration
+	Gates        gates.Set
 
 	Pool    Pool
 	Runtime Runtime
@@ -171,6 +173,7 @@ func (s *Stats) Memory(ctx context.Context) (node, pods *statsapi.MemoryStats, e
 		return nil, nil, fmt.Errorf("read the pods' memory: %w", err)
 	}
 	all.limits.Memory = cmp.Or(all.limits.Memory, root.limits.Memory)
+	s.excludeHugePages(&root)
 	return root.memory(), all.memory(), nil
 }
 

@@ -30,6 +30,7 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 	if err != nil {
 		return nil, fmt.Errorf("read the node's usage: %w", err)
 	}
+	s.excludeHugePages(&root)
 	whole := root.summary("", n.root.started)
 	summary := &statsapi.Summary{
 		Node: statsapi.NodeStats{NodeName: s.options.NodeName, StartTime: whole.StartTime, CPU: whole.CPU, Memory: whole.Memory, Swap: whole.Swap, IO: whole.IO},

@@ -37,6 +37,8 @@ type Options struct {
 	NodeIPs []netip.Addr
 	// Release is the release that the process behaves as.
 	Release *version.Current
+	// flags are for /flagz.
+	flags map[string]string
 }
 
 // A Proxy implements Services on one node.
@@ -59,6 +61,7 @@ type Proxy struct {
 	yielder         *yielder
 	podsInNodeCIDRs atomic.Bool
 	checkpointFile  string
+	started         time.Time
 }
 
 // New reads and checks the configuration. It makes no request and changes nothing.
@@ -67,18 +70,19 @@ func New(options Options) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
+	options.flags = map[string]string{"config": options.ConfigFile, "proxy-mode": options.Mode, "hostname-override": options.NodeName}
 	return newProxy(cfg, options, false)
 }
 
 // NewStandalone is New for a process that runs only the proxy half, in place of kube-proxy.
-func NewStandalone(cfg *config.Config, nodeName string, release *version.Current) (*Proxy, error) {
-	return newProxy(cfg, Options{NodeName: nodeName, ConfigFile: cfg.File, Release: release}, true)
+func NewStandalone(command *config.Command, nodeName string) (*Proxy, error) {
+	return newProxy(command.Config, Options{NodeName: nodeName, ConfigFile: command.File, Release: command.Release, flags: command.Flags}, true)
 }
 
 func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, error) {
 	p := &Proxy{
 		options: options, standalone: standalone, mayHook: cmp.Or(options.Mode, cfg.Mode) == ebpfMode, checkpointFile: checkpointPath,
-		synced: wake.NewLatch(), yielder: newYielder(),
+		synced: wake.NewLatch(), yielder: newYielder(), started: time.Now(),
 	}
 	if err := p.setConfig(cfg); err != nil {
 		return nil, err

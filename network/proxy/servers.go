@@ -22,6 +22,7 @@ import (
 
 	"keelson/internal/wake"
 	"keelson/internal/writes"
+	"keelson/internal/zpages"
 	"keelson/network/proxy/health"
 )
 
@@ -88,6 +89,7 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 		}
 	}
 	routes, inEffect := http.NewServeMux(), p.config.InEffect(active.name)
+	inEffect.APIVersion, inEffect.Kind = v1alpha1.SchemeGroupVersion.String(), "KubeProxyConfiguration"
 	// With legacy iptables a scrape starts programs, so concurrent scrapes are limited.
 	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	routes.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
@@ -95,11 +97,23 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 		_ = json.NewEncoder(w).Encode(map[string]v1alpha1.KubeProxyConfiguration{v1alpha1.GroupName: inEffect})
 	})
 	routes.Handle("/proxyMode", text(active.name))
-	routes.Handle("/healthz", text("ok"))
+	slis := zpages.NewSLIs()
+	routes.HandleFunc("/healthz", func(w http.ResponseWriter, r *http.Request) {
+		slis.Record("ping", nil)
+		text("ok")(w, r)
+	})
+	routes.Handle("/metrics/slis", promhttp.HandlerFor(slis, promhttp.HandlerOpts{}))
+	pages := zpages.Pages{
+		Component: "kube-proxy", Gates: p.gates(), Flags: p.options.flags, Started: p.started,
+		Paths: []string{"/configz", "/healthz", "/metrics", "/proxyMode"},
+	}
 	if p.config.Profiling {
+		pages.Paths = append(pages.Paths, "/debug/pprof/")
 		routes.HandleFunc("/debug/pprof/", pprof.Index)
 		routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
 		routes.HandleFunc("/debug/pprof/trace", pprof.Trace)
 	}
+	routes.HandleFunc("GET /flagz", pages.Flagz)
+	routes.HandleFunc("GET /statusz", pages.Statusz)
 	return routes
 }

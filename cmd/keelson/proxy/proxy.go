@@ -45,7 +45,7 @@ func Main(ctx context.Context, args []string, out io.Writer) error {
 		}
 	}
 	name = strings.ToLower(strings.TrimSpace(name))
-	half, err := proxy.NewStandalone(command.Config, name, command.Release)
+	half, err := proxy.NewStandalone(command, name)
 	if err != nil {
 		return err
 	}

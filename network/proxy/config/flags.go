@@ -25,6 +25,8 @@ type Command struct {
 	WriteConfigTo           string
 	// VersionLine is the text to print, if --version was given.
 	VersionLine string
+	// Flags holds the value of each flag, without secrets.
+	Flags map[string]string
 	// Release is the release to behave as until the API server answers.
 	Release *version.Current
 }
@@ -43,7 +45,8 @@ func Parse(args []string) (*Command, error) {
 	var line commandLine
 	source := defaults()
 	flags, fields, ignored := line.flags(&source)
-	if err := flags.Parse(args); err != nil {
+	var err error
+	if line.Flags, err = parseAndShow(flags, args); err != nil {
 		return nil, err
 	}
 	for _, arg := range flags.Args() {
@@ -57,7 +60,6 @@ func Parse(args []string) (*Command, error) {
 		return &line.Command, nil
 	}
 
-	var err error
 	if line.file != "" {
 		line.Config, err = Load(line.file)
 	} else {

@@ -58,7 +58,8 @@ func TestEachRouteOfEachPortAnswersOnlyWhomItShould(t *testing.T) {
 	}, metav1.CreateOptions{})
 	f.Must(err)
 	f.StopAgent(node, syscall.SIGTERM)
-	f.Must(node.Start(f.Ctx, lab.Agent{Kind: lab.Keelson, Config: fmt.Sprint("readOnlyPort: ", routes.ReadOnly), ProxyConfig: "enableProfiling: true"}))
+	const pages = "featureGates: {ComponentFlagz: true, ComponentStatusz: true}\n"
+	f.Must(node.Start(f.Ctx, lab.Agent{Kind: lab.Keelson, Config: fmt.Sprint(pages, "readOnlyPort: ", routes.ReadOnly), ProxyConfig: pages + "enableProfiling: true"}))
 	pod := f.Start(labtest.NewPod("web", node, labtest.Shell("app", labtest.Idle)))
 	fill := strings.NewReplacer("{namespace}", f.NS, "{pod}", pod.Name, "{name}", pod.Name, "{uid}", string(pod.UID), "{container}", "app", "{$}", "")
 

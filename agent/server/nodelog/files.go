@@ -1,4 +1,4 @@
-package server
+package nodelog
 
 import (
 	"io/fs"
