@@ -21,7 +21,7 @@ const (
 	Processes
 	// Throttling fills Periods, ThrottledPeriods and ThrottledTime.
 	Throttling
-	// Accounting fills User, System, Peak, LimitHits, OOMKills and Threads.
+	// Accounting fills User, System, Peak, LimitHits, HighHits, OOMKills and Threads.
 	Accounting
 	// DiskIO fills Disks.
 	DiskIO
@@ -116,7 +116,7 @@ func (u *Usage) readMetricsV2(r *kernelfile.Reader, metrics MetricSet) {
 	if metrics&Accounting != 0 {
 		u.Peak, u.Threads = r.Number("memory.peak"), r.Number("pids.current")
 		events := r.Text("memory.events")
-		u.LimitHits, u.OOMKills = kernelfile.Field(events, "max"), kernelfile.Field(events, "oom_kill")
+		u.LimitHits, u.HighHits, u.OOMKills = kernelfile.Field(events, "max"), kernelfile.Field(events, "high"), kernelfile.Field(events, "oom_kill")
 	}
 	if metrics&DiskIO != 0 {
 		for device, rest := range kernelfile.Lines(r.Text("io.stat")) {

@@ -66,15 +66,17 @@ type Limits struct {
 	Quota, Period, Shares, Threads uint64
 	// On cgroup v1, Swap limits memory and swap together.
 	Memory, Swap uint64
+	// Reserved is the memory that is protected from reclaim: on cgroup v1, the soft limit.
+	Reserved uint64
 	// HasSwapLimit tells a swap limit of zero from no limit.
 	HasSwapLimit bool
 }
 
 // ReadLimits returns a cgroup's limits. For the root cgroup, Memory and Swap are the machine's totals.
 func (s *StatsReader) ReadLimits(r *kernelfile.Reader, cgroup string) (l Limits) {
-	memory, swap := "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"
+	memory, swap, reserved := "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.soft_limit_in_bytes"
 	if s.mounts.v2 {
-		memory, swap = "memory.max", "memory.swap.max"
+		memory, swap, reserved = "memory.max", "memory.swap.max", "memory.min"
 	}
 	switch {
 	case cgroup == "/" && r.Enter(s.proc) == nil:
@@ -82,6 +84,7 @@ func (s *StatsReader) ReadLimits(r *kernelfile.Reader, cgroup string) (l Limits)
 		l.Memory, l.Swap, l.HasSwapLimit = 1024*kernelfile.Field(info, "MemTotal:"), 1024*kernelfile.Field(info, "SwapTotal:"), true
 	case s.enter(r, "memory", cgroup) == nil:
 		l.Memory, _ = parseLimit(r.Text(memory))
+		l.Reserved, _ = parseLimit(r.Text(reserved))
 		l.Swap, l.HasSwapLimit = parseLimit(r.Text(swap))
 	}
 	if s.enter(r, "pids", cgroup) == nil {

@@ -19,7 +19,7 @@ type Usage struct {
 	Periods, ThrottledPeriods        uint64
 
 	Memory, Peak, RSS, Cache, Mapped, Swap, ActiveFile, InactiveFile uint64
-	Faults, MajorFaults, LimitHits, OOMKills                         uint64
+	Faults, MajorFaults, LimitHits, HighHits, OOMKills               uint64
 
 	// PID is one of the processes, or zero.
 	Processes, PID, Threads uint64

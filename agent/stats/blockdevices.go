@@ -20,14 +20,17 @@ func (s *Stats) writeFilesystems(ctx context.Context, out *textWriter, root *row
 	all, _ := s.filesystems(ctx) // Report those that could be read.
 	var labels []string
 	var sizes []*statsapi.FsStats
+	var counters []deviceStat
 	for _, fs := range all {
 		if fs.FsStats == nil || slices.Contains(sizes, fs.FsStats) {
 			continue
 		}
 		device := fmt.Sprintf("%d:%d", unix.Major(fs.device), unix.Minor(fs.device))
 		labels, sizes = append(labels, devices.label(device)), append(sizes, fs.FsStats)
+		stat := devices.stat(device)
+		counters = append(counters, stat)
 		if !slices.ContainsFunc(root.Disks, func(d cgroup.DiskUsage) bool { return d.Device == device }) {
-			root.Disks = append(root.Disks, devices.ioStats(device))
+			root.Disks = append(root.Disks, stat.usage(device))
 		}
 	}
 	size := func(name, help string, field func(*statsapi.FsStats) *uint64) {
@@ -40,6 +43,27 @@ func (s *Stats) writeFilesystems(ctx context.Context, out *textWriter, root *row
 	size("container_fs_limit_bytes", "The size of a file system.", func(fs *statsapi.FsStats) *uint64 { return fs.CapacityBytes })
 	size("container_fs_inodes_total", "The inodes of a file system.", func(fs *statsapi.FsStats) *uint64 { return fs.Inodes })
 	size("container_fs_inodes_free", "The free inodes of a file system.", func(fs *statsapi.FsStats) *uint64 { return fs.InodesFree })
+	const milli = 1000
+	for _, series := range []struct {
+		name, kind, help string
+		column           int
+		divisor          float64
+	}{
+		{"reads_merged_total", counter, "Reads that were merged.", 1, 1},
+		{"sector_reads_total", counter, "Sectors read.", 2, 1},
+		{"read_seconds_total", counter, "Time spent reading.", 3, milli},
+		{"writes_merged_total", counter, "Writes that were merged.", 5, 1},
+		{"sector_writes_total", counter, "Sectors written.", 6, 1},
+		{"write_seconds_total", counter, "Time spent writing.", 7, milli},
+		{"io_current", gauge, "Requests in progress.", 8, 1},
+		{"io_time_seconds_total", counter, "Time in which the device was busy.", 9, milli},
+		{"io_time_weighted_seconds_total", counter, "That time, weighted by the requests in progress.", 10, milli},
+	} {
+		out.family("container_fs_"+series.name, series.kind, series.help)
+		for i, stat := range counters {
+			out.series(root.labels, labels[i], float64(stat[series.column])/series.divisor, root.Time)
+		}
+	}
 }
 
 // blockDevices looks up block devices by major:minor, and caches their labels for one scrape.
@@ -60,9 +84,15 @@ func (d *blockDevices) label(device string) string {
 	return d.labels[device]
 }
 
-func (d *blockDevices) ioStats(device string) cgroup.DiskUsage {
-	const sector = 512
-	var stat [7]uint64
+// A deviceStat has the columns of a block device's stat file.
+type deviceStat [11]uint64
+
+func (d *blockDevices) stat(device string) (stat deviceStat) {
 	kernelfile.Numbers(d.reader.Text(device+"/stat"), stat[:])
+	return stat
+}
+
+func (stat deviceStat) usage(device string) cgroup.DiskUsage {
+	const sector = 512
 	return cgroup.DiskUsage{Device: device, Reads: stat[0], ReadBytes: stat[2] * sector, Writes: stat[4], WriteBytes: stat[6] * sector}
 }

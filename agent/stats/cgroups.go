@@ -23,6 +23,8 @@ type cgroupInfo struct {
 	// last is cached only if ofPod: the limits of a pod's cgroups change only when the pod object does.
 	ofPod bool
 	last  atomic.Pointer[sample]
+	// descriptors is set only for containers.
+	descriptors atomic.Pointer[descriptors]
 }
 
 func newCgroupInfo(path string, started time.Time, ofPod bool) *cgroupInfo {

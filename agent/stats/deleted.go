@@ -42,12 +42,9 @@ func (s *Stats) findDeleted(n *nodeCgroups, pod *podCgroups, all []volumes.Usage
 		if c.path == "" {
 			continue
 		}
-		// Under systemd, crun puts the processes one level down.
-		for _, list := range []string{"cgroup.procs", "container/cgroup.procs"} {
-			eachLine(filepath.Join(n.MemoryDir(c.path), list), func(pid string) {
-				search.scanProcess(filepath.Join(s.proc, pid), diskKey{uid, layer, c.id})
-			})
-		}
+		eachProcess(n.MemoryDir(c.path), func(pid string) {
+			search.scanProcess(filepath.Join(s.proc, pid), diskKey{uid, layer, c.id})
+		})
 	}
 	return search.found
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"strings"
 	"time"
 
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -35,6 +36,7 @@ func (s *Stats) WriteCAdvisor(ctx context.Context, w io.Writer) error {
 	out.cpu(rows)
 	out.memory(rows)
 	out.accounting(filterRows(rows, func(r *row) bool { return r.metrics&cgroup.Accounting != 0 }), devices)
+	s.writeDescriptors(out, n, rows)
 	out.network(rows)
 	out.pressure(rows)
 	out.each(filterRows(rows, func(r *row) bool { return r.metrics&cgroup.Processes != 0 }), "container_processes", gauge, "Processes in the container.", func(r *row) float64 { return float64(r.Processes) })
@@ -62,7 +64,7 @@ func (s *Stats) cgroupRows(ctx context.Context, n *nodeCgroups, r *kernelfile.Re
 	var rows []row
 	add := func(usage *sample, c containerCgroup, namespace, pod string, interfaces []netInterface) {
 		labels := labelSet("container", c.name, "id", c.path, "image", c.image, "name", c.id, "namespace", namespace, "pod", pod)
-		rows = append(rows, row{usage, labels, c.started, interfaces})
+		rows = append(rows, row{sample: usage, labels: labels, started: c.started, interfaces: interfaces})
 	}
 	for _, info := range n.all {
 		usage, err := n.read(r, info, readOptions{metrics: metrics})
@@ -92,6 +94,7 @@ func (s *Stats) cgroupRows(ctx context.Context, n *nodeCgroups, r *kernelfile.Re
 		for i, c := range cgroups.containers {
 			if !usage.containers[i].empty() {
 				add(&usage.containers[i], c, pod.Namespace, pod.Name, nil)
+				rows[len(rows)-1].container = c.cgroupInfo
 			}
 		}
 	}
@@ -153,6 +156,9 @@ func (w *textWriter) accounting(rows []row, devices *blockDevices) {
 	w.each(rows, "container_cpu_system_seconds_total", counter, "CPU time in the kernel.", func(r *row) float64 { return r.System.Seconds() })
 	w.each(rows, "container_memory_max_usage_bytes", gauge, "The most memory ever in use.", func(r *row) float64 { return float64(r.Peak) })
 	w.each(rows, "container_memory_failcnt", counter, "Times that memory reached its limit.", func(r *row) float64 { return float64(r.LimitHits) })
+	w.each(rows, "container_memory_events_max_total", counter, "Times that memory reached its limit.", func(r *row) float64 { return float64(r.LimitHits) })
+	w.each(rows, "container_memory_events_high_total", counter, "Times that tasks were throttled for their memory.", func(r *row) float64 { return float64(r.HighHits) })
+	w.each(rows, "container_spec_memory_reservation_limit_bytes", gauge, "Memory that is protected from reclaim.", func(r *row) float64 { return float64(r.limits.Reserved) })
 	w.each(rows, "container_oom_events_total", counter, "Processes killed for lack of memory.", func(r *row) float64 { return float64(r.OOMKills) })
 	w.each(rows, "container_threads", gauge, "Threads in the container.", func(r *row) float64 { return float64(r.Threads) })
 	w.each(rows, "container_threads_max", gauge, "The limit on threads, or 0.", func(r *row) float64 { return float64(r.limits.Threads) })
@@ -175,6 +181,15 @@ func (w *textWriter) accounting(rows []row, devices *blockDevices) {
 	diskIO("container_fs_writes_total", "Writes to a device.", func(d cgroup.DiskUsage) uint64 { return d.Writes })
 	diskIO("container_fs_reads_bytes_total", "Bytes read from a device.", func(d cgroup.DiskUsage) uint64 { return d.ReadBytes })
 	diskIO("container_fs_writes_bytes_total", "Bytes written to a device.", func(d cgroup.DiskUsage) uint64 { return d.WriteBytes })
+	w.family("container_blkio_device_usage_total", counter, "Bytes read from and written to a device.")
+	for _, r := range rows {
+		for _, disk := range r.Disks {
+			major, minor, _ := strings.Cut(disk.Device, ":")
+			device := devices.label(disk.Device) + "," + labelSet("major", major, "minor", minor)
+			w.series(r.labels, device+`,operation="Read"`, float64(disk.ReadBytes), r.Time)
+			w.series(r.labels, device+`,operation="Write"`, float64(disk.WriteBytes), r.Time)
+		}
+	}
 }
 
 func (w *textWriter) network(rows []row) {

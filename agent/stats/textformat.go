@@ -90,6 +90,8 @@ type row struct {
 	labels     string
 	started    time.Time
 	interfaces []netInterface
+	// container is nil unless the row is of one of a pod's containers.
+	container *cgroupInfo
 }
 
 // each writes a family that has one series for each row.
