@@ -75,6 +75,30 @@ func TestTakeoverFromKubeProxyFailsNoRequestAndLeavesNoRules(t *testing.T) {
 	}
 }
 
+// kube-proxy removes the rules of its other modes before it has written its own, so it takes the mode nearest to Keelson's.
+func TestGoingBackToKubeProxyFailsNoRequestAndLeavesNoRules(t *testing.T) {
+	inEachMode(t, func(f *fixture, node *lab.Node, mode string) {
+		stockMode := strings.Replace(mode, "ebpf", "nftables", 1)
+		f.Cleanup(func() { f.restartIn(node, mode) })
+		s, load := f.underSteadyLoad(node)
+		f.Must(node.Stop(f.Ctx))
+		f.Must(node.Start(f.Ctx, lab.Agent{Kind: lab.Keelson, NoProxy: true, ProxyConfig: "mode: " + stockMode}))
+		f.Must(node.StartDaemon(f.Ctx, "kube-proxy", "kube-proxy", "--config", lab.ProxyConfigFile, "--hostname-override", node.Name))
+		f.eventually("kube-proxy's rules", func() error {
+			_, err := node.Run(f.Ctx, "sh", "-c", "{ iptables-save; nft list table ip kube-proxy; } | grep -Eq '"+f.NS+".*-j KUBE-SVC-|chain service-.*"+f.NS+"'")
+			return err
+		})
+		load.assertUnbroken("beside kube-proxy")
+
+		f.on(node, keelson, "cleanup")
+		f.eventually("kube-proxy's rules alone", f.hasOnly(node, footprintOf("stock "+stockMode)...))
+		successor := f.startBackends(node)
+		f.point(s, successor...)
+		f.awaitServed(s, node, successor...)
+		load.assertUnbroken("on kube-proxy")
+	})
+}
+
 func TestProxyHalfRunsAloneBesideAStockKubelet(t *testing.T) {
 	f := begin(t)
 	backends := f.startBackends(stockNode, modeNodes()[0])
