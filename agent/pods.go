@@ -90,7 +90,7 @@ func (b *builder) logRotator() (*logs.Rotator, error) {
 
 func (b *builder) prober() *probes.Scheduler {
 	var runtime probes.Runtime = b.runtime
-	if b.cfg.IgnoreExecProbeTimeouts {
+	if b.cfg.Gates.TurnedOff("ExecProbeTimeout") {
 		runtime = probes.IgnoringTimeouts{Runtime: runtime}
 	}
 	scheduler := probes.New(runtime, b.events)

@@ -38,8 +38,6 @@ type Config struct {
 	Flags map[string]string
 	// PinnedRelease is --kubernetes-release, or 0.
 	PinnedRelease version.Release
-	// IgnoreExecProbeTimeouts and NoCheckpoints are true if the gates ExecProbeTimeout and ContainerCheckpoint are off.
-	IgnoreExecProbeTimeouts, NoCheckpoints bool
 
 	// Kubeconfig is empty on a node that runs static pods alone.
 	Kubeconfig, BootstrapKubeconfig string

@@ -11,8 +11,6 @@ import (
 
 // applyGates changes the settings that a feature gate overrides, or whose default it gives.
 func (l *loader) applyGates(c *Config) {
-	c.IgnoreExecProbeTimeouts = c.Gates.TurnedOff("ExecProbeTimeout")
-	c.NoCheckpoints = c.Gates.TurnedOff("ContainerCheckpoint")
 	if c.Gates.TurnedOff("KubeletEnsureSecretPulledImages") && c.ImagePullCredentialsVerificationPolicy == "" {
 		c.ImagePullCredentialsVerificationPolicy = kubeletv1beta1.NeverVerify
 	}

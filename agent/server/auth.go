@@ -16,6 +16,7 @@ import (
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 
 	"keelson/agent/config"
+	"keelson/internal/gates"
 	"keelson/internal/kube"
 	"keelson/internal/reload"
 )
@@ -38,6 +39,7 @@ type authFilter struct {
 	nodeName string
 	authn    kubeletv1beta1.KubeletAuthentication
 	authz    kubeletv1beta1.KubeletAuthorization
+	gates    gates.Set
 	// The reviewers are nil without an API server, and clientCAs without a client CA.
 	tokenReviews, accessReviews reviewer
 	clientCAs                   *reload.Value[*x509.CertPool]
@@ -48,7 +50,7 @@ type authFilter struct {
 
 func newAuthFilter(cfg *config.Config, client *kube.Client) (*authFilter, error) {
 	f := &authFilter{
-		nodeName: cfg.NodeName, authn: cfg.Authentication, authz: cfg.Authorization,
+		nodeName: cfg.NodeName, authn: cfg.Authentication, authz: cfg.Authorization, gates: cfg.Gates,
 		tokens: newReviewCache[authenticationv1.TokenReviewStatus](), decisions: newReviewCache[bool](),
 	}
 	if client != nil {

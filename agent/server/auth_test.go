@@ -59,6 +59,13 @@ func TestEveryRouteNeedsItsOwnPermission(t *testing.T) {
 	}
 }
 
+func TestWithoutFineGrainedAuthzOnlyProxyGrantsPods(t *testing.T) {
+	f := start(t, func(c *config.Config) { c.Gates.Given = map[string]bool{"KubeletFineGrainedAuthz": false} })
+	caller{token: "get:pods"}.want(t, f.secure, "GET /pods", 403, "[proxy]")
+	caller{token: "get:proxy"}.want(t, f.secure, "GET /pods", 200, "PodList")
+	caller{token: "get:metrics"}.want(t, f.secure, "GET /metrics/probes", 200, "prober_probe_total")
+}
+
 func TestUncleanPathIsNotServedUnderItsFirstPartsPermission(t *testing.T) {
 	f := start(t, nil)
 	for _, path := range []string{"/metrics/../pods", "/metrics/%2e%2e/pods", "/metrics%2f..%2fpods"} {

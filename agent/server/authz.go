@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -55,6 +56,9 @@ func (f *authFilter) authorize(r *http.Request, user authenticationv1.UserInfo) 
 		return nil
 	}
 	action, choices := verb(r.Method, r.URL.Path), subresources(r.URL.Path)
+	if f.gates.TurnedOff("KubeletFineGrainedAuthz") && slices.Contains(choices, "proxy") {
+		choices = []string{"proxy"}
+	}
 	for _, subresource := range choices {
 		allowed, err := f.allowed(r.Context(), user, action, subresource)
 		if err != nil {

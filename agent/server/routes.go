@@ -62,7 +62,7 @@ func (s *Server) allRoutes() *http.ServeMux {
 	debug(http.HandlerFunc(pages.Statusz), "GET /statusz")
 	debug(route(s.runningPods), "GET /runningpods", "GET /runningpods/{$}")
 	debug(route(s.containerLogs), "GET /containerLogs/{namespace}/{pod}/{container}")
-	if !s.Config.NoCheckpoints {
+	if !s.Config.Gates.TurnedOff("ContainerCheckpoint") {
 		debug(route(s.checkpoint), "POST /checkpoint/{namespace}/{pod}/{container}")
 	}
 	for _, pod := range []string{"/{namespace}/{pod}", "/{namespace}/{pod}/{uid}"} {
