@@ -19,6 +19,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/version"
 )
 
 func portOf(l net.Listener) int32 { return int32(l.Addr().(*net.TCPAddr).Port) }
@@ -26,7 +28,7 @@ func portOf(l net.Listener) int32 { return int32(l.Addr().(*net.TCPAddr).Port) }
 // targetAt is a container whose port "web" is the listener's.
 func targetAt(l net.Listener) Target {
 	c := &v1.Container{Name: "app", Ports: []v1.ContainerPort{{Name: "web", ContainerPort: portOf(l)}}}
-	return Target{Pod: &v1.Pod{}, Container: c, PodIP: "127.0.0.1"}
+	return Target{Pod: &v1.Pod{}, Container: c, PodIP: "127.0.0.1", Release: version.NewCurrent(35)}
 }
 
 func listen(t *testing.T) net.Listener {
@@ -103,7 +105,7 @@ func TestHTTPProbeHeaders(t *testing.T) {
 	}))
 	defer server.Close()
 	for want, headers := range map[string][]v1.HTTPHeader{
-		"false map[Accept:[*/*] Connection:[close] User-Agent:[kube-probe/1.34]]": nil,
+		"false map[Accept:[*/*] Connection:[close] User-Agent:[kube-probe/1.35]]": nil,
 		"true map[Connection:[close] User-Agent:[me] X-A:[1 2]]": {
 			{Name: "host", Value: "shop"}, {Name: "Accept"}, {Name: "user-agent", Value: "me"}, {Name: "X-A", Value: "1"}, {Name: "x-a", Value: "2"},
 		},
@@ -239,10 +241,10 @@ func TestHTTPSHookFallsBackToHTTPWithoutCredentials(t *testing.T) {
 	defer server.Close()
 	target, action := targetAt(server.Listener), get("/")
 	action.Scheme, action.HTTPHeaders = v1.URISchemeHTTPS, []v1.HTTPHeader{{Name: "Authorization", Value: "secret"}}
-	if err := PostStartHook(t.Context(), nil, target.Pod, target.Container, "c1", target.PodIP, &v1.LifecycleHandler{HTTPGet: action}); err != nil {
+	if err := PostStartHook(t.Context(), nil, target, &v1.LifecycleHandler{HTTPGet: action}); err != nil {
 		t.Fatal(err)
 	}
-	if h := <-seen; h.Get("Authorization") != "" || h.Get("User-Agent") != "kube-lifecycle/1.34" {
+	if h := <-seen; h.Get("Authorization") != "" || h.Get("User-Agent") != "kube-lifecycle/1.35" {
 		t.Errorf("server saw %v", h)
 	}
 }
@@ -251,7 +253,7 @@ func TestExecHookReportsItsExitCode(t *testing.T) {
 	runtime := execFunc(func(_ context.Context, in *rt.ExecSyncRequest) (*rt.ExecSyncResponse, error) {
 		return &rt.ExecSyncResponse{ExitCode: 2, Stderr: []byte("no luck in " + in.ContainerId)}, nil
 	})
-	err := PostStartHook(t.Context(), runtime, &v1.Pod{}, &v1.Container{}, "c1", "", &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"a", "b"}}})
+	err := PostStartHook(t.Context(), runtime, Target{Pod: &v1.Pod{}, Container: &v1.Container{}, ContainerID: "c1"}, &v1.LifecycleHandler{Exec: &v1.ExecAction{Command: []string{"a", "b"}}})
 	if want := `command "a b" exited with 2: no luck in c1`; err == nil || err.Error() != want {
 		t.Errorf("got %v, want %s", err, want)
 	}
@@ -262,10 +264,10 @@ func TestSleepHookEndsWithItsTimeOrItsContext(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
 		defer cancel()
 		start, hook := time.Now(), &v1.LifecycleHandler{Sleep: &v1.SleepAction{Seconds: 5}}
-		if err := PostStartHook(ctx, nil, nil, nil, "", "", hook); err != nil || time.Since(start) != 5*time.Second {
+		if err := PostStartHook(ctx, nil, Target{}, hook); err != nil || time.Since(start) != 5*time.Second {
 			t.Errorf("first sleep: %v after %s", err, time.Since(start))
 		}
-		if err := PostStartHook(ctx, nil, nil, nil, "", "", hook); err == nil || time.Since(start) != 8*time.Second {
+		if err := PostStartHook(ctx, nil, Target{}, hook); err == nil || time.Since(start) != 8*time.Second {
 			t.Errorf("second sleep: %v after %s", err, time.Since(start))
 		}
 	})

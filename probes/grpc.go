@@ -23,7 +23,7 @@ func checkGRPC(ctx context.Context, t Target, action *v1.GRPCAction, timeout tim
 	}
 	conn, err := grpc.NewClient("passthrough:///"+addr,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithUserAgent(userAgent("probe")),
+		grpc.WithUserAgent(t.userAgent("probe")),
 		grpc.WithMaxHeaderListSize(maxHeaders),
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return dial(ctx, addr) }))
 	if err != nil {

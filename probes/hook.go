@@ -29,18 +29,18 @@ var largeReplyHooks sync.Map
 
 // PostStartHook runs a postStart handler until it finishes or ctx ends. The
 // error can hold the command's output, so it is not fit for an event.
-func PostStartHook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
-	return runHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h, func(ctx context.Context) error {
-		return execPostStart(ctx, runtime, pod.UID, containerID, h.Exec.Command)
+func PostStartHook(ctx context.Context, runtime Runtime, t Target, h *v1.LifecycleHandler) error {
+	return runHook(ctx, t, h, func(ctx context.Context) error {
+		return execPostStart(ctx, runtime, t.Pod.UID, t.ContainerID, h.Exec.Command)
 	})
 }
 
 // PreStopHook runs a preStop handler. A pod's preStop hooks run concurrently and gRPC buffers each reply
 // whole, so a reply over smallReplyLimit is dropped. It still shows that the hook has finished, which is all
 // that termination needs.
-func PreStopHook(ctx context.Context, runtime Runtime, pod *v1.Pod, c *v1.Container, containerID, podIP string, h *v1.LifecycleHandler) error {
-	return runHook(ctx, Target{Pod: pod, Container: c, PodIP: podIP}, h, func(ctx context.Context) error {
-		err := execHook(ctx, runtime, containerID, h.Exec.Command, grpc.MaxCallRecvMsgSize(smallReplyLimit))
+func PreStopHook(ctx context.Context, runtime Runtime, t Target, h *v1.LifecycleHandler) error {
+	return runHook(ctx, t, h, func(ctx context.Context) error {
+		err := execHook(ctx, runtime, t.ContainerID, h.Exec.Command, grpc.MaxCallRecvMsgSize(smallReplyLimit))
 		if status.Code(err) == codes.ResourceExhausted {
 			return nil
 		}

@@ -11,8 +11,6 @@ import (
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
-
-	"keelson/internal/version"
 )
 
 const (
@@ -67,7 +65,7 @@ func newRequest(ctx context.Context, t Target, action *v1.HTTPGetAction, purpose
 	}
 	// A spec overrides these defaults, or removes one by giving it an empty value.
 	if request.Header.Values("User-Agent") == nil {
-		request.Header.Set("User-Agent", userAgent(purpose))
+		request.Header.Set("User-Agent", t.userAgent(purpose))
 	}
 	if accept := request.Header.Values("Accept"); accept == nil {
 		request.Header.Set("Accept", "*/*")
@@ -79,8 +77,8 @@ func newRequest(ctx context.Context, t Target, action *v1.HTTPGetAction, purpose
 }
 
 // userAgent returns stock's, such as kube-probe/1.34, which servers use to keep probes out of their logs.
-func userAgent(purpose string) string {
-	return "kube-" + purpose + "/" + version.Oldest.String()
+func (t Target) userAgent(purpose string) string {
+	return "kube-" + purpose + "/" + t.Release.Release().String()
 }
 
 // send makes a request on connections of its own, which end with its context.

@@ -14,6 +14,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
+
+	"keelson/internal/version"
 )
 
 // A Kind is one of a container's three probes.
@@ -47,6 +49,8 @@ type Target struct {
 	// Adopted is the last published status of a container that was already running when the agent started. It
 	// holds until a probe reaches its failure threshold.
 	Adopted Result
+	// Release goes into the User-Agent.
+	Release *version.Current
 
 	// large is set by the scheduler.
 	large *largeReplies

@@ -35,11 +35,11 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 		plan.RunSandbox:      &actions.RunSandbox{Runtime: runtime, Sandbox: sandbox, Node: d.Node, Cgroups: d.Cgroups, Events: events, Metrics: metrics},
 		plan.Start: &actions.Start{
 			Runtime: runtime, Config: container, SocketHook: exempt, BeforeStart: d.Resources.Started,
-			Events: events, Metrics: metrics, LogLinksDir: d.LogLinksDir, RuntimeChanged: runtimeChanged,
+			Events: events, Metrics: metrics, LogLinksDir: d.LogLinksDir, Release: d.Gates.Current, RuntimeChanged: runtimeChanged,
 		},
 		plan.ExemptFromSocketHook: exempt,
 		plan.Resize:               &actions.Resize{Runtime: runtime, NodeSpec: d.nodeSpec, AdjustResources: d.Resources.Adjust},
-		plan.PreStop:              &actions.PreStop{Runtime: runtime, Events: events},
+		plan.PreStop:              &actions.PreStop{Runtime: runtime, Events: events, Release: d.Gates.Current},
 		plan.Stop:                 &actions.Stop{Runtime: runtime, Events: events},
 		plan.StopSandbox:          &actions.StopSandbox{Runtime: runtime, Events: events},
 		plan.RemoveContainer:      removeContainer,

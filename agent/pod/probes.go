@@ -10,11 +10,12 @@ import (
 	"keelson/agent/pod/status"
 	"keelson/cri"
 	"keelson/internal/podspec"
+	"keelson/internal/version"
 	"keelson/probes"
 )
 
 // syncProbes has the pod's running containers probed, and copies the results into the state.
-func syncProbes(s *plan.State, prober Probes, hostIPs []string, wake func()) {
+func syncProbes(s *plan.State, prober Probes, hostIPs []string, release *version.Current, wake func()) {
 	podIP := s.Last.PodIP
 	if ips := status.PodIPs(s, hostIPs); len(ips) > 0 {
 		podIP = ips[0]
@@ -26,7 +27,7 @@ func syncProbes(s *plan.State, prober Probes, hostIPs []string, wake func()) {
 			// After a restart of the agent, the probes start from the results in the last status.
 			last := lastStatusOf(s, instance)
 			targets = append(targets, probes.Target{
-				Pod: s.Pod, Container: c, ContainerID: instance.ID, PodIP: podIP, StartedAt: instance.StartedAt,
+				Pod: s.Pod, Container: c, ContainerID: instance.ID, PodIP: podIP, StartedAt: instance.StartedAt, Release: release,
 				Adopted: probes.Result{Started: ptr.Deref(last.Started, false), Ready: last.Ready},
 			})
 		}

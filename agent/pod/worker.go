@@ -154,7 +154,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 	abandonPostStartHooks(s)
 	w.monitor.sync(ctx, s)
 	recoverActuated(s, w.deps.Checkpoints, w.firstSeen)
-	syncProbes(s, w.deps.Probes, w.deps.Node.IPs(), w.wake.Send)
+	syncProbes(s, w.deps.Probes, w.deps.Node.IPs(), w.deps.Gates.Current, w.wake.Send)
 	w.dispatcher.readProgress(s)
 
 	// Plan.

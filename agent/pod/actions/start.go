@@ -15,6 +15,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/cri/spec"
+	"keelson/internal/version"
 	"keelson/probes"
 )
 
@@ -28,6 +29,7 @@ type Start struct {
 	Events      Events
 	Metrics     *Metrics
 	LogLinksDir string
+	Release     *version.Current
 	// RuntimeChanged asks for a pod to be read from the runtime again.
 	RuntimeChanged func(types.UID)
 }
@@ -152,7 +154,7 @@ func HasPostStart(c *v1.Container) bool { return c.Lifecycle != nil && c.Lifecyc
 // postStart runs an instance's hook, and returns its error message, or "".
 func (a *Start) postStart(ctx context.Context, r Request, id string) (failure string) {
 	c := r.container()
-	err := probes.PostStartHook(ctx, a.Runtime, r.Pod, c, id, r.Pod.Status.PodIP, c.Lifecycle.PostStart)
+	err := probes.PostStartHook(ctx, a.Runtime, r.hookTarget(id, a.Release), c.Lifecycle.PostStart)
 	// A hook that the agent's shutdown interrupted stays marked, so that the next agent runs it again.
 	if err == nil || r.AgentCtx.Err() == nil {
 		r.Dir.UnmarkPostStart(c.Name)
