@@ -29,9 +29,10 @@ func (f *fixture) pushOwn(repository string) string {
 
 func (f *fixture) addLogin(secret string) {
 	f.Helper()
+	login := fmt.Sprintf(`{"username":%q,"password":%q,"email":"a@example.com"}`, registry.User, registry.Password)
 	_, err := client.CoreV1().Secrets(f.NS).Create(f.Ctx, &v1.Secret{
 		ObjectMeta: metav1.ObjectMeta{Name: secret}, Type: v1.SecretTypeDockerConfigJson,
-		StringData: map[string]string{v1.DockerConfigJsonKey: fmt.Sprintf(`{"auths":{"registry.lab":{"username":%q,"password":%q,"email":"a@example.com"}}}`, registry.User, registry.Password)},
+		StringData: map[string]string{v1.DockerConfigJsonKey: fmt.Sprintf(`{"auths":{"registry.lab":%s,"https://index.docker.io/v1/":%[1]s}}`, login)},
 	}, metav1.CreateOptions{})
 	f.Must(err)
 }
@@ -109,7 +110,8 @@ func TestEitherAgentReadsTheOthersRecordsOfPulls(t *testing.T) {
 	f.addLogin("copy")
 	stock := lab.Agent{Kind: lab.Stock, NoProxy: true, Config: "featureGates: {KubeletEnsureSecretPulledImages: true}"}
 	for i, next := range []lab.Agent{stock, {Kind: lab.Keelson}} {
-		image := f.pushOwn(fmt.Sprint("private/shared", i))
+		// Stock's releases differ in how they record a name that has no registry.
+		image := strings.TrimPrefix(f.pushOwn(fmt.Sprint("private/shared", i)), "registry.lab/")
 		f.Start(podWithPolicy(fmt.Sprint("owner", i), node2, image, v1.PullIfNotPresent, "login"))
 		f.StopAgent(node2, syscall.SIGTERM)
 		f.Must(node2.Start(f.Ctx, next))
