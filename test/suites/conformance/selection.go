@@ -114,7 +114,9 @@ func needsZones(spec string) bool {
 
 func isConformance(spec string) bool { return strings.Contains(spec, "[Conformance]") }
 
-func needsMockDriver(spec string) bool { return strings.Contains(spec, "CSI Mock") }
+func needsMockDriver(spec string) bool {
+	return strings.Contains(spec, "CSI Mock") || strings.Contains(spec, "MutableCSINodeAllocatableCount")
+}
 
 func needsDRADriver(spec string) bool { return strings.Contains(spec, "[DRA]") }
 

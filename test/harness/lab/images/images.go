@@ -58,6 +58,8 @@ func Build(ctx context.Context, cache programs.Cache, suite bool) error {
 	if suite {
 		const regression = "regression-issue-74839"
 		web := entrypoint("/agnhost", "test-webserver")
+		// The specs of image volumes read this file of the real image's base.
+		alpine := registry.Layer{"etc/os-release": {Text: "NAME=\"Stand-in for Alpine Linux\"\n", Mode: 0o644}}
 		setuid := registry.Layer{"usr/local/bin/nnp": {Source: p.find("nonewprivs"), Mode: 0o6755}}
 		all = append(all, []image{
 			{"authenticated-image-pulling/alpine:3.7", shell, on(busybox)},
@@ -68,7 +70,7 @@ func Build(ctx context.Context, cache programs.Cache, suite bool) error {
 			{e2e + "glibc-dns-testing:2.1.1", shell, on(busybox, tools, coredns)},
 			{e2e + "ipc-utils:1.3", shell, on(busybox, p.hostPrograms("ipcmk", "ipcs", "ipcrm"))},
 			{e2e + "jessie-dnsutils:1.7", shell, on(busybox, tools, coredns)},
-			{e2e + "kitten:1.7", web, on(busybox, tools, coredns, agnhost, p.upstreamFiles("kitten/html/*"))},
+			{e2e + "kitten:1.7", web, on(busybox, tools, coredns, agnhost, p.upstreamFiles("kitten/html/*"), alpine)},
 			{e2e + "nautilus:1.7", web, on(busybox, tools, coredns, agnhost, p.upstreamFiles("nautilus/html/*"))},
 			{e2e + "nonewprivs:1.3", registry.Config{Cmd: []string{"nnp"}}, on(busybox, setuid)},
 			{e2e + regression + ":1.2", entrypoint("/" + regression), on(p.program(regression, regression))},
