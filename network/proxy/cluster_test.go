@@ -18,7 +18,7 @@ func TestWhatIsServedFollowsTheGatesAndTheRelease(t *testing.T) {
 	const endpoints = `{metadata: {labels: {kubernetes.io/service-name: web}}, addressType: IPv4, ports: [{port: 8}], endpoints: [
   {addresses: [10.0.0.1], hints: {forNodes: [{name: here}]}}, {addresses: [10.0.0.2], hints: {forNodes: [{name: there}]}}]}`
 	const nearest, all = "10.96.0.1:1 192.0.2.1:1 ", "10.96.0.1:2 192.0.2.1:2 "
-	for _, test := range []struct{ gates, labels, in34, in35 string }{
+	for _, test := range []struct{ gates, labels, in34, in36 string }{
 		{"", "", nearest, nearest},
 		{"", v1.IsHeadlessService + `: ""`, "and a problem", nearest},
 		{"AllowServiceExternalIPs=false", "", "10.96.0.1:1 and a problem", "10.96.0.1:1 and a problem"},
@@ -38,7 +38,7 @@ func TestWhatIsServedFollowsTheGatesAndTheRelease(t *testing.T) {
 			go func() { _ = c.followGates(t.Context()) }()
 			c.onService(nil, &svc)
 			c.onSlice(nil, &slice)
-			for _, want := range []string{test.in34, test.in35} {
+			for _, want := range []string{test.in34, test.in36} {
 				synctest.Wait()
 				c.takeChanges()
 				got := ""
@@ -51,7 +51,7 @@ func TestWhatIsServedFollowsTheGatesAndTheRelease(t *testing.T) {
 				if got != want {
 					t.Errorf("%+v: in %s, the addresses and their numbers of backends are %q", test, release.Release(), got)
 				}
-				release.Set(35)
+				release.Set(36)
 			}
 		})
 	}

@@ -24,6 +24,7 @@ import (
 
 	"keelson/internal/ipfamily"
 	"keelson/internal/kube"
+	"keelson/internal/version"
 	"keelson/network/proxy/dataplanetest"
 	"keelson/network/proxy/service"
 )
@@ -153,7 +154,7 @@ func TestAProxyFromStartToCleanup(t *testing.T) {
 	t.Log("It waits for its port, the API server and its rights, and says so")
 	held, err := net.Listen("tcp", ":10256")
 	must(t, err)
-	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here"})
+	proxy, err := New(Options{ConfigFile: writeFile(t, proxyConfig), Connection: connection(t, kubeconfig), NodeName: "here", Release: version.NewCurrent(version.Oldest)})
 	must(t, err)
 	proxy.checkpointFile = filepath.Join(t.TempDir(), "answers")
 	ctx, stop := context.WithCancel(t.Context())
