@@ -38,20 +38,18 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 	steps.Report(ctx, "waiting for the volume to be attached (VolumeAttachment %s)", name)
 	var noRoom error
 	for round := 1; ctx.Err() == nil && time.Since(began) < waitLimit; round++ {
-		// A driver's CSIDriver may be created after its first pod.
-		settings, err := v.options.Objects.CSIDriver(ctx, volume.driver)
-		if err != nil {
+		if required, err := p.needsAttachment(ctx); !required {
 			return nil, err
-		}
-		required := p.request.PV != nil && (settings == nil || ptr.Deref(settings.AttachRequired, true))
-		if v.tracker.setAttachable(volume, required); !required {
-			return nil, nil
 		}
 		// Until the Node lists the volume, reading the VolumeAttachment can only explain the delay, so do
 		// it only in rounds 1, 2, 4, 8...
 		listed := v.awaitNodeStatus(ctx, volume, true)
 		if !listed && bits.OnesCount(uint(round)) != 1 {
 			continue
+		}
+		// Once the volume is staged it stays in use, so an attachment that the controller no longer wants would stay too.
+		if required, err := p.needsAttachment(ctx); !required {
+			return nil, err
 		}
 		attachment, err := v.options.Objects.VolumeAttachment(ctx, name)
 		if cause = checkAttached(attachment, p.request.PV, err); cause == nil && listed {
@@ -78,6 +76,19 @@ func (p *PublishedVolume) awaitAttachment(ctx context.Context) (publishContext m
 		}
 	}
 	return nil, cmp.Or(ctx.Err(), fmt.Errorf("still waiting for the volume to be attached (VolumeAttachment %s): %w", name, cause))
+}
+
+// needsAttachment reports whether the controller attaches the volume, and records that for volumesInUse. The answer may
+// change while a pod waits: a CSIDriver may be created after its first pod, or be replaced.
+func (p *PublishedVolume) needsAttachment(ctx context.Context) (bool, error) {
+	volume := p.request.volumeID()
+	settings, err := p.volumes.options.Objects.CSIDriver(ctx, volume.driver)
+	if err != nil {
+		return false, err
+	}
+	required := p.request.PV != nil && (settings == nil || ptr.Deref(settings.AttachRequired, true))
+	p.volumes.tracker.setAttachable(volume, required)
+	return required, nil
 }
 
 // awaitNodeStatus waits up to recheckInterval until the Node lists the volume as attached and in use, or

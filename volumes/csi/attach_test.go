@@ -23,9 +23,12 @@ type attacher struct {
 	// before is the VolumeAttachment until then, or nil.
 	before *storagev1.VolumeAttachment
 	reads  int
+	// needlessAt, unless it is zero, is when a CSIDriver appears that needs no attachment.
+	needlessAt time.Time
+	inUse      []v1.UniqueVolumeName
 }
 
-func (*attacher) SetVolumesInUse([]v1.UniqueVolumeName) {}
+func (a *attacher) SetVolumesInUse(names []v1.UniqueVolumeName) { a.inUse = names }
 
 func (a *attacher) Await(ctx context.Context, test func(*v1.Node) bool) error {
 	for {
@@ -47,7 +50,10 @@ func (a *attacher) Await(ctx context.Context, test func(*v1.Node) bool) error {
 	}
 }
 
-func (*attacher) CSIDriver(context.Context, string) (*storagev1.CSIDriverSpec, error) {
+func (a *attacher) CSIDriver(context.Context, string) (*storagev1.CSIDriverSpec, error) {
+	if !a.needlessAt.IsZero() && time.Now().After(a.needlessAt) {
+		return &storagev1.CSIDriverSpec{AttachRequired: new(false)}, nil
+	}
 	return nil, nil
 }
 
@@ -90,6 +96,23 @@ func TestAPodWaitsForItsAttachmentAndSaysWhy(t *testing.T) {
 			got := fmt.Sprint(p.awaitAttachment(t.Context()))
 			if took := time.Since(began); !strings.Contains(got, row.want) || took != row.took || a.reads != row.reads || len(events.Events) != row.events {
 				t.Errorf("%s: got %s after %s, %d reads and %d events, want %+v", name, got, took, a.reads, len(events.Events), row)
+			}
+		})
+	}
+}
+
+func TestAnAttachmentThatBecomesNeedlessIsGivenUpUnlessItIsMounted(t *testing.T) {
+	for _, mounted := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			attached := time.Now().Add(2 * time.Second)
+			a := &attacher{listedAt: attached, attachedAt: attached, needlessAt: attached.Add(-time.Second)}
+			v := New(Options{RootDir: t.TempDir(), Objects: a, Node: a, Metrics: prometheus.NewRegistry()})
+			r := Request{Pod: &v1.Pod{}, PV: &v1.PersistentVolume{}}
+			r.PV.Spec.CSI = &v1.CSIPersistentVolumeSource{Driver: "driver", VolumeHandle: "handle"}
+			v.tracker.startReporting(&v1.Node{})
+			v.tracker.setPodMount(podMount{pod: "other"}, podMountState{volumeID: r.volumeID(), mayBePublished: mounted})
+			if _, err := (&PublishedVolume{volumes: v, request: r}).awaitAttachment(t.Context()); err != nil || (len(a.inUse) > 0) != mounted {
+				t.Errorf("mounted %t: volumesInUse is %q, and the error %v", mounted, a.inUse, err)
 			}
 		})
 	}

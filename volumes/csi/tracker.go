@@ -84,13 +84,30 @@ func (t *tracker) startReporting(stored *v1.Node) {
 	})
 }
 
+// setAttachable decides whether volumesInUse lists a volume. One that is listed and may be mounted stays listed, or it
+// would be detached from under its pods.
 func (t *tracker) setAttachable(volume volumeID, attachable bool) {
 	t.update(func() {
-		name := volume.uniqueName()
-		if t.attachable.Delete(name); attachable {
+		if name := volume.uniqueName(); attachable {
 			t.attachable.Insert(name)
+		} else if t.attachable.Has(name) && !t.mayBeMountedLocked(volume) {
+			t.attachable.Delete(name)
 		}
 	})
+}
+
+func (t *tracker) mayBeMountedLocked(volume volumeID) bool {
+	for _, state := range t.podMounts {
+		if state.mayBePublished && state.volumeID == volume {
+			return true
+		}
+	}
+	for g := range t.globalMounts {
+		if g.volumeID == volume {
+			return true
+		}
+	}
+	return false
 }
 
 // addPodMount records that a pod needs a volume, and returns the pod mount's state. An existing pod mount keeps its
