@@ -42,6 +42,9 @@ type Config struct {
 	// Kubeconfig is empty on a node that runs static pods alone.
 	Kubeconfig, BootstrapKubeconfig string
 	RootDir, CertDir                string
+	// LockFile is held while the daemon runs. With ExitOnLockContention, the daemon stops when another process opens it.
+	LockFile             string
+	ExitOnLockContention bool
 	// RuntimeCgroup is the container runtime's cgroup, whose usage is reported.
 	RuntimeCgroup string
 

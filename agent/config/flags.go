@@ -48,6 +48,8 @@ func (l *loader) flags(c *Config) []flag {
 		option("image-credential-provider-bin-dir", "the folder of credential provider plugins", text(&c.ImageCredentialProviderBinDir)),
 		option("image-credential-provider-config", "a CredentialProviderConfig", text(&c.ImageCredentialProviderConfig)),
 		option("kubeconfig", "how to reach the API server; without it, only static pods run", text(&c.Kubeconfig)),
+		option("lock-file", "a file to lock before the start; Keelson waits while another process holds it", text(&c.LockFile)),
+		option("exit-on-lock-contention", "stop when another process opens --lock-file", toggle(&c.ExitOnLockContention)),
 		option("node-ip", "the node's address, or one of each family; 0.0.0.0 or :: picks a family", l.nodeAddresses(&c.NodeIPs)),
 		option("node-labels", "labels to register the Node with", labels(&c.NodeLabels)),
 		option("root-dir", "the folder for pods' volumes and state", text(&c.RootDir)),
@@ -164,9 +166,7 @@ func (l *loader) flags(c *Config) []flag {
 		sets("volume-stats-agg-period", "volumeStatsAggPeriod", duration(&c.VolumeStatsAggPeriod)),
 
 		// Stock's flags for things that Keelson does differently or not at all.
-		ignore("exit-on-lock-contention", toggle(new(bool))),
 		ignore("experimental-mounter-path", text(new(string))),
-		ignore("lock-file", text(new(string))),
 		ignore("maximum-dead-containers", number(new(int64))),
 		ignore("maximum-dead-containers-per-container", number(new(int64))),
 		ignore("minimum-container-ttl-duration", duration(new(metav1.Duration))),

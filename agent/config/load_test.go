@@ -145,8 +145,8 @@ func TestAFileWorksAsPeopleSaveIt(t *testing.T) {
 
 func TestWhatHasNoEffectIsNamed(t *testing.T) {
 	file := write(t, t.TempDir(), "c.yaml", header+"maxpods: 3\nauthorization: {mod: x}\nfeatureGates: {Odd: true}\nlogging: {vmodule: [{filePattern: a, verbosity: 1}]}\n")
-	_, warnings := load(t, "--config", file, "--lock-file=/x")
-	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, `"Odd"`, "c.yaml: logging.vmodule", "--lock-file"} {
+	_, warnings := load(t, "--config", file, "--experimental-mounter-path=/x")
+	for _, want := range []string{`"maxpods"`, `"authorization.mod"`, `"Odd"`, "c.yaml: logging.vmodule", "--experimental-mounter-path"} {
 		if !strings.Contains(warnings, want) {
 			t.Errorf("no %s in:\n%s", want, warnings)
 		}

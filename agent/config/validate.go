@@ -38,6 +38,9 @@ func (l *loader) validate(c *Config) error {
 }
 
 func (v *validator) identity(c *Config) {
+	if c.ExitOnLockContention && c.LockFile == "" {
+		v.errs = append(v.errs, errors.New("--exit-on-lock-contention needs --lock-file"))
+	}
 	v.syntax("the node's name (--hostname-override)", c.NodeName, validation.IsDNS1123Subdomain)
 	for _, key := range slices.Sorted(maps.Keys(c.NodeLabels)) {
 		v.syntax("--node-labels", key, validation.IsQualifiedName)

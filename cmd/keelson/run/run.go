@@ -40,6 +40,18 @@ func Main(ctx context.Context, args []string, usage string, out io.Writer) error
 	for _, warning := range warnings {
 		slog.Warn(warning)
 	}
+	if cfg.LockFile != "" {
+		release, err := lock.Wait(ctx, cfg.LockFile)
+		if err != nil {
+			return fmt.Errorf("--lock-file: %w", err)
+		}
+		defer release()
+	}
+	if cfg.ExitOnLockContention {
+		if ctx, err = lock.UntilWanted(ctx, cfg.LockFile); err != nil {
+			return fmt.Errorf("--exit-on-lock-contention: watch %s: %w", cfg.LockFile, err)
+		}
+	}
 	release, err := lock.RootDir(ctx, cfg.RootDir)
 	if err != nil {
 		return err
