@@ -98,7 +98,9 @@ func KernelHostname(pod *v1.Pod, clusterDomain string) (string, error) {
 	}
 	fqdn := hostname + "." + domain
 	if len(fqdn) > maxKernelHostname {
-		return "", fmt.Errorf("setHostnameAsFQDN: FQDN %s is too long (%d characters is the max, %d characters requested)", fqdn, maxKernelHostname, len(fqdn))
+		// The event has stock's words.
+		return "", fmt.Errorf("failed to construct FQDN from pod hostname and cluster domain, FQDN %s is too long (%d characters is the max, %d characters requested)",
+			fqdn, maxKernelHostname, len(fqdn))
 	}
 	return fqdn, nil
 }
