@@ -45,7 +45,10 @@ echo '{"kind": "CredentialProviderResponse", "apiVersion": "credentialprovider.k
   "auth": {"gcr.io": {"username": "` + registry.User + `", "password": "` + registry.Password + `"}}}'
 `
 	// Specs reserve huge pages wherever the kernel offers them, and those would be the host's.
+	// User namespaces need one /sys with nothing mounted over it.
 	hideHugePages = `
+mkdir /run/sys
+mount -t sysfs sysfs /run/sys
 for dir in /sys/kernel/mm/hugepages /sys/devices/system/node/node*/hugepages; do
 	if [ -d "$dir" ]; then mount -t tmpfs -o ro tmpfs "$dir"; fi
 done`
