@@ -46,6 +46,9 @@ func conditions(status *v1.PodStatus, s *plan.State, resize Resize) []v1.PodCond
 		if c.Type == v1.PodResizeInProgress {
 			c.ObservedGeneration = resize.AllocatedGeneration
 		}
+		if c.Type == v1.AllContainersRestarting {
+			c.ObservedGeneration = 0 // as in stock: it follows from an exit, and not from the spec
+		}
 		if last := podspec.Condition(s.Last.Conditions, c.Type); last != nil && last.Status == c.Status {
 			c.LastTransitionTime = last.LastTransitionTime
 		}

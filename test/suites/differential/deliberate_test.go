@@ -36,6 +36,11 @@ func deliberates() []deliberate {
 			field, found := strings.CutPrefix(d.path, "status.conditions[PodReadyToStartContainers].")
 			return found && (field == "reason" || field == "message") && d.stock == absent
 		}},
+		{"`status.resources`", func(d difference, _ facts) bool {
+			// Which amounts stock lists depends on the phase that it last read back. Those that both list must agree.
+			const noLimitOnCgroupV1 = "9007199254740988Ki"
+			return strings.HasPrefix(d.path, "status.resources") && (d.stock == absent || d.keelson == absent || d.stock == noLimitOnCgroupV1)
+		}},
 		{"the real exit", func(d difference, stock facts) bool {
 			container, _, found := strings.Cut(d.path, ".lastState.terminated.")
 			return found && stock[container+".lastState.terminated.reason"] == "RestartingAllContainers" && d.keelson != absent ||
