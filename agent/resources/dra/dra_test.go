@@ -210,6 +210,7 @@ func TestTheEndOfOneInstanceLeavesTheOther(t *testing.T) {
 type fakeSlices struct {
 	mu      sync.Mutex
 	drivers sets.Set[string]
+	created map[string]time.Time
 }
 
 func (f *fakeSlices) left() []string {
@@ -221,7 +222,9 @@ func (f *fakeSlices) left() []string {
 func (f *fakeSlices) List(context.Context, metav1.ListOptions) (*resourcev1.ResourceSliceList, error) {
 	list := &resourcev1.ResourceSliceList{}
 	for _, name := range f.left() {
-		list.Items = append(list.Items, resourcev1.ResourceSlice{Spec: resourcev1.ResourceSliceSpec{Driver: name}})
+		list.Items = append(list.Items, resourcev1.ResourceSlice{
+			ObjectMeta: metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(f.created[name])}, Spec: resourcev1.ResourceSliceSpec{Driver: name},
+		})
 	}
 	return list, nil
 }
@@ -263,6 +266,18 @@ func TestOnlyADriverThatStaysAwayLosesItsSlices(t *testing.T) {
 		after(time.Hour, "restarts")
 		d.setConnected(restarts, false)
 		after(wipeDelay, []string{}...)
+	})
+}
+
+func TestADriverThatHasJustPublishedHasTimeToRegister(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		stored := &fakeSlices{drivers: sets.New("starting"), created: map[string]time.Time{"starting": time.Now().Add(wipeDelay - time.Second)}}
+		d := newDrivers(Options{NodeName: "node1", Slices: stored, Metrics: prometheus.NewRegistry()})
+		go func() { _ = d.wipeAbsent(t.Context()) }()
+		time.Sleep(2*wipeDelay - 2*time.Second)
+		same(t, stored.left(), []string{"starting"})
+		time.Sleep(2 * time.Second)
+		same(t, stored.left(), []string{})
 	})
 }
 

@@ -9,7 +9,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/writes"
 )
@@ -42,8 +41,8 @@ func (d *Drivers) wipeAbsent(ctx context.Context) error {
 	}
 }
 
-// wipe deletes the slices of each driver that has been absent for wipeDelay. It returns the time
-// until the next driver is due, or zero.
+// wipe deletes the slices of each driver that has been absent for wipeDelay, and has made none in that time.
+// It returns the time until the next driver is due, or zero.
 func (d *Drivers) wipe(ctx context.Context) (again time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
@@ -54,13 +53,16 @@ func (d *Drivers) wipe(ctx context.Context) (again time.Duration, err error) {
 	} else if err != nil {
 		return 0, err
 	}
-	names := sets.New[string]()
+	// A driver that is starting publishes its slices a moment before it registers.
+	published := map[string]time.Time{}
 	for i := range list.Items {
-		names.Insert(list.Items[i].Spec.Driver)
+		if slice := &list.Items[i]; !slice.CreationTimestamp.Time.Before(published[slice.Spec.Driver]) {
+			published[slice.Spec.Driver] = slice.CreationTimestamp.Time
+		}
 	}
-	for name := range names {
+	for name, createdAt := range published {
 		d.mu.Lock()
-		i, left := d.newest(name), time.Until(d.disconnectedAt[name].Add(wipeDelay))
+		i, left := d.newest(name), max(time.Until(d.disconnectedAt[name].Add(wipeDelay)), time.Until(createdAt.Add(wipeDelay)))
 		present := i != nil && i.connected
 		d.mu.Unlock()
 		switch {
