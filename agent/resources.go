@@ -9,9 +9,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	resourcev1 "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
@@ -51,10 +49,7 @@ func (b *builder) resourceClaims() (*dra.Claims, error) {
 		return nil, nil
 	}
 	claims, err := dra.New(dra.Options{
-		Dir: b.cfg.RootDir, NodeName: b.cfg.NodeName, Slices: b.client.ResourceSlices(),
-		Claim: func(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
-			return b.client.ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
-		},
+		Dir: b.cfg.RootDir, NodeName: b.cfg.NodeName, Slices: b.client.ResourceSlices(), Claim: b.objects.ResourceClaim,
 		Containers: b.allContainers, Refresh: b.pool.Refresh, StatusChanged: b.pool.StatusChanged, Gates: b.cfg.Gates, Metrics: b.metrics,
 	})
 	if err != nil {
