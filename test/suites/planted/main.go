@@ -37,8 +37,8 @@ func bugs() []bug {
 		"instance.ImageRef, int32(len(instances)-1)",
 	}, {
 		"a pod is reported as ended while it is stopping", "final phases", "agent/pod/status/status.go",
-		"if termination != nil && (s.Stopped() || podspec.IsTerminal(s.Last.Phase)) {",
-		"if termination != nil {",
+		"if termination != nil && (",
+		"if termination != nil && (true || ",
 	}, {
 		"a forced deletion does not wait for the containers", "held while running", "agent/pod/plan/terminate.go",
 		"!stopped || p.busy(",
