@@ -242,7 +242,9 @@ func (f fixture) awaitExpanded(v *volume, pod *v1.Pod) {
 		claim, err := f.Client.CoreV1().PersistentVolumeClaims(f.NS).Get(f.Ctx, v.Claim, metav1.GetOptions{})
 		f.Must(err)
 		s := claim.Status
-		return labtest.Want(s.Capacity.Storage().Value() == v.MiB<<20 && len(s.Conditions)+len(s.AllocatedResourceStatuses) == 0, "its status is %v", &s)
+		// From 1.37, a controller keeps this condition on every claim.
+		resizing := slices.ContainsFunc(s.Conditions, func(c v1.PersistentVolumeClaimCondition) bool { return c.Type != "Unused" })
+		return labtest.Want(s.Capacity.Storage().Value() == v.MiB<<20 && !resizing && len(s.AllocatedResourceStatuses) == 0, "its status is %v", &s)
 	})
 	// XFS keeps 64 MiB for its log.
 	check := fmt.Sprintf(`[ $(($(stat -f -c '%%b * %%S' /data) >> 20)) -ge %d ] && echo grown || df -m /data`, v.MiB-80)

@@ -45,7 +45,7 @@ func main() {
 	if *proxy != "" {
 		log.Fatal(relay(listener, strings.TrimPrefix(*proxy, "tcp://")))
 	}
-	server, mock := grpc.NewServer(grpc.UnaryInterceptor(record)), service.New(config)
+	server, mock := grpc.NewServer(grpc.ChainUnaryInterceptor(record, supplyDevice)), service.New(config)
 	csi.RegisterIdentityServer(server, mock)
 	csi.RegisterControllerServer(server, mock)
 	csi.RegisterNodeServer(server, mock)
@@ -62,6 +62,18 @@ func record(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle
 	text, _ := json.Marshal(call) // messages are plain data
 	fmt.Printf("gRPCCall: %s\n", text)
 	return reply, err
+}
+
+// supplyDevice lets a volume be mounted without a publish context, which the mock driver demands and the hostpath driver
+// does not. A node has none to give once a CSIDriver stops requiring attachment.
+func supplyDevice(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+	device := map[string]string{"device": "/dev/mock"}
+	if r, ok := request.(*csi.NodeStageVolumeRequest); ok && len(r.PublishContext) == 0 {
+		r.PublishContext = device
+	} else if r, ok := request.(*csi.NodePublishVolumeRequest); ok && len(r.PublishContext) == 0 {
+		r.PublishContext = device
+	}
+	return handle(ctx, request)
 }
 
 // relay pairs each client with one of the connections that the driver opens in advance.
