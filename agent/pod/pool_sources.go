@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/cri"
@@ -95,6 +96,14 @@ func (p *Pool) syncMirrorPods() {
 			sameName := func(pod *v1.Pod) bool { return podspec.Name(pod) == podspec.Name(mirror) }
 			return p.deps.Manifests.Holds(mirror.Namespace, mirror.Name) && !slices.ContainsFunc(static, sameName)
 		})
+		// One whose manifest has gone keeps its mirror pod until it has stopped, but gets no new one.
+		for uid, w := range p.workers {
+			if w.static && p.static[uid] == nil {
+				stopping := &v1.Pod{ObjectMeta: w.snapshot.Load().pod.ObjectMeta}
+				stopping.DeletionTimestamp = new(metav1.Now())
+				static = append(static, stopping)
+			}
+		}
 		p.deps.Manifests.Mirror(static, mirrors)
 	}
 }

@@ -241,7 +241,7 @@ func TestNothingIsStoppedUntilTheAPIHasSynced(t *testing.T) {
 
 func TestAnAPIPodCannotPoseAsAStaticOne(t *testing.T) {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}}}
-	if podspec.IsCritical(new(worker).withSource(pod)) {
+	if podspec.IsCritical((&worker{deps: &Dependencies{}}).withSource(pod)) {
 		t.Error("the pod's own annotation made it critical")
 	}
 }
@@ -254,5 +254,28 @@ func TestTheRuntimeMayBeListedTwiceBeforeThePoolRuns(t *testing.T) {
 	}
 	if workers := pool.allWorkers(); len(workers) > 0 {
 		t.Errorf("a pool that does not run has %d workers", len(workers))
+	}
+}
+
+// mirrored records the static pods that may have a mirror pod.
+type mirrored struct {
+	idle
+	static []*v1.Pod
+}
+
+func (m *mirrored) Mirror(static, _ []*v1.Pod) { m.static = static }
+
+func TestAStaticPodKeepsItsMirrorUntilItHasStopped(t *testing.T) {
+	pool, manifests, w := NewPool(), &mirrored{}, &worker{static: true}
+	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "1", Annotations: map[string]string{podspec.HashAnnotation: "a"}}}
+	w.snapshot.Store(&snapshot{pod: pod})
+	pool.deps, pool.apiSynced, pool.static, pool.workers["1"] = &Dependencies{Manifests: manifests}, true, map[types.UID]*v1.Pod{}, w
+	pool.syncMirrorPods()
+	if got := manifests.static; len(got) != 1 || got[0].Annotations[podspec.HashAnnotation] != "a" || got[0].DeletionTimestamp == nil || pod.DeletionTimestamp != nil {
+		t.Errorf("while it stops, got %v; want a copy that is marked as deleted", got)
+	}
+	delete(pool.workers, "1")
+	if pool.syncMirrorPods(); len(manifests.static) > 0 {
+		t.Errorf("after it has stopped, got %v", manifests.static)
 	}
 }
