@@ -50,8 +50,11 @@ func Build(ctx context.Context, cache programs.Cache, suite bool) error {
 		{e2e + "nonroot:1.4", registry.Config{Cmd: shell.Cmd, User: "1234"}, on(busybox)},
 		{e2e + "agnhost:2.56", entrypoint("/agnhost", "pause"), on(busybox, tools, coredns, agnhost)},
 	}
-	serve := registry.Config{Cmd: []string{"sh", "-c", "trap 'exit 0' TERM; mkdir -p /var/run; echo $$ >/var/run/nginx.pid; httpd -f -h /usr/local/apache2/htdocs & wait"}}
-	page := registry.Layer{"usr/local/apache2/htdocs/index.html": {Text: "<html><body><h1>It works!</h1></body></html>\n", Mode: 0o644}}
+	serve := registry.Config{Cmd: []string{"/usr/sbin/nginx"}} // specs look for a process of that name
+	page := registry.Layer{
+		"usr/sbin/nginx":                      {Text: "#!/bin/sh\ntrap 'exit 0' TERM\nmkdir -p /var/run\necho $$ >/var/run/nginx.pid\nhttpd -f -h /usr/local/apache2/htdocs &\nwait\n"},
+		"usr/local/apache2/htdocs/index.html": {Text: "<html><body><h1>It works!</h1></body></html>\n", Mode: 0o644},
+	}
 	for _, name := range []string{"httpd:2.4.38-4", "httpd:2.4.39-4", "nginx:1.14-4", "nginx:1.15-4"} {
 		all = append(all, image{e2e + name, serve, on(busybox, tools, page)})
 	}
