@@ -40,7 +40,7 @@ func (p *printer) ExecSync(_ context.Context, _ *rt.ExecSyncRequest, options ...
 
 func TestAPodsHooksHoldOneLargeReplyAtATime(t *testing.T) {
 	for name, c := range map[string]struct {
-		run             func(context.Context, Runtime, *v1.Pod, *v1.Container, string, string, *v1.LifecycleHandler) error
+		run             func(context.Context, Runtime, Target, *v1.LifecycleHandler) error
 		size            int
 		calls, failures int64
 		overlapped      bool
@@ -56,7 +56,7 @@ func TestAPodsHooksHoldOneLargeReplyAtATime(t *testing.T) {
 			var failures atomic.Int64
 			for range 3 {
 				hooks.Go(func() {
-					if c.run(t.Context(), runtime, &v1.Pod{}, &v1.Container{}, "c", "", handler) != nil {
+					if c.run(t.Context(), runtime, Target{Pod: &v1.Pod{}, ContainerID: "c"}, handler) != nil {
 						failures.Add(1)
 					}
 				})
