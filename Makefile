@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm test-old-iptables
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm test-old-iptables test-releases
 .PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
 .NOTPARALLEL:
 
@@ -77,6 +77,16 @@ conformance node-conformance: lab $(NEEDS_AGENT)
 # What takes minutes of waiting, or a long build of someone else's program.
 test-long: setup build test-old-iptables
 	go -C test test -count=1 -timeout=40m -p=2 $(call suites,outages takeover storage usage why) ./harness/csi/...
+
+# The releases after the oldest, which conda-forge lacks: each is built from its modules.
+LATER := 1.35.4 1.36.3 1.37.2
+test-releases: setup build
+	for version in $(LATER); do \
+		KUBERNETES_VERSION=$$version go -C test test -count=1 -timeout=60m ./suites/takeover -run TestABusyNode || exit 1; done
+	go -C test test -count=1 -timeout=30m ./suites/upgrade -run TestBusyNodesFollow -every-release
+	KUBERNETES_VERSION=$(lastword $(LATER)) go -C test test -count=1 -timeout=40m -p=1 $(call suites,cluster differential policies devices kubeadm)
+	KUBERNETES_VERSION=$(lastword $(filter-out $(lastword $(LATER)),$(LATER))) \
+		go -C test test -count=1 -timeout=25m ./suites/kubeadm -run TestInitJoin -upgrade-to=$(lastword $(LATER))
 
 test-old-iptables:
 	go -C test test -count=1 -timeout=20m ./suites/oldiptables
