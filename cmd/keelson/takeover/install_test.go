@@ -99,9 +99,11 @@ func TestUninstallRefusesAFlagThatStockLacksAndLeavesNoSecrets(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f.unit = stock + "\n"
 		must(t, f.install(t.Context(), false))
-		f.unit = stock + " --offline-restart\n"
-		if err := f.uninstall(false); err == nil || !strings.Contains(err.Error(), "--offline-restart") {
-			t.Errorf("with the flag: got %v", err)
+		for flag, value := range map[string]string{"--offline-restart": "true", "--kubernetes-release": "1.35"} {
+			f.unit = stock + " " + flag + "=" + value + "\n"
+			if err := f.uninstall(false); err == nil || !strings.Contains(err.Error(), flag) {
+				t.Errorf("with %s: got %v", flag, err)
+			}
 		}
 		f.unit = stock + "\n"
 		must(t, f.uninstall(false))

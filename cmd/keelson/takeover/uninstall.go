@@ -28,8 +28,8 @@ func uninstall(ctx context.Context, h host, o options, out io.Writer) error {
 			return fmt.Errorf("nothing was changed: install the stock kubelet first: %w", err)
 		}
 	}
-	if s.cfg != nil && (s.cfg.ProxyConfig+s.cfg.ProxyMode+s.cfg.PodNetwork != "" || s.cfg.OfflineRestart) {
-		return errors.New("nothing was changed: stock would not start with --proxy-config, --proxy-mode, --pod-network or --offline-restart; remove that from the unit's flags")
+	if s.cfg != nil && (s.cfg.ProxyConfig+s.cfg.ProxyMode+s.cfg.PodNetwork != "" || s.cfg.OfflineRestart || s.cfg.PinnedRelease != 0) {
+		return errors.New("nothing was changed: stock would not start with --proxy-config, --proxy-mode, --pod-network, --offline-restart or --kubernetes-release; remove that from the unit's flags")
 	}
 	if err := runSteps(ctx, out, o.dryRun, s.rollbackSteps()); err != nil {
 		return fmt.Errorf("%w\nrun \"keelson uninstall\" again to finish", err)
