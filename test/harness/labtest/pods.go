@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -143,7 +144,8 @@ func Restarted(container string, times int32) func(*v1.Pod) bool {
 	return func(pod *v1.Pod) bool { return IsReady(pod) && StatusOf(pod, container).RestartCount == times }
 }
 
-// AssertUndisturbed checks that every version of a pod since before was Ready, with the same containers.
+// AssertUndisturbed checks that every version of a pod since before was Ready, with the same containers. An API
+// server that has restarted has lost those versions: then the last must have been Ready since the same time.
 func (f *Fixture) AssertUndisturbed(before *v1.Pod) {
 	f.Helper()
 	last := f.Get(before.Name)
@@ -156,7 +158,12 @@ func (f *Fixture) AssertUndisturbed(before *v1.Pod) {
 		event := <-w.ResultChan()
 		var ok bool
 		if pod, ok = event.Object.(*v1.Pod); !ok {
-			f.Fatalf("the history of pod %s ends early: %v", before.Name, event.Object)
+			if !apierrors.IsResourceExpired(apierrors.FromObject(event.Object)) {
+				f.Fatalf("the history of pod %s ends early: %v", before.Name, event.Object)
+			}
+			if pod = last; !readySince(pod).Equal(readySince(before)) {
+				f.Fatalf("pod %s was Ready since %s, and now has %+v", pod.Name, readySince(before), pod.Status)
+			}
 		}
 		if pod.UID != before.UID || !IsReady(pod) {
 			f.Fatalf("pod %s was replaced or turned unready: %+v", pod.Name, pod.Status)
@@ -167,4 +174,13 @@ func (f *Fixture) AssertUndisturbed(before *v1.Pod) {
 			}
 		}
 	}
+}
+
+func readySince(pod *v1.Pod) time.Time {
+	for _, c := range pod.Status.Conditions {
+		if c.Type == v1.PodReady {
+			return c.LastTransitionTime.Time
+		}
+	}
+	return time.Time{}
 }
