@@ -78,16 +78,19 @@ func TestALaneFocusesOnItsSpecsAlone(t *testing.T) {
 func TestASpecThatNeverRanHasFailed(t *testing.T) {
 	declined := specReport{LeafNodeText: "declined", State: "skipped"}
 	declined.Failure.Message = "needs three nodes"
-	results := resultsOf(lane{specs: []string{"good", "late", "declined", "unreached", "absent"}}, []specReport{
+	blocked := specReport{LeafNodeText: "blocked", State: "skipped"}
+	blocked.Failure.Message = "Spec skipped because an earlier spec in an ordered container failed"
+	results := resultsOf(lane{specs: []string{"good", "late", "declined", "unreached", "absent", "blocked"}}, []specReport{
 		{LeafNodeText: "good", State: "passed"},
 		{LeafNodeText: "late", State: "timedout"},
 		declined,
+		blocked,
 		{LeafNodeText: "unreached", State: "skipped"},
 	})
-	if got, want := names(results, failed), []string{"late", "unreached", "absent"}; !slices.Equal(got, want) {
+	if got, want := names(results, failed), []string{"late", "unreached", "absent", "blocked"}; !slices.Equal(got, want) {
 		t.Errorf("failed = %q, want %q", got, want)
 	}
-	if summary := summarize(results); !regexp.MustCompile(`total +1 +3 +1\n$`).MatchString(summary) {
+	if summary := summarize(results); !regexp.MustCompile(`total +1 +4 +1\n$`).MatchString(summary) {
 		t.Errorf("summary:\n%s", summary)
 	}
 	if failure(results) == nil || failure(results[2:3]) == nil || failure(results[:1]) != nil {

@@ -54,8 +54,13 @@ func (s specReport) name() string {
 	return strings.Join(texts, " ")
 }
 
-// reached is false for a spec that was out of focus, or that came after the end of the run.
-func (s specReport) reached() bool { return s.State != "skipped" || s.Failure.Message != "" }
+// reached is false for a spec that was out of focus, that came after the end of the run, or that ginkgo
+// passed over because of a failure in its ordered container.
+func (s specReport) reached() bool {
+	return s.State != "skipped" || !slices.Contains([]string{
+		"", "Spec skipped because an earlier spec in an ordered container failed", "Spec skipped because a BeforeAll node failed",
+	}, s.Failure.Message)
+}
 
 // readReports returns what ginkgo reported of a lane, in one run or in several.
 func readReports(dir string, l lane) ([]specReport, error) {
