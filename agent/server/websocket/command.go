@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"time"
 
 	gorilla "github.com/gorilla/websocket"
 	v1 "k8s.io/api/core/v1"
@@ -18,6 +19,10 @@ import (
 
 // maxStatus bounds the runtime's report of how a command ended.
 const maxStatus = 1 << 20
+
+// pingInterval is how often the runtime is pinged, so that its idle timeout does not end a quiet session. A client of
+// SPDY does the same.
+const pingInterval = 5 * time.Second
 
 // Streams are the streams of an exec or attach session.
 type Streams struct{ Stdin, Stdout, Stderr, TTY bool }
@@ -43,7 +48,7 @@ func Command(w http.ResponseWriter, r *http.Request, runtime Runtime, streams St
 	}
 	// Closing the SPDY session would write to the runtime, and wait if that has stopped reading.
 	defer func() { _ = backend.Close() }()
-	session, err := spdy.NewClientConnection(backend)
+	session, err := spdy.NewClientConnectionWithPings(backend, pingInterval)
 	if err != nil {
 		return err
 	}
