@@ -18,6 +18,7 @@ import (
 	"keelson/agent/objects"
 	"keelson/agent/pod"
 	"keelson/cri"
+	"keelson/internal/follower"
 	"keelson/internal/kube"
 	"keelson/internal/wake"
 	"keelson/internal/writes"
@@ -25,8 +26,9 @@ import (
 
 // An Agent registers the node and runs its pods.
 type Agent struct {
-	// identity is nil without a kubeconfig.
+	// identity and follower are nil without a kubeconfig.
 	identity *credentials.Client
+	follower *follower.Follower
 	runtime  *cri.Client
 	node     *node.Node
 	pool     *pod.Pool
@@ -110,7 +112,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 	if err := b.gracefulShutdown(); err != nil {
 		return nil, err
 	}
-	return &Agent{identity: b.identity, runtime: b.runtime, node: b.node, pool: b.pool, pods: pods, loops: b.loops}, nil
+	return &Agent{identity: b.identity, follower: b.follower, runtime: b.runtime, node: b.node, pool: b.pool, pods: pods, loops: b.loops}, nil
 }
 
 // newBuilder prepares the clients of the API server and the runtime, and the node. It makes no request.
@@ -139,6 +141,9 @@ func newBuilder(cfg *config.Config, proxy Proxy, failures *writes.Failures) (_ *
 // Connection returns the way to the API server as this node, for the proxy half
 // to share. It may be called only on a node that has a kubeconfig.
 func (a *Agent) Connection() *rest.Config { return a.identity.Connection() }
+
+// Follower returns what keeps the release of both halves in step with the API server.
+func (a *Agent) Follower() *follower.Follower { return a.follower }
 
 // Run works until ctx ends or a part fails. Pods keep running afterwards.
 func (a *Agent) Run(ctx context.Context) error {

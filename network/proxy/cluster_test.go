@@ -1,14 +1,23 @@
 package proxy
 
 import (
+	"context"
 	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"path"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/yaml"
 
+	"keelson/internal/follower"
+	"keelson/internal/kube"
 	"keelson/internal/version"
 	"keelson/network/proxy/config"
 	"keelson/network/proxy/health"
@@ -54,5 +63,42 @@ func TestWhatIsServedFollowsTheGatesAndTheRelease(t *testing.T) {
 				release.Set(36)
 			}
 		})
+	}
+}
+
+func TestTheFirstSyncIsAsTheAPIServersRelease(t *testing.T) {
+	replies := map[string]string{
+		"version":        `{"gitVersion": "v1.36.3"}`,
+		"nodes":          `{"apiVersion": "v1", "kind": "NodeList"}`,
+		"endpointslices": `{"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSliceList"}`,
+		"services": `{"apiVersion": "v1", "kind": "ServiceList", "items": [{"metadata": {"name": "web", "labels": {"` + v1.IsHeadlessService + `": ""}},
+			"spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 80}]}}]}`,
+	}
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Query().Has("watch") {
+			<-r.Context().Done()
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = io.WriteString(w, replies[path.Base(r.URL.Path)])
+	}))
+	defer server.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	client, err := kube.New(&rest.Config{Host: server.URL})
+	if err != nil {
+		t.Fatal(err)
+	}
+	command, err := config.Parse(nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := newClusterState(Options{NodeName: "here", Release: command.Release}, command.Config, "iptables", health.NewStatus(0), newMetrics("iptables"))
+	go func() { _ = c.watch(ctx, client, follower.New(client, command.Release, ""), false) }()
+	if !c.synced.Wait(ctx) {
+		t.Fatal("the lists were not read")
+	}
+	if c.takeChanges(); len(c.frontends()) != 1 {
+		t.Errorf("as %s, the first sync has the frontends %v", command.Release.Release(), c.frontends())
 	}
 }

@@ -16,6 +16,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 
+	"keelson/internal/follower"
 	"keelson/internal/kube"
 	"keelson/internal/version"
 	"keelson/internal/wake"
@@ -37,6 +38,9 @@ type Options struct {
 	NodeIPs []netip.Addr
 	// Release is the release that the process behaves as.
 	Release *version.Current
+	// Follower, if set, returns what keeps Release in step with the API server. It is not called before Run. Without
+	// it, the proxy half follows its own API server.
+	Follower func() *follower.Follower
 	// flags are for /flagz.
 	flags map[string]string
 }

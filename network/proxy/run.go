@@ -75,16 +75,20 @@ func (p *Proxy) run(ctx context.Context) error {
 		return p.serve(ctx, p.config.HealthzAddress, healthz, healthRoutes(status, metrics))
 	})
 	group.Go(func() error { return p.serve(ctx, p.config.MetricsAddress, nil, p.metricsRoutes(active, metrics)) })
-	group.Go(func() error { return cluster.watch(ctx, p.client, unconfigured) })
+	var release *follower.Follower
+	if p.options.Follower != nil {
+		release = p.options.Follower()
+	} else if p.options.Release != nil {
+		release = follower.New(p.client, p.options.Release, "")
+		group.Go(func() error { return release.Run(ctx) })
+	}
+	group.Go(func() error { return cluster.watch(ctx, p.client, release, unconfigured) })
 	group.Go(func() error { return cluster.followGates(ctx) })
 	group.Go(func() error { return cluster.recordStarting(ctx, p.client) })
 	group.Go(func() error { return cluster.syncLocalPods(ctx, p.pods) })
 	group.Go(func() error { return events.Run(ctx, p.client) })
 	group.Go(func() error { return p.afterFirstSync(ctx, active, loop.firstSync) })
 	group.Go(func() error { return p.watchConfig(ctx, p.config) })
-	if p.standalone {
-		group.Go(func() error { return follower.New(p.client, p.options.Release, "").Run(ctx) })
-	}
 	group.Go(func() error { return flows.Run(ctx) })
 	group.Go(func() error { return loop.Run(ctx) })
 	return group.Wait()

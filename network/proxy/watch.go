@@ -13,22 +13,24 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
+	"keelson/internal/follower"
 	"keelson/internal/kube"
 	"keelson/network/proxy/service"
 )
 
 // watch keeps the state up to date until ctx ends. If unconfigured, it also reads the pod subnet from kubeadm's
 // ConfigMap.
-func (c *clusterState) watch(ctx context.Context, client *kube.Client, unconfigured bool) error {
+func (c *clusterState) watch(ctx context.Context, client *kube.Client, release *follower.Follower, unconfigured bool) error {
 	const proxied = "!" + service.LabelProxyName
 	failures := &watchFailures{server: client.Host(), streaks: map[string]streak{}}
+	services := client.OfflineStore("services")
 	caches := []interface {
 		Run(context.Context) error
 		Synced() <-chan struct{}
 	}{
 		kube.NewCache(client.Services(""), kube.CacheOptions[*v1.Service]{
 			LabelSelector: proxied, FieldSelector: "spec.clusterIP!=None",
-			VersionsOnly: true, OnChange: c.onService, OnError: failures.of("services"), OfflineStore: client.OfflineStore("services"),
+			VersionsOnly: true, OnChange: c.onService, OnError: failures.of("services"), OfflineStore: services,
 		}),
 		kube.NewCache(client.EndpointSlices(""), kube.CacheOptions[*discoveryv1.EndpointSlice]{
 			LabelSelector: proxied + ",!" + v1.IsHeadlessService,
@@ -54,6 +56,13 @@ func (c *clusterState) watch(ctx context.Context, client *kube.Client, unconfigu
 		case <-ctx.Done():
 			return group.Wait()
 		}
+	}
+	// A first sync as an older release would briefly remove the rules of a Service that only a newer one serves.
+	if services == nil || !services.Offline() {
+		release.Ensure(ctx)
+		c.mu.Lock()
+		c.applyGates()
+		c.mu.Unlock()
 	}
 	// The subnet must be known before the first sync, or a restart would briefly write rules without it.
 	if unconfigured {

@@ -17,6 +17,7 @@ import (
 	"keelson/agent/node"
 	"keelson/cmd/keelson/internal/lock"
 	"keelson/cmd/keelson/internal/process"
+	"keelson/internal/follower"
 	"keelson/internal/writes"
 	"keelson/network/proxy"
 	"keelson/systemd"
@@ -73,6 +74,7 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 		options := proxy.Options{ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode, NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs, Release: cfg.Release}
 		if cfg.Kubeconfig != "" {
 			options.Connection = func() *rest.Config { return kubelet.Connection() }
+			options.Follower = func() *follower.Follower { return kubelet.Follower() }
 		}
 		half, err := proxy.New(options)
 		if err != nil {
