@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"time"
 
@@ -34,17 +35,13 @@ type descriptors struct {
 // writeDescriptors writes the series of the rows that are containers with a cgroup.
 func (s *Stats) writeDescriptors(out *textWriter, n *nodeCgroups, rows []row) {
 	deadline := time.Now().Add(descriptorsBudget)
-	rows = filterRows(rows, func(r *row) bool {
-		if r.container == nil || r.PID == 0 {
-			return false
+	rows = filterRows(rows, func(r *row) bool { return r.container != nil && r.PID != 0 })
+	for _, r := range dueForCount(rows) {
+		if time.Now().Before(deadline) {
+			r.container.descriptors.Store(s.countDescriptors(n.MemoryDir(r.container.path), r.sample))
 		}
-		last := r.container.descriptors.Load()
-		if stale := last == nil || last.cpu != r.CPU && time.Since(last.at) >= descriptorsMaxAge; stale && time.Now().Before(deadline) {
-			last = s.countDescriptors(n.MemoryDir(r.container.path), r.sample)
-			r.container.descriptors.Store(last)
-		}
-		return last != nil
-	})
+	}
+	rows = filterRows(rows, func(r *row) bool { return r.container.descriptors.Load() != nil })
 	last := func(r *row) *descriptors { return r.container.descriptors.Load() }
 	out.each(rows, "container_file_descriptors", gauge, "Open file descriptors.", func(r *row) float64 { return float64(last(r).all) })
 	out.each(rows, "container_sockets", gauge, "Open sockets.", func(r *row) float64 { return float64(last(r).sockets) })
@@ -52,6 +49,21 @@ func (s *Stats) writeDescriptors(out *textWriter, n *nodeCgroups, rows []row) {
 	for i, r := range rows {
 		out.series(r.labels, `ulimit="max_open_files"`, float64(last(&rows[i]).softLimit), r.Time)
 	}
+}
+
+// dueForCount puts the oldest counts first, so that containers that use up every scrape's budget cannot starve the others.
+func dueForCount(rows []row) []row {
+	countedAt := map[*cgroupInfo]time.Time{}
+	due := filterRows(rows, func(r *row) bool {
+		last := r.container.descriptors.Load()
+		if last == nil {
+			return true
+		}
+		countedAt[r.container] = last.at
+		return last.cpu != r.CPU && time.Since(last.at) >= descriptorsMaxAge
+	})
+	slices.SortStableFunc(due, func(a, b row) int { return countedAt[a.container].Compare(countedAt[b.container]) })
+	return due
 }
 
 func (s *Stats) countDescriptors(cgroupDir string, usage *sample) *descriptors {

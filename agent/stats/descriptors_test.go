@@ -3,6 +3,7 @@ package stats
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -37,5 +38,22 @@ func TestOpenFilesAndDevicesAreReported(t *testing.T) {
 			time.Sleep(scrapeMaxAge)
 			wantIn(t, w.scrape(w.WriteCAdvisor), "container_file_descriptors"+app+"} 4 ")
 		})
+	}
+}
+
+func TestTheOldestCountOfOpenFilesIsRenewedFirst(t *testing.T) {
+	counted := func(name string, age time.Duration) row {
+		r := row{sample: &sample{}, labels: name, container: &cgroupInfo{}}
+		if r.CPU = time.Second; age > 0 {
+			r.container.descriptors.Store(&descriptors{at: time.Now().Add(-age)})
+		}
+		return r
+	}
+	var got []string
+	for _, r := range dueForCount([]row{counted("stale", 2*time.Minute), counted("fresh", time.Second), counted("old", time.Hour), counted("never", 0)}) {
+		got = append(got, r.labels)
+	}
+	if want := []string{"never", "old", "stale"}; !slices.Equal(got, want) {
+		t.Errorf("counted in the order %q, want %q", got, want)
 	}
 }
