@@ -1,6 +1,8 @@
 package differential
 
 import (
+	"maps"
+	"slices"
 	"strings"
 	"testing"
 
@@ -36,11 +38,7 @@ func deliberates() []deliberate {
 			field, found := strings.CutPrefix(d.path, "status.conditions[PodReadyToStartContainers].")
 			return found && (field == "reason" || field == "message") && d.stock == absent
 		}},
-		{"`status.resources`", func(d difference, _ facts) bool {
-			// Which amounts stock lists depends on the phase that it last read back. Those that both list must agree.
-			const noLimitOnCgroupV1 = "9007199254740988Ki"
-			return strings.HasPrefix(d.path, "status.resources") && (d.stock == absent || d.keelson == absent || d.stock == noLimitOnCgroupV1)
-		}},
+		{"`status.resources`", listsOtherAmounts},
 		{"the real exit", func(d difference, stock facts) bool {
 			container, _, found := strings.Cut(d.path, ".lastState.terminated.")
 			return found && stock[container+".lastState.terminated.reason"] == "RestartingAllContainers" && d.keelson != absent ||
@@ -50,6 +48,44 @@ func deliberates() []deliberate {
 			return d.path == "events[Normal Pulled]" && d.stock == absent && stock["status.phase"] == "Pending"
 		}},
 	}
+}
+
+// listsOtherAmounts allows for stock's choosing between the spec's sums and the pod's cgroup by a phase that may be out of date.
+func listsOtherAmounts(d difference, stock facts) bool {
+	const field, noLimitOnCgroupV1 = "status.resources", "9007199254740988Ki"
+	running := stock["status.phase"] == "Running"
+	ended := stock["status.phase"] == "Succeeded" || stock["status.phase"] == "Failed"
+	amount, isAmount := strings.CutPrefix(d.path, field+".")
+	switch {
+	case d.path == field && d.stock == absent: // one side lists nothing, and each amount of the other is judged by itself
+		return slices.ContainsFunc(slices.Collect(maps.Keys(stock)), func(path string) bool { return strings.HasPrefix(path, field+".") })
+	case d.path == field:
+		return ended
+	case !isAmount:
+		return false
+	case d.stock == noLimitOnCgroupV1:
+		return d.keelson == absent || ended
+	case d.stock == absent: // the cgroup has gone, or cannot tell a small CPU request from none
+		return ended && amount != "requests.memory" || running && amount == "requests.cpu"
+	case d.keelson != absent || !running:
+		return false
+	// From here on, stock shows a sum that the cgroup of a running pod does not have.
+	case amount == "limits.cpu":
+		return anyContainerLacks(stock, "cpuQuota")
+	case amount == "limits.memory":
+		return anyContainerLacks(stock, "memoryLimitInBytes")
+	}
+	return amount != "requests.cpu" && amount != "requests.memory"
+}
+
+func anyContainerLacks(f facts, resource string) bool {
+	for path := range f {
+		request, found := strings.CutSuffix(path, ".config.metadata.name")
+		if found && strings.HasPrefix(request, "create[") && f[request+".config.linux.resources."+resource] == "" {
+			return true
+		}
+	}
+	return false
 }
 
 func excuse(d difference, stock facts) (phrase string, found bool) {
@@ -70,6 +106,31 @@ func TestDeliberateDifferencesAreDocumented(t *testing.T) {
 	for _, entry := range deliberates() {
 		if !strings.Contains(text, strings.ToLower(entry.phrase)) {
 			t.Errorf("neither docs/compatibility.md nor docs/containers.md says %q", entry.phrase)
+		}
+	}
+}
+
+func TestAMissingAmountOfAPodIsExcusedOnlyWhereStockVaries(t *testing.T) {
+	for _, c := range []struct {
+		phase, path, stock, keelson string
+		excused                     bool
+	}{
+		{"Running", "", "{}", absent, false},
+		{"Running", "", absent, "{}", false},
+		{"Running", ".requests.memory", "1Mi", absent, false},
+		{"Running", ".limits.cpu", "1", absent, false},
+		{"Running", ".limits.cpu", absent, "1", false},
+		{"Running", ".limits.memory", "9007199254740988Ki", "1Mi", false},
+		{"Pending", ".requests.cpu", absent, "1", false},
+		{"Failed", ".limits.memory", "1Mi", absent, false},
+		{"Running", ".limits.memory", "1Mi", absent, true},
+		{"Running", ".limits.memory", "9007199254740988Ki", absent, true},
+		{"Running", ".requests.ephemeral-storage", "1Mi", absent, true},
+		{"Succeeded", ".limits.cpu", absent, "1", true},
+	} {
+		stock := facts{"status.phase": c.phase, "create[c 0].config.metadata.name": "c", "create[c 0].config.linux.resources.cpuQuota": "100000"}
+		if _, excused := excuse(difference{"status.resources" + c.path, c.stock, c.keelson}, stock); excused != c.excused {
+			t.Errorf("%+v: got %v", c, excused)
 		}
 	}
 }
