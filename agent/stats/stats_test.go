@@ -70,6 +70,22 @@ func TestEveryLayoutGivesTheSameUsage(t *testing.T) {
 	}
 }
 
+func TestTheSummaryHasPressureFiguresOnEveryLayout(t *testing.T) {
+	for _, l := range layouts() {
+		w := newFixture(t, l)
+		summary, err := w.Summary(t.Context(), true)
+		must(t, err)
+		node, pod := summary.Node, summary.Pods[0]
+		app := pod.Containers[0]
+		if node.CPU.PSI == nil || node.Memory.PSI == nil || pod.CPU.PSI == nil || pod.Memory.PSI == nil || app.CPU.PSI == nil || app.Memory.PSI == nil || app.IO == nil {
+			t.Fatalf("%s: pressure figures are missing from %+v", l.name, summary)
+		}
+		if stalled := app.CPU.PSI.Some.Total; (stalled > 0) != l.v2 {
+			t.Errorf("%s: the container stalled for %d µs", l.name, stalled)
+		}
+	}
+}
+
 func TestTheRuntimeAnswersForAContainerWithoutACgroup(t *testing.T) {
 	w := newFixture(t, layouts()[0])
 	w.setPods(webPod("vm"))

@@ -83,7 +83,7 @@ func (s *sample) memory() *statsapi.MemoryStats {
 	working := s.WorkingSet()
 	stats := &statsapi.MemoryStats{
 		Time: metav1.NewTime(s.Time), UsageBytes: &s.Memory, WorkingSetBytes: &working, RSSBytes: &s.RSS,
-		PageFaults: &s.Faults, MajorPageFaults: &s.MajorFaults, PSI: s.MemoryPressure,
+		PageFaults: &s.Faults, MajorPageFaults: &s.MajorFaults, PSI: orNoStalls(s.MemoryPressure),
 	}
 	if limit := s.limits.Memory; limit > 0 {
 		stats.AvailableBytes = new(limit - min(limit, working))
@@ -96,15 +96,21 @@ func (s *sample) summary(name string, started time.Time) statsapi.ContainerStats
 	if s.Time.IsZero() {
 		return stats
 	}
-	stats.CPU = &statsapi.CPUStats{Time: at, UsageNanoCores: &s.nanoCores, UsageCoreNanoSeconds: new(uint64(s.CPU)), PSI: s.CPUPressure}
+	stats.CPU = &statsapi.CPUStats{Time: at, UsageNanoCores: &s.nanoCores, UsageCoreNanoSeconds: new(uint64(s.CPU)), PSI: orNoStalls(s.CPUPressure)}
 	stats.Memory, stats.Swap = s.memory(), &statsapi.SwapStats{Time: at, SwapUsageBytes: &s.Swap}
 	if limit := s.limits.Swap; s.limits.HasSwapLimit {
 		stats.Swap.SwapAvailableBytes = new(limit - min(limit, s.Swap))
 	}
-	if s.IOPressure != nil {
-		stats.IO = &statsapi.IOStats{Time: at, PSI: s.IOPressure}
-	}
+	stats.IO = &statsapi.IOStats{Time: at, PSI: orNoStalls(s.IOPressure)}
 	return stats
+}
+
+// orNoStalls gives zeros where the kernel keeps no pressure figures, as stock's summary does.
+func orNoStalls(psi *statsapi.PSIStats) *statsapi.PSIStats {
+	if psi == nil {
+		return &statsapi.PSIStats{}
+	}
+	return psi
 }
 
 func (p *podSample) summary() statsapi.PodStats {
