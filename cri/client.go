@@ -112,7 +112,9 @@ func (c *Client) WaitForRuntime(ctx context.Context) (version *rt.VersionRespons
 // CgroupDriver returns the runtime's cgroup driver, or "" if the runtime does not report one.
 func (c *Client) CgroupDriver(ctx context.Context) (string, error) {
 	reply, err := c.RuntimeConfig(ctx, &rt.RuntimeConfigRequest{})
-	if err != nil && status.Code(err) != codes.Unimplemented {
+	if status.Code(err) == codes.Unimplemented {
+		c.metrics.losingSupport.WithLabelValues(runtimeConfigRequiredFrom).Set(1)
+	} else if err != nil {
 		return "", fmt.Errorf("ask the runtime for its cgroup driver: %w", err)
 	}
 	if reply.GetLinux() == nil {

@@ -11,6 +11,10 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
+// runtimeConfigRequiredFrom is the stock release that is due to refuse a runtime without the call RuntimeConfig.
+// Older releases name earlier ones, which were put off.
+const runtimeConfigRequiredFrom = "1.38.0"
+
 // metrics count the calls to the runtime, under the kubelet's names.
 type metrics struct {
 	// operations has stock's name for each call that it counts.
@@ -19,6 +23,7 @@ type metrics struct {
 	durations, sandboxDurations  *prometheus.HistogramVec
 	listDurations, listIntervals prometheus.Histogram
 	lastList                     prometheus.Gauge
+	losingSupport                *prometheus.GaugeVec
 }
 
 func newMetrics() *metrics {
@@ -49,13 +54,14 @@ func newMetrics() *metrics {
 		listDurations:    prometheus.NewHistogram(histogram("pleg_relist_duration_seconds", "Time to list all that the runtime holds.", nil)),
 		listIntervals:    prometheus.NewHistogram(histogram("pleg_relist_interval_seconds", "Time between those lists.", slices.Concat(prometheus.DefBuckets, []float64{35, 60}))),
 		lastList:         prometheus.NewGauge(prometheus.GaugeOpts{Name: "kubelet_pleg_last_seen_seconds", Help: "When a list last succeeded, in seconds since 1970."}),
+		losingSupport:    prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: "kubelet_cri_losing_support", Help: "1 if the runtime is too old for the stock kubelet of a coming version."}, []string{"version"}),
 	}
 }
 
 // RegisterMetrics registers the metrics of the client's calls and of its Watcher's relists.
 func (c *Client) RegisterMetrics(registry prometheus.Registerer) {
 	m := c.metrics
-	registry.MustRegister(m.calls, m.errors, m.sandboxErrors, m.durations, m.sandboxDurations, m.listDurations, m.listIntervals, m.lastList)
+	registry.MustRegister(m.calls, m.errors, m.sandboxErrors, m.durations, m.sandboxDurations, m.listDurations, m.listIntervals, m.lastList, m.losingSupport)
 }
 
 func (m *metrics) intercept(ctx context.Context, method string, request, reply any, connection *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
