@@ -157,10 +157,24 @@ func (p *Pool) startWorker(w *worker) {
 		delete(p.workers, w.uid)
 		delete(p.runtimePods, w.uid)
 		p.allocator.Remove(w.uid)
-		// A manifest that was put back has the same UID again.
+		if spec := p.static[w.uid]; spec != nil && p.canStartWorkers() {
+			p.restartStatic(spec, &w.state)
+		}
 		p.reconcile(w.uid)
 		if w.static {
 			p.syncMirrorPods()
 		}
 	})
+}
+
+// restartStatic starts a static pod whose manifest was put back while the pod stopped. It has the same UID, and
+// keeps its mirror pod, so its restart counts go on. The caller holds the lock.
+func (p *Pool) restartStatic(spec *v1.Pod, ended *plan.State) {
+	w := p.addWorker(spec, true, false)
+	w.state.LoggedAttempts = map[string]uint32{}
+	for c := range podspec.Containers(spec) {
+		w.state.LoggedAttempts[c.Name] = ended.NextAttempt(c.Name)
+	}
+	w.update(p.source(w.uid))
+	p.startWorker(w)
 }

@@ -279,3 +279,28 @@ func TestAStaticPodKeepsItsMirrorUntilItHasStopped(t *testing.T) {
 		t.Errorf("after it has stopped, got %v", manifests.static)
 	}
 }
+
+func TestAStaticPodThatIsPutBackWhileItStopsCountsARestart(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		pod := &v1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "web", UID: "1", Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}},
+			Spec:       v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, DNSPolicy: v1.DNSNone, Containers: []v1.Container{program("app", time.Hour, 0)}},
+		}
+		r.do(func() {
+			// The world knows only of pods that were in the API, and wants a cause for each stop.
+			r.store(pod.Name, pod.DeepCopy())
+			r.store(pod.Name, nil)
+			r.lives[pod.UID].edited["app"] = true
+		})
+		pool := r.agent.workers
+		for want := range int32(3) {
+			pool.SetStatic(nil)
+			pool.SetStatic([]*v1.Pod{pod})
+			time.Sleep(time.Minute)
+			status := pool.Pods()[0].Status
+			if app := status.ContainerStatuses[0]; status.Phase != v1.PodRunning || app.State.Running == nil || app.RestartCount != want {
+				t.Fatalf("the pod is %s with %+v, want it running after %d restarts", status.Phase, app, want)
+			}
+		}
+	})
+}

@@ -66,6 +66,14 @@ func (f *fileSource) run(ctx context.Context, send func([]readResult)) {
 				delay = min(delay, removalDelay)
 			}
 		}
+		// As on stock, deleting a manifest and writing it again restarts its pods, however short the gap.
+		recreated := func(r readResult) bool { return r.usable() && w.unlinked.Has(r.origin) }
+		if slices.ContainsFunc(results, recreated) {
+			send(slices.DeleteFunc(slices.Clone(results), recreated))
+		}
+		maps.DeleteFunc(w.unlinked, func(path string, _ sets.Empty) bool {
+			return !slices.ContainsFunc(results, func(r readResult) bool { return r.origin == path && r.unsettled })
+		})
 		send(results)
 		w.wait(ctx, delay)
 	}

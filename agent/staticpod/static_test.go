@@ -168,6 +168,31 @@ func TestFileThatComesStraightBackWasNotRemoved(t *testing.T) {
 	}
 }
 
+func TestOnlyAManifestThatWasDeletedAndWrittenAgainRestartsItsPod(t *testing.T) {
+	r := newFixture(t)
+	r.write("web.yaml", web)
+	uid := r.start()[0].UID
+	must(t, os.Remove(r.path("web.yaml")))
+	r.write("web.yaml", web)
+	r.expect(r.next(), "")
+	if pods := r.next(); len(pods) != 1 || pods[0].UID != uid {
+		t.Fatalf("got %v, want the pod back with UID %s", pods, uid)
+	}
+
+	// Editors move the old file away, or move a new one over it.
+	must(t, os.Rename(r.path("web.yaml"), r.path("web.yaml~")))
+	r.write("web.yaml", web)
+	must(t, os.Remove(r.path("web.yaml~")))
+	r.write("web.yaml.tmp", web)
+	must(t, os.Rename(r.path("web.yaml.tmp"), r.path("web.yaml")))
+	r.write("x.yaml", strings.Replace(version("other"), "web", "x", 1))
+	r.expect(r.next(), "nginx:1 nginx:other")
+
+	must(t, os.Remove(r.path("web.yaml")))
+	r.write("web.yaml", broken)
+	r.expect(r.next(), "nginx:1 nginx:other")
+}
+
 func TestBrokenEditKeepsTheLastGoodPodOverARestart(t *testing.T) {
 	r := newFixture(t)
 	r.write("web.yaml", web)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"keelson/internal/wake"
 )
@@ -32,13 +33,15 @@ type watcher struct {
 	paths   map[int]string // by watch descriptor
 	stale   map[int]string // from the previous scan, and not added again yet
 	writing map[string]time.Time
-	warned  bool
-	buffer  [4096]byte
+	// unlinked has the paths that were deleted, not renamed, and that the source has yet to deal with.
+	unlinked sets.Set[string]
+	warned   bool
+	buffer   [4096]byte
 }
 
 // newWatcher returns a usable watcher even with an error. That one reports no events, and wait only sleeps.
 func newWatcher(ctx context.Context, root string) (*watcher, error) {
-	w := &watcher{root: root, writing: map[string]time.Time{}}
+	w := &watcher{root: root, writing: map[string]time.Time{}, unlinked: sets.New[string]()}
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err != nil {
 		return w, os.NewSyscallError("inotify_init1", err)
@@ -148,6 +151,9 @@ func (w *watcher) handleEvents(events []byte) (changed bool) {
 		case mask&unix.IN_ATTRIB != 0:
 			changed = true
 		default:
+			if mask&unix.IN_DELETE != 0 {
+				w.unlinked.Insert(path)
+			}
 			delete(w.writing, path)
 			changed = true
 		}

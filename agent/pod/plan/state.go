@@ -68,7 +68,7 @@ type Memory struct {
 	// RestartRequests holds the latest request for each container name.
 	RestartRequests map[string]RestartRequest
 	// LoggedAttempts holds, for the containers that were found with logs and no instance, the restart count that
-	// follows those logs. It is never changed in place.
+	// follows those logs; or, for a static pod that was put back, that follows its last run. It is never changed in place.
 	LoggedAttempts map[string]uint32
 	// Terminating is true once the pod has had a Termination, which no later exit may undo.
 	Terminating bool
