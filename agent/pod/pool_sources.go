@@ -97,13 +97,31 @@ func (p *Pool) syncMirrorPods() {
 			return p.deps.Manifests.Holds(mirror.Namespace, mirror.Name) && !slices.ContainsFunc(static, sameName)
 		})
 		// One whose manifest has gone keeps its mirror pod until it has stopped, but gets no new one.
+		// Its successor starts as soon as its containers have exited, and must not wait for a clean-up that may be stuck.
 		for uid, w := range p.workers {
-			if w.static && p.static[uid] == nil {
-				stopping := &v1.Pod{ObjectMeta: w.snapshot.Load().pod.ObjectMeta}
+			if !w.static || p.static[uid] != nil {
+				continue
+			}
+			v := w.snapshot.Load()
+			succeeds := func(pod *v1.Pod) bool { return p.static[pod.UID] != nil && podspec.Name(pod) == podspec.Name(v.pod) }
+			if !v.goneAndStopped() || !slices.ContainsFunc(static, succeeds) {
+				stopping := &v1.Pod{ObjectMeta: v.pod.ObjectMeta}
 				stopping.DeletionTimestamp = new(metav1.Now())
 				static = append(static, stopping)
 			}
 		}
 		p.deps.Manifests.Mirror(static, mirrors)
 	}
+}
+
+// syncMirrorPodsOnStop waits for a static pod to stop for good, which may free its mirror pod's name. The caller holds the lock.
+func (p *Pool) syncMirrorPodsOnStop(w *worker) {
+	ctx := p.ctx
+	p.running.Go(func() {
+		if w.await(ctx, (*snapshot).goneAndStopped) == nil {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.syncMirrorPods()
+		}
+	})
 }

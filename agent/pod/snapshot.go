@@ -59,6 +59,11 @@ func (w *worker) setSnapshot(next snapshot) {
 	}
 }
 
+// goneAndStopped reports whether no source has the pod, and none of its containers runs.
+func (v *snapshot) goneAndStopped() bool {
+	return v.gone && !slices.ContainsFunc(v.runtime.Containers, (*cri.Container).Alive)
+}
+
 // await waits for a snapshot that passes a test.
 func (w *worker) await(ctx context.Context, test func(*snapshot) bool) error {
 	for v := w.snapshot.Load(); !test(v); v = w.snapshot.Load() {

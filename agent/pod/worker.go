@@ -100,6 +100,9 @@ func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
 	w.setSnapshot(snapshot{pod: pod, admitted: running})
 	p.allocator.Add(pod, running, w.wake.Send)
 	p.workers[pod.UID] = w
+	if static {
+		p.syncMirrorPodsOnStop(w)
+	}
 	return w
 }
 
