@@ -57,7 +57,7 @@ func (s *State) removedForRestart(instance *cri.Container) bool {
 		return false
 	}
 	_, role := podspec.Container(s.Pod, instance.Name)
-	return role != podspec.Ephemeral && (role != podspec.Init || !s.Passed(instance.Name))
+	return role != podspec.Ephemeral && (role != podspec.Init || !s.passed(instance.Name))
 }
 
 func (s *State) mayBeRemovedForRestart(id string) bool {

@@ -65,9 +65,11 @@ func (s *State) reached(sandbox *cri.Sandbox) int {
 	return reached
 }
 
-// Passed reports whether a container that comes after an init container has run in the current sandbox.
-func (s *State) Passed(init string) bool {
-	return slices.IndexFunc(s.Pod.Spec.InitContainers, func(c v1.Container) bool { return c.Name == init }) < s.reached(s.Sandbox())
+// PassedInits returns how many init containers, from the first, have a later container that has run in the current sandbox.
+func (s *State) PassedInits() int { return max(s.reached(s.Sandbox()), 0) }
+
+func (s *State) passed(init string) bool {
+	return slices.IndexFunc(s.Pod.Spec.InitContainers, func(c v1.Container) bool { return c.Name == init }) < s.PassedInits()
 }
 
 // startApps starts the app containers one by one, as pods that order them with postStart hooks expect. A container

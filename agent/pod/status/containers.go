@@ -19,10 +19,14 @@ const maxPodMessageBytes = 12 * 1024
 func setContainers(status *v1.PodStatus, s *plan.State, context Context, termination bool) {
 	// A container is due to start once the init containers before it are done.
 	due := true
+	passed := 0
+	if len(s.Pod.Spec.InitContainers) > 0 && !s.RestartingAll() {
+		passed = s.PassedInits()
+	}
 	for c, role := range podspec.Containers(s.Pod) {
 		reported := containerStatus(s, context, c, role)
 		switch instance := s.Latest(c.Name); {
-		case role == podspec.Init && instance == nil && completedUnseen(s, c.Name, termination):
+		case role == podspec.Init && instance == nil && completedUnseen(s, c.Name, len(status.InitContainerStatuses) < passed, termination):
 			reported.Ready, reported.State = true, v1.ContainerState{Terminated: &v1.ContainerStateTerminated{
 				Reason: "Completed", Message: "The runtime no longer has the container. A later one has run, so it has succeeded",
 			}}
@@ -115,9 +119,9 @@ func notYetCreated(pod *v1.Pod) *v1.ContainerStateWaiting {
 
 // completedUnseen reports whether an init container with no instance has completed, as in a static pod whose dead
 // containers were removed. The proof goes with the sandbox, so a pod that terminates keeps the last answer.
-func completedUnseen(s *plan.State, name string, termination bool) bool {
+func completedUnseen(s *plan.State, name string, passed, termination bool) bool {
 	last := s.LastStatus(name)
-	return s.Passed(name) && !s.RestartingAll() || termination && last != nil && last.Ready
+	return passed || termination && last != nil && last.Ready
 }
 
 // previousTermination returns, from the last status, how the instance before the current one terminated.
