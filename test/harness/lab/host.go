@@ -70,7 +70,8 @@ func (h *Host) commandInCgroups(ctx context.Context, child string, command []str
 		"TERM=" + os.Getenv("TERM"),
 	}
 	if h.isHub() {
-		cmd.Env = append(cmd.Env, "HOME="+h.home, "TMPDIR="+h.home, "KUBECONFIG="+h.cluster.AdminKubeconfig())
+		// Nothing in the hub is measured, so it may trade memory for the processor time that the nodes need.
+		cmd.Env = append(cmd.Env, "HOME="+h.home, "TMPDIR="+h.home, "KUBECONFIG="+h.cluster.AdminKubeconfig(), "GOGC=250")
 	} else {
 		cmd.Env = append(cmd.Env, "HOME=/tmp")
 	}

@@ -34,7 +34,8 @@ var (
 )
 
 func goEnv(cgo bool) []string {
-	env := []string{"GOFLAGS=-mod=mod -buildvcs=false", "GOWORK=off", "CGO_ENABLED=0"}
+	// The compiler spends much of its time collecting garbage, and these are large builds.
+	env := []string{"GOFLAGS=-mod=mod -buildvcs=false", "GOWORK=off", "CGO_ENABLED=0", "GOGC=400"}
 	if cgo {
 		env[2] = "CGO_ENABLED=1"
 	}
