@@ -44,7 +44,7 @@ func goEnv(cgo bool) []string {
 
 // produce makes a file once. It appears only when it is whole.
 func (c Cache) produce(ctx context.Context, path string, write func(output string) error) error {
-	return c.once(ctx, filepath.Base(path), func() bool { return exists(path) }, func() error {
+	return c.once(ctx, strings.TrimPrefix(path, c.Dir+"/"), func() bool { return exists(path) }, func() error {
 		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 			return err
 		}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -116,7 +117,7 @@ func (c Cache) once(ctx context.Context, what string, done func() bool, install 
 	if err := os.MkdirAll(filepath.Join(c.Dir, "locks"), 0o755); err != nil {
 		return err
 	}
-	lock, err := os.Create(filepath.Join(c.Dir, "locks", what))
+	lock, err := os.Create(filepath.Join(c.Dir, "locks", url.PathEscape(what)))
 	if err != nil {
 		return err
 	}
