@@ -89,10 +89,13 @@ func (f *authFilter) wrap(next http.Handler) http.Handler {
 		}
 		// Some requests are proxied to the runtime, which must not see the caller's token.
 		r.Header.Del("Authorization")
-		next.ServeHTTP(w, r)
+		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), userKey{}, user)))
 		return nil
 	})
 }
+
+// userKey finds the caller in the context of a request that has passed the filter.
+type userKey struct{}
 
 // maxCachedReviews bounds each cache, since any caller can add entries.
 const maxCachedReviews = 1024

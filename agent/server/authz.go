@@ -72,6 +72,19 @@ func (f *authFilter) authorize(r *http.Request, user authenticationv1.UserInfo) 
 	return statusErrorf(http.StatusForbidden, "Forbidden (user=%s, verb=%s, resource=nodes, subresource(s)=%v)\n", user.Username, action, choices)
 }
 
+// mayExec reports whether a request's caller may run commands in the node's containers.
+func (f *authFilter) mayExec(ctx context.Context) bool {
+	if f.authz.Mode == kubeletv1beta1.KubeletAuthorizationModeAlwaysAllow {
+		return true
+	}
+	user, known := ctx.Value(userKey{}).(authenticationv1.UserInfo)
+	if !known {
+		return false
+	}
+	allowed, err := f.allowed(ctx, user, "create", "proxy")
+	return err == nil && allowed
+}
+
 func (f *authFilter) allowed(ctx context.Context, user authenticationv1.UserInfo, action, subresource string) (bool, error) {
 	if f.accessReviews == nil {
 		return false, nil

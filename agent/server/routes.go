@@ -101,11 +101,14 @@ func profileRoutes() *http.ServeMux {
 	return mux
 }
 
-func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
+func (s *Server) configz(w http.ResponseWriter, r *http.Request) error {
 	shown := s.Config.DeepCopy()
 	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
-	for name := range shown.StaticPodURLHeader {
-		shown.StaticPodURLHeader[name] = []string{"<masked>"} // These carry credentials.
+	// These carry credentials, which are kept from all but those who could read any pod's secrets anyway.
+	if len(shown.StaticPodURLHeader) > 0 && !s.auth.mayExec(r.Context()) {
+		for name := range shown.StaticPodURLHeader {
+			shown.StaticPodURLHeader[name] = []string{"<masked>"}
+		}
 	}
 	return writeJSON(w, map[string]*kubeletv1beta1.KubeletConfiguration{"kubeletconfig": shown})
 }

@@ -58,12 +58,16 @@ func TestSwitchedOffRoutesSaySo(t *testing.T) {
 	caller{}.want(t, f.secure, "GET /debug/pprof/", 405, "disabled")
 }
 
-func TestConfigzMasksHeaders(t *testing.T) {
-	f := start(t, func(cfg *config.Config) {
-		openToAll(cfg)
-		cfg.StaticPodURLHeader = map[string][]string{"Authorization": {"secret"}}
-	})
-	caller{}.want(t, f.secure, "GET /configz", 200, `"Authorization":["\u003cmasked\u003e"]`)
+func TestConfigzShowsHeadersOnlyToThoseWhoMayExec(t *testing.T) {
+	withHeader := func(cfg *config.Config) { cfg.StaticPodURLHeader = map[string][]string{"Authorization": {"secret"}} }
+	const masked, shown = `"Authorization":["\u003cmasked\u003e"]`, `"Authorization":["secret"]`
+	f := start(t, withHeader)
+	caller{token: "get:configz"}.want(t, f.secure, "GET /configz", 200, masked)
+	caller{token: "get:proxy"}.want(t, f.secure, "GET /configz", 200, masked)
+	caller{cert: issue(t, f.ca, "get:configz", "create:proxy")}.want(t, f.secure, "GET /configz", 200, shown)
+
+	f = start(t, func(cfg *config.Config) { openToAll(cfg); withHeader(cfg) })
+	caller{}.want(t, f.secure, "GET /configz", 200, shown)
 }
 
 func TestNodeLogsFollowOnlyLinksThatStayInside(t *testing.T) {
