@@ -35,7 +35,7 @@ func (b *builder) podSettings() (pod.Settings, error) {
 	}
 	cfg, host := b.cfg, spec.ReadHost()
 	settings := pod.Settings{
-		Gates: cfg.Gates,
+		Gates: cfg.Gates, Standalone: b.client == nil,
 		Spec: spec.Node{
 			RootDir: cfg.RootDir, PodLogsDir: cfg.PodLogsDir, Host: host, CgroupV2: cgroup.IsV2(),
 			CPUCFSQuota: *cfg.CPUCFSQuota, CPUCFSQuotaPeriod: cfg.CPUCFSQuotaPeriod.Duration,

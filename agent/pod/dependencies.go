@@ -49,6 +49,8 @@ type Dependencies struct {
 type Settings struct {
 	RuntimeName string
 	Gates       gates.Set
+	// Standalone is true of a node that belongs to no cluster.
+	Standalone bool
 	// Spec lacks what only the Node knows: capacity and runtime handlers.
 	Spec spec.Node
 	// DNS lacks the node's addresses.

@@ -219,7 +219,7 @@ func (w *worker) computeStatus(resize status.Resize) *v1.Pod {
 		before := s.Last.Phase
 		s.Last = status.Compute(s, status.Context{
 			Runtime: w.deps.RuntimeName, HostIPs: w.deps.Node.IPs(), RecursiveReadOnly: recursiveReadOnly,
-			Resize: resize, PodResources: w.deps.resizesPodLevel(),
+			Resize: resize, PodResources: w.deps.resizesPodLevel(), Standalone: w.deps.Standalone,
 			DeviceHealth: w.deviceHealth, ClaimsHeld: w.holdsClaims(),
 		})
 		if !w.adopted {

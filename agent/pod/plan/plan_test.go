@@ -368,8 +368,13 @@ func TestTheDeadlineFailsOnlyAPodThatMissedIt(t *testing.T) {
 	s := scene(v1.RestartPolicyNever, "app")
 	s.Pod.Spec.ActiveDeadlineSeconds, s.Last.StartTime = new(int64(10)), &metav1.Time{Time: epoch}
 	s.run("app")
+	s.Runtime.Sandboxes[0].CreatedAt = epoch
 	if at := s.settle().WakeAt; !at.Equal(epoch.Add(10 * time.Second)) {
 		t.Errorf("wakes at %s", at)
+	}
+	s.Last.StartTime = &metav1.Time{Time: epoch.Add(5 * time.Second)}
+	if at := s.settle().WakeAt; !at.Equal(epoch.Add(10 * time.Second)) {
+		t.Errorf("with a start time that was set anew, wakes at %s", at)
 	}
 	s.Now = epoch.Add(time.Minute)
 	run := s.exit("app", 0)

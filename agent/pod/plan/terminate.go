@@ -44,12 +44,16 @@ func (s *State) Termination() *Termination {
 	return &Termination{Phase: v1.PodSucceeded}
 }
 
-// deadline returns when the pod's activeDeadlineSeconds run out.
+// deadline returns when the pod's activeDeadlineSeconds run out. A start time that was set anew does not postpone that.
 func (s *State) deadline() (time.Time, bool) {
 	if s.Pod.Spec.ActiveDeadlineSeconds == nil || s.Last.StartTime == nil {
 		return time.Time{}, false
 	}
-	return s.Last.StartTime.Add(seconds(*s.Pod.Spec.ActiveDeadlineSeconds)), true
+	start := s.Last.StartTime.Time
+	if n := len(s.Runtime.Sandboxes); n > 0 && s.Runtime.Sandboxes[n-1].CreatedAt.Before(start) {
+		start = s.Runtime.Sandboxes[n-1].CreatedAt
+	}
+	return start.Add(seconds(*s.Pod.Spec.ActiveDeadlineSeconds)), true
 }
 
 // finished reports whether no container of the pod is left to run, and since when.

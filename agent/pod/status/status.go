@@ -29,6 +29,8 @@ type Context struct {
 	ClaimsHeld bool
 	// PodResources is true if the status has the resources of the pod as a whole.
 	PodResources bool
+	// Standalone is true of a node that belongs to no cluster. Its pods' start time is when this process took them on.
+	Standalone bool
 }
 
 // Resize is the state of a pod's request for other resources.
@@ -56,7 +58,7 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 	if status.StartTime == nil {
 		// The start time of a static pod survives a restart of the agent only in the runtime.
 		start := s.Now
-		if n := len(s.Runtime.Sandboxes); n > 0 {
+		if n := len(s.Runtime.Sandboxes); n > 0 && !context.Standalone {
 			start = s.Runtime.Sandboxes[n-1].CreatedAt
 		}
 		status.StartTime = new(apiTime(start))

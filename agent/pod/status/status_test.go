@@ -54,6 +54,17 @@ func TestARunningPodIsReadyAndItsStatusHoldsStill(t *testing.T) {
 	}
 }
 
+func TestTheStartTimeOfAPodThatWasFoundRunning(t *testing.T) {
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	created := s.Now.Truncate(time.Second)
+	s.Now = created.Add(time.Hour)
+	for standalone, want := range map[bool]time.Time{false: created, true: s.Now} {
+		if got := Compute(s, Context{Standalone: standalone}).StartTime; !got.Time.Equal(want) {
+			t.Errorf("standalone %t: startTime = %s, want %s", standalone, got, want)
+		}
+	}
+}
+
 func TestAReadinessGateHoldsBackOnlyThePod(t *testing.T) {
 	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "gate"}}
