@@ -69,7 +69,7 @@ func TestOnlyRealDifferencesAreFound(t *testing.T) {
 		keelson, err := gather(o, n)
 		must(t, err)
 		left := slices.DeleteFunc(compare(stock, keelson), func(d difference) bool {
-			_, found := excuse(d, stock)
+			_, found := excuse(d, stock, 37)
 			return found
 		})
 		if want == "" && len(left) > 0 || want != "" && (len(left) != 1 || left[0].path != want) {

@@ -15,9 +15,16 @@ type deliberate struct {
 	covers func(d difference, stock facts) bool
 }
 
-// deliberates is the whole list. Any other difference fails the test.
-func deliberates() []deliberate {
+// deliberates is the whole list for a minor release of stock. Any other difference fails the test.
+func deliberates(minor uint) []deliberate {
 	return []deliberate{
+		{"`ResizeStarted`", func(d difference, _ facts) bool {
+			return minor < 35 && d.path == "events[Normal ResizeStarted]" && d.stock == absent
+		}},
+		{"`FailedToRetrieveImagePullSecret`", func(d difference, stock facts) bool {
+			return minor < 37 && d.path == "events[Warning FailedToRetrieveImagePullSecret]" && d.keelson == absent &&
+				stock["events[Warning Failed]"] == ""
+		}},
 		{"waiting message", func(d difference, _ facts) bool {
 			return strings.HasSuffix(d.path, ".waiting.message") && d.stock == absent
 		}},
@@ -88,8 +95,8 @@ func anyContainerLacks(f facts, resource string) bool {
 	return false
 }
 
-func excuse(d difference, stock facts) (phrase string, found bool) {
-	for _, entry := range deliberates() {
+func excuse(d difference, stock facts, minor uint) (phrase string, found bool) {
+	for _, entry := range deliberates(minor) {
 		if entry.covers(d, stock) {
 			return entry.phrase, true
 		}
@@ -103,7 +110,7 @@ func TestDeliberateDifferencesAreDocumented(t *testing.T) {
 	more, err := repo.ReadFile("docs/containers.md")
 	must(t, err)
 	text := strings.ToLower(strings.Join(strings.Fields(string(page)+string(more)), " "))
-	for _, entry := range deliberates() {
+	for _, entry := range deliberates(0) {
 		if !strings.Contains(text, strings.ToLower(entry.phrase)) {
 			t.Errorf("neither docs/compatibility.md nor docs/containers.md says %q", entry.phrase)
 		}
@@ -129,7 +136,7 @@ func TestAMissingAmountOfAPodIsExcusedOnlyWhereStockVaries(t *testing.T) {
 		{"Succeeded", ".limits.cpu", absent, "1", true},
 	} {
 		stock := facts{"status.phase": c.phase, "create[c 0].config.metadata.name": "c", "create[c 0].config.linux.resources.cpuQuota": "100000"}
-		if _, excused := excuse(difference{"status.resources" + c.path, c.stock, c.keelson}, stock); excused != c.excused {
+		if _, excused := excuse(difference{"status.resources" + c.path, c.stock, c.keelson}, stock, 37); excused != c.excused {
 			t.Errorf("%+v: got %v", c, excused)
 		}
 	}

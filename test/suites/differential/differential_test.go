@@ -89,7 +89,7 @@ func TestKeelsonTreatsPodsAsStockDoes(t *testing.T) {
 		got, keelsonTrouble := keelson.outcome(t, i)
 		faults[name] = slices.Concat(stockTrouble, keelsonTrouble)
 		for _, d := range compare(want, got) {
-			if phrase, found := excuse(d, want); found {
+			if phrase, found := excuse(d, want, minor); found {
 				excused[phrase]++
 			} else {
 				faults[name] = append(faults[name], d.String())
