@@ -86,6 +86,13 @@ const (
 	groups = "root:x:0:\nnogroup:x:65534:\n"
 )
 
+// nmeter has the one format that upstream's specs use: the time of day, to the millisecond.
+const nmeter = `#!/bin/bash
+[ "$*" = "-d0 %3t" ] || { echo "nmeter: this stand-in takes only -d0 %3t" >&2; exit 1; }
+now=$EPOCHREALTIME
+printf '%(%T)T.%.3s\n' "${now%.*}" "${now#*.}"
+`
+
 // busybox is Debian's, with the applets that its build lacks.
 func (p *parts) busybox() registry.Layer {
 	layer := p.hostPrograms("bash", "printenv", "pgrep", "pkill")
@@ -98,6 +105,7 @@ func (p *parts) busybox() registry.Layer {
 		"bin/busybox":       {Source: "/bin/busybox"},
 		"bin/sh":            {Source: p.find("image-shell")},
 		"bin/bash":          {Link: "../usr/bin/bash"},
+		"bin/nmeter":        {Text: nmeter, Mode: 0o755},
 		"usr/bin/env":       {Link: "../../bin/busybox"},
 		"etc/passwd":        {Text: users, Mode: 0o644},
 		"etc/group":         {Text: groups, Mode: 0o644},
