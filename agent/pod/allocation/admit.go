@@ -45,7 +45,7 @@ func (a *Allocator) Admit(uid types.UID, node *v1.Node, fresh bool) (needsFreshN
 	case len(result.Preempt) > 0:
 		for _, victim := range result.Preempt {
 			a.setEviction(a.pods[victim.UID], &plan.Eviction{
-				Reason: admission.PreemptReason, Message: admission.PreemptMessage, Disruption: admission.PreemptConditionMessage,
+				Reason: admission.PreemptReason, Message: admission.PreemptMessage, Disruption: admission.PreemptConditionMessage, Preempted: true,
 			})
 		}
 		return false

@@ -48,6 +48,8 @@ type Eviction struct {
 	Disruption string
 	// Rejected is true if the pod was never admitted.
 	Rejected bool
+	// Preempted is true if the pod makes room for a critical one.
+	Preempted bool
 	// Grace, if set, caps the pod's grace period. Zero kills it at once, with no hook.
 	Grace *time.Duration
 	// Annotations go on the event.

@@ -23,7 +23,12 @@ func (s *State) Termination() *Termination {
 		return &Termination{s.Last.Phase, s.Last.Reason, s.Last.Message}
 	}
 	if s.Eviction != nil {
-		return &Termination{v1.PodFailed, s.Eviction.Reason, s.Eviction.Message}
+		phase := v1.PodFailed
+		// A pod that is meant to run to completion has not, whatever it answers to the signal.
+		if s.Eviction.Preempted && s.Pod.Spec.RestartPolicy == v1.RestartPolicyAlways {
+			phase = s.outcome(true)
+		}
+		return &Termination{phase, s.Eviction.Reason, s.Eviction.Message}
 	}
 	finishedAt, finished := s.finished()
 	// A pod that finished before its deadline has met it, however late that is noticed.
@@ -34,14 +39,19 @@ func (s *State) Termination() *Termination {
 	if !finished && !deleted {
 		return nil
 	}
+	return &Termination{Phase: s.outcome(deleted)}
+}
+
+// outcome is the final phase by the app containers' exit codes. stopped is true if the pod was told to stop.
+func (s *State) outcome(stopped bool) v1.PodPhase {
 	for i := range s.Pod.Spec.Containers {
 		// A container that should run again, and cannot for lack of a sandbox or an init container, has not succeeded.
 		instance := s.Latest(s.Pod.Spec.Containers[i].Name)
-		if !instance.Exited() || instance.ExitCode != 0 || !deleted && s.ShouldRestart(instance, podspec.App) || s.removedForRestart(instance) {
-			return &Termination{Phase: v1.PodFailed}
+		if !instance.Exited() || instance.ExitCode != 0 || !stopped && s.ShouldRestart(instance, podspec.App) || s.removedForRestart(instance) {
+			return v1.PodFailed
 		}
 	}
-	return &Termination{Phase: v1.PodSucceeded}
+	return v1.PodSucceeded
 }
 
 // deadline returns when the pod's activeDeadlineSeconds run out. A start time that was set anew does not postpone that.

@@ -138,6 +138,25 @@ func TestAnEvictedPodFailsOnlyOnceItHasStopped(t *testing.T) {
 	}
 }
 
+func TestAPreemptedPodSucceedsOnlyIfItIsAServiceThatExitsCleanly(t *testing.T) {
+	for _, c := range []struct {
+		policy v1.RestartPolicy
+		code   int32
+		want   v1.PodPhase
+	}{
+		{v1.RestartPolicyAlways, 0, v1.PodSucceeded},
+		{v1.RestartPolicyAlways, 137, v1.PodFailed},
+		{v1.RestartPolicyOnFailure, 0, v1.PodFailed},
+		{v1.RestartPolicyNever, 0, v1.PodFailed},
+	} {
+		s := oneInstance(c.policy, rt.ContainerState_CONTAINER_EXITED, c.code)
+		s.Eviction = &plan.Eviction{Reason: "Preempting", Disruption: "why", Preempted: true}
+		if got := Compute(s, onNode); got.Phase != c.want || got.Reason != "Preempting" || !holds(got, v1.DisruptionTarget) {
+			t.Errorf("%+v: got %s, %q, %+v", c, got.Phase, got.Reason, got.Conditions)
+		}
+	}
+}
+
 func TestAPodDeletedBeforeItStartsDoesNotSucceed(t *testing.T) {
 	s := oneInstance(v1.RestartPolicyNever, rt.ContainerState_CONTAINER_CREATED, 0)
 	s.Gone = true
