@@ -75,6 +75,8 @@ type worker struct {
 	recovered bool
 	// adopted is true of a pod that was found running, until its status has been read from the API server.
 	adopted bool
+	// hasRun is true once the pod has been Running. It is Pending again while its init containers run in a new sandbox.
+	hasRun bool
 	// traced is true once the pod's start has been traced, or if it began under an earlier agent.
 	traced bool
 }
@@ -222,9 +224,10 @@ func (w *worker) computeStatus(resize status.Resize) *v1.Pod {
 			Resize: resize, PodResources: w.deps.resizesPodLevel(), Standalone: w.deps.Standalone,
 			DeviceHealth: w.deviceHealth, ClaimsHeld: w.holdsClaims(),
 		})
-		if !w.adopted {
+		if !w.adopted && !w.hasRun {
 			w.deps.Metrics.phaseSet(s, before, w.firstSeen)
 		}
+		w.hasRun = w.hasRun || before == v1.PodRunning || s.Last.Phase == v1.PodRunning
 	}
 	return w.currentPod()
 }

@@ -72,8 +72,8 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 	setContainers(&status, s, context, termination != nil)
 	setDeviceHealth(&status, s, context, termination != nil && s.Stopped())
 	status.Phase = v1.PodRunning
-	if slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool { return s.NextAttempt(c.Name) == 0 }) {
-		status.Phase = v1.PodPending // an app container has never been started
+	if pending(s, &status) {
+		status.Phase = v1.PodPending
 	}
 	// A terminal phase lets the control plane give the devices of the pod's claims to another pod.
 	if termination != nil && (s.Stopped() && !context.ClaimsHeld || podspec.IsTerminal(s.Last.Phase)) {
@@ -87,6 +87,18 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 	}
 	status.Conditions = conditions(&status, s, context.Resize)
 	return status
+}
+
+// pending reports whether an app container has never been started, or an init container runs again, as in a new sandbox.
+func pending(s *plan.State, status *v1.PodStatus) bool {
+	return slices.ContainsFunc(s.Pod.Spec.Containers, func(c v1.Container) bool { return s.NextAttempt(c.Name) == 0 }) ||
+		slices.ContainsFunc(status.InitContainerStatuses, func(c v1.ContainerStatus) bool {
+			if c.State.Running == nil {
+				return false
+			}
+			init, _ := podspec.Container(s.Pod, c.Name)
+			return !podspec.IsSidecar(init)
+		})
 }
 
 func anyRunning(status *v1.PodStatus) bool {

@@ -65,6 +65,22 @@ func TestTheStartTimeOfAPodThatWasFoundRunning(t *testing.T) {
 	}
 }
 
+func TestAPodIsPendingWhileAnInitContainerRunsAgain(t *testing.T) {
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_EXITED, 137)
+	s.Pod.Spec.InitContainers = []v1.Container{{Name: "init"}}
+	s.Runtime.Sandboxes[0].Ready = false
+	s.Runtime.Sandboxes = slices.Insert(s.Runtime.Sandboxes, 0, &cri.Sandbox{ID: "new", Attempt: 1, Ready: true})
+	s.Runtime.Containers = slices.Insert(s.Runtime.Containers, 0,
+		&cri.Container{ID: "again", SandboxID: "new", Name: "init", State: rt.ContainerState_CONTAINER_RUNNING, StartedAt: s.Now})
+	if got := Compute(s, onNode).Phase; got != v1.PodPending {
+		t.Errorf("with an init container: %s", got)
+	}
+	s.Pod.Spec.InitContainers[0].RestartPolicy = new(v1.ContainerRestartPolicyAlways)
+	if got := Compute(s, onNode).Phase; got != v1.PodRunning {
+		t.Errorf("with a sidecar: %s", got)
+	}
+}
+
 func TestAReadinessGateHoldsBackOnlyThePod(t *testing.T) {
 	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "gate"}}
