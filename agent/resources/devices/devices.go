@@ -96,6 +96,8 @@ type resource struct {
 	// staleSince is when the plugin disconnected, or the resource became known without a device list.
 	// It is zero while the list is current.
 	staleSince time.Time
+	// listed is true once a plugin has given this process a list. Until then devices is the checkpoint's.
+	listed bool
 	// preStart is the plugin's PreStartRequired option. It is kept after the plugin disconnects.
 	preStart bool
 }
@@ -106,6 +108,14 @@ func (r *resource) current() bool { return r.staleSince.IsZero() }
 func (r *resource) ready() bool { return r.plugin != nil && r.plugin.devices != nil }
 
 func (r *resource) expired() bool { return !r.current() && time.Since(r.staleSince) >= gracePeriod }
+
+// capacity leaves out the checkpoint's devices, which a reboot may have taken away.
+func (r *resource) capacity() int {
+	if !r.listed {
+		return 0
+	}
+	return len(r.devices)
+}
 
 // healthy lists the healthy devices, allocated or not. There are none while the list is stale.
 func (r *resource) healthy() []string {
@@ -194,7 +204,7 @@ func (d *Devices) publish() <-chan time.Time {
 		if r.expired() {
 			continue
 		}
-		capacity[v1.ResourceName(name)] = *quantity.NewQuantity(int64(len(r.devices)), quantity.DecimalSI)
+		capacity[v1.ResourceName(name)] = *quantity.NewQuantity(int64(r.capacity()), quantity.DecimalSI)
 		allocatable[v1.ResourceName(name)] = *quantity.NewQuantity(int64(len(r.healthy())), quantity.DecimalSI)
 		if !r.current() {
 			left = append(left, gracePeriod-time.Since(r.staleSince))

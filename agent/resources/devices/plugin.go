@@ -186,7 +186,7 @@ func (d *Devices) useNewest(name string) {
 	if r.preStart = r.plugin.preStart; !r.ready() {
 		return
 	}
-	r.devices, r.staleSince = r.plugin.devices, time.Time{}
+	r.devices, r.staleSince, r.listed = r.plugin.devices, time.Time{}, true
 	for key, a := range d.allocated {
 		if key.resource == name && len(r.devices.unhealthy(a.ids())) == 0 {
 			a.confirmed = true
