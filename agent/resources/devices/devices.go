@@ -30,6 +30,10 @@ import (
 // gracePeriod is how long the devices of a disconnected plugin stay in the node's capacity.
 const gracePeriod = 5 * time.Minute
 
+// registerPeriod is how long the checkpoint's devices do, after a start. A plugin that runs registers again within it, so
+// a pod that was bound just before is not rejected.
+const registerPeriod = 20 * time.Second
+
 // A Node is this machine's Node object.
 type Node interface {
 	Current() *v1.Node
@@ -109,12 +113,16 @@ func (r *resource) ready() bool { return r.plugin != nil && r.plugin.devices != 
 
 func (r *resource) expired() bool { return !r.current() && time.Since(r.staleSince) >= gracePeriod }
 
-// capacity leaves out the checkpoint's devices, which a reboot may have taken away.
-func (r *resource) capacity() int {
-	if !r.listed {
-		return 0
+// capacity returns the number of devices, and for how long a stale list still counts.
+func (r *resource) capacity() (int, time.Duration) {
+	stale := time.Since(r.staleSince)
+	switch {
+	case r.listed:
+		return len(r.devices), gracePeriod - stale
+	case stale < registerPeriod:
+		return len(r.devices), registerPeriod - stale
 	}
-	return len(r.devices)
+	return 0, gracePeriod - stale
 }
 
 // healthy lists the healthy devices, allocated or not. There are none while the list is stale.
@@ -204,10 +212,11 @@ func (d *Devices) publish() <-chan time.Time {
 		if r.expired() {
 			continue
 		}
-		capacity[v1.ResourceName(name)] = *quantity.NewQuantity(int64(r.capacity()), quantity.DecimalSI)
+		count, lasts := r.capacity()
+		capacity[v1.ResourceName(name)] = *quantity.NewQuantity(int64(count), quantity.DecimalSI)
 		allocatable[v1.ResourceName(name)] = *quantity.NewQuantity(int64(len(r.healthy())), quantity.DecimalSI)
 		if !r.current() {
-			left = append(left, gracePeriod-time.Since(r.staleSince))
+			left = append(left, lasts)
 		}
 	}
 	d.mu.Unlock()
