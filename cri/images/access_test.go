@@ -289,3 +289,9 @@ func TestAnAllowlistMaySpellARepositoryAsPodsDo(t *testing.T) {
 		expect(t, repository+" is exempt", v.exempts([]string{repository}), want)
 	}
 }
+
+func TestTheRecordsFolderIsThereBeforeAnyPull(t *testing.T) {
+	if _, err := os.Stat(filepath.Join(newNode(t, Options{}).root, "image_manager")); err != nil {
+		t.Error(err)
+	}
+}

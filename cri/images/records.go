@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -56,6 +57,7 @@ type intent struct {
 
 func loadRecords(rootDir string) (*records, error) {
 	dir := filepath.Join(rootDir, "image_manager")
+	_ = os.Mkdir(dir, 0o700) // Stock has it from the start. A full disk must not stop that, and each write makes it again.
 	r := &records{
 		pulledDir: recordDir(filepath.Join(dir, "pulled")), pullingDir: recordDir(filepath.Join(dir, "pulling")),
 		pulled: map[string]*pulledRecord{}, intents: map[string]*intent{},
