@@ -91,7 +91,8 @@ func (s *StatsReader) readV2(r *kernelfile.Reader, u *Usage) {
 func (u *Usage) parseMemoryStat(stat []byte, v2 bool) {
 	for key, rest := range kernelfile.Lines(stat) {
 		// On v1 only the total_ lines include child cgroups. They come last, so they overwrite the others.
-		if !v2 {
+		// Page faults are the exception: stock reports the cgroup's own.
+		if !v2 && !bytes.HasSuffix(key, []byte("fault")) {
 			key = bytes.TrimPrefix(key, []byte("total_"))
 		}
 		switch n := kernelfile.Number(rest); string(key) {

@@ -106,7 +106,7 @@ func (w *fixture) cgroup(path string) {
 	const mount = "sys/fs/cgroup"
 	if !w.v2 {
 		w.write(mount+"/memory"+path, map[string]string{
-			"memory.stat":           "rss 1\ninactive_file 1\npgfault 1\ntotal_cache 4000\ntotal_rss 5000\ntotal_swap 64\ntotal_pgfault 7\ntotal_inactive_file 3000\n",
+			"memory.stat":           "rss 1\ninactive_file 1\npgfault 7\ntotal_cache 4000\ntotal_rss 5000\ntotal_swap 64\ntotal_pgfault 70\ntotal_inactive_file 3000\n",
 			"memory.usage_in_bytes": "9000\n", "memory.limit_in_bytes": "10000\n", "memory.memsw.limit_in_bytes": "9223372036854771712\n",
 			"memory.oom_control": "oom_kill_disable 0\noom_kill 2\n", "cgroup.procs": "42\n43\n",
 		})
