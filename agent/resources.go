@@ -34,7 +34,7 @@ func (b *builder) devicePlugins() (*devices.Devices, error) {
 	d, err := devices.New(devices.Options{
 		Dir: pluginapi.DevicePluginPath, Nodes: topology.OnlineNodes(), Pods: b.pool,
 		Containers: b.allContainers, Node: b.node, PatchNodeResources: b.node.OverwriteResources, Metrics: b.metrics,
-		StatusChanged: b.pool.StatusChanged, Gates: b.cfg.Gates,
+		StatusChanged: b.pool.StatusChanged, PluginTimeout: b.cfg.DevicePluginTimeout.Duration, Gates: b.cfg.Gates,
 	})
 	if err != nil {
 		return nil, err

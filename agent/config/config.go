@@ -5,6 +5,7 @@ package config
 import (
 	"net/netip"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 
 	"keelson/internal/gates"
@@ -56,4 +57,6 @@ type Config struct {
 	PodNetwork string
 	// OfflineRestart keeps pods and what they need on disk, for a boot with no API server.
 	OfflineRestart bool
+	// DevicePluginTimeout, if positive, ends the wait of pods for a device plugin.
+	DevicePluginTimeout metav1.Duration
 }

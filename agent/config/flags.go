@@ -31,6 +31,7 @@ func unused(name string, v value) flag       { return flag{name: name, help: noE
 // must be defaulted.
 func (l *loader) flags(c *Config) []flag {
 	return []flag{
+		option("device-plugin-timeout", "fail the pods that wait for a device plugin once it has been away this long; 0 lets them wait", duration(&c.DevicePluginTimeout)),
 		option("kubernetes-release", version.PinUsage, value{kind: "release", set: l.version.SetPin}),
 		option("offline-restart", "keep pods and what they need, Secrets too, on disk, to start them after a reboot with no API server", toggle(&c.OfflineRestart)),
 		option("pod-network", `"bridge" to give pods a network with no add-on`, text(&c.PodNetwork)),

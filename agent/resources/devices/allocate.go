@@ -55,7 +55,7 @@ func (d *Devices) allocate(ctx context.Context, pod *v1.Pod, c *v1.Container, wa
 	case err != nil || has:
 		return err
 	case len(healthy) == 0:
-		return reject("no healthy devices present; cannot allocate unhealthy devices %s", want.resource)
+		return noHealthyDevices(want.resource)
 	case len(reusable)+len(free) < want.count:
 		return reject("requested number of devices unavailable for %s. Requested: %d, Available: %d", want.resource, want.count-len(reusable), len(free))
 	}
@@ -111,6 +111,10 @@ func callError(call, name string, err error) error {
 		return fmt.Errorf("the device plugin for %s did not answer %s: %s", name, call, status.Convert(err).Message())
 	}
 	return reject("an error in %s of the device plugin for %s: %v", call, name, err)
+}
+
+func noHealthyDevices(resource string) error {
+	return reject("no healthy devices present; cannot allocate unhealthy devices %s", resource)
 }
 
 // reject uses stock's message, which alerts match on.

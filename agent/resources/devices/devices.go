@@ -57,6 +57,8 @@ type Options struct {
 	PatchNodeResources func(ctx context.Context, amounts v1.ResourceList) error
 	// StatusChanged has a pod compute its status again.
 	StatusChanged func(uid types.UID)
+	// PluginTimeout, if positive, is how long a plugin may be away before the pods that wait for it are rejected.
+	PluginTimeout time.Duration
 	Gates         gates.Set
 	Metrics       prometheus.Registerer
 }
@@ -203,12 +205,15 @@ func (d *Devices) syncLoop(ctx context.Context) error {
 	}
 }
 
-// publish reports capacity and allocatable to the Node. The channel fires when the next grace period ends, if any.
+// publish reports capacity and allocatable to the Node. The channel fires when the next grace period or timeout ends, if any.
 func (d *Devices) publish() <-chan time.Time {
 	capacity, allocatable := v1.ResourceList{}, v1.ResourceList{}
 	var left []time.Duration
 	d.mu.Lock()
 	for name, r := range d.resources {
+		if wait := d.PluginTimeout - time.Since(r.staleSince); !r.current() && wait > 0 {
+			left = append(left, wait)
+		}
 		if r.expired() {
 			continue
 		}

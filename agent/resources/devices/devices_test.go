@@ -330,6 +330,19 @@ func TestAnAbsentPluginsDevicesLeaveTheCapacityAfterTheGracePeriod(t *testing.T)
 	})
 }
 
+func TestPodsWaitForAnAbsentPluginOnlyUntilTheTimeout(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n, _ := fromStock(t)
+		n.PluginTimeout = time.Minute
+		pod := n.admit("pod", 1)
+		time.Sleep(time.Minute - time.Second)
+		fails(t, n.assign(pod), false, "waiting for the device plugin")
+		before := time.Now()
+		same(t, (<-n.publish()).Sub(before), time.Second)
+		fails(t, n.assign(pod), true, "no healthy devices present")
+	})
+}
+
 func TestPlacement(t *testing.T) {
 	zero, one, both := topology.MaskOf(0), topology.MaskOf(1), topology.MaskOf(0, 1)
 	all := inventory{"a0": {nodes: zero}, "b0": {nodes: zero}, "c1": {nodes: one}, "d1": {nodes: one}, "any": {}}

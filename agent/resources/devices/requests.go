@@ -63,7 +63,8 @@ func (d *Devices) Needs(pod *v1.Pod) bool {
 	return false
 }
 
-// Ready returns why a pod must wait, or nil. A waiting pod is refreshed when that may have changed.
+// Ready returns why a pod must wait, or nil; past PluginTimeout, a *topology.AdmissionError.
+// A waiting pod is refreshed when that may have changed.
 func (d *Devices) Ready(pod *v1.Pod) error {
 	if len(running(pod)) > 0 {
 		return nil
@@ -114,6 +115,8 @@ func (d *Devices) waitReason(pod *v1.Pod, c *v1.Container, want request, active 
 		return fmt.Errorf("waiting to see whether a device plugin registers for %s, since no checkpoint says", want.resource)
 	case r == nil, a != nil && a.confirmed && (r.plugin != nil || !r.preStart):
 		return nil
+	case !r.ready() && !r.current() && d.PluginTimeout > 0 && time.Since(r.staleSince) >= d.PluginTimeout:
+		return noHealthyDevices(want.resource)
 	case !r.ready():
 		return fmt.Errorf("waiting for the device plugin for %s to register", want.resource)
 	case a != nil:

@@ -12,12 +12,13 @@ const gibibyte = 1 << 30
 
 // A nodeKind is a group of the node suite's specs, and the node that they need.
 type nodeKind struct {
-	name    string
-	pattern string
-	perNode int      // specs, which run one after the other; 0 for all of them on one node, side by side
-	flags   []string // of the suite
-	disk    int64    // that the specs may fill
-	pids    int64    // that the specs may use up
+	name         string
+	pattern      string
+	perNode      int      // specs, which run one after the other; 0 for all of them on one node, side by side
+	flags        []string // of the suite
+	keelsonFlags []string // of the suite, if the agent is Keelson
+	disk         int64    // that the specs may fill
+	pids         int64    // that the specs may use up
 }
 
 // nodeKinds has a spec's kind as the first that matches it.
@@ -35,6 +36,9 @@ func nodeKinds() []nodeKind {
 			flags: []string{kubelet + "--exit-on-lock-contention --lock-file=/var/run/kubelet.lock"}},
 		{name: "credentials", pattern: `\[Feature:KubeletCredentialProviders\]`, perNode: 12,
 			flags: []string{kubelet + "--image-credential-provider-config=" + providersFile + " --image-credential-provider-bin-dir=" + workFolder}},
+		// These want a pod failed within a minute if its plugin does not register. By default Keelson lets it wait.
+		{name: "lateplugin", pattern: `device plugin hasn't re-registered|node reboots if fails admission`, perNode: 12,
+			keelsonFlags: []string{kubelet + "--device-plugin-timeout=15s"}},
 		{name: "serial", pattern: `\[Serial\]|\[Disruptive\]`, perNode: 20},
 		// These wait for up to half an hour, so they must all start at once.
 		{name: "waiting", pattern: `^\[sig-node\] Pods should .*back-off|Should fail non-optional`},

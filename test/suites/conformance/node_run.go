@@ -138,6 +138,9 @@ func (r nodeRun) onNewNode(ctx context.Context, l lane, name string) (err error)
 	if r.Gates != "" {
 		command = append(command, "--feature-gates="+r.Gates, "--service-feature-gates="+r.Gates)
 	}
+	if r.Agent == lab.Keelson {
+		command = append(command, kind.keelsonFlags...)
+	}
 	return r.runLane(node.Command(ctx, slices.Concat(command, kind.flags)...), l)
 }
 
