@@ -92,7 +92,7 @@ func (d *Devices) Register(ctx context.Context, name, endpoint string, versions 
 	options, err := p.GetDevicePluginOptions(call, &api.Empty{}, grpc.WaitForReady(true))
 	if err != nil {
 		p.close()
-		return fmt.Errorf("ask the device plugin for %s at %s for its options: %w", name, endpoint, err)
+		return fmt.Errorf("failed to get device plugin options for %s at %s: %w", name, endpoint, err)
 	}
 	p.hasPreferredAllocation, p.preStart = options.GetPreferredAllocationAvailable, options.PreStartRequired
 
