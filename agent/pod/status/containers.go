@@ -16,6 +16,9 @@ import (
 // maxPodMessageBytes is the most bytes that a pod's termination messages take together.
 const maxPodMessageBytes = 12 * 1024
 
+// initGone begins with stock's words.
+const initGone = "Unable to get init container status: the runtime no longer has the container. "
+
 func setContainers(status *v1.PodStatus, s *plan.State, context Context, termination bool) {
 	// A container is due to start once the init containers before it are done.
 	due := true
@@ -28,8 +31,14 @@ func setContainers(status *v1.PodStatus, s *plan.State, context Context, termina
 		switch instance := s.Latest(c.Name); {
 		case role == podspec.Init && instance == nil && completedUnseen(s, c.Name, len(status.InitContainerStatuses) < passed, termination):
 			reported.Ready, reported.State = true, v1.ContainerState{Terminated: &v1.ContainerStateTerminated{
-				Reason: "Completed", Message: "The runtime no longer has the container. A later one has run, so it has succeeded",
+				Reason: "Completed", Message: initGone + "A later container has run, so it has succeeded",
 			}}
+		case role == podspec.Init && podspec.IsStatic(s.Pod) && reported.Ready && len(s.Runtime.Containers) > 0 &&
+			!slices.ContainsFunc(s.Runtime.Containers, func(other *cri.Container) bool { return other.Name == c.Name }) &&
+			!s.ShouldRestart(instance, role):
+			// Only the mirror pod, which others can write, still says how it ended.
+			end := reported.State.Terminated
+			end.Message = cmp.Or(end.Message, initGone+"This is its last known end")
 		case termination:
 		case instance == nil || instance.Exited() && s.ShouldRestart(instance, role):
 			setWaiting(&reported, s, c, instance, due || instance != nil || role == podspec.Ephemeral)

@@ -1,6 +1,7 @@
 package status
 
 import (
+	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -36,6 +37,20 @@ func TestARestartOfAllShowsInTheConditionAndInEachContainer(t *testing.T) {
 	check(true, plan.RestartingAllReason, map[string]string{"init": plan.RestartingAllReason, "source": "Error"})
 	s.Runtime.Containers = nil
 	check(false, "PodInitializing", map[string]string{"init": plan.RestartingAllReason, "app": plan.RestartingAllReason, "source": "Error"})
+}
+
+func TestAStaticPodSaysThatItsInitContainerHasLeftTheRuntime(t *testing.T) {
+	for source, want := range map[string]bool{"file": true, "api": false} {
+		s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+		s.Pod.Annotations = map[string]string{"kubernetes.io/config.source": source}
+		s.Pod.Spec.InitContainers = []v1.Container{{Name: "init"}}
+		s.Last.InitContainerStatuses = []v1.ContainerStatus{{Name: "init", ContainerID: "containerd://gone", State: v1.ContainerState{
+			Terminated: &v1.ContainerStateTerminated{Reason: "Completed", ContainerID: "containerd://gone"},
+		}}}
+		if end := Compute(s, onNode).InitContainerStatuses[0].State.Terminated; end == nil || strings.HasPrefix(end.Message, initGone) != want {
+			t.Errorf("from %s: %+v", source, end)
+		}
+	}
 }
 
 func TestAnInitContainerWithNoRecordHasCompletedIfALaterOneRuns(t *testing.T) {
