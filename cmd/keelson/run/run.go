@@ -38,6 +38,11 @@ func Main(ctx context.Context, args []string, usage string, out io.Writer) error
 	}
 	process.SetLogger(cfg.Logging.Format, int(cfg.Logging.Verbosity))
 	slog.Info("Starting Keelson", "version", cfg.Release, "node", cfg.NodeName)
+	effective, err := cfg.ForLog()
+	if err != nil {
+		return err
+	}
+	slog.Info("Effective KubeletConfiguration", "config", effective)
 	for _, warning := range warnings {
 		slog.Warn(warning)
 	}

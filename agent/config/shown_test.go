@@ -21,3 +21,15 @@ func TestShownFlagsHaveTheValuesInEffectAndNoSecret(t *testing.T) {
 		t.Errorf("a secret is shown: %s", all)
 	}
 }
+
+func TestTheLoggedConfigurationHasTheValuesInEffectAndNoSecret(t *testing.T) {
+	file := write(t, t.TempDir(), "c.yaml", header+"maxPods: 3\nstaticPodURL: http://u:hidden@host/\n")
+	c, _ := load(t, "--config", file, "--max-pods=4", "--manifest-url-header=Authorization:hidden")
+	text, err := c.ForLog()
+	if err != nil || !strings.Contains(text, "maxPods: 4\n") || strings.Contains(text, "hidden") {
+		t.Errorf("got %v and:\n%s", err, text)
+	}
+	if c.StaticPodURLHeader["Authorization"][0] != "hidden" {
+		t.Error("the mask reached the configuration itself")
+	}
+}
