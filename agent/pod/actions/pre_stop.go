@@ -8,7 +8,7 @@ import (
 	"keelson/probes"
 )
 
-// PreStop runs a container's preStop hook. The plan cancels it at the end of the grace period.
+// PreStop runs a container's preStop hook. The plan cancels it once the container has gone, or is killed outright.
 // A hook that fails is not retried.
 type PreStop struct {
 	Runtime Runtime

@@ -430,3 +430,17 @@ func TestOnlyTheLastTwoInstancesAreKept(t *testing.T) {
 		t.Errorf("actions = %+v", got)
 	}
 }
+
+func TestAPreStopHookThatOutlastsTheGracePeriodEndsWithItsContainer(t *testing.T) {
+	s := scene(v1.RestartPolicyAlways, "app")
+	s.Pod.Spec.Containers[0].Lifecycle = &v1.Lifecycle{PreStop: &v1.LifecycleHandler{}}
+	run := s.run("app")
+	s.Gone = true
+	expect(t, s, "finish the preStop hook of container app")
+	hook := Action{Kind: PreStop, Container: "app", ID: run.ID}
+	s.Running[hook.Key()] = RunningAction{Action: hook}
+	s.Now = epoch.Add(30 * time.Second)
+	expect(t, s, "finish the preStop hook of container app", "stop container app")
+	s.Eviction = &Eviction{Grace: new(time.Duration(0))}
+	expect(t, s, "stop container app")
+}

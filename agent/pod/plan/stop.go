@@ -126,6 +126,10 @@ func (p *planner) stop(instance *cri.Container, due bool) {
 	case inTime && !due:
 		p.wakeAt(deadline)
 	default:
+		// A hook that outlasts the grace period has the time that is left to its container.
+		if hook := (Key{PreStop, instance.Name}); !local.KillOrder.Kill && p.Running[hook].ID == instance.ID {
+			p.keep(hook)
+		}
 		p.do(Action{Kind: Stop, Container: instance.Name, ID: instance.ID, Deadline: deadline, Kill: local.KillOrder.Kill})
 	}
 }
