@@ -444,3 +444,16 @@ func TestAPreStopHookThatOutlastsTheGracePeriodEndsWithItsContainer(t *testing.T
 	s.Eviction = &Eviction{Grace: new(time.Duration(0))}
 	expect(t, s, "stop container app")
 }
+
+func TestNoSidecarRestartsWhileTheLastAppContainerIsStoppedForGood(t *testing.T) {
+	for policy, want := range map[v1.RestartPolicy][]string{
+		v1.RestartPolicyNever:  {"stop container app"},
+		v1.RestartPolicyAlways: {"stop container app", "start container side"},
+	} {
+		s := scene(policy, "side", "app")
+		s.run("side")
+		s.edit(s.run("app").ID, func(l *LocalState) { l.FailedProbe = "liveness" })
+		s.exit("side", 1)
+		expect(t, s, want...)
+	}
+}

@@ -39,7 +39,11 @@ func (p *planner) initialize(sandbox *cri.Sandbox) bool {
 		c := &p.Pod.Spec.InitContainers[i]
 		instance, passed := p.Latest(c.Name), i < reached
 		if podspec.IsSidecar(c) {
-			p.start(sandbox, c)
+			if instance.Exited() && p.appsEnding() {
+				p.keep(Key{Start, c.Name})
+			} else {
+				p.start(sandbox, c)
+			}
 			if !passed && !p.Started(instance) {
 				return false
 			}
@@ -49,6 +53,19 @@ func (p *planner) initialize(sandbox *cri.Sandbox) bool {
 		}
 	}
 	return true
+}
+
+// appsEnding reports whether each app container has ended or is being stopped, never to run again. The pod is then
+// as good as terminating, and a terminating pod restarts no sidecar.
+func (s *State) appsEnding() bool {
+	return !slices.ContainsFunc(s.Pod.Spec.Containers, func(c v1.Container) bool {
+		instance := s.Latest(c.Name)
+		if !instance.Running() {
+			return !instance.Exited() || s.ShouldRestart(instance, podspec.App)
+		}
+		order := s.Local[instance.ID].KillOrder
+		return order == nil || order.ForceRestart || s.mayForceRestart(c.Name) || len(c.RestartPolicyRules) > 0
+	})
 }
 
 // reached returns the position of the last init or app container that has run in a sandbox, or -1. That container
