@@ -131,6 +131,8 @@ type Resources interface {
 	Needs(pod *v1.Pod) bool
 	// Assign may be repeated. An error with a Refusal method rejects the pod; any other is retried.
 	Assign(ctx context.Context, pod *v1.Pod) error
+	// Rejected is told of a pod that did not pass admission, and so is never assigned anything.
+	Rejected(pod *v1.Pod, reason string)
 	// Apply completes the configuration of any container, and Adjust that of a resize.
 	Apply(ctx context.Context, pod *v1.Pod, c *v1.Container, config *rt.ContainerConfig) error
 	Adjust(pod *v1.Pod, c *v1.Container, r *rt.LinuxContainerResources)

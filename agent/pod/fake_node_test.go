@@ -115,6 +115,7 @@ func (d fakeDevices) Free(uid types.UID) {
 }
 
 func (d fakeDevices) Pods() []types.UID                                        { return keysOf(d.world, d.devices) }
+func (fakeDevices) Rejected(*v1.Pod, string)                                   {}
 func (fakeDevices) Needs(pod *v1.Pod) bool                                     { return pod.Labels[deviceLabel] != "" }
 func (fakeDevices) Adjust(*v1.Pod, *v1.Container, *rt.LinuxContainerResources) {}
 func (fakeDevices) Started(context.Context, *v1.Pod, *v1.Container, string)    {}

@@ -84,6 +84,9 @@ func (w *worker) observeSpec(ctx context.Context, in updates) status.Resize {
 	if podspec.IsTerminal(pod.Status.Phase) && !podspec.IsTerminal(s.Last.Phase) {
 		s.Last.Phase, s.Last.Reason, s.Last.Message = pod.Status.Phase, pod.Status.Reason, pod.Status.Message
 	}
+	if s.Eviction == nil && allocated.Eviction != nil && allocated.Eviction.Rejected {
+		deps.Resources.Rejected(pod, allocated.Eviction.Reason)
+	}
 	s.Pod, s.Admitted, s.Eviction, s.Gone, s.Now = pod, allocated.Admitted, allocated.Eviction, in.gone, time.Now()
 	if s.Admitted && w.admittedAt.IsZero() {
 		w.admittedAt = s.Now

@@ -119,6 +119,17 @@ func (m *metrics) alignmentTried(c *v1.Container, affinity topology.Hint, err er
 	}
 }
 
+// Rejected counts a pod that the node has no room for as a failure to pin it. Stock tries to pin before it looks for room.
+func (r *Resources) Rejected(pod *v1.Pod, reason string) {
+	err := errors.New(reason)
+	switch o := r.options; {
+	case reason == "OutOfcpu" && o.CPUs != nil && o.CPUs.Needs(pod):
+		r.metrics.cpus.count(err)
+	case reason == "OutOfmemory" && o.Memory != nil && o.Memory.Needs(pod):
+		r.metrics.memory.count(err)
+	}
+}
+
 func (m *metrics) containerTried(provider topology.Provider, pod *v1.Pod, c *v1.Container, err error) {
 	policy := m.options.CPUs
 	if provider != topology.Provider(policy) {

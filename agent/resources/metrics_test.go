@@ -25,6 +25,9 @@ func TestTriesAtPinningAndAligningAreCounted(t *testing.T) {
 	same(t, "too many", n.admit(podOf("large", "app 64")), topology.ReasonAffinity)
 	pod.Status.ContainerStatuses = []v1.ContainerStatus{{ContainerID: "containerd://x"}}
 	same(t, "after a restart, which is not counted", n.admit(pod), "")
+	for _, reason := range []string{"OutOfcpu", "OutOfmemory", "NodeAffinity"} {
+		n.Rejected(podOf("huge", "app 64"), reason)
+	}
 
 	families, err := registry.Gather()
 	must(t, err)
@@ -40,10 +43,10 @@ func TestTriesAtPinningAndAligningAreCounted(t *testing.T) {
 container_aligned_compute_resources_count 0 2 1 1
 container_aligned_compute_resources_failure_count 0 1 1 0
 cpu_manager_allocation_per_numa 2
-cpu_manager_pinning_errors_total 1
-cpu_manager_pinning_requests_total 2
-memory_manager_pinning_errors_total 0
-memory_manager_pinning_requests_total 1
+cpu_manager_pinning_errors_total 2
+cpu_manager_pinning_requests_total 3
+memory_manager_pinning_errors_total 1
+memory_manager_pinning_requests_total 2
 topology_manager_admission_duration_ms 3
 topology_manager_admission_errors_total 2
 topology_manager_admission_requests_total 3`)
