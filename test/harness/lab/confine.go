@@ -18,6 +18,8 @@ type Limits struct {
 	// Disk and Inodes size one file system for the agent's folder, pods' logs and containerd.
 	Disk, Inodes int64
 	PIDs         int64
+	// CPUShare is the node's part of a busy host's processors, as a multiple of another node's.
+	CPUShare int64
 }
 
 // The kernel holds the node to its limits through its cgroups. These scripts make /proc agree, since
@@ -62,6 +64,11 @@ func (n *Node) Confine(ctx context.Context, l Limits) error {
 	}
 	if l.Memory > 0 {
 		if err := errors.Join(n.limit(l.Memory, "memory.limit_in_bytes", "memory.max"), script(showMemory, fmt.Sprint(l.Memory/1024))); err != nil {
+			return err
+		}
+	}
+	if l.CPUShare > 0 && n.limit(1024*l.CPUShare, "cpu.shares") != nil {
+		if err := n.limit(100*l.CPUShare, "cpu.weight"); err != nil {
 			return err
 		}
 	}

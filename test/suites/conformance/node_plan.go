@@ -16,6 +16,7 @@ type nodeKind struct {
 	pattern      string
 	perNode      int      // specs, which run one after the other; 0 for all of them on one node, side by side
 	flags        []string // of the suite
+	busy         bool     // if its pods keep a processor busy, and must get on within minutes
 	keelsonFlags []string // of the suite, if the agent is Keelson
 	disk         int64    // that the specs may fill
 	pids         int64    // that the specs may use up
@@ -25,11 +26,12 @@ type nodeKind struct {
 func nodeKinds() []nodeKind {
 	const kubelet = "--kubelet-flags="
 	return []nodeKind{
-		{name: "disk", pattern: `LocalStorage(Soft)?Eviction`, perNode: 2, disk: 6 * gibibyte},
+		{name: "disk", pattern: `LocalStorage(Soft)?Eviction`, perNode: 2, disk: 6 * gibibyte, busy: true},
 		{name: "fulldisk", pattern: `SystemNodeCriticalPod`, perNode: 1, disk: 12 * gibibyte},
 		// These share one node, since several such nodes could use up the host's PIDs.
 		{name: "pids", pattern: `PidEviction`, perNode: 100, pids: 12000},
-		{name: "long", pattern: `Eviction|ImageGarbageCollect|Probe Stress|ip leak`, perNode: 2},
+		{name: "busy", pattern: `InodeEviction|ImageGCNoEviction|ImageGCTerminated|ip leak`, perNode: 2, busy: true},
+		{name: "long", pattern: `Eviction|ImageGarbageCollect|Probe Stress`, perNode: 2},
 		{name: "standalone", pattern: `\[Feature:StandaloneMode\]`, perNode: 12, flags: []string{"--standalone-mode"}},
 		{name: "criproxy", pattern: `\[Feature:CriProxy\]`, perNode: 12, flags: []string{"--cri-proxy-enabled"}},
 		{name: "lock", pattern: `\[Feature:LockContention\]`, perNode: 1,
@@ -53,7 +55,11 @@ func kindOf(spec string) nodeKind {
 
 // limits hold every node, so that no spec depends on the agent to keep it from exhausting the host.
 func (k nodeKind) limits() lab.Limits {
-	return lab.Limits{Memory: 6 * gibibyte, Disk: max(k.disk, 6*gibibyte), Inodes: 300_000, PIDs: k.pids}
+	limits := lab.Limits{Memory: 6 * gibibyte, Disk: max(k.disk, 6*gibibyte), Inodes: 300_000, PIDs: k.pids}
+	if k.busy || k.name == "parallel" {
+		limits.CPUShare = 8
+	}
+	return limits
 }
 
 // planNodes gives each lane a node of its own. The two lanes of parallel specs come first, and then the longest.

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"syscall"
 	"time"
@@ -70,6 +71,7 @@ type nodeRun struct {
 	run
 	digestName string // of the image that the suite asks for by digest
 	starts     <-chan time.Time
+	processors chan struct{} // of which each busy lane holds one
 }
 
 func (r run) onNodes(ctx context.Context, cache programs.Cache, specs []string) ([]result, error) {
@@ -88,13 +90,17 @@ func (r run) onNodes(ctx context.Context, cache programs.Cache, specs []string) 
 	if r.Agent == lab.Stock {
 		r.program = cache.Find("kubelet")
 	}
-	return r.all(ctx, tracks, atOnce, nodeRun{r, digestName, time.Tick(startInterval)}.track)
+	return r.all(ctx, tracks, atOnce, nodeRun{r, digestName, time.Tick(startInterval), make(chan struct{}, max(runtime.NumCPU()-1, 1))}.track)
 }
 
 // track runs a lane. A serial spec that fails may leave the agent stopped or its configuration changed, so the lane
 // stops there and goes on on a new node.
 func (r nodeRun) track(ctx context.Context, t track) (err error) {
 	l := t[0][0]
+	if kindOf(l.specs[0]).busy {
+		r.processors <- struct{}{}
+		defer func() { <-r.processors }()
+	}
 	for part, left := 1, l; len(left.specs) > 0; part++ {
 		select {
 		case <-r.starts:
