@@ -127,8 +127,8 @@ func (p *planner) stop(instance *cri.Container, due bool) {
 		p.wakeAt(deadline)
 	default:
 		// A hook that outlasts the grace period has the time that is left to its container.
-		if hook := (Key{PreStop, instance.Name}); !local.KillOrder.Kill && p.Running[hook].ID == instance.ID {
-			p.keep(hook)
+		if !local.KillOrder.Kill {
+			p.keep(Key{PreStop, instance.ID})
 		}
 		p.do(Action{Kind: Stop, Container: instance.Name, ID: instance.ID, Deadline: deadline, Kill: local.KillOrder.Kill})
 	}
