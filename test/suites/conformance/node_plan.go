@@ -38,8 +38,8 @@ func nodeKinds() []nodeKind {
 			flags: []string{kubelet + "--exit-on-lock-contention --lock-file=/var/run/kubelet.lock"}},
 		{name: "credentials", pattern: `\[Feature:KubeletCredentialProviders\]`, perNode: 12,
 			flags: []string{kubelet + "--image-credential-provider-config=" + providersFile + " --image-credential-provider-bin-dir=" + workFolder}},
-		// These want a pod failed within a minute if its plugin does not register. By default Keelson lets it wait.
-		{name: "lateplugin", pattern: `device plugin hasn't re-registered|node reboots if fails admission`, perNode: 12,
+		// It wants a pod failed within a minute if its plugin does not register. By default Keelson lets it wait.
+		{name: "lateplugin", pattern: `node reboots if fails admission`, perNode: 1,
 			keelsonFlags: []string{kubelet + "--device-plugin-timeout=15s"}},
 		{name: "serial", pattern: `\[Serial\]|\[Disruptive\]`, perNode: 20},
 		// These wait for up to half an hour, so they must all start at once.

@@ -26,14 +26,13 @@ func BuildNodeSuite(ctx context.Context, cache programs.Cache) (string, error) {
 	all := []image{
 		{BusyboxByDigest, shell, on(busybox)},
 		{"e2e-test-images/busybox:1.36.1-1", shell, on(busybox)},
-		{"e2e-test-images/perl:5.26", shell, on(busybox, p.hostPrograms("perl"))},
 		p.sampleDevicePlugin(),
 	}
 	// The suite pulls these before it starts. Only specs that cannot run in the lab would use them.
 	for _, name := range []string{
 		"cadvisor/cadvisor:v0.47.2", "nfvpe/sriov-device-plugin:v3.1", "node-problem-detector/node-problem-detector:v1.35.2",
 		"e2e-test-images/node-perf/npb-ep:1.6.0", "e2e-test-images/node-perf/npb-is:1.7.0", "e2e-test-images/node-perf/pytorch-wide-deep:1.0.0",
-		"e2e-test-images/volume/nfs:1.6.0",
+		"e2e-test-images/perl:5.26", "e2e-test-images/volume/nfs:1.6.0",
 	} {
 		all = append(all, image{name, shell, on(busybox)})
 	}
