@@ -9,13 +9,14 @@ import (
 	"keelson/agent/podcert"
 	"keelson/cri/images"
 	"keelson/internal/podspec"
+	"keelson/internal/selinux"
 	"keelson/volumes"
 	"keelson/volumes/csi"
 )
 
-func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volumes.Volumes {
+func (b *builder) volumes(puller *images.Puller, c *cluster, hasSELinux bool) *volumes.Volumes {
 	options := volumes.Options{
-		RootDir: b.cfg.RootDir, Objects: b.objects, Node: b.node.Current, Workers: b.pool, SELinux: selinux, Gates: b.cfg.Gates,
+		RootDir: b.cfg.RootDir, Objects: b.objects, Node: b.node.Current, Workers: b.pool, SELinux: hasSELinux, Gates: b.cfg.Gates,
 		FindImage: func(ctx context.Context, pod *v1.Pod, source *v1.ImageVolumeSource) (*rt.ImageSpec, error) {
 			return b.findVolumeImage(ctx, puller, c, pod, source)
 		},
@@ -29,8 +30,8 @@ func (b *builder) volumes(puller *images.Puller, c *cluster, selinux bool) *volu
 			NodeName: b.cfg.NodeName, Objects: b.objects, Node: b.node,
 			Nodes: b.client.Nodes(), CSINodes: b.client.CSINodes(), Events: b.events, Metrics: b.metrics, Gates: b.cfg.Gates,
 		}
-		if selinux {
-			options.CSI.FileContext = csi.FileContext("/etc/selinux")
+		if hasSELinux {
+			options.CSI.FileContext = selinux.FileContext("/etc/selinux")
 		}
 	}
 	v := volumes.New(options)

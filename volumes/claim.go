@@ -98,16 +98,31 @@ func (v *Volumes) setUpPersistent(ctx context.Context, r request, claim *v1.Pers
 		return nil, err
 	}
 	pv = cmp.Or(migrated, pv)
-	// A pod keeps a volume that it has, even if the node's labels have changed since.
-	isSetUp := func(k kind) bool { return k.hasPV != nil && k.hasPV(v, r.pod.UID, pv.Name) }
-	if err := checkAffinity(pv, v.options.Node()); err != nil && r.previous == nil && !slices.ContainsFunc(kinds(), isSetUp) {
-		return nil, err
+	if !v.hasPV(r, pv.Name) {
+		if err := v.admitPV(r, pv); err != nil {
+			return nil, err
+		}
 	}
 	k := kindOf(&pv.Spec.PersistentVolumeSource)
 	if k.setUpPV == nil {
 		return nil, unsupportedError(fieldOf(&pv.Spec.PersistentVolumeSource))
 	}
 	return k.setUpPV(v, ctx, r, binding{claim, pv, migrated != nil})
+}
+
+// hasPV reports whether the pod has the named PersistentVolume already.
+func (v *Volumes) hasPV(r request, name string) bool {
+	isSetUp := func(k kind) bool { return k.hasPV != nil && k.hasPV(v, r.pod.UID, name) }
+	return r.previous != nil || slices.ContainsFunc(kinds(), isSetUp) || exists(v.layout.pod(r.pod.UID, claimsDir, r.volume.Name))
+}
+
+// admitPV has the checks for a volume that is new to its pod. A pod keeps one that it has, even if the node's labels or
+// the release have changed since.
+func (v *Volumes) admitPV(r request, pv *v1.PersistentVolume) error {
+	if err := checkAffinity(pv, v.options.Node()); err != nil || v.csi == nil {
+		return err
+	}
+	return v.csi.CheckLabels(r.pod, r.volume, pv)
 }
 
 // mountsReadOnly reports whether every volume of the pod that names this claim is read-only. They all share one mount.

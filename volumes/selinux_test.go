@@ -109,11 +109,46 @@ func TestAPodWithAnotherLabelWaitsUntilTheVolumeIsFree(t *testing.T) {
 	c.wantClean("b")
 }
 
-func TestWithoutSELinuxMountLabelsThatDifferAreOnlyCounted(t *testing.T) {
-	c, mixed := newSELinuxCluster(t, 36), labelledPod("mixed", red)
+// mixedPod has two containers that use its volume with different labels.
+func mixedPod() *v1.Pod {
+	mixed := labelledPod("mixed", red)
 	second := mixed.Spec.Containers[0]
 	second.Name, second.SecurityContext = "second", &v1.SecurityContext{SELinuxOptions: &v1.SELinuxOptions{Level: blue}}
 	mixed.Spec.Containers = append(mixed.Spec.Containers, second)
+	return mixed
+}
+
+func TestContainersWithDifferentLabelsAreRefusedAnyPersistentVolume(t *testing.T) {
+	for name, change := range map[string]func(*cluster, *v1.Pod){
+		"with the policy Recursive": func(_ *cluster, pod *v1.Pod) { recursive(pod) },
+		"of a driver without seLinuxMount": func(c *cluster, _ *v1.Pod) {
+			c.edit(func() { c.settings.SELinuxMount = nil })
+		},
+		"local": func(c *cluster, _ *v1.Pod) { c.bindLocal(c.t.TempDir()) },
+		"hostPath": func(c *cluster, _ *v1.Pod) {
+			c.pv.Spec.PersistentVolumeSource = v1.PersistentVolumeSource{HostPath: &v1.HostPathVolumeSource{Path: c.t.TempDir()}}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, pod := newSELinuxCluster(t, 37), mixedPod()
+			change(c, pod)
+			c.wantFailure(pod, "conflicting SELinux labels by the pod's containers")
+			c.wantLabelMetrics("pod_context_mismatch_errors_total RWO 1")
+
+			// A pod that got the volume under an earlier release keeps it.
+			c.gates.Current.Set(36)
+			c.start(pod)
+			c.gates.Current.Set(37)
+			c.boot()
+			c.register()
+			c.start(pod)
+			c.wantClean("mixed")
+		})
+	}
+}
+
+func TestWithoutSELinuxMountLabelsThatDifferAreOnlyCounted(t *testing.T) {
+	c, mixed := newSELinuxCluster(t, 36), mixedPod()
 	for _, pod := range []*v1.Pod{labelledPod("a", red), labelledPod("b", blue), mixed} {
 		c.start(pod)
 	}

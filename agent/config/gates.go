@@ -1,11 +1,10 @@
 package config
 
 import (
-	"os"
-
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 
 	"keelson/internal/gates"
+	"keelson/internal/selinux"
 	"keelson/internal/version"
 )
 
@@ -25,7 +24,6 @@ func (l *loader) applyGates(c *Config) {
 
 // checkGates warns about, or rejects, each feature gate that Keelson does not honour.
 func (l *loader) checkGates(c *Config) error {
-	_, noSELinux := os.Stat("/sys/fs/selinux/enforce")
 	pinsCPUs, pinsMemory := c.CPUManagerPolicy == "static", c.MemoryManagerPolicy == kubeletv1beta1.StaticMemoryManagerPolicy
 	warnings, err := gates.Check(gates.Kubelet, c.FeatureGates, map[string]bool{
 		"cpuManagerPolicy":          pinsCPUs,
@@ -33,7 +31,7 @@ func (l *loader) checkGates(c *Config) error {
 		"pinning":                   pinsCPUs || pinsMemory,
 		"memorySwap":                c.MemorySwap.SwapBehavior == "LimitedSwap",
 		"evictionMaxPodGracePeriod": c.EvictionMaxPodGracePeriod > 0,
-		"SELinux":                   noSELinux == nil,
+		"SELinux":                   selinux.Enabled(),
 	}, l.locate)
 	l.warnings = append(l.warnings, warnings...)
 	return err

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 
 	"github.com/opencontainers/cgroups"
+
+	"keelson/internal/selinux"
 )
 
 // Host holds the kernel features that a config depends on.
@@ -26,7 +28,7 @@ func ReadHost() Host {
 	return Host{
 		HugePageSizes: cgroups.HugePageSizes(),
 		SwapControl:   hasSwapControl(),
-		SELinux:       hasSELinux(),
+		SELinux:       selinux.Enabled(),
 		AppArmor:      hasAppArmor(),
 		ThermalPaths:  thermal,
 	}
@@ -39,12 +41,6 @@ func hasSwapControl() bool {
 	// The root cgroup has no limit files, so look in the daemon's own.
 	own, err := cgroups.ParseCgroupFile("/proc/self/cgroup")
 	return err == nil && exists(filepath.Join("/sys/fs/cgroup", own[""], "memory.swap.max"))
-}
-
-// hasSELinux reports whether a policy is loaded: without one, every process is labelled "kernel".
-func hasSELinux() bool {
-	label, err := os.ReadFile("/proc/self/attr/current")
-	return err == nil && string(bytes.TrimRight(label, "\x00\n")) != "kernel" && exists("/sys/fs/selinux/enforce")
 }
 
 func hasAppArmor() bool {

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -17,23 +15,6 @@ import (
 	"keelson/internal/podspec"
 	"keelson/volumes/internal/disk"
 )
-
-// FileContext returns the SELinux context that the policy in dir gives to containers' files.
-func FileContext(dir string) string {
-	policy := setting(filepath.Join(dir, "config"), "SELINUXTYPE")
-	return cmp.Or(setting(filepath.Join(dir, policy, "contexts", "lxc_contexts"), "file"), "system_u:object_r:container_file_t:s0")
-}
-
-// setting returns the value of a key in a key=value file, or "" if the file or the key is missing.
-func setting(path, key string) string {
-	text, _ := os.ReadFile(path)
-	for line := range strings.Lines(string(text)) {
-		if name, value, _ := strings.Cut(line, "="); strings.TrimSpace(name) == key {
-			return strings.Trim(strings.TrimSpace(value), `"`)
-		}
-	}
-	return ""
-}
 
 var (
 	errBadLabel    = errors.New("invalid SELinux label")
@@ -48,14 +29,13 @@ type labelUse struct {
 	context string
 }
 
-// podLabel returns the SELinux label that the pod's containers need on the volume's files. It is "" if the runtime must
-// label them one by one: only it knows the level of a container that sets none.
-func (r Request) podLabel(fileContext string) (string, error) {
+// containerLabels returns the labels that the pod's containers need on the volume's files. There are several only if they
+// differ. A container that sets no level has none, since only the runtime knows its level.
+func (r Request) containerLabels(fileContext string) (labels []string) {
 	base := strings.SplitN(fileContext, ":", 4)
-	if len(base) < 3 || r.podMount().block || ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive {
-		return "", nil
+	if len(base) < 3 {
+		return nil
 	}
-	var labels []string
 	for c := range podspec.Containers(r.Pod) {
 		options := r.security().SELinuxOptions
 		if c.SecurityContext != nil {
@@ -65,15 +45,43 @@ func (r Request) podLabel(fileContext string) (string, error) {
 			labels = append(labels, strings.Join([]string{cmp.Or(options.User, base[0]), base[1], base[2], options.Level}, ":"))
 		}
 	}
-	switch labels = slices.Compact(labels); {
-	case len(labels) == 0:
+	return slices.Compact(labels)
+}
+
+func mixedLabelsError(labels []string) error {
+	return fmt.Errorf("%w by the pod's containers: %q", errMixedLabels, labels)
+}
+
+// podLabel returns the one label of the pod's containers, or "" if the runtime must label the files one by one.
+func (r Request) podLabel(fileContext string) (string, error) {
+	switch labels := r.containerLabels(fileContext); {
+	case len(labels) == 0 || ptr.Deref(r.security().SELinuxChangePolicy, "") == v1.SELinuxChangePolicyRecursive:
 		return "", nil
 	case len(labels) > 1:
-		return "", fmt.Errorf("%w by the pod's containers: %q", errMixedLabels, labels)
+		return "", mixedLabelsError(labels)
 	case strings.ContainsAny(labels[0], "\"\\"):
 		return "", fmt.Errorf("%w %q", errBadLabel, labels[0])
+	default:
+		return labels[0], nil
 	}
-	return labels[0], nil
+}
+
+// mayHaveContext reports whether the release mounts volumes of this access mode with a label, if their driver can.
+func (v *Volumes) mayHaveContext(r Request) bool {
+	return v.options.Gates.On("SELinuxMountReadWriteOncePod") && (r.isReadWriteOncePod() || v.options.Gates.On("SELinuxMount"))
+}
+
+// CheckLabels refuses a pod whose containers would use one PersistentVolume with different labels. As in stock, the
+// rule follows the access mode alone: it holds for every kind of volume, driver and seLinuxChangePolicy.
+func (v *Volumes) CheckLabels(pod *v1.Pod, volume *v1.Volume, pv *v1.PersistentVolume) error {
+	r := Request{Pod: pod, Volume: volume, PV: pv}
+	labels := r.containerLabels(v.options.FileContext)
+	if len(labels) < 2 || !v.mayHaveContext(r) {
+		return nil
+	}
+	err := mixedLabelsError(labels)
+	v.labels.countProblem(r, err, true)
+	return err
 }
 
 // chooseContext returns the context for a pod's new mount of a volume, given the mounts of the volume's other pods.
@@ -112,8 +120,8 @@ func (p *PublishedVolume) mountContext(settings storagev1.CSIDriverSpec) (string
 		}
 		others = append(others, state.labelUse)
 	}
-	supported, gates := ptr.Deref(settings.SELinuxMount, false), v.options.Gates
-	byContext := supported && gates.On("SELinuxMountReadWriteOncePod") && (r.isReadWriteOncePod() || gates.On("SELinuxMount"))
+	supported := ptr.Deref(settings.SELinuxMount, false)
+	byContext := supported && v.mayHaveContext(r)
 	label, problem := r.podLabel(v.options.FileContext)
 	context, conflict, fatal := chooseContext(label, byContext, others)
 	if problem != nil {
