@@ -17,12 +17,25 @@ import (
 
 // Do runs a function in the namespace at a path.
 func Do(namespace string, call func() error) error {
-	return runIn(namespace, func(func() error) error { return call() })
+	return runIn(func() error { return enter(namespace) }, func(func() error) error { return call() })
+}
+
+// ErrCannotCreate means that the process may not make a network namespace.
+var ErrCannotCreate = errors.New("cannot make a network namespace")
+
+// DoInNew runs a function in a new namespace, which ends once the function has returned and closed its sockets.
+func DoInNew(call func() error) error {
+	return runIn(func() error {
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			return fmt.Errorf("%w: %w", ErrCannotCreate, err)
+		}
+		return nil
+	}, func(func() error) error { return call() })
 }
 
 // Dial opens a TCP connection from the namespace at a path.
 func Dial(ctx context.Context, namespace string, to netip.AddrPort) (conn net.Conn, err error) {
-	err = runIn(namespace, func(leave func() error) (err error) {
+	err = runIn(func() error { return enter(namespace) }, func(leave func() error) (err error) {
 		// A socket stays in the namespace where it was created, so the thread can leave before it connects.
 		dialer := net.Dialer{Control: func(string, string, syscall.RawConn) error { return leave() }}
 		conn, err = dialer.DialContext(ctx, "tcp", to.String())
@@ -31,10 +44,10 @@ func Dial(ctx context.Context, namespace string, to netip.AddrPort) (conn net.Co
 	return conn, err
 }
 
-// runIn runs call on a locked thread in the namespace, and then moves the thread back. call may do that earlier, with
-// leave. Letting the thread exit instead would not work: the main thread cannot exit, and /proc/self would then show
-// the wrong namespace.
-func runIn(namespace string, call func(leave func() error) error) (err error) {
+// runIn runs call on a locked thread that move has put in another namespace, and then moves the thread back. call may do
+// that earlier, with leave. Letting the thread exit instead would not work: the main thread cannot exit, and /proc/self
+// would then show the wrong namespace.
+func runIn(move func() error, call func(leave func() error) error) (err error) {
 	var thread sync.WaitGroup
 	thread.Go(func() {
 		runtime.LockOSThread()
@@ -52,10 +65,11 @@ func runIn(namespace string, call func(leave func() error) error) (err error) {
 			}
 			return err
 		})
-		if err = enter(namespace); err == nil {
-			err = call(leave)
+		if err = move(); err != nil {
+			runtime.UnlockOSThread()
+			return
 		}
-		err = errors.Join(err, leave())
+		err = errors.Join(call(leave), leave())
 	})
 	thread.Wait()
 	return err
@@ -64,7 +78,8 @@ func runIn(namespace string, call func(leave func() error) error) (err error) {
 func enter(namespace string) error {
 	fd, err := unix.Open(namespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err == nil {
-		err = errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
+		err = unix.Setns(fd, unix.CLONE_NEWNET)
+		_ = unix.Close(fd)
 	}
 	if err != nil {
 		return fmt.Errorf("enter the network namespace: %w", err)

@@ -127,6 +127,7 @@ func (c *Conn) Commit(ctx context.Context, t *Transaction) error {
 }
 
 // Try returns the error that Commit would, and changes nothing: the kernel aborts a batch that has no end.
+// Before Linux 5.10, it misses a rule that does not suit its hook.
 func (c *Conn) Try(ctx context.Context, t *Transaction) error { return c.submit(ctx, t, nil) }
 
 func (c *Conn) submit(ctx context.Context, t *Transaction, end []byte) error {

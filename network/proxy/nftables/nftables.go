@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keelson/internal/ipfamily"
+	"keelson/internal/netns"
 	"keelson/internal/nfnl"
 	"keelson/network/proxy/service"
 )
@@ -60,7 +61,16 @@ func Supported(ctx context.Context) error {
 		Kind:     service.NodePort,
 		Backends: []service.Backend{{IP: familyOf(ipfamily.IPv4).loopback.Addr(), Port: 1}},
 	}}, nil)
-	return addRequirements(conn.Try(ctx, tx))
+	// Before Linux 5.10, only a commit checks that each rule suits its hook. Such a kernel may lack reject before routing.
+	err := netns.DoInNew(func() error {
+		var elsewhere nfnl.Conn
+		defer elsewhere.Close()
+		return elsewhere.Commit(ctx, tx)
+	})
+	if errors.Is(err, netns.ErrCannotCreate) {
+		err = conn.Try(ctx, tx)
+	}
+	return addRequirements(err)
 }
 
 // addRequirements adds this mode's kernel requirements to an error that suggests a missing feature.
