@@ -25,6 +25,22 @@ type sliceClient interface {
 	Set(unit string, properties []systemd.Property) error
 	// Stop ends a slice, if it exists.
 	Stop(unit string) error
+	// RootProperties returns the properties of the root slice, which are those that any slice can have.
+	RootProperties() (map[string]any, error)
+}
+
+// checkSystemd looks for the newest of the properties in use. It asks for no version, since distributions backport them.
+func checkSystemd(client sliceClient) error {
+	known, err := client.RootProperties()
+	if err != nil {
+		return err
+	}
+	for _, name := range []string{"MemoryMin", "CPUQuotaPeriodUSec"} {
+		if _, found := known[name]; !found {
+			return fmt.Errorf("the systemd cgroup driver needs systemd 242 or later: this one's slices lack the property %s", name)
+		}
+	}
+	return nil
 }
 
 func property[T bool | uint64](name string, value T) systemd.Property {
@@ -73,7 +89,7 @@ func properties(config resourceConfig, v2 bool) []systemd.Property {
 		perSecond = config.quota * microsPerSecond / config.period
 	}
 	add("CPUQuotaPerSecUSec", perSecond)
-	if config.period != defaultPeriod.Microseconds() { // systemd before 242 lacks the property
+	if config.period != defaultPeriod.Microseconds() {
 		add("CPUQuotaPeriodUSec", config.period)
 	}
 	add("TasksMax", config.pids)
@@ -129,6 +145,16 @@ func (b *systemdBus) Stop(unit string) error {
 		}
 		return waitForJob(ctx, done)
 	})
+}
+
+func (b *systemdBus) RootProperties() (all map[string]any, err error) {
+	err = b.call(func(ctx context.Context, conn *systemd.Conn) error {
+		if all, err = conn.GetUnitTypePropertiesContext(ctx, "-.slice", "Slice"); err != nil {
+			return fmt.Errorf("ask systemd about its root slice: %w", err)
+		}
+		return nil
+	})
+	return all, err
 }
 
 func (b *systemdBus) call(do func(context.Context, *systemd.Conn) error) error {

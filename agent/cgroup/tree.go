@@ -73,7 +73,7 @@ type Tree struct {
 	syncingQOS       bool
 }
 
-// New checks the options and finds the hierarchies. It changes nothing.
+// New checks the options and systemd, and finds the hierarchies. It changes nothing.
 func New(o Options) (*Tree, error) {
 	return newTree(o, mountPoint, cgroupFS{}, &systemdBus{})
 }
@@ -100,6 +100,11 @@ func newTree(o Options, mount string, k kernel, systemd sliceClient) (*Tree, err
 		}
 		if o.PodPIDsLimit > 0 && t.mounts.byController["pids"] == "" {
 			return nil, fmt.Errorf("podPidsLimit is set, but %s has no pids controller", mount)
+		}
+		if t.systemd != nil {
+			if err := checkSystemd(t.systemd); err != nil {
+				return nil, err
+			}
 		}
 	}
 	return t, nil

@@ -34,6 +34,7 @@ type fakeHost struct {
 	writes atomic.Int64
 	refuse map[string]error // by control file
 	units  sync.Map
+	lacks  string // a property that systemd does not have
 }
 
 func newFakeHost(t *testing.T, v2 bool) *fakeHost {
@@ -107,6 +108,22 @@ func (m *fakeHost) Set(unit string, _ []systemd.Property) error {
 		return fmt.Errorf("no unit %s", unit)
 	}
 	return nil
+}
+
+func (m *fakeHost) RootProperties() (map[string]any, error) {
+	all := map[string]any{"MemoryMax": 0, "MemoryMin": 0, "CPUQuotaPeriodUSec": 0}
+	delete(all, m.lacks)
+	return all, nil
+}
+
+func TestAnOldSystemdIsRefusedOnlyUnderItsDriver(t *testing.T) {
+	m := newFakeHost(t, true)
+	m.lacks = "CPUQuotaPeriodUSec"
+	_, err := newTree(Options{Driver: "systemd", PerQOS: true}, m.mount, m, m)
+	if err == nil || !strings.Contains(err.Error(), "systemd 242") || !strings.Contains(err.Error(), m.lacks) {
+		t.Errorf("got %v", err)
+	}
+	m.tree(Options{Driver: "cgroupfs"})
 }
 
 func burstable(t *testing.T, uid, cpu string) *v1.Pod {

@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
@@ -35,15 +33,8 @@ func Dial(path string) (*grpc.ClientConn, error) {
 
 // Serve runs a server on a new socket at path until ctx ends.
 func Serve(ctx context.Context, server *grpc.Server, path string) error {
-	dir := filepath.Dir(path)
-	if err := os.MkdirAll(dir, 0o750); err != nil {
+	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return fmt.Errorf("serve %s: %w", path, err)
-	}
-	// Under SELinux, a pod that mounts the folder may use it only with this label.
-	if _, err := os.Stat("/sys/fs/selinux/enforce"); err == nil {
-		if err := unix.Setxattr(dir, "security.selinux", []byte("system_u:object_r:container_file_t:s0"), 0); err != nil {
-			slog.Warn("Cannot label a folder for unprivileged plugins", "folder", dir, "err", err)
-		}
 	}
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("serve %s: %w", path, err)

@@ -15,9 +15,12 @@ import (
 	"keelson/agent"
 	"keelson/agent/config"
 	"keelson/agent/node"
+	"keelson/agent/rootdir"
 	"keelson/cmd/keelson/internal/lock"
 	"keelson/cmd/keelson/internal/process"
 	"keelson/internal/follower"
+	"keelson/internal/safepath"
+	"keelson/internal/selinux"
 	"keelson/internal/writes"
 	"keelson/network/proxy"
 	"keelson/systemd"
@@ -45,6 +48,9 @@ func Main(ctx context.Context, args []string, usage string, out io.Writer) error
 	slog.Info("Effective KubeletConfiguration", "config", effective)
 	for _, warning := range warnings {
 		slog.Warn(warning)
+	}
+	if err := safepath.Supported(); err != nil {
+		return err
 	}
 	if cfg.LockFile != "" {
 		release, err := lock.Wait(ctx, cfg.LockFile)
@@ -94,6 +100,9 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	halves = append(halves, kubelet.Run)
 	// The kernel is changed last, so that a start that fails on bad input leaves it as it was.
 	if err := node.TuneKernel("/proc/sys", cfg.ProtectKernelDefaults); err != nil {
+		return err
+	}
+	if err := rootdir.Prepare(cfg.RootDir, selinux.Enabled()); err != nil {
 		return err
 	}
 	process.SetOOMScoreAdj(int(*cfg.OOMScoreAdj))

@@ -57,7 +57,7 @@ func (s *survey) checkRuntime(ctx context.Context) *rt.RuntimeFeatures {
 
 func (s *survey) checkCgroups(driver string) {
 	_, err := cgroup.New(cgroup.Options{Driver: driver, Root: s.cfg.CgroupRoot, PerQOS: *s.cfg.CgroupsPerQOS, PodPIDsLimit: *s.cfg.PodPidsLimit})
-	if !s.require("cgroups", err, "mount the controller, or correct cgroupDriver and cgroupRoot") {
+	if !s.require("cgroups", err, "add what is missing, or correct cgroupDriver and cgroupRoot") {
 		return
 	}
 	version := 1
@@ -69,6 +69,7 @@ func (s *survey) checkCgroups(driver string) {
 
 // checkKernel returns the mode that the proxy half would run in, or "" if it would not.
 func (s *survey) checkKernel(ctx context.Context) string {
+	s.checkHost(ctx)
 	if s.cfg.ProtectKernelDefaults {
 		// With protect set, TuneKernel only reads.
 		s.require("kernel", node.TuneKernel("/proc/sys", true), "set it in /etc/sysctl.d; Keelson would not start")
