@@ -25,6 +25,7 @@ type Recipe struct {
 	Packages string // the others, with commas between them
 	UnitName string // a systemd unit, which the kernel's command line can ask for
 	Unit     string // its text
+	Script   string // runs last, in a chroot of the image
 }
 
 // Ensure returns a folder with the files vmlinuz, initrd.img and root.
@@ -32,7 +33,7 @@ func Ensure(ctx context.Context, cache string, r Recipe) (string, error) {
 	if err := installTools(ctx); err != nil {
 		return "", err
 	}
-	recipe := sha256.Sum256([]byte(r.Kernel + r.Packages + r.Unit))
+	recipe := sha256.Sum256([]byte(r.Kernel + r.Packages + r.Unit + r.Script))
 	image := filepath.Join(cache, fmt.Sprintf("vm-%x", recipe[:6]))
 	if exists(image) {
 		return image, nil
@@ -97,6 +98,9 @@ func buildImage(ctx context.Context, dir string, r Recipe) error {
 		return err
 	}
 	if err := os.WriteFile(filepath.Join(tree, "etc/systemd/system", r.UnitName), []byte(r.Unit), 0o644); err != nil {
+		return err
+	}
+	if _, err := Output(exec.CommandContext(ctx, "chroot", tree, "sh", "-ec", r.Script)); err != nil {
 		return err
 	}
 	for _, name := range []string{"vmlinuz", "initrd.img"} {

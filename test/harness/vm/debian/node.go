@@ -1,5 +1,7 @@
 package debian
 
+import _ "embed"
+
 // nodeUnit runs the script on the second disk. It has no default dependencies, so that it
 // starts early and answers until late in a shutdown.
 const nodeUnit = `[Unit]
@@ -25,4 +27,18 @@ StandardOutput=journal+console
 func Node() Recipe {
 	const more = ",containernetworking-plugins,ethtool,socat,curl,e2fsprogs,nfs-common,nfs-kernel-server"
 	return Recipe{Kernel: Kernel, Packages: Packages + more, UnitName: "lab-guest.service", Unit: nodeUnit}
+}
+
+//go:embed container.cil
+var containerPolicy string
+
+// SELinuxNode is Node with Debian's SELinux policy, enforcing, and a module that confines containers.
+func SELinuxNode() Recipe {
+	r := Node()
+	r.Packages += ",selinux-policy-default,policycoreutils"
+	r.Script = "cat >/root/container.cil <<'END'\n" + containerPolicy + `END
+semodule --noreload --store=default --install=/root/container.cil
+sed -i 's/^SELINUX=.*/SELINUX=enforcing/' /etc/selinux/config
+setfiles -F -m /etc/selinux/default/contexts/files/file_contexts /`
+	return r
 }

@@ -33,6 +33,7 @@ type Options struct {
 	CPUs     int      // the default is 2
 	Memory   int      // in MiB; the default is 3072
 	Programs []string // of the lab's cache, such as kubeadm, to put on its PATH beside containerd, ctr and runc
+	SELinux  bool     // enforce Debian's policy, and let containerd confine containers
 }
 
 // A Machine is a virtual machine, on or off. All its state is in the lab's folder.
@@ -78,7 +79,11 @@ func (m *Machine) Start(ctx context.Context) error {
 }
 
 func (m *Machine) powerOn(ctx context.Context) error {
-	image, err := debian.Ensure(ctx, m.cluster.Cache.Dir, debian.Node())
+	recipe, security := debian.Node(), "apparmor=0"
+	if m.options.SELinux {
+		recipe, security = debian.SELinuxNode(), "apparmor=0 security=selinux"
+	}
+	image, err := debian.Ensure(ctx, m.cluster.Cache.Dir, recipe)
 	if err != nil {
 		return err
 	}
@@ -87,8 +92,9 @@ func (m *Machine) powerOn(ctx context.Context) error {
 	}
 	m.report("booting")
 	arguments := []string{
-		"root=/dev/vda rw console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check net.ifnames=0 apparmor=0 fsck.mode=skip",
-		"systemd.unit=multi-user.target systemd.wants=" + debian.Node().UnitName + " systemd.mask=getty.target systemd.mask=serial-getty@ttyS0.service",
+		"root=/dev/vda rw console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check net.ifnames=0 fsck.mode=skip",
+		security,
+		"systemd.unit=multi-user.target systemd.wants=" + recipe.UnitName + " systemd.mask=getty.target systemd.mask=serial-getty@ttyS0.service",
 		"systemd.condition-first-boot=no systemd.default_timeout_start_sec=600 systemd.log_color=0",
 		fmt.Sprintf("systemd.hostname=%s systemd.machine_id=%032x", m.Name, m.options.Number),
 	}

@@ -44,9 +44,10 @@ func (m *Machine) copyNodeFiles(ctx context.Context, a lab.Agent, folders ...str
 // from the lab's registry. It writes no CNI configuration.
 func (m *Machine) StartRuntime(ctx context.Context) error {
 	m.report("starting containerd")
+	config := strings.Replace(containerdConfig, "enable_selinux = false", fmt.Sprint("enable_selinux = ", m.options.SELinux), 1)
 	err := errors.Join(
 		m.copyNodeFiles(ctx, lab.Agent{}, "etc/containerd/certs.d"),
-		m.WriteFile(ctx, "/etc/containerd/config.toml", containerdConfig, 0o644),
+		m.WriteFile(ctx, "/etc/containerd/config.toml", config, 0o644),
 		m.WriteFile(ctx, "/etc/systemd/system/containerd.service", containerdUnit, 0o644),
 		// The shims of containers that nobody stopped ignore SIGTERM, and a shutdown waits this long for them.
 		m.WriteFile(ctx, "/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=45\n", 0o644))
