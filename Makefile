@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-kubeadm test-old-iptables test-releases
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases
 .PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
 .NOTPARALLEL:
 
@@ -62,7 +62,7 @@ unit:
 cluster: setup build
 	go -C test test -count=1 -timeout=25m ./harness/lab/... ./harness/criproxy ./bench/... $(call suites,conformance chaos)
 	go -C test test -count=1 -timeout=25m -p=1 $(call suites,cluster differential services upgrade)
-	go -C test test -count=1 -timeout=25m -p=3 -short ./harness/csi/... $(call suites,storage why pressure devices policies usage credentials cni guards/...)
+	go -C test test -count=1 -timeout=25m -p=3 -short ./harness/csi/... $(call suites,storage why pressure devices policies usage credentials cni hosts guards/...)
 
 quick: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
@@ -107,6 +107,9 @@ chaos: setup build
 
 test-vm-node: setup build
 	go -C test test -count=1 -v -timeout=90m ./suites/vm/node
+
+test-vm-selinux: setup build
+	go -C test test -count=1 -v -timeout=90m ./suites/vm/selinux
 
 test-vm:
 	go -C test run ./harness/vm -C .. ./network/proxy/ipvs ./network/proxy/nftables ./network/proxy/ebpf ./network/proxy/iptables ./network/proxy/conntrack

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"sync/atomic"
 	"time"
@@ -33,7 +34,8 @@ type sliceClient interface {
 func checkSystemd(client sliceClient) error {
 	known, err := client.RootProperties()
 	if err != nil {
-		return err
+		slog.Warn("Cannot tell whether systemd is new enough", "err", err)
+		return nil
 	}
 	for _, name := range []string{"MemoryMin", "CPUQuotaPeriodUSec"} {
 		if _, found := known[name]; !found {
