@@ -16,7 +16,7 @@ func (b *builder) nodeAndNetwork() (*node.Node, error) {
 	var builtIn *bridge.Network
 	explainer := &cni.Explainer{Runtime: b.runtime}
 	options := node.Options{
-		Config: b.cfg, Client: b.client, Follower: b.follower, Runtime: b.runtime, Events: b.events,
+		Config: b.cfg, Client: b.client, Follower: b.follower, Runtime: b.runtime, Events: b.events, Metrics: b.metrics,
 		OnChange: func() {
 			b.pool.NodeChanged()
 			if builtIn != nil {

@@ -16,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/record"
@@ -33,6 +34,7 @@ type Node struct {
 	host    host
 	api     *api // nil without an API server
 	options Options
+	startup *startupMetrics
 
 	// runtimePolled opens after the first CRI Status call, and runtimeSeen after the first that succeeds.
 	synced, runtimePolled, runtimeSeen  *wake.Latch
@@ -89,6 +91,7 @@ type Options struct {
 	Follower *follower.Follower
 	Runtime  Runtime
 	Events   record.EventRecorder
+	Metrics  prometheus.Registerer
 	// ProxySynced is closed after the proxy half's first sync, and nil without that half.
 	ProxySynced <-chan struct{}
 	// OnChange is called when NetworkError, IPs or PodCIDRs change.
@@ -116,7 +119,7 @@ func newWithHost(o Options, h host, server *api) (*Node, error) {
 	}
 	n := &Node{
 		settings: settings{cfg, reserved, thresholds},
-		host:     h, api: server, options: o,
+		host:     h, api: server, options: o, startup: newStartupMetrics(o.Metrics, uptime()),
 		synced: wake.NewLatch(), runtimePolled: wake.NewLatch(), runtimeSeen: wake.NewLatch(),
 		wakeStatus: wake.New(), wakeRuntime: wake.New(), wakeImages: wake.New(),
 		storedChanged: make(chan struct{}),
@@ -124,6 +127,7 @@ func newWithHost(o Options, h host, server *api) (*Node, error) {
 	if err := n.checkMachine(m); err != nil {
 		return nil, err
 	}
+	registerCgroupVersion(o.Metrics, m)
 	// On error, pollHost tries again and logs the cause.
 	ips, _ := h.findIPs(context.Background(), cfg, nil)
 	n.state = localState{

@@ -21,6 +21,7 @@ func (n *Node) register(ctx context.Context) bool {
 		slog.Info("registerNode is false; the Node must be created by someone else", "node", n.cfg.NodeName)
 		return true
 	}
+	n.startup.registrationBegan()
 	for backoff := wake.Backoff(initialRetryDelay, maxRetryDelay); ; {
 		err := n.createIfAbsent(ctx)
 		n.api.reportWrite(ctx, "Node registration", err)
@@ -48,6 +49,7 @@ func (n *Node) createIfAbsent(ctx context.Context) error {
 	switch {
 	case err == nil:
 		slog.Info("Registered the Node", "node", node.Name)
+		n.startup.nodeCreated(node)
 		n.recordTransitions(&v1.Node{}, node)
 	case !apierrors.IsAlreadyExists(err):
 		return err

@@ -107,6 +107,7 @@ func (s *statusSyncer) sync(ctx context.Context, reread bool) error {
 		return err
 	}
 	s.api.trackReachability(nil)
+	s.startup.statusWritten(stored)
 	s.recordTransitions(before, after)
 	stored.ManagedFields = nil
 	s.sent, s.stored, s.outdated = after, stored, watched

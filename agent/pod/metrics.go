@@ -18,6 +18,7 @@ type Metrics struct {
 	resizes                                                           *resizeMetrics
 	stepDuration                                                      *prometheus.HistogramVec
 	workerDuration, cgroupDuration, startDuration, totalStartDuration *prometheus.HistogramVec
+	startSLIDuration                                                  *prometheus.HistogramVec
 }
 
 // NewMetrics adds the metrics of pods to a registry.
@@ -32,6 +33,7 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 		cgroupDuration:     histogram("kubelet_cgroup_manager", "Time to set a pod's cgroup.", nil, "operation_type"),
 		startDuration:      histogram("kubelet_pod_start", "Time from the node's first sight of a pod until it ran.", long),
 		totalStartDuration: histogram("kubelet_pod_start_total", "Time from a pod's creation until it ran.", long),
+		startSLIDuration:   histogram("kubelet_pod_start_sli", "Time from a stateless pod's creation until the watch showed it running, without pulls and init containers.", long),
 		actions:            actions.NewMetrics(registry),
 		resizes:            newResizeMetrics(registry),
 	}

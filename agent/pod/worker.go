@@ -66,6 +66,7 @@ type worker struct {
 	events     stateEvents
 	resizes    resizeReporter
 	stops      stopCheckpoint
+	startTimer startTimer
 	admittedAt time.Time
 	// stale is true while state.Runtime must be read again.
 	stale bool
@@ -97,6 +98,7 @@ func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
 		updates: updates{restarts: map[string]plan.RestartRequest{}},
 		stale:   true, adopted: running, traced: running || pod.Status.StartTime != nil,
 	}
+	w.startTimer.off = static || running || pod.Status.StartTime != nil || !isStateless(pod)
 	w.dispatcher = dispatcher{actions: p.actions, metrics: deps.Metrics, log: log, deliver: w.deliver, running: map[plan.Key]*attempt{}}
 	pod = w.withSource(pod)
 	w.setSnapshot(snapshot{pod: pod, admitted: running})
@@ -189,6 +191,9 @@ func (w *worker) sync(ctx context.Context) time.Time {
 	// Report.
 	if s.Last.StartTime != nil {
 		w.publisher.Publish(ctx, publisher.Report{Stored: in.stored, Status: s.Last, Released: s.Released, Transient: s.ChangingImage()})
+	}
+	if took, started := w.startTimer.advance(s, in.stored); started {
+		w.deps.Metrics.startSLIDuration.WithLabelValues().Observe(took.Seconds())
 	}
 	w.takeSnapshot(current)
 	checkpointSizes(s, w.deps.Checkpoints, w.deps.resizesPodLevel())

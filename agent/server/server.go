@@ -53,13 +53,14 @@ type Runtime interface {
 // A Server serves the kubelet's ports.
 type Server struct {
 	Options
-	auth    *authFilter
-	tls     *tls.Config
-	logs    *logs.Reader
-	streams http.RoundTripper
-	gzip    gzipFilter
-	slis    *zpages.SLIs
-	probes  *prometheus.Registry
+	auth     *authFilter
+	tls      *tls.Config
+	logs     *logs.Reader
+	streams  http.RoundTripper
+	gzip     gzipFilter
+	slis     *zpages.SLIs
+	probes   *prometheus.Registry
+	requests requestMetrics
 	// webSockets counts the sessions that are translated.
 	webSockets *prometheus.CounterVec
 	// nodeLogs is the folder that /logs serves.
@@ -84,7 +85,7 @@ type Options struct {
 func New(o Options) (s *Server, err error) {
 	o.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	s = &Server{Options: o, logs: logs.NewReader(o.Runtime), streams: streamTransport(), slis: zpages.NewSLIs(), nodeLogs: "/var/log"}
-	s.probes = zpages.NewRegistry(o.ProbeMetrics)
+	s.probes, s.requests = zpages.NewRegistry(o.ProbeMetrics), newRequestMetrics(o.Metrics)
 	s.webSockets = promauto.With(o.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "kubelet_websocket_streaming_requests_total", Help: "Requests for exec, attach and port-forward in kubectl's WebSocket protocols.",
 	}, []string{"subresource"})
@@ -110,10 +111,10 @@ type port struct {
 func (s *Server) ports() []port {
 	var ports []port
 	if *s.Config.EnableServer {
-		ports = append(ports, port{"kubelet API", s.Config.Address, s.Config.Port, s.auth.wrap(s.allRoutes()), s.tls})
+		ports = append(ports, port{"kubelet API", s.Config.Address, s.Config.Port, s.requests.wrap("readwrite", s.auth.wrap(s.allRoutes())), s.tls})
 	}
 	if s.Config.ReadOnlyPort > 0 {
-		ports = append(ports, port{"read-only API", s.Config.Address, s.Config.ReadOnlyPort, s.readOnlyRoutes(), nil})
+		ports = append(ports, port{"read-only API", s.Config.Address, s.Config.ReadOnlyPort, s.requests.wrap("readonly", s.readOnlyRoutes()), nil})
 	}
 	if *s.Config.HealthzPort > 0 {
 		ports = append(ports, port{"health check", s.Config.HealthzBindAddress, *s.Config.HealthzPort, s.healthRoutes(), nil})
