@@ -42,7 +42,7 @@ func (b *builder) podSettings() (pod.Settings, error) {
 			SeccompDefault:       ptr.Deref(cfg.SeccompDefault, false),
 			SingleProcessOOMKill: ptr.Deref(cfg.SingleProcessOOMKill, false),
 			StaticCPUs:           cfg.CPUManagerPolicy == "static", StaticMemory: cfg.MemoryManagerPolicy == "Static",
-			LimitedSwap: cfg.MemorySwap.SwapBehavior == "LimitedSwap", MemoryQoS: b.memoryQoS(),
+			LimitedSwap: cfg.MemorySwap.SwapBehavior == "LimitedSwap", MemoryQoS: b.memoryQoS(), Sysctls: cfg.DefaultPodSysctls,
 		},
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
 		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: host.AppArmor},

@@ -27,8 +27,8 @@ func option(name, help string, v value) flag { return flag{name: name, help: hel
 func ignore(name string, v value) flag       { return flag{name: name, help: ignored, value: v} }
 func unused(name string, v value) flag       { return flag{name: name, help: noEffect, value: v} }
 
-// flags returns Keelson's own flags and every flag that stock's kubelet has in any served release, bound to c, which
-// must be defaulted.
+// flags returns Keelson's own flags, every flag that stock's kubelet has in any served release, and those that
+// distributions add. They are bound to c, which must be defaulted.
 func (l *loader) flags(c *Config) []flag {
 	return []flag{
 		option("device-plugin-timeout", "fail the pods that wait for a device plugin once it has been away this long; 0 lets them wait", duration(&c.DevicePluginTimeout)),
@@ -130,6 +130,7 @@ func (l *loader) flags(c *Config) []flag {
 		sets("pod-cidr", "podCIDR", text(&c.PodCIDR)),
 		sets("pod-manifest-path", "staticPodPath", text(&c.StaticPodPath)),
 		sets("pod-max-pids", "podPidsLimit", number(c.PodPidsLimit)),
+		sets("pod-sysctls", "defaultPodSysctls", pairs(&c.DefaultPodSysctls, "=")), // a flag of GKE's kubelet
 		sets("pods-per-core", "podsPerCore", number(&c.PodsPerCore)),
 		sets("port", "port", number(&c.Port)),
 		sets("protect-kernel-defaults", "protectKernelDefaults", toggle(&c.ProtectKernelDefaults)),

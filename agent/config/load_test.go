@@ -179,6 +179,11 @@ func TestBadInputNamesItsPlaceAndCause(t *testing.T) {
 		{file: header, flag: "--config-dir=/absent", want: "--config-dir /absent"},
 		{file: header, flag: "--node-ip=10.0.0.1,10.0.0.2", want: "one of each family"},
 		{file: header, flag: "--node-labels=node-role.kubernetes.io/x=", want: "may not give itself"},
+		{file: header, flag: "--node-labels=node.openshift.io/os_id=rhel,kubernetes.io/x=", want: "may not give itself"},
+		{file: header, flag: "--pod-sysctls=vm.swappiness=1", want: `--pod-sysctls: defaultPodSysctls: "vm.swappiness" is not known to be namespaced`},
+		{file: header, flag: "--pod-sysctls=net.*=1", want: "not the name of a sysctl"},
+		{file: header, flag: "--pod-sysctls=net/../vm/swappiness=1", want: "not the name of a sysctl"},
+		{file: header, flag: "--pod-sysctls=net.core.somaxconn=1,net/core/somaxconn=2", want: "the same sysctl"},
 		{file: header, flag: "--register-with-taints=a:Never", want: `registerWithTaints: got "Never"`},
 	} {
 		args := append([]string{"--config", write(t, t.TempDir(), "c.yaml", test.file)}, strings.Fields(test.flag)...)

@@ -23,7 +23,6 @@ func unsupportedSettings(c *Config) []unsupportedSetting {
 	return []unsupportedSetting{
 		{"systemCgroups", c.SystemCgroups != "", warning, "no process is moved"},
 
-		{"defaultPodSysctls", len(c.DefaultPodSysctls) > 0, fatal, "pods would run without these sysctls"},
 		{"runOnce", c.RunOnce, fatal, "stock has no such mode either"},
 
 		{"logging.vmodule", len(c.Logging.VModule) > 0, warning, "one verbosity holds for all code"},

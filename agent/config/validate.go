@@ -8,12 +8,14 @@ import (
 	"net/netip"
 	"net/url"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 	cliflag "k8s.io/component-base/cli/flag"
+	"k8s.io/component-helpers/node/util/sysctl"
 	kubeletapis "k8s.io/kubelet/pkg/apis"
 	"k8s.io/utils/ptr"
 
@@ -31,6 +33,7 @@ func (l *loader) validate(c *Config) error {
 	v.identity(c)
 	v.serving(c)
 	v.pods(c)
+	v.sysctls(c)
 	v.resources(c)
 	v.policies(c)
 	v.ratesAndIntervals(c)
@@ -42,12 +45,14 @@ func (v *validator) identity(c *Config) {
 		v.errs = append(v.errs, errors.New("--exit-on-lock-contention needs --lock-file"))
 	}
 	v.syntax("the node's name (--hostname-override)", c.NodeName, validation.IsDNS1123Subdomain)
+	// OpenShift marks each node with this label, and its API server lets a node choose its role.
+	_, openShift := c.NodeLabels["node.openshift.io/os_id"]
 	for _, key := range slices.Sorted(maps.Keys(c.NodeLabels)) {
 		v.syntax("--node-labels", key, validation.IsQualifiedName)
 		v.syntax("--node-labels", c.NodeLabels[key], validation.IsValidLabelValue)
 		domain, _, qualified := strings.Cut(key, "/")
 		reserved := qualified && (strings.HasSuffix("."+domain, ".kubernetes.io") || strings.HasSuffix("."+domain, ".k8s.io"))
-		v.require(!reserved || kubeletapis.IsKubeletLabel(key), "--node-labels",
+		v.require(!reserved || kubeletapis.IsKubeletLabel(key) || openShift && domain == "node-role.kubernetes.io", "--node-labels",
 			"a node may not give itself %q; use node.kubernetes.io/ or a domain of your own", key)
 	}
 	for _, taint := range c.RegisterWithTaints {
@@ -123,6 +128,21 @@ func (v *validator) pods(c *Config) {
 	within(v, "imageGCLowThresholdPercent", *c.ImageGCLowThresholdPercent, 0, 100)
 	if period := c.CrashLoopBackOff.MaxContainerRestartPeriod; period != nil {
 		within(v, "crashLoopBackOff.maxContainerRestartPeriod", period.Duration, time.Second, 5*time.Minute)
+	}
+}
+
+func (v *validator) sysctls(c *Config) {
+	const field = "defaultPodSysctls"
+	syntax, seen := regexp.MustCompile(`^[a-z0-9_-]+([./][a-z0-9_-]+)*$`), map[string]string{}
+	for _, name := range slices.Sorted(maps.Keys(c.DefaultPodSysctls)) {
+		if !syntax.MatchString(name) {
+			v.require(false, field, "%q is not the name of a sysctl", name)
+			continue
+		}
+		namespace, dotted, _ := sysctl.GetNamespace(name)
+		v.require(namespace != sysctl.UnknownNamespace, field, "%q is not known to be namespaced", name)
+		v.require(seen[dotted] == "", field, "%q and %q are the same sysctl", seen[dotted], name)
+		seen[dotted] = name
 	}
 }
 

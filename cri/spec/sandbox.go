@@ -45,7 +45,7 @@ func Sandbox(node Node, p Pod) (*rt.PodSandboxConfig, error) {
 		Linux: &rt.LinuxPodSandboxConfig{
 			CgroupParent:    p.CgroupParent,
 			SecurityContext: security,
-			Sysctls:         sysctls(pod),
+			Sysctls:         sysctls(node.Sysctls, pod),
 			Overhead:        Overhead(node, pod),
 			Resources:       sandboxResources(node, pod),
 		},
@@ -110,11 +110,29 @@ func portMappings(pod *v1.Pod) []*rt.PortMapping {
 	return append(apps, sidecars...)
 }
 
-// sysctls returns a pod's sysctls with dots as separators, the only form that runc takes.
-func sysctls(pod *v1.Pod) map[string]string {
+// sysctls returns a pod's sysctls over the node's defaults, with dots as separators, the only form that runc takes.
+// A default applies only in a namespace that the pod does not share with the node.
+func sysctls(defaults map[string]string, pod *v1.Pod) map[string]string {
 	values := map[string]string{}
+	for name, value := range defaults {
+		if namespace, dotted, _ := sysctl.GetNamespace(name); hasOwnNamespace(pod, namespace) {
+			values[dotted] = value
+		}
+	}
 	for _, setting := range podSecurity(pod).Sysctls {
 		values[sysctl.NormalizeName(setting.Name)] = setting.Value
 	}
 	return values
+}
+
+func hasOwnNamespace(pod *v1.Pod, namespace sysctl.Namespace) bool {
+	switch namespace {
+	case sysctl.NetNamespace, sysctl.UTSNamespace:
+		return !pod.Spec.HostNetwork
+	case sysctl.IPCNamespace:
+		return !pod.Spec.HostIPC
+	case sysctl.UserNamespace:
+		return podspec.HasUserNamespace(pod)
+	}
+	return false
 }

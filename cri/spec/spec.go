@@ -26,6 +26,8 @@ type Node struct {
 	LimitedSwap bool
 	Swap        int64
 	MemoryQoS   MemoryQoS
+	// Sysctls are the defaults for every pod.
+	Sysctls map[string]string
 
 	Handlers []*rt.RuntimeHandler
 	// Host comes from ReadHost.
