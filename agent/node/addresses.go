@@ -96,8 +96,8 @@ func (s settings) addresses(published []v1.NodeAddress, ips []string) []v1.NodeA
 	return append(addresses, v1.NodeAddress{Type: v1.NodeHostName, Address: s.cfg.Hostname})
 }
 
-// hostIPs picks the first address of each family, internal ones before external.
-func hostIPs(addresses []v1.NodeAddress) []string {
+// HostIPs picks the first address of each family, internal ones before external.
+func HostIPs(addresses []v1.NodeAddress) []string {
 	var ips []string
 	taken := map[bool]bool{}
 	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {

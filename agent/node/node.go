@@ -188,7 +188,7 @@ func (n *Node) Refresh(ctx context.Context) *v1.Node {
 }
 
 // IPs returns the node's addresses: the primary first, and at most one of each family.
-func (n *Node) IPs() []string { return hostIPs(n.Current().Status.Addresses) }
+func (n *Node) IPs() []string { return HostIPs(n.Current().Status.Addresses) }
 
 // PodCIDRs returns the ranges that pods' addresses come from, if the node has any.
 func (n *Node) PodCIDRs() []string {

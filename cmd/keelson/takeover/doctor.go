@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -29,12 +30,14 @@ type survey struct {
 	options
 
 	// Each of these is nil if it does not exist or could not be read.
-	unit        *unit
-	cfg         *config.Config
-	asNode      *apiClient
-	asAdmin     *apiClient
-	node        *v1.Node
+	unit    *unit
+	cfg     *config.Config
+	asNode  *apiClient
+	asAdmin *apiClient
+	node    *v1.Node
+	// kubeProxy is the pod of kube-proxy's DaemonSet, and manifest the file of its static pod.
 	kubeProxy   *v1.Pod
+	manifest    *proxyManifest
 	proxyConfig *proxyconfig.Config
 
 	args []string
@@ -93,8 +96,7 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 		if s.installing {
 			severity = fail
 		}
-		s.add(severity, "kubelet", fmt.Sprintf("the flags are those of process %s, since %v", running.pid, err),
-			`"keelson install" needs that unit; without it, start keelson in place of the kubelet, with the same flags`)
+		s.add(severity, "kubelet", fmt.Sprintf("the flags are those of process %s, since %v", running.pid, err), manualSwitch(s.program, running.args, err))
 		s.args = running.args
 		return s.chdir(s.proc + "/" + running.pid + "/cwd")
 	}
@@ -102,14 +104,16 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 	switch running := s.mainProcess(ctx); {
 	case running.pid == "":
 		s.add(warn, "kubelet", unitName+" is not running", "see why first: journalctl -u kubelet")
-	case strings.Contains(s.unit.arguments, "%"):
-		// Only systemd knows what its specifiers stand for.
-		s.args = slices.DeleteFunc(running.args, func(arg string) bool { return arg == s.proxyFlag() })
+	case s.unit.wrapper != "" && !slices.Contains([]string{"kubelet", "keelson", filepath.Base(s.program)}, filepath.Base(running.program)):
+		// systemd would take no notification from Keelson, and would leave it running at a stop.
+		s.add(fail, "kubelet", fmt.Sprintf("the main process of %s is %s, and not the kubelet", unitName, running.program), wrapperRemedy)
+	case s.unit.hidesArgs(next, running.args):
+		s.args = s.withoutProxyFlag(running.args)
 	case running.program != s.program && !slices.Equal(running.args, next):
 		s.add(warn, "kubelet", fmt.Sprintf("it runs with %q, but its next start would have %q", running.args, next),
 			"restart the kubelet first, so that the switch changes nothing else")
 	}
-	s.pass("kubelet", "%s runs %s %s", unitName, s.unit.program, strings.Join(s.args, " "))
+	s.pass("kubelet", "%s runs %s%s %s", unitName, s.unit.wrapper, s.unit.program, strings.Join(s.args, " "))
 	if !regexp.MustCompile(`^[\w/.+-]+$`).MatchString(s.program) || strings.HasPrefix(s.program, "/tmp/") || strings.HasPrefix(s.program, "/run/") {
 		s.add(fail, "kubelet", "the unit cannot rely on the path "+s.program, "copy the program to /usr/bin/keelson, and run that")
 	}
@@ -122,6 +126,10 @@ func (s *survey) chdir(dir string) bool {
 }
 
 func (s *survey) proxyFlag() string { return "--proxy-config=" + s.proxyFile }
+
+func (s *survey) withoutProxyFlag(args []string) []string {
+	return slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return arg == s.proxyFlag() })
+}
 
 func (s *survey) checkConfig() bool {
 	cfg, warnings, err := config.Load(s.args)

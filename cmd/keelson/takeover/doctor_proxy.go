@@ -7,6 +7,9 @@ import (
 	"os"
 	"strings"
 
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/podspec"
 	proxyconfig "keelson/network/proxy/config"
 )
 
@@ -14,6 +17,7 @@ import (
 func (s *survey) checkProxy(ctx context.Context) {
 	s.kubeProxy = kubeProxyPod(s.pods, s.daemonSet)
 	var err error
+	s.manifest, err = findProxyManifest(s.cfg.StaticPodPath)
 	switch installed := exists(s.proxyFile); {
 	case s.noProxy && installed:
 		s.add(fail, "proxy", "--no-proxy: the proxy half is installed already", `run "keelson uninstall" first`)
@@ -21,19 +25,22 @@ func (s *survey) checkProxy(ctx context.Context) {
 	case s.noProxy:
 		s.pass("proxy", "Services stay with whatever serves them now")
 		return
+	case err != nil:
+	case s.kubeProxy != nil && s.manifest != nil:
+		err = errors.New("both the pod " + s.kubeProxy.Name + " and " + s.manifest.path + " run kube-proxy")
 	case installed:
 		if s.proxyConfig, err = proxyconfig.Load(s.proxyFile); err == nil {
 			s.servingMode = s.proxyConfig.Mode
 			s.refreshProxyConfig(ctx)
 		}
-	case s.kubeProxy != nil:
-		if s.proxyConfig, err = configOf(s.kubeProxy, s.cfg.RootDir); err == nil {
+	case s.kubeProxy != nil || s.manifest != nil:
+		if s.proxyConfig, err = s.configOnNode(ctx); err == nil {
 			s.servingMode, s.origin = s.proxyConfig.Mode, originOf(s.proxyConfig)
 		}
 	case s.proxyMode != "":
-		err = errors.New("--proxy-mode: this node has no pod of the DaemonSet kube-system/" + s.daemonSet + " to replace")
+		err = errors.New("--proxy-mode: this node has no static pod of kube-proxy, and no pod of the DaemonSet kube-system/" + s.daemonSet + ", to replace")
 	default:
-		s.pass("proxy", "this node has no pod of the DaemonSet kube-system/%s, so Services stay with whatever serves them now", s.daemonSet)
+		s.pass("proxy", "this node has no static pod of kube-proxy, and no pod of the DaemonSet kube-system/%s, so Services stay with whatever serves them now", s.daemonSet)
 		return
 	}
 	if err == nil && (!s.proxyConfig.HealthzAddress.IsValid() || !s.proxyConfig.MetricsAddress.IsValid()) {
@@ -48,6 +55,7 @@ func (s *survey) checkProxy(ctx context.Context) {
 	for _, warning := range s.proxyConfig.Warnings {
 		s.add(warn, "proxy", warning, "remove the setting, or use --no-proxy if you depend on it")
 	}
+	s.checkProxySideEffects()
 	if s.node == nil {
 		return
 	}
@@ -66,16 +74,54 @@ func (s *survey) checkProxy(ctx context.Context) {
 	}
 }
 
+// stockPod returns kube-proxy's pod on this node, or nil.
+func (s *survey) stockPod() *v1.Pod {
+	if s.manifest != nil {
+		return s.manifest.pod
+	}
+	return s.kubeProxy
+}
+
+// configOnNode returns the configuration of stockPod.
+func (s *survey) configOnNode(ctx context.Context) (*proxyconfig.Config, error) {
+	if s.node == nil {
+		return nil, errors.New("taking over Services needs the API server")
+	}
+	return configOf(ctx, placedOn(s.node, s.stockPod()), s.cfg.RootDir, podObjects{s.asNode})
+}
+
+// checkProxySideEffects warns of what changes when Services move from kube-proxy's pod into the unit.
+func (s *survey) checkProxySideEffects() {
+	if s.unit != nil && s.unit.filtersAddresses {
+		s.add(warn, "proxy", "the unit's IPAddressDeny also holds for the proxy's health and metrics ports", "add the addresses of load balancers and scrapers to IPAddressAllow")
+	}
+	pod := s.stockPod()
+	if pod == nil {
+		return
+	}
+	for c := range podspec.Containers(pod) {
+		if !podspec.IsKubeProxy(*c) {
+			s.add(warn, "proxy", "the container "+c.Name+" leaves the node with kube-proxy's pod", "do its work, such as setting sysctls, in another way, or use --no-proxy")
+		}
+	}
+}
+
 // refreshProxyConfig replaces the loaded copy if kube-proxy's configuration has changed since the copy was made.
 func (s *survey) refreshProxyConfig(ctx context.Context) {
 	text, _ := os.ReadFile(s.proxyFile) // it has just been loaded
 	if _, rest, ok := strings.Cut(string(text), originPrefix); ok {
 		s.origin, _, _ = strings.Cut(rest, "\n")
 	}
-	if s.asAdmin == nil {
+	var stock *proxyconfig.Config
+	var err error
+	switch {
+	case s.manifest != nil:
+		stock, err = s.configOnNode(ctx)
+	case s.asAdmin != nil && s.node != nil:
+		stock, err = s.asAdmin.kubeProxyConfig(ctx, s.daemonSet, s.node)
+	default:
 		return
 	}
-	stock, err := s.asAdmin.kubeProxyConfig(ctx, s.daemonSet)
 	if err != nil {
 		s.add(warn, "proxy", s.proxyFile+" was not compared with kube-proxy's configuration: "+err.Error(), "if that has changed, make the same change in the file")
 		return

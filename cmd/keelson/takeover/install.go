@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/cmd/keelson/internal/poll"
+	"keelson/internal/podspec"
 	proxyconfig "keelson/network/proxy/config"
 )
 
@@ -106,7 +107,9 @@ func (s *survey) unitSteps(ctx context.Context) (steps []step, _ error) {
 		steps = append(steps, step{"Copy this program to " + s.backup + ", which gives the node back to stock if " + s.program + " is removed", s.writeBackup})
 		steps = append(steps, step{"Write " + s.dropIn + ":\n" + text, func(context.Context) error { return write(s.dropIn, text) }})
 	}
-	if running := s.mainProcess(ctx); len(steps) == 0 && running.program == s.program && slices.Equal(running.args, slices.Concat(s.args, more)) {
+	running := s.mainProcess(ctx)
+	hasFlags := slices.Equal(s.withoutProxyFlag(running.args), s.withoutProxyFlag(s.args)) && (more == nil || slices.Contains(running.args, s.proxyFlag()))
+	if len(steps) == 0 && running.program == s.program && hasFlags {
 		return nil, nil
 	}
 	return append(steps,
@@ -120,6 +123,15 @@ func (s *survey) unitSteps(ctx context.Context) (steps []step, _ error) {
 func (s *survey) kubeProxySteps(ctx context.Context, restarts bool) (steps []step, _ error) {
 	if s.proxyConfig == nil {
 		return nil, nil
+	}
+	if s.manifest != nil {
+		if !s.manifest.hidden {
+			steps = append(steps, s.manifest.hideStep())
+		}
+		if len(steps) == 0 && !restarts {
+			return nil, nil
+		}
+		return append(steps, s.handoverStep()), nil
 	}
 	if _, labelled := s.node.Labels[proxyLabel]; !labelled {
 		steps = append(steps, step{fmt.Sprintf("Label the node: kubectl label node %s %s=agent", s.node.Name, proxyLabel), func(ctx context.Context) error {
@@ -153,16 +165,23 @@ func (s *survey) kubeProxySteps(ctx context.Context, restarts bool) (steps []ste
 			}})
 		}
 	}
-	return append(steps, step{"Wait until kube-proxy has left, and Keelson serves Services", func(ctx context.Context) error {
+	return append(steps, s.handoverStep()), nil
+}
+
+func (s *survey) handoverStep() step {
+	return step{"Wait until kube-proxy has left, and Keelson serves Services", func(ctx context.Context) error {
 		return poll.Until(ctx, s.timeout, func(ctx context.Context) error {
 			pods, err := s.asNode.podsOn(ctx, s.node.Name)
 			if err != nil {
 				return err
 			}
-			if pod := kubeProxyPod(pods, s.daemonSet); pod != nil {
-				return fmt.Errorf("pod %s is still there", pod.Name)
+			ofDaemonSet := kubeProxyPod(pods, s.daemonSet)
+			for i := range pods {
+				if pod := &pods[i]; pod == ofDaemonSet || podspec.RunsKubeProxy(pod) {
+					return fmt.Errorf("pod %s is still there", pod.Name)
+				}
 			}
 			return keelsonServes(ctx, s.proxyConfig)
 		})
-	}}), nil
+	}}
 }

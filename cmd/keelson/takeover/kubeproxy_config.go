@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 	proxyconfig "keelson/network/proxy/config"
 )
@@ -36,9 +37,9 @@ func originOf(cfg *proxyconfig.Config) string {
 	return fmt.Sprintf("%s %.8x", cfg.Mode, sha256.Sum256([]byte(text)))
 }
 
-// kubeProxyConfig returns the configuration that a new pod of the DaemonSet would have.
-func (a *apiClient) kubeProxyConfig(ctx context.Context, daemonSet string) (_ *proxyconfig.Config, err error) {
-	spec, err := a.template(ctx, daemonSet)
+// kubeProxyConfig returns the configuration that a new pod of the DaemonSet would have on a node.
+func (a *apiClient) kubeProxyConfig(ctx context.Context, daemonSet string, on *v1.Node) (_ *proxyconfig.Config, err error) {
+	template, err := a.template(ctx, daemonSet)
 	if err != nil {
 		return nil, err
 	}
@@ -48,8 +49,8 @@ func (a *apiClient) kubeProxyConfig(ctx context.Context, daemonSet string) (_ *p
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(root)) }()
-	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: daemonSet}, Spec: spec}
-	for _, volume := range spec.Volumes {
+	pod := placedOn(on, &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: daemonSet}, Spec: template})
+	for _, volume := range template.Volumes {
 		if volume.ConfigMap == nil {
 			continue
 		}
@@ -72,7 +73,7 @@ func (a *apiClient) kubeProxyConfig(ctx context.Context, daemonSet string) (_ *p
 			}
 		}
 	}
-	return configOf(pod, root)
+	return configOf(ctx, pod, root, podObjects{a})
 }
 
 // kubeProxyPod finds the pod of a DaemonSet in kube-system.
@@ -87,12 +88,15 @@ func kubeProxyPod(pods []v1.Pod, daemonSet string) *v1.Pod {
 }
 
 // configOf returns the configuration that a kube-proxy pod runs with, from its flags and its volumes on disk.
-func configOf(pod *v1.Pod, rootDir string) (*proxyconfig.Config, error) {
+func configOf(ctx context.Context, pod *v1.Pod, rootDir string, objects spec.Objects) (*proxyconfig.Config, error) {
 	for _, c := range pod.Spec.Containers {
 		if !podspec.IsKubeProxy(c) {
 			continue
 		}
-		args := slices.Concat(c.Command, c.Args)[1:]
+		args, err := kubeProxyArgs(ctx, pod, &c, objects)
+		if err != nil {
+			return nil, fmt.Errorf("pod %s: %w", pod.Name, err)
+		}
 		for i, arg := range args {
 			if path, joined := strings.CutPrefix(arg, "--config="); joined || i > 0 && args[i-1] == "--config" {
 				file, err := onHost(pod, c, rootDir, path)
@@ -111,7 +115,7 @@ func configOf(pod *v1.Pod, rootDir string) (*proxyconfig.Config, error) {
 		}
 		return command.Config, nil
 	}
-	return nil, fmt.Errorf("pod %s: no container's command is kube-proxy itself", pod.Name)
+	return nil, fmt.Errorf("pod %s: no container's command runs kube-proxy", pod.Name)
 }
 
 // onHost returns where a container's file is on the node.

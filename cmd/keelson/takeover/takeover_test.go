@@ -57,7 +57,7 @@ ExecStart=/usr/bin/keelson
 	if text := u.dropIn("/usr/bin/keelson", "/spare", "--more"); !strings.Contains(text, "ExecStart=/usr/bin/keelson $CONFIG  $KUBEADM $UNSET --name=${NAME} '--quoted=x $$y' --more\n") {
 		t.Errorf("the variables are not kept:\n%s", text)
 	}
-	for _, start := range []string{"", "/bin/sh -c kubelet", "@/usr/bin/kubelet name"} {
+	for _, start := range []string{"", "/opt/start-kubelet.sh --root-dir=/var/lib/kubelet", "/usr/bin/wrap ${BIN}/kubelet", "@/usr/bin/kubelet name"} {
 		if _, err := parseUnit("[Service]\nExecStart=" + start); err == nil {
 			t.Errorf("ExecStart=%s was taken for a kubelet", start)
 		}
@@ -95,7 +95,7 @@ func TestKubeProxysConfigurationIsCopiedWithoutItsCredentials(t *testing.T) {
 			}},
 		}}
 		pod.UID = "id"
-		cfg, err := configOf(pod, root)
+		cfg, err := configOf(t.Context(), pod, root, nil)
 		must(t, err)
 		text, err := proxyText(cfg, originOf(cfg))
 		must(t, err)

@@ -57,14 +57,18 @@ func (s *survey) rollbackSteps() (steps []step) {
 			steps = append(steps, step{"Remove " + offlineDir + ", which may hold Secrets", func(ctx context.Context) error { return safepath.RemoveAll(ctx, offlineDir) }})
 		}
 	}
+	var manifest *proxyManifest
+	if s.cfg != nil {
+		manifest, _ = findProxyManifest(s.cfg.StaticPodPath) // with two of them, kube-proxy is back already
+	}
 	if hasProxy {
 		// This must not wait: until kube-proxy is back, nothing updates the Service rules.
-		steps = append(steps, step{"Let kube-proxy return, by removing the node's label " + proxyLabel, func(ctx context.Context) error {
-			if s.asNode == nil {
-				return errors.New("the node's configuration or credentials do not load; see \"keelson doctor\"")
-			}
-			return poll.Until(ctx, s.timeout, func(ctx context.Context) error { return s.asNode.label(ctx, s.cfg.NodeName, "null") })
-		}}, step{"Wait until kube-proxy's rules are in place", s.waitForKubeProxy},
+		if manifest != nil {
+			steps = append(steps, manifest.restoreSteps()...)
+		} else {
+			steps = append(steps, s.unlabelStep())
+		}
+		steps = append(steps, step{"Wait until kube-proxy's rules are in place", s.waitForKubeProxy},
 			step{"Remove Keelson's hooks and tables, and " + s.proxyFile, func(ctx context.Context) error {
 				if err := s.removeRules(context.WithoutCancel(ctx)); err != nil {
 					return err
@@ -79,7 +83,20 @@ func (s *survey) rollbackSteps() (steps []step) {
 		steps = append(steps, step{"Wait for the kubelet to be healthy", func(ctx context.Context) error { return s.waitForHealthy(ctx, "kubelet") }})
 	}
 	if hasProxy {
-		steps = append(steps, step{message: "kube-proxy's affinity and the ClusterRole and binding " + roleName + " stay, since other nodes may need them."})
+		kept := "kube-proxy's affinity and the"
+		if manifest != nil {
+			kept = "The"
+		}
+		steps = append(steps, step{message: kept + " ClusterRole and binding " + roleName + " stay, since other nodes may need them."})
 	}
 	return steps
+}
+
+func (s *survey) unlabelStep() step {
+	return step{"Let kube-proxy return, by removing the node's label " + proxyLabel, func(ctx context.Context) error {
+		if s.asNode == nil {
+			return errors.New("the node's configuration or credentials do not load; see \"keelson doctor\"")
+		}
+		return poll.Until(ctx, s.timeout, func(ctx context.Context) error { return s.asNode.label(ctx, s.cfg.NodeName, "null") })
+	}}
 }

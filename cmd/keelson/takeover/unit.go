@@ -4,11 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
 
+	"keelson/internal/shell"
 	"keelson/internal/textfile"
 )
 
@@ -19,20 +22,26 @@ const (
 	maxFileSize = 1 << 20
 )
 
+var errNoKubeletInUnit = errors.New("the ExecStart of " + unitName + " does not name a kubelet")
+
 // A unit is how systemd starts the kubelet, apart from Keelson's drop-in.
 type unit struct {
-	program string
-	// arguments is the rest of ExecStart, as it is written.
-	arguments        string
+	// ExecStart is wrapper, program and arguments, as they are written. program is the kubelet, and wrapper is empty
+	// if systemd runs that itself.
+	wrapper, program, arguments string
+	// inScript is true if the kubelet's command is part of one argument of the wrapper, as after "sh -c".
+	inScript         bool
 	workingDir       string
 	environment      []string
 	environmentFiles []string
+	// filtersAddresses is true if the unit has an IPAddressDeny.
+	filtersAddresses bool
 }
 
 // parseUnit reads the output of "systemctl cat", where a comment names each file.
 func parseUnit(text string) (*unit, error) {
 	u := &unit{workingDir: "/"}
-	var section, pending string
+	var section, pending, start string
 	var ours bool
 	for line := range strings.Lines(text) {
 		line = strings.TrimSpace(strings.TrimPrefix(line, "\ufeff"))
@@ -42,20 +51,55 @@ func parseUnit(text string) (*unit, error) {
 		if ours || strings.HasPrefix(line, "#") || strings.HasPrefix(line, ";") {
 			continue
 		}
-		if start, continues := strings.CutSuffix(line, `\`); continues {
-			pending += start + " "
+		if part, continues := strings.CutSuffix(line, `\`); continues {
+			pending += part + " "
 			continue
 		}
 		if line, pending = pending+line, ""; strings.HasPrefix(line, "[") {
 			section = line
 		} else if key, value, ok := strings.Cut(line, "="); ok && section == "[Service]" {
-			u.set(strings.TrimSpace(key), strings.TrimSpace(value))
+			if key, value = strings.TrimSpace(key), strings.TrimSpace(value); key == "ExecStart" {
+				start = value
+			} else {
+				u.set(key, value)
+			}
 		}
 	}
-	if filepath.Base(u.program) != "kubelet" || strings.ContainsAny(u.program[:1], "@:") {
-		return nil, fmt.Errorf("the ExecStart of %s runs %q, and not a kubelet itself", unitName, u.program)
+	from, to := locateKubelet(start)
+	if to == 0 {
+		return nil, fmt.Errorf("%w: %q", errNoKubeletInUnit, start)
 	}
+	u.program = start[from:to]
+	if from > 0 && to < len(start) && start[from-1] == start[to] && !unicode.IsSpace(rune(start[to])) {
+		from, to = from-1, to+1 // its quotes
+	}
+	u.wrapper, u.arguments = start[:from], strings.TrimSpace(start[to:])
+	if strings.Trim(u.wrapper, "-+!") == "" {
+		u.wrapper = ""
+	}
+	u.inScript = u.wrapper != "" && !slices.Contains(words(start), u.program)
 	return u, nil
+}
+
+// locateKubelet returns where an ExecStart names the kubelet's program, or zeros. A wrapper's own arguments may name a
+// folder "kubelet", or have that word for a tag, so the first absolute path that is no folder is preferred.
+func locateKubelet(start string) (from, to int) {
+	prefix := len(start) - len(strings.TrimLeft(start, "-+!@:"))
+	if strings.ContainsAny(start[:prefix], "@:") {
+		return 0, 0 // these change the meaning of the arguments
+	}
+	for _, at := range regexp.MustCompile(`[^\s"';&|]+`).FindAllStringIndex(start[prefix:], -1) {
+		word := start[prefix+at[0] : prefix+at[1]]
+		if filepath.Base(word) != "kubelet" || strings.ContainsAny(word, ":$%") {
+			continue
+		}
+		if info, err := os.Stat(word); filepath.IsAbs(word) && (err != nil || !info.IsDir()) || at[0] == 0 {
+			return prefix + at[0], prefix + at[1]
+		} else if word == "kubelet" && to == 0 {
+			from, to = prefix+at[0], prefix+at[1]
+		}
+	}
+	return from, to
 }
 
 func (u *unit) set(key, value string) {
@@ -67,9 +111,8 @@ func (u *unit) set(key, value string) {
 		return append(list, more...)
 	}
 	switch key {
-	case "ExecStart":
-		end := strings.IndexFunc(value+" ", unicode.IsSpace)
-		u.program, u.arguments = strings.Trim(value[:end], `-+!"'`), strings.TrimSpace(value[end:])
+	case "IPAddressDeny":
+		u.filtersAddresses = value != ""
 	case "WorkingDirectory":
 		u.workingDir = filepath.Join("/", strings.TrimPrefix(value, "-"))
 	case "Environment":
@@ -94,9 +137,23 @@ func (u *unit) args() ([]string, error) {
 		}
 		readEnvironment(string(text), values)
 	}
+	if !u.inScript {
+		return expandLine(u.arguments, values), nil
+	}
+	for _, word := range expandLine(u.wrapper+u.program+" "+u.arguments, values) {
+		for _, command := range shell.Commands(word, values) {
+			if i := slices.Index(command, u.program); i >= 0 {
+				return command[i+1:], nil
+			}
+		}
+	}
+	return nil, errNoKubeletInUnit
+}
+
+// expandLine splits a part of ExecStart into words, and replaces its variables as systemd does.
+func expandLine(text string, values map[string]string) (args []string) {
 	braced := regexp.MustCompile(`\$\$|\$\{\w+\}`)
-	var args []string
-	for _, word := range words(u.arguments) {
+	for _, word := range words(text) {
 		if name, ok := strings.CutPrefix(word, "$"); ok && !strings.ContainsAny(name, "{$") {
 			args = append(args, words(values[name])...)
 			continue
@@ -108,7 +165,14 @@ func (u *unit) args() ([]string, error) {
 			return values[strings.Trim(reference, "${}")]
 		}))
 	}
-	return args, nil
+	return args
+}
+
+// hidesArgs reports whether only the running process shows its arguments, given those that the unit seems to have.
+// systemd's specifiers, and a script's variables, have values that the unit does not show. A wrapper may add flags.
+func (u *unit) hidesArgs(seeming, running []string) bool {
+	lacking := slices.ContainsFunc(seeming, func(arg string) bool { return !slices.Contains(running, arg) })
+	return strings.Contains(u.arguments, "%") || u.inScript || u.wrapper != "" && !lacking
 }
 
 // readEnvironment adds a file's assignments. A quoted value may span lines.
@@ -148,9 +212,14 @@ func words(text string) (all []string) {
 	return all
 }
 
-// dropIn returns the drop-in that runs Keelson with the unit's own arguments and environment. If the program has been
-// removed, ExecStartPre runs "uninstall" from the backup. That needs a unit of its own, since it restarts this one.
+// dropIn returns the drop-in that runs Keelson with the unit's own wrapper, arguments and environment. If the program
+// has been removed, ExecStartPre runs "uninstall" from the backup. That needs a unit of its own, since it restarts this one.
 func (u *unit) dropIn(program, backup string, more ...string) string {
+	line := slices.Concat([]string{u.wrapper + program, u.arguments}, more)
+	if u.inScript {
+		// The arguments end with the script's closing quote.
+		line = slices.Concat([]string{u.wrapper + program}, more, []string{u.arguments})
+	}
 	return `# Written by "keelson install", and removed by "keelson uninstall".
 [Unit]
 After=containerd.service crio.service dbus.service systemd-logind.service
@@ -159,7 +228,7 @@ After=containerd.service crio.service dbus.service systemd-logind.service
 Type=notify
 ExecStartPre=-/bin/sh -c 'test -x ` + program + ` || systemd-run --no-block --collect --unit=keelson-uninstall ` + backup + ` uninstall --timeout=1h'
 ExecStart=
-ExecStart=` + strings.Join(append([]string{program, u.arguments}, more...), " ") + `
+ExecStart=` + strings.Join(line, " ") + `
 Restart=always
 RestartSec=2
 WatchdogSec=60

@@ -99,14 +99,14 @@ ExecStart=` + program + " $KUBELET_KUBECONFIG_ARGS $KUBELET_CONFIG_ARGS $KUBELET
 	return err
 }
 
-// deployKubeProxy makes its image from the lab's kube-proxy and the host's iptables.
+// deployKubeProxy makes its image from the lab's kube-proxy, and the host's iptables and shell.
 func deployKubeProxy(ctx context.Context) error {
 	multi, err := filepath.EvalSymlinks("/usr/sbin/iptables")
 	if err != nil {
 		return err
 	}
 	extensions, _ := filepath.Glob("/usr/lib/*/xtables/*.so") // the pattern is sound
-	files := append(extensions, multi)
+	files := append(extensions, multi, "/bin/sh")
 	libraries, err := exec.CommandContext(ctx, "ldd", files...).Output()
 	if err != nil {
 		return fmt.Errorf("list the libraries of iptables: %w", err)
@@ -114,7 +114,11 @@ func deployKubeProxy(ctx context.Context) error {
 	for _, match := range regexp.MustCompile(`(/\S+) \(0x`).FindAllStringSubmatch(string(libraries), -1) {
 		files = append(files, match[1])
 	}
-	layer := registry.Layer{"usr/local/bin/kube-proxy": {Source: cluster.Cache.Find("kube-proxy")}}
+	layer := registry.Layer{
+		"usr/local/bin/kube-proxy": {Source: cluster.Cache.Find("kube-proxy")},
+		// A stand-in for the program in upstream's images that redirects a log. It takes one flag.
+		"go-runner": {Text: "#!/bin/sh\nshift\nexec \"$@\"\n", Mode: 0o755},
+	}
 	for _, file := range files {
 		layer[strings.TrimPrefix(file, "/")] = registry.File{Source: file}
 	}
