@@ -7,7 +7,7 @@ mkdir -p "$3"
 BINARY=$(realpath -e "$1") ARCH=$2 out=$(realpath "$3")
 shift 3
 cd "$(dirname "$0")/.."
-VERSION=$(sed -n 's/^\tKeelson *= "\(.*\)"$/\1/p' internal/version/version.go)
+VERSION=$(sed -n 's/^const Keelson = "\(.*\)"$/\1/p' internal/version/version.go)
 export BINARY ARCH VERSION="${VERSION:?internal/version names no release}"
 
 nfpm_version=2.45.2
