@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions
 .PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
 .NOTPARALLEL:
 
@@ -87,6 +87,9 @@ test-releases: setup build
 	KUBERNETES_VERSION=$(lastword $(LATER)) go -C test test -count=1 -timeout=40m -p=1 $(call suites,cluster differential policies devices kubeadm)
 	KUBERNETES_VERSION=$(lastword $(filter-out $(lastword $(LATER)),$(LATER))) \
 		go -C test test -count=1 -timeout=25m ./suites/kubeadm -run TestInitJoin -upgrade-to=$(lastword $(LATER))
+
+test-distributions: setup build
+	go -C test test -count=1 -timeout=30m ./suites/distributions
 
 test-old-iptables:
 	go -C test test -count=1 -timeout=20m ./suites/oldiptables
