@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -33,6 +34,8 @@ type Client struct {
 	timeout     time.Duration
 	metrics     *metrics
 	connections []*grpc.ClientConn
+	// name is from the last answer to Version.
+	name atomic.Pointer[string]
 }
 
 // Dial returns a client that connects, and reconnects, on use. An empty imageEndpoint means endpoint.
