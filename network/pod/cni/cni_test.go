@@ -14,6 +14,8 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"google.golang.org/grpc"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/crio"
 )
 
 // A machine is a runtime with CNI folders of its own.
@@ -24,6 +26,7 @@ type machine struct {
 	sandboxes        []*rt.PodSandbox
 	listFailure      error
 	statusCalls      int
+	crio             *crio.Config
 }
 
 // script is a plugin that notes its calls, and fails a command for which it finds a file.
@@ -68,10 +71,15 @@ func (m *machine) calls() string {
 
 func (m *machine) Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error) {
 	m.statusCalls++
+	if m.crio != nil {
+		return &rt.StatusResponse{}, nil
+	}
 	report := fmt.Sprintf(`{"PluginDirs": [%q], "PluginConfDir": %q, "PluginMaxConfNum": 1,
 		"Networks": [{"Config": {"Source": %q, "Plugins": [{"Source": "{\"type\": \"wire\"}"}]}}]}`, m.bin, m.conf, m.loaded)
 	return &rt.StatusResponse{Info: map[string]string{"cniconfig": report}}, nil
 }
+
+func (m *machine) CRIO(context.Context) *crio.Config { return m.crio }
 
 func (m *machine) ListPodSandbox(_ context.Context, in *rt.ListPodSandboxRequest, _ ...grpc.CallOption) (*rt.ListPodSandboxResponse, error) {
 	if in.Filter != nil {

@@ -35,7 +35,9 @@ func (l Layout) Diagnose(ctx context.Context) (faults []string) {
 	} else if len(files) == 0 {
 		faults = append(faults, l.ConfDir+" has no *.conf, *.conflist or *.json file")
 	}
-	if l.maxFiles > 0 {
+	if l.chosen != "" {
+		files = []string{l.chosen}
+	} else if l.maxFiles > 0 {
 		files = files[:min(len(files), l.maxFiles)]
 	}
 	for _, file := range files {
@@ -51,6 +53,7 @@ func (l Layout) Diagnose(ctx context.Context) (faults []string) {
 	if err := l.Require("loopback"); err != nil && l.loopback {
 		faults = append(faults, err.Error())
 	}
+	faults = append(faults, l.missingDefault()...)
 	if l.Assumed && len(faults) > 0 {
 		faults = append(faults, "the runtime does not name its CNI folders, so the usual ones were examined")
 	}

@@ -11,6 +11,8 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"google.golang.org/grpc"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/crio"
 )
 
 const (
@@ -23,6 +25,8 @@ const (
 type Runtime interface {
 	Status(ctx context.Context, in *rt.StatusRequest, opts ...grpc.CallOption) (*rt.StatusResponse, error)
 	ListPodSandbox(ctx context.Context, in *rt.ListPodSandboxRequest, opts ...grpc.CallOption) (*rt.ListPodSandboxResponse, error)
+	// CRIO returns nil for another runtime.
+	CRIO(ctx context.Context) *crio.Config
 }
 
 // A Layout says where the runtime looks for CNI's files.
@@ -37,6 +41,10 @@ type Layout struct {
 	// networks are those that the runtime has loaded, apart from the loopback.
 	networks []*libcni.NetworkConfigList
 	loopback bool
+	// chosen is the one file that CRI-O uses, and defaultNetwork the name that it must have, if any.
+	chosen, defaultNetwork string
+	// overrun is how long the runtime may go on creating a sandbox after the call's deadline.
+	overrun time.Duration
 }
 
 // Locate asks the runtime for its layout.
@@ -46,6 +54,13 @@ func Locate(ctx context.Context, runtime Runtime) (Layout, error) {
 	reply, err := runtime.Status(ctx, &rt.StatusRequest{Verbose: true})
 	if err != nil {
 		return Layout{}, fmt.Errorf("ask the runtime for its CNI folders: %w", err)
+	}
+	if config := runtime.CRIO(ctx); config != nil && config.NetworkDir != "" {
+		layout := crioLayout(ctx, *config)
+		if ctx.Err() != nil {
+			return Layout{}, fmt.Errorf("ask the plugins in %s for their versions: %w", layout.ConfDir, ctx.Err())
+		}
+		return layout, nil
 	}
 	layout, err := parseLayout(reply.GetInfo()["cniconfig"])
 	if err != nil {

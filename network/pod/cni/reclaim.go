@@ -50,14 +50,15 @@ func bootTime() time.Time {
 // Run looks for leaks at once and then periodically, until ctx ends.
 func (r *Reclaimer) Run(ctx context.Context) error {
 	var reported string
-	for {
+	for assumed := false; ; {
 		layout, err := Locate(ctx, r.runtime)
-		if layout.Assumed {
-			slog.Info("The runtime does not name its CNI networks, so leaked addresses are left to it")
-			return nil
-		}
 		pause := r.period
-		if err != nil || len(layout.networks) == 0 {
+		if layout.Assumed {
+			if !assumed {
+				slog.Info("The runtime does not name its CNI networks, so leaked addresses are left to it")
+			}
+			assumed = true
+		} else if err != nil || len(layout.networks) == 0 {
 			pause = min(pause, networkPoll) // the node's Ready condition reports both
 		} else if err := r.sweep(ctx, layout); err == nil {
 			reported = ""
@@ -86,7 +87,7 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 			return err
 		}
 	}
-	leaked, err := r.leaked(ctx, found)
+	leaked, err := r.leaked(ctx, found, r.period+layout.overrun)
 	var released []string
 	for _, key := range leaked {
 		call, cancel := context.WithTimeout(ctx, releaseTimeout)
@@ -104,9 +105,9 @@ func (r *Reclaimer) sweep(ctx context.Context, layout Layout) error {
 	return err
 }
 
-// leaked returns the attachments whose sandboxes are gone. It lists the sandboxes, so it must be called after the disk
-// was read.
-func (r *Reclaimer) leaked(ctx context.Context, found allocations) (leaked []attachmentID, err error) {
+// leaked returns the attachments whose sandboxes are gone, given the longest time for which a new one is not listed. It
+// lists the sandboxes, so it must be called after the disk was read.
+func (r *Reclaimer) leaked(ctx context.Context, found allocations, unlisted time.Duration) (leaked []attachmentID, err error) {
 	if len(found) == 0 {
 		r.missing = nil
 		return nil, nil
@@ -126,7 +127,7 @@ func (r *Reclaimer) leaked(ctx context.Context, found allocations) (leaked []att
 		}
 		missing[key] = cmp.Or(r.missing[key], time.Now())
 		// An empty lease may belong to a sandbox that is being created, unless it is from before the boot.
-		if a.written.Before(r.booted) || key.id != "" && listedAt.Sub(missing[key]) >= r.period {
+		if a.written.Before(r.booted) || key.id != "" && listedAt.Sub(missing[key]) >= unlisted {
 			leaked = append(leaked, key)
 		}
 	}
