@@ -35,8 +35,11 @@ func failureRemedy(kind plan.Kind, cause string) string {
 	case plan.Pull:
 		hints = append(hints,
 			hint{`InvalidImageName|invalid reference`, "correct the image's name"},
+			hint{`short.name|unqualified-search`, "put the registry in the image's name, as in docker.io/library/nginx, or give the name an alias in this node's registries.conf"},
+			hint{`SignatureValidationFailed|rejected by policy`, "sign the image, or change the runtime's signature policy for the pod's namespace"},
+			hint{`pull_progress_timeout`, "the registry or the route to it has stalled, or is very slow"},
 			hint{`pull policy of Never`, "load the image on this node, or change imagePullPolicy"},
-			hint{`unauthorized|denied|forbidden|authoriz|credentials`, "the registry refused the credentials, or got none: check imagePullSecrets and the repository's name"},
+			hint{`unauthorized|authentication required|denied|forbidden|authoriz|credentials`, "the registry refused the credentials, or got none: check imagePullSecrets and the repository's name"},
 			hint{`no match for platform`, "build the image for this node's architecture"},
 			hint{`not found|manifest unknown`, "check the image's name and tag"},
 			hint{`too many requests|toomanyrequests`, "the registry limits pulls: log in, or use a mirror"},

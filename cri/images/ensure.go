@@ -2,6 +2,7 @@ package images
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -31,6 +32,8 @@ type request struct {
 	handler string
 	// finished is the value of Puller.finished before the image was first inspected.
 	finished uint64
+	// limitReached is that of the pod's last failure.
+	limitReached time.Duration
 }
 
 func (r *request) spec(image string) *rt.ImageSpec {
@@ -93,6 +96,7 @@ func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, er
 	start, key := time.Now(), podImage{r.pod.UID, r.image}
 	p.mu.Lock()
 	last := p.failures[key].err
+	r.limitReached = p.failures[key].limitReached
 	p.mu.Unlock()
 	if start.Before(last.RetryAt) {
 		message := fmt.Sprintf("Back-off pulling image %q", r.image)
@@ -106,7 +110,8 @@ func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, er
 	}
 	if err != nil {
 		p.event(r, v1.EventTypeWarning, "Failed", fmt.Sprintf("Failed to pull image %q: %v", r.image, err))
-		return nil, p.backOff(key, classify(r.image, err))
+		reached, _ := errors.AsType[timeLimitError](err)
+		return nil, p.backOff(key, classify(r.image, err), time.Duration(reached))
 	}
 	p.mu.Lock()
 	delete(p.failures, key)
@@ -151,10 +156,12 @@ type failure struct {
 	err     Error
 	delay   time.Duration
 	backoff wait.Backoff
+	// limitReached is the longest time limit that a pull has used up.
+	limitReached time.Duration
 }
 
 // backOff records a failed pull, and returns err with RetryAt set.
-func (p *Puller) backOff(key podImage, err Error) *Error {
+func (p *Puller) backOff(key podImage, err Error, limitReached time.Duration) *Error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	f, known := p.failures[key]
@@ -167,7 +174,7 @@ func (p *Puller) backOff(key podImage, err Error) *Error {
 		f.delay = f.backoff.Step()
 	}
 	err.RetryAt = now.Add(f.delay)
-	f.err = err
+	f.err, f.limitReached = err, max(f.limitReached, limitReached)
 	p.failures[key] = f
 	return &err
 }

@@ -13,6 +13,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	v1 "k8s.io/api/core/v1"
+
+	"keelson/internal/crio"
 )
 
 func TestPolicies(t *testing.T) {
@@ -109,6 +111,45 @@ func TestStalledPullBlocksNoOtherAndEndsWithItsLastPod(t *testing.T) {
 		}
 		expect(t, "events", n.reasons(), "")
 	})
+}
+
+func TestCRIOSharesAPullOnlyInANamespaceAndUnderOneName(t *testing.T) {
+	for runtime, want := range map[*crio.Config]int{nil: 1, {}: 3} {
+		synctest.Test(t, func(t *testing.T) {
+			n := newNode(t, Options{})
+			n.pullTime, n.crio = time.Second, runtime
+			var pods sync.WaitGroup
+			for i, ask := range [][2]string{{"shop", "web"}, {"shop", "web:latest"}, {"bank", "web"}, {"shop", "docker.io/library/web"}} {
+				pod := podWith(fmt.Sprint(i))
+				pod.Namespace = ask[0]
+				pods.Go(func() { expect(t, "reason", n.ensure(t.Context(), pod, ask[1], v1.PullAlways).Reason, "") })
+			}
+			pods.Wait()
+			expect(t, "pulls", len(n.passwords), want)
+		})
+	}
+}
+
+func TestAPullHasAGrowingTimeLimitOnlyIfTheRuntimeWouldLetItStall(t *testing.T) {
+	const slow = 50 * time.Minute
+	for runtime, want := range map[*crio.Config][]time.Duration{
+		nil:                                {slow},
+		{PullProgressTimeout: time.Minute}: {slow},
+		{}:                                 {20 * time.Minute, 40 * time.Minute, slow},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			n := newNode(t, Options{})
+			n.pullTime, n.crio = slow, runtime
+			for i, took := range want {
+				start := time.Now()
+				err := n.ensure(t.Context(), podWith("a"), "large", v1.PullAlways)
+				expect(t, "time", time.Since(start), took)
+				expect(t, "cancelled", err.Reason == ReasonPull && strings.Contains(err.Message, "pull_progress_timeout"), i < len(want)-1)
+				time.Sleep(maxBackOff)
+			}
+			expect(t, "present", n.present["large:latest"], true)
+		})
+	}
 }
 
 func TestLimitsDelayPullsAndFailNone(t *testing.T) {

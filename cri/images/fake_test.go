@@ -21,6 +21,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"keelson/internal/crio"
 )
 
 // A node is a Puller with a fake runtime and API server. In its registry an
@@ -33,6 +35,7 @@ type node struct {
 	recorder *record.FakeRecorder
 	stored   map[string]*v1.Secret
 	pullTime time.Duration
+	crio     *crio.Config
 	// ids gives several names one image. Any other name is its own ID. An ID that maps to itself is no tag.
 	ids        map[string]string
 	containers map[string][]*rt.Container // by pod
@@ -55,6 +58,8 @@ func newNode(t *testing.T, options Options) *node {
 	n.nodeFiles = []string{filepath.Join(n.root, "config.json"), filepath.Join(n.root, legacyFile)}
 	return n
 }
+
+func (n *node) CRIO(context.Context) *crio.Config { return n.crio }
 
 func (n *node) ImageStatus(_ context.Context, r *rt.ImageStatusRequest, _ ...grpc.CallOption) (*rt.ImageStatusResponse, error) {
 	n.mu.Lock()

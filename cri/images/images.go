@@ -21,6 +21,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"keelson/internal/crio"
 	"keelson/internal/gates"
 )
 
@@ -53,6 +54,8 @@ type Runtime interface {
 	Status(context.Context, *rt.StatusRequest, ...grpc.CallOption) (*rt.StatusResponse, error)
 	ListContainers(context.Context, *rt.ListContainersRequest, ...grpc.CallOption) (*rt.ListContainersResponse, error)
 	ContainerStatus(context.Context, *rt.ContainerStatusRequest, ...grpc.CallOption) (*rt.ContainerStatusResponse, error)
+	// CRIO returns nil for another runtime.
+	CRIO(context.Context) *crio.Config
 }
 
 // Secrets gets a pod's image pull secrets.

@@ -22,7 +22,9 @@ import (
 type pullKey struct {
 	image string
 	// handler can choose the snapshotter that the image is unpacked for.
-	handler     string
+	handler string
+	// namespace is set only for CRI-O, which can have a signature policy for each.
+	namespace   string
 	credentials [sha256.Size]byte
 }
 
@@ -45,8 +47,14 @@ func (p *Puller) pull(ctx context.Context, r *request) (pullResult, error) {
 			return pullResult{image: image}, nil
 		}
 	}
-	key := pullKey{r.name.canonical, r.handler, sha256.Sum256(fmt.Appendf(nil, "%q", distinctCredentials(credentials)))}
-	got, err := p.pulls.do(ctx, key, func(ctx context.Context) (pullResult, error) { return p.runPull(ctx, r, credentials) })
+	key := pullKey{image: r.name.canonical, handler: r.handler, credentials: sha256.Sum256(fmt.Appendf(nil, "%q", distinctCredentials(credentials)))}
+	crio := p.runtime.CRIO(ctx)
+	if crio != nil {
+		// CRI-O may also look for a short name in other registries than Docker Hub.
+		key.image, key.namespace = r.name.tagged, r.pod.Namespace
+	}
+	limit := timeLimit(crio, r.limitReached)
+	got, err := p.pulls.do(ctx, key, func(ctx context.Context) (pullResult, error) { return p.runPull(ctx, r, credentials, limit) })
 	if err == nil {
 		// Another pod may have started the pull, with the same credential from a different Secret.
 		p.records.extend(got.image.GetId(), r.name.repository, grantOf(got.accepted, credentials))
@@ -62,9 +70,8 @@ func (p *Puller) pull(ctx context.Context, r *request) (pullResult, error) {
 	return got, err
 }
 
-// runPull waits for the concurrency and rate limits, and pulls. It sets no deadline: a large image on a slow
-// link can take any time, and the runtime itself aborts a stalled pull.
-func (p *Puller) runPull(ctx context.Context, r *request, credentials []credential) (pullResult, error) {
+// runPull waits for the concurrency and rate limits, and pulls. A time limit of 0 is none.
+func (p *Puller) runPull(ctx context.Context, r *request, credentials []credential, limit time.Duration) (pullResult, error) {
 	if err := p.parallel.Acquire(ctx, 1); err != nil {
 		return pullResult{}, err
 	}
@@ -82,7 +89,9 @@ func (p *Puller) runPull(ctx context.Context, r *request, credentials []credenti
 		defer func() { p.records.end(r.name, recorded) }()
 	}
 	start := time.Now()
-	id, accepted, refused, err := p.tryCredentials(ctx, r, distinctCredentials(credentials))
+	limited, cancel := withTimeLimit(ctx, limit)
+	defer cancel()
+	id, accepted, refused, err := p.tryCredentials(limited, r, distinctCredentials(credentials))
 	if err != nil {
 		recorded = refused
 		return pullResult{}, err
@@ -142,7 +151,7 @@ func (p *Puller) tryCredentials(ctx context.Context, r *request, credentials []c
 			return reply.GetImageRef(), c, false, nil
 		}
 		if ctx.Err() != nil {
-			return "", credential{}, false, ctx.Err()
+			return "", credential{}, false, context.Cause(ctx)
 		}
 		failure := err.Error()
 		switch s := status.Convert(err); s.Code() {
