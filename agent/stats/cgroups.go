@@ -47,6 +47,8 @@ type podCgroups struct {
 	// instances are all of the pod's containers in the runtime, running or not.
 	instances []*cri.Container
 	files     *podDiskState
+	// sandboxInfo is nil until it is needed.
+	sandboxInfo atomic.Pointer[sandboxInfo]
 }
 
 // sandboxes returns, for each sandbox that has containers, the ID of one of them.
@@ -76,6 +78,9 @@ func (n *nodeCgroups) findPod(pod *v1.Pod, sandboxID string, instances []*cri.Co
 	if before != nil {
 		found.rate, known = before.rate, append(slices.Clip(before.containers), before.sandbox)
 		found.files = before.files
+		if before.sandbox.id == sandboxID {
+			found.sandboxInfo.Store(before.sandboxInfo.Load())
+		}
 	} else {
 		found.files = &podDiskState{walks: make(chan struct{}, walksPerPod)}
 	}

@@ -55,10 +55,12 @@ type fixture struct {
 	unshown []*cri.Container
 	// info is the verbose status of every container.
 	info string
+	// sandboxDetails is that of every sandbox.
+	sandboxDetails string
 }
 
 func newFixture(t *testing.T, l layout) *fixture {
-	w := &fixture{layout: l, t: t, root: t.TempDir(), running: []*v1.Pod{webPod("c1")}}
+	w := &fixture{layout: l, t: t, root: t.TempDir(), running: []*v1.Pod{webPod("c1")}, sandboxDetails: `{"image":"pause:3"}`}
 	w.write("proc", map[string]string{
 		"meminfo": "MemTotal:       1000 kB\nSwapTotal:  8 kB\nSwapFree:   6 kB\n", "stat": "cpu 1 2\nbtime 1000\n", "loadavg": "0.1 0.2 0.3 2/77 900\n",
 		"sys/kernel/pid_max": "4000\n", "sys/kernel/threads-max": "3000\n", "self/cgroup": "4:memory:/agent\n0::/agent\n",
@@ -201,8 +203,10 @@ func (w *fixture) ContainerStatus(context.Context, *rt.ContainerStatusRequest, .
 	return &rt.ContainerStatusResponse{Info: map[string]string{"info": w.info}}, nil
 }
 
-func (*fixture) PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {
-	return &rt.PodSandboxStatusResponse{Info: map[string]string{"info": `{"image":"pause:3"}`}}, nil
+func (w *fixture) PodSandboxStatus(context.Context, *rt.PodSandboxStatusRequest, ...grpc.CallOption) (*rt.PodSandboxStatusResponse, error) {
+	return &rt.PodSandboxStatusResponse{
+		Status: &rt.PodSandboxStatus{Metadata: &rt.PodSandboxMetadata{Attempt: 2}}, Info: map[string]string{"info": w.sandboxDetails},
+	}, nil
 }
 
 func (w *fixture) ImageFsInfo(context.Context, *rt.ImageFsInfoRequest, ...grpc.CallOption) (*rt.ImageFsInfoResponse, error) {

@@ -3,6 +3,7 @@ package stats
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"slices"
 	"strconv"
 	"unicode/utf8"
@@ -44,15 +45,21 @@ func (s *Stats) interfaces(r *kernelfile.Reader, process string) (all []netInter
 }
 
 // podInterfaces returns a pod's interfaces, through any of its processes: CRI-O may run none for the sandbox.
-func (s *Stats) podInterfaces(r *kernelfile.Reader, sandbox *sample, pod *podSample) []netInterface {
+func (s *Stats) podInterfaces(ctx context.Context, r *kernelfile.Reader, sandbox *sample, pod *podSample) []netInterface {
 	pid := sandbox.PID
 	for i := range pod.containers {
 		pid = cmp.Or(pid, pod.containers[i].PID)
 	}
-	if pid == 0 {
-		return nil
+	if pid != 0 {
+		if found := s.interfaces(r, strconv.FormatUint(pid, 10)); found != nil {
+			return found
+		}
 	}
-	return s.interfaces(r, strconv.FormatUint(pid, 10))
+	// gVisor's containers are no processes of the node, and its file server has an empty network namespace.
+	if info := s.sandboxInfo(ctx, pod.cgroups); info != nil && info.PID != 0 {
+		return s.interfaces(r, strconv.FormatUint(info.PID, 10))
+	}
+	return nil
 }
 
 func networkSummary(interfaces []netInterface) *statsapi.NetworkStats {

@@ -1,16 +1,13 @@
 package stats
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"path/filepath"
 	"strings"
 	"time"
 
-	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"keelson/agent/cgroup"
@@ -62,63 +59,42 @@ func (s *Stats) WriteCAdvisor(ctx context.Context, w io.Writer) error {
 func (s *Stats) cgroupRows(ctx context.Context, n *nodeCgroups, r *kernelfile.Reader) ([]row, error) {
 	const metrics = cgroup.Accounting | cgroup.DiskIO | cgroup.Pressure | cgroup.Throttling
 	var rows []row
-	add := func(usage *sample, c containerCgroup, namespace, pod string, interfaces []netInterface) {
-		labels := labelSet("container", c.name, "id", c.path, "image", c.image, "name", c.id, "namespace", namespace, "pod", pod)
+	add := func(usage *sample, c containerCgroup, name, namespace, pod string, interfaces []netInterface) {
+		labels := labelSet("container", c.name, "id", c.path, "image", c.image, "name", name, "namespace", namespace, "pod", pod)
 		rows = append(rows, row{sample: usage, labels: labels, started: c.started, interfaces: interfaces})
 	}
 	for _, info := range n.all {
 		usage, err := n.read(r, info, readOptions{metrics: metrics})
 		if err == nil {
-			add(&usage, containerCgroup{cgroupInfo: info}, "", "", nil)
+			add(&usage, containerCgroup{cgroupInfo: info}, "", "", "", nil)
 		} else if info == n.root {
 			return nil, fmt.Errorf("read the node's usage: %w", err)
 		}
 	}
 	rows[0].interfaces = s.interfaces(r, "self")
-	var image string
-	for _, usage := range s.readPods(ctx, n, r, readOptions{metrics | cgroup.Processes, scrapeMaxAge}) {
+	pods, names := s.readPods(ctx, n, r, readOptions{metrics | cgroup.Processes, scrapeMaxAge}), s.namer()
+	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
+	defer cancel()
+	for _, usage := range pods {
 		cgroups, pod := usage.cgroups, usage.cgroups.pod
 		// A sandbox's process only sleeps, so its optional metrics are not worth reading.
 		sandbox, _ := n.read(r, cgroups.sandbox.cgroupInfo, readOptions{cgroup.Processes, scrapeMaxAge})
-		interfaces := s.podInterfaces(r, &sandbox, usage)
-		if !sandbox.empty() {
-			if image == "" {
-				image = s.sandboxImage(ctx, cgroups.sandbox.id)
-			}
-			add(&sandbox, containerCgroup{id: cgroups.sandbox.id, image: image, cgroupInfo: cgroups.sandbox.cgroupInfo}, pod.Namespace, pod.Name, interfaces)
+		interfaces := s.podInterfaces(ctx, r, &sandbox, usage)
+		if c, name := names.sandbox(ctx, cgroups, &sandbox); name != "" {
+			add(&sandbox, c, name, pod.Namespace, pod.Name, interfaces)
 			interfaces = nil
 		}
 		if total := usage.total(); !total.empty() && (cgroups.path != "" || interfaces != nil) {
-			add(&total, containerCgroup{cgroupInfo: cgroups.cgroupInfo}, pod.Namespace, pod.Name, interfaces)
+			add(&total, containerCgroup{cgroupInfo: cgroups.cgroupInfo}, "", pod.Namespace, pod.Name, interfaces)
 		}
 		for i, c := range cgroups.containers {
 			if !usage.containers[i].empty() {
-				add(&usage.containers[i], c, pod.Namespace, pod.Name, nil)
+				add(&usage.containers[i], c, names.container(cgroups, c), pod.Namespace, pod.Name, nil)
 				rows[len(rows)-1].container = c.cgroupInfo
 			}
 		}
 	}
 	return rows, nil
-}
-
-// sandboxImage asks the runtime for the sandbox image, and caches it. It is never empty, because
-// queries tell a sandbox's series from its pod's by this label.
-func (s *Stats) sandboxImage(ctx context.Context, sandboxID string) string {
-	const unnamed = "pause"
-	if image := s.pauseImage.Load(); image != nil {
-		return *image
-	}
-	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
-	defer cancel()
-	reply, err := s.options.Runtime.PodSandboxStatus(ctx, &rt.PodSandboxStatusRequest{PodSandboxId: sandboxID, Verbose: true})
-	if err != nil {
-		return unnamed
-	}
-	var info struct{ Image string }
-	_ = json.Unmarshal([]byte(reply.GetInfo()["info"]), &info) // CRI does not promise this field.
-	image := cmp.Or(info.Image, unnamed)
-	s.pauseImage.Store(&image)
-	return image
 }
 
 func (w *textWriter) cpu(rows []row) {

@@ -50,11 +50,14 @@ func (s *Stats) Summary(ctx context.Context, brief bool) (*statsapi.Summary, err
 		node.Network = networkSummary(s.interfaces(&r, "self"))
 		s.addHost(ctx, node)
 	}
-	for _, pod := range s.readPods(ctx, n, &r, readOptions{metrics: metrics}) {
+	pods := s.readPods(ctx, n, &r, readOptions{metrics: metrics})
+	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
+	defer cancel()
+	for _, pod := range pods {
 		stats := pod.summary()
 		if !brief {
 			sandbox, _ := n.read(&r, pod.cgroups.sandbox.cgroupInfo, readOptions{metrics: cgroup.Processes})
-			stats.Network = networkSummary(s.podInterfaces(&r, &sandbox, pod))
+			stats.Network = networkSummary(s.podInterfaces(ctx, &r, &sandbox, pod))
 			s.addDisk(&stats, pod.cgroups, node.Fs, node.Runtime.ContainerFs, false, s.disk.get)
 		}
 		summary.Pods = append(summary.Pods, stats)
