@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"errors"
 	"log/slog"
 	"os"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/cri"
+	"keelson/cri/spec"
 	"keelson/internal/podspec"
 )
 
@@ -280,18 +282,38 @@ func TestAStaticPodKeepsItsMirrorUntilItHasStopped(t *testing.T) {
 	}
 }
 
+func (r *rig) staticPod() *v1.Pod {
+	pod := &v1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "web", UID: "1", Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}},
+		Spec:       v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, DNSPolicy: v1.DNSNone, Containers: []v1.Container{program("app", time.Hour, 0)}},
+	}
+	r.do(func() {
+		// The world knows only of pods that were in the API, and wants a cause for each stop.
+		r.store(pod.Name, pod.DeepCopy())
+		r.store(pod.Name, nil)
+		r.lives[pod.UID].edited["app"] = true
+	})
+	return pod
+}
+
+func TestAStaticPodCountsOnFromItsLogsIfTheRuntimeHasLostIt(t *testing.T) {
+	simulate(t, 1, func(t *testing.T, r *rig) {
+		pod := r.staticPod()
+		dir := spec.PodLogDir(r.root+"/logs", pod.Namespace, pod.Name, pod.UID) + "/app"
+		if err := errors.Join(os.MkdirAll(dir, 0o755), os.WriteFile(dir+"/4.log", nil, 0o644)); err != nil {
+			t.Fatal(err)
+		}
+		r.agent.workers.SetStatic([]*v1.Pod{pod})
+		time.Sleep(time.Minute)
+		if app := r.agent.workers.Pods()[0].Status.ContainerStatuses[0]; app.State.Running == nil || app.RestartCount != 5 {
+			t.Errorf("got %+v, want it running after 5 restarts", app)
+		}
+	})
+}
+
 func TestAStaticPodThatIsPutBackWhileItStopsCountsARestart(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, r *rig) {
-		pod := &v1.Pod{
-			ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "web", UID: "1", Annotations: map[string]string{podspec.SourceAnnotation: podspec.SourceFile}},
-			Spec:       v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, DNSPolicy: v1.DNSNone, Containers: []v1.Container{program("app", time.Hour, 0)}},
-		}
-		r.do(func() {
-			// The world knows only of pods that were in the API, and wants a cause for each stop.
-			r.store(pod.Name, pod.DeepCopy())
-			r.store(pod.Name, nil)
-			r.lives[pod.UID].edited["app"] = true
-		})
+		pod := r.staticPod()
 		pool := r.agent.workers
 		for want := range int32(3) {
 			pool.SetStatic(nil)

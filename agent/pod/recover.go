@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"keelson/cri"
 	"keelson/cri/logs"
 	"keelson/cri/spec"
+	"keelson/internal/crio"
 	"keelson/internal/podspec"
 )
 
@@ -36,21 +38,24 @@ func recoverMemory(s *plan.State, dir poddir.Dir, stops *stopCheckpoint) {
 	stops.load(s)
 }
 
-// recoverAttempts reads the restart counts of the containers that were removed to restart them all, since the status
-// may be older. Without the logs, the status decides.
+// recoverAttempts reads from their logs the restart counts of containers that the runtime no longer has: those that
+// were removed to restart them all, since the status may be older, and a static pod's, which has no stored status and
+// whose containers CRI-O removes at a reboot. Without the logs, the status decides.
 func recoverAttempts(s *plan.State, podLogsDir string) {
-	if !podspec.MayRestartAll(s.Pod) || len(s.Runtime.Sandboxes) == 0 {
+	if !podspec.IsStatic(s.Pod) && (!podspec.MayRestartAll(s.Pod) || len(s.Runtime.Sandboxes) == 0) {
 		return
 	}
-	s.LoggedAttempts = map[string]uint32{}
+	attempts := map[string]uint32{}
+	maps.Copy(attempts, s.LoggedAttempts)
 	dir := spec.PodLogDir(podLogsDir, s.Pod.Namespace, s.Pod.Name, s.Pod.UID)
 	for c := range podspec.Containers(s.Pod) {
 		next, _ := logs.NextAttempt(filepath.Join(dir, spec.LogPath(c.Name, 0)))
 		// An instance speaks for its own log, and may be one whose start is to be repeated.
 		if !slices.ContainsFunc(s.Runtime.Containers, func(i *cri.Container) bool { return i.Name == c.Name && uint32(i.RestartCount)+1 >= next }) {
-			s.LoggedAttempts[c.Name] = next
+			attempts[c.Name] = max(attempts[c.Name], next)
 		}
 	}
+	s.LoggedAttempts = attempts
 }
 
 // abandonPostStartHooks fails the pending hooks of the instances that must stop with their pod, their sandbox or
@@ -86,7 +91,7 @@ func neverStarted(s *plan.State, instance *cri.Container, runtimeName string) bo
 		return false
 	}
 	// CRI-O creates the log with the container, and reads the state from the OCI runtime.
-	if runtimeName == "cri-o" {
+	if runtimeName == crio.Name {
 		return true
 	}
 	// containerd creates the log before it starts the process. The folder's time shows a log that was created and removed.
