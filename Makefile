@@ -13,12 +13,14 @@ SUITE ?= conformance
 override FOCUS := $(value FOCUS)
 override SKIP := $(value SKIP)
 export FOCUS SKIP
+# The lab reads it, in every target.
+export RUNTIME
 export CGO_ENABLED := 0
 
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions test-runtime test-runtimes
 .PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
 .NOTPARALLEL:
 
@@ -90,6 +92,14 @@ test-releases: setup build
 
 test-distributions: setup build
 	go -C test test -count=1 -timeout=30m ./suites/distributions
+
+test-runtimes:
+	for runtime in containerd containerd-1.7 cri-o; do $(MAKE) test-runtime RUNTIME=$$runtime || exit 1; done
+
+test-runtime: setup build
+	go -C test test -count=1 -timeout=40m -p=1 $(call suites,runtimes differential why usage takeover)
+	go -C test test -count=1 -timeout=20m ./suites/pressure -run Image
+	bin/lab conformance -jobs=$(JOBS) -focus='\[NodeConformance\]'
 
 test-old-iptables:
 	go -C test test -count=1 -timeout=20m ./suites/oldiptables

@@ -91,7 +91,7 @@ func (n *Node) Start(ctx context.Context, a Agent) error {
 	if err != nil {
 		return err
 	}
-	for path, documents := range map[string][2]string{KubeletConfigFile: {kubeletConfig, a.Config}, ProxyConfigFile: {proxyConfig, a.ProxyConfig}} {
+	for path, documents := range map[string][2]string{KubeletConfigFile: {n.cluster.kubeletConfig(), a.Config}, ProxyConfigFile: {proxyConfig, a.ProxyConfig}} {
 		text, err := override(documents[0], documents[1])
 		if err != nil {
 			return fmt.Errorf("change %s: %w", path, err)

@@ -15,7 +15,7 @@ import (
 // Limits make a node a small machine, which a test may exhaust without harm to the host. A zero is no limit.
 type Limits struct {
 	Memory int64
-	// Disk and Inodes size one file system for the agent's folder, pods' logs and containerd.
+	// Disk and Inodes size one file system for the agent's folder, pods' logs and the runtime.
 	Disk, Inodes int64
 	PIDs         int64
 	// CPUShare is the node's part of a busy host's processors, as a multiple of another node's.
@@ -44,16 +44,16 @@ done`
 	mountDisk = `
 truncate -s "$1" /mnt/disk.img
 mkfs.ext4 -q -m 0 -b 4096 -N "$2" /mnt/disk.img
-mkdir -p /mnt/disk /var/log/pods /var/lib/containerd
+mkdir -p /mnt/disk /var/log/pods "$4"
 mount -o loop /mnt/disk.img /mnt/disk
 mount --make-private /mnt/disk
 cd /mnt/disk
-mkdir kubelet pods containerd
+mkdir kubelet pods runtime
 touch kubelet/config.yaml
 mount --bind "$3" kubelet/config.yaml
 mount --rbind kubelet /var/lib/kubelet
 mount --bind pods /var/log/pods
-mount --bind containerd /var/lib/containerd`
+mount --bind runtime "$4"`
 )
 
 // Confine limits a node that has never run an agent.
@@ -87,13 +87,13 @@ func (n *Node) Confine(ctx context.Context, l Limits) error {
 	if l.Disk == 0 {
 		return nil
 	}
-	if err := n.StopContainerd(ctx); err != nil {
+	if err := n.StopRuntime(ctx); err != nil {
 		return err
 	}
-	if err := script(mountDisk, fmt.Sprint(l.Disk), fmt.Sprint(l.Inodes), KubeletConfigFile); err != nil {
+	if err := script(mountDisk, fmt.Sprint(l.Disk), fmt.Sprint(l.Inodes), KubeletConfigFile, n.cluster.Runtime.store()); err != nil {
 		return err
 	}
-	return n.StartContainerd(ctx)
+	return n.StartRuntime(ctx)
 }
 
 // cgroupFile returns the first of the files that one of the node's own cgroups has.

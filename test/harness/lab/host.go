@@ -66,7 +66,7 @@ func (h *Host) Command(ctx context.Context, command ...string) *exec.Cmd {
 func (h *Host) commandInCgroups(ctx context.Context, child string, command []string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, h.cluster.labinit(), append([]string{"join", h.home, child}, command...)...)
 	cmd.Env = []string{
-		"PATH=" + strings.Join(h.cluster.Cache.Path(), ":") + ":" + strings.TrimPrefix(images.SearchPath, "PATH="),
+		"PATH=" + strings.Join(append(h.cluster.runtimePath(), h.cluster.Cache.Path()...), ":") + ":" + strings.TrimPrefix(images.SearchPath, "PATH="),
 		"TERM=" + os.Getenv("TERM"),
 	}
 	if h.isHub() {

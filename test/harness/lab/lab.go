@@ -1,7 +1,7 @@
 // Package lab runs real Kubernetes clusters on one machine, in namespaces with no route to the outside.
 //
 // A cluster's control plane and registry share one network namespace, the hub. Each node has its own
-// network, PID, mount, UTS, IPC and cgroup namespaces and its own containerd, and runs Keelson, stock
+// network, PID, mount, UTS, IPC and cgroup namespaces and its own container runtime, and runs Keelson, stock
 // kubelet and kube-proxy, or no agent. The caller stays on the host, and reaches in through this package.
 package lab
 
@@ -36,10 +36,12 @@ const DefaultName = "keelson"
 // Options describe a cluster.
 type Options struct {
 	Name     string    // of the instance; the default is DefaultName
-	Nodes    []Agent   // what each node runs; the zero Agent is containerd alone
+	Nodes    []Agent   // what each node runs; the zero Agent is the runtime alone
 	DNS      bool      // deploy CoreDNS and wait for it
 	Audit    bool      // record the agents' requests to the API server, for Cluster.Requests
 	Version  string    // of Kubernetes; the default is $KUBERNETES_VERSION, or else programs.DefaultVersion
+	Runtime  Runtime   // the default is $RUNTIME, or else Containerd
+	Handlers bool      // give the runtime the handler crun, and CRI-O also runsc, for RuntimeClasses
 	Gates    string    // feature gates of the control plane alone, as in "EnvFiles=true,HostnameOverride=true"
 	Progress io.Writer // the default is standard error
 	KeepLogs string    // a folder to which Down, or a failed Up, copies every log
@@ -49,18 +51,20 @@ type Options struct {
 
 // A Cluster is a running instance of the lab.
 type Cluster struct {
-	Name   string
-	Dir    string // the state folder, which holds the control plane's logs
-	Cache  programs.Cache
-	Hub    *Host
-	Nodes  []*Node               // node1 is Nodes[0]
-	Config *rest.Config          // an administrator's, with a dialer that enters the hub
-	Client *kubernetes.Clientset // from Config
+	Name    string
+	Dir     string // the state folder, which holds the control plane's logs
+	Cache   programs.Cache
+	Runtime Runtime
+	Hub     *Host
+	Nodes   []*Node               // node1 is Nodes[0]
+	Config  *rest.Config          // an administrator's, with a dialer that enters the hub
+	Client  *kubernetes.Clientset // from Config
 
 	// controlPlane is Cache, until UpgradeControlPlane.
 	controlPlane programs.Cache
 	checkout     string
 	gates        string
+	handlers     bool
 	keepLogs     string
 	guard        *os.File // a pipe to "labinit guard", which destroys the instance if it closes with nothing written
 }
@@ -71,6 +75,8 @@ type record struct {
 	Checkout string
 	Nodes    int
 	Gates    string
+	Runtime  Runtime
+	Handlers bool
 }
 
 // Setup installs and builds what a cluster needs, and with suite what upstream's e2e suite needs too.
@@ -79,7 +85,8 @@ func Setup(ctx context.Context, o Options, suite bool) (programs.Cache, error) {
 	version := cmp.Or(o.Version, os.Getenv("KUBERNETES_VERSION"), programs.DefaultVersion)
 	cache, err := programs.Open(version, cmp.Or[io.Writer](o.Progress, os.Stderr))
 	checkout, notInside := repo.Root()
-	if err := cmp.Or(sandbox.Check(), err, notInside); err != nil {
+	runtime, unknown := chooseRuntime(o.Runtime)
+	if err := cmp.Or(unknown, sandbox.Check(), err, notInside); err != nil {
 		return cache, err
 	}
 	group, ctx := errgroup.WithContext(ctx)
@@ -89,6 +96,9 @@ func Setup(ctx context.Context, o Options, suite bool) (programs.Cache, error) {
 	})
 	group.Go(func() error {
 		if err := cache.Install(ctx); err != nil {
+			return err
+		}
+		if err := runtime.install(ctx, cache, o.Handlers); err != nil {
 			return err
 		}
 		if suite {
@@ -119,7 +129,10 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 	if o.NoControlPlane && hasAgent {
 		return nil, errors.New("an agent needs a control plane")
 	}
-	r := record{Nodes: len(o.Nodes), Gates: o.Gates}
+	r := record{Nodes: len(o.Nodes), Gates: o.Gates, Handlers: o.Handlers}
+	if r.Runtime, err = chooseRuntime(o.Runtime); err != nil {
+		return nil, err
+	}
 	if r.Cache, err = Setup(ctx, o, false); err != nil {
 		return nil, err
 	}
@@ -139,7 +152,7 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 		}
 	}()
 	start := time.Now()
-	c.report("starting the hub and %d nodes", len(o.Nodes))
+	c.report("starting the hub and %d nodes on %s", len(o.Nodes), c.Runtime)
 	text, err := json.Marshal(r)
 	if err != nil {
 		return nil, err
@@ -214,6 +227,7 @@ func Attach(name string) (*Cluster, error) {
 
 func newCluster(name, dir string, r record) *Cluster {
 	c := &Cluster{Name: name, Dir: dir, Cache: r.Cache, controlPlane: r.Cache, checkout: r.Checkout, gates: r.Gates}
+	c.Runtime, c.handlers = cmp.Or(r.Runtime, Containerd), r.Handlers
 	c.Hub = &Host{Name: "hub", IP: sandbox.HubIP, cluster: c, home: filepath.Join(dir, "hub")}
 	for number := 1; number <= r.Nodes; number++ {
 		name := fmt.Sprint("node", number)

@@ -77,10 +77,10 @@ func TestAClusterServesItsOwnerAndDiesWithIt(t *testing.T) {
 		}
 	})
 	t.Run("daemons restart", func(t *testing.T) {
-		before, _ := node.PID("containerd")
-		must(t, node.RestartContainerd(t.Context()))
-		if after, running := node.PID("containerd"); !running || after == before {
-			t.Errorf("containerd was %d, and is %d (running: %t)", before, after, running)
+		before, _ := node.PID(c.Runtime.Daemon())
+		must(t, node.RestartRuntime(t.Context()))
+		if after, running := node.PID(c.Runtime.Daemon()); !running || after == before {
+			t.Errorf("the runtime was %d, and is %d (running: %t)", before, after, running)
 		}
 	})
 	t.Run("the API server can be far away", func(t *testing.T) { testDelay(t, c) })

@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -15,12 +15,7 @@ import (
 	"keelson/test/harness/lab/sandbox"
 )
 
-// RuntimeSocket is where containerd listens on a node. From the host, dial Node.Path(RuntimeSocket).
-const RuntimeSocket = "/run/containerd/containerd.sock"
-
 var (
-	//go:embed files/containerd.toml
-	containerdConfig string
 	//go:embed files/cni.conflist
 	cniConfig string
 	//go:embed files/kubelet.yaml
@@ -61,7 +56,11 @@ func (n *Node) boot(ctx context.Context) error {
 	if err := n.ip(ctx, commands...); err != nil {
 		return err
 	}
-	return n.StartContainerd(ctx)
+	// The link is relative, so that it also leads there from the host.
+	if err := os.Symlink(strings.TrimPrefix(c.Runtime.socket(), "/run/"), n.Path(RuntimeSocket)); err != nil {
+		return err
+	}
+	return n.StartRuntime(ctx)
 }
 
 // PowerOff ends all that runs on the node at once. Its mounts, its network and its /run go too; its disk stays.
@@ -76,64 +75,45 @@ func (n *Node) PowerOff(ctx context.Context) error {
 	return sandbox.DetachLoops(n.home)
 }
 
-// PowerOn boots the node after PowerOff, with containerd and no agent. The kernel's boot ID stays the same.
+// PowerOn boots the node after PowerOff, with its runtime and no agent. The kernel's boot ID stays the same.
 func (n *Node) PowerOn(ctx context.Context) error { return n.boot(ctx) }
 
-// writeFiles fills the folders that become the node's /etc and /var/lib.
+func (c *Cluster) kubeletConfig() string {
+	return strings.Replace(kubeletConfig, Containerd.socket(), c.Runtime.socket(), 1)
+}
+
+// writeFiles fills the folders that become the node's /etc, /opt and /var/lib.
 func (n *Node) writeFiles() error {
 	ca, caErr := n.cluster.CA()
 	kubelet, kubeletErr := n.cluster.Kubeconfig("system:node:"+n.Name, "system:nodes")
 	proxy, proxyErr := n.cluster.Kubeconfig("system:kube-proxy")
 	err := errors.Join(caErr, kubeletErr, proxyErr, os.MkdirAll(n.home+"/etc/kubernetes/manifests", 0o755))
-	for path, text := range map[string]string{
-		"/etc/hosts":                     "127.0.0.1 localhost " + n.Name + "\n::1 localhost\n",
-		"/etc/resolv.conf":               "nameserver 127.0.0.1\n",
-		"/etc/cni/net.d/10-lab.conflist": strings.ReplaceAll(cniConfig, "POD_CIDR", n.PodCIDR),
-		"/etc/containerd/config.toml":    containerdConfig,
-		// Every registry name resolves to the lab's own registry, and nothing else is tried.
-		"/etc/containerd/certs.d/_default/hosts.toml": fmt.Sprintf("server = \"http://%s:%d\"\n", sandbox.HubIP, sandbox.RegistryPort),
-		// The exception is the registry that upstream's specs run on the node itself.
-		"/etc/containerd/certs.d/localhost:5000/hosts.toml": "server = \"http://localhost:5000\"\n",
-		"/etc/kubernetes/pki/ca.crt":                        string(ca),
-		KubeletKubeconfig:                                   string(kubelet),
-		KubeletConfigFile:                                   kubeletConfig,
-		"/var/lib/kube-proxy/kubeconfig.conf":               string(proxy),
-		ProxyConfigFile:                                     proxyConfig,
-	} {
+	network := strings.ReplaceAll(cniConfig, "POD_CIDR", n.PodCIDR)
+	if n.cluster.Runtime == CRIO {
+		// CRI-O runs CHECK after each ADD, on which Debian 12's bandwidth plugin crashes.
+		network = strings.Replace(network, ",\n"+`    {"type": "bandwidth", "capabilities": {"bandwidth": true}}`, "", 1)
+	}
+	files := n.cluster.runtimeFiles()
+	maps.Copy(files, map[string]string{
+		"/etc/hosts":                          "127.0.0.1 localhost " + n.Name + "\n::1 localhost\n",
+		"/etc/resolv.conf":                    "nameserver 127.0.0.1\n",
+		"/etc/cni/net.d/10-lab.conflist":      network,
+		"/etc/kubernetes/pki/ca.crt":          string(ca),
+		KubeletKubeconfig:                     string(kubelet),
+		KubeletConfigFile:                     n.cluster.kubeletConfig(),
+		"/var/lib/kube-proxy/kubeconfig.conf": string(proxy),
+		ProxyConfigFile:                       proxyConfig,
+	})
+	for path, text := range files {
 		mode := fs.FileMode(0o644)
 		if text == string(kubelet) || text == string(proxy) {
 			mode = 0o600
+		} else if strings.HasPrefix(text, "#!") {
+			mode = 0o755
 		}
 		err = errors.Join(err, os.MkdirAll(filepath.Dir(n.home+path), 0o755), os.WriteFile(n.home+path, []byte(text), mode))
 	}
 	return err
-}
-
-// StartContainerd starts the node's runtime, after StopContainerd, and waits until it listens.
-func (n *Node) StartContainerd(ctx context.Context) error {
-	if err := n.StartDaemon(ctx, "containerd", "containerd"); err != nil {
-		return err
-	}
-	return n.await(ctx, "containerd", []string{"containerd"}, func(ctx context.Context) error {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", n.Path(RuntimeSocket))
-		if err != nil {
-			return err
-		}
-		return conn.Close()
-	})
-}
-
-// StopContainerd stops the node's runtime. Containers keep running.
-func (n *Node) StopContainerd(ctx context.Context) error {
-	return n.StopDaemon(ctx, "containerd", syscall.SIGTERM)
-}
-
-// RestartContainerd stops and starts the node's runtime.
-func (n *Node) RestartContainerd(ctx context.Context) error {
-	if err := n.StopContainerd(ctx); err != nil {
-		return err
-	}
-	return n.StartContainerd(ctx)
 }
 
 // Path returns a path by which the caller reaches one of the node's files. An absolute symbolic link

@@ -15,6 +15,9 @@ func (c *Cluster) WriteNodeFiles(number int, a Agent) (string, error) {
 	if number <= len(c.Nodes) || number > sandbox.MaxNodes {
 		return "", fmt.Errorf("node %d: the numbers from %d to %d are free", number, len(c.Nodes)+1, sandbox.MaxNodes)
 	}
+	if c.Runtime != Containerd || c.handlers {
+		return "", fmt.Errorf("node %d: a node outside the lab runs only %s with runc", number, Containerd)
+	}
 	name := fmt.Sprint("node", number)
 	n := Node{Host: Host{Name: name, cluster: c, home: filepath.Join(c.Dir, name)}, PodCIDR: sandbox.PodCIDR(number)}
 	kubelet, kubeletErr := override(kubeletConfig, a.Config)

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"context"
+	"errors"
 	"path/filepath"
 )
 
@@ -10,8 +11,11 @@ import (
 const SystemdFolder = "/opt/bin"
 
 // StartSystemd starts the stand-in for systemd, with a system bus, and makes containerd a unit that it restarts.
-// From then on StopContainerd has no effect.
+// From then on StopRuntime has no effect.
 func (n *Node) StartSystemd(ctx context.Context) error {
+	if n.cluster.Runtime == CRIO {
+		return errors.New("the stand-in for systemd runs only containerd")
+	}
 	program, err := n.cluster.Cache.FakeSystemd(ctx)
 	if err != nil {
 		return err
@@ -20,7 +24,7 @@ func (n *Node) StartSystemd(ctx context.Context) error {
 	if _, err := n.Run(ctx, "sh", "-ec", install, "sh", SystemdFolder, program); err != nil {
 		return err
 	}
-	if err := n.StopContainerd(ctx); err != nil {
+	if err := n.StopRuntime(ctx); err != nil {
 		return err
 	}
 	if err := n.StartDaemon(ctx, "systemd", filepath.Join(SystemdFolder, "systemd")); err != nil {

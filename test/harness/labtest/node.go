@@ -162,7 +162,7 @@ func (f *Fixture) RunsOnly(node *lab.Node, pod *v1.Pod) error {
 	_, containers := f.InRuntime(node, pod)
 	for _, c := range containers {
 		if c.GetState() == rt.ContainerState_CONTAINER_RUNNING {
-			running = append(running, "containerd://"+c.GetId())
+			running = append(running, f.Cluster.Runtime.Name()+"://"+c.GetId())
 		}
 	}
 	slices.Sort(shown)

@@ -98,13 +98,13 @@ func (r *run) faultStep() func(context.Context, *rand.Rand) error {
 
 func (r *run) restartRuntime(ctx context.Context, n *node, random *rand.Rand) error {
 	defer n.during(&n.restarts, time.Now())
-	if err := n.StopContainerd(ctx); err != nil {
+	if err := n.StopRuntime(ctx); err != nil {
 		return err
 	}
 	if err := pause(ctx, random, 0, 3*time.Second); err != nil {
 		return err
 	}
-	return n.StartContainerd(ctx)
+	return n.StartRuntime(ctx)
 }
 
 func (r *run) fillDisk(ctx context.Context, n *node, random *rand.Rand) error {

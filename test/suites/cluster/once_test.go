@@ -59,16 +59,16 @@ func TestContainerThatNeverRestartsRunsAtMostOnce(t *testing.T) {
 	}
 
 	f.StopAgent(node2, syscall.SIGKILL)
-	f.Must(node2.StopContainerd(f.Ctx))
+	f.Must(node2.StopRuntime(f.Ctx))
 	f.Cleanup(func() {
 		if _, running := node2.PID("containerd"); !running {
-			f.Must(node2.StartContainerd(f.Ctx))
+			f.Must(node2.StartRuntime(f.Ctx))
 		}
 	})
 	for _, id := range ids {
 		f.unsaveStart(node2, id)
 	}
-	f.Must(node2.StartContainerd(f.Ctx))
+	f.Must(node2.StartRuntime(f.Ctx))
 	// What a container was created with can be gone by the time of its start.
 	f.On(node2, "cd /var/lib/kubelet/pods/"+string(unstarted.UID)+" && rm -r etc-hosts containers")
 	f.StartAgent(node2)

@@ -62,10 +62,10 @@ func TestRuntimeRestartDisturbsNoPod(t *testing.T) {
 
 	f.Cleanup(func() {
 		if _, running := node2.PID("containerd"); !running {
-			f.Must(node2.StartContainerd(f.Ctx))
+			f.Must(node2.StartRuntime(f.Ctx))
 		}
 	})
-	f.Must(node2.RestartContainerd(f.Ctx))
+	f.Must(node2.RestartRuntime(f.Ctx))
 	b.assertHistoryKept(pod)
 	b.cue("exit")
 	f.Await(mortal.Name, "has been seen to exit, and restarted", labtest.Restarted("app", 1))

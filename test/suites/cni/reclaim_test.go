@@ -74,7 +74,7 @@ func TestASandboxWhoseADDIsSlowKeepsItsAddress(t *testing.T) {
 	f.StopAgent(node, syscall.SIGTERM)
 	f.Must(node.WriteFile(f.Ctx, "/opt/cni/bin/slow-bridge", slowBridge, 0o755))
 	replace(f, node, settings, strings.Replace(f.On(node, "cat "+settings), `"/usr/lib/cni"`, `"/usr/lib/cni", "/opt/cni/bin"`, 1)+"\n")
-	f.Must(node.RestartContainerd(f.Ctx))
+	f.Must(node.RestartRuntime(f.Ctx))
 	prefix := smallNetwork(f, node, "slow", "slow-bridge")
 	f.On(node, "touch /run/hold")
 	f.Cleanup(func() { f.On(node, "rm -f /run/hold") })

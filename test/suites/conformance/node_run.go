@@ -121,7 +121,7 @@ func (r nodeRun) onNewNode(ctx context.Context, l lane, name string) (err error)
 	logs := filepath.Join(r.dir, "logs", name)
 	c, err := lab.Up(ctx, lab.Options{
 		Name: fmt.Sprintf("e2e%d-%s", os.Getpid(), name), Nodes: []lab.Agent{{}}, NoControlPlane: true,
-		Version: r.Version, Progress: io.Discard, KeepLogs: logs,
+		Version: r.Version, Runtime: r.Runtime, Progress: io.Discard, KeepLogs: logs,
 	})
 	if err != nil {
 		return err

@@ -32,6 +32,7 @@ type Options struct {
 	On          string // a running instance to use, in place of new ones
 	Jobs        int    // specs at a time in a lane
 	Version     string // of Kubernetes
+	Runtime     lab.Runtime
 	Gates       string // feature gates of new clusters: of the control plane and the kubelet half
 	Out         io.Writer
 }
@@ -69,7 +70,7 @@ func Run(ctx context.Context, o Options) error {
 	if o.Agent != lab.Keelson && o.Agent != lab.Stock {
 		return fmt.Errorf("agent %q: want keelson or stock", o.Agent)
 	}
-	cache, err := lab.Setup(ctx, lab.Options{Version: o.Version}, true)
+	cache, err := lab.Setup(ctx, lab.Options{Version: o.Version, Runtime: o.Runtime}, true)
 	if err == nil && onNodes {
 		err = cache.InstallNodeSuite(ctx)
 	}
@@ -256,7 +257,7 @@ func (r run) track(ctx context.Context, t track) (err error) {
 	} else {
 		c, err = lab.Up(ctx, lab.Options{
 			Name: fmt.Sprintf("e2e%d-%s", os.Getpid(), name), Nodes: r.nodes(name),
-			DNS: true, Version: r.Version, Gates: r.Gates, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
+			DNS: true, Version: r.Version, Runtime: r.Runtime, Gates: r.Gates, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
 		})
 	}
 	if err != nil {

@@ -60,7 +60,7 @@ func bare(c *Cluster, node *lab.Node, debs dist.Debs) Machine {
 		c.Must(node.WriteFile(c.Context(), path, text+"\n", 0o755))
 	}
 	c.On(m, "rm -r /etc/kubernetes/* /etc/cni/net.d/* /var/lib/kubelet /var/lib/kube-proxy; ln -sf "+cluster.Cache.Find("kubeadm")+" /usr/local/bin/")
-	c.Must(node.RestartContainerd(c.Context())) // it would keep the lab's CNI configuration
+	c.Must(node.RestartRuntime(c.Context())) // it would keep the lab's CNI configuration
 	return m
 }
 

@@ -41,26 +41,8 @@ func run(t *testing.T, dir string, command ...string) string {
 func unpack(t *testing.T) string {
 	cache, err := programs.Open(programs.DefaultVersion, io.Discard)
 	must(t, err)
-	root := filepath.Join(cache.Dir, "iptables-"+suite)
-	if _, err := os.Stat(root); err == nil {
-		return root
-	}
-	work := t.TempDir()
-	mirror, _, _ := strings.Cut(run(t, work, "apt-get", "indextargets", "--no-release-info", "--format=$(REPO_URI)", "Identifier: Packages", "Release: bookworm"), "\n")
-	source := fmt.Sprintf("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n", mirror, suite)
-	must(t, os.WriteFile(filepath.Join(work, "sources.list"), []byte(source), 0o644))
-	must(t, os.MkdirAll(filepath.Join(work, "lists/partial"), 0o755))
-	apt := []string{"apt-get", "-o", "Dir::Etc::SourceList=" + work + "/sources.list", "-o", "Dir::Etc::SourceParts=-",
-		"-o", "Dir::State::Lists=" + work + "/lists", "-o", "Dir::State::Status=/dev/null", "-o", "Dir::Cache=" + work, "-o", "Acquire::Languages=none"}
-	run(t, work, append(apt, "update", "--error-on=any")...)
-	run(t, work, append(apt, "download", "iptables", "libxtables12", "libip4tc2", "libip6tc2", "libnftnl11")...)
-	packages, err := filepath.Glob(filepath.Join(work, "*.deb"))
+	root, err := cache.Unpack(t.Context(), suite, "iptables", "libxtables12", "libip4tc2", "libip6tc2", "libnftnl11")
 	must(t, err)
-	must(t, os.MkdirAll(cache.Dir, 0o755))
-	for _, file := range packages {
-		run(t, work, "dpkg-deb", "--extract", file, root+".partial")
-	}
-	must(t, os.Rename(root+".partial", root))
 	return root
 }
 

@@ -63,7 +63,7 @@ func TestDoctorNamesEachObstacleWithARemedyAndInstallStopsAtThem(t *testing.T) {
 	}
 	for _, want := range []finding{
 		{Level: "ok", Check: "kubelet", Message: "--node-labels=from=kubeadm"},
-		{Level: "ok", Check: "runtime", Message: "containerd"},
+		{Level: "ok", Check: "runtime", Message: cluster.Runtime.Name()},
 		{Level: "ok", Check: "cgroups", Message: "cgroupfs"},
 		{Level: "ok", Check: "cni"},
 		{Level: "ok", Check: "version", Message: "the API server at v1."},

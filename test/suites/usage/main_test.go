@@ -236,7 +236,11 @@ func (f fixture) figures(node *lab.Node) map[string]float64 {
 	all["resource: memory"] = f.scrape(node, "metrics/resource").find("container_memory_working_set_bytes", app...).value
 	all["cadvisor: memory"] = cadvisor.find("container_memory_working_set_bytes", app...).value
 	all["cadvisor: quota"] = cadvisor.find("container_spec_cpu_quota", app...).value
-	all["cadvisor: sent"] = cadvisor.find("container_network_transmit_bytes_total", "namespace", f.NS, "interface", "eth0", "image", lab.Pause).value
+	sandbox := []string{"image", lab.Pause}
+	if cluster.Runtime == lab.CRIO {
+		sandbox = []string{"container", "POD"}
+	}
+	all["cadvisor: sent"] = cadvisor.find("container_network_transmit_bytes_total", append(sandbox, "namespace", f.NS, "interface", "eth0")...).value
 	all["metrics: claim's size"] = f.scrape(node, "metrics").find("kubelet_volume_stats_capacity_bytes", "namespace", f.NS).value
 	return all
 }

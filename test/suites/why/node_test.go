@@ -20,7 +20,7 @@ func (f *fixture) editNetwork(from, to string) {
 	f.Must(labtest.Want(strings.Contains(before, from), "%s lacks %s", path, from))
 	write := func(text string) {
 		f.Must(node2.WriteFile(f.Ctx, path, text, 0o644))
-		f.Must(node2.RestartContainerd(f.Ctx)) // so that no pod is quicker than its reload
+		f.Must(node2.RestartRuntime(f.Ctx)) // so that no pod is quicker than its reload
 	}
 	f.Cleanup(func() { write(before) })
 	write(strings.Replace(before, from, to, 1))

@@ -15,15 +15,19 @@ import (
 func TestPodsThatCannotStart(t *testing.T) {
 	t.Parallel()
 	const mounts = "containers: [{APP, volumeMounts: [{name: data, mountPath: /data}]}], "
+	absent, refused := "busybox:1.99: not found", "401"
+	if cluster.Runtime == lab.CRIO {
+		absent, refused = "manifest unknown", "reading manifest"
+	}
 	for name, c := range map[string]struct {
 		objects, spec string
 		phrases       []string
 	}{
-		"wrong tag": {"", "containers: [{name: app, image: 'registry.lab/library/busybox:1.99'}]", []string{"cannot pull", "busybox:1.99: not found", "name and tag"}},
+		"wrong tag": {"", "containers: [{name: app, image: 'registry.lab/library/busybox:1.99'}]", []string{"cannot pull", absent, "name and tag"}},
 		"refused credentials": {
 			`{apiVersion: v1, kind: Secret, metadata: {name: login}, type: kubernetes.io/dockerconfigjson,
 			  stringData: {.dockerconfigjson: '{"auths": {"registry.lab": {"username": "lab", "password": "mistaken"}}}'}}`,
-			"imagePullSecrets: [name: login], containers: [{name: app, image: '" + lab.Private + "'}]", []string{"cannot pull", "401", "refused the credentials"}},
+			"imagePullSecrets: [name: login], containers: [{name: app, image: '" + lab.Private + "'}]", []string{"cannot pull", refused, "refused the credentials"}},
 		"missing Secret": {"", mounts + "volumes: [{name: data, secret: {secretName: db}}]", []string{"cannot mount", `secret "db" not found`, "create it"}},
 		"missing key": {"{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {color: red}}",
 			"containers: [{APP, env: [{name: C, valueFrom: {configMapKeyRef: {name: settings, key: colour}}}]}]", []string{"cannot start container app", "colour", "add the key"}},
@@ -69,6 +73,11 @@ func TestAStalledPullShowsItsBytesEverywhere(t *testing.T) {
 	f.Must(err)
 	f.pod(node1, "containers: [{name: app, image: 'registry.lab/stalled/app:1'}]")
 
+	if cluster.Runtime == lab.CRIO { // it does not tell how far a pull has come
+		f.says(node1, "web", "to pull image", "stalled")
+		f.AwaitEvent("web", "PullProgress", "Still pulling")
+		return
+	}
 	f.says(node1, "web", "to pull image", " MiB (", "nothing for", "stalled")
 	f.AwaitEvent("web", "PullProgress", "%)")
 	f.Eventually("the waiting message to have the figures", func() error {

@@ -11,7 +11,7 @@ import (
 )
 
 func runConformance(ctx context.Context, cluster lab.Options, args []string) error {
-	o := conformance.Options{Version: cluster.Version, Gates: cluster.Gates, Out: os.Stdout}
+	o := conformance.Options{Version: cluster.Version, Runtime: cluster.Runtime, Gates: cluster.Gates, Out: os.Stdout}
 	flags := flag.NewFlagSet("lab conformance", flag.ExitOnError)
 	flags.StringVar(&o.Suite, "suite", "conformance", "conformance, pods, network, storage, devices, quick or all of test/e2e; or node, which is test/e2e_node")
 	flags.StringVar(&o.Focus, "focus", "", "run only the suite's specs that match this `regexp`")

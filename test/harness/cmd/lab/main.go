@@ -17,7 +17,7 @@ import (
 	"keelson/test/harness/lab"
 )
 
-const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=true,…] COMMAND
+const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=true,…] [-runtime RUNTIME] [-handlers] COMMAND
 
   setup [suite]            install what a cluster needs, and what upstream's e2e suite needs
   up [AGENT…]              start a node for each AGENT (keelson, stock or none; two keelson by default) and CoreDNS
@@ -32,6 +32,8 @@ const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=tr
   hub COMMAND…             run a command beside the control plane
   on N COMMAND…            run a command on node N; its logs are in /var/log
   conformance [-h]         run upstream's e2e specs
+
+RUNTIME is containerd, containerd-1.7 or cri-o. With -handlers, it also has the handler crun, and CRI-O runsc too.
 `
 
 func main() {
@@ -39,6 +41,8 @@ func main() {
 	flag.StringVar(&o.Name, "name", lab.DefaultName, "")
 	flag.StringVar(&o.Version, "version", "", "")
 	flag.StringVar(&o.Gates, "gates", "", "")
+	flag.StringVar((*string)(&o.Runtime), "runtime", "", "")
+	flag.BoolVar(&o.Handlers, "handlers", false, "")
 	flag.Usage = func() { fmt.Fprint(os.Stderr, usage) }
 	flag.Parse()
 	if flag.NArg() == 0 {

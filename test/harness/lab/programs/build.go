@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -17,6 +18,7 @@ type recipe struct {
 	name, version string
 	programs      [][2]string // name and package
 	tags          string
+	flags         []string // further ones for go build
 	cgo           bool
 }
 
@@ -67,7 +69,7 @@ func (c Cache) build(ctx context.Context, r recipe) error {
 			if _, err := run(ctx, dir, goEnv(r.cgo), "go", "get", "-tool", program[1]+"@"+r.version); err != nil {
 				return err
 			}
-			_, err := run(ctx, dir, goEnv(r.cgo), "go", "build", "-tags="+r.tags, "-o", output, program[1])
+			_, err := run(ctx, dir, goEnv(r.cgo), slices.Concat([]string{"go", "build", "-tags=" + r.tags}, r.flags, []string{"-o", output, program[1]})...)
 			return err
 		})
 		if err != nil {

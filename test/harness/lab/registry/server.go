@@ -34,13 +34,14 @@ func Handler(stores ...string) http.Handler {
 		if match == nil {
 			if r.URL.Path != "/v2/" {
 				refuse(w, http.StatusNotFound, "NAME_UNKNOWN")
+			} else {
+				challenge(w) // CRI-O learns only here that it may send credentials
 			}
 			return
 		}
 		repository, kind, reference := match[1], match[2], match[3]
 		if user, password, _ := r.BasicAuth(); private(repository) && (user != User || password != Password) {
-			w.Header().Set("WWW-Authenticate", `Basic realm="lab"`)
-			refuse(w, http.StatusUnauthorized, "UNAUTHORIZED")
+			challenge(w)
 			return
 		}
 		contentType, missing := "application/octet-stream", "BLOB_UNKNOWN"
@@ -86,6 +87,11 @@ func (s Store) find(repository, reference string) (digest string, found bool) {
 	}
 	digest, err := s.resolve(repository + ":" + reference)
 	return digest, err == nil
+}
+
+func challenge(w http.ResponseWriter) {
+	w.Header().Set("WWW-Authenticate", `Basic realm="lab"`)
+	refuse(w, http.StatusUnauthorized, "UNAUTHORIZED")
 }
 
 func refuse(w http.ResponseWriter, status int, code string) {

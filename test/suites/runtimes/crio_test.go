@@ -1,0 +1,83 @@
+package runtimes
+
+import (
+	"crypto/rand"
+	"strings"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+
+	"keelson/test/harness/lab"
+	"keelson/test/harness/lab/registry"
+)
+
+func beginOnCRIO(t *testing.T) fixture {
+	if cluster.Runtime != lab.CRIO {
+		t.Skip("needs RUNTIME=cri-o")
+	}
+	return begin(t)
+}
+
+// configure gives CRI-O a further file until the test ends.
+func (f fixture) configure(on *lab.Node, path, text string) {
+	f.Helper()
+	f.Must(on.WriteFile(f.Ctx, path, text, 0o644))
+	f.Cleanup(func() {
+		f.On(on, "rm "+path)
+		f.Must(on.RestartRuntime(f.Ctx))
+	})
+	f.Must(on.RestartRuntime(f.Ctx))
+}
+
+// stalledImage returns an image whose pull never ends.
+func (f fixture) stalledImage() string {
+	f.Helper()
+	var noise strings.Builder
+	for noise.Len() < 8<<20 {
+		noise.WriteString(rand.Text())
+	}
+	_, err := cluster.PushImage("stalled/"+f.NS+":1", registry.Config{}, registry.Layer{"noise": {Text: noise.String()}})
+	f.Must(err)
+	return "registry.lab/stalled/" + f.NS + ":1"
+}
+
+func TestAnAmbiguousShortNameWaitsAsOnStockAndIsExplained(t *testing.T) {
+	f := beginOnCRIO(t)
+	for _, on := range cluster.Nodes {
+		f.configure(on, "/etc/containers/registries.conf.d/two.conf", `unqualified-search-registries = ["docker.io", "quay.io"]`)
+		f.Create(idlePod(on.Name, on, "e2e-test-images/busybox:1.37.0-1"))
+		f.AwaitWaiting(on.Name, "app", "ImageInspectError")
+	}
+	f.says([]string{"why", "-n", f.NS, node.Name}, "ambiguous", "put the registry in the image's name")
+}
+
+func TestAPullObeysThePolicyOfItsOwnNamespace(t *testing.T) {
+	lax, strict := beginOnCRIO(t), begin(t)
+	image := lax.stalledImage()
+	lax.Must(node.WriteFile(lax.Ctx, "/etc/crio/policies/"+strict.NS+".json", `{"default": [{"type": "reject"}]}`, 0o644))
+	lax.Create(idlePod("web", node, image))
+	lax.AwaitEvent("web", "PullProgress", "Still pulling")
+	strict.Create(idlePod("web", node, image))
+	strict.says([]string{"why", "-n", strict.NS, "web"}, "rejected by policy", "signature policy")
+}
+
+func TestCRIOEndsAStalledPullIfItIsToldTo(t *testing.T) {
+	f := beginOnCRIO(t)
+	f.configure(node, "/etc/crio/crio.conf.d/20-pulls.conf", "[crio.image]\npull_progress_timeout = \"5s\"\n")
+	f.Create(idlePod("web", node, f.stalledImage()))
+	f.AwaitWaiting("web", "app", "ErrImagePull", "ImagePullBackOff")
+}
+
+func TestAPullSecretReachesCRIO(t *testing.T) {
+	f := beginOnCRIO(t)
+	_, err := cluster.Kubectl(f.Ctx, "create", "secret", "docker-registry", "login", "-n", f.NS,
+		"--docker-server=registry.lab", "--docker-username="+registry.User, "--docker-password="+registry.Password)
+	f.Must(err)
+	entitled := idlePod("entitled", node, lab.Private)
+	entitled.Spec.ImagePullSecrets = []v1.LocalObjectReference{{Name: "login"}}
+	f.Start(entitled)
+	other := idlePod("other", node, lab.Private)
+	other.Spec.Containers[0].ImagePullPolicy = v1.PullIfNotPresent
+	f.Create(other)
+	f.says([]string{"why", "-n", f.NS, "other"}, "cannot pull", "refused the credentials")
+}
