@@ -21,6 +21,7 @@ const layerMaxAge = time.Minute
 
 // runtimeInfo is what containerd and CRI-O add to a container's verbose status. CRI promises none of it.
 type runtimeInfo struct {
+	PID                      uint64
 	Snapshotter, SnapshotKey string
 	RuntimeSpec              struct{ Mounts []struct{ Source string } }
 }

@@ -55,9 +55,14 @@ func (s *Stats) podInterfaces(ctx context.Context, r *kernelfile.Reader, sandbox
 			return found
 		}
 	}
-	// gVisor's containers are no processes of the node, and its file server has an empty network namespace.
+	// The first process under gVisor is its file server, which has an empty network namespace.
 	if info := s.sandboxInfo(ctx, pod.cgroups); info != nil && info.PID != 0 {
 		return s.interfaces(r, strconv.FormatUint(info.PID, 10))
+	}
+	for _, c := range pod.cgroups.containers {
+		if info, _ := s.runtimeInfo(ctx, pod.cgroups.files, c.id); info.PID != 0 { // the next request asks again
+			return s.interfaces(r, strconv.FormatUint(info.PID, 10))
+		}
 	}
 	return nil
 }

@@ -20,14 +20,16 @@ func TestSeriesHaveCRIOsNames(t *testing.T) {
 }
 
 func TestTheNetworkIsFoundIfAPodsFirstProcessIsOutsideIt(t *testing.T) {
-	w := newFixture(t, layouts()[0])
-	w.write("proc", map[string]string{"42/net/dev": "  lo: 9 9 0 0 0 0 0 0 9 9 0 0 0 0 0 0\n", "43/net/dev": "eth0: 77 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0\n"})
-	w.sandboxDetails = `{"pid": 43}`
-	wantIn(t, w.scrape(w.WriteCAdvisor), `pod="web",interface="eth0"} 77 `)
-	w.run()
-	summary, err := w.Summary(t.Context(), false)
-	must(t, err)
-	if network := summary.Pods[0].Network; network == nil || *network.RxBytes != 77 {
-		t.Errorf("the summary has %+v", network)
+	for sandbox, container := range map[string]string{`{"pid": 43}`: "{}", "{}": `{"pid": 43}`} {
+		w := newFixture(t, layouts()[0])
+		w.write("proc", map[string]string{"42/net/dev": "  lo: 9 9 0 0 0 0 0 0 9 9 0 0 0 0 0 0\n", "43/net/dev": "eth0: 77 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0\n"})
+		w.sandboxDetails, w.info = sandbox, container
+		wantIn(t, w.scrape(w.WriteCAdvisor), `pod="web",interface="eth0"} 77 `)
+		w.run()
+		summary, err := w.Summary(t.Context(), false)
+		must(t, err)
+		if network := summary.Pods[0].Network; network == nil || *network.RxBytes != 77 {
+			t.Errorf("with the sandbox %s, the summary has %+v", sandbox, network)
+		}
 	}
 }
