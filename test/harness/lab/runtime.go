@@ -40,6 +40,8 @@ var (
 	crioHandlers string
 	//go:embed files/oci-runtime.sh
 	ociRuntimeScript string
+	//go:embed files/runsc.sh
+	runscScript string
 )
 
 func chooseRuntime(asked Runtime) (Runtime, error) {
@@ -140,7 +142,8 @@ func (c *Cluster) crioFiles() map[string]string {
 	}
 	if c.handlers {
 		files["/etc/crio/crio.conf.d/10-handlers.conf"] = crioHandlers
-		files["/opt/oci/crun"], files["/opt/oci/runsc"] = wrap(c.Cache.Crun()), wrap(c.Cache.Runsc())
+		files["/opt/oci/crun"], files["/opt/oci/runsc"] = wrap(c.Cache.Crun()), wrap("/opt/oci/runsc-alone")
+		files["/opt/oci/runsc-alone"] = strings.ReplaceAll(runscScript, "PROGRAM", c.Cache.Runsc())
 	}
 	return files
 }

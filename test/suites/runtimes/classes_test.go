@@ -35,8 +35,6 @@ func serverPod(on *lab.Node, class string) *v1.Pod {
 	pod := labtest.NewPod(on.Name, on, app)
 	pod.Labels, pod.Spec.RuntimeClassName = map[string]string{"on": on.Name}, &class
 	pod.Spec.Volumes = []v1.Volume{{Name: "www", VolumeSource: v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{Medium: v1.StorageMediumMemory}}}}
-	// CRI-O runs a process for the sandbox only then, and gVisor starts its kernel with that one.
-	pod.Spec.ShareProcessNamespace = new(class == "runsc")
 	return pod
 }
 

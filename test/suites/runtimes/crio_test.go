@@ -44,7 +44,7 @@ func (f fixture) stalledImage() string {
 func TestAnAmbiguousShortNameWaitsAsOnStockAndIsExplained(t *testing.T) {
 	f := beginOnCRIO(t)
 	for _, on := range cluster.Nodes {
-		f.configure(on, "/etc/containers/registries.conf.d/two.conf", `unqualified-search-registries = ["docker.io", "quay.io"]`)
+		f.configure(on, "/etc/containers/registries.conf.d/two.conf", "short-name-mode = 'enforcing'\nunqualified-search-registries = ['docker.io', 'quay.io']\n")
 		f.Create(idlePod(on.Name, on, "e2e-test-images/busybox:1.37.0-1"))
 		f.AwaitWaiting(on.Name, "app", "ImageInspectError")
 	}
