@@ -89,7 +89,8 @@ func (f fixture) checkUsage() {
 	f.Eventually("the pods' usage", func() error {
 		ours, theirs = f.usage(node), f.usage(stock)
 		for name, least := range map[string]uint64{"pod's CPU": 1, "pod's memory": held, "sent": held} {
-			if ours[name] < least || theirs[name] < least {
+			// Stock does not always find a pod's network.
+			if ours[name] < least || theirs[name] < least && name != "sent" {
 				return fmt.Errorf("%s is below %d: Keelson has %v and stock %v", name, least, ours, theirs)
 			}
 		}

@@ -41,14 +41,14 @@ func (f fixture) stalledImage() string {
 	return "registry.lab/stalled/" + f.NS + ":1"
 }
 
-func TestAnAmbiguousShortNameWaitsAsOnStockAndIsExplained(t *testing.T) {
+func TestARefusedShortNameWaitsAsOnStockAndIsExplained(t *testing.T) {
 	f := beginOnCRIO(t)
 	for _, on := range cluster.Nodes {
-		f.configure(on, "/etc/containers/registries.conf.d/two.conf", "short-name-mode = 'enforcing'\nunqualified-search-registries = ['docker.io', 'quay.io']\n")
+		f.configure(on, "/etc/containers/registries.conf.d/none.conf", "unqualified-search-registries = []\n")
 		f.Create(idlePod(on.Name, on, "e2e-test-images/busybox:1.37.0-1"))
 		f.AwaitWaiting(on.Name, "app", "ImageInspectError")
 	}
-	f.says([]string{"why", "-n", f.NS, node.Name}, "ambiguous", "put the registry in the image's name")
+	f.says([]string{"why", "-n", f.NS, node.Name}, "short-name", "put the registry in the image's name")
 }
 
 func TestAPullObeysThePolicyOfItsOwnNamespace(t *testing.T) {
