@@ -123,10 +123,6 @@ func (n node) changePods() {
 	n.Eventually("the edit to reach the volume", n.Prints(n.Get("volumes"), "cat /config/key", "green"))
 	n.exec("volumes", "touch /scratch/exit")
 	n.exec("sidecar", "touch /exit")
-	// The release kept no record of who pulled an image, so any pod may use those that it left.
-	unentitled := labtest.Shell("app", labtest.Idle)
-	unentitled.Image, unentitled.ImagePullPolicy = lab.Private, v1.PullNever
-	n.Start(labtest.NewPod("unentitled", n.lab, unentitled))
 
 	n.Await("volumes", "runs again", labtest.Restarted("app", 1))
 	n.awaitLog("volumes", v1.PodLogOptions{}, seen("green", 2))
@@ -137,6 +133,13 @@ func (n node) changePods() {
 			n.Errorf("container %s was restarted %d times with its neighbour", name, restarts)
 		}
 	}
+}
+
+// useImageWithoutSecret holds since the release kept no record of who pulled an image: any pod may use those that it left.
+func (n node) useImageWithoutSecret() {
+	unentitled := labtest.Shell("app", labtest.Idle)
+	unentitled.Image, unentitled.ImagePullPolicy = lab.Private, v1.PullNever
+	n.Start(labtest.NewPod("unentitled", n.lab, unentitled))
 }
 
 // deletePods leaves only the static pod whose manifest is broken.

@@ -46,6 +46,7 @@ func TestABusyNodeIsUpgradedInPlace(t *testing.T) {
 				step{"nothing is disturbed", node.assertUndisturbed},
 				step{"Services follow changes", node.changeServices},
 				step{"pods follow changes and restart", node.changePods},
+				step{"the release's images need no secret", node.useImageWithoutSecret},
 				step{"the rules are those of a fresh node", node.assertFreshRules},
 				step{"pods go without a trace", node.deletePods},
 				step{"the release's offline copy boots", node.bootOffline},
