@@ -368,6 +368,11 @@ func TestTheDeadlineFailsOnlyAPodThatMissedIt(t *testing.T) {
 	s := scene(v1.RestartPolicyNever, "app")
 	s.Pod.Spec.ActiveDeadlineSeconds, s.Last.StartTime = new(int64(10)), &metav1.Time{Time: epoch}
 	s.run("app")
+	s.Pod.Annotations = map[string]string{"kubernetes.io/config.source": "file"}
+	s.Runtime.Sandboxes[0].CreatedAt = time.Unix(0, time.Time{}.UnixNano())
+	if got := s.Termination(); got != nil {
+		t.Errorf("with a sandbox of no known age: %+v", got)
+	}
 	s.Runtime.Sandboxes[0].CreatedAt = epoch
 	if at := s.settle().WakeAt; !at.Equal(epoch.Add(10 * time.Second)) {
 		t.Errorf("wakes at %s", at)

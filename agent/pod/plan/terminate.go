@@ -54,16 +54,26 @@ func (s *State) outcome(stopped bool) v1.PodPhase {
 	return v1.PodSucceeded
 }
 
-// deadline returns when the pod's activeDeadlineSeconds run out. A start time that was set anew does not postpone that.
+// deadline returns when the pod's activeDeadlineSeconds run out. A static pod's new start time does not postpone that.
 func (s *State) deadline() (time.Time, bool) {
 	if s.Pod.Spec.ActiveDeadlineSeconds == nil || s.Last.StartTime == nil {
 		return time.Time{}, false
 	}
 	start := s.Last.StartTime.Time
-	if n := len(s.Runtime.Sandboxes); n > 0 && s.Runtime.Sandboxes[n-1].CreatedAt.Before(start) {
-		start = s.Runtime.Sandboxes[n-1].CreatedAt
+	if created, known := s.FirstSandboxAt(); known && podspec.IsStatic(s.Pod) && created.Before(start) {
+		start = created
 	}
 	return start.Add(seconds(*s.Pod.Spec.ActiveDeadlineSeconds)), true
+}
+
+// FirstSandboxAt returns when the oldest sandbox was created. containerd has no time for one whose set-up failed.
+func (s *State) FirstSandboxAt() (at time.Time, known bool) {
+	for _, sandbox := range slices.Backward(s.Runtime.Sandboxes) {
+		if sandbox.CreatedAt.Unix() > 0 {
+			return sandbox.CreatedAt, true
+		}
+	}
+	return time.Time{}, false
 }
 
 // finished reports whether no container of the pod is left to run, and since when.

@@ -58,8 +58,8 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 	if status.StartTime == nil {
 		// The start time of a static pod survives a restart of the agent only in the runtime.
 		start := s.Now
-		if n := len(s.Runtime.Sandboxes); n > 0 && !context.Standalone {
-			start = s.Runtime.Sandboxes[n-1].CreatedAt
+		if created, known := s.FirstSandboxAt(); known && !context.Standalone {
+			start = created
 		}
 		status.StartTime = new(apiTime(start))
 	}
