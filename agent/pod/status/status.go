@@ -91,7 +91,10 @@ func Compute(s *plan.State, context Context) v1.PodStatus {
 
 // pending reports whether an app container has never been started, or an init container runs again, as in a new sandbox.
 func pending(s *plan.State, status *v1.PodStatus) bool {
-	return slices.ContainsFunc(s.Pod.Spec.Containers, func(c v1.Container) bool { return s.NextAttempt(c.Name) == 0 }) ||
+	return slices.ContainsFunc(s.Pod.Spec.Containers, func(c v1.Container) bool {
+		// A static pod's logs count its runs before a reboot too, and its status has none of those.
+		return s.NextAttempt(c.Name) == 0 || podspec.IsStatic(s.Pod) && s.Latest(c.Name) == nil && s.Last.Phase != v1.PodRunning
+	}) ||
 		slices.ContainsFunc(status.InitContainerStatuses, func(c v1.ContainerStatus) bool {
 			if c.State.Running == nil {
 				return false

@@ -81,6 +81,15 @@ func TestAPodIsPendingWhileAnInitContainerRunsAgain(t *testing.T) {
 	}
 }
 
+func TestAStaticPodWithOnlyOldLogsIsPending(t *testing.T) {
+	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
+	s.Pod.Annotations = map[string]string{"kubernetes.io/config.source": "file"}
+	s.Runtime, s.LoggedAttempts = cri.Pod{}, map[string]uint32{"app": 3}
+	if got := Compute(s, onNode).Phase; got != v1.PodPending {
+		t.Errorf("the phase is %s", got)
+	}
+}
+
 func TestAReadinessGateHoldsBackOnlyThePod(t *testing.T) {
 	s := oneInstance(v1.RestartPolicyAlways, rt.ContainerState_CONTAINER_RUNNING, 0)
 	s.Pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "gate"}}
