@@ -20,7 +20,7 @@ import (
 )
 
 // Assign allocates what each of a pod's containers still lacks. It returns a *topology.AdmissionError
-// if the pod can never start on this node. A pod that has already run is never rejected.
+// if the pod can never start on this node. A pod that has already run is rejected only by the plugins' timeout.
 func (r *Resources) Assign(ctx context.Context, pod *v1.Pod) error {
 	attempt := assignAttempt{Resources: r, pod: pod, ran: hasRun(pod)}
 	attempt.needed = slices.DeleteFunc(slices.Clone(r.local), func(p topology.Provider) bool { return !p.Needs(pod) })

@@ -30,9 +30,9 @@ import (
 // gracePeriod is how long the devices of a disconnected plugin stay in the node's capacity.
 const gracePeriod = 5 * time.Minute
 
-// registerPeriod is how long the checkpoint's devices do, after a start. A plugin that runs registers again within it, so
-// a pod that was bound just before is not rejected.
-const registerPeriod = 20 * time.Second
+// registerPeriod is how long the checkpoint's devices do, after a start. Until then a pod that was bound just before
+// is admitted, and waits. Stock has no such period, and its node suite allows a little under five minutes.
+const registerPeriod = 4 * time.Minute
 
 // A Node is this machine's Node object.
 type Node interface {
@@ -70,6 +70,7 @@ type Devices struct {
 	allocationSeconds *prometheus.HistogramVec
 	// restored is closed once the allocations have been loaded or rebuilt.
 	restored chan struct{}
+	started  time.Time
 	// dirWasEmpty means that no agent has served device plugins from Dir before.
 	dirWasEmpty bool
 	// allocating is locked, by resource name, while a plugin is asked for devices.
@@ -155,6 +156,7 @@ func New(options Options) (*Devices, error) {
 	if err := os.MkdirAll(d.Dir, 0o750); err != nil {
 		return nil, fmt.Errorf("make the folder for device plugins: %w", err)
 	}
+	d.started = time.Now()
 	if err := d.load(); err != nil {
 		return nil, err
 	}
@@ -209,6 +211,9 @@ func (d *Devices) syncLoop(ctx context.Context) error {
 func (d *Devices) publish() <-chan time.Time {
 	capacity, allocatable := v1.ResourceList{}, v1.ResourceList{}
 	var left []time.Duration
+	if wait := d.PluginTimeout - time.Since(d.started); wait > 0 {
+		left = append(left, wait)
+	}
 	d.mu.Lock()
 	for name, r := range d.resources {
 		if wait := d.PluginTimeout - time.Since(r.staleSince); !r.current() && wait > 0 {

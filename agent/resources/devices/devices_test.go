@@ -245,6 +245,9 @@ func TestOnANewMachinePodsWaitForThePluginsOfTheOldOne(t *testing.T) {
 	pod := n.admit("pod", 1)
 	fails(t, n.start().assign(pod), false, "its capacity is 0")
 	n.stop()
+	n.load()
+	n.PluginTimeout = time.Nanosecond
+	fails(t, n.Ready(pod), true, "no healthy devices present")
 	fails(t, n.start().assign(pod), false, "its capacity is 0")
 	n.plug(&fakePlugin{}, gpu, "a")
 	same(t, n.run(pod), "a")

@@ -79,6 +79,9 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 			// After the grace period a resource leaves the checkpoint, but stays on the Node with a capacity of 0.
 			if amount, listed := capacity[v1.ResourceName(want.resource)]; listed && amount.IsZero() && d.resources[want.resource] == nil {
 				err = fmt.Errorf("waiting for the node to have %s, of which its capacity is 0", want.resource)
+				if d.timedOut(pod, d.started) {
+					err = noHealthyDevices(want.resource)
+				}
 			}
 			if err != nil {
 				d.waiting.Insert(pod.UID)
@@ -87,6 +90,11 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 		}
 	}
 	return nil
+}
+
+// timedOut reports whether a pod has waited long enough for a plugin. Nothing would replace a static pod.
+func (d *Devices) timedOut(pod *v1.Pod, since time.Time) bool {
+	return d.PluginTimeout > 0 && time.Since(since) >= d.PluginTimeout && !podspec.IsStatic(pod)
 }
 
 // dropVanished discards the allocations of a pod that is not running, if the plugin no longer lists its devices and
@@ -115,7 +123,7 @@ func (d *Devices) waitReason(pod *v1.Pod, c *v1.Container, want request, active 
 		return fmt.Errorf("waiting to see whether a device plugin registers for %s, since no checkpoint says", want.resource)
 	case r == nil, a != nil && a.confirmed && (r.plugin != nil || !r.preStart):
 		return nil
-	case !r.ready() && !r.current() && d.PluginTimeout > 0 && time.Since(r.staleSince) >= d.PluginTimeout:
+	case !r.ready() && !r.current() && d.timedOut(pod, r.staleSince):
 		return noHealthyDevices(want.resource)
 	case !r.ready():
 		return fmt.Errorf("waiting for the device plugin for %s to register", want.resource)
