@@ -25,6 +25,7 @@ import (
 	"keelson/agent/resources/podresources"
 	"keelson/agent/resources/topology"
 	"keelson/cri/spec"
+	"keelson/internal/selinux"
 	"keelson/internal/wake"
 	"keelson/volumes/csi"
 )
@@ -38,6 +39,11 @@ func (b *builder) devicePlugins() (*devices.Devices, error) {
 	})
 	if err != nil {
 		return nil, err
+	}
+	if selinux.Enabled() {
+		if err := selinux.Share(d.Dir); err != nil {
+			slog.Warn("Cannot label a folder for unprivileged plugins", "folder", d.Dir, "err", err)
+		}
 	}
 	b.run(d.Run)
 	return d, nil

@@ -20,7 +20,7 @@ import (
 // Prepare puts the root folder on a shared mount, without which what a CSI driver mounts in its own container does not
 // reach the node. It makes the folders that plugins expect. With hasSELinux, it lets confined plugins put sockets there.
 func Prepare(root string, hasSELinux bool) error {
-	sockets := []string{"plugins", "plugins_registry", "device-plugins"}
+	sockets := []string{"plugins", "plugins_registry"}
 	for _, name := range append(sockets, "pods") {
 		if err := os.MkdirAll(filepath.Join(root, name), 0o750); err != nil {
 			return fmt.Errorf("--root-dir: %w", err)

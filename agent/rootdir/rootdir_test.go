@@ -116,7 +116,7 @@ func TestOnlyThePluginsFoldersAreLabelled(t *testing.T) {
 	for _, hasSELinux := range []bool{false, true} {
 		root := newDisk(t, unix.MS_SHARED)
 		must(t, Prepare(root, hasSELinux))
-		for name, forPlugins := range map[string]bool{".": false, "pods": false, "plugins": true, "plugins_registry": true, "device-plugins": true} {
+		for name, forPlugins := range map[string]bool{".": false, "pods": false, "plugins": true, "plugins_registry": true} {
 			label := make([]byte, 100)
 			n, err := unix.Getxattr(filepath.Join(root, name), "security.selinux", label)
 			if !errors.Is(err, unix.ENODATA) {
