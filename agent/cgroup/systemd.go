@@ -30,17 +30,19 @@ type sliceClient interface {
 	RootProperties() (map[string]any, error)
 }
 
-// checkSystemd looks for the newest of the properties in use. It asks for no version, since distributions backport them.
-func checkSystemd(client sliceClient) error {
+// checkSystemd looks for the newest of the properties that this node uses. It asks for no version, since distributions
+// backport them.
+func checkSystemd(client sliceClient, v2 bool, period time.Duration) error {
 	known, err := client.RootProperties()
 	if err != nil {
 		slog.Warn("Cannot tell whether systemd is new enough", "err", err)
 		return nil
 	}
-	for _, name := range []string{"MemoryMin", "CPUQuotaPeriodUSec"} {
-		if _, found := known[name]; !found {
-			return fmt.Errorf("the systemd cgroup driver needs systemd 242 or later: this one's slices lack the property %s", name)
-		}
+	if _, found := known["MemoryMin"]; v2 && !found {
+		return errors.New("the systemd cgroup driver needs systemd 240 or later on cgroup v2: this one's slices lack the property MemoryMin")
+	}
+	if _, found := known["CPUQuotaPeriodUSec"]; period != defaultPeriod && !found {
+		return errors.New("cpuCFSQuotaPeriod needs systemd 242 or later: this one's slices lack the property CPUQuotaPeriodUSec")
 	}
 	return nil
 }

@@ -102,7 +102,7 @@ func newTree(o Options, mount string, k kernel, systemd sliceClient) (*Tree, err
 			return nil, fmt.Errorf("podPidsLimit is set, but %s has no pids controller", mount)
 		}
 		if t.systemd != nil {
-			if err := checkSystemd(t.systemd); err != nil {
+			if err := checkSystemd(t.systemd, t.mounts.v2, o.CPUCFSQuotaPeriod); err != nil {
 				return nil, err
 			}
 		}

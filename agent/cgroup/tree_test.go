@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/dbus"
 	"golang.org/x/sys/unix"
@@ -116,14 +117,26 @@ func (m *fakeHost) RootProperties() (map[string]any, error) {
 	return all, nil
 }
 
-func TestAnOldSystemdIsRefusedOnlyUnderItsDriver(t *testing.T) {
-	m := newFakeHost(t, true)
-	m.lacks = "CPUQuotaPeriodUSec"
-	_, err := newTree(Options{Driver: "systemd", PerQOS: true}, m.mount, m, m)
-	if err == nil || !strings.Contains(err.Error(), "systemd 242") || !strings.Contains(err.Error(), m.lacks) {
-		t.Errorf("got %v", err)
+func TestAnOldSystemdIsRefusedOnlyIfItLacksWhatTheNodeUses(t *testing.T) {
+	for _, c := range []struct {
+		lacks, driver string
+		v2            bool
+		period        time.Duration
+		refused       bool
+	}{
+		{"MemoryMin", "systemd", true, 0, true},
+		{"MemoryMin", "systemd", false, 0, false},
+		{"MemoryMin", "cgroupfs", true, 0, false},
+		{"CPUQuotaPeriodUSec", "systemd", true, 0, false},
+		{"CPUQuotaPeriodUSec", "systemd", false, time.Millisecond, true},
+	} {
+		m := newFakeHost(t, c.v2)
+		m.lacks = c.lacks
+		_, err := newTree(Options{Driver: c.driver, PerQOS: true, CPUCFSQuotaPeriod: c.period}, m.mount, m, m)
+		if (err != nil) != c.refused || err != nil && !strings.Contains(err.Error(), c.lacks) {
+			t.Errorf("%+v: got %v", c, err)
+		}
 	}
-	m.tree(Options{Driver: "cgroupfs"})
 }
 
 func burstable(t *testing.T, uid, cpu string) *v1.Pod {
