@@ -105,7 +105,10 @@ func (s *Server) configz(w http.ResponseWriter, r *http.Request) error {
 	shown := s.Config.DeepCopy()
 	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
 	// These carry credentials, which are kept from all but those who could read any pod's secrets anyway.
-	if len(shown.StaticPodURLHeader) > 0 && !s.auth.mayExec(r.Context()) {
+	if (shown.StaticPodURL != "" || len(shown.StaticPodURLHeader) > 0) && !s.auth.mayExec(r.Context()) {
+		if shown.StaticPodURL != "" {
+			shown.StaticPodURL = "<masked>"
+		}
 		for name := range shown.StaticPodURLHeader {
 			shown.StaticPodURLHeader[name] = []string{"<masked>"}
 		}

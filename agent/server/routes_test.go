@@ -59,11 +59,14 @@ func TestSwitchedOffRoutesSaySo(t *testing.T) {
 }
 
 func TestConfigzShowsHeadersOnlyToThoseWhoMayExec(t *testing.T) {
-	withHeader := func(cfg *config.Config) { cfg.StaticPodURLHeader = map[string][]string{"Authorization": {"secret"}} }
+	withHeader := func(cfg *config.Config) {
+		cfg.StaticPodURL, cfg.StaticPodURLHeader = "http://user:secret@host/", map[string][]string{"Authorization": {"secret"}}
+	}
 	const masked, shown = `"Authorization":["\u003cmasked\u003e"]`, `"Authorization":["secret"]`
 	f := start(t, withHeader)
 	caller{token: "get:configz"}.want(t, f.secure, "GET /configz", 200, masked)
 	caller{token: "get:proxy"}.want(t, f.secure, "GET /configz", 200, masked)
+	caller{token: "get:configz"}.want(t, f.secure, "GET /configz", 200, `"staticPodURL":"\u003cmasked\u003e"`)
 	caller{cert: issue(t, f.ca, "get:configz", "create:proxy")}.want(t, f.secure, "GET /configz", 200, shown)
 
 	f = start(t, func(cfg *config.Config) { openToAll(cfg); withHeader(cfg) })
