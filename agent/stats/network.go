@@ -50,10 +50,11 @@ func (s *Stats) podInterfaces(ctx context.Context, r *kernelfile.Reader, sandbox
 	for i := range pod.containers {
 		pid = cmp.Or(pid, pod.containers[i].PID)
 	}
-	if pid != 0 {
-		if found := s.interfaces(r, strconv.FormatUint(pid, 10)); found != nil {
-			return found
-		}
+	if pid == 0 { // any PID that the runtime once gave may be another process's by now
+		return nil
+	}
+	if found := s.interfaces(r, strconv.FormatUint(pid, 10)); found != nil {
+		return found
 	}
 	// The first process under gVisor is its file server, which has an empty network namespace.
 	if info := s.sandboxInfo(ctx, pod.cgroups); info != nil && info.PID != 0 {
