@@ -102,6 +102,8 @@ func (s *survey) findKubelet(ctx context.Context) bool {
 	}
 	s.args = next
 	switch running := s.mainProcess(ctx); {
+	case running.pid == "" && s.unit.wrapper != "" && s.installing && !exists(s.dropIn):
+		s.add(fail, "kubelet", unitName+" is not running, so nothing shows whether its wrapper gives way to the kubelet", "see why first: journalctl -u kubelet")
 	case running.pid == "":
 		s.add(warn, "kubelet", unitName+" is not running", "see why first: journalctl -u kubelet")
 	case s.unit.wrapper != "" && !slices.Contains([]string{"kubelet", "keelson", filepath.Base(s.program)}, filepath.Base(running.program)):

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -148,5 +149,24 @@ func TestKubeProxysManifestIsHiddenAndRestored(t *testing.T) {
 	must(t, write(dir+"/second.yaml", manifest))
 	if _, err := findProxyManifest(dir); err == nil || !strings.Contains(err.Error(), "second.yaml") {
 		t.Errorf("with two manifests: %v", err)
+	}
+}
+
+func TestOnlyOneExecutableIsTakenForTheKubelet(t *testing.T) {
+	settings, program, other := filepath.Join(t.TempDir(), "kubelet"), filepath.Join(t.TempDir(), "kubelet"), filepath.Join(t.TempDir(), "kubelet")
+	for path, mode := range map[string]os.FileMode{settings: 0o644, program: 0o755, other: 0o755} {
+		if err := os.WriteFile(path, nil, mode); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for script, want := range map[string]string{
+		". " + settings + "; exec " + program:               program,
+		"exec " + program + " --root-dir /absent/kubelet":   program,
+		"cp " + other + " " + program + "; exec " + program: "",
+	} {
+		start := "/bin/sh -c '" + script + "'"
+		if from, to := locateKubelet(start); start[from:to] != want {
+			t.Errorf("%s: got %q, want %q", start, start[from:to], want)
+		}
 	}
 }

@@ -82,21 +82,32 @@ func parseUnit(text string) (*unit, error) {
 }
 
 // locateKubelet returns where an ExecStart names the kubelet's program, or zeros. A wrapper's own arguments may name a
-// folder "kubelet", or have that word for a tag, so the first absolute path that is no folder is preferred.
+// folder or a file of settings "kubelet", or have that word for a tag, so an executable file is preferred.
 func locateKubelet(start string) (from, to int) {
 	prefix := len(start) - len(strings.TrimLeft(start, "-+!@:"))
 	if strings.ContainsAny(start[:prefix], "@:") {
 		return 0, 0 // these change the meaning of the arguments
 	}
+	const bare, missing, executable = 1, 2, 3
+	best := 0
 	for _, at := range regexp.MustCompile(`[^\s"';&|]+`).FindAllStringIndex(start[prefix:], -1) {
 		word := start[prefix+at[0] : prefix+at[1]]
 		if filepath.Base(word) != "kubelet" || strings.ContainsAny(word, ":$%") {
 			continue
 		}
-		if info, err := os.Stat(word); filepath.IsAbs(word) && (err != nil || !info.IsDir()) || at[0] == 0 {
-			return prefix + at[0], prefix + at[1]
-		} else if word == "kubelet" && to == 0 {
-			from, to = prefix+at[0], prefix+at[1]
+		info, err := os.Stat(word)
+		switch absolute := filepath.IsAbs(word); {
+		case at[0] == 0:
+			return prefix, prefix + at[1]
+		case absolute && err == nil && (info.IsDir() || info.Mode()&0o111 == 0):
+		case absolute && err == nil && best == executable:
+			return 0, 0 // a script that names it twice may be copying or comparing it
+		case absolute && err == nil:
+			from, to, best = prefix+at[0], prefix+at[1], executable
+		case absolute && best < missing:
+			from, to, best = prefix+at[0], prefix+at[1], missing
+		case word == "kubelet" && best < bare:
+			from, to, best = prefix+at[0], prefix+at[1], bare
 		}
 	}
 	return from, to
