@@ -126,7 +126,7 @@ func (s *survey) kubeProxySteps(ctx context.Context, restarts bool) (steps []ste
 	}
 	if s.manifest != nil {
 		if !s.manifest.hidden {
-			steps = append(steps, s.manifest.hideStep())
+			steps = append(steps, s.manifest.hideStep(s.manifestsLink()))
 		}
 		if len(steps) == 0 && !restarts {
 			return nil, nil

@@ -2,7 +2,9 @@ package takeover
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -63,8 +65,18 @@ func readKubeProxyPod(path string) *v1.Pod {
 	return &pod
 }
 
-func (m *proxyManifest) hideStep() step {
+// manifestsLink leads to the folder of a hidden manifest, for an uninstall whose configuration no longer loads.
+func (h host) manifestsLink() string { return h.proxyFile + ".manifests" }
+
+func (m *proxyManifest) hideStep(link string) step {
 	return step{"Stop kube-proxy, by renaming " + m.path + " to " + m.hiddenPath(), func(context.Context) error {
+		folder, err := filepath.Abs(filepath.Dir(m.path))
+		if err != nil {
+			return err
+		}
+		if err := os.Symlink(folder, link); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
 		return os.Rename(m.path, m.hiddenPath())
 	}}
 }

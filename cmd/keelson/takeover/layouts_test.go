@@ -135,7 +135,7 @@ func TestKubeProxysManifestIsHiddenAndRestored(t *testing.T) {
 		return m
 	}
 	for _, rewritten := range []bool{false, true} {
-		must(t, find(false).hideStep().do(t.Context()))
+		must(t, find(false).hideStep(filepath.Join(t.TempDir(), "link")).do(t.Context()))
 		want := manifest
 		if find(true); rewritten {
 			want += " # newer"

@@ -5,8 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"keelson/agent/offline"
 	"keelson/cmd/keelson/internal/poll"
@@ -23,13 +26,18 @@ func uninstall(ctx context.Context, h host, o options, out io.Writer) error {
 	if s.findKubelet(ctx) && s.checkConfig() {
 		s.checkCredentials(ctx)
 	}
+	next := s.args
 	if s.unit != nil {
 		if _, err := exec.LookPath(s.unit.program); err != nil {
 			return fmt.Errorf("nothing was changed: install the stock kubelet first: %w", err)
 		}
+		next, _ = s.unit.args() // findKubelet has read them once
 	}
-	if s.cfg != nil && (s.cfg.ProxyConfig+s.cfg.ProxyMode+s.cfg.PodNetwork != "" || s.cfg.OfflineRestart || s.cfg.PinnedRelease != 0) {
-		return errors.New("nothing was changed: stock would not start with --proxy-config, --proxy-mode, --pod-network, --offline-restart or --kubernetes-release; remove that from the unit's flags")
+	own := []string{"--proxy-config", "--proxy-mode", "--pod-network", "--offline-restart", "--kubernetes-release", "--device-plugin-timeout"}
+	for _, arg := range s.withoutProxyFlag(next) {
+		if flag, _, _ := strings.Cut(arg, "="); slices.Contains(own, flag) {
+			return fmt.Errorf("nothing was changed: stock would not start with %s; remove that from the unit's flags", flag)
+		}
 	}
 	if err := runSteps(ctx, out, o.dryRun, s.rollbackSteps()); err != nil {
 		return fmt.Errorf("%w\nrun \"keelson uninstall\" again to finish", err)
@@ -57,9 +65,10 @@ func (s *survey) rollbackSteps() (steps []step) {
 			steps = append(steps, step{"Remove " + offlineDir + ", which may hold Secrets", func(ctx context.Context) error { return safepath.RemoveAll(ctx, offlineDir) }})
 		}
 	}
-	var manifest *proxyManifest
-	if s.cfg != nil {
-		manifest, _ = findProxyManifest(s.cfg.StaticPodPath) // with two of them, kube-proxy is back already
+	folder, _ := os.Readlink(s.manifestsLink()) // there is none if kube-proxy is a DaemonSet
+	manifest, _ := findProxyManifest(folder)    // with two of them, kube-proxy is back already
+	if manifest == nil && s.cfg != nil {
+		manifest, _ = findProxyManifest(s.cfg.StaticPodPath)
 	}
 	if hasProxy {
 		// This must not wait: until kube-proxy is back, nothing updates the Service rules.
@@ -73,7 +82,7 @@ func (s *survey) rollbackSteps() (steps []step) {
 				if err := s.removeRules(context.WithoutCancel(ctx)); err != nil {
 					return err
 				}
-				return remove(s.proxyFile)
+				return errors.Join(remove(s.proxyFile), remove(s.manifestsLink()))
 			}})
 	}
 	if exists(s.backup) {
