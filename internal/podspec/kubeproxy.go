@@ -34,12 +34,20 @@ func KubeProxyArgs(line []string, vars map[string]string) (args []string, found 
 			}
 			return args, found
 		case program == "kube-proxy":
+			if slices.ContainsFunc(line[1:], exitsAtOnce) {
+				return nil, false
+			}
 			return line[1:], true
 		default:
 			return nil, false
 		}
 	}
 	return nil, false
+}
+
+// exitsAtOnce reports whether an argument has kube-proxy do one job, and serve nothing.
+func exitsAtOnce(arg string) bool {
+	return slices.Contains([]string{"--cleanup", "--init-only", "--version"}, strings.TrimSuffix(arg, "=true"))
 }
 
 // scriptOf returns the script that follows -c in a shell's arguments, or "".

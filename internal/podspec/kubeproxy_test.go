@@ -19,6 +19,7 @@ func TestKubeProxyIsFoundBehindItsWrappers(t *testing.T) {
 	}
 	for _, line := range [][]string{
 		nil, {"sh", "-c"}, {"/go-runner", "--log-file"}, {"pgrep", "kube-proxy"}, {"sh", "kube-proxy"},
+		{"sh", "-c", "kube-proxy --cleanup; sleep infinity"}, {"kube-proxy", "--init-only=true"},
 		{"/go-runner", "kube-scheduler", "kube-proxy"}, {"sh", "-c", "echo kube-proxy > /var/log/kube-proxy"},
 	} {
 		if args, ok := KubeProxyArgs(line, nil); ok {

@@ -37,6 +37,9 @@ func kubeProxyArgs(ctx context.Context, pod *v1.Pod, c *v1.Container, objects sp
 		if !joined && i > 0 {
 			flag = args[i-1]
 		}
+		if strings.Count(arg, "$(") > strings.Count(arg, ")") || strings.Count(arg, "`")%2 == 1 {
+			return nil, fmt.Errorf("the flags after %q cannot be told from the command that it runs", arg)
+		}
 		// The copy leaves these out, so their values do not matter.
 		if hasSubstitution(arg) && !slices.Contains([]string{"--hostname-override", "--kubeconfig", "--master"}, flag) {
 			return nil, fmt.Errorf("the value of %q is known only inside the container", arg)
