@@ -103,6 +103,7 @@ func TestTheVariablesInKubeProxysArgumentsAreReplaced(t *testing.T) {
 		{[]string{"sh", "-c", "exec kube-proxy --metrics-bind-address=${METRICS} 2>&1"}, ""},
 		{[]string{"kube-proxy", "--pod-interface-name-prefix=$(UNSET)"}, "$(UNSET)"},
 		{[]string{"sh", "-c", "P=eth; kube-proxy --pod-interface-name-prefix=$P"}, "$P"},
+		{[]string{"sh", "-c", "kube-proxy --hostname-override=$(hostname | tr A-Z a-z) --proxy-mode=ipvs"}, "cannot be told"},
 	} {
 		pod := placedOn(node, &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{Command: test.command, Env: env}}}})
 		switch cfg, err := configOf(t.Context(), pod, "", nil); {
