@@ -75,7 +75,9 @@ func TestReplacementOfAFinishedPodIsAdmittedAtOnce(t *testing.T) {
 func TestCriticalPodPreemptsWhatIsInItsWay(t *testing.T) {
 	f := serial(t)
 	bystander := f.Start(labtest.NewPod("bystander", node2, labtest.Shell("app", labtest.Idle)))
-	f.Start(f.largePod("victim", node2, labtest.Idle))
+	job := f.largePod("victim", node2, labtest.Idle) // which exits with 0 on SIGTERM
+	job.Spec.RestartPolicy = v1.RestartPolicyOnFailure
+	f.Start(job)
 
 	critical := f.largePod("critical", node2, labtest.Idle)
 	critical.Spec.PriorityClassName = "system-node-critical"

@@ -123,8 +123,10 @@ func TestGatesAreHonouredOrStopTheStart(t *testing.T) {
 		t.Errorf("/checkpoint is served: %v: %s", err, reply)
 	}
 	f.AssertUndisturbed(before)
-	if log := labtest.AgentLog(node2); strings.Contains(log, "RotateKubeletServerCertificate") {
-		t.Error("a gate that changes nothing is in the log")
+	for line := range strings.Lines(labtest.AgentLog(node2)) {
+		if strings.Contains(line, "RotateKubeletServerCertificate") && !strings.Contains(line, "Effective KubeletConfiguration") {
+			t.Errorf("a gate that changes nothing is noted: %s", line)
+		}
 	}
 }
 
