@@ -11,17 +11,25 @@ import (
 // secretFlags may hold credentials. A URL can have them in its user or its query.
 var secretFlags = map[string]bool{"manifest-url": true, "manifest-url-header": true, "storage-driver-password": true}
 
-// ForLog returns the KubeletConfiguration in effect as YAML, without the fields that may hold credentials.
-func (c *Config) ForLog() (string, error) {
+// Shown returns a copy of the KubeletConfiguration in effect. With masked, it hides the fields that may hold credentials.
+func (c *Config) Shown(masked bool) *kubeletv1beta1.KubeletConfiguration {
 	shown := c.DeepCopy()
 	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
+	if !masked {
+		return shown
+	}
 	if shown.StaticPodURL != "" {
 		shown.StaticPodURL = "<masked>"
 	}
 	for name := range shown.StaticPodURLHeader {
 		shown.StaticPodURLHeader[name] = []string{"<masked>"}
 	}
-	text, err := yaml.Marshal(shown)
+	return shown
+}
+
+// ForLog returns the masked configuration as YAML.
+func (c *Config) ForLog() (string, error) {
+	text, err := yaml.Marshal(c.Shown(true))
 	return string(text), err
 }
 

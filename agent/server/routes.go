@@ -102,17 +102,9 @@ func profileRoutes() *http.ServeMux {
 }
 
 func (s *Server) configz(w http.ResponseWriter, r *http.Request) error {
-	shown := s.Config.DeepCopy()
-	shown.APIVersion, shown.Kind = kubeletv1beta1.SchemeGroupVersion.String(), "KubeletConfiguration"
 	// These carry credentials, which are kept from all but those who could read any pod's secrets anyway.
-	if (shown.StaticPodURL != "" || len(shown.StaticPodURLHeader) > 0) && !s.auth.mayExec(r.Context()) {
-		if shown.StaticPodURL != "" {
-			shown.StaticPodURL = "<masked>"
-		}
-		for name := range shown.StaticPodURLHeader {
-			shown.StaticPodURLHeader[name] = []string{"<masked>"}
-		}
-	}
+	masked := (s.Config.StaticPodURL != "" || len(s.Config.StaticPodURLHeader) > 0) && !s.auth.mayExec(r.Context())
+	shown := s.Config.Shown(masked)
 	return writeJSON(w, map[string]*kubeletv1beta1.KubeletConfiguration{"kubeletconfig": shown})
 }
 
