@@ -1,6 +1,8 @@
 package config
 
 import (
+	"slices"
+
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/version"
@@ -27,9 +29,12 @@ func option(name, help string, v value) flag { return flag{name: name, help: hel
 func ignore(name string, v value) flag       { return flag{name: name, help: ignored, value: v} }
 func unused(name string, v value) flag       { return flag{name: name, help: noEffect, value: v} }
 
-// flags returns Keelson's own flags, every flag that stock's kubelet has in any served release, and those that
-// distributions add. They are bound to c, which must be defaulted.
-func (l *loader) flags(c *Config) []flag {
+// IsOwnFlag reports whether a flag, such as "--proxy-mode", is one that stock's kubelet lacks.
+func IsOwnFlag(name string) bool {
+	return slices.ContainsFunc(new(loader).ownFlags(new(Config)), func(f flag) bool { return "--"+f.name == name })
+}
+
+func (l *loader) ownFlags(c *Config) []flag {
 	return []flag{
 		option("device-plugin-timeout", "fail the pods that wait for a device plugin once it has been away this long; 0 lets them wait", duration(&c.DevicePluginTimeout)),
 		option("kubernetes-release", version.PinUsage, value{kind: "release", set: l.version.SetPin}),
@@ -37,7 +42,13 @@ func (l *loader) flags(c *Config) []flag {
 		option("pod-network", `"bridge" to give pods a network with no add-on`, text(&c.PodNetwork)),
 		option("proxy-config", "also run the proxy half, on this KubeProxyConfiguration", text(&c.ProxyConfig)),
 		option("proxy-mode", "also run the proxy half, in this mode", text(&c.ProxyMode)),
+	}
+}
 
+// flags returns Keelson's own flags, every flag that stock's kubelet has in any served release, and those that
+// distributions add. They are bound to c, which must be defaulted.
+func (l *loader) flags(c *Config) []flag {
+	return append(l.ownFlags(c), []flag{
 		option("bootstrap-kubeconfig", "a kubeconfig with which to ask for a client certificate, if --kubeconfig is absent or has expired", text(&c.BootstrapKubeconfig)),
 		option("cert-dir", "the folder for the certificates that Keelson makes or is issued", text(&c.CertDir)),
 		option("cloud-provider", `"external" if a cloud controller initializes the Node`, cloudProvider(&c.ExternalCloudProvider)),
@@ -194,5 +205,5 @@ func (l *loader) flags(c *Config) []flag {
 		unused("storage-driver-secure", toggle(new(bool))),
 		unused("storage-driver-table", text(new(string))),
 		unused("storage-driver-user", text(new(string))),
-	}
+	}...)
 }

@@ -8,9 +8,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 
+	"keelson/agent/config"
 	"keelson/agent/offline"
 	"keelson/cmd/keelson/internal/poll"
 	"keelson/internal/safepath"
@@ -33,9 +33,8 @@ func uninstall(ctx context.Context, h host, o options, out io.Writer) error {
 		}
 		next, _ = s.unit.args() // findKubelet has read them once
 	}
-	own := []string{"--proxy-config", "--proxy-mode", "--pod-network", "--offline-restart", "--kubernetes-release", "--device-plugin-timeout"}
 	for _, arg := range s.withoutProxyFlag(next) {
-		if flag, _, _ := strings.Cut(arg, "="); slices.Contains(own, flag) {
+		if flag, _, _ := strings.Cut(arg, "="); config.IsOwnFlag(flag) {
 			return fmt.Errorf("nothing was changed: stock would not start with %s; remove that from the unit's flags", flag)
 		}
 	}
