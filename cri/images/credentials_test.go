@@ -53,7 +53,7 @@ func TestSecretsAreTriedBeforeTheNodesFile(t *testing.T) {
 func TestMissingSecretIsReportedOnlyWhenAPullFails(t *testing.T) {
 	n := newNode(t, Options{})
 	n.present["here:latest"] = true
-	for image, want := range map[string]string{"here": "Pulled", "registry.test/private": "Pulling FailedToRetrieveImagePullSecret Failed"} {
+	for image, want := range map[string]string{"here": "Pulled", "registry.test/private": "FailedToRetrieveImagePullSecret Pulling Failed"} {
 		_ = n.ensure(t.Context(), podWith("a", "absent"), image, v1.PullIfNotPresent)
 		expect(t, "events for "+image, n.reasons(), want)
 	}

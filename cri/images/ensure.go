@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -19,6 +20,9 @@ import (
 const (
 	initialBackOff = 10 * time.Second
 	maxBackOff     = 300 * time.Second
+	// pullingDelay is about the time that a sandbox takes. Stock pulls only after that, so a client that creates several
+	// pods and lists their events at once never finds the Pulling of one without those of the others.
+	pullingDelay = 200 * time.Millisecond
 )
 
 type request struct {
@@ -103,11 +107,13 @@ func (p *Puller) pullWithBackOff(ctx context.Context, r *request) (*rt.Image, er
 		p.event(r, v1.EventTypeNormal, "BackOff", message)
 		return nil, &Error{ReasonBackOff, message + ": " + last.Error(), last.RetryAt}
 	}
-	p.event(r, v1.EventTypeNormal, "Pulling", fmt.Sprintf("Pulling image %q", r.image))
+	pulling := sync.OnceFunc(func() { p.event(r, v1.EventTypeNormal, "Pulling", fmt.Sprintf("Pulling image %q", r.image)) })
+	defer time.AfterFunc(pullingDelay, pulling).Stop()
 	got, err := p.pull(ctx, r)
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
+	pulling()
 	if err != nil {
 		p.event(r, v1.EventTypeWarning, "Failed", fmt.Sprintf("Failed to pull image %q: %v", r.image, err))
 		reached, _ := errors.AsType[timeLimitError](err)

@@ -88,6 +88,19 @@ func TestPodsShareAPullOnlyWithTheSameCredentials(t *testing.T) {
 	})
 }
 
+func TestAPullBeginsAtOnceAndItsEventFollows(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNode(t, Options{})
+		go n.ensure(t.Context(), podWith("a"), "stalled", v1.PullAlways)
+		synctest.Wait()
+		_, active := n.pullCounts()
+		expect(t, "pulls active", active, 1)
+		expect(t, "events at once", n.reasons(), "")
+		time.Sleep(time.Second)
+		expect(t, "events after a second", n.reasons(), "Pulling")
+	})
+}
+
 func TestStalledPullBlocksNoOtherAndEndsWithItsLastPod(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := newNode(t, Options{})
