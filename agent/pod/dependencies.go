@@ -36,6 +36,8 @@ type Dependencies struct {
 	Manifests      Manifests
 	Resources      Resources
 	DeviceHealth   []DeviceHealth
+	// PluginAbsent returns, without I/O, why a pod's device plugin cannot serve it, or nothing.
+	PluginAbsent func(*v1.Pod) (reason, message string)
 	// These are nil on a node that has none.
 	Claims     Claims
 	PullMeter  actions.PullMeter

@@ -4,6 +4,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"keelson/agent/pod/allocation"
 	"keelson/internal/podspec"
 )
 
@@ -23,6 +24,19 @@ func (w *worker) deviceHealth(c *v1.Container) (all []v1.ResourceStatus) {
 		all = append(all, source.Health(pod, c)...)
 	}
 	return all
+}
+
+// rejectIfLostWithPlugin gives stock's reason to a pod that fails because a reboot took its sandbox, if its device
+// plugin is not back either. Tools that clear away such pods look for that reason.
+func (w *worker) rejectIfLostWithPlugin() {
+	s := &w.state
+	if w.recovered || !s.NeedsDevices || !s.FailsWithoutSandbox() {
+		return
+	}
+	if reason, message := w.deps.PluginAbsent(s.Pod); reason != "" {
+		s.Eviction = allocation.Rejection(reason, message)
+		w.allocator.Evict(w.uid, s.Eviction)
+	}
 }
 
 // holdsClaims reports whether a driver may still have to unprepare one of the pod's claims.

@@ -63,7 +63,8 @@ func (w *world) launch(ctx context.Context) *process {
 			Spec: spec.Node{RootDir: w.root, PodLogsDir: w.root + "/logs"}, Checkpoints: idle{},
 		},
 		Runtime: runtime, Cluster: fakeAPI{p}, Volumes: fakeVolumes{p}, Cgroups: fakeCgroups{p}, Resources: fakeDevices{p},
-		Images: fakeImages{p}, Objects: fakeObjects{p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},
+		PluginAbsent: func(*v1.Pod) (string, string) { return "", "" },
+		Images:       fakeImages{p}, Objects: fakeObjects{p}, Logs: fakeLogs{p}, SocketHook: fakeHook{w},
 		Probes: p.probes, Events: events, Metrics: sharedMetrics, Node: fakeNode{world: w}, UserNamespaces: idle{},
 	}
 	w.do(func() {

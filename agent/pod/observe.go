@@ -92,6 +92,7 @@ func (w *worker) observeSpec(ctx context.Context, in updates) status.Resize {
 		w.admittedAt = s.Now
 	}
 	s.NeedsDevices = podspec.HasClaims(pod) || deps.Resources.Needs(pod)
+	w.rejectIfLostWithPlugin()
 	// The exemption of a pod on the host's network would be the whole node's.
 	s.SocketHookOptOut = deps.SocketHook != nil && !pod.Spec.HostNetwork && pod.Annotations[actions.SocketHookAnnotation] == "false"
 	s.VolumesDue = s.VolumesSynced != s.VolumeChanges || !s.RefreshVolumesAt.IsZero() && !s.Now.Before(s.RefreshVolumesAt)

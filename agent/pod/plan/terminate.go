@@ -42,6 +42,12 @@ func (s *State) Termination() *Termination {
 	return &Termination{Phase: s.outcome(deleted)}
 }
 
+// FailsWithoutSandbox reports whether a pod that was running has lost its sandbox, and is now to fail with no other reason.
+func (s *State) FailsWithoutSandbox() bool {
+	t := s.Termination()
+	return t != nil && *t == Termination{Phase: v1.PodFailed} && s.Last.Phase == v1.PodRunning && s.Sandbox() == nil && !s.Gone && s.Pod.DeletionTimestamp == nil
+}
+
 // outcome is the final phase by the app containers' exit codes. stopped is true if the pod was told to stop.
 func (s *State) outcome(stopped bool) v1.PodPhase {
 	for i := range s.Pod.Spec.Containers {

@@ -136,9 +136,13 @@ func TestAfterARebootPodsWaitForALatePluginAndKeepTheirDevices(t *testing.T) {
 
 	n.start()
 	fails(t, n.assign(pod), false, "waiting for the device plugin for example.com/gpu to register")
+	reason, _ := n.PluginAbsent(pod)
+	same(t, reason, "UnexpectedAdmissionError")
 	created := make(chan error)
 	go func() { created <- n.Apply(t.Context(), pod, &pod.Spec.Containers[0], &rt.ContainerConfig{}) }()
 	p := n.plug(&fakePlugin{}, gpu, "a")
+	reason, _ = n.PluginAbsent(pod)
+	same(t, reason, "")
 	p.lists <- append(healthy("a"), &api.Device{ID: "b", Health: api.Unhealthy})
 	eventually(t, "the fault to show", func() bool { return n.offers(gpu, 2, 1) })
 	fails(t, n.assign(pod), false, `["b"] of example.com/gpu to be healthy`)

@@ -92,6 +92,20 @@ func (d *Devices) Ready(pod *v1.Pod) error {
 	return nil
 }
 
+// PluginAbsent returns stock's reason and message for a pod that needs a plugin which has not registered, or nothing.
+func (d *Devices) PluginAbsent(pod *v1.Pod) (reason, message string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for c := range podspec.Containers(pod) {
+		for _, want := range requestsOf(pod, c) {
+			if r := d.resources[want.resource]; r != nil && !r.ready() {
+				return topology.ReasonUnexpected, noHealthyDevices(want.resource).Error()
+			}
+		}
+	}
+	return "", ""
+}
+
 // timedOut reports whether a pod has waited long enough for a plugin. Nothing would replace a static pod.
 func (d *Devices) timedOut(pod *v1.Pod, since time.Time) bool {
 	return d.PluginTimeout > 0 && time.Since(since) >= d.PluginTimeout && !podspec.IsStatic(pod)

@@ -140,6 +140,23 @@ func TestAfterARebootPodsWaitForLatePlugins(t *testing.T) {
 	f.awaitGiven(f.Await(fresh.Name, "is Ready", labtest.IsReady), "Dev-1")
 }
 
+func TestAfterARebootAPodThatMustNotRunAgainFailsAsOnStock(t *testing.T) {
+	f := begin(t)
+	once := f.devicePod("once", 1)
+	once.Spec.RestartPolicy = v1.RestartPolicyNever
+	once = f.Start(once)
+	f.StopAgent(f.node, syscall.SIGKILL)
+	f.kill(plugin)
+	f.stopSandbox(once)
+	f.Must(f.node.Start(f.Ctx, keelson()))
+
+	status := f.Await(once.Name, "has failed", func(pod *v1.Pod) bool { return pod.Status.Phase == v1.PodFailed }).Status
+	if status.Reason != "UnexpectedAdmissionError" || !strings.Contains(status.Message, resourceName) {
+		t.Errorf("the pod failed as %q: %s", status.Reason, status.Message)
+	}
+	f.start(plugin)
+}
+
 func TestCorruptCheckpointsAreRebuiltFromTheRuntime(t *testing.T) {
 	f := begin(t)
 	claim, device := f.Start(f.claimPod("claim", f.createClaim())), f.Start(f.devicePod("device", 1))
