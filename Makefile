@@ -21,7 +21,7 @@ NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions test-runtime test-runtimes
-.PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits
+.PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits bench-rollout
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -138,7 +138,7 @@ test-kubeadm: setup build
 	go -C test test -count=1 -timeout=25m -p=1 $(call suites,dist kubeadm)
 	go -C test test -count=1 -timeout=2h -v ./suites/vm/kubeadm
 
-bench: bench-limits bench-services bench-eviction bench-scale bench-pods
+bench: bench-limits bench-rollout bench-services bench-eviction bench-scale bench-pods
 
 bench-pods: setup build
 	go -C test run ./bench -chart=../docs/performance.svg
@@ -151,6 +151,9 @@ bench-eviction: setup build
 
 bench-services: setup build
 	go -C test run ./bench/services
+
+bench-rollout: setup build
+	go -C test run ./bench/rollout
 
 bench-limits: setup build
 	go -C test run ./bench/limits

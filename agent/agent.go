@@ -96,7 +96,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 			Cgroups: r.cgroups, Volumes: volumes, Images: puller, PullMeter: r.pullMeter, UserNamespaces: userNamespaces,
 			Resources: resources, Claims: podClaims(claims), DeviceHealth: deviceHealth(devices, claims), SocketHook: b.socketHook(),
 			Probes: prober, Logs: rotator, Events: b.events, Metrics: podMetrics, Tracer: tracer, Observer: podsAPI.Update,
-			PluginAbsent: devices.PluginAbsent,
+			PluginAbsent: devices.PluginAbsent, Endpoints: b.proxy,
 		}
 	})
 	b.watchAPIPods()

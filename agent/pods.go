@@ -47,6 +47,7 @@ func (b *builder) podSettings() (pod.Settings, error) {
 		DNS:         dns.Settings{ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, ResolvConf: *cfg.ResolverConfig},
 		Admission:   admission.Policy{AllowedUnsafeSysctls: cfg.AllowedUnsafeSysctls, AppArmor: host.AppArmor},
 		LogLinksDir: logLinksDir, CallTimeout: cfg.RuntimeRequestTimeout.Duration, MaxRestartBackOff: maxRestartDelay, Checkpoints: checkpoints,
+		EndpointTimeout: cfg.EndpointRemovalTimeout.Duration,
 	}
 	if limit := cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {
 		settings.MaxRestartBackOff = limit.Duration

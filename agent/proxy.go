@@ -24,6 +24,7 @@ type Proxy interface {
 	// MayHookSockets reports whether pods need SocketHook to opt out of the eBPF mode's hook.
 	MayHookSockets() bool
 	actions.SocketHook
+	actions.Endpoints
 	diagnose.Proxy
 }
 

@@ -59,4 +59,6 @@ type Config struct {
 	OfflineRestart bool
 	// DevicePluginTimeout, if positive, ends the wait of pods for a device plugin.
 	DevicePluginTimeout metav1.Duration
+	// EndpointRemovalTimeout bounds the time for which a terminating pod's signal waits for its removal from Services.
+	EndpointRemovalTimeout metav1.Duration
 }

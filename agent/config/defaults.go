@@ -10,7 +10,7 @@ import (
 
 // Default returns the settings of a node with no flags and no files. NodeName and Hostname are empty.
 func Default() *Config {
-	c := &Config{RootDir: "/var/lib/kubelet", CertDir: "/var/lib/kubelet/pki"}
+	c := &Config{RootDir: "/var/lib/kubelet", CertDir: "/var/lib/kubelet/pki", EndpointRemovalTimeout: metav1.Duration{Duration: 2 * time.Second}}
 	fillDefaults(&c.KubeletConfiguration)
 	return c
 }

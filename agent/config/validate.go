@@ -189,6 +189,7 @@ func (v *validator) ratesAndIntervals(c *Config) {
 	atLeast(v, "syncFrequency", c.SyncFrequency.Duration, time.Millisecond)
 	atLeast(v, "fileCheckFrequency", c.FileCheckFrequency.Duration, time.Millisecond)
 	atLeast(v, "httpCheckFrequency", c.HTTPCheckFrequency.Duration, time.Millisecond)
+	atLeast(v, "--endpoint-removal-timeout", c.EndpointRemovalTimeout.Duration, 0)
 	atLeast(v, "runtimeRequestTimeout", c.RuntimeRequestTimeout.Duration, time.Millisecond)
 	atLeast(v, "containerLogMonitorInterval", c.ContainerLogMonitorInterval.Duration, 3*time.Second)
 	atLeast(v, "streamingConnectionIdleTimeout", c.StreamingConnectionIdleTimeout.Duration, 0)

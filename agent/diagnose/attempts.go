@@ -55,7 +55,7 @@ func (c *podChain) attemptProblem(a pod.Attempt) *diagnosis.Problem {
 	if waited >= routineDuration {
 		problem.Remedy = cmp.Or(failureRemedy(a.Action.Kind, problem.Cause), slownessRemedy(a.Action.Kind))
 	}
-	if left := a.Action.Deadline.Sub(c.now); left > 0 {
+	if left := a.Action.Deadline.Sub(c.now); left > 0 && a.Action.Kind == plan.Stop {
 		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", diagnosis.FormatDuration(left))
 	}
 	if info := c.Containers[a.Action.Container]; !c.Terminating && info.KillCause != "" && (a.Action.Kind == plan.PreStop || a.Action.Kind == plan.Stop) {

@@ -50,6 +50,7 @@ func explainPod(d pod.Diagnostics, printed podOutput, now time.Time) diagnosis.R
 		c.attempts(container.Name, plan.Pull, plan.Start, plan.Resize)
 		c.container(container, role)
 	}
+	c.attempts("", plan.LeaveEndpoints)
 	for container := range podspec.Containers(d.Pod) {
 		c.attempts(container.Name, plan.PreStop, plan.Stop, plan.RemoveContainer)
 	}

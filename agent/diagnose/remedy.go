@@ -93,6 +93,8 @@ func slownessRemedy(kind plan.Kind) string {
 		return "look at its postStart hook if it has one, and else at the runtime's log"
 	case plan.PreStop:
 		return "the hook may use the whole grace period: make it return, or delete the pod again with a shorter --grace-period"
+	case plan.LeaveEndpoints:
+		return "the wait ends by itself; --endpoint-removal-timeout bounds it"
 	case plan.Stop:
 		return "have the program exit on SIGTERM; one that outlasts the kill is stuck in the kernel, often on a dead mount"
 	default:

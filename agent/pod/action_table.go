@@ -40,6 +40,7 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 		plan.ExemptFromSocketHook: exempt,
 		plan.Resize:               &actions.Resize{Runtime: runtime, NodeSpec: d.nodeSpec, AdjustResources: d.Resources.Adjust},
 		plan.PreStop:              &actions.PreStop{Runtime: runtime, Events: events, Release: d.Gates.Current},
+		plan.LeaveEndpoints:       &actions.LeaveEndpoints{Endpoints: d.Endpoints, Settle: d.EndpointTimeout / 2},
 		plan.Stop:                 &actions.Stop{Runtime: runtime, Events: events},
 		plan.StopSandbox:          &actions.StopSandbox{Runtime: runtime, Events: events},
 		plan.RemoveContainer:      removeContainer,

@@ -43,6 +43,7 @@ type Dependencies struct {
 	PullMeter  actions.PullMeter
 	Tracer     Tracer
 	SocketHook actions.SocketHook
+	Endpoints  actions.Endpoints
 	// Observer, if set, is given each pod after each sync, and nil once no source has it. It must not block.
 	Observer func(types.UID, *v1.Pod)
 }
@@ -62,6 +63,8 @@ type Settings struct {
 	LogLinksDir string
 	// CallTimeout bounds a call to the runtime.
 	CallTimeout time.Duration
+	// EndpointTimeout bounds the time for which a terminating pod's signal waits for its removal from Services.
+	EndpointTimeout time.Duration
 	// MaxRestartBackOff caps the back-off of a container that keeps exiting.
 	MaxRestartBackOff time.Duration
 	Checkpoints       ResourceCheckpoints

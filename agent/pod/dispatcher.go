@@ -139,7 +139,7 @@ func (d *dispatcher) addToHistory(ended *attempt) {
 // changesRuntime reports whether the pod must be read from the runtime after an action.
 // The runtime's events are not enough: it sends none for a failed start.
 func changesRuntime(kind plan.Kind) bool {
-	return !slices.Contains([]plan.Kind{plan.SetCgroup, plan.Mount, plan.AllocateDevices, plan.Pull, plan.ExemptFromSocketHook, plan.Release, plan.Purge}, kind)
+	return !slices.Contains([]plan.Kind{plan.SetCgroup, plan.Mount, plan.AllocateDevices, plan.Pull, plan.ExemptFromSocketHook, plan.LeaveEndpoints, plan.Release, plan.Purge}, kind)
 }
 
 // retryNow ends the back-off of failed actions whose cause may have gone.

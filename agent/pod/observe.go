@@ -97,6 +97,9 @@ func (w *worker) observeSpec(ctx context.Context, in updates) status.Resize {
 	s.SocketHookOptOut = deps.SocketHook != nil && !pod.Spec.HostNetwork && pod.Annotations[actions.SocketHookAnnotation] == "false"
 	s.VolumesDue = s.VolumesSynced != s.VolumeChanges || !s.RefreshVolumesAt.IsZero() && !s.Now.Before(s.RefreshVolumesAt)
 	if s.Termination() != nil {
+		if !s.Terminating && deps.Endpoints != nil && deps.Endpoints.IsEndpoint(w.uid) {
+			s.EndpointTimeout = deps.EndpointTimeout
+		}
 		s.Terminating = true
 		// This must precede the terminal status, or a replacement that the scheduler then sends would be rejected.
 		w.allocator.MarkTerminating(w.uid)

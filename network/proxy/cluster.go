@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"keelson/internal/gates"
 	"keelson/internal/ipfamily"
@@ -32,6 +34,7 @@ type clusterState struct {
 	started  time.Time
 	synced   *wake.Latch // opens once all kinds have been listed
 	changed  wake.Signal
+	local    localEndpoints
 
 	mu       sync.Mutex
 	model    *service.Model
@@ -54,6 +57,7 @@ func newClusterState(options Options, cfg *config.Config, mode string, status *h
 		config: cfg, gates: cfg.Gates(options.Release), mode: mode, status: status, metrics: metrics, started: time.Now(),
 		synced: wake.NewLatch(), changed: wake.New(), model: service.NewModel(options.NodeName),
 	}
+	c.local.bySlice = map[types.NamespacedName][]localEndpoint{}
 	c.setNode(&v1.Node{})
 	return c
 }
@@ -126,6 +130,8 @@ func (c *clusterState) onSlice(before, after *discoveryv1.EndpointSlice) {
 			c.triggers = append(c.triggers, trigger{family, at})
 		}
 	}
+	named := cmp.Or(after, before)
+	c.local.set(types.NamespacedName{Namespace: named.Namespace, Name: named.Name}, localEndpointsOf(after, c.nodeName))
 	c.metrics.endpointChanges.Inc()
 	c.metrics.endpointsPending.Inc()
 	c.changed.Send()

@@ -144,6 +144,7 @@ func (s *syncer) syncWithRetry(ctx context.Context) {
 	s.status.Queued()
 	var reported string
 	for backoff := wake.Backoff(minRetryDelay, maxRetryDelay); ; {
+		written := s.cluster.local.beginSync()
 		err := s.sync(ctx)
 		if s.dataplane != nil {
 			writes.Report(ctx, kernelWrite(rulesKind, ""), err)
@@ -152,6 +153,7 @@ func (s *syncer) syncWithRetry(ctx context.Context) {
 			slog.Info("The proxy half waits for the Node", "why", err)
 		}
 		if err == nil {
+			written()
 			s.status.Updated()
 		}
 		if serving, _ := s.status.Current(); ctx.Err() == nil && (err == nil || !serving) {

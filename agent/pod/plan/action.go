@@ -20,6 +20,7 @@ const (
 	ExemptFromSocketHook
 	Resize
 	PreStop
+	LeaveEndpoints
 	Stop
 	StopSandbox
 	RemoveContainer
@@ -39,6 +40,7 @@ var kindTexts = [...]struct{ name, phrase string }{
 	ExemptFromSocketHook: {"socket-hook", "opt out of the socket hook"},
 	Resize:               {"resize", "resize container"},
 	PreStop:              {"prestop", "finish the preStop hook of container"},
+	LeaveEndpoints:       {"endpoints", "leave its Services' endpoints"},
 	Stop:                 {"stop", "stop container"},
 	StopSandbox:          {"stop-sandbox", "stop its sandbox and network"},
 	RemoveContainer:      {"remove-container", "remove a dead run of container"},

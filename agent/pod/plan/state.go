@@ -34,6 +34,8 @@ type State struct {
 	NeedsDevices bool
 	// SocketHookOptOut is true of a pod whose connections must bypass the proxy's socket hook.
 	SocketHookOptOut bool
+	// EndpointTimeout, for a terminating pod that was an endpoint of a Service, bounds its wait to be removed. Else it is zero.
+	EndpointTimeout time.Duration
 	// MaxBackOff caps the back-off between restarts.
 	MaxBackOff time.Duration
 	// MountAfter delays the first refresh of the volumes of a pod that was found running.
@@ -86,8 +88,8 @@ type Memory struct {
 	// the last Mount saw. RefreshVolumesAt is when a token in them needs renewal, or zero.
 	VolumeChanges, VolumesSynced int
 	RefreshVolumesAt             time.Time
-	// These record that the actions AllocateDevices, Release and Purge have succeeded.
-	DevicesAllocated, Released, Purged bool
+	// These record that the actions AllocateDevices, LeaveEndpoints, Release and Purge have succeeded.
+	DevicesAllocated, LeftEndpoints, Released, Purged bool
 	// ReclaimDisk is true once eviction has asked for the pod's dead containers to be removed.
 	ReclaimDisk bool
 }

@@ -146,10 +146,11 @@ func (p *planner) stopOldSandboxes(current *cri.Sandbox, forceRestart bool) (emp
 		return false, false
 	}
 	stopping := slices.DeleteFunc(p.alive(), func(c *cri.Container) bool { return current != nil && c.SandboxID == current.ID })
+	held := p.holdForEndpoints(stopping)
 	for _, instance := range stopping {
 		restart := forceRestart && p.mayForceRestart(instance.Name)
 		p.orderKill(instance, KillOrder{Cause: "Stopping container " + instance.Name, Grace: p.grace(), ForceRestart: restart, KeepReady: p.Pod.DeletionTimestamp != nil})
-		p.stop(instance, !p.mustOutlastOthers(instance, stopping))
+		p.stop(instance, !held && !p.mustOutlastOthers(instance, stopping))
 	}
 	if len(stopping) > 0 || current == nil && p.busy(Start) {
 		return false, false
