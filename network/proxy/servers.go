@@ -91,7 +91,8 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 	routes, inEffect := http.NewServeMux(), p.config.InEffect(active.name)
 	inEffect.APIVersion, inEffect.Kind = v1alpha1.SchemeGroupVersion.String(), "KubeProxyConfiguration"
 	// With legacy iptables a scrape starts programs, so concurrent scrapes are limited.
-	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	// The pages are a few kilobytes, and a compressor would stay resident with a megabyte.
+	routes.Handle("/metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8, DisableCompression: true}))
 	routes.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		_ = json.NewEncoder(w).Encode(map[string]v1alpha1.KubeProxyConfiguration{v1alpha1.GroupName: inEffect})
@@ -102,7 +103,7 @@ func (p *Proxy) metricsRoutes(active mode, m *metrics) http.Handler {
 		slis.Record("ping", nil)
 		text("ok")(w, r)
 	})
-	routes.Handle("/metrics/slis", promhttp.HandlerFor(slis, promhttp.HandlerOpts{}))
+	routes.Handle("/metrics/slis", promhttp.HandlerFor(slis, promhttp.HandlerOpts{DisableCompression: true}))
 	pages := zpages.Pages{
 		Component: "kube-proxy", Gates: p.gates(), Flags: p.options.flags, Started: p.started,
 		Paths: []string{"/configz", "/healthz", "/metrics", "/proxyMode"},
