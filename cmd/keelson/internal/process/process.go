@@ -4,7 +4,6 @@ package process
 import (
 	"log/slog"
 	"os"
-	"runtime/debug"
 	"strconv"
 	"syscall"
 
@@ -23,10 +22,8 @@ func SetLogger(format string, verbosity int) {
 
 // TuneMemory sets up the garbage collector and gRPC for a small heap. It must run before anything uses gRPC.
 func TuneMemory() {
-	// The live heap is a few megabytes, so collecting twice as often costs little. The peak falls from twice the live
-	// heap to one and a half times.
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50)
+		paceCollector()
 	}
 	// gRPC's default buffer sizes jump from 32 KiB to 1 MiB, so each CRI list of a full node would take 1 MiB.
 	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(256, 4<<10, 16<<10, 32<<10))
