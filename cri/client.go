@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -36,6 +37,9 @@ type Client struct {
 	connections []*grpc.ClientConn
 	// name is from the last answer to Version.
 	name atomic.Pointer[string]
+	// dials counts the attempts to connect. A runtime that has restarted is reached only after another.
+	dials atomic.Uint64
+	crio  atomic.Pointer[crioReading]
 }
 
 // Dial returns a client that connects, and reconnects, on use. An empty imageEndpoint means endpoint.
@@ -67,6 +71,10 @@ func (c *Client) connect(endpoint string) (*grpc.ClientConn, error) {
 	}
 	connection, err := grpc.NewClient("unix://"+path,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			c.dials.Add(1)
+			return new(net.Dialer).DialContext(ctx, "unix", path)
+		}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)),
 		grpc.WithChainUnaryInterceptor(c.metrics.intercept, c.setDeadline),
 		grpc.WithConnectParams(grpc.ConnectParams{

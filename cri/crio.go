@@ -13,7 +13,25 @@ import (
 	"keelson/internal/crio"
 )
 
-const crioConfigTimeout = 5 * time.Second
+const (
+	crioConfigTimeout = 5 * time.Second
+	// crioConfigRetry is the time until settings that could not be read are asked for again.
+	crioConfigRetry = time.Minute
+)
+
+// A crioReading is the outcome of asking CRI-O for its settings.
+type crioReading struct {
+	config crio.Config
+	// dials is the client's count before it asked.
+	dials uint64
+	// failed is when it asked, if that was in vain.
+	failed time.Time
+}
+
+// holds reports whether the reading can still be used. CRI-O changes these settings only when it restarts.
+func (r *crioReading) holds(dials uint64, now time.Time) bool {
+	return r != nil && r.dials == dials && (r.failed.IsZero() || now.Sub(r.failed) < crioConfigRetry)
+}
 
 // Version makes the CRI call, and remembers the runtime's name.
 func (c *Client) Version(ctx context.Context, in *rt.VersionRequest, options ...grpc.CallOption) (*rt.VersionResponse, error) {
@@ -33,19 +51,27 @@ func (c *Client) isCRIO(ctx context.Context) bool {
 	return reply.GetRuntimeName() == crio.Name
 }
 
-// CRIO returns CRI-O's settings, or nil for another runtime. They are empty if they cannot be read, as behind a proxy
-// that passes only gRPC.
+// CRIO returns CRI-O's settings, or nil for another runtime. They are read once for each connection, and are empty if
+// they cannot be read, as behind a proxy that passes only gRPC.
 func (c *Client) CRIO(ctx context.Context) *crio.Config {
-	ctx, cancel := context.WithTimeout(ctx, crioConfigTimeout)
+	limited, cancel := context.WithTimeout(ctx, crioConfigTimeout)
 	defer cancel()
-	if !c.isCRIO(ctx) {
+	if !c.isCRIO(limited) {
 		return nil
 	}
-	config, err := crio.ReadConfig(ctx, strings.TrimPrefix(c.endpoint, "unix://"))
-	if err != nil {
-		slog.Debug("Cannot read CRI-O's configuration", "err", err)
+	reading := &crioReading{dials: c.dials.Load()}
+	if last := c.crio.Load(); last.holds(reading.dials, time.Now()) {
+		return new(last.config)
 	}
-	return &config
+	var err error
+	if reading.config, err = crio.ReadConfig(limited, strings.TrimPrefix(c.endpoint, "unix://")); err != nil {
+		slog.Debug("Cannot read CRI-O's configuration", "err", err)
+		reading.failed = time.Now()
+	}
+	if ctx.Err() == nil { // a caller that gave up has learnt nothing about CRI-O
+		c.crio.Store(reading)
+	}
+	return new(reading.config)
 }
 
 // PodSandboxStatus makes the CRI call, and fills in the runtime handler, which CRI-O gives only in the verbose status.
