@@ -29,7 +29,7 @@ func check(ctx context.Context, runtime Runtime, state, sandboxID string) error 
 	}
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	layout, err := Locate(ctx, runtime)
+	layout, err := locateNetworks(ctx, runtime, &versionRunner{})
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrUnchecked, err)
 	}

@@ -1,9 +1,12 @@
 package cni
 
 import (
+	"context"
 	"errors"
+	"os"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"keelson/internal/crio"
@@ -55,4 +58,58 @@ func TestCRIOsNetworkIsReclaimedOnceNoStartCanLast(t *testing.T) {
 	if strings.Contains(m.calls(), sandboxID("b")) {
 		t.Errorf("another network was touched:\n%s", m.calls())
 	}
+}
+
+func TestAPluginIsAskedForItsVersionAgainOnlyAfterAFailureOrAChange(t *testing.T) {
+	m := newCRIOMachine(t)
+	m.write(m.conf+"/3-pods.conflist", podsNetwork)
+	r := m.reclaimer()
+	wantRuns := func(when string, want int) {
+		t.Helper()
+		if got := strings.Count(m.calls(), "wire VERSION"); got != want {
+			t.Fatalf("%s, the plugin had run %d times, want %d", when, got, want)
+		}
+	}
+	_, err := Locate(t.Context(), m)
+	m.must(err)
+	wantRuns("after Locate", 0)
+	m.write(m.state+"/fail-VERSION", "")
+	m.must(errors.Join(m.sweepAfter(r, 0), os.Remove(m.state+"/fail-VERSION"), m.sweepAfter(r, 0), m.sweepAfter(r, 0)))
+	wantRuns("after a failure and two more scans", 2)
+	m.write(m.bin+"/wire", strings.ReplaceAll(script, "STATE", m.state)+"# upgraded\n")
+	m.must(m.sweepAfter(r, 0))
+	wantRuns("after an upgrade", 3)
+}
+
+func TestTheReclaimerEndsIfTheRuntimeNeverNamesItsNetworks(t *testing.T) {
+	for _, recovers := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			m := newMachine(t)
+			m.crio = &crio.Config{}
+			r := m.reclaimer()
+			if recovers {
+				r.runtime = &slowOnce{machine: m}
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), (maxAssumed+1)*r.period)
+			defer cancel()
+			m.must(r.Run(ctx))
+			if ranOn := ctx.Err() != nil; ranOn != recovers {
+				t.Errorf("with a runtime that recovers: %t, it ran to the end: %t", recovers, ranOn)
+			}
+		})
+	}
+}
+
+// slowOnce is a CRI-O whose settings cannot be read the first time.
+type slowOnce struct {
+	*machine
+	asked bool
+}
+
+func (s *slowOnce) CRIO(context.Context) *crio.Config {
+	if !s.asked {
+		s.asked = true
+		return &crio.Config{}
+	}
+	return &crio.Config{NetworkDir: s.conf}
 }

@@ -29,6 +29,11 @@ const (
 func (l Layout) Diagnose(ctx context.Context) (faults []string) {
 	ctx, cancel := context.WithTimeout(ctx, diagnosisTimeout)
 	defer cancel()
+	versions := &versionRunner{}
+	l, err := l.withNetworks(ctx, versions)
+	if err != nil {
+		return []string{err.Error()}
+	}
 	files, err := l.Files()
 	if err != nil {
 		faults = append(faults, err.Error())
@@ -46,7 +51,7 @@ func (l Layout) Diagnose(ctx context.Context) (faults []string) {
 			faults = append(faults, err.Error())
 			continue
 		}
-		for _, fault := range l.probePlugins(ctx, network) {
+		for _, fault := range l.probePlugins(ctx, network, versions) {
 			faults = append(faults, file+": "+fault.Error())
 		}
 	}
@@ -91,8 +96,8 @@ func load(file string) (network *libcni.NetworkConfigList, err error) {
 }
 
 // probePlugins runs VERSION on each plugin of a network and, if that finds no fault, STATUS.
-func (l Layout) probePlugins(ctx context.Context, network *libcni.NetworkConfigList) (faults []error) {
-	plugins, wanted := l.plugins(stateDir), cmp.Or(network.CNIVersion, "0.1.0")
+func (l Layout) probePlugins(ctx context.Context, network *libcni.NetworkConfigList, versions *versionRunner) (faults []error) {
+	wanted := cmp.Or(network.CNIVersion, "0.1.0")
 	var names []string
 	for _, plugin := range network.Plugins {
 		names = append(names, plugin.Network.Type, plugin.Network.IPAM.Type)
@@ -103,14 +108,14 @@ func (l Layout) probePlugins(ctx context.Context, network *libcni.NetworkConfigL
 		}
 		if err := l.Require(name); err != nil {
 			faults = append(faults, err)
-		} else if info, err := plugins.GetVersionInfo(ctx, name); err != nil {
+		} else if info, err := libcni.NewCNIConfig(l.BinDirs, versions).GetVersionInfo(ctx, name); err != nil {
 			return append(faults, fmt.Errorf("VERSION: %w", err))
 		} else if supported := info.SupportedVersions(); !slices.Contains(supported, wanted) {
 			faults = append(faults, fmt.Errorf("plugin %s does not speak cniVersion %s, only %s", name, wanted, strings.Join(supported, ", ")))
 		}
 	}
 	if len(faults) == 0 {
-		if err := plugins.GetStatusNetworkList(ctx, network); err != nil {
+		if err := l.plugins(stateDir).GetStatusNetworkList(ctx, network); err != nil {
 			faults = append(faults, fmt.Errorf("STATUS: %w", err))
 		}
 	}

@@ -41,13 +41,15 @@ type Layout struct {
 	// networks are those that the runtime has loaded, apart from the loopback.
 	networks []*libcni.NetworkConfigList
 	loopback bool
+	// crio is true if networks and chosen are empty until withNetworks.
+	crio bool
 	// chosen is the one file that CRI-O uses, and defaultNetwork the name that it must have, if any.
 	chosen, defaultNetwork string
 	// overrun is how long the runtime may go on creating a sandbox after the call's deadline.
 	overrun time.Duration
 }
 
-// Locate asks the runtime for its layout.
+// Locate asks the runtime for its layout. It runs no plugin.
 func Locate(ctx context.Context, runtime Runtime) (Layout, error) {
 	ctx, cancel := context.WithTimeout(ctx, runtimeTimeout)
 	defer cancel()
@@ -56,17 +58,22 @@ func Locate(ctx context.Context, runtime Runtime) (Layout, error) {
 		return Layout{}, fmt.Errorf("ask the runtime for its CNI folders: %w", err)
 	}
 	if config := runtime.CRIO(ctx); config != nil && config.NetworkDir != "" {
-		layout := crioLayout(ctx, *config)
-		if ctx.Err() != nil {
-			return Layout{}, fmt.Errorf("ask the plugins in %s for their versions: %w", layout.ConfDir, ctx.Err())
-		}
-		return layout, nil
+		return crioLayout(*config), nil
 	}
 	layout, err := parseLayout(reply.GetInfo()["cniconfig"])
 	if err != nil {
 		return Layout{}, fmt.Errorf("read cniconfig in the runtime's status: %w", err)
 	}
 	return layout, nil
+}
+
+// locateNetworks is Locate for a caller that needs the networks too.
+func locateNetworks(ctx context.Context, runtime Runtime, versions *versionRunner) (Layout, error) {
+	layout, err := Locate(ctx, runtime)
+	if err != nil {
+		return layout, err
+	}
+	return layout.withNetworks(ctx, versions)
 }
 
 // parseLayout reads the "cniconfig" entry of containerd's verbose status. CRI has no standard field for this.

@@ -16,6 +16,8 @@ const (
 	releaseTimeout = time.Minute
 	// networkPoll is the retry period while the runtime is unreachable or has loaded no network.
 	networkPoll = 5 * time.Second
+	// maxAssumed is how often in a row a runtime may fail to name its networks. CRI-O can fail once by being slow.
+	maxAssumed = 3
 )
 
 // A Reclaimer releases the addresses of sandboxes that the runtime no longer has.
@@ -30,7 +32,8 @@ type Reclaimer struct {
 	// booted is the earliest boot time computed so far, so that a step of the clock cannot make a new lease look old.
 	booted time.Time
 	// missing holds when each attachment's sandbox was first missing from a list.
-	missing map[attachmentID]time.Time
+	missing  map[attachmentID]time.Time
+	versions versionRunner
 }
 
 // NewReclaimer returns a Reclaimer. longestStart is the timeout of a RunPodSandbox call.
@@ -47,17 +50,20 @@ func bootTime() time.Time {
 	return now.Add(-time.Duration(up.Nano()))
 }
 
-// Run looks for leaks at once and then periodically, until ctx ends.
+// Run looks for leaks at once and then periodically, until ctx ends or the runtime proves not to name its networks.
 func (r *Reclaimer) Run(ctx context.Context) error {
 	var reported string
-	for assumed := false; ; {
-		layout, err := Locate(ctx, r.runtime)
+	for assumed := 0; ; {
+		layout, err := locateNetworks(ctx, r.runtime, &r.versions)
+		if err == nil && !layout.Assumed {
+			assumed = 0
+		}
 		pause := r.period
 		if layout.Assumed {
-			if !assumed {
+			if assumed++; assumed == maxAssumed {
 				slog.Info("The runtime does not name its CNI networks, so leaked addresses are left to it")
+				return nil
 			}
-			assumed = true
 		} else if err != nil || len(layout.networks) == 0 {
 			pause = min(pause, networkPoll) // the node's Ready condition reports both
 		} else if err := r.sweep(ctx, layout); err == nil {

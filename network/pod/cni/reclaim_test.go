@@ -28,7 +28,7 @@ func (m *machine) sweepAfter(r *Reclaimer, passed time.Duration) error {
 	for key, since := range r.missing {
 		r.missing[key] = since.Add(-passed)
 	}
-	layout, err := Locate(m.Context(), m)
+	layout, err := locateNetworks(m.Context(), m, &r.versions)
 	m.must(err)
 	return r.sweep(m.Context(), layout)
 }
