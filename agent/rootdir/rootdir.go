@@ -33,9 +33,7 @@ func Prepare(root string, hasSELinux bool) error {
 		return nil
 	}
 	for _, name := range sockets {
-		if err := selinux.Share(filepath.Join(root, name)); err != nil {
-			slog.Warn("Cannot label a folder for unprivileged plugins", "folder", filepath.Join(root, name), "err", err)
-		}
+		selinux.ShareWithPlugins(filepath.Join(root, name))
 	}
 	return nil
 }

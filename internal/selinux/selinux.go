@@ -4,6 +4,7 @@ package selinux
 import (
 	"bytes"
 	"cmp"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -33,6 +34,14 @@ func isEnabled(mount unix.Statfs_t, own []byte) bool {
 // Share gives a folder the SharedLabel. Files that are made in it later inherit its type.
 func Share(dir string) error {
 	return os.NewSyscallError("setxattr", unix.Setxattr(dir, "security.selinux", []byte(SharedLabel), 0))
+}
+
+// ShareWithPlugins lets confined plugins put their sockets in a folder. A failure only draws a warning, since
+// privileged plugins need no label.
+func ShareWithPlugins(dir string) {
+	if err := Share(dir); err != nil {
+		slog.Warn("Cannot label a folder for unprivileged plugins", "folder", dir, "err", err)
+	}
 }
 
 // FileContext returns the label that the policy configured in dir gives to containers' files.
