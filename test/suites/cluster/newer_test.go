@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/version"
 	"sigs.k8s.io/yaml"
 
 	"keelson/test/harness/lab"
@@ -15,11 +14,9 @@ import (
 
 // since skips a test unless the control plane has at least that minor version, which it returns.
 func (f *fixture) since(minor uint) uint {
-	server, err := client.Discovery().ServerVersion()
-	f.Must(err)
-	have := version.MustParseGeneric(server.GitVersion).Minor()
+	have := labtest.Minor(f.T, cluster)
 	if have < minor {
-		f.Skipf("the control plane is %s: set KUBERNETES_VERSION to 1.%d or later", server.GitVersion, minor)
+		f.Skipf("the control plane is 1.%d: set KUBERNETES_VERSION to 1.%d or later", have, minor)
 	}
 	return have
 }

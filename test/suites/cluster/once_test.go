@@ -61,7 +61,7 @@ func TestContainerThatNeverRestartsRunsAtMostOnce(t *testing.T) {
 	f.StopAgent(node2, syscall.SIGKILL)
 	f.Must(node2.StopRuntime(f.Ctx))
 	f.Cleanup(func() {
-		if _, running := node2.PID("containerd"); !running {
+		if _, running := node2.PID(cluster.Runtime.Daemon()); !running {
 			f.Must(node2.StartRuntime(f.Ctx))
 		}
 	})

@@ -61,7 +61,7 @@ func TestRuntimeRestartDisturbsNoPod(t *testing.T) {
 	mortal := f.Start(b.pod("mortal", labtest.Shell("app", "trap 'exit 0' TERM; "+onCue("exit")+"rm /board/exit")))
 
 	f.Cleanup(func() {
-		if _, running := node2.PID("containerd"); !running {
+		if _, running := node2.PID(cluster.Runtime.Daemon()); !running {
 			f.Must(node2.StartRuntime(f.Ctx))
 		}
 	})

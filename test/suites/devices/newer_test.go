@@ -7,7 +7,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	"k8s.io/apimachinery/pkg/util/version"
 
 	"keelson/test/harness/labtest"
 )
@@ -20,7 +19,7 @@ func hasHealth(name v1.ResourceName, health v1.ResourceHealthStatus) func(*v1.Po
 }
 
 func TestExtendedResourcesAndHealthOutlastARestartAndAHandOver(t *testing.T) {
-	if version.MustParseGeneric(cluster.Cache.Version).Minor() < 36 {
+	if labtest.Minor(t, cluster) < 36 {
 		t.Skip("set KUBERNETES_VERSION to 1.36 or later")
 	}
 	f := begin(t)

@@ -134,13 +134,6 @@ func TestEachDistributionsSettingsRunAPod(t *testing.T) {
 	}
 }
 
-func (f fixture) kubectl(args ...string) string {
-	f.Helper()
-	out, err := cluster.Kubectl(f.Ctx, args...)
-	f.Must(err)
-	return out
-}
-
 // start runs Keelson with the case's files and flags, on a node that has no Node.
 func (f fixture) start() {
 	for path, text := range f.Files {
@@ -149,7 +142,7 @@ func (f fixture) start() {
 		}
 		f.Must(node.WriteFile(f.Ctx, path, text, 0o755))
 	}
-	f.kubectl("delete", "node", node.Name, "--ignore-not-found")
+	f.Kubectl("delete", "node", node.Name, "--ignore-not-found")
 	if f.ExistingNode {
 		f.Must(cluster.Apply(f.Ctx, "{apiVersion: v1, kind: Node, metadata: {name: "+node.Name+"}}"))
 	}
@@ -190,14 +183,14 @@ func (f fixture) initializeNode() {
 		object, err = f.Client.CoreV1().Nodes().Get(f.Ctx, node.Name, metav1.GetOptions{})
 		return err
 	})
-	f.kubectl("patch", "node", node.Name, "-p", fmt.Sprintf(`{"spec": {"podCIDR": %q, "podCIDRs": [%[1]q]}}`, node.PodCIDR))
+	f.Kubectl("patch", "node", node.Name, "-p", fmt.Sprintf(`{"spec": {"podCIDR": %q, "podCIDRs": [%[1]q]}}`, node.PodCIDR))
 	external := slices.Contains(f.Kubelet, "--cloud-provider=external")
 	if slices.ContainsFunc(object.Spec.Taints, func(t v1.Taint) bool { return strings.HasSuffix(t.Key, "/uninitialized") }) != external {
 		f.Fatalf("the Node has the taints %v", object.Spec.Taints)
 	}
 	if external {
-		f.kubectl("patch", "node", node.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"addresses": [{"type": "InternalIP", "address": "`+node.IP+`"}]}}`)
-		f.kubectl("taint", "node", node.Name, "node.cloudprovider.kubernetes.io/uninitialized-")
+		f.Kubectl("patch", "node", node.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"addresses": [{"type": "InternalIP", "address": "`+node.IP+`"}]}}`)
+		f.Kubectl("taint", "node", node.Name, "node.cloudprovider.kubernetes.io/uninitialized-")
 	}
 	f.Eventually("the Node to be Ready", func() error { return f.NodeIsReady(node) })
 }
@@ -209,7 +202,7 @@ func (f fixture) awaitLogs(pod *v1.Pod) {
 		f.Must(err)
 		for _, request := range requests.Items {
 			if len(request.Status.Conditions) == 0 {
-				f.kubectl("certificate", "approve", request.Name)
+				f.Kubectl("certificate", "approve", request.Name)
 			}
 		}
 		text, err := f.Pods.GetLogs(pod.Name, &v1.PodLogOptions{}).DoRaw(f.Ctx)
@@ -231,7 +224,7 @@ func (f fixture) assertStartsAreTimed() {
 		nodeStart = " 0"
 	}
 	f.Eventually("the metrics", func() error {
-		text := f.kubectl("get", "--raw", "/api/v1/nodes/"+node.Name+"/proxy/metrics")
+		text := f.Kubectl("get", "--raw", "/api/v1/nodes/"+node.Name+"/proxy/metrics")
 		for _, line := range []string{
 			"cgroup_version [12]", "pod_start_sli_duration_seconds_count 1", "pod_start_sli_duration_seconds_sum" + positive,
 			`http_requests_total{long_running="false",method="GET",path="pods",server_type="readwrite"} 1`,
@@ -246,8 +239,8 @@ func (f fixture) assertStartsAreTimed() {
 }
 
 func (f fixture) callService(pod *v1.Pod) {
-	f.kubectl("label", "pod", pod.Name, "--namespace="+f.NS, "app=web")
-	address := f.kubectl("expose", "pod", pod.Name, "--namespace="+f.NS, "--port=80", "--target-port=8080", "-o=jsonpath={.spec.clusterIP}")
+	f.Kubectl("label", "pod", pod.Name, "app=web")
+	address := f.Kubectl("expose", "pod", pod.Name, "--port=80", "--target-port=8080", "-o=jsonpath={.spec.clusterIP}")
 	client := node.HTTP(nil)
 	client.Timeout = 5 * time.Second
 	f.Eventually("the Service to answer", func() error {
@@ -268,7 +261,7 @@ func (f fixture) verify(pod *v1.Pod, c check) (err error) {
 	case c.OnNode != "":
 		got, err = node.Run(f.Ctx, "sh", "-c", c.OnNode)
 	default:
-		got = f.kubectl("get", "node", node.Name, "-o=jsonpath="+c.OfNode)
+		got = f.Kubectl("get", "node", node.Name, "-o=jsonpath="+c.OfNode)
 	}
 	return errors.Join(err, labtest.Want(strings.TrimSpace(got) == c.Want, "%s%s%s gave %q, want %q", c.InPod, c.OnNode, c.OfNode, got, c.Want))
 }

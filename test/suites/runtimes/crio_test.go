@@ -1,8 +1,6 @@
 package runtimes
 
 import (
-	"crypto/rand"
-	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -29,18 +27,6 @@ func (f fixture) configure(on *lab.Node, path, text string) {
 	f.Must(on.RestartRuntime(f.Ctx))
 }
 
-// stalledImage returns an image whose pull never ends.
-func (f fixture) stalledImage() string {
-	f.Helper()
-	var noise strings.Builder
-	for noise.Len() < 8<<20 {
-		noise.WriteString(rand.Text())
-	}
-	_, err := cluster.PushImage("stalled/"+f.NS+":1", registry.Config{}, registry.Layer{"noise": {Text: noise.String()}})
-	f.Must(err)
-	return "registry.lab/stalled/" + f.NS + ":1"
-}
-
 func TestARefusedShortNameWaitsAsOnStockAndIsExplained(t *testing.T) {
 	f := beginOnCRIO(t)
 	for _, on := range cluster.Nodes {
@@ -53,7 +39,7 @@ func TestARefusedShortNameWaitsAsOnStockAndIsExplained(t *testing.T) {
 
 func TestAPullObeysThePolicyOfItsOwnNamespace(t *testing.T) {
 	lax, strict := beginOnCRIO(t), begin(t)
-	image := lax.stalledImage()
+	image := lax.StalledImage()
 	lax.Must(node.WriteFile(lax.Ctx, "/etc/crio/policies/"+strict.NS+".json", `{"default": [{"type": "reject"}]}`, 0o644))
 	lax.Create(idlePod("web", node, image))
 	lax.AwaitEvent("web", "PullProgress", "Still pulling")
@@ -64,15 +50,14 @@ func TestAPullObeysThePolicyOfItsOwnNamespace(t *testing.T) {
 func TestCRIOEndsAStalledPullIfItIsToldTo(t *testing.T) {
 	f := beginOnCRIO(t)
 	f.configure(node, "/etc/crio/crio.conf.d/20-pulls.conf", "[crio.image]\npull_progress_timeout = \"5s\"\n")
-	f.Create(idlePod("web", node, f.stalledImage()))
+	f.Create(idlePod("web", node, f.StalledImage()))
 	f.AwaitWaiting("web", "app", "ErrImagePull", "ImagePullBackOff")
 }
 
 func TestAPullSecretReachesCRIO(t *testing.T) {
 	f := beginOnCRIO(t)
-	_, err := cluster.Kubectl(f.Ctx, "create", "secret", "docker-registry", "login", "-n", f.NS,
+	f.Kubectl("create", "secret", "docker-registry", "login",
 		"--docker-server=registry.lab", "--docker-username="+registry.User, "--docker-password="+registry.Password)
-	f.Must(err)
 	entitled := idlePod("entitled", node, lab.Private)
 	entitled.Spec.ImagePullSecrets = []v1.LocalObjectReference{{Name: "login"}}
 	f.Start(entitled)

@@ -19,9 +19,9 @@ func (f fixture) footprint() string {
 	return strings.Join([]string{
 		f.agent(),
 		f.On(node, "find /etc/systemd/system/kubelet.service.d /etc/keelson -type f 2>/dev/null | sort | xargs md5sum"),
-		f.kubectl("get", "node", node.Name, "-o=jsonpath={.metadata.labels}"),
-		f.kubectl("get", "daemonset", "kube-proxy", "--namespace=kube-system", "-o=jsonpath={.metadata.generation}"),
-		f.kubectl("get", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found", "-o=name"),
+		f.Kubectl("get", "node", node.Name, "-o=jsonpath={.metadata.labels}"),
+		f.Kubectl("get", "daemonset", "kube-proxy", "--namespace=kube-system", "-o=jsonpath={.metadata.generation}"),
+		f.Kubectl("get", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found", "-o=name"),
 	}, "\n")
 }
 
@@ -44,7 +44,7 @@ func (f fixture) setExtraFlags(flags string) {
 
 func TestDoctorNamesEachObstacleWithARemedyAndInstallStopsAtThem(t *testing.T) {
 	f := begin(t)
-	f.kubectl("delete", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found")
+	f.Kubectl("delete", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found")
 	f.setExtraFlags("--feature-gates=KubeletTracing=true,OfTheDistribution=true")
 	pod := labtest.NewPod("legacy", node, labtest.Shell("app", labtest.Idle))
 	pod.Spec.Volumes = []v1.Volume{{Name: "old", VolumeSource: v1.VolumeSource{FlexVolume: &v1.FlexVolumeSource{Driver: "example/none"}}}}

@@ -25,7 +25,7 @@ func TestServicesFollowChangesWhenKubeProxyReturns(t *testing.T) {
 		f.succeed("install", asAdmin, "--proxy-mode="+mode)
 		f.servedBy(true)
 		// This is what "kubeadm upgrade" does to the DaemonSet.
-		f.kubectl("patch", "daemonset", "kube-proxy", "--namespace=kube-system", "--type=merge", `--patch={"spec":{"template":{"spec":{"affinity":null}}}}`)
+		f.Kubectl("patch", "daemonset", "kube-proxy", "--namespace=kube-system", "--type=merge", `--patch={"spec":{"template":{"spec":{"affinity":null}}}}`)
 		f.servedBy(false)
 		load.moveTo("returned-" + mode)
 		f.AssertUnbroken(&load.Load, "beside kube-proxy, in mode "+mode)
@@ -42,9 +42,9 @@ func TestInstallCopiesAChangedConfigurationAndARemovedProgramGivesTheNodeBack(t 
 	before := f.Start(labtest.NewPod("bystander", node, labtest.Shell("app", labtest.Idle)))
 	f.succeed("install", asAdmin, "--proxy-mode=nftables")
 
-	stored := f.kubectl("get", "configmap", "kube-proxy", "--namespace=kube-system", `-o=jsonpath={.data.config\.conf}`)
+	stored := f.Kubectl("get", "configmap", "kube-proxy", "--namespace=kube-system", `-o=jsonpath={.data.config\.conf}`)
 	store := func(text string) {
-		f.kubectl("patch", "configmap", "kube-proxy", "--namespace=kube-system", "--type=merge", `--patch={"data":{"config.conf":`+strconv.Quote(text)+`}}`)
+		f.Kubectl("patch", "configmap", "kube-proxy", "--namespace=kube-system", "--type=merge", `--patch={"data":{"config.conf":`+strconv.Quote(text)+`}}`)
 	}
 	store(stored + "\nnodePortAddresses: [172.30.0.0/16]\n")
 	f.Cleanup(func() { store(stored) })

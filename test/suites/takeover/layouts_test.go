@@ -74,12 +74,12 @@ func (f fixture) useLayout(execStart, manifest string) {
 	const restart = systemctl + " daemon-reload && " + systemctl + " restart kubelet"
 	awaitNone := func() {
 		f.Eventually("kube-proxy to leave", func() error {
-			pods := f.kubectl("get", "pods", "--namespace=kube-system", "--field-selector=spec.nodeName="+node.Name, "-o=name")
+			pods := f.Kubectl("get", "pods", "--namespace=kube-system", "--field-selector=spec.nodeName="+node.Name, "-o=name")
 			return labtest.Want(!strings.Contains(pods, "kube-proxy"), "the node has %s", pods)
 		})
 	}
 	selectHost := func(value string) {
-		f.kubectl("patch", "daemonset", "kube-proxy", "--namespace=kube-system", "--type=merge", "-p",
+		f.Kubectl("patch", "daemonset", "kube-proxy", "--namespace=kube-system", "--type=merge", "-p",
 			`{"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": `+value+`}}}}}`)
 	}
 	f.Cleanup(func() {

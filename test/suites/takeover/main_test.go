@@ -173,13 +173,6 @@ func (f fixture) agent() string {
 	return f.On(node, `pid=$(`+systemctl+` show) && echo $pid $(tr '\0' ' ' </proc/$pid/cmdline)`)
 }
 
-func (f fixture) kubectl(args ...string) string {
-	f.Helper()
-	out, err := cluster.Kubectl(f.Ctx, args...)
-	f.Must(err)
-	return out
-}
-
 func (f fixture) contains(text string, wanted ...string) {
 	f.Helper()
 	for _, part := range wanted {

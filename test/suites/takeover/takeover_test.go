@@ -93,7 +93,7 @@ func TestABusyNodeGoesToKeelsonAndBackUndisturbed(t *testing.T) {
 
 func (f fixture) hasKubeProxy() bool {
 	f.Helper()
-	return f.kubectl("get", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-proxy", "--field-selector=spec.nodeName="+node.Name, "-o=name") != ""
+	return f.Kubectl("get", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-proxy", "--field-selector=spec.nodeName="+node.Name, "-o=name") != ""
 }
 
 // assertInstalledOnce checks that neither command disturbs a running Keelson, and that a second one does not start.

@@ -26,7 +26,7 @@ func TestInstallGivesOneVerdict(t *testing.T) {
 	out, err := other.Run(f.Ctx, "env", "PATH=/usr/sbin", keelson, "install", "--dry-run", "--no-proxy")
 	f.assertStopped(out, err, "needs that unit")
 
-	f.kubectl("delete", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found")
+	f.Kubectl("delete", "clusterrole,clusterrolebinding", "keelson:node-proxy", "--ignore-not-found")
 	for _, command := range [][]string{{"doctor"}, {"install", "--dry-run"}} {
 		out, err = f.unchangedBy(append(command, "--admin-kubeconfig="+lab.KubeletKubeconfig)...)
 		f.assertStopped(out, err, "may not create clusterroles")
@@ -66,7 +66,7 @@ func TestDoctorStopsASwitchThatWouldChangeCalicosDataplane(t *testing.T) {
 	f.assertStopped(out, err, `"nftablesMode":"Enabled"`)
 
 	f.Must(cluster.Apply(f.Ctx, felixConfigurations))
-	f.Cleanup(func() { f.kubectl("delete", "crd", "felixconfigurations.crd.projectcalico.org") })
+	f.Cleanup(func() { f.Kubectl("delete", "crd", "felixconfigurations.crd.projectcalico.org") })
 	f.Eventually("the new kind to be served", func() error {
 		return cluster.Apply(f.Ctx, "apiVersion: crd.projectcalico.org/v1\nkind: FelixConfiguration\nmetadata: {name: default}\nspec: {nftablesMode: Enabled}")
 	})

@@ -1,14 +1,12 @@
 package why
 
 import (
-	"crypto/rand"
 	"fmt"
 	"strings"
 	"syscall"
 	"testing"
 
 	"keelson/test/harness/lab"
-	"keelson/test/harness/lab/registry"
 	"keelson/test/harness/labtest"
 )
 
@@ -65,13 +63,7 @@ func TestPodsThatCannotStart(t *testing.T) {
 
 func TestAStalledPullShowsItsBytesEverywhere(t *testing.T) {
 	f := parallel(t)
-	var noise strings.Builder
-	for noise.Len() < 8<<20 {
-		noise.WriteString(rand.Text())
-	}
-	_, err := cluster.PushImage("stalled/app:1", registry.Config{Cmd: []string{"sh"}}, registry.Layer{"noise": {Text: noise.String()}})
-	f.Must(err)
-	f.pod(node1, "containers: [{name: app, image: 'registry.lab/stalled/app:1'}]")
+	f.pod(node1, "containers: [{name: app, image: '"+f.StalledImage()+"'}]")
 
 	if cluster.Runtime == lab.CRIO { // it does not tell how far a pull has come
 		f.says(node1, "web", "to pull image", "stalled")
