@@ -62,10 +62,18 @@ func (p *parts) hostPrograms(names ...string) registry.Layer {
 func (p *parts) libraries(paths ...string) registry.Layer {
 	out, _ := exec.CommandContext(p.ctx, "ldd", paths...).Output() // it fails on a static program
 	layer := registry.Layer{}
-	for _, match := range regexp.MustCompile(`(/\S+) \(0x`).FindAllStringSubmatch(string(out), -1) {
-		layer[match[1]] = registry.File{Source: match[1]}
+	for _, path := range librariesIn(out) {
+		layer[path] = registry.File{Source: path}
 	}
 	return layer
+}
+
+// librariesIn returns the paths in the output of ldd.
+func librariesIn(out []byte) (paths []string) {
+	for _, match := range regexp.MustCompile(`(/\S+) \(0x`).FindAllSubmatch(out, -1) {
+		paths = append(paths, string(match[1]))
+	}
+	return paths
 }
 
 // upstreamFiles is the files that match pattern, in the image's root.
