@@ -18,40 +18,45 @@ type Debs struct{ Keelson, Kubelet string }
 
 // Pack writes the .debs of bin/keelson into a lab's folder.
 func Pack(ctx context.Context, c *lab.Cluster) (debs Debs, err error) {
+	debs.Keelson, debs.Kubelet, err = pack(ctx, c, "deb")
+	return debs, err
+}
+
+// pack writes the two packages in a format, and returns their paths.
+func pack(ctx context.Context, c *lab.Cluster, format string) (keelson, kubelet string, _ error) {
 	program, err := labtest.Program()
 	if err != nil {
-		return debs, err
+		return "", "", err
 	}
 	dir := filepath.Join(c.Dir, "packages")
 	script, err := repo.Path("packaging/pack.sh")
 	if err != nil {
-		return debs, err
+		return "", "", err
 	}
-	if out, err := exec.CommandContext(ctx, script, program, runtime.GOARCH, dir, "deb").CombinedOutput(); err != nil {
-		return debs, fmt.Errorf("%s: %w\n%s", script, err, out)
+	if out, err := exec.CommandContext(ctx, script, program, runtime.GOARCH, dir, format).CombinedOutput(); err != nil {
+		return "", "", fmt.Errorf("%s: %w\n%s", script, err, out)
 	}
-	for name, path := range map[string]*string{"keelson": &debs.Keelson, "keelson-kubelet": &debs.Kubelet} {
-		found, _ := filepath.Glob(filepath.Join(dir, name+"_*.deb"))
+	for name, path := range map[string]*string{"keelson": &keelson, "keelson-kubelet": &kubelet} {
+		found, _ := filepath.Glob(filepath.Join(dir, name+"?[0-9]*."+format))
 		if len(found) != 1 {
-			return debs, fmt.Errorf("%s has %d packages named %s, want 1", dir, len(found), name)
+			return "", "", fmt.Errorf("%s has %d packages named %s, want 1", dir, len(found), name)
 		}
 		*path = found[0]
 	}
-	return debs, nil
+	return keelson, kubelet, nil
 }
 
-// install first gives the node a /usr of its own, and an empty database of packages.
+// install starts from an empty database of packages, since a node has its own /var/lib.
 const install = `
-if [ ! -e /var/lib/dpkg/status ]; then
-	mkdir -p /mnt/usr/upper /mnt/usr/work /var/lib/dpkg/info /var/lib/dpkg/updates
-	mount -t overlay overlay -o lowerdir=/usr,upperdir=/mnt/usr/upper,workdir=/mnt/usr/work /usr
-	touch /var/lib/dpkg/status
-fi
-grep -q ' /usr overlay .*upperdir=/mnt/usr/upper' /proc/mounts
+mkdir -p /var/lib/dpkg/info /var/lib/dpkg/updates
+touch /var/lib/dpkg/status
 dpkg --force-unsafe-io --install "$@" >&2`
 
 // Install gives packages to dpkg on a lab node. The host's files stay as they are.
 func Install(ctx context.Context, node *lab.Node, debs ...string) error {
+	if err := node.OwnUsr(ctx); err != nil {
+		return err
+	}
 	_, err := node.Run(ctx, append([]string{"sh", "-ec", install, "sh"}, debs...)...)
 	return err
 }
