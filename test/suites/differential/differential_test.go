@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/apimachinery/pkg/util/version"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"keelson/test/harness/criproxy"
+	"keelson/test/harness/labtest"
 )
 
 const (
@@ -41,9 +41,7 @@ func TestKeelsonTreatsPodsAsStockDoes(t *testing.T) {
 	wanted, err := regexp.Compile(*only)
 	must(t, err)
 	stock, keelson := startLab(t)
-	server, err := stock.cluster.Client.Discovery().ServerVersion()
-	must(t, err)
-	minor := version.MustParseGeneric(server.GitVersion).Minor()
+	minor := labtest.Minor(t, stock.cluster)
 
 	run := func(i int) {
 		ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)

@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/version"
 
 	"keelson/test/harness/lab"
 	"keelson/test/harness/labtest"
@@ -27,9 +26,7 @@ func sharing(name string, policy v1.ResourceResizeRestartPolicy) *v1.Pod {
 }
 
 func (f *fixture) resizesPodLevel() bool {
-	server, err := f.Client.Discovery().ServerVersion()
-	f.Must(err)
-	return version.MustParseGeneric(server.GitVersion).Minor() >= 36
+	return labtest.Minor(f.T, f.Cluster) >= 36
 }
 
 func (f *fixture) askForMemory(pod *v1.Pod, amount string) {

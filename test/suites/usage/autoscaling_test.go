@@ -31,9 +31,9 @@ func TestMetricsServerFeedsTopAndTheAutoscaler(t *testing.T) {
 	f.On(node, fmt.Sprintf("mkdir -p /mnt/%[1]s && touch /mnt/%[1]s/on", f.NS))
 	f.Cleanup(func() {
 		// An APIService without a server keeps every namespace from being deleted.
-		f.kubectl("delete", "--ignore-not-found", "apiservice/v1beta1.metrics.k8s.io", "clusterrole/"+f.NS, "clusterrolebinding/"+f.NS)
+		f.Kubectl("delete", "--ignore-not-found", "apiservice/v1beta1.metrics.k8s.io", "clusterrole/"+f.NS, "clusterrolebinding/"+f.NS)
 		if t.Failed() {
-			t.Log(f.kubectl("describe", "hpa"), f.Logs("metrics-server", v1.PodLogOptions{TailLines: new(int64(40))}))
+			t.Log(f.Kubectl("describe", "hpa"), f.Logs("metrics-server", v1.PodLogOptions{TailLines: new(int64(40))}))
 		}
 	})
 	f.Must(cluster.Apply(f.Ctx, strings.NewReplacer("NAMESPACE", f.NS, "BUSYBOX", lab.Busybox).Replace(autoscaling)))

@@ -91,8 +91,8 @@ func (f fixture) startSteady(nodes ...*lab.Node) {
 	for _, node := range nodes {
 		f.On(node, "mkdir -p /mnt/"+f.NS)
 		f.Must(cluster.Apply(f.Ctx, fmt.Sprintf(claimManifest, f.NS, node.Name)))
-		f.Cleanup(func() { f.kubectl("delete", "pv", f.NS+"-"+node.Name, "--wait=false") })
-		f.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "--timeout=90s", "pvc/"+node.Name)
+		f.Cleanup(func() { f.Kubectl("delete", "pv", f.NS+"-"+node.Name, "--wait=false") })
+		f.Kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "--timeout=90s", "pvc/"+node.Name)
 		app := labtest.Shell("app", steadyScript)
 		app.Resources.Limits = v1.ResourceList{v1.ResourceCPU: resource.MustParse("100m"), v1.ResourceMemory: resource.MustParse("512Mi")}
 		app.ReadinessProbe = &v1.Probe{ProbeHandler: v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{Port: intstr.FromInt32(8080)}}, PeriodSeconds: 2, TimeoutSeconds: 30}
@@ -111,13 +111,6 @@ func (f fixture) startSteady(nodes ...*lab.Node) {
 		f.Must(err)
 		f.Must(labtest.Want(len(sent) == sentOver, "pod %s sent %d bytes, want %d", pod.Name, len(sent), sentOver))
 	}
-}
-
-func (f fixture) kubectl(args ...string) string {
-	f.Helper()
-	out, err := cluster.Kubectl(f.Ctx, append([]string{"--namespace", f.NS}, args...)...)
-	f.Must(err)
-	return out
 }
 
 func (f fixture) fetch(from *lab.Node, url string) ([]byte, error) {
