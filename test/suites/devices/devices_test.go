@@ -17,6 +17,7 @@ const (
 	deviceCheckpoint = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 	claimCheckpoint  = "/var/lib/kubelet/dra_manager_state"
 	listedClaim      = "claim gpu " + driverName
+	listedByAlpha    = "device app " + resourceName + " Dev-2"
 )
 
 func TestPodsKeepTheirDevicesAcrossRestarts(t *testing.T) {
@@ -24,6 +25,7 @@ func TestPodsKeepTheirDevicesAcrossRestarts(t *testing.T) {
 	claim, device := f.Start(f.claimPod("claim", f.createClaim())), f.startWithSecondDevice()
 	f.awaitGiven(claim, claimed)
 	f.awaitListed("device Dev-2", listedClaim)
+	f.awaitListedByAlpha(listedByAlpha)
 
 	f.StopAgent(f.node, syscall.SIGKILL)
 	f.Must(f.node.Start(f.Ctx, keelson()))
@@ -182,6 +184,7 @@ func TestStockAndKeelsonTakeOverEachOthersDevices(t *testing.T) {
 	f := begin(t)
 	claim, device := f.Start(f.claimPod("claim", f.createClaim())), f.startWithSecondDevice()
 	f.handOver(stock(), "device Dev-2", listedClaim)
+	f.awaitListedByAlpha(listedByAlpha)
 	f.assertRunning(device, claim)
 	second := f.Start(f.devicePod("second", 1))
 	f.awaitGiven(second, "Dev-1")

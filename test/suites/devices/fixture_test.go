@@ -17,6 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	rt "k8s.io/cri-api/pkg/apis/runtime/v1"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
+	alpha "k8s.io/kubelet/pkg/apis/podresources/v1alpha1"
 
 	"keelson/test/harness/lab"
 	"keelson/test/harness/labtest"
@@ -185,13 +186,13 @@ func (f fixture) stopSandbox(pod *v1.Pod) {
 }
 
 // ask repeats a check on the pod-resources API, with a new connection each time, until it passes.
-func (f fixture) ask(what string, check func(podresources.PodResourcesListerClient) error) {
+func (f fixture) ask(what string, check func(*grpc.ClientConn) error) {
 	f.Helper()
 	f.Eventually(what, func() error {
 		connection, err := grpc.NewClient("unix://"+f.node.Path("/var/lib/kubelet/pod-resources/kubelet.sock"), grpc.WithTransportCredentials(insecure.NewCredentials()))
 		f.Must(err)
 		defer func() { _ = connection.Close() }()
-		return check(podresources.NewPodResourcesListerClient(connection))
+		return check(connection)
 	})
 }
 
@@ -199,8 +200,8 @@ func (f fixture) ask(what string, check func(podresources.PodResourcesListerClie
 func (f fixture) awaitListed(want ...string) {
 	f.Helper()
 	slices.Sort(want)
-	f.ask("the pod-resources API to list the devices", func(client podresources.PodResourcesListerClient) error {
-		list, err := client.List(f.Ctx, &podresources.ListPodResourcesRequest{})
+	f.ask("the pod-resources API to list the devices", func(connection *grpc.ClientConn) error {
+		list, err := podresources.NewPodResourcesListerClient(connection).List(f.Ctx, &podresources.ListPodResourcesRequest{})
 		var got []string
 		for _, pod := range list.GetPodResources() {
 			if pod.Namespace != f.NS {
@@ -223,11 +224,31 @@ func (f fixture) awaitListed(want ...string) {
 	})
 }
 
+// awaitListedByAlpha waits until v1alpha1 of the API lists just these, each as "pod container resource devices".
+func (f fixture) awaitListedByAlpha(want ...string) {
+	f.Helper()
+	f.ask("v1alpha1 of the pod-resources API to list the devices", func(connection *grpc.ClientConn) error {
+		list, err := alpha.NewPodResourcesListerClient(connection).List(f.Ctx, &alpha.ListPodResourcesRequest{})
+		var got []string
+		for _, pod := range list.GetPodResources() {
+			if pod.Namespace != f.NS {
+				continue
+			}
+			for _, c := range pod.Containers {
+				for _, d := range c.Devices {
+					got = append(got, strings.Join(append([]string{pod.Name, c.Name, d.ResourceName}, d.DeviceIds...), " "))
+				}
+			}
+		}
+		return labtest.Want(err == nil && slices.Equal(got, want), "got %q (error: %v), want %q", got, err, want)
+	})
+}
+
 // awaitRegistered asks the agent itself, since the Node may still show what an earlier one knew.
 func (f fixture) awaitRegistered() {
 	f.Helper()
-	f.ask("the plugin to register", func(client podresources.PodResourcesListerClient) error {
-		reply, err := client.GetAllocatableResources(f.Ctx, &podresources.AllocatableResourcesRequest{})
+	f.ask("the plugin to register", func(connection *grpc.ClientConn) error {
+		reply, err := podresources.NewPodResourcesListerClient(connection).GetAllocatableResources(f.Ctx, &podresources.AllocatableResourcesRequest{})
 		return labtest.Want(len(reply.GetDevices()) == 2, "allocatable: %v (error: %v)", reply.GetDevices(), err)
 	})
 }
