@@ -4,8 +4,7 @@
 set -euo pipefail
 # shellcheck source=test/kind/tools.sh
 . "$(dirname "$0")/../tools.sh"
-version=${KUBERNETES_VERSION:-1.34.3}
-out=$cache/kind-node-$version
+out=$assembled
 root=$out/root
 [ ! -e "$out/complete" ] || exit 0
 
@@ -21,7 +20,9 @@ program() {
 if [ ! -d "$out/podman" ]; then
 	# It is unpacked and not installed, since its CNI configuration would show in every lab node's /etc.
 	rm -rf "$out/debs" && mkdir -p "$out/debs" && cd "$out/debs"
-	{ echo podman; apt-get install -s --no-install-recommends podman | awk '/^Inst/ { print $2 }'; } | sort -u | xargs apt-get download -qq
+	# netavark and aardvark-dns let one node find another by its name.
+	packages=(podman netavark aardvark-dns)
+	{ printf '%s\n' "${packages[@]}"; apt-get install -s --no-install-recommends "${packages[@]}" | awk '/^Inst/ { print $2 }'; } | sort -u | xargs apt-get download -qq
 	for deb in *.deb; do dpkg-deb -x "$deb" files; done
 	mv files "$out/podman" && cd / && rm -r "$out/debs"
 fi

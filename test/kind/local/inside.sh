@@ -1,9 +1,12 @@
 #!/bin/bash
-# Usage: inside.sh KIND FILES
+# Usage: inside.sh KIND FILES [RESULTS]
 # try.sh runs this on a lab node, whose namespaces, cgroups and disk go with the lab.
 set -euo pipefail
-kind=$1 files=$2 here=$(dirname "$0")
+kind=$1 files=$2 results=${3:-} here=$(dirname "$0")
 [ -e /etc/cni/net.d/10-lab.conflist ] || { echo "This is not a lab node: run try.sh" >&2; exit 2; }
+# shellcheck source=test/kind/specs.sh
+. "$here/../specs.sh"
+export KIND_EXPERIMENTAL_PROVIDER=podman
 
 begin() { step=$1 && echo "== $(date +%T) $step"; }
 show() { echo "--- $*" && timeout 60 "$@" 2>&1 | tail -n 40 | cut -c1-400; }
@@ -11,8 +14,9 @@ node=(podman exec kind-control-plane)
 kubectl=("${node[@]}" kubectl)
 explain() {
 	local status=$?
-	[ $status != 0 ] || return 0
 	set +e
+	[ -z "$results" ] || timeout 5m "$kind" export logs "$results/logs"
+	[ $status != 0 ] || return 0
 	[ ! -e /var/log/kind.log ] || show cat /var/log/kind.log
 	show podman ps --all
 	show podman logs kind-control-plane
@@ -46,13 +50,15 @@ log_driver = "k8s-file"
 cgroup_manager = "cgroupfs"
 events_logger = "file"
 image_copy_tmp_dir = "/tmp"
+helper_binaries_dir = ["/usr/lib/podman"]
 lock_type = "file"
 runtime = "runc"
 runtimes.runc = ["$(command -v runc)"]
 [network]
-network_backend = "cni"
-cni_plugin_dirs = ["/usr/lib/cni"]
+network_backend = "netavark"
 END
+# Otherwise podman's masquerade would apply to what one node sends to another's pods.
+echo 0 >/proc/sys/net/bridge/bridge-nf-call-iptables
 podman info --format '{{.Version.Version}} {{.Host.CgroupsVersion}} {{.Store.GraphDriverName}}'
 podman network create kind
 
@@ -65,6 +71,9 @@ sh "$here/../convert.sh" $root
 sed -i '/^KUBELET_EXTRA_ARGS=/s/$/ --pod-network=bridge --oom-score-adj=0 --max-open-files=20000/' $root/etc/default/kubelet
 echo 'oomScoreAdj: 0' >>$root/etc/keelson/proxy.yaml
 sed -i 's/restrict_oom_score_adj = false/restrict_oom_score_adj = true/' $root/etc/containerd/config.toml
+# The specs' images come from the lab's registry.
+cp -r /etc/containerd/certs.d $root/etc/containerd/
+printf '[plugins."io.containerd.grpc.v1.cri".registry]\nconfig_path = "/etc/containerd/certs.d"\n' >>$root/etc/containerd/config.toml
 install -m 755 "$here/entrypoint" $root/entrypoint
 cat >$root/etc/systemd/system/kubelet.service.d/12-images.conf <<'END'
 [Unit]
@@ -77,13 +86,18 @@ tar -c -C $root . | podman import --quiet --change 'ENTRYPOINT=["/entrypoint"]' 
 	--change ENV=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin - localhost/keelson-node:local
 
 begin "kind create cluster"
-# One node, since nothing here resolves one container's name for another.
-grep -v 'role: worker' "$here/../cluster.yaml" |
-	KIND_EXPERIMENTAL_PROVIDER=podman timeout 15m "$kind" create cluster --config - --image localhost/keelson-node:local --retain 2>&1 |
+timeout 20m "$kind" create cluster --config "$here/../cluster.yaml" --image localhost/keelson-node:local --retain 2>&1 |
 	tee /var/log/kind.log | sed -nu 1,20p
 
-begin "waiting for the node, and for CoreDNS, which reaches the API server through a Service"
+begin "waiting for the nodes, and for CoreDNS, which reaches the API server through a Service"
 "${kubectl[@]}" wait --for=condition=Ready --timeout=5m nodes --all
 "${kubectl[@]}" rollout status --namespace=kube-system --timeout=5m deployment/coredns
 "${kubectl[@]}" get nodes,pods --all-namespaces -o wide
-echo "PASSED: kind made a cluster on $("${node[@]}" kubelet --version)"
+require_keelson "${kubectl[@]}"
+echo "PASSED: kind made a cluster of three nodes on $("${node[@]}" kubelet --version)"
+[ -n "$results" ] || exit 0
+
+begin "upstream's specs"
+"$kind" get kubeconfig >/tmp/kubeconfig
+cd /tmp
+ginkgo "${ginkgo_flags[@]}" "$(command -v e2e.test)" -- "${e2e_flags[@]}" --kubeconfig=/tmp/kubeconfig --report-dir="$results"
