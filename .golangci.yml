@@ -70,7 +70,7 @@ linters:
         pure:
           list-mode: lax
           files:
-            - "${base-path}/{agent/pod/plan,agent/pod/status,agent/admission}/*.go"
+            - "${base-path}/{agent/pod/plan,agent/pod/status,agent/admission,network/pod/policy/compiler}/*.go"
             - "!$test"
           deny:
             - {pkg: context, desc: a pure package calls nothing that waits}

@@ -86,7 +86,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 	b.servePlugins(devices, claims, volumes.CSI(), resources)
 
 	// The pods.
-	static := b.staticPods()
+	static, policies := b.staticPods(), b.networkPolicy()
 	podMetrics, podsAPI := pod.NewMetrics(b.metrics), b.podsAPI()
 	pods := b.podLoop(resources, static, func(r runtimeParts) pod.Dependencies {
 		settings.RuntimeName, settings.Admission.SupplementalGroupsPolicy = r.name, r.features.GetSupplementalGroupsPolicy()
@@ -96,7 +96,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 			Cgroups: r.cgroups, Volumes: volumes, Images: puller, PullMeter: r.pullMeter, UserNamespaces: userNamespaces,
 			Resources: resources, Claims: podClaims(claims), DeviceHealth: deviceHealth(devices, claims), SocketHook: b.socketHook(),
 			Probes: prober, Logs: rotator, Events: b.events, Metrics: podMetrics, Tracer: tracer, Observer: podsAPI.Update,
-			PluginAbsent: devices.PluginAbsent, Endpoints: b.proxy,
+			PluginAbsent: devices.PluginAbsent, Endpoints: b.proxy, NetworkPolicy: policies,
 		}
 	})
 	b.watchAPIPods()
@@ -107,7 +107,7 @@ func New(cfg *config.Config, proxy Proxy, failures *writes.Failures) (*Agent, er
 	if err != nil {
 		return nil, err
 	}
-	if err := b.serve(pods.healthy, usage, prober, b.diagnosis(evictor, failures)); err != nil {
+	if err := b.serve(pods.healthy, usage, prober, b.diagnosis(evictor, policies, failures)); err != nil {
 		return nil, err
 	}
 	if err := b.gracefulShutdown(); err != nil {

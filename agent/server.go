@@ -40,10 +40,10 @@ func (b *builder) stats(v *volumes.Volumes) *stats.Stats {
 }
 
 // diagnosis returns the handler of `keelson why`, which it also serves on the node's own socket.
-func (b *builder) diagnosis(evictor *eviction.Evictor, failures *writes.Failures) http.Handler {
+func (b *builder) diagnosis(evictor *eviction.Evictor, policies diagnose.NetworkPolicy, failures *writes.Failures) http.Handler {
 	handler := diagnose.Sources{
 		Diagnostics: b.pool.Diagnostics, Node: b.node.Current, Signals: evictor.Explain, Failures: failures,
-		Reach: b.reachAPI, Secrets: b.objects.SecretValues, Proxy: b.proxy,
+		Reach: b.reachAPI, Secrets: b.objects.SecretValues, Proxy: b.proxy, NetworkPolicy: policies,
 		CheckNetwork: func(ctx context.Context, sandbox string) error { return cni.Check(ctx, b.runtime, sandbox) },
 		PodNetwork: diagnose.PodNetwork{Namespace: func(ctx context.Context, sandbox string) (string, error) {
 			return cri.NetworkNamespace(ctx, b.runtime, sandbox)

@@ -7,6 +7,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+	"k8s.io/utils/ptr"
 
 	"keelson/internal/gates"
 	"keelson/internal/version"
@@ -55,10 +56,17 @@ type Config struct {
 	ProxyConfig, ProxyMode string
 	// PodNetwork is BridgeNetwork, or empty if an add-on configures CNI.
 	PodNetwork string
+	// NetworkPolicy is --network-policy, or nil if that was not given.
+	NetworkPolicy *bool
 	// OfflineRestart keeps pods and what they need on disk, for a boot with no API server.
 	OfflineRestart bool
 	// DevicePluginTimeout, if positive, ends the wait of pods for a device plugin.
 	DevicePluginTimeout metav1.Duration
 	// EndpointRemovalTimeout bounds the time for which a terminating pod's signal waits for its removal from Services.
 	EndpointRemovalTimeout metav1.Duration
+}
+
+// EnforcesNetworkPolicy is true by default with the built-in network, unless there is no API server to have policies.
+func (c *Config) EnforcesNetworkPolicy() bool {
+	return ptr.Deref(c.NetworkPolicy, c.PodNetwork == BridgeNetwork && c.Kubeconfig != "")
 }

@@ -39,6 +39,7 @@ func (l *loader) ownFlags(c *Config) []flag {
 		option("device-plugin-timeout", "fail the pods that wait for a device plugin once it has been away this long; 0 lets them wait", duration(&c.DevicePluginTimeout)),
 		option("endpoint-removal-timeout", "hold a terminating pod's stop signal for up to this long, until Services have let it go; 0 sends it at once", duration(&c.EndpointRemovalTimeout)),
 		option("kubernetes-release", version.PinUsage, value{kind: "release", set: l.version.SetPin}),
+		option("network-policy", "enforce NetworkPolicies; the default is true with --pod-network=bridge", optionalToggle(&c.NetworkPolicy)),
 		option("offline-restart", "keep pods and what they need, Secrets too, on disk, to start them after a reboot with no API server", toggle(&c.OfflineRestart)),
 		option("pod-network", `"bridge" to give pods a network with no add-on`, text(&c.PodNetwork)),
 		option("proxy-config", "also run the proxy half, on this KubeProxyConfiguration", text(&c.ProxyConfig)),

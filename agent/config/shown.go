@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"strconv"
 	"strings"
 
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
@@ -42,5 +43,6 @@ func (l *loader) shownFlags(c *Config) map[string]string {
 			shown[f.name] = "CLASSIFIED"
 		}
 	}
+	shown["network-policy"] = strconv.FormatBool(c.EnforcesNetworkPolicy())
 	return shown
 }

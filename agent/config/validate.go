@@ -62,6 +62,7 @@ func (v *validator) identity(c *Config) {
 	}
 	v.require(c.PodNetwork == "" || c.PodNetwork == BridgeNetwork, "--pod-network", "got %q, want %s or nothing", c.PodNetwork, BridgeNetwork)
 	v.require(c.PodNetwork == "" || c.Kubeconfig != "" || c.PodCIDR != "", "--pod-network", "without --kubeconfig, it needs podCIDR")
+	v.require(!c.EnforcesNetworkPolicy() || c.Kubeconfig != "", "--network-policy", "it needs --kubeconfig, to read policies")
 	ips := c.NodeIPs
 	v.require(len(ips) < 2 || len(ips) == 2 && ips[0].Is4() != ips[1].Is4(), "--node-ip", "want one address, or one of each family")
 	for _, ip := range ips {

@@ -51,6 +51,15 @@ func text[T ~string](field *T) value {
 
 func toggle(field *bool) value { return scalar(boolKind, field, strconv.ParseBool) }
 
+// optionalToggle leaves its field nil unless the flag is given.
+func optionalToggle(field **bool) value {
+	return value{kind: boolKind, set: func(text string) error {
+		on, err := strconv.ParseBool(text)
+		*field = &on
+		return err
+	}}
+}
+
 func duration(field *metav1.Duration) value {
 	return scalar("duration", &field.Duration, time.ParseDuration)
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"keelson/agent/pod"
+	"keelson/agent/pod/actions"
 	"keelson/agent/pod/plan"
 	"keelson/internal/diagnosis"
 	"keelson/internal/steps"
@@ -54,6 +55,9 @@ func (c *podChain) attemptProblem(a pod.Attempt) *diagnosis.Problem {
 	}
 	if waited >= routineDuration {
 		problem.Remedy = cmp.Or(failureRemedy(a.Action.Kind, problem.Cause), slownessRemedy(a.Action.Kind))
+	}
+	if cause, found := strings.CutPrefix(a.Doing(), actions.PolicyStep+": "); found {
+		problem.Cause, problem.Remedy = policyRemedy(cause)
 	}
 	if left := a.Action.Deadline.Sub(c.now); left > 0 && a.Action.Kind == plan.Stop {
 		problem.Cause = fmt.Sprintf("it was sent SIGTERM and still runs; it is killed in %s", diagnosis.FormatDuration(left))

@@ -32,7 +32,7 @@ const (
 	checkTimeout = 3 * time.Second
 )
 
-// Sources are where the facts come from. None may wait for the API server, except Reach and Secrets.
+// Sources are where the facts come from. None may wait for the API server, except Reach, Secrets and NetworkPolicy.
 type Sources struct {
 	Diagnostics func() []pod.Diagnostics
 	Node        func() *v1.Node
@@ -48,6 +48,8 @@ type Sources struct {
 	CheckNetwork func(ctx context.Context, sandboxID string) error
 	// Proxy is nil on a node whose Services are left to another program.
 	Proxy Proxy
+	// NetworkPolicy is nil on a node where Keelson enforces none.
+	NetworkPolicy NetworkPolicy
 	// PodNetwork is used to connect to a Service from a pod's network namespace.
 	PodNetwork PodNetwork
 }
@@ -58,6 +60,8 @@ func (s Sources) Handler() http.Handler {
 	for pattern, answer := range map[string]func(*http.Request) ([]diagnosis.Report, error){
 		"node": s.node, "pods": s.pods, "pods/{namespace}": s.pods, "pods/{namespace}/{name}": s.pod,
 		"services/{namespace}": s.services, "services/{namespace}/{name}": s.service,
+		"pods/{namespace}/{name}/to/{peerNamespace}/{peer}/{protocol}/{port}": s.connection,
+		"pods/{namespace}/{name}/to-address/{address}/{protocol}/{port}":      s.connection,
 	} {
 		mux.HandleFunc("GET /why/"+pattern, func(w http.ResponseWriter, r *http.Request) {
 			reports, err := answer(r)
@@ -81,6 +85,9 @@ func (s Sources) node(r *http.Request) ([]diagnosis.Report, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), checkTimeout)
 	defer cancel()
 	report := explainNode(s.Node(), s.Signals(ctx), s.Reach(r.Context()), time.Now())
+	if s.NetworkPolicy != nil {
+		report = withPolicyProblem(report, s.NetworkPolicy.Problem())
+	}
 	return []diagnosis.Report{withFailingWrites(report, s.Failures.List(), time.Now())}, nil
 }
 

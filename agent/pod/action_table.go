@@ -32,9 +32,9 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 		plan.Mount:           &actions.Mount{SyncVolumes: d.Volumes.Sync, Events: events, Reject: reject},
 		plan.AllocateDevices: &actions.AllocateDevices{Resources: d.Resources, Claims: d.Claims, Events: events, Reject: reject},
 		plan.Pull:            &actions.Pull{Images: d.Images, Sandbox: sandbox, Node: d.Node, Events: events, Meter: d.PullMeter},
-		plan.RunSandbox:      &actions.RunSandbox{Runtime: runtime, Sandbox: sandbox, Node: d.Node, Cgroups: d.Cgroups, Events: events, Metrics: metrics},
+		plan.RunSandbox:      &actions.RunSandbox{Runtime: runtime, Sandbox: sandbox, Node: d.Node, Cgroups: d.Cgroups, Policy: d.NetworkPolicy, Events: events, Metrics: metrics},
 		plan.Start: &actions.Start{
-			Runtime: runtime, Config: container, SocketHook: exempt, BeforeStart: d.Resources.Started,
+			Runtime: runtime, Config: container, SocketHook: exempt, Policy: d.NetworkPolicy, BeforeStart: d.Resources.Started,
 			Events: events, Metrics: metrics, LogLinksDir: d.LogLinksDir, Release: d.Gates.Current, RuntimeChanged: runtimeChanged,
 		},
 		plan.ExemptFromSocketHook: exempt,
@@ -42,7 +42,7 @@ func newActions(d *Dependencies, allocator *allocation.Allocator, runtimeChanged
 		plan.PreStop:              &actions.PreStop{Runtime: runtime, Events: events, Release: d.Gates.Current},
 		plan.LeaveEndpoints:       &actions.LeaveEndpoints{Endpoints: d.Endpoints, Settle: d.EndpointTimeout / 2},
 		plan.Stop:                 &actions.Stop{Runtime: runtime, Events: events},
-		plan.StopSandbox:          &actions.StopSandbox{Runtime: runtime, Events: events},
+		plan.StopSandbox:          &actions.StopSandbox{Runtime: runtime, Policy: d.NetworkPolicy, Events: events},
 		plan.RemoveContainer:      removeContainer,
 		plan.RemoveSandbox:        removeSandbox,
 		plan.Release: &actions.Release{

@@ -15,6 +15,7 @@ import (
 	"keelson/cri/spec"
 	"keelson/internal/gates"
 	"keelson/network/pod/dns"
+	"keelson/network/pod/policy"
 	"keelson/probes"
 )
 
@@ -39,11 +40,12 @@ type Dependencies struct {
 	// PluginAbsent returns, without I/O, why a pod's device plugin cannot serve it, or nothing.
 	PluginAbsent func(*v1.Pod) (reason, message string)
 	// These are nil on a node that has none.
-	Claims     Claims
-	PullMeter  actions.PullMeter
-	Tracer     Tracer
-	SocketHook actions.SocketHook
-	Endpoints  actions.Endpoints
+	Claims        Claims
+	PullMeter     actions.PullMeter
+	Tracer        Tracer
+	SocketHook    actions.SocketHook
+	NetworkPolicy NetworkPolicy
+	Endpoints     actions.Endpoints
 	// Observer, if set, is given each pod after each sync, and nil once no source has it. It must not block.
 	Observer func(types.UID, *v1.Pod)
 }
@@ -156,6 +158,13 @@ type Claims interface {
 	// Holds reports, without I/O, whether Unprepare has anything left to do.
 	Holds(uid types.UID) bool
 	Pods() []types.UID
+}
+
+// NetworkPolicy enforces network policies.
+type NetworkPolicy interface {
+	actions.NetworkPolicy
+	// SetPod takes a nil pod for one that needs no more rules. It must not block.
+	SetPod(uid types.UID, pod *v1.Pod, sandbox policy.Sandbox)
 }
 
 // Probes checks running containers.

@@ -37,6 +37,8 @@ type Pool struct {
 	// listed. ready is closed after that, once every leftover has a worker.
 	synced wake.Signal
 	ready  chan struct{}
+	// sourcesRead opens like synced, but also if the pods come from the offline store.
+	sourcesRead *wake.Latch
 	// listed is sent after each list of the runtime.
 	listed  wake.Signal
 	running sync.WaitGroup
@@ -58,7 +60,7 @@ type Pool struct {
 // NewPool returns a pool that knows no pod yet. It takes changes from its sources, and answers lookups, before it runs.
 func NewPool() *Pool {
 	return &Pool{
-		synced: wake.New(), listed: wake.New(), ready: make(chan struct{}),
+		synced: wake.New(), listed: wake.New(), ready: make(chan struct{}), sourcesRead: wake.NewLatch(),
 		workers: map[types.UID]*worker{},
 		api:     map[types.UID]*v1.Pod{},
 		mirrors: map[types.NamespacedName]*v1.Pod{},
@@ -101,6 +103,9 @@ func (p *Pool) change(edit func()) {
 	p.syncMirrorPods()
 	if p.apiSynced && p.static != nil {
 		p.synced.Send()
+	}
+	if (p.apiSynced || p.apiRestored) && p.static != nil {
+		p.sourcesRead.Open()
 	}
 }
 

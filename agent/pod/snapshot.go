@@ -18,6 +18,8 @@ type snapshot struct {
 	runtime                  cri.Pod
 	sandboxID                string
 	admitted, released, gone bool
+	// synced is false in the snapshot that precedes the first sync.
+	synced bool
 	// superseded is closed when there is a newer snapshot.
 	superseded chan struct{}
 
@@ -32,7 +34,7 @@ type snapshot struct {
 func (w *worker) takeSnapshot(pod *v1.Pod) {
 	s := &w.state
 	next := snapshot{
-		pod: pod, runtime: s.Runtime, admitted: s.Admitted, released: s.Released,
+		pod: pod, runtime: s.Runtime, admitted: s.Admitted, released: s.Released, synced: true,
 		admittedAt: w.admittedAt, terminating: s.Termination() != nil, containers: containerDiagnostics(s),
 		attempts: slices.AppendSeq(slices.Clip(w.dispatcher.history), maps.Values(w.dispatcher.running)),
 		failures: slices.Collect(maps.Values(s.Failures)),

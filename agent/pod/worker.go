@@ -47,6 +47,8 @@ type worker struct {
 	publisher *publisher.Publisher
 	uid       types.UID
 	static    bool
+	// orphan is true of a pod that is known only from what it left on the node.
+	orphan    bool
 	dir       poddir.Dir
 	firstSeen time.Time
 	log       *slog.Logger
@@ -89,7 +91,7 @@ func (p *Pool) addWorker(pod *v1.Pod, static, running bool) *worker {
 	dir := poddir.New(deps.Spec.RootDir, pod.UID)
 	w := &worker{
 		deps: deps, allocator: p.allocator, publisher: publisher.New(deps.Cluster.Pods(pod.Namespace)),
-		uid: pod.UID, static: static, dir: dir, firstSeen: time.Now(), log: log, wake: wake.New(),
+		uid: pod.UID, static: static, orphan: len(pod.Spec.Containers) == 0, dir: dir, firstSeen: time.Now(), log: log, wake: wake.New(),
 		state:   plan.State{Last: pod.Status, MaxBackOff: deps.MaxRestartBackOff, Memory: plan.NewMemory()},
 		monitor: containerMonitor{deps: deps, log: log, watched: map[string]context.CancelFunc{}},
 		events:  stateEvents{recorder: events, log: log, reportedBackOff: map[string]string{}},
@@ -185,6 +187,7 @@ func (w *worker) sync(ctx context.Context) time.Time {
 
 	// Act.
 	w.restoreFiles(current)
+	w.reportNetwork()
 	w.dispatcher.dispatch(s, next.Actions, actions.Request{Pod: current, Static: w.static, Dir: w.dir, Log: w.log, AgentCtx: ctx})
 	checkpointAt := w.stops.save(s)
 

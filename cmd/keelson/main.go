@@ -25,7 +25,7 @@ const usage = `Usage:
   keelson pods               list the pods, each with the step that blocks it
   keelson completion SHELL   print a completion script for bash, zsh or fish
   keelson services [flags]   print the Services as the proxy half sees them
-  keelson cleanup [flags]    remove the proxy half's rules
+  keelson cleanup [flags]    remove the rules of Services and network policies
   keelson doctor [flags]     check whether this node can switch to Keelson
   keelson install [flags]    switch it over, with its pods running
   keelson uninstall [flags]  give it back to stock

@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -44,6 +45,8 @@ type CacheOptions[T Object] struct {
 	VersionsOnly bool
 	// OnError is called for each failed list or watch request. The request is retried.
 	OnError func(error)
+	// OnCurrent is called with true once a watch delivers changes as they happen, and with false when that watch ends.
+	OnCurrent func(bool)
 	// OfflineStore, if set, gets a copy of each object, and supplies the first list while the node is offline.
 	OfflineStore OfflineStore
 }
@@ -83,6 +86,7 @@ func NewCache[T Object, L runtime.Object](source Source[L], options CacheOptions
 		}
 		return err
 	}
+	var justListed atomic.Bool
 	c.source = &cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
 			// Always list at the newest version. With version 0, a lagging server may omit objects, which would look
@@ -90,10 +94,14 @@ func NewCache[T Object, L runtime.Object](source Source[L], options CacheOptions
 			// restarted refuses to watch from it.
 			o.ResourceVersion = ""
 			list, err := source.List(ctx, selected(o))
+			justListed.Store(err == nil)
 			return list, reported(ctx, err)
 		},
 		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
 			w, err := source.Watch(ctx, selected(o))
+			if followsList := justListed.Swap(false); err == nil && options.OnCurrent != nil {
+				w = newReportingWatch(w, followsList, options.OnCurrent)
+			}
 			return w, reported(ctx, err)
 		},
 	}

@@ -19,6 +19,7 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -66,6 +67,7 @@ func groups() map[schema.GroupVersion]func(*runtime.Scheme) error {
 		authorizationv1.SchemeGroupVersion:  authorizationv1.AddToScheme,
 		coordinationv1.SchemeGroupVersion:   coordinationv1.AddToScheme,
 		discoveryv1.SchemeGroupVersion:      discoveryv1.AddToScheme,
+		networkingv1.SchemeGroupVersion:     addNetworkPolicies,
 		nodev1.SchemeGroupVersion:           nodev1.AddToScheme,
 		certificatesv1.SchemeGroupVersion:   certificatesv1.AddToScheme,
 		certificatesVersion("v1beta1"):      addEarlyCertificates("v1beta1"),

@@ -10,6 +10,7 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -83,6 +84,21 @@ func (c *Client) Leases(namespace string) *gentype.ClientWithList[*coordinationv
 
 func (c *Client) EndpointSlices(namespace string) *gentype.ClientWithList[*discoveryv1.EndpointSlice, *discoveryv1.EndpointSliceList] {
 	return resource[discoveryv1.EndpointSlice, discoveryv1.EndpointSliceList](c, discoveryv1.SchemeGroupVersion, "endpointslices", namespace)
+}
+
+func (c *Client) Namespaces() *gentype.ClientWithList[*v1.Namespace, *v1.NamespaceList] {
+	return resource[v1.Namespace, v1.NamespaceList](c, v1.SchemeGroupVersion, "namespaces", "")
+}
+
+func (c *Client) NetworkPolicies() *gentype.ClientWithList[*networkingv1.NetworkPolicy, *networkingv1.NetworkPolicyList] {
+	return resource[networkingv1.NetworkPolicy, networkingv1.NetworkPolicyList](c, networkingv1.SchemeGroupVersion, "networkpolicies", "")
+}
+
+// addNetworkPolicies registers only these types of their group, so that the code of the others is not linked.
+func addNetworkPolicies(scheme *runtime.Scheme) error {
+	scheme.AddKnownTypes(networkingv1.SchemeGroupVersion, &networkingv1.NetworkPolicy{}, &networkingv1.NetworkPolicyList{})
+	metav1.AddToGroupVersion(scheme, networkingv1.SchemeGroupVersion)
+	return nil
 }
 
 func (c *Client) RuntimeClasses() *gentype.ClientWithList[*nodev1.RuntimeClass, *nodev1.RuntimeClassList] {

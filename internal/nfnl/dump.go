@@ -66,7 +66,7 @@ func (t Table) Sets(ctx context.Context) ([]string, error) {
 	return t.names(ctx, unix.NFT_MSG_GETSET, unix.NFTA_SET_NAME)
 }
 
-// Packets reads the counter of a chain's first rule.
+// Packets reads the first counter in a chain.
 func (t Table) Packets(ctx context.Context, chain string) (uint64, error) {
 	var count Attributes
 	err := t.dump(ctx, unix.NFT_MSG_GETRULE, Attributes{}.Text(unix.NFTA_RULE_CHAIN, chain), func(rule Attributes) bool {
@@ -75,7 +75,7 @@ func (t Table) Packets(ctx context.Context, chain string) (uint64, error) {
 				count = data.Find(unix.NFTA_COUNTER_PACKETS)
 			}
 		}
-		return false
+		return count == nil
 	})
 	if err == nil && len(count) != 8 {
 		err = fmt.Errorf("nftables table %s: chain %s has no counter", t.Name, chain)

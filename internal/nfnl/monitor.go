@@ -2,6 +2,7 @@ package nfnl
 
 import (
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -12,6 +13,8 @@ type Monitor struct {
 	conn  Conn
 	// changed is set while the messages of a transaction that changed the table are being read.
 	changed bool
+	// waitable is a copy of the socket that Go's poller knows, or nil.
+	waitable *os.File
 }
 
 // Monitor starts to listen. The caller closes the result.
@@ -31,7 +34,28 @@ func (t Table) Monitor() (*Monitor, error) {
 }
 
 // Close stops listening.
-func (m *Monitor) Close() { m.conn.Close() }
+func (m *Monitor) Close() {
+	if m.waitable != nil {
+		_ = m.waitable.Close()
+	}
+	m.conn.Close()
+}
+
+// Notify has a goroutine call back after each transaction on any table, until the Monitor is closed.
+func (m *Monitor) Notify(transaction func()) error {
+	fd, err := unix.FcntlInt(m.conn.socket.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	m.waitable = os.NewFile(uintptr(fd), "netlink")
+	raw, err := m.waitable.SyscallConn()
+	if err != nil {
+		return err
+	}
+	// Read calls the function once, and again whenever more has arrived. It returns when the file is closed.
+	go func() { _ = raw.Read(func(uintptr) bool { transaction(); return false }) }()
+	return nil
+}
 
 // Transactions returns how many have changed the table since the last call. After an error, some may have been missed.
 func (m *Monitor) Transactions() (count int, err error) {

@@ -32,14 +32,19 @@ type Set struct {
 	Verdicts   bool
 	// Dynamic sets are filled by rules, with elements that expire.
 	Dynamic bool
+	// In a set of Intervals, each element begins a range of keys, unless it ends one.
+	Intervals bool
 }
 
 // An Element belongs to a set. Key and Value are bytes, each field padded to four.
 type Element struct {
 	Set, Key, Value string
-	// Chain is the target of a verdict map's element.
+	// Chain is the target of a verdict map's element, which is a goto unless Jumps is set.
 	Chain   string
+	Jumps   bool
 	Comment string
+	// EndsInterval marks the first key after a range.
+	EndsInterval bool
 }
 
 // A Field is one part of a key or a value. Only its size matters to the kernel.

@@ -98,6 +98,8 @@ func (t *Transaction) AddSet(s Set) {
 		// A size given here would have the kernel allocate for all of it at once.
 		// Without one, it sets a limit of 65,535 when a rule first uses the set.
 		attributes = attributes.Number(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL)
+	case s.Intervals:
+		attributes = attributes.Number(unix.NFTA_SET_FLAGS, unix.NFT_SET_INTERVAL)
 	}
 	t.add("add set "+s.Name, unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, attributes)
 }
@@ -121,10 +123,16 @@ func (l Elements) Add(e Element) {
 	encoded := make(Attributes, 0, 128).Nested(unix.NFTA_SET_ELEM_KEY, value(e.Key))
 	if e.Chain != "" {
 		code := int32(unix.NFT_GOTO)
+		if e.Jumps {
+			code = unix.NFT_JUMP
+		}
 		verdict := Attributes{}.Number(unix.NFTA_VERDICT_CODE, uint32(code)).Text(unix.NFTA_VERDICT_CHAIN, e.Chain)
 		encoded = encoded.Nested(unix.NFTA_SET_ELEM_DATA, Attributes{}.Nested(unix.NFTA_DATA_VERDICT, verdict))
 	} else if e.Value != "" {
 		encoded = encoded.Nested(unix.NFTA_SET_ELEM_DATA, value(e.Value))
+	}
+	if e.EndsInterval {
+		encoded = encoded.Number(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
 	}
 	if e.Comment != "" {
 		encoded = encoded.Bytes(unix.NFTA_SET_ELEM_USERDATA, appendUserData(nil, 0, append([]byte(e.Comment), 0)))

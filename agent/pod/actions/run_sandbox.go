@@ -19,6 +19,7 @@ type RunSandbox struct {
 	Sandbox *SandboxConfig
 	Node    interface{ NetworkError() error }
 	Cgroups interface{ Lost(*v1.Pod) bool }
+	Policy  NetworkPolicy
 	Events  Events
 	Metrics *Metrics
 }
@@ -30,6 +31,9 @@ func (a *RunSandbox) Run(ctx context.Context, r Request) (Update, error) {
 	if err := a.Node.NetworkError(); err != nil && !r.Pod.Spec.HostNetwork {
 		a.Events.Warning(r.Pod, "", "NetworkNotReady", "network is not ready: %v", err)
 		return nil, fmt.Errorf("network is not ready: %w", err)
+	}
+	if err := r.policyStep(ctx, a.Policy, func(ctx context.Context) error { return a.Policy.AwaitRules(ctx, r.Pod.UID) }); err != nil {
+		return nil, err
 	}
 	if a.Cgroups.Lost(r.Pod) {
 		return func(m *plan.Memory) { m.Cgroup = nil }, errors.New("the pod's cgroup has been removed")

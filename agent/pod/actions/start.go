@@ -25,6 +25,7 @@ type Start struct {
 	Runtime     Runtime
 	Config      *ContainerConfig
 	SocketHook  *ExemptFromSocketHook
+	Policy      NetworkPolicy
 	BeforeStart func(ctx context.Context, pod *v1.Pod, c *v1.Container, id string)
 	Events      Events
 	Metrics     *Metrics
@@ -59,6 +60,11 @@ func (a *Start) Run(ctx context.Context, r Request) (Update, error) {
 	if r.State.SocketHookOptOut {
 		if err := a.SocketHook.exempt(ctx, r.State.Sandbox().ID); err != nil {
 			return update, a.fail(r, socketHookFailure, cmp.Or(ctx.Err(), err))
+		}
+	}
+	if sandbox := r.State.Sandbox(); sandbox != nil && !r.State.Used(sandbox) {
+		if err := r.policyStep(ctx, a.Policy, func(ctx context.Context) error { return a.Policy.Open(ctx, r.Pod.UID, sandbox.ID) }); err != nil {
+			return update, a.fail(r, "FailedNetworkPolicy", err)
 		}
 	}
 	var err error

@@ -12,10 +12,15 @@ import (
 // StopSandbox stops a sandbox and tears down its network.
 type StopSandbox struct {
 	Runtime Runtime
+	Policy  NetworkPolicy
 	Events  Events
 }
 
 func (a *StopSandbox) Run(_ context.Context, r Request) (Update, error) {
+	// The plan's context would not do: the sandbox is stopped even if that ends.
+	if a.Policy != nil && !r.Pod.Spec.HostNetwork {
+		a.Policy.Close(r.AgentCtx, r.Pod.UID, r.ID)
+	}
 	call, cancel := r.uninterruptible(a.Runtime.CallTimeout)
 	defer cancel()
 	if _, err := a.Runtime.StopPodSandbox(call, &rt.StopPodSandboxRequest{PodSandboxId: r.ID}); cri.IgnoreNotFound(err) != nil {

@@ -28,6 +28,13 @@ func (s *State) Sandbox() *cri.Sandbox {
 	return newest
 }
 
+// Used reports whether a container has been started in a sandbox, as far as the runtime still shows.
+func (s *State) Used(sandbox *cri.Sandbox) bool {
+	return slices.ContainsFunc(s.Runtime.Containers, func(c *cri.Container) bool {
+		return c.SandboxID == sandbox.ID && c.State != rt.ContainerState_CONTAINER_CREATED
+	})
+}
+
 // Instances returns the instances of a container, newest first. One counts once its start has ended, postStart
 // hook included. The newest may be one that the runtime has lost, rebuilt from the last status.
 func (s *State) Instances(name string) []*cri.Container {

@@ -4,6 +4,7 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -13,6 +14,7 @@ import (
 	"keelson/cmd/keelson/internal/process"
 	"keelson/cmd/keelson/internal/subcommand"
 	"keelson/internal/writes"
+	"keelson/network/pod/policy"
 	"keelson/network/proxy"
 	"keelson/network/proxy/config"
 	"keelson/systemd"
@@ -57,9 +59,9 @@ func Main(ctx context.Context, args []string, out io.Writer) error {
 
 // Cleanup runs `keelson cleanup`.
 func Cleanup(ctx context.Context, args []string, out io.Writer) error {
-	const summary = "Remove the proxy half's rules, in every mode. Stop the proxy half first, or it puts them back."
+	const summary = "Remove the proxy half's rules, in every mode, and those of network policies. Stop Keelson first, or it puts them back."
 	if done, err := subcommand.Parse(subcommand.NewFlagSet("cleanup"), summary, args, out); done {
 		return err
 	}
-	return proxy.RemoveRules(ctx)
+	return errors.Join(proxy.RemoveRules(ctx), policy.Remove(ctx))
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"keelson/internal/atomicfile"
+	"keelson/network/pod/policy"
 	"keelson/network/proxy"
 )
 
@@ -30,6 +31,8 @@ type host struct {
 	proc, dropIn string
 	systemctl    func(ctx context.Context, args ...string) (string, error)
 	removeRules  func(context.Context) error
+	// removePolicies removes the table of network policies, which would keep stock's new pods closed.
+	removePolicies func(context.Context) error
 	// minHealthy is how long an agent must stay healthy for its start to count as a success.
 	minHealthy time.Duration
 }
@@ -38,7 +41,7 @@ func realHost() (host, error) {
 	program, err := os.Executable()
 	return host{
 		program: program, backup: "/var/lib/keelson/keelson", proxyFile: "/etc/keelson/kube-proxy.yaml", proc: "/proc", dropIn: dropInFile,
-		systemctl: systemctl, removeRules: proxy.RemoveRules, minHealthy: 5 * time.Second,
+		systemctl: systemctl, removeRules: proxy.RemoveRules, removePolicies: policy.Remove, minHealthy: 5 * time.Second,
 	}, err
 }
 

@@ -21,6 +21,8 @@ type fakeSystemd struct {
 	// crashing makes Keelson end at once, and onRestart is called after each start.
 	crashing  bool
 	onRestart func()
+	// policiesRemovedAt is the start that was running when the table of network policies was removed.
+	policiesRemovedAt int
 }
 
 func newFakeSystemd(t *testing.T) *fakeSystemd {
@@ -30,6 +32,10 @@ func newFakeSystemd(t *testing.T) *fakeSystemd {
 	must(t, os.Chmod(dir+"/kubelet", 0o700))
 	f := &fakeSystemd{t: t, unit: "[Service]\nExecStart=" + dir + "/kubelet --healthz-port=0\n", onRestart: func() {}}
 	f.host = host{program: "/usr/bin/keelson", proc: dir + "/proc", dropIn: dir + "/unit.d/zz-keelson.conf", proxyFile: dir + "/proxy.yaml", backup: dir + "/spare", systemctl: f.call, minHealthy: time.Second}
+	f.removePolicies = func(context.Context) error {
+		f.policiesRemovedAt = f.pid
+		return nil
+	}
 	must(t, write(f.proc+"/self/exe", "the program"))
 	must(t, f.restart(context.Background()))
 	return f
@@ -88,6 +94,9 @@ func TestEachCommandRestartsTheUnitOnceHoweverOftenItRuns(t *testing.T) {
 		f.expect("keelson", 2)
 		must(t, errors.Join(f.uninstall(false), f.uninstall(false)))
 		f.expect("kubelet", 3)
+		if f.policiesRemovedAt != 3 {
+			t.Errorf("the table of network policies was removed during start %d, want once stock runs", f.policiesRemovedAt)
+		}
 	})
 }
 

@@ -56,6 +56,9 @@ func (s *survey) rollbackSteps() (steps []step) {
 			if err := s.restart(ctx); err != nil {
 				return err
 			}
+			if err := s.removePolicies(ctx); err != nil {
+				return err
+			}
 			return errors.Join(remove(s.dropIn), s.reload(ctx))
 		}})
 	}

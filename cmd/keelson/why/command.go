@@ -27,6 +27,7 @@ const (
 	usage              = `Usage:
   %[1]s why [-n NAMESPACE] POD            say what a pod waits for, or why it failed
   %[1]s why [-n NAMESPACE] service/NAME   follow a Service from its selector to the kernel
+  %[1]s why POD --to OTHER --port PORT    say whether network policies let a pod reach another, and which decides
   %[1]s why node                          explain the node's conditions and how near it is to eviction
   %[1]s pods [-n NAMESPACE]               list the node's pods, each with the step that blocks it
   %[1]s completion bash|zsh|fish          print a script that completes these commands
@@ -39,6 +40,7 @@ type command struct {
 	flags                     *pflag.FlagSet
 	plugin, help              bool
 	namespace, output         string
+	to, port                  string
 	node, kubeconfig, context string
 }
 
@@ -46,6 +48,8 @@ func newCommand(plugin bool) *command {
 	c := &command{flags: subcommand.NewFlagSet(""), plugin: plugin}
 	c.flags.StringVarP(&c.namespace, "namespace", "n", "", "the namespace; pods lists all if there is none")
 	c.flags.StringVarP(&c.output, "output", "o", "text", "text or json")
+	c.flags.StringVar(&c.to, "to", "", "the other end of a connection: POD, NAMESPACE/POD or an IP address")
+	c.flags.StringVar(&c.port, "port", "", "that connection's port, as in 80, http or 53/udp")
 	c.flags.BoolVarP(&c.help, "help", "h", false, "print this text, and exit")
 	if plugin {
 		c.flags.StringVar(&c.node, "node", "", "the node to ask, if not the pod's own, every node for pods, or the first for a Service")
@@ -97,6 +101,9 @@ func (c *command) run(ctx context.Context, from source, colour bool, out io.Writ
 		return fmt.Errorf("--output: got %q, want text or json", c.output)
 	}
 	t, err := parseTarget(c.flags.Args(), c.namespace, from.namespace())
+	if err == nil && c.to+c.port != "" {
+		t, err = withConnection(t, c.to, c.port)
+	}
 	if err != nil {
 		return err
 	}
@@ -123,18 +130,22 @@ func (c *command) run(ctx context.Context, from source, colour bool, out io.Writ
 }
 
 // A target is what a command asks about. A list has no name, and may have no namespace.
-type target struct{ resource, namespace, name string }
+type target struct {
+	resource, namespace, name string
+	// connection continues the path of a pod, for a question about a connection from it.
+	connection string
+}
 
 func (t target) path() string {
 	if t.resource == "node" {
 		return "/why/node"
 	}
-	return strings.TrimRight("/why/"+t.resource+"/"+t.namespace+"/"+t.name, "/")
+	return strings.TrimRight("/why/"+t.resource+"/"+t.namespace+"/"+t.name, "/") + t.connection
 }
 
 func parseTarget(words []string, namespace, defaultNamespace string) (target, error) {
 	if len(words) == 1 && words[0] == "pods" {
-		return checkNames(target{"pods", namespace, ""})
+		return checkNames(target{resource: "pods", namespace: namespace})
 	}
 	if len(words) < 2 || len(words) > 3 || words[0] != "why" {
 		return target{}, errors.New("want `why POD`, `why service/NAME`, `why node` or `pods`; --help has more")

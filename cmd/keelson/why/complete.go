@@ -102,8 +102,8 @@ func (c *command) completions(ctx context.Context, from source, typed []string, 
 			completions = []string{"node"}
 		}
 		// Pods come last, since one node that hangs takes all the time that is left.
-		list(target{"services", namespace, ""}, func(r diagnosis.Report) string { return "service/" + r.Name })
-		list(target{"pods", namespace, ""}, func(r diagnosis.Report) string { return r.Name })
+		list(target{resource: "services", namespace: namespace}, func(r diagnosis.Report) string { return "service/" + r.Name })
+		list(target{resource: "pods", namespace: namespace}, func(r diagnosis.Report) string { return r.Name })
 	}
 	return completions
 }
