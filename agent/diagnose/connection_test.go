@@ -7,10 +7,10 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
+	"keelson/internal/networkpolicy"
 	"keelson/network/pod/policy"
 	"keelson/network/pod/policy/compiler"
 )
@@ -22,7 +22,7 @@ func TestAConnectionNamesThePolicyThatDecides(t *testing.T) {
 		{"inside", `{podSelector: {matchLabels: {app: client}}, policyTypes: [Egress], egress: [{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}]}`},
 		{"web", `{policyTypes: [Ingress], ingress: [{ports: [{port: 1}]}, {from: [{podSelector: {}}], ports: [{port: http}]}]}`},
 	} {
-		object := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: p[0]}}
+		object := &networkpolicy.Policy{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: p[0]}}
 		if err := yaml.UnmarshalStrict([]byte(p[1]), &object.Spec); err != nil {
 			t.Fatal(err)
 		}

@@ -19,7 +19,6 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -29,6 +28,8 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
+
+	"keelson/internal/networkpolicy"
 )
 
 // A Client reaches the API server over one connection, under one rate limit.
@@ -67,7 +68,7 @@ func groups() map[schema.GroupVersion]func(*runtime.Scheme) error {
 		authorizationv1.SchemeGroupVersion:  authorizationv1.AddToScheme,
 		coordinationv1.SchemeGroupVersion:   coordinationv1.AddToScheme,
 		discoveryv1.SchemeGroupVersion:      discoveryv1.AddToScheme,
-		networkingv1.SchemeGroupVersion:     addNetworkPolicies,
+		networkpolicy.GroupVersion():        networkpolicy.AddToScheme,
 		nodev1.SchemeGroupVersion:           nodev1.AddToScheme,
 		certificatesv1.SchemeGroupVersion:   certificatesv1.AddToScheme,
 		certificatesVersion("v1beta1"):      addEarlyCertificates("v1beta1"),
@@ -99,6 +100,9 @@ func (c *Client) setLimit(qps float32, burst int) error {
 		config.APIPath = "/apis"
 		if version.Group == "" {
 			config.APIPath = "/api"
+		}
+		if version == networkpolicy.GroupVersion() {
+			config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
 		}
 		client, err := rest.RESTClientForConfigAndClient(config, c.http)
 		if err != nil {

@@ -38,7 +38,7 @@ func (c *Client) OfflineStore(name string) OfflineStore {
 	return c.openOffline(name)
 }
 
-// protoMessage is the protobuf encoding that every API type implements.
+// protoMessage is the encoding that every API type implements. It is protobuf, except for a network policy.
 type protoMessage interface {
 	Marshal() ([]byte, error)
 	Unmarshal([]byte) error

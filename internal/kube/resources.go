@@ -10,7 +10,6 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	nodev1 "k8s.io/api/node/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -19,6 +18,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/gentype"
+
+	"keelson/internal/networkpolicy"
 )
 
 // An Object is an API object with metadata.
@@ -90,15 +91,8 @@ func (c *Client) Namespaces() *gentype.ClientWithList[*v1.Namespace, *v1.Namespa
 	return resource[v1.Namespace, v1.NamespaceList](c, v1.SchemeGroupVersion, "namespaces", "")
 }
 
-func (c *Client) NetworkPolicies() *gentype.ClientWithList[*networkingv1.NetworkPolicy, *networkingv1.NetworkPolicyList] {
-	return resource[networkingv1.NetworkPolicy, networkingv1.NetworkPolicyList](c, networkingv1.SchemeGroupVersion, "networkpolicies", "")
-}
-
-// addNetworkPolicies registers only these types of their group, so that the code of the others is not linked.
-func addNetworkPolicies(scheme *runtime.Scheme) error {
-	scheme.AddKnownTypes(networkingv1.SchemeGroupVersion, &networkingv1.NetworkPolicy{}, &networkingv1.NetworkPolicyList{})
-	metav1.AddToGroupVersion(scheme, networkingv1.SchemeGroupVersion)
-	return nil
+func (c *Client) NetworkPolicies() *gentype.ClientWithList[*networkpolicy.Policy, *networkpolicy.List] {
+	return resource[networkpolicy.Policy, networkpolicy.List](c, networkpolicy.GroupVersion(), "networkpolicies", "")
 }
 
 func (c *Client) RuntimeClasses() *gentype.ClientWithList[*nodev1.RuntimeClass, *nodev1.RuntimeClassList] {

@@ -14,19 +14,26 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	apiwatch "k8s.io/apimachinery/pkg/watch"
 
 	"keelson/internal/kube"
+	"keelson/internal/networkpolicy"
 	"keelson/internal/podspec"
 	"keelson/internal/steps"
 	"keelson/network/pod/policy/compiler"
 )
+
+// TestMain removes client-go's pause between errors, which starts from the real clock.
+func TestMain(m *testing.M) {
+	utilruntime.ErrorHandlers = nil
+	m.Run()
+}
 
 // A fakeSource serves one list, or fails.
 type fakeSource[L runtime.Object] struct {
@@ -133,7 +140,7 @@ func (k *fakeKernel) deleteFlows(_ context.Context, addresses map[netip.Addr]boo
 type fixture struct {
 	t *testing.T
 	*Enforcer
-	policyAPI *fakeSource[*networkingv1.NetworkPolicyList]
+	policyAPI *fakeSource[*networkpolicy.List]
 	podAPI    *fakeSource[*v1.PodList]
 	fake      *fakeKernel
 }
@@ -141,10 +148,10 @@ type fixture struct {
 var forbidden = apierrors.NewForbidden(schema.GroupResource{}, "", errors.New("no"))
 
 // fromNamespace lets each pod be reached by the pods of its namespace.
-func fromNamespace() networkingv1.NetworkPolicy {
-	return networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "p", ResourceVersion: "1"}, Spec: networkingv1.NetworkPolicySpec{
-		PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress},
-		Ingress:     []networkingv1.NetworkPolicyIngressRule{{From: []networkingv1.NetworkPolicyPeer{{PodSelector: &metav1.LabelSelector{}}}}},
+func fromNamespace() networkpolicy.Policy {
+	return networkpolicy.Policy{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "p", ResourceVersion: "1"}, Spec: networkpolicy.Spec{
+		PolicyTypes: []string{"Ingress"},
+		Ingress:     []networkpolicy.Rule{{From: []networkpolicy.Peer{{PodSelector: &metav1.LabelSelector{}}}}},
 	}}
 }
 
@@ -153,9 +160,9 @@ func remotePod() *v1.Pod {
 }
 
 // newFixture has a table that an earlier process left, in which 10.0.1.1 is open.
-func newFixture(t *testing.T, policies ...networkingv1.NetworkPolicy) *fixture {
+func newFixture(t *testing.T, policies ...networkpolicy.Policy) *fixture {
 	f := &fixture{
-		t: t, policyAPI: &fakeSource[*networkingv1.NetworkPolicyList]{list: &networkingv1.NetworkPolicyList{Items: policies}},
+		t: t, policyAPI: &fakeSource[*networkpolicy.List]{list: &networkpolicy.List{Items: policies}},
 		podAPI: &fakeSource[*v1.PodList]{list: &v1.PodList{Items: []v1.Pod{*remotePod()}}},
 		fake:   &fakeKernel{exists: true, flushed: map[string]bool{}, elements: map[compiler.Element]bool{{Set: compiler.PodsSet, Address: netip.MustParseAddr("10.0.1.1")}: true}},
 	}

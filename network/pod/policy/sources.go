@@ -7,10 +7,10 @@ import (
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"keelson/internal/kube"
+	"keelson/internal/networkpolicy"
 	"keelson/internal/podspec"
 	"keelson/network/pod/policy/compiler"
 )
@@ -20,7 +20,7 @@ const podPageSize = 500
 
 // api is the API server, as far as policies need it.
 type api struct {
-	policies     kube.Source[*networkingv1.NetworkPolicyList]
+	policies     kube.Source[*networkpolicy.List]
 	pods         func(namespace string) kube.Source[*v1.PodList]
 	namespaces   kube.Source[*v1.NamespaceList]
 	offlineStore func(name string) kube.OfflineStore
@@ -40,9 +40,9 @@ func trimMeta(meta *metav1.ObjectMeta) {
 }
 
 func (e *Enforcer) policyWatch() *watch {
-	return newWatch(e, "networkpolicies", e.api.policies, kube.CacheOptions[*networkingv1.NetworkPolicy]{
-		Trim: func(policy *networkingv1.NetworkPolicy) { trimMeta(&policy.ObjectMeta) },
-		OnChange: func(before, after *networkingv1.NetworkPolicy) {
+	return newWatch(e, "networkpolicies", e.api.policies, kube.CacheOptions[*networkpolicy.Policy]{
+		Trim: func(policy *networkpolicy.Policy) { trimMeta(&policy.ObjectMeta) },
+		OnChange: func(before, after *networkpolicy.Policy) {
 			object := cmp.Or(after, before)
 			var policy *compiler.Policy
 			if after != nil {

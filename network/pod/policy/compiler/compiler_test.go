@@ -8,14 +8,15 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
+
+	"keelson/internal/networkpolicy"
 )
 
 func policy(t testing.TB, namespace, name, spec string) *Policy {
 	t.Helper()
-	object := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}}
+	object := &networkpolicy.Policy{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}}
 	if err := yaml.UnmarshalStrict([]byte(spec), &object.Spec); err != nil {
 		t.Fatal(err)
 	}
@@ -114,7 +115,7 @@ func TestBlocks(t *testing.T) {
 		{"10.0.0.0/24", "10.0.0.0/25 10.0.0.128/25", "[]"},
 		{"::/0", "8000::/1 10.0.0.0/8", "[{:: 7fff:ffff:ffff:ffff:ffff:ffff:ffff:ffff}]"},
 	} {
-		got, err := blockRanges(&networkingv1.IPBlock{CIDR: c.cidr, Except: strings.Fields(c.except)})
+		got, err := blockRanges(&networkpolicy.IPBlock{CIDR: c.cidr, Except: strings.Fields(c.except)})
 		if err != nil || fmt.Sprint(got) != c.want {
 			t.Errorf("%s except %s: got %v, %v; want %s", c.cidr, c.except, got, err, c.want)
 		}

@@ -4,9 +4,10 @@ import (
 	"fmt"
 	"slices"
 
-	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
+
+	"keelson/internal/networkpolicy"
 )
 
 // These limit one policy. Each selector and named port can become a set with an element for every pod in the cluster.
@@ -75,14 +76,14 @@ type port struct {
 }
 
 // NewPolicy parses a policy that the API server has defaulted. A peer or port of a kind that is not known matches nothing.
-func NewPolicy(from *networkingv1.NetworkPolicy) *Policy {
+func NewPolicy(from *networkpolicy.Policy) *Policy {
 	p := &Policy{Namespace: from.Namespace, Name: from.Name, pods: newSelector(&from.Spec.PodSelector)}
-	if p.isolates[Ingress] = slices.Contains(from.Spec.PolicyTypes, networkingv1.PolicyTypeIngress); p.isolates[Ingress] {
+	if p.isolates[Ingress] = slices.Contains(from.Spec.PolicyTypes, "Ingress"); p.isolates[Ingress] {
 		for _, r := range from.Spec.Ingress {
 			p.addRule(Ingress, r.From, r.Ports)
 		}
 	}
-	if p.isolates[Egress] = slices.Contains(from.Spec.PolicyTypes, networkingv1.PolicyTypeEgress); p.isolates[Egress] {
+	if p.isolates[Egress] = slices.Contains(from.Spec.PolicyTypes, "Egress"); p.isolates[Egress] {
 		for _, r := range from.Spec.Egress {
 			p.addRule(Egress, r.To, r.Ports)
 		}
@@ -106,7 +107,7 @@ func NewPolicy(from *networkingv1.NetworkPolicy) *Policy {
 	return p
 }
 
-func (p *Policy) addRule(direction Direction, peers []networkingv1.NetworkPolicyPeer, ports []networkingv1.NetworkPolicyPort) {
+func (p *Policy) addRule(direction Direction, peers []networkpolicy.Peer, ports []networkpolicy.Port) {
 	r := rule{anyPeer: len(peers) == 0, anyPort: len(ports) == 0}
 	for _, peer := range peers {
 		switch {
@@ -126,7 +127,7 @@ func (p *Policy) addRule(direction Direction, peers []networkingv1.NetworkPolicy
 	r.blocks = merge(r.blocks)
 	p.Needs.Pods = p.Needs.Pods || len(r.groups) > 0
 	for _, from := range ports {
-		protocol, known := ParseProtocol(ptr.Deref(from.Protocol, ""))
+		protocol, known := ParseProtocol(from.Protocol)
 		switch {
 		case !known:
 		case from.Port == nil:

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	networkingv1 "k8s.io/api/networking/v1"
+	"keelson/internal/networkpolicy"
 )
 
 // A Range is the addresses of one family from First to Last, both included.
@@ -28,7 +28,7 @@ func parseRange(cidr string) (Range, error) {
 }
 
 // blockRanges returns what is left of a block without its exceptions.
-func blockRanges(block *networkingv1.IPBlock) (ranges []Range, _ error) {
+func blockRanges(block *networkpolicy.IPBlock) (ranges []Range, _ error) {
 	rest, err := parseRange(block.CIDR)
 	if err != nil {
 		return nil, err

@@ -3,6 +3,8 @@ package table
 import (
 	"cmp"
 	"encoding/binary"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -15,9 +17,11 @@ import (
 	v1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	strictjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
 
 	"keelson/internal/ipfamily"
+	"keelson/internal/networkpolicy"
 	"keelson/network/pod/policy/compiler"
 	"keelson/network/proxy/dataplanetest"
 )
@@ -95,7 +99,11 @@ func (h *history) edit() {
 	case n < 3:
 		policy := h.policy()
 		h.policies[policy.Namespace+policy.Name] = policy
-		h.compiler.SetPolicy(policy.Namespace, policy.Name, compiler.NewPolicy(policy))
+		// The product has types of its own, and gets them as the API server's JSON.
+		var received networkpolicy.Policy
+		data, err := json.Marshal(policy)
+		must(h.t, errors.Join(err, strictjson.UnmarshalCaseSensitivePreserveInts(data, &received)))
+		h.compiler.SetPolicy(policy.Namespace, policy.Name, compiler.NewPolicy(&received))
 	case n < 5:
 		policy := h.policy()
 		delete(h.policies, policy.Namespace+policy.Name)

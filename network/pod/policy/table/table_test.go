@@ -10,11 +10,11 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
 	"keelson/internal/ipfamily"
+	"keelson/internal/networkpolicy"
 	"keelson/internal/nfnl"
 	"keelson/network/pod/policy/compiler"
 	"keelson/network/proxy/dataplanetest"
@@ -74,7 +74,7 @@ func (n *node) setPod(host *dataplanetest.Host, namespace string, object *v1.Pod
 }
 
 func (n *node) apply(name, spec string) {
-	object := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name}}
+	object := &networkpolicy.Policy{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name}}
 	must(n.t, yaml.UnmarshalStrict([]byte(spec), &object.Spec))
 	n.compiler.SetPolicy("shop", name, compiler.NewPolicy(object))
 	n.sync()
