@@ -75,6 +75,16 @@ func (a *apiClient) canWatchServices(ctx context.Context) error {
 		access{Verb: "watch", Group: "discovery.k8s.io", Resource: "endpointslices"})
 }
 
+// canWatchPolicies returns an error unless this identity may list and watch all that network policies need.
+func (a *apiClient) canWatchPolicies(ctx context.Context) error {
+	var wanted []access
+	for _, verb := range []string{"list", "watch"} {
+		wanted = append(wanted, access{Verb: verb, Group: "networking.k8s.io", Resource: "networkpolicies"},
+			access{Verb: verb, Resource: "pods"}, access{Verb: verb, Resource: "namespaces"})
+	}
+	return a.can(ctx, "ask what the node may do: %w", "the node may not %s %s, so new pods would wait for network policies", wanted...)
+}
+
 // canAdminister returns an error unless this identity may make all of these changes.
 func (a *apiClient) canAdminister(ctx context.Context, changes ...access) error {
 	return a.can(ctx, "--admin-kubeconfig: %w", "--admin-kubeconfig may not %s %s", changes...)

@@ -67,6 +67,7 @@ func runChecks(ctx context.Context, h host, o options) *survey {
 	if s.node != nil {
 		s.checkVersions(ctx)
 		s.checkPods(ctx, features)
+		s.checkNetworkPolicy(ctx)
 	}
 	if s.byHand = s.unit == nil; s.Safe && !s.byHand {
 		_, err := s.makePlan(ctx)

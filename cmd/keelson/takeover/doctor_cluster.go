@@ -14,6 +14,7 @@ import (
 	"keelson/cri/spec"
 	"keelson/internal/podspec"
 	"keelson/internal/version"
+	networkpolicy "keelson/network/pod/policy"
 	"keelson/volumes"
 )
 
@@ -58,6 +59,12 @@ func (r *report) compareVersions(agent string, server version.Kubernetes, own ve
 		r.pass("version", "the node is at %s, and the API server at %s", agent, server)
 	}
 	return nil
+}
+
+func (s *survey) checkNetworkPolicy(ctx context.Context) {
+	if s.cfg.EnforcesNetworkPolicy() && s.require("policy", s.asNode.canWatchPolicies(ctx), networkpolicy.ErrNoRights.Error()) {
+		s.pass("policy", "the node may read network policies, and what they select")
+	}
 }
 
 // checkPods finds the pods that Keelson could not start again.
