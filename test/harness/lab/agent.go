@@ -57,6 +57,9 @@ func (a Agent) commands(n *Node) (map[string][]string, error) {
 		if !a.NoProxy {
 			flags = append(flags, "--proxy-config", ProxyConfigFile)
 		}
+		if n.cluster.bridge {
+			flags = append(flags, "--pod-network=bridge")
+		}
 		program := cmp.Or(a.Program, filepath.Join(n.cluster.checkout, "bin/keelson"))
 		return map[string][]string{"keelson": slices.Concat([]string{program}, flags, a.Flags)}, nil
 	case Stock:

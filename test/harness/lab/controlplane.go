@@ -47,6 +47,11 @@ func (c *Cluster) startControlPlane(ctx context.Context, serving chan<- struct{}
 	if err := c.StartAPIServer(ctx); err != nil {
 		return err
 	}
+	if c.bridge {
+		if _, err := c.Kubectl(ctx, "create", "--validate=false", "-f", filepath.Join(c.checkout, "deploy/bridge-rbac.yaml"), "--save-config"); err != nil {
+			return err
+		}
+	}
 	close(serving)
 	if err := c.startControllers(ctx); err != nil {
 		return err

@@ -38,6 +38,7 @@ type Options struct {
 	Name     string    // of the instance; the default is DefaultName
 	Nodes    []Agent   // what each node runs; the zero Agent is the runtime alone
 	DNS      bool      // deploy CoreDNS and wait for it
+	Bridge   bool      // use Keelson's built-in pod network, and so its network policies; each agent must be Keelson
 	Audit    bool      // record the agents' requests to the API server, for Cluster.Requests
 	Version  string    // of Kubernetes; the default is $KUBERNETES_VERSION, or else programs.DefaultVersion
 	Runtime  Runtime   // the default is $RUNTIME, or else Containerd
@@ -65,6 +66,7 @@ type Cluster struct {
 	checkout     string
 	gates        string
 	handlers     bool
+	bridge       bool
 	keepLogs     string
 	guard        *os.File // a pipe to "labinit guard", which destroys the instance if it closes with nothing written
 }
@@ -77,6 +79,7 @@ type record struct {
 	Gates    string
 	Runtime  Runtime
 	Handlers bool
+	Bridge   bool
 }
 
 // Setup installs and builds what a cluster needs, and with suite what upstream's e2e suite needs too.
@@ -129,7 +132,10 @@ func Up(ctx context.Context, o Options) (_ *Cluster, err error) {
 	if o.NoControlPlane && hasAgent {
 		return nil, errors.New("an agent needs a control plane")
 	}
-	r := record{Nodes: len(o.Nodes), Gates: o.Gates, Handlers: o.Handlers}
+	if o.Bridge && slices.ContainsFunc(o.Nodes, func(a Agent) bool { return a.Kind != Keelson }) {
+		return nil, errors.New("the built-in network needs Keelson on every node")
+	}
+	r := record{Nodes: len(o.Nodes), Gates: o.Gates, Handlers: o.Handlers, Bridge: o.Bridge}
 	if r.Runtime, err = chooseRuntime(o.Runtime); err != nil {
 		return nil, err
 	}
@@ -227,7 +233,7 @@ func Attach(name string) (*Cluster, error) {
 
 func newCluster(name, dir string, r record) *Cluster {
 	c := &Cluster{Name: name, Dir: dir, Cache: r.Cache, controlPlane: r.Cache, checkout: r.Checkout, gates: r.Gates}
-	c.Runtime, c.handlers = cmp.Or(r.Runtime, Containerd), r.Handlers
+	c.Runtime, c.handlers, c.bridge = cmp.Or(r.Runtime, Containerd), r.Handlers, r.Bridge
 	c.Hub = &Host{Name: "hub", IP: sandbox.HubIP, cluster: c, home: filepath.Join(dir, "hub")}
 	for number := 1; number <= r.Nodes; number++ {
 		name := fmt.Sprint("node", number)

@@ -49,7 +49,7 @@ func (n *Node) boot(ctx context.Context) error {
 	}
 	commands := []string{"link set lo up", "link set eth0 up", "addr add " + n.IP + "/24 dev eth0", "route add default via " + c.Hub.IP}
 	for _, peer := range c.Nodes {
-		if peer != n {
+		if peer != n && !c.bridge {
 			commands = append(commands, "route add "+peer.PodCIDR+" via "+peer.IP)
 		}
 	}
@@ -104,6 +104,10 @@ func (n *Node) writeFiles() error {
 		"/var/lib/kube-proxy/kubeconfig.conf": string(proxy),
 		ProxyConfigFile:                       proxyConfig,
 	})
+	if n.cluster.bridge {
+		delete(files, "/etc/cni/net.d/10-lab.conflist")
+		err = errors.Join(err, os.MkdirAll(n.home+"/etc/cni/net.d", 0o755))
+	}
 	for path, text := range files {
 		mode := fs.FileMode(0o644)
 		if text == string(kubelet) || text == string(proxy) {

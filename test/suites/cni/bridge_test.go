@@ -25,7 +25,7 @@ func TestTheBridgeNetworkNeedsNoAddOn(t *testing.T) {
 		f.Cleanup(func() {
 			f.On(node, "rm -f /etc/cni/net.d/10-keelson.conflist; nft delete table inet keelson-pods; ip route replace "+other.PodCIDR+" via "+other.IP)
 		})
-		f.RestartAgent(node, "--pod-network=bridge")
+		f.RestartAgent(node, "--pod-network=bridge", "--network-policy=false") // which would need the rights that come later
 	}
 	var pods []*v1.Pod
 	for _, node := range nodes {

@@ -11,6 +11,7 @@ import (
 
 	"keelson/test/harness/lab"
 	"keelson/test/harness/labtest"
+	"keelson/test/harness/repo"
 )
 
 const bridgeConfig = "/etc/cni/net.d/10-keelson.conflist"
@@ -45,6 +46,9 @@ func TestTheBridgeIsNotStartedBesideAnotherNetwork(t *testing.T) {
 		}
 	}
 	removeBridgeAtEnd(f, node)
+	rbac, err := repo.ReadFile("deploy/bridge-rbac.yaml")
+	f.Must(err)
+	applyUntilEnd(f, string(rbac))
 	f.RestartAgent(node, "--pod-network=bridge")
 	f.Eventually("the node to name the file", says("is not started"))
 	f.Must(errors.Join(hasBridge(false)(), f.NodeIsReady(node)))

@@ -101,6 +101,9 @@ func Run(ctx context.Context, o Options) error {
 	if err := os.MkdirAll(filepath.Join(r.dir, "specs"), 0o755); err != nil {
 		return err
 	}
+	if r.bridge = slices.ContainsFunc(specs, needsNetworkPolicy); r.bridge && o.Agent != lab.Keelson {
+		return errors.New("the specs of NetworkPolicy need Keelson: stock enforces none")
+	}
 	if o.Agent == lab.Keelson {
 		if r.program, err = linkAsKubelet(); err != nil {
 			return err
@@ -169,6 +172,8 @@ type run struct {
 	dir string
 	// program is Keelson under the name kubelet, by which some specs find its process. The node suite also has stock's here.
 	program string
+	// bridge is true if the clusters have the built-in network.
+	bridge bool
 }
 
 func linkAsKubelet() (string, error) {
@@ -257,7 +262,7 @@ func (r run) track(ctx context.Context, t track) (err error) {
 	} else {
 		c, err = lab.Up(ctx, lab.Options{
 			Name: fmt.Sprintf("e2e%d-%s", os.Getpid(), name), Nodes: r.nodes(name),
-			DNS: true, Version: r.Version, Runtime: r.Runtime, Gates: r.Gates, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
+			DNS: true, Bridge: r.bridge, Version: r.Version, Runtime: r.Runtime, Gates: r.Gates, Progress: r.Out, KeepLogs: filepath.Join(r.dir, "logs", name),
 		})
 	}
 	if err != nil {

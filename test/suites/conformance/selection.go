@@ -51,7 +51,7 @@ func selector(suite, focus, skip string) (func(string) bool, error) {
 	if suite != "all" {
 		var err error
 		if text, err = files.ReadFile("suites/" + suite + ".txt"); err != nil {
-			return nil, fmt.Errorf("suite %q: want conformance, pods, network, storage, devices, quick, all or node", suite)
+			return nil, fmt.Errorf("suite %q: want conformance, pods, network, netpol, storage, devices, quick, all or node", suite)
 		}
 	}
 	asked := []string{"(?:)" + focus}
@@ -117,6 +117,8 @@ func isConformance(spec string) bool { return strings.Contains(spec, "[Conforman
 func needsMockDriver(spec string) bool {
 	return strings.Contains(spec, "CSI Mock") || strings.Contains(spec, "MutableCSINodeAllocatableCount")
 }
+
+func needsNetworkPolicy(spec string) bool { return strings.Contains(spec, "[Feature:NetworkPolicy]") }
 
 func needsDRADriver(spec string) bool { return strings.Contains(spec, "[DRA]") }
 

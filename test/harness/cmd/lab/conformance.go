@@ -13,7 +13,7 @@ import (
 func runConformance(ctx context.Context, cluster lab.Options, args []string) error {
 	o := conformance.Options{Version: cluster.Version, Runtime: cluster.Runtime, Gates: cluster.Gates, Out: os.Stdout}
 	flags := flag.NewFlagSet("lab conformance", flag.ExitOnError)
-	flags.StringVar(&o.Suite, "suite", "conformance", "conformance, pods, network, storage, devices, quick or all of test/e2e; or node, which is test/e2e_node")
+	flags.StringVar(&o.Suite, "suite", "conformance", "conformance, pods, network, netpol, storage, devices, quick or all of test/e2e; or node, which is test/e2e_node")
 	flags.StringVar(&o.Focus, "focus", "", "run only the suite's specs that match this `regexp`")
 	flags.StringVar(&o.Skip, "skip", "", "leave out the specs that match this `regexp`")
 	flags.StringVar(&o.Rerun, "rerun", "", "run only the failures in this results `folder`, or in the agent's \"last\"")

@@ -17,11 +17,11 @@ import (
 	"keelson/test/harness/lab"
 )
 
-const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=true,…] [-runtime RUNTIME] [-handlers] COMMAND
+const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=true,…] [-runtime RUNTIME] [-handlers] [-bridge] COMMAND
 
   setup [suite]            install what a cluster needs, and what upstream's e2e suite needs
   up [AGENT…]              start a node for each AGENT (keelson, stock or none; two keelson by default) and CoreDNS
-  demo [AGENT]             start two nodes, and call a Service across them
+  demo [AGENT]             start two nodes, call a Service across them, and restrict it with a NetworkPolicy
   down                     remove the instance
   keelson N [FLAG…]        start or restart Keelson on node N
   stock N [FLAG…]          start or restart stock kubelet and kube-proxy on node N
@@ -34,6 +34,7 @@ const usage = `usage: lab [-name INSTANCE] [-version KUBERNETES] [-gates GATE=tr
   conformance [-h]         run upstream's e2e specs
 
 RUNTIME is containerd, containerd-1.7 or cri-o. With -handlers, it also has the handler crun, and CRI-O runsc too.
+With -bridge, the nodes have Keelson's built-in pod network, as they do for demo unless its AGENT is stock.
 `
 
 func main() {
@@ -43,6 +44,7 @@ func main() {
 	flag.StringVar(&o.Gates, "gates", "", "")
 	flag.StringVar((*string)(&o.Runtime), "runtime", "", "")
 	flag.BoolVar(&o.Handlers, "handlers", false, "")
+	flag.BoolVar(&o.Bridge, "bridge", false, "")
 	flag.Usage = func() { fmt.Fprint(os.Stderr, usage) }
 	flag.Parse()
 	if flag.NArg() == 0 {
