@@ -39,15 +39,8 @@ type fixture struct{ *labtest.Fixture }
 func begin(t *testing.T) fixture {
 	f := fixture{labtest.Begin(t, cluster)}
 	// A namespace takes a while to go, and its policies would keep the nodes' tables.
-	f.Cleanup(func() { f.kubectl("delete", "networkpolicies", "--all") })
+	f.Cleanup(func() { f.Kubectl("delete", "networkpolicies", "--all") })
 	return f
-}
-
-func (f fixture) kubectl(args ...string) string {
-	f.Helper()
-	out, err := cluster.Kubectl(f.Ctx, append([]string{"-n", f.NS}, args...)...)
-	f.Must(err)
-	return out
 }
 
 func (f fixture) policy(name, spec string) {

@@ -23,7 +23,7 @@ func TestPoliciesHoldInEachModeAndWithoutKeelson(t *testing.T) {
   from: [{namespaceSelector: {matchLabels: {team: shop}}, podSelector: {matchLabels: {role: client}}}]}]}`)
 	f.policy("to-web", `{podSelector: {matchExpressions: [{key: app, operator: NotIn, values: [confined]}]}, policyTypes: [Egress],
   egress: [{to: [{podSelector: {matchLabels: {app: web}}}], ports: [{port: chat}]}]}`)
-	f.kubectl("label", "namespace", f.NS, "team=shop")
+	f.Kubectl("label", "namespace", f.NS, "team=shop")
 	service, err := f.Client.CoreV1().Services(f.NS).Create(f.Ctx, &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Name: "web"},
 		Spec:       v1.ServiceSpec{Selector: map[string]string{"app": "web"}, Ports: []v1.ServicePort{{Port: 80, TargetPort: intstr.FromString("chat")}}},
@@ -62,19 +62,19 @@ func TestPoliciesHoldInEachModeAndWithoutKeelson(t *testing.T) {
 	f.Must(f.says(far, "confined --to web --port 8080", "is Denied", "confined is isolated by NetworkPolicy "+f.NS+"/deny-all")())
 	f.Must(f.says(near, "web", "network policy")())
 	for node, reason := range map[*lab.Node]string{near: "ingress", far: "egress"} {
-		metrics := f.kubectl("get", "--raw", "/api/v1/nodes/"+node.Name+"/proxy/metrics")
+		metrics := f.Kubectl("get", "--raw", "/api/v1/nodes/"+node.Name+"/proxy/metrics")
 		if !regexp.MustCompile(`(?m)^keelson_network_policy_dropped_packets_total\{reason="` + reason + `"\} [1-9]`).MatchString(metrics) {
 			t.Errorf("%s has counted no drop for %s", node.Name, reason)
 		}
 	}
 
 	t.Log("Labels take effect")
-	f.kubectl("label", "pod", "remote", "role-")
-	f.kubectl("label", "pod", "stranger", "role=client")
+	f.Kubectl("label", "pod", "remote", "role-")
+	f.Kubectl("label", "pod", "stranger", "role=client")
 	f.Eventually("the remote pod to lose its right", from("remote", false))
 	f.Eventually("the local pod to gain it", from("stranger", true))
-	f.kubectl("label", "pod", "remote", "role=client")
-	f.kubectl("label", "pod", "stranger", "role-")
+	f.Kubectl("label", "pod", "remote", "role=client")
+	f.Kubectl("label", "pod", "stranger", "role-")
 	f.Eventually("the local pod to lose it", from("stranger", false))
 	f.Eventually("the remote pod to regain it", from("remote", true))
 
@@ -116,7 +116,7 @@ func TestWithoutRightsRunningPodsAreLeftAloneAndNewOnesWait(t *testing.T) {
 	rbac, err := repo.ReadFile("deploy/bridge-rbac.yaml")
 	f.Must(err)
 	f.Cleanup(func() { f.Must(cluster.Apply(f.Ctx, string(rbac))) })
-	f.kubectl("delete", "clusterrolebinding", "keelson:bridge")
+	f.Kubectl("delete", "clusterrolebinding", "keelson:bridge")
 	f.RestartAgent(node)
 	f.Create(chatter("new", node))
 	f.Create(chatter("deleted", node))
@@ -137,6 +137,6 @@ func TestWithoutRightsRunningPodsAreLeftAloneAndNewOnesWait(t *testing.T) {
 	f.Await("new", "is Ready", labtest.IsReady)
 	f.AssertUndisturbed(web)
 
-	f.kubectl("delete", "networkpolicy", "web")
+	f.Kubectl("delete", "networkpolicy", "web")
 	f.Eventually("the table to go with the last policy", f.hasTable(node, false))
 }
