@@ -21,7 +21,7 @@ NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
 .PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions test-runtime test-runtimes
-.PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits bench-rollout
+.PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits bench-rollout bench-netpolicy
 .NOTPARALLEL:
 
 # gRPC's debug pages use templates, with which the linker must keep every method of every type: a fifth of the program.
@@ -64,7 +64,7 @@ unit:
 cluster: setup build
 	go -C test test -count=1 -timeout=25m ./harness/lab/... ./harness/criproxy ./bench/... $(call suites,conformance chaos)
 	go -C test test -count=1 -timeout=25m -p=1 $(call suites,cluster differential services upgrade)
-	go -C test test -count=1 -timeout=25m -p=3 -short ./harness/csi/... $(call suites,storage why pressure devices policies usage credentials cni hosts guards/...)
+	go -C test test -count=1 -timeout=25m -p=3 -short ./harness/csi/... $(call suites,storage why pressure devices policies usage credentials cni netpolicy hosts guards/...)
 
 quick: lab $(NEEDS_AGENT)
 	bin/lab conformance -suite=quick -agent=$(AGENT) -jobs=10
@@ -78,7 +78,7 @@ conformance node-conformance: lab $(NEEDS_AGENT)
 
 # What takes minutes of waiting, or a long build of someone else's program.
 test-long: setup build test-old-iptables
-	go -C test test -count=1 -timeout=40m -p=2 $(call suites,outages takeover storage usage why) ./harness/csi/...
+	go -C test test -count=1 -timeout=40m -p=2 $(call suites,outages takeover storage usage why netpolicy addons) ./harness/csi/...
 
 # The releases after the oldest, which conda-forge lacks: each is built from its modules.
 LATER := 1.35.4 1.36.3 1.37.2
@@ -138,7 +138,7 @@ test-kubeadm: setup build
 	go -C test test -count=1 -timeout=25m -p=1 $(call suites,dist kubeadm)
 	go -C test test -count=1 -timeout=2h -v ./suites/vm/kubeadm
 
-bench: bench-limits bench-rollout bench-services bench-eviction bench-scale bench-pods
+bench: bench-limits bench-rollout bench-netpolicy bench-services bench-eviction bench-scale bench-pods
 
 bench-pods: setup build
 	go -C test run ./bench -chart=../docs/performance.svg
@@ -154,6 +154,9 @@ bench-services: setup build
 
 bench-rollout: setup build
 	go -C test run ./bench/rollout
+
+bench-netpolicy: setup build
+	go -C test run ./bench/netpolicy
 
 bench-limits: setup build
 	go -C test run ./bench/limits
