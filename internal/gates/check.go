@@ -40,6 +40,18 @@ func Check(half Half, given, inUse map[string]bool, locate func(field string) st
 	return warnings, errors.Join(errs...)
 }
 
+// Misplaced warns of each gate of the proxy half that only the kubelet half's list moves from a default.
+func Misplaced(kubeletList, proxyList map[string]bool) (warnings []string) {
+	for _, name := range slices.Sorted(maps.Keys(kubeletList)) {
+		g, on := table()[name], kubeletList[name]
+		_, repeated := proxyList[name]
+		if g.half == Proxy && !repeated && slices.ContainsFunc(g.stages, func(s stage) bool { return s.byDefault != on }) {
+			warnings = append(warnings, fmt.Sprintf("featureGates.%s=%t is not honoured: it is a gate of the proxy half, so set it in the file of --proxy-config", name, on))
+		}
+	}
+	return warnings
+}
+
 // setBy returns the key of featureGates that gives the gate the value of its verdict: its own name, or AllAlpha or
 // AllBeta if that overrides its default in any release. It returns "" if there is none.
 func (g gate) setBy(name string, given map[string]bool) string {

@@ -104,3 +104,11 @@ func TestNoDefaultOfAnyReleaseStopsTheStart(t *testing.T) {
 		}
 	}
 }
+
+func TestAProxyGateInTheKubeletsListAloneIsNamed(t *testing.T) {
+	kubelet := map[string]bool{"AllowServiceExternalIPs": false, "TopologyAwareHints": true, "PreferSameTrafficDistribution": false, "MemoryQoS": true, "Unknown": true}
+	got := Misplaced(kubelet, map[string]bool{"PreferSameTrafficDistribution": true})
+	if len(got) != 1 || !strings.HasPrefix(got[0], "featureGates.AllowServiceExternalIPs=false is not honoured") {
+		t.Errorf("got %q", got)
+	}
+}

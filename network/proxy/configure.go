@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -17,9 +18,8 @@ import (
 	"keelson/network/proxy/config"
 )
 
-// prepare applies the mode override and checks a configuration. It returns a nil client if the connection is shared.
+// prepare checks a configuration. It returns a nil client if the connection is shared.
 func (p *Proxy) prepare(cfg *config.Config) (*kube.Client, error) {
-	cfg.Mode = cmp.Or(p.options.Mode, cfg.Mode)
 	if err := checkMode(cfg.Mode); err != nil || p.sharesConnection(cfg) {
 		return nil, err
 	}
@@ -32,7 +32,7 @@ func (p *Proxy) setConfig(cfg *config.Config) (err error) {
 		return err
 	}
 	p.config = cfg
-	for _, warning := range cfg.Warnings {
+	for _, warning := range slices.Concat(cfg.Warnings, gates.Misplaced(p.options.KubeletGates, p.gates().Given)) {
 		slog.Warn(warning)
 	}
 	return nil
@@ -89,7 +89,7 @@ func (p *Proxy) watchConfig(ctx context.Context, current *config.Config) error {
 			continue
 		}
 		read = seen
-		next, err := config.Load(p.options.ConfigFile)
+		next, err := config.LoadInMode(p.options.ConfigFile, p.options.Mode)
 		if err == nil && next.SameAs(current) {
 			continue
 		} else if err == nil {

@@ -4,7 +4,6 @@
 package proxy
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,6 +40,8 @@ type Options struct {
 	// Follower, if set, returns what keeps Release in step with the API server. It is not called before Run. Without
 	// it, the proxy half follows its own API server.
 	Follower func() *follower.Follower
+	// KubeletGates are the kubelet half's featureGates, which do not apply here.
+	KubeletGates map[string]bool
 	// flags are for /flagz.
 	flags map[string]string
 }
@@ -70,7 +71,7 @@ type Proxy struct {
 
 // New reads and checks the configuration. It makes no request and changes nothing.
 func New(options Options) (*Proxy, error) {
-	cfg, err := config.Load(options.ConfigFile)
+	cfg, err := config.LoadInMode(options.ConfigFile, options.Mode)
 	if err != nil {
 		return nil, err
 	}
@@ -85,7 +86,7 @@ func NewStandalone(command *config.Command, nodeName string) (*Proxy, error) {
 
 func newProxy(cfg *config.Config, options Options, standalone bool) (*Proxy, error) {
 	p := &Proxy{
-		options: options, standalone: standalone, mayHook: cmp.Or(options.Mode, cfg.Mode) == ebpfMode, checkpointFile: checkpointPath,
+		options: options, standalone: standalone, mayHook: cfg.Mode == ebpfMode, checkpointFile: checkpointPath,
 		synced: wake.NewLatch(), yielder: newYielder(), started: time.Now(),
 	}
 	if err := p.setConfig(cfg); err != nil {

@@ -82,7 +82,9 @@ func runNode(ctx context.Context, cfg *config.Config) error {
 	var kubelet *agent.Agent
 	var supervised []systemd.Half
 	if cfg.ProxyConfig != "" || cfg.ProxyMode != "" {
-		options := proxy.Options{ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode, NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs, Release: cfg.Release}
+		options := proxy.Options{
+			ConfigFile: cfg.ProxyConfig, Mode: cfg.ProxyMode, NodeName: cfg.NodeName, NodeIPs: cfg.NodeIPs, Release: cfg.Release, KubeletGates: cfg.FeatureGates,
+		}
 		if cfg.Kubeconfig != "" {
 			options.Connection = func() *rest.Config { return kubelet.Connection() }
 			options.Follower = func() *follower.Follower { return kubelet.Follower() }

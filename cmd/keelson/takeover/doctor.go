@@ -154,7 +154,7 @@ func (s *survey) checkReferencedFiles() {
 	_, err := images.New(nil, nil, nil, images.Options{
 		RootDir: s.cfg.RootDir, ProviderConfig: s.cfg.ImageCredentialProviderConfig, ProviderBinDir: s.cfg.ImageCredentialProviderBinDir,
 	})
-	_, proxyErr := proxyconfig.Load(s.cfg.ProxyConfig)
+	_, proxyErr := proxyconfig.LoadInMode(s.cfg.ProxyConfig, s.cfg.ProxyMode)
 	s.require("config", errors.Join(err, proxyErr), configRemedy)
 }
 

@@ -25,9 +25,12 @@ const (
 )
 
 // Load reads a KubeProxyConfiguration. An empty path gives the defaults.
-func Load(path string) (*Config, error) {
+func Load(path string) (*Config, error) { return LoadInMode(path, "") }
+
+// LoadInMode is Load with a mode that overrides the file's, unless it is empty.
+func LoadInMode(path, mode string) (*Config, error) {
 	if path == "" {
-		return validate(defaults())
+		return validate(defaults(), mode)
 	}
 	text, err := textfile.Read(path, maxFileSize)
 	if err != nil {
@@ -38,7 +41,7 @@ func Load(path string) (*Config, error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	setDefaults(&source)
-	c, err := validate(source)
+	c, err := validate(source, mode)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}

@@ -95,7 +95,7 @@ func (line *commandLine) fromFlags(source v1alpha1.KubeProxyConfiguration) (*Con
 	source.NFTables.MasqueradeAll = source.IPTables.MasqueradeAll
 	source.BindAddress = cmp.Or(plainIP(source.BindAddress), "0.0.0.0")
 	source.HealthzBindAddress, source.MetricsBindAddress = plainIP(source.HealthzBindAddress), plainIP(source.MetricsBindAddress)
-	c, err := validate(source)
+	c, err := validate(source, "")
 	if err != nil {
 		return nil, fmt.Errorf("the flags give a bad configuration: %w", err)
 	}

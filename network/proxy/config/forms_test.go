@@ -26,6 +26,18 @@ func TestAGateThatChangesServicesStopsTheStart(t *testing.T) {
 	}
 }
 
+func TestAGateIsJudgedInTheModeThatOverridesTheFiles(t *testing.T) {
+	for _, test := range []struct {
+		file, override string
+		starts         bool
+	}{{"ipvs", "", false}, {"ipvs", "iptables", true}, {"iptables", "ipvs", false}} {
+		_, err := LoadInMode(write(t, header+"featureGates: {KubeProxyIPVS: false}\nmode: "+test.file), test.override)
+		if (err == nil) != test.starts {
+			t.Errorf("%+v: got %v", test, err)
+		}
+	}
+}
+
 func TestAGateStopsTheStartOnlyInAModeThatItConcerns(t *testing.T) {
 	const localhost = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true "
 	for line, starts := range map[string]bool{

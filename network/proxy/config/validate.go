@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -26,14 +27,14 @@ func (f *fieldErrors) add(field, format string, args ...any) {
 	*f = append(*f, fmt.Errorf("%s: %s", field, fmt.Sprintf(format, args...)))
 }
 
-// validate turns a defaulted KubeProxyConfiguration into a Config.
-func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
+// validate turns a defaulted KubeProxyConfiguration into a Config. mode, if set, overrides its own.
+func validate(source v1alpha1.KubeProxyConfiguration, mode string) (*Config, error) {
 	var f fieldErrors
 	f.within("clientConnection.burst", source.ClientConnection.Burst, 0, 1<<30)
 	c := &Config{
 		ClientConnectionConfiguration: source.ClientConnection,
 
-		Mode:             string(source.Mode),
+		Mode:             cmp.Or(mode, string(source.Mode)),
 		HostnameOverride: source.HostnameOverride,
 		HealthzAddress:   f.listenAddress("healthzBindAddress", source.HealthzBindAddress, 10256),
 		MetricsAddress:   f.listenAddress("metricsBindAddress", source.MetricsBindAddress, 10249),
@@ -65,9 +66,9 @@ func validate(source v1alpha1.KubeProxyConfiguration) (*Config, error) {
 	}
 	f.within("iptables.masqueradeBit", *source.IPTables.MasqueradeBit, 0, 31)
 	f.within("nftables.masqueradeBit", *source.NFTables.MasqueradeBit, 0, 31)
-	for _, mode := range []string{"iptables", "ipvs", "nftables"} {
-		if period := c.SyncPeriod(mode); period <= 0 {
-			f.add(mode+".syncPeriod", "%v is not positive", period)
+	for _, section := range []string{"iptables", "ipvs", "nftables"} {
+		if period := c.SyncPeriod(section); period <= 0 {
+			f.add(section+".syncPeriod", "%v is not positive", period)
 		}
 	}
 	if max(source.IPTables.MinSyncPeriod.Duration, source.IPVS.MinSyncPeriod.Duration, source.NFTables.MinSyncPeriod.Duration) > time.Second {
