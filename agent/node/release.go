@@ -19,7 +19,7 @@ func declaredFeatures(g gates.Set) (names []string) {
 	}
 	for name, on := range map[string]bool{
 		"ExtendWebSocketsToKubelet":               g.On("ExtendWebSocketsToKubelet"),
-		"InPlacePodLevelResourcesVerticalScaling": g.On("InPlacePodLevelResourcesVerticalScaling"),
+		"InPlacePodLevelResourcesVerticalScaling": g.On("InPlacePodLevelResourcesVerticalScaling") && !g.TurnedOff("PodLevelResources"),
 		"InPlacePodVerticalScalingInitContainers": g.On("InPlacePodVerticalScalingInitContainers"),
 		"RestartAllContainersOnContainerExits":    g.On("RestartAllContainersOnContainerExits") && g.On("ContainerRestartRules"),
 	} {

@@ -22,6 +22,7 @@ func TestTheNodeDeclaresOnlyFeaturesThatItHasNow(t *testing.T) {
 		{36, nil, all},
 		{37, map[string]bool{"VolumeBindMountOptions": true, "UserNamespacesHostNetworkSupport": true}, all},
 		{37, map[string]bool{"ExtendWebSocketsToKubelet": false, "ContainerRestartRules": false}, resizes},
+		{37, map[string]bool{"PodLevelResources": false}, strings.Replace(all, "InPlacePodLevelResourcesVerticalScaling ", "", 1)},
 	} {
 		got := declaredFeatures(gates.Set{Given: test.given, Current: version.NewCurrent(test.release)})
 		if strings.Join(got, " ") != test.want {

@@ -111,6 +111,8 @@ func TestAPodMayUseOnlyWhatIsMeantForIt(t *testing.T) {
 	stranger := pod.DeepCopy()
 	stranger.UID = "stranger"
 	fails(t, n.Prepare(t.Context(), stranger, false), "not allowed to use")
+	n.object.Status.ReservedFor = append(n.object.Status.ReservedFor, resourcev1.ResourceClaimConsumerReference{Resource: "podgroups", UID: "group"})
+	fails(t, n.Prepare(t.Context(), stranger, false), "DRAWorkloadResourceClaims")
 
 	pod.Spec.ResourceClaims = []v1.PodResourceClaim{{Name: "entry", ResourceClaimTemplateName: new("template")}}
 	fails(t, n.Prepare(t.Context(), pod, false), "not created yet")

@@ -20,10 +20,13 @@ import (
 
 // checkUsable returns why a pod may not use a claim, or nil.
 func checkUsable(pod *v1.Pod, ref reference, object *resourcev1.ResourceClaim) error {
+	reserved := slices.ContainsFunc(object.Status.ReservedFor, func(user resourcev1.ResourceClaimConsumerReference) bool { return user.UID == pod.UID })
 	switch {
+	case !reserved && slices.ContainsFunc(object.Status.ReservedFor, func(user resourcev1.ResourceClaimConsumerReference) bool { return user.Resource == "podgroups" }):
+		return errors.New("it is reserved for a PodGroup, and this node runs Keelson, which does not support DRAWorkloadResourceClaims")
 	case ref.generated && !metav1.IsControlledBy(object, pod):
 		return fmt.Errorf("it was not created for pod %s (pod is not owner)", pod.Name)
-	case !slices.ContainsFunc(object.Status.ReservedFor, func(user resourcev1.ResourceClaimConsumerReference) bool { return user.UID == pod.UID }):
+	case !reserved:
 		return fmt.Errorf("pod %s is not allowed to use it, since it is not in status.reservedFor", pod.Name)
 	case object.Status.Allocation == nil:
 		return errors.New("it is not allocated")
