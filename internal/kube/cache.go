@@ -43,6 +43,9 @@ type CacheOptions[T Object] struct {
 	// VersionsOnly makes the cache store only each object's resource version, for a caller that keeps its own state. Get and
 	// List then return nothing, and OnChange's before has only a namespace, name and resource version.
 	VersionsOnly bool
+	// OnList is called with true before the changes of a full list, and with false after them. In between, the objects
+	// may be a mixture that the cluster never had.
+	OnList func(applying bool)
 	// OnError is called for each failed list or watch request. The request is retried.
 	OnError func(error)
 	// OnCurrent is called with true once a watch delivers changes as they happen, and with false when that watch ends.
@@ -228,6 +231,10 @@ func (s reflectorStore[T]) Replace(objects []any, _ string) error {
 	}
 	s.replacing.Lock()
 	defer s.replacing.Unlock()
+	if s.options.OnList != nil {
+		s.options.OnList(true)
+		defer s.options.OnList(false)
+	}
 	listed := make(map[string]bool, len(objects))
 	for _, object := range objects {
 		listed[keyOf(object.(T)).String()] = true

@@ -67,11 +67,11 @@ func TestACacheWithVersionsOnlyKeepsNothingAndMissesNoChange(t *testing.T) {
 		} else {
 			changes = append(changes, after.Name+after.ResourceVersion)
 		}
-	}})}
+	}, OnList: func(applying bool) { changes = append(changes, map[bool]string{true: "(", false: ")"}[applying]) }})}
 	_ = store.Replace([]any{pod("a", "1"), pod("b", "1"), pod("c", "1")}, "")
 	_ = store.Replace([]any{pod("a", "1"), pod("b", "2")}, "")
 	_ = store.Delete(pod("a", "3"))
-	if got := strings.Join(changes, " "); got != "a1 b1 c1 -shop/c b2 -shop/a" || len(store.List()) > 0 {
+	if got := strings.Join(changes, " "); got != "( a1 b1 c1 ) ( -shop/c b2 ) -shop/a" || len(store.List()) > 0 {
 		t.Errorf("got the changes %q, and kept %d", got, len(store.List()))
 	}
 }

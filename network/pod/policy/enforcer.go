@@ -193,15 +193,15 @@ func (e *Enforcer) write(ctx context.Context, change compiler.Change, intact boo
 func (e *Enforcer) unknown() error {
 	needs := e.compiler.Needs()
 	switch {
-	case !e.policies.synced:
+	case !e.policies.whole():
 		return e.policies.problem()
 	case !e.compiler.HasPolicies():
 		return nil
 	case !e.podsKnown:
 		return errors.New("this node's pods have not all been read yet")
-	case needs.Pods && !e.remotePods.synced:
+	case needs.Pods && !e.remotePods.whole():
 		return e.remotePods.problem()
-	case needs.Namespaces && !e.namespaces.synced:
+	case needs.Namespaces && !e.namespaces.whole():
 		return e.namespaces.problem()
 	}
 	return nil

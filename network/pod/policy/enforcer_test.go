@@ -282,6 +282,43 @@ func TestNothingIsFlushedUntilAllIsKnown(t *testing.T) {
 	})
 }
 
+func TestAListThatReplacesEveryPolicyNeverRemovesTheTable(t *testing.T) {
+	f := newFixture(t)
+	replaced := func(name string) {
+		policy := fromNamespace()
+		policy.Name, policy.Spec.Ingress = name, nil
+		f.policyAPI.list = &networkpolicy.List{Items: []networkpolicy.Policy{policy}}
+	}
+	// A sync follows each single change, as it may at worst.
+	var syncs []bool
+	w := newWatch(f.Enforcer, "networkpolicies", f.api.policies, kube.CacheOptions[*networkpolicy.Policy]{OnChange: func(before, after *networkpolicy.Policy) {
+		if after == nil {
+			f.compiler.SetPolicy(before.Namespace, before.Name, nil)
+		} else {
+			f.compiler.SetPolicy(after.Namespace, after.Name, compiler.NewPolicy(after))
+		}
+		if err := f.sync(t.Context()); err != nil {
+			t.Error(err)
+		}
+		syncs = append(syncs, f.fake.exists)
+	}})
+	f.policies = w
+	f.PodsKnown()
+	synctest.Test(t, func(t *testing.T) {
+		f.synced = make(chan struct{})
+		replaced("first")
+		w.start(t.Context())
+		defer w.stop()
+		f.settle()
+		replaced("second")
+		f.policyAPI.watcher.Error(&apierrors.NewResourceExpired("too old").ErrStatus)
+		f.settle()
+	})
+	if !slices.Equal(syncs, []bool{true, true, true}) {
+		t.Errorf("after each change, there was a table: %v", syncs)
+	}
+}
+
 func TestAStaticPodStartsWithoutPoliciesAndInheritsNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, fromNamespace())

@@ -164,7 +164,7 @@ func (e *Enforcer) Open(ctx context.Context, uid types.UID, sandbox string) erro
 func (e *Enforcer) mayHavePolicies() bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return !e.policies.synced || e.compiler.HasPolicies()
+	return !e.policies.whole() || e.compiler.HasPolicies()
 }
 
 // Close takes a sandbox's rights away, before its addresses are given back. It returns after one attempt: while the

@@ -38,7 +38,8 @@ type watch struct {
 	neededAt time.Time
 
 	// The Enforcer's lock guards these. synced is true once all objects have been read, and live while changes arrive.
-	synced, live bool
+	// relisting is true while a full list is being applied.
+	synced, live, relisting bool
 	// err is the last failure since the watch was last live.
 	err error
 }
@@ -54,6 +55,12 @@ func newWatch[T kube.Object, L runtime.Object](e *Enforcer, kind string, source 
 				e.confirmPods()
 			}
 			return true
+		})
+	}
+	options.OnList = func(applying bool) {
+		e.change(func() bool {
+			w.relisting = applying
+			return !applying
 		})
 	}
 	options.OnError = func(err error) {
@@ -79,6 +86,9 @@ func newWatch[T kube.Object, L runtime.Object](e *Enforcer, kind string, source 
 	}
 	return w
 }
+
+// whole reports whether the objects are all there, as the cluster had them at some time.
+func (w *watch) whole() bool { return w.synced && !w.relisting }
 
 func (w *watch) running() bool { return w.cancel != nil }
 
