@@ -200,6 +200,7 @@ func (c *Compiler) ForgetRemotePods() {
 	claims := map[netip.Addr][]claim{}
 	maps.Copy(claims, c.claims)
 	c.claims = claims
+	c.kernel.connected = map[netip.Addr]bool{} // these pods keep their addresses, and so their connections
 }
 
 // ForgetNamespaces removes all namespaces, once they are not needed.

@@ -16,6 +16,8 @@ type kernelState struct {
 	stalePeers map[peerKey]bool
 	// released holds the addresses that a remote pod has given up.
 	released map[netip.Addr]bool
+	// connected holds the addresses that have been in a set since they last changed hands. Their connections may outlast that.
+	connected map[netip.Addr]bool
 }
 
 // A peerKey is an address that a pod in a namespace has, or had.
@@ -33,7 +35,7 @@ type podSet struct {
 func newKernelState() kernelState {
 	return kernelState{
 		references: map[string]int{}, podSets: map[string]map[string]*podSet{}, dispatch: map[netip.Addr][2]*object{}, policyChains: map[*Policy][2]*object{},
-		staleLocal: map[netip.Addr]bool{}, stalePeers: map[peerKey]bool{}, released: map[netip.Addr]bool{},
+		staleLocal: map[netip.Addr]bool{}, stalePeers: map[peerKey]bool{}, released: map[netip.Addr]bool{}, connected: map[netip.Addr]bool{},
 	}
 }
 
@@ -80,6 +82,12 @@ func (c *Compiler) Reset() {
 // Changes returns what has changed since the last call, and takes it to be in the kernel. If it does not get there, call Reset.
 func (c *Compiler) Changes() (change Change) {
 	k := &c.kernel
+	for address := range k.released {
+		if k.connected[address] && c.owner(address).local == nil {
+			change.Released = append(change.Released, address)
+		}
+		delete(k.connected, address)
+	}
 	// All that is needed is acquired before anything is released, so that what stays in use is left alone.
 	var unused []*object
 	for address := range k.staleLocal {
@@ -120,7 +128,8 @@ func (c *Compiler) Changes() (change Change) {
 				wasPeer = c.updateMember(set, key.address, &change) || wasPeer
 			}
 		}
-		if wasPeer && c.owner(key.address).local == nil && (k.released[key.address] || len(c.claims[key.address]) > 1) {
+		if wasPeer && c.owner(key.address).local == nil && !k.released[key.address] && len(c.claims[key.address]) > 1 {
+			delete(k.connected, key.address)
 			change.Released = append(change.Released, key.address)
 		}
 	}
@@ -211,6 +220,9 @@ func (c *Compiler) updateMember(set *podSet, address netip.Addr, change *Change)
 	} else if belongs {
 		labels, known := c.namespaces[owner.pod.Namespace]
 		belongs = m.selects(owner.pod, labels, known)
+	}
+	if belongs && owner.local == nil {
+		c.kernel.connected[address] = true
 	}
 	before, had := set.members[address]
 	if had == belongs && before == port {
