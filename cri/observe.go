@@ -29,6 +29,8 @@ type Sandbox struct {
 	CreatedAt time.Time
 	Handler   string
 	IPs       []string
+	// HostNetwork is true if it has no network of its own.
+	HostNetwork bool
 	// UserNamespace is nil if the runtime does not report it.
 	UserNamespace *rt.UserNamespace
 }
@@ -151,6 +153,7 @@ func sandboxOf(status *rt.PodSandboxStatus) *Sandbox {
 		CreatedAt: unixTime(status.GetCreatedAt()),
 		Handler:   status.GetRuntimeHandler(),
 
+		HostNetwork:   status.GetLinux().GetNamespaces().GetOptions().GetNetwork() == rt.NamespaceMode_NODE,
 		UserNamespace: status.GetLinux().GetNamespaces().GetOptions().GetUsernsOptions(),
 	}
 	if ip := status.GetNetwork().GetIp(); ip != "" {

@@ -18,10 +18,10 @@ func (w *worker) reportNetwork() {
 	if w.deps.NetworkPolicy == nil || s.Pod.Spec.HostNetwork {
 		return
 	}
-	// An orphan's labels are not known, so its address is left closed.
-	if sandbox := addressHolder(s); w.orphan || s.Purged || sandbox.ID == "" && podspec.IsTerminal(s.Last.Phase) {
+	if sandbox := addressHolder(s); s.Purged || sandbox.ID == "" && (w.orphan || podspec.IsTerminal(s.Last.Phase)) {
 		w.deps.NetworkPolicy.SetPod(w.uid, nil, policy.Sandbox{})
 	} else {
+		sandbox.Orphan = w.orphan
 		w.deps.NetworkPolicy.SetPod(w.uid, s.Pod, sandbox)
 	}
 }
@@ -32,7 +32,7 @@ func addressHolder(s *plan.State) policy.Sandbox {
 		return policy.Sandbox{}
 	}
 	newest := s.Runtime.Sandboxes[0]
-	if !newest.Ready && !slices.ContainsFunc(s.Runtime.Containers, func(c *cri.Container) bool { return c.SandboxID == newest.ID && c.Alive() }) {
+	if newest.HostNetwork || !newest.Ready && !slices.ContainsFunc(s.Runtime.Containers, func(c *cri.Container) bool { return c.SandboxID == newest.ID && c.Alive() }) {
 		return policy.Sandbox{}
 	}
 	return policy.Sandbox{ID: newest.ID, Addresses: newest.IPs, Used: s.Used(newest)}

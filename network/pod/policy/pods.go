@@ -25,6 +25,8 @@ type Sandbox struct {
 	Addresses []string
 	// Used is true once a container has been started in it.
 	Used bool
+	// Orphan is true if no source has the pod, so that its labels are not known.
+	Orphan bool
 }
 
 // A localPod is a pod of this node that has a network of its own.
@@ -63,6 +65,7 @@ func (e *Enforcer) SetPod(uid types.UID, pod *v1.Pod, sandbox Sandbox) {
 			e.setOpen(p, false)
 		}
 		p.Pod, p.sandbox = compiler.NewPod(pod, sandbox.Addresses), sandbox.ID
+		p.Unknown = sandbox.Orphan
 		if sandbox.Used && sandbox.ID != p.closedSandbox {
 			e.setOpen(p, true)
 		}

@@ -98,7 +98,7 @@ func (c *Compiler) SetPolicy(namespace, name string, policy *Policy) {
 
 // attach adds a policy to a pod's, if it selects the pod.
 func (c *Compiler) attach(pod *localPod, policy *Policy) bool {
-	if !policy.pods.matches(pod.Labels) {
+	if pod.Unknown || !policy.pods.matches(pod.Labels) {
 		return false
 	}
 	pod.policies[policy.Name] = policy

@@ -88,6 +88,25 @@ func TestAChangeHoldsOnlyWhatHasChanged(t *testing.T) {
 	}
 }
 
+func TestAPodWhoseLabelsAreUnknownIsAllowedNothing(t *testing.T) {
+	c := New()
+	c.SetPolicy("shop", "p", policy(t, "shop", "p", `{policyTypes: [Ingress], ingress: [{from: [{podSelector: {}}]}]}`))
+	c.SetLocalPod("shop", "1", pod("shop", "web", "10.0.1.1"))
+	c.Changes()
+	orphan := pod("shop", "", "10.0.1.2")
+	orphan.Unknown = true
+	c.SetLocalPod("shop", "2", orphan)
+	change := c.Changes()
+	if got := summary(change); got != "+egress:10.0.1.2 +ingress:10.0.1.2 +pods:10.0.1.2 sets+0-0 chains+2-0" {
+		t.Errorf("got %s", got)
+	}
+	for _, chain := range change.AddChains {
+		if len(chain.Rules) > 0 {
+			t.Errorf("its chain accepts something: %+v", chain)
+		}
+	}
+}
+
 func TestOnlyAPolicyOfALocalPodNeedsOtherPods(t *testing.T) {
 	for rules, want := range map[string]Needs{
 		`ingress: []`: {},

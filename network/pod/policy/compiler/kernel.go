@@ -138,6 +138,9 @@ func (c *Compiler) Changes() (change Change) {
 }
 
 func (c *Compiler) chainsOf(pod *localPod) (chains [2]*object) {
+	if pod.Unknown {
+		return [2]*object{newChain("ingress-closed", Ingress, nil, nil), newChain("egress-closed", Egress, nil, nil)}
+	}
 	var applied [2][]*object
 	for _, policy := range byName(pod.policies) {
 		compiled, done := c.kernel.policyChains[policy]
@@ -213,7 +216,7 @@ func (c *Compiler) release(o *object, change *Change) {
 // updateMember brings one address of a set up to date, and reports whether the set had it.
 func (c *Compiler) updateMember(set *podSet, address netip.Addr, change *Change) bool {
 	m, owner := set.membership, c.owner(address)
-	belongs, port := owner.pod != nil && (owner.local != nil || !m.localOnly), uint16(0)
+	belongs, port := owner.pod != nil && !owner.pod.Unknown && (owner.local != nil || !m.localOnly), uint16(0)
 	if belongs && m.port.name != "" {
 		port = owner.pod.Port(m.port.name, m.port.protocol)
 		belongs = port != 0

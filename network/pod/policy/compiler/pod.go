@@ -16,7 +16,9 @@ type Pod struct {
 	Namespace string
 	Labels    Labels
 	Addresses []netip.Addr
-	ports     []unique.Handle[namedPort]
+	// Unknown is true for a pod of this node whose labels are not known. It is nobody's peer, and is allowed nothing.
+	Unknown bool
+	ports   []unique.Handle[namedPort]
 }
 
 type namedPort struct {
@@ -62,7 +64,7 @@ func (p *Pod) equal(other *Pod) bool {
 	if p == nil || other == nil {
 		return p == other
 	}
-	return slices.Equal(p.Labels, other.Labels) && slices.Equal(p.Addresses, other.Addresses) && slices.Equal(p.ports, other.ports)
+	return p.Unknown == other.Unknown && slices.Equal(p.Labels, other.Labels) && slices.Equal(p.Addresses, other.Addresses) && slices.Equal(p.ports, other.ports)
 }
 
 // A Protocol is an IP protocol number.
