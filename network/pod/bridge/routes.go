@@ -41,7 +41,7 @@ func newNodeCache(source kube.Source[*v1.NodeList], changed wake.Signal) *kube.C
 		OnError: func(err error) {
 			if apierrors.IsForbidden(err) {
 				forbidden.Do(func() {
-					slog.Warn("Routes to other nodes' pods need list and watch on Nodes: apply deploy/bridge-rbac.yaml. A cluster of one node can do without", "err", err)
+					slog.Warn("Routes to other nodes' pods need list and watch on Nodes: apply deploy/bridge-rbac.yaml", "err", err)
 				})
 			}
 		},

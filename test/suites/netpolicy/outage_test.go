@@ -75,7 +75,7 @@ func TestPoliciesHoldWithNoAPIServerThroughARestartAndAReboot(t *testing.T) {
 	const path = "/etc/kubernetes/manifests/static.json"
 	f.Cleanup(func() { f.On(node, "rm -f "+path) })
 	f.Must(node.WriteFile(f.Ctx, path, string(manifest), 0o644))
-	f.running(node, "static-"+node.Name)
+	f.Must(f.connects(node, f.pidOf(f.running(node, "static-"+node.Name)), addressOf(f.running(node, "web")), false)())
 	holds("After a restart")
 
 	f.Must(node.PowerOff(f.Ctx))
