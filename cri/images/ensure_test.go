@@ -91,7 +91,7 @@ func TestPodsShareAPullOnlyWithTheSameCredentials(t *testing.T) {
 func TestAPullBeginsAtOnceAndItsEventFollows(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := newNode(t, Options{})
-		go n.ensure(t.Context(), podWith("a"), "stalled", v1.PullAlways)
+		go func() { _ = n.ensure(t.Context(), podWith("a"), "stalled", v1.PullAlways) }()
 		synctest.Wait()
 		_, active := n.pullCounts()
 		expect(t, "pulls active", active, 1)
