@@ -20,7 +20,7 @@ export CGO_ENABLED := 0
 NEEDS_AGENT := $(if $(filter stock,$(AGENT)),,build)
 suites = $(addprefix ./suites/,$(1))
 
-.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions test-runtime test-runtimes
+.PHONY: build lab setup run stop lint unit cluster quick test test-long test-vm test-vm-node test-vm-netpolicy test-vm-selinux test-kubeadm test-old-iptables test-releases test-distributions test-runtime test-runtimes
 .PHONY: simulate fuzz chaos conformance node-conformance kind-conformance dist bench bench-pods bench-scale bench-eviction bench-services bench-limits bench-rollout bench-netpolicy
 .NOTPARALLEL:
 
@@ -120,6 +120,9 @@ chaos: setup build
 
 test-vm-node: setup build
 	go -C test test -count=1 -v -timeout=90m ./suites/vm/node
+
+test-vm-netpolicy: setup build
+	go -C test test -count=1 -v -timeout=90m ./suites/vm/netpolicy
 
 test-vm-selinux: setup build
 	go -C test test -count=1 -v -timeout=90m ./suites/vm/selinux
