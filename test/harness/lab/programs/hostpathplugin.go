@@ -15,6 +15,7 @@ import (
 	"net"
 	"os"
 	"strings"
+	"sync"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sys/unix"
@@ -45,7 +46,7 @@ func main() {
 	if *proxy != "" {
 		log.Fatal(relay(listener, strings.TrimPrefix(*proxy, "tcp://")))
 	}
-	server, mock := grpc.NewServer(grpc.ChainUnaryInterceptor(record, supplyDevice)), service.New(config)
+	server, mock := grpc.NewServer(grpc.ChainUnaryInterceptor(record, serveInline, supplyDevice)), service.New(config)
 	csi.RegisterIdentityServer(server, mock)
 	csi.RegisterControllerServer(server, mock)
 	csi.RegisterNodeServer(server, mock)
@@ -62,6 +63,25 @@ func record(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle
 	text, _ := json.Marshal(call) // messages are plain data
 	fmt.Printf("gRPCCall: %s\n", text)
 	return reply, err
+}
+
+// inline has the IDs of the inline volumes that are published.
+var inline sync.Map
+
+// serveInline makes each inline volume an empty folder. The mock driver of 1.37 panics on one.
+func serveInline(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+	switch r := request.(type) {
+	case *csi.NodePublishVolumeRequest:
+		if r.VolumeContext["csi.storage.k8s.io/ephemeral"] == "true" {
+			inline.Store(r.VolumeId, true)
+			return &csi.NodePublishVolumeResponse{}, os.MkdirAll(r.TargetPath, 0o755)
+		}
+	case *csi.NodeUnpublishVolumeRequest:
+		if _, published := inline.LoadAndDelete(r.VolumeId); published {
+			return &csi.NodeUnpublishVolumeResponse{}, os.RemoveAll(r.TargetPath)
+		}
+	}
+	return handle(ctx, request)
 }
 
 // supplyDevice lets a volume be mounted without a publish context, which the mock driver demands and the hostpath driver
