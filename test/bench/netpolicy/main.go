@@ -45,7 +45,7 @@ func run(ctx context.Context, s size) (err error) {
 	if err != nil {
 		return err
 	}
-	program, err := cache.Addon(ctx, otherName, "sigs.k8s.io/kube-network-policies/cmd/kube-network-policies/standard", otherVersion)
+	program, err := cache.Tool(ctx, otherName, "sigs.k8s.io/kube-network-policies/cmd/kube-network-policies/standard", otherVersion)
 	if err != nil {
 		return err
 	}
