@@ -66,6 +66,9 @@ func run(ctx context.Context, s size) (err error) {
 	if err != nil {
 		return fmt.Errorf("with Keelson: %w", err)
 	}
+	if none.connection, own.connection, err = r.compareConnections(ctx); err != nil {
+		return fmt.Errorf("time connections: %w", err)
+	}
 	other, err := r.withOther(ctx, program)
 	if err != nil {
 		return fmt.Errorf("with %s: %w", otherName, err)
@@ -73,13 +76,13 @@ func run(ctx context.Context, s size) (err error) {
 
 	fmt.Printf("%d policies, %d pods elsewhere and %d on the node. Medians, beside %s %s:\n", s.policies, s.pods, s.local, otherName, otherVersion)
 	compare := func(what string, own, other, base, budget float64) {
-		fmt.Printf("  %-46s Keelson %8.2f, the other %8.2f; ratio %.2f, at most %g\n", what, own, other, own/base, budget)
+		fmt.Printf("  %-55s Keelson %8.2f, the other %8.2f; ratio %.2f, at most %g\n", what, own, other, own/base, budget)
 		if own/base > budget {
 			err = errors.Join(err, fmt.Errorf("over budget: %s", what))
 		}
 	}
-	compare("A policy's change to traffic, ms", own.policyChange, other.policyChange, other.policyChange, changeBudget)
-	compare("A peer's change to traffic, ms", own.peerChange, other.peerChange, other.peerChange, changeBudget)
+	compare(fmt.Sprintf("A policy's change to traffic, ms (%.2f to a watch)", none.policyChange), own.policyChange, other.policyChange, other.policyChange, changeBudget)
+	compare(fmt.Sprintf("A peer's change to traffic, ms (%.2f to a watch)", none.peerChange), own.peerChange, other.peerChange, other.peerChange, changeBudget)
 	compare(fmt.Sprintf("A new connection, µs (%.1f with no policy)", none.connection), own.connection, other.connection, none.connection, connectionBudget)
 	compare("Added resident memory, MiB", own.memory-none.memory, other.memory, other.memory, memoryBudget)
 	return err
