@@ -141,7 +141,9 @@ test-kubeadm: setup build
 	go -C test test -count=1 -timeout=25m -p=1 $(call suites,dist kubeadm)
 	go -C test test -count=1 -timeout=2h -v ./suites/vm/kubeadm
 
-bench: bench-limits bench-rollout bench-netpolicy bench-services bench-eviction bench-scale bench-pods
+# One that misses a target fails, and the others still run.
+bench:
+	$(MAKE) --keep-going bench-limits bench-rollout bench-netpolicy bench-services bench-eviction bench-scale bench-pods
 
 bench-pods: setup build
 	go -C test run ./bench -chart=../docs/performance.svg
