@@ -60,6 +60,8 @@ func All() []Route {
 		get("/why/pods", "proxy", API),
 		get("/why/pods/{namespace}", "proxy", API),
 		get("/why/pods/{namespace}/{name}", "proxy", API),
+		get("/why/pods/{namespace}/{name}/to/{peerNamespace}/{peer}/{protocol}/{port}", "proxy", API),
+		get("/why/pods/{namespace}/{name}/to-address/{address}/{protocol}/{port}", "proxy", API),
 		get("/why/services/{namespace}", "proxy", API),
 		get("/why/services/{namespace}/{name}", "proxy", API),
 		get("/debug/pprof/", "proxy", API, ProxyMetrics),
