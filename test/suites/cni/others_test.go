@@ -11,7 +11,6 @@ import (
 
 	"keelson/test/harness/lab"
 	"keelson/test/harness/labtest"
-	"keelson/test/harness/repo"
 )
 
 const bridgeConfig = "/etc/cni/net.d/10-keelson.conflist"
@@ -46,10 +45,8 @@ func TestTheBridgeIsNotStartedBesideAnotherNetwork(t *testing.T) {
 		}
 	}
 	removeBridgeAtEnd(f, node)
-	rbac, err := repo.ReadFile("deploy/bridge-rbac.yaml")
-	f.Must(err)
-	applyUntilEnd(f, string(rbac))
-	f.RestartAgent(node, "--pod-network=bridge")
+	// With the rights that policies need, the node would also report the lab's own routes, and `why` names only one cause.
+	f.RestartAgent(node, "--pod-network=bridge", "--network-policy=false")
 	f.Eventually("the node to name the file", says("is not started"))
 	f.Must(errors.Join(hasBridge(false)(), f.NodeIsReady(node)))
 
