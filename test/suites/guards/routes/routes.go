@@ -35,6 +35,11 @@ func All() []Route {
 		r.Query = "seconds=1"
 		return r
 	}
+	// The node says so before it reads the other end from the path.
+	unenforced := func(r Route) Route {
+		r.Status, r.Text = http.StatusUnprocessableEntity, "enforces no network policies"
+		return r
+	}
 	all := []Route{
 		get("/healthz", "healthz", API, Health, ReadOnly, ProxyHealth, ProxyMetrics),
 		get("/healthz/ping", "healthz", API, Health, ReadOnly),
@@ -60,8 +65,8 @@ func All() []Route {
 		get("/why/pods", "proxy", API),
 		get("/why/pods/{namespace}", "proxy", API),
 		get("/why/pods/{namespace}/{name}", "proxy", API),
-		get("/why/pods/{namespace}/{name}/to/{peerNamespace}/{peer}/{protocol}/{port}", "proxy", API),
-		get("/why/pods/{namespace}/{name}/to-address/{address}/{protocol}/{port}", "proxy", API),
+		unenforced(get("/why/pods/{namespace}/{name}/to/{peerNamespace}/{peer}/{protocol}/{port}", "proxy", API)),
+		unenforced(get("/why/pods/{namespace}/{name}/to-address/{address}/{protocol}/{port}", "proxy", API)),
 		get("/why/services/{namespace}", "proxy", API),
 		get("/why/services/{namespace}/{name}", "proxy", API),
 		get("/debug/pprof/", "proxy", API, ProxyMetrics),
